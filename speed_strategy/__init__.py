@@ -1,0 +1,1 @@
+"""ZeRO partitioning and fused kernels for PyTorch Lightning."""
