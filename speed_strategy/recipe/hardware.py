@@ -1,0 +1,63 @@
+"""Where and in which precision to train: the trainer section's `auto` values, resolved."""
+
+import os
+import platform
+from dataclasses import dataclass
+
+import torch
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.schema import TrainerSection
+
+_CPU_RANKS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    accelerator: str
+    devices: int
+    num_nodes: int
+    precision: str
+
+
+def choose_hardware(options: TrainerSection) -> Hardware:
+    gpus = torch.cuda.device_count() if options.accelerator != "cpu" and torch.cuda.is_available() else 0
+    if options.accelerator in ("cuda", "gpu") and not gpus:
+        raise RecipeError(
+            f"trainer.accelerator is {options.accelerator}, but torch finds no CUDA GPU. Use auto or cpu."
+        )
+
+    devices = options.devices if isinstance(options.devices, int) else gpus or _CPU_RANKS
+    num_nodes = 1
+    if TorchElasticEnvironment.detect():
+        devices = int(os.environ["LOCAL_WORLD_SIZE"])
+        num_nodes = int(os.environ["WORLD_SIZE"]) // devices
+        if options.devices not in ("auto", devices):
+            raise RecipeError(
+                f"trainer.devices is {options.devices}, but torchrun started {devices} ranks on this machine. "
+                "Use trainer.devices=auto."
+            )
+    if 0 < gpus < devices:
+        raise RecipeError(
+            f"{devices} ranks need a GPU each, but torch finds {gpus}. "
+            "Lower trainer.devices (or torchrun's --nproc-per-node), or use trainer.accelerator=cpu."
+        )
+
+    precision = options.precision
+    if precision == "auto":
+        precision = "bf16-mixed" if (_gpus_have_bf16(devices) if gpus else _cpu_has_bf16()) else "32-true"
+    if precision == "16-mixed" and not gpus:
+        raise RecipeError("trainer.precision=16-mixed needs a GPU, but this run is on the CPU. Use bf16-mixed or auto.")
+    return Hardware(accelerator="cuda" if gpus else "cpu", devices=devices, num_nodes=num_nodes, precision=precision)
+
+
+def _gpus_have_bf16(count: int) -> bool:
+    return all(torch.cuda.get_device_capability(index) >= (8, 0) for index in range(count))
+
+
+def _cpu_has_bf16() -> bool:
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    # On x86 that test also passes where oneDNN only emulates bf16, which is slower than fp32.
+    return torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,179 @@
+"""A recipe's name or path, and its overrides, to a validated `Recipe`."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from omegaconf import MISSING, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from speed_strategy.config import unknown_name_message
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.text import read_text
+from speed_strategy.recipe.yaml_reader import parse_yaml
+
+
+def _walk_schema(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for field in fields(section):
+        yield prefix + field.name, field.type
+        if is_dataclass(field.type):
+            yield from _walk_schema(field.type, f"{prefix}{field.name}.")
+
+
+KEY_TYPES = dict(_walk_schema(Recipe))
+_TEXT_TYPES = (str, str | None)
+_TYPE_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    float | None: "a number or null",
+    int | str: "auto or a whole number",
+    list[float]: "a list of numbers",
+}
+_PATH_KEYS = ("data.path", "output_dir", "resume")
+_NAME_OR_FOLDER_KEYS = ("model.pretrained", "data.tokenizer")
+
+
+def builtin_recipes() -> dict[str, Path]:
+    """The recipes that ship with the package, by name."""
+    here = Path(__file__).parent
+    # A wheel holds a copy of the repository's recipes folder; an editable install runs from the repository.
+    folder = here / "builtin" if (here / "builtin").is_dir() else here.parents[1] / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_recipe(name: str) -> Path:
+    """The file that `name` stands for: itself if there is one, or else a built-in recipe."""
+    if os.path.isfile(name):
+        return Path(name)
+    builtin = builtin_recipes()
+    if name in builtin:
+        return builtin[name]
+    raise RecipeError(f"There is no recipe file at {name}. {unknown_name_message('built-in recipe', name, builtin)}")
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Read the recipe at `path`, apply `key=value` overrides in order, and validate the result."""
+    try:
+        values = parse_yaml(read_text(path, "the recipe"), str(path))
+        if not isinstance(values, dict):
+            raise RecipeError(f"{path} holds no recipe. It needs the sections model, data and trainer, as YAML keys.")
+        _anchor_paths(values, path.parent)
+        for override in overrides:
+            _apply_override(values, override)
+        _check_section(values)
+        return _build(values)
+    except RecursionError as error:
+        raise RecipeError(f"{path} is nested too deeply, or an alias in it refers to itself.") from error
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    """Make the file's paths relative to the file, so that it works from any working folder."""
+    for key in (*_PATH_KEYS, *_NAME_OR_FOLDER_KEYS):
+        parent, _, name = key.rpartition(".")
+        section = values.get(parent) if parent else values
+        if not isinstance(section, dict) or not isinstance(value := section.get(name), str):
+            continue
+        if value in ("", MISSING) or value.startswith("builtin:"):
+            continue
+        anchored = os.path.join(folder, os.path.expanduser(value))
+        if key in _PATH_KEYS or value.startswith(".") or os.path.isdir(anchored):
+            section[name] = anchored
+
+
+def _apply_override(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not all(key.split(".")):
+        raise RecipeError(f"The override {override!r} is not of the form key=value, as in trainer.max_steps=20.")
+    value: Any
+    if KEY_TYPES.get(key) in _TEXT_TYPES and (text != "null" or KEY_TYPES[key] is str):
+        # The shell has already taken the quotes off, so YAML would cut `Note: see #1` to pieces.
+        value = os.path.expanduser(text) if key in (*_PATH_KEYS, *_NAME_OR_FOLDER_KEYS) else text
+    else:
+        value = parse_yaml(text, f"The override {override!r}")
+    *parents, name = key.split(".")
+    for depth, parent in enumerate(parents, start=1):
+        if values.get(parent) is None:
+            values[parent] = {}
+        values = values[parent]
+        if not isinstance(values, dict):
+            raise RecipeError(f"Cannot set {key}: {'.'.join(parents[:depth])} is {values!r}, which has no keys.")
+    values[name] = value
+
+
+def _check_section(values: dict[str, Any], prefix: str = "") -> None:
+    """Catch what omegaconf would accept silently, or report without the nearest key. Empty sections become `{}`."""
+    for name, value in values.items():
+        key = prefix + name
+        if key not in KEY_TYPES or "." in name:
+            raise RecipeError(_unknown_key_message(prefix, name))
+        expected = KEY_TYPES[key]
+        if value == MISSING:
+            raise RecipeError(_missing_message(key))
+        if is_dataclass(expected) or expected == dict[str, Any]:
+            if value is None:
+                value = values[name] = {}
+            if not isinstance(value, dict):
+                raise RecipeError(f"{key} must be a section with keys of its own, but is {value!r}.")
+            if is_dataclass(expected):
+                _check_section(value, key + ".")
+        elif expected in _TEXT_TYPES:
+            if not isinstance(value, expected):
+                raise RecipeError(f"{key} must be text, but is {value!r}. If that is the text, put it in quotes.")
+            if value == "" and key != "sample.prompt":
+                raise RecipeError(f"{key} is empty. Give it a value.")
+        elif isinstance(value, bool | dict) or isinstance(value, list) != (expected == list[float]):
+            raise RecipeError(_wrong_type_message(key, value))
+
+
+def _build(values: dict[str, Any]) -> Recipe:
+    config = OmegaConf.structured(Recipe)
+    for key, expected in KEY_TYPES.items():
+        if is_dataclass(expected):
+            config[key] = OmegaConf.structured(expected)
+            continue
+        parent, _, name = key.rpartition(".")
+        section, target = (values.get(parent, {}), config[parent]) if parent else (values, config)
+        if name in section:
+            try:
+                target[name] = _without_interpolation(section[name])
+                OmegaConf.to_container(target, resolve=True)
+            except (OmegaConfBaseException, OverflowError) as error:
+                raise RecipeError(_wrong_type_message(key, section[name])) from error
+    if missing := OmegaConf.missing_keys(config):
+        raise RecipeError(_missing_message(min(missing)))
+    return cast(Recipe, OmegaConf.to_object(config))
+
+
+def _without_interpolation(value: Any) -> Any:
+    """Escape `${`, so that text stays text and a recipe can't read the environment."""
+    if isinstance(value, dict):
+        return {key: _without_interpolation(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_interpolation(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return value
+
+
+def _unknown_key_message(prefix: str, name: str) -> str:
+    key = prefix + name
+    if key in KEY_TYPES:
+        section, _, leaf = key.partition(".")
+        return f"Unknown key {key!r}. In a file, write `{leaf}:` indented under `{section}:`."
+    for known in KEY_TYPES:
+        if known.rpartition(".")[2] == name:
+            return f"Unknown key {key!r}. Did you mean {known!r}?"
+    siblings = [known for known in KEY_TYPES if known.startswith(prefix) and "." not in known[len(prefix) :]]
+    return unknown_name_message("key", key, siblings)
+
+
+def _wrong_type_message(key: str, value: object) -> str:
+    return f"{key} must be {_TYPE_NAMES.get(KEY_TYPES[key], 'made of plain YAML values')}, but is {value!r}."
+
+
+def _missing_message(key: str) -> str:
+    return f"{key} has no value. Set it in the recipe, or add {key}=VALUE to the command."

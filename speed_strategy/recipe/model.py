@@ -1,0 +1,146 @@
+"""A transformers causal language model from the recipe's model section."""
+
+from typing import Any
+
+import torch
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.modeling_rope_utils import RopeParameters
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from speed_strategy.config import unknown_name_message
+from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.schema import ModelSection, Recipe
+from speed_strategy.recipe.tokenizer import Tokenizer
+
+_FIX_CONFIG = "Correct model.config."
+
+
+def read_pretrained_config(section: ModelSection) -> PreTrainedConfig | None:
+    """The pretrained model's own configuration, if the recipe names one."""
+    if section.pretrained is None:
+        return None
+    remedy = "Give a model's name on the Hugging Face Hub, or a folder written by save_pretrained."
+    with blame(f"Cannot load model.pretrained={section.pretrained}", remedy):
+        config = AutoConfig.from_pretrained(section.pretrained, trust_remote_code=False)
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise RecipeError(
+            f"model.pretrained={section.pretrained} is a {config.model_type}, which is no causal language model. "
+            "Name one that is, such as a GPT-2 or a Llama."
+        )
+    if section.config.get("model_type", config.model_type) != config.model_type:
+        raise RecipeError(
+            f"model.pretrained={section.pretrained} is a {config.model_type}, but model.config.model_type is "
+            f"{section.config['model_type']!r}. Add model.config=null to take the pretrained model as it is."
+        )
+    return config
+
+
+def build_config(recipe: Recipe, pretrained: PreTrainedConfig | None, tokenizer: Tokenizer) -> PreTrainedConfig:
+    """Apply model.config to the pretrained configuration, or to the architecture's defaults."""
+    options = dict(recipe.model.config)
+    model_type = str(options.pop("model_type", pretrained and pretrained.model_type))
+    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        message = unknown_name_message("model.config.model_type", model_type, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        raise RecipeError(message.partition(" Valid:")[0] + " Any causal language model of transformers will do.")
+    with blame(f"model.config does not describe a valid {model_type}", _FIX_CONFIG):
+        base = pretrained or CONFIG_MAPPING[model_type]()
+        _check_keys(options, base, "model.config.")
+        if pretrained is None:
+            end = tokenizer.end_id
+            ids = {"vocab_size": tokenizer.vocab_size, "bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
+            options = {key: value for key, value in ids.items() if hasattr(base, key)} | options
+            config = type(base)(**options)
+        else:
+            options = {base.attribute_map.get(key, key): value for key, value in options.items()}
+            config = type(base).from_dict(_merged(base.to_dict(), options)) if options else base
+    _check_sizes(config, recipe, tokenizer)
+    return config
+
+
+def build_model(section: ModelSection, config: PreTrainedConfig) -> PreTrainedModel:
+    """The model in fp32 on the CPU, in training mode."""
+    if section.pretrained is None:
+        with blame(f"Cannot build a {config.model_type} from model.config", _FIX_CONFIG):
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    else:
+        model = _load_weights(section.pretrained, config)
+    # Sizes that don't fit each other, such as heads and key-value heads, often show only in a forward pass.
+    with blame(f"The {config.model_type} that model.config describes cannot run", _FIX_CONFIG), torch.no_grad():
+        model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
+    return model.train()
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """The most tokens that the model takes at once, if it has a limit."""
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def _load_weights(name: str, config: PreTrainedConfig) -> PreTrainedModel:
+    with blame(f"Cannot load the weights of model.pretrained={name}", "Check that it is a complete model."):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    model, report = loaded
+    if untrained := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise RecipeError(
+            f"model.pretrained={name} lacks {len(untrained)} of the model's weights, or has them in another shape, "
+            f"starting with {untrained[0]}. Remove from model.config the keys that change the model's size."
+        )
+    return model
+
+
+def _check_keys(options: dict[str, Any], base: PreTrainedConfig, prefix: str) -> None:
+    """transformers stores any keyword that it doesn't know, so a misspelt size would silently keep its default."""
+    # The base class's keys choose output formats, dtypes and code to load: those are the runner's business.
+    valid = {*base.to_dict(), *base.attribute_map} - set(PreTrainedConfig().to_dict())
+    for key, value in options.items():
+        _check_key(prefix, key, valid)
+        current = getattr(base, key, None)
+        if isinstance(value, dict) and isinstance(current, PreTrainedConfig):
+            _check_keys(value, current, f"{prefix}{key}.")
+        elif isinstance(value, dict) and key == "rope_parameters":
+            for name in value:
+                _check_key(f"{prefix}{key}.", name, {*RopeParameters.__annotations__, *(current or ())})
+
+
+def _check_key(prefix: str, key: str, valid: set[str]) -> None:
+    if key not in valid:
+        raise RecipeError(unknown_name_message(f"key of {prefix[:-1]}", key, valid))
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_nested else value
+    return merged
+
+
+def _check_sizes(config: PreTrainedConfig, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    text_config = config.get_text_config()
+    for key in ("num_hidden_layers", "hidden_size", "intermediate_size"):
+        if isinstance(size := getattr(text_config, key, None), int) and size < 1:
+            raise RecipeError(f"model.config.{key} must be at least 1, but is {size}.")
+    if text_config.vocab_size < tokenizer.vocab_size:
+        raise RecipeError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens, but the model's vocab_size is {text_config.vocab_size}. "
+            "Remove model.config.vocab_size, or choose another data.tokenizer."
+        )
+    limit = context_length(config)
+    if limit is not None and recipe.data.sequence_length > limit:
+        raise RecipeError(
+            f"data.sequence_length is {recipe.data.sequence_length}, but the model takes at most {limit} tokens "
+            "(max_position_embeddings). Lower data.sequence_length."
+        )

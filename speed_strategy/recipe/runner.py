@@ -1,0 +1,104 @@
+"""Trains a validated recipe. Every rank runs all of this; whatever can fail on bad input comes before `fit`."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import torch
+import transformers
+from lightning.pytorch import Trainer
+
+from speed_strategy.recipe.checkpoints import SaveAfterValidation, check_resumable, new_run_folder
+from speed_strategy.recipe.hardware import Hardware, choose_hardware
+from speed_strategy.recipe.model import build_config, build_model, read_pretrained_config
+from speed_strategy.recipe.packing import pack
+from speed_strategy.recipe.progress import Progress
+from speed_strategy.recipe.sampling import encode_prompt, generate
+from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.strategy import build_strategy
+from speed_strategy.recipe.task import CausalLanguageModel
+from speed_strategy.recipe.text import printable
+from speed_strategy.recipe.tokenizer import load_tokenizer
+
+
+def run(recipe: Recipe, documents: Sequence[str], name: str) -> None:
+    """Train on `documents`, in a new folder that starts with `name`, and report the result."""
+    _silence_libraries()
+    hardware = choose_hardware(recipe.trainer)
+    trainer = _build_trainer(recipe, hardware)
+    pretrained = read_pretrained_config(recipe.model)
+    tokenizer = load_tokenizer(recipe)
+    config = build_config(recipe, pretrained, tokenizer)
+    prompt = encode_prompt(recipe.sample, tokenizer, config)
+    sequences = pack(documents, tokenizer, recipe.data)
+    torch.manual_seed(recipe.seed)
+    task = CausalLanguageModel(build_model(recipe.model, config), sequences, recipe)
+    if recipe.resume is not None:
+        check_resumable(recipe.resume, task, recipe.trainer.max_steps)
+
+    checkpoint = None
+    if trainer.is_global_zero:
+        checkpoint = new_run_folder(recipe.output_dir, name) / "last.ckpt"
+        _say(_describe(task, hardware))
+    progress = Progress()
+    trainer.callbacks += [progress, SaveAfterValidation(checkpoint)]  # type: ignore[attr-defined]
+    trainer.fit(task, ckpt_path=recipe.resume, weights_only=True)
+    if not trainer.is_global_zero:
+        return
+
+    _say(f"\nValidation perplexity: {task.validation_perplexity:.2f}")
+    _say(f"Training speed: {progress.tokens_per_second:,.0f} tokens/s")
+    _say(f"Checkpoint: {checkpoint}")
+    if recipe.sample.max_new_tokens:
+        torch.manual_seed(recipe.seed)
+        _say(f"Sample:\n{generate(task.model.float(), tokenizer, prompt, recipe.sample.max_new_tokens)}")
+
+
+def _build_trainer(recipe: Recipe, hardware: Hardware) -> Trainer:
+    return Trainer(
+        **asdict(hardware),
+        strategy=build_strategy(recipe),
+        max_steps=recipe.trainer.max_steps,
+        accumulate_grad_batches=recipe.trainer.accumulate_grad_batches,
+        gradient_clip_val=recipe.trainer.gradient_clip_val or None,
+        reload_dataloaders_every_n_epochs=1,
+        use_distributed_sampler=False,
+        num_sanity_val_steps=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+    )
+
+
+def _describe(task: CausalLanguageModel, hardware: Hardware) -> str:
+    recipe, sequences = task.recipe, task.sequences
+    ranks = hardware.devices * hardware.num_nodes
+    per_step = recipe.data.batch_size * recipe.trainer.accumulate_grad_batches * ranks
+    lines = [
+        f"Model: {task.model.config.model_type}, {task.model.num_parameters():,} parameters",
+        f"Data: {sequences.train.numel():,} tokens for training and {sequences.validation.numel():,} for validation, "
+        f"{per_step} sequences of {recipe.data.sequence_length} a step",
+        f"Ranks: {ranks} on {hardware.accelerator}, {hardware.precision}, strategy {recipe.trainer.strategy}",
+    ]
+    if recipe.trainer.strategy == "ddp" and recipe.speed:
+        lines.append("The speed section has no effect under trainer.strategy=ddp.")
+    if recipe.resume is not None:
+        lines.append(f"Resuming from {recipe.resume}")
+    return "\n".join(lines)
+
+
+def _say(text: str) -> None:
+    print(printable(text, sys.stdout.encoding), flush=True)
+
+
+def _silence_libraries() -> None:
+    """Drop advice on code that the user of a recipe didn't write and can't change."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")

@@ -1,0 +1,28 @@
+"""The Lightning strategy that trainer.strategy and the speed section describe."""
+
+from lightning.pytorch.strategies import Strategy, StrategyRegistry
+
+from speed_strategy.config import unknown_name_message
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.schema import Recipe
+
+
+def build_strategy(recipe: Recipe) -> Strategy:
+    name = recipe.trainer.strategy
+    valid = ["ddp", *(known for known in StrategyRegistry if known.partition("_")[0] == "speed")]
+    if name not in valid:
+        raise RecipeError(unknown_name_message("trainer.strategy", name, valid))
+    if name == "ddp":
+        return StrategyRegistry.get(name)
+
+    presets = StrategyRegistry[name]["init_params"]
+    for key, value in recipe.speed.items():
+        if name != "speed" and presets.get(key, value) != value:
+            raise RecipeError(
+                f"trainer.strategy={name} means {key}={presets[key]}, but speed.{key} is {value}. "
+                f"Remove speed.{key}, or use trainer.strategy=speed."
+            )
+    try:
+        return StrategyRegistry[name]["strategy"](**presets | recipe.speed)
+    except (TypeError, ValueError) as error:
+        raise RecipeError(f"The speed section does not fit trainer.strategy={name}: {error}") from error
