@@ -1,7 +1,125 @@
 """Chooses between an op's native kernels and its plain-torch reference."""
 
+import functools
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
 import torch
+from torch import Tensor
+
+from speed_strategy.ops.native.cpu import CpuLibrary
+from speed_strategy.ops.native.cuda import CudaLibrary, CudaModule
+from speed_strategy.ops.native.interface import KernelError, Variant, template_arguments
+
+OPS: list["Op"] = []
+
+_warned_device_types: set[str] = set()
+
+
+class FallbackWarning(RuntimeWarning):
+    """An op runs on plain torch, because its native kernel isn't available."""
+
+
+@dataclass(frozen=True)
+class CudaOp:
+    """An op's launch code, and what a newly compiled kernel is checked with.
+
+    `example(run, variant, device)` calls `run` on small fixed inputs and returns the results. They have to be the same
+    whether `run` is the kernel or the reference.
+    """
+
+    launch: Callable[..., Any]
+    example: Callable[[Callable[..., Any], Variant, torch.device], list[Tensor]]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Op:
+    """An op's implementations. All take the same arguments, the native ones after their loaded kernel.
+
+    Attributes:
+        name: The stem of its files, csrc/cpu/ops/NAME.cpp and csrc/cuda/NAME.cu.
+        variants: The combinations of types that have kernels.
+    """
+
+    name: str
+    variants: Sequence[Variant]
+    reference: Callable[..., Any]
+    cpu: Callable[..., Any]
+    cuda: CudaOp | None = None
+
+    def __post_init__(self) -> None:
+        OPS.append(self)
+
+    def select(self, variant: Variant, device: torch.device) -> Callable[..., Any]:
+        """The implementation to call. Types with no kernel anywhere, such as float64, get the reference quietly."""
+        if variant not in self.variants:
+            return self.reference
+        native = _native(self, variant, device)
+        if isinstance(native, str):
+            _report_fallback(self.name, device, native)
+            return self.reference
+        return native
 
 
 def describe_kernels(device: torch.device) -> str:
-    return f"plain torch (no kernels for {device.type})"
+    """A short phrase that says what runs the ops on this device."""
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+    library = _library(device)
+    return f"plain torch ({library})" if isinstance(library, str) else library.description
+
+
+@functools.cache
+def _library(device: torch.device) -> CpuLibrary | CudaLibrary | str:
+    """The device's kernels, or the reason why it has none."""
+    try:
+        if device.type == "cpu":
+            return CpuLibrary()
+        if device.type == "cuda":
+            return CudaLibrary.open(device)
+    except KernelError as error:
+        return str(error)
+    return f"there are kernels only for cpu and cuda, not for {device.type}"
+
+
+@functools.cache
+def _native(op: Op, variant: Variant, device: torch.device) -> Callable[..., Any] | str:
+    """The op bound to its kernel, or the reason why it has none."""
+    library = _library(device)
+    if isinstance(library, str):
+        return library
+    try:
+        if isinstance(library, CpuLibrary):
+            return functools.partial(op.cpu, library.load(op.name, variant))
+        if op.cuda is None:
+            return op.reference
+        module = library.load(op.name, variant, check=functools.partial(_check, op, variant, device))
+        return functools.partial(op.cuda.launch, module)
+    except KernelError as error:
+        return str(error)
+
+
+def _check(op: Op, variant: Variant, device: torch.device, module: CudaModule) -> None:
+    assert op.cuda is not None
+    actual = op.cuda.example(functools.partial(op.cuda.launch, module), variant, device)
+    expected = op.cuda.example(op.reference, variant, device)
+    try:
+        torch.testing.assert_close(actual, expected)
+    except AssertionError as error:
+        kernel = f"{op.name}<{', '.join(template_arguments(variant))}>"
+        detail = " ".join(str(error).split())
+        raise KernelError(f"{kernel} gave a wrong result on this GPU, which is a bug to report: {detail}") from error
+
+
+def _report_fallback(name: str, device: torch.device, reason: str) -> None:
+    if os.environ.get("SPEED_REQUIRE_NATIVE", "0") not in ("", "0"):
+        raise KernelError(
+            f"SPEED_REQUIRE_NATIVE is set, but {name} has no native kernel on {device}, because {reason}."
+        )
+    if device.type not in _warned_device_types:
+        _warned_device_types.add(device.type)
+        message = f"speed-strategy is using slower, plain torch ops on {device.type}, because {reason}."
+        warnings.warn(message, FallbackWarning, stacklevel=4)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from speed_strategy.ops.adamw import AdamOptions, AdamTensors, adam_step
-from speed_strategy.ops.grad_norm import sum_of_squares
+from speed_strategy.ops.grad_norm import add_up, sum_of_squares
 from speed_strategy.ops.master import EXTRA_DTYPES
 from speed_strategy.ops.tensors import memory_order
 
@@ -105,10 +105,8 @@ class FusedAdamW(Optimizer):
         if not work:
             return
 
-        first, *others = (
-            sum_of_squares([entry.grad for _, entries in groups for entry in entries]) for groups in work.values()
-        )
-        scale, skip = self._scale_and_skip(sum((other.to(first.device) for other in others), first))
+        grads = ([entry.grad for _, entries in groups for entry in entries] for groups in work.values())
+        scale, skip = self._scale_and_skip(add_up([sum_of_squares(on_device) for on_device in grads]))
         for device, groups in work.items():
             adam_step(groups, grad_scale=None if scale is None else scale.to(device), skip=skip.to(device))
         for original, copy in copies:

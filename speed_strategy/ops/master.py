@@ -33,7 +33,7 @@ def split_master(master: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
     weight, extra = torch.empty_like(master, dtype=dtype), torch.empty_like(master, dtype=torch.int16)
     values, high, low = master.view(-1), weight.view(-1).view(torch.int16), extra.view(-1)
-    for piece in pieces(master.numel()):
+    for piece in pieces(master):
         # Rounding could carry a NaN's payload into the sign bit and leave a zero.
         bits = values[piece].view(torch.int32).masked_fill(values[piece].isnan(), _NAN)
         rounded = (bits + 0x8000) >> 16
@@ -55,7 +55,7 @@ def join_master(weight: Tensor, extra: Tensor) -> Tensor:
     join = _join_remainder if weight.dtype == torch.bfloat16 else _join_whole
     master = weight.new_empty(weight.shape, dtype=torch.float32)
     values, weights, extras = master.view(-1), weight.detach().reshape(-1), extra.detach().reshape(-1)
-    for piece in pieces(master.numel()):
+    for piece in pieces(master):
         values[piece] = join(weights[piece], extras[piece])
     return master
 

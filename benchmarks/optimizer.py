@@ -1,0 +1,146 @@
+"""Time gradient clipping plus an AdamW step on 48M parameters, beside torch's own fused optimizer.
+
+python benchmarks/optimizer.py [--device cuda] [--rounds 30] [--threads N]
+"""
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from speed_strategy.ops import FusedAdamW
+from speed_strategy.ops.backend import describe_kernels
+
+MAX_NORM = 1.0
+WARMUP_ROUNDS = 3
+COPY_SHARE_TARGET = 0.85
+
+
+@dataclass
+class Peer:
+    name: str
+    step: Callable[[], object]
+    bytes_per_parameter: int
+    prepare: Callable[[], object] = lambda: None
+    cpu_target: float | None = None
+    seconds: list[float] = field(default_factory=list)
+
+
+def llama_shapes(width: int = 512, hidden: int = 1408, layers: int = 10, vocabulary: int = 31232) -> list[tuple]:
+    layer = [*[(width, width)] * 4, (hidden, width), (hidden, width), (width, hidden), (width,), (width,)]
+    return [(vocabulary, width), *layer * layers, (width,)]
+
+
+def make_model(dtype: torch.dtype, device: torch.device) -> tuple[list[torch.nn.Parameter], Callable[[], None]]:
+    """Parameters, and a stand-in for backward, which leaves gradients that need clipping."""
+    parameters = [torch.nn.Parameter(torch.randn(shape, dtype=dtype, device=device) / 50) for shape in llama_shapes()]
+    grads = [torch.randn_like(parameter) / 100 for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = torch.empty_like(parameter)
+
+    def backward() -> None:
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.grad.copy_(grad)
+
+    return parameters, backward
+
+
+def torch_peer(device: torch.device) -> Peer:
+    parameters, backward = make_model(torch.float32, device)
+    optimizer = torch.optim.AdamW(parameters, fused=True)
+
+    def step() -> None:
+        torch.nn.utils.clip_grad_norm_(parameters, MAX_NORM, foreach=True)
+        optimizer.step()
+
+    # The norm reads 4 bytes, clipping reads and writes 4, and the update reads 16 and writes 12.
+    return Peer("clip_grad_norm_ + AdamW(fused=True), fp32", step, 40, backward)
+
+
+def our_peer(name: str, dtype: torch.dtype, device: torch.device, cpu_target: float) -> Peer:
+    parameters, backward = make_model(dtype, device)
+    optimizer = FusedAdamW(parameters, max_grad_norm=MAX_NORM)
+    # The gradient is read twice. The master and both moments are read and written.
+    return Peer(name, optimizer.step, 2 * dtype.itemsize + 24, backward, cpu_target)
+
+
+def copy_peer(numel: int, device: torch.device) -> Peer:
+    source = torch.ones(4 * numel, device=device)
+    target = torch.empty_like(source)
+    return Peer("copy_ of as many bytes", lambda: target.copy_(source), 32)
+
+
+def time_step(step: Callable[[], object], device: torch.device) -> float:
+    if device.type != "cuda":
+        start = time.perf_counter()
+        step()
+        return time.perf_counter() - start
+    # In training the host queues the step while the GPU is still in backward. These products stand in for that work.
+    busy = torch.ones(4096, 4096, device=device)
+    for _ in range(4):
+        busy @ busy
+    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    begin.record()
+    step()
+    end.record()
+    end.synchronize()
+    return begin.elapsed_time(end) / 1e3
+
+
+def verdict(value: float, target: float) -> str:
+    return "met" if value >= target else "MISSED"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    arguments = parser.parse_args()
+    if arguments.rounds < 1 or arguments.threads < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and torch sees none")
+    os.environ["SPEED_REQUIRE_NATIVE"] = "1"
+    torch.set_num_threads(arguments.threads)
+    torch.manual_seed(0)
+
+    device = torch.device(arguments.device)
+    numel = sum(torch.Size(shape).numel() for shape in llama_shapes())
+    peers = [
+        torch_peer(device),
+        our_peer("FusedAdamW, fp32", torch.float32, device, cpu_target=1.15),
+        our_peer("FusedAdamW, split bf16", torch.bfloat16, device, cpu_target=1.35),
+        *([copy_peer(numel, device)] if device.type == "cuda" else []),
+    ]
+    for index in range(WARMUP_ROUNDS + arguments.rounds):
+        # Each round starts with another peer, so that none always inherits the same cache and clock state.
+        first = index % len(peers)
+        for peer in peers[first:] + peers[:first]:
+            peer.prepare()
+            peer.seconds.append(time_step(peer.step, device))
+
+    where = torch.cuda.get_device_name() if device.type == "cuda" else f"{arguments.threads} threads"
+    print(f"torch {torch.__version__}, {describe_kernels(device)}, {where}")
+    print(f"{numel / 1e6:.1f}M parameters in {len(llama_shapes())} tensors, medians of {arguments.rounds} rounds")
+    medians = [statistics.median(peer.seconds[WARMUP_ROUNDS:]) for peer in peers]
+    rates = [peer.bytes_per_parameter * numel / median for peer, median in zip(peers, medians, strict=True)]
+    for peer, median, rate in zip(peers, medians, rates, strict=True):
+        ratio = medians[0] / median
+        line = f"{peer.name:<44}{median * 1e3:8.2f} ms{rate / 1e9:8.1f} GB/s{ratio:6.2f}x"
+        if device.type == "cuda":
+            share = rate / rates[-1]
+            line += f"{share:6.0%} of copy"
+            if peer.cpu_target:
+                line += f"  (target {COPY_SHARE_TARGET:.0%}: {verdict(share, COPY_SHARE_TARGET)})"
+        elif peer.cpu_target:
+            line += f"  (target {peer.cpu_target}x: {verdict(ratio, peer.cpu_target)})"
+        print(line)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+// An fp32 master held as a 16-bit weight plus an extra. speed_strategy/ops/master.py defines the two formats.
+#pragma once
+#include "common/numeric.h"
+
+namespace SPEED_TARGET {
+
+SPEED_INLINE float load(const bf16& weight, const i16& remainder) {
+  const u32 bits = u32(weight.bits) << 16;
+  const i32 magnitude = i32(bits) & kMagnitude;
+  // An old remainder must not take a weight that is now zero or infinite over the edge, into the NaNs.
+  const i32 joined = smaller(larger(magnitude + remainder, 0), larger(magnitude, kInfinity));
+  return bit_cast<float>(u32(joined) | (bits & kSign));
+}
+
+SPEED_INLINE void store(bf16& weight, i16& remainder, float master) {
+  const u32 bits = bits_to_round(master);
+  weight.bits = u16((bits + 0x8000u) >> 16);
+  remainder = i16(bits);
+}
+
+// A master that no longer rounds to its weight is stale: the user has written to the weight.
+SPEED_INLINE float load(const f16& weight, const float& master) {
+  const float whole = master, current = load(weight);
+  f16 rounded;
+  store(rounded, whole);
+  return load(rounded) == current ? whole : current;
+}
+
+SPEED_INLINE void store(f16& weight, float& extra, float master) {
+  store(weight, master);
+  extra = master;
+}
+
+}  // namespace SPEED_TARGET

@@ -1,0 +1,88 @@
+// What every CUDA kernel is built from: the table of tensors, the element loop and the block reduction.
+#pragma once
+#include "common/table.h"
+
+// Lets a kernel index an argument where it lies, instead of every thread copying it to local memory.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700
+#define SPEED_IN_PLACE const __grid_constant__
+#else
+#define SPEED_IN_PLACE const
+#endif
+
+namespace gpu {
+
+constexpr int kThreads = 256;  // THREADS in speed_strategy/ops/native/cuda.py.
+constexpr int kWarp = 32;
+constexpr int kTableWords = 480;  // _TABLE_WORDS in speed_strategy/ops/table.py.
+
+// Passed by value: a launch may carry 4 KiB of arguments, so the pointers need no copy to the device of their own.
+template <int N>
+struct Table {
+  i64 row_count;
+  i64 chunk_size;
+  Row<N> rows[(kTableWords - 2) / (N + 2)];
+
+  // Chunks are numbered across all the launches of a call.
+  SPEED_INLINE i64 chunk_index() const { return rows[0].first_chunk + blockIdx.x; }
+  SPEED_INLINE Chunk<N> chunk() const { return find_chunk(rows, row_count, chunk_size, chunk_index()); }
+};
+
+template <class T, int Width>
+struct alignas(sizeof(T) * Width) Pack {
+  T values[Width];
+};
+
+// A thread's copy in registers of Width elements of an array, written back unless the array is const.
+template <class T, int Width>
+struct Held {
+  Pack<T, Width>* home;
+  Pack<T, Width> pack;
+  SPEED_INLINE Held(T* array, int index) : home(reinterpret_cast<Pack<T, Width>*>(array) + index), pack(*home) {}
+  SPEED_INLINE void write_back() const { *home = pack; }
+};
+
+template <class T, int Width>
+struct Held<const T, Width> {
+  Pack<T, Width> pack;
+  SPEED_INLINE Held(const T* array, int index) : pack(reinterpret_cast<const Pack<T, Width>*>(array)[index]) {}
+  SPEED_INLINE void write_back() const {}
+};
+
+template <int Width, class F, class... T>
+SPEED_INLINE void apply(const F& f, Held<T, Width>... held) {
+#pragma unroll
+  for (int i = 0; i < Width; ++i) f(held.pack.values[i]...);
+  (held.write_back(), ...);
+}
+
+// The whole block calls f(arrays[i]...) for each i below count.
+template <class F, class... T>
+SPEED_INLINE void for_each_element(const F& f, int count, T*... arrays) {
+  // The widest type moves 16 bytes at a time. Giving narrower ones as many would leave gaps between a warp's accesses
+  // to the widest.
+  constexpr int kWidth = ((sizeof(T) == 4) || ...) ? 4 : 8;
+  // Memory is kept busy by several loads in flight in each thread: one for each array, or four from a lone array.
+  constexpr int kUnroll = sizeof...(T) == 1 ? 4 : 1;
+
+  const bool aligned = ((reinterpret_cast<u64>(arrays) % (sizeof(T) * kWidth) == 0) && ...);
+  const int packs = aligned ? count / kWidth : 0;
+#pragma unroll kUnroll
+  for (int i = threadIdx.x; i < packs; i += kThreads) apply<kWidth>(f, Held<T, kWidth>(arrays, i)...);
+#pragma unroll kUnroll
+  for (int i = packs * kWidth + threadIdx.x; i < count; i += kThreads) apply<1>(f, Held<T, 1>(arrays, i)...);
+}
+
+// The sum over the block, in every thread. The order of additions is fixed.
+SPEED_INLINE float block_sum(float value) {
+  __shared__ float warp_sums[kThreads / kWarp];
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(0xffffffffu, value, distance);
+  // Slower warps may still be reading the sums of an earlier call.
+  __syncthreads();
+  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  float total = 0.0f;
+  for (int warp = 0; warp < kThreads / kWarp; ++warp) total += warp_sums[warp];
+  return total;
+}
+
+}  // namespace gpu

@@ -1,0 +1,1 @@
+"""Finds, compiles and calls native code. Nothing here knows about any one op."""

@@ -1,0 +1,70 @@
+"""The CPU library that was built at install time."""
+
+import ctypes
+import importlib.metadata
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from speed_strategy.ops.native.interface import KernelError, Variant, c_argument, template_arguments
+
+_ABI = 1
+_LABELS = {"avx512": "AVX-512", "avx2": "AVX2", "neon": "NEON", "baseline": "baseline"}
+_REBUILD = "reinstall speed-strategy with a C++17 compiler on the path and pip's --no-cache-dir"
+
+# Waking a thread takes about as long as working through this many elements.
+_ELEMENTS_PER_THREAD = 1 << 16
+
+
+@dataclass(frozen=True)
+class CpuKernel:
+    function: Any
+
+    def __call__(self, *arguments: Any, elements: int) -> None:
+        """Run the kernel without the GIL, on as many of torch's number of threads as `elements` make worthwhile."""
+        threads = min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD)
+        self.function(ctypes.c_int64(threads), *map(c_argument, arguments))
+
+
+class CpuLibrary:
+    """The kernels for one instruction set: by default, the best that this CPU has."""
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        try:
+            self._library = ctypes.CDLL(str(library_path()))
+        except OSError as error:
+            raise KernelError(f"the CPU library doesn't load ({error}): {_REBUILD}") from error
+        if self._library.speed_abi() != _ABI:
+            raise KernelError(f"the CPU library was built from another version of the source: {_REBUILD}")
+
+        self._library.speed_instruction_sets.restype = ctypes.c_char_p
+        self.instruction_sets: list[str] = self._library.speed_instruction_sets().decode().split()
+        self.instruction_set = instruction_set or self.instruction_sets[0]
+        if self.instruction_set not in self.instruction_sets:
+            raise KernelError(f"this CPU has no {instruction_set}: choose from {', '.join(self.instruction_sets)}")
+        self.description = f"native CPU ({_LABELS[self.instruction_set]})"
+
+    def load(self, name: str, variant: Variant) -> CpuKernel:
+        symbol = "_".join(["speed", name, *template_arguments(variant), self.instruction_set])
+        try:
+            function = self._library[symbol]
+        except AttributeError as error:
+            raise KernelError(f"the CPU library has no {symbol}: {_REBUILD}") from error
+        function.restype = None
+        return CpuKernel(function)
+
+
+def library_path() -> Path:
+    # Ask the installation rather than look beside this file, which may be a checkout's copy that shadows it.
+    try:
+        distribution = importlib.metadata.distribution("speed-strategy")
+    except importlib.metadata.PackageNotFoundError as error:
+        raise KernelError("speed-strategy isn't installed, so it has no CPU library: run `pip install .`") from error
+    suffix = ".dll" if sys.platform == "win32" else ".so"
+    path = Path(str(distribution.locate_file(f"speed_strategy/ops/native/lib/speed_cpu{suffix}")))
+    if not path.exists():
+        raise KernelError(f"the CPU library wasn't built: {_REBUILD}")
+    return path

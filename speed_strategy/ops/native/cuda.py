@@ -1,0 +1,64 @@
+"""CUDA kernels: compiled at first use, checked, and cached."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from speed_strategy.ops.native import cache
+from speed_strategy.ops.native.interface import KernelError, Variant, c_argument
+from speed_strategy.ops.native.source import Source
+
+if TYPE_CHECKING:
+    from speed_strategy.ops.native.driver import Gpu
+
+THREADS = 256
+
+
+class CudaModule:
+    """The kernels of one `.cu` file, in one variant, on one device."""
+
+    def __init__(self, gpu: "Gpu", image: bytes) -> None:
+        self._gpu = gpu
+        # The driver may put off loading a function until its first use, so the image stays alive.
+        self._image = image
+        self._module = gpu.load(image)
+        self._functions: dict[str, Any] = {}
+
+    def launch(self, name: str, *arguments: Any, blocks: int) -> None:
+        if not blocks:
+            return
+        if name not in self._functions:
+            self._functions[name] = self._gpu.function(self._module, name)
+        self._gpu.launch(self._functions[name], blocks, THREADS, [c_argument(value) for value in arguments])
+
+
+class CudaLibrary:
+    """The kernels of one device."""
+
+    def __init__(self, gpu: "Gpu") -> None:
+        self._gpu = gpu
+        self.description = f"native CUDA ({gpu.architecture})"
+
+    @classmethod
+    def open(cls, device: torch.device) -> "CudaLibrary":
+        if torch.version.cuda is None or not torch.cuda.is_available():
+            raise KernelError("the CUDA kernels need an NVIDIA GPU and a CUDA build of torch")
+        try:
+            from speed_strategy.ops.native.driver import Gpu
+        except ImportError as error:
+            major = torch.version.cuda.split(".")[0]
+            raise KernelError(f'cuda-bindings is missing: run `pip install "cuda-bindings=={major}.*"`') from error
+        return cls(Gpu(device))
+
+    def load(self, name: str, variant: Variant, check: Callable[[CudaModule], None]) -> CudaModule:
+        """Newly compiled code is used and cached only if `check` doesn't raise."""
+        source = Source.read(name, variant)
+        key = repr((source, self._gpu.identity))
+        if (image := cache.read(key)) is not None:
+            return CudaModule(self._gpu, image)
+        image = self._gpu.compile(source)
+        module = CudaModule(self._gpu, image)
+        check(module)
+        cache.write(key, image)
+        return module
