@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+import zipfile
 from pathlib import Path
 
 import torch
@@ -47,6 +48,8 @@ def check_resumable(path: str, task: LightningModule, max_steps: int) -> None:
     remedy = "Set resume to the last.ckpt of an earlier run."
     if not os.path.isfile(path):
         raise RecipeError(f"resume={path} is not a file. {remedy}")
+    if not zipfile.is_zipfile(path):
+        raise RecipeError(f"resume={path} is not a checkpoint, or is cut short. {remedy}")
     with blame(f"Cannot read resume={path}", remedy):
         try:
             checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)

@@ -19,4 +19,4 @@ def blame(what_failed: str, remedy: str) -> Iterator[None]:
         reason = " ".join(f"{type(error).__name__}: {error}".split())
         if len(reason) > 400:
             reason = reason[:400] + "..."
-        raise RecipeError(f"{what_failed} ({reason}). {remedy}") from error
+        raise RecipeError(f"{what_failed} ({reason.rstrip('.')}). {remedy}") from error

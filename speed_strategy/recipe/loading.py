@@ -121,10 +121,10 @@ def _check_section(values: dict[str, Any], prefix: str = "") -> None:
             if is_dataclass(expected):
                 _check_section(value, key + ".")
         elif expected in _TEXT_TYPES:
+            if (value == "" and key != "sample.prompt") or (value is None and expected is str):
+                raise RecipeError(f"{key} is empty. Give it a value, or leave it out.")
             if not isinstance(value, expected):
                 raise RecipeError(f"{key} must be text, but is {value!r}. If that is the text, put it in quotes.")
-            if value == "" and key != "sample.prompt":
-                raise RecipeError(f"{key} is empty. Give it a value.")
         elif isinstance(value, bool | dict) or isinstance(value, list) != (expected == list[float]):
             raise RecipeError(_wrong_type_message(key, value))
 
@@ -136,11 +136,12 @@ def _build(values: dict[str, Any]) -> Recipe:
             config[key] = OmegaConf.structured(expected)
             continue
         parent, _, name = key.rpartition(".")
-        section, target = (values.get(parent, {}), config[parent]) if parent else (values, config)
+        section = values.get(parent, {}) if parent else values
         if name in section:
             try:
-                target[name] = _without_interpolation(section[name])
-                OmegaConf.to_container(target, resolve=True)
+                OmegaConf.update(config, key, _without_interpolation(section[name]), merge=False)
+                # A value with `${` in it has its type checked only when it is read.
+                OmegaConf.to_container(config, resolve=True)
             except (OmegaConfBaseException, OverflowError) as error:
                 raise RecipeError(_wrong_type_message(key, section[name])) from error
     if missing := OmegaConf.missing_keys(config):

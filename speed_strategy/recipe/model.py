@@ -10,6 +10,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.activations import ACT2FN
 from transformers.modeling_rope_utils import RopeParameters
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -19,6 +20,15 @@ from speed_strategy.recipe.schema import ModelSection, Recipe
 from speed_strategy.recipe.tokenizer import Tokenizer
 
 _FIX_CONFIG = "Correct model.config."
+_SIZES = (
+    "num_hidden_layers",
+    "n_layer",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+_ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function")
 
 
 def read_pretrained_config(section: ModelSection) -> PreTrainedConfig | None:
@@ -51,6 +61,7 @@ def build_config(recipe: Recipe, pretrained: PreTrainedConfig | None, tokenizer:
     with blame(f"model.config does not describe a valid {model_type}", _FIX_CONFIG):
         base = pretrained or CONFIG_MAPPING[model_type]()
         _check_keys(options, base, "model.config.")
+        _check_values(options)
         if pretrained is None:
             end = tokenizer.end_id
             ids = {"vocab_size": tokenizer.vocab_size, "bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
@@ -70,7 +81,7 @@ def build_model(section: ModelSection, config: PreTrainedConfig) -> PreTrainedMo
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     else:
         model = _load_weights(section.pretrained, config)
-    # Sizes that don't fit each other, such as heads and key-value heads, often show only in a forward pass.
+    # Sizes that don't fit each other often show only in a forward pass.
     with blame(f"The {config.model_type} that model.config describes cannot run", _FIX_CONFIG), torch.no_grad():
         model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
     return model.train()
@@ -120,6 +131,17 @@ def _check_key(prefix: str, key: str, valid: set[str]) -> None:
         raise RecipeError(unknown_name_message(f"key of {prefix[:-1]}", key, valid))
 
 
+def _check_values(options: dict[str, Any]) -> None:
+    """Values that transformers accepts, only to fail later without naming the key."""
+    for key, value in options.items():
+        if key.endswith(("dropout", "pdrop")) and isinstance(value, int | float) and not 0 <= value < 1:
+            raise RecipeError(f"model.config.{key} must be at least 0 and below 1, but is {value}.")
+        if key in _SIZES and isinstance(value, int) and value < 1:
+            raise RecipeError(f"model.config.{key} must be at least 1, but is {value}.")
+        if key in _ACTIVATIONS and isinstance(value, str) and value not in ACT2FN:
+            raise RecipeError(unknown_name_message(f"model.config.{key}", value, ACT2FN))
+
+
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in changes.items():
@@ -130,9 +152,12 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 def _check_sizes(config: PreTrainedConfig, recipe: Recipe, tokenizer: Tokenizer) -> None:
     text_config = config.get_text_config()
-    for key in ("num_hidden_layers", "hidden_size", "intermediate_size"):
-        if isinstance(size := getattr(text_config, key, None), int) and size < 1:
-            raise RecipeError(f"model.config.{key} must be at least 1, but is {size}.")
+    heads, groups = (getattr(text_config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(groups, int) and groups > 0 and heads % groups:
+        raise RecipeError(
+            f"model.config.num_key_value_heads is {groups}, which does not divide num_attention_heads, {heads}. "
+            "Set it to a number that does."
+        )
     if text_config.vocab_size < tokenizer.vocab_size:
         raise RecipeError(
             f"The tokenizer has {tokenizer.vocab_size} tokens, but the model's vocab_size is {text_config.vocab_size}. "

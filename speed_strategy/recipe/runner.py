@@ -5,12 +5,15 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 import torch
 import transformers
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from speed_strategy.recipe.checkpoints import SaveAfterValidation, check_resumable, new_run_folder
+from speed_strategy.recipe.errors import blame
 from speed_strategy.recipe.hardware import Hardware, choose_hardware
 from speed_strategy.recipe.model import build_config, build_model, read_pretrained_config
 from speed_strategy.recipe.packing import pack
@@ -27,7 +30,8 @@ def run(recipe: Recipe, documents: Sequence[str], name: str) -> None:
     """Train on `documents`, in a new folder that starts with `name`, and report the result."""
     _silence_libraries()
     hardware = choose_hardware(recipe.trainer)
-    trainer = _build_trainer(recipe, hardware)
+    with blame("The trainer and speed sections cannot run as they are", "Correct one of them."):
+        trainer = _build_trainer(recipe, hardware)
     pretrained = read_pretrained_config(recipe.model)
     tokenizer = load_tokenizer(recipe)
     config = build_config(recipe, pretrained, tokenizer)
@@ -98,7 +102,14 @@ def _silence_libraries() -> None:
     """Drop advice on code that the user of a recipe didn't write and can't change."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    # The strategy's start-up lines go through the same logger as Lightning's tips.
+    rank_zero_module.log.setLevel(logging.INFO)
+    rank_zero_module.log.addFilter(_is_ours_or_a_warning)
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
+
+
+def _is_ours_or_a_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING or Path(record.pathname).is_relative_to(Path(__file__).parents[1])

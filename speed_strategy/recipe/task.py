@@ -104,5 +104,7 @@ class CausalLanguageModel(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.sequences_seen = checkpoint["sequences_seen"]
         # Lightning would count the finished epoch's batches towards the next, which may have another length.
-        # Without its loop state it restores the step alone.
+        # So of its loop state, only the step is restored.
         checkpoint.pop("loops", None)
+        progress = self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress
+        progress.optimizer.step.total.completed = checkpoint["global_step"]
