@@ -1,0 +1,102 @@
+"""Lightning's precision plugins, with clipping and loss scaling handed to the engine.
+
+The classes keep Lightning's names because a checkpoint stores the loss scale under its plugin's name.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.plugins import precision as stock
+from lightning.pytorch.utilities import GradClipAlgorithmType
+
+from speed_strategy.zero.engine import Engine
+
+
+class Precision(stock.Precision):
+    engine: Engine | None = None
+
+    def clip_gradients(
+        self,
+        optimizer: Any,
+        clip_val: float = 0.0,
+        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+    ) -> None:
+        if clip_val <= 0:
+            return
+        sharded = self.engine and self.engine.sharded(getattr(optimizer, "_optimizer", optimizer))
+        if sharded is None:
+            super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
+        elif gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
+            sharded.clip_by_value(clip_val)
+        else:
+            sharded.clip_by_norm(clip_val)
+
+
+class HalfPrecision(Precision, stock.HalfPrecision):
+    pass
+
+
+class DoublePrecision(Precision, stock.DoublePrecision):
+    pass
+
+
+class MixedPrecision(Precision, stock.MixedPrecision):
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: pl.LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        if self.scaler is None or self.engine is None:
+            return super().optimizer_step(optimizer, model, closure, **kwargs)
+        result = closure()
+        if result is None and model.automatic_optimization:
+            self._after_closure(model, optimizer)
+            return None
+        sharded = self.engine.sharded(optimizer)
+        if sharded is None:
+            return self._step_replicated(optimizer, model, result, **kwargs)
+        # The scaler is shown one stand-in gradient: it finds the overflow there, and leaves 1 / scale behind.
+        probe = torch.ones(2, dtype=torch.float32, device=self.engine.ranks.device)
+        probe[1].masked_fill_(sharded.check_finite(), float("inf"))
+        holder = torch.empty_like(probe)
+        holder.grad = probe
+        self.scaler.unscale_(SimpleNamespace(param_groups=[{"params": [holder]}]))  # type: ignore[arg-type]
+        sharded.unscale(probe[0])
+        self._after_closure(model, optimizer)
+        output = optimizer.step(**kwargs)
+        self.scaler.update()
+        return output
+
+    def _step_replicated(self, optimizer: Any, model: pl.LightningModule, result: Any, **kwargs: Any) -> Any:
+        assert self.scaler is not None and self.engine is not None
+        scale = self.scaler.get_scale()
+        output = super().optimizer_step(optimizer, model, lambda: result, **kwargs)
+        # The scaler skips without calling `step`, where the engine would have counted it.
+        if self.scaler.get_scale() < scale and not getattr(optimizer, "_step_supports_amp_scaling", False):
+            self.engine.skips.record(optimizer, torch.tensor(True))
+        return output
+
+
+_OURS: dict[type, type[Precision]] = {
+    stock.Precision: Precision,
+    stock.HalfPrecision: HalfPrecision,
+    stock.DoublePrecision: DoublePrecision,
+    stock.MixedPrecision: MixedPrecision,
+}
+
+
+def adapt(plugin: stock.Precision) -> stock.Precision:
+    """Our twin of a stock plugin. Any other plugin stays: it works on `.grad`, which is right but slower."""
+    ours = _OURS.get(type(plugin))
+    if ours is None:
+        return plugin
+    twin = ours.__new__(ours)
+    vars(twin).update(vars(plugin))
+    return twin
+
+
+def autocast_dtype(plugin: stock.Precision) -> torch.dtype | None:
+    if not isinstance(plugin, stock.MixedPrecision):
+        return None
+    return torch.bfloat16 if plugin.precision == "bf16-mixed" else torch.float16

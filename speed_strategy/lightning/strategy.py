@@ -1,0 +1,222 @@
+"""`Trainer(strategy="speed")`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, Literal
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.fabric.utilities.optimizer import _optimizers_to_device
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins.precision import Precision
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
+from torch.optim import Optimizer
+
+from speed_strategy.config import SpeedConfig, unknown_name_message
+from speed_strategy.lightning import precision
+from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.report import describe
+
+_PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
+    "speed": ("ZeRO stage 2, summing micro-batches locally", {}),
+    "speed_stage_1": ("ZeRO stage 1", {"stage": 1}),
+    "speed_stage_2": ("ZeRO stage 2, reducing every micro-batch", {"stage": 2, "accumulate_locally": False}),
+}
+_START_METHODS = ("popen", "spawn", "fork", "forkserver")
+
+
+class SpeedStrategy(DDPStrategy):
+    """Trains what `DDPStrategy` trains, to the same result, with ZeRO partitioning and fused kernels.
+
+    `options` are the fields of `SpeedConfig`, such as `stage`. The other keywords are `DDPStrategy`'s.
+    """
+
+    strategy_name = "speed"
+
+    def __init__(
+        self,
+        *,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta = default_pg_timeout,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        **options: Any,
+    ) -> None:
+        self.config = SpeedConfig.from_options(options, also_valid=SpeedStrategy.__init__.__kwdefaults__ or ())
+        if not isinstance(timeout, timedelta):
+            raise TypeError(f"timeout must be a datetime.timedelta, but is {timeout!r}.")
+        if start_method not in _START_METHODS:
+            raise ValueError(unknown_name_message("start_method", str(start_method), _START_METHODS))
+        self._engine: Engine | None = None
+        self._failed = False
+        self._last_micro_batch = True
+        self._buffers_due = True
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+            start_method=start_method,
+        )
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        for name, (description, options) in _PRESETS.items():
+            strategy_registry.register(name, cls, description=description, override=True, **options)
+
+    @property
+    def precision_plugin(self) -> Precision:
+        return super().precision_plugin
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Precision | None) -> None:
+        self._precision_plugin = None if plugin is None else precision.adapt(plugin)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self._optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        DDPStrategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
+        if self._engine is not None:
+            self._engine.optimizers = optimizers
+
+    # Starting and ending
+
+    def _configure_launcher(self) -> None:
+        # The Trainer's constructor calls this once it has chosen the rest, which is before any rank starts.
+        if self.root_device.type not in ("cpu", "cuda"):
+            raise ValueError(
+                f'speed runs on CPUs and CUDA GPUs, not on {self.root_device.type}. Set accelerator="cpu".'
+            )
+        if self.config.param_dtype == "bf16" and self.precision_plugin.precision != "bf16-mixed":
+            raise ValueError(
+                f'param_dtype="bf16" needs precision="bf16-mixed", but precision="{self.precision_plugin.precision}".'
+            )
+        if self.num_processes * self.num_nodes > 1:
+            super()._configure_launcher()
+        elif self.cluster_environment is not None:
+            self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
+
+    def setup_distributed(self) -> None:
+        if self.world_size > 1:
+            super().setup_distributed()
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        if self.world_size == 1:
+            # For a DDPStrategy Lightning would add a sampler, which shuffles even a `shuffle=False` loader.
+            trainer._accelerator_connector.use_distributed_sampler = False
+        fitting = trainer.state.fn == TrainerFn.FITTING
+        if not fitting and self.world_size > 1:
+            return super().setup(trainer)
+        assert self.accelerator is not None and self.model is not None
+        self.accelerator.setup(trainer)
+        if fitting and self._layer_sync:
+            self.model = self._layer_sync.apply(self.model)
+        self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        if not fitting:
+            return self.setup_precision_plugin()
+
+        self._failed, self._buffers_due = False, True
+        engine = Engine(
+            self.model,
+            self.config,
+            device=self.root_device,
+            world_size=self.world_size,
+            autocast_dtype=precision.autocast_dtype(self.precision_plugin),
+            timeout=self._timeout or default_pg_timeout,
+        )
+        self._use(engine)
+        engine.start_from_first_rank()
+        self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        _optimizers_to_device(self.optimizers, self.root_device)
+        engine.partition_for(self.optimizers)
+        rank_zero_info(describe(engine, self.precision_plugin.precision, trainer.accumulate_grad_batches > 1))
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._failed = True
+
+    def teardown(self) -> None:
+        engine = self._engine
+        self._use(None)
+        if engine is not None:
+            engine.close(self._failed)
+        super().teardown()
+
+    def _use(self, engine: Engine | None) -> None:
+        self._engine = engine
+        if isinstance(self.precision_plugin, precision.Precision):
+            self.precision_plugin.engine = engine
+
+    # Steps
+
+    def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        assert self.lightning_module is not None
+        self._before_forward(self._last_micro_batch and self.lightning_module.automatic_optimization)
+        return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        self._before_forward(torch.is_grad_enabled())
+        return super().validation_step(*args, **kwargs)
+
+    def _before_forward(self, will_reduce: bool) -> None:
+        """DDP's rule: a forward pass takes rank 0's buffers if the one before it led to a reduction."""
+        if self._engine is not None and self._buffers_due:
+            self._engine.broadcast_buffers()
+        self._buffers_due = will_reduce
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        before, self._last_micro_batch = self._last_micro_batch, False
+        try:
+            yield
+        finally:
+            self._last_micro_batch = before
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        module, plugin = self.lightning_module, self.precision_plugin
+        assert module is not None and self._engine is not None
+        closure_loss = plugin.pre_backward(closure_loss, module)
+        with self._engine.backward(closure_loss, self._last_micro_batch):
+            plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
+        return plugin.post_backward(closure_loss, module)
+
+    # Checkpoints
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._engine is None:
+            return super().lightning_module_state_dict()
+        return self._engine.model_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        sharded = self._engine and self._engine.partition.sharded.get(getattr(optimizer, "_optimizer", optimizer))
+        if sharded is None:
+            return super().optimizer_state(optimizer)
+        # Only the first rank writes the file.
+        return sharded.state.state_dict() if self.is_global_zero else {}
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            sharded = self._engine and self._engine.partition.sharded.get(optimizer)
+            if sharded is None:
+                optimizer.load_state_dict(state)
+                _optimizers_to_device([optimizer], self.root_device)
+            else:
+                sharded.state.load_state_dict(state)

@@ -1,0 +1,256 @@
+"""What a trainer's adapter talks to."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from speed_strategy.config import SpeedConfig
+from speed_strategy.ops.grad_norm import sum_of_squares
+from speed_strategy.zero.agreement import Point
+from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.lazy_grad import LazyGrad
+from speed_strategy.zero.partition import Partition, require_same
+from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.plan import ignored_names, parameters_of
+from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.skips import SkipMonitor
+from speed_strategy.zero.step_patch import StepPatch
+from speed_strategy.zero.updates import step_without_hooks
+
+_HOST = torch.device("cpu")
+# How long a failing rank waits for the others' shares before it gives up on them.
+_GRACE = timedelta(seconds=5)
+
+
+class _NotFinite(Exception):
+    """Leaves an optimizer's own step from inside its closure."""
+
+
+class Engine:
+    """Lives for one fit. Make it, then the optimizers, then call `partition_for`; `close` undoes everything."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: SpeedConfig,
+        *,
+        device: torch.device,
+        world_size: int,
+        autocast_dtype: torch.dtype | None,
+        timeout: timedelta,
+    ) -> None:
+        self.model = model
+        self.config = config
+        self.optimizers: Sequence[Optimizer] = ()
+        self.skips = SkipMonitor(config.max_skipped_steps)
+        self.ranks = Ranks(device, world_size, timeout)
+        self._half_dtype = None if config.param_dtype == "fp32" else autocast_dtype
+        self._peers = Peers(self.ranks)
+        self._partition: Partition | None = None
+        self._patches: list[StepPatch] = []
+
+    @property
+    def partition(self) -> Partition:
+        assert self._partition is not None
+        return self._partition
+
+    def start_from_first_rank(self) -> None:
+        """Give every rank the weights and buffers of rank 0."""
+        ignored = ignored_names(self.model)
+        named = [(n, t) for n, t in (*self.model.named_parameters(), *self.model.named_buffers()) if n not in ignored]
+        for name, tensor in named:
+            if nn.parameter.is_lazy(tensor):
+                raise ValueError(f"{name} has no shape yet. Run one forward pass before fit(), as DDP also needs.")
+        require_same(self.ranks, [f"has {name} of shape {tuple(t.shape)} and {t.dtype}" for name, t in named])
+        self.ranks.broadcast(tensor for _, tensor in named)
+
+    def partition_for(self, optimizers: Sequence[Optimizer]) -> None:
+        self.optimizers = optimizers
+        self._partition = Partition(self.model, optimizers, self.config, self._half_dtype, self.ranks, self._peers)
+        for optimizer in optimizers:
+            sharded = optimizer in self._partition.sharded
+            step = self._step_sharded if sharded else partial(self._step_replicated, optimizer.step)
+            self._patches.append(StepPatch(optimizer, step, sharded))
+
+    def broadcast_buffers(self) -> None:
+        if self.config.broadcast_buffers and self.ranks.size > 1:
+            ignored = ignored_names(self.model)
+            self.ranks.broadcast(buffer for name, buffer in self.model.named_buffers() if name not in ignored)
+
+    @contextmanager
+    def backward(self, loss: Tensor, last: bool) -> Iterator[None]:
+        """Surround the call of `loss.backward()`. `last` is false if more micro-batches follow before the step."""
+        began = False
+
+        def begin(_: Tensor) -> None:
+            nonlocal began
+            if not self.partition.reducer.active:
+                began = True
+                self._begin_pass(last)
+                # From the loss, so that it runs after the outermost pass and not after a nested, reentrant one.
+                torch.autograd.Variable._execution_engine.queue_callback(self._finish_pass)
+
+        hook = loss.register_hook(begin) if loss.requires_grad else None
+        try:
+            yield
+        except BaseException:
+            self.partition.reducer.abandon()
+            raise
+        finally:
+            if hook is not None:
+                hook.remove()
+        if not began:  # The user's code made its gradients in some other way.
+            self._begin_pass(last)
+            self._finish_pass()
+
+    def sharded(self, optimizer: Optimizer) -> ShardedOptimizer | None:
+        """None for an optimizer that sees whole gradients and keeps whole state, and so needs no help."""
+        if self.partition.outdated(self.optimizers):
+            self._catch_up(Point.CHANGE, lambda _: [])
+        return self.partition.sharded.get(optimizer)
+
+    def model_state_dict(self) -> dict[str, Any]:
+        """The model's own `state_dict()`, with split weights as fp32 copies on the host. They stay split."""
+        whole = {
+            slot.param: nn.Parameter(value, slot.param.requires_grad)
+            for bucket in self.partition.buckets
+            if bucket.weights.split_here
+            for slot, value in bucket.weights.read(_HOST).items()
+        }
+        places = [(m._parameters, k, p) for m in self.model.modules() for k, p in m._parameters.items() if p in whole]
+        try:
+            for parameters, name, param in places:
+                parameters[name] = whole[param]
+            return self.model.state_dict()
+        finally:
+            for parameters, name, param in places:
+                parameters[name] = param
+
+    def close(self, failed: bool) -> None:
+        """Leave an ordinary model and ordinary optimizers, with what was sharded on the host."""
+        if failed:
+            self._peers.timeout = _GRACE
+        try:
+            if not failed and self._partition is not None:
+                self._partition.agreement.highest(Point.CLOSE)
+            self._release(_HOST)
+            self._peers.close()
+            self.ranks.close()
+        except RuntimeError:
+            self._abandon()
+            if not failed:
+                raise
+        if not failed:
+            self.skips.flush()
+
+    def _release(self, device: torch.device) -> None:
+        while self._patches:
+            self._patches.pop().remove()
+        if self._partition is not None:
+            self._partition.release(device)
+        self._peers.wait_for_readers()
+        self._peers.withdraw_offers()
+        self._partition = None
+
+    def _abandon(self) -> None:
+        self._peers.disconnect()
+        buckets = self._partition.buckets if self._partition is not None else []
+        for param in (slot.param for bucket in buckets for slot in bucket.slots):
+            if isinstance(param.grad, LazyGrad):
+                param.grad = None
+        if any([bucket.weights.abandon() for bucket in buckets]):
+            warnings.warn(
+                "Another rank is gone, and with it the low 16 bits of some weights: the model in memory is left with "
+                "rounded weights. Resume from the last checkpoint.",
+                stacklevel=2,
+            )
+
+    def _catch_up(self, point: Point, survey: Callable[[Partition], list[list[int]]]) -> list[list[int]]:
+        """Follow what user code has done to the model or the optimizers, on any rank. Returns the agreed survey."""
+        partition = self.partition
+        (outdated,), restored, *agreed = partition.agreement.highest(
+            point,
+            [partition.outdated(self.optimizers)],
+            (bucket.weights.restored_here() for bucket in partition.buckets),
+            *survey(partition),
+        )
+        if outdated:
+            del partition
+            self._release(self.ranks.device)
+            self.partition_for(self.optimizers)
+            return self._catch_up(point, survey)
+        for bucket, anywhere in zip(partition.buckets, restored, strict=True):
+            if anywhere:
+                bucket.weights.restore_everywhere()
+        return agreed
+
+    @torch.no_grad()
+    def _begin_pass(self, last: bool) -> None:
+        if self.ranks.size > 1 and (last or not self.config.accumulate_locally):
+            survey = self._catch_up(Point.BACKWARD_START, lambda partition: partition.reducer.survey())
+            self.partition.reducer.begin(True, last, survey)
+        else:
+            self.partition.reducer.begin(False, last, self.partition.reducer.survey())
+
+    def _finish_pass(self) -> None:
+        if self.partition.reducer.finish():
+            self._peers.publish()
+
+    def _step_sharded(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        survey = self._catch_up(Point.STEP, lambda p: p.sharded[optimizer].survey() if optimizer in p.sharded else [])
+        if optimizer in self.partition.sharded:
+            self.skips.record(optimizer, self.partition.sharded[optimizer].step(survey))
+        elif self._finite(optimizer):  # The closure gave it a parameter that can't be sharded.
+            step_without_hooks(optimizer)
+        return loss
+
+    def _step_replicated(
+        self, step: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
+    ) -> Any:
+        if closure is None:
+            return step(**kwargs) if self._finite(optimizer) else None
+        losses = []
+
+        def checked() -> Any:
+            loss = closure()
+            # Later calls are a line search's trials, which may overshoot.
+            if not losses:
+                losses.append(loss)
+                if not self._finite(optimizer):
+                    raise _NotFinite
+            return loss
+
+        try:
+            return step(closure=checked, **kwargs)
+        except _NotFinite:
+            return losses[0]
+
+    @torch.no_grad()
+    def _finite(self, optimizer: Optimizer) -> bool:
+        """For an optimizer that sees whole gradients. Those of parameters outside the model may differ by rank."""
+        total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
+        grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in _with_gradients(optimizer)]
+        for device in {grad.device for grad in grads}:
+            total += sum_of_squares([grad for grad in grads if grad.device == device]).to(total.device)
+        skipped = ~self.ranks.sum(total).isfinite()
+        self.skips.record(optimizer, skipped)
+        return not skipped
+
+
+def _with_gradients(optimizer: Optimizer) -> list[Any]:
+    params = [param for param in parameters_of(optimizer) if param.grad is not None]
+    for param in params:
+        if isinstance(param.grad, LazyGrad):
+            param.grad = param.grad.resolve()
+    return params

@@ -1,0 +1,248 @@
+"""A bucket's gradients, and what `.grad` shows of them.
+
+A gradient is either the engine's or the user's. The engine's is a reduced share, a local sum that is yet to be
+reduced, or both, with a `LazyGrad` in `.grad`. Once user code uses it or puts a tensor there it is the user's: an
+ordinary whole tensor, which the engine reads and writes in place just as DDP would, until it is set to None.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from speed_strategy.ops.accumulate import sum_into
+from speed_strategy.zero.collectives import Ranks, Transfer
+from speed_strategy.zero.layout import Layout
+from speed_strategy.zero.lazy_grad import LazyGrad
+from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.slot import Slot
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """Unscaling and clipping that wait for the optimizer's pass over the gradient."""
+
+    scale: Tensor | None = None
+    limit: float | None = None
+
+    def apply_(self, grad: Tensor) -> Tensor:
+        if self.scale is not None:
+            grad.mul_(self.scale.to(grad.device))
+        if self.limit is not None:
+            grad.clamp_(-self.limit, self.limit)
+        return grad
+
+
+NO_EDIT = Edit()
+
+
+class Gradient:
+    """The state of one parameter's gradient."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        self.lazy: LazyGrad | None = None
+        self.local: Tensor | None = None
+        self.reduced = False
+        self.edit = NO_EDIT
+        self.users = False
+
+    @property
+    def in_engine(self) -> bool:
+        return self.reduced or self.local is not None
+
+
+class Gradients:
+    """On a single rank there is nothing to reduce: the tensors that autograd made are kept, uncopied."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.items = [Gradient(slot) for slot in slots]
+        self.dtype = torch.promote_types(slots[0].dtype, torch.float32)
+
+    def settle(self, item: Gradient) -> None:
+        """Catch up with what user code has done to `.grad`."""
+        param = item.slot.param
+        if item.lazy is not None and param.grad is item.lazy and item.lazy.value is None:
+            return
+        if isinstance(param.grad, LazyGrad):
+            param.grad = param.grad.resolve()
+        if item.lazy is not None:
+            # Code that put the gradient aside before zero_grad may still use it, as it could under DDP.
+            kept = weakref.ref(item.lazy)
+            item.lazy = None
+            if (lazy := kept()) is not None:
+                lazy.resolve()
+        item.local, item.reduced, item.edit = None, False, NO_EDIT
+
+    def hand_over(self, item: Gradient) -> None:
+        """Make a settled gradient the user's."""
+        if item.lazy is not None:
+            item.lazy.resolve()
+            self.settle(item)
+
+    def show(self, item: Gradient) -> None:
+        if item.in_engine:
+            if item.lazy is None:
+                item.lazy = LazyGrad(item.slot, partial(self._whole, item, item.slot.device))
+            item.slot.param.grad = item.lazy
+
+    def add(self, item: Gradient, grad: Tensor) -> None:
+        if item.local is None:
+            item.local = grad
+            return
+        total = item.edit.apply_(item.local.to(item.slot.dtype))
+        item.local, item.edit = add_into(total, grad), NO_EDIT
+
+    def owned(self, item: Gradient) -> Tensor:
+        """This rank's elements of a gradient that is the engine's, before its edit."""
+        assert item.local is not None
+        return item.slot.flatten(item.local)
+
+    def release(self, device: torch.device) -> None:
+        """Leave whole gradients, on `device`, in `.grad`."""
+        for item in self.items:
+            self.settle(item)
+            if item.lazy is not None:
+                item.lazy.fetch = partial(self._whole, item, device)
+                whole = item.lazy.resolve()
+                param = item.slot.param
+                param.grad = None
+                param.data = param.data.to(device)
+                param.grad = whole
+                self.settle(item)
+
+    def _whole(self, item: Gradient, device: torch.device) -> Tensor:
+        assert item.local is not None
+        return item.edit.apply_(item.local.to(device, item.slot.dtype))
+
+
+class ShardedGradients(Gradients):
+    """On several ranks, local sums gather in one flat buffer, and reducing it leaves each rank an fp32 share."""
+
+    def __init__(self, slots: Sequence[Slot], layout: Layout, ranks: Ranks, peers: Peers, keep_buffer: bool) -> None:
+        super().__init__(slots)
+        self.was_read = False
+        self._wire_dtype = self.dtype
+        self._holds_partial_mean = False
+        self._layout, self._ranks, self._peers = layout, ranks, peers
+        self._keep_buffer = keep_buffer
+        self._buffer: Tensor | None = None
+        self._spare: Tensor | None = None
+        # Never freed or zeroed between steps: another rank may still be reading the last step's gradient.
+        self._share = torch.zeros(layout.share_size, dtype=self.dtype, device=ranks.device)
+        self._gathered: Tensor | None = None
+        self._key = peers.offer(lambda: {"share": self._share})
+
+    def begin_pass(self, wire_dtype: torch.dtype) -> None:
+        self._wire_dtype = wire_dtype
+        self._gathered = None
+        if all(item.local is None for item in self.items):
+            self._buffer = None
+
+    def add(self, item: Gradient, grad: Tensor) -> None:
+        if item.local is None:
+            item.local = item.slot.view_in(self._open_buffer()).copy_(grad.detach())
+            return
+        assert self._buffer is not None
+        if self._buffer.dtype != item.slot.dtype:
+            self._buffer = self._buffer.to(item.slot.dtype)
+            for other in self.items:
+                other.local = None if other.local is None else other.slot.view_in(self._buffer)
+        add_into(item.slot.view_in(self._buffer), grad.detach())
+
+    def owned(self, item: Gradient) -> Tensor:
+        assert item.slot.segment is not None
+        return self._share[item.slot.segment.in_share]
+
+    def reduce(self, include_users: bool, again: bool) -> Transfer:
+        """Start adding the mean of the ranks' local sums to the shares. `again` is for a pass's second round."""
+        buffer = self._open_buffer()
+        for item in self.items:
+            if item.local is None:
+                view, grad = item.slot.view_in(buffer), item.slot.param.grad
+                if item.users and include_users and grad is not None:
+                    view.copy_(grad.detach())
+                else:
+                    view.zero_()
+            item.local = None
+        self._buffer = None
+        kept = [not item.users and (item.reduced or again) for item in self.items]
+
+        def finish(parts: Sequence[Tensor]) -> None:
+            if any(kept):
+                self._prepare_to_add(kept)
+            sum_into(self._share, parts, scale=1 / self._ranks.size, add=any(kept))
+            if self._keep_buffer:
+                self._spare = buffer
+
+        return self._ranks.reduce_scatter(buffer.to(self._wire_dtype), finish)
+
+    def end_reduction(self, present: set[Slot], last: bool, was_read: bool) -> None:
+        """`present` has the gradients that any rank had a part in. `was_read` is whether any rank read the last ones."""
+        self._holds_partial_mean = not last
+        users = [item.slot for item in self.items if item.users and item.slot in present]
+        for item in self.items:
+            item.reduced = not item.users and (item.reduced or item.slot in present)
+        if not last or not (users or was_read):
+            return
+        # Code that read the last gradients will probably read these, and one collective is quicker than requests.
+        gathered = self._ranks.gather_shares(self._share)
+        self._gathered, self.was_read = gathered if was_read else None, False
+        for slot in users:
+            if slot.param.grad is None:
+                slot.param.grad = slot.view_in(gathered).to(slot.dtype, copy=True)
+            else:
+                slot.param.grad.detach().copy_(slot.view_in(gathered))
+
+    def release(self, device: torch.device) -> None:
+        self._holds_partial_mean = False
+        super().release(device)
+        self._buffer = self._spare = self._gathered = None
+
+    def _prepare_to_add(self, kept: list[bool]) -> None:
+        for item, keep in zip(self.items, kept, strict=True):
+            if item.slot.segment is not None and keep:
+                item.edit.apply_(self.owned(item))
+            elif item.slot.segment is not None:
+                self.owned(item).zero_()
+            item.edit = NO_EDIT
+
+    def _open_buffer(self) -> Tensor:
+        if self._buffer is None:
+            spare, self._spare = self._spare, None
+            if spare is None or spare.dtype != self._wire_dtype:
+                del spare
+                spare = torch.empty(self._layout.size, dtype=self._wire_dtype, device=self._ranks.device)
+            self._buffer = spare
+        return self._buffer
+
+    def _whole(self, item: Gradient, device: torch.device) -> Tensor:
+        slot = item.slot
+        if not item.reduced:
+            assert item.local is not None
+            return item.local.to(device, slot.dtype, copy=True)
+        if self._holds_partial_mean:
+            raise RuntimeError(
+                f"{slot.name}.grad was used between micro-batches, where DDP would show this rank's own sum, but "
+                'strategy="speed_stage_2" reduces every micro-batch and keeps no such sum. Use the gradient in '
+                'on_before_optimizer_step, or use strategy="speed".'
+            )
+        self.was_read = True
+        if self._gathered is None:
+            self._gathered = self._peers.read_shares(self._key, device)
+        whole = item.edit.apply_(slot.view_in(self._gathered).to(device, copy=True))
+        if item.local is not None:
+            whole += item.local.to(device)
+        if all(other is item or other.lazy is None or other.lazy.value is not None for other in self.items):
+            self._gathered = None
+        return whole.to(slot.dtype)
+
+
+def add_into(total: Tensor, grad: Tensor) -> Tensor:
+    if total.dtype == grad.dtype or not (total.is_contiguous() and grad.is_contiguous()):
+        return total.add_(grad)
+    sum_into(total, [grad], add=True)
+    return total

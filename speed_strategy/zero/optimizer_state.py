@@ -1,0 +1,157 @@
+"""An optimizer's state in shards, and `optimizer.state` showing it whole."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.slot import Slot
+
+State = dict[str, Any]
+
+# What torch's optimizers keep once for each parameter. A 0-dim parameter's shape can't tell them from the rest.
+_SCALARS = ("step", "mu_product", "eta", "mu")
+
+
+class _WholeState(MutableMapping):
+    """Stands in `optimizer.state`. First use fetches the whole state; the next step shards it again, with any changes."""
+
+    def __init__(self, fetch: Callable[[], dict[Any, State]]) -> None:
+        self._fetch = fetch
+        self.fetched: dict[Any, State] | None = None
+
+    @property
+    def _whole(self) -> dict[Any, State]:
+        if self.fetched is None:
+            self.fetched = self._fetch()
+        return self.fetched
+
+    def __getitem__(self, key: Any) -> State:
+        return self._whole[key]
+
+    def __setitem__(self, key: Any, value: State) -> None:
+        self._whole[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._whole[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._whole)
+
+    def __len__(self) -> int:
+        return len(self._whole)
+
+    # The inherited versions of these would make the defaultdict add the key.
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._whole
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self._whole.get(key, default)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        return self._whole.setdefault(key, default)
+
+    def __reduce__(self) -> Any:
+        return self._whole.__reduce__()
+
+
+class ShardedState:
+    """For each parameter that this rank owns part of: element-wise state as flat segments, and scalars."""
+
+    def __init__(self, optimizer: Optimizer, slots: Sequence[Slot], device: torch.device, peers: Peers) -> None:
+        self.shards: dict[Slot, State] = {}
+        self._optimizer, self._device, self._peers = optimizer, device, peers
+        self._slots = {slot.param: slot for slot in slots}
+        self._keys = {slot: peers.offer(partial(self._offer, slot)) for slot in slots}
+        # The state of frozen parameters, which no rank steps, and entries that belong to no parameter.
+        self._unsharded: dict[Any, State] = {}
+        self._view = _WholeState(partial(self._gather, device))
+        self.settle()
+
+    def settle(self) -> None:
+        """Take back state that user code has fetched, replaced or loaded."""
+        if (whole := self._in_users_hands()) is not None:
+            self._adopt({key: self._cut(key, state) for key, state in whole.items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the optimizer would have written without sharding. Other ranks' segments are joined on the host."""
+        if self._in_users_hands() is None:
+            self._optimizer.state = self._gather(torch.device("cpu"))  # type: ignore[assignment]
+            try:
+                return self._optimizer.state_dict()
+            finally:
+                self._optimizer.state = self._view  # type: ignore[assignment]
+        return self._optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a whole state dict, moving only this rank's segments to the device."""
+        saved = [key for group in state_dict["param_groups"] for key in group["params"]]
+        params = [param for group in self._optimizer.param_groups for param in group["params"]]
+        # FusedAdamW's loader wants whole tensors, and any loader explains a difference in the groups.
+        if len(saved) != len(params) or type(self._optimizer).load_state_dict is not Optimizer.load_state_dict:
+            self._optimizer.load_state_dict(state_dict)
+            self.settle()
+        else:
+            param_of = dict(zip(saved, params, strict=True))
+            cut = {key: self._cut(param_of.get(key), state) for key, state in state_dict["state"].items()}
+            self._optimizer.load_state_dict(state_dict | {"state": {key: state for key, state in cut.items() if state}})
+            self._adopt(self._optimizer.state)
+        self._peers.publish()
+
+    def release(self, device: torch.device) -> None:
+        whole = self._in_users_hands()
+        self._optimizer.state = self._gather(device) if whole is None else whole  # type: ignore[assignment]
+
+    def _in_users_hands(self) -> Mapping[Any, State] | None:
+        state: Any = self._optimizer.state
+        return state.fetched if state is self._view else state
+
+    def _adopt(self, cut: Mapping[Any, State]) -> None:
+        self.shards = {self._slots[key]: state for key, state in cut.items() if key in self._slots and state}
+        self._unsharded = {key: state for key, state in cut.items() if key not in self._slots}
+        self._view.fetched = None
+        self._optimizer.state = self._view  # type: ignore[assignment]
+
+    def _offer(self, slot: Slot) -> State:
+        return self.shards.get(slot, {})
+
+    def _cut(self, key: Any, state: State) -> State:
+        slot = self._slots.get(key)
+        if slot is None:
+            return state
+        cut = dict(state)
+        for name, value in state.items():
+            if not isinstance(value, Tensor) or (value.ndim == 0 and (slot.shape or name in _SCALARS)):
+                continue
+            if value.shape != slot.shape:
+                raise ValueError(
+                    f"The optimizer's {name} for {slot.name} has shape {tuple(value.shape)}, but the parameter has "
+                    f"shape {tuple(slot.shape)}. Either the state is another model's, or the optimizer isn't "
+                    "element-wise."
+                )
+            if slot.segment is not None:
+                # A segment must not keep the whole tensor alive.
+                cut[name] = slot.owned(value).to(self._device, copy=len(slot.segments) > 1)
+        return cut if slot.segment is not None else {}
+
+    def _gather(self, device: torch.device) -> dict[Any, State]:
+        whole: dict[Any, State] = defaultdict(dict, self._unsharded)
+        with torch.inference_mode(False):
+            for group in self._optimizer.param_groups:
+                step_device = device if group.get("fused") or group.get("capturable") else torch.device("cpu")
+                for slot in (self._slots[param] for param in group["params"] if param in self._slots):
+                    parts = [self._peers.read(self._keys[slot], rank) for rank in slot.segments]
+                    for name, first in parts[0].items():
+                        if isinstance(first, Tensor) and first.ndim:
+                            pieces = [part[name].to(device) for part in parts]
+                            first = slot.unflatten(torch.cat(pieces) if len(pieces) > 1 else pieces[0])
+                        elif isinstance(first, Tensor):
+                            first = first.to(step_device if name in ("step", "mu_product") else device)
+                        whole[slot.param][name] = first
+        return whole

@@ -1,0 +1,234 @@
+"""Takes gradients from autograd and reduces them while backward goes on."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from speed_strategy.zero.agreement import Agreement, Point
+from speed_strategy.zero.bucket import Bucket
+from speed_strategy.zero.collectives import Ranks, Transfer
+from speed_strategy.zero.gradients import Gradient, ShardedGradients, add_into
+from speed_strategy.zero.slot import Slot
+
+# Reductions under way at once. Each holds a whole bucket, so this bounds stage 2's memory.
+_IN_FLIGHT = 2
+
+
+@dataclass
+class _Pass:
+    """One backward pass."""
+
+    reduces: bool
+    last: bool
+    # Buckets yet to be sent, in the order that all ranks follow, and the gradients that each waits for.
+    queue: deque[Bucket] = field(default_factory=deque)
+    awaited: dict[Bucket, set[Slot]] = field(default_factory=dict)
+    sent: set[Bucket] = field(default_factory=set)
+    transfers: deque[Transfer] = field(default_factory=deque)
+    # Gradients that this rank has a part in, and the buckets where that part hasn't been sent.
+    contributed: set[Slot] = field(default_factory=set)
+    unsent: set[Bucket] = field(default_factory=set)
+    arrivals: dict[Slot, int] = field(default_factory=dict)
+    halves: dict[Slot, tuple[Tensor, torch.cuda.Stream | None]] = field(default_factory=dict)
+
+
+class Reducer:
+    def __init__(self, buckets: Sequence[Bucket], sparse: Sequence[Parameter], ranks: Ranks, agreement: Agreement):
+        self.passes = 0
+        self._buckets = buckets
+        self._sparse = sparse
+        self._ranks = ranks
+        self._agreement = agreement
+        self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
+        self._pass: _Pass | None = None
+        # Guesses, corrected by each pass. A wrong one costs overlap, never a result.
+        self._order = list(reversed(buckets))
+        self._expected = {item.slot for _, item in self._items}
+        # Autograd refers to its accumulators weakly. Their hooks run even if no gradient arrives through them.
+        self._accumulators = [_accumulator(item.slot.param) for _, item in self._items]
+        self._hooks = [
+            node.register_hook(partial(self._arrived, bucket, item))
+            for node, (bucket, item) in zip(self._accumulators, self._items, strict=True)
+        ]
+
+    @property
+    def active(self) -> bool:
+        return self._pass is not None
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def survey(self) -> list[list[int]]:
+        """Settle the gradients, and return what the other ranks must know of them before a pass that reduces."""
+        for bucket, item in self._items:
+            bucket.gradients.settle(item)
+            param = item.slot.param
+            with torch._C.DisableTorchFunctionSubclass():
+                hooked = bool(param._post_accumulate_grad_hooks)
+                item.users = bucket.optimizer is None or hooked or (item.lazy is None and param.grad is not None)
+        items = [item for _, item in self._items]
+        return [
+            [item.users for item in items],
+            [item.reduced for item in items],
+            [not item.reduced for item in items],
+            [bool(self._awaited(bucket)) for bucket in self._buckets],
+            [any(item.local is not None or item.users for item in b.gradients.items) for b in self._buckets],
+        ]
+
+    def begin(self, reduces: bool, last: bool, survey: list[list[int]]) -> None:
+        """`last` is false for a micro-batch that more will follow. `survey` is the ranks' agreed one if `reduces`."""
+        current = _Pass(reduces, last)
+        users, reduced, unreduced, wanted, summed = survey
+        for index, (bucket, item) in enumerate(self._items):
+            # Shares add up to a gradient only if every rank has kept its own.
+            item.users = bool(users[index] or (reduced[index] and unreduced[index]))
+            if item.users:
+                bucket.gradients.hand_over(item)
+            else:
+                item.slot.param.grad = None
+            if item.local is not None or (last and item.slot.param.grad is not None):
+                current.contributed.add(item.slot)
+                current.unsent.add(bucket)
+        for bucket, sums in zip(self._buckets, summed, strict=True):
+            if isinstance(bucket.gradients, ShardedGradients):
+                bucket.gradients.begin_pass(_wire_dtype(bucket, holds_sums=bool(sums) or not reduces))
+        if reduces:
+            current.awaited = {b: self._awaited(b) for b, want in zip(self._buckets, wanted, strict=True) if want}
+            current.queue.extend(bucket for bucket in self._order if bucket in current.awaited)
+        self.passes += 1
+        self._pass = current
+
+    def take_half(self, slot: Slot, grad: Tensor) -> bool:
+        """Accept the 16-bit gradient of one use of a split weight. Several uses are summed in fp32."""
+        if self._pass is None:
+            return False
+        if slot in self._pass.halves:
+            grad = add_into(self._pop_half(slot).float(), grad)
+        self._pass.halves[slot] = grad, torch.cuda.current_stream(grad.device) if grad.is_cuda else None
+        return True
+
+    def finish(self) -> bool:
+        """Returns whether the pass has written to the shares."""
+        current = self._pass
+        assert current is not None
+        for bucket, item in self._items:
+            if not item.users:
+                self._collect(bucket, item)
+        if current.reduces:
+            self._finish_reducing(current)
+        self.abandon()
+        return current.reduces
+
+    def abandon(self) -> None:
+        """Leave a pass, finished or failed, with the gradients so far in `.grad`."""
+        self._pass = None
+        for bucket, item in self._items:
+            bucket.gradients.show(item)
+
+    def _awaited(self, bucket: Bucket) -> set[Slot]:
+        with torch._C.DisableTorchFunctionSubclass():
+            return {slot for slot in bucket.slots if slot in self._expected and slot.param.requires_grad}
+
+    def _arrived(self, bucket: Bucket, item: Gradient, *_: Any) -> None:
+        current = self._pass
+        if current is None:
+            return
+        self._collect(bucket, item)
+        if current.reduces:
+            current.arrivals[item.slot] = len(current.arrivals) + 1
+            current.awaited.get(bucket, set()).discard(item.slot)
+            while current.queue and not current.awaited[current.queue[0]]:
+                self._send(current, current.queue.popleft())
+
+    def _collect(self, bucket: Bucket, item: Gradient) -> None:
+        assert self._pass is not None
+        slot, param = item.slot, item.slot.param
+        with torch._C.DisableTorchFunctionSubclass():
+            grad = param.grad
+            if slot in self._pass.halves:
+                half = self._pop_half(slot)
+                grad = half if grad is None else grad.add_(half)
+            if grad is None:
+                return
+            param.grad = grad.to(slot.dtype) if item.users else None
+        if not item.users:
+            bucket.gradients.add(item, grad)
+        if self._pass.last or not item.users:
+            self._pass.contributed.add(slot)
+            self._pass.unsent.add(bucket)
+
+    def _pop_half(self, slot: Slot) -> Tensor:
+        assert self._pass is not None
+        half, producer = self._pass.halves.pop(slot)
+        # Autograd orders streams only for the gradients that pass through it.
+        if producer is not None and producer != (stream := torch.cuda.current_stream(half.device)):
+            stream.wait_stream(producer)
+            half.record_stream(stream)
+        return half
+
+    @torch.no_grad()
+    def _send(self, current: _Pass, bucket: Bucket) -> None:
+        assert isinstance(bucket.gradients, ShardedGradients)
+        while len(current.transfers) >= _IN_FLIGHT:
+            current.transfers.popleft().wait()
+        current.transfers.append(bucket.gradients.reduce(current.last, again=bucket in current.sent))
+        current.sent.add(bucket)
+        current.unsent.discard(bucket)
+
+    @torch.no_grad()
+    def _finish_reducing(self, current: _Pass) -> None:
+        while current.queue:
+            self._send(current, current.queue.popleft())
+        sharded = [(b, b.gradients) for b in self._buckets if isinstance(b.gradients, ShardedGradients)]
+        contributed, arrivals, unsent, read = self._agreement.highest(
+            Point.BACKWARD_END,
+            (item.slot in current.contributed for _, item in self._items),
+            (current.arrivals.get(item.slot, 0) for _, item in self._items),
+            (bucket in current.unsent for bucket in self._buckets),
+            (gradients.was_read for _, gradients in sharded),
+        )
+        # Gradients that came late, twice or unexpectedly, on any rank.
+        for bucket, late in zip(self._buckets, unsent, strict=True):
+            if late:
+                self._send(current, bucket)
+        while current.transfers:
+            current.transfers.popleft().wait()
+
+        slots = [item.slot for _, item in self._items]
+        present = {slot for slot, anywhere in zip(slots, contributed, strict=True) if anywhere}
+        for (bucket, gradients), was_read in zip(sharded, read, strict=True):
+            gradients.end_reduction(present, current.last, bool(was_read) and bucket in current.sent)
+        if current.last:
+            self._reduce_sparse()
+        arrival = dict(zip(slots, arrivals, strict=True))
+        self._expected = {slot for slot in slots if arrival[slot]}
+        self._order.sort(key=lambda bucket: max(arrival[slot] for slot in bucket.slots))
+
+    def _reduce_sparse(self) -> None:
+        for param in self._sparse:
+            mine = None if param.grad is None else param.grad.cpu()
+            grads = [grad for grad in self._ranks.host_gather(mine) if grad is not None]
+            if grads:
+                param.grad = (sum(grads[1:], grads[0]) / self._ranks.size).to(param.device)
+
+
+def _wire_dtype(bucket: Bucket, holds_sums: bool) -> torch.dtype:
+    """A split weight's gradient travels in its 16 bits, unless it is a sum of micro-batches."""
+    half = bucket.weights.half_dtype
+    if half is not None and bucket.weights.split_everywhere and not holds_sums:
+        return half
+    return bucket.slots[0].dtype
+
+
+def _accumulator(param: Parameter) -> torch.autograd.graph.Node:
+    trainable = param.requires_grad
+    node = torch.autograd.graph.get_gradient_edge(param.requires_grad_()).node
+    param.requires_grad_(trainable)
+    return node

@@ -1,0 +1,158 @@
+"""Unscales, clips and steps one of the user's optimizers on what this rank owns."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from speed_strategy.ops import FusedAdamW
+from speed_strategy.ops.grad_norm import sum_of_squares
+from speed_strategy.zero.bucket import Bucket
+from speed_strategy.zero.collectives import Ranks, Transfer
+from speed_strategy.zero.gradients import NO_EDIT, Edit, Gradient
+from speed_strategy.zero.optimizer_state import ShardedState
+from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.plan import Mode, sharded_mode
+from speed_strategy.zero.reducer import Reducer
+from speed_strategy.zero.updates import Owned, elementwise_update, fused_update
+
+# Gathers under way at once. One of fp32 weights holds a bucket's worth of memory.
+_IN_FLIGHT = 2
+
+
+class ShardedOptimizer:
+    """Unscaling and clipping only note an `Edit`, which the update applies as it reads each gradient."""
+
+    def __init__(
+        self, optimizer: Optimizer, buckets: Sequence[Bucket], reducer: Reducer, ranks: Ranks, peers: Peers
+    ) -> None:
+        self.optimizer = optimizer
+        self.mode = sharded_mode(optimizer)
+        self.state = ShardedState(optimizer, [slot for b in buckets for slot in b.slots], ranks.device, peers)
+        self._buckets, self._reducer, self._ranks, self._peers = buckets, reducer, ranks, peers
+        self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
+        self._squares: dict[tuple[Gradient, ...], Tensor] = {}
+        self._squares_pass = -1
+        self._overflowed: Tensor | None = None
+
+    @torch.no_grad()
+    def unscale(self, inverse_scale: Tensor) -> None:
+        self._edit(Edit(scale=inverse_scale))
+
+    @torch.no_grad()
+    def check_finite(self) -> Tensor:
+        """Whether the gradients aren't finite. If so the step is skipped, whatever is done to them meanwhile."""
+        overflowed = ~self._sum_of_squares().isfinite()
+        self._overflowed = overflowed if self._overflowed is None else overflowed | self._overflowed
+        return self._overflowed
+
+    @torch.no_grad()
+    def clip_by_norm(self, limit: float) -> None:
+        self._make_linear()
+        factor = limit / (self._sum_of_squares().sqrt() + 1e-6)
+        self._edit(Edit(scale=factor.clamp(max=1.0).float()))
+
+    @torch.no_grad()
+    def clip_by_value(self, limit: float) -> None:
+        self.check_finite()
+        self._edit(Edit(limit=limit))
+
+    def survey(self) -> list[list[int]]:
+        """What the other ranks must know before a step."""
+        return [
+            [item.slot.param.grad is not None for _, item in self._items],
+            [bucket.weights.pinned_here() for bucket in self._buckets],
+        ]
+
+    @torch.no_grad()
+    def step(self, survey: list[list[int]]) -> Tensor:
+        """Update the weights on all ranks, and return whether that was skipped.
+
+        The ranks have just agreed on `survey`, so none is still reading this one's weights or state.
+        """
+        present, pinned = survey
+        if isinstance(self.optimizer, FusedAdamW) and self.optimizer.max_grad_norm is not None:
+            self.clip_by_norm(self.optimizer.max_grad_norm)
+        skip, self._overflowed = self.check_finite(), None
+        self.state.settle()
+        if self.mode is Mode.FUSED:
+            fused_update(self.optimizer, self._owned(), self.state.shards, skip)
+        elif not skip:
+            elementwise_update(self.optimizer, self._owned(), self.state.shards)
+
+        stepped = defaultdict(list)
+        for (bucket, item), anywhere in zip(self._items, present, strict=True):
+            if anywhere:
+                stepped[bucket].append(item.slot)
+        transfers: deque[Transfer] = deque()
+        for bucket, slots in stepped.items():
+            if len(transfers) >= _IN_FLIGHT:
+                transfers.popleft().wait()
+            transfers.append(bucket.weights.share_update(slots))
+        for transfer in transfers:
+            transfer.wait()
+        for bucket, is_pinned in zip(self._buckets, pinned, strict=True):
+            bucket.weights.end_step(bool(is_pinned))
+        self._peers.publish()
+        return skip
+
+    def _settle(self) -> None:
+        for bucket, item in self._items:
+            bucket.gradients.settle(item)
+            # A sum that was never reduced is this rank's alone, as under DDP's no_sync.
+            if self._ranks.size > 1 and item.local is not None:
+                bucket.gradients.hand_over(item)
+
+    def _make_linear(self) -> None:
+        """An edit scales and then clamps, so a clamp has to be carried out before anything follows it."""
+        for bucket, item in self._items:
+            if item.edit.limit is not None:
+                bucket.gradients.settle(item)
+                bucket.gradients.hand_over(item)
+
+    def _edit(self, edit: Edit) -> None:
+        self._make_linear()
+        self._settle()
+        combined = {NO_EDIT: edit}
+        for _, item in self._items:
+            if item.lazy is None:
+                if (grad := item.slot.param.grad) is not None:
+                    edit.apply_(grad)
+                continue
+            if item.edit not in combined:
+                assert item.edit.scale is not None
+                scale = item.edit.scale if edit.scale is None else item.edit.scale * edit.scale
+                combined[item.edit] = replace(edit, scale=scale)
+            item.edit = combined[item.edit]
+
+    def _sum_of_squares(self) -> Tensor:
+        """Over all ranks. Gradients that only the engine holds can't change between passes, so they are read once."""
+        self._settle()
+        if self._squares_pass != self._reducer.passes:
+            self._squares, self._squares_pass = {}, self._reducer.passes
+        by_edit: dict[Edit, list[tuple[Bucket, Gradient]]] = defaultdict(list)
+        users = []
+        for bucket, item in self._items:
+            if item.slot.segment is not None and item.lazy is not None:
+                by_edit[item.edit].append((bucket, item))
+            elif item.slot.segment is not None and (grad := item.slot.param.grad) is not None:
+                users.append(item.slot.owned(grad))
+        total = sum_of_squares(users) if users else torch.zeros((), dtype=torch.float64, device=self._ranks.device)
+        for edit, members in by_edit.items():
+            key = tuple(item for _, item in members)
+            if key not in self._squares:
+                self._squares[key] = sum_of_squares([bucket.gradients.owned(item) for bucket, item in members])
+            total = total + self._squares[key] * (1 if edit.scale is None else edit.scale.double().square())
+        return self._ranks.sum(total)
+
+    def _owned(self) -> dict[Tensor, Owned]:
+        owned: dict[Tensor, Owned] = {}
+        for bucket, item in self._items:
+            slot = item.slot
+            if slot.segment is not None and (shown := slot.param.grad) is not None:
+                grad = slot.owned(shown) if item.lazy is None else bucket.gradients.owned(item)
+                owned[slot.param] = Owned(slot, *bucket.weights.owned(slot), grad, item.edit)
+        return owned

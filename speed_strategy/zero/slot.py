@@ -1,0 +1,43 @@
+"""A parameter's place in its bucket."""
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from speed_strategy.zero.layout import Layout
+
+
+class Slot:
+    """Elements are numbered in the parameter's memory order, so that a `channels_last` weight flattens to a view."""
+
+    def __init__(self, name: str, param: Parameter, layout: Layout, index: int, rank: int) -> None:
+        self.name = name
+        self.param = param
+        self.shape = param.shape
+        self.dtype = param.dtype
+        self.device = param.device
+        self.span = layout.spans[index]
+        self.segments = {owner: segment for owner in layout.owners(index) if (segment := layout.segment(index, owner))}
+        self.segment = self.segments.get(rank)
+        dense = torch.empty_like(param, device="meta")
+        self.strides = dense.stride()
+        self._contiguous = dense.is_contiguous()
+
+    def flatten(self, tensor: Tensor) -> Tensor:
+        """A view if `tensor` is laid out as the parameter was, else a copy."""
+        if self._contiguous:
+            return tensor.contiguous().view(-1)
+        if tensor.stride() != self.strides:
+            tensor = tensor.new_empty_strided(self.shape, self.strides).copy_(tensor)
+        return tensor.as_strided((tensor.numel(),), (1,))
+
+    def unflatten(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self.strides)
+
+    def view_in(self, buffer: Tensor) -> Tensor:
+        return self.unflatten(buffer[self.span])
+
+    def owned(self, tensor: Tensor) -> Tensor:
+        """This rank's elements of a tensor that is shaped like the parameter."""
+        assert self.segment is not None
+        return self.flatten(tensor)[self.segment.in_parameter]

@@ -1,0 +1,201 @@
+"""A bucket's weights: the user's own tensors, or a 16-bit copy on every rank plus a share of the rest."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from speed_strategy.ops.master import join_master, split_master
+from speed_strategy.zero.collectives import Ranks, Transfer
+from speed_strategy.zero.layout import Layout
+from speed_strategy.zero.notices import notice
+from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.split_parameter import Split, guard, unguard
+
+# Weights that are needed in fp32 twice within this many steps stay in fp32: converting costs more than it saves.
+_QUIET_STEPS = 8
+
+
+def can_leave_its_storage(param: Parameter) -> bool:
+    """Whether nothing else looks at the parameter's memory, or at its gradient while autograd computes it."""
+    if param._backward_hooks or param._post_accumulate_grad_hooks or type(param) is not Parameter:
+        return False
+    # One use is the parameter's, one is the Python object that this line makes.
+    return torch._C._storage_Use_Count(param.untyped_storage()._cdata) <= 2
+
+
+class Weights:
+    def __init__(self, slots: Sequence[Slot], layout: Layout, ranks: Ranks, peers: Peers) -> None:
+        self._slots, self._layout, self._ranks, self._peers = slots, layout, ranks, peers
+        self.half_dtype: torch.dtype | None = None
+        self._embeds = False
+        self._take_gradient: Callable[[Slot, Tensor], bool] = lambda slot, grad: False
+        # `_half` goes when this rank needs fp32. `_extra` stays until all ranks know, since they may read it.
+        self._half: Tensor | None = None
+        self._extra: Tensor | None = None
+        self._splits: dict[Slot, Split] = {}
+        self._flat: dict[Slot, Tensor] = {}
+        self._steps_since_restored = _QUIET_STEPS
+        self._restored_for = ""
+        self._key = peers.offer(lambda: {"share": self._extra})
+
+    @property
+    def split_here(self) -> bool:
+        return self._half is not None
+
+    @property
+    def split_everywhere(self) -> bool:
+        """As far as the ranks have agreed."""
+        return self._extra is not None
+
+    def start_splitting(self, dtype: torch.dtype, embeds: bool, take_gradient: Callable[[Slot, Tensor], bool]) -> None:
+        self.half_dtype, self._embeds, self._take_gradient = dtype, embeds, take_gradient
+        self._split()
+
+    def bytes_beyond_fp32(self) -> int:
+        """What splitting adds to the weights' memory. Negative where it saves."""
+        if self._half is None or self._extra is None:
+            return 0
+        return self._half.nbytes + self._extra.nbytes - 4 * sum(slot.shape.numel() for slot in self._slots)
+
+    def restored_here(self) -> bool:
+        return self.split_everywhere and not self.split_here
+
+    def restore_everywhere(self) -> None:
+        """Follow a rank that has gone back to fp32. All ranks call this together."""
+        assert self._extra is not None
+        extra = self._ranks.gather_shares(self._extra)
+        if self.split_here:
+            self._unguard(self._join(extra, self._slots, self._ranks.device))
+        self._extra = None
+        if self._steps_since_restored < _QUIET_STEPS:
+            self._stay_whole()
+        self._steps_since_restored = 0
+
+    def pinned_here(self) -> bool:
+        """Whether the weights are due to be split again, but user code on this rank holds on to their memory."""
+        due = self.half_dtype is not None and not self.split_here
+        return due and not all(can_leave_its_storage(slot.param) for slot in self._slots)
+
+    def end_step(self, pinned: bool) -> None:
+        self._steps_since_restored += 1
+        if pinned:
+            self._stay_whole()
+        elif self.half_dtype is not None and not self.split_here:
+            self._split()
+
+    def owned(self, slot: Slot) -> tuple[Tensor, Tensor | None]:
+        """This rank's elements of a weight and of what completes its master, to update before `share_update`."""
+        assert slot.segment is not None
+        if self._half is not None and self._extra is not None:
+            return self._half[slot.segment.in_buffer], self._extra[slot.segment.in_share]
+        return self._flatten(slot)[slot.segment.in_parameter], None
+
+    def share_update(self, stepped: Sequence[Slot]) -> Transfer:
+        """Start giving every rank the elements that their owners have updated."""
+        torch.autograd.graph.increment_version([self._splits[s].half if self._splits else s.param for s in stepped])
+        if self._half is not None:
+            return self._ranks.all_gather(self._half)
+        if self._ranks.size == 1:
+            return Transfer(then=self._write_back)
+        buffer = torch.empty(self._layout.size, dtype=self._slots[0].dtype, device=self._ranks.device)
+        for slot in self._slots:
+            if slot.segment is not None:
+                buffer[slot.segment.in_buffer] = self.owned(slot)[0]
+
+        def unpack() -> None:
+            for slot in self._slots:
+                for rank, segment in slot.segments.items():
+                    if rank != self._ranks.rank:
+                        self._flatten(slot)[segment.in_parameter] = buffer[segment.in_buffer]
+            self._write_back()
+
+        return Transfer(self._ranks.all_gather(buffer).works, unpack)
+
+    def read(self, device: torch.device, slots: Sequence[Slot] | None = None) -> dict[Slot, Tensor]:
+        """Copies of the fp32 weights of a split bucket, which stays split."""
+        return self._join(self._peers.read_shares(self._key, self._ranks.device), slots or self._slots, device)
+
+    def release(self, device: torch.device) -> None:
+        if self.split_here:
+            self._unguard(self.read(device))
+
+    def abandon(self) -> bool:
+        """Leave ordinary parameters without the other ranks' help. True if that lost low bits."""
+        if not self.split_here:
+            return False
+        self._unguard({slot: split.half.float() for slot, split in self._splits.items()})
+        return True
+
+    def _flatten(self, slot: Slot) -> Tensor:
+        if slot not in self._flat:
+            param = slot.param
+            if (param.shape, param.dtype, param.device) != (slot.shape, slot.dtype, slot.device):
+                raise RuntimeError(
+                    f"{slot.name} changed from {tuple(slot.shape)} {slot.dtype} on {slot.device} to "
+                    f"{tuple(param.shape)} {param.dtype} on {param.device} during training, and its optimizer "
+                    "state no longer fits. Make such changes before fit(), or between two fits."
+                )
+            self._flat[slot] = slot.flatten(param.data)
+        return self._flat[slot]
+
+    def _write_back(self) -> None:
+        # No view outlives a step, so rebinding `.data` between steps needs no watching.
+        for slot, flat in self._flat.items():
+            if flat.data_ptr() != slot.param.data_ptr():
+                slot.param.data.copy_(slot.unflatten(flat))
+        self._flat.clear()
+
+    def _split(self) -> None:
+        assert self.half_dtype is not None
+        self._half = torch.zeros(self._layout.size, dtype=self.half_dtype, device=self._ranks.device)
+        for slot in self._slots:
+            half, extra = split_master(self._flatten(slot), self.half_dtype)
+            self._flat.clear()
+            self._half[slot.span] = half
+            if self._extra is None:
+                self._extra = extra.new_zeros(self._layout.share_size)
+            if slot.segment is not None:
+                self._extra[slot.segment.in_share] = extra[slot.segment.in_parameter]
+            self._splits[slot] = Split(
+                half=slot.view_in(self._half).data,  # `.data` has a version counter of its own.
+                embeds=self._embeds,
+                take_gradient=partial(self._take_gradient, slot),
+                read=partial(self._read_one, slot),
+                restore=partial(self._restore_for_user, slot),
+            )
+            guard(slot.param, self._splits[slot])
+
+    def _join(self, extra: Tensor, slots: Sequence[Slot], device: torch.device) -> dict[Slot, Tensor]:
+        assert self._half is not None
+        with torch.inference_mode(False):
+            return {
+                # `.data` is no view, whose base would count as another user of the parameter's memory.
+                slot: slot.unflatten(join_master(self._half[slot.span], extra[slot.span]).to(device)).data
+                for slot in slots
+            }
+
+    def _read_one(self, slot: Slot) -> Tensor:
+        return self.read(self._ranks.device, [slot])[slot]
+
+    def _restore_for_user(self, slot: Slot, use: str) -> None:
+        self._restored_for = f"{slot.name}, by {use}"
+        self.release(self._ranks.device)
+
+    def _unguard(self, values: dict[Slot, Tensor]) -> None:
+        for slot, value in values.items():
+            unguard(slot.param, value)
+        self._half = None
+        self._splits.clear()
+
+    def _stay_whole(self) -> None:
+        if self.half_dtype is not None and self._restored_for:
+            notice(
+                f"Weights that are used outside autocast's matrix products ({self._restored_for}) stay in fp32, "
+                "as under DDP. The results are the same; it takes more time and memory.",
+                once="stay whole",
+            )
+        self.half_dtype = None

@@ -1,0 +1,106 @@
+"""Fits one task under two strategies and compares the results."""
+
+import logging
+import warnings
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from speed_strategy import SpeedStrategy
+from support.models import MLP
+from support.ranks import rank
+
+# Small enough for the test models to need several buckets.
+BUCKET = 500
+STAGES = {
+    "speed": {},
+    "speed_stage_1": {"stage": 1},
+    "speed_stage_2": {"accumulate_locally": False},
+}
+
+
+def adamw(model):
+    """Two groups. With Adam's default eps, the order of summation alone would move weights by more than 1e-5."""
+    matrices = [param for param in model.parameters() if param.ndim > 1]
+    rest = [param for param in model.parameters() if param.ndim <= 1]
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": rest, "weight_decay": 0.0, "lr": 5e-3}]
+    return torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95), eps=1e-4)
+
+
+class Task(pl.LightningModule):
+    """Subclasses put what they observe in `seen`, which is compared too."""
+
+    def __init__(self, model=MLP, optimizer=adamw):
+        super().__init__()
+        torch.manual_seed(rank())  # The strategy has to make the ranks start alike.
+        self.model = model()
+        self.make_optimizer = optimizer
+        self.losses = []
+        self.seen = []
+
+    def configure_optimizers(self):
+        optimizer = self.make_optimizer(self.model)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def loss(self, index):
+        generator = torch.Generator().manual_seed(1000 * int(index) + self.global_rank)
+        batch = self.trainer.strategy.batch_to_device(self.model.batch(generator))
+        return self.model(*self.trainer.precision_plugin.convert_input(batch))
+
+    def training_step(self, _, index):
+        micro_batches = self.trainer.accumulate_grad_batches
+        loss = self.loss(self.global_step * micro_batches + index % micro_batches)
+        self.losses.append(loss.item())
+        return loss
+
+    def train_dataloader(self):
+        return DataLoader(range(3000))
+
+
+def world_size():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def speed(name="speed", **options):
+    return SpeedStrategy(**{"bucket_size": BUCKET, **STAGES[name], **options})
+
+
+def oracle():
+    return "ddp_find_unused_parameters_true" if world_size() > 1 else "auto"
+
+
+def make_trainer(strategy, **options):
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module="lightning")
+    defaults = {
+        "accelerator": "cpu", "devices": world_size(), "max_steps": 20, "logger": False,
+        "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False,
+    }  # fmt: skip
+    return pl.Trainer(strategy=strategy, **defaults | options)
+
+
+def fit(task, strategy, ckpt_path=None, **options):
+    make_trainer(strategy, **options).fit(task, ckpt_path=ckpt_path)
+    return task
+
+
+def outcome(task):
+    return {
+        "weights": task.state_dict(),
+        "gradients": {name: param.grad for name, param in task.named_parameters()},
+        "optimizers": [optimizer.state_dict()["state"] for optimizer in task.trainer.optimizers],
+        "losses": task.losses,
+        "seen": task.seen,
+    }
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_matches_ddp(make_task, strategy=None, tolerance=1e-5, **options):
+    expected = outcome(fit(make_task(), oracle(), **options))
+    assert_close(outcome(fit(make_task(), strategy or speed(), **options)), expected, tolerance)

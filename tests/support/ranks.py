@@ -1,0 +1,79 @@
+"""Runs a function on real ranks. They fork from a server that has done the slow imports, so each test gets new ones."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import cloudpickle
+import pytest
+import torch
+import torch.distributed as dist
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["speed_strategy", "torch._dynamo", "pytest", "transformers.models.llama.modeling_llama"]
+)
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def on_ranks(size, function, timeout=120):
+    """Each rank's result. Fails if a rank raises, dies or hangs."""
+    outcomes = outcomes_on_ranks(size, function, timeout)
+    failures = [f"rank {index}: {value}" for index, (ok, value) in enumerate(outcomes) if not ok]
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+    return [value for _, value in outcomes]
+
+
+def outcomes_on_ranks(size, function, timeout=120):
+    """For each rank, True and its result, or False and what went wrong."""
+    for name, module in list(sys.modules.items()):
+        if name.rpartition(".")[2].startswith("test_") and name.startswith("tests."):
+            cloudpickle.register_pickle_by_value(module)
+    payload = cloudpickle.dumps(function)
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [_context.Process(target=_main, args=(payload, index, size, folder)) for index in range(size)]
+        deadline = time.monotonic() + timeout
+        for process in processes:
+            process.start()
+        try:
+            for process in processes:
+                wait([process.sentinel], max(0, deadline - time.monotonic()))
+            results = [Path(folder, str(index)) for index in range(size)]
+            return [
+                cloudpickle.loads(path.read_bytes()) if path.exists() else (False, _describe(process))
+                for path, process in zip(results, processes, strict=True)
+            ]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _describe(process):
+    process.join(1)
+    return "hung" if process.is_alive() else f"died with status {process.exitcode}"
+
+
+def _main(payload, index, size, folder):
+    torch.set_num_threads(1)
+    os.chdir(folder)
+    if size > 1:
+        # With LOCAL_RANK set and a group in place, Lightning starts neither processes nor a group of its own.
+        os.environ.update(LOCAL_RANK=str(index), OMP_NUM_THREADS="1")
+        store = Path(folder, "store").as_uri()
+        dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=size, rank=index)
+    try:
+        outcome = True, cloudpickle.loads(payload)()
+    except BaseException:
+        outcome = False, traceback.format_exc()
+    Path(folder, str(index)).write_bytes(cloudpickle.dumps(outcome))
