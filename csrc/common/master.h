@@ -5,11 +5,11 @@
 namespace SPEED_TARGET {
 
 SPEED_INLINE float load(const bf16& weight, const i16& remainder) {
-  const u32 bits = u32(weight.bits) << 16;
-  const i32 magnitude = i32(bits) & kMagnitude;
+  const i16 magnitude = i16(weight.bits & 0x7fff);
   // An old remainder must not take a weight that is now zero or infinite over the edge, into the NaNs.
-  const i32 joined = smaller(larger(magnitude + remainder, 0), larger(magnitude, kInfinity));
-  return bit_cast<float>(u32(joined) | (bits & kSign));
+  const i16 edge = remainder < 0 ? 0 : kInfinity >> 16;
+  const i16 kept = i16(remainder & -i16(magnitude != edge));
+  return bit_cast<float>((u32(weight.bits) << 16) + u32(i32(kept)));
 }
 
 SPEED_INLINE void store(bf16& weight, i16& remainder, float master) {
@@ -23,7 +23,7 @@ SPEED_INLINE float load(const f16& weight, const float& master) {
   const float whole = master, current = load(weight);
   f16 rounded;
   store(rounded, whole);
-  return load(rounded) == current ? whole : current;
+  return rounded.bits == weight.bits ? whole : current;
 }
 
 SPEED_INLINE void store(f16& weight, float& extra, float master) {

@@ -49,10 +49,16 @@ SPEED_INLINE void for_each_element(const F f, i64 count, T*... arrays) {
 template <class F, class... T>
 SPEED_INLINE double sum_elements(const F f, i64 count, const T*... arrays) {
   constexpr int kLanes = 64;
-  float lanes[kLanes] = {};
+  // An fp32 sum of many terms drifts, so each lane moves into a double after this many.
+  constexpr i64 kRun = 32;
+  double lanes[kLanes] = {};
   i64 i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += f(arrays[i + lane]...);
+  while (i + kLanes <= count) {
+    float run[kLanes] = {};
+    for (const i64 end = smaller(count, i + kRun * kLanes); i + kLanes <= end; i += kLanes) {
+      for (int lane = 0; lane < kLanes; ++lane) run[lane] += f(arrays[i + lane]...);
+    }
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += run[lane];
   }
   double total = 0.0;
   for (; i < count; ++i) total += f(arrays[i]...);

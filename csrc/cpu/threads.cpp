@@ -1,7 +1,8 @@
-// The thread pool. Linking OpenMP instead would load a second runtime beside torch's, which aborts on Windows.
+// Threads for the kernels. Linking OpenMP would load a second runtime beside torch's, which aborts on Windows.
 //
-// Threads claim tasks one at a time, the caller among them, and the caller waits only for workers that have joined in.
-// So a worker that is slow to get a core, because torch's threads spin for a while after each op, holds nobody up.
+// torch's OpenMP threads spin for milliseconds after each op, and any other thread has to share a core with them. So
+// where Python can hand over the entry point of torch's runtime, the work goes to those threads. Elsewhere, and in a
+// forked child, where that runtime would hang, it goes to a pool of our own.
 #include <atomic>
 #include <cfenv>
 #include <condition_variable>
@@ -28,8 +29,18 @@ struct Job {
   void drain() {
     for (long long index; (index = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(context, index);
   }
+
+  // torch.set_flush_denormal sets only the calling thread, and a result must not depend on who computed it.
+  void help() {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&environment);
+    drain();
+    std::fesetenv(&own);
+  }
 };
 
+// The caller works too, and waits only for workers that have joined in: one that gets no core holds nobody up.
 class Pool {
  public:
   void run(Job& job, long long helpers) {
@@ -68,8 +79,7 @@ class Pool {
       ++working_;
       Job& job = *job_;
       lock.unlock();
-      std::fesetenv(&job.environment);
-      job.drain();
+      job.help();
       lock.lock();
       if (--working_ == 0) finished_.notify_one();
     }
@@ -87,20 +97,32 @@ class Pool {
 // Never destroyed: its workers wait on it until the process ends.
 Pool* pool = new Pool;
 
+using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+std::atomic<OpenMpParallel> torch_team{nullptr};
+
 #if !defined(_WIN32)
 // A forked child has none of the workers, and may have copied the locks while they were held.
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+  torch_team = nullptr;
+  pool = new Pool;
+});
 #endif
 
 }  // namespace
 
 void run_tasks(long long threads, long long count, Task task, const void* context) {
   Job job{task, context, count};
-  const long long helpers = (threads < count ? threads : count) - 1;
-  if (helpers <= 0) return job.drain();
-  // torch.set_flush_denormal sets only the calling thread, and a result must not depend on who computed it.
+  if (threads <= 1 || count <= 1) return job.drain();
   std::fegetenv(&job.environment);
-  pool->run(job, helpers);
+  if (const OpenMpParallel parallel = torch_team) {
+    // The whole team even for a few tasks: the runtime ends the threads that a smaller team leaves out.
+    parallel([](void* data) { static_cast<Job*>(data)->help(); }, &job, unsigned(threads), 0);
+  } else {
+    pool->run(job, (threads < count ? threads : count) - 1);
+  }
 }
 
 }  // namespace speed
+
+// Takes the address of GOMP_parallel in torch's OpenMP runtime, or null for the library's own pool.
+SPEED_EXPORT void speed_share_threads(speed::OpenMpParallel parallel) { speed::torch_team = parallel; }

@@ -124,8 +124,9 @@ def _reference(
     for entry in itertools.starmap(AdamTensors, table.rows()):
         dtype = torch.promote_types(entry.weight.dtype, torch.float32)
         step = entry.step + 1
-        step_size = (options.lr / (1 - options.beta1 ** step.double())).to(dtype)
-        root_correction = (1 / (1 - options.beta2 ** step.double()).sqrt()).to(dtype)
+        root = (1 - options.beta2 ** step.double()).sqrt()
+        step_size = (options.lr * root / (1 - options.beta1 ** step.double())).to(dtype)
+        eps = (options.eps * root).to(dtype)
         store(entry.step, step)
 
         for piece in pieces(entry.weight):
@@ -143,7 +144,7 @@ def _reference(
                 g = g + options.weight_decay * w
             m = m + (1 - options.beta1) * (g - m)
             v = options.beta2 * v + (1 - options.beta2) * g * g
-            w = w - step_size * m / (v.sqrt() * root_correction + options.eps)
+            w = w - step_size * m / (v.sqrt() + eps)
 
             store(exp_avg, m)
             store(exp_avg_sq, v)
@@ -157,8 +158,8 @@ class _KernelOptions(ctypes.Structure):
     """AdamOptions in csrc/common/adamw.h."""
 
     _fields_ = (
-        *((name, ctypes.c_double) for name in ("lr", "beta1", "beta2")),
-        *((name, ctypes.c_float) for name in ("keep", "l2", "blend1", "keep2", "blend2", "eps", "sign", "limit")),
+        *((name, ctypes.c_double) for name in ("lr", "beta1", "beta2", "eps")),
+        *((name, ctypes.c_float) for name in ("keep", "l2", "blend1", "keep2", "blend2", "sign", "limit")),
     )
 
 
@@ -223,9 +224,9 @@ def _example(run: Callable[..., None], variant: Any, device: torch.device) -> li
 
     ((_, table),) = _tables(entries, device)
     options = AdamOptions(lr=0.1, beta1=0.8, beta2=0.9, eps=1e-3, weight_decay=0.1, decoupled=True, maximize=False)
-    for skip in (0, 1):
+    for limit, skip in ((1.0, 0), (math.inf, 0), (math.inf, 1)):
         scalars = torch.tensor([0.5, skip], dtype=torch.float32, device=device)
-        run(table, options, scalars[0], 1.0, scalars[1])
+        run(table, options, scalars[0], limit, scalars[1])
     masters = [join_master(entry.weight, entry.extra) for entry in entries if entry.extra is not None]
     weights = [] if masters else [entry.weight for entry in entries]
     return [*masters, *weights, *(tensor for entry in entries for tensor in entry[1:5])]

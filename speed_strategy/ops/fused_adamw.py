@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from numbers import Real
 from typing import Any
 
@@ -23,7 +23,7 @@ class FusedAdamW(Optimizer):
     """`torch.optim.AdamW` in two passes over memory, clipping included, with no wait for the GPU.
 
     bf16 and fp16 parameters get fp32 master weights and moments. A step whose gradients aren't finite is skipped, and
-    counted in `skipped_steps`. Gradients are only read: `.grad` stays unclipped, and scaled if a `GradScaler` scaled it.
+    counted in `skipped_steps`. Gradients are only read: `.grad` is neither clipped nor unscaled.
 
     Args:
         params, lr, betas, eps, weight_decay, maximize: As for `torch.optim.AdamW`.
@@ -158,7 +158,8 @@ class FusedAdamW(Optimizer):
             pairs = list(zip(views, tensors, strict=True))
             del pairs[1]  # The gradient is only read.
             copies += [(view, copy) for view, copy in pairs if view is not copy]
-        return AdamTensors(*tensors[:4], state["step"], *tensors[4:])
+        tensors.insert(4, state["step"])
+        return AdamTensors(*tensors)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state dict of this class, `torch.optim.AdamW` or `torch.optim.Adam`."""
@@ -238,8 +239,8 @@ def _check_options(group: Mapping[str, Any]) -> None:
     for name in ("lr", "eps", "weight_decay"):
         if not in_range(group[name], math.inf):
             raise ValueError(f"{name} must be a finite number of 0 or more, but is {group[name]!r}.")
-    betas = group["betas"]
-    if not (hasattr(betas, "__len__") and len(betas) == 2 and all(in_range(beta, 1) for beta in betas)):
+    betas = group["betas"].tolist() if isinstance(group["betas"], Tensor) else group["betas"]
+    if not (isinstance(betas, Collection) and len(betas) == 2 and all(in_range(beta, 1) for beta in betas)):
         raise ValueError(f"betas must be two numbers of at least 0 and below 1, but is {betas!r}.")
     for name in ("amsgrad", "differentiable"):
         if group[name]:

@@ -13,8 +13,8 @@ from speed_strategy.ops.native.cuda import CudaModule
 from speed_strategy.ops.table import TensorTable
 from speed_strategy.ops.tensors import KERNEL_DTYPES, memory_order, pieces, sample
 
-# Long enough to spread the cost of a reduction, and short enough that its fp32 running sums stay accurate.
-_CPU_CHUNK = 1 << 15
+_CPU_CHUNK = 1 << 16
+# Long enough to spread the cost of a block's reduction, and short enough that its fp32 sums stay accurate.
 _CUDA_CHUNK = 1 << 14
 
 

@@ -11,7 +11,6 @@ from speed_strategy.ops.tensors import pieces
 
 EXTRA_DTYPES = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
 
-_SIGN = -(1 << 31)
 _MAGNITUDE = (1 << 31) - 1
 _INFINITY = 0x7F80_0000
 _NAN = 0x7FC0_0000
@@ -62,11 +61,11 @@ def join_master(weight: Tensor, extra: Tensor) -> Tensor:
 
 def _join_remainder(weight: Tensor, remainder: Tensor) -> Tensor:
     bits = weight.view(torch.int16).int() << 16
-    magnitude = bits & _MAGNITUDE
     # An old remainder must not take a weight that is now zero or infinite over the edge, into the NaNs.
-    joined = (magnitude + remainder).clamp_(min=0).minimum(magnitude.clamp(min=_INFINITY))
-    return (joined | (bits & _SIGN)).view(torch.float32)
+    at_edge = (bits & _MAGNITUDE) == torch.where(remainder < 0, 0, _INFINITY)
+    return (bits + remainder.masked_fill(at_edge, 0)).view(torch.float32)
 
 
 def _join_whole(weight: Tensor, master: Tensor) -> Tensor:
-    return torch.where(master.half() == weight, master, weight.float())
+    # A master that no longer rounds to its weight is stale: the user has written to the weight.
+    return torch.where(master.half().view(torch.int16) == weight.view(torch.int16), master, weight.float())

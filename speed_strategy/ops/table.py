@@ -48,7 +48,7 @@ class TensorTable:
 
     def for_cpu(self, chunk_size: int) -> _CpuTable:
         rows, bounds = self._pack(chunk_size)
-        return _CpuTable(len(self), chunk_size, int(bounds[-1]), (ctypes.c_int64 * rows.size).from_buffer(rows))
+        return _CpuTable(len(self), chunk_size, int(bounds[-1]), (ctypes.c_int64 * rows.size).from_buffer(rows.data))
 
     def for_cuda(self, chunk_size: int) -> Iterator[tuple[Any, int]]:
         """Yield the table in parts that fit a launch, each with its number of chunks: one for each block."""
@@ -59,7 +59,7 @@ class TensorTable:
             words = np.zeros(2 + capacity * rows.shape[1], dtype=np.int64)
             words[:2] = len(part), chunk_size
             words[2 : 2 + part.size] = part.reshape(-1)
-            yield (ctypes.c_int64 * words.size).from_buffer(words), int(bounds[start + len(part)] - bounds[start])
+            yield (ctypes.c_int64 * words.size).from_buffer(words.data), int(bounds[start + len(part)] - bounds[start])
 
     def _pack(self, chunk_size: int) -> tuple[np.ndarray, np.ndarray]:
         rows = np.empty((len(self), 2 + len(self._pointers)), dtype=np.int64)

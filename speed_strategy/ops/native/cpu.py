@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.metadata
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,10 @@ _ABI = 1
 _LABELS = {"avx512": "AVX-512", "avx2": "AVX2", "neon": "NEON", "baseline": "baseline"}
 _REBUILD = "reinstall speed-strategy with a C++17 compiler on the path and pip's --no-cache-dir"
 
-# Waking a thread takes about as long as working through this many elements.
-_ELEMENTS_PER_THREAD = 1 << 16
+# Fewer elements than this are done by the time that other threads have woken.
+_PARALLEL_FROM = 1 << 17
+
+_IMPORTING_PROCESS = os.getpid()
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,8 @@ class CpuKernel:
     function: Any
 
     def __call__(self, *arguments: Any, elements: int) -> None:
-        """Run the kernel without the GIL, on as many of torch's number of threads as `elements` make worthwhile."""
-        threads = min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD)
+        """Run the kernel without the GIL, on torch's number of threads if it has enough `elements` to work on."""
+        threads = torch.get_num_threads() if elements >= _PARALLEL_FROM else 1
         self.function(ctypes.c_int64(threads), *map(c_argument, arguments))
 
 
@@ -46,6 +49,15 @@ class CpuLibrary:
         if self.instruction_set not in self.instruction_sets:
             raise KernelError(f"this CPU has no {instruction_set}: choose from {', '.join(self.instruction_sets)}")
         self.description = f"native CPU ({_LABELS[self.instruction_set]})"
+        self.share_threads(True)
+
+    def share_threads(self, share: bool) -> None:
+        """Run all kernels on torch's OpenMP threads where that is possible, or else on the library's own pool."""
+        parallel = None
+        if share and sys.platform == "linux" and os.getpid() == _IMPORTING_PROCESS:
+            # A look-up in torch's extension also searches the libraries that it depends on.
+            parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+        self._library.speed_share_threads(parallel)
 
     def load(self, name: str, variant: Variant) -> CpuKernel:
         symbol = "_".join(["speed", name, *template_arguments(variant), self.instruction_set])

@@ -1,0 +1,61 @@
+import functools
+
+import pytest
+import torch
+from ops.emulator import EmulatedGpu
+
+from speed_strategy.ops import backend
+from speed_strategy.ops.native.cuda import CudaLibrary
+
+_UNCACHED_NATIVE = backend._native.__wrapped__
+
+
+@pytest.fixture(scope="session")
+def kernel_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("kernels")
+
+
+@pytest.fixture(autouse=True)
+def _strict_and_seeded(monkeypatch, kernel_folder):
+    monkeypatch.setenv("SPEED_REQUIRE_NATIVE", "1")
+    monkeypatch.setenv("SPEED_CACHE_DIR", str(kernel_folder / "cache"))
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    # OpenMP crawls when other processes hold the cores. The tests of threads ask for more.
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def use_library(monkeypatch):
+    """Serve every device from this library (or this reason for having none), as a new process would."""
+
+    def use(library):
+        monkeypatch.setattr(backend, "_library", lambda device: library)
+        monkeypatch.setattr(backend, "_native", functools.cache(_UNCACHED_NATIVE))
+        monkeypatch.setattr(backend, "_warned_device_types", set())
+
+    return use
+
+
+@pytest.fixture
+def emulated_gpu(use_library, kernel_folder):
+    """Run the CUDA kernels on CPU tensors."""
+    gpu = EmulatedGpu(kernel_folder)
+    use_library(CudaLibrary(gpu))
+    return gpu
+
+
+@pytest.fixture(params=["cpu", "emulated", "reference", "cuda"])
+def device(request, monkeypatch):
+    """Where a test puts its tensors, once for each implementation of the ops."""
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        return torch.device("cuda", 0)
+    if request.param == "emulated":
+        request.getfixturevalue("emulated_gpu")
+    if request.param == "reference":
+        monkeypatch.setattr(backend, "_native", lambda op, variant, device: op.reference)
+    return torch.device("cpu")

@@ -1,0 +1,69 @@
+"""A stand-in for `native.driver.Gpu` that runs the real CUDA source on CPU tensors."""
+
+import ctypes
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from speed_strategy.ops.native.interface import KernelError
+
+HERE = Path(__file__).parent
+
+
+def build_library(source: Path, library: Path, *flags: str) -> None:
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    if sys.platform == "win32" or not shutil.which(compiler[0]):
+        pytest.skip("needs a POSIX C++ compiler")
+    command = [*compiler, "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", *flags, source, "-o", library]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise KernelError(f"{source.name} doesn't compile: {result.stderr}")
+
+
+class EmulatedGpu:
+    architecture = identity = "emulated"
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.compiles = 0
+        self.launches = []
+        self.only_last_block = False
+
+    def compile(self, source):
+        """The image is the path of a shared library."""
+        self.compiles += 1
+        folder = self.folder / hashlib.sha256(repr(source).encode()).hexdigest()[:16]
+        library = folder / "kernels.so"
+        if not library.exists():
+            kernels = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\))?\s*(\w+)\(", source.text)
+            main = "\n".join([source.text, *(f"EMULATE({kernel})" for kernel in kernels)])
+            for name, text in {**source.headers, "main.cpp": main}.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_text(text)
+            flags = [f"-I{folder}", "-include", str(HERE / "cuda_on_cpu.h"), "-ffp-contract=off"]
+            # A GPU faults on a misaligned access, where a CPU would let it pass.
+            flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+            build_library(folder / "main.cpp", library, *flags)
+        return os.fsencode(library)
+
+    def load(self, image):
+        return ctypes.CDLL(os.fsdecode(image))
+
+    def function(self, module, name):
+        function = module[f"emulate_{name}"]
+        function.restype = ctypes.c_char_p
+        return function
+
+    def launch(self, function, blocks, threads, arguments):
+        self.launches.append(function.__name__.removeprefix("emulate_"))
+        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        sizes = (ctypes.c_size_t * (len(arguments) + 1))(*map(ctypes.sizeof, arguments))
+        if error := function(blocks - 1 if self.only_last_block else 0, blocks, threads, pointers, sizes):
+            raise KernelError(error.decode())

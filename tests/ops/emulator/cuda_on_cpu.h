@@ -1,0 +1,139 @@
+// Runs CUDA source on one CPU thread. Blocks run one after another, and a block's threads are fibers that switch at
+// barriers and shuffles. That proves indexing and arithmetic, not speed, stream order or the absence of races.
+#pragma once
+#if defined(__APPLE__)
+#define _XOPEN_SOURCE 600
+#endif
+#include <string.h>
+#include <ucontext.h>
+
+#include <utility>
+
+#define __global__
+#define __launch_bounds__(...)
+#define __shared__ static
+
+struct Dim {
+  unsigned x, y, z;
+};
+static Dim threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+constexpr unsigned kMaxThreads = 1024, kWarp = 32;
+
+struct Fiber {
+  ucontext_t context;
+  bool finished;
+  alignas(16) char stack[64 * 1024];
+};
+
+struct Barrier {
+  unsigned arrived, generation;
+};
+
+static Fiber fibers[kMaxThreads];
+static ucontext_t scheduler;
+static Barrier block_barrier, warp_barriers[kMaxThreads / kWarp];
+static unsigned long long shuffle_slots[kMaxThreads], progress;
+static void (*run_kernel)(void** arguments);
+static void** kernel_arguments;
+
+static void wait(Barrier& barrier, unsigned expected) {
+  const unsigned generation = barrier.generation;
+  ++progress;
+  if (++barrier.arrived == expected) barrier = {0, generation + 1};
+  while (barrier.generation == generation) swapcontext(&fibers[threadIdx.x].context, &scheduler);
+}
+
+static void run_fiber() {
+  run_kernel(kernel_arguments);
+  fibers[threadIdx.x].finished = true;
+  ++progress;
+}
+
+static void start(Fiber& fiber) {
+  getcontext(&fiber.context);
+  fiber.context.uc_stack.ss_sp = fiber.stack;
+  fiber.context.uc_stack.ss_size = sizeof(fiber.stack);
+  fiber.context.uc_link = &scheduler;
+  fiber.finished = false;
+  makecontext(&fiber.context, run_fiber, 0);
+}
+
+static void resume(unsigned thread) {
+  threadIdx = {thread, 0, 0};
+  if (!fibers[thread].finished) swapcontext(&scheduler, &fibers[thread].context);
+}
+
+static const char* run_block() {
+  block_barrier = {};
+  memset(warp_barriers, 0, sizeof(warp_barriers));
+  for (unsigned thread = 0; thread < blockDim.x; ++thread) start(fibers[thread]);
+  for (;;) {
+    const unsigned long long before = progress;
+    bool finished = true;
+    for (unsigned i = 0; i < blockDim.x; ++i) {
+      // Odd blocks run backwards, so that code which leans on the order of threads instead of a barrier goes wrong.
+      const unsigned thread = blockIdx.x % 2 ? blockDim.x - 1 - i : i;
+      resume(thread);
+      finished &= fibers[thread].finished;
+    }
+    if (finished) return nullptr;
+    if (progress == before) return "some threads wait at a barrier or shuffle that others never reach";
+  }
+}
+
+template <class... Parameters, size_t... I>
+void call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<I...>) {
+  kernel(*static_cast<Parameters*>(arguments[I])...);
+}
+
+// Returns an error, or null. `sizes` are those of the caller's arguments, ending in 0; the driver takes them on trust.
+template <auto Kernel, class... Parameters>
+const char* launch(void (*)(Parameters...), unsigned first_block, unsigned blocks, unsigned threads, void** arguments,
+                   const size_t* sizes) {
+  static_assert((sizeof(Parameters) + ...) <= 4096, "a launch carries at most 4 KiB of arguments");
+  const size_t expected[] = {sizeof(Parameters)..., 0};
+  for (size_t i = 0; sizes && i <= sizeof...(Parameters); ++i) {
+    if (sizes[i] != expected[i]) return "the arguments don't have the sizes of the kernel's parameters";
+  }
+  if (blocks == 0 || threads == 0 || threads > kMaxThreads) return "invalid launch dimensions";
+
+  run_kernel = [](void** values) { call(Kernel, values, std::index_sequence_for<Parameters...>()); };
+  kernel_arguments = arguments;
+  gridDim = {blocks, 1, 1};
+  blockDim = {threads, 1, 1};
+  for (blockIdx.x = first_block; blockIdx.x < blocks; ++blockIdx.x) {
+    if (const char* error = run_block()) return error;
+  }
+  return nullptr;
+}
+
+}  // namespace emulator
+
+static inline void __syncthreads() { emulator::wait(emulator::block_barrier, blockDim.x); }
+
+// Whole warps only: the mask is taken to be full.
+template <class T>
+T __shfl_sync(unsigned, T value, unsigned lane) {
+  using namespace emulator;
+  static_assert(sizeof(T) <= sizeof(shuffle_slots[0]));
+  const unsigned warp = threadIdx.x / kWarp;
+  memcpy(&shuffle_slots[threadIdx.x], &value, sizeof(T));
+  wait(warp_barriers[warp], kWarp);
+  memcpy(&value, &shuffle_slots[warp * kWarp + lane % kWarp], sizeof(T));
+  wait(warp_barriers[warp], kWarp);
+  return value;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
+  return __shfl_sync(mask, value, threadIdx.x ^ distance);
+}
+
+#define EMULATE(kernel)                                                                                      \
+  extern "C" __attribute__((visibility("default"))) const char* emulate_##kernel(                            \
+      unsigned first_block, unsigned blocks, unsigned threads, void** arguments, const size_t* sizes) {      \
+    return emulator::launch<kernel>(kernel, first_block, blocks, threads, arguments, sizes);                 \
+  }

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from ops.cases import BF16, F16, F32, assert_same_bits, every_kind_of_float, make_entry, master_of, options
+
+from speed_strategy.ops.adamw import adam_step
+from speed_strategy.ops.master import EXTRA_DTYPES, join_master, split_master
+
+each_dtype = pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "fp16"])
+
+
+@each_dtype
+def test_every_kind_of_value_round_trips(dtype):
+    master = every_kind_of_float(random_count=2_000_000)
+    weight, extra = split_master(master, dtype)
+    assert (weight.dtype, extra.dtype) == (dtype, EXTRA_DTYPES[dtype])
+    assert torch.equal(weight.isnan(), master.isnan())
+    assert_same_bits(join_master(weight, extra), master)
+
+
+def test_bf16_weight_is_torchs_cast_except_that_ties_round_away_from_zero():
+    master = every_kind_of_float()
+    weight, _ = split_master(master, BF16)
+    tie = (master.view(torch.int32) & 0xFFFF == 0x8000) & master.isfinite()
+    assert_same_bits(weight[~tie], master[~tie].bfloat16())
+    assert (weight[tie].float().abs() > master[tie].abs()).all()
+
+
+@each_dtype
+def test_weight_written_after_the_split_wins(dtype):
+    _, old_extra = split_master(every_kind_of_float(), dtype)
+    edges = torch.tensor([0.0, -0.0, float("inf"), -float("inf"), float("nan"), 1.0], dtype=dtype)
+    for weight in (edges[torch.randint(6, old_extra.shape)], every_kind_of_float().flip(0).to(dtype)):
+        assert_same_bits(split_master(join_master(weight, old_extra), dtype)[0], weight)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 4, 5)])
+def test_shapes_are_kept_and_memory_is_not_shared(dtype, shape):
+    master = torch.randn(shape[::-1]).permute(*[list(reversed(range(len(shape))))]).requires_grad_()
+    weight, extra = split_master(master, dtype)
+    joined = join_master(weight, extra)
+    assert torch.equal(joined, master)
+    joined += 1
+    assert torch.equal(join_master(weight, extra), master)
+    extra += 1
+    assert not master.numel() or not torch.equal(extra.float(), master)
+
+
+def test_mismatched_arguments_are_refused():
+    with pytest.raises(TypeError, match=r"Can't split a torch\.float64 master"):
+        split_master(torch.zeros(3, dtype=torch.float64), BF16)
+    with pytest.raises(TypeError, match="Pass the pair that split_master returned"):
+        join_master(torch.zeros(3, dtype=BF16), torch.zeros(3))
+
+
+@each_dtype
+@pytest.mark.parametrize("stale", [False, True], ids=["own extra", "stale extra"])
+def test_kernels_join_and_split_as_plain_torch_does(device, dtype, stale):
+    master = every_kind_of_float()
+    entry = make_entry((dtype, dtype, F32, EXTRA_DTYPES[dtype]), len(master), device, master=master)
+    entry.grad.zero_()
+    if stale:
+        entry.extra.copy_(entry.extra[torch.randperm(len(master))])
+    weight, extra = split_master(master_of(entry), dtype)
+    adam_step([(options(weight_decay=0), [entry])])
+    assert_same_bits(entry.weight, weight)
+    assert_same_bits(entry.extra, extra)
+
+
+@each_dtype
+def test_kernels_round_plain_16_bit_values_as_torch_does(device, dtype):
+    values = every_kind_of_float()
+    entry = make_entry((dtype, F32, dtype), len(values), device)
+    entry.grad.copy_(values)
+    adam_step([(options(beta1=0), [entry])])
+    assert_same_bits(entry.exp_avg, (values + 0.0).to(dtype))
