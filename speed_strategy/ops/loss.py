@@ -1,0 +1,81 @@
+"""What the cross-entropy ops share: their options, their checks, and their definition in plain torch."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The options in an operator's schema, in the order of LossOptions.
+OPTIONS_SCHEMA = "int ignore_index, float label_smoothing, float z_loss, float? logit_cap"
+
+
+class LossOptions(NamedTuple):
+    """What decides one token's loss."""
+
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    logit_cap: float | None = None
+
+
+def check_options(options: LossOptions, reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction is {reduction!r}. Use "mean", "sum" or "none".')
+    if not 0 <= options.label_smoothing <= 1:
+        raise ValueError(f"label_smoothing is {options.label_smoothing}. Use a value from 0 to 1.")
+    if not 0 <= options.z_loss < math.inf:
+        raise ValueError(f"z_loss is {options.z_loss}. Use a finite weight of 0 or more.")
+    if options.logit_cap is not None and not 0 < options.logit_cap < math.inf:
+        raise ValueError(f"logit_cap is {options.logit_cap}. Use a finite value above 0, or None for no cap.")
+
+
+def check_target(target: Tensor, name: str, tokens: Tensor) -> None:
+    """`tokens` is the argument called `name`, which has a row for each label."""
+    if not tokens.is_floating_point():
+        raise TypeError(f"{name} is {tokens.dtype}. Pass a floating-point tensor.")
+    if target.is_floating_point() or target.is_complex() or target.dtype == torch.bool:
+        raise TypeError(f"target is {target.dtype}. Pass class indices; for probabilities, use torch's cross_entropy.")
+    if tokens.dim() == 0 or target.shape != tokens.shape[:-1]:
+        raise ValueError(
+            f"{name} has shape {tuple(tokens.shape)} and target {tuple(target.shape)}. "
+            f"Give target the shape of {name} without its last dimension."
+        )
+    if target.device != tokens.device:
+        raise ValueError(f"{name} is on {tokens.device} and target on {target.device}. Move them to one device.")
+
+
+def check_labels(target: Tensor, classes: int, ignore_index: int) -> None:
+    """Fail on a label out of range: at once on the CPU, and elsewhere when the device gets there, as torch does."""
+    valid = (target.clamp(0, classes - 1) == target) | (target == ignore_index)
+    advice = f"Labels must be from 0 to {classes - 1}, or ignore_index ({ignore_index})."
+    if not target.is_cpu:
+        torch._assert_async(valid.all(), f"target has a label out of range. {advice}")
+    elif not valid.all():
+        raise IndexError(f"target has the label {int(target[~valid][0])}. {advice}")
+
+
+def loss_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def token_losses(logits: Tensor, target: Tensor, options: LossOptions) -> Tensor:
+    """Each token's loss in plain torch, which can be differentiated any number of times."""
+    rows, labels = logits.to(loss_dtype(logits.dtype)).reshape(-1, logits.shape[-1]), target.reshape(-1)
+    if options.logit_cap is not None:
+        rows = torch.tanh(rows / options.logit_cap) * options.logit_cap
+    losses = F.cross_entropy(
+        rows, labels, ignore_index=options.ignore_index, label_smoothing=options.label_smoothing, reduction="none"
+    )
+    if options.z_loss:
+        losses = losses + options.z_loss * rows.logsumexp(-1).square().masked_fill(labels == options.ignore_index, 0)
+    return losses.view(target.shape)
+
+
+def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    if reduction == "none":
+        return losses
+    # In float64, the order in which torch's threads add is lost in the final rounding. Some devices have no float64.
+    total = losses.sum(dtype=torch.float64 if losses.is_cpu or losses.is_cuda else None)
+    return (total / (target != ignore_index).sum() if reduction == "mean" else total).to(losses.dtype)
