@@ -2,6 +2,8 @@
 #pragma once
 
 #if defined(__CUDACC_RTC__)
+// The tests' emulator defines this too, and so runs the GPU's arithmetic.
+#define SPEED_GPU
 #define SPEED_INLINE __device__ __forceinline__
 #else
 #include <math.h>

@@ -72,17 +72,37 @@ SPEED_INLINE void for_each_element(const F& f, int count, T*... arrays) {
   for (int i = packs * kWidth + threadIdx.x; i < count; i += kThreads) apply<1>(f, Held<T, 1>(arrays, i)...);
 }
 
-// The sum over the block, in every thread. The order of additions is fixed.
+// Combines the values of each run of Threads threads, in a fixed order, and gives the result to all of them. Threads is
+// a power of two. The whole block has to make the call.
+template <int Threads = kThreads, class Combine>
+SPEED_INLINE float reduce(float value, const Combine& combine) {
+#pragma unroll
+  for (int distance = (Threads < kWarp ? Threads : kWarp) / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
+  }
+  if constexpr (Threads > kWarp) {
+    __shared__ float of_warp[kThreads / kWarp];
+    // Slower warps may still be reading the results of an earlier call.
+    __syncthreads();
+    if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
+    __syncthreads();
+    const int first = threadIdx.x / Threads * (Threads / kWarp);
+    value = of_warp[first];
+#pragma unroll
+    for (int warp = 1; warp < Threads / kWarp; ++warp) value = combine(value, of_warp[first + warp]);
+  }
+  return value;
+}
+
+template <int Threads = kThreads>
 SPEED_INLINE float block_sum(float value) {
-  __shared__ float warp_sums[kThreads / kWarp];
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(0xffffffffu, value, distance);
-  // Slower warps may still be reading the sums of an earlier call.
-  __syncthreads();
-  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = value;
-  __syncthreads();
-  float total = 0.0f;
-  for (int warp = 0; warp < kThreads / kWarp; ++warp) total += warp_sums[warp];
-  return total;
+  return reduce<Threads>(value, [](float a, float b) { return a + b; });
+}
+
+// NaN if any value is, as in torch.max.
+template <int Threads = kThreads>
+SPEED_INLINE float block_max(float value) {
+  return reduce<Threads>(value, [](float a, float b) { return a < b || b != b ? b : a; });
 }
 
 }  // namespace gpu

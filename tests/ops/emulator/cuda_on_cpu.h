@@ -4,11 +4,13 @@
 #if defined(__APPLE__)
 #define _XOPEN_SOURCE 600
 #endif
+#include <math.h>
 #include <string.h>
 #include <ucontext.h>
 
 #include <utility>
 
+#define SPEED_GPU
 #define __global__
 #define __launch_bounds__(...)
 #define __shared__ static
@@ -131,6 +133,11 @@ template <class T>
 T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
   return __shfl_sync(mask, value, threadIdx.x ^ distance);
 }
+
+// The approximate instructions of common/functions.h. They flush subnormals as the real ones do, but err less.
+static inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0.0f, x) : x; }
+static inline float hardware_exp2(float x) { return flushed(exp2f(x)); }
+static inline float hardware_reciprocal(float x) { return flushed(1.0f / flushed(x)); }
 
 #define EMULATE(kernel)                                                                                      \
   extern "C" __attribute__((visibility("default"))) const char* emulate_##kernel(                            \
