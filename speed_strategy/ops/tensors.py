@@ -29,3 +29,8 @@ def sample(numel: int, dtype: torch.dtype, device: torch.device, *, seed: int, o
         offset + numel, dtype=torch.float32, device="cpu", generator=torch.Generator().manual_seed(seed)
     )
     return values.to(device, dtype)[offset:]
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """The tensor in the dtype that references compute in: fp32, or float64 if it is that."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
