@@ -26,7 +26,7 @@ class Precision(stock.Precision):
     ) -> None:
         if clip_val <= 0:
             return
-        sharded = self.engine and self.engine.sharded(getattr(optimizer, "_optimizer", optimizer))
+        sharded = self.engine.sharded(getattr(optimizer, "_optimizer", optimizer)) if self.engine else None
         if sharded is None:
             super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
         elif gradient_clip_algorithm == GradClipAlgorithmType.VALUE:

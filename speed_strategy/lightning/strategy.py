@@ -23,6 +23,7 @@ from speed_strategy.config import SpeedConfig, unknown_name_message
 from speed_strategy.lightning import precision
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.report import describe
+from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 
 _PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "speed": ("ZeRO stage 2, summing micro-batches locally", {}),
@@ -206,7 +207,7 @@ class SpeedStrategy(DDPStrategy):
         return self._engine.model_state_dict()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        sharded = self._engine and self._engine.partition.sharded.get(getattr(optimizer, "_optimizer", optimizer))
+        sharded = self._sharded(getattr(optimizer, "_optimizer", optimizer))
         if sharded is None:
             return super().optimizer_state(optimizer)
         # Only the first rank writes the file.
@@ -214,9 +215,12 @@ class SpeedStrategy(DDPStrategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            sharded = self._engine and self._engine.partition.sharded.get(optimizer)
+            sharded = self._sharded(optimizer)
             if sharded is None:
                 optimizer.load_state_dict(state)
                 _optimizers_to_device([optimizer], self.root_device)
             else:
                 sharded.state.load_state_dict(state)
+
+    def _sharded(self, optimizer: Optimizer) -> ShardedOptimizer | None:
+        return self._engine.partition.sharded.get(optimizer) if self._engine else None

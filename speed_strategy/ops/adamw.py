@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +40,19 @@ class AdamOptions:
     weight_decay: float
     decoupled: bool
     maximize: bool
+
+    @classmethod
+    def from_group(cls, group: Mapping[str, Any]) -> "AdamOptions":
+        """Read a parameter group of torch's Adam or AdamW."""
+        return cls(
+            lr=float(group["lr"]),
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            eps=float(group["eps"]),
+            weight_decay=float(group["weight_decay"]),
+            decoupled=group["decoupled_weight_decay"],
+            maximize=group["maximize"],
+        )
 
 
 class AdamTensors(NamedTuple):

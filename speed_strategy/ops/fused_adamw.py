@@ -101,7 +101,7 @@ class FusedAdamW(Optimizer):
                 if (grad := parameter.grad) is not None:
                     by_device[parameter.device].append(self._entry(parameter, grad, copies))
             for device, entries in by_device.items():
-                work[device].append((_options(group), entries))
+                work[device].append((AdamOptions.from_group(group), entries))
         if not work:
             return
 
@@ -217,18 +217,6 @@ def _state_for(parameter: Tensor, saved: Mapping[str, Any]) -> dict[str, Tensor]
         state[key].copy_(saved[key].detach())
     step = parameter.new_zeros((), dtype=torch.float32)
     return {"step": step.fill_(saved["step"]) if saved else step, **state}
-
-
-def _options(group: Mapping[str, Any]) -> AdamOptions:
-    return AdamOptions(
-        lr=float(group["lr"]),
-        beta1=float(group["betas"][0]),
-        beta2=float(group["betas"][1]),
-        eps=float(group["eps"]),
-        weight_decay=float(group["weight_decay"]),
-        decoupled=group["decoupled_weight_decay"],
-        maximize=group["maximize"],
-    )
 
 
 def _check_options(group: Mapping[str, Any]) -> None:

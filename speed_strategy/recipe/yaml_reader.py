@@ -30,7 +30,7 @@ class _Loader(yaml.SafeLoader):
 
 # YAML 1.1 reads 3e-4 as text, and a folder called 2024-01-01 as a date.
 _Loader.add_implicit_resolver(_TAG + "float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789")
-_Loader.add_constructor(_TAG + "timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor(_TAG + "timestamp", lambda loader, node: node.value)
 
 
 def parse_yaml(text: str, source: str) -> Any:
@@ -41,6 +41,7 @@ def parse_yaml(text: str, source: str) -> Any:
         problem = error.problem
         if error.context and error.context_mark:
             problem = f"{error.context} from line {error.context_mark.line + 1}, {problem}"
-        raise RecipeError(f"{source}, line {error.problem_mark.line + 1}: invalid YAML: {problem}.") from error
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise RecipeError(f"{source}{line}: invalid YAML: {problem}.") from error
     except (yaml.YAMLError, ValueError, LookupError) as error:
         raise RecipeError(f"{source}: invalid YAML: {str(error).splitlines()[0]}.") from error

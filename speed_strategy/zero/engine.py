@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import callback_handler as compile_callbacks
 from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
@@ -55,6 +56,7 @@ class Engine:
         self._peers = Peers(self.ranks)
         self._partition: Partition | None = None
         self._patches: list[StepPatch] = []
+        compile_callbacks.register_start_callback(self._before_compiling)
 
     @property
     def partition(self) -> Partition:
@@ -135,12 +137,14 @@ class Engine:
 
     def close(self, failed: bool) -> None:
         """Leave an ordinary model and ordinary optimizers, with what was sharded on the host."""
+        if self._before_compiling in compile_callbacks.start_callbacks:  # torch.compiler.reset() may have removed it.
+            compile_callbacks.remove_start_callback(self._before_compiling)
         if failed:
             self._peers.timeout = _GRACE
         try:
             if not failed and self._partition is not None:
                 self._partition.agreement.highest(Point.CLOSE)
-            self._release(_HOST)
+            self._release(_HOST, together=not failed)
             self._peers.close()
             self.ranks.close()
         except RuntimeError:
@@ -150,11 +154,17 @@ class Engine:
         if not failed:
             self.skips.flush()
 
-    def _release(self, device: torch.device) -> None:
+    def _before_compiling(self, *_: Any) -> None:
+        """torch.compile can't trace the guard on a split weight, and doesn't say which weights it will meet."""
+        for bucket in self._partition.buckets if self._partition is not None else ():
+            bucket.weights.pin("torch.compile")
+
+    def _release(self, device: torch.device, together: bool) -> None:
+        """A rank that isn't `together` with the others takes all it can from them before it waits for any."""
         while self._patches:
             self._patches.pop().remove()
         if self._partition is not None:
-            self._partition.release(device)
+            self._partition.release(device, self._peers.wait_for_readers if together else None)
         self._peers.wait_for_readers()
         self._peers.withdraw_offers()
         self._partition = None
@@ -183,7 +193,7 @@ class Engine:
         )
         if outdated:
             del partition
-            self._release(self.ranks.device)
+            self._release(self.ranks.device, together=True)
             self.partition_for(self.optimizers)
             return self._catch_up(point, survey)
         for bucket, anywhere in zip(partition.buckets, restored, strict=True):
@@ -220,7 +230,7 @@ class Engine:
     ) -> Any:
         if closure is None:
             return step(**kwargs) if self._finite(optimizer) else None
-        losses = []
+        losses: list[Any] = []
 
         def checked() -> Any:
             loss = closure()

@@ -114,6 +114,9 @@ class Gradients:
                 param.grad = whole
                 self.settle(item)
 
+    def free_share(self) -> None:
+        pass
+
     def _whole(self, item: Gradient, device: torch.device) -> Tensor:
         assert item.local is not None
         return item.edit.apply_(item.local.to(device, item.slot.dtype))
@@ -181,7 +184,7 @@ class ShardedGradients(Gradients):
         return self._ranks.reduce_scatter(buffer.to(self._wire_dtype), finish)
 
     def end_reduction(self, present: set[Slot], last: bool, was_read: bool) -> None:
-        """`present` has the gradients that any rank had a part in. `was_read` is whether any rank read the last ones."""
+        """`present` has the gradients that any rank had a part in; `was_read`, whether any read the last ones."""
         self._holds_partial_mean = not last
         users = [item.slot for item in self.items if item.users and item.slot in present]
         for item in self.items:
@@ -201,6 +204,9 @@ class ShardedGradients(Gradients):
         self._holds_partial_mean = False
         super().release(device)
         self._buffer = self._spare = self._gathered = None
+
+    def free_share(self) -> None:
+        self._share = self._share.new_empty(0)
 
     def _prepare_to_add(self, kept: list[bool]) -> None:
         for item, keep in zip(self.items, kept, strict=True):

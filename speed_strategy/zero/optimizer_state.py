@@ -19,7 +19,7 @@ _SCALARS = ("step", "mu_product", "eta", "mu")
 
 
 class _WholeState(MutableMapping):
-    """Stands in `optimizer.state`. First use fetches the whole state; the next step shards it again, with any changes."""
+    """Stands in `optimizer.state`. First use fetches the whole; the next step shards it again, changes and all."""
 
     def __init__(self, fetch: Callable[[], dict[Any, State]]) -> None:
         self._fetch = fetch
@@ -107,6 +107,9 @@ class ShardedState:
     def release(self, device: torch.device) -> None:
         whole = self._in_users_hands()
         self._optimizer.state = self._gather(device) if whole is None else whole  # type: ignore[assignment]
+
+    def free_share(self) -> None:
+        self.shards = {}
 
     def _in_users_hands(self) -> Mapping[Any, State] | None:
         state: Any = self._optimizer.state

@@ -1,6 +1,6 @@
 """One model and its optimizers, laid out over the ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,14 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.agreement import Agreement
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.gradients import Gradients
 from speed_strategy.zero.notices import notice
+from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.plan import Mode, make_plan, parameters_of, sharded_mode
 from speed_strategy.zero.reducer import Reducer
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.weights import Weights
 
 
 class Partition:
@@ -59,15 +62,21 @@ class Partition:
     def outdated(self, optimizers: Sequence[Optimizer]) -> bool:
         return any(param.requires_grad for param in self.plan.frozen) or self._sign(optimizers) != self._signature
 
-    def release(self, device: torch.device) -> None:
-        """Leave an ordinary model and ordinary optimizers. The shares stay readable for the other ranks."""
+    def release(self, device: torch.device, wait_for_readers: Callable[[], None] | None) -> None:
+        """Leave an ordinary model and ordinary optimizers. With a barrier, shares are freed as that goes on."""
         self.reducer.close()
-        for bucket in self.buckets:
-            bucket.weights.release(device)
-        for sharded in self.sharded.values():
-            sharded.state.release(device)
-        for bucket in self.buckets:
-            bucket.gradients.release(device)
+        stages: list[Sequence[Weights | ShardedState | Gradients]] = [
+            [bucket.weights for bucket in self.buckets],
+            [sharded.state for sharded in self.sharded.values()],
+            [bucket.gradients for bucket in self.buckets],
+        ]
+        for holders in stages:
+            for holder in holders:
+                holder.release(device)
+            if wait_for_readers is not None:
+                wait_for_readers()
+                for holder in holders:
+                    holder.free_share()
 
     def _sign(self, optimizers: Sequence[Optimizer]) -> list[Any]:
         with torch._C.DisableTorchFunctionSubclass():

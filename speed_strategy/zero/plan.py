@@ -73,6 +73,8 @@ def make_plan(
     reasons = {o: why for o in optimizers if (why := _why_replicated(o, set(named.values()), obstacles, config))}
     modes = {o: Mode.REPLICATED if o in reasons else sharded_mode(o) for o in optimizers}
     owner = {param: o for o in optimizers if o not in reasons for param in parameters_of(o)}
+    # torch.compile can't trace the guard on a split weight.
+    split = split and not any(map(_is_compiled, model.modules()))
     castable = _castable(model, embeddings=config.param_dtype == "bf16") if split else set()
     units = _units(model)
 
@@ -168,8 +170,8 @@ def _extent(param: Parameter) -> tuple[int, int]:
 
 def _castable(model: nn.Module, embeddings: bool) -> set[Parameter]:
     """The weights that only layers known to cast them refer to."""
-    compiled = {inner for module in model.modules() if _is_compiled(module) for inner in module.modules()}
-    castable, other = set(), set()
+    castable: set[Parameter] = set()
+    other: set[Parameter] = set()
     for module in model.modules():
         kind = type(module)
         casts = (
@@ -178,17 +180,12 @@ def _castable(model: nn.Module, embeddings: bool) -> set[Parameter]:
             or (embeddings and kind is nn.Embedding)
         )
         for name, param in module.named_parameters(recurse=False):
-            (castable if casts and name == "weight" and module not in compiled else other).add(param)
+            (castable if casts and name == "weight" else other).add(param)
     return castable - other
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    """The guard on a split weight would break a compiled graph."""
-    return (
-        "_orig_mod" in module._modules
-        or module._compiled_call_impl is not None
-        or any(hasattr(value, "_torchdynamo_orig_callable") for value in vars(module).values() if callable(value))
-    )
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def _units(model: nn.Module) -> dict[Parameter, int]:

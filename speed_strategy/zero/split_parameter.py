@@ -1,6 +1,6 @@
 """The guard on a weight that is held in 16 bits.
 
-The user's `Parameter` keeps its identity, shape and fp32 dtype, but its storage is one NaN. The ops that autocast
+The user's `Parameter` keeps its identity, shape and fp32 dtype, but has no storage. The ops that autocast
 would cast it for get the 16-bit weight. Any other use of its values first brings the exact fp32 weight back.
 """
 
@@ -28,7 +28,7 @@ _WEIGHT_POSITION: dict[Any, int] = {
     F.embedding: 1,
     torch.addmm: 2,
 }
-_WITHOUT_VALUES = METADATA | {Tensor.grad.__set__, Tensor.requires_grad.__set__, Tensor.requires_grad_}  # type: ignore[attr-defined]
+_WITHOUT_VALUES = METADATA | {Tensor.grad.__set__, Tensor.requires_grad.__set__, Tensor.requires_grad_}  # type: ignore[attr-defined, union-attr]
 _FROM_HALF = {Tensor.stride, Tensor.is_contiguous}
 
 
@@ -99,8 +99,16 @@ class SplitParameter(Parameter):
         return self.as_subclass(cls)
 
 
-def guard(param: Parameter, split: Split) -> None:
-    param.data = param.new_full((), float("nan")).expand(param.shape)
+def guard(name: str, param: Parameter, split: Split) -> None:
+    # A few callers pass by __torch_function__, such as torch.tensor() and C++ extensions. They must not get plausible
+    # values: they get an error where torch has a way to raise one, which is in its CUDA builds, and NaN elsewhere.
+    param.data = param.new_full((), torch.nan).expand(param.shape)
+    if hasattr(torch._C, "_set_storage_access_error_msg"):
+        torch._C._set_storage_access_error_msg(
+            param,
+            f"{name} is held in 16 bits, and this call reads its fp32 memory directly. Give it the weight's .clone() "
+            'or .detach(), or pass param_dtype="fp32" to keep all weights in fp32.',
+        )
     vars(param)["_split"] = split
     param.__class__ = SplitParameter
 
@@ -120,7 +128,6 @@ def _would_cast(func: Any, split: Split, kwargs: dict[str, Any]) -> bool:
     return "out" not in kwargs
 
 
-@torch.compiler.disable
 def _restore_all(func: Any, arguments: Any) -> None:
     # A property arrives as its getter or setter, bound to the descriptor.
     use = getattr(getattr(func, "__self__", func), "__name__", None) or str(func)

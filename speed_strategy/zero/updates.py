@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from speed_strategy.ops import FusedAdamW
 from speed_strategy.ops.adamw import AdamOptions, AdamTensors, adam_step
-from speed_strategy.ops.fused_adamw import _options
 from speed_strategy.zero.gradients import Edit
 from speed_strategy.zero.optimizer_state import State
 from speed_strategy.zero.slot import Slot
@@ -38,7 +37,7 @@ def fused_update(optimizer: Optimizer, owned: Mapping[Tensor, Owned], shards: di
                 AdamTensors(part.weight, part.grad, state["exp_avg"], state["exp_avg_sq"], state["step"], part.extra)
             )
         for edit, tensors in entries.items():
-            launches[edit].append((_options(group), tensors))
+            launches[edit].append((AdamOptions.from_group(group), tensors))
     for edit, groups in launches.items():
         adam_step(groups, grad_scale=edit.scale, grad_limit=edit.limit, skip=skip.float())
 

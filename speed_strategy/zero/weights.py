@@ -40,6 +40,7 @@ class Weights:
         self._flat: dict[Slot, Tensor] = {}
         self._steps_since_restored = _QUIET_STEPS
         self._restored_for = ""
+        self._pinned = False
         self._key = peers.offer(lambda: {"share": self._extra})
 
     @property
@@ -78,7 +79,13 @@ class Weights:
     def pinned_here(self) -> bool:
         """Whether the weights are due to be split again, but user code on this rank holds on to their memory."""
         due = self.half_dtype is not None and not self.split_here
-        return due and not all(can_leave_its_storage(slot.param) for slot in self._slots)
+        return due and (self._pinned or not all(can_leave_its_storage(slot.param) for slot in self._slots))
+
+    def pin(self, use: str) -> None:
+        """Go back to fp32 for good."""
+        if self.half_dtype is not None:
+            self._pinned = True
+            self._restore_for_user(self._slots[0], use)
 
     def end_step(self, pinned: bool) -> None:
         self._steps_since_restored += 1
@@ -122,6 +129,9 @@ class Weights:
     def release(self, device: torch.device) -> None:
         if self.split_here:
             self._unguard(self.read(device))
+
+    def free_share(self) -> None:
+        self._extra = None
 
     def abandon(self) -> bool:
         """Leave ordinary parameters without the other ranks' help. True if that lost low bits."""
@@ -167,7 +177,7 @@ class Weights:
                 read=partial(self._read_one, slot),
                 restore=partial(self._restore_for_user, slot),
             )
-            guard(slot.param, self._splits[slot])
+            guard(slot.name, slot.param, self._splits[slot])
 
     def _join(self, extra: Tensor, slots: Sequence[Slot], device: torch.device) -> dict[Slot, Tensor]:
         assert self._half is not None

@@ -32,6 +32,9 @@ def adamw(model):
 class Task(pl.LightningModule):
     """Subclasses put what they observe in `seen`, which is compared too."""
 
+    # For an oracle on one device: the ranks whose batches it takes.
+    stands_for = ()
+
     def __init__(self, model=MLP, optimizer=adamw):
         super().__init__()
         torch.manual_seed(rank())  # The strategy has to make the ranks start alike.
@@ -46,9 +49,12 @@ class Task(pl.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def loss(self, index):
-        generator = torch.Generator().manual_seed(1000 * int(index) + self.global_rank)
-        batch = self.trainer.strategy.batch_to_device(self.model.batch(generator))
-        return self.model(*self.trainer.precision_plugin.convert_input(batch))
+        losses = []
+        for source in self.stands_for or [self.global_rank]:
+            batch = self.model.batch(torch.Generator().manual_seed(1000 * index + source))
+            batch = self.trainer.precision_plugin.convert_input(self.trainer.strategy.batch_to_device(batch))
+            losses.append(self.model(*batch))
+        return sum(losses) / len(losses)
 
     def training_step(self, _, index):
         micro_batches = self.trainer.accumulate_grad_batches

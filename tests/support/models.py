@@ -80,7 +80,10 @@ class Recurrent(nn.Module):
         return (torch.randint(19, (4, 5), generator=generator),)
 
     def forward(self, tokens):
-        return F.cross_entropy(self.head(self.lstm(self.embedding(tokens))[0]).flatten(0, 1), tokens.flatten())
+        # oneDNN's LSTM fails under autocast on a CPU without AVX-512.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            hidden, _ = self.lstm(self.embedding(tokens))
+        return F.cross_entropy(self.head(hidden).flatten(0, 1), tokens.flatten())
 
 
 class Llama(nn.Module):

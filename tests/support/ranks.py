@@ -25,23 +25,23 @@ def rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def on_ranks(size, function, timeout=120):
+def on_ranks(size, function, timeout=120, backend="gloo"):
     """Each rank's result. Fails if a rank raises, dies or hangs."""
-    outcomes = outcomes_on_ranks(size, function, timeout)
+    outcomes = outcomes_on_ranks(size, function, timeout, backend)
     failures = [f"rank {index}: {value}" for index, (ok, value) in enumerate(outcomes) if not ok]
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
     return [value for _, value in outcomes]
 
 
-def outcomes_on_ranks(size, function, timeout=120):
+def outcomes_on_ranks(size, function, timeout=120, backend="gloo"):
     """For each rank, True and its result, or False and what went wrong."""
     for name, module in list(sys.modules.items()):
         if name.rpartition(".")[2].startswith("test_") and name.startswith("tests."):
             cloudpickle.register_pickle_by_value(module)
     payload = cloudpickle.dumps(function)
     with tempfile.TemporaryDirectory() as folder:
-        processes = [_context.Process(target=_main, args=(payload, index, size, folder)) for index in range(size)]
+        processes = [_context.Process(target=_main, args=(payload, i, size, folder, backend)) for i in range(size)]
         deadline = time.monotonic() + timeout
         for process in processes:
             process.start()
@@ -64,14 +64,14 @@ def _describe(process):
     return "hung" if process.is_alive() else f"died with status {process.exitcode}"
 
 
-def _main(payload, index, size, folder):
+def _main(payload, index, size, folder, backend):
     torch.set_num_threads(1)
     os.chdir(folder)
     if size > 1:
         # With LOCAL_RANK set and a group in place, Lightning starts neither processes nor a group of its own.
         os.environ.update(LOCAL_RANK=str(index), OMP_NUM_THREADS="1")
         store = Path(folder, "store").as_uri()
-        dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=size, rank=index)
+        dist.init_process_group(backend, store, timedelta(seconds=60), world_size=size, rank=index)
     try:
         outcome = True, cloudpickle.loads(payload)()
     except BaseException:

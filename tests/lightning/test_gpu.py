@@ -1,0 +1,59 @@
+"""The strategy on real GPUs, against Lightning's own strategies there."""
+
+import pytest
+import torch
+from support.fitting import STAGES, Task, assert_close, assert_matches_ddp, fit, oracle, speed
+from support.models import MLP, ConvNet, Irregular, Llama, Recomputed
+from support.ranks import on_ranks
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def on_gpus(ranks, function):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+
+    def run():
+        torch.backends.cudnn.allow_tf32 = False
+        function()
+
+    on_ranks(ranks, run, backend="cpu:gloo,cuda:nccl")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("model", [MLP, ConvNet, Irregular, Llama])
+def test_twenty_steps_match(ranks, model):
+    def run():
+        for name in STAGES:
+            options = {"accelerator": "cuda", "gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
+            expected = fit(Task(model), oracle(), **options)
+            assert_close(fit(Task(model), speed(name), **options).state_dict(), expected.state_dict())
+
+    on_gpus(ranks, run)
+
+
+def test_recomputed_blocks_match():
+    on_gpus(1, lambda: assert_matches_ddp(lambda: Task(Recomputed), accelerator="cuda"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_loss_curve_tracks_autocast(ranks, precision):
+    def run():
+        options = {"accelerator": "cuda", "precision": precision, "gradient_clip_val": 1.0}
+        actual, expected = (fit(Task(Llama), strategy, **options).losses for strategy in (speed(), oracle()))
+        assert_close(actual, expected, 1e-2)
+
+    on_gpus(ranks, run)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+def test_backward_and_step_never_wait_for_the_gpu(precision):
+    class Watched(Task):
+        def on_before_backward(self, loss):
+            torch.cuda.set_sync_debug_mode("error" if self.global_step > 1 else "default")
+
+        def on_train_batch_end(self, *_):
+            torch.cuda.set_sync_debug_mode("default")
+
+    on_gpus(1, lambda: fit(Watched(), speed(), accelerator="cuda", precision=precision, gradient_clip_val=1.0))

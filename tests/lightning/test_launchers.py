@@ -1,0 +1,49 @@
+"""Ranks started as users start them. The other tests fork theirs, which is quicker."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support.fitting import Task, assert_close, fit, speed
+from support.ranks import on_ranks
+
+SCRIPT = Path(__file__).with_name("launched.py")
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+
+def launch(launcher, *arguments):
+    """The exit status, once every process that holds the output pipe has gone."""
+    environment = os.environ | {"PYTHONPATH": str(SCRIPT.parents[1]), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *launcher, SCRIPT, *arguments]
+    with psutil.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        try:
+            print(process.communicate(timeout=200)[0].decode(errors="replace"))
+        except subprocess.TimeoutExpired:
+            for member in (*process.children(recursive=True), process):
+                member.kill()
+            raise
+        return process.returncode
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return on_ranks(2, lambda: fit(Task(), speed(), precision="bf16-mixed", max_steps=5).state_dict())[0]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "start_method", "writers"),
+    [([], "popen", 2), (TORCHRUN, "popen", 2), ([], "fork", 1)],
+    ids=["lightning", "torchrun", "notebook"],
+)
+def test_script_ends_with_whole_weights(launcher, start_method, writers, expected, tmp_path):
+    assert launch(launcher, tmp_path, start_method) == 0
+    assert_close([torch.load(path) for path in tmp_path.glob("*.pt")], [expected] * writers, 0)
+
+
+def test_killed_rank_ends_the_run_with_an_error(tmp_path):
+    assert launch([], tmp_path, "popen", "die") != 0
+    assert not list(tmp_path.glob("*.pt"))

@@ -1,0 +1,82 @@
+"""What a rank really holds, counted from the allocator's own records and not from the engine's."""
+
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from support.fitting import Task, fit, speed
+from support.ranks import on_ranks
+from torch import nn
+from torch.profiler import profile, record_function
+
+from speed_strategy.zero.engine import Engine
+
+WIDTH, LAYERS = 192, 24
+PARAMETERS = WIDTH * WIDTH * LAYERS
+
+
+class Stack(nn.Sequential):
+    def __init__(self):
+        super().__init__(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
+
+    def batch(self, generator):
+        return (torch.randn(1, WIDTH, generator=generator),)
+
+    def forward(self, hidden):
+        for layer in self:
+            hidden = hidden + 0.1 * layer(hidden)
+        return hidden.square().mean()
+
+
+class Marked(Task):
+    def on_train_batch_start(self, batch, index):
+        if self.global_step == 2:
+            with record_function("mark"):
+                pass
+
+    def on_train_end(self):
+        with record_function("mark"):
+            pass
+
+
+def peak_bytes_per_parameter(strategy, **options):
+    """The peak of live tensor memory in the third step."""
+    # The profiler misses what gloo's own thread frees, as it may the buffer of the first broadcast.
+    with profile(profile_memory=True) as profiler, patch.object(Engine, "start_from_first_rank"):
+        task = Marked(Stack, lambda model: torch.optim.AdamW(model.parameters()))
+        fit(task, strategy, max_steps=3, gradient_clip_val=1.0, **options)
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    marks = [index for index, event in enumerate(events) if event.name() == "mark"]
+    live = peak = 0
+    for index, event in enumerate(events[: marks[-1]]):
+        live += event.nbytes() if event.name() == "[memory]" else 0
+        peak = max(peak, live) if index >= marks[0] else 0
+    return peak / PARAMETERS
+
+
+@pytest.mark.parametrize(
+    ("ranks", "name", "precision", "micro_batches", "promised"),
+    [
+        # Weights, local gradients, and a share of the reduced gradients, the moments and any remainders.
+        (2, "speed_stage_1", "32-true", 1, 4 + 4 + 12 / 2),
+        (2, "speed_stage_2", "32-true", 2, 4 + 12 / 2),
+        (3, "speed_stage_2", "32-true", 2, 4 + 12 / 3),
+        (3, "speed", "32-true", 1, 4 + 12 / 3),
+        (3, "speed", "32-true", 2, 4 + 4 + 12 / 3),
+        (3, "speed_stage_1", "bf16-mixed", 1, 2 + 2 + 14 / 3),
+        (3, "speed_stage_2", "bf16-mixed", 2, 2 + 14 / 3),
+        (1, "speed", "bf16-mixed", 1, 14),
+    ],
+)
+def test_peak_memory_is_what_the_stage_promises(ranks, name, precision, micro_batches, promised):
+    strategy = partial(speed, name, bucket_size=WIDTH * WIDTH)
+    options = {"precision": precision, "accumulate_grad_batches": micro_batches}
+    # Up to six of the 24 buckets, in fp32, are on their way at any time.
+    in_flight = 6 * 4 / LAYERS
+    for peak in on_ranks(ranks, lambda: peak_bytes_per_parameter(strategy(), **options)):
+        assert promised - 0.1 <= peak <= promised + in_flight
+
+
+def test_the_same_count_finds_ddps_twenty_bytes():
+    assert min(on_ranks(2, lambda: peak_bytes_per_parameter("ddp"))) >= 20
