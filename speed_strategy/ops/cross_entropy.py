@@ -1,8 +1,21 @@
 """Cross-entropy that reads 16-bit logits as they are, and saves two numbers a token for backward."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
-from speed_strategy.ops.loss import LossOptions, check_options, check_target, reduce_losses, token_losses
+from speed_strategy.ops.library import define, needs_reference, reference_gradients
+from speed_strategy.ops.loss import (
+    OPTIONS_SCHEMA,
+    LossOptions,
+    check_labels,
+    check_options,
+    check_target,
+    reduce_losses,
+    token_losses,
+)
+from speed_strategy.ops.loss_kernel import LossRows, run_loss_kernel
 
 
 def cross_entropy(
@@ -30,7 +43,11 @@ def cross_entropy(
     if logits.shape[-1] == 0:
         raise ValueError(f"logits has shape {tuple(logits.shape)}. Its last dimension needs at least one class.")
     target = target.long()
-    return reduce_losses(token_losses(logits, target, options), target, ignore_index, reduction)
+    if needs_reference(logits):
+        losses = token_losses(logits, target, options)
+    else:
+        losses, _ = _FORWARD(logits, target, *options)
+    return reduce_losses(losses, target, ignore_index, reduction)
 
 
 class CrossEntropyLoss(nn.Module):
@@ -63,3 +80,72 @@ class CrossEntropyLoss(nn.Module):
             z_loss=self.z_loss,
             logit_cap=self.logit_cap,
         )
+
+
+def _as_sequences(logits: Tensor) -> Tensor:
+    """The kernel's layout. It is a view for slices such as `logits[:, :-1]` and `logits[..., :classes]`."""
+    if logits.stride(-1) != 1:
+        logits = logits.contiguous()
+    return logits.reshape(logits.shape[:-2].numel(), logits.shape[-2:-1].numel(), logits.shape[-1])
+
+
+def _forward(logits: Tensor, target: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
+    options = LossOptions(*values)
+    check_labels(target, logits.shape[-1], options.ignore_index)
+    losses, softmax = _empty_outputs(logits, target)
+    run_loss_kernel(LossRows(_as_sequences(logits), target.contiguous().view(-1), losses.view(-1), softmax), options)
+    return losses, softmax
+
+
+def _empty_outputs(logits: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return logits.new_empty(target.shape, dtype=torch.float32), logits.new_empty(target.numel(), 2, dtype=torch.float32)
+
+
+def _setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    logits, target, *options = inputs
+    ctx.options = LossOptions(*options)
+    ctx.save_for_backward(logits, target, output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    logits, target, softmax = ctx.saved_tensors
+    if upstream is None:
+        grad = None
+    elif torch.is_grad_enabled():
+        grad = reference_gradients(token_losses, (logits, target, ctx.options), [upstream], (True, False, False))[0]
+    else:
+        grad = _GRADIENT(upstream, logits, target, softmax, *ctx.options)
+    return grad, None, *(None for _ in ctx.options)
+
+
+def _gradient(upstream: Tensor, logits: Tensor, target: Tensor, softmax: Tensor, *options: Any) -> Tensor:
+    grad = _empty_gradient(upstream, logits)
+    rows = LossRows(
+        _as_sequences(logits),
+        target.contiguous().view(-1),
+        softmax=softmax.contiguous(),
+        upstream=upstream.reshape(-1),
+        grad=grad.view(-1, logits.shape[-1]),
+    )
+    run_loss_kernel(rows, LossOptions(*options))
+    return grad
+
+
+def _empty_gradient(upstream: Tensor, logits: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+_FORWARD = define(
+    f"cross_entropy(Tensor logits, Tensor target, {OPTIONS_SCHEMA}) -> (Tensor, Tensor)",
+    kernel=_forward,
+    fake=_empty_outputs,
+    setup_context=_setup_context,
+    backward=_backward,
+)
+_GRADIENT = define(
+    f"cross_entropy_backward(Tensor grad, Tensor logits, Tensor target, Tensor softmax, {OPTIONS_SCHEMA}) -> Tensor",
+    kernel=_gradient,
+    fake=_empty_gradient,
+)

@@ -1,10 +1,11 @@
 """A linear head and its cross-entropy, a chunk of tokens at a time, so that the full logits never exist."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from speed_strategy.ops.loss import LossOptions, check_options, check_target, reduce_losses, token_losses
+from speed_strategy.ops.head_loss import head_loss
+from speed_strategy.ops.loss import LossOptions, check_options, check_target
 
 
 def linear_cross_entropy(
@@ -26,13 +27,27 @@ def linear_cross_entropy(
     it does to `F.linear`. The default `chunk_size` is large enough for matrix products to run at full rate.
     """
     options = LossOptions(ignore_index, label_smoothing, z_loss, logit_cap)
+    # A weight that is sharded or held in another dtype can then stand in for itself, as it does in F.linear.
+    if has_torch_function_variadic(input, weight, bias):
+        return handle_torch_function(
+            linear_cross_entropy,
+            (input, weight, bias),
+            input,
+            weight,
+            target,
+            bias,
+            reduction=reduction,
+            chunk_size=chunk_size,
+            **options._asdict(),
+        )
     check_options(options, reduction)
     _check_chunk_size(chunk_size)
     check_target(target, "input", input)
     _check_head(input, weight, bias)
-    _logits_dtype(input, weight, bias)
-    target = target.long()
-    return reduce_losses(token_losses(F.linear(input, weight, bias), target, options), target, ignore_index, reduction)
+    dtype = _logits_dtype(input, weight, bias)
+    tokens, labels = input.reshape(target.numel(), input.shape[-1]), target.long().reshape(-1)
+    loss = head_loss(tokens, weight, bias, labels, dtype, reduction, chunk_size, options)
+    return loss.view(target.shape) if reduction == "none" else loss
 
 
 class LinearCrossEntropyLoss(nn.Module):

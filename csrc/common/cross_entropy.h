@@ -1,0 +1,92 @@
+// The arithmetic of one token's cross-entropy and its gradient.
+#pragma once
+#include "common/functions.h"
+
+namespace SPEED_TARGET {
+
+// A row's softmax is exp(logit - maximum) / sum. Folding both into one logarithm would round away the low bits of the
+// loss when the logits are large.
+struct Softmax {
+  float maximum, sum;
+};
+
+// speed_strategy/ops/loss_kernel.py writes this struct.
+struct LossRows {
+  const void* logits;
+  const i64* target;
+  float* losses;          // Null if `softmax` holds the result of an earlier call.
+  Softmax* softmax;       // May be null if `losses` isn't.
+  const float* upstream;  // Null, like `grad`, if no gradient is wanted.
+  void* grad;             // May be `logits` itself.
+  i64 count, classes;
+  // The logits are [sequences, length, classes], so that a slice along the length needs no copy.
+  i64 length, sequence_stride, row_stride;
+  i64 upstream_stride, grad_stride;
+  i64 ignore_index;
+  float smoothing, z_loss, cap;  // A cap of 0 is none.
+
+  template <class T>
+  SPEED_INLINE const T* logits_of(i64 row) const {
+    return static_cast<const T*>(logits) + row / length * sequence_stride + row % length * row_stride;
+  }
+
+  template <class T>
+  SPEED_INLINE T* grad_of(i64 row) const {
+    return static_cast<T*>(grad) + row * grad_stride;
+  }
+
+  SPEED_INLINE bool is_class(i64 label) const { return u64(label) < u64(classes); }
+
+  // `gap` is how far the labelled logit lies below the maximum, averaged over the smoothed label.
+  SPEED_INLINE float loss(i64 label, Softmax softmax, float gap) const {
+    if (label == ignore_index) return 0.0f;
+    if (!is_class(label)) return bit_cast<float>(kNan);
+    const float log_sum = fast_log(softmax.sum), log_partition = softmax.maximum + log_sum;
+    return z_loss == 0.0f ? gap + log_sum : gap + log_sum + z_loss * log_partition * log_partition;
+  }
+};
+
+// A running maximum starts here rather than at -inf, which would make NaN of a difference with a masked logit.
+constexpr float kLowest = -0x1.fffffep127f;
+
+struct Logit {
+  float value, slope;
+};
+
+struct Uncapped {
+  SPEED_INLINE Logit operator()(float x) const { return {x, 1.0f}; }
+};
+
+struct Capped {
+  float cap, inverse;
+  SPEED_INLINE explicit Capped(float cap) : cap(cap), inverse(1.0f / cap) {}
+  SPEED_INLINE Logit operator()(float x) const {
+    const float t = fast_tanh(x * inverse);
+    return {cap * t, multiply_add(-t, t, 1.0f)};
+  }
+};
+
+// The gradient of one token's loss for each of its logits.
+struct LogitGradient {
+  float maximum, normaliser, upstream, on_label, off_label;
+
+  SPEED_INLINE LogitGradient(const LossRows& rows, i64 row, i64 label, Softmax softmax)
+      : maximum(softmax.maximum),
+        normaliser(1.0f / softmax.sum),
+        upstream(rows.is_class(label) ? rows.upstream[row * rows.upstream_stride] : bit_cast<float>(kNan)),
+        on_label(1.0f - rows.smoothing + rows.smoothing / float(rows.classes)),
+        off_label(rows.smoothing / float(rows.classes)) {
+    if (rows.z_loss != 0.0f) normaliser *= 1.0f + 2.0f * rows.z_loss * (maximum + fast_log(softmax.sum));
+  }
+
+  // `wanted` is on_label or off_label.
+  SPEED_INLINE float operator()(Logit logit, float wanted) const {
+    return multiply_add(fast_exp(logit.value - maximum), normaliser, -wanted) * upstream * logit.slope;
+  }
+};
+
+// Zero, or NaN if the row has no softmax, as in torch. The upstream gradient of an empty mean is infinite, so it has no
+// part in this.
+SPEED_INLINE float ignored_gradient(Softmax softmax) { return 0.0f / softmax.sum; }
+
+}  // namespace SPEED_TARGET

@@ -1,0 +1,144 @@
+"""The three matrix products of a linear head, with the gradients' in fp32, in the fastest way that the device has."""
+
+import enum
+import functools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from speed_strategy.ops.accumulate import sum_into
+
+# cuBLAS keeps its fastest kernels for sizes and strides that are multiples of 16 bytes, and prefers 128.
+ALIGNMENT = 64
+
+_HAS_OUT_DTYPE = "dtype" in torch.ops.aten.mm.overloads()
+
+# Classes whose weights and logits are held in fp32 at a time, where 16-bit operands are widened.
+_WIDENED_CLASSES = 2048
+# Elements of a product that is made apart and then added.
+_CPU_PIECE = 1 << 22
+_GPU_PIECE = 1 << 25
+
+
+class Method(enum.Enum):
+    """How products of 16-bit matrices get into an fp32 sum."""
+
+    WIDEN = "copy the operands to fp32, a slice at a time"
+    ACCUMULATE = "cuBLAS adds to the fp32 sum"
+    ADD_FP32 = "cuBLAS returns fp32, which is then added"
+    ADD_16_BIT = "the product is rounded to 16 bits, and then added"
+
+
+class Gradients(NamedTuple):
+    """Contiguous fp32 gradients. Those that aren't wanted are None."""
+
+    input: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class HeadProducts:
+    """Multiplies chunks of tokens with a weight and bias that have the logits' dtype, as the tokens do."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+        self._method = None if weight.dtype == torch.float32 else choose_method(weight.device, weight.dtype)
+        self._dtype = torch.float32 if self._method is Method.WIDEN else weight.dtype
+        self._slices = class_slices(len(weight), weight.device, self._method)
+
+    def write_logits(self, tokens: Tensor, logits: Tensor) -> None:
+        tokens = tokens.to(self._dtype)
+        for classes in self._slices:
+            weight = self._weight[classes].to(self._dtype)
+            bias = None if self._bias is None else self._bias[classes].to(self._dtype)
+            if self._method is Method.WIDEN:
+                logits[:, classes] = F.linear(tokens, weight, bias)
+            elif bias is None:
+                torch.mm(tokens, weight.T, out=logits[:, classes])
+            else:
+                torch.addmm(bias, tokens, weight.T, out=logits[:, classes])
+
+    def add_gradients(self, tokens: Tensor, grad_logits: Tensor, sums: Gradients, *, first: bool) -> None:
+        """Write these tokens' gradient, and add to the head's, which the `first` chunk finds uninitialised."""
+        tokens = tokens.to(self._dtype)
+        for classes in self._slices:
+            grad = grad_logits[:, classes].to(self._dtype)
+            if sums.input is not None:
+                self._multiply(sums.input, grad, self._weight[classes].to(self._dtype), add=classes.start > 0)
+            if sums.weight is not None:
+                self._multiply(sums.weight[classes], grad.T, tokens, add=not first)
+            if sums.bias is not None:
+                sum_into(sums.bias[classes], [_column_sums(grad)], add=not first)
+
+    def _multiply(self, out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
+        if left.dtype == torch.float32:
+            out.addmm_(left, right, beta=int(add))
+        elif self._method is not Method.ADD_16_BIT and not add:
+            torch.mm(left, right, out_dtype=torch.float32, out=out)
+        elif self._method is Method.ACCUMULATE:
+            torch.addmm(out, left, right, out_dtype=torch.float32, out=out)
+        else:
+            step = _piece_rows(out)
+            for part, rows in zip(out.split(step), left.split(step), strict=True):
+                wide = self._method is Method.ADD_FP32
+                sum_into(part, [torch.mm(rows, right, out_dtype=torch.float32) if wide else rows @ right], add=add)
+
+
+def products_reach_fp32(device: torch.device) -> bool:
+    """Whether the products of fp16 gradients are never rounded to fp16, and so can't overflow or underflow."""
+    return device.type == "cpu" or (device.type == "cuda" and _HAS_OUT_DTYPE)
+
+
+def choose_method(device: torch.device, dtype: torch.dtype) -> Method:
+    if device.type == "cpu":
+        return Method.ADD_16_BIT if dtype == torch.bfloat16 and _cpu_multiplies_bf16() else Method.WIDEN
+    if not products_reach_fp32(device):
+        return Method.ADD_16_BIT
+    return probe_out_dtype(device, dtype) or (Method.WIDEN if dtype == torch.float16 else Method.ADD_16_BIT)
+
+
+@functools.cache
+def probe_out_dtype(device: torch.device, dtype: torch.dtype) -> Method | None:
+    """What `out_dtype` can do here. That depends on the card, and the first releases to have it refuse an fp32 sum."""
+    ones = torch.ones(ALIGNMENT, ALIGNMENT, dtype=dtype, device=device)
+    out = torch.zeros_like(ones, dtype=torch.float32)
+    method = None
+    try:
+        torch.mm(ones, ones, out_dtype=torch.float32, out=out)
+        method = Method.ADD_FP32 if out.eq(ALIGNMENT).all() else None
+        torch.addmm(out, ones, ones, out_dtype=torch.float32, out=out)
+    except RuntimeError:
+        return method
+    return Method.ACCUMULATE if out.eq(2 * ALIGNMENT).all() else method
+
+
+def class_slices(classes: int, device: torch.device, method: Method | None) -> list[slice]:
+    if method is Method.WIDEN:
+        return [slice(start, start + _WIDENED_CLASSES) for start in range(0, classes, _WIDENED_CLASSES)]
+    aligned = classes // ALIGNMENT * ALIGNMENT
+    if device.type == "cpu" or classes % 8 == 0 or aligned == 0:
+        return [slice(0, classes)]
+    # Of 50257 classes, only the last 17 then take cuBLAS's slow kernels.
+    return [slice(0, aligned), slice(aligned, classes)]
+
+
+def _cpu_multiplies_bf16() -> bool:
+    # oneDNN also accepts bf16 on AVX-512 without the instructions for it, and then emulates them.
+    if torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_avx512_bf16_supported():
+        return False
+    mkldnn = torch.backends.mkldnn
+    return bool(mkldnn.is_available() and mkldnn.enabled and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _column_sums(matrix: Tensor) -> Tensor:
+    if not matrix.is_cpu or matrix.dtype == torch.float32:
+        return matrix.sum(0, dtype=torch.float32)
+    # On the CPU, torch first copies all that it sums to fp32.
+    return torch.cat([part.sum(0, dtype=torch.float32) for part in matrix.split(_WIDENED_CLASSES, dim=1)])
+
+
+def _piece_rows(matrix: Tensor) -> int:
+    elements = _CPU_PIECE if matrix.is_cpu else _GPU_PIECE
+    return max(1, elements // max(1, matrix.shape[1]) // ALIGNMENT) * ALIGNMENT
