@@ -49,6 +49,24 @@ struct LossRows {
 // A running maximum starts here rather than at -inf, which would make NaN of a difference with a masked logit.
 constexpr float kLowest = -0x1.fffffep127f;
 
+#if defined(SPEED_GPU)
+SPEED_INLINE float softmax_exp(float x) { return fast_exp(x); }
+#else
+// exp(x) for x <= 0, in two thirds of the operations of fast_exp, which bound these kernels on a CPU. As on the GPU,
+// the relative error is about 2 + |x| units in the last place.
+SPEED_INLINE float softmax_exp(float x) {
+  // An exponent of -127 makes the bits of zero. NaN passes.
+  const float exponent = larger(x * kLog2E, -127.0f);
+  // Floats of this size are whole numbers, so the addition rounds, and leaves the biased exponent in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127.0f;
+  const float shifted = exponent + kRounder;
+  const float r = exponent - (shifted - kRounder);
+  // A minimax fit of 2^r for |r| <= 1/2.
+  const float power = polynomial(r, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f);
+  return power * bit_cast<float>(bit_cast<u32>(shifted) << 23);
+}
+#endif
+
 struct Logit {
   float value, slope;
 };
@@ -61,7 +79,12 @@ struct Capped {
   float cap, inverse;
   SPEED_INLINE explicit Capped(float cap) : cap(cap), inverse(1.0f / cap) {}
   SPEED_INLINE Logit operator()(float x) const {
+    // As torch divides by a scalar on each device.
+#if defined(SPEED_GPU)
     const float t = fast_tanh(x * inverse);
+#else
+    const float t = fast_tanh(x / cap);
+#endif
     return {cap * t, multiply_add(-t, t, 1.0f)};
   }
 };
@@ -81,7 +104,7 @@ struct LogitGradient {
 
   // `wanted` is on_label or off_label.
   SPEED_INLINE float operator()(Logit logit, float wanted) const {
-    return multiply_add(fast_exp(logit.value - maximum), normaliser, -wanted) * upstream * logit.slope;
+    return multiply_add(softmax_exp(logit.value - maximum), normaliser, -wanted) * upstream * logit.slope;
   }
 };
 

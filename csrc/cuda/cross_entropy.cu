@@ -47,7 +47,7 @@ struct RunningSoftmax {
   float gaps = 0.0f, count = 0.0f;
 
   SPEED_INLINE void raise_to(float higher) {
-    sum *= fast_exp(maximum - higher);
+    sum *= softmax_exp(maximum - higher);
     if (count > 0.0f) gaps = multiply_add(count, higher - maximum, gaps);
     maximum = higher;
   }
@@ -65,7 +65,7 @@ struct RunningSoftmax {
     float pack_sum = 0.0f, pack_gaps = 0.0f;
 #pragma unroll
     for (int i = 0; i < Width; ++i) {
-      pack_sum += fast_exp(values[i] - maximum);
+      pack_sum += softmax_exp(values[i] - maximum);
       pack_gaps += maximum - values[i];
     }
     sum += pack_sum;

@@ -12,8 +12,9 @@ from speed_strategy.ops.loss import (
     check_labels,
     check_options,
     check_target,
+    count_tokens,
     reduce_losses,
-    token_losses,
+    reference_loss,
 )
 from speed_strategy.ops.loss_kernel import LossRows, run_loss_kernel
 
@@ -42,12 +43,9 @@ def cross_entropy(
     check_target(target, "logits", logits)
     if logits.shape[-1] == 0:
         raise ValueError(f"logits has shape {tuple(logits.shape)}. Its last dimension needs at least one class.")
-    target = target.long()
     if needs_reference(logits):
-        losses = token_losses(logits, target, options)
-    else:
-        losses, _ = _FORWARD(logits, target, *options)
-    return reduce_losses(losses, target, ignore_index, reduction)
+        return reference_loss(logits, target.long(), reduction, options)
+    return _FORWARD(logits, target.long(), reduction, *options)[0]
 
 
 class CrossEntropyLoss(nn.Module):
@@ -89,42 +87,49 @@ def _as_sequences(logits: Tensor) -> Tensor:
     return logits.reshape(logits.shape[:-2].numel(), logits.shape[-2:-1].numel(), logits.shape[-1])
 
 
-def _forward(logits: Tensor, target: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
+def _forward(logits: Tensor, target: Tensor, reduction: str, *values: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, each token's softmax, and the number of tokens that count."""
     options = LossOptions(*values)
-    check_labels(target, logits.shape[-1], options.ignore_index)
-    losses, softmax = _empty_outputs(logits, target)
-    run_loss_kernel(LossRows(_as_sequences(logits), target.contiguous().view(-1), losses.view(-1), softmax), options)
-    return losses, softmax
+    losses = logits.new_empty(target.shape, dtype=torch.float32)
+    softmax = losses.new_empty(target.numel(), 2)
+    run_loss_kernel(LossRows(_as_sequences(logits), target.contiguous(), losses, softmax), options)
+    count = count_tokens(target, options.ignore_index)
+    loss = reduce_losses(losses, count, reduction)
+    check_labels(target, logits.shape[-1], options.ignore_index, loss)
+    return loss, softmax, count
 
 
-def _empty_outputs(logits: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return logits.new_empty(target.shape, dtype=torch.float32), logits.new_empty(target.numel(), 2, dtype=torch.float32)
+def _fake_forward(logits: Tensor, target: Tensor, reduction: str, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    loss = logits.new_empty(target.shape if reduction == "none" else (), dtype=torch.float32)
+    return loss, loss.new_empty(target.numel(), 2), target.new_empty(())
 
 
-def _setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    logits, target, *options = inputs
+def _setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
+    logits, target, ctx.reduction, *options = inputs
     ctx.options = LossOptions(*options)
-    ctx.save_for_backward(logits, target, output[1])
-    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(logits, target, *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    logits, target, softmax = ctx.saved_tensors
+def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    logits, target, softmax, count = ctx.saved_tensors
     if upstream is None:
         grad = None
     elif torch.is_grad_enabled():
-        grad = reference_gradients(token_losses, (logits, target, ctx.options), [upstream], (True, False, False))[0]
+        arguments = (logits, target, ctx.reduction, ctx.options)
+        grad = reference_gradients(reference_loss, arguments, [upstream], (True, False, False, False))[0]
     else:
-        grad = _GRADIENT(upstream, logits, target, softmax, *ctx.options)
-    return grad, None, *(None for _ in ctx.options)
+        upstream = upstream / count if ctx.reduction == "mean" else upstream
+        grad = _GRADIENT(upstream.expand(target.shape), logits, target, softmax, *ctx.options)
+    return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def _gradient(upstream: Tensor, logits: Tensor, target: Tensor, softmax: Tensor, *options: Any) -> Tensor:
     grad = _empty_gradient(upstream, logits)
     rows = LossRows(
         _as_sequences(logits),
-        target.contiguous().view(-1),
+        target.contiguous(),
         softmax=softmax.contiguous(),
         upstream=upstream.reshape(-1),
         grad=grad.view(-1, logits.shape[-1]),
@@ -138,9 +143,9 @@ def _empty_gradient(upstream: Tensor, logits: Tensor, *_: Any) -> Tensor:
 
 
 _FORWARD = define(
-    f"cross_entropy(Tensor logits, Tensor target, {OPTIONS_SCHEMA}) -> (Tensor, Tensor)",
+    f"cross_entropy(Tensor logits, Tensor target, str reduction, {OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     kernel=_forward,
-    fake=_empty_outputs,
+    fake=_fake_forward,
     setup_context=_setup_context,
     backward=_backward,
 )

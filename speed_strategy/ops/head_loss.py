@@ -15,7 +15,14 @@ from torch import Tensor
 from speed_strategy.ops import head_products
 from speed_strategy.ops.head_chunks import run_chunks
 from speed_strategy.ops.library import define, needs_reference, reference_gradients, without_autocast
-from speed_strategy.ops.loss import OPTIONS_SCHEMA, LossOptions, check_labels, reduce_losses, token_losses
+from speed_strategy.ops.loss import (
+    OPTIONS_SCHEMA,
+    LossOptions,
+    check_labels,
+    count_tokens,
+    reduce_losses,
+    reference_loss,
+)
 
 _FP16_MAX = torch.finfo(torch.float16).max
 
@@ -49,8 +56,7 @@ def _reference(
     reduction: str,
     options: LossOptions,
 ) -> Tensor:
-    logits = F.linear(*_cast(input, weight, bias, dtype))
-    return reduce_losses(token_losses(logits, target, options), target, options.ignore_index, reduction)
+    return reference_loss(F.linear(*_cast(input, weight, bias, dtype)), target, reduction, options)
 
 
 def _cast(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor, Any]:
@@ -70,23 +76,24 @@ def _forward(
 ) -> tuple[Tensor, ...]:
     """The loss, the factor that turns the fp32 sums which follow into its gradients, and those sums."""
     options = LossOptions(*values)
-    check_labels(target, len(weight), options.ignore_index)
-    head = _cast(input, weight, bias, dtype)
+    head, count = _cast(input, weight, bias, dtype), count_tokens(target, options.ignore_index)
     factor, upstream = input.new_ones((), dtype=torch.float32), None
     if any(wanted):
-        scale = _per_token(factor, target, options, reduction)
+        scale = _per_token(factor, count, reduction)
         if dtype == torch.float16:
             largest = _largest_fp16_scale(*head, options.z_loss)
             scale, factor = largest, scale / largest
         upstream = scale.expand(len(target))
     with without_autocast(input.device):
         losses, sums = run_chunks(*head, target, upstream, wanted, chunk_size, options)
-    return reduce_losses(losses, target, options.ignore_index, reduction), factor, *_or_empty(sums, input)
+    loss = reduce_losses(losses, count, reduction)
+    check_labels(target, len(weight), options.ignore_index, loss)
+    return loss, factor, *_or_empty(sums, input)
 
 
-def _per_token(upstream: Tensor, target: Tensor, options: LossOptions, reduction: str) -> Tensor:
+def _per_token(upstream: Tensor, count: Tensor, reduction: str) -> Tensor:
     """The gradient of each token's loss, given that of the reduced loss."""
-    return upstream / (target != options.ignore_index).sum().clamp(min=1) if reduction == "mean" else upstream
+    return upstream / count.clamp(min=1) if reduction == "mean" else upstream
 
 
 def _largest_fp16_scale(input: Tensor, weight: Tensor, bias: Tensor | None, z_loss: float) -> Tensor:
@@ -139,7 +146,8 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | Non
         factor = factor * upstream
         grads = [_scaled(sums[i], factor, head[i].dtype) if needed[i] else None for i in range(3)]
     else:
-        upstream = _per_token(upstream, target, ctx.options, ctx.reduction).expand(target.shape)
+        count = count_tokens(target, ctx.options.ignore_index)
+        upstream = _per_token(upstream, count, ctx.reduction).expand(target.shape)
         sums = _RECOMPUTE(upstream, *head, target, ctx.dtype, list(needed), ctx.chunk_size, *ctx.options)
         grads = [sums[i].to(head[i].dtype) if needed[i] else None for i in range(3)]
     return *grads, *[None] * (len(ctx.needs_input_grad) - 3)

@@ -46,8 +46,13 @@ def check_target(target: Tensor, name: str, tokens: Tensor) -> None:
         raise ValueError(f"{name} is on {tokens.device} and target on {target.device}. Move them to one device.")
 
 
-def check_labels(target: Tensor, classes: int, ignore_index: int) -> None:
-    """Fail on a label out of range: at once on the CPU, and elsewhere when the device gets there, as torch does."""
+def check_labels(target: Tensor, classes: int, ignore_index: int, loss: Tensor) -> None:
+    """Fail on a label out of range: at once on the CPU, and elsewhere when the device gets there, as torch does.
+
+    The kernels make NaN of such a token's `loss`, which on the CPU is cheaper to look for.
+    """
+    if target.is_cpu and not math.isnan(loss.sum() if loss.dim() else loss):
+        return
     valid = (target.clamp(0, classes - 1) == target) | (target == ignore_index)
     advice = f"Labels must be from 0 to {classes - 1}, or ignore_index ({ignore_index})."
     if not target.is_cpu:
@@ -56,13 +61,10 @@ def check_labels(target: Tensor, classes: int, ignore_index: int) -> None:
         raise IndexError(f"target has the label {int(target[~valid][0])}. {advice}")
 
 
-def loss_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def token_losses(logits: Tensor, target: Tensor, options: LossOptions) -> Tensor:
-    """Each token's loss in plain torch, which can be differentiated any number of times."""
-    rows, labels = logits.to(loss_dtype(logits.dtype)).reshape(-1, logits.shape[-1]), target.reshape(-1)
+def reference_loss(logits: Tensor, target: Tensor, reduction: str, options: LossOptions) -> Tensor:
+    """The loss in plain torch, which can be differentiated any number of times."""
+    dtype = torch.float64 if logits.dtype == torch.float64 else torch.float32
+    rows, labels = logits.to(dtype).reshape(-1, logits.shape[-1]), target.reshape(-1)
     if options.logit_cap is not None:
         rows = torch.tanh(rows / options.logit_cap) * options.logit_cap
     losses = F.cross_entropy(
@@ -70,12 +72,16 @@ def token_losses(logits: Tensor, target: Tensor, options: LossOptions) -> Tensor
     )
     if options.z_loss:
         losses = losses + options.z_loss * rows.logsumexp(-1).square().masked_fill(labels == options.ignore_index, 0)
-    return losses.view(target.shape)
+    return reduce_losses(losses.view(target.shape), count_tokens(target, options.ignore_index), reduction)
 
 
-def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
+def count_tokens(target: Tensor, ignore_index: int) -> Tensor:
+    return (target != ignore_index).sum()
+
+
+def reduce_losses(losses: Tensor, count: Tensor, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
     # In float64, the order in which torch's threads add is lost in the final rounding. Some devices have no float64.
     total = losses.sum(dtype=torch.float64 if losses.is_cpu or losses.is_cuda else None)
-    return (total / (target != ignore_index).sum() if reduction == "mean" else total).to(losses.dtype)
+    return (total / count if reduction == "mean" else total).to(losses.dtype)

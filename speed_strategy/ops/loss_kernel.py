@@ -28,8 +28,8 @@ class LossRows(NamedTuple):
 
     Attributes:
         logits: [sequences, length, classes], with any strides but the last, which is 1.
-        target: [count], contiguous int64. A label out of range gives NaN.
-        losses: [count], contiguous fp32, written. Without it, `softmax` is read.
+        target: `count` contiguous int64 labels, in any shape. A label out of range gives NaN.
+        losses: Like `target`, but fp32, and written. Without it, `softmax` is read.
         softmax: [count, 2], contiguous fp32: each row's maximum, and its sum of exp(logit - maximum).
         upstream: [count] fp32 of any stride: the gradient of each loss.
         grad: [count, classes] like the logits, written. It may be their own memory.
@@ -88,10 +88,11 @@ def _cuda(module: CudaModule, rows: LossRows, options: LossOptions) -> None:
 
 
 def _reference(rows: LossRows, options: LossOptions) -> None:
-    logits = rows.logits.flatten(0, 1)
+    logits, losses = rows.logits.flatten(0, 1), None if rows.losses is None else rows.losses.view(-1)
+    rows = rows._replace(logits=logits, target=rows.target.view(-1), losses=losses)
     step = max(1, (_CPU_PIECE if logits.is_cpu else _GPU_PIECE) // logits.shape[1])
     for start in range(0, len(logits), step):
-        piece = (None if tensor is None else tensor[start : start + step] for tensor in (logits, *rows[1:]))
+        piece = (None if tensor is None else tensor[start : start + step] for tensor in rows)
         _reference_piece(options, *piece)
 
 

@@ -110,16 +110,16 @@ def test_fp16_gradient_is_scaled_before_it_is_rounded(device):
     torch.testing.assert_close(grad, expected, rtol=1e-3, atol=2.0**-24)
 
 
-@pytest.mark.parametrize("label", [5, -1, 1 << 40])
-def test_label_out_of_range_is_an_error(label):
+@pytest.mark.parametrize(("label", "reduction"), [(5, "mean"), (-1, "none"), (1 << 40, "sum")])
+def test_label_out_of_range_is_an_error(label, reduction):
     with pytest.raises(IndexError, match=rf"target has the label {label}\. Labels must be from 0 to 4"):
-        cross_entropy(leaf(2, 5), torch.tensor([0, label]))
+        cross_entropy(leaf(2, 5), torch.tensor([0, label]), reduction=reduction)
 
 
 def test_other_devices_check_labels_without_reading_them(monkeypatch):
     asserted = []
     monkeypatch.setattr(torch, "_assert_async", lambda condition, message: asserted.append(message))
-    check_labels(torch.zeros(3, dtype=torch.int64, device="meta"), 5, -100)
+    check_labels(torch.zeros(3, dtype=torch.int64, device="meta"), 5, -100, torch.zeros((), device="meta"))
     assert len(asserted) == 1 and "from 0 to 4" in asserted[0]
 
 
@@ -213,8 +213,8 @@ def test_activation_checkpointing(reentrant):
 def test_opcheck():
     ops, options = torch.ops.speed_strategy, LossOptions(**ALL_OPTIONS)
     logits, target = leaf(2, 3, 11, dtype=BF16), labels((2, 3), 11)
-    torch.library.opcheck(ops.cross_entropy, (logits, target, *options))
-    losses, softmax = ops.cross_entropy(logits.detach(), target, *options)
+    torch.library.opcheck(ops.cross_entropy, (logits, target, "mean", *options))
+    losses, softmax, _ = ops.cross_entropy(logits.detach(), target, "none", *options)
     torch.library.opcheck(ops.cross_entropy_backward, (losses, logits.detach(), target, softmax, *options))
 
 
