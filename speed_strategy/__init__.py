@@ -2,8 +2,9 @@
 
 from lightning.pytorch.strategies import StrategyRegistry as _registry
 
+from speed_strategy.fusion import FusionReport, fuse
 from speed_strategy.lightning import SpeedStrategy
 
 SpeedStrategy.register_strategies(_registry)
 
-__all__ = ["SpeedStrategy"]
+__all__ = ["FusionReport", "SpeedStrategy", "fuse"]

@@ -25,6 +25,7 @@ class SpeedConfig:
     bucket_size: int = 2**21
     broadcast_buffers: bool = True
     max_skipped_steps: int = 50
+    fuse: bool = True
 
     def __post_init__(self) -> None:
         for field in fields(self):

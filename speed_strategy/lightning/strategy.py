@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig, unknown_name_message
+from speed_strategy.fusion import FusionReport, fuse
 from speed_strategy.lightning import precision
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.report import describe
@@ -60,6 +61,7 @@ class SpeedStrategy(DDPStrategy):
         if start_method not in _START_METHODS:
             raise ValueError(unknown_name_message("start_method", str(start_method), _START_METHODS))
         self._engine: Engine | None = None
+        self._fusion = FusionReport()
         self._failed = False
         self._last_micro_batch = True
         self._buffers_due = True
@@ -123,17 +125,24 @@ class SpeedStrategy(DDPStrategy):
             # For a DDPStrategy Lightning would add a sampler, which shuffles even a `shuffle=False` loader.
             trainer._accelerator_connector.use_distributed_sampler = False
         fitting = trainer.state.fn == TrainerFn.FITTING
-        if not fitting and self.world_size > 1:
-            return super().setup(trainer)
         assert self.accelerator is not None and self.model is not None
-        self.accelerator.setup(trainer)
-        if fitting and self._layer_sync:
-            self.model = self._layer_sync.apply(self.model)
-        self.precision_plugin.convert_module(self.model)
-        self.model_to_device()
-        if not fitting:
-            return self.setup_precision_plugin()
+        if not fitting and self.world_size > 1:
+            super().setup(trainer)
+        else:
+            self.accelerator.setup(trainer)
+            if fitting and self._layer_sync:
+                self.model = self._layer_sync.apply(self.model)
+            self.precision_plugin.convert_module(self.model)
+            self.model_to_device()
+        if self.config.fuse:
+            self._fusion = fuse(self.model)
+        if fitting:
+            self._start_engine(trainer)
+        elif self.world_size == 1:
+            self.setup_precision_plugin()
 
+    def _start_engine(self, trainer: pl.Trainer) -> None:
+        assert self.model is not None
         self._failed, self._buffers_due = False, True
         engine = Engine(
             self.model,
@@ -149,12 +158,16 @@ class SpeedStrategy(DDPStrategy):
         self.setup_precision_plugin()
         _optimizers_to_device(self.optimizers, self.root_device)
         engine.partition_for(self.optimizers)
-        rank_zero_info(describe(engine, self.precision_plugin.precision, trainer.accumulate_grad_batches > 1))
+        lines = describe(engine, self.precision_plugin.precision, trainer.accumulate_grad_batches > 1)
+        if self._fusion.fused or self._fusion.skipped:
+            lines += str(self._fusion).splitlines()
+        rank_zero_info("\n".join(f"speed: {line}" for line in lines))
 
     def on_exception(self, exception: BaseException) -> None:
         self._failed = True
 
     def teardown(self) -> None:
+        self._fusion.undo()
         engine = self._engine
         self._use(None)
         if engine is not None:

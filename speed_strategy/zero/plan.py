@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops import FusedAdamW
+from speed_strategy.ops.casts import is_linear_layer
 from speed_strategy.zero.weights import can_leave_its_storage
 
 _ADAM = (optim.Adam, optim.AdamW, FusedAdamW)
@@ -19,9 +20,7 @@ _ELEMENTWISE = (
     *_ADAM, optim.SGD, optim.Adadelta, optim.Adagrad, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam,
     optim.RMSprop, optim.Rprop,
 )  # fmt: skip
-_CAST_BY_AUTOCAST = (
-    nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d,
-)  # fmt: skip
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # A bucket is cut inside a unit once it is this many times `bucket_size`.
 _LARGEST_BUCKET = 32
 
@@ -174,11 +173,7 @@ def _castable(model: nn.Module, embeddings: bool) -> set[Parameter]:
     other: set[Parameter] = set()
     for module in model.modules():
         kind = type(module)
-        casts = (
-            kind in _CAST_BY_AUTOCAST
-            or (kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."))
-            or (embeddings and kind is nn.Embedding)
-        )
+        casts = is_linear_layer(module) or kind in _CONVOLUTIONS or (embeddings and kind is nn.Embedding)
         for name, param in module.named_parameters(recurse=False):
             (castable if casts and name == "weight" else other).add(param)
     return castable - other

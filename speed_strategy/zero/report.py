@@ -29,20 +29,19 @@ def model_state_bytes(engine: Engine, accumulating: bool) -> tuple[int, int]:
     return ours, ddp
 
 
-def describe(engine: Engine, precision: str, accumulating: bool) -> str:
+def describe(engine: Engine, precision: str, accumulating: bool) -> list[str]:
     ranks, partition = engine.ranks, engine.partition
     split = sum(slot.shape.numel() for b in partition.buckets if b.weights.split_here for slot in b.slots)
     total = sum(param.numel() for param in engine.model.parameters())
     ours, ddp = model_state_bytes(engine, accumulating)
     steps = "; ".join(f"{type(optimizer).__name__}: {mode.value}" for optimizer, mode in partition.plan.modes.items())
-    lines = [
+    return [
         f"stage {engine.config.stage} on {ranks.size} {ranks.device.type} rank{'s' * (ranks.size > 1)}, {precision}"
         + (f", {split / total:.0%} of weights held in 16 bits" if split else ""),
         f"kernels: {describe_kernels(ranks.device)}; {steps}",
         f"model state per rank: {_size(ours)}, against {_size(ddp)} under DDP"
         + ("" if all(map(_is_adam, engine.optimizers)) else " (optimizer state not counted, but for Adam's)"),
     ]
-    return "\n".join(f"speed: {line}" for line in lines)
 
 
 def _is_adam(optimizer: Optimizer) -> bool:

@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves
 
-from speed_strategy.zero.lazy_grad import METADATA
+from speed_strategy.ops import linear_cross_entropy
+from speed_strategy.ops.casts import operand_copy
+from speed_strategy.ops.metadata import METADATA
 
 # Where each op takes its weight.
 _WEIGHT_POSITION: dict[Any, int] = {
@@ -27,6 +29,8 @@ _WEIGHT_POSITION: dict[Any, int] = {
     F.conv_transpose3d: 1,
     F.embedding: 1,
     torch.addmm: 2,
+    operand_copy: 0,
+    linear_cross_entropy: 1,
 }
 _WITHOUT_VALUES = METADATA | {Tensor.grad.__set__, Tensor.requires_grad.__set__, Tensor.requires_grad_}  # type: ignore[attr-defined, union-attr]
 _FROM_HALF = {Tensor.stride, Tensor.is_contiguous}

@@ -219,7 +219,7 @@ def off_the_ties(model):
 def test_first_bf16_gradients_are_autocasts(ranks, model):
     task = partial(Task, partial(off_the_ties, model))
     options = {"precision": "bf16-mixed", "max_steps": 1, "accumulate_grad_batches": 2}
-    on_ranks(ranks, lambda: assert_matches_ddp(task, tolerance=1e-6, **options))
+    on_ranks(ranks, lambda: assert_matches_ddp(task, speed(fuse=False), tolerance=1e-6, **options))
 
 
 def test_weight_used_many_times_sums_its_gradients_in_fp32():

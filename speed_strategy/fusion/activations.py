@@ -1,0 +1,63 @@
+"""Modules that compute SiLU or GELU."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from speed_strategy import ops
+from speed_strategy.fusion.patch import Fusion, is_plain, own_forward
+from speed_strategy.fusion.probe import Confirmed, NotFusable, agree, as_function, observe, takes_one_argument
+
+# SiLU, or GELU by its `approximate`.
+Kind = Literal["silu", "none", "tanh"]
+
+FORMULAS: dict[Kind, Any] = {"silu": F.silu, "none": F.gelu, "tanh": partial(F.gelu, approximate="tanh")}
+
+
+@dataclass(frozen=True)
+class Activation:
+    kind: Kind
+    confirmed: Confirmed
+    # Whether it is written out in several of torch's ops.
+    composite: bool
+
+
+def match_activation(module: nn.Module) -> Activation | None:
+    if not re.search("gelu|silu|swish", type(module).__name__, re.IGNORECASE) or not takes_one_argument(module):
+        return None
+    if module._modules or module._parameters or module._buffers:
+        return None
+    # The large values find clipping.
+    near = torch.linspace(-4, 4, 33, dtype=torch.float32)
+    probe = torch.stack([near, near * 4, near * 100, near * 1e4]).view(2, 2, -1)
+    modes = [observe(as_function(module, [], training), [probe]) for training in (True, False)]
+    for kind, formula in FORMULAS.items():
+        expected = observe(formula, [probe])
+        if all(agree(seen, expected) for seen in modes):
+            last = as_function(module, [], True)(probe.requires_grad_()).grad_fn
+            composite = any(not hasattr(node, "variable") for node, _ in last.next_functions)
+            return Activation(kind, Confirmed(module), composite)
+    raise NotFusable("on a probe it is neither SiLU nor GELU")
+
+
+def activation_fusion(activation: Activation) -> Fusion | None:
+    """On its own, only a GELU that is written out gains from a kernel."""
+    kind = activation.kind
+    if kind == "silu" or not activation.composite:
+        return None
+
+    def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and is_plain(args[0]) and activation.confirmed.holds_for(module):
+            return ops.bias_gelu(args[0], None, kind)
+        return own_forward(module, *args, **kwargs)
+
+    return Fusion("gelu", run)
+
+
+def gate(kind: Kind, input: Tensor, up: Tensor) -> Tensor:
+    return ops.swiglu(input, up) if kind == "silu" else ops.geglu(input, up, kind)

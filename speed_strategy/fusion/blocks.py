@@ -1,0 +1,150 @@
+"""Fusions that span several calls in a parent's forward: gates, bias + GELU, and a residual add before a norm.
+
+Each becomes one call that checks its operands and, if they don't suit the op, does what the forward did.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+from speed_strategy import ops
+from speed_strategy.fusion.activations import FORMULAS, Activation, Kind, gate
+from speed_strategy.fusion.norms import Norm
+from speed_strategy.fusion.patch import Fusion, is_plain, unobserved
+from speed_strategy.fusion.tracing import as_forward, trace
+
+
+@dataclass(frozen=True)
+class Known:
+    """The model's confirmed modules."""
+
+    activations: Mapping[nn.Module, Activation]
+    norms: Mapping[nn.Module, Norm]
+
+
+def block_fusion(module: nn.Module, known: Known) -> Fusion | None:
+    graph = trace(module) if module._modules else None
+    if graph is None:
+        return None
+    rewriter = _Rewriter(graph, module, known)
+    rules = (rewriter.gate, rewriter.bias_gelu, rewriter.add_norm)
+    done = [op for rule in rules for node in list(graph.nodes) if (op := rule(node))]
+    return Fusion(" and ".join(dict.fromkeys(done)), as_forward(graph)) if done else None
+
+
+@dataclass(frozen=True)
+class _Act:
+    """A call of an activation: a confirmed child, or one of torch's functions."""
+
+    kind: Kind
+    module: Activation | None
+
+    def can_be_left_out(self, child: nn.Module | None) -> bool:
+        return self.module is None or self.module.confirmed.can_be_left_out(child)
+
+    def call(self, child: nn.Module | None, input: Any) -> Any:
+        return (FORMULAS[self.kind] if child is None else child)(input)
+
+
+class _Rewriter:
+    """Each rule looks at the last node of its pattern, and returns the op's name if it has replaced the pattern."""
+
+    def __init__(self, graph: fx.Graph, module: nn.Module, known: Known) -> None:
+        self._graph, self._module, self._known = graph, module, known
+
+    def gate(self, node: fx.Node) -> str | None:
+        if not _is_binary(node, operator.mul, torch.mul):
+            return None
+        activated, up = node.args if self._activation(node.args[0]) else node.args[::-1]
+        act = self._activation(activated)
+        # The activation moves to the product's place, so nothing else may have a chance to change its input.
+        if act is None or activated is up or len(activated.users) > 1 or len(activated.args[0].users) > 1:  # type: ignore[union-attr]
+            return None
+        assert isinstance(activated, fx.Node)
+
+        def gated(child: nn.Module | None, input: Any, up: Any) -> Any:
+            if _alike(input, up) and input.dtype == up.dtype and act.can_be_left_out(child):
+                return gate(act.kind, input, up)
+            return act.call(child, input) * up
+
+        self._replace([activated, node], gated, self._fetch(activated, node), activated.args[0], up)
+        return "swiglu" if act.kind == "silu" else "geglu"
+
+    def bias_gelu(self, node: fx.Node) -> str | None:
+        act = self._activation(node)
+        if act is None or act.kind == "silu":
+            return None
+        projected, kind = node.args[0], act.kind
+        layer = self._child(projected)
+        if type(layer) is not nn.Linear or layer.bias is None or projected is not node.prev or len(node.prev.users) > 1:
+            return None
+
+        def biased(linear: Any, child: nn.Module | None, input: Any) -> Any:
+            plain = type(linear) is nn.Linear and is_plain(input) and is_plain(linear.bias) and unobserved(linear)
+            if plain and act.can_be_left_out(child):
+                return ops.bias_gelu(F.linear(input, linear.weight), linear.bias, kind)
+            return act.call(child, linear(input))
+
+        projected = node.prev
+        self._replace([projected, node], biased, self._fetch(projected, node), self._fetch(node, node), *projected.args)
+        return "bias_gelu"
+
+    def add_norm(self, node: fx.Node) -> str | None:
+        norm, total = self._known.norms.get(self._child(node)), node.prev  # type: ignore[arg-type]
+        if norm is None or node.args[0] is not total or not _is_binary(total, operator.add, torch.add):
+            return None
+
+        def added(child: nn.Module, first: Any, second: Any) -> tuple[Any, Any]:
+            if _alike(first, second) and norm.confirmed.can_be_left_out(child) and norm.accepts(child, first):
+                # The op takes the residual stream, which is the wider one, second.
+                input, residual = (first, second) if first.itemsize <= second.itemsize else (second, first)
+                return norm.apply(child, input, residual)
+            both = first + second
+            return child(both), both
+
+        with self._graph.inserting_before(node):
+            pair = self._graph.call_function(added, (self._fetch(node, node), *total.args))
+            for index, old in enumerate((node, total)):
+                old.replace_all_uses_with(self._graph.call_function(operator.getitem, (pair, index)))
+        self._graph.erase_node(node)
+        self._graph.erase_node(total)
+        return f"add + {norm.op}"
+
+    def _child(self, node: Any) -> nn.Module | None:
+        """The child that this node calls with one argument."""
+        called = isinstance(node, fx.Node) and node.op == "call_module" and len(node.args) == 1 and not node.kwargs
+        return self._module._modules[node.target] if called and isinstance(node.args[0], fx.Node) else None
+
+    def _activation(self, node: Any) -> _Act | None:
+        if (activation := self._known.activations.get(self._child(node))) is not None:  # type: ignore[arg-type]
+            return _Act(activation.kind, activation)
+        if not isinstance(node, fx.Node) or len(node.args) != 1 or not isinstance(node.args[0], fx.Node):
+            return None
+        if node.target is F.silu and not node.kwargs.get("inplace"):
+            return _Act("silu", None)
+        approximate: Any = node.kwargs.get("approximate", "none")
+        return _Act(approximate, None) if node.target is F.gelu and approximate in ("none", "tanh") else None
+
+    def _fetch(self, call: fx.Node, before: fx.Node) -> fx.Node | None:
+        """A node for the child that `call` calls, if it calls one."""
+        with self._graph.inserting_before(before):
+            return self._graph.create_node("get_attr", call.target) if call.op == "call_module" else None
+
+    def _replace(self, pattern: list[fx.Node], function: Callable[..., Any], *arguments: Any) -> None:
+        with self._graph.inserting_before(pattern[-1]):
+            pattern[-1].replace_all_uses_with(self._graph.call_function(function, arguments))
+        for node in reversed(pattern):
+            self._graph.erase_node(node)
+
+
+def _is_binary(node: fx.Node, *functions: Any) -> bool:
+    return node.target in functions and not node.kwargs and [type(arg) for arg in node.args] == [fx.Node, fx.Node]
+
+
+def _alike(first: Any, second: Any) -> bool:
+    return is_plain(first) and is_plain(second) and first.shape == second.shape and first.device == second.device

@@ -1,0 +1,80 @@
+"""The linear layer that makes a model's logits."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from speed_strategy.fusion.lazy_logits import Product
+from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
+from speed_strategy.fusion.probe import NotFusable
+from speed_strategy.ops.casts import autocast_dtype, operand_copy
+from speed_strategy.ops.library import needs_reference
+
+
+def find_heads(model: nn.Module) -> set[nn.Module]:
+    """The layers, outside repeated blocks, with an output for each row of one of the model's embeddings."""
+    vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
+    return {
+        module
+        for name, module in _outside_lists(model)
+        if name == "lm_head" or (isinstance(module, nn.Linear) and module.out_features in vocabularies)
+    }
+
+
+def _outside_lists(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if not isinstance(child, nn.ModuleList):
+            yield name, child
+            yield from _outside_lists(child)
+
+
+def head_fusion(module: nn.Module) -> Fusion | None:
+    if type(module) is nn.Linear:
+        return Fusion("linear_cross_entropy", _Head())
+    if any(isinstance(child, nn.Linear) for child in module.modules() if child is not module):
+        return None
+    raise NotFusable(f"the head is a {type(module).__name__}, not a plain nn.Linear")
+
+
+class _Head:
+    def __init__(self) -> None:
+        # The grad modes in which logits have been read. Validation often reads them where training doesn't.
+        self._read: set[bool] = set()
+
+    def __call__(self, module: nn.Linear, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or not _suits(module, args[0]):
+            return own_forward(module, *args, **kwargs)
+        (input,), training = args, torch.is_grad_enabled()
+        # Deferring takes a copy of the weight, which is then at least as large as the logits.
+        small = input.numel() <= input.shape[-1] ** 2
+        if small and not training:
+            return own_forward(module, input)
+        on_read = partial(self._read.add, training)
+        if small or (training in self._read and not _may_be_recomputed()):
+            return Product((own_forward(module, input),), on_read).logits()
+        # Copies, so that the logits are those of this forward whenever they are read.
+        operands = (input, module.weight) if module.bias is None else (input, module.weight, module.bias)
+        return Product(tuple(map(operand_copy, operands)), on_read).logits()
+
+
+def _suits(module: nn.Linear, input: Any) -> bool:
+    if not is_plain(input) or input.ndim < 2 or not unobserved(module):
+        return False
+    weight: Tensor = module.weight
+    if needs_reference(input, weight, module.bias) or weight.shape[1:] != input.shape[-1:]:
+        return False
+    parameters = (weight,) if module.bias is None else (weight, module.bias)
+    cast = autocast_dtype(input.device) is not None
+    return all(p.device == input.device and (cast or p.dtype == input.dtype) for p in parameters)
+
+
+def _may_be_recomputed() -> bool:
+    """Checkpointing needs a forward and its repeat to save the same tensors, though logits were read in between."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True

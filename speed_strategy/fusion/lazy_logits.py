@@ -1,0 +1,200 @@
+"""Logits that are computed only if something other than a cross-entropy uses them."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from speed_strategy import ops
+from speed_strategy.fusion.logit_views import View
+from speed_strategy.ops.casts import autocast_dtype
+from speed_strategy.ops.library import without_autocast
+from speed_strategy.ops.metadata import METADATA
+
+_LOSS_SIGNATURE = inspect.signature(F.cross_entropy)
+_WATCHING_GRADIENTS = (Tensor.retain_grad, Tensor.register_hook)
+
+
+class Product:
+    """One call of a head. `operands` are those of `F.linear`, or else the logits that it has already computed."""
+
+    def __init__(self, operands: tuple[Tensor, ...], on_read: Callable[[], None]) -> None:
+        self.operands = operands
+        self.in_a_loss = False
+        self.modes = _modes()
+        self._on_read = on_read
+        self._unread: list[weakref.ref[_Value]] = []
+
+    def logits(self) -> "LazyLogits":
+        rows, *head = self.operands
+        classes = head[0].shape[0] if head else rows.shape[-1]
+        meta = torch.empty(*rows.shape[:-1], classes, dtype=rows.dtype, device="meta")
+        return self.defer(View(rows, meta, rows.ndim - 1), self._compute)
+
+    def defer(self, view: View, compute: Callable[[], Tensor]) -> "LazyLogits":
+        value = _Value(self, compute)
+        self._unread.append(weakref.ref(value))
+        return _Link.apply(view, value, *self.operands)
+
+    def read(self) -> None:
+        """Compute every view at once, before anything can write to one of them."""
+        self._on_read()
+        grad_enabled, inference = self.modes
+        with (
+            torch.inference_mode(inference),
+            torch.set_grad_enabled(grad_enabled),
+            without_autocast(self.operands[0].device),
+        ):
+            while self._unread:
+                if (value := self._unread[0]()) is not None:
+                    value.tensor = value.compute()
+                    value.version = 0 if inference else value.tensor._version
+                del self._unread[0]
+
+    def _compute(self) -> Tensor:
+        if len(self.operands) > 1:
+            return F.linear(*self.operands)
+        # The fused loss has saved them for backward, which torch's doesn't, so writing to them must do no harm.
+        return self.operands[0].clone() if self.in_a_loss else self.operands[0]
+
+
+class _Value:
+    def __init__(self, product: Product, compute: Callable[[], Tensor]) -> None:
+        self.product, self.compute = product, compute
+        self.tensor: Tensor | None = None
+        self.version = 0
+
+    def get(self) -> Tensor:
+        if self.tensor is None:
+            self.product.read()
+        assert self.tensor is not None
+        return self.tensor
+
+
+class _Link(torch.autograd.Function):
+    """Gives lazy logits a place in the graph, for callers that pass by __torch_function__, as custom Functions do."""
+
+    @staticmethod
+    def forward(ctx: Any, view: View, value: _Value, *operands: Tensor) -> Tensor:
+        ctx.value = value
+        return LazyLogits(view, value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if ctx.value.get()._version != ctx.value.version:
+            raise RuntimeError(
+                "A fused head's logits were both changed in place and given to a custom autograd.Function or to "
+                "compiled code. Change a clone of them, or pass fuse=False."
+            )
+        operands = ctx.value.product.operands
+        wanted = [operand for operand in operands if operand.requires_grad]
+        grads = iter(
+            torch.autograd.grad(ctx.value.get(), wanted, grad, retain_graph=True, create_graph=torch.is_grad_enabled())
+        )
+        return None, None, *(next(grads) if operand.requires_grad else None for operand in operands)
+
+
+class LazyLogits(Tensor):
+    """Follows casts, reshapes and slices without values, and sends `F.cross_entropy` to the fused ops."""
+
+    _view: View
+    _value: _Value
+
+    def __new__(cls, view: View, value: _Value) -> "LazyLogits":
+        meta = view.meta
+        logits = Tensor._make_wrapper_subclass(
+            cls, meta.shape, meta.stride(), dtype=meta.dtype, device=view.rows.device
+        )
+        logits._view, logits._value = view, value
+        return logits
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # In torch 2.7 the first is false while the compiler inspects its inputs.
+        if torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if args and type(first := args[0]) is LazyLogits:
+            if func in _WATCHING_GRADIENTS and first._value.product.in_a_loss:
+                raise RuntimeError(
+                    f"{func.__name__} was called on logits whose loss has already been computed by a fused op, so "
+                    "its gradient won't pass through them. Call it before the loss, or pass fuse=False."
+                )
+            if first._value.tensor is None and func in METADATA:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **kwargs)
+            if first._value.tensor is None and (result := _without_values(func, first, args[1:], kwargs)) is not None:
+                return result
+        return _with_values(func, args, kwargs)
+
+    # C++ callers pass by __torch_function__.
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _with_values(func, args, kwargs or {})
+
+    # torch.compile takes them as an input through these three.
+
+    @functools.cached_property
+    def _computed(self) -> Tensor:
+        return self._value.get().detach()
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["_computed"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> "LazyLogits":
+        tensor = inner["_computed"]
+        value = _Value(Product((tensor,), lambda: None), lambda: tensor)
+        value.tensor = tensor
+        return LazyLogits(View(tensor, tensor, tensor.ndim - 1), value)
+
+
+def _modes() -> tuple[bool, bool]:
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+
+def _with_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(LazyLogits, lambda logits: logits._value.get(), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _without_values(func: Any, logits: LazyLogits, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+    value = logits._value
+    if any(type(leaf) is LazyLogits for leaf in tree_leaves((args, kwargs))):
+        return None
+    if func is F.cross_entropy:
+        return _loss(logits._view, value.product, args, kwargs)
+    view = logits._view.after(func, args, kwargs) if _modes() == value.product.modes else None
+    if view is None:
+        return None
+    if view is logits._view:
+        return logits
+    args = tree_map_only(Tensor, Tensor.clone, args)  # A mask may be reused before the logits are read.
+    return value.product.defer(view, lambda: func(value.get(), *args, **kwargs))
+
+
+def _loss(view: View, product: Product, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+    call = _LOSS_SIGNATURE.bind(None, *args, **kwargs)
+    call.apply_defaults()
+    given, target = call.arguments, call.arguments["target"]
+    if view.class_dim != 1 or any(given[name] is not None for name in ("weight", "size_average", "reduce")):
+        return None
+    rows, head = view.rows.movedim(1, -1), product.operands[1:]
+    if type(target) is not Tensor or (target.dtype, target.shape) != (torch.int64, rows.shape[:-1]):
+        return None
+    options = {name: given[name] for name in ("ignore_index", "reduction", "label_smoothing")}
+    dtype = view.meta.dtype if autocast_dtype(rows.device) is None else torch.float32
+    with without_autocast(rows.device):
+        if head:
+            loss = ops.linear_cross_entropy(rows, head[0], target, *head[1:], **options)
+        else:
+            loss = ops.cross_entropy(rows, target, **options)
+    product.in_a_loss = product.in_a_loss or loss.requires_grad
+    return loss.to(dtype)

@@ -1,0 +1,130 @@
+"""Modules that compute RMSNorm or LayerNorm over the last dimension."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from speed_strategy import ops
+from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
+from speed_strategy.fusion.probe import Confirmed, NotFusable, agree, as_function, normal, observe, takes_one_argument
+from speed_strategy.fusion.readers import Readers
+from speed_strategy.ops.casts import autocast_dtype
+
+_OTHER_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LocalResponseNorm)
+# For a module that has its epsilon written into its forward.
+_USUAL_EPSILONS = (1e-5, 1e-6)
+_ANY_WIDTH = 24
+
+
+@dataclass(frozen=True)
+class Formula:
+    centered: bool
+    eps: float
+    weight_minus_one: bool
+
+    def __call__(self, input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        if weight is not None and self.weight_minus_one:
+            weight = weight + 1
+        if self.centered:
+            return F.layer_norm(input, input.shape[-1:], weight, bias, self.eps)
+        return F.rms_norm(input, list(input.shape[-1:]), weight, self.eps)
+
+
+@dataclass
+class Norm:
+    formula: Formula
+    confirmed: Confirmed
+    parameters: tuple[str, ...]
+    width: int | None
+    readers: Readers | None = None
+    _out_dtypes: dict[tuple, torch.dtype] = field(default_factory=dict)
+
+    @property
+    def op(self) -> str:
+        return "layer_norm" if self.formula.centered else "rms_norm"
+
+    def fusion(self) -> Fusion:
+        def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if len(args) == 1 and not kwargs and self.confirmed.holds_for(module) and self.accepts(module, args[0]):
+                return self.apply(module, args[0])
+            return own_forward(module, *args, **kwargs)
+
+        return Fusion(self.op, run)
+
+    def accepts(self, module: nn.Module, input: Any) -> bool:
+        """Whether the probe covered this call."""
+        if not is_plain(input) or not 2 <= input.ndim <= 4 or self.width not in (None, input.shape[-1]):
+            return False
+        # The default epsilon of torch's RMSNorm depends on the dtype, in a way that differs between versions.
+        if getattr(module, "eps", 0) is None and input.dtype != torch.float32:
+            return False
+        parameters = (getattr(module, name, None) for name in self.parameters)
+        return all(is_plain(p) and p.shape == input.shape[-1:] and p.device == input.device for p in parameters)  # type: ignore[union-attr]
+
+    def apply(self, module: nn.Module, input: Tensor, residual: Tensor | None = None) -> Any:
+        """The op's result: with a residual, that is the norm and the sum."""
+        weight, bias, *_ = *(getattr(module, name) for name in self.parameters), None, None
+        dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
+        out_dtype = self._out_dtype(module, input, dtype, weight)
+        if self.formula.weight_minus_one:
+            weight = weight.float() + 1  # type: ignore[union-attr]
+        if self.formula.centered:
+            return ops.layer_norm(input, weight, bias, self.formula.eps, residual=residual, out_dtype=out_dtype)
+        return ops.rms_norm(input, weight, self.formula.eps, residual=residual, out_dtype=out_dtype)
+
+    def _out_dtype(self, module: nn.Module, input: Tensor, dtype: torch.dtype, weight: Tensor | None) -> torch.dtype:
+        lower = autocast_dtype(input.device)
+        if lower is not None and self.readers is not None and unobserved(module) and self.readers.only_multiply():
+            return lower
+        # Classes and devices each have their own rule, so ask the module.
+        key = (input.device.type, lower, dtype, None if weight is None else weight.dtype)
+        if key not in self._out_dtypes:
+            with torch.no_grad():
+                self._out_dtypes[key] = own_forward(module, input.new_ones((1, input.shape[-1]), dtype=dtype)).dtype
+        return self._out_dtypes[key]
+
+
+def match_norm(module: nn.Module) -> Norm | None:
+    if "norm" not in type(module).__name__.lower() or isinstance(module, _OTHER_NORMS) or module._modules:
+        return None
+    if not takes_one_argument(module):
+        raise NotFusable("its forward takes several inputs")
+    # A weight comes before its bias, whatever they are called.
+    parameters = {name: param for name, param in module._parameters.items() if param is not None}
+    if len(parameters) > 2 or any(buffer is not None for buffer in module._buffers.values()):
+        raise NotFusable("it has tensors besides a weight and a bias")
+    declared = getattr(module, "normalized_shape", None)
+    shapes = {tuple(param.shape) for param in parameters.values()} | ({declared} if type(declared) is tuple else set())
+    if len(shapes) > 1 or any(len(shape) != 1 or shape[0] < 2 for shape in shapes):
+        raise NotFusable("it doesn't normalise over the last dimension alone")
+    width = shapes.pop()[0] if shapes else None
+    return Norm(_find_formula(module, list(parameters), width or _ANY_WIDTH), Confirmed(module), (*parameters,), width)
+
+
+def _find_formula(module: nn.Module, names: list[str], width: int) -> Formula:
+    # Rows of every scale show where epsilon goes, and a mean away from zero shows whether it is subtracted.
+    scales = torch.tensor([1e-6, 1e-4, 1e-3, 1e-2, 1.0, 1e3], dtype=torch.float32)
+    rows = (normal(6, width) + 0.5) * scales[:, None]
+    weights = [normal(width, seed=1 + index) for index in range(len(names))]
+    calls = [(rows, True), (rows.view(2, 3, width), False), (rows.view(1, 2, 3, width), True)]
+    seen = [observe(as_function(module, names, training), [input, *weights]) for input, training in calls]
+    for formula in _formulas(module, len(names)):
+        expected = (observe(formula, [input, *weights]) for input, _ in calls)
+        if all(map(agree, seen, expected)):
+            return formula
+    raise NotFusable("on a probe it is neither RMSNorm nor LayerNorm")
+
+
+def _formulas(module: nn.Module, parameters: int) -> Iterator[Formula]:
+    named = [value for name, value in vars(module).items() if "eps" in name.lower()]
+    epsilons = [
+        torch.finfo(torch.float32).eps if eps is None else eps for eps in named if isinstance(eps, float | None)
+    ]
+    for eps, centered, minus_one in product(epsilons or _USUAL_EPSILONS, (False, True), (False, True)):
+        if (centered or parameters < 2) and (parameters or not minus_one):
+            yield Formula(centered, eps, minus_one)

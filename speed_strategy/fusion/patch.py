@@ -1,0 +1,117 @@
+"""Swaps the forward of one module instance, in a way that copies, pickles and compilers don't see."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_globals
+
+_FUSION = "_speed_fusion"
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """`run` takes the module and then the arguments of its forward."""
+
+    op: str
+    run: Callable[..., Any]
+
+
+def install(module: nn.Module, fusion: Fusion) -> None:
+    vars(module).update(
+        {
+            _FUSION: fusion,
+            "forward": MethodType(_forward_in_place_of(type(module).forward), module),
+            # pickle and copy look this up on the instance.
+            "__getstate__": MethodType(_plain_state, module),
+            "__prepare_scriptable__": MethodType(_unfuse_for_script, module),
+        }
+    )
+
+
+def remove(module: nn.Module) -> None:
+    _strip(vars(module))
+
+
+def installed(module: nn.Module) -> Fusion | None:
+    return vars(module).get(_FUSION)
+
+
+def own_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+def forward_is_replaced(module: nn.Module) -> bool:
+    """Whether other code has given this instance a forward of its own."""
+    return "forward" in vars(module) and not _is_ours(vars(module)["forward"])
+
+
+def unobserved(module: nn.Module) -> bool:
+    """Whether no hook or wrapper would notice what a call of this module gets and gives, or that it was left out."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module_globals._global_forward_hooks
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_backward_hooks
+        or module_globals._global_backward_pre_hooks
+        or forward_is_replaced(module)
+    )
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a value is an ordinary tensor that there are kernels for."""
+    return (
+        type(value) in (Tensor, nn.Parameter)
+        and value.dtype in (torch.float32, torch.bfloat16, torch.float16)
+        and (value.is_cpu or value.is_cuda)
+        and value.layout == torch.strided
+        and not value.is_nested
+    )
+
+
+@functools.cache
+def _forward_in_place_of(original: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A compiler fuses more when it sees plain ops, and an exported graph shouldn't need this package.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return type(self).forward(self, *args, **kwargs)
+        fusion = installed(self)
+        if fusion is None or type(self).forward is not original:
+            return own_forward(self, *args, **kwargs)
+        return fusion.run(self, *args, **kwargs)
+
+    # torch.compile limits how often it compiles one code object, so the classes must not share this one.
+    forward.__code__ = forward.__code__.replace()
+    functools.update_wrapper(forward, original)
+    forward._speed_fused = forward  # type: ignore[attr-defined]
+    return forward
+
+
+def _is_ours(forward: Any) -> bool:
+    # The mark is the function itself, because functools.wraps copies marks onto other people's wrappers.
+    return isinstance(forward, MethodType) and getattr(forward, "_speed_fused", None) is forward.__func__
+
+
+def _plain_state(module: nn.Module) -> Any:
+    state = type(module).__getstate__(module)
+    return _strip(dict(state)) if isinstance(state, dict) else state
+
+
+def _unfuse_for_script(module: nn.Module) -> Any:
+    remove(module)
+    return getattr(module, "__prepare_scriptable__", lambda: module)()
+
+
+def _strip(attributes: dict[str, Any]) -> dict[str, Any]:
+    for name in (_FUSION, "__getstate__", "__prepare_scriptable__"):
+        attributes.pop(name, None)
+    if _is_ours(attributes.get("forward")):
+        del attributes["forward"]
+    return attributes

@@ -1,0 +1,112 @@
+"""Confirms what a function computes by running it, and its backward, on small inputs."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from speed_strategy.fusion.patch import own_forward, unobserved
+
+
+class NotFusable(Exception):
+    """A module looks fusable, but isn't. The message says why."""
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """Whatever modes the caller is in, probes run in fp32 on the CPU, and leave the random stream alone."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def normal(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(shape, dtype=torch.float32, generator=torch.Generator().manual_seed(seed))
+
+
+def observe(function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The function's outputs, and then its inputs' gradients."""
+    leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+    random_state = torch.get_rng_state()
+    try:
+        result = function(*leaves)
+        outputs = list(result) if type(result) is tuple else [result]
+        upstream = [normal(*output.shape, seed=100 + index) for index, output in enumerate(outputs)]
+        grads = torch.autograd.grad(outputs, leaves, upstream)
+    except NotFusable:
+        raise
+    except Exception as error:
+        raise NotFusable(f"it raised {type(error).__name__} on a probe") from error
+    if not torch.equal(random_state, torch.get_rng_state()):
+        raise NotFusable("it draws random numbers")
+    return [*(output.detach() for output in outputs), *grads]
+
+
+def agree(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """Equal to within fp32 rounding, judged row by row, since a probe's rows differ in scale."""
+    if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
+        return False
+    return all(
+        bool(((a - e).abs() <= 2e-5 * e.abs().amax(-1, keepdim=True)).all())
+        for a, e in zip(actual, expected, strict=True)
+    )
+
+
+def as_function(module: nn.Module, names: Sequence[str], training: bool) -> Callable[..., Any]:
+    """A childless module's forward as a function of its input and the named parameters. It runs on a copy."""
+
+    def function(input: Tensor, *parameters: Tensor) -> Any:
+        stand_in = copy.copy(module)
+        attributes = vars(stand_in)
+        attributes.update({name: copy.copy(v) for name, v in attributes.items() if isinstance(v, list | dict | set)})
+        attributes["_parameters"].update(zip(names, parameters, strict=True))
+        attributes["training"] = training
+        before = _contents(stand_in)
+        output = own_forward(stand_in, input)
+        if _contents(stand_in) != before:
+            raise NotFusable("its forward changes its attributes")
+        return output
+
+    return function
+
+
+def _contents(module: nn.Module) -> list[Any]:
+    return [(name, id(v), len(v) if isinstance(v, list | dict | set) else 0) for name, v in vars(module).items()]
+
+
+def takes_one_argument(module: nn.Module) -> bool:
+    try:
+        inspect.signature(type(module).forward).bind(module, None)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+class Confirmed:
+    """A module as it was when probed. What the probe showed holds for as long as the module stays so."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._kind, self._forward = module, type(module), type(module).forward
+        self._settings = [(k, v) for k, v in vars(module).items() if not k.startswith("_") and k != "training"]
+
+    def holds_for(self, module: Any) -> bool:
+        if module is not self._module or type(module) is not self._kind or self._kind.forward is not self._forward:
+            return False
+        attributes = vars(module)
+        return all(attributes.get(name) is value for name, value in self._settings)
+
+    def can_be_left_out(self, module: Any) -> bool:
+        """Whether a parent may do this module's work without calling it."""
+        return self.holds_for(module) and unobserved(module)

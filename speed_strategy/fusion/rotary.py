@@ -1,0 +1,111 @@
+"""Attention modules that rotate queries and keys by calling a function of their file.
+
+The instance gets a copy of its forward in which that one name means the fused op. The file's globals stay as they are.
+"""
+
+import dis
+import inspect
+import re
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from speed_strategy import ops
+from speed_strategy.fusion.patch import Fusion, is_plain
+from speed_strategy.fusion.probe import NotFusable, agree, normal, observe
+from speed_strategy.ops.casts import autocast_dtype
+
+
+class _Globals(dict):
+    """A few names of its own, over a file's live globals."""
+
+    def __init__(self, live: dict[str, Any], **own: Any) -> None:
+        super().__init__({name: value for name, value in live.items() if name.startswith("__")}, **own)
+        self._live = live
+
+    def __missing__(self, name: str) -> Any:
+        return self._live[name]
+
+
+def rotary_fusion(module: nn.Module) -> Fusion | None:
+    forward = type(module).forward
+    inner = inspect.unwrap(forward)
+    if not isinstance(inner, FunctionType):
+        return None
+    live = inner.__globals__
+    names = [name for name in inner.__code__.co_names if _may_rotate(name, live.get(name))]
+    if not names:
+        return None
+    if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(inner)):
+        raise NotFusable("its forward assigns to a global")
+    probe = [normal(2, 4, 3, 8), normal(2, 2, 3, 8, seed=1), normal(2, 3, 8, seed=2), normal(2, 3, 8, seed=3)]
+    for name in names:
+        if not agree(observe(live[name], probe), observe(_rotate_halves, probe)):
+            raise NotFusable(f"on a probe, {name} doesn't rotate the two halves of each head")
+    return Fusion("rotary", _with_globals(forward, _Globals(live, **{name: _fused(live, name) for name in names})))
+
+
+def _may_rotate(name: str, function: Any) -> bool:
+    return re.search("rotary|(^|_)rope", name) is not None and callable(function) and not isinstance(function, type)
+
+
+def _rotate_halves(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    def turned(heads: Tensor) -> Tensor:
+        first, second = heads.chunk(2, -1)
+        return torch.cat([-second, first], -1)
+
+    return tuple(heads * cos[:, None] + turned(heads) * sin[:, None] for heads in (query, key))
+
+
+def _fused(live: dict[str, Any], name: str) -> Callable[..., Any]:
+    confirmed = live[name]
+
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        if live[name] is confirmed and len(args) == 4 and not kwargs and all(map(is_plain, args)) and _suit(*args):
+            return ops.rotary(*args)
+        return live[name](*args, **kwargs)
+
+    return rotate
+
+
+def _suit(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    if query.ndim != 4 or key.ndim != 4 or not query.device == key.device == cos.device == sin.device:
+        return False
+    batch, _, length, width = query.shape
+    return (
+        (key.shape[0], *key.shape[2:]) == (batch, length, width)
+        and width % 2 == 0
+        and cos.shape == sin.shape
+        and cos.shape in ((batch, length, width), (1, length, width))
+        and query.dtype == key.dtype
+        and cos.dtype == sin.dtype
+        # With fp32 tables the function would return fp32, which autocast then rounds for attention.
+        and (query.dtype == cos.dtype or (cos.dtype == torch.float32 and query.dtype == autocast_dtype(query.device)))
+    )
+
+
+def _with_globals(function: Any, namespace: dict[str, Any]) -> Callable[..., Any]:
+    """A copy of a function, and of the decorators around it, with other globals for the innermost."""
+    if not isinstance(function, FunctionType):
+        raise NotFusable("its forward has a decorator that isn't a plain function")
+    closure = function.__closure__
+    if (wrapped := getattr(function, "__wrapped__", None)) is not None:
+        holds = [_contents(cell) is wrapped for cell in closure or ()]
+        if not closure or not any(holds):
+            raise NotFusable("its forward has a decorator that isn't a plain function")
+        replacement = CellType(_with_globals(wrapped, namespace))
+        closure = tuple(replacement if held else cell for cell, held in zip(closure, holds, strict=True))
+        namespace = function.__globals__
+    twin = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
+    twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
+    return twin
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The decorator never assigned this variable.
+        return None

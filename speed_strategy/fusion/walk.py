@@ -1,0 +1,77 @@
+"""`fuse`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from speed_strategy.fusion import patch
+from speed_strategy.fusion.activations import Activation, activation_fusion, match_activation
+from speed_strategy.fusion.blocks import Known, block_fusion
+from speed_strategy.fusion.head import find_heads, head_fusion
+from speed_strategy.fusion.norms import Norm, match_norm
+from speed_strategy.fusion.probe import NotFusable, probing
+from speed_strategy.fusion.readers import find_readers
+from speed_strategy.fusion.report import FusionReport
+from speed_strategy.fusion.rotary import rotary_fusion
+
+
+def fuse(model: nn.Module) -> FusionReport:
+    """Run the model's norms, gated MLPs, rotary embeddings and loss on fused kernels. It changes the model in place.
+
+    A module is fused only if a probe confirms what it computes. Parameters, state-dict keys and hooks stay as they
+    are, and copies and pickles are of the plain model. The report's `undo` reverses the call.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fuse needs a torch.nn.Module, but got {type(model).__name__}.")
+    report = FusionReport()
+    modules = dict(model.named_modules())
+    with probing():
+        known, heads = _confirm_leaves(modules, report), find_heads(model)
+        for name, module in modules.items():
+            with _noting_refusal(name, report):
+                if (fusion := patch.installed(module) or _fusion_for(module, known, heads)) is None:
+                    continue
+                if patch.installed(module) is None:
+                    if patch.forward_is_replaced(module):
+                        raise NotFusable("other code has replaced its forward")
+                    patch.install(module, fusion)
+                    report._patched.append(module)
+                report.fused[name] = fusion.op
+    return report
+
+
+def _confirm_leaves(modules: dict[str, nn.Module], report: FusionReport) -> Known:
+    activations: dict[nn.Module, Activation] = {}
+    norms: dict[nn.Module, Norm] = {}
+    for name, module in modules.items():
+        with _noting_refusal(name, report):
+            if (norm := match_norm(module)) is not None:
+                norms[module] = norm
+            elif (activation := match_activation(module)) is not None:
+                activations[module] = activation
+    places = [(parent, name, child) for parent in modules.values() for name, child in parent._modules.items()]
+    parents = Counter(child for _, _, child in places)
+    for parent, name, child in places:
+        if child in norms and parents[child] == 1:
+            norms[child].readers = find_readers(parent, name)
+    return Known(activations, norms)
+
+
+def _fusion_for(module: nn.Module, known: Known, heads: set[nn.Module]) -> patch.Fusion | None:
+    if module in known.norms:
+        return known.norms[module].fusion()
+    if module in known.activations:
+        return activation_fusion(known.activations[module])
+    if module in heads:
+        return head_fusion(module)
+    return rotary_fusion(module) or block_fusion(module, known)
+
+
+@contextmanager
+def _noting_refusal(name: str, report: FusionReport) -> Iterator[None]:
+    try:
+        yield
+    except NotFusable as refusal:
+        report.skipped[name] = str(refusal)

@@ -1,0 +1,23 @@
+"""What autocast does to the operands of a matrix product."""
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None where autocast is off."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def is_linear_layer(module: nn.Module) -> bool:
+    """Whether this is torch's linear layer, or the transposed one that transformers uses for GPT-2."""
+    kind = type(module)
+    return kind is nn.Linear or (kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."))
+
+
+def operand_copy(tensor: Tensor) -> Tensor:
+    """A differentiable copy in the dtype that `F.linear` would work in. A weight that is held in 16 bits stays so."""
+    if has_torch_function_unary(tensor):
+        return handle_torch_function(operand_copy, (tensor,), tensor)
+    return tensor.to(autocast_dtype(tensor.device) or tensor.dtype, copy=True)

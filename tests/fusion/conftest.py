@@ -1,0 +1,33 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from speed_strategy import ops
+
+
+@pytest.fixture(autouse=True)
+def _seeded_on_one_thread():
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """How often each fused op has run, so that a test can't pass by falling back."""
+    counts = Counter()
+
+    def counted(name, op):
+        def call(*args, **kwargs):
+            counts[name] += 1
+            return op(*args, **kwargs)
+
+        return call
+
+    for name in ops.__all__:
+        if name.islower():
+            monkeypatch.setattr(ops, name, counted(name, getattr(ops, name)))
+    return counts

@@ -1,0 +1,224 @@
+"""A fused head's logits behave as real ones, and exist only if they are read."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.families import assert_close, gradients, twins
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+CLASSES, WIDTH = 23, 6
+TOKENS = torch.randint(CLASSES, (3, 9), generator=torch.Generator().manual_seed(0))
+MASK = TOKENS % 3 > 0
+
+
+class Tiny(nn.Module):
+    def __init__(self, width=WIDTH, classes=CLASSES):
+        super().__init__()
+        self.embedding = nn.Embedding(classes, width)
+        self.out = nn.Linear(width, classes)
+        self.embedding.weight = self.out.weight
+
+    def forward(self, tokens=TOKENS):
+        return self.out(self.embedding(tokens).tanh())
+
+
+def flat_loss(logits, **options):
+    return F.cross_entropy(logits.view(-1, CLASSES), TOKENS.view(-1), **options)
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return tensor * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+def writes_first(logits):
+    before, view = logits[:, 1:].contiguous(), logits[:, 1:]
+    logits[..., 0] = -3
+    return flat_loss(logits) + before.sum() + view.square().sum()
+
+
+def writes_after(logits):
+    loss = flat_loss(logits)
+    logits.mul_(2)
+    return loss + logits.square().mean()
+
+
+def hooks_first(logits):
+    logits.register_hook(lambda grad: grad * 2)
+    return flat_loss(logits)
+
+
+def slices_without_grad(logits):
+    with torch.no_grad():
+        fixed = logits[:, 0].contiguous()
+    return flat_loss(logits) + (fixed * logits[:, 1]).sum()
+
+
+FUSED_USES = {
+    "flat": flat_loss,
+    "options": lambda x: (
+        flat_loss(x, reduction="none", label_smoothing=0.1, ignore_index=int(TOKENS[0, 0])).cos().sum()
+    ),
+    "module": lambda x: nn.CrossEntropyLoss(reduction="sum")(x.float().flatten(0, 1), TOKENS.flatten()),
+    "shifted": lambda x: F.cross_entropy(x[..., :-1, :].contiguous().view(-1, x.size(-1)), TOKENS[:, 1:].flatten()),
+    "sliced": lambda x: F.cross_entropy(x[:, :-1].reshape(-1, CLASSES).to("cpu"), TOKENS[:, 1:].flatten()),
+    "last token": lambda x: F.cross_entropy(x[:, -1], TOKENS[:, 0]),
+    "transposed": lambda x: F.cross_entropy(x.transpose(1, 2), TOKENS),
+    "permuted": lambda x: F.cross_entropy(x.permute(1, 2, 0).contiguous(), TOKENS.T),
+    "masked": lambda x: F.cross_entropy(x[MASK], TOKENS[MASK]),
+    "read as well": lambda x: flat_loss(x) + x.logsumexp(-1).square().mean(),
+    "written after": writes_after,
+}
+OTHER_USES = {
+    "class weights": lambda x: flat_loss(x, weight=torch.linspace(1, 2, CLASSES)),
+    "soft targets": lambda x: F.cross_entropy(x[0], x[1].softmax(-1)),
+    "some classes": lambda x: F.cross_entropy(x[:, 0, 1:], TOKENS[:, 0].clamp(max=5)),
+    "one class": lambda x: x[..., 2].sum() + x[0, 0, 1] + x[1, 1, 1, ...],
+    "classes on the wrong axis": lambda x: F.cross_entropy(x, torch.ones(3, CLASSES, dtype=torch.int64)),
+    "one row": lambda x: F.cross_entropy(x[0, 0], TOKENS[0, 0]),
+    "mixing reshape": lambda x: F.cross_entropy(x.view(CLASSES, -1), torch.arange(CLASSES)),
+    "scaled": lambda x: flat_loss(x / 3),
+    "rounded": lambda x: flat_loss(x.to(torch.float16).float()),
+    "custom Function": lambda x: Doubling.apply(x[:, 1:].contiguous()).square().sum(),
+    "reentrant checkpoint": lambda x: checkpoint(flat_loss, x, use_reentrant=True),
+    "written first": writes_first,
+    "hooked first": hooks_first,
+    "sliced without grad": slices_without_grad,
+}
+
+
+@pytest.mark.parametrize("width", [WIDTH, 32], ids=["deferred", "smaller than the weight"])
+@pytest.mark.parametrize("name", FUSED_USES | OTHER_USES)
+def test_use_gives_torchs_loss_and_gradients(name, width, calls):
+    fused, plain, _ = twins(Tiny(width))
+    for _ in range(2):
+        losses = [(FUSED_USES | OTHER_USES)[name](model()) for model in (fused, plain)]
+        for model, loss in zip((fused, plain), losses, strict=True):
+            model.zero_grad()
+            (loss / loss.detach().abs()).backward()
+        assert_close([losses[0], gradients(fused)], [losses[1], gradients(plain)])
+    assert calls.total() == 2 * (name in FUSED_USES)
+
+
+def test_whole_logits_never_exist():
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if type(result) is torch.Tensor and not result.is_meta:
+                self.elements = max(self.elements, result.numel())
+            return result
+
+    model, tokens = twins(Tiny(4, 500))[0], torch.randint(500, (2, 300))
+    with Largest() as largest:
+        F.cross_entropy(model(tokens).float().view(-1, 500), tokens.view(-1)).backward()
+    assert 0 < largest.elements <= 600 * 4
+
+
+def test_logits_read_after_a_step_are_those_of_their_forward():
+    fused, plain, _ = twins(Tiny())
+    logits = fused()
+    flat_loss(logits).backward()
+    for param in fused.parameters():
+        param.data.add_(1)
+    assert_close(logits + 0, plain())
+
+
+@torch.no_grad()
+def test_mask_may_be_reused_before_the_logits_are_read():
+    fused, plain, _ = twins(Tiny())
+    mask = MASK.clone()
+    chosen = fused()[mask]
+    mask.logical_not_()
+    assert_close(chosen + 0, plain()[MASK])
+
+
+def test_once_read_logits_are_computed_eagerly_in_that_grad_mode(calls):
+    model = twins(Tiny())[0]
+    with torch.no_grad():
+        model().argmax(-1)
+        flat_loss(model())
+    assert calls == {"cross_entropy": 1}
+    flat_loss(model())
+    assert calls == {"cross_entropy": 1, "linear_cross_entropy": 1}
+
+
+def test_checkpointed_head_is_recomputed_alike_after_a_read():
+    def loss_and_logits(model):
+        logits = model()
+        return flat_loss(logits), logits
+
+    fused, plain, _ = twins(Tiny())
+    for model in (fused, plain):
+        first, logits = checkpoint(loss_and_logits, model, use_reentrant=False)
+        logits.argmax()
+        second, _ = checkpoint(loss_and_logits, model, use_reentrant=False)
+        (first + second).backward()
+    assert_close(gradients(fused), gradients(plain))
+
+
+@pytest.mark.parametrize(
+    "keep", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), torch.Tensor.detach, torch.tensor, torch.clone]
+)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_copies_are_plain_tensors(keep):
+    fused, plain, _ = twins(Tiny())
+    with torch.no_grad():
+        kept = keep(fused())
+    assert type(kept) is torch.Tensor
+    assert_close(kept, plain())
+
+
+def test_dropped_logits_free_their_copy_of_the_weight_at_once():
+    gc.disable()
+    try:
+        logits = twins(Tiny())[0]()
+        loss = flat_loss(logits)
+        product = weakref.ref(logits._value.product)
+        del logits
+        assert product() is None and loss.requires_grad
+    finally:
+        gc.enable()
+
+
+def test_watching_the_gradient_after_the_loss_is_an_error_with_a_way_out():
+    logits = twins(Tiny())[0]()
+    flat_loss(logits)
+    with pytest.raises(RuntimeError, match="Call it before the loss, or pass fuse=False"):
+        logits.retain_grad()
+
+
+def test_written_logits_in_a_custom_function_are_an_error_with_a_way_out():
+    logits = twins(Tiny())[0]()
+    logits.add_(torch.ones(CLASSES, requires_grad=True))
+    with pytest.raises(RuntimeError, match="Change a clone of them, or pass fuse=False"):
+        Doubling.apply(logits).sum().backward()
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_loss_of_an_eager_model(fullgraph):
+    fused, plain, _ = twins(Tiny())
+    torch.compiler.reset()
+    compiled = torch.compile(flat_loss, backend="aot_eager", fullgraph=fullgraph)
+    for _ in range(2):
+        compiled(fused()).backward()
+        flat_loss(plain()).backward()
+    assert_close(gradients(fused), gradients(plain))
+
+
+def test_label_out_of_range_is_an_error():
+    with pytest.raises(IndexError, match="23"):
+        F.cross_entropy(twins(Tiny())[0]()[0], torch.full((9,), CLASSES))
