@@ -21,8 +21,8 @@ else()
   # Errno and traps keep square roots and selects from vectorising. Without fused multiply-adds, every instruction set
   # gives the same bits.
   add_compile_options(-O3 -Wall -Wextra -fno-math-errno -fno-trapping-math -ffp-contract=off)
-  set(flags_avx2 -mavx2)
-  set(flags_avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
+  set(flags_avx2 -mavx2 -mf16c)
+  set(flags_avx512 -mf16c -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
 endif()
 
 add_library(speed_cpu MODULE csrc/cpu/library.cpp csrc/cpu/threads.cpp)
@@ -53,7 +53,7 @@ endif()
 
 file(GLOB op_sources CONFIGURE_DEPENDS csrc/cpu/ops/*.cpp)
 foreach(name IN LISTS instruction_sets)
-  add_library(ops_${name} OBJECT ${op_sources})
+  add_library(ops_${name} OBJECT csrc/cpu/tiles.cpp ${op_sources})
   target_compile_definitions(ops_${name} PRIVATE SPEED_TARGET=${name})
   target_compile_options(ops_${name} PRIVATE ${flags_${name}})
   target_link_libraries(speed_cpu PRIVATE ops_${name})

@@ -27,12 +27,14 @@ SPEED_INLINE float hardware_reciprocal(float x) {
 
 #if defined(SPEED_GPU)
 SPEED_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
-SPEED_INLINE float reciprocal(float x) { return hardware_reciprocal(x); }
+SPEED_INLINE float quotient(float a, float b) { return a * hardware_reciprocal(b); }
 #else
 // Not fused, so that instruction sets with and without that instruction give the same bits.
 SPEED_INLINE float multiply_add(float a, float b, float c) { return a * b + c; }
-SPEED_INLINE float reciprocal(float x) { return 1.0f / x; }
+SPEED_INLINE float quotient(float a, float b) { return a / b; }
 #endif
+
+SPEED_INLINE float reciprocal(float x) { return quotient(1.0f, x); }
 
 // The coefficients run from the constant term up.
 template <class... Higher>
@@ -46,6 +48,8 @@ SPEED_INLINE float polynomial([[maybe_unused]] float x, float lowest, Higher... 
 
 #if defined(SPEED_GPU)
 
+SPEED_INLINE float fast_exp2(float x) { return hardware_exp2(x); }
+
 // The relative error is about 2 + |x| units in the last place: negligible beside 1 for x <= 0, as in a softmax.
 SPEED_INLINE float fast_exp(float x) { return hardware_exp2(x * kLog2E); }
 SPEED_INLINE float fast_log(float x) { return logf(x); }
@@ -56,9 +60,22 @@ SPEED_INLINE float fast_tanh(float x) { return tanhf(x); }
 // ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
+// Cheaper than fast_exp, for where the argument has been rounded anyway. It is 0 below -126.5 and infinite from 127.5.
+SPEED_INLINE float fast_exp2(float x) {
+  // Floats of this size are whole numbers, so the addition rounds, and leaves a biased exponent in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  // In this order of arguments a NaN passes through.
+  x = smaller(larger(x, -127.0f), 128.0f);
+  const float shifted = x + kRounder;
+  // |r| <= 1 / 2.
+  const float r = x - (shifted - kRounder);
+  const float power =
+      polynomial(r, 1.0f, 0.693147203f, 0.240226479f, 0.0555033246f, 0.00961843735f, 0.0013398879f, 0.000153533746f);
+  return power * bit_cast<float>(bit_cast<u32>(shifted) << 23);
+}
+
 // Results below the smallest normal float are zero: subnormals take a slow path on many CPUs.
 SPEED_INLINE float fast_exp(float x) {
-  // Floats of this size are whole numbers, so the addition rounds, and leaves the integer in the low bits.
   constexpr float kRounder = 0x1.8p23f;
   const float shifted = x * kLog2E + kRounder;
   const float n = shifted - kRounder;
@@ -96,7 +113,7 @@ SPEED_INLINE float fast_tanh(float x) {
 
 #endif
 
-SPEED_INLINE float sigmoid(float x) { return reciprocal(1.0f + fast_exp(-x)); }
+SPEED_INLINE float sigmoid(float x) { return reciprocal(1.0f + fast_exp2(x * -kLog2E)); }
 
 // The standard normal distribution at x. It stands in for erf: GELU's slope needs both values, which share their
 // exponential, and 1 + erf would lose the left tail to cancellation.
@@ -105,12 +122,12 @@ struct Normal {
 };
 
 SPEED_INLINE Normal standard_normal(float x) {
-  const float bell = fast_exp(-0.5f * x * x);
-  const float t = reciprocal(multiply_add(fabsf(x), 0.25f, 1.0f));
-  // For all x, to an absolute error of 5e-9 in the tail's area.
-  const float ratio = polynomial(t, 0.0987410944f, 0.11300374f, 0.0215764973f, 0.287661566f, -0.274033563f,
-                                 0.34554334f, -0.0924926787f);
-  const float tail = bell * t * ratio;
+  const float bell = fast_exp2(x * x * (-0.5f * kLog2E));
+  // The bell is zero well before the cap, which keeps infinity from making NaN.
+  const float a = smaller(fabsf(x), 20.0f), t = quotient(a, a + 3.5f);
+  // For all x, to an absolute error of 3e-8 in the tail's area.
+  const float tail =
+      bell * polynomial(t, 0.5f, -1.39629407f, 1.66602847f, -0.970315373f, 0.04868688f, 0.246723322f, -0.0947709905f);
   return {x < 0.0f ? tail : 1.0f - tail, 0.398942280f * bell};
 }
 

@@ -42,13 +42,13 @@ bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted;
 
 // Each level asks for all that MSVC's /arch flag may emit, which is more than the other compilers' flags do.
 const char* instruction_sets() {
-  constexpr unsigned kFmaXsaveAvx = 1u << 12 | 1u << 27 | 1u << 28;
+  constexpr unsigned kFmaXsaveAvxF16c = 1u << 12 | 1u << 27 | 1u << 28 | 1u << 29;
   constexpr unsigned kBmiAvx2 = 1u << 3 | 1u << 5 | 1u << 8;
   constexpr unsigned kAvx512 = 1u << 16 | 1u << 17 | 1u << 28 | 1u << 30 | 1u << 31;  // F, DQ, CD, BW, VL.
   // The operating system has to save the wider registers, too.
   constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;
 
-  if (cpuid(0).eax < 7 || !has_all(cpuid(1).ecx, kFmaXsaveAvx)) return "baseline";
+  if (cpuid(0).eax < 7 || !has_all(cpuid(1).ecx, kFmaXsaveAvxF16c)) return "baseline";
   const unsigned features = cpuid(7).ebx, state = saved_state();
   if (!has_all(features, kBmiAvx2) || !has_all(state, kYmmState)) return "baseline";
   return has_all(features, kAvx512) && has_all(state, kZmmState) ? "avx512 avx2 baseline" : "avx2 baseline";

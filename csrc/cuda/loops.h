@@ -72,16 +72,28 @@ SPEED_INLINE void for_each_element(const F& f, int count, T*... arrays) {
   for (int i = packs * kWidth + threadIdx.x; i < count; i += kThreads) apply<1>(f, Held<T, 1>(arrays, i)...);
 }
 
+// Two sums for the barriers of one.
+struct Two {
+  float first, second;
+  SPEED_INLINE Two operator+(Two other) const { return {first + other.first, second + other.second}; }
+};
+
+SPEED_INLINE float from_lane_at(int distance, float value) { return __shfl_xor_sync(0xffffffffu, value, distance); }
+
+SPEED_INLINE Two from_lane_at(int distance, Two value) {
+  return {from_lane_at(distance, value.first), from_lane_at(distance, value.second)};
+}
+
 // Combines the values of each run of Threads threads, in a fixed order, and gives the result to all of them. Threads is
 // a power of two. The whole block has to make the call.
-template <int Threads = kThreads, class Combine>
-SPEED_INLINE float reduce(float value, const Combine& combine) {
+template <int Threads, class Value, class Combine>
+SPEED_INLINE Value reduce(Value value, const Combine& combine) {
 #pragma unroll
   for (int distance = (Threads < kWarp ? Threads : kWarp) / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
+    value = combine(value, from_lane_at(distance, value));
   }
   if constexpr (Threads > kWarp) {
-    __shared__ float of_warp[kThreads / kWarp];
+    __shared__ Value of_warp[kThreads / kWarp];
     // Slower warps may still be reading the results of an earlier call.
     __syncthreads();
     if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
@@ -94,9 +106,9 @@ SPEED_INLINE float reduce(float value, const Combine& combine) {
   return value;
 }
 
-template <int Threads = kThreads>
-SPEED_INLINE float block_sum(float value) {
-  return reduce<Threads>(value, [](float a, float b) { return a + b; });
+template <int Threads = kThreads, class Value>
+SPEED_INLINE Value block_sum(Value value) {
+  return reduce<Threads>(value, [](Value a, Value b) { return a + b; });
 }
 
 // NaN if any value is, as in torch.max.

@@ -1,16 +1,30 @@
 """SwiGLU, GeGLU and bias + GELU. Backward recomputes the activation, so only the inputs are saved."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from speed_strategy.ops.activation_kernel import (
+    ACTIVATION_BACKWARD,
+    ACTIVATION_FORWARD,
+    GELU,
+    GELU_TANH,
+    SILU,
+    ActivationBackward,
+    ActivationForward,
+    reference,
+)
 from speed_strategy.ops.checks import check_last_dimension, check_shape, check_tensors
-from speed_strategy.ops.tensors import widened
-
-# The order of Activation in csrc/common/activation.h.
-SILU, GELU, GELU_TANH = range(3)
+from speed_strategy.ops.library import (
+    define,
+    is_transformed,
+    needs_reference,
+    only_needed,
+    or_absent,
+    reference_gradients,
+)
+from speed_strategy.ops.matrices import as_matrices, new_like
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -24,12 +38,12 @@ def geglu(gate: Tensor, up: Tensor, approximate: Literal["none", "tanh"] = "none
 
 
 def bias_gelu(input: Tensor, bias: Tensor | None = None, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    """`gelu(input + bias, approximate)`, computed in fp32 and rounded once to the dtype of `input`."""
+    """`gelu(input + bias, approximate)` in the dtype of `input`. The sum has torch's dtype, and the GELU is in fp32."""
     kind = _gelu_kind("bias_gelu", approximate)
     check_tensors("bias_gelu", input=input, bias=bias)
     if bias is not None:
         check_last_dimension("bias_gelu", input, bias=bias)
-    return reference(input, None, bias, kind)
+    return _activate(input, None, bias, kind)
 
 
 def _gelu_kind(name: str, approximate: str) -> int:
@@ -46,10 +60,58 @@ def _gated(name: str, gate: Tensor, up: Tensor, kind: int) -> Tensor:
     if gate.dtype != up.dtype:
         dtype = torch.promote_types(gate.dtype, up.dtype)
         gate, up = gate.to(dtype), up.to(dtype)
-    return reference(gate, up, None, kind)
+    return _activate(gate, up, None, kind)
 
 
-def reference(input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
-    x = widened(input) if bias is None else widened(input) + bias
-    x = functional.silu(x) if kind == SILU else functional.gelu(x, approximate="none" if kind == GELU else "tanh")
-    return (x if up is None else x * up).to(input.dtype)
+def _activate(input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
+    return (reference if needs_reference(input, up, bias) else _ACTIVATION)(input, up, bias, kind)
+
+
+def _forward(input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
+    output = new_like(input)
+    if input.numel():
+        ACTIVATION_FORWARD.run(input.device, ActivationForward._make([*as_matrices(input, up, bias), output]), kind)
+    return output
+
+
+def _save(ctx: Any, arguments: tuple, output: Tensor) -> None:
+    *tensors, ctx.kind = arguments
+    ctx.save_for_backward(*tensors)
+
+
+def _gradients(ctx: Any, grad_output: Tensor) -> tuple:
+    arguments = (*ctx.saved_tensors, ctx.kind)
+    if torch.is_grad_enabled() or is_transformed():
+        return reference_gradients(reference, arguments, [grad_output], ctx.needs_input_grad)
+    return *only_needed(ctx, *_ACTIVATION_BACKWARD(grad_output, *arguments, *ctx.needs_input_grad[:3])), None
+
+
+def _backward_outputs(grad_output: Tensor, input: Tensor, up: Any, bias: Any, kind: int, *needed: bool) -> list[Any]:
+    return [new_like(tensor) if need else None for tensor, need in zip((input, up, bias), needed, strict=True)]
+
+
+def _backward(
+    grad_output: Tensor, input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int, *needed: bool
+) -> tuple[Tensor, ...]:
+    grads = _backward_outputs(grad_output, input, up, bias, kind, *needed)
+    if input.numel():
+        tensors = ActivationBackward._make([*as_matrices(grad_output, input, up, bias), *grads])
+        ACTIVATION_BACKWARD.run(input.device, tensors, kind)
+    else:
+        grads = [None if grad is None else grad.zero_() for grad in grads]
+    return or_absent(grads, input)
+
+
+_ACTIVATION = define(
+    "activation(Tensor input, Tensor? up, Tensor? bias, int kind) -> Tensor",
+    kernel=_forward,
+    fake=lambda input, up, bias, kind: new_like(input),
+    setup_context=_save,
+    backward=_gradients,
+)
+_ACTIVATION_BACKWARD = define(
+    "activation_backward(Tensor grad_output, Tensor input, Tensor? up, Tensor? bias, int kind,"
+    " bool needs_input, bool needs_up, bool needs_bias) -> (Tensor grad_input, Tensor grad_up, Tensor grad_bias)",
+    kernel=_backward,
+    fake=lambda *arguments: or_absent(_backward_outputs(*arguments), arguments[0]),
+)

@@ -29,10 +29,15 @@ class CudaOp:
 
     `example(run, variant, device)` calls `run` on small fixed inputs and returns the results. They have to be the same
     whether `run` is the kernel or the reference.
+
+    An op may have too many variants to list. Then `specialize` takes the op's arguments and gives the variant to
+    compile for them, and `samples` are those that the compile check builds.
     """
 
     launch: Callable[..., Any]
     example: Callable[[Callable[..., Any], Variant, torch.device], list[Tensor]]
+    specialize: Callable[..., Variant] | None = None
+    samples: Sequence[Variant] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,11 +46,12 @@ class Op:
 
     Attributes:
         name: The stem of its files, csrc/cpu/ops/NAME.cpp and csrc/cuda/NAME.cu.
-        variants: The combinations of types that have kernels.
+        variants: The combinations of types that have kernels. An op that is called through `run` has none: its one CPU
+            kernel reads the types at run time, and its CUDA kernel is specialised.
     """
 
     name: str
-    variants: Sequence[Variant]
+    variants: Sequence[Variant] = ()
     reference: Callable[..., Any]
     cpu: Callable[..., Any]
     cuda: CudaOp | None = None
@@ -55,8 +61,16 @@ class Op:
 
     def select(self, variant: Variant, device: torch.device) -> Callable[..., Any]:
         """The implementation to call. Types with no kernel anywhere, such as float64, get the reference quietly."""
-        if variant not in self.variants:
-            return self.reference
+        return self._implementation(variant, device) if variant in self.variants else self.reference
+
+    def run(self, device: torch.device, *arguments: Any) -> Any:
+        """Call the implementation that suits these arguments, all of whose tensors have dtypes with kernels."""
+        variant: Variant = ()
+        if isinstance(_library(device), CudaLibrary) and self.cuda and self.cuda.specialize:
+            variant = self.cuda.specialize(*arguments)
+        return self._implementation(variant, device)(*arguments)
+
+    def _implementation(self, variant: Variant, device: torch.device) -> Callable[..., Any]:
         native = _native(self, variant, device)
         if isinstance(native, str):
             _report_fallback(self.name, device, native)
@@ -122,4 +136,4 @@ def _report_fallback(name: str, device: torch.device, reason: str) -> None:
     if device.type not in _warned_device_types:
         _warned_device_types.add(device.type)
         message = f"speed-strategy is using slower, plain torch ops on {device.type}, because {reason}."
-        warnings.warn(message, FallbackWarning, stacklevel=4)
+        warnings.warn(message, FallbackWarning, stacklevel=5)

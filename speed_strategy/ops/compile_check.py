@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # An op is listed once its module has been imported.
     for module in pkgutil.iter_modules(ops.__path__):
         importlib.import_module(f"{ops.__name__}.{module.name}")
-    kernels = [(op.name, variant) for op in OPS if op.cuda for variant in op.variants]
+    kernels = [(op.name, variant) for op in OPS if op.cuda for variant in (*op.variants, *op.cuda.samples)]
 
     failures = 0
     for name, variant in kernels:

@@ -70,17 +70,36 @@ def _any_requires_grad(arguments: Sequence[Any]) -> bool:
     return any(isinstance(argument, Tensor) and argument.requires_grad for argument in arguments)
 
 
+def absent(like: Tensor) -> Tensor:
+    """What an op returns for an output that wasn't asked for. Not all of torch's tracers take a None there."""
+    return like.new_empty(0)
+
+
+def or_absent(outputs: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
+    return tuple([absent(like) if output is None else output for output in outputs])
+
+
+def only_needed(ctx: Any, *grads: Tensor | None) -> list[Tensor | None]:
+    """The gradients of an op's first arguments, with None for those that need none."""
+    return [grad if need else None for grad, need in zip(grads, ctx.needs_input_grad, strict=False)]
+
+
 def needs_reference(*tensors: Tensor | None) -> bool:
     """Whether a public function should run its plain-torch reference on these tensors instead of its registered op.
 
     That is so for dtypes with no kernel, meta tensors, subclasses such as DTensor, torch.func and forward-mode AD.
     """
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_transformed():
         return True
     for tensor in tensors:
         if tensor is not None and (tensor.dtype not in KERNEL_DTYPES or tensor.is_meta or _dispatches(type(tensor))):
             return True
     return False
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode AD is at work. Either may wrap a backward whose forward ran without it."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _dispatches(kind: type[Tensor]) -> bool:

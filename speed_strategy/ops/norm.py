@@ -6,7 +6,18 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.checks import check_last_dimension, check_shape, check_tensors
-from speed_strategy.ops.tensors import widened
+from speed_strategy.ops.library import (
+    absent,
+    define,
+    is_transformed,
+    needs_reference,
+    only_needed,
+    or_absent,
+    reference_gradients,
+)
+from speed_strategy.ops.matrices import as_matrices, new_like
+from speed_strategy.ops.norm_kernel import NORM_BACKWARD, NORM_FORWARD, NormBackward, NormForward, reference
+from speed_strategy.ops.tensors import KERNEL_DTYPES
 
 
 @overload
@@ -97,18 +108,133 @@ def _norm(
     elif not isinstance(out_dtype, torch.dtype) or not out_dtype.is_floating_point:
         raise TypeError(f"{name} needs a floating-point out_dtype, but got {out_dtype!r}.")
 
-    total = input if residual is None else input + residual
-    normed = reference(total, weight, bias, eps, centered, out_dtype)
+    if out_dtype not in KERNEL_DTYPES or needs_reference(input, residual, weight, bias):
+        total = input if residual is None else input + residual
+        normed = reference(total, weight, bias, eps, centered, out_dtype)
+        return normed if residual is None else (normed, total)
+
+    # The kernels take a residual that has the sum's dtype, and one dtype for both parameters.
+    if residual is not None and residual.dtype != input.dtype:
+        input, residual = (residual, input) if input.dtype == torch.float32 else (input, residual.float())
+    if weight is not None and bias is not None and weight.dtype != bias.dtype:
+        weight, bias = weight.float(), bias.float()
+    normed, total, _ = _NORM(input, residual, weight, bias, float(eps), centered, out_dtype)
     return normed if residual is None else (normed, total)
 
 
-def reference(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centered: bool, out_dtype: torch.dtype
-) -> Tensor:
-    x = widened(input)
-    if centered:
-        x = x - x.mean(-1, keepdim=True)
-    x = x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt()
-    if weight is not None:
-        x = x * weight
-    return (x if bias is None else x + bias).to(out_dtype)
+def _forward_outputs(
+    input: Tensor, residual: Tensor | None, weight: Any, bias: Any, eps: float, centered: bool, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    statistics = input.new_empty((*input.shape[:-1], 2), dtype=torch.float32)
+    total = absent(input) if residual is None else new_like(residual)
+    return new_like(input, out_dtype), total, statistics
+
+
+def _forward(
+    input: Tensor, residual: Tensor | None, weight: Any, bias: Any, eps: float, centered: bool, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    normed, total, statistics = _forward_outputs(input, residual, weight, bias, eps, centered, out_dtype)
+    if input.numel():
+        inputs = as_matrices(input, residual, weight, bias)
+        tensors = NormForward._make([*inputs, None if residual is None else total, normed, statistics])
+        NORM_FORWARD.run(input.device, tensors, eps, centered)
+    else:
+        statistics.zero_()
+    return normed, total, statistics
+
+
+def _save(ctx: Any, arguments: tuple, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+    input, residual, weight, bias, ctx.eps, ctx.centered, ctx.out_dtype = arguments
+    _, total, statistics = outputs
+    ctx.input_dtype, ctx.adds = input.dtype, residual is not None
+    ctx.save_for_backward(total if ctx.adds else input, weight, bias, statistics)
+    ctx.mark_non_differentiable(*([statistics] if ctx.adds else [statistics, total]))
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, grad_output: Tensor | None, grad_total: Tensor | None, _: None) -> tuple:
+    x, weight, bias, statistics = ctx.saved_tensors
+    needs_input, needs_residual, needs_weight, needs_bias = ctx.needs_input_grad[:4]
+    needs_x = needs_input or needs_residual
+    grad_total = grad_total if ctx.adds else None
+
+    # Where no kernel gives the input's gradient in its own dtype, autograd casts it.
+    if grad_output is None:
+        grad_input = grad_x = grad_total
+        grad_weight = grad_bias = None
+    elif torch.is_grad_enabled() or is_transformed():
+        arguments = (x, weight, bias, ctx.eps, ctx.centered, ctx.out_dtype)
+        needed = (needs_x, needs_weight, needs_bias, False, False, False)
+        grad_x, grad_weight, grad_bias = reference_gradients(reference, arguments, [grad_output], needed)[:3]
+        grad_input = grad_x = grad_x if grad_x is None or grad_total is None else grad_x + grad_total
+    else:
+        copy_dtype = ctx.input_dtype if needs_input and ctx.input_dtype != x.dtype else None
+        grad_x, grad_copy, grad_weight, grad_bias = _NORM_BACKWARD(
+            grad_output,
+            grad_total,
+            x,
+            weight,
+            statistics,
+            ctx.centered,
+            needs_x,
+            copy_dtype,
+            needs_weight,
+            bias.dtype if needs_bias else None,
+        )
+        grad_input = grad_x if copy_dtype is None else grad_copy
+    return *only_needed(ctx, grad_input, grad_x, grad_weight, grad_bias), None, None, None
+
+
+def _backward_outputs(
+    grad_output: Tensor,
+    grad_total: Tensor | None,
+    input: Tensor,
+    weight: Any,
+    statistics: Tensor,
+    centered: bool,
+    needs_input: bool,
+    copy_dtype: torch.dtype | None,
+    needs_weight: bool,
+    bias_dtype: torch.dtype | None,
+) -> list[Any]:
+    return [
+        new_like(input) if needs_input else None,
+        None if copy_dtype is None else new_like(input, copy_dtype),
+        new_like(weight) if needs_weight else None,
+        None if bias_dtype is None else input.new_empty(input.shape[-1], dtype=bias_dtype),
+    ]
+
+
+def _backward(
+    grad_output: Tensor,
+    grad_total: Tensor | None,
+    input: Tensor,
+    weight: Tensor | None,
+    statistics: Tensor,
+    centered: bool,
+    *wanted: Any,
+) -> tuple[Tensor, ...]:
+    grads = _backward_outputs(grad_output, grad_total, input, weight, statistics, centered, *wanted)
+    if input.numel():
+        inputs = as_matrices(grad_output, grad_total, input, weight)
+        NORM_BACKWARD.run(input.device, NormBackward._make([*inputs, statistics.contiguous(), *grads]), centered)
+    else:
+        grads = [None if grad is None else grad.zero_() for grad in grads]
+    return or_absent(grads, input)
+
+
+_NORM = define(
+    "norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType out_dtype)"
+    " -> (Tensor normed, Tensor total, Tensor statistics)",
+    kernel=_forward,
+    fake=_forward_outputs,
+    setup_context=_save,
+    backward=_gradients,
+)
+_NORM_BACKWARD = define(
+    "norm_backward(Tensor grad_output, Tensor? grad_total, Tensor input, Tensor? weight, Tensor statistics,"
+    " bool centered, bool needs_input, ScalarType? copy_dtype, bool needs_weight, ScalarType? bias_dtype)"
+    " -> (Tensor grad_input, Tensor grad_copy, Tensor grad_weight, Tensor grad_bias)",
+    kernel=_backward,
+    fake=lambda *arguments: or_absent(_backward_outputs(*arguments), arguments[0]),
+)

@@ -1,10 +1,14 @@
 """Rotary position embedding of queries and keys."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from speed_strategy.ops.checks import check_shape, check_tensors
-from speed_strategy.ops.tensors import widened
+from speed_strategy.ops.library import define, is_transformed, needs_reference, reference_gradients
+from speed_strategy.ops.rotation_kernel import ROTARY, Rotation, reference
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,11 +35,72 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
         cos, sin = cos.unsqueeze(0), sin.unsqueeze(0)
     if cos.shape != (1, length, width):
         check_shape("rotary", "cos", cos, (batch, length, width), "or that with a batch of 1 or none")
-    return reference(query, cos, sin), reference(key, cos, sin)
+    if needs_reference(query, key, cos, sin):
+        return _reference(query, key, cos, sin, False)
+
+    # The kernel takes one dtype for each pair.
+    if cos.dtype != sin.dtype:
+        cos, sin = cos.float(), sin.float()
+    if query.dtype != key.dtype:
+        return _ROTARY(query, query[:, :0], cos, sin, False, None)[0], _ROTARY(key, key[:, :0], cos, sin, False, None)[
+            0
+        ]
+    return _ROTARY(query, key, cos, sin, False, None)
 
 
-def reference(input: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    x = widened(input)
-    half = x.shape[-1] // 2
-    turned = torch.cat([-x[..., half:], x[..., :half]], dim=-1)
-    return (x * cos.unsqueeze(1) + turned * sin.unsqueeze(1)).to(input.dtype)
+def _reference(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
+    return reference(query, cos, sin, transposed), reference(key, cos, sin, transposed)
+
+
+def _order(tensor: Tensor) -> list[int]:
+    """Batch, heads and sequence, from outermost in memory to innermost. One that was expanded goes first."""
+    strides = tensor.stride()
+    return sorted(range(3), key=lambda dimension: (bool(strides[dimension] != 0), -strides[dimension]))
+
+
+def _outputs(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, transposed: bool, orders: Sequence[int] | None
+) -> tuple[Tensor, Tensor]:
+    orders = orders or _order(query) + _order(key)
+    return (
+        torch.empty_permuted(query.shape, (*orders[:3], 3), dtype=query.dtype, device=query.device),
+        torch.empty_permuted(key.shape, (*orders[3:], 3), dtype=key.dtype, device=key.device),
+    )
+
+
+def _forward(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, transposed: bool, orders: Sequence[int] | None
+) -> tuple[Tensor, Tensor]:
+    outputs = _outputs(query, key, cos, sin, transposed, orders)
+    if query.numel() or key.numel():
+        inputs = [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, cos, sin)]
+        ROTARY.run(query.device, Rotation._make([*inputs, *outputs]), transposed)
+    return outputs
+
+
+def _save(ctx: Any, arguments: tuple, outputs: tuple[Tensor, Tensor]) -> None:
+    query, key, cos, sin, ctx.transposed, _ = arguments
+    # Gradients in the inputs' order pass back through the projections' transposes and views without a copy.
+    ctx.orders = _order(query) + _order(key)
+    ctx.save_for_backward(cos, sin, *([query, key] if cos.requires_grad or sin.requires_grad else []))
+
+
+def _gradients(ctx: Any, *grads: Tensor) -> tuple:
+    cos, sin, *inputs = ctx.saved_tensors
+    grad_angles: Sequence[Tensor | None] = (None, None)
+    if inputs:
+        needed = (False, False, *ctx.needs_input_grad[2:4], False)
+        grad_angles = reference_gradients(_reference, (*inputs, cos, sin, ctx.transposed), grads, needed)[2:4]
+    # The op is linear in query and key, so its transpose is the gradient, and can be differentiated in turn.
+    if is_transformed():
+        return *_reference(grads[0], grads[1], cos, sin, not ctx.transposed), *grad_angles, None, None
+    return *_ROTARY(*grads, cos, sin, not ctx.transposed, ctx.orders), *grad_angles, None, None
+
+
+_ROTARY = define(
+    "rotary(Tensor query, Tensor key, Tensor cos, Tensor sin, bool transposed, int[]? orders) -> (Tensor, Tensor)",
+    kernel=_forward,
+    fake=_outputs,
+    setup_context=_save,
+    backward=_gradients,
+)

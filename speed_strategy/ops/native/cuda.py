@@ -13,24 +13,39 @@ if TYPE_CHECKING:
     from speed_strategy.ops.native.driver import Gpu
 
 THREADS = 256
+WARP = 32
+_MAX_BLOCKS = 2**31 - 1
 
 
 class CudaModule:
     """The kernels of one `.cu` file, in one variant, on one device."""
 
-    def __init__(self, gpu: "Gpu", image: bytes) -> None:
+    def __init__(self, gpu: "Gpu", image: bytes, variant: Variant) -> None:
+        self.variant = variant
         self._gpu = gpu
         # The driver may put off loading a function until its first use, so the image stays alive.
         self._image = image
         self._module = gpu.load(image)
         self._functions: dict[str, Any] = {}
+        self._resident_blocks: dict[str, int] = {}
 
     def launch(self, name: str, *arguments: Any, blocks: int) -> None:
         if not blocks:
             return
+        if blocks > _MAX_BLOCKS:
+            raise KernelError(f"{name} needs {blocks} blocks, more than a launch may have: split the input")
+        self._gpu.launch(self._function(name), blocks, THREADS, [c_argument(value) for value in arguments])
+
+    def resident_blocks(self, name: str) -> int:
+        """How many blocks of this kernel the GPU runs at once."""
+        if name not in self._resident_blocks:
+            self._resident_blocks[name] = self._gpu.resident_blocks(self._function(name), THREADS)
+        return self._resident_blocks[name]
+
+    def _function(self, name: str) -> Any:
         if name not in self._functions:
             self._functions[name] = self._gpu.function(self._module, name)
-        self._gpu.launch(self._functions[name], blocks, THREADS, [c_argument(value) for value in arguments])
+        return self._functions[name]
 
 
 class CudaLibrary:
@@ -56,9 +71,9 @@ class CudaLibrary:
         source = Source.read(name, variant)
         key = repr((source, self._gpu.identity))
         if (image := cache.read(key)) is not None:
-            return CudaModule(self._gpu, image)
+            return CudaModule(self._gpu, image, variant)
         image = self._gpu.compile(source)
-        module = CudaModule(self._gpu, image)
+        module = CudaModule(self._gpu, image, variant)
         check(module)
         cache.write(key, image)
         return module

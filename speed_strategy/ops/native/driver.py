@@ -53,8 +53,11 @@ class Gpu:
         self.identity = repr((torch.cuda.get_device_name(device), self.architecture, version, _OPTIONS))
 
         _call(driver.cuInit, 0)
+        handle = _call(driver.cuDeviceGet, device.index)
+        count = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self._multiprocessors = _call(driver.cuDeviceGetAttribute, count, handle)
         # The primary context is the one that torch's memory and streams belong to.
-        self._context = _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, device.index))
+        self._context = _call(driver.cuDevicePrimaryCtxRetain, handle)
 
     def compile(self, source: Source) -> bytes:
         return compile_cubin(source, self.architecture)[0]
@@ -66,6 +69,11 @@ class Gpu:
     def function(self, module: Any, name: str) -> Any:
         with self._current():
             return _call(driver.cuModuleGetFunction, module, name.encode())
+
+    def resident_blocks(self, function: Any, threads: int) -> int:
+        with self._current():
+            each = _call(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, 0)
+        return max(each, 1) * self._multiprocessors
 
     def launch(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
         """Queue a kernel on torch's current stream. The driver has copied the ctypes `arguments` on return."""

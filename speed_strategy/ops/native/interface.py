@@ -17,7 +17,7 @@ class KernelError(RuntimeError):
 
 
 def template_arguments(variant: Variant) -> list[str]:
-    return [_TYPE_NAMES[item] if isinstance(item, torch.dtype) else str(item) for item in variant]
+    return [_TYPE_NAMES[item] if isinstance(item, torch.dtype) else str(int(item)) for item in variant]
 
 
 def c_argument(value: Any) -> Any:

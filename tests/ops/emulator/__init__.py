@@ -34,6 +34,7 @@ class EmulatedGpu:
         self.folder = folder
         self.compiles = 0
         self.launches = []
+        self.blocks_at_once = 3
         self.only_last_block = False
 
     def compile(self, source):
@@ -60,6 +61,9 @@ class EmulatedGpu:
         function = module[f"emulate_{name}"]
         function.restype = ctypes.c_char_p
         return function
+
+    def resident_blocks(self, function, threads):
+        return self.blocks_at_once
 
     def launch(self, function, blocks, threads, arguments):
         self.launches.append(function.__name__.removeprefix("emulate_"))

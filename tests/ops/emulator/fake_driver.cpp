@@ -46,6 +46,15 @@ EXPORT int cuDeviceGet(int* device, int ordinal) {
   return *device = ordinal, kOk;
 }
 
+EXPORT int cuDeviceGetAttribute(int* value, int attribute, int) {
+  constexpr int kMultiprocessorCount = 16;
+  return attribute == kMultiprocessorCount ? (*value = 3, kOk) : kInvalidValue;
+}
+
+EXPORT int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Handle* function, int threads, size_t) {
+  return is_current(function) ? (*blocks = 512 / threads, kOk) : kInvalidHandle;
+}
+
 EXPORT int cuDevicePrimaryCtxRetain(Context** context, int device) { return *context = &primary_contexts[device], kOk; }
 EXPORT int cuCtxPushCurrent(Context* context) { return stack.push_back(context), kOk; }
 

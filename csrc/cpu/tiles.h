@@ -1,0 +1,171 @@
+// Rows of any dtype, worked on as short runs of floats that stay in the cache. Each op chooses their length, Tile.
+//
+// Converting apart from computing means that an op's loops are compiled once, not for each combination of dtypes.
+#pragma once
+#include "common/matrix.h"
+#include "cpu/loops.h"
+
+namespace SPEED_TARGET {
+
+// Elements in a task: enough to hide the cost of handing it out.
+constexpr i64 kTaskElements = 1 << 14;
+
+// Up to a tile of adjacent elements of a row.
+struct Span {
+  i64 row, start, count;
+
+  // The same columns of a vector.
+  Span columns() const { return {0, start, count}; }
+};
+
+template <i64 Tile, class F>
+SPEED_INLINE void for_each_span(i64 row, i64 begin, i64 end, const F& f) {
+  for (i64 start = begin; start < end; start += Tile) f(Span{row, start, smaller(Tile, end - start)});
+}
+
+// Memory that will be needed soon, asked for a little at a time in the middle of arithmetic. Otherwise the two take
+// turns: the work on a span outlasts what the processor prefetches by itself.
+class Upcoming {
+ public:
+  static constexpr i64 kStep = 32;
+
+  // A prefetch never faults, so the span may lie past the end of the matrix. Hence integers, not pointers.
+  Upcoming(const Matrix& matrix, i64 row, i64 start)
+      : size_(!matrix.data ? 0 : matrix.type == kF32 ? 4 : 2),
+        address_(reinterpret_cast<u64>(matrix.data ? matrix.data : this) + (row * matrix.stride + start) * size_) {}
+
+  // The kStep elements from `index` on.
+  SPEED_INLINE void request([[maybe_unused]] i64 index) const {
+#if defined(__GNUC__)
+    const u64 first = address_ + index * size_;
+    __builtin_prefetch(reinterpret_cast<const void*>(first));
+    __builtin_prefetch(reinterpret_cast<const void*>(first + kStep / 2 * size_));
+#endif
+  }
+
+ private:
+  u64 size_, address_;
+};
+
+struct TwoUpcoming {
+  Upcoming first, second;
+  SPEED_INLINE void request(i64 index) const { first.request(index), second.request(index); }
+};
+
+// Widens a span of a 16-bit matrix.
+void read_narrow(const Matrix& matrix, const Span& span, float* values);
+
+// Rounds floats into a span of a matrix, if the matrix is there.
+void write(const Matrix& matrix, const Span& span, const float* values);
+
+// Gives spans of a matrix as floats: fp32 in place, other types through a buffer that keeps the last span.
+template <i64 Tile>
+class TileReader {
+ public:
+  // An absent matrix reads as `otherwise`.
+  TileReader(const Matrix& matrix, i64 width, float otherwise) : matrix_(matrix) {
+    if (!matrix.data) for_each_element([=](float& x) { x = otherwise; }, smaller(width, Tile), buffer_);
+  }
+
+  explicit TileReader(const Matrix& matrix) : matrix_(matrix) {}
+
+  const float* operator()(const Span& span) {
+    if (!matrix_.data) return buffer_;
+    if (matrix_.type == kF32) return matrix_.row<f32>(span.row) + span.start;
+    const u16* source = matrix_.row<u16>(span.row) + span.start;
+    if (source == held_ && span.count <= held_count_) return buffer_;
+    held_ = source;
+    held_count_ = span.count;
+    read_narrow(matrix_, span, buffer_);
+    return buffer_;
+  }
+
+ private:
+  Matrix matrix_;
+  const u16* held_ = nullptr;
+  i64 held_count_ = 0;
+  alignas(64) float buffer_[Tile];
+};
+
+// Where to compute a span before `write`: for fp32 that is the matrix itself.
+template <i64 Tile>
+class TileDraft {
+ public:
+  float* operator()(const Matrix& matrix, const Span& span) {
+    return matrix.data && matrix.type == kF32 ? matrix.row<f32>(span.row) + span.start : buffer_;
+  }
+
+ private:
+  alignas(64) float buffer_[Tile];
+};
+
+// for_each_element, with a prefetch on the way.
+template <class F, class Ahead, class... T>
+SPEED_INLINE void map_span(const F f, const Ahead upcoming, i64 count, T*... arrays) {
+  i64 i = 0;
+  for (; i + Upcoming::kStep <= count; i += Upcoming::kStep) {
+    upcoming.request(i);
+    for_each_element(f, Upcoming::kStep, (arrays + i)...);
+  }
+  for_each_element(f, count - i, (arrays + i)...);
+}
+
+// Compilers keep the running sums of a plain loop in memory, so `sum_span` names the vector type where it can.
+#if defined(__GNUC__) && defined(__AVX512F__)
+using Floats = float __attribute__((vector_size(64)));
+#elif defined(__GNUC__) && defined(__AVX2__)
+using Floats = float __attribute__((vector_size(32)));
+#elif defined(__GNUC__)
+using Floats = float __attribute__((vector_size(16)));
+#else
+using Floats = float;
+#endif
+
+// A copy of a vector's worth of an array, written back unless the array is const.
+template <class T>
+struct HeldFloats {
+  T* home;
+  Floats values;
+  SPEED_INLINE explicit HeldFloats(T* array) : home(array) { memcpy(&values, home, sizeof(values)); }
+  SPEED_INLINE ~HeldFloats() { write_back(home); }
+  SPEED_INLINE void write_back(const float*) const {}
+  SPEED_INLINE void write_back(float* to) const { memcpy(to, &values, sizeof(values)); }
+};
+
+template <class F, class... T>
+SPEED_INLINE Floats apply_held(const F& f, HeldFloats<T>&&... held) {
+  return f(held.values...);
+}
+
+// Adds the upper half of the values to the lower until one is left.
+template <int Count, class T>
+SPEED_INLINE T fold(T* values) {
+  if constexpr (Count == 1) {
+    return values[0];
+  } else {
+    for (int i = 0; i < Count / 2; ++i) values[i] += values[i + Count / 2];
+    return fold<Count / 2>(values);
+  }
+}
+
+// The sum of f(arrays[i]...) over a span, in the same order at every vector width. f has to take Floats as well as
+// floats. Unlike sum_elements this stays in fp32, which is accurate enough for so few terms, and quicker to finish.
+template <class F, class Ahead, class... T>
+SPEED_INLINE double sum_span(const F f, const Ahead upcoming, i64 count, T*... arrays) {
+  constexpr int kWidth = sizeof(Floats) / sizeof(float), kVectors = Upcoming::kStep / kWidth;
+  Floats sums[kVectors];
+  for (Floats& sum : sums) sum = Floats{};
+  i64 i = 0;
+  for (; i + Upcoming::kStep <= count; i += Upcoming::kStep) {
+    upcoming.request(i);
+    for (int k = 0; k < kVectors; ++k) sums[k] += apply_held(f, HeldFloats<T>(arrays + i + k * kWidth)...);
+  }
+  const Floats folded = fold<kVectors>(sums);
+  float lanes[kWidth];
+  memcpy(lanes, &folded, sizeof(lanes));
+  double rest = 0.0;
+  for (; i < count; ++i) rest += f(arrays[i]...);
+  return fold<kWidth>(lanes) + rest;
+}
+
+}  // namespace SPEED_TARGET
