@@ -30,7 +30,10 @@ SPEED_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c
 SPEED_INLINE float quotient(float a, float b) { return a * hardware_reciprocal(b); }
 #else
 // Not fused, so that instruction sets with and without that instruction give the same bits.
-SPEED_INLINE float multiply_add(float a, float b, float c) { return a * b + c; }
+template <class A, class B, class C>
+SPEED_INLINE auto multiply_add(A a, B b, C c) {
+  return a * b + c;
+}
 SPEED_INLINE float quotient(float a, float b) { return a / b; }
 #endif
 

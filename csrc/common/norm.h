@@ -20,8 +20,8 @@ struct RowStatistics {
   }
 
   // `grad` is that of `normal`. The means, over the row, are of `grad` and of `grad * normal`.
-  template <bool Centered>
-  SPEED_INLINE float gradient(float normal, float grad, float mean_grad, float mean_product) const {
+  template <bool Centered, class T>
+  SPEED_INLINE T gradient(T normal, T grad, float mean_grad, float mean_product) const {
     return multiply_add(-normal, mean_product, Centered ? grad - mean_grad : grad) * scale;
   }
 };

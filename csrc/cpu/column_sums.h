@@ -15,19 +15,21 @@ class ColumnSums {
 
   explicit operator bool() const { return result_.data != nullptr; }
 
-  // Calls add(sums), which adds the span's terms to those floats. A part's rows have to come in order.
-  template <class F>
-  SPEED_INLINE void with_sums(i64 part, const Span& span, const F& add) const {
-    // An fp32 sum of many terms drifts, and one in double is slow, so short runs in the first go into the second.
-    const i64 index = span.row - part * part_rows_, offset = part * width_ + span.start;
-    float* run = reinterpret_cast<float*>(totals_ + parts_ * width_) + offset;
-    if (index == 0) {
-      memset(totals_ + offset, 0, size_t(span.count) * sizeof(double));
-      memset(run, 0, size_t(span.count) * sizeof(float));
+  // The floats to add a span's terms to, before calling `end`. A part's rows have to come in order.
+  float* begin(i64 part, const Span& span) const {
+    if (span.row == part * part_rows_) {
+      memset(totals(part, span), 0, size_t(span.count) * sizeof(double));
+      memset(run(part, span), 0, size_t(span.count) * sizeof(float));
     }
-    add(run);
+    return run(part, span);
+  }
+
+  // An fp32 sum of many terms drifts, and one in double is slow, so short runs in the first go into the second.
+  void end(i64 part, const Span& span) const {
+    const i64 index = span.row - part * part_rows_;
     if (index % kRun == kRun - 1 || index == part_rows_ - 1 || span.row == rows_ - 1) {
-      for_each_element([](double& total, float& sum) { total += sum, sum = 0.0f; }, span.count, totals_ + offset, run);
+      const auto f = [](double& total, float& sum) { total += sum, sum = 0.0f; };
+      for_each_element(f, span.count, totals(part, span), run(part, span));
     }
   }
 
@@ -38,8 +40,7 @@ class ColumnSums {
       const Span span{0, task * kColumns, smaller(kColumns, width_ - task * kColumns)};
       double sums[kColumns] = {};
       for (i64 part = 0; part < parts_; ++part) {
-        const double* totals = totals_ + part * width_ + span.start;
-        for_each_element([](double& sum, double total) { sum += total; }, span.count, sums, totals);
+        for_each_element([](double& sum, double total) { sum += total; }, span.count, sums, totals(part, span));
       }
       float rounded[kColumns];
       for_each_element([](float& x, double& sum) { x = float(sum); }, span.count, rounded, sums);
@@ -49,6 +50,12 @@ class ColumnSums {
 
  private:
   static constexpr i64 kRun = 8;
+
+  double* totals(i64 part, const Span& span) const { return totals_ + part * width_ + span.start; }
+
+  float* run(i64 part, const Span& span) const {
+    return reinterpret_cast<float*>(totals_ + parts_ * width_) + part * width_ + span.start;
+  }
 
   Matrix result_;
   double* totals_;

@@ -75,7 +75,20 @@ SPEED_INLINE Packed<T, N> read(const Matrix& matrix, i64 row, i64 column) {
 
 template <class T, int N, bool Paired>
 SPEED_INLINE void write(const Matrix& matrix, i64 row, i64 column, const Packed<T, N, Paired>& packed) {
-  *reinterpret_cast<Packed<T, N>*>(matrix.row<T>(row) + column) = packed;
+  T* target = matrix.row<T>(row) + column;
+#if defined(__CUDACC_RTC__)
+  // NVRTC splits some assignments of a pack into 4-byte stores.
+  if constexpr (sizeof(packed) == 16) {
+    const auto words = bit_cast<Pack<u32, 4>>(packed);
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words.values[0]), "r"(words.values[1]),
+                 "r"(words.values[2]), "r"(words.values[3]) : "memory");
+  } else if constexpr (sizeof(packed) == 8) {
+    const auto words = bit_cast<Pack<u32, 2>>(packed);
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(target), "r"(words.values[0]), "r"(words.values[1])
+                 : "memory");
+  } else
+#endif
+    *reinterpret_cast<Packed<T, N>*>(target) = packed;
 }
 
 // A weight's or bias's gradient is summed in two stages, not with atomics, whose order would change from run to run.

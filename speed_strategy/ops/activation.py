@@ -43,6 +43,9 @@ def bias_gelu(input: Tensor, bias: Tensor | None = None, approximate: Literal["n
     check_tensors("bias_gelu", input=input, bias=bias)
     if bias is not None:
         check_last_dimension("bias_gelu", input, bias=bias)
+    elif kind == GELU and input.is_cpu and input.dtype == torch.float32:
+        # There is nothing to fuse, and torch's kernel is the quicker one.
+        return torch.nn.functional.gelu(input)
     return _activate(input, None, bias, kind)
 
 

@@ -35,5 +35,6 @@ def check_last_dimension(function: str, input: Tensor, **vectors: Tensor | None)
     """Each of `vectors` has one value for each place in the last dimension of `input`."""
     if input.dim() == 0:
         raise ValueError(f"{function} works along the last dimension, but input has none. Add one with unsqueeze.")
+    shape = input.shape[-1:]
     for name, vector in vectors.items():
-        check_shape(function, name, vector, input.shape[-1:], "the last dimension of input")
+        check_shape(function, name, vector, shape, "the last dimension of input")

@@ -14,6 +14,11 @@ NAMESPACE = "speed_strategy"
 
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# The dispatch keys that a thread has on when nothing is watching it.
+_KEYS, _KEY = torch._C.DispatchKeySet, torch._C.DispatchKey
+_USUAL_KEYS = _KEYS(_KEY.BackendSelect).raw_repr() | _KEYS(_KEY.ADInplaceOrView).raw_repr()
+
 
 def define(
     schema: str,
@@ -27,20 +32,21 @@ def define(
 
     Args:
         schema: Such as "scale(Tensor input, float by) -> Tensor". Give no defaults: the dispatcher drops arguments
-            that equal theirs. The op may neither change nor return an input.
+            that equal theirs. The op may neither change nor return an input, nor take a list of tensors.
         kernel: Computes the op for real tensors on any device.
         fake: Returns empty tensors with the shapes, strides and dtypes of the kernel's.
         setup_context, backward: As in `torch.autograd.Function`. An op without them never records a graph.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     # Where a compiled function gives up and runs eagerly, Dynamo would otherwise try to trace the launch code.
-    _LIBRARY.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
+    kernel = torch.compiler.disable(kernel)
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_LIBRARY)
     op = getattr(getattr(torch.ops, NAMESPACE), name).default
 
     def below_autograd(*arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return op(*arguments)
+            return (kernel if _is_ordinary(arguments) else op)(*arguments)
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         output = below_autograd(*arguments)
@@ -67,7 +73,23 @@ def define(
 
 
 def _any_requires_grad(arguments: Sequence[Any]) -> bool:
-    return any(isinstance(argument, Tensor) and argument.requires_grad for argument in arguments)
+    return any([argument.requires_grad for argument in arguments if isinstance(argument, Tensor)])
+
+
+def _is_ordinary(arguments: Sequence[Any]) -> bool:
+    """Whether the dispatcher would only pass the call on to the kernel, which doubles the cost of a small one.
+
+    Dispatch modes, tracers and vmap all add a key to the thread.
+    """
+    if torch._C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS or torch.autograd._profiler_enabled():
+        return False
+    for argument in arguments:
+        if type(argument) in _PLAIN_TYPES:
+            if argument.is_neg() or argument._is_zerotensor():
+                return False
+        elif isinstance(argument, Tensor):
+            return False
+    return True
 
 
 def absent(like: Tensor) -> Tensor:

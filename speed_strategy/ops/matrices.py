@@ -15,8 +15,8 @@ TYPE_CODES = {dtype: code for code, dtype in enumerate(KERNEL_DTYPES)}
 _ACCESS = 16
 
 # A CPU kernel sums a weight's gradient in parts, each a task. More parts feed more threads, but take more memory.
-_MOST_PARTS = 128
-_FEWEST_ROWS = 32
+_USUAL_PARTS, _MOST_PARTS = 32, 128
+_FEWEST_ROWS, _AMPLE_ROWS = 32, 128
 _TASK_ELEMENTS = 1 << 14
 
 
@@ -90,7 +90,9 @@ def divide_up(count: int, size: int) -> int:
 def cpu_part_rows(rows: int, width: int, *, summed: bool) -> int:
     """Rows in a CPU task. The order of a sum over rows follows from this, so it can't depend on the threads."""
     enough = divide_up(_TASK_ELEMENTS, width)
-    return max(enough, _FEWEST_ROWS, divide_up(rows, _MOST_PARTS)) if summed else enough
+    if not summed:
+        return enough
+    return max(enough, _FEWEST_ROWS, min(divide_up(rows, _USUAL_PARTS), _AMPLE_ROWS), divide_up(rows, _MOST_PARTS))
 
 
 def cpu_scratch(result: Tensor | None, rows: int, part_rows: int) -> Tensor | None:
@@ -100,4 +102,6 @@ def cpu_scratch(result: Tensor | None, rows: int, part_rows: int) -> Tensor | No
 
 def sum_scratch(result: Tensor | None, parts: int) -> Tensor | None:
     """Room for the partial sums of a gradient, if it is wanted."""
-    return None if result is None else result.new_empty((parts, result.numel()), dtype=torch.float32)
+    if result is None:
+        return None
+    return torch.empty(parts, result.numel(), dtype=torch.float32, device=result.device)

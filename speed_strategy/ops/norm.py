@@ -125,7 +125,7 @@ def _norm(
 def _forward_outputs(
     input: Tensor, residual: Tensor | None, weight: Any, bias: Any, eps: float, centered: bool, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    statistics = input.new_empty((*input.shape[:-1], 2), dtype=torch.float32)
+    statistics = torch.empty(*input.shape[:-1], 2, dtype=torch.float32, device=input.device)
     total = absent(input) if residual is None else new_like(residual)
     return new_like(input, out_dtype), total, statistics
 

@@ -126,7 +126,8 @@ class _Team(NamedTuple):
 
 @functools.cache
 def _team(width: int, pack: int) -> _Team:
-    if width > THREADS * _MOST_PER_THREAD:
+    # Elements that are loaded one by one each need an address, too.
+    if width > THREADS * (_MOST_PER_THREAD if pack > 1 else _PER_THREAD):
         return _Team(pack, THREADS, _PER_THREAD // pack, False)
     threads = min(max(1 << (divide_up(width, _PER_THREAD) - 1).bit_length(), _SMALLEST_TEAM), THREADS)
     return _Team(pack, threads, divide_up(width, threads * pack), True)

@@ -55,6 +55,8 @@ def _reference(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, transposed:
 def _order(tensor: Tensor) -> list[int]:
     """Batch, heads and sequence, from outermost in memory to innermost. One that was expanded goes first."""
     strides = tensor.stride()
+    if strides[0] >= strides[2] >= strides[1] > 0:
+        return [0, 2, 1]
     return sorted(range(3), key=lambda dimension: (bool(strides[dimension] != 0), -strides[dimension]))
 
 

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from speed_strategy.ops.library import define, needs_reference, reference_gradients
 
@@ -46,6 +48,33 @@ def test_op_compiles_into_one_graph(x):
     compiled(x, torch.nn.Parameter(torch.full((5,), 2.0))).sum().backward()
     assert "speed_strategy.test_product" in graphs[0].code
     assert x.grad.tolist() == [2] * 5
+
+
+def test_modes_tracers_and_the_profiler_see_the_op(x):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs)
+
+    seen, x = [], x.detach()
+    with Recorder():
+        product(x, x)
+    assert seen == [torch.ops.speed_strategy.test_product.default]
+    assert "speed_strategy.test_product" in make_fx(product)(x, x).code
+    with torch.profiler.profile() as profiler:
+        product(x, x)
+    assert "speed_strategy::test_product" in [event.name for event in profiler.events()]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_ordinary_call_skips_the_dispatcher(monkeypatch, x, mode):
+    monkeypatch.setattr(torch.ops.speed_strategy.test_product.default, "_op", None)
+    with mode():
+        torch.testing.assert_close(product(x, x), x * x)
+
+
+def test_zero_tensor_without_memory_is_read_as_zeros(x):
+    assert product(x.detach(), torch._efficientzerotensor(5)).tolist() == [0] * 5
 
 
 def test_transforms_and_forward_mode_get_the_reference(x):

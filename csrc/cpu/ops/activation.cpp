@@ -147,9 +147,9 @@ void backward(const ActivationBackward& a, const ColumnSums& bias_sums, const Pa
       map_span([](float& dx, float dy) { dx *= dy; }, after(a.input, span), span.count, grad_input, grad_output(span));
     }
     if (bias_sums) {
-      bias_sums.with_sums(patch.part, span, [&](float* sums) {
-        for_each_element([](float& sum, float dx) { sum += dx; }, span.count, sums, grad_input);
-      });
+      float* sums = bias_sums.begin(patch.part, span);
+      for_each_element([](float& sum, float dx) { sum += dx; }, span.count, sums, grad_input);
+      bias_sums.end(patch.part, span);
     }
     write(a.grad_input, span, grad_input);
   });

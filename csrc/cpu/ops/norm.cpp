@@ -1,37 +1,59 @@
 #include "common/norm.h"
 
 #include "cpu/column_sums.h"
+#include "cpu/vectors.h"
 
 namespace SPEED_TARGET {
 namespace {
 
 // A row of one tile is converted once for all the passes over it.
 constexpr i64 kTile = 4096;
-using Reader = TileReader<kTile>;
-using Draft = TileDraft<kTile>;
 
-template <bool Centered>
+// bf16 is so cheap to widen that it is better done in every pass, leaving the L1 cache to the rest.
+struct Bf16Reader {
+  Matrix matrix;
+  explicit Bf16Reader(const Matrix& source) : matrix(source) {}
+  const bf16* operator()(const Span& span) const { return matrix.row<bf16>(span.row) + span.start; }
+};
+
+using AnyReader = TileReader<kTile>;
+
+// Results are rounded this many at a time, again to leave room in the L1 cache.
+constexpr i64 kPiece = 512;
+using Draft = TileDraft<kPiece>;
+
+template <class F>
+SPEED_INLINE void for_each_piece(const Span& span, const F& f) {
+  for_each_span<kPiece>(span.row, span.start, span.start + span.count,
+                        [&](const Span& piece) { f(piece, piece.start - span.start); });
+}
+
+void add_residual(const NormForward& a, i64 row) {
+  TileReader<kPiece> input(a.input), residual(a.residual);
+  Draft draft;
+  for_each_span<kPiece>(row, 0, a.width, [&](const Span& span) {
+    float* sum = draft(a.total, span);
+    const auto f = [](float& y, float x, float r) { y = x + r; };
+    map_span(f, Upcoming(a.residual, row + 1, span.start), span.count, sum, input(span), residual(span));
+    write(a.total, span, sum);
+  });
+}
+
+template <bool Centered, class Reader>
 void forward(const NormForward& a, float eps, i64 first_row, i64 end_row) {
-  Reader input(a.input), residual(a.residual), total(a.total), weight(a.weight, a.width, 1.0f);
-  Reader bias(a.bias, Centered ? a.width : 0, 0.0f);
   // The sum is read back after rounding, because that is all that backward will have.
-  Reader& source = a.residual.data ? total : input;
+  Reader source(a.residual.data ? a.total : a.input);
+  AnyReader weight(a.weight, a.width, 1.0f), bias(a.bias, Centered ? a.width : 0, 0.0f);
   Draft draft;
   const double per_column = 1.0 / double(a.width);
 
   for (i64 row = first_row; row < end_row; ++row) {
-    if (a.residual.data) {
-      for_each_span<kTile>(row, 0, a.width, [&](const Span& span) {
-        float* sum = draft(a.total, span);
-        const auto f = [](float& y, float x, float r) { y = x + r; };
-        map_span(f, Upcoming(a.residual, row + 1, span.start), span.count, sum, input(span), residual(span));
-        write(a.total, span, sum);
-      });
-    }
+    if (a.residual.data) add_residual(a, row);
     const auto mean_of = [&](const Matrix& upcoming, i64 upcoming_row, const auto f) {
-      double sum = 0.0;
+      double sum = 0.0, unused = 0.0;
       for_each_span<kTile>(row, 0, a.width, [&](const Span& span) {
-        sum += sum_span(f, Upcoming(upcoming, upcoming_row, span.start), span.count, source(span));
+        const auto term = [f](auto& first, auto&, auto x) { first = f(x); };
+        add_sums(sum, unused, term, Upcoming(upcoming, upcoming_row, span.start), span.count, source(span));
       });
       return sum * per_column;
     };
@@ -44,23 +66,32 @@ void forward(const NormForward& a, float eps, i64 first_row, i64 end_row) {
     statistics.scale = float(1.0 / sqrt(variance + eps));
     static_cast<RowStatistics*>(a.statistics.data)[row] = statistics;
 
+    const auto f = [statistics](auto& y, auto x, auto w, [[maybe_unused]] const auto& b) {
+      y = statistics.normalize<Centered>(x) * w;
+      if (Centered) y += b;
+    };
     for_each_span<kTile>(row, 0, a.width, [&](const Span& span) {
-      float* output = draft(a.output, span);
-      const auto f = [statistics](float& y, float x, float w, const float& b) {
-        y = Centered ? statistics.normalize<true>(x) * w + b : statistics.normalize<false>(x) * w;
-      };
-      const TwoUpcoming next{{a.input, row + 1, span.start}, {a.total, row + 1, span.start}};
-      map_span(f, next, span.count, output, source(span), weight(span.columns()), bias(span.columns()));
-      write(a.output, span, output);
+      const auto* xs = source(span);
+      const float *ws = weight(span.columns()), *bs = Centered ? bias(span.columns()) : ws;
+      for_each_piece(span, [&](const Span& piece, i64 offset) {
+        float* output = draft(a.output, piece);
+        const TwoUpcoming next{{a.input, row + 1, piece.start}, {a.total, row + 1, piece.start}};
+        map_vectors(f, next, piece.count, output, xs + offset, ws + offset, bs + offset);
+        write(a.output, piece, output);
+      });
     });
   }
 }
 
-template <bool Centered>
-void backward(const NormBackward& a, const ColumnSums& weight_sums, const ColumnSums& bias_sums, i64 part,
-              i64 first_row, i64 end_row) {
-  Reader grad_output(a.grad_output), input(a.input), weight(a.weight, a.width, 1.0f);
-  Reader grad_total(a.grad_total, a.width, 0.0f);
+struct Sums {
+  ColumnSums weight, bias;
+};
+
+template <bool Centered, class Reader>
+void backward(const NormBackward& a, const Sums& sums, i64 part, i64 first_row, i64 end_row) {
+  Reader grad_output(a.grad_output), input(a.input);
+  AnyReader weight(a.weight, a.width, 1.0f);
+  TileReader<kPiece> grad_total(a.grad_total, a.width, 0.0f);
   Draft draft;
   const double per_column = 1.0 / double(a.width);
 
@@ -68,42 +99,51 @@ void backward(const NormBackward& a, const ColumnSums& weight_sums, const Column
     const RowStatistics statistics = static_cast<const RowStatistics*>(a.statistics.data)[row];
     const auto normal = [statistics](auto x) { return statistics.normalize<Centered>(x); };
 
-    double grads = 0.0, products = 0.0;
+    double products = 0.0, grads = 0.0;
     for_each_span<kTile>(row, 0, a.width, [&](const Span& span) {
-      const float *dys = grad_output(span), *xs = input(span), *ws = weight(span.columns());
-      const TwoUpcoming target{{a.grad_input, row, span.start}, {a.grad_total, row, span.start}};
-      const Upcoming next{a.input, row + 1, span.start};
-      const i64 count = span.count;
-      if (weight_sums) {
-        const auto f = [=](auto& sum, auto dy, auto w, auto x) {
-          const auto product = dy * normal(x);
-          sum += product;
-          return product * w;
+      const auto *dys = grad_output(span), *xs = input(span);
+      const float* ws = weight(span.columns());
+      const TwoUpcoming next{{a.grad_input, row, span.start}, {a.grad_total, row, span.start}};
+      // The row's sums, in one pass with those of the weight's columns and then the bias's, if they are given.
+      const auto add_all = [&](auto*... columns) {
+        const auto f = [=](auto& product, auto& grad, auto dy, auto w, auto x, auto&... column_sums) {
+          [[maybe_unused]] const decltype(dy) terms[] = {dy * normal(x), dy};
+          [[maybe_unused]] int index = 0;
+          ((column_sums += terms[index++]), ...);
+          product = terms[0] * w;
+          if (Centered) grad = dy * w;
         };
-        weight_sums.with_sums(part, span, [&](float* to) { products += sum_span(f, target, count, to, dys, ws, xs); });
+        add_sums(products, grads, f, next, span.count, dys, ws, xs, columns...);
+      };
+      if (Centered && sums.bias && sums.weight) {
+        add_all(sums.weight.begin(part, span), sums.bias.begin(part, span));
+      } else if (sums.weight) {
+        add_all(sums.weight.begin(part, span));
       } else {
-        const auto f = [=](auto dy, auto w, auto x) { return dy * normal(x) * w; };
-        products += sum_span(f, target, count, dys, ws, xs);
+        add_all();
+        if (Centered && sums.bias) {
+          map_vectors([](auto& sum, auto dy) { sum += dy; }, next, span.count, sums.bias.begin(part, span), dys);
+        }
       }
-      if (Centered && bias_sums) {
-        const auto f = [](auto& sum, auto dy, auto w) { return sum += dy, dy * w; };
-        bias_sums.with_sums(part, span, [&](float* to) { grads += sum_span(f, next, count, to, dys, ws); });
-      } else if (Centered) {
-        grads += sum_span([](auto dy, auto w) { return dy * w; }, next, count, dys, ws);
-      }
+      if (sums.weight) sums.weight.end(part, span);
+      if (sums.bias) sums.bias.end(part, span);
     });
     if (!a.grad_input.data) continue;
 
     const float mean_grad = float(grads * per_column), mean_product = float(products * per_column);
+    const auto f = [=](auto& dx, auto dy, auto w, auto x, auto passed) {
+      dx = statistics.gradient<Centered>(normal(x), dy * w, mean_grad, mean_product) + passed;
+    };
     for_each_span<kTile>(row, 0, a.width, [&](const Span& span) {
-      float* grad = draft(a.grad_input, span);
-      const auto f = [=](float& dx, float dy, float w, float x, float passed) {
-        dx = statistics.gradient<Centered>(normal(x), dy * w, mean_grad, mean_product) + passed;
-      };
-      const TwoUpcoming next{{a.grad_output, row + 1, span.start}, {a.input, row + 1, span.start}};
-      map_span(f, next, span.count, grad, grad_output(span), weight(span.columns()), input(span), grad_total(span));
-      write(a.grad_input, span, grad);
-      write(a.grad_copy, span, grad);
+      const auto *dys = grad_output(span), *xs = input(span);
+      const float* ws = weight(span.columns());
+      for_each_piece(span, [&](const Span& piece, i64 offset) {
+        float* grad = draft(a.grad_input, piece);
+        const TwoUpcoming next{{a.grad_output, row + 1, piece.start}, {a.input, row + 1, piece.start}};
+        map_vectors(f, next, piece.count, grad, dys + offset, ws + offset, xs + offset, grad_total(piece));
+        write(a.grad_input, piece, grad);
+        write(a.grad_copy, piece, grad);
+      });
     });
   }
 }
@@ -111,21 +151,25 @@ void backward(const NormBackward& a, const ColumnSums& weight_sums, const Column
 }  // namespace
 
 SPEED_KERNEL(norm_forward)(i64 threads, const NormForward& a, float eps) {
-  const i64 step = divide_up(2 * kTaskElements, a.width);
-  parallel_for(threads, divide_up(a.rows, step), [&](i64 task) {
-    (a.centered ? forward<true> : forward<false>)(a, eps, task * step, smaller(a.rows, (task + 1) * step));
-  });
+  const bool is_bf16 = (a.residual.data ? a.total : a.input).type == kBf16;
+  const auto run = a.centered ? (is_bf16 ? forward<true, Bf16Reader> : forward<true, AnyReader>)
+                              : (is_bf16 ? forward<false, Bf16Reader> : forward<false, AnyReader>);
+  // A task starts by widening the parameters, and its first row isn't prefetched.
+  const i64 step = larger(divide_up(kTaskElements, a.width), smaller<i64>(32, a.rows / (4 * threads)));
+  parallel_for(threads, divide_up(a.rows, step),
+               [&](i64 task) { run(a, eps, task * step, smaller(a.rows, (task + 1) * step)); });
 }
 
 SPEED_KERNEL(norm_backward)(i64 threads, const NormBackward& a, i64 part_rows, double* for_weight, double* for_bias) {
-  const ColumnSums weight_sums(a.grad_weight, for_weight, a.rows, part_rows, a.width);
-  const ColumnSums bias_sums(a.grad_bias, for_bias, a.rows, part_rows, a.width);
-  parallel_for(threads, divide_up(a.rows, part_rows), [&](i64 part) {
-    const i64 first = part * part_rows, end = smaller(a.rows, first + part_rows);
-    (a.centered ? backward<true> : backward<false>)(a, weight_sums, bias_sums, part, first, end);
-  });
-  weight_sums.finish(threads);
-  bias_sums.finish(threads);
+  const bool is_bf16 = a.input.type == kBf16 && a.grad_output.type == kBf16;
+  const auto run = a.centered ? (is_bf16 ? backward<true, Bf16Reader> : backward<true, AnyReader>)
+                              : (is_bf16 ? backward<false, Bf16Reader> : backward<false, AnyReader>);
+  const Sums sums{{a.grad_weight, for_weight, a.rows, part_rows, a.width},
+                  {a.grad_bias, for_bias, a.rows, part_rows, a.width}};
+  parallel_for(threads, divide_up(a.rows, part_rows),
+               [&](i64 part) { run(a, sums, part, part * part_rows, smaller(a.rows, (part + 1) * part_rows)); });
+  sums.weight.finish(threads);
+  sums.bias.finish(threads);
 }
 
 }  // namespace SPEED_TARGET

@@ -11,8 +11,9 @@ from cuda.bindings import driver, nvrtc
 from speed_strategy.ops.native.interface import KernelError
 from speed_strategy.ops.native.source import Source
 
-# The kernels wait on memory, so fused multiply-adds would gain nothing, and without them they round as the CPU's do.
-_OPTIONS = ("--std=c++17", "--fmad=false")
+# Multiply-adds are fused only where the source says so, which lets the optimizer round as it does on a CPU. Without the
+# last option, NVRTC 12 takes a generic lambda for host code.
+_OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
 
 def compile_cubin(source: Source, architecture: str, extra_options: Sequence[str] = ()) -> tuple[bytes, str]:
@@ -78,10 +79,14 @@ class Gpu:
     def launch(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
         """Queue a kernel on torch's current stream. The driver has copied the ctypes `arguments` on return."""
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        stream = driver.CUstream(torch.cuda.current_stream(self.device).cuda_stream)
+        # torch.cuda.current_stream and a context manager would each cost as much as the launch itself.
+        stream = driver.CUstream(torch._C._cuda_getCurrentRawStream(self.device.index))
         grid, block, shared_bytes = (blocks, 1, 1), (threads, 1, 1), 0
-        with self._current():
+        _call(driver.cuCtxPushCurrent, self._context)
+        try:
             _call(driver.cuLaunchKernel, function, *grid, *block, shared_bytes, stream, ctypes.addressof(pointers), 0)
+        finally:
+            driver.cuCtxPopCurrent()
 
     @contextmanager
     def _current(self) -> Iterator[None]:

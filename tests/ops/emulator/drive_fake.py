@@ -4,13 +4,12 @@ import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from ops.emulator import EmulatedGpu
 
-from speed_strategy.ops import FusedAdamW, backend
+from speed_strategy.ops import FusedAdamW, backend, rms_norm
 from speed_strategy.ops.native.cuda import CudaLibrary
 from speed_strategy.ops.native.driver import Gpu
 from speed_strategy.ops.native.interface import KernelError
@@ -18,10 +17,10 @@ from speed_strategy.ops.native.interface import KernelError
 fake = ctypes.CDLL(sys.argv[1])
 fake.fake_last_stream.restype = ctypes.c_void_p
 DEVICE = torch.device("cuda", 1)
-streams = {DEVICE: SimpleNamespace(cuda_stream=0)}
+streams = {DEVICE.index: 0}
 torch.cuda.get_device_capability = lambda device: (9, 0)
 torch.cuda.get_device_name = lambda device: "fake"
-torch.cuda.current_stream = streams.__getitem__
+torch._C._cuda_getCurrentRawStream = streams.__getitem__
 
 
 class GpuWithEmulatedImages(Gpu):
@@ -46,9 +45,15 @@ backend._library = lambda device: library
 step()
 assert (fake.fake_last_device(), fake.fake_last_stream()) == (1, None)
 
-streams[DEVICE].cuda_stream = 0x7F00_1234_5678
+streams[DEVICE.index] = 0x7F00_1234_5678
 ThreadPoolExecutor().submit(step).result()
 assert fake.fake_last_stream() == 0x7F00_1234_5678
+
+# The backward sizes its grid by asking the driver how many blocks fit.
+weight = torch.ones(128, requires_grad=True)
+rms_norm(torch.ones(300, 128), weight, 0.0).sum().backward()
+assert weight.grad.tolist() == [300] * 128
+assert fake.fake_context_depth() == 0
 
 with pytest.raises(KernelError, match="cuModuleLoadData failed with CUDA_ERROR_INVALID_IMAGE"):
     gpu.load(b"not an image")
