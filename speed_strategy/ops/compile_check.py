@@ -1,4 +1,4 @@
-"""Compile every variant of every CUDA kernel. Needs cuda-bindings and NVRTC, but no GPU.
+"""Compile every CUDA kernel, in its listed variants. Needs cuda-bindings and NVRTC, but no GPU.
 
 python -m speed_strategy.ops.compile_check [sm_80 sm_90 ...]
 """
