@@ -4,7 +4,9 @@ from lightning.pytorch.strategies import StrategyRegistry as _registry
 
 from speed_strategy.fusion import FusionReport, fuse
 from speed_strategy.lightning import SpeedStrategy
+from speed_strategy.pretrained import load_safetensors
+from speed_strategy.zero.gathering import gathered
 
 SpeedStrategy.register_strategies(_registry)
 
-__all__ = ["FusionReport", "SpeedStrategy", "fuse"]
+__all__ = ["FusionReport", "SpeedStrategy", "fuse", "gathered", "load_safetensors"]

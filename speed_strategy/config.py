@@ -1,9 +1,11 @@
 """The options that every front end shares."""
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin
 
 
 def unknown_name_message(kind: str, name: str, valid: Iterable[str]) -> str:
@@ -19,28 +21,80 @@ class SpeedConfig:
     """How the engine partitions and steps a model. docs/lightning.md describes each option."""
 
     stage: int = 2
-    accumulate_locally: bool = True
+    accumulate_locally: bool | None = None
     param_dtype: str = "auto"
     elementwise_optimizer: bool = False
     bucket_size: int = 2**21
     broadcast_buffers: bool = True
     max_skipped_steps: int = 50
     fuse: bool = True
+    units: tuple[str, ...] = ()
+    min_sharded_size: int = 2**15
+    keep_gathered: bool = False
+    shard_size: int | None = None
+    offload_optimizer: bool = False
+    offload_parameters: bool = False
+    nvme_path: str | None = None
+    activation_checkpointing: bool | int | tuple[str, ...] = False
 
     def __post_init__(self) -> None:
+        self._normalise()
         for field in fields(self):
-            value, expected = getattr(self, field.name), type(field.default)
-            if type(value) is not expected:
-                raise TypeError(f"{field.name} must be of type {expected.__name__}, but is {value!r}.")
-        if self.stage not in (1, 2):
-            raise ValueError(f"stage must be 1 or 2, but is {self.stage}.")
+            value = getattr(self, field.name)
+            options: Any = field.type
+            kinds = [
+                get_origin(kind) or kind for kind in (get_args(options) if type(options) is UnionType else [options])
+            ]
+            if type(value) not in kinds:
+                expected = " or ".join(_TYPE_NAMES.get(kind) or kind.__name__ for kind in kinds)
+                raise TypeError(f"{field.name} must be of type {expected}, but is {value!r}.")
+        self._check_values()
+        self._check_combinations()
+
+    def _normalise(self) -> None:
+        values = vars(self)
+        if self.accumulate_locally is None:
+            values["accumulate_locally"] = self.stage != 3
+        if isinstance(self.nvme_path, os.PathLike):
+            values["nvme_path"] = os.fspath(self.nvme_path)
+        for name in ("units", "activation_checkpointing"):
+            given = [values[name]] if isinstance(values[name], str | type) else values[name]
+            if isinstance(given, list | tuple | set | frozenset):
+                if not all(isinstance(item, str | type) for item in given):
+                    raise TypeError(f"{name} takes classes, or names of classes or modules, but is {given!r}.")
+                values[name] = tuple(item if isinstance(item, str) else item.__name__ for item in given)
+
+    def _check_values(self) -> None:
+        if self.stage not in (1, 2, 3):
+            raise ValueError(f"stage must be 1, 2 or 3, but is {self.stage}.")
         if self.param_dtype not in _PARAM_DTYPES:
             raise ValueError(unknown_name_message("param_dtype", self.param_dtype, _PARAM_DTYPES))
+        for name in ("bucket_size", "max_skipped_steps", "min_sharded_size", "shard_size", "activation_checkpointing"):
+            if type(value := getattr(self, name)) is int and value < 1:
+                raise ValueError(f"{name} must be at least 1, but is {value}.")
+        if self.nvme_path == "":
+            raise ValueError("nvme_path is empty. Name a folder.")
+
+    def _check_combinations(self) -> None:
         if self.stage == 1 and not self.accumulate_locally:
-            raise ValueError("accumulate_locally=False needs stage=2, but stage=1, which keeps whole gradients.")
-        for name in ("bucket_size", "max_skipped_steps"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, but is {getattr(self, name)}.")
+            raise ValueError("accumulate_locally=False needs stage=2 or 3, but stage=1, which keeps whole gradients.")
+        if self.keep_gathered and self.stage != 3:
+            raise ValueError(f"keep_gathered needs stage=3, but stage={self.stage}, which never shards weights.")
+        if self.offload_parameters and self.stage != 3:
+            raise ValueError(
+                f"offload_parameters needs stage=3, but stage={self.stage}. "
+                'Use strategy="speed_stage_3_offload", or offload_optimizer alone.'
+            )
+        if self.offload_parameters and not self.offload_optimizer:
+            raise ValueError("offload_parameters needs offload_optimizer=True: the step runs where the weights are.")
+        if self.nvme_path is not None and not self.offload_optimizer:
+            raise ValueError(
+                "nvme_path says where to offload to, but nothing is offloaded. Add offload_optimizer=True."
+            )
+
+    def check_world_size(self, world_size: int) -> None:
+        if self.shard_size is not None and world_size % self.shard_size:
+            raise ValueError(f"shard_size is {self.shard_size}, which doesn't divide the {world_size} ranks.")
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any], also_valid: Iterable[str] = ()) -> "SpeedConfig":
@@ -53,3 +107,4 @@ class SpeedConfig:
 
 
 _PARAM_DTYPES = ("auto", "fp32", "bf16")
+_TYPE_NAMES: dict[Any, str] = {NoneType: "None", tuple: "list of names"}

@@ -26,7 +26,10 @@ def find_heads(model: nn.Module) -> set[nn.Module]:
 
 def _outside_lists(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
-        if not isinstance(child, nn.ModuleList):
+        repeated = any(type(other) is type(child) and other is not child for other in module.children())
+        if not isinstance(child, nn.ModuleList) and not (
+            isinstance(module, nn.Sequential) and repeated and child._modules
+        ):
             yield name, child
             yield from _outside_lists(child)
 
@@ -50,7 +53,9 @@ class _Head:
         (input,), training = args, torch.is_grad_enabled()
         # Deferring takes a copy of the weight, which is then at least as large as the logits.
         small = input.numel() <= input.shape[-1] ** 2
-        if small and not training:
+        # In a custom Function's forward, reentrant checkpointing's for one, the output gets its graph afterwards.
+        in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        if in_function or (small and not training):
             return own_forward(module, input)
         on_read = partial(self._read.add, training)
         if small or (training in self._read and not _may_be_recomputed()):

@@ -121,12 +121,12 @@ class LazyLogits(Tensor):
         if torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if func is torch.autograd.grad or func is torch.autograd.backward:
+            for leaf in tree_leaves(args[1] if func is torch.autograd.grad else kwargs.get("inputs")):
+                _require_in_graph(leaf, func)
         if args and type(first := args[0]) is LazyLogits:
-            if func in _WATCHING_GRADIENTS and first._value.product.in_a_loss:
-                raise RuntimeError(
-                    f"{func.__name__} was called on logits whose loss has already been computed by a fused op, so "
-                    "its gradient won't pass through them. Call it before the loss, or pass fuse=False."
-                )
+            if func in _WATCHING_GRADIENTS:
+                _require_in_graph(first, func)
             if first._value.tensor is None and func in METADATA:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
@@ -154,6 +154,14 @@ class LazyLogits(Tensor):
         value = _Value(Product((tensor,), lambda: None), lambda: tensor)
         value.tensor = tensor
         return LazyLogits(View(tensor, tensor, tensor.ndim - 1), value)
+
+
+def _require_in_graph(logits: Any, func: Any) -> None:
+    if type(logits) is LazyLogits and logits._value.product.in_a_loss:
+        raise RuntimeError(
+            f"{func.__name__} was called for logits whose loss has already been computed by a fused op, so its "
+            "gradient won't pass through them. Read them before the loss, or pass fuse=False."
+        )
 
 
 def _modes() -> tuple[bool, bool]:

@@ -7,28 +7,37 @@ The parent's source is read rather than run, which covers every branch. Without 
 import ast
 import functools
 import inspect
+import re
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 from torch import nn
 
 from speed_strategy.fusion.patch import unobserved
+from speed_strategy.fusion.tracing import REWRITTEN
 from speed_strategy.ops.casts import is_linear_layer
 
 _SAME_IN_EVERY_DTYPE = ("shape", "size", "dim", "ndim", "device")
+_BETWEEN_CALLER_AND_NORM = ("speed_strategy.fusion.", "torch.nn.modules.module")
 
 
 @dataclass
 class Readers:
     """The modules that a norm's output passes through: each one's parent, its name there, itself and its class."""
 
+    caller: CodeType
     path: list[tuple[nn.Module, str, nn.Module, type]] = field(default_factory=list)
 
     def only_multiply(self) -> bool:
-        """False once one has been replaced, by a LoRA layer for instance, or hooked."""
-        return all(
+        """False once one has been replaced, by a LoRA layer for instance, or hooked, and for other callers."""
+        frame: Any = sys._getframe(1)
+        while frame.f_globals.get("__name__", "").startswith(_BETWEEN_CALLER_AND_NORM):
+            frame = frame.f_back
+        return (frame.f_code is self.caller or frame.f_code.co_filename == REWRITTEN) and all(
             parent._modules.get(name) is module and type(module) is kind and unobserved(module)
             for parent, name, module, kind in self.path
         )
@@ -41,6 +50,14 @@ class _Forward:
         self.function = function
         self.parameters = [argument.arg for argument in (*function.args.posonlyargs, *function.args.args)]
         self.parents = {child: node for node in ast.walk(function) for child in ast.iter_child_nodes(node)}
+
+    def in_a_context(self, node: ast.AST) -> bool:
+        """A `with` block or a decorator may turn autocast off."""
+        while node is not self.function:
+            node = self.parents[node]
+            if isinstance(node, ast.With):
+                return True
+        return any(re.search("cast|custom_fwd|fp32|float", ast.unparse(d)) for d in self.function.decorator_list)
 
     def attribute_of_self(self, node: ast.AST) -> str | None:
         on_self = isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == self.parameters[0]
@@ -61,7 +78,7 @@ def find_readers(parent: nn.Module, name: str) -> Readers | None:
     forward = _parse(type(parent).forward)
     if forward is None:
         return None
-    readers = Readers()
+    readers = Readers(inspect.unwrap(type(parent).forward).__code__)
     for node in ast.walk(forward.function):
         if forward.attribute_of_self(node) == name:
             call = forward.parents[node]
@@ -106,7 +123,7 @@ def _follow_variable(
 
 def _enter(call: Any, argument: int | str, forward: _Forward, module: nn.Module, readers: Readers) -> bool:
     name = forward.attribute_of_self(call.func)
-    if name is None:
+    if name is None or forward.in_a_context(call):
         return False
     child = module._modules.get(name)
     if child is None:

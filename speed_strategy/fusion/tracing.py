@@ -10,11 +10,14 @@ import torch
 from torch import fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 
-# A forward with branches, contexts, assignments to other than locals or in-place operators does more than its graph.
+# A forward with branches, contexts, text, assignments to objects or in-place operators does more than its graph.
 _NOT_IN_A_GRAPH = (
     "JUMP", "FOR_ITER", "WITH", "SETUP_", "EXC", "RAISE", "YIELD", "IMPORT", "MAKE_FUNCTION", "DEREF", "INPLACE",
-    "IS_OP", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "DELETE",
+    "IS_OP", "CONTAINS_OP", "MODULO", "BUILD_MAP", "BUILD_SET",
+    "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "DELETE", "FORMAT", "BUILD_STRING",
 )  # fmt: skip
+# The file name of a forward that was made from a graph.
+REWRITTEN = "<fused forward>"
 _NAMESPACES = (torch, nn, nn.functional)
 
 
@@ -56,7 +59,7 @@ def trace(module: nn.Module) -> fx.Graph | None:
 def as_forward(graph: fx.Graph) -> Callable[..., Any]:
     """A function of the module and the arguments of its forward."""
     code = graph.python_code(root_module="self")
-    exec(compile(code.src, "<fused forward>", "exec"), code.globals)
+    exec(compile(code.src, REWRITTEN, "exec"), code.globals)
     return code.globals["forward"]
 
 
@@ -70,7 +73,7 @@ def _is_straight_torch_code(function: FunctionType) -> bool:
     for step in dis.get_instructions(function):
         if any(word in step.opname for word in _NOT_IN_A_GRAPH):
             return False
-        if step.opname == "BINARY_OP" and step.argrepr.endswith("="):
+        if step.opname == "BINARY_OP" and step.argrepr.endswith(("=", "%")):
             return False
         if step.opname == "LOAD_GLOBAL" and not any(function.__globals__.get(step.argval) is m for m in _NAMESPACES):
             return False

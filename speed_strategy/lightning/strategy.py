@@ -1,7 +1,7 @@
 """`Trainer(strategy="speed")`."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -23,13 +23,23 @@ from speed_strategy.config import SpeedConfig, unknown_name_message
 from speed_strategy.fusion import FusionReport, fuse
 from speed_strategy.lightning import precision
 from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.report import describe
+from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.starting import give_values, shards_weights
 
+_STAGE_2 = {"stage": 2, "accumulate_locally": False}
+_OFFLOAD_STATE = {"offload_optimizer": True}
+_OFFLOAD_ALL: dict[str, Any] = {"stage": 3, "offload_parameters": True} | _OFFLOAD_STATE
 _PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "speed": ("ZeRO stage 2, summing micro-batches locally", {}),
     "speed_stage_1": ("ZeRO stage 1", {"stage": 1}),
-    "speed_stage_2": ("ZeRO stage 2, reducing every micro-batch", {"stage": 2, "accumulate_locally": False}),
+    "speed_stage_2": ("ZeRO stage 2, reducing every micro-batch", _STAGE_2),
+    "speed_stage_2_offload": ("ZeRO stage 2, with optimizer state in host memory", _STAGE_2 | _OFFLOAD_STATE),
+    "speed_stage_3": ("ZeRO stage 3", {"stage": 3}),
+    "speed_stage_3_offload": ("ZeRO stage 3, with all shares in host memory", _OFFLOAD_ALL),
+    "speed_stage_3_offload_nvme": ("ZeRO stage 3, with all shares in a file", _OFFLOAD_ALL | {"nvme_path": "."}),
 }
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
@@ -38,6 +48,7 @@ class SpeedStrategy(DDPStrategy):
     """Trains what `DDPStrategy` trains, to the same result, with ZeRO partitioning and fused kernels.
 
     `options` are the fields of `SpeedConfig`, such as `stage`. The other keywords are `DDPStrategy`'s.
+    `find_unused_parameters` has no effect, since unused parameters always work.
     """
 
     strategy_name = "speed"
@@ -53,6 +64,7 @@ class SpeedStrategy(DDPStrategy):
         process_group_backend: str | None = None,
         timeout: timedelta = default_pg_timeout,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        find_unused_parameters: bool = True,
         **options: Any,
     ) -> None:
         self.config = SpeedConfig.from_options(options, also_valid=SpeedStrategy.__init__.__kwdefaults__ or ())
@@ -111,10 +123,20 @@ class SpeedStrategy(DDPStrategy):
             raise ValueError(
                 f'param_dtype="bf16" needs precision="bf16-mixed", but precision="{self.precision_plugin.precision}".'
             )
+        self.config.check_world_size(self.num_processes * self.num_nodes)
         if self.num_processes * self.num_nodes > 1:
             super()._configure_launcher()
         elif self.cluster_environment is not None:
             self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
+
+    def _scratch(self) -> Scratch | None:
+        return Scratch(self.config) if shards_weights(self.config, self.root_device, self.world_size) else None
+
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        scratch = self._scratch()
+        with scratch.building() if scratch else nullcontext():
+            yield
 
     def setup_distributed(self) -> None:
         if self.world_size > 1:
@@ -126,23 +148,10 @@ class SpeedStrategy(DDPStrategy):
             trainer._accelerator_connector.use_distributed_sampler = False
         fitting = trainer.state.fn == TrainerFn.FITTING
         assert self.accelerator is not None and self.model is not None
-        if not fitting and self.world_size > 1:
-            super().setup(trainer)
-        else:
-            self.accelerator.setup(trainer)
-            if fitting and self._layer_sync:
-                self.model = self._layer_sync.apply(self.model)
-            self.precision_plugin.convert_module(self.model)
-            self.model_to_device()
-        if self.config.fuse:
-            self._fusion = fuse(self.model)
-        if fitting:
-            self._start_engine(trainer)
-        elif self.world_size == 1:
-            self.setup_precision_plugin()
-
-    def _start_engine(self, trainer: pl.Trainer) -> None:
-        assert self.model is not None
+        self.accelerator.setup(trainer)
+        if fitting and self._layer_sync:
+            self.model = self._layer_sync.apply(self.model)
+        self.precision_plugin.convert_module(self.model)
         self._failed, self._buffers_due = False, True
         engine = Engine(
             self.model,
@@ -153,11 +162,17 @@ class SpeedStrategy(DDPStrategy):
             timeout=self._timeout or default_pg_timeout,
         )
         self._use(engine)
-        engine.start_from_first_rank()
-        self.setup_optimizers(trainer)
+        engine.start(self.model_to_device)
+        if self.config.fuse:
+            self._fusion = fuse(self.model)
+        if fitting:
+            self.setup_optimizers(trainer)
         self.setup_precision_plugin()
-        _optimizers_to_device(self.optimizers, self.root_device)
-        engine.partition_for(self.optimizers)
+        engine.partition_for(self.optimizers if fitting else None)
+        if fitting:
+            self._announce(engine, trainer)
+
+    def _announce(self, engine: Engine, trainer: pl.Trainer) -> None:
         lines = describe(engine, self.precision_plugin.precision, trainer.accumulate_grad_batches > 1)
         if self._fusion.fused or self._fusion.skipped:
             lines += str(self._fusion).splitlines()
@@ -172,7 +187,12 @@ class SpeedStrategy(DDPStrategy):
         self._use(None)
         if engine is not None:
             engine.close(self._failed)
-        super().teardown()
+        # Lightning would gather a state that has stayed sharded, to move it to the host.
+        optimizers, self._optimizers = self._optimizers, [o for o in self._optimizers if not ShardedState.parked_in(o)]
+        try:
+            super().teardown()
+        finally:
+            self._optimizers = optimizers
 
     def _use(self, engine: Engine | None) -> None:
         self._engine = engine
@@ -184,10 +204,14 @@ class SpeedStrategy(DDPStrategy):
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         assert self.lightning_module is not None
         self._before_forward(self._last_micro_batch and self.lightning_module.automatic_optimization)
-        return super().training_step(*args, **kwargs)
+        assert self._engine is not None
+        with self._engine.forward():
+            return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        self._before_forward(torch.is_grad_enabled())
+        assert self.lightning_module is not None
+        if self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
+            self._before_forward(torch.is_grad_enabled())
         return super().validation_step(*args, **kwargs)
 
     def _before_forward(self, will_reduce: bool) -> None:
@@ -219,8 +243,19 @@ class SpeedStrategy(DDPStrategy):
             return super().lightning_module_state_dict()
         return self._engine.model_state_dict()
 
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        if self._engine is None:
+            # Loading into a meta tensor would do nothing.
+            give_values(self.lightning_module, self._scratch(), self.is_global_zero)
+        with self.model_sharded_context() if self._engine is None else nullcontext():
+            super().load_model_state_dict(checkpoint, strict)
+
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        sharded = self._sharded(getattr(optimizer, "_optimizer", optimizer))
+        optimizer = getattr(optimizer, "_optimizer", optimizer)
+        if (parked := ShardedState.parked_in(optimizer)) is not None:
+            return parked.parked_state_dict()
+        sharded = self._sharded(optimizer)
         if sharded is None:
             return super().optimizer_state(optimizer)
         # Only the first rank writes the file.

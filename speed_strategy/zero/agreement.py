@@ -28,7 +28,7 @@ class Agreement:
     def highest(self, point: Point, *columns: Iterable[int]) -> list[list[int]]:
         """Each column's highest values over all ranks. For flags, that is whether any rank has set them."""
         lists = [list(column) for column in columns]
-        if self._ranks.size == 1:
+        if self._ranks.world == 1:
             return lists
         code = _POINTS.index(point)
         flat = [value for column in lists for value in column]

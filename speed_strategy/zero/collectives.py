@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from speed_strategy.zero import buffers
+
 # torch 2.13 deprecates the `_tensor` names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -18,52 +20,72 @@ _BROADCAST_BYTES = 2**26
 
 @dataclass
 class Transfer:
-    """Communication under way. `wait` ends it and runs what has to follow."""
+    """Communication under way. `then` runs when it has ended, and may start more."""
 
     works: list[Any] = field(default_factory=list)
-    then: Callable[[], None] = lambda: None
+    then: Callable[[], "Transfer | None"] = lambda: None
 
-    def wait(self) -> None:
+    def advance(self) -> "Transfer | None":
         for work in self.works:
             work.wait()
-        self.then()
+        return self.then()
+
+    def wait(self) -> None:
+        if (following := self.advance()) is not None:
+            following.wait()
 
 
 class Ranks:
-    """The engine's own process groups. A single rank has none.
+    """The engine's own process groups, apart from the user's collectives. A single rank has none.
 
-    `data` carries tensors, apart from the user's collectives. `control` is gloo on the host, so that ranks can
-    agree on something without waiting for a GPU.
+    State is sharded over `size` ranks, of which this is number `rank`. With a `shard_size`, the `world` holds several
+    such groups, each with a replica of it. `data` carries tensors within the group. `control`, over the world, and
+    `neighbours`, over the group, are gloo on the host, so that ranks can talk without waiting for a GPU.
     """
 
-    def __init__(self, device: torch.device, world_size: int, timeout: timedelta) -> None:
-        self.device = device
-        self.size = world_size
-        self.timeout = timeout
-        self.rank = 0
-        self.data: Any = None
-        self.control: Any = None
-        if world_size > 1:
-            self.rank = dist.get_rank()
-            self.data = dist.new_group(timeout=timeout)
-            self.control = dist.new_group(backend="gloo", timeout=timeout)
-        self.others = [(self.rank + step) % world_size for step in range(1, world_size)]
+    def __init__(self, device: torch.device, world_size: int, timeout: timedelta, shard_size: int | None = None):
+        self.device, self.timeout = device, timeout
+        self.world, self.size = world_size, shard_size or world_size
+        self.world_rank = dist.get_rank() if world_size > 1 else 0
+        self.rank = self.world_rank % self.size
+        self.is_first = self.world_rank == 0
+        self.others = [(self.rank + step) % self.size for step in range(1, self.size)]
         # gloo's reduce-scatter and all-gather take several times as long as sending each share directly.
         self.point_to_point = device.type == "cpu"
+        self._groups: list[Any] = []
+        everyone = [list(range(world_size))]
+        self._everyone, self.control = self._new_group(everyone, None), self._new_group(everyone, "gloo")
+        self.data, self.neighbours, self.replicas = self._everyone, self.control, None
+        if self.size < world_size:
+            self.data, self.neighbours = self.new_shard_group(None), self.new_shard_group("gloo")
+            self.replicas = self._new_group([everyone[0][rank :: self.size] for rank in range(self.size)], None)
+
+    def new_shard_group(self, backend: str | None) -> Any:
+        return self._new_group([[*range(i, i + self.size)] for i in range(0, self.world, self.size)], backend)
+
+    def _new_group(self, members: list[list[int]], backend: str | None) -> Any:
+        """The group, of these, that this rank is in."""
+        if len(members[0]) == 1:
+            return None
+        group, _ = dist.new_subgroups_by_enumeration(members, self.timeout, backend)
+        self._groups.append(group)
+        return group
 
     def close(self) -> None:
-        if self.size > 1:
-            dist.destroy_process_group(self.data)
-            dist.destroy_process_group(self.control)
+        while self._groups:
+            dist.destroy_process_group(self._groups.pop())
 
-    def reduce_scatter(self, buffer: Tensor, finish: Callable[[Sequence[Tensor]], None]) -> Transfer:
+    def reduce_scatter(self, buffer: Tensor, finish: Callable[[Sequence[Tensor]], Transfer | None]) -> Transfer:
         """Hand `finish` tensors whose sum is this rank's share of the sum of every rank's `buffer`.
 
         16-bit shares arrive unsummed, so that `finish` can sum them in fp32.
         """
         shares = buffer.view(self.size, -1)
-        if self.point_to_point:
-            parts = [share if rank == self.rank else torch.empty_like(share) for rank, share in enumerate(shares)]
+        if self.point_to_point or self.size == 1:
+            parts = [
+                share if rank == self.rank else buffers.empty(share.numel(), share.dtype, share.device)
+                for rank, share in enumerate(shares)
+            ]
             works = [self.data.recv([parts[rank].view(torch.uint8)], rank, 0) for rank in self.others]
             works += [self.data.send([shares[rank].view(torch.uint8)], rank, 0) for rank in self.others]
         elif buffer.dtype in (torch.float32, torch.float64):
@@ -79,14 +101,17 @@ class Ranks:
             ]
         return Transfer(works, lambda: finish(parts))
 
-    def all_gather(self, buffer: Tensor) -> Transfer:
+    def sum_replicas(self, share: Tensor, then: Callable[[], None]) -> Transfer:
+        return Transfer([dist.all_reduce(share, group=self.replicas, async_op=True)], then)
+
+    def all_gather(self, buffer: Tensor, group: Any = None) -> Transfer:
         """Fill in the other ranks' shares of `buffer`, in place."""
         if self.size == 1:
             return Transfer()
         raw = buffer.view(torch.uint8)
         shares = raw.view(self.size, -1)
         if not self.point_to_point:
-            return Transfer([_all_gather(raw, shares[self.rank], group=self.data, async_op=True)])
+            return Transfer([_all_gather(raw, shares[self.rank], group=group or self.data, async_op=True)])
         works = [self.data.recv([shares[rank]], rank, 0) for rank in self.others]
         return Transfer(works + [self.data.send([shares[self.rank]], rank, 0) for rank in self.others])
 
@@ -97,28 +122,29 @@ class Ranks:
         self.all_gather(whole.view(-1)).wait()
         return whole.view(-1)
 
-    def sum(self, value: Tensor) -> Tensor:
-        if self.size > 1:
+    def sum(self, value: Tensor, everywhere: bool = False) -> Tensor:
+        """Over the ranks that share the state, or over the world."""
+        if (group := self._everyone if everywhere else self.data) is not None:
             value = value.clone()
-            dist.all_reduce(value, group=self.data)
+            dist.all_reduce(value, group=group)
         return value
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Give every rank the values of rank 0, as DDP does."""
         detached = [tensor.detach() for tensor in tensors]
-        if self.size > 1 and detached:
-            dist._broadcast_coalesced(self.data, detached, _BROADCAST_BYTES, 0)
+        if self.world > 1 and detached:
+            dist._broadcast_coalesced(self._everyone, detached, _BROADCAST_BYTES, 0)
 
-    def host_max(self, values: list[int]) -> list[int]:
-        if self.size == 1:
-            return values
+    def host_max(self, values: Sequence[int]) -> list[int]:
+        if self.world == 1:
+            return list(values)
         tensor = torch.tensor(values, dtype=torch.int32, device="cpu")
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
         return tensor.tolist()
 
     def host_gather(self, value: Any) -> list[Any]:
-        if self.size == 1:
+        if self.world == 1:
             return [value]
-        values = [None] * self.size
+        values = [None] * self.world
         dist.all_gather_object(values, value, group=self.control)
         return values

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -14,20 +14,30 @@ from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops.grad_norm import sum_of_squares
+from speed_strategy.zero import buffers
 from speed_strategy.zero.agreement import Point
 from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.ending import release_to_files
+from speed_strategy.zero.fetching import make_fetcher
 from speed_strategy.zero.lazy_grad import LazyGrad
-from speed_strategy.zero.partition import Partition, require_same
+from speed_strategy.zero.partition import Partition, Sharding
 from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.placement import HOST
 from speed_strategy.zero.plan import ignored_names, parameters_of
+from speed_strategy.zero.recompute import Recomputed, recompute
+from speed_strategy.zero.saved_weights import saving_references
+from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.sharded_weights import ShardedWeights
 from speed_strategy.zero.skips import SkipMonitor
+from speed_strategy.zero.starting import choose_sharded, shards_weights, start
 from speed_strategy.zero.step_patch import StepPatch
 from speed_strategy.zero.updates import step_without_hooks
 
-_HOST = torch.device("cpu")
 # How long a failing rank waits for the others' shares before it gives up on them.
 _GRACE = timedelta(seconds=5)
+# Stage 3 and NVMe offload are for models that don't fit. Past this many parameters, they end without assuming that.
+_SMALL_MODEL = 2**22
 
 
 class _NotFinite(Exception):
@@ -35,7 +45,7 @@ class _NotFinite(Exception):
 
 
 class Engine:
-    """Lives for one fit. Make it, then the optimizers, then call `partition_for`; `close` undoes everything."""
+    """Lives for one fit. Call `start`, make the optimizers, then call `partition_for`; `close` undoes everything."""
 
     def __init__(
         self,
@@ -51,11 +61,14 @@ class Engine:
         self.config = config
         self.optimizers: Sequence[Optimizer] = ()
         self.skips = SkipMonitor(config.max_skipped_steps)
-        self.ranks = Ranks(device, world_size, timeout)
+        self.ranks = Ranks(device, world_size, timeout, config.shard_size)
         self._half_dtype = None if config.param_dtype == "fp32" else autocast_dtype
         self._peers = Peers(self.ranks)
         self._partition: Partition | None = None
         self._patches: list[StepPatch] = []
+        self._fetcher = make_fetcher(self.ranks, self._peers) if shards_weights(config, device, world_size) else None
+        self._recomputed: list[Recomputed] = []
+        self._in_files = self._partitioned_before = False
         compile_callbacks.register_start_callback(self._before_compiling)
 
     @property
@@ -63,28 +76,43 @@ class Engine:
         assert self._partition is not None
         return self._partition
 
-    def start_from_first_rank(self) -> None:
-        """Give every rank the weights and buffers of rank 0."""
-        ignored = ignored_names(self.model)
-        named = [(n, t) for n, t in (*self.model.named_parameters(), *self.model.named_buffers()) if n not in ignored]
-        for name, tensor in named:
-            if nn.parameter.is_lazy(tensor):
-                raise ValueError(f"{name} has no shape yet. Run one forward pass before fit(), as DDP also needs.")
-        require_same(self.ranks, [f"has {name} of shape {tuple(t.shape)} and {t.dtype}" for name, t in named])
-        self.ranks.broadcast(tensor for _, tensor in named)
+    def start(self, move_model: Callable[[], object]) -> None:
+        """Put the model on its device, with the weights and buffers of rank 0."""
+        self._in_files = start(self.model, self.config, self.ranks, move_model)
+        self._recomputed = recompute(self.model, self.config)
 
-    def partition_for(self, optimizers: Sequence[Optimizer]) -> None:
-        self.optimizers = optimizers
-        self._partition = Partition(self.model, optimizers, self.config, self._half_dtype, self.ranks, self._peers)
-        for optimizer in optimizers:
+    def partition_for(self, optimizers: Sequence[Optimizer] | None) -> None:
+        """None is for evaluation alone."""
+        self.optimizers = optimizers or ()
+        sharding = None
+        if self._fetcher is not None:
+            from_first_rank = self._in_files and not self._partitioned_before
+            params = choose_sharded(self.model, self.config, self.ranks, synchronised=not from_first_rank)
+            sharding = Sharding(params, self._fetcher, from_first_rank)
+        self._partitioned_before = True
+        self._partition = Partition(
+            self.model, optimizers, self.config, self._half_dtype, self.ranks, self._peers, sharding
+        )
+        for optimizer in self.optimizers:
             sharded = optimizer in self._partition.sharded
             step = self._step_sharded if sharded else partial(self._step_replicated, optimizer.step)
             self._patches.append(StepPatch(optimizer, step, sharded))
 
     def broadcast_buffers(self) -> None:
-        if self.config.broadcast_buffers and self.ranks.size > 1:
+        if self.config.broadcast_buffers and self.ranks.world > 1:
             ignored = ignored_names(self.model)
             self.ranks.broadcast(buffer for name, buffer in self.model.named_buffers() if name not in ignored)
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        """Surround a training step's forward pass."""
+        if (gatherer := self.partition.gatherer) is None:
+            yield
+            return
+        if not gatherer.training:
+            gatherer.reset()
+        with gatherer.in_training(), saving_references():
+            yield
 
     @contextmanager
     def backward(self, loss: Tensor, last: bool) -> Iterator[None]:
@@ -100,8 +128,11 @@ class Engine:
                 torch.autograd.Variable._execution_engine.queue_callback(self._finish_pass)
 
         hook = loss.register_hook(begin) if loss.requires_grad else None
+        gatherer = self.partition.gatherer
         try:
-            yield
+            with gatherer.in_training() if gatherer else nullcontext():
+                yield
+                self.partition.rest()
         except BaseException:
             self.partition.reducer.abandon()
             raise
@@ -119,13 +150,19 @@ class Engine:
         return self.partition.sharded.get(optimizer)
 
     def model_state_dict(self) -> dict[str, Any]:
-        """The model's own `state_dict()`, with split weights as fp32 copies on the host. They stay split."""
-        whole = {
-            slot.param: nn.Parameter(value, slot.param.requires_grad)
-            for bucket in self.partition.buckets
-            if bucket.weights.split_here
-            for slot, value in bucket.weights.read(_HOST).items()
-        }
+        """The model's own `state_dict()`, with split and sharded weights as exact copies on the host.
+
+        Only the first rank gets the values of sharded ones. The others get meta tensors.
+        """
+        whole = {}
+        for bucket in (bucket for bucket in self.partition.all_buckets if bucket.weights.split_here):
+            if not isinstance(bucket.weights, ShardedWeights) or (self.ranks.is_first and not self._may_not_fit()):
+                values = bucket.weights.read(HOST)
+            elif self.ranks.is_first:
+                values = {slot: Scratch(self.config).spill(value) for slot, value in bucket.weights.peek().items()}
+            else:
+                values = {slot: slot.on_meta() for slot in bucket.slots}
+            whole.update({slot.param: nn.Parameter(value, slot.param.requires_grad) for slot, value in values.items()})
         places = [(m._parameters, k, p) for m in self.model.modules() for k, p in m._parameters.items() if p in whole]
         try:
             for parameters, name, param in places:
@@ -139,24 +176,49 @@ class Engine:
         """Leave an ordinary model and ordinary optimizers, with what was sharded on the host."""
         if self._before_compiling in compile_callbacks.start_callbacks:  # torch.compiler.reset() may have removed it.
             compile_callbacks.remove_start_callback(self._before_compiling)
+        while self._recomputed:
+            self._recomputed.pop().remove()
+        buffers.empty_pool()
         if failed:
             self._peers.timeout = _GRACE
         try:
-            if not failed and self._partition is not None:
-                self._partition.agreement.highest(Point.CLOSE)
-            self._release(_HOST, together=not failed)
+            if self._partition is not None:
+                self._prepare_to_release(self._partition, failed)
+            self._release(HOST, together=not failed)
+            if self._fetcher is not None:
+                self._fetcher.close(together=not failed)
             self._peers.close()
             self.ranks.close()
         except RuntimeError:
             self._abandon()
             if not failed:
                 raise
+        buffers.empty_pool()
         if not failed:
             self.skips.flush()
 
+    def _is_large(self) -> bool:
+        frugal = self._fetcher is not None or self.config.nvme_path is not None
+        return frugal and sum(param.numel() for param in self.model.parameters()) > _SMALL_MODEL
+
+    def _may_not_fit(self) -> bool:
+        """Whether the whole weights had better go to files than to memory."""
+        return self._is_large() and (self._in_files or self.config.nvme_path is not None)
+
+    def _prepare_to_release(self, partition: Partition, failed: bool) -> None:
+        if not failed:
+            partition.rest()
+            partition.agreement.highest(Point.CLOSE)
+        if self._is_large():
+            partition.park()
+        if self._may_not_fit() and partition.sharded_weights:
+            if failed:
+                raise RuntimeError("Writing the weights out takes all ranks.")
+            release_to_files(partition.sharded_weights, Scratch(self.config), self.ranks)
+
     def _before_compiling(self, *_: Any) -> None:
-        """torch.compile can't trace the guard on a split weight, and doesn't say which weights it will meet."""
-        for bucket in self._partition.buckets if self._partition is not None else ():
+        """torch.compile can't trace the guard on a weight, and doesn't say which weights it will meet."""
+        for bucket in self._partition.all_buckets if self._partition is not None else ():
             bucket.weights.pin("torch.compile")
 
     def _release(self, device: torch.device, together: bool) -> None:
@@ -171,14 +233,20 @@ class Engine:
 
     def _abandon(self) -> None:
         self._peers.disconnect()
-        buckets = self._partition.buckets if self._partition is not None else []
-        for param in (slot.param for bucket in buckets for slot in bucket.slots):
-            if isinstance(param.grad, LazyGrad):
-                param.grad = None
+        if self._fetcher is not None:
+            self._fetcher.close(together=False)
+        while self._patches:
+            self._patches.pop().remove()
+        buckets = self._partition.all_buckets if self._partition is not None else []
+        for bucket in buckets:
+            bucket.gradients.drop()
+        for sharded in self._partition.sharded.values() if self._partition is not None else ():
+            sharded.state.park()
         if any([bucket.weights.abandon() for bucket in buckets]):
+            left = "rounded weights" if self._fetcher is None else "NaN in place of its sharded weights"
             warnings.warn(
-                "Another rank is gone, and with it the low 16 bits of some weights: the model in memory is left with "
-                "rounded weights. Resume from the last checkpoint.",
+                "The run has failed, and other ranks' shares are out of reach: the model in memory is left with "
+                f"{left}. Resume from the last checkpoint.",
                 stacklevel=2,
             )
 
@@ -192,6 +260,8 @@ class Engine:
             *survey(partition),
         )
         if outdated:
+            partition.rest()
+            partition.agreement.highest(Point.CHANGE)
             del partition
             self._release(self.ranks.device, together=True)
             self.partition_for(self.optimizers)
@@ -203,7 +273,7 @@ class Engine:
 
     @torch.no_grad()
     def _begin_pass(self, last: bool) -> None:
-        if self.ranks.size > 1 and (last or not self.config.accumulate_locally):
+        if self.partition.reduces and (last or not self.config.accumulate_locally):
             survey = self._catch_up(Point.BACKWARD_START, lambda partition: partition.reducer.survey())
             self.partition.reducer.begin(True, last, survey)
         else:
@@ -218,9 +288,15 @@ class Engine:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self.partition.rest()
         survey = self._catch_up(Point.STEP, lambda p: p.sharded[optimizer].survey() if optimizer in p.sharded else [])
         if optimizer in self.partition.sharded:
-            self.skips.record(optimizer, self.partition.sharded[optimizer].step(survey))
+            for weights in self.partition.sharded_weights:
+                weights.before_step()
+            skipped = self.partition.sharded[optimizer].step(survey)
+            for weights in self.partition.sharded_weights:
+                weights.after_step()
+            self.skips.record(optimizer, skipped)
         elif self._finite(optimizer):  # The closure gave it a parameter that can't be sharded.
             step_without_hooks(optimizer)
         return loss
@@ -253,7 +329,7 @@ class Engine:
         grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in _with_gradients(optimizer)]
         for device in {grad.device for grad in grads}:
             total += sum_of_squares([grad for grad in grads if grad.device == device]).to(total.device)
-        skipped = ~self.ranks.sum(total).isfinite()
+        skipped = ~self.ranks.sum(total, everywhere=True).isfinite()
         self.skips.record(optimizer, skipped)
         return not skipped
 

@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.accumulate import sum_into
+from speed_strategy.zero import buffers
 from speed_strategy.zero.collectives import Ranks, Transfer
 from speed_strategy.zero.layout import Layout
 from speed_strategy.zero.lazy_grad import LazyGrad
 from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.placement import Held, Place, is_on, load, store
 from speed_strategy.zero.slot import Slot
 
 
@@ -96,7 +98,7 @@ class Gradients:
         total = item.edit.apply_(item.local.to(item.slot.dtype))
         item.local, item.edit = add_into(total, grad), NO_EDIT
 
-    def owned(self, item: Gradient) -> Tensor:
+    def owned(self, item: Gradient) -> Held:
         """This rank's elements of a gradient that is the engine's, before its edit."""
         assert item.local is not None
         return item.slot.flatten(item.local)
@@ -114,6 +116,12 @@ class Gradients:
                 param.grad = whole
                 self.settle(item)
 
+    def drop(self) -> None:
+        for item in self.items:
+            if isinstance(item.slot.param.grad, LazyGrad):
+                item.slot.param.grad = None
+            item.lazy = item.local = None
+
     def free_share(self) -> None:
         pass
 
@@ -125,7 +133,9 @@ class Gradients:
 class ShardedGradients(Gradients):
     """On several ranks, local sums gather in one flat buffer, and reducing it leaves each rank an fp32 share."""
 
-    def __init__(self, slots: Sequence[Slot], layout: Layout, ranks: Ranks, peers: Peers, keep_buffer: bool) -> None:
+    def __init__(
+        self, slots: Sequence[Slot], layout: Layout, ranks: Ranks, peers: Peers, place: Place, keep_buffer: bool
+    ) -> None:
         super().__init__(slots)
         self.was_read = False
         self._wire_dtype = self.dtype
@@ -135,7 +145,7 @@ class ShardedGradients(Gradients):
         self._buffer: Tensor | None = None
         self._spare: Tensor | None = None
         # Never freed or zeroed between steps: another rank may still be reading the last step's gradient.
-        self._share = torch.zeros(layout.share_size, dtype=self.dtype, device=ranks.device)
+        self._share = place.zeros(layout.share_size, self.dtype)
         self._gathered: Tensor | None = None
         self._key = peers.offer(lambda: {"share": self._share})
 
@@ -156,7 +166,7 @@ class ShardedGradients(Gradients):
                 other.local = None if other.local is None else other.slot.view_in(self._buffer)
         add_into(item.slot.view_in(self._buffer), grad.detach())
 
-    def owned(self, item: Gradient) -> Tensor:
+    def owned(self, item: Gradient) -> Held:
         assert item.slot.segment is not None
         return self._share[item.slot.segment.in_share]
 
@@ -174,12 +184,15 @@ class ShardedGradients(Gradients):
         self._buffer = None
         kept = [not item.users and (item.reduced or again) for item in self.items]
 
-        def finish(parts: Sequence[Tensor]) -> None:
-            if any(kept):
-                self._prepare_to_add(kept)
-            sum_into(self._share, parts, scale=1 / self._ranks.size, add=any(kept))
+        def finish(parts: Sequence[Tensor]) -> Transfer | None:
             if self._keep_buffer:
                 self._spare = buffer
+            if self._ranks.replicas is None:
+                self._add_to_share(parts, kept)
+                return None
+            total = self._empty_share()
+            sum_into(total, parts)
+            return self._ranks.sum_replicas(total, partial(self._add_to_share, [total], kept))
 
         return self._ranks.reduce_scatter(buffer.to(self._wire_dtype), finish)
 
@@ -192,7 +205,7 @@ class ShardedGradients(Gradients):
         if not last or not (users or was_read):
             return
         # Code that read the last gradients will probably read these, and one collective is quicker than requests.
-        gathered = self._ranks.gather_shares(self._share)
+        gathered = self._ranks.gather_shares(load(self._share, self._ranks.device))
         self._gathered, self.was_read = gathered if was_read else None, False
         for slot in users:
             if slot.param.grad is None:
@@ -206,22 +219,29 @@ class ShardedGradients(Gradients):
         self._buffer = self._spare = self._gathered = None
 
     def free_share(self) -> None:
-        self._share = self._share.new_empty(0)
+        self._share = torch.empty(0)
+        self._buffer = self._spare = self._gathered = None
 
-    def _prepare_to_add(self, kept: list[bool]) -> None:
-        for item, keep in zip(self.items, kept, strict=True):
-            if item.slot.segment is not None and keep:
-                item.edit.apply_(self.owned(item))
-            elif item.slot.segment is not None:
-                self.owned(item).zero_()
+    def _add_to_share(self, parts: Sequence[Tensor], kept: list[bool]) -> None:
+        device, adds = self._ranks.device, any(kept)
+        share = load(self._share, device) if adds or is_on(self._share, device) else self._empty_share()
+        for item, keep in zip(self.items, kept, strict=True) if adds else ():
+            if item.slot.segment is not None:
+                owned = share[item.slot.segment.in_share]
+                item.edit.apply_(owned) if keep else owned.zero_()
             item.edit = NO_EDIT
+        sum_into(share, parts, scale=1 / self._ranks.world, add=adds)
+        store(self._share, share)
+
+    def _empty_share(self) -> Tensor:
+        return buffers.empty(self._layout.share_size, self.dtype, self._ranks.device)
 
     def _open_buffer(self) -> Tensor:
         if self._buffer is None:
             spare, self._spare = self._spare, None
             if spare is None or spare.dtype != self._wire_dtype:
                 del spare
-                spare = torch.empty(self._layout.size, dtype=self._wire_dtype, device=self._ranks.device)
+                spare = buffers.empty(self._layout.size, self._wire_dtype, self._ranks.device)
             self._buffer = spare
         return self._buffer
 

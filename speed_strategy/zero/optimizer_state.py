@@ -1,7 +1,7 @@
 """An optimizer's state in shards, and `optimizer.state` showing it whole."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.disk import FileTensor
 from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.placement import HOST, Placement, load, put
 from speed_strategy.zero.slot import Slot
 
 State = dict[str, Any]
@@ -18,17 +21,21 @@ State = dict[str, Any]
 _SCALARS = ("step", "mu_product", "eta", "mu")
 
 
+def is_segment(value: Any) -> bool:
+    return isinstance(value, FileTensor) or (isinstance(value, Tensor) and value.ndim > 0)
+
+
 class _WholeState(MutableMapping):
     """Stands in `optimizer.state`. First use fetches the whole; the next step shards it again, changes and all."""
 
-    def __init__(self, fetch: Callable[[], dict[Any, State]]) -> None:
-        self._fetch = fetch
+    def __init__(self, owner: "ShardedState") -> None:
+        self.owner = owner
         self.fetched: dict[Any, State] | None = None
 
     @property
     def _whole(self) -> dict[Any, State]:
         if self.fetched is None:
-            self.fetched = self._fetch()
+            self.fetched = self.owner.gather()
         return self.fetched
 
     def __getitem__(self, key: Any) -> State:
@@ -64,15 +71,44 @@ class _WholeState(MutableMapping):
 class ShardedState:
     """For each parameter that this rank owns part of: element-wise state as flat segments, and scalars."""
 
-    def __init__(self, optimizer: Optimizer, slots: Sequence[Slot], device: torch.device, peers: Peers) -> None:
+    def __init__(
+        self, optimizer: Optimizer, slots: Sequence[Slot], ranks: Ranks, peers: Peers, placement: Placement
+    ) -> None:
         self.shards: dict[Slot, State] = {}
-        self._optimizer, self._device, self._peers = optimizer, device, peers
+        self._optimizer, self._ranks, self._device, self._placement = optimizer, ranks, ranks.device, placement
         self._slots = {slot.param: slot for slot in slots}
-        self._keys = {slot: peers.offer(partial(self._offer, slot)) for slot in slots}
+        self._peers: Peers | None = None
+        self._connect(peers)
         # The state of frozen parameters, which no rank steps, and entries that belong to no parameter.
         self._unsharded: dict[Any, State] = {}
-        self._view = _WholeState(partial(self._gather, device))
+        self._view = _WholeState(self)
         self.settle()
+
+    @staticmethod
+    def parked_in(optimizer: Optimizer) -> "ShardedState | None":
+        state: Any = optimizer.state
+        return state.owner if isinstance(state, _WholeState) and state.owner._peers is None else None
+
+    def park(self) -> None:
+        """Stay sharded, off the device, after the fit."""
+        self.settle()
+        for state in self.shards.values():
+            state.update({name: value.to(HOST) for name, value in state.items() if isinstance(value, Tensor)})
+        self._peers, self._device = None, HOST
+
+    def parked_state_dict(self) -> dict[str, Any]:
+        """The state dict on the first rank, and nothing on the others. All ranks call this together."""
+        ranks = Ranks(HOST, self._ranks.world, self._ranks.timeout, self._ranks.size)
+        self._connect(peers := Peers(ranks))
+        try:
+            peers.publish()
+            state_dict = self.state_dict() if ranks.is_first else {}
+        finally:
+            self._peers = None
+        peers.wait_for_readers()
+        peers.close()
+        ranks.close()
+        return state_dict
 
     def settle(self) -> None:
         """Take back state that user code has fetched, replaced or loaded."""
@@ -82,7 +118,7 @@ class ShardedState:
     def state_dict(self) -> dict[str, Any]:
         """What the optimizer would have written without sharding. Other ranks' segments are joined on the host."""
         if self._in_users_hands() is None:
-            self._optimizer.state = self._gather(torch.device("cpu"))  # type: ignore[assignment]
+            self._optimizer.state = self.gather(HOST)  # type: ignore[assignment]
             try:
                 return self._optimizer.state_dict()
             finally:
@@ -100,13 +136,22 @@ class ShardedState:
         else:
             param_of = dict(zip(saved, params, strict=True))
             cut = {key: self._cut(param_of.get(key), state) for key, state in state_dict["state"].items()}
+            # The loader would move offloaded segments to the device.
+            offloaded = {
+                param_of[key]: {name: state.pop(name) for name in list(state) if is_segment(state[name])}
+                for key, state in cut.items()
+                if self._placement.offloads_state and state and param_of.get(key) in self._slots
+            }
             self._optimizer.load_state_dict(state_dict | {"state": {key: state for key, state in cut.items() if state}})
+            for param, segments in offloaded.items():
+                self._optimizer.state[param].update(segments)
             self._adopt(self._optimizer.state)
+        assert self._peers is not None
         self._peers.publish()
 
     def release(self, device: torch.device) -> None:
         whole = self._in_users_hands()
-        self._optimizer.state = self._gather(device) if whole is None else whole  # type: ignore[assignment]
+        self._optimizer.state = self.gather(device) if whole is None else whole  # type: ignore[assignment]
 
     def free_share(self) -> None:
         self.shards = {}
@@ -121,8 +166,23 @@ class ShardedState:
         self._view.fetched = None
         self._optimizer.state = self._view  # type: ignore[assignment]
 
+    def _connect(self, peers: Peers) -> None:
+        self._peers = peers
+        self._keys = {slot: peers.offer(partial(self._offer, slot)) for slot in self._slots.values()}
+
     def _offer(self, slot: Slot) -> State:
         return self.shards.get(slot, {})
+
+    def _read(self, slot: Slot, rank: int) -> State:
+        if rank == self._ranks.rank:
+            return self._offer(slot)
+        if self._peers is None:
+            raise RuntimeError(
+                "The optimizer's state has stayed sharded, as it does after a failed run, and for a large model at "
+                "stage 3 or with NVMe offload. Use it in a hook such as on_train_end, or call "
+                "trainer.save_checkpoint on all ranks."
+            )
+        return self._peers.read(self._keys[slot], rank)
 
     def _cut(self, key: Any, state: State) -> State:
         slot = self._slots.get(key)
@@ -138,21 +198,24 @@ class ShardedState:
                     f"shape {tuple(slot.shape)}. Either the state is another model's, or the optimizer isn't "
                     "element-wise."
                 )
-            if slot.segment is not None:
+            if slot.segment is not None and self._placement.offloads_state:
+                cut[name] = put(self._placement.state, slot.owned(value).to(slot.dtype))
+            elif slot.segment is not None:
                 # A segment must not keep the whole tensor alive.
                 cut[name] = slot.owned(value).to(self._device, copy=len(slot.segments) > 1)
         return cut if slot.segment is not None else {}
 
-    def _gather(self, device: torch.device) -> dict[Any, State]:
+    def gather(self, device: torch.device | None = None) -> dict[Any, State]:
+        device = device or self._device
         whole: dict[Any, State] = defaultdict(dict, self._unsharded)
         with torch.inference_mode(False):
             for group in self._optimizer.param_groups:
                 step_device = device if group.get("fused") or group.get("capturable") else torch.device("cpu")
                 for slot in (self._slots[param] for param in group["params"] if param in self._slots):
-                    parts = [self._peers.read(self._keys[slot], rank) for rank in slot.segments]
+                    parts = [self._read(slot, rank) for rank in slot.segments]
                     for name, first in parts[0].items():
-                        if isinstance(first, Tensor) and first.ndim:
-                            pieces = [part[name].to(device) for part in parts]
+                        if is_segment(first):
+                            pieces = [load(part[name], device) for part in parts]
                             first = slot.unflatten(torch.cat(pieces) if len(pieces) > 1 else pieces[0])
                         elif isinstance(first, Tensor):
                             first = first.to(step_device if name in ("step", "mu_product") else device)

@@ -1,24 +1,39 @@
 """One model and its optimizers, laid out over the ranks."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.agreement import Agreement
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.fetching import Fetcher
+from speed_strategy.zero.gatherer import Gatherer
 from speed_strategy.zero.gradients import Gradients
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
-from speed_strategy.zero.plan import Mode, make_plan, parameters_of, sharded_mode
+from speed_strategy.zero.placement import Placement
+from speed_strategy.zero.plan import Mode, Plan, make_plan, parameters_of, sharded_mode
 from speed_strategy.zero.reducer import Reducer
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.sharded_weights import ShardedWeights
+from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.weights import Weights
+
+
+@dataclass
+class Sharding:
+    """What stage 3 shards. `from_first_rank` says that the other ranks' values aren't to be trusted."""
+
+    params: set[nn.Parameter]
+    fetcher: Fetcher
+    from_first_rank: bool
 
 
 class Partition:
@@ -27,46 +42,75 @@ class Partition:
     def __init__(
         self,
         model: nn.Module,
-        optimizers: Sequence[Optimizer],
+        optimizers: Sequence[Optimizer] | None,
         config: SpeedConfig,
         half_dtype: torch.dtype | None,
         ranks: Ranks,
         peers: Peers,
+        sharding: Sharding | None,
     ) -> None:
-        self.plan = plan = make_plan(model, optimizers, config, ranks.device, split=half_dtype is not None)
-        self.buckets = [Bucket(bucket, config, ranks, peers) for bucket in plan.buckets]
+        sharded_params = sharding.params if sharding else set()
+        self.plan = plan = make_plan(model, optimizers, config, ranks.device, half_dtype is not None, sharded_params)
+        self.placement = Placement(config, ranks.device, _bytes_offloaded(plan, config, ranks.size))
+        _explain_replication(plan, sharded_params, self.placement.offloads_state, ranks.size)
+        self.gatherer = Gatherer(sharding.fetcher, config.keep_gathered) if sharding else None
+        self.all_buckets = [Bucket(b, config, ranks, peers, self.placement, self.gatherer) for b in plan.buckets]
+        self.buckets = [bucket for bucket in self.all_buckets if bucket.trained]
+        self.sharded_weights = [b.weights for b in self.all_buckets if isinstance(b.weights, ShardedWeights)]
+        self.reduces = ranks.world > 1 or sharding is not None
         require_same(ranks, [
-            f"trains {slot.name} (strides {slot.strides}) in bucket {index}"
-            for index, bucket in enumerate(self.buckets)
+            f"{'trains' if bucket.trained else 'shards'} {slot.name} (strides {slot.strides}) in bucket {index}"
+            for index, bucket in enumerate(self.all_buckets)
             for slot in bucket.slots
         ])  # fmt: skip
+        for bucket, planned in zip(self.all_buckets, plan.buckets, strict=True):
+            dtype, embeds = half_dtype if planned.split else None, config.param_dtype == "bf16"
+            if isinstance(bucket.weights, ShardedWeights):
+                assert sharding is not None
+                bucket.weights.start(dtype, embeds, self._take_half, sharding.from_first_rank)
+            elif dtype is not None:
+                bucket.weights.start_splitting(dtype, embeds, self._take_half)
         slots = sum(len(bucket.slots) for bucket in self.buckets)
         self.agreement = Agreement(ranks, width=3 * slots + 3 * len(self.buckets) + 1)
         self.reducer = Reducer(self.buckets, list(plan.sparse.values()), ranks, self.agreement)
+        for weights in self.sharded_weights:
+            weights.count_references()
         self.sharded = {
-            optimizer: ShardedOptimizer(
-                optimizer, [b for b in self.buckets if b.optimizer is optimizer], self.reducer, ranks, peers
+            o: ShardedOptimizer(
+                o, [b for b in self.buckets if b.optimizer is o], self.reducer, ranks, peers, self.placement
             )
-            for optimizer, mode in plan.modes.items()
+            for o, mode in plan.modes.items()
             if mode is not Mode.REPLICATED
         }
-        for optimizer, reason in plan.reasons.items():
-            if ranks.size > 1:
-                message = f"{type(optimizer).__name__} keeps its whole state on every rank, as under DDP: {reason}."
-                notice(message, once=message)
-        for bucket, planned in zip(self.buckets, plan.buckets, strict=True):
-            if half_dtype is not None and planned.split:
-                bucket.weights.start_splitting(half_dtype, config.param_dtype == "bf16", self.reducer.take_half)
-        self._signature = self._sign(optimizers)
+        self._signature = self._sign(optimizers or [])
+        peers.publish()
 
     def outdated(self, optimizers: Sequence[Optimizer]) -> bool:
         return any(param.requires_grad for param in self.plan.frozen) or self._sign(optimizers) != self._signature
 
+    def rest(self) -> None:
+        """Stop reading other ranks' shares, and let go of what can be gathered again."""
+        if self.gatherer is not None:
+            self.gatherer.reset()
+            self.gatherer.reclaim()
+
+    def park(self) -> None:
+        """Drop the gradients, and leave the optimizers' state sharded for good."""
+        for bucket in self.buckets:
+            bucket.gradients.drop()
+            bucket.gradients.free_share()
+        while self.sharded:
+            self.sharded.popitem()[1].state.park()
+
     def release(self, device: torch.device, wait_for_readers: Callable[[], None] | None) -> None:
         """Leave an ordinary model and ordinary optimizers. With a barrier, shares are freed as that goes on."""
         self.reducer.close()
-        stages: list[Sequence[Weights | ShardedState | Gradients]] = [
-            [bucket.weights for bucket in self.buckets],
+        # A gradient that user code has read is on the device, and can't be put in `.grad` once its weight has left.
+        for bucket in self.buckets:
+            for item in bucket.gradients.items:
+                bucket.gradients.settle(item)
+        stages: list[Sequence[Weights | ShardedWeights | ShardedState | Gradients]] = [
+            [bucket.weights for bucket in self.all_buckets],
             [sharded.state for sharded in self.sharded.values()],
             [bucket.gradients for bucket in self.buckets],
         ]
@@ -78,9 +122,36 @@ class Partition:
                 for holder in holders:
                     holder.free_share()
 
+    def _take_half(self, slot: Slot, grad: Tensor) -> bool:
+        return self.reducer.take_half(slot, grad)
+
     def _sign(self, optimizers: Sequence[Optimizer]) -> list[Any]:
         with torch._C.DisableTorchFunctionSubclass():
             return [(o, [*map(id, parameters_of(o))], o in self.sharded and sharded_mode(o)) for o in optimizers]
+
+
+def _bytes_offloaded(plan: Plan, config: SpeedConfig, shard_size: int) -> int:
+    """On one rank, for an optimizer with two moments."""
+    total = 0
+    for bucket in plan.buckets:
+        width = next(iter(bucket.params.values())).itemsize
+        state = 2 * width * (bucket.optimizer is not None) + 2 * bucket.split
+        shares = (2 if bucket.split else width) * bucket.sharded + max(width, 4) * bucket.trained
+        total += bucket.size * (state + shares * config.offload_parameters)
+    return total // shard_size
+
+
+def _explain_replication(plan: Plan, sharded: set[nn.Parameter], offloads: bool, shard_size: int) -> None:
+    for optimizer, reason in plan.reasons.items():
+        name = type(optimizer).__name__
+        if offloads or not sharded.isdisjoint(parameters_of(optimizer)):
+            raise ValueError(
+                f"{'Offloading' if offloads else 'Stage 3'} steps each parameter in pieces, which {name} doesn't "
+                f'allow: {reason}. Otherwise use strategy="speed", which keeps its state whole.'
+            )
+        if shard_size > 1:
+            message = f"{name} keeps its whole state on every rank, as under DDP: {reason}."
+            notice(message, once=message)
 
 
 def require_same(ranks: Ranks, facts: list[str]) -> None:

@@ -8,21 +8,25 @@ under the reader: shares are written only after a collective that the reader has
 import io
 import os
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from speed_strategy.zero import buffers
 from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.placement import HOST, Held, load, load_into
+from speed_strategy.zero.streams import side_stream, use_device
 
 Offer = Callable[[], dict[str, Any]]
 
 # gloo numbers its own messages from zero.
 _REQUEST, _REPLY, _LEAVE = range(2**30, 2**30 + 3)
 _STOP = -1
+_ELSEWHERE = "it is at another point of the run, or can't read its own."
 _FOREVER = timedelta(days=3650)
 
 
@@ -32,8 +36,8 @@ class Peers:
         self._ranks = ranks
         self._offers: dict[int, Offer] = {}
         self._next_key = 0
-        self._version = 0
-        self._written: torch.cuda.Event | None = None
+        self.version = 0
+        self.written: torch.cuda.Event | None = None
         self._published = threading.Condition()
         self._reading = threading.Lock()
         self._process: int | None = os.getpid()
@@ -52,25 +56,27 @@ class Peers:
 
     def publish(self) -> None:
         """Say that this rank's shares are written. A reader that is ahead of this rank waits for this call."""
-        if self._ranks.size == 1:
-            return
         with self._published:
             if self._ranks.device.type == "cuda":
-                self._written = torch.cuda.current_stream(self._ranks.device).record_event()
-            self._version += 1
+                self.written = torch.cuda.current_stream(self._ranks.device).record_event()
+            self.version += 1
             self._published.notify_all()
 
-    def read(self, key: int, rank: int) -> dict[str, Any]:
-        """What `rank` offers under `key`. Another rank's tensors arrive on the CPU."""
-        if rank == self._ranks.rank:
-            return self._offers[key]()
+    def offered(self, key: int) -> dict[str, Any]:
+        return self._offers[key]()
+
+    def require_connection(self) -> None:
         if self._process != os.getpid():
             raise RuntimeError(
-                f"This needs values that rank {rank} holds, which are out of reach in a forked process and after "
+                "This needs values that other ranks hold, which are out of reach in a forked process and after "
                 "a failed run. Give workers a copy.deepcopy of the model; after a failure, use the last checkpoint."
             )
+
+    def read(self, key: int, rank: int) -> dict[str, Any]:
+        """What another rank offers under `key`. Its tensors arrive on the CPU."""
+        self.require_connection()
         with self._reading:
-            self._send(_integers(self._ranks.rank, key, self._version), rank, _REQUEST)
+            self._send(_integers(self._ranks.rank, key, self.version, 0), rank, _REQUEST)
             length = self._receive(_integers(0), rank, _REPLY)
             header = self._receive(torch.empty(int(length), dtype=torch.uint8, device="cpu"), rank, _REPLY)
             reply = torch.load(io.BytesIO(header.numpy().data), weights_only=True)
@@ -83,19 +89,31 @@ class Peers:
                 for name, value in reply.items()
             }
 
-    def read_shares(self, key: int, device: torch.device) -> Tensor:
-        """Every rank's `share` under `key`, end to end. For reading only: on one rank it is the share itself."""
-        mine = self._offers[key]()["share"]
-        if self._ranks.size == 1:
-            return mine.to(device)
-        whole = mine.new_empty((self._ranks.size, mine.numel()), device=device)
-        for rank in (self._ranks.rank, *self._ranks.others):
-            whole[rank] = self.read(key, rank)["share"]
-        return whole.view(-1)
+    def read_shares(self, key: int, device: torch.device, copy: bool = False) -> Tensor:
+        """Every rank's `share` under `key`, end to end. Without `copy`, on one rank it may be the share itself."""
+        mine, ranks = self.offered(key)["share"], self._ranks
+        if ranks.size == 1 and not copy:
+            return load(mine, device)
+        self.require_connection()
+        whole = buffers.empty(ranks.size * mine.numel(), mine.dtype, HOST).view(ranks.size, -1)
+        raw, answered = whole.view(torch.uint8), torch.ones(ranks.size, 1, dtype=torch.int64, device=HOST)
+        request = _integers(ranks.rank, key, self.version, raw.shape[1])
+        with self._reading:
+            # Be ready for every answer before waiting for any: each owner's thread serves one reader at a time.
+            works = [
+                ranks.neighbours.recv([part[rank]], rank, _REPLY) for rank in ranks.others for part in (answered, raw)
+            ]
+            works += [ranks.neighbours.send([request], rank, _REQUEST) for rank in ranks.others]
+            load_into(whole[ranks.rank], mine)
+            for work in works:
+                work.wait(self.timeout)
+        if not answered.all():
+            raise RuntimeError(f"Another rank could not hand over its share: {_ELSEWHERE}")
+        return whole.view(-1).to(device).data  # With a version counter that starts at zero.
 
     def wait_for_readers(self) -> None:
         """A barrier within `timeout`. gloo's own ignores a short timeout on all ranks but one."""
-        control, others = self._ranks.control, self._ranks.others
+        control, others = self._ranks.neighbours, self._ranks.others
         works = [control.recv([_integers(0)], rank, _LEAVE) for rank in others]
         for work in works + [control.send([_integers(0)], rank, _LEAVE) for rank in others]:
             work.wait(self.timeout)
@@ -104,53 +122,70 @@ class Peers:
         """End the threads, once no rank reads any more. gloo can't send to itself, so each rank ends the next one's."""
         self.disconnect()
         if self._ranks.size > 1:
-            self._send(_integers(self._ranks.rank, _STOP, 0), self._ranks.others[0], _REQUEST)
+            self._send(_integers(self._ranks.rank, _STOP, 0, 0), self._ranks.others[0], _REQUEST)
             self._thread.join(self.timeout.total_seconds())
 
     def disconnect(self) -> None:
         self._process = None
 
     def _serve(self) -> None:
+        use_device(self._ranks.device)
         # A broken connection means that a rank has died. The main thread reports it at its next collective.
         with suppress(RuntimeError):
             while True:
-                request = _integers(0, 0, 0)
-                self._ranks.control.recv_anysource([request], _REQUEST).wait(_FOREVER)
-                rank, key, version = request.tolist()
+                request = _integers(0, 0, 0, 0)
+                self._ranks.neighbours.recv_anysource([request], _REQUEST).wait(_FOREVER)
+                rank, key, version, share_bytes = request.tolist()
                 if key == _STOP:
                     return
-                self._answer(rank, key, version)
+                values = self._on_host(key, version)
+                if share_bytes:
+                    self._send(_integers(values is not None), rank, _REPLY)
+                    self._send(values["share"] if values else torch.zeros(share_bytes, dtype=torch.uint8), rank, _REPLY)
+                else:
+                    self._send_with_outline(values, rank)
+                del values
 
-    def _answer(self, rank: int, key: int, version: int) -> None:
-        with self._published:
-            ready = self._published.wait_for(lambda: self._version >= version, self.timeout.total_seconds())
-        offer = self._offers.get(key) if ready else None
-        values = offer() if offer else {}
-        outline = {name: _outline(value) for name, value in values.items()}
+    def _on_host(self, key: int, version: int) -> dict[str, Any] | None:
+        try:
+            with self._after_write(version) as ready:
+                offered = self.offered(key)
+                if not ready or offered.get("share", 0) is None:
+                    return None
+                return {k: load(v, HOST).detach() if isinstance(v, Held) else v for k, v in offered.items()}
+        except (KeyError, OSError, RuntimeError):  # The reader raises, where silence would leave it waiting.
+            return None
+
+    def _send_with_outline(self, values: dict[str, Any] | None, rank: int) -> None:
         header = io.BytesIO()
-        torch.save(outline if offer else "it is at another point of the run.", header)
+        torch.save(_ELSEWHERE if values is None else {name: _outline(v) for name, v in values.items()}, header)
         self._send(_integers(header.tell()), rank, _REPLY)
         self._send(torch.frombuffer(header.getbuffer(), dtype=torch.uint8), rank, _REPLY)
-        with self._after_last_write():
-            for value in values.values():
-                if isinstance(value, Tensor):
-                    self._send(value.detach().cpu(), rank, _REPLY)
+        for value in (values or {}).values():
+            if isinstance(value, Tensor):
+                self._send(value, rank, _REPLY)
 
-    def _after_last_write(self) -> AbstractContextManager:
-        if self._written is None:
-            return nullcontext()
+    @contextmanager
+    def _after_write(self, version: int) -> Iterator[bool]:
+        """Gives whether this rank has come as far as the reader."""
+        with self._published:
+            ready = self._published.wait_for(lambda: self.version >= version, self.timeout.total_seconds())
+        if self.written is None:
+            yield ready
+            return
         # Not the compute stream: it may already be waiting in a collective for the rank that is reading.
-        stream = torch.cuda.Stream(self._ranks.device)
-        stream.wait_event(self._written)
-        return torch.cuda.stream(stream)
+        stream = side_stream(self._ranks.device, "answering")
+        stream.wait_event(self.written)
+        with torch.cuda.stream(stream):
+            yield ready
 
     def _send(self, tensor: Tensor, rank: int, tag: int) -> None:
         if tensor.numel():
-            self._ranks.control.send([tensor.reshape(-1).view(torch.uint8)], rank, tag).wait(self.timeout)
+            self._ranks.neighbours.send([tensor.reshape(-1).view(torch.uint8)], rank, tag).wait(self.timeout)
 
     def _receive(self, tensor: Tensor, rank: int, tag: int) -> Tensor:
         if tensor.numel():
-            self._ranks.control.recv([tensor.view(-1).view(torch.uint8)], rank, tag).wait(self.timeout)
+            self._ranks.neighbours.recv([tensor.view(-1).view(torch.uint8)], rank, tag).wait(self.timeout)
         return tensor
 
 

@@ -1,6 +1,8 @@
 """Decides how each optimizer is stepped, which weights are split, and which parameters travel together."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import pairwise
@@ -13,6 +15,8 @@ from torch.optim import Optimizer
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops import FusedAdamW
 from speed_strategy.ops.casts import is_linear_layer
+from speed_strategy.zero.recompute import Recomputed
+from speed_strategy.zero.units import number_parameters
 from speed_strategy.zero.weights import can_leave_its_storage
 
 _ADAM = (optim.Adam, optim.AdamW, FusedAdamW)
@@ -35,8 +39,11 @@ class Mode(Enum):
 class BucketPlan:
     optimizer: Optimizer | None  # None: the user keeps whole gradients, as under DDP.
     split: bool
+    sharded: bool
+    trained: bool
     params: dict[str, Parameter] = field(default_factory=dict)
     size: int = 0
+    # Sharded buckets with one number are gathered together.
     unit: int = 0
 
 
@@ -58,49 +65,86 @@ def parameters_of(optimizer: Optimizer) -> list[Parameter]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def shardable(model: nn.Module, config: SpeedConfig) -> list[Parameter]:
+    """The parameters that stage 3 shards, unless other code turns out to be watching their memory."""
+    ignored = ignored_names(model)
+    # cuDNN reads a recurrent layer's weights by address.
+    special = (m for m in model.modules() if isinstance(m, nn.RNNBase) or _has_sparse_gradients(m))
+    whole = {param for module in special for param in module.parameters()}
+    return [
+        param
+        for name, param in model.named_parameters()
+        if name not in ignored and param not in whole and not nn.parameter.is_lazy(param)
+        if param.numel() >= config.min_sharded_size and param.is_floating_point() and _is_plain(param)
+    ]
+
+
 def make_plan(
-    model: nn.Module, optimizers: Sequence[Optimizer], config: SpeedConfig, device: torch.device, split: bool
+    model: nn.Module,
+    optimizers: Sequence[Optimizer] | None,
+    config: SpeedConfig,
+    device: torch.device,
+    split: bool,
+    sharded: set[Parameter],
 ) -> Plan:
+    """`optimizers` is None for a model that is only evaluated."""
     ignored = ignored_names(model)
     named = {name: param for name, param in model.named_parameters() if name not in ignored}
     # A frozen parameter that still has a gradient goes on being stepped.
-    live = {name: param for name, param in named.items() if param.requires_grad or param.grad is not None}
-    sparse_weights = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+    live = {n: p for n, p in named.items() if optimizers is not None and (p.requires_grad or p.grad is not None)}
+    optimizers = optimizers or []
+    sparse_weights = {m.weight for m in model.modules() if _has_sparse_gradients(m)}
     sparse = {name: param for name, param in live.items() if param in sparse_weights}
 
-    obstacles = _obstacles(named, sparse, optimizers, device)
+    obstacles = _obstacles(named, sparse, optimizers, device, sharded)
     reasons = {o: why for o in optimizers if (why := _why_replicated(o, set(named.values()), obstacles, config))}
     modes = {o: Mode.REPLICATED if o in reasons else sharded_mode(o) for o in optimizers}
     owner = {param: o for o in optimizers if o not in reasons for param in parameters_of(o)}
     # torch.compile can't trace the guard on a split weight.
     split = split and not any(map(_is_compiled, model.modules()))
     castable = _castable(model, embeddings=config.param_dtype == "bf16") if split else set()
-    units = _units(model)
+    units = number_parameters(model, config.units)
+    gathers = _merge_small_units({param: units[param] for param in named.values() if param in sharded}, config)
 
     buckets: list[BucketPlan] = []
     filling: dict[tuple, BucketPlan] = {}
-    for name, param in live.items():
-        if name in sparse:
+    for name, param in named.items():
+        if name in sparse or (name not in live and param not in sharded):
             continue
-        optimizer = owner.get(param)
+        trained = name in live
+        optimizer = owner.get(param) if trained else None
         splits = (
-            optimizer is not None
-            and modes[optimizer] is Mode.FUSED
+            (not trained or (optimizer is not None and modes[optimizer] is Mode.FUSED))
             and param in castable
             and param.dtype == torch.float32
             and can_leave_its_storage(param)
         )
-        kind = (optimizer, splits, param.dtype)
-        bucket = filling.get(kind)
-        if bucket is None or bucket.size >= config.bucket_size * (
-            _LARGEST_BUCKET if bucket.unit == units[param] else 1
-        ):
-            bucket = filling[kind] = BucketPlan(optimizer, splits)
+        kind = (optimizer, splits, trained, param.dtype, gathers.get(param))
+        bucket, unit = filling.get(kind), gathers.get(param, units[param])
+        if bucket is None or bucket.size >= config.bucket_size * (_LARGEST_BUCKET if bucket.unit == unit else 1):
+            bucket = filling[kind] = BucketPlan(optimizer, splits, param in sharded, trained)
             buckets.append(bucket)
         bucket.params[name] = param
         bucket.size += param.numel()
-        bucket.unit = units[param]
+        bucket.unit = unit
     return Plan(modes, reasons, buckets, sparse, [param for name, param in named.items() if name not in live])
+
+
+def _merge_small_units(units: dict[Parameter, int], config: SpeedConfig) -> dict[Parameter, int]:
+    """Number the units from zero. Neighbours that fit in one bucket share a number, unless the user named them."""
+    sizes: Counter[int] = Counter()
+    for param, unit in units.items():
+        sizes[unit] += param.numel()
+    numbers, number, filled = {}, -1, math.inf
+    for unit, size in sizes.items():
+        if config.units or filled + size > config.bucket_size:
+            number, filled = number + 1, 0
+        numbers[unit], filled = number, filled + size
+    return {param: numbers[unit] for param, unit in units.items()}
+
+
+def _has_sparse_gradients(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
 
 
 def sharded_mode(optimizer: Optimizer) -> Mode:
@@ -139,7 +183,11 @@ def _why_replicated(
 
 
 def _obstacles(
-    named: dict[str, Parameter], sparse: dict[str, Parameter], optimizers: Sequence[Optimizer], device: torch.device
+    named: dict[str, Parameter],
+    sparse: dict[str, Parameter],
+    optimizers: Sequence[Optimizer],
+    device: torch.device,
+    sharded: set[Parameter],
 ) -> dict[Parameter, str]:
     """The parameters that can't be updated one segment at a time, and why."""
     found = {param: f"{name} has sparse gradients" for name, param in sparse.items()}
@@ -148,7 +196,7 @@ def _obstacles(
     for param in (param for optimizer in optimizers for param in parameters_of(optimizer) if param in names):
         if param in seen:
             found[param] = f"{names[param]} is optimised twice"
-        elif param.is_complex() or param.device != device or not _is_plain(param):
+        elif param.is_complex() or (param.device != device and param not in sharded) or not _is_plain(param):
             found[param] = f"{names[param]} is not a plain real tensor on {device}"
         seen.add(param)
     extents = sorted((*_extent(param), name) for name, param in named.items() if _is_plain(param) and param.numel())
@@ -180,24 +228,5 @@ def _castable(model: nn.Module, embeddings: bool) -> set[Parameter]:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
-
-
-def _units(model: nn.Module) -> dict[Parameter, int]:
-    """Number each parameter by its repeated block, and by the stretch between blocks if it is in none."""
-    units: dict[Parameter, int] = {}
-    for number, params in enumerate(_walk(model)):
-        for param in params:
-            units.setdefault(param, number)
-    return units
-
-
-def _walk(module: nn.Module) -> Iterator[Iterator[Parameter]]:
-    yield module.parameters(recurse=False)
-    children = list(module.children())
-    repeated = isinstance(module, nn.ModuleList | nn.Sequential) and len({type(c) for c in children}) < len(children)
-    for child in children:
-        if repeated:
-            yield child.parameters()
-        else:
-            yield from _walk(child)
+    call = module._compiled_call_impl
+    return "_orig_mod" in module._modules or (call.inner if isinstance(call, Recomputed) else call) is not None

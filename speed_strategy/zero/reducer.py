@@ -31,11 +31,19 @@ class _Pass:
     awaited: dict[Bucket, set[Slot]] = field(default_factory=dict)
     sent: set[Bucket] = field(default_factory=set)
     transfers: deque[Transfer] = field(default_factory=deque)
+    between_replicas: deque[Transfer] = field(default_factory=deque)
     # Gradients that this rank has a part in, and the buckets where that part hasn't been sent.
     contributed: set[Slot] = field(default_factory=set)
     unsent: set[Bucket] = field(default_factory=set)
     arrivals: dict[Slot, int] = field(default_factory=dict)
     halves: dict[Slot, tuple[Tensor, torch.cuda.Stream | None]] = field(default_factory=dict)
+
+    def wait(self, leave: int) -> None:
+        while len(self.transfers) > leave:
+            if (following := self.transfers.popleft().advance()) is not None:
+                self.between_replicas.append(following)
+        while len(self.between_replicas) > leave:
+            self.between_replicas.popleft().wait()
 
 
 class Reducer:
@@ -176,8 +184,7 @@ class Reducer:
     @torch.no_grad()
     def _send(self, current: _Pass, bucket: Bucket) -> None:
         assert isinstance(bucket.gradients, ShardedGradients)
-        while len(current.transfers) >= _IN_FLIGHT:
-            current.transfers.popleft().wait()
+        current.wait(leave=_IN_FLIGHT - 1)
         current.transfers.append(bucket.gradients.reduce(current.last, again=bucket in current.sent))
         current.sent.add(bucket)
         current.unsent.discard(bucket)
@@ -198,8 +205,7 @@ class Reducer:
         for bucket, late in zip(self._buckets, unsent, strict=True):
             if late:
                 self._send(current, bucket)
-        while current.transfers:
-            current.transfers.popleft().wait()
+        current.wait(leave=0)
 
         slots = [item.slot for _, item in self._items]
         present = {slot for slot, anywhere in zip(slots, contributed, strict=True) if anywhere}
@@ -216,7 +222,7 @@ class Reducer:
             mine = None if param.grad is None else param.grad.cpu()
             grads = [grad for grad in self._ranks.host_gather(mine) if grad is not None]
             if grads:
-                param.grad = (sum(grads[1:], grads[0]) / self._ranks.size).to(param.device)
+                param.grad = (sum(grads[1:], grads[0]) / self._ranks.world).to(param.device)
 
 
 def _wire_dtype(bucket: Bucket, holds_sums: bool) -> torch.dtype:
@@ -228,7 +234,8 @@ def _wire_dtype(bucket: Bucket, holds_sums: bool) -> torch.dtype:
 
 
 def _accumulator(param: Parameter) -> torch.autograd.graph.Node:
-    trainable = param.requires_grad
-    node = torch.autograd.graph.get_gradient_edge(param.requires_grad_()).node
-    param.requires_grad_(trainable)
+    with torch._C.DisableTorchFunctionSubclass():
+        trainable = param.requires_grad
+        node = torch.autograd.graph.get_gradient_edge(param.requires_grad_()).node
+        param.requires_grad_(trainable)
     return node

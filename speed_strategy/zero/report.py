@@ -4,42 +4,60 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from speed_strategy.ops import FusedAdamW
 from speed_strategy.ops.backend import describe_kernels
+from speed_strategy.ops.master import EXTRA_DTYPES
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.plan import parameters_of
+from speed_strategy.zero.sharded_weights import ShardedWeights
 
 
-def model_state_bytes(engine: Engine, accumulating: bool) -> tuple[int, int]:
-    """Weights, gradients and Adam's moments on one rank: under this engine, and under DDP."""
-    ranks, config = engine.ranks.size, engine.config
+def model_state_bytes(engine: Engine, accumulating: bool) -> tuple[int, int, int]:
+    """Weights, gradients and Adam's moments on one rank: on its device, offloaded, and under DDP."""
+    ranks, config, partition = engine.ranks, engine.config, engine.partition
     ours = ddp = sum(param.numel() * param.element_size() for param in engine.model.parameters())
     moments = {param: 2 for o in engine.optimizers if _is_adam(o) for param in parameters_of(o)}
-    for bucket in engine.partition.buckets:
+    # What Placement calls them, before they are divided among the ranks.
+    state = shares = 0
+    for bucket in partition.all_buckets:
         size, width = sum(slot.shape.numel() for slot in bucket.slots), bucket.slots[0].dtype.itemsize
-        state = sum(moments.get(slot.param, 0) * slot.shape.numel() * width for slot in bucket.slots)
-        # DDP holds each gradient twice: in `.grad` and in its buckets.
-        ddp += state + size * width * min(ranks, 2)
-        if ranks > 1:
-            ours += size * bucket.gradients.dtype.itemsize // ranks
-        if bucket.optimizer is None:
-            ours += state + size * width
+        half = bucket.weights.half_dtype
+        weights = size * (width if half is None else 2)
+        ours -= size * width
+        state += 0 if half is None else size * EXTRA_DTYPES[half].itemsize
+        if isinstance(bucket.weights, ShardedWeights):
+            shares += weights
+        else:
+            ours += weights
+        if not bucket.trained:
             continue
-        ours += state // ranks + bucket.weights.bytes_beyond_fp32()
-        if ranks == 1 or config.stage == 1 or (accumulating and config.accumulate_locally):
-            ours += size * (2 if bucket.weights.split_here and not accumulating else width)
-    return ours, ddp
+        own_moments = sum(moments.get(slot.param, 0) * slot.shape.numel() * width for slot in bucket.slots)
+        # DDP holds each gradient twice: in `.grad` and in its buckets.
+        ddp += own_moments + size * width * min(ranks.world, 2)
+        shares += size * bucket.gradients.dtype.itemsize * partition.reduces
+        if bucket.optimizer is None:
+            ours += own_moments + size * width
+            continue
+        state += own_moments
+        if not partition.reduces or config.stage == 1 or (accumulating and config.accumulate_locally):
+            ours += size * width if accumulating else weights
+    away = (state * partition.placement.offloads_state + shares * partition.placement.offloads_shares) // ranks.size
+    return ours + (state + shares) // ranks.size - away, away, ddp
 
 
 def describe(engine: Engine, precision: str, accumulating: bool) -> list[str]:
     ranks, partition = engine.ranks, engine.partition
-    split = sum(slot.shape.numel() for b in partition.buckets if b.weights.split_here for slot in b.slots)
+    split = sum(slot.shape.numel() for b in partition.all_buckets if b.weights.half_dtype for slot in b.slots)
     total = sum(param.numel() for param in engine.model.parameters())
-    ours, ddp = model_state_bytes(engine, accumulating)
+    ours, away, ddp = model_state_bytes(engine, accumulating)
     steps = "; ".join(f"{type(optimizer).__name__}: {mode.value}" for optimizer, mode in partition.plan.modes.items())
     return [
-        f"stage {engine.config.stage} on {ranks.size} {ranks.device.type} rank{'s' * (ranks.size > 1)}, {precision}"
+        f"stage {engine.config.stage} on {ranks.world} {ranks.device.type} rank{'s' * (ranks.world > 1)}"
+        + (f" in groups of {ranks.size}" if ranks.size < ranks.world else "")
+        + f", {precision}"
         + (f", {split / total:.0%} of weights held in 16 bits" if split else ""),
         f"kernels: {describe_kernels(ranks.device)}; {steps}",
-        f"model state per rank: {_size(ours)}, against {_size(ddp)} under DDP"
+        f"model state per rank: {_size(ours)}"
+        + (f" and {_size(away)} in {engine.config.nvme_path or 'host memory'}" if away else "")
+        + f", against {_size(ddp)} under DDP"
         + ("" if all(map(_is_adam, engine.optimizers)) else " (optimizer state not counted, but for Adam's)"),
     ]
 

@@ -12,9 +12,15 @@ from speed_strategy.ops import FusedAdamW
 from speed_strategy.ops.grad_norm import sum_of_squares
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks, Transfer
-from speed_strategy.zero.gradients import NO_EDIT, Edit, Gradient
+from speed_strategy.zero.gradients import NO_EDIT, Edit, Gradient, ShardedGradients
+from speed_strategy.zero.offloaded_updates import (
+    held_sum_of_squares,
+    offloaded_elementwise_update,
+    offloaded_fused_update,
+)
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.placement import Placement
 from speed_strategy.zero.plan import Mode, sharded_mode
 from speed_strategy.zero.reducer import Reducer
 from speed_strategy.zero.updates import Owned, elementwise_update, fused_update
@@ -27,11 +33,18 @@ class ShardedOptimizer:
     """Unscaling and clipping only note an `Edit`, which the update applies as it reads each gradient."""
 
     def __init__(
-        self, optimizer: Optimizer, buckets: Sequence[Bucket], reducer: Reducer, ranks: Ranks, peers: Peers
+        self,
+        optimizer: Optimizer,
+        buckets: Sequence[Bucket],
+        reducer: Reducer,
+        ranks: Ranks,
+        peers: Peers,
+        placement: Placement,
     ) -> None:
         self.optimizer = optimizer
         self.mode = sharded_mode(optimizer)
-        self.state = ShardedState(optimizer, [slot for b in buckets for slot in b.slots], ranks.device, peers)
+        self.state = ShardedState(optimizer, [slot for b in buckets for slot in b.slots], ranks, peers, placement)
+        self._placement = placement
         self._buckets, self._reducer, self._ranks, self._peers = buckets, reducer, ranks, peers
         self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
         self._squares: dict[tuple[Gradient, ...], Tensor] = {}
@@ -78,10 +91,7 @@ class ShardedOptimizer:
             self.clip_by_norm(self.optimizer.max_grad_norm)
         skip, self._overflowed = self.check_finite(), None
         self.state.settle()
-        if self.mode is Mode.FUSED:
-            fused_update(self.optimizer, self._owned(), self.state.shards, skip)
-        elif not skip:
-            elementwise_update(self.optimizer, self._owned(), self.state.shards)
+        self._update(skip)
 
         stepped = defaultdict(list)
         for (bucket, item), anywhere in zip(self._items, present, strict=True):
@@ -99,11 +109,25 @@ class ShardedOptimizer:
         self._peers.publish()
         return skip
 
+    def _update(self, skip: Tensor) -> None:
+        """Only the fused kernel on the device can skip without the host knowing."""
+        fused, shards, place = self.mode is Mode.FUSED, self.state.shards, self._placement.state
+        if fused and not self._placement.offloads_state:
+            fused_update(self.optimizer, self._owned(), shards, skip)
+        elif skip:
+            return
+        elif not self._placement.offloads_state:
+            elementwise_update(self.optimizer, self._owned(), shards)
+        elif fused:
+            offloaded_fused_update(self.optimizer, self._owned(), shards, place, self._ranks.device)
+        else:
+            offloaded_elementwise_update(self.optimizer, self._owned(), shards, place)
+
     def _settle(self) -> None:
         for bucket, item in self._items:
             bucket.gradients.settle(item)
             # A sum that was never reduced is this rank's alone, as under DDP's no_sync.
-            if self._ranks.size > 1 and item.local is not None:
+            if isinstance(bucket.gradients, ShardedGradients) and item.local is not None:
                 bucket.gradients.hand_over(item)
 
     def _make_linear(self) -> None:
@@ -144,7 +168,8 @@ class ShardedOptimizer:
         for edit, members in by_edit.items():
             key = tuple(item for _, item in members)
             if key not in self._squares:
-                self._squares[key] = sum_of_squares([bucket.gradients.owned(item) for bucket, item in members])
+                grads = [bucket.gradients.owned(item) for bucket, item in members]
+                self._squares[key] = held_sum_of_squares(grads, self._ranks.device)
             total = total + self._squares[key] * (1 if edit.scale is None else edit.scale.double().square())
         return self._ranks.sum(total)
 

@@ -42,6 +42,7 @@ class SkipMonitor:
             raise FloatingPointError(
                 f"The gradients were not finite in {streak} optimizer steps in a row, so training has stopped. The "
                 "weights are those of the last good step. Look for NaN in the data or the loss, or lower the "
-                "learning rate; max_skipped_steps sets this limit."
+                "learning rate; max_skipped_steps sets this limit. If TorchScript or a C++ extension reads weights, "
+                'pass param_dtype="fp32" and a stage below 3.'
             )
         notice(f"skipped optimizer step {self._steps}, whose gradients were not finite ({self.total} skipped so far).")

@@ -10,18 +10,30 @@ from speed_strategy.zero.layout import Layout
 class Slot:
     """Elements are numbered in the parameter's memory order, so that a `channels_last` weight flattens to a view."""
 
-    def __init__(self, name: str, param: Parameter, layout: Layout, index: int, rank: int) -> None:
+    def __init__(self, name: str, param: Parameter, layout: Layout, index: int, rank: int, device: torch.device):
         self.name = name
         self.param = param
         self.shape = param.shape
         self.dtype = param.dtype
-        self.device = param.device
+        self.device = device
         self.span = layout.spans[index]
         self.segments = {owner: segment for owner in layout.owners(index) if (segment := layout.segment(index, owner))}
         self.segment = self.segments.get(rank)
         dense = torch.empty_like(param, device="meta")
         self.strides = dense.stride()
         self._contiguous = dense.is_contiguous()
+
+    def require_unchanged(self) -> None:
+        param = self.param
+        if (param.shape, param.dtype, param.device) != (self.shape, self.dtype, self.device):
+            raise RuntimeError(
+                f"{self.name} changed from {tuple(self.shape)} {self.dtype} on {self.device} to "
+                f"{tuple(param.shape)} {param.dtype} on {param.device} during training, and its optimizer "
+                "state no longer fits. Make such changes before fit(), or between two fits."
+            )
+
+    def on_meta(self, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=dtype or self.dtype, device="meta")
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """A view if `tensor` is laid out as the parameter was, else a copy."""

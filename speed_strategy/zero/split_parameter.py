@@ -4,14 +4,18 @@ The user's `Parameter` keeps its identity, shape and fp32 dtype, but has no stor
 would cast it for get the 16-bit weight. Any other use of its values first brings the exact fp32 weight back.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
 from torch.nn import Parameter
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from speed_strategy.ops import linear_cross_entropy
@@ -19,7 +23,7 @@ from speed_strategy.ops.casts import operand_copy
 from speed_strategy.ops.metadata import METADATA
 
 # Where each op takes its weight.
-_WEIGHT_POSITION: dict[Any, int] = {
+WEIGHT_POSITION: dict[Any, int] = {
     F.linear: 1,
     F.conv1d: 1,
     F.conv2d: 1,
@@ -32,7 +36,7 @@ _WEIGHT_POSITION: dict[Any, int] = {
     operand_copy: 0,
     linear_cross_entropy: 1,
 }
-_WITHOUT_VALUES = METADATA | {Tensor.grad.__set__, Tensor.requires_grad.__set__, Tensor.requires_grad_}  # type: ignore[attr-defined, union-attr]
+WITHOUT_VALUES = METADATA | {Tensor.grad.__set__, Tensor.requires_grad.__set__, Tensor.requires_grad_}  # type: ignore[attr-defined, union-attr]
 _FROM_HALF = {Tensor.stride, Tensor.is_contiguous}
 
 
@@ -47,20 +51,21 @@ class Split:
     restore: Callable[[str], None]
 
 
-class _UseHalf(torch.autograd.Function):
-    """Stands in for autocast's cast, and hands the 16-bit gradient to the engine without widening it."""
+class UseValue(torch.autograd.Function):
+    """Links a guarded parameter to a tensor that has its values. A 16-bit gradient goes to the engine unwidened."""
 
     @staticmethod
-    def forward(ctx: Any, param: Tensor, split: Split) -> Tensor:
-        ctx.param, ctx.take_gradient = param, split.take_gradient
-        return split.half.detach()
+    def forward(ctx: Any, param: Tensor, value: Tensor, take_gradient: Callable[[Tensor], bool]) -> Tensor:
+        ctx.param, ctx.dtype, ctx.take_gradient = param, param.dtype, take_gradient
+        return value.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
         # Hooks on the parameter, and autograd.grad with respect to it, remove the guard: they need a real gradient.
-        if type(ctx.param) is SplitParameter and not torch.is_grad_enabled() and ctx.take_gradient(grad):
-            return None, None
-        return grad.float(), None
+        narrow = grad.itemsize < ctx.dtype.itemsize and isinstance(ctx.param, SplitParameter)
+        if narrow and not torch.is_grad_enabled() and ctx.take_gradient(grad):
+            return None, None, None
+        return grad.to(ctx.dtype), None, None
 
 
 class SplitParameter(Parameter):
@@ -69,14 +74,14 @@ class SplitParameter(Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        position = _WEIGHT_POSITION.get(func, len(args))
+        position = WEIGHT_POSITION.get(func, len(args))
         if position < len(args) and type(args[position]) is SplitParameter:
             split = args[position]._split
             if _would_cast(func, split, kwargs):
                 with torch._C.DisableTorchFunctionSubclass():
-                    half = _UseHalf.apply(args[position], split)
+                    half = UseValue.apply(args[position], split.half, split.take_gradient)
                 return func(*args[:position], half, *args[position + 1 :], **kwargs)
-        if func in _WITHOUT_VALUES:
+        if func in WITHOUT_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if func in _FROM_HALF:
@@ -123,8 +128,27 @@ def unguard(param: Parameter, value: Tensor) -> None:
     param.data = value
 
 
+def is_transformed() -> bool:
+    """Whether a tracer or torch.func is looking on. They need the real weight."""
+    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Fetching a weight is no part of the computation that the user's code is tracing or transforming."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with temporarily_clear_interpreter_stack(), _disable_current_modes():
+            yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 def _would_cast(func: Any, split: Split, kwargs: dict[str, Any]) -> bool:
     device = split.half.device.type
+    if is_transformed():
+        return False
     if not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) != split.half.dtype:
         return False
     if func is F.embedding:
@@ -136,5 +160,6 @@ def _restore_all(func: Any, arguments: Any) -> None:
     # A property arrives as its getter or setter, bound to the descriptor.
     use = getattr(getattr(func, "__self__", func), "__name__", None) or str(func)
     for leaf in tree_leaves(arguments):
-        if type(leaf) is SplitParameter:
-            leaf._split.restore(use)
+        if isinstance(leaf, SplitParameter):
+            with unobserved():
+                leaf._split.restore(use)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,15 +15,17 @@ from speed_strategy.zero.gradients import Edit
 from speed_strategy.zero.optimizer_state import State
 from speed_strategy.zero.slot import Slot
 
+T = TypeVar("T")
+
 
 @dataclass
-class Owned:
+class Owned(Generic[T]):
     """This rank's elements of one parameter that has a gradient."""
 
     slot: Slot
-    weight: Tensor
-    extra: Tensor | None
-    grad: Tensor
+    weight: T
+    extra: T | None
+    grad: T
     edit: Edit
 
 

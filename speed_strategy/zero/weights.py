@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from speed_strategy.ops.master import join_master, split_master
+from speed_strategy.ops.master import EXTRA_DTYPES, join_master, split_master
+from speed_strategy.zero import buffers
 from speed_strategy.zero.collectives import Ranks, Transfer
 from speed_strategy.zero.layout import Layout
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.placement import Held, Placement, load, store
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.split_parameter import Split, guard, unguard
 
@@ -28,14 +30,15 @@ def can_leave_its_storage(param: Parameter) -> bool:
 
 
 class Weights:
-    def __init__(self, slots: Sequence[Slot], layout: Layout, ranks: Ranks, peers: Peers) -> None:
+    def __init__(self, slots: Sequence[Slot], layout: Layout, ranks: Ranks, peers: Peers, placement: Placement):
         self._slots, self._layout, self._ranks, self._peers = slots, layout, ranks, peers
+        self._placement = placement
         self.half_dtype: torch.dtype | None = None
         self._embeds = False
         self._take_gradient: Callable[[Slot, Tensor], bool] = lambda slot, grad: False
         # `_half` goes when this rank needs fp32. `_extra` stays until all ranks know, since they may read it.
         self._half: Tensor | None = None
-        self._extra: Tensor | None = None
+        self._extra: Held | None = None
         self._splits: dict[Slot, Split] = {}
         self._flat: dict[Slot, Tensor] = {}
         self._steps_since_restored = _QUIET_STEPS
@@ -56,19 +59,13 @@ class Weights:
         self.half_dtype, self._embeds, self._take_gradient = dtype, embeds, take_gradient
         self._split()
 
-    def bytes_beyond_fp32(self) -> int:
-        """What splitting adds to the weights' memory. Negative where it saves."""
-        if self._half is None or self._extra is None:
-            return 0
-        return self._half.nbytes + self._extra.nbytes - 4 * sum(slot.shape.numel() for slot in self._slots)
-
     def restored_here(self) -> bool:
         return self.split_everywhere and not self.split_here
 
     def restore_everywhere(self) -> None:
         """Follow a rank that has gone back to fp32. All ranks call this together."""
         assert self._extra is not None
-        extra = self._ranks.gather_shares(self._extra)
+        extra = self._ranks.gather_shares(load(self._extra, self._ranks.device))
         if self.split_here:
             self._unguard(self._join(extra, self._slots, self._ranks.device))
         self._extra = None
@@ -94,7 +91,7 @@ class Weights:
         elif self.half_dtype is not None and not self.split_here:
             self._split()
 
-    def owned(self, slot: Slot) -> tuple[Tensor, Tensor | None]:
+    def owned(self, slot: Slot) -> tuple[Held, Held | None]:
         """This rank's elements of a weight and of what completes its master, to update before `share_update`."""
         assert slot.segment is not None
         if self._half is not None and self._extra is not None:
@@ -108,10 +105,10 @@ class Weights:
             return self._ranks.all_gather(self._half)
         if self._ranks.size == 1:
             return Transfer(then=self._write_back)
-        buffer = torch.empty(self._layout.size, dtype=self._slots[0].dtype, device=self._ranks.device)
+        buffer = buffers.empty(self._layout.size, self._slots[0].dtype, self._ranks.device)
         for slot in self._slots:
             if slot.segment is not None:
-                buffer[slot.segment.in_buffer] = self.owned(slot)[0]
+                buffer[slot.segment.in_buffer] = self._flatten(slot)[slot.segment.in_parameter]
 
         def unpack() -> None:
             for slot in self._slots:
@@ -142,14 +139,8 @@ class Weights:
 
     def _flatten(self, slot: Slot) -> Tensor:
         if slot not in self._flat:
-            param = slot.param
-            if (param.shape, param.dtype, param.device) != (slot.shape, slot.dtype, slot.device):
-                raise RuntimeError(
-                    f"{slot.name} changed from {tuple(slot.shape)} {slot.dtype} on {slot.device} to "
-                    f"{tuple(param.shape)} {param.dtype} on {param.device} during training, and its optimizer "
-                    "state no longer fits. Make such changes before fit(), or between two fits."
-                )
-            self._flat[slot] = slot.flatten(param.data)
+            slot.require_unchanged()
+            self._flat[slot] = slot.flatten(slot.param.data)
         return self._flat[slot]
 
     def _write_back(self) -> None:
@@ -162,14 +153,13 @@ class Weights:
     def _split(self) -> None:
         assert self.half_dtype is not None
         self._half = torch.zeros(self._layout.size, dtype=self.half_dtype, device=self._ranks.device)
+        self._extra = self._placement.state.zeros(self._layout.share_size, EXTRA_DTYPES[self.half_dtype])
         for slot in self._slots:
             half, extra = split_master(self._flatten(slot), self.half_dtype)
             self._flat.clear()
             self._half[slot.span] = half
-            if self._extra is None:
-                self._extra = extra.new_zeros(self._layout.share_size)
             if slot.segment is not None:
-                self._extra[slot.segment.in_share] = extra[slot.segment.in_parameter]
+                store(self._extra[slot.segment.in_share], extra[slot.segment.in_parameter])
             self._splits[slot] = Split(
                 half=slot.view_in(self._half).data,  # `.data` has a version counter of its own.
                 embeds=self._embeds,

@@ -196,9 +196,10 @@ def test_dropped_logits_free_their_copy_of_the_weight_at_once():
 
 def test_watching_the_gradient_after_the_loss_is_an_error_with_a_way_out():
     logits = twins(Tiny())[0]()
-    flat_loss(logits)
-    with pytest.raises(RuntimeError, match="Call it before the loss, or pass fuse=False"):
-        logits.retain_grad()
+    loss = flat_loss(logits)
+    for watch in (logits.retain_grad, lambda: torch.autograd.grad(loss, logits, allow_unused=True)):
+        with pytest.raises(RuntimeError, match="Read them before the loss, or pass fuse=False"):
+            watch()
 
 
 def test_written_logits_in_a_custom_function_are_an_error_with_a_way_out():
@@ -216,6 +217,14 @@ def test_compiled_loss_of_an_eager_model(fullgraph):
     for _ in range(2):
         compiled(fused()).backward()
         flat_loss(plain()).backward()
+    assert_close(gradients(fused), gradients(plain))
+
+
+def test_head_under_reentrant_checkpointing_gets_its_gradient():
+    fused, plain, _ = twins(Tiny())
+    for model in (fused, plain):
+        hidden = model.embedding(TOKENS)
+        (flat_loss(checkpoint(model.out, hidden, use_reentrant=True)) + hidden.sum()).backward()
     assert_close(gradients(fused), gradients(plain))
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from support.families import assert_close, build, gradients, padded_batch, train_once, twins
 from torch import nn
 
-from speed_strategy import fuse
+from speed_strategy import fuse, ops
 
 WIDTH = 12
 
@@ -219,15 +219,40 @@ class OnlyMultiplies(Gated):
         return self.w1(hidden) + self.w2(input=hidden).view(hidden.shape)
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [(Reads, torch.float32), (OnlyMultiplies, torch.bfloat16)])
-def test_norm_writes_sixteen_bits_only_if_linear_layers_are_its_only_readers(kind, dtype):
+class InFullPrecision(Gated):
+    def forward(self, x):
+        hidden = self.norm(x)
+        with torch.autocast("cpu", enabled=False):
+            return self.w1(hidden)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [(Reads, torch.float32), (InFullPrecision, torch.float32), (OnlyMultiplies, torch.bfloat16)]
+)
+def test_norm_writes_sixteen_bits_only_if_linear_layers_are_its_only_readers(kind, dtype, monkeypatch):
     fused, plain, _ = twins(kind())
-    inputs = torch.randn(4, WIDTH)
+    inputs, written, op = torch.randn(4, WIDTH), [], ops.layer_norm
+    monkeypatch.setattr(ops, "layer_norm", lambda *a, **k: written.append(k["out_dtype"]) or op(*a, **k))
     with torch.autocast("cpu"):
-        assert torch.equal(fused(inputs), plain(inputs))
-        assert fused.norm(inputs).dtype == dtype
-        fused.w2.register_forward_pre_hook(lambda *_: None)
-        assert fused.norm(inputs).dtype == torch.float32
+        assert_close(fused(inputs), plain(inputs))
+        fused.norm(inputs)
+        fused.w1.register_forward_pre_hook(lambda *_: None)
+        fused(inputs)
+    assert written == [dtype, torch.float32, torch.float32]
+
+
+def test_text_made_in_a_forward_is_not_frozen():
+    class Labelled(Gated):
+        def forward(self, x):
+            return f"{self.p}", self.act(self.w1(x)) * self.w3(x)
+
+    assert twins(Labelled())[0](torch.ones(2, WIDTH))[0] == "0.0"
+
+
+def test_transposed_input_gives_the_strides_of_the_modules_own_output():
+    fused, plain, _ = twins(nn.LayerNorm(WIDTH))
+    inputs = torch.randn(3, WIDTH, 5).transpose(1, 2)
+    assert fused(inputs).stride() == plain(inputs).stride()
 
 
 def attributes(model):

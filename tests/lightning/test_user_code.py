@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.utilities import grad_norm
-from support.fitting import Task, assert_close, fit, oracle, outcome, speed, world_size
+from support.fitting import BEYOND_STAGE_2, Task, assert_close, fit, oracle, outcome, speed, stage_3, world_size
 from support.models import MLP, ConvNet
 from support.ranks import on_ranks
 from torch import nn
@@ -206,6 +207,19 @@ class RunsOutsideAutocast(Task):
                 self.seen.append(self.model(*self.model.batch(torch.Generator().manual_seed(0))).clone())
 
 
+class TracesAndTransforms(Task):
+    def on_train_batch_end(self, *_):
+        inputs = torch.ones(2, 33)
+        with torch.autocast("cpu", enabled=self.trainer.precision == "bf16-mixed"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if self.global_step == 1:
+                self.seen.append(torch.jit.trace(self.model.blocks[0], inputs, check_trace=False).weight.clone())
+            if self.global_step == 2:
+                self.seen.append(torch.vmap(torch.func.jacrev(self.model.head))(inputs).float())
+            if self.global_step == 3:
+                self.seen.append(torch.func.jvp(self.model.blocks[2], (inputs,), (inputs,))[1].float())
+
+
 class EditsOptimizerState(Task):
     def on_train_batch_end(self, *_):
         if self.global_step == 2:
@@ -242,7 +256,7 @@ HABITS = [
     KeepsGradientsInItsOwnBuffer, OverridesBackward, HooksGradients, PenalisesGradients, PenalisesWeights,
     ZeroesAndClampsWeights, WritesThroughAStateDict, WritesThroughAnAliasOlderThanTheFit, Prunes,
     AveragesWeights, ReloadsWeightsAndOptimizer, RunsOutsideAutocast, EditsOptimizerState, HooksTheStep,
-    ReplacesItsOptimizer, AddsAGroup,
+    ReplacesItsOptimizer, AddsAGroup, TracesAndTransforms,
 ]  # fmt: skip
 
 
@@ -259,6 +273,21 @@ def test_habit_gives_ddps_result(habit, ranks):
         assert_close(actual, expected, 2e-2)
 
     on_ranks(ranks, run)
+
+
+@pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
+def test_habit_gives_ddps_result_at_stage_3(habit):
+    def run():
+        options = {"gradient_clip_val": 0.3, "max_steps": 7, "accumulate_grad_batches": 2}
+        expected = outcome(fit(habit(), oracle(), **options))
+        for mode in ("stage 3", "stage 3, all in a file"):
+            strategy = speed(**BEYOND_STAGE_2[mode], accumulate_locally=True)
+            assert_close(outcome(fit(habit(), strategy, **options)), expected)
+        actual = outcome(fit(habit(), stage_3(accumulate_locally=True), precision="bf16-mixed", **options))
+        expected = outcome(fit(habit(), speed(), precision="bf16-mixed", **options))
+        assert_close(actual["weights"], expected["weights"], 1e-3)
+
+    on_ranks(2, run)
 
 
 def test_weight_averaging_callback():

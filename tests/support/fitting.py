@@ -19,6 +19,15 @@ STAGES = {
     "speed_stage_1": {"stage": 1},
     "speed_stage_2": {"accumulate_locally": False},
 }
+_SHARDED = {"stage": 3, "min_sharded_size": 40}
+_OFFLOADED = {"offload_optimizer": True, "nvme_path": "."}
+# Options for `speed()`. With a file in place of host memory, a CPU rank runs the code that offloads for a GPU.
+BEYOND_STAGE_2 = {
+    "stage 3": _SHARDED,
+    "stage 3, kept": _SHARDED | {"keep_gathered": True, "accumulate_locally": True},
+    "stage 2, state in a file": _OFFLOADED,
+    "stage 3, all in a file": _SHARDED | _OFFLOADED | {"offload_parameters": True},
+}
 
 
 def adamw(model):
@@ -72,6 +81,10 @@ def world_size():
 
 def speed(name="speed", **options):
     return SpeedStrategy(**{"bucket_size": BUCKET, **STAGES[name], **options})
+
+
+def stage_3(**options):
+    return speed(**_SHARDED | options)
 
 
 def oracle():

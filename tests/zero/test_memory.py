@@ -10,7 +10,7 @@ from support.ranks import on_ranks
 from torch import nn
 from torch.profiler import profile, record_function
 
-from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.collectives import Ranks
 
 WIDTH, LAYERS = 192, 24
 PARAMETERS = WIDTH * WIDTH * LAYERS
@@ -43,7 +43,7 @@ class Marked(Task):
 def peak_bytes_per_parameter(strategy, **options):
     """The peak of live tensor memory in the third step."""
     # The profiler misses what gloo's own thread frees, as it may the buffer of the first broadcast.
-    with profile(profile_memory=True) as profiler, patch.object(Engine, "start_from_first_rank"):
+    with profile(profile_memory=True) as profiler, patch.object(Ranks, "broadcast"):
         task = Marked(Stack, lambda model: torch.optim.AdamW(model.parameters()))
         fit(task, strategy, max_steps=3, gradient_clip_val=1.0, **options)
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())

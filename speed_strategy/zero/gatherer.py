@@ -1,0 +1,107 @@
+"""Decides which sharded weights are in memory: the unit in use, and the one that is expected next."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from speed_strategy.zero.fetching import Fetcher
+
+if TYPE_CHECKING:
+    from speed_strategy.zero.sharded_weights import ShardedWeights
+
+# Lent buckets that keep a copy to be compared with. A loop over parameters lets go of one only at the next.
+_LENT_COPIES = 2
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Gatherer:
+    """It follows the uses of weights, not the calls of modules, so any code may use any weight.
+
+    Memory is freed by dropping references, never under a tensor that someone still holds.
+    """
+
+    def __init__(self, fetcher: Fetcher, keep: bool) -> None:
+        self.fetcher = fetcher
+        self.training = False
+        self._keep = keep
+        self._units: dict[int, list[ShardedWeights]] = defaultdict(list)
+        self._resident: dict[int, dict[ShardedWeights, Future[Tensor] | Tensor]] = {}
+        self._previous: int | None = None
+        self._current: int | None = None
+        # What came after each two units last time. Two, since backward meets the same units in another order.
+        self._successors: dict[tuple[bool, int | None, int | None], int | None] = {}
+        self._lent: list[ShardedWeights] = []
+
+    def add(self, weights: "ShardedWeights") -> None:
+        self._units[weights.unit].append(weights)
+
+    def buffer(self, weights: "ShardedWeights") -> Tensor:
+        """The bucket's gathered weights, for reading."""
+        if weights.unit != self._current:
+            self._move_to(weights.unit)
+        fetches = self._resident[weights.unit]
+        found = fetches.get(weights)
+        if not isinstance(found, Tensor):
+            found = fetches[weights] = weights.adopt(self.fetcher.finish(found or self.fetcher.start(weights.key)))
+        return found
+
+    @contextmanager
+    def in_training(self) -> Iterator[None]:
+        before, self.training = self.training, True
+        try:
+            yield
+        finally:
+            self.training = before
+
+    def reset(self) -> None:
+        """End a pass, with no fetch under way and nothing in memory."""
+        self._successors[self.training, self._previous, self._current] = None
+        self._previous = self._current = None
+        for unit in list(self._resident):
+            self._evict(unit)
+
+    def note_lending(self, weights: "ShardedWeights") -> None:
+        self._lent.append(weights)
+        for earlier in self._lent[-_LENT_COPIES - 1 : -_LENT_COPIES]:
+            earlier.forget_lent_values()
+
+    def reclaim(self) -> None:
+        """Shard again the buckets that user code has only read, and has let go of."""
+        if in_backward():  # autograd.grad may be waiting for a real gradient of one.
+            return
+        self._lent = [weights for weights in self._lent if not weights.reclaim()]
+
+    def _move_to(self, unit: int) -> None:
+        self.reclaim()
+        self._successors[self.training, self._previous, self._current] = unit
+        self._previous, self._current = self._current, unit
+        backward = in_backward()
+        expected = self._successors.get((self.training, self._previous, unit), unit - 1 if backward else unit + 1)
+        if not (self._keep and self.training):
+            unwanted = [other for other in self._resident if other not in (unit, expected)]
+        else:
+            unwanted = [other for other in self._resident if backward and other == self._previous != expected]
+        for other in unwanted:
+            self._evict(other)
+        for wanted in (unit, expected):
+            if wanted is not None and wanted in self._units and wanted not in self._resident:
+                self._resident[wanted] = {w: self.fetcher.start(w.key) for w in self._units[wanted] if not w.lent}
+
+    def _evict(self, unit: int) -> None:
+        for weights, found in self._resident.pop(unit).items():
+            if not isinstance(found, Tensor):
+                found.result()
+            elif found._version:
+                raise RuntimeError(
+                    f"{weights.slots[0].name} or a weight near it was changed through a view during a training "
+                    "step, and at stage 3 that change would be lost. Make it under torch.no_grad(), or in "
+                    "speed_strategy.gathered()."
+                )

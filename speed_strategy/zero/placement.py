@@ -1,0 +1,79 @@
+"""Where a rank keeps its shares: on its device, in host memory, or in a file."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from speed_strategy.config import SpeedConfig
+from speed_strategy.zero import buffers
+from speed_strategy.zero.disk import Disk, FileTensor
+
+HOST = torch.device("cpu")
+
+# A flat tensor, wherever it is kept. Slices of it are views.
+Held = Tensor | FileTensor
+
+
+@dataclass(frozen=True)
+class Memory:
+    device: torch.device
+    pinned: bool = False
+
+    def zeros(self, numel: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(numel, dtype=dtype, device=self.device, pin_memory=self.pinned)
+
+
+Place = Memory | Disk
+
+
+def offloads(config: SpeedConfig, device: torch.device) -> bool:
+    """Whether the offload options move anything. A CPU rank's memory is the host's already."""
+    return config.nvme_path is not None or device.type != "cpu"
+
+
+class Placement:
+    """`state` holds the optimizers' state and the masters' extras; `shares`, sharded weights and gradients."""
+
+    def __init__(self, config: SpeedConfig, device: torch.device, bytes_offloaded: int) -> None:
+        self.offloads_state = config.offload_optimizer and offloads(config, device)
+        self.offloads_shares = config.offload_parameters and offloads(config, device)
+        away: Place = Memory(HOST, pinned=True)
+        if config.nvme_path is not None:
+            away = Disk(config.nvme_path, bytes_offloaded)
+        self.state = away if self.offloads_state else Memory(device)
+        self.shares = away if self.offloads_shares else Memory(device)
+
+
+def is_on(held: Held, device: torch.device) -> bool:
+    return isinstance(held, Tensor) and held.device == device
+
+
+def load(held: Held, device: torch.device) -> Tensor:
+    """The tensor itself if it is on that device, or else a copy."""
+    if isinstance(held, Tensor):
+        return held.to(device)
+    values = buffers.empty(held.numel(), held.dtype, HOST, pinned=device.type == "cuda")
+    held.read_into(values)
+    return values.to(device)
+
+
+def load_into(out: Tensor, held: Held) -> None:
+    if isinstance(held, FileTensor) and out.is_cpu:
+        held.read_into(out)
+    else:
+        out.copy_(held if isinstance(held, Tensor) else load(held, HOST))
+
+
+def store(held: Held, values: Tensor) -> None:
+    """Nothing to do if `values` is what `load` gave for a tensor that was already in place."""
+    if isinstance(held, FileTensor):
+        held.write(values.to(HOST))
+    elif values is not held:
+        held.copy_(values)
+
+
+def put(place: Place, values: Tensor) -> Held:
+    held = place.zeros(values.numel(), values.dtype)
+    store(held, values)
+    return held
