@@ -1,126 +1,71 @@
-"""Times whole Lightning steps of a 25M Llama under DDP and under speed, and records peak memory.
+"""Times whole training steps of a Llama under speed and its peers, and records peak memory and traffic.
 
-Each contender runs in processes of its own, in turn, for several rounds.
+Each contender runs in processes of its own, in turn, for several rounds. Ratios are to the first.
 """
 
 import argparse
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
-import time
-from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
-CONTENDERS = ("ddp", "ddp_tuned", "speed", "speed_stage_1", "speed_stage_2")
-WARM_UP = 3
+RANK_SCRIPT = Path(__file__).with_name("training_step_rank.py")
 
 
-def measure(contender: str, options: argparse.Namespace, micro_batches: int) -> None:
-    import lightning.pytorch as pl
-    import torch
-    from lightning.pytorch.strategies import DDPStrategy
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    import speed_strategy  # noqa: F401
-
-    tuned = contender == "ddp_tuned"
-    step_ends: list[float] = []
-
-    class Task(pl.LightningModule):
-        def __init__(self) -> None:
-            super().__init__()
-            config = LlamaConfig(
-                vocab_size=8192, hidden_size=512, intermediate_size=1408, num_hidden_layers=5, num_attention_heads=8,
-                use_cache=False,
-            )  # fmt: skip
-            self.model = LlamaForCausalLM(config)
-
-        def training_step(self, tokens: torch.Tensor) -> torch.Tensor:
-            return self.model(tokens, labels=tokens).loss
-
-        def configure_optimizers(self) -> torch.optim.Optimizer:
-            return torch.optim.AdamW(self.parameters(), 3e-4, fused=tuned or None)
-
-        def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            if tuned:  # Lightning refuses to clip for a fused optimizer under autocast.
-                torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0, foreach=True)
-            else:
-                super().configure_gradient_clipping(optimizer, *args, **kwargs)
-
-        def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
-            if (index + 1) % micro_batches == 0:
-                if self.device.type == "cuda":
-                    torch.cuda.synchronize()
-                step_ends.append(time.perf_counter())
-
-    steps = WARM_UP + max(3, options.batches // micro_batches)
-    torch.manual_seed(0)
-    tokens = torch.randint(8192, (steps * micro_batches * options.ranks * 2, 256))
-    trainer = pl.Trainer(
-        accelerator=options.device,
-        devices=options.ranks,
-        strategy=DDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False) if tuned else contender,
-        precision=options.precision,
-        max_steps=steps,
-        accumulate_grad_batches=micro_batches,
-        gradient_clip_val=1.0,
-        barebones=True,
-    )
-    trainer.fit(Task(), torch.utils.data.DataLoader(tokens, batch_size=2))  # type: ignore[arg-type]
-    if options.device == "cuda":
-        peak = torch.cuda.max_memory_allocated()
-    else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak = trainer.strategy.all_gather(torch.tensor(peak, device=trainer.strategy.root_device)).max().item()
-    if trainer.is_global_zero:
-        print(json.dumps({"seconds": [b - a for a, b in pairwise(step_ends[WARM_UP - 1 :])], "peak": peak}))
+def run_once(contender: str, options: argparse.Namespace, micro_batches: int) -> dict[str, Any]:
+    settings = vars(options) | {"contender": contender, "micro_batches": micro_batches}
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={options.ranks}"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [sys.executable, *launcher, str(RANK_SCRIPT), json.dumps(settings)]
+    done = subprocess.run(command, env=os.environ | {"SPEED_REQUIRE_NATIVE": "1"}, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{contender} failed:\n{done.stderr}")
+    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"seconds"')))
 
 
 def compare(options: argparse.Namespace, micro_batches: int) -> None:
     results: dict[str, list[dict[str, Any]]] = {contender: [] for contender in options.contenders}
     for _ in range(options.rounds):
         for contender, runs in results.items():
-            command = [sys.executable, __file__, *sys.argv[1:], "--measure", contender, str(micro_batches)]
-            done = subprocess.run(
-                command, env=os.environ | {"SPEED_REQUIRE_NATIVE": "1"}, capture_output=True, text=True
-            )
-            if done.returncode:
-                sys.exit(f"{contender} failed:\n{done.stderr}")
-            runs.append(json.loads(done.stdout.splitlines()[-1]))
+            runs.append(run_once(contender, options, micro_batches))
 
-    print(f"\n{micro_batches} micro-batches, {options.ranks} {options.device} ranks, {options.precision}\n")
-    print("| Strategy | Step (ms) | Speed-up | Peak memory (MiB) | Share |\n|---|---|---|---|---|")
-    rows = [
-        (name, statistics.median(s for run in runs for s in run["seconds"]), max(run["peak"] for run in runs))
-        for name, runs in results.items()
-    ]
-    _, base_seconds, base_peak = rows[0]
-    for name, seconds, peak in rows:
-        time_cells = f"{seconds * 1e3:.0f} | {base_seconds / seconds:.2f}x"
-        print(f"| {name} | {time_cells} | {peak / 2**20:.0f} | {peak / base_peak:.0%} |")
+    first = results[options.contenders[0]]
+    print(f"\n{first[0]['parameters']:,} parameters, {options.ranks} {options.device} ranks, {options.precision}")
+    print(f"{micro_batches} micro-batches of 2 x {options.tokens} tokens\n")
+    print("| Strategy | Step (ms) | Speed-up | Peak (MiB) | After imports (MiB) | Sent (bytes a parameter) | Loss |")
+    print("|---|---|---|---|---|---|---|")
+    for name, runs in results.items():
+        seconds, base = (statistics.median(s for run in some for s in run["seconds"]) for some in (runs, first))
+        peak, imports = (max(run[key] for run in runs) / 2**20 for key in ("peak", "imports"))
+        sent, loss = runs[0]["sent"] / runs[0]["parameters"], runs[0]["loss"]
+        cells = [name, f"{seconds * 1e3:.0f}", f"{base / seconds:.2f}x", f"{peak:.0f}", f"{imports:.0f}"]
+        print(f"| {' | '.join(cells)} | {sent:.2f} | {loss:.3f} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="ratios are to the first"
+        "--contenders",
+        nargs="+",
+        default=["ddp", "ddp_tuned", "speed"],
+        help="names of Lightning strategies, or ddp_tuned, speed_unfused, fsdp2 or deepspeed_zero3",
     )
+    parser.add_argument("--model", choices=["25M", "400M"], default="25M")
+    parser.add_argument("--tokens", type=int, default=256, help="in each of a micro-batch's two sequences")
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[1, 8])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--precision", default="bf16-mixed")
+    parser.add_argument("--precision", choices=["bf16-mixed", "32-true"], default="bf16-mixed")
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--warm-up", type=int, default=2, help="steps, at least one")
     parser.add_argument("--batches", type=int, default=16, help="micro-batches timed in each round")
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--memory-cap", type=int, help="MiB of private memory for each rank (RLIMIT_DATA)")
     options = parser.parse_args()
-    if options.measure:
-        measure(options.measure[0], options, int(options.measure[1]))
-    else:
-        for micro_batches in options.micro_batches:
-            compare(options, micro_batches)
+    for micro_batches in options.micro_batches:
+        compare(options, micro_batches)
 
 
 if __name__ == "__main__":

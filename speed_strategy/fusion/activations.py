@@ -11,7 +11,16 @@ from torch import Tensor, nn
 
 from speed_strategy import ops
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward
-from speed_strategy.fusion.probe import Confirmed, NotFusable, agree, as_function, observe, takes_one_argument
+from speed_strategy.fusion.probe import (
+    Confirmed,
+    NotFusable,
+    agree,
+    as_function,
+    is_composite,
+    observe,
+    takes_one_argument,
+)
+from speed_strategy.fusion.sizes import pays
 
 # SiLU, or GELU by its `approximate`.
 Kind = Literal["silu", "none", "tanh"]
@@ -39,8 +48,7 @@ def match_activation(module: nn.Module) -> Activation | None:
     for kind, formula in FORMULAS.items():
         expected = observe(formula, [probe])
         if all(agree(seen, expected) for seen in modes):
-            last = as_function(module, [], True)(probe.requires_grad_()).grad_fn
-            composite = any(not hasattr(node, "variable") for node, _ in last.next_functions)
+            composite = is_composite(as_function(module, [], True)(probe.requires_grad_()))
             return Activation(kind, Confirmed(module), composite)
     raise NotFusable("on a probe it is neither SiLU nor GELU")
 
@@ -52,7 +60,8 @@ def activation_fusion(activation: Activation) -> Fusion | None:
         return None
 
     def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and is_plain(args[0]) and activation.confirmed.holds_for(module):
+        plain = len(args) == 1 and not kwargs and is_plain(args[0])
+        if plain and pays(args[0]) and activation.confirmed.holds_for(module):
             return ops.bias_gelu(args[0], None, kind)
         return own_forward(module, *args, **kwargs)
 

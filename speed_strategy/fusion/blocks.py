@@ -16,6 +16,7 @@ from speed_strategy import ops
 from speed_strategy.fusion.activations import FORMULAS, Activation, Kind, gate
 from speed_strategy.fusion.norms import Norm
 from speed_strategy.fusion.patch import Fusion, is_plain, unobserved
+from speed_strategy.fusion.sizes import pays
 from speed_strategy.fusion.tracing import as_forward, trace
 
 
@@ -86,7 +87,7 @@ class _Rewriter:
 
         def biased(linear: Any, child: nn.Module | None, input: Any) -> Any:
             plain = type(linear) is nn.Linear and is_plain(input) and is_plain(linear.bias) and unobserved(linear)
-            if plain and act.can_be_left_out(child):
+            if plain and pays(input) and act.can_be_left_out(child):
                 return ops.bias_gelu(F.linear(input, linear.weight), linear.bias, kind)
             return act.call(child, linear(input))
 
@@ -147,4 +148,6 @@ def _is_binary(node: fx.Node, *functions: Any) -> bool:
 
 
 def _alike(first: Any, second: Any) -> bool:
-    return is_plain(first) and is_plain(second) and first.shape == second.shape and first.device == second.device
+    """Whether an op can take these two, and is worth calling."""
+    plain = is_plain(first) and is_plain(second)
+    return plain and pays(first) and first.shape == second.shape and first.device == second.device

@@ -11,8 +11,18 @@ from torch import Tensor, nn
 
 from speed_strategy import ops
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
-from speed_strategy.fusion.probe import Confirmed, NotFusable, agree, as_function, normal, observe, takes_one_argument
+from speed_strategy.fusion.probe import (
+    Confirmed,
+    NotFusable,
+    agree,
+    as_function,
+    is_composite,
+    normal,
+    observe,
+    takes_one_argument,
+)
 from speed_strategy.fusion.readers import Readers
+from speed_strategy.fusion.sizes import pays, pays_against_one_kernel
 from speed_strategy.ops.casts import autocast_dtype
 
 _OTHER_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LocalResponseNorm)
@@ -41,6 +51,7 @@ class Norm:
     confirmed: Confirmed
     parameters: tuple[str, ...]
     width: int | None
+    composite: bool
     readers: Readers | None = None
     _out_dtypes: dict[tuple, torch.dtype] = field(default_factory=dict)
 
@@ -50,15 +61,18 @@ class Norm:
 
     def fusion(self) -> Fusion:
         def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if len(args) == 1 and not kwargs and self.confirmed.holds_for(module) and self.accepts(module, args[0]):
-                return self.apply(module, args[0])
+            covered = len(args) == 1 and not kwargs and self.confirmed.holds_for(module) and self.accepts(module, *args)
+            if covered and (self.composite or pays_against_one_kernel(*args) or self._narrowed(module, *args)):
+                return self.apply(module, *args)
             return own_forward(module, *args, **kwargs)
 
         return Fusion(self.op, run)
 
     def accepts(self, module: nn.Module, input: Any) -> bool:
         """Whether the probe covered this call."""
-        if not is_plain(input) or not 2 <= input.ndim <= 4 or self.width not in (None, input.shape[-1]):
+        if not is_plain(input) or not pays(input):
+            return False
+        if not 2 <= input.ndim <= 4 or self.width not in (None, input.shape[-1]):
             return False
         # The default epsilon of torch's RMSNorm depends on the dtype, in a way that differs between versions.
         if getattr(module, "eps", 0) is None and input.dtype != torch.float32:
@@ -77,9 +91,14 @@ class Norm:
             return ops.layer_norm(input, weight, bias, self.formula.eps, residual=residual, out_dtype=out_dtype)
         return ops.rms_norm(input, weight, self.formula.eps, residual=residual, out_dtype=out_dtype)
 
+    def _narrowed(self, module: nn.Module, input: Tensor) -> bool:
+        """Whether the output may be in autocast's dtype."""
+        cast = autocast_dtype(input.device) is not None
+        return cast and self.readers is not None and unobserved(module) and self.readers.only_multiply()
+
     def _out_dtype(self, module: nn.Module, input: Tensor, dtype: torch.dtype, weight: Tensor | None) -> torch.dtype:
         lower = autocast_dtype(input.device)
-        if lower is not None and self.readers is not None and unobserved(module) and self.readers.only_multiply():
+        if lower is not None and self._narrowed(module, input):
             return lower
         # Classes and devices each have their own rule, so ask the module.
         key = (input.device.type, lower, dtype, None if weight is None else weight.dtype)
@@ -103,7 +122,11 @@ def match_norm(module: nn.Module) -> Norm | None:
     if len(shapes) > 1 or any(len(shape) != 1 or shape[0] < 2 for shape in shapes):
         raise NotFusable("it doesn't normalise over the last dimension alone")
     width = shapes.pop()[0] if shapes else None
-    return Norm(_find_formula(module, list(parameters), width or _ANY_WIDTH), Confirmed(module), (*parameters,), width)
+    names, probe_width = list(parameters), width or _ANY_WIDTH
+    formula = _find_formula(module, names, probe_width)
+    leaves = [normal(2, probe_width), *(normal(probe_width) for _ in names)]
+    composite = is_composite(as_function(module, names, True)(*(leaf.requires_grad_() for leaf in leaves)))
+    return Norm(formula, Confirmed(module), tuple(names), width, composite)
 
 
 def _find_formula(module: nn.Module, names: list[str], width: int) -> Formula:

@@ -82,6 +82,11 @@ def as_function(module: nn.Module, names: Sequence[str], training: bool) -> Call
     return function
 
 
+def is_composite(output: Any) -> bool:
+    """Whether several of torch's ops lie between this tensor and the leaves that it was computed from."""
+    return any(node is not None and not hasattr(node, "variable") for node, _ in output.grad_fn.next_functions)
+
+
 def _contents(module: nn.Module) -> list[Any]:
     return [(name, id(v), len(v) if isinstance(v, list | dict | set) else 0) for name, v in vars(module).items()]
 

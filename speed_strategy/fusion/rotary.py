@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from speed_strategy import ops
 from speed_strategy.fusion.patch import Fusion, is_plain
 from speed_strategy.fusion.probe import NotFusable, agree, normal, observe
+from speed_strategy.fusion.sizes import pays
 from speed_strategy.ops.casts import autocast_dtype
 
 
@@ -72,7 +73,9 @@ def _fused(live: dict[str, Any], name: str) -> Callable[..., Any]:
 
 
 def _suit(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    if query.ndim != 4 or key.ndim != 4 or not query.device == key.device == cos.device == sin.device:
+    if not pays(query) or query.ndim != 4 or key.ndim != 4:
+        return False
+    if not query.device == key.device == cos.device == sin.device:
         return False
     batch, _, length, width = query.shape
     return (

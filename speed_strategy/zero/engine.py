@@ -84,15 +84,14 @@ class Engine:
     def partition_for(self, optimizers: Sequence[Optimizer] | None) -> None:
         """None is for evaluation alone."""
         self.optimizers = optimizers or ()
-        sharding = None
+        sharding, from_first_rank = None, self._in_files and not self._partitioned_before
         if self._fetcher is not None:
-            from_first_rank = self._in_files and not self._partitioned_before
             params = choose_sharded(self.model, self.config, self.ranks, synchronised=not from_first_rank)
-            sharding = Sharding(params, self._fetcher, from_first_rank)
+            sharding = Sharding(params, self._fetcher)
         self._partitioned_before = True
-        self._partition = Partition(
-            self.model, optimizers, self.config, self._half_dtype, self.ranks, self._peers, sharding
-        )
+        splits = self._half_dtype is not None
+        self._partition = Partition(self.model, optimizers, self.config, splits, self.ranks, self._peers, sharding)
+        self._partition.start(self._half_dtype, self.config.param_dtype == "bf16", from_first_rank)
         for optimizer in self.optimizers:
             sharded = optimizer in self._partition.sharded
             step = self._step_sharded if sharded else partial(self._step_replicated, optimizer.step)

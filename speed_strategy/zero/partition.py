@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
@@ -23,17 +23,15 @@ from speed_strategy.zero.plan import Mode, Plan, make_plan, parameters_of, shard
 from speed_strategy.zero.reducer import Reducer
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.sharded_weights import ShardedWeights
-from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.weights import Weights
 
 
 @dataclass
 class Sharding:
-    """What stage 3 shards. `from_first_rank` says that the other ranks' values aren't to be trusted."""
+    """What stage 3 shards, and how it is brought back."""
 
     params: set[nn.Parameter]
     fetcher: Fetcher
-    from_first_rank: bool
 
 
 class Partition:
@@ -44,13 +42,13 @@ class Partition:
         model: nn.Module,
         optimizers: Sequence[Optimizer] | None,
         config: SpeedConfig,
-        half_dtype: torch.dtype | None,
+        splits: bool,
         ranks: Ranks,
         peers: Peers,
         sharding: Sharding | None,
     ) -> None:
         sharded_params = sharding.params if sharding else set()
-        self.plan = plan = make_plan(model, optimizers, config, ranks.device, half_dtype is not None, sharded_params)
+        self.plan = plan = make_plan(model, optimizers, config, ranks.device, splits, sharded_params)
         self.placement = Placement(config, ranks.device, _bytes_offloaded(plan, config, ranks.size))
         _explain_replication(plan, sharded_params, self.placement.offloads_state, ranks.size)
         self.gatherer = Gatherer(sharding.fetcher, config.keep_gathered) if sharding else None
@@ -63,27 +61,33 @@ class Partition:
             for index, bucket in enumerate(self.all_buckets)
             for slot in bucket.slots
         ])  # fmt: skip
-        for bucket, planned in zip(self.all_buckets, plan.buckets, strict=True):
-            dtype, embeds = half_dtype if planned.split else None, config.param_dtype == "bf16"
-            if isinstance(bucket.weights, ShardedWeights):
-                assert sharding is not None
-                bucket.weights.start(dtype, embeds, self._take_half, sharding.from_first_rank)
-            elif dtype is not None:
-                bucket.weights.start_splitting(dtype, embeds, self._take_half)
         slots = sum(len(bucket.slots) for bucket in self.buckets)
         self.agreement = Agreement(ranks, width=3 * slots + 3 * len(self.buckets) + 1)
         self.reducer = Reducer(self.buckets, list(plan.sparse.values()), ranks, self.agreement)
+        self.sharded: dict[Optimizer, ShardedOptimizer] = {}
+        self._optimizers, self._ranks, self._peers = optimizers or [], ranks, peers
+
+    def start(self, half_dtype: torch.dtype | None, embeds: bool, from_first_rank: bool) -> None:
+        """Change the model and the optimizers. If this fails halfway, `release` undoes what was done."""
+        planned = list(zip(self.all_buckets, self.plan.buckets, strict=True))
+        for bucket, plan in planned:
+            if isinstance(bucket.weights, ShardedWeights):
+                dtype = half_dtype if plan.split else None
+                bucket.weights.start(dtype, embeds, self.reducer.take_half, from_first_rank)
+        # After sharding has moved parameters to the device, which gives them new accumulators.
+        self.reducer.attach()
         for weights in self.sharded_weights:
             weights.count_references()
-        self.sharded = {
-            o: ShardedOptimizer(
-                o, [b for b in self.buckets if b.optimizer is o], self.reducer, ranks, peers, self.placement
+        for bucket, plan in planned:
+            if isinstance(bucket.weights, Weights) and plan.split and half_dtype is not None:
+                bucket.weights.start_splitting(half_dtype, embeds, self.reducer.take_half)
+        for optimizer in (optimizer for optimizer, mode in self.plan.modes.items() if mode is not Mode.REPLICATED):
+            buckets = [bucket for bucket in self.buckets if bucket.optimizer is optimizer]
+            self.sharded[optimizer] = ShardedOptimizer(
+                optimizer, buckets, self.reducer, self._ranks, self._peers, self.placement
             )
-            for o, mode in plan.modes.items()
-            if mode is not Mode.REPLICATED
-        }
-        self._signature = self._sign(optimizers or [])
-        peers.publish()
+        self._signature = self._sign(self._optimizers)
+        self._peers.publish()
 
     def outdated(self, optimizers: Sequence[Optimizer]) -> bool:
         return any(param.requires_grad for param in self.plan.frozen) or self._sign(optimizers) != self._signature
@@ -121,9 +125,6 @@ class Partition:
                 wait_for_readers()
                 for holder in holders:
                     holder.free_share()
-
-    def _take_half(self, slot: Slot, grad: Tensor) -> bool:
-        return self.reducer.take_half(slot, grad)
 
     def _sign(self, optimizers: Sequence[Optimizer]) -> list[Any]:
         with torch._C.DisableTorchFunctionSubclass():

@@ -58,6 +58,9 @@ class Reducer:
         # Guesses, corrected by each pass. A wrong one costs overlap, never a result.
         self._order = list(reversed(buckets))
         self._expected = {item.slot for _, item in self._items}
+        self._hooks: list[Any] = []
+
+    def attach(self) -> None:
         # Autograd refers to its accumulators weakly. Their hooks run even if no gradient arrives through them.
         self._accumulators = [_accumulator(item.slot.param) for _, item in self._items]
         self._hooks = [

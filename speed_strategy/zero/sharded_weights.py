@@ -40,7 +40,7 @@ class ShardedWeights:
     ) -> None:
         self.slots, self.unit = slots, unit
         self.half_dtype: torch.dtype | None = None
-        self.lent = False
+        self.lent = True
         # How many `gathered` blocks are open.
         self.holds = 0
         self._layout, self._ranks, self._peers = layout, ranks, peers
@@ -64,7 +64,7 @@ class ShardedWeights:
         take_gradient: Callable[[Slot, Tensor], bool],
         from_first_rank: bool,
     ) -> None:
-        """Keep this rank's share and free the rest, a parameter at a time."""
+        """Keep this rank's share and free the rest."""
         self.half_dtype, ranks, placement = half_dtype, self._ranks, self._placement
         dtype = half_dtype or self.slots[0].dtype
         self._share = placement.shares.zeros(self._layout.share_size, dtype)
@@ -88,7 +88,7 @@ class ShardedWeights:
                 owner=self,
                 gatherer=self._gatherer,
             )
-            guard_shard(self._shards[slot])
+        self._guard()
 
     def count_references(self) -> None:
         """Note how many refer to each parameter while no graph has saved it."""

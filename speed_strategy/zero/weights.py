@@ -152,8 +152,8 @@ class Weights:
 
     def _split(self) -> None:
         assert self.half_dtype is not None
-        self._half = torch.zeros(self._layout.size, dtype=self.half_dtype, device=self._ranks.device)
         self._extra = self._placement.state.zeros(self._layout.share_size, EXTRA_DTYPES[self.half_dtype])
+        self._half = torch.zeros(self._layout.size, dtype=self.half_dtype, device=self._ranks.device)
         for slot in self._slots:
             half, extra = split_master(self._flatten(slot), self.half_dtype)
             self._flat.clear()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from speed_strategy import ops
+from speed_strategy.fusion import sizes
 
 
 @pytest.fixture(autouse=True)
@@ -13,6 +14,12 @@ def _seeded_on_one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _at_every_size(monkeypatch):
+    monkeypatch.setattr(sizes, "WITHOUT_GRAD", 0)
+    monkeypatch.setattr(sizes, "AGAINST_ONE_KERNEL", 0)
 
 
 @pytest.fixture

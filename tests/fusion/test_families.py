@@ -136,6 +136,7 @@ def test_autocast_keeps_fewer_bytes_for_backward():
     assert saved_bytes(fused) < 0.75 * saved_bytes(plain)
 
 
+@pytest.mark.thorough
 def test_pretrained_gpt2_keeps_its_loss_on_real_text(calls):
     name = "distilbert/distilgpt2"
     try:

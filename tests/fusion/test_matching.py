@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+from itertools import product
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support.families import assert_close, build, gradients, padded_batch, train
 from torch import nn
 
 from speed_strategy import fuse, ops
+from speed_strategy.fusion import sizes
 
 WIDTH = 12
 
@@ -81,6 +83,16 @@ def test_norm_that_differs_is_left_with_a_reason(formula, reason):
     assert reason in report.skipped[""]
     assert f"not fused: the model: {report.skipped['']}" in str(report)
     assert module.log == [] and module.scale.grad is None and torch.equal(state, torch.get_rng_state())
+
+
+def test_small_inputs_are_left_to_torch(calls, monkeypatch):
+    monkeypatch.setattr(sizes, "WITHOUT_GRAD", 100)
+    monkeypatch.setattr(sizes, "AGAINST_ONE_KERNEL", 1000)
+    gated, norm = twins(Gated())[0], twins(nn.LayerNorm(WIDTH))[0]
+    for rows, mode in product((2, 20, 200), (torch.no_grad, torch.enable_grad)):
+        with mode():
+            norm(gated(torch.ones(rows, WIDTH)))
+    assert calls == {"geglu": 5, "layer_norm": 2}
 
 
 def test_norm_over_two_dimensions_is_left():

@@ -46,6 +46,7 @@ def test_model_built_in_configure_model_is_the_one_that_ddp_builds():
     on_ranks(2, run)
 
 
+@pytest.mark.thorough
 def test_meta_model_gets_the_same_weights_at_every_world_size():
     class Unchanged(BuiltLate):
         def configure_optimizers(self):
@@ -187,12 +188,15 @@ def test_unusable_nvme_path_is_an_error_with_the_path_and_the_bytes(tmp_path):
         fit(Task(), speed(offload_optimizer=True, nvme_path=tmp_path))
 
 
-def test_disk_that_fills_up_is_an_error_with_the_path(tmp_path):
+def test_disk_that_fills_up_is_an_error_with_the_path_and_loses_no_weights(tmp_path):
     def run():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-        with pytest.raises(OSError, match=f"bytes in {tmp_path}, but can't write them"):
-            fit(Task(), speed(offload_optimizer=True, nvme_path=tmp_path))
+        for options, precision in ({}, "32-true"), ({}, "bf16-mixed"), (IN_A_FILE, "32-true"):
+            task = Task()
+            with pytest.raises(OSError, match=f"bytes in {tmp_path}, but can't write them"):
+                fit(task, speed(**options | {"offload_optimizer": True, "nvme_path": tmp_path}), precision=precision)
+            assert_close(task.state_dict(), Task().state_dict(), 0)
 
     on_ranks(1, run)
 

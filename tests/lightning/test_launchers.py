@@ -39,11 +39,13 @@ def expected():
     [([], "popen", 2), (TORCHRUN, "popen", 2), ([], "fork", 1)],
     ids=["lightning", "torchrun", "notebook"],
 )
+@pytest.mark.thorough
 def test_script_ends_with_whole_weights(launcher, start_method, writers, expected, tmp_path):
     assert launch(launcher, tmp_path, start_method) == 0
     assert_close([torch.load(path) for path in tmp_path.glob("*.pt")], [expected] * writers, 0)
 
 
+@pytest.mark.thorough
 def test_killed_rank_ends_the_run_with_an_error(tmp_path):
     assert launch([], tmp_path, "popen", "die") != 0
     assert not list(tmp_path.glob("*.pt"))

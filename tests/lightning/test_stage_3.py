@@ -35,10 +35,12 @@ def test_twenty_steps_in_every_mode(model, ranks):
 
 
 @pytest.mark.parametrize("name", ["speed_stage_3", "speed_stage_2_offload", "speed_stage_3_offload_nvme"])
+@pytest.mark.thorough
 def test_names(name):
     on_ranks(2, lambda: assert_matches_ddp(partial(Task, partial(Llama, width=160, layers=1)), name, max_steps=2))
 
 
+@pytest.mark.thorough
 def test_host_offload_on_a_cpu_changes_nothing():
     def run():
         offloaded = stage_3(offload_optimizer=True, offload_parameters=True)
@@ -56,6 +58,7 @@ def test_sharding_in_groups_of_two_on_four_ranks():
 @pytest.mark.parametrize(
     "optimizer", [partial(torch.optim.SGD, lr=0.02, momentum=0.9), partial(torch.optim.Adagrad, eps=1e-4)]
 )
+@pytest.mark.thorough
 def test_optimizers_that_run_their_own_code(optimizer, clipping):
     task = partial(Task, MLP, lambda model: optimizer(model.parameters()))
     on_ranks(2, lambda: assert_all_match(task, BEYOND_STAGE_2, max_steps=5, **clipping))
@@ -71,6 +74,7 @@ def test_optimizer_that_needs_whole_tensors_is_refused_with_a_way_out(mode):
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@pytest.mark.thorough
 def test_sixteen_bits_give_the_result_of_stage_2(precision):
     def run():
         options = {"precision": precision, "max_steps": 5, "accumulate_grad_batches": 2}

@@ -276,6 +276,7 @@ def test_habit_gives_ddps_result(habit, ranks):
 
 
 @pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
+@pytest.mark.thorough
 def test_habit_gives_ddps_result_at_stage_3(habit):
     def run():
         options = {"gradient_clip_val": 0.3, "max_steps": 7, "accumulate_grad_batches": 2}

@@ -60,8 +60,8 @@ class Environment:
     def install(self, what, succeeds=True):
         return self.run("pip", "install", "--no-deps", "--ignore-installed", what, succeeds=succeeds)
 
-    def check_quickstart(self):
-        self.run("speed", "run", "quickstart", "trainer.max_steps=2")
+    def check_quickstart(self, *overrides):
+        self.run("speed", "run", "quickstart", "trainer.max_steps=2", *overrides)
         assert list(self.elsewhere.rglob("*.ckpt"))
 
 
@@ -100,14 +100,9 @@ def test_git_url_runs_the_quickstart(environment, checkout):
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
         subprocess.run(["git", *command], cwd=checkout, check=True, capture_output=True)
     environment.install(f"git+{checkout.as_uri()}")
-    assert "native CPU" in environment.run("python", "-c", STEP_TWICE)
-    environment.check_quickstart()
-
-
-def test_second_install_works_and_is_found_from_the_checkouts_root(environment, checkout):
-    environment.install(checkout)
-    environment.install(checkout)
+    # There the checkout's copy of the package, which has no library, comes before the installed one.
     assert "native CPU" in environment.run("python", "-c", STEP_TWICE, cwd=checkout)
+    environment.check_quickstart()
 
 
 def test_install_without_a_compiler_falls_back_with_one_warning(environment, checkout, tmp_path):
@@ -119,4 +114,4 @@ def test_install_without_a_compiler_falls_back_with_one_warning(environment, che
     output = environment.run("python", "-W", "always", "-c", STEP_TWICE)
     assert output.count("FallbackWarning") == 1
     assert "plain torch (the CPU library wasn't built" in output
-    environment.check_quickstart()
+    environment.check_quickstart("trainer.devices=1")

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["speed_strategy", "torch._dynamo", "pytest", "transformers.models.llama.modeling_llama"]
+    ["speed_strategy", "torch._dynamo", "pytest", "peft", "transformers.models.llama.modeling_llama"]
 )
 
 

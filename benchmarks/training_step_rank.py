@@ -1,0 +1,179 @@
+"""One rank of one contender in training_step.py, which passes its settings as JSON."""
+
+import json
+import os
+import resource
+import sys
+import time
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any
+
+import lightning.pytorch as pl
+import psutil
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from speed_strategy import SpeedStrategy
+
+VOCABULARY = 8192
+SIZES = {
+    "25M": {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 5, "num_attention_heads": 8},
+    "400M": {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 30, "num_attention_heads": 16},
+}
+
+
+class Run:
+    def __init__(self, options: Any) -> None:
+        self.options = options
+        self.device = torch.device(options.device, int(os.environ["LOCAL_RANK"]) if options.device == "cuda" else None)
+        self.steps = options.warm_up + max(2, options.batches // options.micro_batches)
+        generator = torch.Generator().manual_seed(int(os.environ["RANK"]))
+        shape = (self.steps * options.micro_batches, 2, options.tokens)
+        self.batches = torch.randint(VOCABULARY, shape, generator=generator)
+        self.imports = psutil.Process().memory_info().rss
+        self.ends: list[tuple[float, int]] = []
+        self.loss = self.parameters = 0.0
+
+    def build(self) -> LlamaForCausalLM:
+        torch.manual_seed(0)
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **SIZES[self.options.model]))
+        self.parameters = sum(param.numel() for param in model.parameters())
+        return model
+
+    def end_step(self, loss: torch.Tensor) -> None:
+        self.loss = loss.item()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        # What the system counts on the loopback interface, and not what a contender says of itself.
+        counters = psutil.net_io_counters(pernic=True)
+        self.ends.append(
+            (time.perf_counter(), sum(c.bytes_sent for name, c in counters.items() if name in ("lo", "lo0")))
+        )
+
+    def report(self) -> None:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peaks = [torch.cuda.max_memory_allocated() if self.device.type == "cuda" else peak] * self.options.ranks
+        if dist.is_initialized():
+            dist.all_gather_object(peaks, peaks[0])
+        ends = self.ends[self.options.warm_up - 1 :]
+        result = {
+            "seconds": [after - before for (before, _), (after, _) in pairwise(ends)],
+            "sent": (ends[-1][1] - ends[0][1]) / (len(ends) - 1) / self.options.ranks,
+            "peak": max(peaks),
+            **{name: getattr(self, name) for name in ("imports", "loss", "parameters")},
+        }
+        if os.environ["RANK"] == "0":
+            print(json.dumps(result), flush=True)
+
+
+class Task(pl.LightningModule):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run, self.tuned = run, run.options.contender == "ddp_tuned"
+
+    def configure_model(self) -> None:
+        self.model = self.run.build()
+
+    def training_step(self, tokens: torch.Tensor) -> torch.Tensor:
+        loss = self.model(tokens, labels=tokens).loss
+        self.loss = loss.detach()
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.run.options.contender.startswith("deepspeed") and "offload" in self.run.options.contender:
+            from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+            return DeepSpeedCPUAdam(self.parameters(), 3e-4, weight_decay=0.01)
+        return torch.optim.AdamW(self.parameters(), 3e-4, fused=self.tuned or None)
+
+    def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        if self.tuned:  # Lightning refuses to clip for a fused optimizer under autocast.
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0, foreach=True)
+        else:
+            super().configure_gradient_clipping(optimizer, *args, **kwargs)
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
+        if (index + 1) % self.run.options.micro_batches == 0:
+            self.run.end_step(self.loss)
+
+
+def under_lightning(run: Run) -> None:
+    options = run.options
+    special = {
+        "ddp_tuned": DDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False),
+        "speed_unfused": SpeedStrategy(fuse=False),
+    }
+    trainer = pl.Trainer(
+        accelerator=options.device,
+        devices=options.ranks,
+        strategy=special.get(options.contender, options.contender),
+        precision=options.precision,
+        max_steps=run.steps,
+        accumulate_grad_batches=options.micro_batches,
+        gradient_clip_val=1.0,
+        use_distributed_sampler=False,
+        barebones=True,
+    )
+    trainer.fit(Task(run), torch.utils.data.DataLoader(run.batches, batch_size=None))  # type: ignore[arg-type]
+
+
+# Lightning refuses these two on a CPU, so they get plain loops.
+
+
+def under_fsdp2(run: Run) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = init_device_mesh(run.device.type, (run.options.ranks,))
+    policy = MixedPrecisionPolicy(torch.bfloat16 if run.options.precision == "bf16-mixed" else None)
+    model = run.build()
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
+    for micro_batches in run.batches.to(run.device).split(run.options.micro_batches):
+        for tokens in micro_batches:
+            loss = model(tokens, labels=tokens).loss
+            (loss / len(micro_batches)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        run.end_step(loss)
+
+
+def under_deepspeed(run: Run) -> None:
+    import deepspeed
+
+    deepspeed.init_distributed("gloo" if run.device.type == "cpu" else "nccl")
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_accumulation_steps": run.options.micro_batches,
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": run.options.precision == "bf16-mixed"},
+        # Its default buckets are 20 times this model's size.
+        "zero_optimization": {"stage": 3, "reduce_bucket_size": 2**22, "stage3_prefetch_bucket_size": 2**22},
+    }
+    model = run.build()
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    for micro_batches in run.batches.to(run.device).split(run.options.micro_batches):
+        for tokens in micro_batches:
+            loss = engine(tokens, labels=tokens).loss
+            engine.backward(loss)
+            engine.step()
+        run.end_step(loss)
+
+
+def main() -> None:
+    options = SimpleNamespace(**json.loads(sys.argv[1]))
+    if options.memory_cap:
+        resource.setrlimit(resource.RLIMIT_DATA, (options.memory_cap * 2**20,) * 2)
+    run = Run(options)
+    {"fsdp2": under_fsdp2, "deepspeed_zero3": under_deepspeed}.get(options.contender, under_lightning)(run)
+    run.report()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+"""The sizes below which a fused op's Python call costs more than its kernel saves."""
+
+import torch
+from torch import Tensor
+
+# In elements. Without backward to win it back, as when generating a token at a time.
+WITHOUT_GRAD = 2**14
+# Against one of torch's own kernels, with no other pass saved.
+AGAINST_ONE_KERNEL = 2**19
+
+
+def pays(tensor: Tensor) -> bool:
+    return torch.is_grad_enabled() or tensor.numel() >= WITHOUT_GRAD
+
+
+def pays_against_one_kernel(tensor: Tensor) -> bool:
+    return tensor.numel() >= AGAINST_ONE_KERNEL
