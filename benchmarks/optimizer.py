@@ -6,11 +6,11 @@ python benchmarks/optimizer.py [--device cuda] [--rounds 30] [--threads N]
 import argparse
 import os
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
+from timing import time_once
 
 from speed_strategy.ops import FusedAdamW
 from speed_strategy.ops.backend import describe_kernels
@@ -74,23 +74,6 @@ def copy_peer(numel: int, device: torch.device) -> Peer:
     return Peer("copy_ of as many bytes", lambda: target.copy_(source), 32)
 
 
-def time_step(step: Callable[[], object], device: torch.device) -> float:
-    if device.type != "cuda":
-        start = time.perf_counter()
-        step()
-        return time.perf_counter() - start
-    # In training the host queues the step while the GPU is still in backward. These products stand in for that work.
-    busy = torch.ones(4096, 4096, device=device)
-    for _ in range(4):
-        busy @ busy
-    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    begin.record()
-    step()
-    end.record()
-    end.synchronize()
-    return begin.elapsed_time(end) / 1e3
-
-
 def verdict(value: float, target: float) -> str:
     return "met" if value >= target else "MISSED"
 
@@ -122,7 +105,7 @@ def main() -> None:
         first = index % len(peers)
         for peer in peers[first:] + peers[:first]:
             peer.prepare()
-            peer.seconds.append(time_step(peer.step, device))
+            peer.seconds.append(time_once(peer.step, device))
 
     where = torch.cuda.get_device_name() if device.type == "cuda" else f"{arguments.threads} threads"
     print(f"torch {torch.__version__}, {describe_kernels(device)}, {where}")

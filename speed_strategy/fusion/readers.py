@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import nn
 
 from speed_strategy.fusion.patch import unobserved
@@ -131,7 +132,7 @@ def _enter(call: Any, argument: int | str, forward: _Forward, module: nn.Module,
     readers.path.append((module, name, child, type(child)))
     if is_linear_layer(child):
         return True
-    inner = _parse(type(child).forward)
+    inner = None if isinstance(child, torch.jit.ScriptModule) else _parse(type(child).forward)
     if inner is None:
         return False
     names = inner.parameters[1:]

@@ -28,6 +28,8 @@ class _Self:
         self.__module, self.__tracer = module, tracer
 
     def __getattr__(self, name: str) -> Any:
+        if hasattr(inspect.getattr_static(type(self.__module), name, None), "__get__"):
+            raise TypeError(f"{name} is a method or a property, such as a parametrized weight, and may do anything")
         value = getattr(self.__module, name)
         if name in self.__module._modules:
             return lambda *args, **kwargs: self.__tracer.create_proxy("call_module", name, args, kwargs)

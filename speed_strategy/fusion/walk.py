@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 from speed_strategy.fusion import patch
@@ -26,7 +27,7 @@ def fuse(model: nn.Module) -> FusionReport:
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse needs a torch.nn.Module, but got {type(model).__name__}.")
     report = FusionReport()
-    modules = dict(model.named_modules())
+    modules = {name: m for name, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
     with probing():
         known, heads = _confirm_leaves(modules, report), find_heads(model)
         for name, module in modules.items():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from speed_strategy.zero.notices import notice
 from speed_strategy.zero.placement import HOST
 
 
@@ -22,12 +23,29 @@ def allocate(tensor: Tensor, keep: Callable[[Tensor], Tensor] = lambda values: v
     torch.utils.swap_tensors(tensor, values)
 
 
+def lost(like: Tensor) -> Tensor:
+    """NaN in place of values that a failed run has lost. It takes no memory until `make_writable`."""
+    values = torch.full((), torch.nan, dtype=like.dtype, device=HOST)
+    vars(values.untyped_storage())["_speed_lost_strides"] = like.stride()
+    return values.expand(like.shape)
+
+
+def make_writable(model: nn.Module, keep: Callable[[Tensor], Tensor]) -> None:
+    for param in (p for p in model.parameters() if type(p) is nn.Parameter and p.layout == torch.strided):
+        if (strides := getattr(param.untyped_storage(), "_speed_lost_strides", None)) is not None:
+            param.data = keep(param.new_empty_strided(param.shape, strides)).fill_(torch.nan)
+
+
 @torch.no_grad()
 def initialise(model: nn.Module, keep: Callable[[Tensor], Tensor]) -> None:
     """Run the model's own initialisation on its meta tensors, and on no others."""
     missing = meta_tensors(model)
     for tensor in missing.values():
         allocate(tensor, lambda values: keep(values).fill_(torch.nan if values.is_floating_point() else 0))
+    notice(
+        f"{len(missing)} tensors on the meta device get their modules' default initialisation. What the model's "
+        "constructor did to them is not repeated."
+    )
     wanted = set(missing.values())
     places: list[Any] = [
         (own, name, t) for m in model.modules() for own in (m._parameters, m._buffers) for name, t in own.items()
@@ -42,6 +60,10 @@ def initialise(model: nn.Module, keep: Callable[[Tensor], Tensor]) -> None:
         for module, initialiser in _initialisers(model):
             if not wanted.isdisjoint((*module.parameters(), *module.buffers())):
                 initialiser()
+        # PEFT starts one matrix of each pair at zero, in place of its layer's own initialisation.
+        for layer in (m for m in model.modules() if hasattr(m, "reset_lora_parameters")):
+            for adapter in {*layer.lora_A, *layer.lora_embedding_A}:  # type: ignore[misc]
+                layer.reset_lora_parameters(adapter, True)  # type: ignore[operator]
     finally:
         for own, name, tensor in places:
             if tensor not in wanted:

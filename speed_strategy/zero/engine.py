@@ -13,35 +13,29 @@ from torch._dynamo import callback_handler as compile_callbacks
 from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.ops.grad_norm import sum_of_squares
 from speed_strategy.zero import buffers
 from speed_strategy.zero.agreement import Point
 from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.ending import release_to_files
 from speed_strategy.zero.fetching import make_fetcher
-from speed_strategy.zero.lazy_grad import LazyGrad
 from speed_strategy.zero.partition import Partition, Sharding
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import HOST
-from speed_strategy.zero.plan import ignored_names, parameters_of
+from speed_strategy.zero.plan import ignored_names
 from speed_strategy.zero.recompute import Recomputed, recompute
+from speed_strategy.zero.replicated import Replicated
 from speed_strategy.zero.saved_weights import saving_references
 from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
-from speed_strategy.zero.sharded_weights import ShardedWeights
 from speed_strategy.zero.skips import SkipMonitor
 from speed_strategy.zero.starting import choose_sharded, shards_weights, start
 from speed_strategy.zero.step_patch import StepPatch
 from speed_strategy.zero.updates import step_without_hooks
+from speed_strategy.zero.whole_weights import release_to_files, whole_state_dict
 
 # How long a failing rank waits for the others' shares before it gives up on them.
 _GRACE = timedelta(seconds=5)
 # Stage 3 and NVMe offload are for models that don't fit. Past this many parameters, they end without assuming that.
 _SMALL_MODEL = 2**22
-
-
-class _NotFinite(Exception):
-    """Leaves an optimizer's own step from inside its closure."""
 
 
 class Engine:
@@ -63,6 +57,7 @@ class Engine:
         self.skips = SkipMonitor(config.max_skipped_steps)
         self.ranks = Ranks(device, world_size, timeout, config.shard_size)
         self._half_dtype = None if config.param_dtype == "fp32" else autocast_dtype
+        self._replicated = Replicated(self.ranks, self.skips)
         self._peers = Peers(self.ranks)
         self._partition: Partition | None = None
         self._patches: list[StepPatch] = []
@@ -94,7 +89,7 @@ class Engine:
         self._partition.start(self._half_dtype, self.config.param_dtype == "bf16", from_first_rank)
         for optimizer in self.optimizers:
             sharded = optimizer in self._partition.sharded
-            step = self._step_sharded if sharded else partial(self._step_replicated, optimizer.step)
+            step = self._step_sharded if sharded else partial(self._replicated.step, optimizer.step)
             self._patches.append(StepPatch(optimizer, step, sharded))
 
     def broadcast_buffers(self) -> None:
@@ -153,23 +148,7 @@ class Engine:
 
         Only the first rank gets the values of sharded ones. The others get meta tensors.
         """
-        whole = {}
-        for bucket in (bucket for bucket in self.partition.all_buckets if bucket.weights.split_here):
-            if not isinstance(bucket.weights, ShardedWeights) or (self.ranks.is_first and not self._may_not_fit()):
-                values = bucket.weights.read(HOST)
-            elif self.ranks.is_first:
-                values = {slot: Scratch(self.config).spill(value) for slot, value in bucket.weights.peek().items()}
-            else:
-                values = {slot: slot.on_meta() for slot in bucket.slots}
-            whole.update({slot.param: nn.Parameter(value, slot.param.requires_grad) for slot, value in values.items()})
-        places = [(m._parameters, k, p) for m in self.model.modules() for k, p in m._parameters.items() if p in whole]
-        try:
-            for parameters, name, param in places:
-                parameters[name] = whole[param]
-            return self.model.state_dict()
-        finally:
-            for parameters, name, param in places:
-                parameters[name] = param
+        return whole_state_dict(self.model, self.partition, self.ranks.is_first, self._scratch_for_weights())
 
     def close(self, failed: bool) -> None:
         """Leave an ordinary model and ordinary optimizers, with what was sharded on the host."""
@@ -200,9 +179,10 @@ class Engine:
         frugal = self._fetcher is not None or self.config.nvme_path is not None
         return frugal and sum(param.numel() for param in self.model.parameters()) > _SMALL_MODEL
 
-    def _may_not_fit(self) -> bool:
-        """Whether the whole weights had better go to files than to memory."""
-        return self._is_large() and (self._in_files or self.config.nvme_path is not None)
+    def _scratch_for_weights(self) -> Scratch | None:
+        """Where whole weights go if they may not fit in memory."""
+        may_not_fit = self._is_large() and (self._in_files or self.config.nvme_path is not None)
+        return Scratch(self.config) if may_not_fit else None
 
     def _prepare_to_release(self, partition: Partition, failed: bool) -> None:
         if not failed:
@@ -210,10 +190,10 @@ class Engine:
             partition.agreement.highest(Point.CLOSE)
         if self._is_large():
             partition.park()
-        if self._may_not_fit() and partition.sharded_weights:
-            if failed:
+        if partition.sharded_weights and (scratch := self._scratch_for_weights()) is not None:
+            if failed and self.ranks.world > 1:
                 raise RuntimeError("Writing the weights out takes all ranks.")
-            release_to_files(partition.sharded_weights, Scratch(self.config), self.ranks)
+            release_to_files(partition.sharded_weights, scratch, self.ranks)
 
     def _before_compiling(self, *_: Any) -> None:
         """torch.compile can't trace the guard on a weight, and doesn't say which weights it will meet."""
@@ -236,12 +216,7 @@ class Engine:
             self._fetcher.close(together=False)
         while self._patches:
             self._patches.pop().remove()
-        buckets = self._partition.all_buckets if self._partition is not None else []
-        for bucket in buckets:
-            bucket.gradients.drop()
-        for sharded in self._partition.sharded.values() if self._partition is not None else ():
-            sharded.state.park()
-        if any([bucket.weights.abandon() for bucket in buckets]):
+        if self._partition is not None and self._partition.abandon():
             left = "rounded weights" if self._fetcher is None else "NaN in place of its sharded weights"
             warnings.warn(
                 "The run has failed, and other ranks' shares are out of reach: the model in memory is left with "
@@ -296,46 +271,6 @@ class Engine:
             for weights in self.partition.sharded_weights:
                 weights.after_step()
             self.skips.record(optimizer, skipped)
-        elif self._finite(optimizer):  # The closure gave it a parameter that can't be sharded.
+        elif self._replicated.finite(optimizer):  # The closure gave it a parameter that can't be sharded.
             step_without_hooks(optimizer)
         return loss
-
-    def _step_replicated(
-        self, step: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
-    ) -> Any:
-        if closure is None:
-            return step(**kwargs) if self._finite(optimizer) else None
-        losses: list[Any] = []
-
-        def checked() -> Any:
-            loss = closure()
-            # Later calls are a line search's trials, which may overshoot.
-            if not losses:
-                losses.append(loss)
-                if not self._finite(optimizer):
-                    raise _NotFinite
-            return loss
-
-        try:
-            return step(closure=checked, **kwargs)
-        except _NotFinite:
-            return losses[0]
-
-    @torch.no_grad()
-    def _finite(self, optimizer: Optimizer) -> bool:
-        """For an optimizer that sees whole gradients. Those of parameters outside the model may differ by rank."""
-        total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
-        grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in _with_gradients(optimizer)]
-        for device in {grad.device for grad in grads}:
-            total += sum_of_squares([grad for grad in grads if grad.device == device]).to(total.device)
-        skipped = ~self.ranks.sum(total, everywhere=True).isfinite()
-        self.skips.record(optimizer, skipped)
-        return not skipped
-
-
-def _with_gradients(optimizer: Optimizer) -> list[Any]:
-    params = [param for param in parameters_of(optimizer) if param.grad is not None]
-    for param in params:
-        if isinstance(param.grad, LazyGrad):
-            param.grad = param.grad.resolve()
-    return params

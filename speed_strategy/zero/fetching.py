@@ -61,6 +61,8 @@ class Rounds:
     def __init__(self, ranks: Ranks, peers: Peers) -> None:
         self._ranks, self._peers = ranks, peers
         self._data, self._votes = ranks.new_shard_group(None), ranks.new_shard_group("gloo")
+        # NCCL connects at a group's first use and waits for the whole device meanwhile, which a thread must not.
+        ranks.all_gather(torch.zeros(ranks.size * 64, device=ranks.device), self._data).wait()
         self._stream = side_stream(ranks.device, "gathering") if ranks.device.type == "cuda" else None
         self._marks: deque[torch.cuda.Event] = deque()
         self._requests: deque[_Request] = deque()

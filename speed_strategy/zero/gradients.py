@@ -253,8 +253,8 @@ class ShardedGradients(Gradients):
         if self._holds_partial_mean:
             raise RuntimeError(
                 f"{slot.name}.grad was used between micro-batches, where DDP would show this rank's own sum, but "
-                'strategy="speed_stage_2" reduces every micro-batch and keeps no such sum. Use the gradient in '
-                'on_before_optimizer_step, or use strategy="speed".'
+                "this strategy reduces every micro-batch and keeps no such sum. Use the gradient in "
+                "on_before_optimizer_step, or pass accumulate_locally=True, which keeps whole gradients."
             )
         self.was_read = True
         if self._gathered is None:

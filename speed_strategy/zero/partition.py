@@ -19,7 +19,7 @@ from speed_strategy.zero.notices import notice
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Placement
-from speed_strategy.zero.plan import Mode, Plan, make_plan, parameters_of, sharded_mode
+from speed_strategy.zero.plan import ELEMENTWISE, Mode, Plan, make_plan, parameters_of, sharded_mode
 from speed_strategy.zero.reducer import Reducer
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.sharded_weights import ShardedWeights
@@ -106,6 +106,12 @@ class Partition:
         while self.sharded:
             self.sharded.popitem()[1].state.park()
 
+    def abandon(self) -> bool:
+        """Leave ordinary parameters without the other ranks' help. True if that lost values."""
+        self.reducer.close()
+        self.park()
+        return any([bucket.weights.abandon() for bucket in self.all_buckets])
+
     def release(self, device: torch.device, wait_for_readers: Callable[[], None] | None) -> None:
         """Leave an ordinary model and ordinary optimizers. With a barrier, shares are freed as that goes on."""
         self.reducer.close()
@@ -143,6 +149,12 @@ def _bytes_offloaded(plan: Plan, config: SpeedConfig, shard_size: int) -> int:
 
 
 def _explain_replication(plan: Plan, sharded: set[nn.Parameter], offloads: bool, shard_size: int) -> None:
+    for optimizer in (optimizer for optimizer in plan.modes if offloads and optimizer not in plan.reasons):
+        if type(optimizer) not in ELEMENTWISE:
+            raise ValueError(
+                f"Offloading calls an optimizer's step once for each parameter, which {type(optimizer).__name__} may "
+                "count as several steps. Use one of torch's optimizers, or no offload."
+            )
     for optimizer, reason in plan.reasons.items():
         name = type(optimizer).__name__
         if offloads or not sharded.isdisjoint(parameters_of(optimizer)):

@@ -38,11 +38,10 @@ class Placement:
     def __init__(self, config: SpeedConfig, device: torch.device, bytes_offloaded: int) -> None:
         self.offloads_state = config.offload_optimizer and offloads(config, device)
         self.offloads_shares = config.offload_parameters and offloads(config, device)
-        away: Place = Memory(HOST, pinned=True)
-        if config.nvme_path is not None:
-            away = Disk(config.nvme_path, bytes_offloaded)
-        self.state = away if self.offloads_state else Memory(device)
-        self.shares = away if self.offloads_shares else Memory(device)
+        disk = None if config.nvme_path is None else Disk(config.nvme_path, bytes_offloaded)
+        # Only the CPU reads the state, and torch rounds each pinned allocation up to a power of two.
+        self.state: Place = (disk or Memory(HOST)) if self.offloads_state else Memory(device)
+        self.shares: Place = (disk or Memory(HOST, pinned=True)) if self.offloads_shares else Memory(device)
 
 
 def is_on(held: Held, device: torch.device) -> bool:

@@ -20,7 +20,7 @@ from speed_strategy.zero.units import number_parameters
 from speed_strategy.zero.weights import can_leave_its_storage
 
 _ADAM = (optim.Adam, optim.AdamW, FusedAdamW)
-_ELEMENTWISE = (
+ELEMENTWISE = (
     *_ADAM, optim.SGD, optim.Adadelta, optim.Adagrad, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam,
     optim.RMSprop, optim.Rprop,
 )  # fmt: skip
@@ -68,8 +68,9 @@ def parameters_of(optimizer: Optimizer) -> list[Parameter]:
 def shardable(model: nn.Module, config: SpeedConfig) -> list[Parameter]:
     """The parameters that stage 3 shards, unless other code turns out to be watching their memory."""
     ignored = ignored_names(model)
-    # cuDNN reads a recurrent layer's weights by address.
-    special = (m for m in model.modules() if isinstance(m, nn.RNNBase) or _has_sparse_gradients(m))
+    # cuDNN reads a recurrent layer's weights by address, and TorchScript passes by the guard.
+    kinds = nn.RNNBase | torch.jit.ScriptModule
+    special = (m for m in model.modules() if isinstance(m, kinds) or _has_sparse_gradients(m))
     whole = {param for module in special for param in module.parameters()}
     return [
         param
@@ -164,7 +165,7 @@ def sharded_mode(optimizer: Optimizer) -> Mode:
 def _why_replicated(
     optimizer: Optimizer, known: set[Parameter], obstacles: dict[Parameter, str], config: SpeedConfig
 ) -> str | None:
-    if type(optimizer) not in _ELEMENTWISE and not config.elementwise_optimizer:
+    if type(optimizer) not in ELEMENTWISE and not config.elementwise_optimizer:
         return (
             "it may need whole tensors or global statistics. If it updates each element on its own, pass "
             "SpeedStrategy(elementwise_optimizer=True)"

@@ -2,10 +2,12 @@
 
 import copy
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from speed_strategy.config import SpeedConfig
@@ -30,10 +32,9 @@ class Recomputed:
         call = self.inner or self._module._call_impl
         if not torch.is_grad_enabled():
             return call(*args, **kwargs)
-        # The repeat must start from what the first run saw, and must not update running statistics or a KV cache again.
-        buffers = [
-            (m._buffers, k, v.clone()) for m in self._module.modules() for k, v in m._buffers.items() if v is not None
-        ]
+        # The repeat must start from what the first run saw, and must change no statistic, counter or KV cache again.
+        modules = list(self._module.modules())
+        attributes = [_attributes_to_repeat_with(vars(module)) for module in modules]
         arguments = _with_copied_caches((args, kwargs))
         runs = 0
 
@@ -42,19 +43,25 @@ class Recomputed:
             runs += 1
             if runs == 1:
                 return call(*args, **kwargs)
-            current: list[Any] = [(owner, name, owner[name]) for owner, name, _ in buffers]
+            current = [module.__dict__ for module in modules]
             try:
-                for owner, name, value in buffers:
-                    owner[name] = value.clone()
+                for module, own in zip(modules, attributes, strict=True):
+                    object.__setattr__(module, "__dict__", _attributes_to_repeat_with(own))
                 again, keywords = _with_copied_caches(arguments)
                 return call(*again, **keywords)
             finally:
-                for owner, name, value in current:
-                    owner[name] = value
+                for module, own in zip(modules, current, strict=True):
+                    object.__setattr__(module, "__dict__", own)
 
-        # From its inputs, checkpoint learns which devices' random state to keep.
-        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        # checkpoint watches its inputs for changes, and learns from them which devices' random state to keep.
+        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+        tensors += [torch.empty(0, device=param.device) for param in islice(self._module.parameters(), 1)]
         return checkpoint(run, *tensors, use_reentrant=False)
+
+
+def _attributes_to_repeat_with(attributes: dict[str, Any]) -> dict[str, Any]:
+    buffers = {name: None if value is None else value.clone() for name, value in attributes["_buffers"].items()}
+    return attributes | {"_buffers": buffers}
 
 
 def _with_copied_caches(value: Any) -> Any:

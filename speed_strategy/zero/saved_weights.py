@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.split_parameter import SplitParameter
@@ -47,8 +47,10 @@ def _pack(tensor: Tensor) -> Any:
         if tensor.layout == torch.strided and not tensor.is_nested and torch._C._has_storage(tensor):
             contents = _contents_of(tensor)
         if contents is None or contents.dtype != tensor.dtype:
-            # With its grad_fn, an output would be in a reference cycle with the node that saves it.
-            return tensor if tensor.is_leaf else tensor.detach(), tensor._version
+            # With its grad_fn, an output would be in a reference cycle with the node that saves it. And a lent
+            # parameter keeps its values only while something refers to their storage.
+            keeps = tensor.is_leaf and type(tensor) is not nn.Parameter
+            return tensor if keeps else tensor.detach(), tensor._version
         offset = int(tensor.storage_offset())
         index = bisect_right(contents.starts, offset) - 1
         slot = contents.slots[index]

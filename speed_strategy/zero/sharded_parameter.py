@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from speed_strategy.zero.gatherer import Gatherer, in_backward
 from speed_strategy.zero.saved_weights import mark
@@ -67,6 +68,16 @@ class Shard(Split):
         return self.half.dtype != self.slot.dtype
 
 
+class _View(Tensor):
+    """A view of gathered weights. The gatherer must notice a write to it, so its `data` shares its version counter."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property  # type: ignore[misc]
+    def data(self) -> Tensor:  # type: ignore[override]
+        return self.detach()
+
+
 class ShardedParameter(SplitParameter):
     _split: Shard
 
@@ -82,7 +93,8 @@ class ShardedParameter(SplitParameter):
             else:
                 if shards:
                     used = [_use(func, shards[i]) if i in shards else arg for i, arg in enumerate(args)]
-                    return func(*used, **kwargs or {})
+                    result = func(*used, **kwargs or {})
+                    return tree_map_only(Tensor, lambda t: t.as_subclass(_View), result) if func in _VIEWING else result
         return super().__torch_function__(func, types, args, kwargs)
 
 

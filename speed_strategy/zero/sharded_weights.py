@@ -9,6 +9,7 @@ from torch import Tensor
 
 from speed_strategy.ops.master import EXTRA_DTYPES, join_master, split_master
 from speed_strategy.zero import buffers
+from speed_strategy.zero.building import lost
 from speed_strategy.zero.collectives import Ranks, Transfer
 from speed_strategy.zero.gatherer import Gatherer
 from speed_strategy.zero.layout import Layout
@@ -210,8 +211,7 @@ class ShardedWeights:
         """Leave ordinary parameters without the other ranks' help. True if that lost their values."""
         if self.lent:
             return False
-        lost = {slot: torch.full((), torch.nan, dtype=slot.dtype).expand(slot.shape) for slot in self.slots}
-        self.replace_by(lost)
+        self.replace_by({slot: lost(slot.on_meta()) for slot in self.slots})
         return True
 
     def _keep_share_of(self, slot: Slot, flat: Tensor) -> None:

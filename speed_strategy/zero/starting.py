@@ -4,16 +4,21 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.zero.building import allocate, initialise, meta_tensors
+from speed_strategy.zero import buffers
+from speed_strategy.zero.building import allocate, initialise, make_writable, meta_tensors
 from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.notices import notice
 from speed_strategy.zero.partition import require_same
 from speed_strategy.zero.placement import offloads
 from speed_strategy.zero.plan import ignored_names, shardable
 from speed_strategy.zero.scratch import Scratch, is_mapped
 from speed_strategy.zero.weights import can_leave_its_storage
+
+# Smaller tensors share a broadcast.
+_SENT_ALONE = 2**16
 
 
 def shards_weights(config: SpeedConfig, device: torch.device, world_size: int) -> bool:
@@ -24,13 +29,14 @@ def shards_weights(config: SpeedConfig, device: torch.device, world_size: int) -
 
 def give_values(model: nn.Module, scratch: Scratch | None, initialises: bool) -> None:
     """Move a model's meta tensors to the host. A rank that `initialises` none must be sent them."""
-    if not initialises:
-        for tensor in meta_tensors(model).values():
-            allocate(tensor)
-    elif meta_tensors(model):
-        # The ranks' random streams stay alike.
-        with torch.random.fork_rng(devices=[]), scratch.building() if scratch else nullcontext():
-            initialise(model, scratch.spill_if_large if scratch else lambda values: values)
+    keep = scratch.spill_if_large if scratch else lambda values: values
+    # The ranks' random streams stay alike.
+    with torch.random.fork_rng(devices=[]), scratch.building() if scratch else nullcontext():
+        make_writable(model, keep)
+        if initialises and meta_tensors(model):
+            initialise(model, keep)
+    for tensor in meta_tensors(model).values():
+        allocate(tensor)
 
 
 def start(model: nn.Module, config: SpeedConfig, ranks: Ranks, move: Callable[[], object]) -> bool:
@@ -59,9 +65,7 @@ def start(model: nn.Module, config: SpeedConfig, ranks: Ranks, move: Callable[[]
     named = [(n, t) for n, t in (*model.named_parameters(), *model.named_buffers()) if n not in ignored]
     require_same(ranks, [f"has {name} of shape {tuple(t.shape)} and {t.dtype}" for name, t in named])
     (in_files,) = ranks.host_max([any(map(is_mapped, large))])
-    ranks.broadcast(tensor for _, tensor in named if tensor not in spared)
-    for param in () if in_files else large:
-        _broadcast_in_place(param, ranks)
+    _broadcast([tensor for _, tensor in named if not (in_files and tensor in spared)], ranks)
     return bool(in_files)
 
 
@@ -69,6 +73,12 @@ def choose_sharded(model: nn.Module, config: SpeedConfig, ranks: Ranks, synchron
     """Large weights that user code on any rank has aliased or hooked go to the device whole after all."""
     large = shardable(model, config)
     watched = ranks.host_max([not can_leave_its_storage(param) for param in large]) if large else []
+    if any(watched):
+        notice(
+            f"{sum(watched)} of {len(large)} large weights stay whole on every rank, since other code has hooked them "
+            "or refers to their memory, as a state_dict() that is kept does.",
+            once="watched",
+        )
     for param in (param for param, anywhere in zip(large, watched, strict=True) if anywhere):
         if param.device != ranks.device:
             param.data = param.data.to(ranks.device)
@@ -77,8 +87,18 @@ def choose_sharded(model: nn.Module, config: SpeedConfig, ranks: Ranks, synchron
     return {param for param, anywhere in zip(large, watched, strict=True) if not anywhere}
 
 
-def _broadcast_in_place(param: nn.Parameter, ranks: Ranks) -> None:
-    values = param.data.to(ranks.device)
-    ranks.broadcast([values])
-    if param.device != ranks.device:
-        param.data.copy_(values)
+def _broadcast(tensors: list[Tensor], ranks: Ranks) -> None:
+    """Through copies: gloo's thread holds on to what it sent for a moment, which would look like a user's alias."""
+    if ranks.world == 1:
+        return
+    small = [tensor.detach() for tensor in tensors if tensor.numel() < _SENT_ALONE]
+    copies = [tensor.to(ranks.device, copy=True) for tensor in small]
+    ranks.broadcast(copies)
+    for tensor, values in () if ranks.is_first else zip(small, copies, strict=True):
+        if not torch.equal(tensor, values.to(tensor.device)):  # An expanded buffer can't be written to.
+            tensor.data.copy_(values)
+    for tensor in (tensor.data for tensor in tensors if tensor.numel() >= _SENT_ALONE):
+        values = buffers.empty(tensor.numel(), tensor.dtype, ranks.device).view(tensor.shape).copy_(tensor)
+        ranks.broadcast([values])
+        if not ranks.is_first:
+            tensor.copy_(values)

@@ -25,8 +25,9 @@ def can_leave_its_storage(param: Parameter) -> bool:
     """Whether nothing else looks at the parameter's memory, or at its gradient while autograd computes it."""
     if param._backward_hooks or param._post_accumulate_grad_hooks or type(param) is not Parameter:
         return False
-    # One use is the parameter's, one is the Python object that this line makes.
-    return torch._C._storage_Use_Count(param.untyped_storage()._cdata) <= 2
+    # One use is the parameter's, and one is this object's.
+    storage = param.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2
 
 
 class Weights:

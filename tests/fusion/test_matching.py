@@ -206,6 +206,21 @@ def test_child_that_is_hooked_or_replaced_after_fusing_is_called(kind, child, ch
     run_both(fused, plain)
 
 
+def test_fusing_runs_no_parametrization():
+    model = nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH))
+    model.parametrizations.weight.original.data.normal_()
+    before = copy.deepcopy(model.state_dict())
+    fuse(model)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_child_is_left():
+    model = OnlyMultiplies()
+    model.w1 = torch.jit.script(nn.LayerNorm(WIDTH))
+    assert list(fuse(model).fused) == ["norm"]
+
+
 def test_clipped_gelu_is_left():
     class ClippedGELU(nn.Module):
         def forward(self, x):

@@ -77,6 +77,7 @@ def test_long_streak_stops_the_run_and_keeps_the_last_good_weights():
 
 
 @pytest.mark.parametrize("hook", ["on_before_backward", "on_before_optimizer_step", "on_train_batch_end"])
+@pytest.mark.thorough
 def test_survivors_of_a_killed_rank_raise_and_keep_a_usable_model(hook):
     def die(self, *_):
         if self.global_step == 2 and self.global_rank == 1:
@@ -91,6 +92,7 @@ def test_survivors_of_a_killed_rank_raise_and_keep_a_usable_model(hook):
     assert outcomes_on_ranks(3, run, timeout=60) == [(True, True), (False, "died with status -9"), (True, True)]
 
 
+@pytest.mark.thorough
 def test_exception_on_one_rank_ends_the_others():
     class Raises(Task):
         def on_train_batch_start(self, batch, index):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.fitting import STAGES, Task, assert_close, assert_matches_ddp, fit, oracle, speed
+from support.fitting import BEYOND_STAGE_2, STAGES, Task, assert_close, assert_matches_ddp, fit, oracle, speed
 from support.models import MLP, ConvNet, Irregular, Llama, Recomputed
 from support.ranks import on_ranks
 
@@ -30,6 +30,37 @@ def test_twenty_steps_match(ranks, model):
             assert_close(fit(Task(model), speed(name), **options).state_dict(), expected.state_dict())
 
     on_gpus(ranks, run)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("model", [Irregular, Llama])
+def test_stage_3_and_offload_match(ranks, model):
+    on_host = [{key: value for key, value in mode.items() if key != "nvme_path"} for mode in BEYOND_STAGE_2.values()]
+
+    def run():
+        options = {"accelerator": "cuda", "gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
+        expected = fit(Task(model), oracle(), **options)
+        mixed = fit(Task(model), speed(), precision="bf16-mixed", **options)
+        for mode in (*on_host, BEYOND_STAGE_2["stage 3, all in a file"]):
+            assert_close(fit(Task(model), speed(**mode), **options).state_dict(), expected.state_dict())
+            if model is Llama:
+                assert_close(
+                    fit(Task(model), speed(**mode), precision="bf16-mixed", **options).losses, mixed.losses, 1e-2
+                )
+
+    on_gpus(ranks, run)
+
+
+def test_gradient_read_after_the_last_step_survives_teardown():
+    class Reads(Task):
+        def on_train_batch_end(self, *_):
+            self.seen = self.model.first.weight.grad.cpu()
+
+    def run():
+        task = fit(Reads(), speed(), accelerator="cuda", precision="bf16-mixed", max_steps=2)
+        assert_close(task.model.first.weight.grad, task.seen, 0)
+
+    on_gpus(1, run)
 
 
 def test_recomputed_blocks_match():

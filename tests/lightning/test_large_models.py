@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import peft
 import psutil
 import pytest
 import torch
@@ -154,6 +155,42 @@ def test_large_model_ends_with_weights_in_files_and_state_that_can_be_saved(rank
     assert list((tmp_path / "nvme").iterdir()) == []
 
 
+def test_model_that_a_failed_run_left_without_weights_resumes(tmp_path):
+    class Fails(BuiltLate):
+        fails = True
+
+        def on_train_batch_start(self, batch, index):
+            if index == 2 and self.fails:
+                self.trainer.save_checkpoint(tmp_path / "last.ckpt")
+                raise KeyError
+
+    def run():
+        task = Fails(MLP)
+        with patch.object(engine, "_SMALL_MODEL", 0), pytest.warns(match="NaN in place"), pytest.raises(KeyError):
+            fit(task, stage_3())
+        task.fails = False
+        resumed = fit(task, stage_3(), tmp_path / "last.ckpt", max_steps=4)
+        assert_close(resumed.state_dict(), fit(BuiltLate(MLP), stage_3(), max_steps=4).state_dict(), 0)
+
+    on_ranks(2, run)
+
+
+def test_lora_on_the_meta_device_starts_as_the_identity():
+    def adapted():
+        model = Llama()
+        model.llama = peft.get_peft_model(model.llama, peft.LoraConfig(target_modules=["q_proj"]))
+        return model
+
+    task = fit(Task(partial(on_meta, adapted), lambda m: torch.optim.SGD(m.parameters(), 0)), speed(), max_steps=1)
+    assert [bool(param.any()) for name, param in task.named_parameters() if "lora" in name] == [True, False] * 2
+
+
+def test_offload_refuses_an_optimizer_that_may_count_its_calls(tmp_path):
+    task = Task(MLP, lambda model: type("Own", (torch.optim.SGD,), {})(model.parameters()))
+    with pytest.raises(ValueError, match="which Own may count as several steps"):
+        fit(task, speed(offload_optimizer=True, nvme_path=tmp_path, elementwise_optimizer=True))
+
+
 class Wide(nn.Sequential):
     def __init__(self):
         super().__init__(*(nn.Linear(1024, 1024, bias=False) for _ in range(64)))
@@ -168,6 +205,7 @@ class Wide(nn.Sequential):
 
 
 @pytest.mark.parametrize("model", [Wide, partial(on_meta, Wide)], ids=["configure_model", "meta"])
+@pytest.mark.thorough
 def test_no_rank_ever_holds_the_whole_weights(model):
     def run():
         fit(BuiltLate(MLP), speed(**IN_A_FILE), max_steps=1)

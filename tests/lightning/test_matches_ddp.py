@@ -14,8 +14,10 @@ from speed_strategy.ops import FusedAdamW
 @pytest.mark.parametrize("model", [MLP, Irregular, ConvNet, Recurrent, Llama])
 def test_twenty_steps_with_clipping_accumulation_groups_and_a_scheduler(ranks, model):
     def run():
+        options = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
+        expected = outcome(fit(Task(model), oracle(), **options))
         for name in STAGES if ranks > 1 else ["speed"]:
-            assert_matches_ddp(partial(Task, model), speed(name), gradient_clip_val=0.5, accumulate_grad_batches=2)
+            assert_close(outcome(fit(Task(model), speed(name), **options)), expected)
 
     on_ranks(ranks, run)
 
@@ -189,6 +191,7 @@ def test_collectives_of_the_gpu_path_give_the_same_result():
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.parametrize("micro_batches", [1, 3])
+@pytest.mark.thorough
 def test_bf16_loss_curve_tracks_autocast(ranks, micro_batches):
     def run():
         options = {"precision": "bf16-mixed", "gradient_clip_val": 1.0, "accumulate_grad_batches": micro_batches}

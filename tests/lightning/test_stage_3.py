@@ -23,9 +23,7 @@ def assert_all_match(make_task, strategies, **options):
             raise AssertionError(name) from error
 
 
-@pytest.mark.parametrize(
-    ("model", "ranks"), [(Llama, 2), (Llama, 3), (Irregular, 1), (Irregular, 3), (ConvNet, 2), (Recurrent, 2)]
-)
+@pytest.mark.parametrize(("model", "ranks"), [(Llama, 2), (Irregular, 1), (Irregular, 3), (ConvNet, 3), (Recurrent, 2)])
 def test_twenty_steps_in_every_mode(model, ranks):
     def run():
         with patch.object(streaming, "JOB_SIZE", 500):

@@ -12,6 +12,7 @@ from support.fitting import Task, assert_close, assert_matches_ddp, fit, make_tr
 from support.models import MLP, ConvNet, Llama
 from support.ranks import on_ranks, outcomes_on_ranks
 from torch import nn
+from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -114,6 +115,20 @@ def test_frozen_weights_under_autocast_and_reentrant_checkpointing():
     on_ranks(2, run)
 
 
+def test_ops_that_save_a_lent_weight():
+    class Penalised(MLP):
+        def __init__(self):
+            super().__init__()
+            parametrizations.weight_norm(self.blocks[2])
+            self.blocks[1] = torch.jit.script(self.blocks[1])
+
+        def forward(self, *batch):
+            penalty = self.first.weight.abs().sum() + F.normalize(self.blocks[0].weight).square().sum(0).std()
+            return super().forward(*batch) + 0.1 * penalty
+
+    on_ranks(2, lambda: assert_matches_ddp(partial(Task, Penalised), stage_3(), max_steps=3))
+
+
 def test_custom_function_that_saves_a_weight_under_checkpointing():
     class Checkpointed(ReadsItsChildren):
         def hidden(self, hidden):
@@ -185,14 +200,15 @@ def test_reading_every_weight_keeps_few_of_them_whole():
     on_ranks(2, lambda: assert_matches_ddp(partial(Reads, partial(Llama, layers=4)), stage_3(), max_steps=2))
 
 
-def test_write_through_a_view_in_the_forward_pass_is_an_error():
+@pytest.mark.parametrize("write", [lambda w: w[0].zero_(), lambda w: w.view(-1).data[:9].zero_()])
+def test_write_through_a_view_in_the_forward_pass_is_an_error(write):
     class Writes(MLP):
         def __init__(self):
             super().__init__()
             self.first.requires_grad_(False)
 
         def hidden(self, hidden):
-            self.first.weight[0].zero_()
+            write(self.first.weight)
             return super().hidden(hidden)
 
     def run():
@@ -286,6 +302,25 @@ def test_activation_checkpointing_with_dropout_and_a_cache(choice, repeated):
         assert not any("_compiled_call_impl" in vars(module) for module in actual.modules())
 
     on_ranks(2, run)
+
+
+def test_activation_checkpointing_repeats_with_the_attributes_of_the_first_run():
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, inputs):
+            self.calls += 1
+            return (super().forward(inputs) * (1 + self.calls % 2)).sin()
+
+    class Twice(MLP):
+        def __init__(self):
+            super().__init__()
+            self.blocks[1] = Counting(33, 33)
+
+        def forward(self, *batch):
+            return super().forward(*batch) + super().forward(*batch).square()
+
+    assert_matches_ddp(partial(Task, Twice), speed(activation_checkpointing=True), max_steps=3)
 
 
 def test_activation_checkpointing_updates_running_statistics_once():

@@ -112,6 +112,7 @@ def sgd(model):
 
 
 @pytest.mark.parametrize("task", [partial(Task, ConvNet), partial(Task, MLP, sgd)], ids=["AdamW", "SGD"])
+@pytest.mark.thorough
 def test_any_strategy_and_world_size_resumes_any_other(task, tmp_path):
     def write():
         save(task(), speed(), tmp_path / "speed.ckpt")

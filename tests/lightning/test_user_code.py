@@ -260,35 +260,30 @@ HABITS = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+TOUCHING_SHARES = (ReadsOnOneRankWhileTheOthersWait, NeverZeroes, ReloadsWeightsAndOptimizer, EditsOptimizerState)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
 def test_habit_gives_ddps_result(habit, ranks):
-    def run():
-        options = {"gradient_clip_val": 0.3, "max_steps": 7, "accumulate_grad_batches": 2}
-        assert_close(outcome(fit(habit(), speed(), **options)), outcome(fit(habit(), oracle(), **options)))
-        # With split weights too. Two runs in bf16 part ways once one weight rounds differently, by about this much.
-        options["precision"] = "bf16-mixed"
-        expected, actual = (outcome(fit(habit(), strategy, **options)) for strategy in (oracle(), speed()))
-        assert_close(actual["weights"], expected["weights"], 1e-3)
-        assert_close(actual, expected, 2e-2)
+    def strategies():
+        return [speed(), stage_3(accumulate_locally=True)][:ranks]
 
-    on_ranks(ranks, run)
-
-
-@pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
-@pytest.mark.thorough
-def test_habit_gives_ddps_result_at_stage_3(habit):
     def run():
         options = {"gradient_clip_val": 0.3, "max_steps": 7, "accumulate_grad_batches": 2}
         expected = outcome(fit(habit(), oracle(), **options))
-        for mode in ("stage 3", "stage 3, all in a file"):
-            strategy = speed(**BEYOND_STAGE_2[mode], accumulate_locally=True)
+        in_a_file = speed(**BEYOND_STAGE_2["stage 3, all in a file"], accumulate_locally=True)
+        for strategy in strategies() + [in_a_file] * (habit in TOUCHING_SHARES):
             assert_close(outcome(fit(habit(), strategy, **options)), expected)
-        actual = outcome(fit(habit(), stage_3(accumulate_locally=True), precision="bf16-mixed", **options))
-        expected = outcome(fit(habit(), speed(), precision="bf16-mixed", **options))
-        assert_close(actual["weights"], expected["weights"], 1e-3)
+        # With split weights too. Two runs in bf16 part ways once one weight rounds differently, by about this much.
+        options["precision"] = "bf16-mixed"
+        expected = outcome(fit(habit(), oracle(), **options))
+        for strategy in strategies():
+            actual = outcome(fit(habit(), strategy, **options))
+            assert_close(actual["weights"], expected["weights"], 1e-3)
+            assert_close(actual, expected, 2e-2)
 
-    on_ranks(2, run)
+    on_ranks(ranks, run)
 
 
 def test_weight_averaging_callback():

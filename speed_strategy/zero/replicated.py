@@ -1,0 +1,64 @@
+"""Steps an optimizer that sees whole gradients and keeps whole state, unless they aren't finite."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from speed_strategy.ops.grad_norm import sum_of_squares
+from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.lazy_grad import LazyGrad
+from speed_strategy.zero.plan import parameters_of
+from speed_strategy.zero.skips import SkipMonitor
+
+
+class _NotFinite(Exception):
+    """Leaves an optimizer's own step from inside its closure."""
+
+
+@dataclass
+class Replicated:
+    ranks: Ranks
+    skips: SkipMonitor
+
+    def step(
+        self, step: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
+    ) -> Any:
+        if closure is None:
+            return step(**kwargs) if self.finite(optimizer) else None
+        losses: list[Any] = []
+
+        def checked() -> Any:
+            loss = closure()
+            # Later calls are a line search's trials, which may overshoot.
+            if not losses:
+                losses.append(loss)
+                if not self.finite(optimizer):
+                    raise _NotFinite
+            return loss
+
+        try:
+            return step(closure=checked, **kwargs)
+        except _NotFinite:
+            return losses[0]
+
+    @torch.no_grad()
+    def finite(self, optimizer: Optimizer) -> bool:
+        """For an optimizer that sees whole gradients. Those of parameters outside the model may differ by rank."""
+        total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
+        grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in _with_gradients(optimizer)]
+        for device in {grad.device for grad in grads}:
+            total += sum_of_squares([grad for grad in grads if grad.device == device]).to(total.device)
+        skipped = ~self.ranks.sum(total, everywhere=True).isfinite()
+        self.skips.record(optimizer, skipped)
+        return not skipped
+
+
+def _with_gradients(optimizer: Optimizer) -> list[Any]:
+    params = [param for param in parameters_of(optimizer) if param.grad is not None]
+    for param in params:
+        if isinstance(param.grad, LazyGrad):
+            param.grad = param.grad.resolve()
+    return params

@@ -1,0 +1,57 @@
+"""Puts split and sharded weights together off the device: for a checkpoint, and at the end of a fit."""
+
+import os
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.partition import Partition
+from speed_strategy.zero.placement import HOST
+from speed_strategy.zero.scratch import Scratch, map_file, remove
+from speed_strategy.zero.sharded_weights import ShardedWeights
+
+
+def whole_state_dict(model: nn.Module, partition: Partition, writes: bool, scratch: Scratch | None) -> dict[str, Any]:
+    """A rank that `writes` no checkpoint gets meta tensors in place of sharded weights."""
+    whole = {}
+    for bucket in (bucket for bucket in partition.all_buckets if bucket.weights.split_here):
+        if isinstance(bucket.weights, ShardedWeights) and not writes:
+            values = {slot: slot.on_meta() for slot in bucket.slots}
+        elif isinstance(bucket.weights, ShardedWeights) and scratch is not None:
+            values = {slot: scratch.spill(value) for slot, value in bucket.weights.peek().items()}
+        else:
+            values = bucket.weights.read(HOST)
+        whole.update({slot.param: nn.Parameter(value, slot.param.requires_grad) for slot, value in values.items()})
+    places = [(m._parameters, name, p) for m in model.modules() for name, p in m._parameters.items() if p in whole]
+    try:
+        for parameters, name, param in places:
+            parameters[name] = whole[param]
+        return model.state_dict()
+    finally:
+        for parameters, name, param in places:
+            parameters[name] = param
+
+
+def release_to_files(buckets: Sequence[ShardedWeights], scratch: Scratch, ranks: Ranks) -> None:
+    """One rank on each host writes the files, and all map them. All ranks call this together."""
+    writers: dict[str, int] = {}
+    for rank, host in enumerate(ranks.host_gather(platform.node())):
+        writers.setdefault(host, rank)
+    for weights in buckets:
+        paths: list[str] = []
+        try:
+            if ranks.world_rank in writers.values() and not weights.lent:
+                paths.extend(scratch.write(value) for value in weights.peek().values())
+            visible = [theirs for theirs in ranks.host_gather(paths) if theirs and os.path.exists(theirs[0])]
+            if visible and not weights.lent:
+                files = zip(weights.slots, visible[0], strict=True)
+                weights.replace_by({slot: map_file(path, slot.on_meta(), shared=False) for slot, path in files})
+            elif not weights.lent:
+                weights.replace_by({slot: scratch.spill(value) for slot, value in weights.peek().items()})
+            ranks.host_max([0])
+        finally:
+            for path in paths:
+                remove(path)
