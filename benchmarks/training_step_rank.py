@@ -173,6 +173,8 @@ def main() -> None:
     run = Run(options)
     {"fsdp2": under_fsdp2, "deepspeed_zero3": under_deepspeed}.get(options.contender, under_lightning)(run)
     run.report()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ pytest.register_assert_rewrite("support")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Three ranks repeat what two show of torch, and the CUDA emulator shows nothing of it."""
+    """Three ranks repeat what two show of torch, and the CUDA emulator and the recipes show little of it."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if parameters.get("ranks") == 3 or parameters.get("device") == "emulated":
+        repeats = parameters.get("ranks") == 3 or getattr(parameters.get("model"), "__name__", "") == "Recurrent"
+        if repeats or parameters.get("device") == "emulated" or item.path.parent.name == "recipe":
             item.add_marker("thorough")

@@ -74,6 +74,8 @@ class Ranks:
     def close(self) -> None:
         while self._groups:
             dist.destroy_process_group(self._groups.pop())
+        # A group's threads end with its last reference, and one that outlives Python can abort the process.
+        self._everyone = self.control = self.data = self.neighbours = self.replicas = None
 
     def reduce_scatter(self, buffer: Tensor, finish: Callable[[Sequence[Tensor]], Transfer | None]) -> Transfer:
         """Hand `finish` tensors whose sum is this rank's share of the sum of every rank's `buffer`.

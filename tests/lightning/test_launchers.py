@@ -1,4 +1,4 @@
-"""Ranks started as users start them. The other tests fork theirs, which is quicker."""
+"""Ranks started as users start them. The quickstart's test shows a whole run under Lightning's own launcher."""
 
 import os
 import subprocess
@@ -36,8 +36,8 @@ def expected():
 
 @pytest.mark.parametrize(
     ("launcher", "start_method", "writers"),
-    [([], "popen", 2), (TORCHRUN, "popen", 2), ([], "fork", 1)],
-    ids=["lightning", "torchrun", "notebook"],
+    [(TORCHRUN, "popen", 2), ([], "fork", 1)],
+    ids=["torchrun", "notebook"],
 )
 @pytest.mark.thorough
 def test_script_ends_with_whole_weights(launcher, start_method, writers, expected, tmp_path):

@@ -102,7 +102,7 @@ def test_git_url_runs_the_quickstart(environment, checkout):
     environment.install(f"git+{checkout.as_uri()}")
     # There the checkout's copy of the package, which has no library, comes before the installed one.
     assert "native CPU" in environment.run("python", "-c", STEP_TWICE, cwd=checkout)
-    environment.check_quickstart()
+    environment.check_quickstart("trainer.devices=1")
 
 
 def test_install_without_a_compiler_falls_back_with_one_warning(environment, checkout, tmp_path):

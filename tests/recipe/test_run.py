@@ -31,7 +31,6 @@ def packed(recipe):
     return pack(read_documents(recipe.data), ByteTokenizer(), recipe.data)
 
 
-@pytest.mark.thorough
 def test_quickstart_on_two_ranks_reports_once_and_truly(recipe_file):
     # Three validation sequences, one to a batch: the second rank runs out of them.
     sequences = packed(load_recipe(find_recipe("quickstart")))

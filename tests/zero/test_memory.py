@@ -43,7 +43,7 @@ class Marked(Task):
 def peak_bytes_per_parameter(strategy, **options):
     """The peak of live tensor memory in the third step."""
     # The profiler misses what gloo's own thread frees, as it may the buffer of the first broadcast.
-    with profile(profile_memory=True) as profiler, patch.object(Ranks, "broadcast"):
+    with profile(profile_memory=True) as profiler, patch.object(Ranks, "broadcast", lambda *_: None):
         task = Marked(Stack, lambda model: torch.optim.AdamW(model.parameters()))
         fit(task, strategy, max_steps=3, gradient_clip_val=1.0, **options)
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
