@@ -63,7 +63,8 @@ class Partition:
         ])  # fmt: skip
         slots = sum(len(bucket.slots) for bucket in self.buckets)
         self.agreement = Agreement(ranks, width=3 * slots + 3 * len(self.buckets) + 1)
-        self.reducer = Reducer(self.buckets, list(plan.sparse.values()), ranks, self.agreement)
+        # Stage 3 is chosen for memory, and one reduction still overlaps the next unit's backward.
+        self.reducer = Reducer(self.buckets, list(plan.sparse.values()), ranks, self.agreement, 1 if sharding else 2)
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
         self._optimizers, self._ranks, self._peers = optimizers or [], ranks, peers
 

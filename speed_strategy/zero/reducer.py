@@ -16,9 +16,6 @@ from speed_strategy.zero.collectives import Ranks, Transfer
 from speed_strategy.zero.gradients import Gradient, ShardedGradients, add_into
 from speed_strategy.zero.slot import Slot
 
-# Reductions under way at once. Each holds a whole bucket, so this bounds stage 2's memory.
-_IN_FLIGHT = 2
-
 
 @dataclass
 class _Pass:
@@ -47,7 +44,11 @@ class _Pass:
 
 
 class Reducer:
-    def __init__(self, buckets: Sequence[Bucket], sparse: Sequence[Parameter], ranks: Ranks, agreement: Agreement):
+    def __init__(
+        self, buckets: Sequence[Bucket], sparse: Sequence[Parameter], ranks: Ranks, agreement: Agreement, in_flight: int
+    ):
+        """`in_flight` reductions are under way at once. Each holds a whole bucket."""
+        self._in_flight = in_flight
         self.passes = 0
         self._buckets = buckets
         self._sparse = sparse
@@ -187,7 +188,7 @@ class Reducer:
     @torch.no_grad()
     def _send(self, current: _Pass, bucket: Bucket) -> None:
         assert isinstance(bucket.gradients, ShardedGradients)
-        current.wait(leave=_IN_FLIGHT - 1)
+        current.wait(leave=self._in_flight - 1)
         current.transfers.append(bucket.gradients.reduce(current.last, again=bucket in current.sent))
         current.sent.add(bucket)
         current.unsent.discard(bucket)

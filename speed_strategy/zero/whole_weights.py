@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,16 +38,16 @@ def whole_state_dict(model: nn.Module, partition: Partition, writes: bool, scrat
 
 def release_to_files(buckets: Sequence[ShardedWeights], scratch: Scratch, ranks: Ranks) -> None:
     """One rank on each host writes the files, and all map them. All ranks call this together."""
-    writers: dict[str, int] = {}
-    for rank, host in enumerate(ranks.host_gather(platform.node())):
-        writers.setdefault(host, rank)
+    hosts = ranks.host_gather(platform.node())
+    host = hosts[ranks.world_rank]
+    shares_files = hosts.count(host) > 1 and not _limits_private_memory()
     for weights in buckets:
         paths: list[str] = []
         try:
-            if ranks.world_rank in writers.values() and not weights.lent:
+            if shares_files and hosts.index(host) == ranks.world_rank and not weights.lent:
                 paths.extend(scratch.write(value) for value in weights.peek().values())
             visible = [theirs for theirs in ranks.host_gather(paths) if theirs and os.path.exists(theirs[0])]
-            if visible and not weights.lent:
+            if shares_files and visible and not weights.lent:
                 files = zip(weights.slots, visible[0], strict=True)
                 weights.replace_by({slot: map_file(path, slot.on_meta(), shared=False) for slot, path in files})
             elif not weights.lent:
@@ -55,3 +56,12 @@ def release_to_files(buckets: Sequence[ShardedWeights], scratch: Scratch, ranks:
         finally:
             for path in paths:
                 remove(path)
+
+
+def _limits_private_memory() -> bool:
+    """A file that several ranks map is private to each, and counts against that limit even if it is never written."""
+    if sys.platform != "linux":
+        return False
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
