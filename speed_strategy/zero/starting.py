@@ -15,6 +15,7 @@ from speed_strategy.zero.partition import require_same
 from speed_strategy.zero.placement import offloads
 from speed_strategy.zero.plan import ignored_names, shardable
 from speed_strategy.zero.scratch import Scratch, is_mapped
+from speed_strategy.zero.substitution import substituted
 from speed_strategy.zero.weights import can_leave_its_storage
 
 # Smaller tensors share a broadcast.
@@ -53,14 +54,8 @@ def start(model: nn.Module, config: SpeedConfig, ranks: Ranks, move: Callable[[]
     give_values(model, Scratch(config) if sharded else None, ranks.is_first)
     large = shardable(model, config) if sharded else []
     spared = set(large)
-    places = [(m._parameters, name, p) for m in model.modules() for name, p in m._parameters.items() if p in spared]
-    try:
-        for parameters, name, _ in places:
-            parameters[name] = None
+    with substituted(model, dict.fromkeys(large)):
         move()
-    finally:
-        for parameters, name, param in places:
-            parameters[name] = param
 
     named = [(n, t) for n, t in (*model.named_parameters(), *model.named_buffers()) if n not in ignored]
     require_same(ranks, [f"has {name} of shape {tuple(t.shape)} and {t.dtype}" for name, t in named])

@@ -13,6 +13,7 @@ from speed_strategy.zero.partition import Partition
 from speed_strategy.zero.placement import HOST
 from speed_strategy.zero.scratch import Scratch, map_file, remove
 from speed_strategy.zero.sharded_weights import ShardedWeights
+from speed_strategy.zero.substitution import substituted
 
 
 def whole_state_dict(model: nn.Module, partition: Partition, writes: bool, scratch: Scratch | None) -> dict[str, Any]:
@@ -26,14 +27,8 @@ def whole_state_dict(model: nn.Module, partition: Partition, writes: bool, scrat
         else:
             values = bucket.weights.read(HOST)
         whole.update({slot.param: nn.Parameter(value, slot.param.requires_grad) for slot, value in values.items()})
-    places = [(m._parameters, name, p) for m in model.modules() for name, p in m._parameters.items() if p in whole]
-    try:
-        for parameters, name, param in places:
-            parameters[name] = whole[param]
+    with substituted(model, whole):
         return model.state_dict()
-    finally:
-        for parameters, name, param in places:
-            parameters[name] = param
 
 
 def release_to_files(buckets: Sequence[ShardedWeights], scratch: Scratch, ranks: Ranks) -> None:
