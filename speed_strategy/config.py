@@ -36,6 +36,9 @@ class SpeedConfig:
     offload_parameters: bool = False
     nvme_path: str | None = None
     activation_checkpointing: bool | int | tuple[str, ...] = False
+    checkpoint: str = "single"
+    background_save: bool = False
+    save_frozen: bool = True
 
     def __post_init__(self) -> None:
         self._normalise()
@@ -69,6 +72,8 @@ class SpeedConfig:
             raise ValueError(f"stage must be 1, 2 or 3, but is {self.stage}.")
         if self.param_dtype not in _PARAM_DTYPES:
             raise ValueError(unknown_name_message("param_dtype", self.param_dtype, _PARAM_DTYPES))
+        if self.checkpoint not in _CHECKPOINTS:
+            raise ValueError(unknown_name_message("checkpoint", self.checkpoint, _CHECKPOINTS))
         for name in ("bucket_size", "max_skipped_steps", "min_sharded_size", "shard_size", "activation_checkpointing"):
             if type(value := getattr(self, name)) is int and value < 1:
                 raise ValueError(f"{name} must be at least 1, but is {value}.")
@@ -107,4 +112,5 @@ class SpeedConfig:
 
 
 _PARAM_DTYPES = ("auto", "fp32", "bf16")
+_CHECKPOINTS = ("single", "sharded")
 _TYPE_NAMES: dict[Any, str] = {NoneType: "None", tuple: "list of names"}

@@ -1,7 +1,7 @@
 """`Trainer(strategy="speed")`."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -9,7 +9,6 @@ import lightning.pytorch as pl
 import torch
 from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
-from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import DDPStrategy
@@ -22,12 +21,10 @@ from torch.optim import Optimizer
 from speed_strategy.config import SpeedConfig, unknown_name_message
 from speed_strategy.fusion import FusionReport, fuse
 from speed_strategy.lightning import precision
+from speed_strategy.lightning.checkpoints import CheckpointingStrategy
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.report import describe
-from speed_strategy.zero.scratch import Scratch
-from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
-from speed_strategy.zero.starting import give_values, shards_weights
 
 _STAGE_2 = {"stage": 2, "accumulate_locally": False}
 _OFFLOAD_STATE = {"offload_optimizer": True}
@@ -44,7 +41,7 @@ _PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
 
-class SpeedStrategy(DDPStrategy):
+class SpeedStrategy(CheckpointingStrategy):
     """Trains what `DDPStrategy` trains, to the same result, with ZeRO partitioning and fused kernels.
 
     `options` are the fields of `SpeedConfig`, such as `stage`. The other keywords are `DDPStrategy`'s.
@@ -128,15 +125,6 @@ class SpeedStrategy(DDPStrategy):
             super()._configure_launcher()
         elif self.cluster_environment is not None:
             self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
-
-    def _scratch(self) -> Scratch | None:
-        return Scratch(self.config) if shards_weights(self.config, self.root_device, self.world_size) else None
-
-    @contextmanager
-    def model_sharded_context(self) -> Iterator[None]:
-        scratch = self._scratch()
-        with scratch.building() if scratch else nullcontext():
-            yield
 
     def setup_distributed(self) -> None:
         if self.world_size > 1:
@@ -235,40 +223,3 @@ class SpeedStrategy(DDPStrategy):
         with self._engine.backward(closure_loss, self._last_micro_batch):
             plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
         return plugin.post_backward(closure_loss, module)
-
-    # Checkpoints
-
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self._engine is None:
-            return super().lightning_module_state_dict()
-        return self._engine.model_state_dict()
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        assert self.lightning_module is not None
-        if self._engine is None:
-            # Loading into a meta tensor would do nothing.
-            give_values(self.lightning_module, self._scratch(), self.is_global_zero)
-        with self.model_sharded_context() if self._engine is None else nullcontext():
-            super().load_model_state_dict(checkpoint, strict)
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        optimizer = getattr(optimizer, "_optimizer", optimizer)
-        if (parked := ShardedState.parked_in(optimizer)) is not None:
-            return parked.parked_state_dict()
-        sharded = self._sharded(optimizer)
-        if sharded is None:
-            return super().optimizer_state(optimizer)
-        # Only the first rank writes the file.
-        return sharded.state.state_dict() if self.is_global_zero else {}
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            sharded = self._sharded(optimizer)
-            if sharded is None:
-                optimizer.load_state_dict(state)
-                _optimizers_to_device([optimizer], self.root_device)
-            else:
-                sharded.state.load_state_dict(state)
-
-    def _sharded(self, optimizer: Optimizer) -> ShardedOptimizer | None:
-        return self._engine.partition.sharded.get(optimizer) if self._engine else None
