@@ -6,7 +6,8 @@ pytest.register_assert_rewrite("support")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Three ranks repeat what two show of torch, and the CUDA emulator and the recipes show little of it."""
-    for item in items:
+    # The one version that runs Composer's tests in CI leaves out the thorough ones.
+    for item in (item for item in items if item.path.parent.name != "composer"):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         repeats = parameters.get("ranks") == 3 or getattr(parameters.get("model"), "__name__", "") == "Recurrent"
         if repeats or parameters.get("device") == "emulated" or item.path.parent.name == "recipe":

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["speed_strategy", "torch._dynamo", "pytest", "peft", "transformers.models.llama.modeling_llama"]
+    ["speed_strategy", "torch._dynamo", "pytest", "peft", "transformers.models.llama.modeling_llama", "composer"]
 )
 
 
@@ -70,6 +70,8 @@ def _main(payload, index, size, folder, backend):
     if size > 1:
         # With LOCAL_RANK set and a group in place, Lightning starts neither processes nor a group of its own.
         os.environ.update(LOCAL_RANK=str(index), OMP_NUM_THREADS="1")
+        # Composer reads these.
+        os.environ.update(RANK=str(index), NODE_RANK="0", WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
         store = Path(folder, "store").as_uri()
         dist.init_process_group(backend, store, timedelta(seconds=60), world_size=size, rank=index)
     try:

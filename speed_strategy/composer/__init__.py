@@ -1,0 +1,11 @@
+"""The adapter for MosaicML's Composer."""
+
+try:
+    import composer.core  # noqa: F401
+except ModuleNotFoundError as _error:
+    if _error.name not in ("composer", "composer.core"):
+        raise
+    raise ModuleNotFoundError(
+        'speed_strategy.composer needs Composer, which isn\'t installed. Run: pip install "speed-strategy[composer]"',
+        name="composer",
+    ) from None
