@@ -1,0 +1,32 @@
+"""`speed run`."""
+
+import argparse
+import importlib.util
+
+from speed_strategy.recipe.documents import read_documents
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.loading import builtin_recipes, find_recipe, load_recipe
+
+
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser(
+        "run", help="train a recipe", description="Train a recipe and leave a checkpoint under ./runs."
+    )
+    parser.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(builtin_recipes())}")
+    parser.add_argument(
+        "overrides", metavar="key=value", nargs="*", default=[], help="a change to the recipe: trainer.max_steps=20"
+    )
+    parser.set_defaults(handler=_run)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    path = find_recipe(arguments.recipe)
+    recipe = load_recipe(path, arguments.overrides)
+    documents = read_documents(recipe.data)
+    if importlib.util.find_spec("transformers") is None:
+        raise RecipeError("`speed run` needs transformers. Install it with: pip install 'transformers>=5'")
+
+    # Importing this takes seconds, which a mistake in the recipe or the data shouldn't wait for.
+    from speed_strategy.recipe.runner import run
+
+    run(recipe, documents, path.stem)
