@@ -157,5 +157,7 @@ def _read_index(path: Path) -> tuple[int, np.ndarray, np.ndarray]:
 
 
 def _mapped(path: Path) -> np.ndarray:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} doesn't exist. Rows are kept in a .bin and .idx of one name, and need both.")
     # An empty file can't be mapped. A plain array over the mapping is several times quicker to slice than a memmap.
     return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.empty(0, np.uint8)

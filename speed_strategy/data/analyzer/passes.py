@@ -1,0 +1,224 @@
+"""Computes metrics over a dataset, once, into files that DeepSpeed also reads."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Any, cast
+
+import torch.distributed as dist
+from filelock import FileLock
+from tqdm import tqdm
+
+from speed_strategy.data.analysis import StrPath, metric_folder, open_total, stored_source, write_metric, write_total
+from speed_strategy.data.analyzer.batches import Batches, as_sample_ids
+from speed_strategy.data.analyzer.mapping import Mapper, even_shard_size
+from speed_strategy.data.analyzer.options import count_samples, read_metric_lists, require_whole
+from speed_strategy.data.analyzer.shards import Job
+from speed_strategy.data.analyzer.workers import on_all_ranks, run_in_processes
+from speed_strategy.data.fingerprint import Fingerprint, hash_arrays
+from speed_strategy.data.metrics import TokenCounts, TokenMetric, VocabularyRarity
+
+_BUILT_IN_BATCH = 1024
+_COUNTS = "token_counts"
+
+
+@dataclass(eq=False, repr=False)
+class DataAnalyzer:
+    """Takes the arguments of DeepSpeed's class of this name. docs/analysis.md describes each one."""
+
+    dataset: Any
+    num_workers: int = 1
+    worker_id: int = 0
+    num_threads: int = 1
+    num_threads_reduce: int = 1
+    specific_threads: Sequence[int] = ()
+    batch_size: int | None = None
+    metric_names: Sequence[str] = ()
+    metric_functions: Sequence[Callable[[Any], Any] | None] = ()
+    metric_types: Sequence[str] = ()
+    metric_dtypes: Sequence[Any] = ()
+    save_path: StrPath = "."
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    _: KW_ONLY
+    sample_indices: Any = None
+    reuse: bool | None = None
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        samples = count_samples(self.dataset)
+        self._specs = read_metric_lists(self.metric_names, self.metric_functions, self.metric_types, self.metric_dtypes)
+        built_in = all(isinstance(spec.function, TokenMetric) for spec in self._specs)
+        default = min(_BUILT_IN_BATCH, even_shard_size(samples)) if built_in and self.collate_fn is None else 1
+        batch_size = default if self.batch_size is None else self.batch_size
+        require_whole("batch_size", batch_size, 1)
+        require_whole("num_workers", self.num_workers, 1)
+        require_whole("num_threads", self.num_threads, 1)
+        require_whole("worker_id", self.worker_id, 0, below=self.num_workers)
+        for thread in self.specific_threads:
+            require_whole("Each of specific_threads", thread, 0, below=self.num_threads)
+        self._ids = (
+            None if self.sample_indices is None else as_sample_ids(self.sample_indices, samples, "sample_indices")
+        )
+        self._mapper = Mapper(batches=Batches(self.dataset, self.collate_fn), batch_size=batch_size, samples=samples)
+
+    def run_map(self) -> None:
+        """Compute those of this worker's shards that aren't finished."""
+        fingerprint = Fingerprint.of(self.dataset)
+        jobs = self._left(self._jobs(fingerprint), fingerprint)
+        self._count_alone(jobs)
+        self._map(jobs)
+
+    def run_reduce(self) -> None:
+        """Join all workers' shards into the result. One process calls this, after all have run `run_map`."""
+        fingerprint = Fingerprint.of(self.dataset)
+        jobs = self._left(self._jobs(fingerprint), fingerprint)
+        # With a result and no shards, this is a second call.
+        jobs = [job for job in jobs if job.folder.exists() or stored_source(self.save_path, job.name) != job.source]
+        self._reduce(jobs, fingerprint)
+
+    def run_map_reduce(self, comm_group: Any = None) -> list[str]:
+        """Do both, and return the names of the metrics that had no result to reuse.
+
+        With `comm_group` or several workers, all ranks call this and share the work. Otherwise no group is used.
+        """
+        if comm_group is None and self.num_workers == 1:
+            return self._run_alone()
+        if not dist.is_available() or not dist.is_initialized():
+            raise RuntimeError(
+                f"With num_workers={self.num_workers}, run_map_reduce needs a process group. Without one, call run_map "
+                "for each worker_id and then run_reduce, or use num_threads for the processes of one machine."
+            )
+        return self._run_on_ranks(comm_group)
+
+    def _run_alone(self) -> list[str]:
+        fingerprint = Fingerprint.of(self.dataset)
+        jobs = self._left(self._jobs(fingerprint), fingerprint)
+        with ExitStack() as locks:
+            # Every rank of a job may come here. Those that wait then find the result, where it can be reused.
+            for folder in sorted(job.folder.parent for job in jobs):
+                folder.mkdir(parents=True, exist_ok=True)
+                locks.enter_context(FileLock(folder / ".lock"))
+            jobs = self._left(jobs, fingerprint)
+            self._count_alone(jobs)
+            self._map(jobs)
+            self._reduce(jobs, fingerprint)
+        return [job.name for job in jobs]
+
+    def _run_on_ranks(self, group: Any) -> list[str]:
+        size = dist.get_world_size(group)
+        if self.num_workers not in (1, size):
+            raise ValueError(f"num_workers is {self.num_workers}, but the process group has {size} ranks. Use {size}.")
+        worker = replace(self, num_workers=size, worker_id=dist.get_rank(group))
+        fingerprint: Any = None
+        jobs: list[Job] = []
+
+        def plan() -> tuple[list[str], list[str]]:
+            nonlocal fingerprint, jobs
+            fingerprint = Fingerprint.of(self.dataset)
+            jobs = self._jobs(fingerprint)
+            return [job.folder.name for job in jobs], [job.name for job in self._left(jobs, fingerprint)]
+
+        plans = on_all_ranks(plan, group)
+        keys, names = plans[0]
+        if others := [rank for rank, (other, _) in enumerate(plans) if other != keys]:
+            raise ValueError(
+                f"Ranks 0 and {others[0]} have different datasets, metrics or batch sizes. "
+                "Give every rank the whole dataset: the analyzer shares it out."
+            )
+        jobs = [job for job in jobs if job.name in names]
+        for job in filter(_lacks_counts, jobs):
+            self._counter(job)._run_on_ranks(group)
+        on_all_ranks(lambda: worker._map(jobs), group)
+        on_all_ranks(lambda: self._reduce(jobs, fingerprint) if worker.worker_id == 0 else None, group)
+        return names
+
+    def _jobs(self, fingerprint: Fingerprint) -> list[Job]:
+        data = fingerprint, self._ids is not None and hash_arrays(self._ids), self.collate_fn is None
+        jobs = []
+        for spec in self._specs:
+            settings = spec.function.settings() if isinstance(spec.function, TokenMetric) else None
+            source = _hash(data, settings, spec.accumulates)
+            folder = metric_folder(self.save_path, spec.name) / f"shards-{_hash(source, self._mapper.batch_size)}"
+            jobs.append(Job(**vars(spec), source=source, folder=folder))
+        return jobs
+
+    def _left(self, jobs: list[Job], fingerprint: Fingerprint) -> list[Job]:
+        """Unless told to, reuse only where nothing can have changed unseen: no user code, and all the data hashed."""
+        left = []
+        for job in jobs:
+            ours = type(job.function).__module__ == TokenMetric.__module__
+            certain = ours and self.collate_fn is None and fingerprint.content is not None
+            same = stored_source(self.save_path, job.name) == job.source
+            if not (same and (certain if self.reuse is None else self.reuse)):
+                left.append(job)
+        return left
+
+    def _counter(self, job: Job) -> "DataAnalyzer":
+        """The pass that comes before vocabulary rarity. Its result lies within that metric's folder."""
+        counts = TokenCounts(pad_id=cast(TokenMetric, job.function).pad_id)
+        lists: Any = {"metric_names": [_COUNTS], "metric_functions": [counts], "metric_types": (), "metric_dtypes": ()}
+        return replace(self, save_path=job.folder.parent, specific_threads=(), **lists)
+
+    def _count_alone(self, jobs: list[Job]) -> None:
+        for job in filter(_lacks_counts, jobs):
+            if self.num_workers > 1:
+                raise ValueError(
+                    f"Metric {job.name!r} needs the whole dataset's token counts, which one run_map of several can't "
+                    "wait for. Analyse 'token_counts' first and give VocabularyRarity(open_total(...)) the result, "
+                    "or call run_map_reduce on a process group."
+                )
+            self._counter(job)._run_alone()
+
+    def _map(self, jobs: list[Job]) -> None:
+        jobs = [_with_counts(job) if _lacks_counts(job) else job for job in jobs]
+        shards, workers = self._mapper.shards, self.num_workers
+        share = shards[len(shards) * self.worker_id // workers : len(shards) * (self.worker_id + 1) // workers]
+        threads = self.specific_threads or range(self.num_threads)
+        mine = [number for number in share if number % self.num_threads in threads]
+        work: dict[int, list[Job]] = {}
+        for job in jobs:
+            if self.reuse is False:
+                job.discard(mine)
+            for number in self._mapper.unfinished(job, mine):
+                work.setdefault(number, []).append(job)
+        if not work:
+            return
+        total, left = (sum(len(self._mapper.positions(number)) for number in numbers) for numbers in (mine, work))
+        hidden = not self.progress or (self.worker_id > 0 and dist.is_available() and dist.is_initialized())
+        title = ", ".join(job.name for job in jobs)
+        with tqdm(
+            desc=title, total=total, initial=total - left, unit=" samples", mininterval=0.5, disable=hidden
+        ) as bar:
+            queue = sorted(work.items())
+            tasks = [partial(self._mapper.compute, queue[start :: len(threads)]) for start in range(len(threads))]
+            if self.num_threads == 1:
+                tasks[0](bar.update)
+            else:
+                run_in_processes(tasks[: len(queue)], bar.update)
+
+    def _reduce(self, jobs: list[Job], fingerprint: Fingerprint) -> None:
+        for job in jobs:
+            result, ids = self._mapper.gather(job)
+            if job.accumulates:
+                write_total(self.save_path, job.name, result, source=job.source)
+            else:
+                ids = self._ids if ids is None else ids
+                write_metric(self.save_path, job.name, result, ids=ids, fingerprint=fingerprint, source=job.source)
+        # Only now: a kill before this would have the metrics that can't be reused computed again.
+        for job in jobs:
+            job.clean_up()
+
+
+def _lacks_counts(job: Job) -> bool:
+    return isinstance(job.function, VocabularyRarity) and job.function.costs is None
+
+
+def _with_counts(job: Job) -> Job:
+    counts = open_total(job.folder.parent, _COUNTS)
+    return replace(job, function=VocabularyRarity(counts, pad_id=cast(TokenMetric, job.function).pad_id))
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
