@@ -1,0 +1,101 @@
+"""Gives the user's DataLoader another order of samples, and keeps all else about it."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+# These visit the whole dataset evenly. Replacing any other could bring in samples that it was meant to keep out.
+_PLAIN_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
+
+
+def plain_batch_sampler(loader: Any, technique: str) -> BatchSampler:
+    """The loader's batch sampler, if nothing is lost by replacing it."""
+    start = f"{technique} chooses the samples of each batch, so it needs"
+    if not isinstance(loader, DataLoader):
+        raise ValueError(f"{start} one torch DataLoader to train on, but got a {type(loader).__name__}.")
+    if isinstance(loader.dataset, IterableDataset):
+        raise ValueError(f"{start} a dataset with indices, but {type(loader.dataset).__name__} is an IterableDataset.")
+    if loader.batch_sampler is None:
+        raise ValueError(f"{start} a DataLoader that makes batches, but this one has batch_size=None.")
+    count = len(loader.dataset)  # type: ignore[arg-type]
+    if not count:
+        raise ValueError(f"{start} samples, but the dataset is empty.")
+    batches: Any = loader.batch_sampler
+    sampler: Any = batches.sampler if type(batches) is BatchSampler else batches
+    if type(sampler) not in _PLAIN_SAMPLERS or sampler is batches:
+        # On several ranks, Lightning has wrapped the user's sampler in one of its own.
+        sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+        raise ValueError(
+            f"{start} to replace the DataLoader's {type(sampler).__name__}, whose choice would be lost. "
+            "Take that sampler out; to train on part of a dataset, use a Subset."
+        )
+    source: Any = sampler.dataset if type(sampler) is DistributedSampler else sampler.data_source
+    if (covered := len(source)) != count:
+        raise ValueError(
+            f"{start} to replace the DataLoader's sampler, which covers {covered:,} of the {count:,} samples. "
+            "To train on part of a dataset, use a Subset."
+        )
+    return batches
+
+
+class ReorderedLoader:
+    """Loads batches of any sample ids with the dataset, `collate_fn`, workers and class of the user's loader."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._ids = _Ids()
+        # Iterating draws the workers' seed. From torch's global generator, a resume would shift dropout's numbers.
+        self._generator = torch.Generator() if loader.generator is None else None
+        # A subclass's constructor is unknown, and DataLoader refuses to have its batch sampler set.
+        self._loader = copy.copy(loader)
+        vars(self._loader).update(
+            batch_sampler=self._ids, generator=loader.generator or self._generator, in_order=True, _iterator=None
+        )
+
+    def load(self, ids: Callable[[], Iterator[list[int]]], entropy: Iterable[int]) -> Iterator[Any]:
+        self._ids.source = ids
+        if self._generator is not None:
+            seeds = np.random.SeedSequence([torch.initial_seed(), *entropy])
+            self._generator.manual_seed(int(seeds.generate_state(1)[0]))
+        return iter(self._loader)
+
+    def stop_workers(self) -> None:
+        self._loader._iterator = None
+
+
+class _Ids:
+    """Persistent workers hold on to the first batch sampler, so it stays and its source changes."""
+
+    source: Callable[[], Iterator[list[int]]]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.source()
+
+
+class StandIn:
+    """What a trainer iterates in place of the user's loader, whose attributes it shows."""
+
+    def __init__(self, original: DataLoader, length: int, batches: Callable[[], Iterator[Any]]) -> None:
+        self.original, self._length, self._batches = original, length, batches
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator starts at its first batch. A trainer may call `iter` before it has loaded the checkpoint.
+        yield from self._batches()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "original" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.original, name)

@@ -1,0 +1,42 @@
+"""How far a fit has come through its data. Checkpoints store it, so its fields can't change their meaning."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Progress:
+    """What the finished optimizer steps have used. It is the same on every rank.
+
+    Attributes:
+        lap, offset: The `Cursor` after the last step.
+        order: Which order that is a position in.
+        epoch: How the trainer counted an epoch: its batches, the batches in a step, and its batches before any limit.
+    """
+
+    step: int = 0
+    samples: int = 0
+    tokens: int = 0
+    lap: int = 0
+    offset: int = 0
+    order: str = ""
+    epoch: list[int] = field(default_factory=list)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if (version := state.get("format_version", 0)) > FORMAT_VERSION:
+            raise ValueError(
+                f"The checkpoint's position in the data has format version {version}, but this speed-strategy reads "
+                f"only up to {FORMAT_VERSION}. Upgrade speed-strategy."
+            )
+        if missing := vars(self).keys() - state.keys():
+            raise ValueError(
+                f"The checkpoint's position in the data lacks {', '.join(sorted(missing))}: another class of the same "
+                "name wrote it, or it is damaged. Resume from another checkpoint, or load only the weights."
+            )
+        vars(self).update({name: state[name] for name in vars(self)})

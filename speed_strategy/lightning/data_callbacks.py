@@ -1,0 +1,219 @@
+"""Curriculum, sequence-length warm-up and token-budget batching as callbacks."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+from speed_strategy.data.curriculum import CurriculumOptions
+from speed_strategy.data.feed import Feed
+from speed_strategy.data.length_warmup import LengthWarmupOptions
+from speed_strategy.data.loaders import StandIn
+from speed_strategy.data.lr_scaling import LearningRateScaling
+from speed_strategy.data.progress import Progress
+from speed_strategy.data.token_budget import TokenBudgetOptions
+
+
+class _DataCallback(Callback):
+    """A trainer's data callbacks share one `Progress`, and the first of them runs the fit for all."""
+
+    _progress: Progress | None = None
+    _fit: "_Fit | None" = None
+    _leads = False
+
+    @property
+    def tokens(self) -> int:
+        """The tokens that the finished steps have trained on, over all ranks."""
+        return self.state_dict().get("tokens", 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._fit:
+            self._fit.settle()
+        return self._progress.state_dict() if self._progress else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._progress = self._progress or Progress()
+        self._progress.load_state_dict(state_dict)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        group = [callback for callback in trainer.callbacks if isinstance(callback, _DataCallback)]  # type: ignore[attr-defined]
+        if stage != "fit" or self is not group[0]:
+            return
+        self._close()
+        # A second fit goes on where the first stopped; a new trainer starts anew.
+        progress = (trainer.global_step and self._progress) or Progress()
+        fit = _Fit(trainer, group, progress)
+        for callback in group:
+            callback._progress, callback._fit, callback._leads = progress, fit, callback is self
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit and self._leads:
+            self._fit.start()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._fit and self._leads:
+            self._fit.start_batch()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        if self._fit and self._leads:
+            self._fit.end_batch()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # Lightning refuses to give this empty state to a plain loader, in a run that resumes without the callbacks.
+        state = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+        if state.get("combined_loader") == [{}]:
+            del state["combined_loader"]
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._close()
+
+    def _close(self) -> None:
+        if self._fit:
+            self._fit.close()
+        self._fit = None
+
+
+class Curriculum(CurriculumOptions, _DataCallback):
+    """Trains on easy samples first, as measured by the metrics of an analysis."""
+
+
+class SequenceLengthWarmup(LengthWarmupOptions, _DataCallback):
+    """Trains on short sequences first."""
+
+
+class TokenBudget(TokenBudgetOptions, _DataCallback):
+    """Batches samples of like length, as many as fit in a number of tokens."""
+
+
+class _Resumable(StandIn):
+    """Lightning warns of a resume within an epoch unless the loader has these. The state is the callbacks'."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+class _Fit:
+    """No hook can replace the loader, or a batch that is a bare tensor, so two methods are wrapped for the fit."""
+
+    def __init__(self, trainer: Trainer, callbacks: list[_DataCallback], progress: Progress) -> None:
+        if is_param_in_hook_signature(trainer.lightning_module.training_step, "dataloader_iter", explicit=True):
+            raise ValueError(
+                f"{type(callbacks[0]).__name__} needs to know which batch a step trains on, but training_step takes "
+                "dataloader_iter. Let it take a batch."
+            )
+        ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        self._trainer = trainer
+        self._feed = Feed(callbacks, progress, ranks["rank"], ranks["num_replicas"], trainer.world_size)
+        self._batches: Any = trainer.fit_loop.epoch_loop.batch_progress
+        self._counts = [0, 0]
+        # For the batch in training: Lightning's counters before it, and whether it ends a step.
+        self._open: tuple[int, int, bool] | None = None
+        self._logs: dict[str, float] = {}
+        self._length = 0
+        self._undo = ExitStack()
+        self._undo.callback(self._feed.close)
+        self._undo.enter_context(_wrapped(trainer.strategy, "batch_to_device", self._batch_to_device))
+        if self._feed.chooses_samples:
+            self._undo.enter_context(_wrapped(trainer.fit_loop, "setup_data", self._setup_data))
+            # A datamodule's setup may have asked for the number of steps, and so have loaded the data.
+            trainer.fit_loop._combined_loader = None
+
+    def close(self) -> None:
+        self.settle()
+        self._undo.close()
+
+    def _setup_data(self, setup_data: Any) -> None:
+        loaders = []
+
+        def take_over(process_dataloader: Any, loader: Any) -> _Resumable:
+            loaders.append(loader)
+            if len(loaders) > 1:
+                raise ValueError(
+                    "Curriculum and TokenBudget need one DataLoader to train on, but there are several. "
+                    "Join their datasets with ConcatDataset."
+                )
+            # A CombinedLoader of the user's keeps what an earlier fit put in it.
+            loader = process_dataloader(loader.original if isinstance(loader, StandIn) else loader)
+            _auto_add_worker_init_fn(loader, self._trainer.global_rank)
+            self._length = self._feed.attach(loader, self._trainer.accumulate_grad_batches)
+            return _Resumable(loader, self._length, self._rest_of_epoch)
+
+        with _wrapped(self._trainer.strategy, "process_dataloader", take_over):
+            setup_data()
+
+    def _rest_of_epoch(self) -> Iterator[Any]:
+        count, accumulation = int(self._trainer.num_training_batches), self._trainer.accumulate_grad_batches
+        self._feed.progress.epoch = [count, accumulation, self._length]
+        return self._feed.batches(count - self._batches.current.ready, accumulation)
+
+    def start(self) -> None:
+        trainer, feed = self._trainer, self._feed
+        if not feed.progress.step:
+            # A checkpoint from a run without these callbacks has only Lightning's count.
+            feed.progress.step = trainer.global_step
+        if feed.budget and feed.budget.lr_scaling:
+            self._undo.callback(LearningRateScaling(trainer.optimizers, feed.lr_scale).remove)
+        if feed.chooses_samples and trainer.fit_loop.restarting:
+            # Lightning would keep its count of the epoch's batches, whatever the new ranks and accumulation are.
+            done, count = self._batches.current.processed, int(trainer.num_training_batches)
+            self._batches.current.increment_by(
+                feed.place_in_epoch(done, count, trainer.accumulate_grad_batches, self._length) - done
+            )
+
+    def _batch_to_device(self, batch_to_device: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        self.settle()
+        # The user's own hooks may move other things, between batches or while one is in training.
+        if self._trainer.training and self._open is None and "dataloader_idx" in kwargs and batch is not None:
+            batch, self._counts = self._feed.prepare(batch)
+        return batch_to_device(batch, *args, **kwargs)
+
+    def start_batch(self) -> None:
+        trainer, total = self._trainer, self._batches.total
+        # Here, and not in `settle`, which one rank alone may call.
+        if trainer.world_size > 1:
+            counts = torch.tensor(self._counts, device=trainer.strategy.root_device)
+            self._counts = trainer.strategy.reduce(counts, reduce_op="sum").tolist()
+        self._open = total.started, total.processed, not trainer.fit_loop._should_accumulate()
+
+    def settle(self) -> None:
+        """Count the batch if it is done. Another callback may save a checkpoint before our `on_train_batch_end`."""
+        total = self._batches.total
+        if self._open is None or total.processed == self._open[1]:
+            return
+        (started, _, ends_step), self._open = self._open, None
+        if total.started > started:
+            self._feed.add(*self._counts)
+            if ends_step:
+                self._logs = self._feed.finish_step()
+
+    def end_batch(self) -> None:
+        self.settle()
+        logs, self._logs = self._logs, {}
+        for name, value in logs.items():
+            # As float32, counts would stop being exact at 17 million.
+            self._trainer.lightning_module.log(name, torch.tensor(value, dtype=torch.float64), batch_size=1)
+
+
+@contextmanager
+def _wrapped(owner: Any, name: str, wrapper: Any) -> Iterator[None]:
+    """Meanwhile, calls of the method go to `wrapper`, with the method as its first argument."""
+    method, before = getattr(owner, name), vars(owner).get(name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
+    try:
+        yield
+    finally:
+        if before is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
