@@ -9,3 +9,7 @@ except ModuleNotFoundError as _error:
         'speed_strategy.composer needs Composer, which isn\'t installed. Run: pip install "speed-strategy[composer]"',
         name="composer",
     ) from None
+
+from speed_strategy.composer.token_dropping import TokenDropping
+
+__all__ = ["TokenDropping"]

@@ -2,5 +2,6 @@
 
 from speed_strategy.lightning.data_callbacks import Curriculum, SequenceLengthWarmup, TokenBudget
 from speed_strategy.lightning.strategy import SpeedStrategy
+from speed_strategy.lightning.token_dropping import TokenDropping
 
-__all__ = ["Curriculum", "SequenceLengthWarmup", "SpeedStrategy", "TokenBudget"]
+__all__ = ["Curriculum", "SequenceLengthWarmup", "SpeedStrategy", "TokenBudget", "TokenDropping"]
