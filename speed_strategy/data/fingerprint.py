@@ -1,6 +1,7 @@
 """What an analysis remembers of its dataset. Fingerprints are stored, so the way they are hashed can't change."""
 
 import hashlib
+import os
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -64,6 +65,14 @@ class Fingerprint:
         return None
 
 
+def file_stamp(dataset: Any) -> list[tuple[int, int]] | None:
+    """The sizes and times of a dataset's files, where they are too large to hash."""
+    if type(dataset) is not IndexedDataset or _layout(dataset):
+        return None
+    files = (os.stat(f"{dataset.prefix}.{end}") for end in ("bin", "idx"))
+    return [(file.st_size, file.st_mtime_ns) for file in files]
+
+
 def hash_arrays(*arrays: np.ndarray | torch.Tensor) -> str:
     digest = hashlib.sha256()
     for array in arrays:
@@ -75,10 +84,14 @@ def hash_arrays(*arrays: np.ndarray | torch.Tensor) -> str:
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    if not isinstance(value, torch.Tensor):
+    """A ragged list comes back as an array of objects, for the caller to refuse in its own words."""
+    if isinstance(value, torch.Tensor):
+        # NumPy has no bfloat16.
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    try:
         return np.asarray(value)
-    # NumPy has no bfloat16.
-    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    except ValueError:
+        return np.fromiter(value, object)
 
 
 def _hashes(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

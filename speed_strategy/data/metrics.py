@@ -188,8 +188,7 @@ class ModelLoss(TokenMetric):
         # Padding comes last, where a causal model's other positions can't see it, so it needs no mask.
         ids = nn.utils.rnn.pad_sequence(pieces, batch_first=True, padding_value=-100).to(device)
         output = self.model(ids[:, :-1].clamp(min=0))
-        logits = output if torch.is_tensor(output) else output[0] if isinstance(output, tuple) else output.logits
-        losses = F.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten(), reduction="none")
+        losses = F.cross_entropy(_logits(output).flatten(0, 1).float(), ids[:, 1:].flatten(), reduction="none")
         return losses.view(len(pieces), -1).cpu().double().sum(1).numpy()
 
 
@@ -198,6 +197,22 @@ BUILT_IN: dict[str, type[TokenMetric]] = {
     "vocab_rarity": VocabularyRarity,
     "token_counts": TokenCounts,
 }
+
+
+def _logits(output: Any) -> torch.Tensor:
+    if hasattr(output, "logits"):
+        logits = output.logits
+    elif isinstance(output, Mapping):
+        logits = output.get("logits")
+    else:
+        logits = output[0] if isinstance(output, tuple | list) else output
+    if not torch.is_tensor(logits) or logits.ndim != 3:
+        found = f"shape {list(logits.shape)}" if torch.is_tensor(logits) else f"a {type(output).__name__} without them"
+        raise ValueError(
+            f"ModelLoss needs logits of shape [samples, tokens, vocabulary], but the model returned {found}. "
+            "For another kind of model, give a metric function of your own."
+        )
+    return logits
 
 
 def _ids_and_mask(value: Any) -> tuple[Any, Any]:

@@ -31,7 +31,7 @@ class Mapper:
     def positions(self, number: int) -> range:
         return range(number * self._shard_size, min((number + 1) * self._shard_size, self.samples))
 
-    def unfinished(self, job: Job, numbers: Sequence[int]) -> list[int]:
+    def discard_if_changed(self, job: Job, numbers: Sequence[int], _: Advance) -> None:
         """No one can tell from a function whether it was changed after a crash, so it is tried on a few batches."""
         finished = [number for number in numbers if job.load(number) is not None]
         for number in finished[:: max(1, -(-len(finished) // _SHARDS_RECHECKED))]:
@@ -39,8 +39,7 @@ class Mapper:
             result = self._evaluate([job], self.positions(number)[: self.batch_size])[0][0]
             if shard is None or not _same(result, shard["first_batch"]):
                 job.discard(finished)
-                return list(numbers)
-        return sorted({*numbers} - {*finished})
+                return
 
     def compute(self, work: Sequence[tuple[int, list[Job]]], advance: Advance) -> None:
         for number, jobs in work:

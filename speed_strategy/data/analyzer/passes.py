@@ -16,8 +16,8 @@ from speed_strategy.data.analyzer.batches import Batches, as_sample_ids
 from speed_strategy.data.analyzer.mapping import Mapper, even_shard_size
 from speed_strategy.data.analyzer.options import count_samples, read_metric_lists, require_whole
 from speed_strategy.data.analyzer.shards import Job
-from speed_strategy.data.analyzer.workers import on_all_ranks, run_in_processes
-from speed_strategy.data.fingerprint import Fingerprint, hash_arrays
+from speed_strategy.data.analyzer.workers import Advance, Task, on_all_ranks, run_in_processes
+from speed_strategy.data.fingerprint import Fingerprint, file_stamp, hash_arrays
 from speed_strategy.data.metrics import TokenCounts, TokenMetric, VocabularyRarity
 
 _BUILT_IN_BATCH = 1024
@@ -139,17 +139,19 @@ class DataAnalyzer:
         jobs = []
         for spec in self._specs:
             settings = spec.function.settings() if isinstance(spec.function, TokenMetric) else None
-            source = _hash(data, settings, spec.accumulates)
-            folder = metric_folder(self.save_path, spec.name) / f"shards-{_hash(source, self._mapper.batch_size)}"
-            jobs.append(Job(**vars(spec), source=source, folder=folder))
+            key = _hash(data, settings, spec.accumulates)
+            # Each machine may have its own copy of the files, so their times can't be in the shared folder's name.
+            folder = metric_folder(self.save_path, spec.name) / f"shards-{_hash(key, self._mapper.batch_size)}"
+            jobs.append(Job(**vars(spec), source=_hash(key, file_stamp(self.dataset)), folder=folder))
         return jobs
 
     def _left(self, jobs: list[Job], fingerprint: Fingerprint) -> list[Job]:
-        """Unless told to, reuse only where nothing can have changed unseen: no user code, and all the data hashed."""
+        """Unless told to, reuse only where nothing can have changed unseen: no user code, and all the data known."""
+        known = fingerprint.content is not None or file_stamp(self.dataset) is not None
         left = []
         for job in jobs:
             ours = type(job.function).__module__ == TokenMetric.__module__
-            certain = ours and self.collate_fn is None and fingerprint.content is not None
+            certain = ours and self.collate_fn is None and known
             same = stored_source(self.save_path, job.name) == job.source
             if not (same and (certain if self.reuse is None else self.reuse)):
                 left.append(job)
@@ -181,8 +183,11 @@ class DataAnalyzer:
         for job in jobs:
             if self.reuse is False:
                 job.discard(mine)
-            for number in self._mapper.unfinished(job, mine):
-                work.setdefault(number, []).append(job)
+            elif self.reuse is None and job.folder.exists():
+                self._run([partial(self._mapper.discard_if_changed, job, mine)], lambda _: None)
+            for number in mine:
+                if job.load(number) is None:
+                    work.setdefault(number, []).append(job)
         if not work:
             return
         total, left = (sum(len(self._mapper.positions(number)) for number in numbers) for numbers in (mine, work))
@@ -193,10 +198,14 @@ class DataAnalyzer:
         ) as bar:
             queue = sorted(work.items())
             tasks = [partial(self._mapper.compute, queue[start :: len(threads)]) for start in range(len(threads))]
-            if self.num_threads == 1:
-                tasks[0](bar.update)
-            else:
-                run_in_processes(tasks[: len(queue)], bar.update)
+            self._run(tasks[: len(queue)], bar.update)
+
+    def _run(self, tasks: Sequence[Task], advance: Advance) -> None:
+        """With processes, no metric ever runs in this one: if it took a GPU, they could not."""
+        if self.num_threads == 1:
+            tasks[0](advance)
+        else:
+            run_in_processes(tasks, advance)
 
     def _reduce(self, jobs: list[Job], fingerprint: Fingerprint) -> None:
         for job in jobs:

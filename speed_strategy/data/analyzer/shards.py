@@ -33,12 +33,9 @@ class Job(MetricSpec):
     def evaluate(self, batch: Any, start: int, stop: int) -> np.ndarray:
         """The result for samples `start` to `stop`, as a new flat array of int64 or float64."""
         returned = self.function(batch)
+        result = to_numpy(returned)
         where = f"for samples {start} to {stop - 1}"
-        try:
-            result = to_numpy(returned)
-        except ValueError:
-            result = None
-        if result is None or result.dtype.kind not in "biuf":
+        if result.dtype.kind not in "biuf":
             raise ValueError(f"Metric {self.name!r} must return numbers, but returned {returned!r:.60} {where}.")
         if self.integer and result.dtype.kind == "f":
             raise ValueError(f"Metric {self.name!r} returned {result.dtype}, but metric_dtypes says it is an integer.")
