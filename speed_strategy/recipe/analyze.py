@@ -1,0 +1,185 @@
+"""`speed analyze`."""
+
+import argparse
+import filecmp
+import importlib.util
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from speed_strategy.config import unknown_name_message
+from speed_strategy.data.analysis import open_metric, open_total
+from speed_strategy.data.analyzer import DataAnalyzer
+from speed_strategy.data.analyzer.workers import DeadWorkerError
+from speed_strategy.data.metrics import BUILT_IN, ModelLoss, TokenCounts
+from speed_strategy.data.rows import IndexedDataset, narrowest, write_rows
+from speed_strategy.recipe.documents import _JSON_LINES_SUFFIXES, read_documents
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.histogram import describe_counts, describe_values
+from speed_strategy.recipe.schema import BYTE_TOKENIZER, PYTHON_DOCS, DataSection, ModelSection
+from speed_strategy.recipe.text import printable
+
+_TOKENS = "analyzed_tokens"
+_LOSS = "loss"
+_METRICS = (*BUILT_IN, _LOSS)
+# The readers are the recipes', and name recipe keys.
+_FLAGS = {
+    "data.path": "DATA",
+    "data.text_field": "--text-field",
+    "data.tokenizer": "--tokenizer",
+    "model.pretrained": "--model",
+}
+
+
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser(
+        "analyze",
+        help="measure each sample of a dataset",
+        description="Compute metrics for each sample of a dataset, store them, and show how they are distributed.",
+    )
+    add = parser.add_argument
+    add("data", metavar="DATA", help=f"text or JSON with a sample a line, a Megatron .bin or .idx, or {PYTHON_DOCS}")
+    add("--metric", metavar="NAME", action="append", required=True, help=f"{', '.join(_METRICS)}; may be repeated")
+    add("--out", metavar="DIR", type=Path, required=True, help="where the analysis goes")
+    add("--text-field", metavar="KEY", default="text", help="the key of a JSON line's text (default: text)")
+    add("--tokenizer", metavar="NAME", help=f"a tokenizer's name or folder (default: --model's, or {BYTE_TOKENIZER})")
+    add("--model", metavar="NAME", help="the name or folder of the language model whose loss is measured")
+    add("--pad-id", metavar="ID", type=int, help="a token that doesn't count")
+    add("--workers", metavar="N", type=int, default=1, help="processes to use (default: 1)")
+    add("--overwrite", action="store_true", help="compute again what is finished")
+    parser.set_defaults(handler=_analyze)
+
+
+def _analyze(arguments: argparse.Namespace) -> None:
+    names = list(dict.fromkeys(arguments.metric))
+    _check(arguments, names)
+    out, pad_id = arguments.out, arguments.pad_id
+    with _as_recipe_error():
+        samples = _samples(arguments)
+        functions = [_loss(arguments) if name == _LOSS else BUILT_IN[name](pad_id=pad_id) for name in names]
+        dataset = samples if isinstance(samples, IndexedDataset) else _stored(samples, out)
+        computed = DataAnalyzer(
+            dataset,
+            metric_names=names,
+            metric_functions=functions,
+            save_path=out,
+            num_threads=arguments.workers,
+            reuse=False if arguments.overwrite else None,
+        ).run_map_reduce()
+        for name, function in zip(names, functions, strict=True):
+            origin = "written to" if name in computed else "reused from"
+            _print(f"\n{name}: {len(dataset):,} samples, {origin} {out / name}")
+            if isinstance(function, TokenCounts):
+                _print(describe_counts(open_total(out, name)))
+            else:
+                metric = open_metric(out, name)
+                _print(describe_values(metric.values[metric.order]))
+
+
+def _check(arguments: argparse.Namespace, names: list[str]) -> None:
+    for name in names:
+        if name not in _METRICS:
+            raise RecipeError(unknown_name_message("metric", name, _METRICS))
+    if _LOSS in names and arguments.model is None:
+        raise RecipeError("--metric loss needs a language model. Give its name or folder as --model.")
+    if arguments.workers < 1:
+        raise RecipeError(f"--workers must be at least 1, but is {arguments.workers}.")
+    if arguments.out.exists() and not arguments.out.is_dir():
+        raise RecipeError(f"--out must be a folder, but {arguments.out} is a file.")
+
+
+def _samples(arguments: argparse.Namespace) -> IndexedDataset | list[np.ndarray]:
+    data = arguments.data
+    if data.endswith((".bin", ".idx")) or (not os.path.isfile(data) and os.path.isfile(f"{data}.idx")):
+        if arguments.tokenizer is not None:
+            raise RecipeError(f"{data} holds tokens already. Leave --tokenizer out.")
+        return IndexedDataset(data)
+
+    texts = read_documents(DataSection(path=data, text_field=arguments.text_field))
+    if data != PYTHON_DOCS and Path(data).suffix.lower() not in _JSON_LINES_SUFFIXES:
+        # As one document it would be one sample, with nothing to rank it against.
+        texts = [text for line in texts[0].split("\n") if (text := line.strip())]
+    tokenizer = _tokenizer(arguments)
+    shown = tqdm(texts, desc="tokenizing", unit=" samples", delay=1, mininterval=0.5)
+    return [np.array([*tokenizer.encode(text), tokenizer.end_id], np.int32) for text in shown]
+
+
+def _stored(rows: list[np.ndarray], out: Path) -> IndexedDataset:
+    """The tokens are kept, so that training can read the very samples that were analysed."""
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=out) as staging:
+        write_rows(Path(staging, _TOKENS), narrowest(np.concatenate(rows)), np.array([len(row) for row in rows]))
+        for path in Path(staging).iterdir():
+            # A large file is known again by its time.
+            if not ((out / path.name).exists() and filecmp.cmp(path, out / path.name, shallow=False)):
+                path.replace(out / path.name)
+    dataset = IndexedDataset(out / _TOKENS)
+    _print(f"{len(dataset.flat):,} tokens, kept in {out / _TOKENS}.bin")
+    return dataset
+
+
+def _tokenizer(arguments: argparse.Namespace) -> Any:
+    _require_transformers()
+    from speed_strategy.recipe.tokenizer import ByteTokenizer, PretrainedTokenizer
+
+    name = arguments.tokenizer
+    if name is None and arguments.model is not None:
+        return PretrainedTokenizer(arguments.model, "--model")
+    if name is None or name == BYTE_TOKENIZER:
+        return ByteTokenizer()
+    if name.startswith("builtin:"):
+        raise RecipeError(unknown_name_message("--tokenizer", name, [BYTE_TOKENIZER]))
+    return PretrainedTokenizer(name, "--tokenizer")
+
+
+def _loss(arguments: argparse.Namespace) -> ModelLoss:
+    _require_transformers()
+    from speed_strategy.recipe.model import build_model, context_length, read_pretrained_config
+
+    section = ModelSection(pretrained=arguments.model)
+    config: Any = read_pretrained_config(section)
+    config.use_cache = False
+    model: torch.nn.Module = build_model(section, config)
+    # A forked process can't use its parent's GPU.
+    if arguments.workers == 1 and torch.cuda.is_available():
+        model.cuda()
+    return ModelLoss(model, pad_id=arguments.pad_id, context_length=context_length(config))
+
+
+def _require_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise RecipeError("Text and models need transformers. Install it with: pip install 'transformers>=5'")
+
+
+@contextmanager
+def _as_recipe_error() -> Iterator[None]:
+    try:
+        yield
+    except RecipeError as error:
+        keys = "|".join(map(re.escape, _FLAGS))
+        raise RecipeError(
+            re.sub(rf"(?<= )({keys})\b|^({keys})(?==)", lambda key: _FLAGS[key[0]], str(error))
+        ) from error
+    except (ValueError, DeadWorkerError) as error:
+        raise RecipeError(str(error).replace("as pad_id", "as --pad-id")) from error
+    except KeyboardInterrupt:
+        print("\nStopped. Finished shards are kept: run the command again to resume.", file=sys.stderr)
+        raise SystemExit(130) from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        reason = f"{error.filename}: {error.strerror}" if error.filename else error
+        raise RecipeError(f"{reason}. Check that DATA can be read and --out can be written.") from error
+
+
+def _print(text: str) -> None:
+    print(printable(text, sys.stdout.encoding))
