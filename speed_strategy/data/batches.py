@@ -1,7 +1,8 @@
-"""Finds the tokens in a batch, be it a tensor, a tuple, a list or a dict, or a nest of them."""
+"""Finds the tokens in a batch, be it a tensor, a tuple, a list, a dict or a dataclass, or a nest of them."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ def entries(batch: Any, key: Key = None) -> Iterator[tuple[Key, Any]]:
     if isinstance(batch, Mapping):
         for name, value in batch.items():
             yield from entries(value, name)
+    elif is_dataclass(batch):
+        for field in fields(batch):
+            yield from entries(getattr(batch, field.name), field.name)
     elif _is_nest(batch):
         for index, value in enumerate(batch):
             yield from entries(value, _key_of(batch, index))
@@ -32,6 +36,12 @@ def map_entries(batch: Any, function: Callable[[Key, Any], Any], key: Key = None
         for name, value in mapped.items():
             batch[name] = value
         return batch
+    if is_dataclass(batch):
+        batch = copy.copy(batch)
+        for field in fields(batch):
+            # The class may be frozen.
+            object.__setattr__(batch, field.name, map_entries(getattr(batch, field.name), function, field.name))
+        return batch
     if not _is_nest(batch):
         return function(key, batch)
     items = [map_entries(value, function, _key_of(batch, index)) for index, value in enumerate(batch)]
@@ -45,7 +55,7 @@ def _key_of(batch: Any, index: int) -> Key:
 def _is_nest(value: Any) -> bool:
     """A list of strings or numbers is one entry, with an item for each sample."""
     return isinstance(value, list | tuple) and any(
-        isinstance(item, torch.Tensor | Mapping) or _is_nest(item) for item in value
+        isinstance(item, torch.Tensor | Mapping) or is_dataclass(item) or _is_nest(item) for item in value
     )
 
 

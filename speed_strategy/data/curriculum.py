@@ -49,9 +49,13 @@ class CurriculumOptions:
 
 
 def _schedules(option: str, given: Any) -> dict[str, Schedule]:
-    if given is not None and not isinstance(given, Mapping):
-        raise TypeError(f"{option} must be a dict from a metric's name to its schedule, but is {given!r}.")
-    return {name: Schedule.of(schedule) for name, schedule in (given or {}).items()}
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or not all(isinstance(s, Mapping) or callable(s) for s in given.values()):
+        raise TypeError(
+            f"{option} must be a dict from a metric's name to its schedule, such as "
+            f"{{'seqlen': {{'start': 10, 'end': 100, 'steps': 1000}}}}, but is {given!r}."
+        )
+    return {name: Schedule.of(schedule) for name, schedule in given.items()}
 
 
 def _check_percentile(name: str, percentile: float) -> None:

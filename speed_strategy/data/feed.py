@@ -158,17 +158,18 @@ class Feed:
         """The batch to train on, and this rank's samples and tokens in it."""
         key = self.main_key
         whole = sequences(batch, key)
+        samples = len(self._current.ids) if self._current else 0 if whole is None else len(whole)
         masked = whole is not None and padding_mask(batch, whole) is not None
         if self.warmup:
             batch = self.warmup.shorten(batch, self.step)
-        samples = len(self._current.ids) if self._current else 0 if whole is None else len(whole)
-        if whole is None or (whole.is_floating_point() and not self.warmup and not self.budget):
+        # A curriculum alone may be of images or features, which have no tokens.
+        if whole is None or not (self.warmup or self.budget or (whole.ndim == 2 and not whole.is_floating_point())):
             return batch, [samples, 0]
         tokens = count_tokens(batch, key)
         if self.budget and self._packs and self._current:
             self._check_budget(whole.shape[0] * whole.shape[1], self.budget.max_tokens)
-            if not masked:
-                # With no mask to tell, the lengths say what is padding.
+            if not masked and len(whole) == samples:
+                # With no mask to tell, the lengths say what is padding. Samples joined into one row have none.
                 lengths = self._packs.lengths[self._current.ids].astype(np.int64)
                 tokens = min(tokens, int(np.minimum(lengths, tokens // samples).sum()))
         return batch, [samples, tokens]

@@ -77,7 +77,7 @@ class LengthWarmupOptions:
         if (tokens := sequences(batch, self.main_key)) is None:
             raise ValueError(
                 f"SequenceLengthWarmup finds no sequences in a batch of type {type(batch).__name__}. It needs a tensor "
-                "of shape (samples, length, ...), alone or in tuples, lists and dicts."
+                "of shape (samples, length, ...), alone or in tuples, lists, dicts and dataclasses."
             )
         return tokens
 

@@ -53,8 +53,11 @@ def metric_values(analysis: Analysis, name: str, dataset: Any) -> np.ndarray:
     """The metric's value for each sample of `dataset`, which may be a `Subset` of the one that was analysed."""
     metric = None if isinstance(analysis, Mapping) else open_metric(analysis, name)
     values = metric.values if metric else _given_values(analysis, name)
-    subsets = []
-    while isinstance(dataset, Subset) and len(dataset) != len(values):
+    fingerprint, subsets = metric and metric.fingerprint, []
+    while isinstance(dataset, Subset):
+        # A Subset of full length was itself analysed, unless the fingerprint says otherwise.
+        if len(dataset) == len(values) and not (fingerprint and fingerprint.difference(dataset)):
+            break
         subsets.append(np.asarray(dataset.indices, np.int64))
         dataset = dataset.dataset
     if metric:

@@ -120,9 +120,11 @@ class BudgetOrder:
 
     def draw_admitted(self, curriculum: CurriculumOrder, cursor: Cursor, step: int, shares: int) -> Draw:
         """As many of the curriculum's next samples as fit in `shares` packs."""
-        runs, tokens, stream = [], 0, curriculum.admitted(cursor, step)
-        while tokens <= shares * self._options.max_tokens:
+        runs, samples, tokens, stream = [], 0, 0, curriculum.admitted(cursor, step)
+        most = self._options.max_batch_size or self._options.max_tokens
+        while tokens <= shares * self._options.max_tokens and samples <= shares * most:
             runs.append(next(stream))
+            samples += len(runs[-1][2])
             tokens += int(self._padded[runs[-1][2]].sum())
         lengths = self._padded[np.concatenate([ids for _, _, ids in runs])]
 

@@ -115,6 +115,11 @@ class _Fit:
         ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         self._trainer = trainer
         self._feed = Feed(callbacks, progress, ranks["rank"], ranks["num_replicas"], trainer.world_size)
+        if self._feed.chooses_samples and trainer.overfit_batches:  # type: ignore[attr-defined]
+            raise ValueError(
+                "overfit_batches repeats the same batches, but Curriculum and TokenBudget draw new ones. "
+                "Use a small Subset of the dataset instead."
+            )
         self._batches: Any = trainer.fit_loop.epoch_loop.batch_progress
         self._counts = [0, 0]
         # For the batch in training: Lightning's counters before it, and whether it ends a step.

@@ -276,6 +276,8 @@ def test_what_it_cannot_drive_is_refused():
         fit("truncate", task=Fetching())
     with pytest.raises(ValueError, match="one DataLoader to train on, but there are several"):
         fit("curriculum", [loader(), loader()])
+    with pytest.raises(ValueError, match="overfit_batches repeats the same batches"):
+        fit("budget", overfit_batches=2)
 
 
 def test_two_ranks_share_the_steps_of_one_and_each_resumes_the_other(tmp_path):
