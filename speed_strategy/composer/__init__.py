@@ -10,6 +10,7 @@ except ModuleNotFoundError as _error:
         name="composer",
     ) from None
 
+from speed_strategy.composer.data_algorithms import Curriculum, SequenceLengthWarmup, TokenBudget
 from speed_strategy.composer.token_dropping import TokenDropping
 
-__all__ = ["TokenDropping"]
+__all__ = ["Curriculum", "SequenceLengthWarmup", "TokenBudget", "TokenDropping"]
