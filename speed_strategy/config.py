@@ -92,6 +92,10 @@ class SpeedConfig:
             )
         if self.offload_parameters and not self.offload_optimizer:
             raise ValueError("offload_parameters needs offload_optimizer=True: the step runs where the weights are.")
+        if self.background_save and self.checkpoint != "sharded":
+            raise ValueError(
+                'background_save needs checkpoint="sharded": all ranks take part in gathering a single file.'
+            )
         if self.nvme_path is not None and not self.offload_optimizer:
             raise ValueError(
                 "nvme_path says where to offload to, but nothing is offloaded. Add offload_optimizer=True."

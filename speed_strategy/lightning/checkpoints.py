@@ -1,27 +1,186 @@
 """The half of the strategy that saves and loads."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
+import lightning.pytorch as pl
+import torch.distributed as dist
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
+from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerStatus
+from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
+from speed_strategy.checkpoint import storage
+from speed_strategy.checkpoint.background import Background
+from speed_strategy.checkpoint.errors import raising_together
+from speed_strategy.checkpoint.frozen import FrozenWeights, hidden, require_same_base
+from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.names import parameter_names, renumbered
+from speed_strategy.checkpoint.replacing import remove
+from speed_strategy.checkpoint.sharded_writing import Save
+from speed_strategy.checkpoint.versions import notes_in, with_notes
 from speed_strategy.config import SpeedConfig
+from speed_strategy.lightning.model_checkpoint import following
+from speed_strategy.zero.deferred import copy_of
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.shares import Shares
 from speed_strategy.zero.starting import give_values, shards_weights
+from speed_strategy.zero.whole_weights import sent_by_first_rank
 
 
 class CheckpointingStrategy(DDPStrategy):
     config: SpeedConfig
     _engine: Engine | None
 
-    def _scratch(self) -> Scratch | None:
-        return Scratch(self.config) if shards_weights(self.config, self.root_device, self.world_size) else None
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # What the next save takes over from the making of its checkpoint.
+        self._shares: Shares | None = None
+        self._left_out: dict[str, int] = {}
+        self._frozen: FrozenWeights | None = None
+        self._to_verify: dict[str, int] = {}
+        self._background: Background | None = None
+        self._stack: ExitStack | None = None
+
+    def _check_checkpoint_io(self) -> None:
+        if self.config.checkpoint == "sharded" and not self._has_own_io():
+            raise ValueError(
+                f'checkpoint="sharded" writes its own files, so it can\'t use {type(self.checkpoint_io).__name__}. '
+                "Leave the plugin out: background_save=True saves asynchronously, and paths can be fsspec URLs."
+            )
+
+    def _start_checkpoints(self, engine: Engine, trainer: pl.Trainer, fitting: bool) -> None:
+        if left_out := self._to_verify:
+            self._to_verify = {}
+            require_same_base(self._module, left_out, engine, self._gather)
+        if not self.config.save_frozen:
+            self._frozen_weights().start(engine, self._gather)
+        if fitting and self._has_own_io():
+            self._stack = ExitStack()
+            if self.config.background_save:
+                self._background = Background(self.world_size, self._timeout or default_pg_timeout)
+                self._stack.callback(self._background.close)
+            self._stack.enter_context(following(trainer, self._background))
+
+    def _end_checkpoints(self) -> None:
+        stack, self._stack, self._background, self._shares = self._stack, None, None, None
+        if stack is not None:
+            stack.close()
+
+    # Saving
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        engine = self._engine
+        self._shares = Shares()
+        self._left_out = {} if self.config.save_frozen else self._frozen_weights().unchanged(engine, self._gather)
+        with hidden(self._module, self._left_out):
+            if engine is None:
+                return super().lightning_module_state_dict()
+            if self.config.checkpoint == "sharded":
+                return self._shares.model_state_dict(self._module, engine.partition, engine.ranks)
+            return engine.model_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        optimizer = getattr(optimizer, "_optimizer", optimizer)
+        parked, sharded = ShardedState.parked_in(optimizer), self._sharded(optimizer)
+        state = parked or (sharded.state if sharded else None)
+        if state is None:
+            return super().optimizer_state(optimizer)
+        if self.config.checkpoint == "sharded":
+            self._shares = self._shares or Shares()
+            return self._shares.optimizer_state_dict(state, self._gather)
+        if parked:
+            return parked.parked_state_dict()
+        # Only the first rank writes the file.
+        return state.state_dict() if self.is_global_zero else {}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
+        shares, left_out, self._shares, self._left_out = self._shares or Shares(), self._left_out, None, {}
+        if self.config.checkpoint == "sharded":
+            if storage_options is not None:
+                raise TypeError('checkpoint="sharded" takes no storage_options. Set them in fsspec\'s configuration.')
+            optimizers = self.optimizers if "optimizer_states" in checkpoint else []
+            names = [parameter_names(self._module, optimizer) for optimizer in optimizers]
+            self._save_sharded(with_notes(checkpoint, parameters=names, frozen=left_out), filepath, shares)
+        elif not self._has_own_io() or storage_options is not None:
+            super().save_checkpoint(with_notes(checkpoint, frozen=left_out), filepath, storage_options)
+        elif self.is_global_zero:
+            storage.save_file(with_notes(checkpoint, frozen=left_out), Location.of(filepath))
+
+    def _save_sharded(self, checkpoint: dict[str, Any], path: _PATH, shares: Shares) -> None:
+        save = Save.plan(checkpoint, path, shares, self.global_rank, self.world_size, self.broadcast)
+        if self._background is None:
+            save.write()
+            return
+        self._background.write(save, self._module.global_step)
+        # After this one, Lightning has SLURM end the job.
+        if save.target.name.startswith("hpc_ckpt_"):
+            self._background.finish()
+
+    def remove_checkpoint(self, filepath: _PATH) -> None:
+        if not self._has_own_io():
+            super().remove_checkpoint(filepath)
+        elif self.is_global_zero and self._background is not None:
+            self._background.afterwards(target := Location.of(filepath), partial(remove, target))
+        elif self.is_global_zero:
+            remove(Location.of(filepath))
+
+    # Loading
+
+    def load_checkpoint(self, checkpoint_path: _PATH, weights_only: bool | None = None) -> dict[str, Any]:
+        if self._background is not None:
+            self._background.finish()
+        with self._together(checkpoint_path):
+            if str(checkpoint_path).startswith(("http://", "https://")):
+                # Lightning would trust a download.
+                return super().load_checkpoint(checkpoint_path, weights_only=weights_only is not False)
+            asynchronous = type(self.checkpoint_io) is AsyncCheckpointIO
+            if self._has_own_io() or (asynchronous and Location.of(checkpoint_path).is_folder()):
+                return storage.load(Location.of(checkpoint_path), weights_only)
+            return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        module, state_dict = self._module, checkpoint["state_dict"]
+        left_out = {
+            name: bits for name, bits in (notes_in(checkpoint, "frozen") or {}).items() if name not in state_dict
+        }
+        with self._together(checkpoint), ExitStack() as stack:
+            if self._engine is None:
+                scratch = self._scratch()
+                unread = sent_by_first_rank(module, self.config) if scratch and not self.is_global_zero else []
+                # Loading into a meta tensor would do nothing.
+                give_values(module, scratch, self.is_global_zero)
+                state_dict = storage.skipping(state_dict, {name: module.get_parameter(name) for name in unread})
+                stack.enter_context(self.model_sharded_context())
+                if not self.config.save_frozen and self.is_global_zero:
+                    stack.enter_context(self._frozen_weights().loading())
+                self._to_verify = left_out if strict else {}
+            with hidden(module, left_out):
+                module.load_state_dict(state_dict, strict=strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        names = notes_in(checkpoint, "parameters") or []
+        with self._together(checkpoint):
+            for index, (optimizer, state) in enumerate(
+                zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
+            ):
+                if index < len(names):
+                    state = renumbered(state, names[index], self._module, optimizer)
+                if (sharded := self._sharded(optimizer)) is not None:
+                    sharded.state.load_state_dict(state)
+                else:
+                    optimizer.load_state_dict(tree_map_only(Tensor, copy_of, state))
+                    _optimizers_to_device([optimizer], self.root_device)
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
@@ -29,37 +188,40 @@ class CheckpointingStrategy(DDPStrategy):
         with scratch.building() if scratch else nullcontext():
             yield
 
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self._engine is None:
-            return super().lightning_module_state_dict()
-        return self._engine.model_state_dict()
+    # What both need
 
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+    @property
+    def _module(self) -> pl.LightningModule:
         assert self.lightning_module is not None
-        if self._engine is None:
-            # Loading into a meta tensor would do nothing.
-            give_values(self.lightning_module, self._scratch(), self.is_global_zero)
-        with self.model_sharded_context() if self._engine is None else nullcontext():
-            super().load_model_state_dict(checkpoint, strict)
+        return self.lightning_module
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        optimizer = getattr(optimizer, "_optimizer", optimizer)
-        if (parked := ShardedState.parked_in(optimizer)) is not None:
-            return parked.parked_state_dict()
-        sharded = self._sharded(optimizer)
-        if sharded is None:
-            return super().optimizer_state(optimizer)
-        # Only the first rank writes the file.
-        return sharded.state.state_dict() if self.is_global_zero else {}
+    def _has_own_io(self) -> bool:
+        return type(self.checkpoint_io) is TorchCheckpointIO
 
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            sharded = self._sharded(optimizer)
-            if sharded is None:
-                optimizer.load_state_dict(state)
-                _optimizers_to_device([optimizer], self.root_device)
-            else:
-                sharded.state.load_state_dict(state)
+    def _scratch(self) -> Scratch | None:
+        return Scratch(self.config) if shards_weights(self.config, self.root_device, self.world_size) else None
 
     def _sharded(self, optimizer: Optimizer) -> ShardedOptimizer | None:
         return self._engine.partition.sharded.get(optimizer) if self._engine else None
+
+    def _frozen_weights(self) -> FrozenWeights:
+        if self._frozen is None or self._frozen.model is not self._module:
+            self._frozen = FrozenWeights(self._module)
+        return self._frozen
+
+    def _gather(self, value: Any) -> list[Any]:
+        if self.world_size == 1 or not dist.is_initialized():
+            return [value]
+        values = [None] * self.world_size
+        dist.all_gather_object(values, value)
+        return values
+
+    def _together(self, source: object) -> AbstractContextManager[None]:
+        """The Trainer resumes on all ranks, from a path and then from its contents. User code may load on one alone."""
+        trainer = None if self.lightning_module is None else self.lightning_module._trainer
+        if trainer is None or trainer.state.status != TrainerStatus.RUNNING:
+            return nullcontext()
+        connector = trainer._checkpoint_connector
+        about_to_load = self._engine is None and not connector._loaded_checkpoint
+        resuming = source is (connector._ckpt_path if about_to_load else connector._loaded_checkpoint)
+        return raising_together(self._gather) if resuming else nullcontext()

@@ -121,6 +121,7 @@ class SpeedStrategy(CheckpointingStrategy):
                 f'param_dtype="bf16" needs precision="bf16-mixed", but precision="{self.precision_plugin.precision}".'
             )
         self.config.check_world_size(self.num_processes * self.num_nodes)
+        self._check_checkpoint_io()
         if self.num_processes * self.num_nodes > 1:
             super()._configure_launcher()
         elif self.cluster_environment is not None:
@@ -157,6 +158,7 @@ class SpeedStrategy(CheckpointingStrategy):
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         engine.partition_for(self.optimizers if fitting else None)
+        self._start_checkpoints(engine, trainer, fitting)
         if fitting:
             self._announce(engine, trainer)
 
@@ -170,6 +172,12 @@ class SpeedStrategy(CheckpointingStrategy):
         self._failed = True
 
     def teardown(self) -> None:
+        try:
+            self._release()
+        finally:
+            self._end_checkpoints()
+
+    def _release(self) -> None:
         self._fusion.undo()
         engine = self._engine
         self._use(None)

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
+from speed_strategy.ops import FusedAdamW
 from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.deferred import Deferred, copy_of
 from speed_strategy.zero.disk import FileTensor
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import HOST, Placement, load, put
@@ -19,6 +22,7 @@ State = dict[str, Any]
 
 # What torch's optimizers keep once for each parameter. A 0-dim parameter's shape can't tell them from the rest.
 _SCALARS = ("step", "mu_product", "eta", "mu")
+_ADAM_STATE = {"step", "exp_avg", "exp_avg_sq"}
 
 
 def is_segment(value: Any) -> bool:
@@ -75,7 +79,8 @@ class ShardedState:
         self, optimizer: Optimizer, slots: Sequence[Slot], ranks: Ranks, peers: Peers, placement: Placement
     ) -> None:
         self.shards: dict[Slot, State] = {}
-        self._optimizer, self._ranks, self._device, self._placement = optimizer, ranks, ranks.device, placement
+        self.slots, self.ranks = slots, ranks
+        self._optimizer, self._device, self._placement = optimizer, ranks.device, placement
         self._slots = {slot.param: slot for slot in slots}
         self._peers: Peers | None = None
         self._connect(peers)
@@ -98,7 +103,7 @@ class ShardedState:
 
     def parked_state_dict(self) -> dict[str, Any]:
         """The state dict on the first rank, and nothing on the others. All ranks call this together."""
-        ranks = Ranks(HOST, self._ranks.world, self._ranks.timeout, self._ranks.size)
+        ranks = Ranks(HOST, self.ranks.world, self.ranks.timeout, self.ranks.size)
         self._connect(peers := Peers(ranks))
         try:
             peers.publish()
@@ -118,36 +123,72 @@ class ShardedState:
     def state_dict(self) -> dict[str, Any]:
         """What the optimizer would have written without sharding. Other ranks' segments are joined on the host."""
         if self._in_users_hands() is None:
-            self._optimizer.state = self.gather(HOST)  # type: ignore[assignment]
-            try:
-                return self._optimizer.state_dict()
-            finally:
-                self._optimizer.state = self._view  # type: ignore[assignment]
+            return self.state_dict_with(self.gather(HOST))
         return self._optimizer.state_dict()
 
+    def state_dict_with(self, whole: Mapping[Any, State]) -> dict[str, Any]:
+        """The optimizer's own state dict, if this were the state of the sharded parameters."""
+        before, held = self._optimizer.state, self._in_users_hands()
+        others = {
+            key: state for key, state in (self._unsharded if held is None else held).items() if key not in self._slots
+        }
+        self._optimizer.state = defaultdict(dict, {**others, **whole})
+        try:
+            return self._optimizer.state_dict()
+        finally:
+            self._optimizer.state = before
+
+    def current_shards(self) -> dict[Slot, State]:
+        """With what user code has changed since the last step."""
+        if (whole := self._in_users_hands()) is None:
+            return self.shards
+        return {slot: cut for slot in self.slots if (cut := self._cut(slot.param, whole.get(slot.param, {})))}
+
+    def read_whole(self, slot: Slot, name: str) -> Tensor:
+        """One element-wise value. No collective is involved."""
+        if (whole := self._in_users_hands()) is not None:
+            return whole[slot.param][name]
+        return slot.unflatten(torch.cat([load(self._read(slot, rank)[name], HOST) for rank in slot.segments]))
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a whole state dict, moving only this rank's segments to the device."""
+        """Load a whole state dict, reading only this rank's segments. What is kept is a copy."""
         saved = [key for group in state_dict["param_groups"] for key in group["params"]]
         params = [param for group in self._optimizer.param_groups for param in group["params"]]
-        # FusedAdamW's loader wants whole tensors, and any loader explains a difference in the groups.
-        if len(saved) != len(params) or type(self._optimizer).load_state_dict is not Optimizer.load_state_dict:
-            self._optimizer.load_state_dict(state_dict)
-            self.settle()
+        # Any loader explains a difference in the groups.
+        if len(saved) == len(params) and self._loads_segments(state_dict, params):
+            self._load_segments(state_dict, dict(zip(saved, params, strict=True)))
         else:
-            param_of = dict(zip(saved, params, strict=True))
-            cut = {key: self._cut(param_of.get(key), state) for key, state in state_dict["state"].items()}
-            # The loader would move offloaded segments to the device.
-            offloaded = {
-                param_of[key]: {name: state.pop(name) for name in list(state) if is_segment(state[name])}
-                for key, state in cut.items()
-                if self._placement.offloads_state and state and param_of.get(key) in self._slots
-            }
-            self._optimizer.load_state_dict(state_dict | {"state": {key: state for key, state in cut.items() if state}})
-            for param, segments in offloaded.items():
-                self._optimizer.state[param].update(segments)
-            self._adopt(self._optimizer.state)
+            self._optimizer.load_state_dict(tree_map_only(Tensor, copy_of, state_dict))
+            self.settle()
         assert self._peers is not None
         self._peers.publish()
+
+    def _loads_segments(self, state_dict: dict[str, Any], params: list[Tensor]) -> bool:
+        """A loader of the optimizer's own may want whole tensors. FusedAdamW's does for masters."""
+        if type(self._optimizer) is FusedAdamW:
+            plain = all(not state or state.keys() == _ADAM_STATE for state in state_dict["state"].values())
+            return plain and all(param.dtype == torch.float32 for param in params)
+        return type(self._optimizer).load_state_dict is Optimizer.load_state_dict
+
+    def _load_segments(self, state_dict: dict[str, Any], param_of: dict[Any, Tensor]) -> None:
+        optimizer = self._optimizer
+        cut = {key: self._cut(param_of.get(key), state, copy=True) for key, state in state_dict["state"].items()}
+        # torch's loader would move offloaded segments to the device.
+        withheld = {
+            param_of[key]: {name: state.pop(name) for name in list(state) if is_segment(state[name])}
+            for key, state in cut.items()
+            if self._placement.offloads_state and state and param_of.get(key) in self._slots
+        }
+        loaded = state_dict | {"state": {key: state for key, state in cut.items() if state}}
+        if type(optimizer) is FusedAdamW:
+            loaded["param_groups"] = [optimizer.defaults | group for group in loaded["param_groups"]]
+            optimizer.load_state_dict(loaded | {"state": {}})  # It checks the options.
+            Optimizer.load_state_dict(optimizer, loaded)
+        else:
+            optimizer.load_state_dict(loaded)
+        for param, segments in withheld.items():
+            optimizer.state[param].update(segments)
+        self._adopt(optimizer.state)
 
     def release(self, device: torch.device) -> None:
         whole = self._in_users_hands()
@@ -174,7 +215,7 @@ class ShardedState:
         return self.shards.get(slot, {})
 
     def _read(self, slot: Slot, rank: int) -> State:
-        if rank == self._ranks.rank:
+        if rank == self.ranks.rank:
             return self._offer(slot)
         if self._peers is None:
             raise RuntimeError(
@@ -184,13 +225,16 @@ class ShardedState:
             )
         return self._peers.read(self._keys[slot], rank)
 
-    def _cut(self, key: Any, state: State) -> State:
+    def _cut(self, key: Any, state: State, copy: bool = False) -> State:
         slot = self._slots.get(key)
         if slot is None:
-            return state
+            return tree_map_only(Tensor, copy_of, state) if copy else state
         cut = dict(state)
         for name, value in state.items():
-            if not isinstance(value, Tensor) or (value.ndim == 0 and (slot.shape or name in _SCALARS)):
+            if not isinstance(value, Tensor):
+                continue
+            if value.ndim == 0 and (slot.shape or name in _SCALARS):
+                cut[name] = copy_of(value) if copy else value
                 continue
             if value.shape != slot.shape:
                 raise ValueError(
@@ -198,11 +242,17 @@ class ShardedState:
                     f"shape {tuple(slot.shape)}. Either the state is another model's, or the optimizer isn't "
                     "element-wise."
                 )
-            if slot.segment is not None and self._placement.offloads_state:
-                cut[name] = put(self._placement.state, slot.owned(value).to(slot.dtype))
-            elif slot.segment is not None:
+            if slot.segment is None:
+                continue
+            if read_alone := isinstance(value, Deferred) and value.stride() == slot.strides:
+                segment = value.span(slot.segment.in_parameter.start, slot.segment.in_parameter.stop)  # type: ignore[attr-defined]
+            else:
+                segment = slot.owned(value.whole() if isinstance(value, Deferred) else value)
+            if self._placement.offloads_state:
+                cut[name] = put(self._placement.state, segment.to(slot.dtype))
+            else:
                 # A segment must not keep the whole tensor alive.
-                cut[name] = slot.owned(value).to(self._device, copy=len(slot.segments) > 1)
+                cut[name] = segment.to(self._device, copy=not read_alone and (copy or len(slot.segments) > 1))
         return cut if slot.segment is not None else {}
 
     def gather(self, device: torch.device | None = None) -> dict[Any, State]:

@@ -8,18 +8,22 @@ from typing import Any
 
 from torch import nn
 
+from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.partition import Partition
 from speed_strategy.zero.placement import HOST
-from speed_strategy.zero.scratch import Scratch, map_file, remove
+from speed_strategy.zero.plan import shardable
+from speed_strategy.zero.scratch import Scratch, is_mapped, map_file, remove
 from speed_strategy.zero.sharded_weights import ShardedWeights
 from speed_strategy.zero.substitution import substituted
 
 
 def whole_state_dict(model: nn.Module, partition: Partition, writes: bool, scratch: Scratch | None) -> dict[str, Any]:
     """A rank that `writes` no checkpoint gets meta tensors in place of sharded weights."""
-    whole = {}
-    for bucket in (bucket for bucket in partition.all_buckets if bucket.weights.split_here):
+    whole, present = {}, set(model.parameters())
+    for bucket in partition.all_buckets:
+        if not bucket.weights.split_here or present.isdisjoint(slot.param for slot in bucket.slots):
+            continue
         if isinstance(bucket.weights, ShardedWeights) and not writes:
             values = {slot: slot.on_meta() for slot in bucket.slots}
         elif isinstance(bucket.weights, ShardedWeights) and scratch is not None:
@@ -29,6 +33,12 @@ def whole_state_dict(model: nn.Module, partition: Partition, writes: bool, scrat
         whole.update({slot.param: nn.Parameter(value, slot.param.requires_grad) for slot, value in values.items()})
     with substituted(model, whole):
         return model.state_dict()
+
+
+def sent_by_first_rank(model: nn.Module, config: SpeedConfig) -> list[str]:
+    """The weights that another rank needn't load before the engine starts, since it may have no room for them."""
+    large = {param for param in shardable(model, config) if param.is_meta or is_mapped(param)}
+    return [name for name, param in model.named_parameters(remove_duplicate=False) if param in large]
 
 
 def release_to_files(buckets: Sequence[ShardedWeights], scratch: Scratch, ranks: Ranks) -> None:

@@ -1,0 +1,101 @@
+"""Leaves frozen weights out of a checkpoint, where building the model again gives them back."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from speed_strategy.checkpoint.errors import CheckpointError
+from speed_strategy.zero.deferred import BLOCK, blocks
+from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.sharded_weights import ShardedWeights
+from speed_strategy.zero.shares import holds_first_replica, weight_piece
+from speed_strategy.zero.substitution import substituted
+from speed_strategy.zero.weights import Weights
+
+Gather = Callable[[Any], list[Any]]
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+class FrozenWeights:
+    """Follows one model. `requires_grad` isn't enough: an averaged copy or a layer frozen later has changed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._as_built: dict[str, int] | None = None
+        self._overwritten: set[str] = set()
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Surround the loading of a checkpoint, before the first `start`."""
+        before = _local_checksums(dict(self.model.named_parameters())) if self._as_built is None else {}
+        yield
+        after = _local_checksums({name: param for name, param in self.model.named_parameters() if name in before})
+        self._overwritten |= {name for name, checksum in after.items() if checksum != before[name]}
+
+    def start(self, engine: Engine, gather: Gather) -> None:
+        """All ranks call this together."""
+        if self._as_built is None:
+            overwritten = gather(self._overwritten)[0]
+            names = [name for name, _ in self.model.named_parameters() if name not in overwritten]
+            self._as_built = checksums(self.model, names, engine, gather)
+
+    def unchanged(self, engine: Engine | None, gather: Gather) -> dict[str, int]:
+        """The checksums of the weights to leave out. All ranks call this together."""
+        as_built = self._as_built or {}
+        names = [name for name, param in self.model.named_parameters() if not param.requires_grad and name in as_built]
+        now = checksums(self.model, gather(names)[0], engine, gather)
+        return {name: checksum for name, checksum in now.items() if checksum == as_built[name]}
+
+
+@contextmanager
+def hidden(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
+    """State dicts leave these parameters out, and loading one doesn't miss them."""
+    params = dict(model.named_parameters())
+    with substituted(model, {params[name]: None for name in names if name in params}):
+        yield
+
+
+def require_same_base(model: nn.Module, left_out: Mapping[str, int], engine: Engine, gather: Gather) -> None:
+    """All ranks call this together."""
+    found = checksums(model, list(left_out), engine, gather)
+    for name in (name for name in left_out if found.get(name) != left_out[name]):
+        raise CheckpointError(
+            f"The checkpoint leaves out the frozen weight {name}, and this model "
+            f"{'has other values there' if name in found else 'has no such weight'}. Build the model from the same "
+            "base weights and in the same precision, or set strict_loading = False on the module."
+        )
+
+
+def checksums(model: nn.Module, names: list[str], engine: Engine | None, gather: Gather) -> dict[str, int]:
+    """The sum of a weight's bits, which doesn't depend on how it is cut up. A whole weight is the first rank's."""
+    params = dict(model.named_parameters())
+    params = {name: params[name] for name in names if name in params}
+    parts: dict[str, int] = {}
+    for bucket in engine.partition.all_buckets if engine else ():
+        assert engine is not None
+        for slot in (slot for slot in bucket.slots if slot.name in params and _in_pieces(bucket.weights)):
+            del params[slot.name]
+            parts[slot.name] = 0
+            if holds_first_replica(engine.ranks) and (piece := weight_piece(bucket, slot)) is not None:
+                end = piece.start + len(piece)
+                parts[slot.name] = _sum(piece.read(at, min(at + BLOCK, end)) for at in range(piece.start, end, BLOCK))
+    everyone = gather((parts, _local_checksums(params)))
+    return {name: sum(theirs[name] for theirs, _ in everyone) % 2**62 for name in parts} | everyone[0][1]
+
+
+def _in_pieces(weights: Weights | ShardedWeights) -> bool:
+    """The same on all ranks, whatever one of them has been lent."""
+    return weights.half_dtype is not None or isinstance(weights, ShardedWeights)
+
+
+def _local_checksums(params: Mapping[str, Tensor]) -> dict[str, int]:
+    plain = {name: p for name, p in params.items() if type(p) is nn.Parameter and p.layout == torch.strided}
+    return {name: _sum(blocks(param.data)) for name, param in plain.items() if not param.is_meta}
+
+
+def _sum(parts: Iterable[Tensor]) -> int:
+    return sum(int(part.view(_INTEGERS[min(part.itemsize, 4)]).sum(dtype=torch.int64)) for part in parts) % 2**62

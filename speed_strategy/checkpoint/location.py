@@ -1,0 +1,150 @@
+"""A path on any file system that fsspec knows."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+
+@dataclass(frozen=True)
+class Location:
+    fs: AbstractFileSystem
+    path: str
+
+    @classmethod
+    def of(cls, url: str | os.PathLike[str]) -> "Location":
+        fs, path = url_to_fs(os.fspath(url))
+        return cls(fs, path.rstrip("/") or path)
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.fs, posixpath.join(self.path, name))
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.fs, posixpath.dirname(self.path))
+
+    def is_link(self) -> bool:
+        return self.is_local and os.path.islink(self.path)
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path) if self.is_local else self.fs.isdir(self.path)
+
+    def exists(self) -> bool:
+        return os.path.lexists(self.path) if self.is_local else self.fs.exists(self.path)
+
+    def sizes(self) -> dict[str, int]:
+        """The names in a folder, each with its bytes. Other ranks may just have written them."""
+        self.fs.invalidate_cache(self.path)
+        if not self.is_folder():
+            return {}
+        if self.is_local:
+            # Entries of other runs may go while this looks.
+            return {name: _size(os.path.join(self.path, name)) for name in os.listdir(self.path)}
+        return {posixpath.basename(item["name"].rstrip("/")): item["size"] for item in self.fs.ls(self.path, True)}
+
+    def open(self) -> BinaryIO:
+        return self.fs.open(self.path, "rb")
+
+    def read(self, start: int, size: int) -> bytes:
+        data = self.fs.cat_file(self.path, start=start, end=start + size)
+        if len(data) != size:
+            raise EOFError(f"it ends before byte {start + size:,}")
+        return data
+
+    @contextmanager
+    def create(self) -> Iterator["Sink"]:
+        """A file that is on the disk when the block has ended. A store shows it only then."""
+        self.fs.makedirs(self.parent.path, exist_ok=True)
+        with self.fs.open(self.path, "wb") as file:
+            sink = Sink(file)
+            try:
+                yield sink
+            except RuntimeError:
+                if sink.error is not None:  # torch.save reports a failed write as an error of its own.
+                    raise sink.error from None
+                raise
+            if self.is_local:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def sync(self) -> None:
+        """Put a local folder's list of names on the disk, where the system has a way to."""
+        if self.is_local:
+            with suppress(OSError):
+                handle = os.open(self.path, os.O_RDONLY)
+                try:
+                    os.fsync(handle)
+                finally:
+                    os.close(handle)
+
+    def move_to(self, target: "Location") -> None:
+        if self.is_local:
+            os.replace(self.path, target.path)
+            target.parent.sync()
+        else:
+            self.fs.mv(self.path, target.path)
+
+    def delete(self) -> None:
+        """A link goes, and not what it points to."""
+        with suppress(FileNotFoundError):
+            if self.is_link():
+                os.unlink(self.path)
+            elif self.is_local:
+                self.fs.rm(self.path, recursive=True)
+            elif self.is_folder():
+                # `rm` would take brackets and stars in a name for a pattern.
+                for path in self.fs.find(self.path):
+                    self.fs.rm_file(path)
+                with suppress(OSError):
+                    for folder in sorted(self.fs.find(self.path, withdirs=True), reverse=True):
+                        self.fs.rmdir(folder)
+            else:
+                self.fs.rm_file(self.path)
+
+
+class Sink:
+    """Counts the bytes that it passes on, and remembers why it couldn't."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._written = file, 0
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            self._file.write(data)
+        except OSError as error:
+            self.error = self.error or error
+            raise
+        size = memoryview(data).nbytes
+        self._written += size
+        return size
+
+    def tell(self) -> int:
+        return self._written
+
+    def flush(self) -> None:
+        pass
+
+
+def _size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except FileNotFoundError:
+        return 0

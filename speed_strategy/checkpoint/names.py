@@ -1,0 +1,34 @@
+"""Matches an optimizer's saved state to its parameters by name, where a checkpoint has their names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+
+def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[str]:
+    """In the order in which its state dict numbers them. Empty if it has a parameter from elsewhere."""
+    names = {param: name for name, param in model.named_parameters()}
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    return [names[param] for param in params] if all(param in names for param in params) else []
+
+
+def renumbered(
+    state_dict: dict[str, Any], saved: Sequence[str], model: nn.Module, optimizer: Optimizer
+) -> dict[str, Any]:
+    """Unchanged, to be matched by position, if the model has been renamed or the groups differ in number."""
+    live, groups = parameter_names(model, optimizer), state_dict["param_groups"]
+    numbers = [number for group in groups for number in group["params"]]
+    if not live or live == saved or len(numbers) != len(saved) or len(groups) != len(optimizer.param_groups):
+        return state_dict
+    place = {name: number for number, name in enumerate(live)}
+    name_of = dict(zip(numbers, saved, strict=True))
+    if not all(name_of[number] in place for number in state_dict["state"] if number in name_of):
+        return state_dict
+    state = {place[name_of[key]] if key in name_of else key: value for key, value in state_dict["state"].items()}
+    counter, new_groups = iter(range(len(live))), []
+    for group, own in zip(groups, optimizer.param_groups, strict=True):
+        options = {key: value for key, value in group.items() if key != "param_names"}
+        new_groups.append(options | {"params": [next(counter) for _ in own["params"]]})
+    return state_dict | {"state": state, "param_groups": new_groups}

@@ -1,0 +1,66 @@
+"""Saves a single file, and opens either kind of checkpoint to resume from."""
+
+import copy
+import pickle
+import zipfile
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from speed_strategy.checkpoint.errors import UnsafeCheckpointError, damaged, parsing
+from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.replacing import replacing
+from speed_strategy.checkpoint.sharded_reading import open_folder
+from speed_strategy.checkpoint.trees import Path, map_tensors
+from speed_strategy.checkpoint.versions import KEY, require_known
+from speed_strategy.zero.deferred import copy_of
+
+
+def save_file(checkpoint: dict[str, Any], target: Location) -> None:
+    with replacing(target) as sink:
+        torch.save(checkpoint, sink)  # type: ignore[arg-type]
+
+
+def load(source: Location, weights_only: bool | None) -> dict[str, Any]:
+    """Weights and optimizer state stay in the files until they are copied, so a rank reads only what it keeps."""
+    if not source.exists():
+        raise FileNotFoundError(f"Checkpoint file not found: {source}")
+    read = partial(_load_file, weights_only=weights_only)
+    checkpoint = open_folder(source, read) if source.is_folder() else read(source)
+    if not isinstance(checkpoint, Mapping):
+        raise damaged(source, f"it holds a {type(checkpoint).__name__}")
+    if KEY in checkpoint:
+        require_known(checkpoint[KEY], source)
+    copies: dict[int, Tensor] = {}
+
+    def keep(path: Path, tensor: Tensor) -> Tensor:
+        weight = len(path) == 2 and path[0] == "state_dict" and not str(path[1]).endswith("_extra_state")
+        if weight or (path[0] == "optimizer_states" and path[2:3] == ("state",)):
+            return tensor
+        return copies[id(tensor)] if id(tensor) in copies else copies.setdefault(id(tensor), copy_of(tensor))
+
+    return map_tensors(checkpoint, keep)
+
+
+def skipping(state_dict: dict[str, Any], params: Mapping[str, Tensor]) -> dict[str, Any]:
+    """A state dict that leaves these parameters as they are, and fails to load wherever the given one does."""
+    skipped = copy.copy(state_dict)
+    for name, param in params.items():
+        if getattr(state_dict.get(name), "shape", None) == param.shape:
+            skipped[name] = param
+    return skipped
+
+
+def _load_file(source: Location, weights_only: bool | None) -> Any:
+    with parsing(source), source.open() as file:
+        mapped = source.is_local and zipfile.is_zipfile(file)  # torch can't map the format that it had before 1.6.
+        file.seek(0)
+        try:
+            return torch.load(source.path if mapped else file, "cpu", weights_only=weights_only, mmap=mapped)
+        except pickle.UnpicklingError as error:
+            if "safe_globals" not in str(error):
+                raise
+            raise UnsafeCheckpointError(f"{source} holds objects that could run code when loaded. {error}") from None

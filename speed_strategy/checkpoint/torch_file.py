@@ -1,0 +1,78 @@
+"""Writes what torch.load reads, a block at a time. torch.save would need every tensor in memory first."""
+
+import io
+import pickle
+import struct
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from speed_strategy.checkpoint.inert import Opaque
+from speed_strategy.checkpoint.location import Sink
+from speed_strategy.zero.deferred import blocks, dense_like
+from speed_strategy.zero.disk import as_bytes
+
+# The record of a file's first tensor.
+FIRST_TENSOR = "archive/data/0"
+# So that torch can map a tensor in place.
+_ALIGNMENT = 64
+
+
+def write_torch_file(tree: Any, sink: Sink) -> None:
+    """Its tensors are on the host, or `Deferred`."""
+    pickled, sink = io.BytesIO(), Sink(sink)
+    pickler = _Pickler(pickled)
+    pickler.dump(tree)
+    with zipfile.ZipFile(sink, "w") as archive:  # type: ignore[call-overload]
+
+        def add(name: str, size: int, parts: Iterable[Any]) -> None:
+            info, large = zipfile.ZipInfo(f"archive/{name}"), size >= 2**30
+            header = 30 + len(info.filename) + 4 + 20 * large
+            padding = -(sink.tell() + header) % _ALIGNMENT
+            info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
+            with archive.open(info, "w", force_zip64=large) as record:
+                for part in parts:
+                    record.write(part)
+
+        for name, data in ("data.pkl", pickled.getvalue()), ("byteorder", b"little"), ("version", b"3\n"):
+            add(name, len(data), [data])
+        for number, tensor in enumerate(pickler.tensors):
+            add(f"data/{number}", tensor.nbytes, (as_bytes(block) for block in blocks(tensor) if block.numel()))
+
+
+@dataclass
+class _Storage:
+    number: int
+    size: int
+
+
+# The pickler in C can't be told how to write a class.
+class _Pickler(pickle._Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=2)
+        self._file = file
+        self.tensors: list[Tensor] = []
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, _Storage):
+            return "storage", torch.UntypedStorage, str(value.number), "cpu", value.size
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.is_meta:
+            return NotImplemented
+        storage = _Storage(len(self.tensors), value.nbytes)
+        self.tensors.append(value)
+        layout = tuple(value.shape), dense_like(value).stride()
+        return torch._utils._rebuild_tensor_v3, (storage, 0, *layout, False, OrderedDict(), value.dtype)
+
+    def save_global(self, value: Any, name: str | None = None) -> None:
+        if isinstance(value, type) and issubclass(value, Opaque):
+            self._file.write(pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode())
+        else:
+            super().save_global(value, name)  # type: ignore[misc]

@@ -1,0 +1,75 @@
+"""What ModelCheckpoint does to files past the strategy: it asks whether they exist, and makes `last.ckpt` a link."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from speed_strategy.checkpoint.background import Background
+from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.replacing import link
+
+
+@contextmanager
+def following(trainer: pl.Trainer, background: Background | None) -> Iterator[None]:
+    """For this block, the trainer's callbacks keep to the order of the saves."""
+    with ExitStack() as stack:
+        for callback in (each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)):
+            if background is not None:
+                stack.enter_context(
+                    _overriding(callback, file_exists=partial(_exists, background, callback.file_exists))
+                )
+            # Windows lets few users make links, and Lightning copies the file there.
+            if callback.save_last == "link" and os.name == "posix":
+                stack.enter_context(_linking_first(callback, trainer, background))
+        yield
+
+
+def _exists(background: Background, exists: Callable[..., bool], path: str, trainer: pl.Trainer) -> bool:
+    background.wait_for(Location.of(path))
+    return exists(path, trainer)
+
+
+@contextmanager
+def _linking_first(callback: ModelCheckpoint, trainer: pl.Trainer, background: Background | None) -> Iterator[None]:
+    """Lightning removes the old checkpoint and then the link to it. A kill in between would leave no `last.ckpt`."""
+    remove, held_back, linked = callback._remove_checkpoint, [], None
+
+    def remove_unless_linked(trainer: pl.Trainer, path: str) -> None:
+        if path == linked:
+            held_back.append(path)
+        else:
+            remove(trainer, path)
+
+    def relink(trainer: pl.Trainer, path: str, link_path: str) -> None:
+        nonlocal linked
+        linked, source, target = path, Location.of(path), Location.of(link_path)
+        if trainer.is_global_zero and source != target:
+            if background is None:
+                link(source, target)
+            else:
+                background.afterwards(target, partial(link, source, target))
+        while held_back:
+            if (old := held_back.pop()) != path:
+                remove(trainer, old)
+        trainer.strategy.barrier()
+
+    with _overriding(callback, _remove_checkpoint=remove_unless_linked, _link_checkpoint=relink):
+        yield
+
+
+@contextmanager
+def _overriding(callback: ModelCheckpoint, **methods: Any) -> Iterator[None]:
+    attributes = vars(callback)
+    before = {name: attributes[name] for name in methods if name in attributes}
+    attributes.update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del attributes[name]
+        attributes.update(before)

@@ -1,0 +1,102 @@
+"""What a checkpoint holds in place of a tensor whose values are on other ranks, or still in a file."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from speed_strategy.ops.metadata import METADATA
+from speed_strategy.zero.placement import HOST
+
+# How many elements are read, converted or written at a time.
+BLOCK = 2**22
+
+_WITHOUT_VALUES = METADATA | {Tensor.stride, Tensor.is_contiguous, Tensor.nbytes.__get__}  # type: ignore[attr-defined]
+
+
+class Deferred(Tensor):
+    """A dense host tensor without storage. It gets its values, and keeps them, if user code does more than copy it.
+
+    `read(start, stop)` gives a new flat tensor of those elements, numbered in memory order.
+    """
+
+    fetched: Tensor | None
+    _read: Callable[[int, int], Tensor]
+
+    def __new__(cls, like: Tensor, read: Callable[[int, int], Tensor]) -> "Deferred":
+        with torch.inference_mode(False):
+            tensor = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=HOST)
+        tensor.fetched, tensor._read = None, read
+        return tensor
+
+    def span(self, start: int, stop: int) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            if self.fetched is not None:
+                return flat(self.fetched)[start:stop].clone()
+            return self._read(start, stop) if stop > start else torch.empty(0, dtype=self.dtype, device=HOST)
+
+    def whole(self) -> Tensor:
+        """The values, which this object doesn't keep."""
+        if self.fetched is not None:
+            return self.fetched
+        with torch.inference_mode(False):
+            return self.span(0, self.numel()).as_strided(self.shape, self.stride()).data
+
+    def resolve(self) -> Tensor:
+        self.fetched = self.whole()
+        return self.fetched
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.resolve().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.whole() if self.fetched is None else self.fetched.clone()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], Deferred):
+            if func is Tensor.detach:
+                return args[0]
+            if func in _WITHOUT_VALUES and args[0].fetched is None:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **(kwargs or {}))
+        elif func is Tensor.copy_ and len(args) > 1 and isinstance(args[1], Deferred):
+            return func(args[0], args[1].whole(), *args[2:], **(kwargs or {}))
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(Deferred, Deferred.resolve, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def dense_like(tensor: Tensor) -> Tensor:
+    """A meta tensor with the same shape and dtype, and with the same strides unless they leave gaps or overlap."""
+    like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return torch.empty_like(like)
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """The elements in the memory order of `dense_like(tensor)`. A view, if the tensor is dense."""
+    tensor, like = tensor.detach(), dense_like(tensor)
+    if tensor.stride() != like.stride():
+        tensor = torch.empty_like(like, device=tensor.device).copy_(tensor)
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def blocks(tensor: Tensor) -> Iterator[Tensor]:
+    """`flat(tensor)` in bounded pieces."""
+    if isinstance(tensor, Deferred):
+        size = tensor.numel()
+        return (tensor.span(start, min(start + BLOCK, size)) for start in range(0, size, BLOCK))
+    return iter(flat(tensor).split(BLOCK))
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """An ordinary tensor that depends on no file."""
+    if isinstance(tensor, Deferred):
+        return tensor.whole()
+    with torch.inference_mode(False):
+        return tensor.clone() if type(tensor) is Tensor and not tensor.requires_grad else tensor
