@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -88,8 +88,11 @@ class CurriculumOrder:
     So no sample repeats within a pass, and one that a step newly admits can be drawn in that very step.
     """
 
-    def __init__(self, options: CurriculumOptions, dataset: Any, batch_size: int) -> None:
-        self._options, self._batch_size = options, batch_size
+    def __init__(
+        self, options: CurriculumOptions, dataset: Any, batch_size: int, keys: Callable[..., np.ndarray] = shuffle_keys
+    ) -> None:
+        """`keys(ids, seed, lap)` gives each sample a distinct number, by which that pass is sorted."""
+        self._options, self._batch_size, self._keys_of = options, batch_size, keys
         self._rankings = [
             _Ranking(name, metric_values(options.analysis, name, dataset), name in options.by_percentile)
             for name in options.by_percentile | options.by_value
@@ -152,7 +155,7 @@ class CurriculumOrder:
         room = 1 if counts == self._counts_before else 2
         bounds = [min(room * count, len(self._rankings[0].order)) for count in counts]
         ids = self._ids if bounds == self._bounds else self._within(bounds)
-        keys = shuffle_keys(ids, self._options.seed, lap)
+        keys = self._keys_of(ids, self._options.seed, lap)
         order = keys.argsort()
         self._ids, self._keys = ids[order], keys[order]
         self._lap, self._bounds, self._counts_before = lap, bounds, counts

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from speed_strategy.config import unknown_name_message
-from speed_strategy.data.curriculum import CurriculumOrder, take
+from speed_strategy.data.curriculum import CurriculumOptions, CurriculumOrder, take
 from speed_strategy.data.order import Analysis, Cursor, Draw, checked_analysis, metric_values, shuffle_keys
 from speed_strategy.data.record import checksum
 from speed_strategy.data.schedule import checked_count
 
 _LR_POWERS = {"linear": 1.0, "sqrt": 0.5}
+_PRIME = 2**61 - 1
 
 
 class TokenBudgetOptions:
@@ -118,6 +119,12 @@ class BudgetOrder:
                 packs.append(self._ids[[(len(packs) - end + start) % total]])
         return Draw(packs, Cursor(lap, end) if end < total else Cursor(lap + 1, 0))
 
+    def curriculum_order(self, options: CurriculumOptions, dataset: Any) -> CurriculumOrder:
+        """One whose passes go pack by pack, so that its next samples are of like length if it skips few."""
+        order = CurriculumOrder(options, dataset, 1, _PackKeys(self._padded, self._by_length(0), self._sorted_edges))
+        order.identity += f", in {self.identity}"
+        return order
+
     def draw_admitted(self, curriculum: CurriculumOrder, cursor: Cursor, step: int, shares: int) -> Draw:
         """As many of the curriculum's next samples as fit in `shares` packs."""
         runs, samples, tokens, stream = [], 0, 0, curriculum.admitted(cursor, step)
@@ -135,6 +142,10 @@ class BudgetOrder:
         ids, cursor = take(runs, bisect.bisect_right(range(1, len(lengths) + 1), shares, key=packs_for))
         ids = self._longest_first(ids)
         return Draw(np.split(ids, self._edges_of(self._padded[ids])[1:-1]), cursor)
+
+    def _by_length(self, lap: int) -> np.ndarray:
+        """All samples, longest first, with ties in that pass's order."""
+        return self._longest_first(shuffle_keys(np.arange(len(self._padded)), self._options.seed, lap).argsort())
 
     def _longest_first(self, ids: np.ndarray) -> np.ndarray:
         return ids[self._padded[ids].argsort(kind="stable")[::-1]]
@@ -154,8 +165,32 @@ class BudgetOrder:
         if lap == self._lap:
             return
         samples, sizes = np.arange(len(self._padded)), np.diff(self._sorted_edges)
-        ids = self._longest_first(shuffle_keys(samples, self._options.seed, lap).argsort())
+        ids = self._by_length(lap)
         packs = shuffle_keys(np.arange(len(sizes)), self._options.seed, lap, 1).argsort()
         self._edges = np.concatenate([[0], sizes[packs].cumsum()])
         self._ids = ids[samples + np.repeat(self._sorted_edges[packs] - self._edges[:-1], sizes[packs])]
         self._lap = lap
+
+
+class _PackKeys:
+    """Shuffle keys that keep each pack together. A small pool has many passes, so none may sort the whole dataset."""
+
+    def __init__(self, lengths: np.ndarray, longest_first: np.ndarray, edges: np.ndarray) -> None:
+        self._edges = edges
+        self._places = np.empty(len(lengths), np.min_scalar_type(len(lengths)))
+        self._places[longest_first] = np.arange(len(lengths))
+        counts = np.unique(lengths, return_counts=True)[1][::-1]
+        self._ties = np.concatenate([[0], counts.cumsum()]).astype(np.uint64)
+
+    def __call__(self, ids: np.ndarray, seed: int, lap: int) -> np.ndarray:
+        places = self._places[ids].astype(np.uint64)
+        tie = self._ties.searchsorted(places, "right") - 1
+        first, count = self._ties[tie], self._ties[tie + 1] - self._ties[tie]
+        # Each pass permutes samples of one length anew: a power of a prime shares no factor with their count.
+        strides = np.zeros(len(self._ties), np.uint64)
+        for index in np.flatnonzero(np.bincount(tie)):
+            strides[index] = pow(_PRIME, lap, int(self._ties[index + 1] - self._ties[index]))
+        places = first + ((places - first) * strides[tie] + shuffle_keys(tie, seed, lap) % count) % count
+        packs = self._edges.searchsorted(places.astype(np.int64), "right")
+        bits = np.uint64(len(self._places).bit_length())
+        return shuffle_keys(packs, seed, lap, 1) << bits | places

@@ -20,9 +20,9 @@ def loader(collate_fn=curricula.as_dict, **options):
     return DataLoader(DOCUMENTS, 4, collate_fn=collate_fn, **options)
 
 
-def train(technique, steps, data=None, state=None):
+def train(techniques, steps, data=None, state=None):
     """The batches, and the state after them."""
-    feed, batches = Feed([technique], Progress(), 0, 1, 1), []
+    feed, batches = Feed(techniques, Progress(), 0, 1, 1), []
     if state:
         feed.progress.load_state_dict(state)
     feed.attach(loader() if data is None else data, 1)
@@ -37,7 +37,21 @@ def train(technique, steps, data=None, state=None):
 # Checkpoints hold such states, so neither they nor the shuffle may change.
 STORED = [
     (
-        CURRICULUM,
+        [CURRICULUM, BUDGET],
+        {
+            "format_version": 1,
+            "step": 3,
+            "samples": 21,
+            "tokens": 79,
+            "lap": 1,
+            "offset": 700125334428317794,
+            "order": "curriculum of 48 samples, seed 0, in 13 packs of 48 samples and 406 tokens, seed 0",
+            "epoch": [],
+        },
+        [[39, 8, 31, 32, 43], [40, 24, 3, 4, 6]],
+    ),
+    (
+        [CURRICULUM],
         {
             "format_version": 1,
             "step": 3,
@@ -51,7 +65,7 @@ STORED = [
         [[34, 7, 40, 39], [26, 23, 4, 41]],
     ),
     (
-        BUDGET,
+        [BUDGET],
         {
             "format_version": 1,
             "step": 3,
@@ -67,16 +81,16 @@ STORED = [
 ]
 
 
-@pytest.mark.parametrize(("technique", "stored", "following"), STORED)
-def test_a_state_of_version_1_goes_on_with_the_same_samples(technique, stored, following):
+@pytest.mark.parametrize(("techniques", "stored", "following"), STORED)
+def test_a_state_of_version_1_goes_on_with_the_same_samples(techniques, stored, following):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert list(map(ids_of, train(technique, 2, state=stored)[0])) == following
-    assert list(map(ids_of, train(technique, 5)[0][3:])) == following
+        assert list(map(ids_of, train(techniques, 2, state=stored)[0])) == following
+    assert list(map(ids_of, train(techniques, 5)[0][3:])) == following
 
 
 def test_the_state_loads_without_running_code():
-    state, file = train(CURRICULUM, 3)[1], io.BytesIO()
+    state, file = train([CURRICULUM], 3)[1], io.BytesIO()
     torch.save(state, file)
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=True) == state
 
@@ -91,7 +105,7 @@ def test_a_newer_or_foreign_state_is_refused(state, message):
 
 def test_the_position_in_another_order_gives_way_to_a_whole_pass():
     with pytest.warns(UserWarning, match="The order of samples was that of: curriculum of 48 samples"):
-        batches, state = train(BUDGET, 20, state=train(CURRICULUM, 3)[1])
+        batches, state = train([BUDGET], 20, state=train([CURRICULUM], 3)[1])
     assert sorted([i for batch in batches for i in ids_of(batch)][:SAMPLES]) == list(range(SAMPLES))
     assert state["step"] == 23
 
@@ -104,32 +118,32 @@ def test_the_loaders_class_collation_and_epoch_length_are_kept():
     batches = BatchSampler(RandomSampler(DOCUMENTS, num_samples=500), 5, drop_last=False)
     data = Tagging(DOCUMENTS, batch_sampler=batches, collate_fn=curricula.as_dict)
     data.tag = "mine"
-    (batch,), _ = train(CURRICULUM, 1, data)
+    (batch,), _ = train([CURRICULUM], 1, data)
     assert (batch["tag"], len(batch["id"])) == ("mine", 5)
     assert [Feed([technique], Progress(), 0, 1, 1).attach(data, 3) for technique in (CURRICULUM, BUDGET)] == [102] * 2
 
 
 def test_loading_draws_nothing_from_torchs_generator():
     before = torch.get_rng_state()
-    train(CURRICULUM, 2, loader(shuffle=True))
+    train([CURRICULUM], 2, loader(shuffle=True))
     assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.parametrize("collate", [curricula.as_tensor, curricula.as_dict, lambda rows: torch.cat(rows)[None]])
 def test_a_budget_counts_real_tokens_however_they_are_collated(collate):
     steps = Feed([BUDGET], Progress(), 0, 1, 1).attach(loader(), 1)
-    assert train(BUDGET, steps, loader(collate))[1]["tokens"] == LENGTHS.sum()
+    assert train([BUDGET], steps, loader(collate))[1]["tokens"] == LENGTHS.sum()
 
 
 @pytest.mark.parametrize("sample", [torch.ones(5), torch.ones(3, 2, 2, dtype=torch.uint8)])
 def test_features_and_images_are_not_counted_as_tokens(sample):
-    _, state = train(CURRICULUM, 2, DataLoader([sample] * SAMPLES, 4))
+    _, state = train([CURRICULUM], 2, DataLoader([sample] * SAMPLES, 4))
     assert (state["samples"], state["tokens"]) == (8, 0)
 
 
 def test_a_collation_that_pads_past_the_budget_is_warned_of():
     with pytest.warns(UserWarning, match="but max_tokens=40: the collate_fn makes samples longer"):
-        train(BUDGET, 1, loader(lambda rows: torch.zeros(len(rows), 64, dtype=torch.long)))
+        train([BUDGET], 1, loader(lambda rows: torch.zeros(len(rows), 64, dtype=torch.long)))
 
 
 class Stream(IterableDataset):
@@ -151,7 +165,7 @@ class Stream(IterableDataset):
 )
 def test_a_loader_whose_order_cannot_be_replaced_is_refused(data, message):
     with pytest.raises(ValueError, match=message):
-        train(CURRICULUM, 1, data)
+        train([CURRICULUM], 1, data)
 
 
 def test_two_of_a_kind_are_refused():

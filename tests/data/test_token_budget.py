@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from speed_strategy.data.curriculum import CurriculumOptions, CurriculumOrder
+from speed_strategy.data.curriculum import CurriculumOptions
 from speed_strategy.data.order import Cursor
 from speed_strategy.data.schedule import Schedule
 from speed_strategy.data.token_budget import BudgetOrder, TokenBudgetOptions
@@ -85,7 +85,8 @@ def test_under_a_curriculum_a_step_packs_its_next_samples(seed):
     lengths, options, shares = random_case(seed)
     limit = Schedule(start=int(lengths.min()), end=int(lengths.max()), steps=4)
     curriculum = CurriculumOptions({"seqlen": lengths}, by_value={"seqlen": limit})
-    order, easy = order_of(lengths, **options), CurriculumOrder(curriculum, lengths, 1)
+    order = order_of(lengths, **options)
+    easy = order.curriculum_order(curriculum, lengths)
     cursor = Cursor()
     for step in range(1, 4):
         draw = order.draw_admitted(easy, cursor, step, shares)
@@ -97,10 +98,34 @@ def test_under_a_curriculum_a_step_packs_its_next_samples(seed):
         cursor = draw.cursor
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_under_a_curriculum_a_pass_has_each_sample_of_the_pool_once(seed):
+    lengths, options, _ = random_case(seed)
+    count = len(lengths) // 2 + 1
+    curriculum = CurriculumOptions({"id": np.arange(len(lengths))}, by_value={"id": lambda step: count - 1})
+    easy = order_of(lengths, **options).curriculum_order(curriculum, lengths)
+    for ids in np.concatenate(easy.draw(Cursor(), 1, 3 * count).batches).reshape(3, count):
+        assert sorted(ids) == list(range(count))
+
+
+@pytest.mark.parametrize("shares", [1, 4])
+@pytest.mark.parametrize("longest", [60, 100])
+def test_under_a_curriculum_of_lengths_batches_are_nearly_full_and_differ_from_pass_to_pass(longest, shares):
+    lengths = np.random.default_rng(0).integers(10, 100, 6000)
+    order = order_of(lengths, max_tokens=1000)
+    curriculum = CurriculumOptions({"seqlen": lengths}, by_value={"seqlen": lambda step: longest})
+    easy, draws = order.curriculum_order(curriculum, lengths), []
+    while not draws or draws[-1].cursor.lap < 2:
+        draws.append(order.draw_admitted(easy, draws[-1].cursor if draws else Cursor(), 1, shares))
+    batches = batches_of(draws)
+    assert sum(lengths[ids].sum() for ids in batches) / (1000 * len(batches)) > 0.9
+    assert len(set(map(frozenset, batches))) > 0.95 * len(batches)
+
+
 def test_under_a_curriculum_a_vast_budget_is_bounded_by_the_batch_size():
     curriculum = CurriculumOptions({"seqlen": [1, 2]}, by_value={"seqlen": lambda step: 2})
     order = order_of([1, 2], max_tokens=10**12, max_batch_size=3)
-    draw = order.draw_admitted(CurriculumOrder(curriculum, range(2), 1), Cursor(), 1, 2)
+    draw = order.draw_admitted(order.curriculum_order(curriculum, range(2)), Cursor(), 1, 2)
     assert list(map(len, draw.batches)) == [3, 3]
 
 

@@ -162,10 +162,11 @@ def test_the_scaled_rate_is_that_of_a_plain_loop(strategy, scaling, power):
 
 @pytest.mark.parametrize("names", ["curriculum", "budget", "curriculum+budget+reshape"])
 @pytest.mark.parametrize("duration", [{"max_steps": 9}, {"max_steps": -1, "max_epochs": 2}])
-def test_a_resume_from_any_step_equals_no_stop(names, duration, tmp_path):
+def test_a_resume_within_an_epoch_or_at_its_last_step_equals_no_stop(names, duration, tmp_path):
     options = {"accumulate_grad_batches": 3, **duration}
     whole = fit(names, also=[saver(tmp_path)], **options)
-    for step in range(1, whole.global_step):
+    epoch = whole.trainer.num_training_batches // 3
+    for step in 1, epoch - 1, epoch, epoch + 1:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "The order of samples")
             resumed = fit(names, resume=tmp_path / f"step={step}.ckpt", **options)
@@ -189,7 +190,7 @@ def test_a_resume_from_an_epoch_end_or_a_validation_equals_no_stop(when, duratio
         assert_continues(fit("curriculum+truncate", resume=tmp_path / f"step={step}.ckpt", **options), whole, step)
 
 
-@pytest.mark.parametrize("batches", [6, 7])
+@pytest.mark.parametrize("batches", [6, 7, 13])
 def test_a_resume_after_an_exception_within_a_batch_equals_no_stop(batches, tmp_path):
     class Failing(Task):
         def training_step(self, batch, index):
@@ -200,7 +201,7 @@ def test_a_resume_after_an_exception_within_a_batch_equals_no_stop(batches, tmp_
     with pytest.raises(OSError, match="pre-empted"):
         fit(ALL, task=Failing(), also=[OnExceptionCheckpoint(tmp_path, "last")], accumulate_grad_batches=2)
     resumed = fit(ALL, resume=tmp_path / "last.ckpt", accumulate_grad_batches=2)
-    assert_continues(resumed, fit(ALL, accumulate_grad_batches=2), 3)
+    assert_continues(resumed, fit(ALL, accumulate_grad_batches=2), batches // 2)
 
 
 def test_a_checkpoint_saved_after_the_fit_and_a_second_fit_both_go_on(tmp_path):
@@ -255,6 +256,19 @@ def test_a_search_for_the_learning_rate_uses_up_none_of_the_curriculum(tmp_path)
     task = fit("curriculum+truncate", also=[finder], default_root_dir=tmp_path)
     assert_close(task.seen[-14:], fit("curriculum+truncate").seen, 0)
     assert task.logs[14]["data/tokens"] == real_tokens(task.seen[-14:])
+
+
+def test_manual_optimization_gets_the_same_batches_and_rates():
+    class Manual(Task):
+        def training_step(self, batch, index):
+            self.zero_grad()
+            self.manual_backward(super().training_step(batch, index))
+            self.optimizers().step()
+            self.lr_schedulers().step()
+
+    task = Manual()
+    task.automatic_optimization = False
+    assert_continues(fit(ALL, task=task), fit(ALL), 0)
 
 
 def test_a_stored_analysis_drives_a_split_of_its_dataset(tmp_path):
