@@ -1,5 +1,6 @@
 """The built-in metrics, all of token ids. Each is also an ordinary metric function of a batch."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -71,7 +72,7 @@ class TokenMetric:
     """
 
     def __init__(self, *, pad_id: int | None = None) -> None:
-        self.pad_id = pad_id
+        self.pad_id = None if pad_id is None else operator.index(pad_id)
 
     def __call__(self, batch: Any) -> np.ndarray:
         return self.measure(Tokens.of_batch(batch, self.pad_id))
@@ -82,6 +83,10 @@ class TokenMetric:
     def settings(self) -> str:
         """All that the result depends on, other than the data."""
         return f"{type(self).__name__} pad_id={self.pad_id}"
+
+    def runs_user_code(self) -> bool:
+        """Such code may have changed while the settings stayed the same."""
+        return type(self).__module__ != __name__
 
 
 class SequenceLength(TokenMetric):
@@ -166,6 +171,10 @@ class ModelLoss(TokenMetric):
     def settings(self) -> str:
         weights = hash_arrays(*(value for value in self.model.state_dict().values() if torch.is_tensor(value)))
         return f"{super().settings()} context={self.context_length} weights={weights} {self.model} {self._config}"
+
+    def runs_user_code(self) -> bool:
+        packages = {type(module).__module__.partition(".")[0] for module in self.model.modules()}
+        return super().runs_user_code() or not packages <= {"torch", "transformers"}
 
     def _groups(self, tokens: Tokens) -> Iterator[tuple[list[int], list[torch.Tensor]]]:
         """Pieces of like length, with the samples that they are from. A piece ends with the next one's first token."""

@@ -82,14 +82,15 @@ def test_long_samples_are_scored_in_bounded_pieces_and_the_model_is_left_as_it_w
     assert [module.training for module in model.modules()] == [True, False, True]
 
 
-def test_a_loss_is_reused_until_the_weights_change(tmp_path):
-    dataset, model = torch.tensor([row[:4] for row in SAMPLES]), Bigrams()
-    first = values(tmp_path, dataset, ModelLoss(model))
-    model.shapes.clear()
-    assert values(tmp_path, dataset, ModelLoss(model)) == first
-    assert model.shapes == []
-    nn.init.normal_(model[0].weight)
-    assert values(tmp_path, dataset, ModelLoss(model)) == pytest.approx([*map(model.loss, dataset.tolist())], abs=1e-5)
+def test_a_loss_is_reused_unless_the_weights_or_the_users_forward_may_have_changed(tmp_path):
+    def computed(model):
+        options = {"metric_names": ["m"], "metric_functions": [ModelLoss(model)], "save_path": tmp_path}
+        return bool(DataAnalyzer(torch.tensor([row[:4] for row in SAMPLES]), **options).run_map_reduce())
+
+    model, own = nn.Embedding(VOCABULARY, VOCABULARY), Bigrams()
+    assert [computed(model), computed(model)] == [True, False]
+    nn.init.normal_(model.weight)
+    assert [computed(model), computed(own), computed(own)] == [True, True, True]
 
 
 @pytest.mark.parametrize(

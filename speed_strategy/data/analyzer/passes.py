@@ -150,7 +150,7 @@ class DataAnalyzer:
         known = fingerprint.content is not None or file_stamp(self.dataset) is not None
         left = []
         for job in jobs:
-            ours = type(job.function).__module__ == TokenMetric.__module__
+            ours = isinstance(job.function, TokenMetric) and not job.function.runs_user_code()
             certain = ours and self.collate_fn is None and known
             same = stored_source(self.save_path, job.name) == job.source
             if not (same and (certain if self.reuse is None else self.reuse)):
