@@ -2,6 +2,7 @@
 
 from lightning.pytorch.strategies import StrategyRegistry as _registry
 
+from speed_strategy.checkpoint.errors import CheckpointError
 from speed_strategy.fusion import FusionReport, fuse
 from speed_strategy.lightning import SpeedStrategy
 from speed_strategy.pretrained import load_safetensors
@@ -9,4 +10,4 @@ from speed_strategy.zero.gathering import gathered
 
 SpeedStrategy.register_strategies(_registry)
 
-__all__ = ["FusionReport", "SpeedStrategy", "fuse", "gathered", "load_safetensors"]
+__all__ = ["CheckpointError", "FusionReport", "SpeedStrategy", "fuse", "gathered", "load_safetensors"]

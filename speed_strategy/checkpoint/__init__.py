@@ -1,1 +1,1 @@
-"""Checkpoint files and folders: their formats, and how they are replaced safely. Nothing here is public."""
+"""Checkpoint files and folders: their formats, and how they are replaced safely."""

@@ -28,7 +28,8 @@ class Generation:
         return f"{self._name}/{name}"
 
     def prepare(self) -> None:
-        require_replaceable(self._target)
+        if not (self._target / INDEX).exists():  # Other files in a sharded folder stay.
+            require_replaceable(self._target)
         clear_partials(self._target, keep=self._token)
         if not self._target.is_local and self._target.fs.isfile(self._target.path):
             self._target.move_to(aside := beside(self._target))

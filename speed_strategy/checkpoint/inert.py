@@ -115,7 +115,7 @@ class _TensorUnpickler(_Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         match f"{module}.{name}":
             case "torch._utils._rebuild_tensor_v2":
-                return lambda storage, at, shape, strides, *_: self._tensor(*storage, at, shape, strides)
+                return lambda storage, at, shape, strides, *_: self._tensor(storage[0], storage[1], at, shape, strides)
             case "torch._utils._rebuild_tensor_v3":
                 return lambda storage, at, shape, strides, *rest: self._tensor(storage[0], rest[2], at, shape, strides)
             case "torch._utils._rebuild_meta_tensor_no_storage":

@@ -99,7 +99,7 @@ class Location:
             os.replace(self.path, target.path)
             target.parent.sync()
         else:
-            self.fs.mv(self.path, target.path)
+            self.fs.mv(self.path, target.path, recursive=self.is_folder())
 
     def delete(self) -> None:
         """A link goes, and not what it points to."""

@@ -34,9 +34,9 @@ def clear_partials(target: Location, keep: str | None = None) -> None:
 
 
 def require_replaceable(target: Location) -> None:
-    """A folder is replaced only if a save could have made all that is in it."""
+    """A folder is replaced only if it holds nothing but what a save makes, and hidden files."""
     if target.is_folder() and not target.is_link():
-        foreign = [name for name in target.sizes() if name != INDEX and not name.startswith((SHARDS, _PARTIAL))]
+        foreign = [name for name in target.sizes() if not name.startswith((SHARDS, "."))]
         if foreign:
             raise CheckpointError(
                 f"Cannot write {target}: it is a folder that holds {min(foreign)}, which is no part of a checkpoint. "

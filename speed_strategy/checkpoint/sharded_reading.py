@@ -37,7 +37,7 @@ class _Chunk(NamedTuple):
     place: _Place
 
 
-def open_folder(folder: Location, load: Callable[[Location], Any] = load_torch_file) -> dict[str, Any]:
+def open_folder(folder: Location, load: Callable[[Location], Any]) -> dict[str, Any]:
     """The checkpoint, with `Deferred` tensors. `load` reads the file that holds all else."""
     if not (folder / INDEX).exists():
         raise CheckpointError(

@@ -3,7 +3,7 @@
 import copy
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from speed_strategy.checkpoint.errors import UnsafeCheckpointError, damaged, parsing
+from speed_strategy.checkpoint.inert import load_torch_file
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.sharded_reading import open_folder
@@ -26,14 +27,7 @@ def save_file(checkpoint: dict[str, Any], target: Location) -> None:
 
 def load(source: Location, weights_only: bool | None) -> dict[str, Any]:
     """Weights and optimizer state stay in the files until they are copied, so a rank reads only what it keeps."""
-    if not source.exists():
-        raise FileNotFoundError(f"Checkpoint file not found: {source}")
-    read = partial(_load_file, weights_only=weights_only)
-    checkpoint = open_folder(source, read) if source.is_folder() else read(source)
-    if not isinstance(checkpoint, Mapping):
-        raise damaged(source, f"it holds a {type(checkpoint).__name__}")
-    if KEY in checkpoint:
-        require_known(checkpoint[KEY], source)
+    checkpoint = _open(source, partial(_load_file, weights_only=weights_only))
     copies: dict[int, Tensor] = {}
 
     def keep(path: Path, tensor: Tensor) -> Tensor:
@@ -45,6 +39,11 @@ def load(source: Location, weights_only: bool | None) -> dict[str, Any]:
     return map_tensors(checkpoint, keep)
 
 
+def inspect(source: Location) -> dict[str, Any]:
+    """Every tensor is `Deferred`, and every object of another's class `Opaque`."""
+    return _open(source, load_torch_file)
+
+
 def skipping(state_dict: dict[str, Any], params: Mapping[str, Tensor]) -> dict[str, Any]:
     """A state dict that leaves these parameters as they are, and fails to load wherever the given one does."""
     skipped = copy.copy(state_dict)
@@ -52,6 +51,17 @@ def skipping(state_dict: dict[str, Any], params: Mapping[str, Tensor]) -> dict[s
         if getattr(state_dict.get(name), "shape", None) == param.shape:
             skipped[name] = param
     return skipped
+
+
+def _open(source: Location, read: Callable[[Location], Any]) -> dict[str, Any]:
+    if not source.exists():
+        raise FileNotFoundError(f"Checkpoint file not found: {source}")
+    checkpoint = open_folder(source, read) if source.is_folder() else read(source)
+    if not isinstance(checkpoint, dict):
+        raise damaged(source, f"it holds a {type(checkpoint).__name__}")
+    if KEY in checkpoint:
+        require_known(checkpoint[KEY], source)
+    return checkpoint
 
 
 def _load_file(source: Location, weights_only: bool | None) -> Any:

@@ -6,9 +6,11 @@ import pickle
 import zipfile
 from pathlib import Path
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from speed_strategy.checkpoint import storage
+from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.replacing import INDEX
 from speed_strategy.recipe.errors import RecipeError, blame
 
 
@@ -46,16 +48,16 @@ class SaveAfterValidation(Callback):
 def check_resumable(path: str, task: LightningModule, max_steps: int) -> None:
     """Refuse now a checkpoint that would fail, or train nothing, once the ranks are up."""
     remedy = "Set resume to the last.ckpt of an earlier run."
-    if not os.path.isfile(path):
-        raise RecipeError(f"resume={path} is not a file. {remedy}")
-    if not zipfile.is_zipfile(path):
+    if not os.path.isfile(path) and not Path(path, INDEX).exists():
+        raise RecipeError(f"resume={path} is not a file, nor a sharded checkpoint. {remedy}")
+    if os.path.isfile(path) and not zipfile.is_zipfile(path):
         raise RecipeError(f"resume={path} is not a checkpoint, or is cut short. {remedy}")
     with blame(f"Cannot read resume={path}", remedy):
         try:
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            checkpoint = storage.load(Location.of(path), weights_only=True)
         except pickle.UnpicklingError as error:
             raise RecipeError(f"resume={path} holds objects that could run code when loaded. {remedy}") from error
-    if not isinstance(checkpoint, dict) or not {"sequences_seen", "global_step", "state_dict"} <= checkpoint.keys():
+    if not {"sequences_seen", "global_step", "state_dict"} <= checkpoint.keys():
         raise RecipeError(f"resume={path} was not written by `speed run`. {remedy}")
     if checkpoint["global_step"] >= max_steps:
         raise RecipeError(

@@ -4,12 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from speed_strategy.recipe import analyze, run
+from speed_strategy.recipe import analyze, export, import_deepspeed, run
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.text import printable
 
 # Each module's `add_parser` adds a subcommand, and sets `handler` to the function that takes the parsed arguments.
-_COMMANDS = (run, analyze)
+_COMMANDS = (run, analyze, export, import_deepspeed)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="speed", description="Train a model from a YAML recipe.")
+    parser = argparse.ArgumentParser(
+        prog="speed", description="Train from a YAML recipe, analyse a dataset, or convert a checkpoint."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     for command in _COMMANDS:
         command.add_parser(commands)

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from support.fitting import Task
+
 
 class Tiny(nn.Module):
     """Tied and frozen weights, a buffer, and sizes that no world size divides."""
@@ -32,3 +34,12 @@ def two_groups(model):
     rest = [param for param in model.parameters() if param.ndim <= 1]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": rest, "weight_decay": 0.0, "lr": 5e-3}]
     return torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95), eps=1e-4)
+
+
+class TinyTask(Task):
+    """Starts from values that no random generator's version changes."""
+
+    def __init__(self):
+        super().__init__(Tiny, two_groups)
+        for index, param in enumerate(self.parameters()):
+            param.data = ((torch.arange(param.numel()) * (7 + 2 * index) % 17 - 8) / 16).view(param.shape)

@@ -1,0 +1,103 @@
+"""`speed export`."""
+
+import argparse
+import posixpath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from speed_strategy.checkpoint.inert import unwrapped
+from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.replacing import replacing
+from speed_strategy.checkpoint.safetensors_file import write_safetensors
+from speed_strategy.checkpoint.storage import inspect
+from speed_strategy.checkpoint.torch_file import write_torch_file
+from speed_strategy.checkpoint.versions import notes_in
+from speed_strategy.recipe.converting import locate, new_output, reporting, tell
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.zero.deferred import Deferred
+
+_TORCH_SUFFIXES = (".ckpt", ".pt", ".pth")
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser(
+        "export",
+        help="turn a checkpoint into one file, or a folder for from_pretrained",
+        description="Turn a checkpoint of either kind into one file, or into a folder for from_pretrained.",
+    )
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a file or a sharded folder, as a path or a URL")
+    parser.add_argument(
+        "out",
+        metavar="OUT",
+        help="NAME.ckpt for all of it, NAME.safetensors for the weights, or a folder for the model of a recipe's run",
+    )
+    parser.add_argument("--dtype", choices=_DTYPES, help="convert the floating-point weights (default: as stored)")
+    parser.add_argument(
+        "--strip-prefix", metavar="PREFIX", help="for safetensors: keep only names that start so, without that start"
+    )
+    parser.set_defaults(handler=_export)
+
+
+@reporting()
+def _export(arguments: argparse.Namespace) -> None:
+    source, out = locate(arguments.checkpoint), new_output(arguments.out)
+    suffix = posixpath.splitext(out.name)[1].lower()
+    if arguments.strip_prefix is not None and suffix != ".safetensors":
+        raise RecipeError("--strip-prefix is for safetensors. End OUT with .safetensors, or leave the option out.")
+    checkpoint = inspect(source)
+    weights = _weights_in(checkpoint, source)
+    if arguments.dtype is not None:
+        _convert(weights, _DTYPES[arguments.dtype])
+    if left_out := notes_in(checkpoint, "frozen"):
+        tell(f"{source} leaves out {len(left_out)} frozen weights, and so does the export.")
+    if suffix in _TORCH_SUFFIXES:
+        with replacing(out) as sink:
+            write_torch_file(checkpoint, sink)
+    elif suffix == ".safetensors":
+        tensors = _tensors(weights, arguments.strip_prefix or "")
+        with replacing(out) as sink:
+            write_safetensors(tensors, sink)
+    else:
+        _write_pretrained(checkpoint, weights, source, out)
+    tell(f"Wrote {out}")
+
+
+def _weights_in(checkpoint: dict[str, Any], source: Location) -> dict[str, Any]:
+    """Lightning's place for them, or Composer's."""
+    match checkpoint:
+        case {"state_dict": dict(weights)} | {"state": {"model": dict(weights)}}:
+            return weights
+    raise RecipeError(f"{source} has no state_dict. Give a checkpoint that a Trainer saved.")
+
+
+def _convert(weights: dict[str, Any], dtype: torch.dtype) -> None:
+    converted: dict[int, Deferred] = {}  # Tied weights stay tied.
+    for name, tensor in ((name, unwrapped(value)) for name, value in weights.items()):
+        if isinstance(tensor, Deferred) and tensor.is_floating_point():
+            like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
+            narrow = Deferred(like, lambda start, stop, tensor=tensor: tensor.span(start, stop).to(dtype))  # type: ignore[misc]
+            weights[name] = converted.setdefault(id(tensor), narrow)
+
+
+def _tensors(weights: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+    chosen = {name.removeprefix(prefix): unwrapped(value) for name, value in weights.items() if name.startswith(prefix)}
+    if not chosen and weights:
+        raise RecipeError(f"No weight's name starts with {prefix!r}. The first is {next(iter(weights))}.")
+    if others := [name for name, value in chosen.items() if not isinstance(value, Deferred)]:
+        tell(f"safetensors holds only dense tensors, so the export leaves out {', '.join(others)}.")
+    return {name: value for name, value in chosen.items() if name not in others}
+
+
+def _write_pretrained(checkpoint: dict[str, Any], weights: dict[str, Any], source: Location, out: Location) -> None:
+    if not {"recipe", "model_config"} <= checkpoint.keys():
+        raise RecipeError(
+            f"{source} was not written by `speed run`, so it doesn't describe a model for from_pretrained. "
+            "End OUT with .safetensors or .ckpt."
+        )
+    # Importing transformers takes seconds.
+    from speed_strategy.recipe.pretrained_folder import write_pretrained
+
+    write_pretrained(_tensors(weights, "model."), checkpoint["model_config"], checkpoint["recipe"], out)
