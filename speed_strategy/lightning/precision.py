@@ -4,7 +4,6 @@ The classes keep Lightning's names because a checkpoint stores the loss scale un
 """
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import lightning.pytorch as pl
@@ -12,6 +11,7 @@ import torch
 from lightning.pytorch.plugins import precision as stock
 from lightning.pytorch.utilities import GradClipAlgorithmType
 
+from speed_strategy.zero import loss_scaling
 from speed_strategy.zero.engine import Engine
 
 
@@ -56,13 +56,7 @@ class MixedPrecision(Precision, stock.MixedPrecision):
         sharded = self.engine.sharded(optimizer)
         if sharded is None:
             return self._step_replicated(optimizer, model, result, **kwargs)
-        # The scaler is shown one stand-in gradient: it finds the overflow there, and leaves 1 / scale behind.
-        probe = torch.ones(2, dtype=torch.float32, device=self.engine.ranks.device)
-        probe[1].masked_fill_(sharded.check_finite(), float("inf"))
-        holder = torch.empty_like(probe)
-        holder.grad = probe
-        self.scaler.unscale_(SimpleNamespace(param_groups=[{"params": [holder]}]))  # type: ignore[arg-type]
-        sharded.unscale(probe[0])
+        loss_scaling.unscale(self.scaler, sharded, self.engine.ranks.device)
         self._after_closure(model, optimizer)
         output = optimizer.step(**kwargs)
         self.scaler.update()
@@ -72,9 +66,7 @@ class MixedPrecision(Precision, stock.MixedPrecision):
         assert self.scaler is not None and self.engine is not None
         scale = self.scaler.get_scale()
         output = super().optimizer_step(optimizer, model, lambda: result, **kwargs)
-        # The scaler skips without calling `step`, where the engine would have counted it.
-        if self.scaler.get_scale() < scale and not getattr(optimizer, "_step_supports_amp_scaling", False):
-            self.engine.skips.record(optimizer, torch.tensor(True))
+        loss_scaling.report_skip(self.engine, optimizer, self.scaler, scale)
         return output
 
 

@@ -228,6 +228,6 @@ class SpeedStrategy(CheckpointingStrategy):
         module, plugin = self.lightning_module, self.precision_plugin
         assert module is not None and self._engine is not None
         closure_loss = plugin.pre_backward(closure_loss, module)
-        with self._engine.backward(closure_loss, self._last_micro_batch):
+        with self._engine.backward([closure_loss], self._last_micro_batch):
             plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
         return plugin.post_backward(closure_loss, module)

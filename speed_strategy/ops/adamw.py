@@ -40,6 +40,14 @@ class AdamOptions:
     weight_decay: float
     decoupled: bool
     maximize: bool
+    # What decoupled decay multiplies `weight_decay` by, if that isn't `lr`.
+    decay_rate: float | None = None
+
+    @property
+    def keep(self) -> float:
+        """The part of a weight that decoupled decay leaves."""
+        rate = self.lr if self.decay_rate is None else self.decay_rate
+        return 1 - rate * self.weight_decay if self.decoupled else 1
 
     @classmethod
     def from_group(cls, group: Mapping[str, Any]) -> "AdamOptions":
@@ -152,7 +160,7 @@ def _reference(
             if options.maximize:
                 g = -g
             if options.decoupled:
-                w = w * (1 - options.lr * options.weight_decay)
+                w = w * options.keep
             elif options.weight_decay:
                 g = g + options.weight_decay * w
             m = m + (1 - options.beta1) * (g - m)
@@ -181,7 +189,7 @@ def _kernel_options(options: AdamOptions, grad_limit: float) -> _KernelOptions:
         lr=options.lr,
         beta1=options.beta1,
         beta2=options.beta2,
-        keep=1 - options.lr * options.weight_decay if options.decoupled else 1,
+        keep=options.keep,
         l2=0 if options.decoupled else options.weight_decay,
         blend1=1 - options.beta1,
         keep2=options.beta2,

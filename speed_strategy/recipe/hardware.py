@@ -21,7 +21,7 @@ class Hardware:
     precision: str
 
 
-def choose_hardware(options: TrainerSection) -> Hardware:
+def choose_hardware(options: TrainerSection, backend: str = "lightning") -> Hardware:
     gpus = torch.cuda.device_count() if options.accelerator != "cpu" and torch.cuda.is_available() else 0
     if options.accelerator in ("cuda", "gpu") and not gpus:
         raise RecipeError(
@@ -30,7 +30,8 @@ def choose_hardware(options: TrainerSection) -> Hardware:
 
     devices = options.devices if isinstance(options.devices, int) else gpus or _CPU_RANKS
     num_nodes = 1
-    if TorchElasticEnvironment.detect():
+    # Composer's launcher sets these, as torchrun does.
+    if TorchElasticEnvironment.detect() or {"LOCAL_WORLD_SIZE", "WORLD_SIZE", "RANK"} <= os.environ.keys():
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
         num_nodes = int(os.environ["WORLD_SIZE"]) // devices
         if options.devices not in ("auto", devices):
@@ -45,6 +46,13 @@ def choose_hardware(options: TrainerSection) -> Hardware:
         )
 
     precision = options.precision
+    if backend == "composer" and (precision == "bf16-true" or not gpus):
+        if precision not in ("auto", "32-true"):
+            raise RecipeError(
+                f"Composer has no trainer.precision={precision} on {'a GPU' if gpus else 'the CPU'}. "
+                "Use trainer.precision=auto, or backend=lightning."
+            )
+        precision = "32-true"
     if precision == "auto":
         precision = "bf16-mixed" if (_gpus_have_bf16(devices) if gpus else _cpu_has_bf16()) else "32-true"
     if precision == "16-mixed" and not gpus:

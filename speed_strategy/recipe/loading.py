@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, get_origin
 
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -32,6 +32,7 @@ _TYPE_NAMES = {
     float | None: "a number or null",
     int | str: "auto or a whole number",
     list[float]: "a list of numbers",
+    list[Any]: "a list",
 }
 _PATH_KEYS = ("data.path", "output_dir", "resume")
 _NAME_OR_FOLDER_KEYS = ("model.pretrained", "data.tokenizer")
@@ -125,7 +126,9 @@ def _check_section(values: dict[str, Any], prefix: str = "") -> None:
                 raise RecipeError(f"{key} is empty. Give it a value, or leave it out.")
             if not isinstance(value, expected):
                 raise RecipeError(f"{key} must be text, but is {value!r}. If that is the text, put it in quotes.")
-        elif isinstance(value, bool | dict) or isinstance(value, list) != (expected == list[float]):
+        elif value is None and expected == list[Any]:
+            values[name] = []
+        elif isinstance(value, bool | dict) or isinstance(value, list) != (get_origin(expected) is list):
             raise RecipeError(_wrong_type_message(key, value))
 
 

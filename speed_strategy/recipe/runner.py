@@ -1,27 +1,26 @@
 """Trains a validated recipe. Every rank runs all of this; whatever can fail on bad input comes before `fit`."""
 
+import importlib.util
 import logging
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
-from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
+from transformers import PreTrainedModel
 
-from speed_strategy.recipe.checkpoints import SaveAfterValidation, check_resumable, new_run_folder
-from speed_strategy.recipe.errors import blame
+from speed_strategy.recipe.checkpoints import check_resumable, new_run_folder
+from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.hardware import Hardware, choose_hardware
+from speed_strategy.recipe.lightning_backend import LightningBackend
 from speed_strategy.recipe.model import build_config, build_model, read_pretrained_config
-from speed_strategy.recipe.packing import pack
-from speed_strategy.recipe.progress import Progress
+from speed_strategy.recipe.packing import Sequences, pack
 from speed_strategy.recipe.sampling import encode_prompt, generate
 from speed_strategy.recipe.schema import Recipe
-from speed_strategy.recipe.strategy import build_strategy
-from speed_strategy.recipe.task import CausalLanguageModel
 from speed_strategy.recipe.text import printable
 from speed_strategy.recipe.tokenizer import load_tokenizer
 
@@ -29,63 +28,55 @@ from speed_strategy.recipe.tokenizer import load_tokenizer
 def run(recipe: Recipe, documents: Sequence[str], name: str) -> None:
     """Train on `documents`, in a new folder that starts with `name`, and report the result."""
     _silence_libraries()
-    hardware = choose_hardware(recipe.trainer)
+    hardware = choose_hardware(recipe.trainer, recipe.backend)
     with blame("The trainer and speed sections cannot run as they are", "Correct one of them."):
-        trainer = _build_trainer(recipe, hardware)
+        backend = _backend(recipe, hardware)
     pretrained = read_pretrained_config(recipe.model)
     tokenizer = load_tokenizer(recipe)
     config = build_config(recipe, pretrained, tokenizer)
     prompt = encode_prompt(recipe.sample, tokenizer, config)
     sequences = pack(documents, tokenizer, recipe.data)
     torch.manual_seed(recipe.seed)
-    task = CausalLanguageModel(build_model(recipe.model, config), sequences, recipe)
+    model = build_model(recipe.model, config)
+    task = backend.build_task(model, sequences)
     if recipe.resume is not None:
         check_resumable(recipe.resume, task, recipe.trainer.max_steps)
 
     checkpoint = None
-    if trainer.is_global_zero:
+    if backend.is_first:
         checkpoint = new_run_folder(recipe.output_dir, name) / "last.ckpt"
-        _say(_describe(task, hardware))
-    progress = Progress()
-    trainer.callbacks += [progress, SaveAfterValidation(checkpoint)]  # type: ignore[attr-defined]
-    trainer.fit(task, ckpt_path=recipe.resume, weights_only=True)
-    if not trainer.is_global_zero:
+        _say(_describe(recipe, model, sequences, hardware))
+    result = backend.fit(task, checkpoint)
+    if not backend.is_first:
         return
 
-    _say(f"\nValidation perplexity: {task.validation_perplexity:.2f}")
-    _say(f"Training speed: {progress.tokens_per_second:,.0f} tokens/s")
+    _say(f"\nValidation perplexity: {result.validation_perplexity:.2f}")
+    _say(f"Training speed: {result.tokens_per_second:,.0f} tokens/s")
     _say(f"Checkpoint: {checkpoint}")
     if recipe.sample.max_new_tokens:
         torch.manual_seed(recipe.seed)
-        _say(f"Sample:\n{generate(task.model.float(), tokenizer, prompt, recipe.sample.max_new_tokens)}")
+        _say(f"Sample:\n{generate(model.cpu().float(), tokenizer, prompt, recipe.sample.max_new_tokens)}")
 
 
-def _build_trainer(recipe: Recipe, hardware: Hardware) -> Trainer:
-    return Trainer(
-        **asdict(hardware),
-        strategy=build_strategy(recipe),
-        max_steps=recipe.trainer.max_steps,
-        accumulate_grad_batches=recipe.trainer.accumulate_grad_batches,
-        gradient_clip_val=recipe.trainer.gradient_clip_val or None,
-        reload_dataloaders_every_n_epochs=1,
-        use_distributed_sampler=False,
-        num_sanity_val_steps=0,
-        logger=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,
-    )
+def _backend(recipe: Recipe, hardware: Hardware) -> Any:
+    if recipe.backend == "lightning":
+        return LightningBackend(recipe, hardware)
+    if importlib.util.find_spec("composer") is None:
+        raise RecipeError('backend=composer needs Composer. Install it with: pip install "speed-strategy[composer]"')
+    from speed_strategy.recipe.composer_backend import ComposerBackend
+
+    return ComposerBackend(recipe, hardware)
 
 
-def _describe(task: CausalLanguageModel, hardware: Hardware) -> str:
-    recipe, sequences = task.recipe, task.sequences
+def _describe(recipe: Recipe, model: PreTrainedModel, sequences: Sequences, hardware: Hardware) -> str:
     ranks = hardware.devices * hardware.num_nodes
     per_step = recipe.data.batch_size * recipe.trainer.accumulate_grad_batches * ranks
     lines = [
-        f"Model: {task.model.config.model_type}, {task.model.num_parameters():,} parameters",
+        f"Model: {model.config.model_type}, {model.num_parameters():,} parameters",
         f"Data: {sequences.train.numel():,} tokens for training and {sequences.validation.numel():,} for validation, "
         f"{per_step} sequences of {recipe.data.sequence_length} a step",
-        f"Ranks: {ranks} on {hardware.accelerator}, {hardware.precision}, strategy {recipe.trainer.strategy}",
+        f"Ranks: {ranks} on {hardware.accelerator}, {hardware.precision}, strategy {recipe.trainer.strategy}"
+        + (", under Composer" if recipe.backend == "composer" else ""),
     ]
     if recipe.trainer.strategy == "ddp" and recipe.speed:
         lines.append("The speed section has no effect under trainer.strategy=ddp.")

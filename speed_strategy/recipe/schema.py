@@ -113,12 +113,21 @@ class Recipe:
     trainer: TrainerSection
     sample: SampleSection
     speed: dict[str, Any] = field(default_factory=dict)
+    backend: str = "lightning"
+    algorithms: list[Any] = field(default_factory=list)
     seed: int = 0
     output_dir: str = "runs"
     resume: str | None = None
 
     def __post_init__(self) -> None:
         _require("seed", self.seed, 0 <= self.seed < 2**32, f"from 0 to {2**32 - 1}")
+        _one_of("backend", self.backend, ("lightning", "composer"))
+        for entry in self.algorithms:
+            single = isinstance(entry, dict) and len(entry) == 1 and isinstance(next(iter(entry.values())), dict | None)
+            expected = "a name, or a name with its options, as in `EMA: {half_life: 100ba}`"
+            _require("Each of algorithms", entry, single or isinstance(entry, str), expected)
+        if self.algorithms and self.backend != "composer":
+            raise RecipeError("algorithms are Composer's. Add backend=composer, or algorithms=[] to leave them out.")
         try:
             SpeedConfig.from_options(self.speed)
         except (TypeError, ValueError) as error:

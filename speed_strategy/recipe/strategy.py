@@ -1,19 +1,28 @@
-"""The Lightning strategy that trainer.strategy and the speed section describe."""
+"""What trainer.strategy and the speed section describe together."""
+
+from typing import Any
 
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
-from speed_strategy.config import unknown_name_message
+from speed_strategy.config import SpeedConfig, unknown_name_message
+from speed_strategy.lightning import SpeedStrategy
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.schema import Recipe
 
 
 def build_strategy(recipe: Recipe) -> Strategy:
+    options = speed_options(recipe)
+    return StrategyRegistry.get("ddp") if options is None else SpeedStrategy(**options)
+
+
+def speed_options(recipe: Recipe) -> dict[str, Any] | None:
+    """None for the trainer's own DDP."""
     name = recipe.trainer.strategy
     valid = ["ddp", *(known for known in StrategyRegistry if known.partition("_")[0] == "speed")]
     if name not in valid:
         raise RecipeError(unknown_name_message("trainer.strategy", name, valid))
     if name == "ddp":
-        return StrategyRegistry.get(name)
+        return None
 
     presets = StrategyRegistry[name]["init_params"]
     for key, value in recipe.speed.items():
@@ -23,6 +32,7 @@ def build_strategy(recipe: Recipe) -> Strategy:
                 f"Remove speed.{key}, or use trainer.strategy=speed."
             )
     try:
-        return StrategyRegistry[name]["strategy"](**presets | recipe.speed)
+        SpeedConfig.from_options(presets | recipe.speed)
     except (TypeError, ValueError) as error:
         raise RecipeError(f"The speed section does not fit trainer.strategy={name}: {error}") from error
+    return presets | recipe.speed

@@ -1,28 +1,18 @@
 """Causal language modelling as a LightningModule."""
 
-import json
-import math
-from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torchmetrics.text import Perplexity
 from transformers import PreTrainedModel
 
-from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe import training
 from speed_strategy.recipe.packing import IGNORED_LABEL, Sequences, TrainingBatches, ValidationBatches
-from speed_strategy.recipe.schedule import lr_fraction
 from speed_strategy.recipe.schema import Recipe
 
 
 class CausalLanguageModel(LightningModule):
-    """A Lightning epoch here is the steps from one validation to the next, not a pass over the data.
-
-    So the last step is always validated, and every checkpoint falls between epochs, where resuming is exact.
-    """
-
     def __init__(self, model: PreTrainedModel, sequences: Sequences, recipe: Recipe) -> None:
         super().__init__()
         self.model = model
@@ -33,48 +23,26 @@ class CausalLanguageModel(LightningModule):
         self.sequences_seen = 0
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        parameters = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        matrices = [parameter for parameter in parameters if parameter.ndim >= 2]
-        vectors = [parameter for parameter in parameters if parameter.ndim < 2]
-        optimizer = torch.optim.AdamW([{"params": group} for group in (matrices, vectors) if group])
-        self._set_hyperparameters(optimizer)
-        return optimizer
-
-    def _set_hyperparameters(self, optimizer: torch.optim.Optimizer) -> None:
-        """They follow from the recipe and the step, so that a resumed run obeys its recipe, not the checkpoint's."""
-        options = self.recipe.optimizer
-        lr = options.lr * lr_fraction(self.recipe.scheduler, self.global_step, self.recipe.trainer.max_steps)
-        for group, weight_decay in zip(optimizer.param_groups, (options.weight_decay, 0.0), strict=False):
-            group.update(lr=lr, betas=tuple(options.betas), eps=options.eps, weight_decay=weight_decay)
+        return training.build_optimizer(self, self.recipe, self.global_step)
 
     def train_dataloader(self) -> TrainingBatches:
-        options, step = self.recipe.trainer, self.global_step
-        steps = min(options.validate_every_n_steps - step % options.validate_every_n_steps, options.max_steps - step)
-        return TrainingBatches(
-            rows=self.sequences.train,
-            seed=self.recipe.seed,
-            start=self.sequences_seen,
-            count=steps * options.accumulate_grad_batches,
-            batch_size=self.recipe.data.batch_size,
-            rank=self.global_rank,
-            world_size=self.trainer.world_size,
+        return training.epoch_batches(
+            self.recipe,
+            self.sequences,
+            self.global_step,
+            self.sequences_seen,
+            self.global_rank,
+            self.trainer.world_size,
         )
 
     def val_dataloader(self) -> ValidationBatches:
-        return ValidationBatches(
-            rows=self.sequences.validation,
-            batch_size=self.recipe.data.batch_size,
-            rank=self.global_rank,
-            world_size=self.trainer.world_size,
-        )
+        return training.validation_batches(self.recipe, self.sequences, self.global_rank, self.trainer.world_size)
 
     def on_train_epoch_start(self) -> None:
-        # Dropout must differ between ranks, and be the same after a resume.
-        entropy = np.random.SeedSequence([self.recipe.seed, self.global_step, self.global_rank])
-        torch.manual_seed(int(entropy.generate_state(1)[0]))
+        training.seed_epoch(self.recipe, self.global_step, self.global_rank)
 
     def on_train_batch_start(self, batch: torch.Tensor, batch_idx: int) -> None:
-        self._set_hyperparameters(self.trainer.optimizers[0])
+        training.set_hyperparameters(self.trainer.optimizers[0], self.recipe, self.global_step)
         self.sequences_seen += len(batch) * self.trainer.world_size
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
@@ -92,14 +60,10 @@ class CausalLanguageModel(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self.validation_perplexity = self.perplexity.compute().item()
-        # Stopping here keeps the previous checkpoint from being replaced by a useless one.
-        if math.isnan(self.validation_perplexity):
-            raise RecipeError(f"Training diverged by step {self.global_step}: the output is NaN. Lower optimizer.lr.")
+        training.check_perplexity(self.validation_perplexity, self.global_step)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["recipe"] = asdict(self.recipe)
-        checkpoint["model_config"] = json.loads(self.model.config.to_json_string())
-        checkpoint["sequences_seen"] = self.sequences_seen
+        checkpoint.update(training.checkpoint_entries(self.recipe, self.model, self.sequences_seen))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.sequences_seen = checkpoint["sequences_seen"]

@@ -1,8 +1,8 @@
 """What a trainer's adapter talks to."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import callback_handler as compile_callbacks
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero import buffers
@@ -54,6 +55,8 @@ class Engine:
         self.model = model
         self.config = config
         self.optimizers: Sequence[Optimizer] = ()
+        # Surrounds each call of a closure, for a trainer that has no other way to learn that one has failed.
+        self.around_closure: Callable[[], AbstractContextManager] = nullcontext
         self.skips = SkipMonitor(config.max_skipped_steps)
         self.ranks = Ranks(device, world_size, timeout, config.shard_size)
         self._half_dtype = None if config.param_dtype == "fp32" else autocast_dtype
@@ -64,6 +67,7 @@ class Engine:
         self._fetcher = make_fetcher(self.ranks, self._peers) if shards_weights(config, device, world_size) else None
         self._recomputed: list[Recomputed] = []
         self._in_files = self._partitioned_before = False
+        self._passes = 0
         compile_callbacks.register_start_callback(self._before_compiling)
 
     @property
@@ -71,9 +75,14 @@ class Engine:
         assert self._partition is not None
         return self._partition
 
-    def start(self, move_model: Callable[[], object]) -> None:
-        """Put the model on its device, with the weights and buffers of rank 0."""
-        self._in_files = start(self.model, self.config, self.ranks, move_model)
+    @property
+    def may_not_fit(self) -> bool:
+        """Whether the whole weights may be too large for the device."""
+        return self._fetcher is not None and self._is_large()
+
+    def start(self, move_model: Callable[[], object], broadcast: bool = True) -> None:
+        """Put the model on its device, and if asked, give it the weights and buffers of rank 0."""
+        self._in_files = start(self.model, self.config, self.ranks, move_model, broadcast)
         self._recomputed = recompute(self.model, self.config)
 
     def partition_for(self, optimizers: Sequence[Optimizer] | None) -> None:
@@ -108,20 +117,21 @@ class Engine:
         with gatherer.in_training(), saving_references():
             yield
 
-    @contextmanager
-    def backward(self, loss: Tensor, last: bool) -> Iterator[None]:
-        """Surround the call of `loss.backward()`. `last` is false if more micro-batches follow before the step."""
-        began = False
+    def reduce_after(self, outputs: Iterable[Tensor], last: bool) -> list[RemovableHandle]:
+        """Take the gradients of any backward pass that goes through one of these tensors, before it goes further."""
 
         def begin(_: Tensor) -> None:
-            nonlocal began
-            if not self.partition.reducer.active:
-                began = True
+            if self._partition is not None and not self.partition.reducer.active:
                 self._begin_pass(last)
                 # From the loss, so that it runs after the outermost pass and not after a nested, reentrant one.
                 torch.autograd.Variable._execution_engine.queue_callback(self._finish_pass)
 
-        hook = loss.register_hook(begin) if loss.requires_grad else None
+        return [output.register_hook(begin) for output in outputs if output.requires_grad]
+
+    @contextmanager
+    def backward(self, losses: Iterable[Tensor], last: bool) -> Iterator[None]:
+        """Surround the backward pass from these. `last` is false if more micro-batches follow before the step."""
+        passes, hooks = self._passes, self.reduce_after(losses, last)
         gatherer = self.partition.gatherer
         try:
             with gatherer.in_training() if gatherer else nullcontext():
@@ -131,9 +141,9 @@ class Engine:
             self.partition.reducer.abandon()
             raise
         finally:
-            if hook is not None:
+            for hook in hooks:
                 hook.remove()
-        if not began:  # The user's code made its gradients in some other way.
+        if self._passes == passes:  # The user's code made its gradients in some other way.
             self._begin_pass(last)
             self._finish_pass()
 
@@ -143,12 +153,16 @@ class Engine:
             self._catch_up(Point.CHANGE, lambda _: [])
         return self.partition.sharded.get(optimizer)
 
-    def model_state_dict(self) -> dict[str, Any]:
-        """The model's own `state_dict()`, with split and sharded weights as exact copies on the host.
+    def shards(self, optimizer: Optimizer) -> bool:
+        return self._partition is not None and optimizer in self._partition.sharded
+
+    def model_state_dict(self, wrapper: nn.Module | None = None) -> dict[str, Any]:
+        """The `state_dict()` of the model or its `wrapper`, with split and sharded weights as exact copies on the host.
 
         Only the first rank gets the values of sharded ones. The others get meta tensors.
         """
-        return whole_state_dict(self.model, self.partition, self.ranks.is_first, self._scratch_for_weights())
+        model = self.model if wrapper is None else wrapper
+        return whole_state_dict(model, self.partition, self.ranks.is_first, self._scratch_for_weights())
 
     def close(self, failed: bool) -> None:
         """Leave an ordinary model and ordinary optimizers, with what was sharded on the host."""
@@ -247,6 +261,7 @@ class Engine:
 
     @torch.no_grad()
     def _begin_pass(self, last: bool) -> None:
+        self._passes += 1
         if self.partition.reduces and (last or not self.config.accumulate_locally):
             survey = self._catch_up(Point.BACKWARD_START, lambda partition: partition.reducer.survey())
             self.partition.reducer.begin(True, last, survey)
@@ -260,7 +275,7 @@ class Engine:
     def _step_sharded(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
-            with torch.enable_grad():
+            with torch.enable_grad(), self.around_closure():
                 loss = closure()
         self.partition.rest()
         survey = self._catch_up(Point.STEP, lambda p: p.sharded[optimizer].survey() if optimizer in p.sharded else [])

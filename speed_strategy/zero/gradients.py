@@ -253,8 +253,9 @@ class ShardedGradients(Gradients):
         if self._holds_partial_mean:
             raise RuntimeError(
                 f"{slot.name}.grad was used between micro-batches, where DDP would show this rank's own sum, but "
-                "this strategy reduces every micro-batch and keeps no such sum. Use the gradient in "
-                "on_before_optimizer_step, or pass accumulate_locally=True, which keeps whole gradients."
+                "this strategy reduces every micro-batch and keeps no such sum. Use the gradient after the last "
+                "one (in Lightning's on_before_optimizer_step, or at Composer's AFTER_TRAIN_BATCH), or pass "
+                "accumulate_locally=True, which keeps whole gradients."
             )
         self.was_read = True
         if self._gathered is None:

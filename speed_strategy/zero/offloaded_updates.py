@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from speed_strategy.ops.adamw import AdamOptions, AdamTensors, adam_step
 from speed_strategy.ops.grad_norm import sum_of_squares
 from speed_strategy.zero.gradients import Edit
+from speed_strategy.zero.known_optimizers import ADAM
 from speed_strategy.zero.optimizer_state import State, is_segment
 from speed_strategy.zero.placement import HOST, Held, Place, is_on, load, put, store
 from speed_strategy.zero.slot import Slot
@@ -47,7 +48,7 @@ def offloaded_fused_update(
                 state = shards[part.slot] = {"step": 0.0, **moments}
             steps = float(state["step"])
             state["step"] = torch.tensor(steps + 1, dtype=torch.float32, device=HOST)
-            run = partial(_step_piece, AdamOptions.from_group(group), edits[part.edit], steps)
+            run = partial(_step_piece, ADAM[type(optimizer)](group), edits[part.edit], steps)
             written = [
                 part.weight,
                 state["exp_avg"],

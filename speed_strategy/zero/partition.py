@@ -15,11 +15,12 @@ from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.fetching import Fetcher
 from speed_strategy.zero.gatherer import Gatherer
 from speed_strategy.zero.gradients import Gradients
+from speed_strategy.zero.known_optimizers import ELEMENTWISE
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Placement
-from speed_strategy.zero.plan import ELEMENTWISE, Mode, Plan, make_plan, parameters_of, sharded_mode
+from speed_strategy.zero.plan import Mode, Plan, make_plan, parameters_of, sharded_mode
 from speed_strategy.zero.reducer import Reducer
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.sharded_weights import ShardedWeights
@@ -161,7 +162,7 @@ def _explain_replication(plan: Plan, sharded: set[nn.Parameter], offloads: bool,
         if offloads or not sharded.isdisjoint(parameters_of(optimizer)):
             raise ValueError(
                 f"{'Offloading' if offloads else 'Stage 3'} steps each parameter in pieces, which {name} doesn't "
-                f'allow: {reason}. Otherwise use strategy="speed", which keeps its state whole.'
+                f"allow: {reason}. Otherwise use stage 2 without offload, which keeps its state whole."
             )
         if shard_size > 1:
             message = f"{name} keeps its whole state on every rank, as under DDP: {reason}."

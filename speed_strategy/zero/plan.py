@@ -8,22 +8,18 @@ from enum import Enum
 from itertools import pairwise
 
 import torch
-from torch import nn, optim
+from torch import nn
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops import FusedAdamW
 from speed_strategy.ops.casts import is_linear_layer
+from speed_strategy.zero.known_optimizers import ADAM, ELEMENTWISE
 from speed_strategy.zero.recompute import Recomputed
 from speed_strategy.zero.units import number_parameters
 from speed_strategy.zero.weights import can_leave_its_storage
 
-_ADAM = (optim.Adam, optim.AdamW, FusedAdamW)
-ELEMENTWISE = (
-    *_ADAM, optim.SGD, optim.Adadelta, optim.Adagrad, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam,
-    optim.RMSprop, optim.Rprop,
-)  # fmt: skip
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # A bucket is cut inside a unit once it is this many times `bucket_size`.
 _LARGEST_BUCKET = 32
@@ -149,7 +145,7 @@ def _has_sparse_gradients(module: nn.Module) -> bool:
 
 
 def sharded_mode(optimizer: Optimizer) -> Mode:
-    if type(optimizer) not in _ADAM:
+    if type(optimizer) not in ADAM:
         return Mode.ELEMENTWISE
     # FusedAdamW keeps masters for 16-bit parameters, which its own step knows how to handle.
     dtypes = (torch.float32,) if isinstance(optimizer, FusedAdamW) else (torch.float32, torch.bfloat16, torch.float16)
@@ -168,7 +164,7 @@ def _why_replicated(
     if type(optimizer) not in ELEMENTWISE and not config.elementwise_optimizer:
         return (
             "it may need whole tensors or global statistics. If it updates each element on its own, pass "
-            "SpeedStrategy(elementwise_optimizer=True)"
+            "elementwise_optimizer=True"
         )
     step = vars(optimizer).get("step")
     if step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step:

@@ -24,14 +24,14 @@ class Replicated:
     skips: SkipMonitor
 
     def step(
-        self, step: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
+        self, step: Callable[..., Any], optimizer: Optimizer, closure: Callable[..., Any] | None = None, **kwargs: Any
     ) -> Any:
         if closure is None:
             return step(**kwargs) if self.finite(optimizer) else None
         losses: list[Any] = []
 
-        def checked() -> Any:
-            loss = closure()
+        def checked(**options: Any) -> Any:
+            loss = closure(**options)
             # Later calls are a line search's trials, which may overshoot.
             if not losses:
                 losses.append(loss)

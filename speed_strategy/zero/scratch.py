@@ -71,7 +71,7 @@ class Scratch:
 
         hook = nn.modules.module.register_module_parameter_registration_hook(move)
         try:
-            with _PagingOut():
+            with PagingOut():
                 yield
         finally:
             hook.remove()
@@ -113,7 +113,9 @@ def _is_spilled(value: Any) -> bool:
     return plain and hasattr(value.untyped_storage(), "_speed_spilled")
 
 
-class _PagingOut(TorchFunctionMode):
+class PagingOut(TorchFunctionMode):
+    """Weights in files leave memory again after each op on them."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         for value in () if func in METADATA else tree_leaves((args, kwargs)):

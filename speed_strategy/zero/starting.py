@@ -40,7 +40,7 @@ def give_values(model: nn.Module, scratch: Scratch | None, initialises: bool) ->
         allocate(tensor)
 
 
-def start(model: nn.Module, config: SpeedConfig, ranks: Ranks, move: Callable[[], object]) -> bool:
+def start(model: nn.Module, config: SpeedConfig, ranks: Ranks, move: Callable[[], object], broadcast: bool) -> bool:
     """`move` puts the model on its device. Weights that will be sharded are spared that.
 
     Returns whether those are in files, as they are if no rank may have the memory for them. Only the first rank's
@@ -60,7 +60,8 @@ def start(model: nn.Module, config: SpeedConfig, ranks: Ranks, move: Callable[[]
     named = [(n, t) for n, t in (*model.named_parameters(), *model.named_buffers()) if n not in ignored]
     require_same(ranks, [f"has {name} of shape {tuple(t.shape)} and {t.dtype}" for name, t in named])
     (in_files,) = ranks.host_max([any(map(is_mapped, large))])
-    _broadcast([tensor for _, tensor in named if not (in_files and tensor in spared)], ranks)
+    if broadcast:
+        _broadcast([tensor for _, tensor in named if not (in_files and tensor in spared)], ranks)
     return bool(in_files)
 
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from speed_strategy.ops import FusedAdamW
 from speed_strategy.ops.adamw import AdamOptions, AdamTensors, adam_step
 from speed_strategy.zero.gradients import Edit
+from speed_strategy.zero.known_optimizers import ADAM
 from speed_strategy.zero.optimizer_state import State
 from speed_strategy.zero.slot import Slot
 
@@ -39,7 +40,7 @@ def fused_update(optimizer: Optimizer, owned: Mapping[Tensor, Owned], shards: di
                 AdamTensors(part.weight, part.grad, state["exp_avg"], state["exp_avg_sq"], state["step"], part.extra)
             )
         for edit, tensors in entries.items():
-            launches[edit].append((AdamOptions.from_group(group), tensors))
+            launches[edit].append((ADAM[type(optimizer)](group), tensors))
     for edit, groups in launches.items():
         adam_step(groups, grad_scale=edit.scale, grad_limit=edit.limit, skip=skip.float())
 
@@ -59,10 +60,12 @@ def _adam_state(part: Owned, shards: dict[Slot, State]) -> State:
 def elementwise_update(optimizer: Optimizer, owned: Mapping[Tensor, Owned], shards: dict[Slot, State]) -> None:
     """Show the optimizer this rank's segments as if they were its parameters, for the length of one step."""
     state: dict[Tensor, State] = defaultdict(dict)
-    for part in owned.values():
+    # Some optimizers pass over a parameter that requires no gradient.
+    shown = {param: part.weight.detach().requires_grad_(param.requires_grad) for param, part in owned.items()}
+    for param, part in owned.items():
         # A copy, since other ranks may yet read the share, and some optimizers write to gradients.
-        part.weight.grad = part.edit.apply_(part.grad.clone()).to(part.weight.dtype)
-        state[part.weight] = shards.get(part.slot, {})
+        shown[param].grad = part.edit.apply_(part.grad.clone()).to(part.weight.dtype)
+        state[shown[param]] = shards.get(part.slot, {})
     attributes: dict[str, Any] = {"state": state}
     if isinstance(optimizer, FusedAdamW):
         attributes["max_grad_norm"] = None
@@ -71,13 +74,13 @@ def elementwise_update(optimizer: Optimizer, owned: Mapping[Tensor, Owned], shar
     try:
         vars(optimizer).update(attributes)
         for group in optimizer.param_groups:
-            group["params"] = [owned[param].weight for param in group["params"] if param in owned]
+            group["params"] = [shown[param] for param in group["params"] if param in owned]
         step_without_hooks(optimizer)
     finally:
         vars(optimizer).update(before)
         for group, originals in zip(optimizer.param_groups, params, strict=True):
             group["params"] = originals
-    shards.update({part.slot: state[part.weight] for part in owned.values() if state[part.weight]})
+    shards.update({part.slot: state[shown[param]] for param, part in owned.items() if state[shown[param]]})
 
 
 def step_without_hooks(optimizer: Optimizer) -> None:

@@ -27,7 +27,7 @@ def layer_after_backward(managed):
     engine.partition_for([torch.optim.AdamW(layer.parameters() if managed else [torch.zeros(1)])])
     with torch.autocast("cpu"):
         loss = layer(torch.randn(3, 4)).square().sum()
-    with engine.backward(loss, last=True):
+    with engine.backward([loss], last=True):
         loss.backward()
     assert (type(layer.weight) is SplitParameter) == (type(layer.weight.grad) is LazyGrad) == managed
     yield layer

@@ -1,0 +1,66 @@
+"""What `Speed` can't be combined with. Each is refused before any training, with the way out."""
+
+from collections.abc import Sequence
+
+import torch
+from composer.algorithms import SAM
+from composer.core import Algorithm, State
+from composer.utils import dist
+
+from speed_strategy.config import SpeedConfig
+from speed_strategy.zero.placement import offloads
+from speed_strategy.zero.starting import shards_weights
+
+_LIGHTNING_ONLY = {
+    "checkpoint": "Composer writes one file, which holds the whole state",
+    "background_save": "Composer writes its checkpoints itself, and waits for that",
+    "save_frozen": "Composer saves the whole model. Leave weights out with Trainer(save_ignore_keys=...)",
+}
+
+
+def check_options(config: SpeedConfig) -> None:
+    defaults = SpeedConfig()
+    for name, reason in _LIGHTNING_ONLY.items():
+        if getattr(config, name) != getattr(defaults, name):
+            raise ValueError(f"{name}={getattr(config, name)!r} is for Lightning's checkpoints only: {reason}.")
+
+
+def check_trainer(state: State, config: SpeedConfig) -> None:
+    if state.fsdp_config is not None or state.tp_config is not None:
+        raise ValueError(
+            "Speed and parallelism_config would both shard the model. Remove parallelism_config: Speed(stage=3) "
+            "takes the place of FSDP's FULL_SHARD, and Speed(stage=2) that of SHARD_GRAD_OP."
+        )
+    if state.device._device.type not in ("cpu", "cuda"):
+        raise ValueError(f'Speed runs on CPUs and CUDA GPUs, not on {state.device.name}. Set device="cpu".')
+
+
+def check_state(state: State, config: SpeedConfig) -> None:
+    """For what `fit` can change."""
+    check_run(config, state.algorithms, state.precision.value, state.device._device.type, dist.get_world_size())
+    if state.auto_microbatching and dist.get_world_size() > 1:
+        raise ValueError(
+            'device_train_microbatch_size="auto" retries after one rank runs out of memory, while the others '
+            "would wait for its gradients. Give a number."
+        )
+
+
+def check_run(
+    config: SpeedConfig, algorithms: Sequence[Algorithm], precision: str, device_type: str, world_size: int
+) -> None:
+    config.check_world_size(world_size)
+    device = torch.device(device_type)
+    sharded = shards_weights(config, device, world_size)
+    if config.param_dtype == "bf16" and precision != "amp_bf16":
+        raise ValueError(f'param_dtype="bf16" needs precision="amp_bf16", but precision="{precision}".')
+    if sharded and precision == "amp_fp8":
+        raise ValueError(
+            "Under amp_fp8, Transformer Engine reads weights by their address, and stage 3 keeps none there. "
+            'Use stage=2, or precision="amp_bf16".'
+        )
+    in_pieces = sharded or (config.offload_optimizer and offloads(config, device))
+    if in_pieces and any(isinstance(algorithm, SAM) for algorithm in algorithms):
+        raise ValueError(
+            "SAM moves each rank's whole weights along that rank's own gradient, so it can't run at stage 3 or "
+            "with offload. Use Speed(stage=2) without offload, or remove SAM."
+        )

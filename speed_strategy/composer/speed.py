@@ -1,0 +1,82 @@
+"""`Trainer(algorithms=[Speed()])`."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from composer.core import Algorithm, Event, State
+from composer.loggers import Logger
+from composer.utils import dist
+from torch import nn
+
+from speed_strategy.composer import optimizers, refusals
+from speed_strategy.composer.driver import SpeedDriver
+from speed_strategy.composer.state import SpeedState
+from speed_strategy.config import SpeedConfig
+from speed_strategy.zero.scratch import Scratch
+from speed_strategy.zero.starting import give_values
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class Speed(Algorithm):
+    """Trains what Composer's DDP trains, to the same result, with ZeRO partitioning and fused kernels.
+
+    `options` are the fields of `SpeedConfig`, such as `stage`. `timeout` defaults to the Trainer's `dist_timeout`.
+    `find_unused_parameters` has no effect, since unused parameters always work.
+    """
+
+    def __init__(
+        self, *, timeout: timedelta | None = None, find_unused_parameters: bool = True, **options: Any
+    ) -> None:
+        self.config = SpeedConfig.from_options(options, also_valid=Speed.__init__.__kwdefaults__ or ())
+        refusals.check_options(self.config)
+        if not isinstance(timeout, timedelta | None):
+            raise TypeError(f"timeout must be a datetime.timedelta, but is {timeout!r}.")
+        self._timeout = timeout
+        optimizers.register()
+
+    def __repr__(self) -> str:
+        plain = SpeedConfig(stage=self.config.stage)
+        changed = [f.name for f in fields(plain) if getattr(plain, f.name) != getattr(self.config, f.name)]
+        return f"Speed({', '.join(f'{name}={getattr(self.config, name)!r}' for name in ('stage', *changed))})"
+
+    def build(self, make_model: Callable[[], M]) -> M:
+        """Call `make_model` so that the model needs to fit neither in memory nor on the device. It is for stage 3.
+
+        Large weights are kept in temporary files until they are sharded. Weights on the meta device get values.
+        """
+        if isinstance(make_model, nn.Module) or not callable(make_model):
+            raise TypeError("build takes a function that makes the model, as in speed.build(lambda: MyModel()).")
+        if self.config.stage != 3:
+            raise ValueError(f"build needs stage=3, but stage={self.config.stage}, where every rank has all weights.")
+        scratch = Scratch(self.config)
+        with scratch.building():
+            model = make_model()
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"build needs a function that returns the model, but it returned {type(model).__name__}.")
+        give_values(model, scratch, initialises=dist.get_global_rank() == 0)
+        # The Trainer moves the model to its device before any algorithm has a say.
+        vars(model)["to"] = partial(_to_all_but_a_device, model)
+        return model
+
+    def match(self, event: Event, state: State) -> bool:
+        return event == Event.INIT
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        if isinstance(state, SpeedState):
+            raise ValueError("algorithms has Speed twice. Keep one, with all the options.")
+        refusals.check_trainer(state, self.config)
+        if getattr(vars(state.model).get("to"), "func", None) is _to_all_but_a_device:
+            del state.model.to
+        driver = SpeedDriver(self.config, self._timeout, type(self).__qualname__)
+        SpeedState.adopt(state, driver)
+        state.callbacks.append(driver)
+
+
+def _to_all_but_a_device(model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    only_moves = len(args) == 1 and not kwargs and isinstance(args[0], torch.device)
+    return model if only_moves else type(model).to(model, *args, **kwargs)

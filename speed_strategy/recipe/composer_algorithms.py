@@ -1,0 +1,59 @@
+"""The recipe's `algorithms` list, as Composer's objects."""
+
+import inspect
+from typing import Any
+
+from composer import algorithms as shipped
+from composer.core import Algorithm
+
+from speed_strategy.config import unknown_name_message
+from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.schema import Recipe
+
+_USABLE = ("EMA", "GradientClipping", "LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "SAM", "SeqLengthWarmup", "SWA")
+_REFUSED = {
+    **dict.fromkeys(
+        ("Alibi", "Factorize", "GatedLinearUnits", "NoOpModel"),
+        "changes the architecture, so that the checkpoint would no longer be a transformers model",
+    ),
+    "GyroDropout": "needs a duration in epochs and a single rank",
+    "LayerFreezing": "leaves an optimizer that Composer can neither save nor resume",
+}
+
+
+def build_algorithms(recipe: Recipe) -> list[Algorithm]:
+    entries = [(entry, None) if isinstance(entry, str) else next(iter(entry.items())) for entry in recipe.algorithms]
+    names = [str(name) for name, _ in entries]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise RecipeError(f"algorithms has {repeated[0]} more than once. Keep one.")
+    algorithms = [_build(str(name), options or {}) for name, options in entries]
+    if recipe.trainer.gradient_clip_val and "GradientClipping" not in names:
+        algorithms.append(shipped.GradientClipping("norm", recipe.trainer.gradient_clip_val))
+    return algorithms
+
+
+def _build(name: str, options: dict[str, Any]) -> Algorithm:
+    if name not in _USABLE:
+        raise RecipeError(_refusal(name))
+    kind = getattr(shipped, name)
+    valid = inspect.signature(kind).parameters
+    for key in options:
+        if key not in valid:
+            raise RecipeError(unknown_name_message(f"option of {name}", str(key), valid))
+    if options.get("schedule_swa_lr"):
+        raise RecipeError("SWA's schedule_swa_lr would have no effect: the scheduler section sets the learning rate.")
+    if name == "GradientClipping" and options.get("clipping_type", "norm") not in (
+        kinds := ("adaptive", "norm", "value")
+    ):
+        raise RecipeError(unknown_name_message("clipping_type", str(options["clipping_type"]), kinds))
+    with blame(f"Cannot make {name} from its entry in algorithms", "Correct its options."):
+        return kind(**options)
+
+
+def _refusal(name: str) -> str:
+    if name == "Speed":
+        return "Remove Speed from algorithms: trainer.strategy adds it, with the options of the speed section."
+    if name not in shipped.__all__:
+        return unknown_name_message("algorithm", name, _USABLE)
+    reason = _REFUSED.get(name, "is made for images or class labels, and a recipe trains a language model")
+    return f"{name} {reason}. Remove it from algorithms, or use it with Speed in a script of your own."

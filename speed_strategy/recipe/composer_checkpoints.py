@@ -1,0 +1,90 @@
+"""A Composer run's `last.ckpt`. It has a Lightning run's layout, so that either backend resumes the other.
+
+Composer's own state is under `state`, as plain values: the file that Composer would write loads only by running code.
+"""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from composer import Trainer
+from composer.callbacks import CheckpointSaver
+from composer.core import Event, State
+from composer.loggers import Logger
+from composer.utils import dist
+from torch.optim import Optimizer
+from transformers import PreTrainedModel
+
+from speed_strategy.checkpoint import storage
+from speed_strategy.checkpoint.location import Location
+from speed_strategy.composer import named_state
+from speed_strategy.recipe import training
+from speed_strategy.recipe.schema import Recipe
+
+# Where Lightning keeps the loss scale.
+_SCALER = "MixedPrecision"
+
+
+class SaveEachEpoch(CheckpointSaver):
+    """It has Composer's type because EMA puts its weights in the model when one of those is about to save."""
+
+    def __init__(self, path: Path, recipe: Recipe, model: PreTrainedModel, optimizer: Optimizer) -> None:
+        super().__init__(save_interval=lambda _, event: event == Event.EPOCH_CHECKPOINT, latest_filename=None)
+        self._path, self._recipe, self._model, self._optimizer = path, recipe, model, optimizer
+
+    def run_event(self, event: Event, state: State, logger: Logger) -> None:
+        if not self.save_interval(state, event):
+            return
+        saved = state.state_dict()
+        if dist.get_global_rank() == 0:
+            storage.save_file(self._checkpoint(state, saved), Location.of(self._path))
+        dist.barrier()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def _checkpoint(self, state: State, saved: dict[str, Any]) -> dict[str, Any]:
+        if state.optimizers[0] is self._optimizer:
+            (named,) = saved["optimizers"].values()
+            moments = named_state.number(
+                named, self._optimizer, state.model.module if state.is_model_ddp else state.model
+            )
+        else:  # SAM has wrapped it, and Composer saves only SAM's part.
+            moments = self._optimizer.state_dict()
+        counts = {key: n for key, n in saved["timestamp"]["Timestamp"].items() if not isinstance(n, timedelta)}
+        kept = {key: saved[key] for key in ("model", "algorithms", "integrations")}
+        return {
+            "pytorch-lightning_version": lightning.__version__,
+            "epoch": counts["epoch"] - 1,
+            "global_step": counts["batch"],
+            "state_dict": saved["model"],
+            "optimizer_states": [moments],
+            "lr_schedulers": [],
+            **({_SCALER: state.scaler.state_dict()} if state.precision.value == "amp_fp16" else {}),
+            **training.checkpoint_entries(self._recipe, self._model, counts["sample"]),
+            "state": kept | {"counts": counts},
+        }
+
+
+def resume(trainer: Trainer, optimizer: Optimizer, path: str) -> None:
+    state, checkpoint = trainer.state, torch.load(path, map_location="cpu", weights_only=True)
+    own = checkpoint.get("state", {})
+    # Given the saved algorithms, this would evaluate their stored text to add those that the recipe lacks.
+    state.load_model_state({"model": dict(checkpoint["state_dict"])}, trainer.logger, strict=True)
+    (moments,) = checkpoint["optimizer_states"]
+    if state.optimizers[0] is optimizer:
+        state.load_optim_state({"optimizers": {type(optimizer).__qualname__: moments}})
+    else:
+        optimizer.load_state_dict(moments)
+        state.optimizers[0].param_groups = optimizer.param_groups
+    if checkpoint.get(_SCALER) and state.precision.value == "amp_fp16":
+        state.scaler.load_state_dict(checkpoint[_SCALER])
+    saved = dict(own.get("algorithms", ()))
+    for algorithm in (algorithm for algorithm in state.algorithms if type(algorithm).__qualname__ in saved):
+        algorithm.load_state_dict(saved[type(algorithm).__qualname__])
+    counts = own.get("counts", {"epoch": checkpoint["epoch"] + 1})
+    state.timestamp = state.timestamp.copy(
+        **counts | {"batch": checkpoint["global_step"], "sample": checkpoint["sequences_seen"]}
+    )

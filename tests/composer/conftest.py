@@ -1,0 +1,1 @@
+from support.recipes import recipe_file, speed_run  # noqa: F401

@@ -1,0 +1,76 @@
+import json
+import logging
+import os
+from pathlib import Path
+
+import pytest
+from lightning.pytorch.utilities.rank_zero import rank_zero_module
+
+from speed_strategy.recipe.cli import main
+
+TINY_RECIPE = """\
+model:
+  config: {model_type: llama, hidden_size: 16, intermediate_size: 32, num_hidden_layers: 1, num_attention_heads: 2}
+data: {path: text.txt, sequence_length: 16, batch_size: 4, validation_fraction: 0.1}
+optimizer: {lr: 1e-2, eps: 1e-4}
+trainer: {max_steps: 4, accelerator: cpu, devices: 1, precision: 32-true}
+sample: {max_new_tokens: 4}
+"""
+TEXT = " ".join(f"The number after {number} is {number + 1}." for number in range(40))
+
+
+@pytest.fixture
+def recipe_file(tmp_path, monkeypatch) -> Path:
+    """A recipe that trains in this process in a moment, in an otherwise empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    (tmp_path / "tiny.yaml").write_text(TINY_RECIPE, encoding="utf-8")
+    return Path("tiny.yaml")
+
+
+@pytest.fixture
+def speed_run(recipe_file, capsys, monkeypatch):
+    """Runs the tiny recipe with overrides, and gives the exit status, stdout and stderr."""
+
+    def run(*overrides: str) -> tuple[int, str, str]:
+        capsys.readouterr()
+        status = main(["run", str(recipe_file), *overrides])
+        return status, *capsys.readouterr()
+
+    # The command quietens these loggers for the rest of its process, which here is everyone's.
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric", "transformers")]
+    loggers.append(rank_zero_module.log)
+    monkeypatch.setattr(rank_zero_module.log, "filters", [])
+    levels, environment = [logger.level for logger in loggers], dict(os.environ)
+    yield run
+    for logger, level in zip(loggers, levels, strict=True):
+        logger.setLevel(level)
+    for name in os.environ.keys() - environment.keys() - {"PYTEST_CURRENT_TEST"}:
+        del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def pretrained_folder(tmp_path_factory) -> Path:
+    """A GPT-2 saved in bf16 with a tokenizer of its own, as a download would be."""
+    import torch
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    folder = tmp_path_factory.mktemp("a pretrained model")
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    bpe.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=40, special_tokens=["<end>"], show_progress=False))
+    PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<end>").save_pretrained(folder)
+    config = GPT2Config(vocab_size=48, n_embd=16, n_layer=1, n_head=2, n_positions=32, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).to(torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def folder_with_code(tmp_path) -> Path:
+    """A model folder that asks transformers to import a file in it, which would leave a file called `ran`."""
+    folder = tmp_path / "custom"
+    folder.mkdir()
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "custom.Config"}}))
+    return folder
