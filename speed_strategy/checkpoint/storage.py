@@ -71,6 +71,6 @@ def _load_file(source: Location, weights_only: bool | None) -> Any:
         try:
             return torch.load(source.path if mapped else file, "cpu", weights_only=weights_only, mmap=mapped)
         except pickle.UnpicklingError as error:
-            if "safe_globals" not in str(error):
+            if "GLOBAL" not in str(error):
                 raise
             raise UnsafeCheckpointError(f"{source} holds objects that could run code when loaded. {error}") from None

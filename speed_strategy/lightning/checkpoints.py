@@ -169,18 +169,22 @@ class CheckpointingStrategy(DDPStrategy):
                 module.load_state_dict(state_dict, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        names = notes_in(checkpoint, "parameters") or []
+        names, loads = notes_in(checkpoint, "parameters") or [], []
+        pairs = zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
         with self._together(checkpoint):
-            for index, (optimizer, state) in enumerate(
-                zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
-            ):
+            for index, (optimizer, state) in enumerate(pairs):
                 if index < len(names):
                     state = renumbered(state, names[index], self._module, optimizer)
                 if (sharded := self._sharded(optimizer)) is not None:
-                    sharded.state.load_state_dict(state)
+                    loads.append(sharded.state.prepare_to_load(state))
                 else:
-                    optimizer.load_state_dict(tree_map_only(Tensor, copy_of, state))
-                    _optimizers_to_device([optimizer], self.root_device)
+                    loads.append(partial(self._load_whole, optimizer, tree_map_only(Tensor, copy_of, state)))
+        for load in loads:
+            load()
+
+    def _load_whole(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        optimizer.load_state_dict(state)
+        _optimizers_to_device([optimizer], self.root_device)
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:

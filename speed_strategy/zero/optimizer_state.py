@@ -1,8 +1,9 @@
 """An optimizer's state in shards, and `optimizer.state` showing it whole."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -152,14 +153,27 @@ class ShardedState:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a whole state dict, reading only this rank's segments. What is kept is a copy."""
-        saved = [key for group in state_dict["param_groups"] for key in group["params"]]
-        params = [param for group in self._optimizer.param_groups for param in group["params"]]
+        self.prepare_to_load(state_dict)()
+
+    def prepare_to_load(self, state_dict: dict[str, Any]) -> Callable[[], None]:
+        """Do the reading, which may fail on one rank alone. Nothing changes until the result is called."""
+        saved, own = (
+            [group["params"] for group in groups]
+            for groups in (state_dict["param_groups"], self._optimizer.param_groups)
+        )
+        param_of = dict(zip(chain(*saved), chain(*own), strict=False))
         # Any loader explains a difference in the groups.
-        if len(saved) == len(params) and self._loads_segments(state_dict, params):
-            self._load_segments(state_dict, dict(zip(saved, params, strict=True)))
-        else:
-            self._optimizer.load_state_dict(tree_map_only(Tensor, copy_of, state_dict))
-            self.settle()
+        if [*map(len, saved)] != [*map(len, own)] or not self._loads_segments(state_dict, [*chain(*own)]):
+            return partial(self._load_whole, tree_map_only(Tensor, copy_of, state_dict))
+        cut = {key: self._cut(param_of.get(key), state, copy=True) for key, state in state_dict["state"].items()}
+        return partial(self._load_segments, state_dict, cut, param_of)
+
+    def _load_whole(self, state_dict: dict[str, Any]) -> None:
+        self._optimizer.load_state_dict(state_dict)
+        self.settle()
+        self._publish()
+
+    def _publish(self) -> None:
         assert self._peers is not None
         self._peers.publish()
 
@@ -170,9 +184,8 @@ class ShardedState:
             return plain and all(param.dtype == torch.float32 for param in params)
         return type(self._optimizer).load_state_dict is Optimizer.load_state_dict
 
-    def _load_segments(self, state_dict: dict[str, Any], param_of: dict[Any, Tensor]) -> None:
+    def _load_segments(self, state_dict: dict[str, Any], cut: dict[Any, State], param_of: dict[Any, Tensor]) -> None:
         optimizer = self._optimizer
-        cut = {key: self._cut(param_of.get(key), state, copy=True) for key, state in state_dict["state"].items()}
         # torch's loader would move offloaded segments to the device.
         withheld = {
             param_of[key]: {name: state.pop(name) for name in list(state) if is_segment(state[name])}
@@ -189,6 +202,7 @@ class ShardedState:
         for param, segments in withheld.items():
             optimizer.state[param].update(segments)
         self._adopt(optimizer.state)
+        self._publish()
 
     def release(self, device: torch.device) -> None:
         whole = self._in_users_hands()
