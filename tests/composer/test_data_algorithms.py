@@ -20,6 +20,7 @@ import speed_strategy.composer as adapter
 from speed_strategy.data import Schedule
 
 DIFFICULTY, LENGTH = Schedule.of(curricula.DIFFICULTY), Schedule.of(curricula.LENGTH)
+one_thread = curricula.one_thread
 ALL = "curriculum+budget+truncate"
 SCALED = {"lr_scaling": "linear", "base_batch_size": 8}
 
@@ -238,6 +239,20 @@ def test_two_ranks_share_the_steps_of_one_and_each_resumes_the_other(tmp_path):
         for run in runs:
             assert_close(run["weights"], one.weights)
             assert run["logs"][14] == one.logs[14]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_speed_changes_neither_the_batches_nor_the_result(ranks, tmp_path):
+    def run():
+        options = {"device_train_microbatch_size": 2, "max_duration": "10ba"}
+        names, stage_3 = "curriculum+budget+reshape", adapter.Speed(stage=3, min_sharded_size=40)
+        plain, fast = fit(names, **options), fit(names, also=[adapter.Speed()], save=tmp_path, **options)
+        assert_close(fast.seen, plain.seen, 0)
+        for other in fast, fit(names, also=[stage_3], resume=tmp_path / "4.pt", **options):
+            assert_close(other.weights, plain.weights)
+            assert other.logs[10] == plain.logs[10]
+
+    on_ranks(ranks, run)
 
 
 def test_two_ranks_finish_the_budget_epoch_of_one_in_as_many_backward_passes_each(tmp_path):

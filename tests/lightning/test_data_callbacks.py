@@ -26,6 +26,7 @@ from speed_strategy.data.schedule import Schedule
 from speed_strategy.lightning import Curriculum, TokenBudget
 
 DIFFICULTY, LENGTH = Schedule.of(curricula.DIFFICULTY), Schedule.of(curricula.LENGTH)
+one_thread = curricula.one_thread
 ALL = "curriculum+budget+truncate"
 SCALED = {"lr_scaling": "linear", "base_batch_size": 8}
 

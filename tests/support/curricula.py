@@ -1,6 +1,7 @@
 """Data whose batches tell which samples they hold, and the techniques that both trainers' tests run on it."""
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -14,6 +15,15 @@ DOCUMENTS = [(torch.arange(length) * 7 + index) % SAMPLES + 1 for index, length 
 DIFFICULTY = {"start": 4, "end": LONGEST, "steps": 10}
 LENGTH = {"start": 2, "end": LONGEST, "steps": 12, "multiple_of": 2}
 MAX_TOKENS = 40
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, threads that wait for each other make these tiny fits ten times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def techniques(adapter, names, **budget):
