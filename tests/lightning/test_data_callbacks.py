@@ -214,6 +214,12 @@ def test_a_checkpoint_saved_after_the_fit_and_a_second_fit_both_go_on(tmp_path):
     assert_close(first.seen, whole.seen, 0)
 
 
+def test_a_sharded_checkpoint_holds_the_position_too(tmp_path):
+    whole = fit(ALL, strategy=speed(checkpoint="sharded"), also=[saver(tmp_path, every_n_train_steps=5)])
+    assert (tmp_path / "step=5.ckpt").is_dir()
+    assert_continues(fit(ALL, strategy=speed(), resume=tmp_path / "step=5.ckpt"), whole, 5)
+
+
 def test_callbacks_start_anew_in_a_new_trainer():
     callbacks, data = curricula.techniques(adapter, ALL), CombinedLoader(loader())
     assert_close(fit(callbacks, data).seen, fit(callbacks, data).seen, 0)
