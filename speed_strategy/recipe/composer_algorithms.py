@@ -6,9 +6,12 @@ from typing import Any
 from composer import algorithms as shipped
 from composer.core import Algorithm
 
+from speed_strategy.composer import TokenDropping
 from speed_strategy.config import unknown_name_message
+from speed_strategy.recipe.composer_task import has_one_shape
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.techniques import SECTIONS
 
 _USABLE = ("EMA", "GradientClipping", "LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "SAM", "SeqLengthWarmup", "SWA")
 _REFUSED = {
@@ -19,6 +22,7 @@ _REFUSED = {
     "GyroDropout": "needs a duration in epochs and a single rank",
     "LayerFreezing": "leaves an optimizer that Composer can neither save nor resume",
 }
+_SECTIONS = {section.title().replace("_", ""): section for section in SECTIONS}
 
 
 def build_algorithms(recipe: Recipe) -> list[Algorithm]:
@@ -26,7 +30,14 @@ def build_algorithms(recipe: Recipe) -> list[Algorithm]:
     names = [str(name) for name, _ in entries]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise RecipeError(f"algorithms has {repeated[0]} more than once. Keep one.")
+    if "SeqLengthWarmup" in names and not has_one_shape(recipe):
+        raise RecipeError(
+            "Composer's SeqLengthWarmup needs whole, packed sequences. Remove it from algorithms, and use the "
+            "sequence_length_warmup section."
+        )
     algorithms = [_build(str(name), options or {}) for name, options in entries]
+    if recipe.token_dropping:
+        algorithms.append(TokenDropping(**recipe.token_dropping, seed=recipe.seed))
     if recipe.trainer.gradient_clip_val and "GradientClipping" not in names:
         algorithms.append(shipped.GradientClipping("norm", recipe.trainer.gradient_clip_val))
     return algorithms
@@ -53,6 +64,8 @@ def _build(name: str, options: dict[str, Any]) -> Algorithm:
 def _refusal(name: str) -> str:
     if name == "Speed":
         return "Remove Speed from algorithms: trainer.strategy adds it, with the options of the speed section."
+    if name in _SECTIONS:
+        return f"Remove {name} from algorithms, and give its options in the {_SECTIONS[name]} section."
     if name not in shipped.__all__:
         return unknown_name_message("algorithm", name, _USABLE)
     reason = _REFUSED.get(name, "is made for images or class labels, and a recipe trains a language model")

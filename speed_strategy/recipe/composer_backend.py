@@ -21,6 +21,7 @@ from speed_strategy.recipe.packing import Sequences
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.strategy import speed_options
+from speed_strategy.recipe.training_data import TrainingData
 
 _PRECISIONS = {"32-true": "fp32", "bf16-mixed": "amp_bf16", "16-mixed": "amp_fp16"}
 
@@ -44,15 +45,15 @@ class ComposerBackend:
         )
         self.is_first = self._launcher.is_global_zero
 
-    def build_task(self, model: PreTrainedModel, sequences: Sequences) -> ComposerLanguageModel:
-        return ComposerLanguageModel(model, sequences)
+    def build_task(self, model: PreTrainedModel, sequences: Sequences, data: TrainingData) -> ComposerLanguageModel:
+        return ComposerLanguageModel(model, sequences, data)
 
     def fit(self, task: ComposerLanguageModel, checkpoint: Path | None) -> training.Result:
         """Start the other ranks and train. Only the first needs the `checkpoint` path."""
         recipe, launcher = self._recipe, self._launcher
         self._launch()
-        progress, batches = Progress(recipe.trainer.max_steps, self.is_first), StepBatches(recipe)
-        steps = RecipeSteps(recipe, task.sequences, batches, progress)
+        progress, batches = Progress(recipe.trainer.max_steps, task.data, self.is_first), StepBatches(recipe)
+        steps = RecipeSteps(recipe, task.data, batches, progress)
         optimizer = training.build_optimizer(task, recipe, step=0)
         validation = training.validation_batches(recipe, task.sequences, launcher.global_rank, launcher.world_size)
         with blame("Composer cannot train the model with these algorithms", "Correct the algorithms list."):
@@ -60,8 +61,8 @@ class ComposerBackend:
                 model=task,
                 optimizers=optimizer,
                 algorithms=self._algorithms,
-                callbacks=[steps, SaveEachEpoch(checkpoint or Path(), recipe, task.model, optimizer)],
-                train_dataloader=batches,
+                callbacks=[steps, SaveEachEpoch(checkpoint or Path(), recipe, task, optimizer)],
+                train_dataloader=batches.spec(),
                 eval_dataloader=Evaluator(
                     label="validation", dataloader=validation, eval_interval=lambda _, event: event == Event.EPOCH_END
                 ),
@@ -76,7 +77,7 @@ class ComposerBackend:
                 progress_bar=False,
             )
         if recipe.resume is not None:
-            resume(trainer, optimizer, recipe.resume)
+            resume(trainer, optimizer, task.data, recipe.resume)
         trainer.fit()
         trainer.close()
         return training.Result(steps.validation_perplexity, progress.tokens_per_second)

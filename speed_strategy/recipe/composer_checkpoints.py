@@ -15,13 +15,14 @@ from composer.core import Event, State
 from composer.loggers import Logger
 from composer.utils import dist
 from torch.optim import Optimizer
-from transformers import PreTrainedModel
 
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.composer import named_state
 from speed_strategy.recipe import training
+from speed_strategy.recipe.composer_task import ComposerLanguageModel
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.training_data import TrainingData
 
 # Where Lightning keeps the loss scale.
 _SCALER = "MixedPrecision"
@@ -30,9 +31,9 @@ _SCALER = "MixedPrecision"
 class SaveEachEpoch(CheckpointSaver):
     """It has Composer's type because EMA puts its weights in the model when one of those is about to save."""
 
-    def __init__(self, path: Path, recipe: Recipe, model: PreTrainedModel, optimizer: Optimizer) -> None:
+    def __init__(self, path: Path, recipe: Recipe, task: ComposerLanguageModel, optimizer: Optimizer) -> None:
         super().__init__(save_interval=lambda _, event: event == Event.EPOCH_CHECKPOINT, latest_filename=None)
-        self._path, self._recipe, self._model, self._optimizer = path, recipe, model, optimizer
+        self._path, self._recipe, self._task, self._optimizer = path, recipe, task, optimizer
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
         if not self.save_interval(state, event):
@@ -63,14 +64,15 @@ class SaveEachEpoch(CheckpointSaver):
             "optimizer_states": [moments],
             "lr_schedulers": [],
             **({_SCALER: state.scaler.state_dict()} if state.precision.value == "amp_fp16" else {}),
-            **training.checkpoint_entries(self._recipe, self._model, counts["sample"]),
+            **training.checkpoint_entries(self._recipe, self._task.model, self._task.data),
             "state": kept | {"counts": counts},
         }
 
 
-def resume(trainer: Trainer, optimizer: Optimizer, path: str) -> None:
+def resume(trainer: Trainer, optimizer: Optimizer, data: TrainingData, path: str) -> None:
     state, checkpoint = trainer.state, torch.load(path, map_location="cpu", weights_only=True)
     own = checkpoint.get("state", {})
+    data.resume(checkpoint)
     # Given the saved algorithms, this would evaluate their stored text to add those that the recipe lacks.
     state.load_model_state({"model": dict(checkpoint["state_dict"])}, trainer.logger, strict=True)
     (moments,) = checkpoint["optimizer_states"]

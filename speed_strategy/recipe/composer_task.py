@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from composer.core import Callback, State
+from composer.core import Callback, DataSpec, State
 from composer.loggers import Logger
 from composer.models import HuggingFaceModel
 from composer.utils import dist
@@ -14,20 +14,21 @@ from torchmetrics.text import Perplexity
 from transformers import PreTrainedModel
 
 from speed_strategy.recipe import training
-from speed_strategy.recipe.packing import IGNORED_LABEL, Sequences, TrainingBatches
+from speed_strategy.recipe.packing import IGNORED_LABEL, Sequences
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.training_data import Batch, Epoch, TrainingData
 
 
 class ComposerLanguageModel(HuggingFaceModel):
-    def __init__(self, model: PreTrainedModel, sequences: Sequences) -> None:
+    def __init__(self, model: PreTrainedModel, sequences: Sequences, data: TrainingData) -> None:
         super().__init__(model, eval_metrics=[Perplexity(ignore_index=IGNORED_LABEL).set_dtype(torch.float64)])
-        self.sequences = sequences
+        self.sequences, self.data = sequences, data
 
-    def forward(self, batch: dict[str, Tensor]) -> Any:
+    def forward(self, batch: Batch) -> Any:
         return self.model(**batch, use_cache=False)
 
-    def loss(self, outputs: Any, batch: dict[str, Tensor]) -> Tensor:
+    def loss(self, outputs: Any, batch: Batch) -> Tensor:
         return outputs.loss
 
     def eval_forward(self, batch: tuple[Tensor, Tensor], outputs: Any = None) -> Tensor:
@@ -38,48 +39,62 @@ class ComposerLanguageModel(HuggingFaceModel):
 
 
 class StepBatches:
-    """This epoch's batches. Composer takes all the micro-batches of a step as one, and cuts that up again."""
+    """This epoch's batches. Composer takes all the micro-batches of a step as one, and cuts that up again.
+
+    Where they may differ in shape, a batch is a list of them. Otherwise it is a dict, as Composer's algorithms expect.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
-        self.micro_batches: TrainingBatches | None = None
-        self._per_step = recipe.trainer.accumulate_grad_batches
-        self.batch_size = recipe.data.batch_size * self._per_step
+        self.micro_batches: Epoch | None = None
+        self._per_step, self._rows = recipe.trainer.accumulate_grad_batches, recipe.data.batch_size
+        self._joins = has_one_shape(recipe)
+        self.batch_size = self._rows * self._per_step
 
     def __len__(self) -> int:
         return 0 if self.micro_batches is None else len(self.micro_batches) // self._per_step
 
-    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+    def __iter__(self) -> Iterator[Batch | list[Batch]]:
         for parts in zip(*[iter(self.micro_batches or ())] * self._per_step, strict=True):
-            ids = torch.cat(parts)
-            yield {"input_ids": ids, "labels": ids}
+            yield {key: torch.cat([part[key] for part in parts]) for key in parts[0]} if self._joins else list(parts)
+
+    def spec(self) -> DataSpec:
+        if self._joins:
+            return DataSpec(self)
+        return DataSpec(
+            self,
+            split_batch=lambda batch, size: batch,
+            # Composer weighs micro-batches by this, and Lightning weighs them all alike.
+            get_num_samples_in_batch=lambda batch: self.batch_size if isinstance(batch, list) else self._rows,
+            get_num_tokens_in_batch=lambda batch: 0,
+        )
+
+
+def has_one_shape(recipe: Recipe) -> bool:
+    return recipe.data.packing and not recipe.sequence_length_warmup
 
 
 class RecipeSteps(Callback):
-    """Composer's count of samples is the place in the data."""
-
-    def __init__(self, recipe: Recipe, sequences: Sequences, batches: StepBatches, progress: Progress) -> None:
+    def __init__(self, recipe: Recipe, data: TrainingData, batches: StepBatches, progress: Progress) -> None:
         self.validation_perplexity = float("nan")
-        self._recipe, self._sequences, self._batches, self._progress = recipe, sequences, batches, progress
+        self._recipe, self._data, self._batches, self._progress = recipe, data, batches, progress
         self._losses: list[float] = []
 
     def epoch_start(self, state: State, logger: Logger) -> None:
-        step, seen, rank = int(state.timestamp.batch), int(state.timestamp.sample), dist.get_global_rank()
-        self._batches.micro_batches = training.epoch_batches(
-            self._recipe, self._sequences, step, seen, rank, dist.get_world_size()
-        )
+        step, rank = int(state.timestamp.batch), dist.get_global_rank()
+        self._batches.micro_batches = self._data.epoch(step, rank, dist.get_world_size())
         state.dataloader_len = len(self._batches)
         training.seed_epoch(self._recipe, step, rank)
         self._progress.start_epoch(step)
 
     def batch_start(self, state: State, logger: Logger) -> None:
-        training.set_hyperparameters(state.optimizers[0], self._recipe, int(state.timestamp.batch))
+        training.set_hyperparameters(state.optimizers[0], self._recipe, int(state.timestamp.batch), self._data.lr_scale)
 
     def batch_end(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
         self._losses.append(state.total_loss_dict["loss/train/total"])
-        self._progress.count(state.batch["input_ids"].numel() * dist.get_world_size())
         if self._progress.is_due(step, state.timestamp.batch_in_epoch == state.dataloader_len):
-            self._progress.print_loss(step, fmean(self._losses), state.optimizers[0].param_groups[0]["lr"])
+            device = state.device.tensor_to_device(torch.empty(0)).device
+            self._progress.print_loss(step, fmean(self._losses), state.optimizers[0].param_groups[0]["lr"], device)
             self._losses = []
 
     def eval_end(self, state: State, logger: Logger) -> None:

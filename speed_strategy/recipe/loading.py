@@ -27,6 +27,7 @@ def _walk_schema(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 KEY_TYPES = dict(_walk_schema(Recipe))
 _TEXT_TYPES = (str, str | None)
 _TYPE_NAMES = {
+    bool: "true or false",
     int: "a whole number",
     float: "a number",
     float | None: "a number or null",
@@ -126,6 +127,9 @@ def _check_section(values: dict[str, Any], prefix: str = "") -> None:
                 raise RecipeError(f"{key} is empty. Give it a value, or leave it out.")
             if not isinstance(value, expected):
                 raise RecipeError(f"{key} must be text, but is {value!r}. If that is the text, put it in quotes.")
+        elif expected is bool:
+            if not isinstance(value, bool):
+                raise RecipeError(_wrong_type_message(key, value))
         elif value is None and expected == list[Any]:
             values[name] = []
         elif isinstance(value, bool | dict) or isinstance(value, list) != (get_origin(expected) is list):

@@ -3,6 +3,10 @@
 import time
 from datetime import timedelta
 
+import torch
+
+from speed_strategy.recipe.training_data import TrainingData
+
 _LINES_PER_RUN = 15
 _MOST_STEPS_PER_LINE = 20
 
@@ -13,10 +17,10 @@ class Progress:
     The clock runs in training steps only: validating and saving don't lower the speed.
     """
 
-    def __init__(self, max_steps: int, prints: bool) -> None:
-        self._max_steps, self._prints = max_steps, prints
+    def __init__(self, max_steps: int, data: TrainingData, prints: bool) -> None:
+        self._max_steps, self._data, self._prints = max_steps, data, prints
         self._line_start = self._seconds = 0.0
-        self._line_step = self._line_tokens = self._tokens = 0
+        self._line_step = self._tokens = 0
 
     @property
     def tokens_per_second(self) -> float:
@@ -25,23 +29,22 @@ class Progress:
     def start_epoch(self, step: int) -> None:
         self._line_start, self._line_step = time.perf_counter(), step
 
-    def count(self, tokens: int) -> None:
-        """`tokens` are those of all ranks."""
-        self._line_tokens += tokens
-
     def is_due(self, step: int, ends_epoch: bool) -> bool:
         interval = min(max(self._max_steps // _LINES_PER_RUN, 1), _MOST_STEPS_PER_LINE)
         return not self._tokens or step % interval == 0 or ends_epoch
 
-    def print_loss(self, step: int, loss: float, lr: float) -> None:
+    def print_loss(self, step: int, loss: float, lr: float, device: torch.device) -> None:
+        """All ranks must call this."""
+        tokens = self._data.settle_tokens(device)
         now = time.perf_counter()
         seconds = now - self._line_start
-        speed = _rate(self._line_tokens, seconds)
+        speed = _rate(tokens, seconds)
         left = timedelta(seconds=round((self._max_steps - step) * seconds / (step - self._line_step)))
         self._seconds += seconds
-        self._tokens += self._line_tokens
-        self._line_step, self._line_tokens, self._line_start = step, 0, now
-        self._print(step, f"loss {loss:6.3f}  lr {lr:.2e}  {speed:9,.0f} tokens/s  {left} left")
+        self._tokens += tokens
+        self._line_step, self._line_start = step, now
+        parts = [f"loss {loss:6.3f}", f"lr {lr:.2e}", *self._data.describe(step), f"{speed:9,.0f} tokens/s"]
+        self._print(step, "  ".join([*parts, f"{left} left"]))
 
     def print_perplexity(self, step: int, perplexity: float) -> None:
         self._print(step, f"validation perplexity {perplexity:.2f}")

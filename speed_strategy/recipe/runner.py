@@ -13,16 +13,20 @@ import transformers
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
 from transformers import PreTrainedModel
 
+from speed_strategy.recipe.analysis import analyze
 from speed_strategy.recipe.checkpoints import check_resumable, new_run_folder
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.hardware import Hardware, choose_hardware
 from speed_strategy.recipe.lightning_backend import LightningBackend
 from speed_strategy.recipe.model import build_config, build_model, read_pretrained_config
-from speed_strategy.recipe.packing import Sequences, pack
+from speed_strategy.recipe.packing import Sequences, count_tokens, pack
 from speed_strategy.recipe.sampling import encode_prompt, generate
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.techniques import metrics_of
 from speed_strategy.recipe.text import printable
 from speed_strategy.recipe.tokenizer import load_tokenizer
+from speed_strategy.recipe.training import check_token_dropping
+from speed_strategy.recipe.training_data import TrainingData
 
 
 def run(recipe: Recipe, documents: Sequence[str], name: str) -> None:
@@ -38,7 +42,11 @@ def run(recipe: Recipe, documents: Sequence[str], name: str) -> None:
     sequences = pack(documents, tokenizer, recipe.data)
     torch.manual_seed(recipe.seed)
     model = build_model(recipe.model, config)
-    task = backend.build_task(model, sequences)
+    if recipe.token_dropping:
+        check_token_dropping(recipe, model)
+    analysis = analyze(sequences.train, metrics_of(recipe.techniques()), model, recipe.output_dir)
+    data = TrainingData(recipe, sequences.train, analysis.folder)
+    task = backend.build_task(model, sequences, data)
     if recipe.resume is not None:
         check_resumable(recipe.resume, task, recipe.trainer.max_steps)
 
@@ -46,11 +54,14 @@ def run(recipe: Recipe, documents: Sequence[str], name: str) -> None:
     if backend.is_first:
         checkpoint = new_run_folder(recipe.output_dir, name) / "last.ckpt"
         _say(_describe(recipe, model, sequences, hardware))
+        if analysis.metrics:
+            _say(analysis.describe())
     result = backend.fit(task, checkpoint)
     if not backend.is_first:
         return
 
     _say(f"\nValidation perplexity: {result.validation_perplexity:.2f}")
+    _say(f"Tokens trained on: {data.tokens_seen:,}")
     _say(f"Training speed: {result.tokens_per_second:,.0f} tokens/s")
     _say(f"Checkpoint: {checkpoint}")
     if recipe.sample.max_new_tokens:
@@ -70,11 +81,16 @@ def _backend(recipe: Recipe, hardware: Hardware) -> Any:
 
 def _describe(recipe: Recipe, model: PreTrainedModel, sequences: Sequences, hardware: Hardware) -> str:
     ranks = hardware.devices * hardware.num_nodes
-    per_step = recipe.data.batch_size * recipe.trainer.accumulate_grad_batches * ranks
+    batches = recipe.trainer.accumulate_grad_batches * ranks
+    if recipe.token_budget:
+        per_step = f"up to {batches * recipe.token_budget['max_tokens']:,} tokens"
+    else:
+        length = f"{'' if recipe.data.packing else 'up to '}{recipe.data.sequence_length}"
+        per_step = f"{batches * recipe.data.batch_size} sequences of {length}"
     lines = [
         f"Model: {model.config.model_type}, {model.num_parameters():,} parameters",
-        f"Data: {sequences.train.numel():,} tokens for training and {sequences.validation.numel():,} for validation, "
-        f"{per_step} sequences of {recipe.data.sequence_length} a step",
+        f"Data: {count_tokens(sequences.train):,} tokens for training and {count_tokens(sequences.validation):,} for "
+        f"validation, {per_step} a step",
         f"Ranks: {ranks} on {hardware.accelerator}, {hardware.precision}, strategy {recipe.trainer.strategy}"
         + (", under Composer" if recipe.backend == "composer" else ""),
     ]
@@ -100,6 +116,8 @@ def _silence_libraries() -> None:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
+    # A resumed run may leave out the token_dropping section.
+    warnings.filterwarnings("ignore", message="Be aware that when using `ckpt_path`")
 
 
 def _is_ours_or_a_warning(record: logging.LogRecord) -> bool:

@@ -9,6 +9,7 @@ from omegaconf import MISSING
 
 from speed_strategy.config import SpeedConfig, unknown_name_message
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.techniques import SECTIONS, Sections, check_sections, metrics_of
 
 PYTHON_DOCS = "builtin:python-docs"
 BYTE_TOKENIZER = "builtin:bytes"
@@ -35,6 +36,7 @@ class DataSection:
     text_field: str = "text"
     tokenizer: str | None = None
     sequence_length: int = 512
+    packing: bool = True
     batch_size: int = 8
     validation_fraction: float = 0.05
 
@@ -113,6 +115,10 @@ class Recipe:
     trainer: TrainerSection
     sample: SampleSection
     speed: dict[str, Any] = field(default_factory=dict)
+    curriculum: dict[str, Any] = field(default_factory=dict)
+    sequence_length_warmup: dict[str, Any] = field(default_factory=dict)
+    token_budget: dict[str, Any] = field(default_factory=dict)
+    token_dropping: dict[str, Any] = field(default_factory=dict)
     backend: str = "lightning"
     algorithms: list[Any] = field(default_factory=list)
     seed: int = 0
@@ -132,6 +138,23 @@ class Recipe:
             SpeedConfig.from_options(self.speed)
         except (TypeError, ValueError) as error:
             raise RecipeError(f"In the speed section: {error}") from error
+        self._check_techniques()
+
+    def techniques(self) -> Sections:
+        """The data-efficiency sections that aren't empty."""
+        return {name: getattr(self, name) for name in SECTIONS if getattr(self, name)}
+
+    def _check_techniques(self) -> None:
+        check_sections(self.techniques())
+        metrics = metrics_of(self.techniques())
+        if "seqlen" in metrics and self.data.packing:
+            user = "token_budget" if self.token_budget else "The curriculum's seqlen"
+            raise RecipeError(f"{user} needs sequences of different lengths. Add data.packing=false.")
+        if "loss" in metrics and self.model.pretrained is None:
+            raise RecipeError(
+                "The curriculum's loss is that of the model before training, which needs model.pretrained. "
+                "From random weights, use vocab_rarity."
+            )
 
 
 def _require(key: str, value: object, holds: bool, expected: str) -> None:

@@ -8,32 +8,26 @@ from torchmetrics.text import Perplexity
 from transformers import PreTrainedModel
 
 from speed_strategy.recipe import training
-from speed_strategy.recipe.packing import IGNORED_LABEL, Sequences, TrainingBatches, ValidationBatches
+from speed_strategy.recipe.packing import IGNORED_LABEL, Sequences, ValidationBatches
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.training_data import Batch, Epoch, TrainingData
 
 
 class CausalLanguageModel(LightningModule):
-    def __init__(self, model: PreTrainedModel, sequences: Sequences, recipe: Recipe) -> None:
+    def __init__(self, model: PreTrainedModel, sequences: Sequences, data: TrainingData, recipe: Recipe) -> None:
         super().__init__()
         self.model = model
         self.sequences = sequences
+        self.data = data
         self.recipe = recipe
         self.perplexity = Perplexity(ignore_index=IGNORED_LABEL)
         self.validation_perplexity = float("nan")
-        self.sequences_seen = 0
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return training.build_optimizer(self, self.recipe, self.global_step)
 
-    def train_dataloader(self) -> TrainingBatches:
-        return training.epoch_batches(
-            self.recipe,
-            self.sequences,
-            self.global_step,
-            self.sequences_seen,
-            self.global_rank,
-            self.trainer.world_size,
-        )
+    def train_dataloader(self) -> Epoch:
+        return self.data.epoch(self.global_step, self.global_rank, self.trainer.world_size)
 
     def val_dataloader(self) -> ValidationBatches:
         return training.validation_batches(self.recipe, self.sequences, self.global_rank, self.trainer.world_size)
@@ -41,12 +35,11 @@ class CausalLanguageModel(LightningModule):
     def on_train_epoch_start(self) -> None:
         training.seed_epoch(self.recipe, self.global_step, self.global_rank)
 
-    def on_train_batch_start(self, batch: torch.Tensor, batch_idx: int) -> None:
-        training.set_hyperparameters(self.trainer.optimizers[0], self.recipe, self.global_step)
-        self.sequences_seen += len(batch) * self.trainer.world_size
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        training.set_hyperparameters(self.trainer.optimizers[0], self.recipe, self.global_step, self.data.lr_scale)
 
-    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids=batch, labels=batch, use_cache=False).loss
+    def training_step(self, batch: Batch) -> torch.Tensor:
+        return self.model(**batch, use_cache=False).loss
 
     def on_validation_epoch_start(self) -> None:
         # bf16-true converts the metric with the model, and bf16 can't count past 256.
@@ -63,10 +56,10 @@ class CausalLanguageModel(LightningModule):
         training.check_perplexity(self.validation_perplexity, self.global_step)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(training.checkpoint_entries(self.recipe, self.model, self.sequences_seen))
+        checkpoint.update(training.checkpoint_entries(self.recipe, self.model, self.data))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.sequences_seen = checkpoint["sequences_seen"]
+        self.data.resume(checkpoint)
         # Lightning would count the finished epoch's batches towards the next, which may have another length.
         # So of its loop state, only the step is restored.
         checkpoint.pop("loops", None)

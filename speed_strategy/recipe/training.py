@@ -11,10 +11,13 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
+from speed_strategy.data.token_dropping import TokenDropper
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.packing import Sequences, TrainingBatches, ValidationBatches
+from speed_strategy.recipe.packing import Sequences, ValidationBatches
 from speed_strategy.recipe.schedule import lr_fraction
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.techniques import in_section
+from speed_strategy.recipe.training_data import TrainingData
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,10 @@ def build_optimizer(model: nn.Module, recipe: Recipe, step: int) -> Optimizer:
     return optimizer
 
 
-def set_hyperparameters(optimizer: Optimizer, recipe: Recipe, step: int) -> None:
+def set_hyperparameters(optimizer: Optimizer, recipe: Recipe, step: int, lr_scale: float = 1.0) -> None:
     """They follow from the recipe and the step, so that a resumed run obeys its recipe, not the checkpoint's."""
     options = recipe.optimizer
-    lr = options.lr * lr_fraction(recipe.scheduler, step, recipe.trainer.max_steps)
+    lr = options.lr * lr_scale * lr_fraction(recipe.scheduler, step, recipe.trainer.max_steps)
     for group, weight_decay in zip(optimizer.param_groups, (options.weight_decay, 0.0), strict=False):
         group.update(lr=lr, betas=tuple(options.betas), eps=options.eps, weight_decay=weight_decay)
 
@@ -45,24 +48,16 @@ def seed_epoch(recipe: Recipe, step: int, rank: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence([recipe.seed, step, rank]).generate_state(1)[0]))
 
 
-def epoch_batches(
-    recipe: Recipe, sequences: Sequences, step: int, sequences_seen: int, rank: int, world_size: int
-) -> TrainingBatches:
-    """An epoch here is the steps from one validation to the next, not a pass over the data.
-
-    So the last step is always validated, and every checkpoint falls between epochs, where resuming is exact.
-    """
-    options = recipe.trainer
-    steps = min(options.validate_every_n_steps - step % options.validate_every_n_steps, options.max_steps - step)
-    return TrainingBatches(
-        rows=sequences.train,
-        seed=recipe.seed,
-        start=sequences_seen,
-        count=steps * options.accumulate_grad_batches,
-        batch_size=recipe.data.batch_size,
-        rank=rank,
-        world_size=world_size,
-    )
+def check_token_dropping(recipe: Recipe, model: PreTrainedModel) -> None:
+    """What a block's arguments need shows only in a forward pass. No other axis is likely to have the length 7."""
+    dropper = TokenDropper(**recipe.token_dropping | {"schedule": lambda step: 1})
+    with in_section("token_dropping"):
+        dropper.attach(model, model.device)
+        try:
+            dropper.begin_micro_batch(1)
+            model(input_ids=torch.zeros(1, min(7, recipe.data.sequence_length), dtype=torch.long), use_cache=False)
+        finally:
+            dropper.detach()
 
 
 def validation_batches(recipe: Recipe, sequences: Sequences, rank: int, world_size: int) -> ValidationBatches:
@@ -77,9 +72,9 @@ def check_perplexity(perplexity: float, step: int) -> None:
         raise RecipeError(f"Training diverged by step {step}: the output is NaN. Lower optimizer.lr.")
 
 
-def checkpoint_entries(recipe: Recipe, model: PreTrainedModel, sequences_seen: int) -> dict[str, Any]:
+def checkpoint_entries(recipe: Recipe, model: PreTrainedModel, data: TrainingData) -> dict[str, Any]:
     return {
         "recipe": asdict(recipe),
         "model_config": json.loads(model.config.to_json_string()),
-        "sequences_seen": sequences_seen,
+        **data.checkpoint_entries(),
     }

@@ -74,3 +74,23 @@ def folder_with_code(tmp_path) -> Path:
     (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "custom.Config"}}))
     return folder
+
+
+SECTIONS = {
+    "curriculum": "{by_percentile: {vocab_rarity: {start: 20, end: 100, steps: 6}}}",
+    "sequence_length_warmup": "{schedule: {values: [4, 8, 16], until: [2, 4]}, mode: reshape}",
+    "token_budget": "{max_tokens: 40, lr_scaling: sqrt, base_batch_size: 4}",
+    "token_dropping": "{schedule: {start: 2, end: 12, steps: 7}}",
+}
+
+
+def with_sections(*names: str) -> list[str]:
+    """Overrides for seven steps on documents of many lengths, which this writes to the working folder."""
+    lines = (json.dumps({"text": TEXT[7 * number :][: 1 + number % 19]}) for number in range(60))
+    Path("documents.jsonl").write_text("\n".join(lines), encoding="utf-8")
+    return [
+        "data.path=documents.jsonl", "data.packing=false", "model.config.num_hidden_layers=3", "seed=3",
+        "trainer.max_steps=7", "trainer.validate_every_n_steps=3", "trainer.accumulate_grad_batches=2",
+        "scheduler={name: constant, warmup_fraction: 0}", "sample.max_new_tokens=0",
+        *(f"{name}={SECTIONS[name]}" for name in names),
+    ]  # fmt: skip

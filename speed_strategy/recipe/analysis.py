@@ -1,0 +1,48 @@
+"""Measures the training sequences for the curriculum and the token budget, unless an earlier run has."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from speed_strategy.data import DataAnalyzer
+from speed_strategy.data.fingerprint import hash_arrays
+from speed_strategy.data.metrics import BUILT_IN, ModelLoss
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.model import context_length
+from speed_strategy.recipe.packing import Rows
+
+
+@dataclass(frozen=True)
+class Analysis:
+    folder: Path
+    metrics: Sequence[str]
+    computed: Sequence[str]
+
+    def describe(self) -> str:
+        states = (f"{name} {'computed' if name in self.computed else 'reused'}" for name in self.metrics)
+        return f"Analysis: {', '.join(states)}, in {self.folder}"
+
+
+def analyze(rows: Rows, metrics: Sequence[str], model: PreTrainedModel, output_dir: str) -> Analysis:
+    """Every rank may call this: one computes, and the others wait and reuse."""
+    if not metrics:
+        return Analysis(Path(), (), ())
+    # A folder for each content, so that runs on other data never replace an analysis that this one reads.
+    tokens = [rows] if isinstance(rows, torch.Tensor) else [torch.cat(rows)]
+    folder = Path(output_dir, "analysis", hash_arrays(*tokens, torch.tensor([len(row) for row in rows])))
+    functions = [
+        ModelLoss(model, context_length=context_length(model.config)) if name == "loss" else BUILT_IN[name]()
+        for name in metrics
+    ]
+    try:
+        analyzer = DataAnalyzer(rows, metric_names=metrics, metric_functions=functions, save_path=folder, reuse=True)
+        return Analysis(folder, metrics, analyzer.run_map_reduce())
+    except OSError as error:
+        raise RecipeError(
+            f"Cannot keep the analysis in {folder}: {error.strerror}. Set output_dir to a writable folder."
+        ) from error
+    except ValueError as error:
+        raise RecipeError(f"The analysis failed: {error}") from error
