@@ -85,9 +85,13 @@ class IndexedDataset(Dataset[torch.Tensor]):
         first, last = (int(self._offsets[row]) // self.flat.itemsize for row in (start, stop - 1))
         return self.flat[first : last + int(self.lengths[stop - 1])]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         # A loader's workers map the files again, and are not sent their content.
-        return type(self), (self.prefix, self.flat.dtype)
+        return vars(self) | {"flat": self.flat.dtype, "lengths": None, "_offsets": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        IndexedDataset.__init__(self, self.prefix, state["flat"])
 
     def _check_offsets(self) -> None:
         """This also catches a `.bin` that was cut to just the size that another meaning of its code gives."""

@@ -66,6 +66,19 @@ def test_a_loader_worker_gets_the_path_and_not_the_content(tokens):
     assert rows_of(DataLoader(dataset, batch_size=None, num_workers=1)) == ROWS
 
 
+class Shortened(IndexedDataset):
+    def __init__(self, longest, path):
+        super().__init__(path)
+        self.longest = longest
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)[: self.longest]
+
+
+def test_a_subclass_keeps_its_own_attributes_in_a_pickle(tokens):
+    assert rows_of(pickle.loads(pickle.dumps(Shortened(2, tokens)))) == [row[:2] for row in ROWS]
+
+
 @pytest.mark.parametrize("suffix", [".idx", ".bin"])
 def test_a_file_cut_at_any_byte_is_refused(tmp_path, suffix):
     # At a quarter of its size, this .bin is as long as code 8's other meaning would have it.
