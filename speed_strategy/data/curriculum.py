@@ -89,15 +89,15 @@ class CurriculumOrder:
     """
 
     def __init__(
-        self, options: CurriculumOptions, dataset: Any, batch_size: int, keys: Callable[..., np.ndarray] = shuffle_keys
+        self, options: CurriculumOptions, data: Any, batch_size: int, keys: Callable[..., np.ndarray] = shuffle_keys
     ) -> None:
         """`keys(ids, seed, lap)` gives each sample a distinct number, by which that pass is sorted."""
         self._options, self._batch_size, self._keys_of = options, batch_size, keys
         self._rankings = [
-            _Ranking(name, metric_values(options.analysis, name, dataset), name in options.by_percentile)
+            _Ranking(name, metric_values(options.analysis, name, data), name in options.by_percentile)
             for name in options.by_percentile | options.by_value
         ]
-        self.identity = f"curriculum of {len(dataset)} samples, seed {options.seed}"
+        self.identity = f"curriculum of {len(self._rankings[0].order)} samples, seed {options.seed}"
         self.checksum = sum(checksum(ranking.order) for ranking in self._rankings)
         # Only candidates are shuffled: the samples within `_bounds`, which are never below the step's counts.
         self._bounds = self._counts_before = [0] * len(self._rankings)

@@ -57,11 +57,11 @@ class Feed:
         batches = plain_batch_sampler(loader, "Curriculum" if self.curriculum else "TokenBudget")
         dataset = loader.dataset
         if self._built_for[0] is not dataset or self._built_for[1] != batches.batch_size:
-            self._packs = BudgetOrder(self.budget, dataset) if self.budget else None
+            self._packs = BudgetOrder(self.budget, loader) if self.budget else None
             if self.curriculum and self._packs:
-                self._easy = self._packs.curriculum_order(self.curriculum, dataset)
+                self._easy = self._packs.curriculum_order(self.curriculum, loader)
             elif self.curriculum:
-                self._easy = CurriculumOrder(self.curriculum, dataset, batches.batch_size)
+                self._easy = CurriculumOrder(self.curriculum, loader, batches.batch_size)
             self._built_for = dataset, batches.batch_size
         if isinstance(batches.sampler, DistributedSampler):
             self._rank, self._replicas = batches.sampler.rank, batches.sampler.num_replicas

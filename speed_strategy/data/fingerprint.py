@@ -65,6 +65,11 @@ class Fingerprint:
         return None
 
 
+def is_made_of_arrays(dataset: Any) -> bool:
+    """Reading a sample of such a dataset runs none of the user's code."""
+    return bool(_arrays(dataset))
+
+
 def file_stamp(dataset: Any) -> list[tuple[int, int]] | None:
     """The sizes and times of a dataset's files, where they are too large to hash."""
     if type(dataset) is not IndexedDataset or _layout(dataset):

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +14,10 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    get_worker_info,
 )
+
+T = TypeVar("T")
 
 # These visit the whole dataset evenly. Replacing any other could bring in samples that it was meant to keep out.
 _PLAIN_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
@@ -47,6 +51,36 @@ def plain_batch_sampler(loader: Any, technique: str) -> BatchSampler:
             "To train on part of a dataset, use a Subset."
         )
     return batches
+
+
+def call_in_worker(loader: DataLoader, function: Callable[[Any], T]) -> T:
+    """`function(dataset)`, in a process that is set up like the loader's workers.
+
+    Many datasets open a file at their first read, or in `worker_init_fn`. Had this process read one, the workers
+    would inherit that file, move each other's position in it and load wrong samples.
+    """
+    (result,) = DataLoader(
+        loader.dataset,
+        batch_sampler=[[0]],
+        collate_fn=partial(_on_workers_dataset, function),
+        num_workers=1,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        generator=torch.Generator(),
+    )
+    if isinstance(result, ValueError):
+        raise result
+    return result
+
+
+def _on_workers_dataset(function: Callable[[Any], Any], samples: Any) -> Any:
+    worker = get_worker_info()
+    assert worker is not None
+    try:
+        return function(worker.dataset)
+    except ValueError as error:
+        # Raised here, its message would come after a traceback.
+        return error
 
 
 class ReorderedLoader:

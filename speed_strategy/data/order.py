@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 from speed_strategy.config import unknown_name_message
-from speed_strategy.data.analysis import open_metric, require_finite
-from speed_strategy.data.fingerprint import to_numpy
+from speed_strategy.data.analysis import Metric, open_metric, require_finite
+from speed_strategy.data.fingerprint import is_made_of_arrays, to_numpy
+from speed_strategy.data.loaders import call_in_worker
 
 Analysis = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -49,27 +51,42 @@ def checked_analysis(analysis: Any) -> Analysis:
     return analysis
 
 
-def metric_values(analysis: Analysis, name: str, dataset: Any) -> np.ndarray:
-    """The metric's value for each sample of `dataset`, which may be a `Subset` of the one that was analysed."""
+def metric_values(analysis: Analysis, name: str, data: Any) -> np.ndarray:
+    """The metric's value for each sample of a dataset or DataLoader, which may have a `Subset` of what was analysed."""
+    dataset = data.dataset if isinstance(data, DataLoader) else data
     metric = None if isinstance(analysis, Mapping) else open_metric(analysis, name)
     values = metric.values if metric else _given_values(analysis, name)
-    fingerprint, subsets = metric and metric.fingerprint, []
-    while isinstance(dataset, Subset):
-        # A Subset of full length was itself analysed, unless the fingerprint says otherwise.
-        if len(dataset) == len(values) and not (fingerprint and fingerprint.difference(dataset)):
-            break
-        subsets.append(np.asarray(dataset.indices, np.int64))
-        dataset = dataset.dataset
-    if metric:
-        metric.check(dataset)
-    elif len(dataset) != len(values):
-        raise ValueError(
-            f"Metric {name!r} is of a different dataset: it has {len(values):,} values, and this dataset has "
-            f"{len(dataset):,} samples."
-        )
-    for indices in reversed(subsets):
-        values = values[indices]
+    levels, find = _levels(dataset), partial(_analysed_level, metric, name, len(values))
+    has_workers = isinstance(data, DataLoader) and data.num_workers > 0
+    if has_workers and metric and metric.fingerprint and not is_made_of_arrays(levels[-1]):
+        analysed = call_in_worker(data, find)
+    else:
+        analysed = find(dataset)
+    for subset in reversed(levels[:analysed]):
+        values = values[np.asarray(subset.indices, np.int64)]
     return values
+
+
+def _levels(dataset: Any) -> list[Any]:
+    """The dataset, what it is a `Subset` of, and so on."""
+    return [dataset, *_levels(dataset.dataset)] if isinstance(dataset, Subset) else [dataset]
+
+
+def _analysed_level(metric: Metric | None, name: str, count: int, dataset: Any) -> int:
+    *subsets, whole = _levels(dataset)
+    fingerprint = metric and metric.fingerprint
+    for level, subset in enumerate(subsets):
+        # A Subset of full length was itself analysed, unless the fingerprint says otherwise.
+        if len(subset) == count and not (fingerprint and fingerprint.difference(subset)):
+            return level
+    if metric:
+        metric.check(whole)
+    elif len(whole) != count:
+        raise ValueError(
+            f"Metric {name!r} is of a different dataset: it has {count:,} values, and this dataset has "
+            f"{len(whole):,} samples."
+        )
+    return len(subsets)
 
 
 def _given_values(analysis: Any, name: str) -> np.ndarray:

@@ -68,9 +68,9 @@ class BudgetOrder:
     The packs' sizes depend on the lengths alone, so every pass has as many steps.
     """
 
-    def __init__(self, options: TokenBudgetOptions, dataset: Any) -> None:
+    def __init__(self, options: TokenBudgetOptions, data: Any) -> None:
         self._options = options
-        values = metric_values(options.analysis, options.metric, dataset)
+        values = metric_values(options.analysis, options.metric, data)
         if len(bad := np.flatnonzero((values < 0) | (values != np.floor(values)))):
             raise ValueError(
                 f"Metric {options.metric!r} is not a length: it is {values[bad[0]]} for sample {bad[0]}. "
@@ -119,9 +119,9 @@ class BudgetOrder:
                 packs.append(self._ids[[(len(packs) - end + start) % total]])
         return Draw(packs, Cursor(lap, end) if end < total else Cursor(lap + 1, 0))
 
-    def curriculum_order(self, options: CurriculumOptions, dataset: Any) -> CurriculumOrder:
+    def curriculum_order(self, options: CurriculumOptions, data: Any) -> CurriculumOrder:
         """One whose passes go pack by pack, so that its next samples are of like length if it skips few."""
-        order = CurriculumOrder(options, dataset, 1, _PackKeys(self._padded, self._by_length(0), self._sorted_edges))
+        order = CurriculumOrder(options, data, 1, _PackKeys(self._padded, self._by_length(0), self._sorted_edges))
         order.identity += f", in {self.identity}"
         return order
 

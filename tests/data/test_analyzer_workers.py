@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support.analyses import DEEPSPEED, ROWS, contents, length, padded, write_pair
+from support.analyses import DEEPSPEED, ROWS, OpensOnce, contents, length, padded, write_pair
 from support.ranks import on_ranks, outcomes_on_ranks, rank
 
 from speed_strategy.data import DataAnalyzer, IndexedDataset, SequenceLength, fingerprint, open_metric
@@ -234,3 +234,12 @@ def test_a_dead_rank_is_an_error_and_one_process_finishes_its_work(tmp_path):
     analyzer(tmp_path, doubling(seen), reuse=True).run_map_reduce()
     assert seen == list(range(600, 640))
     assert is_doubled(tmp_path)
+
+
+def test_with_processes_only_they_read_the_dataset(tmp_path):
+    dataset = OpensOnce(ROWS)
+    DataAnalyzer(dataset, metric_names=BUILT_IN, save_path=tmp_path, num_threads=2, progress=False).run_map_reduce()
+    assert dataset.opened_by is None
+    metric = open_metric(tmp_path, "seqlen")
+    assert metric.values.tolist() == list(map(len, ROWS))
+    assert metric.fingerprint == fingerprint.Fingerprint.of(ROWS)

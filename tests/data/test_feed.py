@@ -4,11 +4,14 @@ import warnings
 import pytest
 import torch
 from support import curricula
+from support.analyses import OpensOnce
 from support.curricula import DOCUMENTS, LENGTHS, MAX_TOKENS, METRICS, SAMPLES, ids_of
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Subset, SubsetRandomSampler
 
+from speed_strategy.data.analysis import write_metric
 from speed_strategy.data.curriculum import CurriculumOptions
 from speed_strategy.data.feed import Feed
+from speed_strategy.data.fingerprint import Fingerprint
 from speed_strategy.data.progress import Progress
 from speed_strategy.data.token_budget import TokenBudgetOptions
 
@@ -121,6 +124,28 @@ def test_the_loaders_class_collation_and_epoch_length_are_kept():
     (batch,), _ = train([CURRICULUM], 1, data)
     assert (batch["tag"], len(batch["id"])) == ("mine", 5)
     assert [Feed([technique], Progress(), 0, 1, 1).attach(data, 3) for technique in (CURRICULUM, BUDGET)] == [102] * 2
+
+
+def give_documents(worker):
+    torch.utils.data.get_worker_info().dataset.dataset.rows = DOCUMENTS
+
+
+@pytest.mark.parametrize(("rows", "prepare"), [(DOCUMENTS, None), ([None] * SAMPLES, give_documents)])
+def test_the_dataset_of_a_loader_with_workers_is_read_only_in_workers(rows, prepare, tmp_path):
+    def subset_of(dataset, **options):
+        return DataLoader(Subset(dataset, range(5, 40)), 4, collate_fn=curricula.as_dict, **options)
+
+    write_metric(tmp_path, "seqlen", LENGTHS, fingerprint=Fingerprint.of(DOCUMENTS))
+    techniques = [
+        CurriculumOptions(tmp_path, by_value={"seqlen": curricula.DIFFICULTY}),
+        TokenBudgetOptions(tmp_path, max_tokens=MAX_TOKENS),
+    ]
+    dataset, before = OpensOnce(rows), torch.get_rng_state()
+    batches, _ = train(techniques, 3, subset_of(dataset, num_workers=1, worker_init_fn=prepare))
+    assert dataset.opened_by is None and torch.equal(torch.get_rng_state(), before)
+    assert list(map(ids_of, batches)) == list(map(ids_of, train([CURRICULUM, BUDGET], 3, subset_of(DOCUMENTS))[0]))
+    with pytest.raises(ValueError, match=r"^The analysis in .* is of a different dataset: sample 0"):
+        train(techniques, 1, subset_of(OpensOnce(DOCUMENTS[::-1]), num_workers=1))
 
 
 def test_loading_draws_nothing_from_torchs_generator():

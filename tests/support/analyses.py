@@ -1,11 +1,13 @@
 """The 200 samples that DeepSpeed 0.20.3 analysed, its files, and their values as worked out in plain Python."""
 
 import json
+import os
 import struct
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 FIXTURES = Path(__file__).parents[1] / "data" / "fixtures"
 DEEPSPEED = FIXTURES / "deepspeed"
@@ -36,3 +38,20 @@ def contents(folder):
     """The bytes of each result file under `folder`."""
     paths = (path for path in Path(folder).glob("*/*") if path.suffix in (".bin", ".idx"))
     return {path.name: path.read_bytes() for path in paths}
+
+
+class OpensOnce(Dataset):
+    """Like a dataset that opens its file at the first read, which no other process may then use."""
+
+    opened_by = None
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        self.opened_by = self.opened_by or os.getpid()
+        assert self.opened_by == os.getpid()
+        return self.rows[index]

@@ -17,7 +17,7 @@ from speed_strategy.data.analyzer.mapping import Mapper, even_shard_size
 from speed_strategy.data.analyzer.options import count_samples, read_metric_lists, require_whole
 from speed_strategy.data.analyzer.shards import Job
 from speed_strategy.data.analyzer.workers import Advance, Task, on_all_ranks, run_in_processes
-from speed_strategy.data.fingerprint import Fingerprint, file_stamp, hash_arrays
+from speed_strategy.data.fingerprint import Fingerprint, file_stamp, hash_arrays, is_made_of_arrays
 from speed_strategy.data.metrics import TokenCounts, TokenMetric, VocabularyRarity
 
 _BUILT_IN_BATCH = 1024
@@ -65,14 +65,14 @@ class DataAnalyzer:
 
     def run_map(self) -> None:
         """Compute those of this worker's shards that aren't finished."""
-        fingerprint = Fingerprint.of(self.dataset)
+        fingerprint = self._fingerprint()
         jobs = self._left(self._jobs(fingerprint), fingerprint)
         self._count_alone(jobs)
         self._map(jobs)
 
     def run_reduce(self) -> None:
         """Join all workers' shards into the result. One process calls this, after all have run `run_map`."""
-        fingerprint = Fingerprint.of(self.dataset)
+        fingerprint = self._fingerprint()
         jobs = self._left(self._jobs(fingerprint), fingerprint)
         # With a result and no shards, this is a second call.
         jobs = [job for job in jobs if job.folder.exists() or stored_source(self.save_path, job.name) != job.source]
@@ -93,7 +93,7 @@ class DataAnalyzer:
         return self._run_on_ranks(comm_group)
 
     def _run_alone(self) -> list[str]:
-        fingerprint = Fingerprint.of(self.dataset)
+        fingerprint = self._fingerprint()
         jobs = self._left(self._jobs(fingerprint), fingerprint)
         with ExitStack() as locks:
             # Every rank of a job may come here. Those that wait then find the result, where it can be reused.
@@ -116,7 +116,7 @@ class DataAnalyzer:
 
         def plan() -> tuple[list[str], list[str]]:
             nonlocal fingerprint, jobs
-            fingerprint = Fingerprint.of(self.dataset)
+            fingerprint = self._fingerprint()
             jobs = self._jobs(fingerprint)
             return [job.folder.name for job in jobs], [job.name for job in self._left(jobs, fingerprint)]
 
@@ -133,6 +133,12 @@ class DataAnalyzer:
         on_all_ranks(lambda: worker._map(jobs), group)
         on_all_ranks(lambda: self._reduce(jobs, fingerprint) if worker.worker_id == 0 else None, group)
         return names
+
+    def _fingerprint(self) -> Fingerprint:
+        """With processes, this one reads no sample: they would all share a file that the dataset opened for it."""
+        if self.num_threads == 1 or is_made_of_arrays(self.dataset):
+            return Fingerprint.of(self.dataset)
+        return run_in_processes([partial(_fingerprint_of, self.dataset)], lambda _: None)[0]
 
     def _jobs(self, fingerprint: Fingerprint) -> list[Job]:
         data = fingerprint, self._ids is not None and hash_arrays(self._ids), self.collate_fn is None
@@ -218,6 +224,10 @@ class DataAnalyzer:
         # Only now: a kill before this would have the metrics that can't be reused computed again.
         for job in jobs:
             job.clean_up()
+
+
+def _fingerprint_of(dataset: Any, _: Advance) -> Fingerprint:
+    return Fingerprint.of(dataset)
 
 
 def _lacks_counts(job: Job) -> bool:

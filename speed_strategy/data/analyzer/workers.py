@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 Advance = Callable[[int], object]
-Task = Callable[[Advance], None]
+Task = Callable[[Advance], Any]
 T = TypeVar("T")
 
 _RESUMES = "Finished shards are kept: run the analysis again to resume."
@@ -29,12 +29,13 @@ class DeadWorkerError(RuntimeError):
     """A process or a rank ended without saying why."""
 
 
-def run_in_processes(tasks: Sequence[Task], advance: Advance) -> None:
-    """Run each task in a process of its own, and raise what the first to fail raised."""
+def run_in_processes(tasks: Sequence[Task], advance: Advance) -> list[Any]:
+    """Run each task in a process of its own. Returns their results, or raises what the first to fail raised."""
     context: Any = multiprocessing.get_context(START_METHOD)
     threads = max(1, torch.get_num_threads() // len(tasks)) if START_METHOD == "spawn" else 1
     running = {}
     processes = []
+    results = {}
     try:
         for task in tasks:
             receiver, sender = context.Pipe(duplex=False)
@@ -49,8 +50,8 @@ def run_in_processes(tasks: Sequence[Task], advance: Advance) -> None:
             for receiver, process in list(running.items()):
                 if receiver in ready or not process.is_alive():
                     message = _receive(receiver, process, processes.index(process))
-                    if message is None:
-                        del running[receiver]
+                    if isinstance(message, list):
+                        (results[running.pop(receiver)],) = message
                     else:
                         advance(message)
     finally:
@@ -59,6 +60,7 @@ def run_in_processes(tasks: Sequence[Task], advance: Advance) -> None:
                 process.join(5)
             process.kill()
             process.join()
+    return [results[process] for process in processes]
 
 
 def on_all_ranks(step: Callable[[], T], group: Any) -> list[T]:
@@ -81,8 +83,8 @@ def on_all_ranks(step: Callable[[], T], group: Any) -> list[T]:
     return [result for _, result in outcomes]
 
 
-def _receive(receiver: Any, process: Any, number: int) -> int | None:
-    """A count of samples, or None at the end."""
+def _receive(receiver: Any, process: Any, number: int) -> int | list[Any]:
+    """A count of samples, or at the end a list that holds the result."""
     try:
         if not receiver.poll():
             raise EOFError
@@ -118,12 +120,12 @@ def _work(task: Task, sender: Any, threads: int) -> None:
             unreported, reported_at = 0, time.monotonic()
 
     try:
-        task(advance)
+        result = task(advance)
     except Exception as error:
         sender.send((_sendable(error), traceback.format_exc()))
     else:
         sender.send(unreported)
-        sender.send(None)
+        sender.send([result])
 
 
 def _sendable(error: Exception) -> Exception:
