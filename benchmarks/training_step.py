@@ -15,22 +15,22 @@ from typing import Any
 RANK_SCRIPT = Path(__file__).with_name("training_step_rank.py")
 
 
-def run_once(contender: str, options: argparse.Namespace, micro_batches: int) -> dict[str, Any]:
+def run_once(contender: str, options: argparse.Namespace, micro_batches: int, script: str) -> dict[str, Any]:
     settings = vars(options) | {"contender": contender, "micro_batches": micro_batches}
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={options.ranks}"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, *launcher, str(RANK_SCRIPT), json.dumps(settings)]
+    command = [sys.executable, *launcher, script, json.dumps(settings)]
     done = subprocess.run(command, env=os.environ | {"SPEED_REQUIRE_NATIVE": "1"}, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{contender} failed:\n{done.stderr}")
     return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"seconds"')))
 
 
-def compare(options: argparse.Namespace, micro_batches: int) -> None:
+def compare(options: argparse.Namespace, micro_batches: int, script: str) -> None:
     results: dict[str, list[dict[str, Any]]] = {contender: [] for contender in options.contenders}
     for _ in range(options.rounds):
         for contender, runs in results.items():
-            runs.append(run_once(contender, options, micro_batches))
+            runs.append(run_once(contender, options, micro_batches, script))
 
     first = results[options.contenders[0]]
     print(f"\n{first[0]['parameters']:,} parameters, {options.ranks} {options.device} ranks, {options.precision}")
@@ -45,14 +45,14 @@ def compare(options: argparse.Namespace, micro_batches: int) -> None:
         print(f"| {' | '.join(cells)} | {sent:.2f} | {loss:.3f} |")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--contenders",
-        nargs="+",
-        default=["ddp", "ddp_tuned", "speed"],
-        help="names of Lightning strategies, or ddp_tuned, speed_unfused, fsdp2 or deepspeed_zero3",
-    )
+def compare_all(options: argparse.Namespace, script: str) -> None:
+    for micro_batches in options.micro_batches:
+        compare(options, micro_batches, script)
+
+
+def make_parser(description: str | None, contenders: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--contenders", nargs="+", default=["ddp", "ddp_tuned", "speed"], help=contenders)
     parser.add_argument("--model", choices=["25M", "400M"], default="25M")
     parser.add_argument("--tokens", type=int, default=256, help="in each of a micro-batch's two sequences")
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[1, 8])
@@ -63,10 +63,9 @@ def main() -> None:
     parser.add_argument("--warm-up", type=int, default=2, help="steps, at least one")
     parser.add_argument("--batches", type=int, default=16, help="micro-batches timed in each round")
     parser.add_argument("--memory-cap", type=int, help="MiB of private memory for each rank (RLIMIT_DATA)")
-    options = parser.parse_args()
-    for micro_batches in options.micro_batches:
-        compare(options, micro_batches)
+    return parser
 
 
 if __name__ == "__main__":
-    main()
+    names = "names of Lightning strategies, or ddp_tuned, speed_unfused, fsdp2 or deepspeed_zero3"
+    compare_all(make_parser(__doc__, names).parse_args(), str(RANK_SCRIPT))

@@ -166,10 +166,14 @@ def under_deepspeed(run: Run) -> None:
         run.end_step(loss)
 
 
-def main() -> None:
-    options = SimpleNamespace(**json.loads(sys.argv[1]))
+def cap_memory(options: Any) -> None:
     if options.memory_cap:
         resource.setrlimit(resource.RLIMIT_DATA, (options.memory_cap * 2**20,) * 2)
+
+
+def main() -> None:
+    options = SimpleNamespace(**json.loads(sys.argv[1]))
+    cap_memory(options)
     run = Run(options)
     {"fsdp2": under_fsdp2, "deepspeed_zero3": under_deepspeed}.get(options.contender, under_lightning)(run)
     run.report()

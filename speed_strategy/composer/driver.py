@@ -11,10 +11,11 @@ from composer.core import Callback, Precision
 from composer.loggers import Logger
 from composer.utils import dist
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from speed_strategy.composer import refusals
+from speed_strategy.composer import optimizers, refusals
 from speed_strategy.composer.clipping import clipping_shares
 from speed_strategy.composer.overrides import overriding
 from speed_strategy.composer.scaling import scaling_shares
@@ -36,12 +37,15 @@ class SpeedDriver(Callback):
     An engine lives for one call of `fit`, `eval` or `predict`. In between, the model is an ordinary one.
     """
 
-    def __init__(self, config: SpeedConfig, timeout: timedelta | None, algorithm_name: str) -> None:
+    def __init__(
+        self, config: SpeedConfig, timeout: timedelta | None, algorithm_name: str, before_surgery: set[Parameter]
+    ) -> None:
         self.algorithm_name = algorithm_name
         self.engine: Engine | None = None
         # An optimizer whose whole state waits off the device.
         self.state_on_host: Optimizer | None = None
         self._config, self._timeout = config, timeout
+        self._before_surgery = before_surgery
         self._synchronised = False
         # The event that ends the engine in use.
         self._until = ""
@@ -53,13 +57,17 @@ class SpeedDriver(Callback):
 
     # Starting and ending
 
+    def before_load(self, state: SpeedState, logger: Logger) -> None:
+        optimizers.drop(state.optimizers, self._before_surgery - set(state.model.parameters()))
+        self._before_surgery = set()
+
     def after_load(self, state: SpeedState, logger: Logger) -> None:
         refusals.check_state(state, self._config)
         if dist.get_world_size() > 1:
             state.forestall_ddp()
 
     def fit_start(self, state: SpeedState, logger: Logger) -> None:
-        self._stop(state, failed=True)  # An earlier call has raised, which Composer tells no one.
+        self._stop(state)  # If an earlier call has raised, which Composer tells no one.
         refusals.check_state(state, self._config)
         self._start(state, until="fit_end")
 

@@ -1,18 +1,28 @@
-"""Tells the engine what Composer's own optimizers compute."""
+"""Gets the optimizer ready for the engine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 from composer.optim import DecoupledAdamW, DecoupledSGDW
+from torch.nn import Parameter
+from torch.optim import Optimizer
 
 from speed_strategy.ops.adamw import AdamOptions
 from speed_strategy.zero import known_optimizers
 
 
 def register() -> None:
+    """Say what Composer's own optimizers compute."""
     known_optimizers.register(DecoupledSGDW)
     known_optimizers.register(DecoupledAdamW, as_adam=_read_group)
+
+
+def drop(optimizers: Sequence[Optimizer], removed: set[Parameter]) -> None:
+    """Surgery such as Alibi's leaves the parameters that it replaces in the optimizer, which then can't be sharded."""
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        if not removed.isdisjoint(group["params"]):
+            group["params"] = [param for param in group["params"] if param not in removed]
 
 
 def _read_group(group: Mapping[str, Any]) -> AdamOptions:

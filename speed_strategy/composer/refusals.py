@@ -1,6 +1,7 @@
 """What `Speed` can't be combined with. Each is refused before any training, with the way out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from composer.algorithms import SAM
@@ -18,14 +19,14 @@ _LIGHTNING_ONLY = {
 }
 
 
-def check_options(config: SpeedConfig) -> None:
+def check_options(options: Mapping[str, Any]) -> None:
     defaults = SpeedConfig()
     for name, reason in _LIGHTNING_ONLY.items():
-        if getattr(config, name) != getattr(defaults, name):
-            raise ValueError(f"{name}={getattr(config, name)!r} is for Lightning's checkpoints only: {reason}.")
+        if name in options and options[name] != getattr(defaults, name):
+            raise ValueError(f"{name}={options[name]!r} is for Lightning's checkpoints only: {reason}.")
 
 
-def check_trainer(state: State, config: SpeedConfig) -> None:
+def check_trainer(state: State) -> None:
     if state.fsdp_config is not None or state.tp_config is not None:
         raise ValueError(
             "Speed and parallelism_config would both shard the model. Remove parallelism_config: Speed(stage=3) "

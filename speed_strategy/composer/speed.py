@@ -1,5 +1,6 @@
 """`Trainer(algorithms=[Speed()])`."""
 
+import os
 from collections.abc import Callable
 from dataclasses import fields
 from datetime import timedelta
@@ -32,11 +33,12 @@ class Speed(Algorithm):
     def __init__(
         self, *, timeout: timedelta | None = None, find_unused_parameters: bool = True, **options: Any
     ) -> None:
+        refusals.check_options(options)
         self.config = SpeedConfig.from_options(options, also_valid=Speed.__init__.__kwdefaults__ or ())
-        refusals.check_options(self.config)
         if not isinstance(timeout, timedelta | None):
             raise TypeError(f"timeout must be a datetime.timedelta, but is {timeout!r}.")
         self._timeout = timeout
+        self._before_surgery: set[nn.Parameter] = set()
         optimizers.register()
 
     def __repr__(self) -> str:
@@ -64,15 +66,22 @@ class Speed(Algorithm):
         return model
 
     def match(self, event: Event, state: State) -> bool:
+        if event == Event.INIT:
+            # Composer asks all algorithms before it applies any, so no surgery has been done yet.
+            self._before_surgery = set(state.model.parameters())
         return event == Event.INIT
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if isinstance(state, SpeedState):
             raise ValueError("algorithms has Speed twice. Keep one, with all the options.")
-        refusals.check_trainer(state, self.config)
+        refusals.check_trainer(state)
+        # torchrun has another name for this, without which Composer can't load a checkpoint.
+        if "GROUP_RANK" in os.environ:
+            os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
         if getattr(vars(state.model).get("to"), "func", None) is _to_all_but_a_device:
             del state.model.to
-        driver = SpeedDriver(self.config, self._timeout, type(self).__qualname__)
+        driver = SpeedDriver(self.config, self._timeout, type(self).__qualname__, self._before_surgery)
+        self._before_surgery = set()
         SpeedState.adopt(state, driver)
         state.callbacks.append(driver)
 

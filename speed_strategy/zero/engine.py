@@ -30,6 +30,7 @@ from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.skips import SkipMonitor
 from speed_strategy.zero.starting import choose_sharded, shards_weights, start
 from speed_strategy.zero.step_patch import StepPatch
+from speed_strategy.zero.unparking import unparking
 from speed_strategy.zero.updates import step_without_hooks
 from speed_strategy.zero.whole_weights import release_to_files, whole_state_dict
 
@@ -95,7 +96,8 @@ class Engine:
         self._partitioned_before = True
         splits = self._half_dtype is not None
         self._partition = Partition(self.model, optimizers, self.config, splits, self.ranks, self._peers, sharding)
-        self._partition.start(self._half_dtype, self.config.param_dtype == "bf16", from_first_rank)
+        with unparking(self.optimizers, self.ranks, self._peers):
+            self._partition.start(self._half_dtype, self.config.param_dtype == "bf16", from_first_rank)
         for optimizer in self.optimizers:
             sharded = optimizer in self._partition.sharded
             step = self._step_sharded if sharded else partial(self._replicated.step, optimizer.step)

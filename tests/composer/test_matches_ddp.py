@@ -2,13 +2,13 @@ from functools import partial
 
 import pytest
 import torch
-from composer import Callback
 from composer.algorithms import GradientClipping, LayerFreezing
 from composer.optim import DecoupledSGDW
 from support.composing import (
     CONFIGS,
     MixedPrecisionCPU,
     Task,
+    Watch,
     assert_matches_ddp,
     decoupled_adamw,
     fit,
@@ -23,17 +23,6 @@ from support.ranks import on_ranks
 from speed_strategy.zero.plan import Mode
 
 BOTH = ["stage 2", "stage 3"]
-
-
-class Watch(Callback):
-    """Calls a function with the state at one event, and keeps what it returns."""
-
-    def __init__(self, event, look):
-        self.event, self.look, self.seen = event, look, []
-
-    def run_event(self, event, state, logger):
-        if event.value == self.event:
-            self.seen.append(self.look(state))
 
 
 def engine_of(state):

@@ -61,6 +61,17 @@ class Task(composer.ComposerModel):
         return TensorDataset(*(torch.cat(column)[:96] for column in zip(*batches, strict=True)))
 
 
+class Watch(composer.Callback):
+    """Calls a function with the state at one event, and keeps what it returns."""
+
+    def __init__(self, event, look):
+        self.event, self.look, self.seen = event, look, []
+
+    def run_event(self, event, state, logger):
+        if event.value == self.event:
+            self.seen.append(self.look(state))
+
+
 def loader(dataset, global_batch=16):
     return DataLoader(dataset, global_batch // dist.get_world_size(), sampler=dist.get_sampler(dataset, shuffle=True))
 
@@ -85,7 +96,7 @@ def logged(trainer, *prefixes):
 def outcome(trainer):
     state = trainer.state
     optimizer = getattr(state.optimizers[0], "base_optimizer", state.optimizers[0])
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = list(state.model.parameters())
     return {
         "weights": state.model.state_dict(),
         "optimizer": [{k: v for k, v in optimizer.state.get(p, {}).items() if v is not None} for p in params],

@@ -1,0 +1,65 @@
+"""Takes up optimizer state that an earlier fit has left sharded. Composer trains on with the same optimizer."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.optimizer_state import ShardedState, State, is_segment
+from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.placement import HOST, load
+from speed_strategy.zero.slot import Slot
+
+
+class _ParkedState(Mapping):
+    """Each look-up puts one parameter's state together, and keeps nothing. The new layout may differ from the old."""
+
+    def __init__(self, parked: ShardedState, ranks: Ranks, peers: Peers) -> None:
+        self.shards = dict(parked.current_shards())
+        self._ranks, self._peers, self._unsharded = ranks, peers, parked._unsharded
+        self._slots = {slot.param: slot for slot in parked.slots}
+        self._keys = {slot: peers.offer(partial(self.shards.get, slot, {})) for slot in parked.slots}
+
+    def __getitem__(self, key: Any) -> State:
+        if (slot := self._slots.get(key)) is None:
+            return self._unsharded[key]
+        parts = [self._read(slot, rank) for rank in slot.segments]
+        return {
+            name: slot.unflatten(torch.cat([load(part[name], HOST) for part in parts])) if is_segment(first) else first
+            for name, first in parts[0].items()
+        }
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([*self._unsharded, *self._slots])
+
+    def __len__(self) -> int:
+        return len(self._unsharded) + len(self._slots)
+
+    def _read(self, slot: Slot, rank: int) -> State:
+        return self.shards.get(slot, {}) if rank == self._ranks.rank else self._peers.read(self._keys[slot], rank)
+
+
+@contextmanager
+def unparking(optimizers: Sequence[Optimizer], ranks: Ranks, peers: Peers) -> Iterator[None]:
+    """Surround the making of new shards, on all ranks."""
+    parked = {optimizer: state for optimizer in optimizers if (state := ShardedState.parked_in(optimizer)) is not None}
+    if not parked:
+        yield
+        return
+    before = {optimizer: optimizer.state for optimizer in parked}
+    views = {optimizer: _ParkedState(state, ranks, peers) for optimizer, state in parked.items()}
+    peers.publish()
+    try:
+        for optimizer, view in views.items():
+            optimizer.state = view  # type: ignore[assignment]
+        yield
+        peers.wait_for_readers()
+    finally:
+        for optimizer, view in views.items():
+            view.shards.clear()
+            if optimizer.state is view:
+                optimizer.state = before[optimizer]
