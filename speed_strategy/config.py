@@ -88,7 +88,7 @@ class SpeedConfig:
         if self.offload_parameters and self.stage != 3:
             raise ValueError(
                 f"offload_parameters needs stage=3, but stage={self.stage}. "
-                'Use strategy="speed_stage_3_offload", or offload_optimizer alone.'
+                "Set stage=3, or use offload_optimizer alone."
             )
         if self.offload_parameters and not self.offload_optimizer:
             raise ValueError("offload_parameters needs offload_optimizer=True: the step runs where the weights are.")

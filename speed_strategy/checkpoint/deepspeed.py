@@ -37,7 +37,8 @@ def open_deepspeed(folder: Location, prefix: str, note: Callable[[str], None]) -
         position = {name: index for index, name in enumerate(weights)}
         names = sorted(trained, key=lambda name: (trained[name].group, position[name]))
         groups = [
-            {key: value for key, value in group.items() if key not in _FOREIGN_OPTIONS}
+            _decay_rule(model)
+            | {key: value for key, value in group.items() if key not in _FOREIGN_OPTIONS}
             | {"params": [number for number, name in enumerate(names) if trained[name].group == index]}
             for index, group in enumerate(files.groups)
         ]
@@ -67,6 +68,15 @@ def _weights(files: Files, masters: dict[str, Tensor], note: Callable[[str], Non
     if absent := [name for name in hollow if files.stage == 3 and name not in {*whole, *model["buffer_names"]}]:
         note(f"{files.folder} has no values for {len(absent)} frozen weights, such as {absent[0]}. They are left out.")
     return {name: value for name, value in weights.items() if name not in absent}
+
+
+def _decay_rule(model: dict[str, Any]) -> dict[str, bool]:
+    """The "Adam" of DeepSpeed's configuration is AdamW, unless that says otherwise."""
+    config = model.get("ds_config")
+    optimizer = (config.get("optimizer") or {}) if isinstance(config, dict) else {}
+    if str(optimizer.get("type")).lower() != "adam":
+        return {}
+    return {"decoupled_weight_decay": optimizer.get("params", {}).get("adam_w_mode", True)}
 
 
 def _progress(model: dict[str, Any], note: Callable[[str], None]) -> dict[str, Any]:

@@ -6,18 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from speed_strategy.checkpoint.errors import CheckpointError
 from speed_strategy.zero.deferred import BLOCK, blocks
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.sharded_weights import ShardedWeights
-from speed_strategy.zero.shares import holds_first_replica, weight_piece
+from speed_strategy.zero.shares import checksum, holds_first_replica, is_replicated, weight_piece
 from speed_strategy.zero.substitution import substituted
-from speed_strategy.zero.weights import Weights
 
 Gather = Callable[[Any], list[Any]]
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class FrozenWeights:
@@ -34,7 +31,7 @@ class FrozenWeights:
         before = _local_checksums(dict(self.model.named_parameters())) if self._as_built is None else {}
         yield
         after = _local_checksums({name: param for name, param in self.model.named_parameters() if name in before})
-        self._overwritten |= {name for name, checksum in after.items() if checksum != before[name]}
+        self._overwritten |= {name for name, bits in after.items() if bits != before[name]}
 
     def start(self, engine: Engine, gather: Gather) -> None:
         """All ranks call this together."""
@@ -48,15 +45,31 @@ class FrozenWeights:
         as_built = self._as_built or {}
         names = [name for name, param in self.model.named_parameters() if not param.requires_grad and name in as_built]
         now = checksums(self.model, gather(names)[0], engine, gather)
-        return {name: checksum for name, checksum in now.items() if checksum == as_built[name]}
+        return {name: bits for name, bits in now.items() if bits == as_built[name]}
 
 
 @contextmanager
 def hidden(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
-    """State dicts leave these parameters out, and loading one doesn't miss them."""
+    """State dicts leave these parameters out."""
     params = dict(model.named_parameters())
     with substituted(model, {params[name]: None for name in names if name in params}):
         yield
+
+
+def aliases(model: nn.Module, names: Iterable[str]) -> set[str]:
+    """With the other names of those that are tied."""
+    params = dict(model.named_parameters(remove_duplicate=False))
+    meant = {params[name] for name in names if name in params}
+    return {name for name, param in params.items() if param in meant}
+
+
+def excuse(model: nn.Module, names: set[str]) -> RemovableHandle:
+    """Until the handle is removed, `load_state_dict` doesn't miss these."""
+
+    def forget(_: nn.Module, keys: Any) -> None:
+        keys.missing_keys[:] = [key for key in keys.missing_keys if key not in names]
+
+    return model.register_load_state_dict_post_hook(forget)
 
 
 def require_same_base(model: nn.Module, left_out: Mapping[str, int], engine: Engine, gather: Gather) -> None:
@@ -77,25 +90,18 @@ def checksums(model: nn.Module, names: list[str], engine: Engine | None, gather:
     parts: dict[str, int] = {}
     for bucket in engine.partition.all_buckets if engine else ():
         assert engine is not None
-        for slot in (slot for slot in bucket.slots if slot.name in params and _in_pieces(bucket.weights)):
+        for slot in (slot for slot in bucket.slots if slot.name in params and not is_replicated(bucket)):
             del params[slot.name]
             parts[slot.name] = 0
             if holds_first_replica(engine.ranks) and (piece := weight_piece(bucket, slot)) is not None:
                 end = piece.start + len(piece)
-                parts[slot.name] = _sum(piece.read(at, min(at + BLOCK, end)) for at in range(piece.start, end, BLOCK))
+                parts[slot.name] = checksum(
+                    piece.read(at, min(at + BLOCK, end)) for at in range(piece.start, end, BLOCK)
+                )
     everyone = gather((parts, _local_checksums(params)))
     return {name: sum(theirs[name] for theirs, _ in everyone) % 2**62 for name in parts} | everyone[0][1]
 
 
-def _in_pieces(weights: Weights | ShardedWeights) -> bool:
-    """The same on all ranks, whatever one of them has been lent."""
-    return weights.half_dtype is not None or isinstance(weights, ShardedWeights)
-
-
 def _local_checksums(params: Mapping[str, Tensor]) -> dict[str, int]:
     plain = {name: p for name, p in params.items() if type(p) is nn.Parameter and p.layout == torch.strided}
-    return {name: _sum(blocks(param.data)) for name, param in plain.items() if not param.is_meta}
-
-
-def _sum(parts: Iterable[Tensor]) -> int:
-    return sum(int(part.view(_INTEGERS[min(part.itemsize, 4)]).sum(dtype=torch.int64)) for part in parts) % 2**62
+    return {name: checksum(blocks(param.data)) for name, param in plain.items() if not param.is_meta}

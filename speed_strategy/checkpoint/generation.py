@@ -1,5 +1,7 @@
 """One save's files in a sharded folder, and the step that makes them the checkpoint."""
 
+from pathlib import Path
+
 from speed_strategy.checkpoint.errors import not_written
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import (
@@ -7,6 +9,7 @@ from speed_strategy.checkpoint.replacing import (
     SHARDS,
     beside,
     clear_partials,
+    is_generation,
     partial_of,
     put_in_place,
     replacing,
@@ -15,55 +18,67 @@ from speed_strategy.checkpoint.replacing import (
 
 
 class Generation:
-    """All ranks write under `root`. The methods are the first rank's."""
+    """Its methods are the first rank's. All ranks write to the subfolder `name` of the folder that `prepare` gives."""
 
     def __init__(self, target: Location, token: str) -> None:
-        self._target, self._token, self._name = target, token, f"{SHARDS}{token}"
-        # A store can't rename a folder.
-        self.root = partial_of(target, token) if target.is_local else target
+        self.name, self._target, self._token = f"{SHARDS}{token}", target, token
+        self._root: Location | None = None
         self._aside: Location | None = None
-        self._committing = False
+        self._is_new = self._committing = False
 
-    def relative(self, name: str) -> str:
-        return f"{self._name}/{name}"
-
-    def prepare(self) -> None:
-        if not (self._target / INDEX).exists():  # Other files in a sharded folder stay.
-            require_replaceable(self._target)
-        clear_partials(self._target, keep=self._token)
-        if not self._target.is_local and self._target.fs.isfile(self._target.path):
-            self._target.move_to(aside := beside(self._target))
-            self._aside = aside
+    def prepare(self) -> Location:
+        target = self._target
+        if not (target / INDEX).exists():  # Other files in a sharded folder stay.
+            require_replaceable(target)
+        clear_partials(target)
+        if not target.is_local:  # A store can't rename a folder.
+            if target.fs.isfile(target.path):
+                target.move_to(aside := beside(target))
+                self._aside = aside
+            self._root = target
+        elif target.is_folder() and not _is_link_to_neighbour(target):
+            # Inside, since it may be on a disk of its own.
+            self._root = partial_of(target / SHARDS, self._token)
+            clear_partials(target / SHARDS)
+        else:
+            self._root, self._is_new = partial_of(target, self._token), True
+        return self._root
 
     def commit(self, index: bytes, sizes: dict[str, int]) -> None:
-        target, shards = self._target, self.root / self._name
-        found = {self.relative(name): size for name, size in shards.sizes().items()}
+        assert self._root is not None
+        target, shards = self._target, self._root / self.name
+        found = {f"{self.name}/{name}": size for name, size in shards.sizes().items()}
         for name in (name for name, size in sizes.items() if found.get(name, 0) < size):
             raise not_written(target, f"the first rank can't see all of {name}, so the ranks don't share that folder")
         shards.sync()
         self._committing = True
-        if target.is_local and (target.is_link() or not target.is_folder()):
-            with (self.root / INDEX).create() as sink:
+        if self._is_new:
+            with (self._root / INDEX).create() as sink:
                 sink.write(index)
-            self.root.sync()
-            put_in_place(self.root, target)
+            self._root.sync()
+            put_in_place(self._root, target)
             return
         if target.is_local:
-            shards.move_to(target / self._name)
+            shards.move_to(target / self.name)
         with replacing(target / INDEX) as sink:
             sink.write(index)
         for name in target.sizes():
-            if name.startswith(SHARDS) and name != self._name:
+            if is_generation(name) and name != self.name:
                 (target / name).delete()
         if self._aside is not None:
             self._aside.delete()
 
     def discard(self) -> None:
         """Remove whatever hasn't become the checkpoint."""
-        if self._target.is_local:
-            self.root.delete()
-        elif not self._committing:
-            (self.root / self._name).delete()
+        if self._root is not None and self._target.is_local:
+            self._root.delete()
+        elif self._root is not None and not self._committing:
+            (self._root / self.name).delete()
             if self._aside is not None:
                 self._target.delete()
                 self._aside.move_to(self._target)
+
+
+def _is_link_to_neighbour(target: Location) -> bool:
+    """As `last.ckpt` is. Writing through that would change the other checkpoint."""
+    return target.is_link() and Path(target.path).resolve().is_relative_to(Path(target.parent.path).resolve())

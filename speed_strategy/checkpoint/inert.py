@@ -6,6 +6,7 @@ import pickle
 import struct
 import zipfile
 from collections import Counter, OrderedDict
+from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any
 
@@ -24,6 +25,7 @@ _PLAIN = {
     **{f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
 }
 _STORAGES = {f"torch.{name}": dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items()}
+_WITH_TYPE = "torch._tensor._rebuild_from_type_v2"
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 
 
@@ -68,9 +70,31 @@ def fields(value: Any) -> dict[str, Any]:
     return {key: item for part in given for key, item in part.items()} | dict(vars(value)["entries"])
 
 
+@dataclass(eq=False)
+class OpaqueStorage:
+    """It is written back only where it makes up something other than a plain tensor."""
+
+    kind: Any
+    size: int
+    record: str
+    data: Tensor
+
+
+def opaque_class(module: str, name: str, **members: Any) -> type[Opaque]:
+    return type("Opaque", (Opaque,), {"module": module, "name": name, **members})
+
+
 def unwrapped(value: Any) -> Any:
-    """The tensor in a stored `Parameter`. Anything else as it is."""
-    return value.args[0] if isinstance(value, Opaque) and f"{value.module}.{value.name}" in _PARAMETERS else value
+    """The tensor in a stored `Parameter`, or in a tensor with attributes. Anything else as it is."""
+    if isinstance(value, Opaque) and _full_name(value) in _PARAMETERS:
+        return unwrapped(value.args[0])
+    if isinstance(value, Opaque) and _full_name(value) == _WITH_TYPE and _full_name(value.args[1]) == "torch.Tensor":
+        return value.args[0](*value.args[2])
+    return value
+
+
+def _full_name(value: Any) -> str:
+    return f"{value.module}.{value.name}"
 
 
 def load_pickle(location: Location) -> Any:
@@ -99,7 +123,15 @@ class _Unpickler(pickle.Unpickler):
                 return lambda counts=(): Counter(counts)
             case "_codecs.encode":
                 return lambda text, _: str.encode(text, "latin1")
-        return type("Opaque", (Opaque,), {"module": module, "name": name})
+            case "builtins.getattr" | "__builtin__.getattr":
+                return lambda owner, member: _member(opaque_class(module, name), owner, member)
+        return opaque_class(module, name)
+
+
+def _member(get: type[Opaque], owner: Any, name: str) -> Any:
+    """This is how a nested class is pickled."""
+    nested = isinstance(owner, type) and issubclass(owner, Opaque)
+    return opaque_class(owner.module, f"{owner.name}.{name}") if nested else get(owner, name)
 
 
 class _TensorUnpickler(_Unpickler):
@@ -107,21 +139,27 @@ class _TensorUnpickler(_Unpickler):
         super().__init__(file)
         self._location, self._records = location, records
         self._tensors: dict[tuple[Any, ...], Deferred] = {}
+        self._storages: dict[str, OpaqueStorage] = {}
 
-    def persistent_load(self, identifier: Any) -> tuple[str, torch.dtype]:
-        _, kind, key, _, _ = identifier
-        return f"data/{key}", _STORAGES.get(f"{kind.module}.{kind.name}", torch.uint8)
+    def persistent_load(self, identifier: Any) -> OpaqueStorage:
+        _, kind, key, _, size = identifier
+        if (name := f"data/{key}") not in self._storages:
+            data = self._tensor(name, torch.uint8, 0, (self._records[name].file_size,), (1,))
+            self._storages[name] = OpaqueStorage(kind, size, name, data)
+        return self._storages[name]
 
     def find_class(self, module: str, name: str) -> Any:
+        def rebuild(cls: Any, storage: OpaqueStorage, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
+            dtype, *marks = rest[2:] if name.endswith("v3") else (_STORAGES[_full_name(storage.kind)], *rest[2:])
+            if any(marks):  # It is conjugated or negated.
+                return Opaque.__new__(cls, storage, offset, shape, strides, *rest)
+            return self._tensor(storage.record, dtype, offset, shape, strides)
+
         match f"{module}.{name}":
-            case "torch._utils._rebuild_tensor_v2":
-                return lambda storage, at, shape, strides, *_: self._tensor(storage[0], storage[1], at, shape, strides)
-            case "torch._utils._rebuild_tensor_v3":
-                return lambda storage, at, shape, strides, *rest: self._tensor(storage[0], rest[2], at, shape, strides)
+            case "torch._utils._rebuild_tensor_v2" | "torch._utils._rebuild_tensor_v3":
+                return opaque_class(module, name, __new__=rebuild)
             case "torch._utils._rebuild_meta_tensor_no_storage":
                 return lambda dtype, shape, strides, _: torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-            case "torch._tensor._rebuild_from_type_v2":
-                return lambda rebuild, _, args, __: rebuild(*args)
         return super().find_class(module, name)
 
     def _tensor(self, name: str, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> Deferred:

@@ -17,18 +17,23 @@ def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[str]:
 def renumbered(
     state_dict: dict[str, Any], saved: Sequence[str], model: nn.Module, optimizer: Optimizer
 ) -> dict[str, Any]:
-    """Unchanged, to be matched by position, if the model has been renamed or the groups differ in number."""
+    """Unchanged, to be matched by position, if the model has been renamed or has other groups."""
     live, groups = parameter_names(model, optimizer), state_dict["param_groups"]
     numbers = [number for group in groups for number in group["params"]]
-    if not live or live == saved or len(numbers) != len(saved) or len(groups) != len(optimizer.param_groups):
+    # DeepSpeed drops the groups in which nothing is trained.
+    in_use = [
+        len(groups) == len(optimizer.param_groups) or any(param.requires_grad for param in group["params"])
+        for group in optimizer.param_groups
+    ]
+    if not live or (live == saved and all(in_use)) or len(numbers) != len(saved) or len(groups) != sum(in_use):
         return state_dict
     place = {name: number for number, name in enumerate(live)}
     name_of = dict(zip(numbers, saved, strict=True))
     if not all(name_of[number] in place for number in state_dict["state"] if number in name_of):
         return state_dict
     state = {place[name_of[key]] if key in name_of else key: value for key, value in state_dict["state"].items()}
-    counter, new_groups = iter(range(len(live))), []
-    for group, own in zip(groups, optimizer.param_groups, strict=True):
-        options = {key: value for key, value in group.items() if key != "param_names"}
+    counter, remaining, new_groups = iter(range(len(live))), iter(groups), []
+    for own, used in zip(optimizer.param_groups, in_use, strict=True):
+        options = {key: value for key, value in (next(remaining) if used else own).items() if key != "param_names"}
         new_groups.append(options | {"params": [next(counter) for _ in own["params"]]})
     return state_dict | {"state": state, "param_groups": new_groups}

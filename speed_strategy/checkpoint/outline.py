@@ -10,7 +10,7 @@ from torch import Tensor
 from speed_strategy.checkpoint.trees import Path, map_tensors
 from speed_strategy.checkpoint.versions import FORMAT, KEY, notes_in
 from speed_strategy.zero.deferred import Deferred, dense_like, flat
-from speed_strategy.zero.shares import Piece, Shares
+from speed_strategy.zero.shares import Piece, Shares, memory_of
 
 
 class Form(NamedTuple):
@@ -47,7 +47,7 @@ def outline_of(checkpoint: dict[str, Any], shares: Shares) -> Outline:
         name = ".".join(map(str, path))
         while name in outline.forms or name == KEY:
             name += "'"
-        identity = label or (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+        identity = label or memory_of(tensor)
         if identity not in seen:
             like = dense_like(tensor)
             seen[identity] = (form := Form(name, like.shape, like.stride(), like.dtype)), like

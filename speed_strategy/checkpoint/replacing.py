@@ -3,9 +3,12 @@
 import hashlib
 import os
 import posixpath
+import re
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from speed_strategy.checkpoint.errors import CheckpointError, writing
 from speed_strategy.checkpoint.location import Location, Sink
@@ -14,6 +17,9 @@ from speed_strategy.checkpoint.location import Location, Sink
 INDEX = ".metadata"
 SHARDS = "shards-"
 _PARTIAL = ".partial-"
+_PARTIAL_NAME = re.compile(r"\.partial-[0-9a-f]{12}-[0-9a-f]{12}")
+# Seconds without a write.
+_ABANDONED_AFTER = 3600
 
 
 def new_token() -> str:
@@ -25,23 +31,35 @@ def partial_of(target: Location, token: str = "") -> Location:
     return target.parent / f"{_PARTIAL}{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}-{token}"
 
 
-def clear_partials(target: Location, keep: str | None = None) -> None:
-    """Remove what killed saves to this path have left, except for the save with the token `keep`."""
+def clear_partials(target: Location) -> None:
+    """Remove what killed saves have left: to this path, and long ago to others beside it."""
     prefix = partial_of(target).name
-    for name in target.parent.sizes():
-        if name.startswith(prefix) and name != f"{prefix}{keep}":
+    for name in filter(_PARTIAL_NAME.fullmatch, target.parent.sizes()):
+        if name.startswith(prefix) or _is_abandoned(target.parent / name):
             (target.parent / name).delete()
 
 
+def _is_abandoned(partial: Location) -> bool:
+    with suppress(OSError):  # Its writer may have finished meanwhile.
+        if partial.is_local:
+            changed = max(path.lstat().st_mtime for path in [Path(partial.path), *Path(partial.path).rglob("*")])
+            return time.time() - changed > _ABANDONED_AFTER
+    return False
+
+
+def is_generation(name: str) -> bool:
+    return re.fullmatch(rf"{SHARDS}[0-9a-f]{{12}}", name) is not None
+
+
 def require_replaceable(target: Location) -> None:
-    """A folder is replaced only if it holds nothing but what a save makes, and hidden files."""
+    """A folder is replaced only if it holds nothing but what a save makes."""
     if target.is_folder() and not target.is_link():
-        foreign = [name for name in target.sizes() if not name.startswith((SHARDS, "."))]
-        if foreign:
-            raise CheckpointError(
-                f"Cannot write {target}: it is a folder that holds {min(foreign)}, which is no part of a checkpoint. "
-                "Choose another path, or move that file."
-            )
+        for name in sorted(target.sizes()):
+            if name not in (INDEX, ".DS_Store") and not is_generation(name) and not _PARTIAL_NAME.fullmatch(name):
+                raise CheckpointError(
+                    f"Cannot write {target}: it is a folder that holds {name}, which is no part of a checkpoint. "
+                    "Choose another path, or move that file."
+                )
 
 
 @contextmanager
@@ -53,7 +71,7 @@ def replacing(target: Location) -> Iterator[Sink]:
 
 @contextmanager
 def staged(target: Location) -> Iterator[Location]:
-    """A place for a file, or a local folder, that takes the target's name when the block has ended."""
+    """A place for a file or a link that takes the target's name when the block has ended."""
     partial = partial_of(target, new_token())
     with writing(target):
         require_replaceable(target)

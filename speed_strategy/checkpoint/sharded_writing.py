@@ -7,6 +7,7 @@ import dataclasses
 import math
 import os
 import pickle
+import posixpath
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -150,20 +151,22 @@ class _Writer(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        self._generation.prepare()
-        return plans
+        root = self._generation.prepare()
+        within = posixpath.relpath(root.path, self._save.target.parent.path) if root.is_local else root.name
+        return [dataclasses.replace(plan, storage_data=within) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        results, generation = [], self._generation
+        # Each rank finds the target by its own working folder and mounts.
+        results, root = [], self._save.target.parent / plan.storage_data
         if plan.items:
-            name = generation.relative(f"rank-{self._save.rank}.distcp")
-            with (generation.root / name).create() as sink:
+            name = f"{self._generation.name}/rank-{self._save.rank}.distcp"
+            with (root / name).create() as sink:
                 for item in plan.items:
                     start = sink.tell()
                     write_torch_file(planner.resolve_data(item), sink)
                     results.append(_result(item.index, name, start, sink.tell()))
         if self._save.outline is not None:
-            with (generation.root / (name := generation.relative(_SKELETON))).create() as sink:
+            with (root / (name := f"{self._generation.name}/{_SKELETON}")).create() as sink:
                 results.append(_result(MetadataIndex(KEY), name, 0, sink.write(self._save.outline.skeleton)))
         future: Future[list[WriteResult]] = Future()
         future.set_result(results)

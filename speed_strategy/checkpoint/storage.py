@@ -1,7 +1,9 @@
 """Saves a single file, and opens either kind of checkpoint to resume from."""
 
 import copy
+import gc
 import pickle
+import weakref
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speed_strategy.checkpoint.errors import UnsafeCheckpointError, damaged, parsing
+from speed_strategy.checkpoint.errors import CheckpointError, UnsafeCheckpointError, damaged, parsing
 from speed_strategy.checkpoint.inert import load_torch_file
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.sharded_reading import open_folder
 from speed_strategy.checkpoint.trees import Path, map_tensors
 from speed_strategy.checkpoint.versions import KEY, require_known
-from speed_strategy.zero.deferred import copy_of
+from speed_strategy.zero.deferred import Deferred, copy_of
 
 
 def save_file(checkpoint: dict[str, Any], target: Location) -> None:
@@ -37,6 +39,24 @@ def load(source: Location, weights_only: bool | None) -> dict[str, Any]:
         return copies[id(tensor)] if id(tensor) in copies else copies.setdefault(id(tensor), copy_of(tensor))
 
     return map_tensors(checkpoint, keep)
+
+
+class Unread:
+    """The tensors that `load` has left in a folder, which a later save may replace."""
+
+    def __init__(self) -> None:
+        self._tensors: list[weakref.ref[Deferred]] = []
+
+    def note(self, checkpoint: dict[str, Any]) -> None:
+        map_tensors(checkpoint, lambda _, each: isinstance(each, Deferred) and self._tensors.append(weakref.ref(each)))
+
+    def read_those_kept(self) -> None:
+        tensors, self._tensors = self._tensors, []
+        if any(reference() is not None for reference in tensors):
+            gc.collect()
+        for reference in tensors:
+            if (tensor := reference()) is not None:
+                tensor.resolve()
 
 
 def inspect(source: Location) -> dict[str, Any]:
@@ -70,6 +90,8 @@ def _load_file(source: Location, weights_only: bool | None) -> Any:
         file.seek(0)
         try:
             return torch.load(source.path if mapped else file, "cpu", weights_only=weights_only, mmap=mapped)
+        except (ImportError, AttributeError) as error:
+            raise CheckpointError(f"{source} holds an object whose class can't be imported: {error}") from error
         except pickle.UnpicklingError as error:
             if "GLOBAL" not in str(error):
                 raise

@@ -6,13 +6,12 @@ import struct
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from speed_strategy.checkpoint.inert import Opaque
+from speed_strategy.checkpoint.inert import Opaque, OpaqueStorage, opaque_class
 from speed_strategy.checkpoint.location import Sink
 from speed_strategy.zero.deferred import blocks, dense_like
 from speed_strategy.zero.disk import as_bytes
@@ -41,14 +40,8 @@ def write_torch_file(tree: Any, sink: Sink) -> None:
 
         for name, data in ("data.pkl", pickled.getvalue()), ("byteorder", b"little"), ("version", b"3\n"):
             add(name, len(data), [data])
-        for number, tensor in enumerate(pickler.tensors):
+        for number, tensor in enumerate(storage.data for storage in pickler.storages):
             add(f"data/{number}", tensor.nbytes, (as_bytes(block) for block in blocks(tensor) if block.numel()))
-
-
-@dataclass
-class _Storage:
-    number: int
-    size: int
 
 
 # The pickler in C can't be told how to write a class.
@@ -56,23 +49,25 @@ class _Pickler(pickle._Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=2)
         self._file = file
-        self.tensors: list[Tensor] = []
+        self.storages: dict[OpaqueStorage, int] = {}
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, _Storage):
-            return "storage", torch.UntypedStorage, str(value.number), "cpu", value.size
+        if isinstance(value, OpaqueStorage):
+            return "storage", value.kind, str(self.storages.setdefault(value, len(self.storages))), "cpu", value.size
         return None
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or value.is_meta:
             return NotImplemented
-        storage = _Storage(len(self.tensors), value.nbytes)
-        self.tensors.append(value)
+        storage = OpaqueStorage(torch.UntypedStorage, value.nbytes, "", value)
         layout = tuple(value.shape), dense_like(value).stride()
         return torch._utils._rebuild_tensor_v3, (storage, 0, *layout, False, OrderedDict(), value.dtype)
 
     def save_global(self, value: Any, name: str | None = None) -> None:
-        if isinstance(value, type) and issubclass(value, Opaque):
-            self._file.write(pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode())
-        else:
+        if not (isinstance(value, type) and issubclass(value, Opaque)):
             super().save_global(value, name)  # type: ignore[misc]
+        elif "." in value.name:
+            owner, _, member = value.name.rpartition(".")
+            self.save_reduce(getattr, (opaque_class(value.module, owner), member))  # type: ignore[attr-defined]
+        else:
+            self._file.write(pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode())

@@ -1,5 +1,6 @@
 """The half of the strategy that saves and loads."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -12,7 +13,7 @@ from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
@@ -20,7 +21,7 @@ from torch.utils._pytree import tree_map_only
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.background import Background
 from speed_strategy.checkpoint.errors import raising_together
-from speed_strategy.checkpoint.frozen import FrozenWeights, hidden, require_same_base
+from speed_strategy.checkpoint.frozen import FrozenWeights, aliases, excuse, hidden, require_same_base
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.names import parameter_names, renumbered
 from speed_strategy.checkpoint.replacing import remove
@@ -44,13 +45,24 @@ class CheckpointingStrategy(DDPStrategy):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        # What the next save takes over from the making of its checkpoint.
+        self._frozen: FrozenWeights | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        """What lasts for one call of the Trainer."""
+        # The next save takes these over from the making of its checkpoint.
         self._shares: Shares | None = None
         self._left_out: dict[str, int] = {}
-        self._frozen: FrozenWeights | None = None
         self._to_verify: dict[str, int] = {}
+        self._unread = storage.Unread()
         self._background: Background | None = None
-        self._stack: ExitStack | None = None
+        self._until_setup, self._until_teardown = ExitStack(), ExitStack()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A DataLoader's workers are sent the trainer, if `collate_fn` is a method of a DataModule."""
+        idle = object.__new__(type(self))
+        idle._reset()
+        return vars(self) | vars(idle)
 
     def _check_checkpoint_io(self) -> None:
         if self.config.checkpoint == "sharded" and not self._has_own_io():
@@ -60,22 +72,20 @@ class CheckpointingStrategy(DDPStrategy):
             )
 
     def _start_checkpoints(self, engine: Engine, trainer: pl.Trainer, fitting: bool) -> None:
-        if left_out := self._to_verify:
-            self._to_verify = {}
-            require_same_base(self._module, left_out, engine, self._gather)
+        self._until_setup.close()
+        if self._to_verify:
+            require_same_base(self._module, self._to_verify, engine, self._gather)
         if not self.config.save_frozen:
             self._frozen_weights().start(engine, self._gather)
         if fitting and self._has_own_io():
-            self._stack = ExitStack()
             if self.config.background_save:
                 self._background = Background(self.world_size, self._timeout or default_pg_timeout)
-                self._stack.callback(self._background.close)
-            self._stack.enter_context(following(trainer, self._background))
+                self._until_teardown.callback(self._background.close)
+            self._until_teardown.enter_context(following(trainer, self._background))
 
     def _end_checkpoints(self) -> None:
-        stack, self._stack, self._background, self._shares = self._stack, None, None, None
-        if stack is not None:
-            stack.close()
+        with self._until_setup, self._until_teardown:
+            self._reset()
 
     # Saving
 
@@ -118,6 +128,7 @@ class CheckpointingStrategy(DDPStrategy):
             storage.save_file(with_notes(checkpoint, frozen=left_out), Location.of(filepath))
 
     def _save_sharded(self, checkpoint: dict[str, Any], path: _PATH, shares: Shares) -> None:
+        shares.compare_replicas(self.global_rank, self._gather)
         save = Save.plan(checkpoint, path, shares, self.global_rank, self.world_size, self.broadcast)
         if self._background is None:
             save.write()
@@ -146,15 +157,22 @@ class CheckpointingStrategy(DDPStrategy):
                 return super().load_checkpoint(checkpoint_path, weights_only=weights_only is not False)
             asynchronous = type(self.checkpoint_io) is AsyncCheckpointIO
             if self._has_own_io() or (asynchronous and Location.of(checkpoint_path).is_folder()):
-                return storage.load(Location.of(checkpoint_path), weights_only)
+                checkpoint = storage.load(Location.of(checkpoint_path), weights_only)
+                self._unread.note(checkpoint)
+                return checkpoint
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        # Lightning has just dropped the checkpoint, so what is left of it is in user code's hands.
+        if args == ("_CheckpointConnector.resume_end",):
+            self._unread.read_those_kept()
+        super().barrier(*args, **kwargs)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         module, state_dict = self._module, checkpoint["state_dict"]
-        left_out = {
-            name: bits for name, bits in (notes_in(checkpoint, "frozen") or {}).items() if name not in state_dict
-        }
         with self._together(checkpoint), ExitStack() as stack:
+            if left_out := notes_in(checkpoint, "frozen"):
+                state_dict = self._expect_left_out(checkpoint, left_out, strict, stack)
             if self._engine is None:
                 scratch = self._scratch()
                 unread = sent_by_first_rank(module, self.config) if scratch and not self.is_global_zero else []
@@ -164,9 +182,21 @@ class CheckpointingStrategy(DDPStrategy):
                 stack.enter_context(self.model_sharded_context())
                 if not self.config.save_frozen and self.is_global_zero:
                     stack.enter_context(self._frozen_weights().loading())
-                self._to_verify = left_out if strict else {}
-            with hidden(module, left_out):
-                module.load_state_dict(state_dict, strict=strict)
+            module.load_state_dict(state_dict, strict=strict)
+
+    def _expect_left_out(
+        self, checkpoint: Mapping[str, Any], left_out: dict[str, int], strict: bool, loading: ExitStack
+    ) -> dict[str, Any]:
+        """The state dict to load."""
+        state_dict, names = copy.copy(checkpoint["state_dict"]), aliases(self._module, left_out)
+        # WeightAveraging has put its averages here, and next loads the weights that training goes on from.
+        if "current_model_state" in checkpoint and self._module.trainer.state.fn == TrainerFn.FITTING:
+            for name in names:
+                state_dict.pop(name, None)
+        (loading if self._engine else self._until_setup).enter_context(excuse(self._module, names))
+        if strict and self._engine is None:
+            self._to_verify = {name: bits for name, bits in left_out.items() if name not in state_dict}
+        return state_dict
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         names, loads = notes_in(checkpoint, "parameters") or [], []

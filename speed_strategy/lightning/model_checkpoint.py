@@ -62,11 +62,24 @@ def _linking_first(callback: ModelCheckpoint, trainer: pl.Trainer, background: B
         yield
 
 
+class _Override:
+    """A copy or a pickle of the callback has the original method."""
+
+    def __init__(self, method: Callable[..., Any], original: Callable[..., Any]) -> None:
+        self._method, self._original = method, original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return partial, (self._original,)
+
+
 @contextmanager
 def _overriding(callback: ModelCheckpoint, **methods: Any) -> Iterator[None]:
     attributes = vars(callback)
     before = {name: attributes[name] for name in methods if name in attributes}
-    attributes.update(methods)
+    attributes.update({name: _Override(method, getattr(callback, name)) for name, method in methods.items()})
     try:
         yield
     finally:

@@ -23,9 +23,9 @@ def locate(url: str) -> Location:
         return Location.of(url)
 
 
-def new_output(url: str) -> Location:
+def new_output(url: str, may_be_empty_folder: bool = False) -> Location:
     out = locate(url)
-    if out.exists() and (out.sizes() or not out.is_folder()):
+    if out.exists() and not (may_be_empty_folder and out.is_folder() and not out.sizes()):
         raise RecipeError(f"{out} exists already. Remove it, or choose another name.")
     return out
 

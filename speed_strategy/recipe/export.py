@@ -43,8 +43,8 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 
 @reporting()
 def _export(arguments: argparse.Namespace) -> None:
-    source, out = locate(arguments.checkpoint), new_output(arguments.out)
-    suffix = posixpath.splitext(out.name)[1].lower()
+    source, suffix = locate(arguments.checkpoint), posixpath.splitext(arguments.out)[1].lower()
+    out = new_output(arguments.out, may_be_empty_folder=suffix not in (*_TORCH_SUFFIXES, ".safetensors"))
     if arguments.strip_prefix is not None and suffix != ".safetensors":
         raise RecipeError("--strip-prefix is for safetensors. End OUT with .safetensors, or leave the option out.")
     checkpoint = inspect(source)

@@ -2,21 +2,23 @@
 
 import json
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
-from transformers import PreTrainedTokenizerFast
+from transformers import GenerationConfig, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.checkpoint.replacing import staged
+from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.safetensors_file import write_safetensors
 from speed_strategy.recipe.converting import tell
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.schema import BYTE_TOKENIZER
-from speed_strategy.recipe.tokenizer import ByteTokenizer, PretrainedTokenizer
+from speed_strategy.recipe.tokenizer import PretrainedTokenizer
 
 
 def write_pretrained(weights: dict[str, Tensor], config: dict[str, Any], recipe: dict[str, Any], out: Location) -> None:
@@ -27,13 +29,23 @@ def write_pretrained(weights: dict[str, Tensor], config: dict[str, Any], recipe:
     config = config | {"dtype": str(dtype).removeprefix("torch.")}
     if architecture := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"]):
         config["architectures"] = [architecture]
-    files = {"config.json": json.dumps(config, indent=2).encode(), **_tokenizer_files(recipe)}
-    with staged(out) as folder:
-        for name, content in files.items():
-            with (folder / name).create() as sink:
-                sink.write(content)
-        with (folder / "model.safetensors").create() as sink:
-            write_safetensors(weights, sink)
+    files = {
+        **_tokenizer_files(recipe),
+        **_generation_file(recipe),
+        "config.json": json.dumps(config, indent=2).encode(),
+    }
+    with replacing(out / "model.safetensors") as sink:
+        write_safetensors(weights, sink)
+    for name, content in files.items():  # Without the last, transformers doesn't take it for a model.
+        with replacing(out / name) as sink:
+            sink.write(content)
+
+
+def _generation_file(recipe: dict[str, Any]) -> dict[str, bytes]:
+    if (name := recipe["model"]["pretrained"]) is not None:
+        with suppress(OSError):  # Many models have none.
+            return {"generation_config.json": GenerationConfig.from_pretrained(name).to_json_string().encode()}
+    return {}
 
 
 def _tokenizer_files(recipe: dict[str, Any]) -> dict[str, bytes]:
@@ -50,8 +62,8 @@ def _tokenizer_files(recipe: dict[str, Any]) -> dict[str, bytes]:
 
 
 def _bytes() -> Any:
-    """`ByteTokenizer` in transformers' terms: with no other token, every character falls back to its bytes."""
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(ByteTokenizer.end_id)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
-    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    """`ByteTokenizer` in transformers' terms: byte-level BPE without merges."""
+    tokenizer = Tokenizer(models.BPE({letter: byte for byte, letter in bytes_to_unicode().items()}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", split_special_tokens=True)

@@ -25,9 +25,11 @@ class Deferred(Tensor):
     fetched: Tensor | None
     _read: Callable[[int, int], Tensor]
 
-    def __new__(cls, like: Tensor, read: Callable[[int, int], Tensor]) -> "Deferred":
+    def __new__(cls, like: Tensor, read: Callable[[int, int], Tensor], requires_grad: bool = False) -> "Deferred":
         with torch.inference_mode(False):
-            tensor = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=HOST)
+            tensor = Tensor._make_wrapper_subclass(
+                cls, like.shape, like.stride(), dtype=like.dtype, device=HOST, requires_grad=requires_grad
+            )
         tensor.fetched, tensor._read = None, read
         return tensor
 
@@ -48,6 +50,12 @@ class Deferred(Tensor):
         self.fetched = self.whole()
         return self.fetched
 
+    def as_parameter(self, requires_grad: bool) -> "Deferred":
+        """What passes for a `Parameter`, and gives this object when it is detached."""
+        param = Deferred(self, self.span, requires_grad)
+        vars(param).update(_is_param=True, _detached=self)
+        return param
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.resolve().__reduce_ex__(protocol)
 
@@ -58,7 +66,7 @@ class Deferred(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if args and isinstance(args[0], Deferred):
             if func is Tensor.detach:
-                return args[0]
+                return vars(args[0]).get("_detached", args[0])
             if func in _WITHOUT_VALUES and args[0].fetched is None:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **(kwargs or {}))

@@ -71,6 +71,10 @@ class Engine:
         self._passes = 0
         compile_callbacks.register_start_callback(self._before_compiling)
 
+    def __reduce__(self) -> Any:
+        """A copy of whatever refers to the engine has none."""
+        return type(None), ()
+
     @property
     def partition(self) -> Partition:
         assert self._partition is not None

@@ -139,6 +139,10 @@ class ShardedState:
         finally:
             self._optimizer.state = before
 
+    @property
+    def is_whole_here(self) -> bool:
+        return self._in_users_hands() is not None
+
     def current_shards(self) -> dict[Slot, State]:
         """With what user code has changed since the last step."""
         if (whole := self._in_users_hands()) is None:

@@ -1,6 +1,6 @@
 """State dicts that gather nothing, and the part of each tensor in them that this rank holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -15,8 +15,13 @@ from speed_strategy.zero.deferred import Deferred
 from speed_strategy.zero.optimizer_state import ShardedState, State, is_segment
 from speed_strategy.zero.partition import Partition
 from speed_strategy.zero.placement import HOST, Held, load
+from speed_strategy.zero.sharded_weights import ShardedWeights
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.substitution import substituted
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+# Elements summed at a time: on a CPU, few enough to stay in its cache.
+_RUN = {True: 2**16, False: 2**24}
 
 
 @dataclass
@@ -35,10 +40,17 @@ class Piece:
         return join_master(*parts) if len(parts) > 1 else parts[0]
 
 
-def weight_piece(bucket: Bucket, slot: Slot) -> Piece | None:
+def is_replicated(bucket: Bucket) -> bool:
+    """The same on all ranks, whatever one of them has been lent."""
+    return bucket.weights.half_dtype is None and not isinstance(bucket.weights, ShardedWeights)
+
+
+def weight_piece(bucket: Bucket, slot: Slot, as_shared: bool = False) -> Piece | None:
+    """`as_shared` gives what other ranks would be handed, and not what user code has been lent here."""
     if slot.segment is None:
         return None
-    parts = bucket.weights.owned(slot) if bucket.weights.split_here else (slot.owned(slot.param.data),)
+    shared = bucket.weights.split_here or (as_shared and isinstance(bucket.weights, ShardedWeights))
+    parts = bucket.weights.owned(slot) if shared else (slot.owned(slot.param.data),)
     return Piece(slot.segment.in_parameter.start, [part for part in parts if part is not None])
 
 
@@ -46,17 +58,48 @@ def holds_first_replica(ranks: Ranks) -> bool:
     return ranks.world_rank < ranks.size
 
 
+def checksum(parts: Iterable[Tensor]) -> int:
+    """The sum of the bits of flat tensors, which doesn't depend on how they are cut up."""
+    words = (part.view(_INTEGERS[min(part.itemsize, 4)]) for part in parts)
+    # torch widens all that it is given before it sums.
+    return int(sum(run.sum(dtype=torch.int64) for part in words for run in part.split(_RUN[part.is_cpu]))) % 2**62
+
+
+def memory_of(tensor: Tensor) -> Hashable:
+    """The same for tied weights."""
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 class Shares:
-    """Serves one save. A tensor has the same label on all ranks."""
+    """Serves one save. A tensor has the same label on all ranks. Where ranks differ, the first one's values count."""
 
     def __init__(self) -> None:
         self.pieces: dict[str, Piece] = {}
-        self._labels: dict[int, tuple[str, Deferred]] = {}
+        self._stand_ins: dict[int, tuple[str, Deferred]] = {}
+        self._replicated: list[Slot] = []
+        self._agreed: dict[Hashable, str] = {}
 
     def label_of(self, tensor: Tensor) -> str | None:
         """None unless the ranks' pieces make up this tensor. They may not, once user code has had its values."""
-        label, deferred = self._labels.get(id(tensor), (None, None))
+        if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad:
+            return self._agreed.get(memory_of(tensor))
+        label, deferred = self._stand_ins.get(id(tensor), (None, None))
         return label if deferred is not None and deferred.fetched is None else None
+
+    def compare_replicas(self, rank: int, gather: Callable[[Any], list[Any]]) -> None:
+        """User code may have changed a weight on the first rank alone. All ranks call this together."""
+
+        def sums(slot: Slot) -> dict[int, int]:
+            values = slot.flatten(slot.param.data)
+            spans = {
+                owner: each.in_parameter for owner, each in slot.segments.items() if owner > 0 and rank in (0, owner)
+            }
+            return {owner: checksum([values[span]]) for owner, span in spans.items()}
+
+        everyone = gather({slot.name: sums(slot) for slot in self._replicated})
+        for slot in self._replicated if rank == 0 else ():
+            if all(everyone[owner].get(slot.name) == {owner: bits} for owner, bits in everyone[0][slot.name].items()):
+                self._agreed[memory_of(slot.param.data)] = slot.name
 
     def model_state_dict(self, model: nn.Module, partition: Partition, ranks: Ranks) -> dict[str, Any]:
         read_bucket = lru_cache(maxsize=1)(lambda bucket: bucket.weights.read(HOST))
@@ -65,14 +108,17 @@ class Shares:
             return read_bucket(bucket)[slot] if bucket.weights.split_here else slot.param.data
 
         stand_ins: dict[Any, Any] = {}
-        for bucket in partition.all_buckets:
-            # Subclasses of Parameter may save themselves in their own way.
-            for slot in (
-                slot for slot in bucket.slots if bucket.weights.split_here or type(slot.param) is nn.Parameter
-            ):
-                stand_ins[slot.param] = self._stand_in(slot.name, slot, slot.dtype, partial(fetch, bucket, slot))
-                if holds_first_replica(ranks) and (piece := weight_piece(bucket, slot)) is not None:
-                    self.pieces[slot.name] = piece
+        for bucket, slot in ((each, slot) for each in partition.all_buckets for slot in each.slots):
+            weights = bucket.weights
+            if weights.split_here:
+                tensor = self._stand_in(slot.name, slot, slot.dtype, partial(fetch, bucket, slot))
+                stand_ins[slot.param] = tensor.as_parameter(slot.param.requires_grad)
+            elif is_replicated(bucket) and type(slot.param) is nn.Parameter and _is_dense(slot):
+                self._replicated.append(slot)
+            elif is_replicated(bucket):
+                continue
+            if holds_first_replica(ranks) and (piece := weight_piece(bucket, slot, as_shared=True)) is not None:
+                self.pieces[slot.name] = piece
         with substituted(model, stand_ins):
             return model.state_dict()
 
@@ -85,6 +131,8 @@ class Shares:
             for name in (name for name in shard if is_segment(shard[name]) and holds_first_replica(state.ranks)):
                 self.pieces[f"{slot.name} {name}"] = Piece(slot.segment.in_parameter.start, [shard[name]])
         outlines = {name: theirs[name] for theirs in reversed(gather(outline)) for name in theirs}
+        if state.is_whole_here:
+            return state.state_dict()
         whole = {
             slot.param: {
                 name: self._stand_in(f"{slot.name} {name}", slot, value.dtype, partial(state.read_whole, slot, name))
@@ -99,7 +147,7 @@ class Shares:
 
     def _stand_in(self, label: str, slot: Slot, dtype: torch.dtype, fetch: Callable[[], Tensor]) -> Deferred:
         tensor = Deferred(slot.on_meta(dtype), lambda a, b: slot.flatten(fetch())[a:b].to(HOST, copy=True))
-        self._labels[id(tensor)] = label, tensor
+        self._stand_ins[id(tensor)] = label, tensor
         return tensor
 
 
@@ -112,3 +160,7 @@ def _outline(value: Any) -> Any:
     if is_segment(value):
         return _Elements(value.dtype)
     return value.to(HOST) if isinstance(value, Tensor) else value
+
+
+def _is_dense(slot: Slot) -> bool:
+    return slot.param.shape == slot.shape and slot.param.stride() == slot.strides

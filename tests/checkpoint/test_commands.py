@@ -19,7 +19,7 @@ from speed_strategy.checkpoint.location import Location
 from speed_strategy.recipe.cli import main
 
 DEEPSPEED = Path(__file__).parent / "fixtures" / "deepspeed"
-RANKS = {"stage-1": 2, "stage-2": 3, "stage-2-fp16": 2, "stage-3": 2, "stage-3-bf16": 3}
+RANKS = {"stage-1": 2, "stage-2": 3, "stage-2-fp16": 2, "stage-3": 2, "stage-3-bf16": 3, "cpu-adam": 2}
 
 
 @pytest.fixture
@@ -151,6 +151,36 @@ def test_a_run_goes_on_as_it_did_under_deepspeed(speed, tmp_path, name, setup):
         return {key: param for key, param in task.model.named_parameters() if param.requires_grad}
 
     assert_close(on_ranks(2, run)[0], torch.load(DEEPSPEED / f"{name}.pt")["three steps later"])
+
+
+def test_groups_that_deepspeed_drops_for_being_empty_are_no_obstacle(speed, tmp_path):
+    speed("import-deepspeed", DEEPSPEED / "stage-1", "out.ckpt", "--prefix", "model.")
+
+    class WithEmptyGroup(TinyTask):
+        def configure_optimizers(self):
+            first, second = two_groups(self.model).param_groups
+            return torch.optim.AdamW([first, {"params": [], "lr": 1.0}, second])
+
+    def run():
+        task = fit(WithEmptyGroup(), strategy("speed"), tmp_path / "out.ckpt", max_steps=4)
+        (optimizer,) = task.trainer.optimizers
+        assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([2.927e-3, 1, 4.878e-3], rel=1e-3)
+        assert optimizer.state[task.model.head.bias]["step"] == 4
+
+    on_ranks(1, run)
+
+
+def test_deepspeeds_adam_keeps_its_decoupled_decay(speed, tmp_path):
+    """DeepSpeed's own Adam has its options under other names, and the rule only in the configuration."""
+    speed("import-deepspeed", DEEPSPEED / "cpu-adam", "out.ckpt", "--prefix", "model.")
+
+    def run():
+        task = Task(Tiny, lambda model: torch.optim.Adam(model.parameters()))
+        task.configure_optimizers, task.stands_for = lambda: task.make_optimizer(task.model), (0, 1)
+        fit(task, strategy("speed"), tmp_path / "out.ckpt", max_steps=6, gradient_clip_val=1.0)
+        return {key: param for key, param in task.model.named_parameters() if param.requires_grad}
+
+    assert_close(on_ranks(1, run)[0], torch.load(DEEPSPEED / "cpu-adam.pt")["three steps later"])
 
 
 def test_the_loss_scale_is_imported(speed, tmp_path):

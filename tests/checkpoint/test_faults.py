@@ -6,6 +6,7 @@ import pickle
 import shutil
 import signal
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,7 +21,8 @@ from support.saving import BACKGROUND, KINDS, SHARDED, SaveAt, assert_same_check
 from torch import nn
 
 from speed_strategy import CheckpointError
-from speed_strategy.checkpoint.location import Sink
+from speed_strategy.checkpoint import storage
+from speed_strategy.checkpoint.location import Location, Sink
 
 posix = pytest.mark.skipif(os.name != "posix", reason="uses fork, SIGKILL or resource limits")
 CHANGES = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.symlink"}
@@ -177,15 +179,43 @@ def test_ranks_that_share_no_folder_are_told_so():
 
 
 @pytest.mark.parametrize("kind", ["single", "sharded"])
-def test_a_folder_of_other_things_is_never_replaced(tmp_path, kind):
-    (tmp_path / "notes.txt").write_text("mine")
-
+def test_a_folder_of_other_things_is_never_replaced(kind):
     def run():
-        with pytest.raises(CheckpointError, match=r"holds notes\.txt"):
-            write(tmp_path, Task(), speed(**KINDS[kind]))
+        trainer = fit(Task(), speed(**KINDS[kind]), max_steps=1).trainer
+        for index, name in enumerate(["notes.txt", ".env", "shards-000.tar"]):
+            (folder := Path(f"folder-{index}")).mkdir()
+            (folder / name).write_text("mine")
+            with pytest.raises(CheckpointError, match=f"holds {name}"):
+                trainer.save_checkpoint(folder)
+            assert os.listdir(folder) == [name]
 
     on_ranks(1, run)
-    assert os.listdir(tmp_path) == ["notes.txt"]
+
+
+@posix
+def test_a_link_to_another_disk_is_followed_and_one_to_another_checkpoint_is_replaced():
+    def run():
+        write("run/best.ckpt", Task(), speed(**SHARDED), step=1)
+        os.mkdir("disk")
+        os.symlink("../disk", "run/far.ckpt")
+        os.symlink("best.ckpt", "run/last.ckpt")
+        trainer = fit(Task(), speed(**SHARDED), max_steps=2).trainer
+        for name in "far", "last":
+            trainer.save_checkpoint(f"run/{name}.ckpt")
+        return [contents(path)["global_step"] for path in ("disk", "run/last.ckpt", "run/best.ckpt")]
+
+    assert on_ranks(1, run) == [[2, 2, 1]]
+
+
+def test_what_a_save_to_another_name_abandoned_goes_after_an_hour(tmp_path):
+    old, recent = (tmp_path / f".partial-{letter * 12}-{'0' * 12}" for letter in "ab")
+    for folder in old, recent:
+        folder.mkdir()
+        (folder / "shard").touch()
+    for path in old / "shard", old, recent:
+        os.utime(path, (0, time.time() - 3700))
+    storage.save_file({}, Location.of(tmp_path / "new.ckpt"))
+    assert sorted(os.listdir(tmp_path)) == [recent.name, "new.ckpt"]
 
 
 @pytest.fixture(scope="module")
@@ -297,11 +327,11 @@ def test_another_model_is_refused_on_all_ranks(saved, kind):
 
 def test_a_folder_that_a_desktop_has_touched_is_read_and_replaced(saved, tmp_path):
     folder = shutil.copytree(saved / "sharded", tmp_path / "é [copy] 1*.ckpt")
-    for name in ".DS_Store", "._.metadata", "Thumbs.db", "notes.txt":
+    for name in ".DS_Store", "._.metadata", "Thumbs.db", "shards-of-mine":
         (folder / name).write_text("x")
     on_ranks(2, lambda: fit(Task(), speed(**BACKGROUND), folder, max_steps=5, callbacks=[SaveAt(folder, 5)]) and None)
     assert contents(folder)["global_step"] == 5
-    assert (folder / "notes.txt").exists() and len(list(folder.glob("shards-*"))) == 1
+    assert (folder / "shards-of-mine").exists() and len(list(folder.glob("shards-*"))) == 2
 
 
 def test_options_that_cannot_work_are_refused():

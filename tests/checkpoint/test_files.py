@@ -13,10 +13,11 @@ import pytest
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 from support.saving import assert_identical
+from torch.testing._internal.two_tensor import TwoTensor
 
 from speed_strategy import CheckpointError
 from speed_strategy.checkpoint.boxes import boxes
-from speed_strategy.checkpoint.inert import Opaque, load_pickle, load_torch_file
+from speed_strategy.checkpoint.inert import Opaque, load_pickle, load_torch_file, unwrapped
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.torch_file import write_torch_file
 from speed_strategy.zero import deferred
@@ -73,6 +74,14 @@ class Colour(enum.Enum):
     RED = 1
 
 
+class Outer:
+    class Shade(enum.Enum):
+        DARK = 1
+
+    class Options(argparse.Namespace):
+        pass
+
+
 def test_objects_pass_through_without_being_built(tmp_path):
     given = {
         "namespace": argparse.Namespace(lr=0.1),
@@ -80,6 +89,7 @@ def test_objects_pass_through_without_being_built(tmp_path):
         "class": torch.optim.AdamW,
         "function": math.sqrt,
         "enum": Colour.RED,
+        "nested": [Outer.Shade.DARK, Outer.Options(a=1), Outer.Options],
         "queue": collections.deque([1, 2], 5),
         "counter": collections.Counter(a=2),
         "default": collections.defaultdict(list, a=[1]),
@@ -92,6 +102,18 @@ def test_objects_pass_through_without_being_built(tmp_path):
     }
     assert type(loaded[1].weight) is torch.nn.Parameter
     assert_identical([loaded[1].state_dict(), *loaded[2:]], [module.state_dict(), array, sparse])
+
+
+def test_unusual_tensors_pass_through(tmp_path):
+    values = torch.tensor([1.0, 2.0])
+    labelled = values.clone()
+    labelled.label = "mine"
+    quantised = torch.quantize_per_tensor(values, 0.5, 0, torch.qint8)
+    given = [(values * 1j).conj(), quantised, labelled, TwoTensor(values, values * 2)]
+    loaded = torch.load(copied(tmp_path, given), weights_only=False)
+    assert_identical([*loaded[:3], loaded[3].a, loaded[3].b], [*given[:3], values, values * 2])
+    assert loaded[2].label == "mine"
+    assert torch.equal(unwrapped(load_torch_file(Location.of(tmp_path / "in.pt"))[2]), values)
 
 
 def test_nothing_that_a_file_names_is_called(tmp_path):

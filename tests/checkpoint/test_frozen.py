@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
 from support.fitting import Task, fit
 from support.models import MLP, Llama
 from support.ranks import on_ranks
@@ -93,5 +94,21 @@ def test_another_base_is_refused_unless_loading_is_not_strict(setup):
         task.strict_loading = False
         assert len(fit(task, strategy(setup), "saved", max_steps=4).losses) == 1
         Task.load_from_checkpoint("saved", strict=False)
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("kind", ["single", "sharded"])
+def test_a_run_with_weight_averaging_resumes(kind):
+    def run():
+        def train(*callbacks, **options):
+            chosen = strategy("speed", save_frozen=False, **KINDS[kind])
+            task = Task(frozen_first)
+            return fit(task, chosen, max_steps=6, callbacks=[EMAWeightAveraging(decay=0.9), *callbacks], **options)
+
+        expected = train(SaveAt("saved", 3))
+        resumed = train(ckpt_path="saved")
+        assert resumed.losses == expected.losses[3:]
+        assert not resumed._load_state_dict_post_hooks
 
     on_ranks(2, run)

@@ -5,6 +5,7 @@ import threading
 import time
 from pathlib import Path
 
+import cloudpickle
 import fsspec
 import lightning.pytorch as pl
 import pytest
@@ -66,6 +67,27 @@ def test_the_same_checkpoints_are_kept(name):
             }
             weights = [{key: each["state_dict"] for key, each in kept[which].items()} for which in (kind, "ddp")]
             assert_close(*weights)
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("setup", ["speed", "stage 3"])
+def test_the_trainer_can_be_pickled_during_a_fit(setup):
+    """As it is for the workers of a DataLoader whose `collate_fn` is a DataModule's method."""
+
+    def run():
+        def pickled(trainer, _):
+            copies.append(cloudpickle.loads(cloudpickle.dumps(trainer)))
+
+        copies, keeper = [], ModelCheckpoint("run", every_n_train_steps=1, save_last="link")
+        callbacks = [keeper, pl.callbacks.LambdaCallback(on_train_end=pickled)]
+        chosen = strategy(setup, **BACKGROUND)
+        task = fit(
+            Scored(), chosen, max_steps=2, enable_checkpointing=True, callbacks=callbacks, precision="bf16-mixed"
+        )
+        assert copies[0].checkpoint_callback.best_model_path == keeper.best_model_path
+        assert not copies[0].checkpoint_callback.file_exists("absent", task.trainer)
+        assert_identical(copies[0].lightning_module.state_dict(), task.state_dict())
 
     on_ranks(2, run)
 

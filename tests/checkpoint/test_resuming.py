@@ -20,6 +20,7 @@ from support.saving import (
 )
 
 from speed_strategy.ops import FusedAdamW
+from speed_strategy.zero.deferred import Deferred
 
 MATRIX = ["speed_stage_1", "speed", "stage 3", "stage 3, all in a file"]
 
@@ -242,5 +243,59 @@ def test_a_model_built_in_configure_model_resumes(device):
             resumed = trained(fit(Late(), stage_3(), ckpt_path=kind, max_steps=6))
             if rank() == 0:  # A checkpoint has its buffers.
                 assert_identical(resumed, expected)
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("setup", ["speed", "stage 3"])
+def test_what_the_first_rank_alone_has_changed_is_saved(setup, precision):
+    class ChangesFirst(SaveAt):
+        def on_train_batch_end(self, trainer, task, *_):
+            if rank() == 0:
+                for param in task.parameters():
+                    param.data.fill_(3)
+                    trainer.optimizers[0].state[param]["exp_avg"].fill_(5)
+            super().on_train_batch_end(trainer)
+
+    def run():
+        fit(Task(), strategy(setup, **SHARDED), max_steps=1, callbacks=[ChangesFirst("saved", 1)], precision=precision)
+        saved = contents("saved")
+        assert all((weight == 3).all() for weight in saved["state_dict"].values())
+        assert all((state["exp_avg"] == 5).all() for state in saved["optimizer_states"][0]["state"].values())
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("setup", ["speed", "stage 3"])
+def test_a_state_dict_method_sees_parameters_as_they_are(setup):
+    class TrainableOnly(Task):
+        def state_dict(self):
+            assert all(isinstance(param, torch.nn.Parameter) for param in self.parameters())
+            trained = {name for name, param in self.named_parameters() if param.requires_grad}
+            return {name: value for name, value in super().state_dict().items() if name in trained}
+
+    def run():
+        for kind in "single", "sharded":
+            write(kind, TrainableOnly(Irregular), strategy(setup, **KINDS[kind]), precision="bf16-mixed")
+        assert len(contents("sharded")["state_dict"]) == 12
+        assert_same_checkpoint(contents("sharded"), torch.load("single"))
+
+    on_ranks(2, run)
+
+
+def test_weights_that_a_hook_keeps_outlive_their_folder_and_no_others_are_kept():
+    class Keeps(Task):
+        def on_load_checkpoint(self, checkpoint):
+            self.kept = checkpoint["state_dict"]["model.first.weight"]
+
+    def run():
+        write("saved", Task(), stage_3(**SHARDED))
+        expected = contents("saved")["state_dict"]["model.first.weight"]
+        resolved, resolve = [], Deferred.resolve
+        Deferred.resolve = lambda self: resolved.append(self.fetched is None and self.shape) or resolve(self)
+        task = fit(Keeps(), stage_3(**SHARDED), "saved", max_steps=4, callbacks=[SaveAt("saved", 4)])
+        assert [shape for shape in resolved if shape] == [expected.shape]
+        assert torch.equal(task.kept, expected)
 
     on_ranks(2, run)

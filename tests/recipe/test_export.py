@@ -1,8 +1,11 @@
 """A recipe's run, exported for `from_pretrained`."""
 
+import os
+import shutil
+
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from speed_strategy.recipe.cli import main
 from speed_strategy.recipe.tokenizer import ByteTokenizer
@@ -38,10 +41,20 @@ def test_a_sharded_run_resumes_and_opens_with_its_byte_tokenizer(speed_run, tied
 
 
 def test_a_fine_tuned_model_keeps_its_tokenizer(speed_run, pretrained_folder):
-    speed_run(f"model.pretrained={pretrained_folder}", "model.config={resid_pdrop: 0.25}")
+    base = shutil.copytree(pretrained_folder, "base")
+    GenerationConfig(eos_token_id=[3, 4]).save_pretrained(base)
+    speed_run(f"model.pretrained={base}", "model.config={resid_pdrop: 0.25}")
     model = exported("tiny-001", "--dtype", "bf16")
     expected = {name: value.bfloat16() for name, value in weights("tiny-001").items()}
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
-    assert model.config.resid_pdrop == 0.25
+    assert (model.config.resid_pdrop, model.generation_config.eos_token_id) == (0.25, [3, 4])
     ours, theirs = (AutoTokenizer.from_pretrained(folder) for folder in ("exported", pretrained_folder))
     assert ours.get_vocab() == theirs.get_vocab()
+
+
+def test_an_export_to_the_working_folder_for_a_family_with_a_tokenizer_class_of_its_own(speed_run, monkeypatch):
+    speed_run("model.config.model_type=qwen2", "model.config.num_key_value_heads=2")
+    os.mkdir("here")
+    monkeypatch.chdir("here")
+    assert main(["export", "../runs/tiny-001/last.ckpt", "."]) == 0
+    assert AutoTokenizer.from_pretrained(os.getcwd()).encode("hé w") == ByteTokenizer().encode("hé w")
