@@ -22,22 +22,11 @@ from speed_strategy.config import SpeedConfig, unknown_name_message
 from speed_strategy.fusion import FusionReport, fuse
 from speed_strategy.lightning import precision
 from speed_strategy.lightning.checkpoints import CheckpointingStrategy
+from speed_strategy.presets import PRESETS
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.report import describe
 
-_STAGE_2 = {"stage": 2, "accumulate_locally": False}
-_OFFLOAD_STATE = {"offload_optimizer": True}
-_OFFLOAD_ALL: dict[str, Any] = {"stage": 3, "offload_parameters": True} | _OFFLOAD_STATE
-_PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
-    "speed": ("ZeRO stage 2, summing micro-batches locally", {}),
-    "speed_stage_1": ("ZeRO stage 1", {"stage": 1}),
-    "speed_stage_2": ("ZeRO stage 2, reducing every micro-batch", _STAGE_2),
-    "speed_stage_2_offload": ("ZeRO stage 2, with optimizer state in host memory", _STAGE_2 | _OFFLOAD_STATE),
-    "speed_stage_3": ("ZeRO stage 3", {"stage": 3}),
-    "speed_stage_3_offload": ("ZeRO stage 3, with all shares in host memory", _OFFLOAD_ALL),
-    "speed_stage_3_offload_nvme": ("ZeRO stage 3, with all shares in a file", _OFFLOAD_ALL | {"nvme_path": "."}),
-}
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
 
@@ -87,7 +76,7 @@ class SpeedStrategy(CheckpointingStrategy):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        for name, (description, options) in _PRESETS.items():
+        for name, (description, options) in PRESETS.items():
             strategy_registry.register(name, cls, description=description, override=True, **options)
 
     @property
