@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
+from tqdm import trange
 
 from speed_strategy.data.batches import Key, count_tokens, padding_mask, sequences
 from speed_strategy.data.curriculum import CurriculumOptions, CurriculumOrder
@@ -94,7 +95,10 @@ class Feed:
     def batches(self, count: int, accumulation: int) -> Iterator[Any]:
         """This rank's next `count` batches, from the start of the step after the last finished one."""
         assert self._loader is not None
-        start, first_step = self._cursor(), self.progress.step + 1
+        start, first_step = self._cursor(accumulation), self.progress.step + 1
+        if self._epoch_is_a_pass and self.progress.epoch == [count, accumulation, count] and start.offset:
+            # The last epoch was not a whole pass. Going on with that would leave every later one astride two.
+            start = Cursor(start.lap + 1, 0)
         planned: deque[_Planned] = deque()
 
         def plan() -> Iterator[list[int]]:
@@ -117,7 +121,7 @@ class Feed:
         assert order is not None
         return order.draw(cursor, step, shares)
 
-    def _cursor(self) -> Cursor:
+    def _cursor(self, accumulation: int) -> Cursor:
         order, progress = self._easy or self._packs, self.progress
         assert order is not None
         if progress.order != order.identity:
@@ -128,8 +132,17 @@ class Feed:
                     stacklevel=2,
                 )
                 progress.lap, progress.offset = progress.lap + 1, 0
+            elif self._easy:
+                progress.lap, progress.offset = self._after_steps(progress.step, accumulation * self._replicas)
             progress.order = order.identity
         return Cursor(progress.lap, progress.offset)
+
+    def _after_steps(self, steps: int, shares: int) -> Cursor:
+        """The order follows from the seed and the step. A stored position only saves drawing the steps again."""
+        cursor = Cursor()
+        for step in trange(1, steps + 1, desc="Finding the curriculum's position", delay=2, disable=self._rank > 0):
+            cursor = self._draw(cursor, step, shares).cursor
+        return cursor
 
     def place_in_epoch(self, done: int, count: int, accumulation: int, unlimited: int) -> int:
         """Of the epoch's `count` batches, those that lie behind, for a checkpoint that had `done` behind it.
@@ -138,12 +151,12 @@ class Feed:
         """
         before, self.progress.epoch = self.progress.epoch, [count, accumulation, unlimited]
         if not before or not done:
-            return min(done, count)
+            return min(-(-done // accumulation) * accumulation, count)
         if done >= before[0]:
             return count
         steps, steps_done = -(-count // accumulation), done // before[1]
         if self._packs and self._epoch_is_a_pass and count == unlimited and before != self.progress.epoch:
-            steps_done = steps - self._packs.steps_left(self._cursor(), accumulation * self._replicas)
+            steps_done = steps - self._packs.steps_left(self._cursor(accumulation), accumulation * self._replicas)
         else:
             steps_done = steps_done * steps // -(-before[0] // before[1])
         return steps_done * accumulation

@@ -172,8 +172,11 @@ class _Fit:
         if feed.chooses_samples and trainer.fit_loop.restarting:
             # Lightning would keep its count of the epoch's batches, whatever the new ranks and accumulation are.
             done, count = self._batches.current.processed, int(trainer.num_training_batches)
+            # A checkpoint from a run without these callbacks doesn't say how long its epoch was.
+            ended = self._batches.is_last_batch and not feed.progress.epoch
+            place = count if ended else done
             self._batches.current.increment_by(
-                feed.place_in_epoch(done, count, trainer.accumulate_grad_batches, self._length) - done
+                feed.place_in_epoch(place, count, trainer.accumulate_grad_batches, self._length) - done
             )
 
     def _batch_to_device(self, batch_to_device: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:

@@ -199,6 +199,10 @@ def test_checkpoints_pass_between_runs_with_and_without_the_algorithms(tmp_path)
     fit("", save=tmp_path / "plain", max_duration="5ba")
     added = fit(ALL, resume=tmp_path / "plain/5.pt", save=tmp_path / "added", max_duration="7ba")
     assert added.logs[6]["data/difficulty/seqlen"] == DIFFICULTY(6)
+    assert_close(added.seen, fit(ALL, max_duration="7ba").seen[5:], 0)
+    budget = fit("budget", resume=tmp_path / "plain/5.pt", max_duration="2ep")
+    second = [pair for pair, (epoch, _) in zip(budget.seen, budget.places, strict=True) if epoch == 1]
+    assert sorted(i for _, batch in second for i in ids_of(batch)) == list(range(SAMPLES))
     assert list(by_step(fit("", resume=tmp_path / "added/6.pt", max_duration="8ba").seen)) == [7, 8]
 
 

@@ -237,6 +237,36 @@ def test_checkpoints_pass_between_runs_with_and_without_the_callbacks(tmp_path):
     assert list(by_step(fit([], resume=tmp_path / "step=6.ckpt", max_steps=8).seen)) == [7, 8]
 
 
+@pytest.mark.parametrize("names", ["curriculum", "curriculum+budget"])
+@pytest.mark.parametrize(("step", "accumulation"), [(5, 1), (5, 3), (12, 1)])
+def test_without_a_stored_position_the_order_follows_from_the_step(names, step, accumulation, tmp_path):
+    fit([], also=[saver(tmp_path)], max_steps=step)
+    added = fit(names, resume=tmp_path / f"step={step}.ckpt", accumulate_grad_batches=accumulation)
+    whole = fit(names, accumulate_grad_batches=accumulation)
+    assert_close(added.seen, whole.seen[step * accumulation :], 0)
+
+
+@pytest.mark.parametrize("before", ["plain", "plain to its last batch", "another seed", "cut short"])
+def test_after_any_first_epoch_a_budget_epoch_has_each_sample_once(before, tmp_path):
+    class Cutting(Task):
+        def on_train_batch_start(self, batch, index):
+            return -1 if (self.current_epoch, index) == (0, 5) else None
+
+    options = {"max_steps": -1, "max_epochs": 3}
+    if before == "cut short":
+        task = fit("budget", task=Cutting(), **options)
+    else:
+        step = 12 if "last batch" in before else 5
+        earlier = [TokenBudget(METRICS, max_tokens=MAX_TOKENS, seed=1)] if before == "another seed" else []
+        fit(earlier, also=[saver(tmp_path)], max_steps=step)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The order of samples")
+            task = fit("budget", resume=tmp_path / f"step={step}.ckpt", **options)
+    for epoch in 1, 2:
+        batches = [batch for (_, batch), (at, _) in zip(task.seen, task.places, strict=True) if at == epoch]
+        assert sorted(i for batch in batches for i in ids_of(batch)) == list(range(SAMPLES))
+
+
 def test_validation_and_the_users_loader_are_left_alone():
     data = loader()
     task = fit(ALL, data, validate=True, max_steps=2, val_check_interval=1)
