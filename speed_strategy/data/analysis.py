@@ -172,6 +172,8 @@ def _existing_folder(save_path: StrPath, name: str, suffix: str) -> Path:
         raise ValueError(f"Metric {name!r} in {save_path} has a value for each sample, and no sum. Use open_metric.")
     if folder.is_dir():
         raise FileNotFoundError(f"The analysis in {folder} is unfinished: it has no {suffix} index. Run it again.")
+    if Path(save_path, f"{name}_{suffix}.idx").exists():
+        raise FileNotFoundError(f"{save_path} is the folder of metric {name!r} itself. Give the folder that holds it.")
     names = [path.parent.name for path in Path(save_path).glob(f"*/*_{suffix}.idx")]
     remedy = unknown_name_message("metric", name, names) if names else "Run DataAnalyzer or `speed analyze` first."
     raise FileNotFoundError(f"{save_path} holds no analysis of {name!r}. {remedy}")

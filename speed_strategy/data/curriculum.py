@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
@@ -42,7 +43,13 @@ class CurriculumOptions:
         if both := self.by_percentile.keys() & self.by_value.keys():
             raise ValueError(f"Metric {min(both)!r} is in both by_percentile and by_value. Keep one.")
         for name, schedule in self.by_percentile.items():
-            _check_percentile(name, max(schedule.values or [schedule.end or 0]))
+            _check_percentile(name, highest := max(schedule.values or [schedule.end or 0]))
+            if 0 < highest <= 1:
+                warnings.warn(
+                    f"The percentile of {name!r} only goes up to {highest}, so {100 - highest:g}% of the samples will "
+                    "never be trained on. Percentiles run from 0 to 100.",
+                    stacklevel=2,
+                )
 
     def difficulties(self, step: int) -> dict[str, float]:
         return {name: schedule(step) for name, schedule in (self.by_percentile | self.by_value).items()}

@@ -55,7 +55,10 @@ class LengthWarmupOptions:
                 "SequenceLengthWarmup can't cut a batch that is flattened into one row with cu_seq_lens. "
                 "Use a collate_fn that pads."
             )
-        cut = _Cut(tokens, padding_mask(batch, tokens), length, self.mode, self.keys)
+        mask, keys = padding_mask(batch, tokens), self.keys
+        if keys and "input_ids" in keys and mask is not None:
+            keys += ("attention_mask",)
+        cut = _Cut(tokens, mask, length, self.mode, keys)
         short = map_entries(batch, cut)
         for key, labels in entries(short):
             if key == "labels" and isinstance(labels, torch.Tensor) and (labels == _IGNORED_LABEL).all():

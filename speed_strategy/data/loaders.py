@@ -42,7 +42,7 @@ def plain_batch_sampler(loader: Any, technique: str) -> BatchSampler:
         sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
         raise ValueError(
             f"{start} to replace the DataLoader's {type(sampler).__name__}, whose choice would be lost. "
-            "Take that sampler out; to train on part of a dataset, use a Subset."
+            "Use a torch DataLoader without that sampler; to train on part of a dataset, use a Subset."
         )
     source: Any = sampler.dataset if type(sampler) is DistributedSampler else sampler.data_source
     if (covered := len(source)) != count:

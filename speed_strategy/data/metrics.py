@@ -32,7 +32,7 @@ class Tokens:
         for sample in samples:
             ids, mask = _ids_and_mask(sample)
             row = _as_ids(ids, dimensions=1)
-            rows.append(row if mask is None else row[to_numpy(mask) != 0])
+            rows.append(row if mask is None else row[_marked(mask, row)])
         return cls(np.concatenate(rows, dtype=np.int64), np.array([len(row) for row in rows]))
 
     @classmethod
@@ -48,7 +48,7 @@ class Tokens:
             return cls(ids.reshape(-1), np.full(len(ids), ids.shape[1]))
         real = np.ones(ids.shape, bool) if pad_id is None else ids != pad_id
         if mask is not None:
-            real &= to_numpy(mask) != 0
+            real &= _marked(mask, ids)
         return cls(ids[real], np.count_nonzero(real, axis=1))
 
     def sums(self, per_token: np.ndarray) -> np.ndarray:
@@ -233,6 +233,16 @@ def _ids_and_mask(value: Any) -> tuple[Any, Any]:
         return value["input_ids"], value.get("attention_mask")
     starts_with_ids = isinstance(value, list | tuple) and len(value) and np.ndim(value[0])
     return (value[0] if starts_with_ids else value), None
+
+
+def _marked(mask: Any, ids: np.ndarray) -> np.ndarray:
+    mask = to_numpy(mask)
+    if mask.shape != ids.shape:
+        raise ValueError(
+            f"A built-in metric needs an attention_mask of the shape of input_ids, {list(ids.shape)}, but got "
+            f"{list(mask.shape)}. Leave the mask out in a collate_fn, and give pad_id."
+        )
+    return mask != 0
 
 
 def _as_ids(value: Any, dimensions: int) -> np.ndarray:

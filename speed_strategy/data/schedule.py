@@ -27,12 +27,13 @@ class Schedule:
     - a `function` of the step.
     """
 
-    start: float | None = None
-    end: float | None = None
+    # LightningCLI converts to the annotated type, and a ramp between floats would not be rounded.
+    start: int | float | None = None
+    end: int | float | None = None
     steps: int | None = None
     root: float | None = None
     multiple_of: int | None = None
-    values: Sequence[float] | None = None
+    values: Sequence[int | float] | None = None
     until: Sequence[int] | None = None
     function: Callable[[int], float] | None = None
 

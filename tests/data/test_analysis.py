@@ -208,3 +208,9 @@ def test_what_is_missing_is_named(theirs):
             call(theirs, name)
     with pytest.raises(FileNotFoundError, match="`speed analyze` first"):
         open_metric(theirs / "nowhere", "seqlen")
+
+
+def test_a_metrics_own_folder_is_told_from_the_analysis(tmp_path):
+    write_metric(tmp_path, "m", [1, 2])
+    with pytest.raises(FileNotFoundError, match="is the folder of metric 'm' itself"):
+        open_metric(tmp_path / "m", "m")

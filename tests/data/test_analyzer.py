@@ -263,3 +263,8 @@ def test_a_bad_argument_is_named(analyse, tmp_path, options, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         analyse(**{"dataset": padded(), **options})
     assert contents(tmp_path) == {}
+
+
+def test_a_dict_of_columns_is_not_taken_for_a_dataset():
+    with pytest.raises(TypeError, match="a dict with keys such as 'input_ids'"):
+        DataAnalyzer({"input_ids": ROWS}, metric_names=["seqlen"])

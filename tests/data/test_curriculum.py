@@ -107,6 +107,7 @@ def test_a_pool_smaller_than_a_batch_fills_it_evenly():
 
 
 @pytest.mark.parametrize(("count", "percentile", "size"), [(200, 50, 100), (7, 1, 1), (7, 100, 7), (1000, 0.1, 1)])
+@pytest.mark.filterwarnings("ignore:The percentile of")
 def test_a_percentile_is_a_share_of_the_samples_rounded_up(count, percentile, size):
     assert pool_of(order_of({"a": np.zeros(count)}, by_percentile={"a": constant(percentile)})) == set(range(size))
 
@@ -161,6 +162,12 @@ def test_bad_input_is_refused_before_the_first_step(options, message):
     metrics = {"a": [5, 6, 7], "b": [7, 6, 5], "nan": [1, math.nan, 1], "short": [1, 2], "table": np.zeros((3, 2))}
     with pytest.raises((ValueError, TypeError), match=message):
         order_of(metrics, **options)
+
+
+@pytest.mark.parametrize("schedule", [{"start": 0.1, "end": 1.0, "steps": 9}, {"values": [0.5, 1], "until": [3]}])
+def test_a_percentile_given_as_a_fraction_is_warned_of(schedule):
+    with pytest.warns(UserWarning, match="99% of the samples will never be trained on"):
+        CurriculumOptions({}, by_percentile={"a": schedule})
 
 
 def test_a_function_that_empties_the_pool_is_an_error_at_that_step():

@@ -77,6 +77,13 @@ def test_keys_say_which_entries_are_sequences():
     assert labels is one_hot and torch.equal(tokens, TOKENS[:, :3])
 
 
+@pytest.mark.parametrize("mode", ["truncate", "reshape"])
+def test_the_mask_follows_input_ids_whatever_the_keys(mode):
+    batch = {"input_ids": TOKENS, "attention_mask": (TOKENS > 2).long(), "labels": TOKENS}
+    short = shorten(batch, mode=mode, keys=["input_ids", "labels"])
+    assert torch.equal(short["attention_mask"], (short["input_ids"] > 2).long())
+
+
 def test_a_language_model_gives_the_kept_tokens_the_logits_that_they_had():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=16, **sizes))

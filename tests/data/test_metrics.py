@@ -114,3 +114,11 @@ def test_a_loss_is_reused_unless_the_weights_or_the_users_forward_may_have_chang
 def test_what_a_metric_cannot_measure_is_named(tmp_path, dataset, function, message):
     with pytest.raises(ValueError, match=message):
         values(tmp_path, dataset, function())
+
+
+@pytest.mark.parametrize("collate_fn", [None, torch.utils.data.default_collate])
+@pytest.mark.parametrize("mask", [torch.ones(1), torch.ones(2, 2)])
+def test_a_mask_of_another_shape_is_named(tmp_path, mask, collate_fn):
+    dataset = [{"input_ids": torch.tensor([1, 2]), "attention_mask": mask}]
+    with pytest.raises(ValueError, match="needs an attention_mask of the shape of input_ids"):
+        DataAnalyzer(dataset, metric_names=["seqlen"], collate_fn=collate_fn, save_path=tmp_path).run_map_reduce()

@@ -56,6 +56,14 @@ def test_a_ramp_between_floats_is_not_rounded():
     assert [Schedule(start=1.0, end=2.0, steps=4)(step) for step in (1, 2, 4, 9)] == [1.25, 1.5, 2.0, 2.0]
 
 
+@pytest.mark.parametrize(("start", "expected"), [(4, 5), (4.0, 5.2)])
+def test_lightning_clis_parser_keeps_a_ramps_rounding(start, expected):
+    parser = pytest.importorskip("jsonargparse").ArgumentParser()
+    parser.add_argument("--schedule", type=Schedule)
+    parsed = parser.parse_object({"schedule": {"start": start, "end": 16, "steps": 10}})
+    assert Schedule(**parsed.schedule.as_dict())(1) == pytest.approx(expected)
+
+
 def test_a_steep_ramp_does_not_overflow():
     assert Schedule(start=1, end=9, steps=2, root=0.001)(10**6) == 9
 

@@ -1,6 +1,6 @@
 """Checks the analyzer's arguments, and turns DeepSpeed's parallel lists into one description for each metric."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -52,6 +52,11 @@ def count_samples(dataset: Any) -> int:
         raise TypeError(
             f"The analyzer finds samples by position, but was given a {type(dataset).__name__}. "
             "Give it a dataset with __len__ and __getitem__."
+        )
+    if isinstance(dataset, Mapping) and len(dataset) and 0 not in dataset:
+        raise TypeError(
+            f"The analyzer finds samples by position, but was given a {type(dataset).__name__} with keys such as "
+            f"{next(iter(dataset))!r}. Give it one of the entries, or a dataset with a dict for each sample."
         )
     if not len(dataset):
         raise ValueError("The dataset is empty, so there is nothing to analyse.")
