@@ -87,6 +87,8 @@ class Background:
             raise explained from error
 
     def _copy(self, save: Save) -> dict[Form, Piece]:
+        used = 0
+
         def room(held: Held) -> int:
             return -(-held.numel() * held.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
@@ -97,7 +99,7 @@ class Background:
             load_into(out, held)
             return out
 
-        used, size = 0, sum(room(part) for piece in save.pieces.values() for part in piece.parts)
+        size = sum(room(part) for piece in save.pieces.values() for part in piece.parts)
         with torch.inference_mode(False), torch.no_grad():
             if self._buffers[self._saves].numel() < size:
                 self._buffers[self._saves] = torch.empty(size, dtype=torch.uint8, device=HOST)

@@ -67,7 +67,7 @@ class Save:
     ) -> "Save":
         """The first rank's checkpoint and path count, as under DDP. All ranks call this together."""
         outline = outline_of(checkpoint, shares) if rank == 0 else None
-        told = outline and (os.fspath(path), new_token(), outline.shared)
+        told = os.fspath(path), new_token(), outline.shared if outline else {}
         url, token, shared = broadcast(told) if world > 1 else told
         pieces = {shared[label]: piece for label, piece in shares.pieces.items() if label in shared}
         return cls(Location.of(url), token, rank, world, pieces | (outline.own if outline else {}), outline)

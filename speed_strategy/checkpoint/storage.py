@@ -48,7 +48,12 @@ class Unread:
         self._tensors: list[weakref.ref[Deferred]] = []
 
     def note(self, checkpoint: dict[str, Any]) -> None:
-        map_tensors(checkpoint, lambda _, each: isinstance(each, Deferred) and self._tensors.append(weakref.ref(each)))
+        def refer(_: Path, tensor: Tensor) -> Tensor:
+            if isinstance(tensor, Deferred):
+                self._tensors.append(weakref.ref(tensor))
+            return tensor
+
+        map_tensors(checkpoint, refer)
 
     def read_those_kept(self) -> None:
         tensors, self._tensors = self._tensors, []

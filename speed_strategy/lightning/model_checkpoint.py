@@ -37,7 +37,8 @@ def _exists(background: Background, exists: Callable[..., bool], path: str, trai
 @contextmanager
 def _linking_first(callback: ModelCheckpoint, trainer: pl.Trainer, background: Background | None) -> Iterator[None]:
     """Lightning removes the old checkpoint and then the link to it. A kill in between would leave no `last.ckpt`."""
-    remove, held_back, linked = callback._remove_checkpoint, [], None
+    remove, linked = callback._remove_checkpoint, None
+    held_back: list[str] = []
 
     def remove_unless_linked(trainer: pl.Trainer, path: str) -> None:
         if path == linked:

@@ -50,7 +50,8 @@ def seed_epoch(recipe: Recipe, step: int, rank: int) -> None:
 
 def check_token_dropping(recipe: Recipe, model: PreTrainedModel) -> None:
     """What a block's arguments need shows only in a forward pass. No other axis is likely to have the length 7."""
-    dropper = TokenDropper(**recipe.token_dropping | {"schedule": lambda step: 1})
+    options: dict[str, Any] = recipe.token_dropping | {"schedule": lambda step: 1}
+    dropper = TokenDropper(**options)
     with in_section("token_dropping"):
         dropper.attach(model, model.device)
         try:

@@ -22,7 +22,7 @@ class _ParkedState(Mapping):
         self.shards = dict(parked.current_shards())
         self._ranks, self._peers, self._unsharded = ranks, peers, parked._unsharded
         self._slots = {slot.param: slot for slot in parked.slots}
-        self._keys = {slot: peers.offer(partial(self.shards.get, slot, {})) for slot in parked.slots}
+        self._keys = {slot: peers.offer(partial(self._read, slot, ranks.rank)) for slot in parked.slots}
 
     def __getitem__(self, key: Any) -> State:
         if (slot := self._slots.get(key)) is None:
