@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -81,6 +81,10 @@ class Engine:
         return self._partition
 
     @property
+    def peers(self) -> Peers:
+        return self._peers
+
+    @property
     def may_not_fit(self) -> bool:
         """Whether the whole weights may be too large for the device."""
         return self._fetcher is not None and self._is_large()
@@ -125,14 +129,14 @@ class Engine:
 
     def reduce_after(self, outputs: Iterable[Tensor], last: bool) -> list[RemovableHandle]:
         """Take the gradients of any backward pass that goes through one of these tensors, before it goes further."""
+        return [out.register_hook(lambda _: self.reduce_this_pass(last)) for out in outputs if out.requires_grad]
 
-        def begin(_: Tensor) -> None:
-            if self._partition is not None and not self.partition.reducer.active:
-                self._begin_pass(last)
-                # From the loss, so that it runs after the outermost pass and not after a nested, reentrant one.
-                torch.autograd.Variable._execution_engine.queue_callback(self._finish_pass)
-
-        return [output.register_hook(begin) for output in outputs if output.requires_grad]
+    def reduce_this_pass(self, last: bool) -> None:
+        """Take the gradients of the backward pass that is calling this from a hook."""
+        if self._partition is not None and not self.partition.reducer.active:
+            self._begin_pass(last)
+            # From the loss, so that it runs after the outermost pass and not after a nested, reentrant one.
+            torch.autograd.Variable._execution_engine.queue_callback(self._finish_pass)
 
     @contextmanager
     def backward(self, losses: Iterable[Tensor], last: bool) -> Iterator[None]:
@@ -158,6 +162,11 @@ class Engine:
         if self.partition.outdated(self.optimizers):
             self._catch_up(Point.CHANGE, lambda _: [])
         return self.partition.sharded.get(optimizer)
+
+    def catch_up(self) -> None:
+        """Follow what user code has changed. All ranks call this together, so none is still reading shares after it."""
+        self.partition.rest()
+        self._catch_up(Point.CHANGE, lambda _: [])
 
     def shards(self, optimizer: Optimizer) -> bool:
         return self._partition is not None and optimizer in self._partition.sharded
@@ -194,6 +203,20 @@ class Engine:
         buffers.empty_pool()
         if not failed:
             self.skips.flush()
+
+    def leave(self, failed: bool) -> None:
+        """In place of `close`, as the process exits: serve the other ranks until they end, and gather nothing."""
+        if failed:
+            self._peers.timeout = _GRACE
+        # User code may have destroyed the process groups, and another rank may have died.
+        with suppress(RuntimeError, ValueError):
+            if self._partition is not None and not failed:
+                self._partition.agreement.highest(Point.CLOSE)
+            self._peers.wait_for_readers()
+            if self._fetcher is not None:
+                self._fetcher.close(together=not failed)
+            self._peers.close()
+            self.ranks.close()
 
     def _is_large(self) -> bool:
         frugal = self._fetcher is not None or self.config.nvme_path is not None

@@ -20,6 +20,9 @@ def unscale(scaler: GradScaler, sharded: ShardedOptimizer, device: torch.device)
     holder.grad = probe
     stand_in: Any = SimpleNamespace(param_groups=[{"params": [holder]}])
     type(scaler).unscale_(scaler, stand_in)
+    # It keeps its notes by an optimizer's id, which another optimizer's stand-in could have next.
+    if scaler.is_enabled():
+        scaler._per_optimizer_states[id(sharded.optimizer)] = scaler._per_optimizer_states.pop(id(stand_in))
     sharded.unscale(probe[0])
 
 

@@ -63,10 +63,12 @@ class ShardedOptimizer:
         return self._overflowed
 
     @torch.no_grad()
-    def clip_by_norm(self, limit: float) -> None:
+    def clip_by_norm(self, limit: float) -> Tensor:
+        """Returns the norm before clipping."""
         self._make_linear()
-        factor = limit / (self._sum_of_squares().sqrt() + 1e-6)
-        self._edit(Edit(scale=factor.clamp(max=1.0).float()))
+        norm = self._sum_of_squares().sqrt()
+        self._edit(Edit(scale=(limit / (norm + 1e-6)).clamp(max=1.0).float()))
+        return norm
 
     @torch.no_grad()
     def clip_by_value(self, limit: float) -> None:
