@@ -1,5 +1,6 @@
 """The strategy's names, each with a description and its options."""
 
+from collections.abc import Callable
 from typing import Any
 
 _STAGE_2 = {"stage": 2, "accumulate_locally": False}
@@ -14,3 +15,8 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "speed_stage_3_offload": ("ZeRO stage 3, with all shares in host memory", _OFFLOAD_ALL),
     "speed_stage_3_offload_nvme": ("ZeRO stage 3, with all shares in a file", _OFFLOAD_ALL | {"nvme_path": "."}),
 }
+
+
+def register_names(registry: Any, make_strategy: Callable[..., Any]) -> None:
+    for name, (description, options) in PRESETS.items():
+        registry.register(name, make_strategy, description=description, override=True, **options)

@@ -27,14 +27,25 @@ def save_file(checkpoint: dict[str, Any], target: Location) -> None:
         torch.save(checkpoint, sink)  # type: ignore[arg-type]
 
 
-def load(source: Location, weights_only: bool | None) -> dict[str, Any]:
-    """Weights and optimizer state stay in the files until they are copied, so a rank reads only what it keeps."""
+def is_weight(within_state_dict: Path) -> bool:
+    return len(within_state_dict) == 1 and not str(within_state_dict[0]).endswith("_extra_state")
+
+
+def _is_trainers_state(path: Path) -> bool:
+    if path[0] in ("state_dict", "current_model_state"):
+        return is_weight(path[1:])
+    return path[0] == "optimizer_states" and path[2:3] == ("state",)
+
+
+def load(
+    source: Location, weights_only: bool | None, stays: Callable[[Path], bool] = _is_trainers_state
+) -> dict[str, Any]:
+    """A tensor that `stays` is in the files until it is copied, so that a rank reads only what it keeps."""
     checkpoint = _open(source, partial(_load_file, weights_only=weights_only))
     copies: dict[int, Tensor] = {}
 
     def keep(path: Path, tensor: Tensor) -> Tensor:
-        weight = len(path) == 2 and path[0] == "state_dict" and not str(path[1]).endswith("_extra_state")
-        if weight or (path[0] == "optimizer_states" and path[2:3] == ("state",)):
+        if stays(path):
             return tensor
         return copies[id(tensor)] if id(tensor) in copies else copies.setdefault(id(tensor), copy_of(tensor))
 

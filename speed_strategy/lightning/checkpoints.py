@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
-import torch.distributed as dist
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.fabric.utilities.types import _PATH
@@ -20,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.background import Background
+from speed_strategy.checkpoint.draft import Draft, gather_objects, require_own_files
 from speed_strategy.checkpoint.errors import raising_together
 from speed_strategy.checkpoint.frozen import FrozenWeights, aliases, excuse, hidden, require_same_base
 from speed_strategy.checkpoint.location import Location
@@ -31,10 +31,8 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.lightning.model_checkpoint import following
 from speed_strategy.zero.deferred import copy_of
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
-from speed_strategy.zero.shares import Shares
 from speed_strategy.zero.starting import give_values, shards_weights
 from speed_strategy.zero.whole_weights import sent_by_first_rank
 
@@ -51,7 +49,7 @@ class CheckpointingStrategy(DDPStrategy):
     def _reset(self) -> None:
         """What lasts for one call of the Trainer."""
         # The next save takes these over from the making of its checkpoint.
-        self._shares: Shares | None = None
+        self._draft: Draft | None = None
         self._left_out: dict[str, int] = {}
         self._to_verify: dict[str, int] = {}
         self._unread = storage.Unread()
@@ -65,11 +63,7 @@ class CheckpointingStrategy(DDPStrategy):
         return vars(self) | vars(idle)
 
     def _check_checkpoint_io(self) -> None:
-        if self.config.checkpoint == "sharded" and not self._has_own_io():
-            raise ValueError(
-                f'checkpoint="sharded" writes its own files, so it can\'t use {type(self.checkpoint_io).__name__}. '
-                "Leave the plugin out: background_save=True saves asynchronously, and paths can be fsspec URLs."
-            )
+        require_own_files(self.config, None if self._has_own_io() else self.checkpoint_io)
 
     def _start_checkpoints(self, engine: Engine, trainer: pl.Trainer, fitting: bool) -> None:
         self._until_setup.close()
@@ -91,45 +85,33 @@ class CheckpointingStrategy(DDPStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         engine = self._engine
-        self._shares = Shares()
+        self._draft = self._new_draft()
         self._left_out = {} if self.config.save_frozen else self._frozen_weights().unchanged(engine, self._gather)
         with hidden(self._module, self._left_out):
-            if engine is None:
-                return super().lightning_module_state_dict()
-            if self.config.checkpoint == "sharded":
-                return self._shares.model_state_dict(self._module, engine.partition, engine.ranks)
-            return engine.model_state_dict()
+            return self._draft.model_state(self._module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         optimizer = getattr(optimizer, "_optimizer", optimizer)
-        parked, sharded = ShardedState.parked_in(optimizer), self._sharded(optimizer)
-        state = parked or (sharded.state if sharded else None)
-        if state is None:
-            return super().optimizer_state(optimizer)
-        if self.config.checkpoint == "sharded":
-            self._shares = self._shares or Shares()
-            return self._shares.optimizer_state_dict(state, self._gather)
-        if parked:
-            return parked.parked_state_dict()
-        # Only the first rank writes the file.
-        return state.state_dict() if self.is_global_zero else {}
+        self._draft = self._draft or self._new_draft()
+        state = self._draft.optimizer_state(optimizer)
+        return super().optimizer_state(optimizer) if state is None else state
+
+    def _new_draft(self) -> Draft:
+        return Draft(self.config, self._engine, self.global_rank, self.world_size)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
-        shares, left_out, self._shares, self._left_out = self._shares or Shares(), self._left_out, None, {}
+        draft, left_out, self._draft, self._left_out = self._draft or self._new_draft(), self._left_out, None, {}
         if self.config.checkpoint == "sharded":
-            if storage_options is not None:
-                raise TypeError('checkpoint="sharded" takes no storage_options. Set them in fsspec\'s configuration.')
             optimizers = self.optimizers if "optimizer_states" in checkpoint else []
             names = [parameter_names(self._module, optimizer) for optimizer in optimizers]
-            self._save_sharded(with_notes(checkpoint, parameters=names, frozen=left_out), filepath, shares)
+            checkpoint = with_notes(checkpoint, parameters=names, frozen=left_out)
+            self._save_sharded(draft.plan_folder(checkpoint, filepath, storage_options, self.broadcast))
         elif not self._has_own_io() or storage_options is not None:
             super().save_checkpoint(with_notes(checkpoint, frozen=left_out), filepath, storage_options)
         elif self.is_global_zero:
             storage.save_file(with_notes(checkpoint, frozen=left_out), Location.of(filepath))
 
-    def _save_sharded(self, checkpoint: dict[str, Any], path: _PATH, shares: Shares) -> None:
-        shares.compare_replicas(self.global_rank, self._gather)
-        save = Save.plan(checkpoint, path, shares, self.global_rank, self.world_size, self.broadcast)
+    def _save_sharded(self, save: Save) -> None:
         if self._background is None:
             save.write()
             return
@@ -244,11 +226,7 @@ class CheckpointingStrategy(DDPStrategy):
         return self._frozen
 
     def _gather(self, value: Any) -> list[Any]:
-        if self.world_size == 1 or not dist.is_initialized():
-            return [value]
-        values = [None] * self.world_size
-        dist.all_gather_object(values, value)
-        return values
+        return gather_objects(self.world_size, value)
 
     def _together(self, source: object) -> AbstractContextManager[None]:
         """The Trainer resumes on all ranks, from a path and then from its contents. User code may load on one alone."""

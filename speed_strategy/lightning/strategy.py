@@ -18,16 +18,15 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.optim import Optimizer
 
-from speed_strategy.config import SpeedConfig, unknown_name_message
+from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import FusionReport, fuse
 from speed_strategy.lightning import precision
 from speed_strategy.lightning.checkpoints import CheckpointingStrategy
-from speed_strategy.presets import PRESETS
+from speed_strategy.presets import register_names
+from speed_strategy.strategy_checks import check_launching, check_run
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.report import describe
-
-_START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
 
 class SpeedStrategy(CheckpointingStrategy):
@@ -54,10 +53,7 @@ class SpeedStrategy(CheckpointingStrategy):
         **options: Any,
     ) -> None:
         self.config = SpeedConfig.from_options(options, also_valid=SpeedStrategy.__init__.__kwdefaults__ or ())
-        if not isinstance(timeout, timedelta):
-            raise TypeError(f"timeout must be a datetime.timedelta, but is {timeout!r}.")
-        if start_method not in _START_METHODS:
-            raise ValueError(unknown_name_message("start_method", str(start_method), _START_METHODS))
+        check_launching(timeout, start_method)
         self._engine: Engine | None = None
         self._fusion = FusionReport()
         self._failed = False
@@ -76,8 +72,7 @@ class SpeedStrategy(CheckpointingStrategy):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        for name, (description, options) in PRESETS.items():
-            strategy_registry.register(name, cls, description=description, override=True, **options)
+        register_names(strategy_registry, cls)
 
     @property
     def precision_plugin(self) -> Precision:
@@ -101,15 +96,7 @@ class SpeedStrategy(CheckpointingStrategy):
 
     def _configure_launcher(self) -> None:
         # The Trainer's constructor calls this once it has chosen the rest, which is before any rank starts.
-        if self.root_device.type not in ("cpu", "cuda"):
-            raise ValueError(
-                f'speed runs on CPUs and CUDA GPUs, not on {self.root_device.type}. Set accelerator="cpu".'
-            )
-        if self.config.param_dtype == "bf16" and self.precision_plugin.precision != "bf16-mixed":
-            raise ValueError(
-                f'param_dtype="bf16" needs precision="bf16-mixed", but precision="{self.precision_plugin.precision}".'
-            )
-        self.config.check_world_size(self.num_processes * self.num_nodes)
+        check_run(self.config, self.root_device, self.precision_plugin.precision, self.num_processes * self.num_nodes)
         self._check_checkpoint_io()
         if self.num_processes * self.num_nodes > 1:
             super()._configure_launcher()
