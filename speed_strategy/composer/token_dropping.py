@@ -38,6 +38,9 @@ class TokenDropping(TokenDroppingOptions, Algorithm):
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if event == Event.FIT_START:
+            if not int(state.timestamp.batch):
+                # A new Trainer, or fit(reset_time=True).
+                self._dropper.resume(0)
             device = state.device.tensor_to_device(torch.empty(0)).device
             copies = state.tp_config.tensor_parallel_degree if state.tp_config else 1
             self._dropper.attach(state.model, device, dist.get_global_rank() // copies, copies)

@@ -16,6 +16,7 @@ from speed_strategy.data.loaders import StandIn
 from speed_strategy.data.lr_scaling import LearningRateScaling
 from speed_strategy.data.progress import Progress
 from speed_strategy.data.token_budget import TokenBudgetOptions
+from speed_strategy.lightning.steps import steps_done
 
 
 class _DataCallback(Callback):
@@ -166,7 +167,7 @@ class _Fit:
         trainer, feed = self._trainer, self._feed
         if not feed.progress.step:
             # A checkpoint from a run without these callbacks has only Lightning's count.
-            feed.progress.step = trainer.global_step
+            feed.progress.step = steps_done(trainer)
         if feed.budget and feed.budget.lr_scaling:
             self._undo.callback(LearningRateScaling(trainer.optimizers, feed.lr_scale).remove)
         if feed.chooses_samples and trainer.fit_loop.restarting:

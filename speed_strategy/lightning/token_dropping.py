@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from speed_strategy.data.token_dropping import TokenDroppingOptions
+from speed_strategy.lightning.steps import steps_done
 
 
 class TokenDropping(TokenDroppingOptions, Callback):
@@ -12,20 +13,28 @@ class TokenDropping(TokenDroppingOptions, Callback):
 
     _steps_done = 0
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # A second fit goes on where the first stopped; a new trainer starts anew. A checkpoint is loaded later.
+        if stage == "fit" and not trainer.global_step:
+            self._dropper.resume(0)
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         copies = trainer.world_size // ranks["num_replicas"]
         self._dropper.attach(pl_module, trainer.strategy.root_device, ranks["rank"], copies)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._steps_done = trainer.global_step
+        self._steps_done = steps_done(trainer)
         self._dropper.begin_micro_batch(self._steps_done + 1)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if trainer.global_step != self._steps_done:
-            pl_module.log_dict({name: value.float() for name, value in self._dropper.end_step().items()}, batch_size=1)
+        if steps_done(trainer) == self._steps_done:
+            return
+        for name, count in self._dropper.end_step().items():
+            # As float32, counts would stop being exact at 17 million. Apple's GPUs have no float64.
+            pl_module.log(name, (count.cpu() if count.is_mps else count).double(), batch_size=1)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._dropper.pause()

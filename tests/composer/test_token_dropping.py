@@ -99,6 +99,11 @@ def test_resuming_on_two_ranks_equals_not_stopping(tmp_path):
     assert on_ranks(2, check) == [2 * 4 * (8 * 20 + 2 * sum(KEPT))] * 2
 
 
+def test_a_new_trainer_counts_anew():
+    algorithm = TokenDropping(RAMP)
+    assert fit([algorithm])[1] == fit([algorithm])[1]
+
+
 def test_a_failed_fit_neither_leaves_hooks_nor_takes_the_next_ones():
     model, algorithm = Language(), TokenDropping(RAMP)
     failing = model.register_forward_hook(lambda *_: {}["stop"])

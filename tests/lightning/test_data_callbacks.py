@@ -308,6 +308,23 @@ def test_manual_optimization_gets_the_same_batches_and_rates():
     assert_continues(fit(ALL, task=task), fit(ALL), 0)
 
 
+def test_added_to_a_manual_run_the_schedules_go_on_from_its_batches(tmp_path):
+    class TwoUpdates(Task):
+        def training_step(self, batch, index):
+            self.zero_grad()
+            self.manual_backward(super().training_step(batch, index))
+            for _ in range(2):
+                self.optimizers().step()
+
+    def run(names, **options):
+        task = TwoUpdates()
+        task.automatic_optimization = False
+        return [ids_of(batch) for _, batch in fit(names, task=task, max_steps=10, **options).seen]
+
+    run([], also=[saver(tmp_path)])
+    assert run("curriculum", resume=tmp_path / "step=4.ckpt") == run("curriculum")[2:]
+
+
 def test_a_stored_analysis_drives_a_split_of_its_dataset(tmp_path):
     write_metric(tmp_path, "seqlen", LENGTHS, fingerprint=Fingerprint.of(DOCUMENTS))
     train, _ = random_split(DOCUMENTS, [40, 8], torch.Generator().manual_seed(0))

@@ -120,6 +120,47 @@ def test_resuming_equals_not_stopping(tmp_path):
     assert on_ranks(2, check) == [0, 1]
 
 
+class TwoUpdates(Language):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(self.loss(index))
+        for _ in range(2):
+            self.optimizers().step()
+        self.zero_grad()
+
+
+def test_under_manual_optimization_each_batch_is_a_step(tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4, save_top_k=-1)
+    whole = fit_dropping(TwoUpdates(), "auto", max_steps=8, callbacks=[saver], enable_checkpointing=True)
+    assert [length for _, length in whole.lengths] == KEPT
+    resumed = fit_dropping(TwoUpdates(), "auto", max_steps=8, ckpt_path=tmp_path / "step=4.ckpt")
+    assert resumed.logged == whole.logged[2:]
+
+
+def test_a_new_trainer_counts_anew_and_a_second_fit_goes_on():
+    callback, totals = TokenDropping(RAMP), []
+    for _ in range(2):
+        trainer, task = make_trainer("auto", max_steps=1, limit_val_batches=0, callbacks=[callback]), Language()
+        trainer.fit(task)
+        totals.append(callback.layer_tokens)
+    trainer.fit_loop.epoch_loop.max_steps = 2
+    trainer.fit(task)
+    first, second = (3 * (2 * 20 + 2 * kept) for kept in KEPT[:2])
+    assert [*totals, callback.layer_tokens] == [first, first, first + second]
+
+
+def test_a_large_count_is_logged_exactly():
+    class FarOn(TokenDropping):
+        def on_train_start(self, trainer, task):
+            self.load_state_dict({"layer_tokens": 2**40 + 1})
+
+    task = fit(Language(), "auto", callbacks=[FarOn(RAMP)], max_steps=1, limit_val_batches=0)
+    assert task.logged[0]["data/layer_tokens"] == 2**40 + 1 + 3 * (2 * 20 + 2 * KEPT[0])
+
+
 def test_a_failed_fit_leaves_no_hooks():
     class Failing(Language):
         def on_before_backward(self, loss):
