@@ -1,17 +1,23 @@
 """Fused operations on native CUDA and CPU kernels."""
 
 from speed_strategy.ops.activation import bias_gelu, geglu, swiglu
+from speed_strategy.ops.adagrad import FusedAdagrad
 from speed_strategy.ops.cross_entropy import CrossEntropyLoss, cross_entropy
 from speed_strategy.ops.fused_adamw import FusedAdamW
 from speed_strategy.ops.grad_norm import grad_norm
 from speed_strategy.ops.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
+from speed_strategy.ops.lion import FusedLion
 from speed_strategy.ops.modules import LayerNorm, RMSNorm
 from speed_strategy.ops.norm import layer_norm, rms_norm
 from speed_strategy.ops.rotation import rotary
+from speed_strategy.ops.sgd import FusedSGD
 
 __all__ = [
     "CrossEntropyLoss",
+    "FusedAdagrad",
     "FusedAdamW",
+    "FusedLion",
+    "FusedSGD",
     "LayerNorm",
     "LinearCrossEntropyLoss",
     "RMSNorm",

@@ -1,7 +1,7 @@
 """Many tensors in one kernel call. csrc/common/table.h reads what this module writes."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,16 +28,26 @@ class TensorTable:
         columns: For each of the kernel's arrays, by name, its tensor in every row. The caller has checked dtypes.
         device: Where all of them must be.
         scalars: The columns that have one element in each row, rather than as many as the first column.
+        blocks: The columns that have one element for each block of the first column's, with the size of a block.
     """
 
-    def __init__(self, columns: dict[str, Sequence[Tensor]], device: torch.device, scalars: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        columns: dict[str, Sequence[Tensor]],
+        device: torch.device,
+        scalars: Sequence[str] = (),
+        blocks: Mapping[str, int] | None = None,
+    ) -> None:
         self.columns = columns
         self.device = device
         self.sizes = list(map(Tensor.numel, next(iter(columns.values()))))
         self.elements = sum(self.sizes)
+        sizes = {
+            name: [-(-size // block) for size in self.sizes] for name, block in (blocks or {}).items() if block > 1
+        }
+        sizes |= dict.fromkeys(scalars, [1] * len(self.sizes))
         self._pointers = [
-            checked_pointers(name, tensors, [1] * len(tensors) if name in scalars else self.sizes, device)
-            for name, tensors in columns.items()
+            checked_pointers(name, tensors, sizes.get(name, self.sizes), device) for name, tensors in columns.items()
         ]
 
     def __len__(self) -> int:
@@ -45,6 +55,9 @@ class TensorTable:
 
     def rows(self) -> Iterator[tuple[Tensor, ...]]:
         return zip(*self.columns.values(), strict=True)
+
+    def named_rows(self) -> Iterator[dict[str, Tensor]]:
+        return (dict(zip(self.columns, row, strict=True)) for row in self.rows())
 
     def for_cpu(self, chunk_size: int) -> _CpuTable:
         rows, bounds = self._pack(chunk_size)

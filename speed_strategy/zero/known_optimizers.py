@@ -3,19 +3,31 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import optim
+import torch
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from speed_strategy.ops import FusedAdamW
+from speed_strategy.ops import FusedAdagrad, FusedAdamW, FusedLion, FusedSGD
+from speed_strategy.ops.adagrad import AdagradOptions
 from speed_strategy.ops.adamw import AdamOptions
+from speed_strategy.ops.rule import Rule
+from speed_strategy.ops.sgd import SgdOptions
+from speed_strategy.ops.tensors import KERNEL_DTYPES
 
-ReadGroup = Callable[[Mapping[str, Any]], AdamOptions]
+ReadGroup = Callable[[Mapping[str, Any]], Rule]
 
-# Those that the fused kernel can stand in for, each with how to read one of its parameter groups.
-ADAM: dict[type[Optimizer], ReadGroup] = dict.fromkeys((optim.Adam, optim.AdamW, FusedAdamW), AdamOptions.from_group)
+_OURS = (FusedAdamW, FusedSGD, FusedLion, FusedAdagrad)
+# Those that a fused kernel can stand in for, each with how to read one of its parameter groups.
+_RULES: dict[type[Optimizer], ReadGroup] = {
+    optim.Adam: AdamOptions.from_group,
+    optim.AdamW: AdamOptions.from_group,
+    optim.SGD: SgdOptions.from_group,
+    optim.Adagrad: AdagradOptions.from_group,
+    **{kind: kind._rule for kind in _OURS},
+}
+# Those that can be stepped on any run of a parameter's elements.
 ELEMENTWISE: set[type[Optimizer]] = {
-    *ADAM, optim.SGD, optim.Adadelta, optim.Adagrad, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam,
-    optim.RMSprop, optim.Rprop,
+    *_RULES, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop,
 }  # fmt: skip
 
 
@@ -23,4 +35,49 @@ def register(kind: type[Optimizer], as_adam: ReadGroup | None = None) -> None:
     """Declare that a trainer's own optimizer updates each element on its own."""
     ELEMENTWISE.add(kind)
     if as_adam is not None:
-        ADAM[kind] = as_adam
+        _RULES[kind] = as_adam
+
+
+def is_ours(optimizer: Optimizer) -> bool:
+    """These keep masters for 16-bit parameters, and their state in dtypes of their own."""
+    return type(optimizer) in _OURS
+
+
+def has_kernel(optimizer: Optimizer) -> bool:
+    if is_ours(optimizer) or type(optimizer) not in _RULES:
+        return is_ours(optimizer)
+    for group in optimizer.param_groups:
+        numbers = (group["lr"], group["weight_decay"], *group.get("betas", ()))
+        if (
+            group.get("amsgrad")
+            or group.get("dampening")
+            or any(isinstance(n, Tensor) and not n.is_cpu for n in numbers)
+        ):
+            return False
+        if any(param.dtype not in KERNEL_DTYPES and param.is_floating_point() for param in group["params"]):
+            return False
+    return True
+
+
+def rule_of(optimizer: Optimizer, group: Mapping[str, Any]) -> Rule:
+    if type(optimizer) is optim.Adagrad:  # It takes no notice of a group's own value.
+        group = {**group, "initial_accumulator_value": optimizer.defaults["initial_accumulator_value"]}
+    return _RULES[type(optimizer)](group)
+
+
+def state_bytes(optimizer: Optimizer) -> dict[Tensor, int] | None:
+    """How much state each parameter will have, if that is known."""
+    if not has_kernel(optimizer):
+        is_adam = isinstance(optimizer, optim.Adam | optim.AdamW | FusedAdamW)
+        return {p: 2 * _bytes(p, p.dtype) for g in optimizer.param_groups for p in g["params"]} if is_adam else None
+    sizes = {}
+    for group in optimizer.param_groups:
+        rule = rule_of(optimizer, group)
+        for param in group["params"]:
+            arrays = rule.arrays(param.dtype, is_ours(optimizer))
+            sizes[param] = sum(_bytes(param, array.dtype) // array.block for array in arrays)
+    return sizes
+
+
+def _bytes(param: Tensor, dtype: torch.dtype) -> int:
+    return param.numel() * dtype.itemsize

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from speed_strategy.ops import FusedAdamW
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.deferred import Deferred, copy_of
 from speed_strategy.zero.disk import FileTensor
+from speed_strategy.zero.known_optimizers import is_ours, rule_of
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import HOST, Placement, load, put
 from speed_strategy.zero.slot import Slot
@@ -23,7 +23,6 @@ State = dict[str, Any]
 
 # What torch's optimizers keep once for each parameter. A 0-dim parameter's shape can't tell them from the rest.
 _SCALARS = ("step", "mu_product", "eta", "mu")
-_ADAM_STATE = {"step", "exp_avg", "exp_avg_sq"}
 
 
 def is_segment(value: Any) -> bool:
@@ -167,9 +166,13 @@ class ShardedState:
         )
         param_of = dict(zip(chain(*saved), chain(*own), strict=False))
         # Any loader explains a difference in the groups.
-        if [*map(len, saved)] != [*map(len, own)] or not self._loads_segments(state_dict, [*chain(*own)]):
+        if [*map(len, saved)] != [*map(len, own)] or not self._loads_segments():
             return partial(self._load_whole, tree_map_only(Tensor, copy_of, state_dict))
-        cut = {key: self._cut(param_of.get(key), state, copy=True) for key, state in state_dict["state"].items()}
+        group_of = {key: group for group in state_dict["param_groups"] for key in group["params"]}
+        cut = {
+            key: self._cut(param_of.get(key), self._applicable(param_of.get(key), group_of.get(key), state), copy=True)
+            for key, state in state_dict["state"].items()
+        }
         return partial(self._load_segments, state_dict, cut, param_of)
 
     def _load_whole(self, state_dict: dict[str, Any]) -> None:
@@ -181,28 +184,26 @@ class ShardedState:
         assert self._peers is not None
         self._peers.publish()
 
-    def _loads_segments(self, state_dict: dict[str, Any], params: list[Tensor]) -> bool:
-        """A loader of the optimizer's own may want whole tensors. FusedAdamW's does for masters."""
-        if type(self._optimizer) is FusedAdamW:
-            plain = all(not state or state.keys() == _ADAM_STATE for state in state_dict["state"].values())
-            return plain and all(param.dtype == torch.float32 for param in params)
-        return type(self._optimizer).load_state_dict is Optimizer.load_state_dict
+    def _loads_segments(self) -> bool:
+        """A loader of the optimizer's own may want whole tensors."""
+        return is_ours(self._optimizer) or type(self._optimizer).load_state_dict is Optimizer.load_state_dict
+
+    def _applicable(self, param: Any, group: Any, state: State) -> State:
+        """What our optimizers' loader would keep of a saved state."""
+        optimizer = self._optimizer
+        if not is_ours(optimizer) or param not in self._slots:
+            return state
+        return rule_of(optimizer, optimizer.defaults | group).applicable(state, param.dtype, masters=True)
 
     def _load_segments(self, state_dict: dict[str, Any], cut: dict[Any, State], param_of: dict[Any, Tensor]) -> None:
-        optimizer = self._optimizer
-        # torch's loader would move offloaded segments to the device.
+        optimizer, ours = self._optimizer, is_ours(self._optimizer)
+        # Our loader takes only whole tensors, and torch's would move offloaded segments to the device.
         withheld = {
-            param_of[key]: {name: state.pop(name) for name in list(state) if is_segment(state[name])}
+            param_of[key]: {name: state.pop(name) for name in list(state) if ours or is_segment(state[name])}
             for key, state in cut.items()
-            if self._placement.offloads_state and state and param_of.get(key) in self._slots
+            if (ours or self._placement.offloads_state) and state and param_of.get(key) in self._slots
         }
-        loaded = state_dict | {"state": {key: state for key, state in cut.items() if state}}
-        if type(optimizer) is FusedAdamW:
-            loaded["param_groups"] = [optimizer.defaults | group for group in loaded["param_groups"]]
-            optimizer.load_state_dict(loaded | {"state": {}})  # It checks the options.
-            Optimizer.load_state_dict(optimizer, loaded)
-        else:
-            optimizer.load_state_dict(loaded)
+        optimizer.load_state_dict(state_dict | {"state": {key: state for key, state in cut.items() if state}})
         for param, segments in withheld.items():
             optimizer.state[param].update(segments)
         self._adopt(optimizer.state)
@@ -267,7 +268,7 @@ class ShardedState:
             else:
                 segment = slot.owned(value.whole() if isinstance(value, Deferred) else value)
             if self._placement.offloads_state:
-                cut[name] = put(self._placement.state, segment.to(slot.dtype))
+                cut[name] = put(self._placement.state, segment if is_ours(self._optimizer) else segment.to(slot.dtype))
             else:
                 # A segment must not keep the whole tensor alive.
                 cut[name] = segment.to(self._device, copy=not read_alone and (copy or len(slot.segments) > 1))

@@ -15,7 +15,7 @@ from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.fetching import Fetcher
 from speed_strategy.zero.gatherer import Gatherer
 from speed_strategy.zero.gradients import Gradients
-from speed_strategy.zero.known_optimizers import ELEMENTWISE
+from speed_strategy.zero.known_optimizers import ELEMENTWISE, state_bytes
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
@@ -140,13 +140,14 @@ class Partition:
 
 
 def _bytes_offloaded(plan: Plan, config: SpeedConfig, shard_size: int) -> int:
-    """On one rank, for an optimizer with two moments."""
-    total = 0
+    """On one rank. An optimizer whose state isn't known is taken to have two moments."""
+    total, known = 0, {param: size for o in plan.modes for param, size in (state_bytes(o) or {}).items()}
     for bucket in plan.buckets:
         width = next(iter(bucket.params.values())).itemsize
-        state = 2 * width * (bucket.optimizer is not None) + 2 * bucket.split
+        if bucket.optimizer is not None:
+            total += sum(known.get(param, 2 * width * param.numel()) for param in bucket.params.values())
         shares = (2 if bucket.split else width) * bucket.sharded + max(width, 4) * bucket.trained
-        total += bucket.size * (state + shares * config.offload_parameters)
+        total += bucket.size * (2 * bucket.split + shares * config.offload_parameters)
     return total // shard_size
 
 

@@ -13,9 +13,8 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.ops import FusedAdamW
 from speed_strategy.ops.casts import is_linear_layer
-from speed_strategy.zero.known_optimizers import ADAM, ELEMENTWISE
+from speed_strategy.zero.known_optimizers import ELEMENTWISE, has_kernel
 from speed_strategy.zero.recompute import Recomputed
 from speed_strategy.zero.units import number_parameters
 from speed_strategy.zero.weights import can_leave_its_storage
@@ -145,17 +144,7 @@ def _has_sparse_gradients(module: nn.Module) -> bool:
 
 
 def sharded_mode(optimizer: Optimizer) -> Mode:
-    if type(optimizer) not in ADAM:
-        return Mode.ELEMENTWISE
-    # FusedAdamW keeps masters for 16-bit parameters, which its own step knows how to handle.
-    dtypes = (torch.float32,) if isinstance(optimizer, FusedAdamW) else (torch.float32, torch.bfloat16, torch.float16)
-    fits = all(param.dtype in dtypes for param in parameters_of(optimizer) if param.is_floating_point())
-    for group in optimizer.param_groups:
-        on_device = any(
-            isinstance(value, torch.Tensor) and not value.is_cpu for value in (group["lr"], *group["betas"])
-        )
-        fits = fits and not group.get("amsgrad") and not on_device
-    return Mode.FUSED if fits else Mode.ELEMENTWISE
+    return Mode.FUSED if has_kernel(optimizer) else Mode.ELEMENTWISE
 
 
 def _why_replicated(

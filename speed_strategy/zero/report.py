@@ -1,20 +1,17 @@
 """The lines printed at the start of a fit."""
 
-from torch.optim import Adam, AdamW, Optimizer
-
-from speed_strategy.ops import FusedAdamW
 from speed_strategy.ops.backend import describe_kernels
 from speed_strategy.ops.master import EXTRA_DTYPES
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.plan import parameters_of
+from speed_strategy.zero.known_optimizers import state_bytes
 from speed_strategy.zero.sharded_weights import ShardedWeights
 
 
 def model_state_bytes(engine: Engine, accumulating: bool) -> tuple[int, int, int]:
-    """Weights, gradients and Adam's moments on one rank: on its device, offloaded, and under DDP."""
+    """Weights, gradients and optimizer state on one rank: on its device, offloaded, and under DDP."""
     ranks, config, partition = engine.ranks, engine.config, engine.partition
     ours = ddp = sum(param.numel() * param.element_size() for param in engine.model.parameters())
-    moments = {param: 2 for o in engine.optimizers if _is_adam(o) for param in parameters_of(o)}
+    moments = {param: size for o in engine.optimizers for param, size in (state_bytes(o) or {}).items()}
     # What Placement calls them, before they are divided among the ranks.
     state = shares = 0
     for bucket in partition.all_buckets:
@@ -29,7 +26,7 @@ def model_state_bytes(engine: Engine, accumulating: bool) -> tuple[int, int, int
             ours += weights
         if not bucket.trained:
             continue
-        own_moments = sum(moments.get(slot.param, 0) * slot.shape.numel() * width for slot in bucket.slots)
+        own_moments = sum(moments.get(slot.param, 0) for slot in bucket.slots)
         # DDP holds each gradient twice: in `.grad` and in its buckets.
         ddp += own_moments + size * width * min(ranks.world, 2)
         shares += size * bucket.gradients.dtype.itemsize * partition.reduces
@@ -49,6 +46,7 @@ def describe(engine: Engine, precision: str, accumulating: bool) -> list[str]:
     total = sum(param.numel() for param in engine.model.parameters())
     ours, away, ddp = model_state_bytes(engine, accumulating)
     steps = "; ".join(f"{type(optimizer).__name__}: {mode.value}" for optimizer, mode in partition.plan.modes.items())
+    uncounted = [type(optimizer).__name__ for optimizer in engine.optimizers if state_bytes(optimizer) is None]
     return [
         f"stage {engine.config.stage} on {ranks.world} {ranks.device.type} rank{'s' * (ranks.world > 1)}"
         + (f" in groups of {ranks.size}" if ranks.size < ranks.world else "")
@@ -58,12 +56,8 @@ def describe(engine: Engine, precision: str, accumulating: bool) -> list[str]:
         f"model state per rank: {_size(ours)}"
         + (f" and {_size(away)} in {engine.config.nvme_path or 'host memory'}" if away else "")
         + f", against {_size(ddp)} under DDP"
-        + ("" if all(map(_is_adam, engine.optimizers)) else " (optimizer state not counted, but for Adam's)"),
+        + (f" (not counting the state of {', '.join(uncounted)})" if uncounted else ""),
     ]
-
-
-def _is_adam(optimizer: Optimizer) -> bool:
-    return isinstance(optimizer, Adam | AdamW | FusedAdamW)
 
 
 def _size(count: int) -> str:

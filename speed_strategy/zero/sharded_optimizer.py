@@ -8,22 +8,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from speed_strategy.ops import FusedAdamW
+from speed_strategy.ops.fused_optimizer import FusedOptimizer
 from speed_strategy.ops.grad_norm import sum_of_squares
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks, Transfer
+from speed_strategy.zero.fused_updates import fused_update, offloaded_fused_update, tasks_of
 from speed_strategy.zero.gradients import NO_EDIT, Edit, Gradient, ShardedGradients
-from speed_strategy.zero.offloaded_updates import (
-    held_sum_of_squares,
-    offloaded_elementwise_update,
-    offloaded_fused_update,
-)
+from speed_strategy.zero.offloaded_updates import held_sum_of_squares, offloaded_elementwise_update
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Placement
 from speed_strategy.zero.plan import Mode, sharded_mode
 from speed_strategy.zero.reducer import Reducer
-from speed_strategy.zero.updates import Owned, elementwise_update, fused_update
+from speed_strategy.zero.updates import Owned, elementwise_update
 
 # Gathers under way at once. One of fp32 weights holds a bucket's worth of memory.
 _IN_FLIGHT = 2
@@ -89,7 +86,7 @@ class ShardedOptimizer:
         The ranks have just agreed on `survey`, so none is still reading this one's weights or state.
         """
         present, pinned = survey
-        if isinstance(self.optimizer, FusedAdamW) and self.optimizer.max_grad_norm is not None:
+        if isinstance(self.optimizer, FusedOptimizer) and self.optimizer.max_grad_norm is not None:
             self.clip_by_norm(self.optimizer.max_grad_norm)
         skip, self._overflowed = self.check_finite(), None
         self.state.settle()
@@ -115,13 +112,13 @@ class ShardedOptimizer:
         """Only the fused kernel on the device can skip without the host knowing."""
         fused, shards, place = self.mode is Mode.FUSED, self.state.shards, self._placement.state
         if fused and not self._placement.offloads_state:
-            fused_update(self.optimizer, self._owned(), shards, skip)
+            fused_update(tasks_of(self.optimizer, self._owned(), shards, place), skip)
         elif skip:
             return
         elif not self._placement.offloads_state:
             elementwise_update(self.optimizer, self._owned(), shards)
         elif fused:
-            offloaded_fused_update(self.optimizer, self._owned(), shards, place, self._ranks.device)
+            offloaded_fused_update(tasks_of(self.optimizer, self._owned(), shards, place), self._ranks.device)
         else:
             offloaded_elementwise_update(self.optimizer, self._owned(), shards, place)
 
@@ -181,5 +178,8 @@ class ShardedOptimizer:
             slot = item.slot
             if slot.segment is not None and (shown := slot.param.grad) is not None:
                 grad = slot.owned(shown) if item.lazy is None else bucket.gradients.owned(item)
-                owned[slot.param] = Owned(slot, *bucket.weights.owned(slot), grad, item.edit)
+                weight, extra = bucket.weights.owned(slot)
+                if isinstance(grad, Tensor) and grad.itemsize < weight.dtype.itemsize:
+                    grad = grad.to(weight.dtype)  # The weight has gone back to fp32 since backward.
+                owned[slot.param] = Owned(slot, weight, extra, grad, item.edit)
         return owned

@@ -11,7 +11,7 @@ from support.ranks import on_ranks, outcomes_on_ranks, rank
 
 OPTIMIZERS = {
     "fused": adamw,
-    "element-wise": lambda model: torch.optim.SGD(model.parameters(), 0.05, momentum=0.9),
+    "element-wise": lambda model: torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, dampening=0.1),
     "replicated": lambda model: torch.optim.Adafactor(model.parameters()),
 }
 

@@ -237,7 +237,7 @@ def test_weight_used_many_times_sums_its_gradients_in_fp32():
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("optimizer", ["Adam", "SGD", "Adafactor"])
+@pytest.mark.parametrize("optimizer", ["Adam", "SGD", "Adadelta", "Adafactor"])
 def test_fp16_scales_skips_and_clips_as_ddp_does(ranks, optimizer):
     class Watched(Task):
         def on_train_batch_end(self, *_):

@@ -54,7 +54,7 @@ def test_sharding_in_groups_of_two_on_four_ranks():
 
 @pytest.mark.parametrize("clipping", [{}, {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}])
 @pytest.mark.parametrize(
-    "optimizer", [partial(torch.optim.SGD, lr=0.02, momentum=0.9), partial(torch.optim.Adagrad, eps=1e-4)]
+    "optimizer", [partial(torch.optim.RMSprop, lr=1e-3, eps=1e-4), partial(torch.optim.Adamax, eps=1e-4)]
 )
 @pytest.mark.thorough
 def test_optimizers_that_run_their_own_code(optimizer, clipping):

@@ -2,18 +2,30 @@
 
 import dataclasses
 import mmap
+from collections import namedtuple
 
 import pytest
 import torch
 
-from speed_strategy.ops.adamw import ADAMW, AdamOptions, AdamTensors
+from speed_strategy.ops.adamw import ADAMW, AdamOptions
 from speed_strategy.ops.master import join_master, split_master
 from speed_strategy.ops.native.interface import template_arguments
+from speed_strategy.ops.update import Entry, update
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 OPTIONS = AdamOptions(lr=0.01, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1, decoupled=True, maximize=False)
 
 each_format = pytest.mark.parametrize("variant", ADAMW.variants, ids=lambda v: "-".join(template_arguments(v)))
+
+
+AdamTensors = namedtuple("AdamTensors", "weight grad exp_avg exp_avg_sq step extra", defaults=[None])
+
+
+def adam_step(groups, **edits):
+    def entries(rows):
+        return [Entry(row.weight, row.grad, row._asdict(), row.extra) for row in rows]
+
+    update([(rule, entries(rows)) for rule, rows in groups], **edits)
 
 
 def options(**changes):

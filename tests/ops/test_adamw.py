@@ -6,6 +6,8 @@ from ops.cases import (
     BF16,
     F32,
     OPTIONS,
+    AdamTensors,
+    adam_step,
     assert_same_bits,
     assert_same_entry,
     clone_entry,
@@ -17,7 +19,7 @@ from ops.cases import (
     untouched_zeros,
 )
 
-from speed_strategy.ops.adamw import ADAMW, AdamTensors, adam_step
+from speed_strategy.ops.adamw import ADAMW
 
 FP32 = (F32, F32, F32)
 
@@ -88,7 +90,7 @@ def test_many_tensors_share_a_launch(emulated_gpu):
     adam_step([(OPTIONS, [make_entry(FP32, 10)])])
     emulated_gpu.launches.clear()
     adam_step([(OPTIONS, [make_entry(FP32, 10) for _ in range(60)])])
-    assert emulated_gpu.launches == ["adamw_advance", "adamw_update"]
+    assert emulated_gpu.launches == ["optimizer_advance", "optimizer_update"]
 
 
 @pytest.mark.parametrize(("scale", "limit"), [(0.25, None), (None, 0.5), (4.0, 0.5)])

@@ -5,10 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
-from ops.cases import BF16, F16, F32, assert_same_bits, make_entry, options
+from ops.cases import BF16, F16, F32, adam_step, assert_same_bits, make_entry, options
+from ops.stepping import masters, set_grads
+from support.optimizers import PAIRS
+from torch.nn import Parameter
 
 from speed_strategy.ops.accumulate import sum_into
-from speed_strategy.ops.adamw import ADAMW, adam_step
+from speed_strategy.ops.adamw import ADAMW
 from speed_strategy.ops.backend import describe_kernels
 from speed_strategy.ops.grad_norm import sum_of_squares
 from speed_strategy.ops.native import cpu
@@ -22,6 +25,8 @@ def run_every_kernel(numel, threads=1):
     entries = [make_entry(variant, numel, offsets=(1, 0, 2, 0, 3), step=3) for variant in ADAMW.variants]
     sources = [[torch.randn(numel).to(dtype) for _ in range(3)] for dtype in (F32, BF16, F16)]
     outs = list(torch.randn(3, numel))
+    optimizers = [make([Parameter(torch.randn(numel).bfloat16())]) for make, _ in PAIRS.values()]
+    set_grads(*optimizers)
 
     torch.set_num_threads(threads)
     adam_step([(options(), entries)])
@@ -29,7 +34,10 @@ def run_every_kernel(numel, threads=1):
     for out, tensors in zip(outs, sources, strict=True):
         sum_into(out, tensors, scale=0.3, add=True)
     sums = [sum_of_squares(tensors) for tensors in sources]
+    for optimizer in optimizers * 2:
+        optimizer.step()
     torch.set_num_threads(1)
+    outs += [master for optimizer in optimizers for master in masters(optimizer)]
     return [*sums, *outs, *(tensor for entry in entries for tensor in entry if tensor is not None)]
 
 

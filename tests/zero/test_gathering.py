@@ -69,7 +69,7 @@ def logged(model=Stack, precision="32-true", optimizer=torch.optim.AdamW, **opti
     [
         {},
         {"precision": "bf16-mixed"},
-        {"precision": "bf16-mixed", "optimizer": torch.optim.SGD},
+        {"precision": "bf16-mixed", "optimizer": torch.optim.RMSprop},
         {"model": Transposing},
     ],
     ids=["fp32", "split", "cast at use", "views"],

@@ -43,7 +43,9 @@ class EmulatedGpu:
         folder = self.folder / hashlib.sha256(repr(source).encode()).hexdigest()[:16]
         library = folder / "kernels.so"
         if not library.exists():
-            kernels = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\))?\s*(\w+)\(", source.text)
+            included = [source.headers[name] for name in re.findall(r'#include "(.*)"', source.text)]
+            text = "\n".join([source.text, *included])
+            kernels = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\))?\s*(\w+)\(", text)
             main = "\n".join([source.text, *(f"EMULATE({kernel})" for kernel in kernels)])
             for name, text in {**source.headers, "main.cpp": main}.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)

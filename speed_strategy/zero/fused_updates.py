@@ -1,0 +1,114 @@
+"""Updates what a rank owns with the fused kernels: on its device, or on the CPU for state that is offloaded."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from speed_strategy.ops.rule import EXTRA_KEYS, Moment, Rule
+from speed_strategy.ops.update import Entry, update
+from speed_strategy.zero.gradients import Edit
+from speed_strategy.zero.known_optimizers import is_ours, rule_of
+from speed_strategy.zero.optimizer_state import State
+from speed_strategy.zero.placement import HOST, Held, Place, load, put
+from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.streaming import Job, spans, stream
+from speed_strategy.zero.updates import Owned, on_host
+
+
+@dataclass
+class Task:
+    """What a kernel needs to update this rank's elements of one parameter."""
+
+    part: Owned
+    rule: Rule
+    arrays: Sequence[Moment]
+    state: State
+
+    @property
+    def extra(self) -> Held | None:
+        """The engine has a split weight's, and our optimizers' state a 16-bit parameter's."""
+        key = EXTRA_KEYS.get(self.part.slot.dtype)
+        return self.state[key] if self.arrays and self.arrays[-1].name == key else self.part.extra
+
+
+def tasks_of(
+    optimizer: Optimizer, owned: Mapping[Tensor, Owned], shards: dict[Slot, State], place: Place
+) -> list[Task]:
+    """State that is missing from `shards` is made in `place`."""
+    tasks, masters = [], is_ours(optimizer)
+    for group in optimizer.param_groups:
+        rule = rule_of(optimizer, group)
+        for part in (owned[param] for param in group["params"] if param in owned):
+            arrays, state = rule.arrays(part.slot.dtype, masters), shards.get(part.slot, {})
+            if any(getattr(state.get(array.name), "dtype", None) != array.dtype for array in arrays):
+                kept = rule.applicable(state, part.slot.dtype, masters)
+                state = shards[part.slot] = {"step": kept.get("step", 0.0)} if "step" in rule.scalars else {}
+                state |= {array.name: _array(array, kept.get(array.name), part, place) for array in arrays}
+            tasks.append(Task(part, rule, arrays, state))
+    return tasks
+
+
+def _array(array: Moment, kept: Held | None, part: Owned, place: Place) -> Held:
+    if kept is not None:
+        return kept if kept.dtype == array.dtype else put(place, load(kept, HOST).to(array.dtype))
+    numel = array.numel(part.weight.numel())
+    if array.initial:
+        return put(place, torch.full((numel,), array.initial, dtype=array.dtype, device=HOST))
+    return place.zeros(numel, array.dtype)
+
+
+def fused_update(tasks: Sequence[Task], skip: Tensor) -> None:
+    launches: dict[Edit, dict[Rule, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    for task in tasks:
+        launches[task.part.edit][task.rule].append(_entry(task))
+    for edit, groups in launches.items():
+        update(list(groups.items()), grad_scale=edit.scale, grad_limit=edit.limit, skip=skip.float())
+
+
+def _entry(task: Task) -> Entry:
+    part, state = task.part, task.state
+    # torch's optimizers count on the host. The kernel counts on the device, since only the device knows of a skip.
+    if "step" in task.rule.scalars:
+        step, device = state["step"], part.weight.device
+        if not isinstance(step, Tensor) or step.device != device or step.dtype != torch.float32:
+            state["step"] = torch.full((), float(step), dtype=torch.float32, device=device)
+    return Entry(part.weight, part.grad, state, task.extra)  # type: ignore[arg-type]
+
+
+def offloaded_fused_update(tasks: Sequence[Task], device: torch.device) -> None:
+    edits, jobs = on_host(task.part.edit for task in tasks), []
+    for task in tasks:
+        scalars = {name: float(task.state[name]) for name in task.rule.scalars}
+        for grad, held in _pieces(task):
+            run = partial(_step_piece, task.rule, edits[task.part.edit], scalars, list(held))
+            jobs.append(Job([grad], list(held.values()), run))
+        if "step" in scalars:
+            task.state["step"] = _scalar(scalars["step"] + 1)
+    stream(jobs, device)
+
+
+def _pieces(task: Task) -> Iterator[tuple[Held, dict[str, Held]]]:
+    """A run of the gradient, and of all else by name."""
+    part, extra = task.part, task.extra
+    moments = [array for array in task.arrays if array.name not in EXTRA_KEYS.values()]
+    for span in spans(part.weight.numel()):
+        held = {"weight": part.weight[span]} | {each.name: task.state[each.name][each.span(span)] for each in moments}
+        yield part.grad[span], held if extra is None else held | {"extra": extra[span]}
+
+
+def _piece_entry(scalars: dict[str, float], names: list[str], grad: Tensor, *values: Tensor) -> Entry:
+    named = dict(zip(names, values, strict=True)) | {name: _scalar(value) for name, value in scalars.items()}
+    return Entry(named["weight"], grad, named, named.get("extra"))
+
+
+def _step_piece(rule: Rule, edit: Edit, scalars: dict[str, float], names: list[str], *values: Tensor) -> None:
+    update([(rule, [_piece_entry(scalars, names, *values)])], grad_scale=edit.scale, grad_limit=edit.limit)
+
+
+def _scalar(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32, device=HOST)

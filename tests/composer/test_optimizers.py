@@ -1,0 +1,31 @@
+import pytest
+from support.composing import Task, Watch, fit, outcome, speed
+from support.fitting import assert_close
+from support.optimizers import PAIRS, grouped
+from support.ranks import on_ranks
+
+from speed_strategy.zero.plan import Mode
+
+SAVED = "ep0-ba4-rank0.pt"
+
+
+def trained(trainer):
+    return {key: value for key, value in outcome(trainer).items() if key != "logged"}
+
+
+def modes(state):
+    return [*state._driver.engine.partition.plan.modes.values()]
+
+
+@pytest.mark.parametrize("name", [name for name in PAIRS if name != "SGD Nesterov"])
+def test_matches_its_oracle_under_ddp_and_resumes(name, tmp_path):
+    def run():
+        ours, theirs = map(grouped, PAIRS[name])
+        expected, watch = trained(fit(Task(), [], optimizer=theirs)), Watch("batch_end", modes)
+        saving = {"save_folder": str(tmp_path), "save_interval": "4ba"}
+        assert_close(trained(fit(Task(), [speed()], optimizer=ours, callbacks=[watch], **saving)), expected)
+        assert watch.seen[0] == [Mode.FUSED]
+        resumed = fit(Task(), [speed("stage 3, all in a file")], optimizer=ours, load_path=str(tmp_path / SAVED))
+        assert_close(trained(resumed), expected)
+
+    on_ranks(2, run)
