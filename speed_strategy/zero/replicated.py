@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from speed_strategy.ops.grad_norm import sum_of_squares
@@ -37,12 +38,28 @@ class Replicated:
                 losses.append(loss)
                 if not self.finite(optimizer):
                     raise _NotFinite
-            return loss
+            losses.append(self._mean(loss))
+            return losses[-1]
 
         try:
-            return step(closure=checked, **kwargs)
+            result = step(closure=checked, **kwargs)
         except _NotFinite:
             return losses[0]
+        return losses[0] if losses and result is losses[1] else result
+
+    def _mean(self, loss: Any) -> Any:
+        """The loss that goes with the reduced gradients. With its own, each rank's line search would end elsewhere."""
+        if self.ranks.world == 1:
+            return loss
+        known = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.ndim == 0)
+        value = loss.detach() if isinstance(loss, Tensor) else loss
+        mine = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
+        mean = self.ranks.sum(mine + value if known else mine, everywhere=True) / self.ranks.world
+        if not known:
+            return loss
+        if not isinstance(loss, Tensor):
+            return mean.item()
+        return mean.to(loss) + (loss - value).nan_to_num() if loss.requires_grad else mean.to(loss)
 
     @torch.no_grad()
     def finite(self, optimizer: Optimizer) -> bool:
