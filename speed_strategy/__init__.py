@@ -7,7 +7,8 @@ from speed_strategy.fusion import FusionReport, fuse
 from speed_strategy.lightning import SpeedStrategy
 from speed_strategy.pretrained import load_safetensors
 from speed_strategy.zero.gathering import gathered
+from speed_strategy.zero.lazy_grad import full_grad
 
 SpeedStrategy.register_strategies(_registry)
 
-__all__ = ["CheckpointError", "FusionReport", "SpeedStrategy", "fuse", "gathered", "load_safetensors"]
+__all__ = ["CheckpointError", "FusionReport", "SpeedStrategy", "full_grad", "fuse", "gathered", "load_safetensors"]

@@ -1,6 +1,7 @@
 """`Trainer(strategy="speed")`."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Literal
@@ -20,10 +21,13 @@ from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import FusionReport, fuse
-from speed_strategy.lightning import precision
+from speed_strategy.lightning import launching, loops, precision
 from speed_strategy.lightning.checkpoints import CheckpointingStrategy
 from speed_strategy.presets import register_names
+from speed_strategy.signatures import listing_options
 from speed_strategy.strategy_checks import check_launching, check_run
+from speed_strategy.zero.absences import await_gradients
+from speed_strategy.zero.agreement import Point
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.report import describe
@@ -38,6 +42,7 @@ class SpeedStrategy(CheckpointingStrategy):
 
     strategy_name = "speed"
 
+    @listing_options
     def __init__(
         self,
         *,
@@ -56,7 +61,7 @@ class SpeedStrategy(CheckpointingStrategy):
         check_launching(timeout, start_method)
         self._engine: Engine | None = None
         self._fusion = FusionReport()
-        self._failed = False
+        self._failed = self._skipped = False
         self._last_micro_batch = True
         self._buffers_due = True
         super().__init__(
@@ -98,19 +103,25 @@ class SpeedStrategy(CheckpointingStrategy):
         # The Trainer's constructor calls this once it has chosen the rest, which is before any rank starts.
         check_run(self.config, self.root_device, self.precision_plugin.precision, self.num_processes * self.num_nodes)
         self._check_checkpoint_io()
-        if self.num_processes * self.num_nodes > 1:
-            super()._configure_launcher()
-        elif self.cluster_environment is not None:
+        assert self.cluster_environment is not None
+        external = self.cluster_environment.creates_processes_externally
+        if self._start_method == "popen" and launching.in_notebook() and not external and hasattr(os, "fork"):
+            self._start_method = "fork"
+        if self.num_processes * self.num_nodes == 1:
             self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
+            launching.declare_one_device()
+        elif self._start_method == "fork":
+            self._launcher = launching.ForkingLauncher(self, start_method="fork")
+        else:
+            super()._configure_launcher()
 
     def setup_distributed(self) -> None:
         if self.world_size > 1:
             super().setup_distributed()
+            if self.lightning_module is not None:
+                loops.take_over(self.lightning_module.trainer)
 
     def setup(self, trainer: pl.Trainer) -> None:
-        if self.world_size == 1:
-            # For a DDPStrategy Lightning would add a sampler, which shuffles even a `shuffle=False` loader.
-            trainer._accelerator_connector.use_distributed_sampler = False
         fitting = trainer.state.fn == TrainerFn.FITTING
         assert self.accelerator is not None and self.model is not None
         self.accelerator.setup(trainer)
@@ -174,11 +185,27 @@ class SpeedStrategy(CheckpointingStrategy):
     # Steps
 
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        assert self.lightning_module is not None
-        self._before_forward(self._last_micro_batch and self.lightning_module.automatic_optimization)
-        assert self._engine is not None
+        assert self.lightning_module is not None and self._engine is not None
+        automatic, several = self.lightning_module.automatic_optimization, self.world_size > 1
+        self._engine.passes_may_differ = several and not automatic
+        self._before_forward(self._last_micro_batch and automatic)
         with self._engine.forward():
-            return super().training_step(*args, **kwargs)
+            output = super().training_step(*args, **kwargs)
+        self._skipped = output is None and automatic and several
+        # Backward from this loss takes part in the other ranks' reductions, and adds nothing to them.
+        return torch.zeros((), device=self.root_device, requires_grad=True) if self._skipped else output
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        engine, scales = self._engine, getattr(self.precision_plugin, "scaler", None) is not None
+        if engine is None or self.world_size == 1 or not (engine.passes_may_differ or scales):
+            return super().optimizer_step(optimizer, closure, *args, **kwargs)
+
+        def with_the_others() -> Any:
+            loss = closure()
+            # A scaler leaves out the step if there is no loss, which all ranks must do or none.
+            return loss if await_gradients(engine, Point.BEFORE_STEP, optimizer, not self._skipped) else None
+
+        return super().optimizer_step(optimizer, with_the_others, *args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         assert self.lightning_module is not None

@@ -8,14 +8,39 @@ from speed_strategy.zero.collectives import Ranks
 
 
 class Point(Enum):
+    BATCH_START = "starting a batch"
     BACKWARD_START = "starting a backward pass"
+    MICRO_BACKWARD_START = "starting a backward pass that more will follow"
     BACKWARD_END = "ending a backward pass"
+    CLIP = "clipping gradients"
+    BEFORE_STEP = "about to step an optimizer"
     STEP = "stepping an optimizer"
+    BATCH_END = "ending a batch"
+    EPOCH_END = "ending an epoch"
     CHANGE = "changing which parameters it trains"
     CLOSE = "ending the run"
 
 
-_POINTS = list(Point)
+_STARTS = {Point.BACKWARD_START, Point.MICRO_BACKWARD_START}
+# A rank at one of these has no backward pass left to run, and can take part in the others'.
+_WAITING = {Point.CLIP, Point.BEFORE_STEP}
+# Room for the points whose messages don't grow with the model.
+_LEAST_WIDTH = 8
+
+
+class UnevenPasses(Exception):
+    """Some ranks are starting a backward pass, and the others have none left to run. All of them raise this."""
+
+    def __init__(self, last: bool) -> None:
+        self.last = last
+
+
+def out_of_step(first: str, second: str) -> RuntimeError:
+    return RuntimeError(
+        f"The ranks are out of step: one is {first} while another is {second}. Every rank must clip and step the "
+        "same optimizers in each batch. For a rank to skip a batch under Lightning, return None from training_step; "
+        "with manual optimization, leave out only manual_backward."
+    )
 
 
 class Agreement:
@@ -23,21 +48,20 @@ class Agreement:
 
     def __init__(self, ranks: Ranks, width: int) -> None:
         self._ranks = ranks
-        self._width = width
+        self._width = len(Point) + max(width, _LEAST_WIDTH)
 
     def highest(self, point: Point, *columns: Iterable[int]) -> list[list[int]]:
         """Each column's highest values over all ranks. For flags, that is whether any rank has set them."""
         lists = [list(column) for column in columns]
         if self._ranks.world == 1:
             return lists
-        code = _POINTS.index(point)
-        flat = [value for column in lists for value in column]
-        assert len(flat) <= self._width
-        last, first, *values = self._ranks.host_max([code, -code, *flat] + [0] * (self._width - len(flat)))
-        if last != -first:
-            raise RuntimeError(
-                f"The ranks are out of step: one is {_POINTS[-first].value} while another is {_POINTS[last].value}. "
-                "Every rank must run the same number of batches, backward passes and optimizer steps."
-            )
-        remaining = iter(values)
-        return [list(islice(remaining, len(column))) for column in lists]
+        message = [int(other is point) for other in Point] + [value for column in lists for value in column]
+        assert len(message) <= self._width
+        values = iter(self._ranks.host_max(message + [0] * (self._width - len(message))))
+        points = [other for other in Point if next(values)]
+        if len(points) == 1:
+            return [list(islice(values, len(column))) for column in lists]
+        running = [other for other in points if other not in _WAITING]
+        if len(running) == 1 and running[0] in _STARTS:
+            raise UnevenPasses(last=running[0] is Point.BACKWARD_START)
+        raise out_of_step(points[0].value, points[-1].value)

@@ -144,6 +144,11 @@ class Ranks:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
         return tensor.tolist()
 
+    def host_broadcast(self, value: Any, source: int) -> Any:
+        values = [value]
+        dist.broadcast_object_list(values, source, self.control)
+        return values[0]
+
     def host_gather(self, value: Any) -> list[Any]:
         if self.world == 1:
             return [value]

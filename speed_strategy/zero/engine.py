@@ -15,7 +15,8 @@ from torch.utils.hooks import RemovableHandle
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero import buffers
-from speed_strategy.zero.agreement import Point
+from speed_strategy.zero.absences import await_gradients, copy_gradients
+from speed_strategy.zero.agreement import Point, UnevenPasses
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.fetching import make_fetcher
 from speed_strategy.zero.partition import Partition, Sharding
@@ -58,6 +59,12 @@ class Engine:
         self.optimizers: Sequence[Optimizer] = ()
         # Surrounds each call of a closure, for a trainer that has no other way to learn that one has failed.
         self.around_closure: Callable[[], AbstractContextManager] = nullcontext
+        # Whether user code decides on each backward pass, so that ranks may run different numbers of them.
+        self.passes_may_differ = False
+        # False while this rank runs a batch only to keep in step with the others.
+        self.counts_gradients = True
+        # Whether the latest backward pass was one that more were to follow.
+        self.accumulating = False
         self.skips = SkipMonitor(config.max_skipped_steps)
         self.ranks = Ranks(device, world_size, timeout, config.shard_size)
         self._half_dtype = None if config.param_dtype == "fp32" else autocast_dtype
@@ -111,6 +118,10 @@ class Engine:
             step = self._step_sharded if sharded else partial(self._replicated.step, optimizer.step)
             self._patches.append(StepPatch(optimizer, step, sharded))
 
+    def agree(self, point: Point, values: Iterable[int]) -> list[int]:
+        """The highest of each over the ranks, which must all be at this point. It doesn't wait for a GPU."""
+        return self.partition.agreement.highest(point, values)[0]
+
     def broadcast_buffers(self) -> None:
         if self.config.broadcast_buffers and self.ranks.world > 1:
             ignored = ignored_names(self.model)
@@ -159,6 +170,8 @@ class Engine:
 
     def sharded(self, optimizer: Optimizer) -> ShardedOptimizer | None:
         """None for an optimizer that sees whole gradients and keeps whole state, and so needs no help."""
+        if self.passes_may_differ:
+            await_gradients(self, Point.CLIP, optimizer)
         if self.partition.outdated(self.optimizers):
             self._catch_up(Point.CHANGE, lambda _: [])
         return self.partition.sharded.get(optimizer)
@@ -292,10 +305,19 @@ class Engine:
     def _begin_pass(self, last: bool) -> None:
         self._passes += 1
         if self.partition.reduces and (last or not self.config.accumulate_locally):
-            survey = self._catch_up(Point.BACKWARD_START, lambda partition: partition.reducer.survey())
+            point = Point.BACKWARD_START if last else Point.MICRO_BACKWARD_START
+            survey = None
+            while survey is None:
+                try:
+                    survey = self._catch_up(point, lambda partition: partition.reducer.survey())
+                except UnevenPasses:
+                    copy_gradients(self, joined=False)
             self.partition.reducer.begin(True, last, survey)
         else:
             self.partition.reducer.begin(False, last, self.partition.reducer.survey())
+        self.accumulating = not last
+        if not self.counts_gradients:
+            self.partition.reducer.discard()
 
     def _finish_pass(self) -> None:
         if self.partition.reducer.finish():

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -21,6 +22,9 @@ from speed_strategy.zero.lazy_grad import LazyGrad
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Held, Place, is_on, load, store
 from speed_strategy.zero.slot import Slot
+
+if TYPE_CHECKING:
+    from speed_strategy.zero.gradient_norms import GradientNorms
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +55,7 @@ class Gradient:
         self.reduced = False
         self.edit = NO_EDIT
         self.users = False
+        self.norms: GradientNorms | None = None
 
     @property
     def in_engine(self) -> bool:
@@ -88,7 +93,7 @@ class Gradients:
     def show(self, item: Gradient) -> None:
         if item.in_engine:
             if item.lazy is None:
-                item.lazy = LazyGrad(item.slot, partial(self._whole, item, item.slot.device))
+                item.lazy = LazyGrad(item, partial(self._whole, item, item.slot.device))
             item.slot.param.grad = item.lazy
 
     def add(self, item: Gradient, grad: Tensor) -> None:

@@ -65,7 +65,8 @@ class Partition:
         slots = sum(len(bucket.slots) for bucket in self.buckets)
         self.agreement = Agreement(ranks, width=3 * slots + 3 * len(self.buckets) + 1)
         # Stage 3 is chosen for memory, and one reduction still overlaps the next unit's backward.
-        self.reducer = Reducer(self.buckets, list(plan.sparse.values()), ranks, self.agreement, 1 if sharding else 2)
+        in_flight = 1 if sharding else 2
+        self.reducer = Reducer(self.buckets, list(plan.sparse.values()), ranks, peers, self.agreement, in_flight)
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
         self._optimizers, self._ranks, self._peers = optimizers or [], ranks, peers
 
@@ -160,12 +161,16 @@ def _explain_replication(plan: Plan, sharded: set[nn.Parameter], offloads: bool,
             )
     for optimizer, reason in plan.reasons.items():
         name = type(optimizer).__name__
-        if offloads or not sharded.isdisjoint(parameters_of(optimizer)):
+        sparse = [param in set(plan.sparse.values()) for param in parameters_of(optimizer)]
+        if all(sparse):
+            reason = "its gradients are sparse"
+        elif offloads or not sharded.isdisjoint(parameters_of(optimizer)):
+            way_out = "Give the sparse embeddings an optimizer of their own, or" if any(sparse) else "Otherwise"
             raise ValueError(
                 f"{'Offloading' if offloads else 'Stage 3'} steps each parameter in pieces, which {name} doesn't "
-                f"allow: {reason}. Otherwise use stage 2 without offload, which keeps its state whole."
+                f"allow: {reason}. {way_out} use stage 2 without offload, which keeps its state whole."
             )
-        if shard_size > 1:
+        if shard_size > 1 or offloads:
             message = f"{name} keeps its whole state on every rank, as under DDP: {reason}."
             notice(message, once=message)
 

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.utils.hooks import RemovableHandle
 
 from speed_strategy.zero.agreement import Agreement, Point
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks, Transfer
+from speed_strategy.zero.gradient_norms import GradientNorms
 from speed_strategy.zero.gradients import Gradient, ShardedGradients, add_into
+from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.slot import Slot
 
 
@@ -34,6 +37,8 @@ class _Pass:
     unsent: set[Bucket] = field(default_factory=set)
     arrivals: dict[Slot, int] = field(default_factory=dict)
     halves: dict[Slot, tuple[Tensor, torch.cuda.Stream | None]] = field(default_factory=dict)
+    # While there are any, the gradients that arrive are dropped.
+    discarding: list[RemovableHandle] = field(default_factory=list)
 
     def wait(self, leave: int) -> None:
         while len(self.transfers) > leave:
@@ -45,8 +50,14 @@ class _Pass:
 
 class Reducer:
     def __init__(
-        self, buckets: Sequence[Bucket], sparse: Sequence[Parameter], ranks: Ranks, agreement: Agreement, in_flight: int
-    ):
+        self,
+        buckets: Sequence[Bucket],
+        sparse: Sequence[Parameter],
+        ranks: Ranks,
+        peers: Peers,
+        agreement: Agreement,
+        in_flight: int,
+    ) -> None:
         """`in_flight` reductions are under way at once. Each holds a whole bucket."""
         self._in_flight = in_flight
         self.passes = 0
@@ -55,6 +66,8 @@ class Reducer:
         self._ranks = ranks
         self._agreement = agreement
         self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
+        sharded = [bucket.gradients for bucket in buckets if isinstance(bucket.gradients, ShardedGradients)]
+        self._norms = GradientNorms(sharded, ranks, peers)
         self._pass: _Pass | None = None
         # Guesses, corrected by each pass. A wrong one costs overlap, never a result.
         self._order = list(reversed(buckets))
@@ -117,10 +130,18 @@ class Reducer:
         self.passes += 1
         self._pass = current
 
+    def discard(self) -> None:
+        """Have the pass under way add nothing on this rank."""
+        assert self._pass is not None
+        nodes = [*self._accumulators, *map(_accumulator, self._sparse)]
+        self._pass.discarding = [node.register_prehook(lambda _: (None,)) for node in nodes]
+
     def take_half(self, slot: Slot, grad: Tensor) -> bool:
         """Accept the 16-bit gradient of one use of a split weight. Several uses are summed in fp32."""
         if self._pass is None:
             return False
+        if self._pass.discarding:
+            return True
         if slot in self._pass.halves:
             grad = add_into(self._pop_half(slot).float(), grad)
         self._pass.halves[slot] = grad, torch.cuda.current_stream(grad.device) if grad.is_cuda else None
@@ -140,6 +161,8 @@ class Reducer:
 
     def abandon(self) -> None:
         """Leave a pass, finished or failed, with the gradients so far in `.grad`."""
+        for hook in self._pass.discarding if self._pass else ():
+            hook.remove()
         self._pass = None
         for bucket, item in self._items:
             bucket.gradients.show(item)
@@ -198,12 +221,13 @@ class Reducer:
         while current.queue:
             self._send(current, current.queue.popleft())
         sharded = [(b, b.gradients) for b in self._buckets if isinstance(b.gradients, ShardedGradients)]
-        contributed, arrivals, unsent, read = self._agreement.highest(
+        contributed, arrivals, unsent, read, (norms_read,) = self._agreement.highest(
             Point.BACKWARD_END,
             (item.slot in current.contributed for _, item in self._items),
             (current.arrivals.get(item.slot, 0) for _, item in self._items),
             (bucket in current.unsent for bucket in self._buckets),
             (gradients.was_read for _, gradients in sharded),
+            [self._norms.was_read],
         )
         # Gradients that came late, twice or unexpectedly, on any rank.
         for bucket, late in zip(self._buckets, unsent, strict=True):
@@ -215,6 +239,7 @@ class Reducer:
         present = {slot for slot, anywhere in zip(slots, contributed, strict=True) if anywhere}
         for (bucket, gradients), was_read in zip(sharded, read, strict=True):
             gradients.end_reduction(present, current.last, bool(was_read) and bucket in current.sent)
+        self._norms.after_reduction(current.last, bool(norms_read))
         if current.last:
             self._reduce_sparse()
         arrival = dict(zip(slots, arrivals, strict=True))

@@ -35,13 +35,13 @@ def expected():
 
 
 @pytest.mark.parametrize(
-    ("launcher", "start_method", "writers"),
-    [(TORCHRUN, "popen", 2), ([], "fork", 1)],
+    ("launcher", "place", "writers"),
+    [(TORCHRUN, "popen", 2), ([], "notebook", 1)],
     ids=["torchrun", "notebook"],
 )
 @pytest.mark.thorough
-def test_script_ends_with_whole_weights(launcher, start_method, writers, expected, tmp_path):
-    assert launch(launcher, tmp_path, start_method) == 0
+def test_script_ends_with_whole_weights(launcher, place, writers, expected, tmp_path):
+    assert launch(launcher, tmp_path, place) == 0
     assert_close([torch.load(path) for path in tmp_path.glob("*.pt")], [expected] * writers, 0)
 
 

@@ -87,6 +87,11 @@ def stage_3(**options):
     return speed(**_SHARDED | options)
 
 
+def every_stage(**options):
+    yield from (speed(name, **options) for name in STAGES)
+    yield stage_3(**options)
+
+
 def oracle():
     return "ddp_find_unused_parameters_true" if world_size() > 1 else "auto"
 

@@ -1,0 +1,39 @@
+"""Starting no ranks for one device, and forked ones in a notebook."""
+
+import ctypes
+import sys
+import traceback
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.trainer.connectors import accelerator_connector
+
+_OMP_PAUSE_HARD = 2
+
+
+def in_notebook() -> bool:
+    return accelerator_connector._IS_INTERACTIVE
+
+
+class ForkingLauncher(_MultiProcessingLauncher):
+    def launch(self, *args: Any, **kwargs: Any) -> Any:
+        # A forked rank would wait for ever for the OpenMP threads that an earlier cell has started. This ends them.
+        if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", 0)):
+            pause(_OMP_PAUSE_HARD)  # type: ignore[operator]
+        return super().launch(*args, **kwargs)
+
+
+class OneDeviceConnector(accelerator_connector._AcceleratorConnector):
+    """Lightning takes every `DDPStrategy` for distributed, and then refuses `scale_batch_size`."""
+
+    @property
+    def is_distributed(self) -> bool:
+        return False
+
+
+def declare_one_device() -> None:
+    """Call while the Trainer is being made. Only the stack leads from a strategy to its connector before a fit."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is accelerator_connector._AcceleratorConnector._lazy_init_strategy.__code__:
+            frame.f_locals["self"].__class__ = OneDeviceConnector

@@ -1,0 +1,62 @@
+"""Lets a rank that has run fewer backward passes than others contribute zero to the rest."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from speed_strategy.zero.agreement import Point, UnevenPasses, out_of_step
+from speed_strategy.zero.lazy_grad import LazyGrad
+
+if TYPE_CHECKING:
+    from speed_strategy.zero.engine import Engine
+
+_ABSENT, _ENGINES, _USERS = range(3)
+
+
+def await_gradients(engine: "Engine", point: Point, optimizer: Optimizer, has_loss: bool = True) -> bool:
+    """Take part in the passes that only other ranks run. Returns whether any rank `has_loss`."""
+    index = next((index for index, known in enumerate(engine.optimizers) if known is optimizer), -1)
+    joined = False
+    while True:
+        try:
+            highest, negated_lowest, any_loss, any_joined = engine.agree(point, [index, -index, has_loss, joined])
+            break
+        except UnevenPasses as uneven:
+            last = uneven.last
+        copy_gradients(engine, joined := True)
+        with engine.backward([], last):
+            pass
+    if highest != -negated_lowest:
+        raise out_of_step(f"at optimizer {-negated_lowest}", f"at optimizer {highest}")
+    if any_joined:
+        copy_gradients(engine, joined)
+    return bool(any_loss)
+
+
+@torch.no_grad()
+def copy_gradients(engine: "Engine", joined: bool) -> None:
+    """Give the ranks that have `joined` others' passes the gradients of a rank that runs its own. All call this.
+
+    The code of a rank that joins has run ahead: it may have clipped too early, or found no gradient to clip.
+    """
+    ranks, partition = engine.ranks, engine.partition
+    params = [slot.param for bucket in partition.buckets for slot in bucket.slots] + [*partition.plan.sparse.values()]
+    kinds = [_kind(param.grad) for param in params]
+    facts = [engine.accumulating, -1 if joined else ranks.world_rank, *kinds, *(-kind for kind in kinds)]
+    accumulating, source, *agreed = ranks.host_max(facts)
+    if accumulating:  # Each rank's gradients are its own.
+        return
+    for param, highest, negated_lowest in zip(params, agreed, agreed[len(params) :], strict=False):
+        if highest == _USERS or highest != -negated_lowest:
+            mine = param.grad if ranks.world_rank == source else None
+            grad = ranks.host_broadcast(None if mine is None else mine.cpu(), source)
+            if joined:
+                param.grad = None if grad is None else grad.to(param.device)
+
+
+def _kind(grad: Tensor | None) -> int:
+    if grad is None:
+        return _ABSENT
+    return _ENGINES if isinstance(grad, LazyGrad) and not grad.touched else _USERS

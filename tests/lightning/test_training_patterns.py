@@ -1,0 +1,217 @@
+"""Loops beyond one optimizer and one backward pass, at every stage, against DDP or one device."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.utilities import grad_norm
+from support.fitting import (
+    BEYOND_STAGE_2,
+    Task,
+    assert_close,
+    every_stage,
+    fit,
+    oracle,
+    outcome,
+    speed,
+    stage_3,
+    world_size,
+)
+from support.models import MLP, ConvNet, Recurrent
+from support.ranks import on_ranks, rank
+from torch import nn
+
+from speed_strategy import full_grad
+from speed_strategy.zero.lazy_grad import LazyGrad
+
+
+def assert_all_match_ddp(make_task, strategies, tolerance=1e-5, **options):
+    expected = outcome(fit(make_task(), oracle(), **options))
+    for strategy in strategies:
+        assert_close(outcome(fit(make_task(), strategy, **options)), expected, tolerance)
+
+
+def offloaded():
+    return speed(**BEYOND_STAGE_2["stage 3, all in a file"])
+
+
+class Players(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = nn.Sequential(nn.Linear(5, 19), nn.Tanh(), nn.Linear(19, 7))
+        first = nn.utils.parametrizations.spectral_norm(nn.Linear(7, 23))
+        self.critic = nn.Sequential(first, nn.Tanh(), nn.Linear(23, 9), nn.Tanh(), nn.Linear(9, 1))
+
+
+class GAN(Task):
+    """The critic has a gradient penalty, two backward passes, and two steps for each of the generator's."""
+
+    def __init__(self, toggles):
+        super().__init__(Players)
+        self.automatic_optimization, self.toggles = False, toggles
+
+    def configure_optimizers(self):
+        generator, critic = self.model.generator.parameters(), self.model.critic.parameters()
+        return torch.optim.Adam(generator, 3e-3, eps=1e-4), torch.optim.RMSprop(critic, 1e-3, eps=1e-3)
+
+    def training_step(self, _, index):
+        random = torch.Generator().manual_seed(1000 * index + rank())
+        real, fake = torch.randn(6, 7, generator=random), self.model.generator(torch.randn(6, 5, generator=random))
+        for_generator, for_critic = self.optimizers()
+        self.play(for_critic, lambda: F.softplus(self.model.critic(fake.detach())).mean(), lambda: self.penalty(real))
+        if index % 2:
+            self.play(for_generator, lambda: F.softplus(-self.model.critic(fake)).mean())
+
+    def penalty(self, real):
+        score = self.model.critic(real.requires_grad_())
+        (slope,) = torch.autograd.grad(score.sum(), real, create_graph=True)
+        return F.softplus(-score).mean() + (slope.norm(dim=1) - 1).square().mean()
+
+    def play(self, optimizer, *losses):
+        if self.toggles:
+            self.toggle_optimizer(optimizer)
+        optimizer.zero_grad()
+        for loss in losses:
+            self.manual_backward(loss())
+        self.clip_gradients(optimizer, 0.5, "norm")
+        optimizer.step()
+        if self.toggles:
+            self.untoggle_optimizer(optimizer)
+
+
+@pytest.mark.parametrize("toggles", [False, True])
+def test_gan_with_a_gradient_penalty(toggles):
+    on_ranks(2, lambda: assert_all_match_ddp(lambda: GAN(toggles), [*every_stage(), offloaded()], max_steps=9))
+
+
+def test_manual_accumulation_and_closures():
+    class Accumulates(Task):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, _, index):
+            optimizer, last = self.optimizers(), index % 3 == 2
+
+            def closure():
+                first, second = self.loss(2 * index), self.loss(2 * index + 1)
+                self.manual_backward(first, retain_graph=True)
+                self.manual_backward(first * second)
+
+            with optimizer.toggle_model(sync_grad=last):
+                if last:
+                    optimizer.step(closure)
+                    optimizer.zero_grad()
+                else:
+                    closure()
+
+    on_ranks(2, lambda: assert_all_match_ddp(Accumulates, [*every_stage(), offloaded()], max_steps=4))
+
+
+def test_lbfgs_searches_one_line_on_all_ranks():
+    """Under DDP each rank searches with its own loss, and the ranks part ways."""
+
+    def run():
+        task = Task(MLP, lambda model: torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe"))
+        task.stands_for = range(2) if world_size() == 1 else ()
+        return fit(task, speed() if world_size() > 1 else "auto", max_steps=3, precision="64-true").state_dict()
+
+    assert_close(on_ranks(2, run), on_ranks(1, run) * 2, 1e-7)
+
+
+def test_sparse_embeddings_with_an_optimizer_of_their_own():
+    class Sparse(Task):
+        def __init__(self):
+            super().__init__(lambda: Recurrent(sparse=True))
+            self.automatic_optimization = False
+
+        def configure_optimizers(self):
+            embedding, *rest = self.parameters()
+            return torch.optim.SparseAdam([embedding], eps=1e-4), torch.optim.AdamW(rest, eps=1e-4)
+
+        def training_step(self, _, index):
+            self.zero_grad()
+            self.manual_backward(self.loss(index))
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+        def on_train_end(self):
+            self.zero_grad()
+
+    on_ranks(2, lambda: assert_all_match_ddp(Sparse, [*every_stage(), offloaded()], max_steps=10))
+
+
+class SyncedNorm(nn.BatchNorm2d):
+    """Has SyncBatchNorm's collectives, in both passes. torch's own runs only on GPUs."""
+
+    def forward(self, inputs):
+        from torch.distributed.nn.functional import all_reduce
+
+        moments = torch.stack([inputs.mean((0, 2, 3)), inputs.square().mean((0, 2, 3))])
+        mean, square = (all_reduce(moments) / world_size())[..., None, None]
+        self.running_mean.lerp_(mean.detach().flatten(), self.momentum)
+        return (inputs - mean) * (square - mean**2 + self.eps).rsqrt() * self.weight[:, None, None]
+
+
+def test_a_layer_with_collectives_in_both_passes():
+    def model():
+        net = ConvNet()
+        net.layers[1] = SyncedNorm(9)
+        return net
+
+    on_ranks(2, lambda: assert_all_match_ddp(lambda: Task(model), every_stage(), max_steps=6))
+
+
+class Norms(Task):
+    def on_before_optimizer_step(self, optimizer):
+        self.seen.append(grad_norm(self, 2))
+        self.seen.append(torch.nn.utils.clip_grad_norm_(self.parameters(), 0.3))
+        if rank() == 1:
+            self.seen.append(full_grad(self.model.blocks[0].weight).clone())
+
+
+class ClipsOnShares(Task):
+    def on_before_optimizer_step(self, optimizer):
+        if rank() == 1 and self.global_step % 3 == 0:
+            self.seen.append(self.model.first.weight.grad.norm())
+        if self.global_step % 4:
+            self.seen.append(torch.nn.utils.clip_grad_norm_(self.model.blocks.parameters(), 0.2))
+            self.seen.append(torch.nn.utils.clip_grad_norm_(self.parameters(), 0.3))
+        self.seen.append(torch.norm(self.model.blocks[1].weight.grad, p=2))
+        self.fetched = [p.grad.value is not None for p in self.parameters() if isinstance(p.grad, LazyGrad)]
+
+
+@pytest.mark.parametrize("task", [Norms, ClipsOnShares])
+def test_norms_and_torchs_clipping_before_the_step(task):
+    options = {"max_steps": 6, "accumulate_grad_batches": 2, "gradient_clip_val": 0.25}
+    on_ranks(2, lambda: assert_all_match_ddp(task, [*every_stage(), offloaded()], **options))
+
+
+def test_torchs_clipping_fetches_no_gradient():
+    def run():
+        return [fit(ClipsOnShares(), strategy, max_steps=3).fetched for strategy in (speed(), stage_3())]
+
+    assert on_ranks(3, run) == [[[False] * 11] * 2] * 3
+
+
+def test_other_norms_of_a_gradient_are_those_of_the_whole():
+    class Others(Task):
+        def on_before_optimizer_step(self, optimizer):
+            first, second, third = (block.weight.grad for block in self.model.blocks)
+            self.seen += [first.norm(1), second.norm(2, 0), third.norm(dim=1), self.model.head.weight.grad.mul_(0.5)]
+            self.seen += [self.model.first.weight.grad.norm(keepdim=True), self.model.gain.grad.item()]
+            self.seen.append(torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1, "inf"))
+
+    on_ranks(2, lambda: assert_all_match_ddp(Others, [speed()], max_steps=3))
+
+
+def test_full_grad_is_an_ordinary_tensor_or_none():
+    class Asks(Task):
+        def on_train_start(self):
+            assert full_grad(self.model.gain) is None
+
+        def on_before_optimizer_step(self, optimizer):
+            self.seen += [type(full_grad(param)) for param in self.parameters()]
+
+    assert set(fit(Asks(), speed(), max_steps=1).seen) == {torch.Tensor}
+    with pytest.raises(TypeError, match="needs a parameter, but got MLP"):
+        full_grad(MLP())
