@@ -1,0 +1,42 @@
+"""Counts what is alive. benchmarks/steady_memory.py measures resident memory over longer runs."""
+
+import gc
+import threading
+
+import psutil
+import pytest
+import torch
+from support.fitting import BEYOND_STAGE_2, Task, fit, speed
+from support.ranks import on_ranks
+
+MODES = {"speed": {}} | {name: BEYOND_STAGE_2[name] for name in ("stage 3", "stage 3, all in a file")}
+
+
+def alive():
+    gc.collect()
+    ours = (each for each in gc.get_objects() if str(type(each).__module__).startswith("speed_strategy"))
+    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+    return sum(1 for _ in ours), sum(1 for _ in tensors), threading.active_count(), len(psutil.Process().open_files())
+
+
+class Counts(Task):
+    def on_before_optimizer_step(self, optimizer):
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 0.5)
+
+    def on_train_batch_end(self, *_):
+        if self.global_step in (10, 40):
+            self.seen.append(alive())
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_steps_and_fits_leave_nothing_behind(mode):
+    def run():
+        gc.freeze()  # What the imports made needn't be counted.
+        during, after = fit(Counts(), speed(**MODES[mode]), max_steps=40, precision="bf16-mixed").seen, []
+        for _ in range(3):
+            fit(Task(), speed(**MODES[mode]), max_steps=2, precision="bf16-mixed")
+            after.append(alive())
+        assert during[0] == during[1]
+        assert after[0] == after[2]
+
+    on_ranks(2, run)
