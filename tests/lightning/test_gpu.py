@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from support.fitting import BEYOND_STAGE_2, STAGES, Task, assert_close, assert_matches_ddp, fit, oracle, speed
+from support.fitting import (
+    BEYOND_STAGE_2,
+    STAGES,
+    Task,
+    assert_close,
+    assert_matches_ddp,
+    every_stage,
+    fit,
+    oracle,
+    speed,
+)
 from support.models import MLP, ConvNet, Irregular, Llama, Recomputed
 from support.ranks import on_ranks
 
@@ -88,3 +98,32 @@ def test_backward_and_step_never_wait_for_the_gpu(precision):
             torch.cuda.set_sync_debug_mode("default")
 
     on_gpus(1, lambda: fit(Watched(), speed(), accelerator="cuda", precision=precision, gradient_clip_val=1.0))
+
+
+def test_sync_batchnorm_matches():
+    def run():
+        for strategy in every_stage():
+            assert_matches_ddp(lambda: Task(ConvNet), strategy, accelerator="cuda", sync_batchnorm=True)
+
+    on_gpus(2, run)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_gradients_that_a_side_stream_is_slow_to_produce(ranks):
+    class OnASideStream(MLP):
+        def hidden(self, hidden):
+            main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+            side.wait_stream(main)
+            with torch.cuda.stream(side):
+                hidden.record_stream(side)
+                hidden = super().hidden(hidden)
+                hidden.register_hook(lambda _: torch.cuda._sleep(10**7))
+            main.wait_stream(side)
+            hidden.record_stream(main)
+            return hidden
+
+    def run():
+        for strategy in every_stage():
+            assert_matches_ddp(lambda: Task(OnASideStream), strategy, accelerator="cuda")
+
+    on_gpus(ranks, run)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from lightning.pytorch.utilities import grad_norm
 from support.fitting import (
     BEYOND_STAGE_2,
+    STAGES,
     Task,
     assert_close,
     every_stage,
@@ -215,3 +216,79 @@ def test_full_grad_is_an_ordinary_tensor_or_none():
     assert set(fit(Asks(), speed(), max_steps=1).seen) == {torch.Tensor}
     with pytest.raises(TypeError, match="needs a parameter, but got MLP"):
         full_grad(MLP())
+
+
+class SharpnessAware(torch.optim.Optimizer):
+    """Shares its groups with an inner optimizer, and steps with the gradient at a point uphill."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.05})
+        self.inner = torch.optim.SGD(self.param_groups, momentum=0.9)
+        self.param_groups = self.inner.param_groups
+
+    @torch.no_grad()
+    def step(self, closure):
+        closure()
+        params = self.param_groups[0]["params"]
+        moves = [0.05 * p.grad / torch.nn.utils.get_total_norm([p.grad for p in params]) for p in params]
+        torch._foreach_add_(params, moves)
+        closure()
+        torch._foreach_sub_(params, moves)
+        self.inner.step()
+
+
+def test_a_scheduler_reaches_an_inner_optimizer():
+    class WarmsUp(Task):
+        def configure_optimizers(self):
+            optimizer = SharpnessAware(self.parameters())
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 4)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+        def on_train_batch_end(self, *_):
+            self.seen.append(self.trainer.optimizers[0].inner.param_groups[0]["lr"])
+
+    def run():
+        assert_all_match_ddp(WarmsUp, map(speed, STAGES), max_steps=4)
+        assert fit(WarmsUp(), speed(), max_steps=4).seen[-1] == 0.05
+
+    on_ranks(2, run)
+
+
+def test_groups_chosen_by_shape_in_a_model_built_for_stage_3():
+    class Late(Task):
+        def __init__(self):
+            super().__init__(nn.Identity)
+
+        def configure_model(self):
+            with torch.device("meta"):
+                self.model = nn.Sequential(nn.Linear(7, 33), nn.Linear(33, 9))
+
+        def loss(self, index):
+            return self.model(torch.ones(7)).sum()
+
+    def run():
+        matrices, rest = fit(Late(), stage_3(), max_steps=1).trainer.optimizers[0].param_groups
+        return [[tuple(param.shape) for param in group["params"]] for group in (matrices, rest)]
+
+    assert on_ranks(2, run) == [[[(33, 7), (9, 33)], [(33,), (9,)]]] * 2
+
+
+def test_buffers_and_an_fp32_layer_keep_their_precision_under_bf16():
+    class Precise(MLP):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("frequencies", 1 + torch.arange(33) * 1e-4)
+
+        def hidden(self, hidden):
+            with torch.autocast("cpu", enabled=False):
+                self.exact = self.blocks[0](self.frequencies)
+            return hidden + self.exact
+
+    def run():
+        expected, *models = (
+            fit(Task(Precise), strategy, max_steps=1, precision="bf16-mixed").model
+            for strategy in (oracle(), *every_stage())
+        )
+        assert_close([(m.exact, m.frequencies) for m in models], [(expected.exact, expected.frequencies)] * 4, 0)
+
+    on_ranks(2, run)
