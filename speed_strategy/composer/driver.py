@@ -1,7 +1,7 @@
 """Calls the engine at Composer's events."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 
@@ -23,6 +23,8 @@ from speed_strategy.composer.state import SpeedState
 from speed_strategy.composer.wrapper import SpeedDataParallel
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import FusionReport, fuse
+from speed_strategy.zero import starting
+from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.report import describe
@@ -46,7 +48,6 @@ class SpeedDriver(Callback):
         self.state_on_host: Optimizer | None = None
         self._config, self._timeout = config, timeout
         self._before_surgery = before_surgery
-        self._synchronised = False
         # The event that ends the engine in use.
         self._until = ""
         self._changes = ExitStack()
@@ -64,6 +65,9 @@ class SpeedDriver(Callback):
     def after_load(self, state: SpeedState, logger: Logger) -> None:
         refusals.check_state(state, self._config)
         if dist.get_world_size() > 1:
+            # Now and never again, as under DDP: later, each rank has batch statistics of its own.
+            with closing(Ranks(state.device._device, dist.get_world_size(), self._timeout_for(state))) as ranks:
+                starting.start(state.model, self._config, ranks, move=lambda: None, broadcast=True)
             state.forestall_ddp()
 
     def fit_start(self, state: SpeedState, logger: Logger) -> None:
@@ -98,6 +102,9 @@ class SpeedDriver(Callback):
     def close(self, state: SpeedState, logger: Logger) -> None:
         self._stop(state, failed=True)
 
+    def _timeout_for(self, state: SpeedState) -> timedelta:
+        return self._timeout or _trainer_timeout(state.device._device)
+
     def _start_if_idle(self, state: SpeedState, until: str) -> None:
         if self.engine is None:
             self._start(state, until)
@@ -116,13 +123,11 @@ class SpeedDriver(Callback):
             device=device,
             world_size=dist.get_world_size(),
             autocast_dtype=_AUTOCAST.get(state.precision),
-            timeout=self._timeout or _trainer_timeout(device),
+            timeout=self._timeout_for(state),
         )
         self._until, engine.around_closure = until, self._ending_passes
         try:
-            # Like DDP, only once: after that each rank has batch statistics of its own.
-            engine.start(partial(state.device.module_to_device, model), broadcast=not self._synchronised)
-            self._synchronised = True
+            engine.start(partial(state.device.module_to_device, model), broadcast=False)
             fusion = fuse(model) if self._config.fuse else FusionReport()
             self._changes.callback(fusion.undo)
             if isinstance(state.model, SpeedDataParallel):

@@ -63,6 +63,50 @@ def test_eval_predict_and_further_fits_match_ddp(ranks):
     on_ranks(ranks, run)
 
 
+def test_ranks_have_the_same_weights_once_the_trainer_is_made():
+    def use(algorithms):
+        teacher = Watch("fit_start", lambda state: copy.deepcopy(state.model.state_dict()))
+        trainer = make_trainer(task := Task(ConvNet), algorithms, callbacks=[teacher], max_duration="1ba")
+        before = copy.deepcopy(task.state_dict())
+        trainer.fit()
+        return before, teacher.seen
+
+    on_ranks(2, lambda: assert_close([use([speed(config)]) for config in BOTH], [use([])] * 2, 0))
+
+
+def test_ranks_may_differ_in_their_number_of_micro_batches_only_while_summing_locally():
+    def options():
+        rows = Task().dataset()
+        batches = [rows[start : start + 4 + 4 * rank()] for start in (0, 12)]
+        return {"train_dataloader": batches, "max_duration": "2ba", "device_train_microbatch_size": 4}
+
+    def run():
+        assert_matches_ddp([speed(), speed("stage 3", accumulate_locally=True)], options=options)
+        with pytest.raises(RuntimeError, match="The ranks are out of step"):
+            fit(Task(), [speed("stage 3")], **options())
+
+    on_ranks(2, run)
+
+
+def test_automatic_micro_batching_on_one_rank_recovers_from_a_backward_pass_that_ran_out_of_memory():
+    def out_of_memory(_):
+        raise RuntimeError("CUDA out of memory")
+
+    def limit(module, inputs, output):
+        if len(output) > 4:
+            output.register_hook(out_of_memory)
+
+    def use(algorithms):
+        trainer = make_trainer(task := Task(), algorithms, max_duration="3ba")
+        task.net.first.register_forward_hook(limit)
+        trainer.state.auto_microbatching = True  # Composer takes "auto" only on a GPU.
+        trainer.fit()
+        assert trainer.state.device_train_microbatch_size == 4
+        return outcome(trainer)
+
+    on_ranks(1, lambda: assert_close([use([speed(c)]) for c in ("stage 2", "stage 3, all in a file")], [use([])] * 2))
+
+
 def test_a_second_fit_may_change_the_precision_and_the_schedule():
     def use(algorithms):
         trainer = fit(Task(), algorithms, device=MixedPrecisionCPU(2.0**10), max_duration="3ba")
