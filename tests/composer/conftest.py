@@ -1,1 +1,15 @@
+import os
+from unittest.mock import patch
+
+import pytest
+import torch.distributed as dist
 from support.recipes import recipe_file, speed_run  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def no_rank_left_behind():
+    """Composer's `initialize_dist` sets LOCAL_RANK, with which a later test's command would start no other rank."""
+    with patch.dict(os.environ):
+        yield
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -96,7 +96,9 @@ def logged(trainer, *prefixes):
 def outcome(trainer):
     state = trainer.state
     optimizer = getattr(state.optimizers[0], "base_optimizer", state.optimizers[0])
-    params = list(state.model.parameters())
+    # LayerFreezing takes parameters out of the optimizer, and nothing reads their state again.
+    stepped = {param for group in optimizer.param_groups for param in group["params"]}
+    params = [param for param in state.model.parameters() if param in stepped]
     return {
         "weights": state.model.state_dict(),
         "optimizer": [{k: v for k, v in optimizer.state.get(p, {}).items() if v is not None} for p in params],
