@@ -45,11 +45,16 @@ class SaveAfterValidation(Callback):
         trainer.save_checkpoint(self._path, weights_only=False)
 
 
-def check_resumable(path: str, task: LightningModule, max_steps: int) -> None:
+def check_resumable(path: str, task: LightningModule, max_steps: int, reads_sharded: bool) -> None:
     """Refuse now a checkpoint that would fail, or train nothing, once the ranks are up."""
     remedy = "Set resume to the last.ckpt of an earlier run."
     if not os.path.isfile(path) and not Path(path, INDEX).exists():
         raise RecipeError(f"resume={path} is not a file, nor a sharded checkpoint. {remedy}")
+    if not os.path.isfile(path) and not reads_sharded:
+        raise RecipeError(
+            f"resume={path} is sharded, which only a speed strategy on backend=lightning reads. "
+            "Make one file of it with `speed export`, and resume from that."
+        )
     if os.path.isfile(path) and not zipfile.is_zipfile(path):
         raise RecipeError(f"resume={path} is not a checkpoint, or is cut short. {remedy}")
     with blame(f"Cannot read resume={path}", remedy):

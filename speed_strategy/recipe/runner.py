@@ -48,7 +48,8 @@ def run(recipe: Recipe, documents: Sequence[str], name: str) -> None:
     data = TrainingData(recipe, sequences.train, analysis.folder)
     task = backend.build_task(model, sequences, data)
     if recipe.resume is not None:
-        check_resumable(recipe.resume, task, recipe.trainer.max_steps)
+        reads_sharded = recipe.backend == "lightning" and recipe.trainer.strategy != "ddp"
+        check_resumable(recipe.resume, task, recipe.trainer.max_steps, reads_sharded)
 
     checkpoint = None
     if backend.is_first:

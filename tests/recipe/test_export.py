@@ -29,6 +29,8 @@ def test_a_sharded_run_resumes_and_opens_with_its_byte_tokenizer(speed_run, tied
     sharded = "speed={checkpoint: sharded, background_save: true}"
     speed_run(*options)
     speed_run(*options, sharded, "trainer.max_steps=2")
+    status, _, error = speed_run(*options, "trainer.strategy=ddp", "resume=runs/tiny-002/last.ckpt")
+    assert status != 0 and "Make one file of it with `speed export`" in error
     status, _, error = speed_run(*options, sharded, "resume=runs/tiny-002/last.ckpt")
     assert status == 0, error
     model = exported("tiny-003")
