@@ -15,6 +15,7 @@ from speed_strategy.checkpoint.errors import CheckpointError, not_written
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.outline import Form
 from speed_strategy.checkpoint.sharded_writing import Save
+from speed_strategy.zero.collectives import new_group
 from speed_strategy.zero.placement import HOST, Held, load_into
 from speed_strategy.zero.shares import Piece
 
@@ -36,7 +37,7 @@ class Background:
 
     def __init__(self, world: int, timeout: timedelta) -> None:
         # Collectives from two threads can't share a group.
-        self._group = dist.new_group(backend="gloo", timeout=timeout) if world > 1 else None
+        self._group = new_group([[*range(world)]], timeout, "gloo") if world > 1 else None
         self._thread = ThreadPoolExecutor(1, "speed-strategy-save")
         self._jobs: list[_Job] = []
         self._saves, self._step = 0, -1

@@ -68,7 +68,6 @@ class SpeedDriver(Callback):
             # Now and never again, as under DDP: later, each rank has batch statistics of its own.
             with closing(Ranks(state.device._device, dist.get_world_size(), self._timeout_for(state))) as ranks:
                 starting.start(state.model, self._config, ranks, move=lambda: None, broadcast=True)
-                dist.barrier()  # The groups close only when no rank is using them.
             state.forestall_ddp()
 
     def fit_start(self, state: SpeedState, logger: Logger) -> None:

@@ -1,5 +1,6 @@
 """All that the engine sends between ranks in step, and the differences between back ends and torch versions."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -35,6 +36,16 @@ class Transfer:
             following.wait()
 
 
+def new_group(members: list[list[int]], timeout: timedelta, backend: str | None) -> Any:
+    """The group, of these, that this rank is in."""
+    group, _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
+    # On torch 2.7 a group is freed with the GIL held, and waits for gloo's threads, which may need the GIL to let go of
+    # a tensor. A back end that outlives its group is freed without the GIL.
+    backends = [group._get_backend(device) for device in group._device_types]
+    weakref.finalize(group, backends.clear).atexit = False
+    return group
+
+
 class Ranks:
     """The engine's own process groups, apart from the user's collectives. A single rank has none.
 
@@ -64,10 +75,9 @@ class Ranks:
         return self._new_group([[*range(i, i + self.size)] for i in range(0, self.world, self.size)], backend)
 
     def _new_group(self, members: list[list[int]], backend: str | None) -> Any:
-        """The group, of these, that this rank is in."""
         if len(members[0]) == 1:
             return None
-        group, _ = dist.new_subgroups_by_enumeration(members, self.timeout, backend)
+        group = new_group(members, self.timeout, backend)
         self._groups.append(group)
         return group
 
