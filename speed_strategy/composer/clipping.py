@@ -21,12 +21,15 @@ def _apply(
     algorithm: GradientClipping, own: Callable[..., None], engine: Engine, event: Event, state: State, logger: Logger
 ) -> None:
     if event != Event.AFTER_TRAIN_BATCH or algorithm.clipping_type not in ("norm", "value"):
-        return own(event, state, logger)
+        own(event, state, logger)
+        return
     (optimizer,) = state.optimizers
     sharded, optimised = engine.sharded(optimizer), set(parameters_of(optimizer))
     # Composer clips all of the model's gradients, also those that the optimizer doesn't use.
     others = (param for param in engine.model.parameters() if param not in optimised)
     if sharded is None or any(param.requires_grad or param.grad is not None for param in others):
-        return own(event, state, logger)
-    clip = sharded.clip_by_norm if algorithm.clipping_type == "norm" else sharded.clip_by_value
-    return clip(float(algorithm.clipping_threshold))
+        own(event, state, logger)
+    elif algorithm.clipping_type == "norm":
+        sharded.clip_by_norm(float(algorithm.clipping_threshold))
+    else:
+        sharded.clip_by_value(float(algorithm.clipping_threshold))
