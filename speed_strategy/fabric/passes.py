@@ -1,0 +1,111 @@
+"""Follows forward and backward passes. Fabric lets a script call `loss.backward()`, so only hooks see the latter."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils._pytree import tree_leaves
+
+from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.plan import ignored_names
+
+
+def differentiable(output: Any) -> list[Tensor]:
+    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.grad_fn is not None]
+    # A hook on fused logits would compute them.
+    return [tensor for tensor in tensors if type(tensor) is Tensor] or tensors
+
+
+class Passes:
+    """A pass begins at a model's output, or else at the first weight that it reaches, as a gradient penalty's does."""
+
+    def __init__(self) -> None:
+        self.engine: Engine | None = None
+        # Models with a forward pass outside `no_backward_sync` that backward has yet to come through.
+        self._due: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # As under DDP, only a forward pass through a model that was set up makes the ranks wait for each other.
+        self._armed = False
+        self._current: ExitStack | None = None
+        self._watched: weakref.ref | None = None
+        self._hooks: list[tuple[Any, Any]] = []
+
+    @property
+    def _engine(self) -> Engine:
+        assert self.engine is not None
+        return self.engine
+
+    def follow(self, engine: Engine | None) -> None:
+        """Call this again wherever the engine may have planned anew."""
+        self.engine = engine
+        if engine is not None and self._watched is not None and self._watched() is engine.partition:
+            return
+        while self._hooks:
+            self._hooks.pop()[1].remove()
+        self._watched = None if engine is None else weakref.ref(engine.partition)
+        slots = [slot for bucket in engine.partition.buckets for slot in bucket.slots] if engine else []
+        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False), torch.enable_grad():
+            nodes = [get_gradient_edge(slot.param).node for slot in slots if slot.param.requires_grad]
+        # Autograd refers to its accumulators weakly.
+        self._hooks = [(node, node.register_prehook(self._at_weight)) for node in nodes]
+
+    def broadcast_buffers(self, model: nn.Module) -> None:
+        if self._engine.config.broadcast_buffers and self._engine.ranks.world > 1:
+            ignored = ignored_names(model)
+            # Through `.data`, since an earlier forward pass may have saved a buffer for its backward pass.
+            self._engine.ranks.broadcast(buffer.data for name, buffer in model.named_buffers() if name not in ignored)
+
+    def before_forward(self) -> ExitStack:
+        """Close the result after the forward pass."""
+        stack = ExitStack()
+        if torch.is_grad_enabled() and self._current is None:
+            stack.enter_context(self._engine.forward())
+        return stack
+
+    def after_forward(self, model: nn.Module, output: Any, synchronises: bool) -> None:
+        if not torch.is_grad_enabled() or self._current is not None:
+            return
+        if any(param.requires_grad for param in model.parameters()):
+            self._armed = True
+            self._due |= [model] if synchronises else []
+            for tensor in differentiable(output):
+                tensor.register_hook(partial(self._at_output, model, synchronises))
+
+    def _at_output(self, model: nn.Module, synchronises: bool, _: Tensor) -> None:
+        # False under autograd.grad, which reduces nothing, and under backward(inputs=), which begins at a weight.
+        if torch.autograd._is_checkpoint_valid() and self.engine is not None:
+            self._begin(synchronises or bool(self._due))
+            self._due.discard(model)
+
+    def _at_weight(self, _: Any) -> None:
+        if self._current is None and not self._engine.partition.reduces:
+            self._begin(True)
+        elif self._current is None and (self._armed or self._due):
+            self._begin(bool(self._due))
+
+    def _begin(self, last: bool) -> None:
+        if self._current is not None:
+            return
+        self._engine.reduce_this_pass(last)
+        current = self._current = ExitStack()
+        if (gatherer := self._engine.partition.gatherer) is not None:
+            current.enter_context(gatherer.in_training())
+        end: Callable[[], None] = partial(self._end, current)
+        torch.autograd.Variable._execution_engine.queue_callback(end)
+        # Autograd drops its callbacks, uncalled, when a pass fails.
+        weakref.finalize(end, self._abandon, current).atexit = False
+
+    def _end(self, current: ExitStack) -> None:
+        self._current, self._armed = None, False
+        with current:
+            self._engine.partition.rest()
+
+    def _abandon(self, current: ExitStack) -> None:
+        if self._current is current:
+            self._current = None
+            with current:
+                self._engine.partition.reducer.abandon()

@@ -1,0 +1,240 @@
+"""`Fabric(strategy="speed")`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from lightning.fabric.accelerators import Accelerator
+from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment, MixedPrecision, Precision
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.fabric.strategies.strategy import _BackwardSyncControl
+from lightning.fabric.utilities.init import _EmptyInit
+from lightning.fabric.utilities.rank_zero import rank_zero_info
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from speed_strategy.checkpoint.background import Background
+from speed_strategy.checkpoint.draft import gather_objects, require_own_files
+from speed_strategy.config import SpeedConfig
+from speed_strategy.fabric.checkpoints import CheckpointingStrategy
+from speed_strategy.fabric.exiting import at_exit
+from speed_strategy.fabric.models import Models
+from speed_strategy.fabric.wrapper import SpeedModule
+from speed_strategy.presets import register_names
+from speed_strategy.strategy_checks import check_launching, check_run
+from speed_strategy.zero import loss_scaling
+from speed_strategy.zero.building import meta_tensors
+from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.plan import parameters_of
+from speed_strategy.zero.report import describe
+from speed_strategy.zero.scratch import is_mapped
+from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
+
+
+class SpeedStrategy(CheckpointingStrategy):
+    """Trains what Fabric's `DDPStrategy` trains, to the same result, with ZeRO partitioning and fused kernels.
+
+    `options` are the fields of `SpeedConfig`, such as `stage`. The other keywords are `DDPStrategy`'s.
+    `find_unused_parameters` has no effect, since unused parameters always work.
+    """
+
+    _cancel_exit: Callable[[], None] | None = None
+
+    def __init__(
+        self,
+        *,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision: Precision | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta = default_pg_timeout,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        find_unused_parameters: bool = True,
+        **options: Any,
+    ) -> None:
+        self.config = SpeedConfig.from_options(options, also_valid=SpeedStrategy.__init__.__kwdefaults__ or ())
+        if not self.config.save_frozen:
+            raise ValueError("save_frozen=False is for the Trainer. Leave weights out with fabric.save(filter=...).")
+        check_launching(timeout, start_method)
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision=precision,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+            start_method=start_method,
+        )
+        self._backward_sync_control = _NoSync()  # type: ignore[assignment]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a model or an optimizer that was set up has a copy of the strategy, which has set nothing up."""
+        return vars(self) | dict.fromkeys(("_models", "_background", "_cancel_exit"))
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        register_names(strategy_registry, cls)
+
+    @property
+    def distributed_sampler_kwargs(self) -> Any:
+        return super().distributed_sampler_kwargs if self.world_size > 1 else None
+
+    # Starting and ending
+
+    def _configure_launcher(self) -> None:
+        # Fabric's constructor calls this once it has chosen the rest, which is before any rank starts.
+        check_run(self.config, self.root_device, self.precision.precision, self.num_processes * self.num_nodes)
+        require_own_files(self.config, None if self._has_own_io() else self.checkpoint_io)
+        if self.num_processes * self.num_nodes > 1:
+            super()._configure_launcher()
+
+    def _setup_distributed(self) -> None:
+        if self.world_size > 1:
+            super()._setup_distributed()
+
+    def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager:
+        return super().module_init_context(empty_init) if self._scratch() is None else self._in_files(bool(empty_init))
+
+    @contextmanager
+    def _in_files(self, empty: bool) -> Iterator[None]:
+        with _EmptyInit(enabled=empty), self.precision.module_init_context(), self._building():
+            yield
+
+    def module_to_device(self, module: nn.Module) -> None:
+        """The engine moves a model that has no values yet, or that may not fit."""
+        dense = (param for param in module.parameters() if type(param) is nn.Parameter and not param.is_sparse)
+        if not meta_tensors(module) and (self._scratch() is None or not any(map(is_mapped, dense))):
+            super().module_to_device(module)
+
+    def setup_module_and_optimizers(self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None) -> Any:
+        return self._wrap(module, self._add(module, optimizers)), optimizers, scheduler
+
+    def setup_module(self, module: nn.Module) -> Any:
+        return self._wrap(module, self._add(module, []))
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._add(None, [optimizer])
+        return optimizer
+
+    def _add(self, module: nn.Module | None, optimizers: Sequence[Optimizer]) -> Models:
+        if self._models is None:
+            self._models = Models(self._make_engine, partial(gather_objects, self.world_size))
+            self._cancel_exit = at_exit(self._leave)
+            if self.config.background_save:
+                self._background = Background(self.world_size, self._timeout or default_pg_timeout)
+        models = self._models
+        models.add(module, optimizers)
+        # Sharding waits for the optimizers or the first forward pass, since doing it again gathers the weights.
+        if (engine := models.engine) is not None and (optimizers or self._scratch() is None):
+            models.partition()
+            if not set(optimizers).isdisjoint(engine.optimizers):
+                lines = describe(engine, self.precision.precision, accumulating=False)
+                lines += str(models.fusion).splitlines() if models.fusion.fused or models.fusion.skipped else []
+                rank_zero_info("\n".join(f"speed: {line}" for line in lines))
+        return models
+
+    def _make_engine(self, model: nn.Module) -> Engine:
+        mixed = isinstance(self.precision, MixedPrecision)
+        half = torch.bfloat16 if self.precision.precision == "bf16-mixed" else torch.float16
+        return Engine(
+            model,
+            self.config,
+            device=self.root_device,
+            world_size=self.world_size,
+            autocast_dtype=half if mixed else None,
+            timeout=self._timeout or default_pg_timeout,
+        )
+
+    def _wrap(self, module: nn.Module, models: Models) -> nn.Module:
+        """Around a wrapper, Fabric refuses methods such as `generate` that it allows on one device."""
+        if self.world_size == 1 and self._scratch() is None:
+            return module
+        return SpeedModule(module, models, several_ranks=self.world_size > 1)
+
+    def teardown(self) -> None:
+        """Leave ordinary models and optimizers. A script needn't call this; if it does, it must on all ranks."""
+        models, background, cancel_exit = self._models, self._background, self._cancel_exit
+        self._models = self._background = self._cancel_exit = None
+        if models is not None and cancel_exit is not None:
+            cancel_exit()
+            models.close()
+        if background is not None:
+            background.close()
+        super().teardown()
+
+    def _leave(self, failed: bool) -> None:
+        try:
+            if self._background is not None:
+                self._background.finish()
+        finally:
+            if self._models is not None and self._models.engine is not None:
+                self._models.engine.leave(failed)
+
+    # Steps
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        engine, scaler = self._engine, self._scaler
+        if engine is None or self._models is None or optimizer not in engine.optimizers:
+            return super().optimizer_step(optimizer, **kwargs)
+        if scaler is None or kwargs:  # The scaler explains that it takes no closure.
+            output = super().optimizer_step(optimizer, **kwargs)
+        elif self._unscaled(optimizer) is not None:
+            output = optimizer.step()
+            scaler.update()
+        else:
+            scale = scaler.get_scale()
+            output = super().optimizer_step(optimizer)
+            loss_scaling.report_skip(engine, optimizer, scaler, scale)
+        self._models.partition()
+        return output
+
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        if float(norm_type) != 2 or (sharded := self._unscaled(optimizer)) is None:
+            return super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
+        norm = sharded.clip_by_norm(max_norm).to(parameters_of(optimizer)[0].dtype)
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(
+                "The total norm of the gradients is non-finite, so they cannot be clipped. With "
+                "error_if_nonfinite=False, such a step is skipped."
+            )
+        return norm
+
+    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        if (sharded := self._unscaled(optimizer)) is None:
+            super().clip_gradients_value(module, optimizer, clip_val)
+        else:
+            sharded.clip_by_value(clip_val)
+
+    @property
+    def _scaler(self) -> GradScaler | None:
+        return self.precision.scaler if type(self.precision) is MixedPrecision else None
+
+    def _unscaled(self, optimizer: Optimizer) -> ShardedOptimizer | None:
+        """None where the precision plugin has to work on `.grad`, which is right but slower."""
+        engine, scaler, kind = self._engine, self._scaler, type(self.precision)
+        hooks = ("unscale_gradients", "main_params")
+        plain = kind is MixedPrecision or all(getattr(kind, hook) is getattr(Precision, hook) for hook in hooks)
+        if engine is None or not plain or (sharded := engine.sharded(optimizer)) is None:
+            return None
+        if scaler is not None and id(optimizer) not in scaler._per_optimizer_states:
+            loss_scaling.unscale(scaler, sharded, engine.ranks.device)
+        return sharded
+
+
+class _NoSync(_BackwardSyncControl):
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager:
+        return module.no_sync() if enabled and isinstance(module, SpeedModule) else nullcontext()
