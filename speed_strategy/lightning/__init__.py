@@ -1,7 +1,8 @@
 """The adapter for PyTorch Lightning."""
 
 from speed_strategy.lightning.data_callbacks import Curriculum, SequenceLengthWarmup, TokenBudget
+from speed_strategy.lightning.ema import ShardedEMA
 from speed_strategy.lightning.strategy import SpeedStrategy
 from speed_strategy.lightning.token_dropping import TokenDropping
 
-__all__ = ["Curriculum", "SequenceLengthWarmup", "SpeedStrategy", "TokenBudget", "TokenDropping"]
+__all__ = ["Curriculum", "SequenceLengthWarmup", "ShardedEMA", "SpeedStrategy", "TokenBudget", "TokenDropping"]

@@ -1,7 +1,7 @@
 """The half of the strategy that saves and loads."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -33,6 +33,7 @@ from speed_strategy.zero.deferred import copy_of
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.shares import Shares
 from speed_strategy.zero.starting import give_values, shards_weights
 from speed_strategy.zero.whole_weights import sent_by_first_rank
 
@@ -84,10 +85,18 @@ class CheckpointingStrategy(DDPStrategy):
     # Saving
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._begin_checkpoint()
+        return self._model_state(lambda _: nullcontext())
+
+    def _begin_checkpoint(self) -> None:
         engine = self._engine
         self._draft = self._new_draft()
         self._left_out = {} if self.config.save_frozen else self._frozen_weights().unchanged(engine, self._gather)
-        with hidden(self._module, self._left_out):
+
+    def _model_state(self, showing: Callable[[Shares | None], AbstractContextManager]) -> dict[str, Any]:
+        """`showing` may give the model other tensors meanwhile."""
+        assert self._draft is not None
+        with hidden(self._module, self._left_out), showing(self._draft.shares):
             return self._draft.model_state(self._module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:

@@ -77,7 +77,7 @@ class _Override:
 
 
 @contextmanager
-def _overriding(callback: ModelCheckpoint, **methods: Any) -> Iterator[None]:
+def _overriding(callback: object, **methods: Any) -> Iterator[None]:
     attributes = vars(callback)
     before = {name: attributes[name] for name in methods if name in attributes}
     attributes.update({name: _Override(method, getattr(callback, name)) for name, method in methods.items()})

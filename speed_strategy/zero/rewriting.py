@@ -25,7 +25,9 @@ Write = Callable[[Bucket, Slot, Tensor | None], None]
 @contextmanager
 def rewriting(engine: Engine) -> Iterator[Write]:
     """All ranks enter this together, and write the same slots in the same order. It may plan again on entry."""
-    engine.catch_up()
+    # Planning needs autograd's accumulators, and validation runs without.
+    with torch.inference_mode(False), torch.enable_grad():
+        engine.catch_up()
     partition = engine.partition
     written: dict[Bucket, dict[Slot, None]] = defaultdict(dict)
 

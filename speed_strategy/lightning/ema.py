@@ -1,0 +1,141 @@
+"""`ShardedEMA` for Lightning. Its checkpoints are laid out as those of Lightning's `WeightAveraging`."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+
+from speed_strategy.lightning.checkpoints import CheckpointingStrategy
+from speed_strategy.lightning.model_checkpoint import _overriding
+from speed_strategy.zero import rewriting
+from speed_strategy.zero.average import AVERAGE, TRAINING, Average
+from speed_strategy.zero.average_options import EMAOptions
+from speed_strategy.zero.engine import Engine
+
+
+class ShardedEMA(EMAOptions, Callback):
+    """Validates, saves and ends a fit with a moving average of the weights, of which each rank keeps its share."""
+
+    # These last for one fit.
+    _average: Average | None = None
+    _changes: ExitStack | None = None
+    _resumed: dict[str, Any] | None = None
+    _steps_seen = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(("_average", "_changes", "_resumed"))
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        strategy = trainer.strategy
+        if not isinstance(strategy, DDPStrategy | SingleDeviceStrategy) or isinstance(strategy, DeepSpeedStrategy):
+            raise ValueError(
+                f"ShardedEMA can't reach the weights that {type(strategy).__name__} holds. Use a speed strategy, "
+                "DDP or one device."
+            )
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._average, self._changes = Average(pl_module, self.use_buffers), ExitStack()
+        # Callbacks don't hear of a checkpoint that has only weights.
+        averaged = partial(self._averaged_state, trainer)
+        self._changes.enter_context(_overriding(trainer.strategy, lightning_module_state_dict=averaged))
+        self._resume(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._steps_seen = trainer.global_step
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if self._average is not None and self._average.count:
+            self._average.admit(_engine(trainer))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        stepped, self._steps_seen = trainer.global_step > self._steps_seen, trainer.global_step
+        if self._average is not None and stepped and self._is_due(trainer.global_step - 1):
+            self._average.update(_engine(trainer), self.decay)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._put_in_model(trainer, AVERAGE)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._put_in_model(trainer, TRAINING)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._put_in_model(trainer, AVERAGE)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        # ModelCheckpoint may be about to save, and the next fit or save must not find this one's average.
+        if self._changes is not None:
+            self._changes.enter_context(_overriding(trainer.strategy, teardown=partial(self._tear_down, trainer)))
+
+    def _tear_down(self, trainer: Trainer) -> None:
+        self._end()
+        trainer.strategy.teardown()
+
+    def _end(self) -> None:
+        changes, self._changes, self._average, self._resumed = self._changes, None, None, None
+        if changes is not None:
+            changes.close()
+
+    def _put_in_model(self, trainer: Trainer, role: str) -> None:
+        if self._average is not None:
+            self._average.put_in_model(_engine(trainer), role)
+
+    # Checkpoints
+
+    def _averaged_state(self, trainer: Trainer) -> dict[str, Any]:
+        if isinstance(trainer.strategy, CheckpointingStrategy):
+            trainer.strategy._begin_checkpoint()
+        return self._state(trainer, AVERAGE)
+
+    def _state(self, trainer: Trainer, role: str) -> dict[str, Any]:
+        assert self._average is not None
+        if self._average.count:
+            self._average.follow(_engine(trainer))
+        if isinstance(trainer.strategy, CheckpointingStrategy):
+            return trainer.strategy._model_state(partial(self._average.showing, role))
+        with self._average.showing(role, None):
+            return type(trainer.strategy).lightning_module_state_dict(trainer.strategy)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._average is not None and self._average.count:
+            checkpoint["current_model_state"] = self._state(trainer, TRAINING)
+            checkpoint["averaging_state"] = {"n_averaged": torch.tensor(self._average.count)}
+            checkpoint["averaged_names"] = self._average.names
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._resumed = checkpoint
+        if self._average is not None:  # The Tuner loads into a fit that has started.
+            self._resume(trainer)
+
+    def _resume(self, trainer: Trainer) -> None:
+        """Lightning has loaded the averages into the model."""
+        checkpoint, self._resumed, engine = self._resumed, None, _engine(trainer)
+        if checkpoint is None:
+            return
+        module = trainer.lightning_module
+        average = self._average = Average(module, self.use_buffers)
+        if "current_model_state" not in checkpoint or "averaging_state" not in checkpoint:
+            return
+        if count := int(checkpoint["averaging_state"]["n_averaged"]):
+            saved, names = checkpoint["state_dict"], checkpoint.get("averaged_names", [])
+            # The file has more bits than a 16-bit model, but a hook may have renamed its keys.
+            exact = {name: saved[name] for name in names if name in saved}
+            average.load_state_dict({"count": count, "in_model": TRAINING, AVERAGE: exact, TRAINING: {}})
+            average.follow(engine)
+            average.admit(engine, names)
+        # The averages had the same keys, and have passed that check.
+        if engine is None:
+            module.load_state_dict(checkpoint["current_model_state"], strict=False)
+        else:
+            rewriting.load_state_dict(engine, module, checkpoint["current_model_state"], strict=False)
+
+
+def _engine(trainer: Trainer) -> Engine | None:
+    return trainer.strategy._engine if isinstance(trainer.strategy, CheckpointingStrategy) else None

@@ -1,0 +1,30 @@
+"""The options of `ShardedEMA`, which are the same in both trainers."""
+
+
+class EMAOptions:
+    def __init__(
+        self,
+        *,
+        decay: float = 0.999,
+        update_every_n_steps: int = 1,
+        update_starting_at_step: int = 0,
+        use_buffers: bool = True,
+    ) -> None:
+        """Steps count from zero. docs/ema.md describes each option."""
+        for name, value, kinds, least in (
+            ("decay", decay, (float, int), 0),
+            ("update_every_n_steps", update_every_n_steps, (int,), 1),
+            ("update_starting_at_step", update_starting_at_step, (int,), 0),
+            ("use_buffers", use_buffers, (bool,), 0),
+        ):
+            if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
+                raise TypeError(f"{name} must be of type {kinds[0].__name__}, but is {value!r}.")
+            if not value >= least:
+                raise ValueError(f"{name} must be at least {least}, but is {value}.")
+        if decay > 1:
+            raise ValueError(f"decay must be at most 1, but is {decay}.")
+        self.decay, self.use_buffers = float(decay), use_buffers
+        self.update_every_n_steps, self.update_starting_at_step = update_every_n_steps, update_starting_at_step
+
+    def _is_due(self, step: int) -> bool:
+        return step >= self.update_starting_at_step and step % self.update_every_n_steps == 0

@@ -1,0 +1,70 @@
+"""`ShardedEMA` beside `Speed` gives what torch's `AveragedModel` gives under DDP."""
+
+import pytest
+import torch
+from support.composing import MixedPrecisionCPU, Task, Watch, fit, loader, logged, make_trainer, speed
+from support.fitting import assert_close
+from support.ranks import on_ranks
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+from speed_strategy.composer import ShardedEMA
+
+
+def ema():
+    return ShardedEMA(decay=0.7)
+
+
+def evaluated(task):
+    return {"eval_dataloader": loader(task.dataset()), "eval_interval": "2ba", "eval_subset_num_batches": 1}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_matches_torchs_average_over_two_fits(ranks):
+    def check():
+        task, averaged = Task(), AveragedModel(Task(), multi_avg_fn=get_ema_multi_avg_fn(0.7))
+        watch = Watch("batch_end", lambda _: averaged.update_parameters(task))
+        losses = logged(fit(task, [], max_duration="9ba", callbacks=[watch]), "loss")
+        scored = make_trainer(averaged.module.requires_grad_(), [], **evaluated(task))
+        scored.eval()
+        for others in ([], [speed()], [speed("stage 3, all in a file")]):
+            task = Task()
+            trainer = fit(task, [ema(), *others], max_duration="6ba", **evaluated(task))
+            trainer.eval()
+            trainer.fit(duration="3ba")
+            trainer.eval()
+            assert_close(task.state_dict(), averaged.module.state_dict())
+            assert_close(logged(trainer, "loss"), losses)
+            scores = [logged(each, "metrics/eval")["metrics/eval/mean"] for each in (trainer, scored)]
+            assert_close(scores[0][-1], scores[1][-1])
+            assert_close(scores[0][2], scores[0][3])  # The last evaluation in the first fit, and the one after it.
+
+    on_ranks(ranks, check)
+
+
+def test_resuming_changes_no_bit_and_the_file_has_the_average_as_its_model(tmp_path):
+    def run(algorithms, **options):
+        task = Task()
+        trainer = fit(task, algorithms, max_duration="6ba", device=MixedPrecisionCPU(), precision="amp_bf16", **options)
+        return trainer, task.state_dict()
+
+    def on_two():
+        saving = {"save_folder": str(tmp_path), "save_interval": "3ba", "save_filename": "{batch}.pt"}
+        trainer, expected = run([speed("stage 3"), ema()], save_latest_filename=None, **saving)
+        trainer.save_checkpoint(str(tmp_path / "after.pt"))
+        assert_close(run([speed("stage 3"), ema()], load_path=str(tmp_path / "3.pt"))[1], expected, 0)
+        return expected
+
+    def state_in(name):
+        state = torch.load(tmp_path / name, weights_only=False)["state"]
+        return state["model"], dict(state["algorithms"])["ShardedEMA"]["training"]
+
+    def on_one():
+        trainer = make_trainer(Task(), [speed(), ema()], load_path=str(tmp_path / "after.pt"))
+        trainer.state.callbacks.append(watch := Watch("batch_start", lambda state: state.model.net.gain.item()))
+        trainer.fit(duration="1ba")
+        return watch.seen
+
+    expected = on_ranks(2, on_two)[0]
+    assert_close(dict(state_in("6.pt")[0]), dict(expected), 0)
+    assert_close(state_in("after.pt"), state_in("6.pt"), 0)
+    assert on_ranks(1, on_one)[0] == [state_in("6.pt")[1]["net.gain"].item()] != [expected["net.gain"].item()]
