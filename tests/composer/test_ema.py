@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from support.composing import MixedPrecisionCPU, Task, Watch, fit, loader, logged, make_trainer, speed
+from composer.utils import dist
+from support.composing import MixedPrecisionCPU, Task, Watch, fit, logged, make_trainer, speed
 from support.fitting import assert_close
 from support.ranks import on_ranks
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.data import DataLoader
 
 from speed_strategy.composer import ShardedEMA
 
@@ -15,7 +17,8 @@ def ema():
 
 
 def evaluated(task):
-    return {"eval_dataloader": loader(task.dataset()), "eval_interval": "2ba", "eval_subset_num_batches": 1}
+    batches = DataLoader(data := task.dataset(), 8, sampler=dist.get_sampler(data, shuffle=False))
+    return {"eval_dataloader": batches, "eval_interval": "2ba", "eval_subset_num_batches": 1}
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -18,7 +18,7 @@ def main(fabric, output, ending):
         time.sleep(3)
         torch.save(model.state_dict(), output)
     elif fabric.is_global_zero:
-        fabric.barrier()
+        fabric.barrier() if ending == "raise" else train(fabric, model, optimizer)
     elif ending == "raise":
         raise KeyError("the script has failed")
     elif ending == "exit":

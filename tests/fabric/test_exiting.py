@@ -36,6 +36,7 @@ def test_ranks_exit_cleanly_and_wait_for_one_that_still_reads_weights(start_meth
         assert all(value.isfinite().all() for value in torch.load(tmp_path / "weights").values())
 
 
-@pytest.mark.parametrize(("start_method", "ending"), [("fork", "raise"), ("popen", "exit")])
+@pytest.mark.parametrize(("start_method", "ending"), [("fork", "raise"), ("fork", "exit")])
 def test_a_rank_that_fails_leaves_none_waiting(start_method, ending, tmp_path):
-    assert launch(tmp_path / "weights", start_method, ending)[0] != 0
+    status, output = launch(tmp_path / "weights", start_method, ending)
+    assert status != 0 and any(cause in output for cause in ("has failed", "by peer", "out of step", "exit code 3"))
