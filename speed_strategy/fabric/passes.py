@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.plan import ignored_names
@@ -32,7 +32,7 @@ class Passes:
         self._armed = False
         self._current: ExitStack | None = None
         self._watched: weakref.ref | None = None
-        self._hooks: list[tuple[Any, Any]] = []
+        self._hooks: list[RemovableHandle] = []
 
     @property
     def _engine(self) -> Engine:
@@ -45,13 +45,10 @@ class Passes:
         if engine is not None and self._watched is not None and self._watched() is engine.partition:
             return
         while self._hooks:
-            self._hooks.pop()[1].remove()
+            self._hooks.pop().remove()
         self._watched = None if engine is None else weakref.ref(engine.partition)
-        slots = [slot for bucket in engine.partition.buckets for slot in bucket.slots] if engine else []
-        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False), torch.enable_grad():
-            nodes = [get_gradient_edge(slot.param).node for slot in slots if slot.param.requires_grad]
-        # Autograd refers to its accumulators weakly.
-        self._hooks = [(node, node.register_prehook(self._at_weight)) for node in nodes]
+        nodes = engine.partition.reducer._accumulators if engine else []
+        self._hooks = [node.register_prehook(self._at_weight) for node in nodes]
 
     def broadcast_buffers(self, model: nn.Module) -> None:
         if self._engine.config.broadcast_buffers and self._engine.ranks.world > 1:
