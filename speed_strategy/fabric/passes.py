@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
+from speed_strategy.fusion.lazy_logits import source_of
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.plan import ignored_names
 
 
 def differentiable(output: Any) -> list[Tensor]:
-    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.grad_fn is not None]
-    # A hook on fused logits would compute them.
-    return [tensor for tensor in tensors if type(tensor) is Tensor] or tensors
+    tensors = (source_of(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+    return [tensor for tensor in tensors if tensor.grad_fn is not None]
 
 
 class Passes:

@@ -125,6 +125,8 @@ class LazyLogits(Tensor):
             for leaf in tree_leaves(args[1] if func is torch.autograd.grad else kwargs.get("inputs")):
                 _require_in_graph(leaf, func)
         if args and type(first := args[0]) is LazyLogits:
+            if func is Tensor.register_hook and _is_fabrics(*args[1:2]):
+                return None
             if func in _WATCHING_GRADIENTS:
                 _require_in_graph(first, func)
             if first._value.tensor is None and func in METADATA:
@@ -154,6 +156,16 @@ class LazyLogits(Tensor):
         value = _Value(Product((tensor,), lambda: None), lambda: tensor)
         value.tensor = tensor
         return LazyLogits(View(tensor, tensor, tensor.ndim - 1), value)
+
+
+def source_of(tensor: Tensor) -> Tensor:
+    """A tensor that the gradient of this one passes through, and that can be hooked without computing any logits."""
+    return tensor._value.product.operands[0] if type(tensor) is LazyLogits else tensor
+
+
+def _is_fabrics(hook: Any = None) -> bool:
+    """Lightning Fabric hooks all that a model returns, only to check who has called backward."""
+    return getattr(getattr(hook, "func", None), "__module__", "").endswith("fabric.wrappers")
 
 
 def _require_in_graph(logits: Any, func: Any) -> None:

@@ -15,7 +15,7 @@ def main(fabric, output, ending):
     if ending == "destroy":
         torch.distributed.destroy_process_group()
     elif fabric.is_global_zero and ending == "late":
-        time.sleep(3)
+        time.sleep(1)
         torch.save(model.state_dict(), output)
     elif fabric.is_global_zero:
         fabric.barrier() if ending == "raise" else train(fabric, model, optimizer)

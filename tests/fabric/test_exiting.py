@@ -1,6 +1,7 @@
 """Fabric has no call that ends a run."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from support.ranks import on_ranks, outcomes_on_ranks
 
 SCRIPT = Path(__file__).with_name("launched.py")
-
-pytestmark = pytest.mark.thorough
 
 
 def launch(*arguments):
@@ -28,15 +28,28 @@ def launch(*arguments):
         return process.returncode, output
 
 
-@pytest.mark.parametrize(("start_method", "ending"), [("popen", "late"), ("fork", "late"), ("fork", "destroy")])
-def test_ranks_exit_cleanly_and_wait_for_one_that_still_reads_weights(start_method, ending, tmp_path):
-    status, output = launch(tmp_path / "weights", start_method, ending)
+def forked(*arguments):
+    sys.argv[1:] = map(str, arguments)
+    runpy.run_path(str(SCRIPT), run_name="__main__")
+
+
+def assert_whole(path):
+    assert all(value.isfinite().all() for value in torch.load(path).values())
+
+
+@pytest.mark.thorough
+def test_script_exits_cleanly_after_one_rank_has_read_the_weights(tmp_path):
+    status, output = launch(tmp_path / "weights", "popen", "late")
     assert status == 0 and "Traceback" not in output and "terminate" not in output, output
-    if ending == "late":
-        assert all(value.isfinite().all() for value in torch.load(tmp_path / "weights").values())
+    assert_whole(tmp_path / "weights")
 
 
-@pytest.mark.parametrize(("start_method", "ending"), [("fork", "raise"), ("fork", "exit")])
-def test_a_rank_that_fails_leaves_none_waiting(start_method, ending, tmp_path):
-    status, output = launch(tmp_path / "weights", start_method, ending)
-    assert status != 0 and any(cause in output for cause in ("has failed", "by peer", "out of step", "exit code 3"))
+def test_forked_ranks_wait_for_each_other_even_without_process_groups(tmp_path):
+    on_ranks(1, lambda: [forked(tmp_path / "weights", "fork", ending) for ending in ("late", "destroy")])
+    assert_whole(tmp_path / "weights")
+
+
+@pytest.mark.parametrize("ending", ["raise", "exit"])
+def test_a_rank_that_fails_leaves_none_waiting(ending, tmp_path):
+    ((ok, report),) = outcomes_on_ranks(1, lambda: forked(tmp_path / "weights", "fork", ending), timeout=60)
+    assert not ok and any(cause in report for cause in ("has failed", "by peer", "out of step", "exit code 3")), report

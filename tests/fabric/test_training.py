@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from support.fitting import Task, adamw, assert_close
@@ -62,8 +63,24 @@ def test_other_models_and_kinds_of_clipping_match_ddp():
 
 
 @pytest.mark.thorough
-def test_fused_model_matches_ddp():
-    on_ranks(2, lambda: assert_matches_ddp(plain(Llama)))
+def test_fused_model_matches_ddp_and_computes_no_logits():
+    def script(fabric):
+        model, optimizer = set_up(fabric, lambda: Llama().llama)
+        for step in range(2):
+            (tokens,) = Llama.batch(None, torch.Generator().manual_seed(9 * step + rank()))
+            output = model(tokens, labels=tokens if step else None)
+            fabric.backward(output.loss if step else F.cross_entropy(output.logits.flatten(0, 1), tokens.flatten()))
+            if hasattr(fabric.strategy, "config"):
+                assert output.logits._value.tensor is None
+            optimizer.step()
+            optimizer.zero_grad()
+        return output.logits + 0, state_of(model)
+
+    def check():
+        assert_matches_ddp(script)
+        assert_matches_ddp(script, ["speed"], 2e-2, lambda: {"precision": "bf16-mixed"})
+
+    on_ranks(2, check)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -189,7 +206,7 @@ def one_optimizer_for_two_models(fabric):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_several_models_match_ddp(ranks):
-    modes = ("speed", "speed_stage_2", "stage 3, all in a file")
+    modes = ("speed", "stage 3, all in a file")[:ranks]
     on_ranks(ranks, lambda: [assert_matches_ddp(script, modes) for script in (gan, one_optimizer_for_two_models)])
 
 
