@@ -24,6 +24,7 @@ class SpeedConfig:
     accumulate_locally: bool | None = None
     param_dtype: str = "auto"
     elementwise_optimizer: bool = False
+    tensorwise_optimizer: bool = False
     bucket_size: int = 2**21
     broadcast_buffers: bool = True
     max_skipped_steps: int = 50
@@ -83,6 +84,11 @@ class SpeedConfig:
     def _check_combinations(self) -> None:
         if self.stage == 1 and not self.accumulate_locally:
             raise ValueError("accumulate_locally=False needs stage=2 or 3, but stage=1, which keeps whole gradients.")
+        if self.elementwise_optimizer and self.tensorwise_optimizer:
+            raise ValueError(
+                "elementwise_optimizer and tensorwise_optimizer say different things of the same optimizers. "
+                "If any of them needs whole tensors, keep only tensorwise_optimizer."
+            )
         if self.keep_gathered and self.stage != 3:
             raise ValueError(f"keep_gathered needs stage=3, but stage={self.stage}, which never shards weights.")
         if self.offload_parameters and self.stage != 3:

@@ -13,6 +13,7 @@ struct Adam {
     float l2;    // weight_decay if it isn't, else 0.
     float blend1, keep2, blend2;  // 1 - beta1, beta2 and 1 - beta2, each rounded from double.
     float grad_sign, grad_limit;
+    float weight_decay;  // For LAMB.
   };
 
   // The step size and eps, with both bias corrections folded in.

@@ -23,6 +23,8 @@
 
 namespace SPEED_TARGET {
 
+using i8 = signed char;
+using u8 = unsigned char;
 using i16 = short;
 using u16 = unsigned short;
 using i32 = int;

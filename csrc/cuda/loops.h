@@ -55,6 +55,11 @@ SPEED_INLINE void apply(const F& f, Held<T, Width>... held) {
   (held.write_back(), ...);
 }
 
+template <int Width, class... T>
+SPEED_INLINE bool are_aligned(T*... arrays) {
+  return ((reinterpret_cast<u64>(arrays) % (sizeof(T) * Width) == 0) && ...);
+}
+
 // The whole block calls f(arrays[i]...) for each i below count.
 template <class F, class... T>
 SPEED_INLINE void for_each_element(const F& f, int count, T*... arrays) {
@@ -64,7 +69,7 @@ SPEED_INLINE void for_each_element(const F& f, int count, T*... arrays) {
   // Memory is kept busy by several loads in flight in each thread: one for each array, or four from a lone array.
   constexpr int kUnroll = sizeof...(T) == 1 ? 4 : 1;
 
-  const bool aligned = ((reinterpret_cast<u64>(arrays) % (sizeof(T) * kWidth) == 0) && ...);
+  const bool aligned = are_aligned<kWidth>(arrays...);
   const int packs = aligned ? count / kWidth : 0;
 #pragma unroll kUnroll
   for (int i = threadIdx.x; i < packs; i += kThreads) apply<kWidth>(f, Held<T, kWidth>(arrays, i)...);

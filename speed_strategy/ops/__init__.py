@@ -5,6 +5,7 @@ from speed_strategy.ops.adagrad import FusedAdagrad
 from speed_strategy.ops.cross_entropy import CrossEntropyLoss, cross_entropy
 from speed_strategy.ops.fused_adamw import FusedAdamW
 from speed_strategy.ops.grad_norm import grad_norm
+from speed_strategy.ops.lamb import FusedLAMB
 from speed_strategy.ops.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
 from speed_strategy.ops.lion import FusedLion
 from speed_strategy.ops.modules import LayerNorm, RMSNorm
@@ -16,6 +17,7 @@ __all__ = [
     "CrossEntropyLoss",
     "FusedAdagrad",
     "FusedAdamW",
+    "FusedLAMB",
     "FusedLion",
     "FusedSGD",
     "LayerNorm",

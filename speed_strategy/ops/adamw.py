@@ -43,9 +43,10 @@ class AdamOptions(Rule):
 
     def pack(self, grad_limit: float) -> ctypes.Structure:
         blends = {"blend1": 1 - self.beta1, "keep2": self.beta2, "blend2": 1 - self.beta2}
+        shared = self.shared_options(grad_limit)
         return pack(
             {"lr": self.lr, "beta1": self.beta1, "beta2": self.beta2, "eps": self.eps},
-            {"keep": self.keep, "l2": self.l2, **blends} | self.shared_options(grad_limit),
+            {"keep": self.keep, "l2": self.l2, **blends, **shared, "weight_decay": self.weight_decay},
         )
 
     def reference(self, w: Tensor, g: Tensor, state: Mapping[str, Tensor]) -> Sequence[Tensor]:

@@ -127,6 +127,20 @@ class Ranks:
         works = [self.data.recv([shares[rank]], rank, 0) for rank in self.others]
         return Transfer(works + [self.data.send([shares[self.rank]], rank, 0) for rank in self.others])
 
+    def exchange(self, sent: Sequence[tuple[int, Tensor]], received: Sequence[tuple[int, Tensor]]) -> None:
+        """Send flat tensors to some ranks, and fill others from some. Two ranks list what they share in one order."""
+        own = ([tensor for rank, tensor in each if rank == self.rank] for each in (sent, received))
+        for source, target in zip(*own, strict=True):
+            if source.data_ptr() != target.data_ptr():
+                target.copy_(source)
+        operations = [
+            dist.P2POp(operation, tensor.view(torch.uint8), group=self.data, group_peer=rank)
+            for operation, tensors in ((dist.irecv, received), (dist.isend, sent))
+            for rank, tensor in tensors
+            if rank != self.rank and tensor.numel()
+        ]
+        Transfer(dist.batch_isend_irecv(operations) if operations else []).wait()
+
     def gather_shares(self, share: Tensor) -> Tensor:
         """Every rank's `share`, end to end."""
         whole = share.new_empty(self.size, share.numel())

@@ -88,7 +88,12 @@ def dense_like(tensor: Tensor) -> Tensor:
 
 def flat(tensor: Tensor) -> Tensor:
     """The elements in the memory order of `dense_like(tensor)`. A view, if the tensor is dense."""
-    tensor, like = tensor.detach(), dense_like(tensor)
+    return flat_as(dense_like(tensor), tensor)
+
+
+def flat_as(like: Tensor, tensor: Tensor) -> Tensor:
+    """The elements in the memory order of `like`, which is dense. A view, if the tensor has its strides."""
+    tensor = tensor.detach()
     if tensor.stride() != like.stride():
         tensor = torch.empty_like(like, device=tensor.device).copy_(tensor)
     return tensor.as_strided((tensor.numel(),), (1,))

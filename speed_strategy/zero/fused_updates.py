@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from speed_strategy.ops.lamb import LambOptions, lamb_squares, trust_ratios
 from speed_strategy.ops.rule import EXTRA_KEYS, Moment, Rule
 from speed_strategy.ops.update import Entry, update
+from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.gradients import Edit
 from speed_strategy.zero.known_optimizers import is_ours, rule_of
-from speed_strategy.zero.optimizer_state import State
 from speed_strategy.zero.placement import HOST, Held, Place, load, put
 from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.state_layout import State
 from speed_strategy.zero.streaming import Job, spans, stream
 from speed_strategy.zero.updates import Owned, on_host
 
@@ -28,6 +30,8 @@ class Task:
     rule: Rule
     arrays: Sequence[Moment]
     state: State
+    # LAMB's ratio for the whole parameter.
+    trust: Tensor | None = None
 
     @property
     def extra(self) -> Held | None:
@@ -62,12 +66,52 @@ def _array(array: Moment, kept: Held | None, part: Owned, place: Place) -> Held:
     return place.zeros(numel, array.dtype)
 
 
+def measure_trust(tasks: Sequence[Task], slots: Sequence[Slot], ranks: Ranks, offloaded: bool) -> None:
+    """For LAMB, whose norms are sums over each parameter's owners. All ranks call this together, with all `slots`."""
+    adapted = [task for task in tasks if isinstance(task.rule, LambOptions)]
+    device = HOST if offloaded else ranks.device
+    squares = _offloaded_squares(adapted, ranks.device) if offloaded else _squares(adapted)
+    none = torch.zeros(2, dtype=torch.float64, device=device)
+    totals = ranks.sum(torch.stack([none, *(squares.get(slot, none) for slot in slots)]).to(ranks.device))
+    ratios = dict(zip(slots, trust_ratios(totals[1:]).to(device), strict=True))
+    for task in adapted:
+        task.trust = ratios[task.part.slot]
+
+
+def _squares(tasks: Sequence[Task]) -> dict[Slot, Tensor]:
+    squares: dict[Slot, Tensor] = {}
+    for (edit, rule), alike in _by_launch(tasks).items():
+        rows = lamb_squares(rule, [_entry(task) for task in alike], edit.scale, edit.limit)
+        squares.update(zip((task.part.slot for task in alike), rows, strict=True))
+    return squares
+
+
+def _offloaded_squares(tasks: Sequence[Task], device: torch.device) -> dict[Slot, Tensor]:
+    squares = {task.part.slot: torch.zeros(2, dtype=torch.float64, device=HOST) for task in tasks}
+    edits = on_host(task.part.edit for task in tasks)
+
+    def add(task: Task, names: list[str], *values: Tensor) -> None:
+        entry, edit = _piece_entry({"step": float(task.state["step"])}, names, *values), edits[task.part.edit]
+        squares[task.part.slot] += lamb_squares(task.rule, [entry], edit.scale, edit.limit)[0]
+
+    pieces = ((task, grad, held) for task in tasks for grad, held in _pieces(task))
+    stream([Job([grad, *held.values()], [], partial(add, task, list(held))) for task, grad, held in pieces], device)
+    return squares
+
+
 def fused_update(tasks: Sequence[Task], skip: Tensor) -> None:
-    launches: dict[Edit, dict[Rule, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    calls = defaultdict(list)
+    for (edit, rule), alike in _by_launch(tasks).items():
+        calls[edit].append((rule, [_entry(task) for task in alike]))
+    for edit, groups in calls.items():
+        update(groups, grad_scale=edit.scale, grad_limit=edit.limit, skip=skip.float())
+
+
+def _by_launch(tasks: Sequence[Task]) -> dict[tuple[Edit, Rule], list[Task]]:
+    alike = defaultdict(list)
     for task in tasks:
-        launches[task.part.edit][task.rule].append(_entry(task))
-    for edit, groups in launches.items():
-        update(list(groups.items()), grad_scale=edit.scale, grad_limit=edit.limit, skip=skip.float())
+        alike[task.part.edit, task.rule].append(task)
+    return alike
 
 
 def _entry(task: Task) -> Entry:
@@ -77,13 +121,14 @@ def _entry(task: Task) -> Entry:
         step, device = state["step"], part.weight.device
         if not isinstance(step, Tensor) or step.device != device or step.dtype != torch.float32:
             state["step"] = torch.full((), float(step), dtype=torch.float32, device=device)
+    state = state if task.trust is None else state | {"trust": task.trust}
     return Entry(part.weight, part.grad, state, task.extra)  # type: ignore[arg-type]
 
 
 def offloaded_fused_update(tasks: Sequence[Task], device: torch.device) -> None:
     edits, jobs = on_host(task.part.edit for task in tasks), []
     for task in tasks:
-        scalars = {name: float(task.state[name]) for name in task.rule.scalars}
+        scalars = {name: float((task.state | {"trust": task.trust})[name]) for name in task.rule.scalars}
         for grad, held in _pieces(task):
             run = partial(_step_piece, task.rule, edits[task.part.edit], scalars, list(held))
             jobs.append(Job([grad], list(held.values()), run))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from speed_strategy.ops import FusedAdagrad, FusedAdamW, FusedLion, FusedSGD
+from speed_strategy.ops import FusedAdagrad, FusedAdamW, FusedLAMB, FusedLion, FusedSGD
 from speed_strategy.ops.adagrad import AdagradOptions
 from speed_strategy.ops.adamw import AdamOptions
 from speed_strategy.ops.rule import Rule
@@ -16,7 +16,7 @@ from speed_strategy.ops.tensors import KERNEL_DTYPES
 
 ReadGroup = Callable[[Mapping[str, Any]], Rule]
 
-_OURS = (FusedAdamW, FusedSGD, FusedLion, FusedAdagrad)
+_OURS = (FusedAdamW, FusedSGD, FusedLion, FusedAdagrad, FusedLAMB)
 # Those that a fused kernel can stand in for, each with how to read one of its parameter groups.
 _RULES: dict[type[Optimizer], ReadGroup] = {
     optim.Adam: AdamOptions.from_group,
@@ -25,10 +25,13 @@ _RULES: dict[type[Optimizer], ReadGroup] = {
     optim.Adagrad: AdagradOptions.from_group,
     **{kind: kind._rule for kind in _OURS},
 }
-# Those that can be stepped on any run of a parameter's elements.
+# Those that can be stepped on any run of a parameter's elements. For LAMB, the ranks first add up their norms.
 ELEMENTWISE: set[type[Optimizer]] = {
     *_RULES, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop,
 }  # fmt: skip
+# Those that need each parameter whole, but nothing of the others. Muon came with torch 2.9.
+_MUON = getattr(optim, "Muon", None)
+TENSORWISE: set[type[Optimizer]] = {kind for kind in (optim.Adafactor, _MUON) if kind is not None}
 
 
 def register(kind: type[Optimizer], as_adam: ReadGroup | None = None) -> None:
@@ -36,6 +39,10 @@ def register(kind: type[Optimizer], as_adam: ReadGroup | None = None) -> None:
     ELEMENTWISE.add(kind)
     if as_adam is not None:
         _RULES[kind] = as_adam
+
+
+def is_known(optimizer: Optimizer) -> bool:
+    return type(optimizer) in ELEMENTWISE or type(optimizer) in TENSORWISE
 
 
 def is_ours(optimizer: Optimizer) -> bool:
@@ -68,8 +75,9 @@ def rule_of(optimizer: Optimizer, group: Mapping[str, Any]) -> Rule:
 def state_bytes(optimizer: Optimizer) -> dict[Tensor, int] | None:
     """How much state each parameter will have, if that is known."""
     if not has_kernel(optimizer):
-        is_adam = isinstance(optimizer, optim.Adam | optim.AdamW | FusedAdamW)
-        return {p: 2 * _bytes(p, p.dtype) for g in optimizer.param_groups for p in g["params"]} if is_adam else None
+        tensors = 2 if isinstance(optimizer, optim.Adam | optim.AdamW | FusedAdamW) else int(type(optimizer) is _MUON)
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        return {param: tensors * _bytes(param, param.dtype) for param in params} if tensors else None
     sizes = {}
     for group in optimizer.param_groups:
         rule = rule_of(optimizer, group)

@@ -1,6 +1,6 @@
 """Which rank owns which elements of which parameter. Pure arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 # In elements. Parameters and shares start on this boundary, so that kernels can use their widest loads.
@@ -48,6 +48,21 @@ class Layout:
             in_share=slice(start - share.start, stop - share.start),
             in_buffer=slice(start, stop),
         )
+
+
+def choose_keepers(held: Sequence[Mapping[int, int]], world_size: int) -> list[int]:
+    """One rank for each parameter, given how many of its elements each rank owns.
+
+    The ranks get about the same number of elements in all. Within that, a parameter goes where most of it is already.
+    """
+    sizes = [sum(owners.values()) for owners in held]
+    keepers, loads, fair = [0] * len(held), [0] * world_size, sum(sizes) / world_size
+    for index in sorted(range(len(held)), key=lambda index: -sizes[index]):
+        limit = max(fair - sizes[index], min(loads))
+        with_room = [rank for rank, load in enumerate(loads) if load <= limit]
+        keepers[index] = max(with_room, key=lambda rank: (held[index].get(rank, 0), -loads[rank]))
+        loads[keepers[index]] += sizes[index]
+    return keepers
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from speed_strategy.ops.grad_norm import sum_of_squares
-from speed_strategy.zero.optimizer_state import State, is_segment
 from speed_strategy.zero.placement import HOST, Held, Place, is_on, load, put, store
 from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.state_layout import State, is_segment
 from speed_strategy.zero.streaming import Job, spans, stream
 from speed_strategy.zero.updates import Owned, elementwise_update, on_host
 

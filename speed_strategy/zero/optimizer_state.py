@@ -12,21 +12,12 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.deferred import Deferred, copy_of
-from speed_strategy.zero.disk import FileTensor
+from speed_strategy.zero.deferred import copy_of
 from speed_strategy.zero.known_optimizers import is_ours, rule_of
 from speed_strategy.zero.peers import Peers
-from speed_strategy.zero.placement import HOST, Placement, load, put
+from speed_strategy.zero.placement import HOST, Placement, put, store
 from speed_strategy.zero.slot import Slot
-
-State = dict[str, Any]
-
-# What torch's optimizers keep once for each parameter. A 0-dim parameter's shape can't tell them from the rest.
-_SCALARS = ("step", "mu_product", "eta", "mu")
-
-
-def is_segment(value: Any) -> bool:
-    return isinstance(value, FileTensor) or (isinstance(value, Tensor) and value.ndim > 0)
+from speed_strategy.zero.state_layout import State, StateLayout, is_segment, moved
 
 
 class _WholeState(MutableMapping):
@@ -73,13 +64,20 @@ class _WholeState(MutableMapping):
 
 
 class ShardedState:
-    """For each parameter that this rank owns part of: element-wise state as flat segments, and scalars."""
+    """This rank's part of each parameter's state, as a `StateLayout` cuts it."""
 
     def __init__(
-        self, optimizer: Optimizer, slots: Sequence[Slot], ranks: Ranks, peers: Peers, placement: Placement
+        self,
+        optimizer: Optimizer,
+        slots: Sequence[Slot],
+        ranks: Ranks,
+        peers: Peers,
+        placement: Placement,
+        tensorwise: bool,
     ) -> None:
         self.shards: dict[Slot, State] = {}
         self.slots, self.ranks = slots, ranks
+        self.layout = StateLayout(slots, ranks.rank, ranks.size, tensorwise)
         self._optimizer, self._device, self._placement = optimizer, ranks.device, placement
         self._slots = {slot.param: slot for slot in slots}
         self._peers: Peers | None = None
@@ -98,7 +96,7 @@ class ShardedState:
         """Stay sharded, off the device, after the fit."""
         self.settle()
         for state in self.shards.values():
-            state.update({name: value.to(HOST) for name, value in state.items() if isinstance(value, Tensor)})
+            state.update(moved(state, HOST))
         self._peers, self._device = None, HOST
 
     def parked_state_dict(self) -> dict[str, Any]:
@@ -152,7 +150,17 @@ class ShardedState:
         """One element-wise value. No collective is involved."""
         if (whole := self._in_users_hands()) is not None:
             return whole[slot.param][name]
-        return slot.unflatten(torch.cat([load(self._read(slot, rank)[name], HOST) for rank in slot.segments]))
+        return self.layout.join(slot, name, [self._read(slot, rank)[name] for rank in self.layout.holders(slot)], HOST)
+
+    def keep(self, slot: Slot, whole: State) -> None:
+        """Take a parameter's state back from a step that has had it whole."""
+        before, state = self.shards.get(slot, {}), self.layout.cut(slot, whole, copy=False)
+        for name, value in state.items():
+            if self._placement.offloads_state and is_segment(value):
+                reusable = is_segment(before.get(name)) and before[name].dtype == value.dtype
+                state[name] = before[name] if reusable else self._placement.state.zeros(value.numel(), value.dtype)
+                store(state[name], value)
+        self.shards[slot] = state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a whole state dict, reading only this rank's segments. What is kept is a copy."""
@@ -231,7 +239,9 @@ class ShardedState:
         self._keys = {slot: peers.offer(partial(self._offer, slot)) for slot in self._slots.values()}
 
     def _offer(self, slot: Slot) -> State:
-        return self.shards.get(slot, {})
+        """Peers copies a tensor to the host, but not one inside a list or a dict."""
+        state = self.shards.get(slot, {})
+        return {name: value if isinstance(value, Tensor) else moved(value, HOST) for name, value in state.items()}
 
     def _read(self, slot: Slot, rank: int) -> State:
         if rank == self.ranks.rank:
@@ -248,31 +258,15 @@ class ShardedState:
         slot = self._slots.get(key)
         if slot is None:
             return tree_map_only(Tensor, copy_of, state) if copy else state
-        cut = dict(state)
-        for name, value in state.items():
-            if not isinstance(value, Tensor):
-                continue
-            if value.ndim == 0 and (slot.shape or name in _SCALARS):
-                cut[name] = copy_of(value) if copy else value
-                continue
-            if value.shape != slot.shape:
-                raise ValueError(
-                    f"The optimizer's {name} for {slot.name} has shape {tuple(value.shape)}, but the parameter has "
-                    f"shape {tuple(slot.shape)}. Either the state is another model's, or the optimizer isn't "
-                    "element-wise."
+        cut = self.layout.cut(slot, state, copy)
+        for name in (name for name in cut if is_segment(cut[name])):
+            if not self._placement.offloads_state:
+                cut[name] = cut[name].to(self._device)
+            else:
+                cut[name] = put(
+                    self._placement.state, cut[name] if is_ours(self._optimizer) else cut[name].to(slot.dtype)
                 )
-            if slot.segment is None:
-                continue
-            if read_alone := isinstance(value, Deferred) and value.stride() == slot.strides:
-                segment = value.span(slot.segment.in_parameter.start, slot.segment.in_parameter.stop)  # type: ignore[attr-defined]
-            else:
-                segment = slot.owned(value.whole() if isinstance(value, Deferred) else value)
-            if self._placement.offloads_state:
-                cut[name] = put(self._placement.state, segment if is_ours(self._optimizer) else segment.to(slot.dtype))
-            else:
-                # A segment must not keep the whole tensor alive.
-                cut[name] = segment.to(self._device, copy=not read_alone and (copy or len(slot.segments) > 1))
-        return cut if slot.segment is not None else {}
+        return cut
 
     def gather(self, device: torch.device | None = None) -> dict[Any, State]:
         device = device or self._device
@@ -281,12 +275,9 @@ class ShardedState:
             for group in self._optimizer.param_groups:
                 step_device = device if group.get("fused") or group.get("capturable") else torch.device("cpu")
                 for slot in (self._slots[param] for param in group["params"] if param in self._slots):
-                    parts = [self._read(slot, rank) for rank in slot.segments]
-                    for name, first in parts[0].items():
-                        if is_segment(first):
-                            pieces = [load(part[name], device) for part in parts]
-                            first = slot.unflatten(torch.cat(pieces) if len(pieces) > 1 else pieces[0])
-                        elif isinstance(first, Tensor):
-                            first = first.to(step_device if name in ("step", "mu_product") else device)
-                        whole[slot.param][name] = first
+                    parts = [self._read(slot, rank) for rank in self.layout.holders(slot)]
+                    for name, value in self.layout.whole(slot, parts, device).items():
+                        if isinstance(value, Tensor):
+                            value = value.to(step_device if name in ("step", "mu_product") else device)
+                        whole[slot.param][name] = value
         return whole

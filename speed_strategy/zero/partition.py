@@ -15,7 +15,7 @@ from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.fetching import Fetcher
 from speed_strategy.zero.gatherer import Gatherer
 from speed_strategy.zero.gradients import Gradients
-from speed_strategy.zero.known_optimizers import ELEMENTWISE, state_bytes
+from speed_strategy.zero.known_optimizers import is_known, state_bytes
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
@@ -67,6 +67,7 @@ class Partition:
         # Stage 3 is chosen for memory, and one reduction still overlaps the next unit's backward.
         in_flight = 1 if sharding else 2
         self.reducer = Reducer(self.buckets, list(plan.sparse.values()), ranks, peers, self.agreement, in_flight)
+        self._config = config
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
         self._optimizers, self._ranks, self._peers = optimizers or [], ranks, peers
 
@@ -87,7 +88,7 @@ class Partition:
         for optimizer in (optimizer for optimizer, mode in self.plan.modes.items() if mode is not Mode.REPLICATED):
             buckets = [bucket for bucket in self.buckets if bucket.optimizer is optimizer]
             self.sharded[optimizer] = ShardedOptimizer(
-                optimizer, buckets, self.reducer, self._ranks, self._peers, self.placement
+                optimizer, self.plan.modes[optimizer], buckets, self.reducer, self._ranks, self._peers, self.placement
             )
         self._signature = self._sign(self._optimizers)
         self._peers.publish()
@@ -137,7 +138,10 @@ class Partition:
 
     def _sign(self, optimizers: Sequence[Optimizer]) -> list[Any]:
         with torch._C.DisableTorchFunctionSubclass():
-            return [(o, [*map(id, parameters_of(o))], o in self.sharded and sharded_mode(o)) for o in optimizers]
+            return [
+                (o, [*map(id, parameters_of(o))], o in self.sharded and sharded_mode(o, self._config))
+                for o in optimizers
+            ]
 
 
 def _bytes_offloaded(plan: Plan, config: SpeedConfig, shard_size: int) -> int:
@@ -154,7 +158,7 @@ def _bytes_offloaded(plan: Plan, config: SpeedConfig, shard_size: int) -> int:
 
 def _explain_replication(plan: Plan, sharded: set[nn.Parameter], offloads: bool, shard_size: int) -> None:
     for optimizer in (optimizer for optimizer in plan.modes if offloads and optimizer not in plan.reasons):
-        if type(optimizer) not in ELEMENTWISE:
+        if not is_known(optimizer):
             raise ValueError(
                 f"Offloading calls an optimizer's step once for each parameter, which {type(optimizer).__name__} may "
                 "count as several steps. Use one of torch's optimizers, or no offload."

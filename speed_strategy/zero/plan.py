@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops.casts import is_linear_layer
-from speed_strategy.zero.known_optimizers import ELEMENTWISE, has_kernel
+from speed_strategy.zero.known_optimizers import TENSORWISE, has_kernel, is_known
 from speed_strategy.zero.recompute import Recomputed
 from speed_strategy.zero.units import number_parameters
 from speed_strategy.zero.weights import can_leave_its_storage
@@ -27,6 +27,7 @@ _LARGEST_BUCKET = 32
 class Mode(Enum):
     FUSED = "fused kernel, sharded"
     ELEMENTWISE = "its own step, sharded"
+    TENSORWISE = "its own step, sharded by whole tensors"
     REPLICATED = "its own step, replicated"
 
 
@@ -94,7 +95,7 @@ def make_plan(
 
     obstacles = _obstacles(named, sparse, optimizers, device, sharded)
     reasons = {o: why for o in optimizers if (why := _why_replicated(o, set(named.values()), obstacles, config))}
-    modes = {o: Mode.REPLICATED if o in reasons else sharded_mode(o) for o in optimizers}
+    modes = {o: Mode.REPLICATED if o in reasons else sharded_mode(o, config) for o in optimizers}
     owner = {param: o for o in optimizers if o not in reasons for param in parameters_of(o)}
     # torch.compile can't trace the guard on a split weight.
     split = split and not any(map(_is_compiled, model.modules()))
@@ -110,7 +111,7 @@ def make_plan(
         trained = name in live
         optimizer = owner.get(param) if trained else None
         splits = (
-            (not trained or (optimizer is not None and modes[optimizer] is Mode.FUSED))
+            (not trained or (optimizer is not None and modes[optimizer] in (Mode.FUSED, Mode.TENSORWISE)))
             and param in castable
             and param.dtype == torch.float32
             and can_leave_its_storage(param)
@@ -143,17 +144,19 @@ def _has_sparse_gradients(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
 
 
-def sharded_mode(optimizer: Optimizer) -> Mode:
+def sharded_mode(optimizer: Optimizer, config: SpeedConfig) -> Mode:
+    if type(optimizer) in TENSORWISE or (config.tensorwise_optimizer and not is_known(optimizer)):
+        return Mode.TENSORWISE
     return Mode.FUSED if has_kernel(optimizer) else Mode.ELEMENTWISE
 
 
 def _why_replicated(
     optimizer: Optimizer, known: set[Parameter], obstacles: dict[Parameter, str], config: SpeedConfig
 ) -> str | None:
-    if type(optimizer) not in ELEMENTWISE and not config.elementwise_optimizer:
+    if not (is_known(optimizer) or config.elementwise_optimizer or config.tensorwise_optimizer):
         return (
             "it may need whole tensors or global statistics. If it updates each element on its own, pass "
-            "elementwise_optimizer=True"
+            "elementwise_optimizer=True, or if each tensor on its own, tensorwise_optimizer=True"
         )
     step = vars(optimizer).get("step")
     if step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step:

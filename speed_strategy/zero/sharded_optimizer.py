@@ -1,25 +1,28 @@
 """Unscales, clips and steps one of the user's optimizers on what this rank owns."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from speed_strategy.ops import FusedLAMB
 from speed_strategy.ops.fused_optimizer import FusedOptimizer
 from speed_strategy.ops.grad_norm import sum_of_squares
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks, Transfer
-from speed_strategy.zero.fused_updates import fused_update, offloaded_fused_update, tasks_of
+from speed_strategy.zero.fused_updates import fused_update, measure_trust, offloaded_fused_update, tasks_of
 from speed_strategy.zero.gradients import NO_EDIT, Edit, Gradient, ShardedGradients
 from speed_strategy.zero.offloaded_updates import held_sum_of_squares, offloaded_elementwise_update
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
-from speed_strategy.zero.placement import Placement
-from speed_strategy.zero.plan import Mode, sharded_mode
+from speed_strategy.zero.placement import Held, Placement
+from speed_strategy.zero.plan import Mode
 from speed_strategy.zero.reducer import Reducer
+from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.tensorwise_updates import tensorwise_update
 from speed_strategy.zero.updates import Owned, elementwise_update
 
 # Gathers under way at once. One of fp32 weights holds a bucket's worth of memory.
@@ -32,15 +35,16 @@ class ShardedOptimizer:
     def __init__(
         self,
         optimizer: Optimizer,
+        mode: Mode,
         buckets: Sequence[Bucket],
         reducer: Reducer,
         ranks: Ranks,
         peers: Peers,
         placement: Placement,
     ) -> None:
-        self.optimizer = optimizer
-        self.mode = sharded_mode(optimizer)
-        self.state = ShardedState(optimizer, [slot for b in buckets for slot in b.slots], ranks, peers, placement)
+        self.optimizer, self.mode = optimizer, mode
+        slots = [slot for bucket in buckets for slot in bucket.slots]
+        self.state = ShardedState(optimizer, slots, ranks, peers, placement, tensorwise=mode is Mode.TENSORWISE)
         self._placement = placement
         self._buckets, self._reducer, self._ranks, self._peers = buckets, reducer, ranks, peers
         self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
@@ -90,12 +94,12 @@ class ShardedOptimizer:
             self.clip_by_norm(self.optimizer.max_grad_norm)
         skip, self._overflowed = self.check_finite(), None
         self.state.settle()
-        self._update(skip)
 
         stepped = defaultdict(list)
         for (bucket, item), anywhere in zip(self._items, present, strict=True):
             if anywhere:
                 stepped[bucket].append(item.slot)
+        self._update(skip, [slot for slots in stepped.values() for slot in slots])
         transfers: deque[Transfer] = deque()
         for bucket, slots in stepped.items():
             if len(transfers) >= _IN_FLIGHT:
@@ -108,19 +112,22 @@ class ShardedOptimizer:
         self._peers.publish()
         return skip
 
-    def _update(self, skip: Tensor) -> None:
+    def _update(self, skip: Tensor, stepped: Sequence[Slot]) -> None:
         """Only the fused kernel on the device can skip without the host knowing."""
-        fused, shards, place = self.mode is Mode.FUSED, self.state.shards, self._placement.state
-        if fused and not self._placement.offloads_state:
-            fused_update(tasks_of(self.optimizer, self._owned(), shards, place), skip)
-        elif skip:
+        shards, place, offloaded = self.state.shards, self._placement.state, self._placement.offloads_state
+        if (offloaded or self.mode is not Mode.FUSED) and skip:
             return
-        elif not self._placement.offloads_state:
-            elementwise_update(self.optimizer, self._owned(), shards)
-        elif fused:
-            offloaded_fused_update(tasks_of(self.optimizer, self._owned(), shards, place), self._ranks.device)
-        else:
+        if self.mode is Mode.FUSED:
+            tasks = tasks_of(self.optimizer, self._owned(), shards, place)
+            if isinstance(self.optimizer, FusedLAMB):
+                measure_trust(tasks, stepped, self._ranks, offloaded)
+            offloaded_fused_update(tasks, self._ranks.device) if offloaded else fused_update(tasks, skip)
+        elif self.mode is Mode.TENSORWISE:
+            tensorwise_update(self.optimizer, stepped, self._owned(set(stepped)), self.state)
+        elif offloaded:
             offloaded_elementwise_update(self.optimizer, self._owned(), shards, place)
+        else:
+            elementwise_update(self.optimizer, self._owned(), shards)
 
     def _settle(self) -> None:
         for bucket, item in self._items:
@@ -172,14 +179,19 @@ class ShardedOptimizer:
             total = total + self._squares[key] * (1 if edit.scale is None else edit.scale.double().square())
         return self._ranks.sum(total)
 
-    def _owned(self) -> dict[Tensor, Owned]:
+    def _owned(self, needed: Container[Slot] = ()) -> dict[Tensor, Owned]:
+        """A parameter that is `needed` but has lost its gradient on this rank gets zeros."""
         owned: dict[Tensor, Owned] = {}
         for bucket, item in self._items:
             slot = item.slot
-            if slot.segment is not None and (shown := slot.param.grad) is not None:
+            if slot.segment is None or ((shown := slot.param.grad) is None and slot not in needed):
+                continue
+            weight, extra = bucket.weights.owned(slot)
+            if shown is None:
+                grad: Held = torch.zeros(weight.numel(), dtype=slot.dtype, device=slot.device)
+            else:
                 grad = slot.owned(shown) if item.lazy is None else bucket.gradients.owned(item)
-                weight, extra = bucket.weights.owned(slot)
-                if isinstance(grad, Tensor) and grad.itemsize < weight.dtype.itemsize:
-                    grad = grad.to(weight.dtype)  # The weight has gone back to fp32 since backward.
-                owned[slot.param] = Owned(slot, weight, extra, grad, item.edit)
+            if isinstance(grad, Tensor) and grad.itemsize < weight.dtype.itemsize:
+                grad = grad.to(weight.dtype)  # The weight has gone back to fp32 since backward.
+            owned[slot.param] = Owned(slot, weight, extra, grad, item.edit)
         return owned

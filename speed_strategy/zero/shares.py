@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from speed_strategy.ops.master import join_master
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.deferred import Deferred
-from speed_strategy.zero.optimizer_state import ShardedState, State, is_segment
+from speed_strategy.zero.deferred import Deferred, flat_as
+from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.partition import Partition
 from speed_strategy.zero.placement import HOST, Held, load
 from speed_strategy.zero.sharded_weights import ShardedWeights
 from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.state_layout import State, is_segment, moved, unboxed
 from speed_strategy.zero.substitution import substituted
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -111,7 +112,7 @@ class Shares:
         for bucket, slot in ((each, slot) for each in partition.all_buckets for slot in each.slots):
             weights = bucket.weights
             if weights.split_here:
-                tensor = self._stand_in(slot.name, slot, slot.dtype, partial(fetch, bucket, slot))
+                tensor = self._stand_in(slot.name, slot.on_meta(), partial(fetch, bucket, slot))
                 stand_ins[slot.param] = tensor.as_parameter(slot.param.requires_grad)
             elif is_replicated(bucket) and type(slot.param) is nn.Parameter and _is_dense(slot):
                 self._replicated.append(slot)
@@ -126,16 +127,19 @@ class Shares:
         """All ranks call this together. `gather` gives every rank's argument."""
         outline: dict[str, State] = {}
         for slot, shard in state.current_shards().items():
-            assert slot.segment is not None
             outline[slot.name] = {name: _outline(value) for name, value in shard.items()}
             for name in (name for name in shard if is_segment(shard[name]) and holds_first_replica(state.ranks)):
-                self.pieces[f"{slot.name} {name}"] = Piece(slot.segment.in_parameter.start, [shard[name]])
+                self.pieces[f"{slot.name} {name}"] = Piece(state.layout.span(slot, name).start, [shard[name]])
         outlines = {name: theirs[name] for theirs in reversed(gather(outline)) for name in theirs}
         if state.is_whole_here:
             return state.state_dict()
         whole = {
             slot.param: {
-                name: self._stand_in(f"{slot.name} {name}", slot, value.dtype, partial(state.read_whole, slot, name))
+                name: self._stand_in(
+                    f"{slot.name} {name}",
+                    state.layout.on_meta(slot, name, value.dtype),
+                    partial(state.read_whole, slot, name),
+                )
                 if isinstance(value, _Elements)
                 else value
                 for name, value in outlines[slot.name].items()
@@ -145,8 +149,8 @@ class Shares:
         }
         return state.state_dict_with(whole)
 
-    def _stand_in(self, label: str, slot: Slot, dtype: torch.dtype, fetch: Callable[[], Tensor]) -> Deferred:
-        tensor = Deferred(slot.on_meta(dtype), lambda a, b: slot.flatten(fetch())[a:b].to(HOST, copy=True))
+    def _stand_in(self, label: str, like: Tensor, fetch: Callable[[], Tensor]) -> Deferred:
+        tensor = Deferred(like, lambda a, b: flat_as(like, fetch())[a:b].to(HOST, copy=True))
         self._stand_ins[id(tensor)] = label, tensor
         return tensor
 
@@ -159,7 +163,7 @@ class _Elements:
 def _outline(value: Any) -> Any:
     if is_segment(value):
         return _Elements(value.dtype)
-    return value.to(HOST) if isinstance(value, Tensor) else value
+    return moved(unboxed(value), HOST)
 
 
 def _is_dense(slot: Slot) -> bool:

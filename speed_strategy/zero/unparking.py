@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.optimizer_state import ShardedState, State, is_segment
+from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
-from speed_strategy.zero.placement import HOST, load
+from speed_strategy.zero.placement import HOST
 from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.state_layout import State
 
 
 class _ParkedState(Mapping):
@@ -21,17 +21,14 @@ class _ParkedState(Mapping):
     def __init__(self, parked: ShardedState, ranks: Ranks, peers: Peers) -> None:
         self.shards = dict(parked.current_shards())
         self._ranks, self._peers, self._unsharded = ranks, peers, parked._unsharded
+        self._layout = parked.layout
         self._slots = {slot.param: slot for slot in parked.slots}
         self._keys = {slot: peers.offer(partial(self._read, slot, ranks.rank)) for slot in parked.slots}
 
     def __getitem__(self, key: Any) -> State:
         if (slot := self._slots.get(key)) is None:
             return self._unsharded[key]
-        parts = [self._read(slot, rank) for rank in slot.segments]
-        return {
-            name: slot.unflatten(torch.cat([load(part[name], HOST) for part in parts])) if is_segment(first) else first
-            for name, first in parts[0].items()
-        }
+        return self._layout.whole(slot, [self._read(slot, rank) for rank in self._layout.holders(slot)], HOST)
 
     def __iter__(self) -> Iterator[Any]:
         return iter([*self._unsharded, *self._slots])

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from speed_strategy.ops.fused_optimizer import FusedOptimizer
 from speed_strategy.zero.gradients import Edit
-from speed_strategy.zero.optimizer_state import State
 from speed_strategy.zero.placement import HOST
 from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.state_layout import State
 
 T = TypeVar("T")
 
@@ -34,13 +34,23 @@ def on_host(edits: Iterable[Edit]) -> dict[Edit, Edit]:
 
 def elementwise_update(optimizer: Optimizer, owned: Mapping[Tensor, Owned], shards: dict[Slot, State]) -> None:
     """Show the optimizer this rank's segments as if they were its parameters, for the length of one step."""
-    state: dict[Tensor, State] = defaultdict(dict)
-    # Some optimizers pass over a parameter that requires no gradient.
-    shown = {param: part.weight.detach().requires_grad_(param.requires_grad) for param, part in owned.items()}
-    for param, part in owned.items():
+    shown = {
         # A copy, since other ranks may yet read the share, and some optimizers write to gradients.
-        shown[param].grad = part.edit.apply_(part.grad.clone()).to(part.weight.dtype)
-        state[shown[param]] = shards.get(part.slot, {})
+        param: (part.weight, part.edit.apply_(part.grad.clone()).to(part.weight.dtype), shards.get(part.slot, {}))
+        for param, part in owned.items()
+    }
+    step_on(optimizer, shown)
+    shards.update({owned[param].slot: state for param, (_, _, state) in shown.items() if state})
+
+
+def step_on(optimizer: Optimizer, stand_ins: Mapping[Tensor, tuple[Tensor, Tensor, State]]) -> None:
+    """Run the optimizer's own step with a weight, a gradient and a state in place of some parameters, and no others."""
+    shown, state = {}, defaultdict[Tensor, State](dict)
+    for param, (weight, grad, kept) in stand_ins.items():
+        # Some optimizers pass over a parameter that requires no gradient.
+        shown[param] = weight.detach().requires_grad_(param.requires_grad)
+        shown[param].grad = grad
+        state[shown[param]] = dict(kept)
     attributes: dict[str, Any] = {"state": state}
     if isinstance(optimizer, FusedOptimizer):
         attributes["max_grad_norm"] = None
@@ -49,13 +59,15 @@ def elementwise_update(optimizer: Optimizer, owned: Mapping[Tensor, Owned], shar
     try:
         vars(optimizer).update(attributes)
         for group in optimizer.param_groups:
-            group["params"] = [shown[param] for param in group["params"] if param in owned]
+            group["params"] = [shown[param] for param in group["params"] if param in shown]
         step_without_hooks(optimizer)
     finally:
         vars(optimizer).update(before)
         for group, originals in zip(optimizer.param_groups, params, strict=True):
             group["params"] = originals
-    shards.update({part.slot: state[shown[param]] for param, part in owned.items() if state[shown[param]]})
+    for param, (_, _, kept) in stand_ins.items():
+        kept.clear()
+        kept.update(state[shown[param]])
 
 
 def step_without_hooks(optimizer: Optimizer) -> None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.fitting import Task, assert_close, fit, make_trainer, stage_3
 from support.models import MLP, ConvNet, Irregular, Llama
+from support.optimizers import unknown
 from support.ranks import on_ranks, rank
 from support.saving import (
     BACKGROUND,
@@ -89,7 +90,7 @@ OPTIMIZERS = {
     "no state": lambda model: torch.optim.SGD(model.parameters(), 0.01),
     "several scalars": lambda model: torch.optim.NAdam(model.parameters(), eps=1e-4),
     "ours": lambda model: FusedAdamW(model.parameters(), eps=1e-4),
-    "replicated": lambda model: torch.optim.Adafactor(model.parameters()),
+    "replicated": unknown,
 }
 
 

@@ -18,6 +18,7 @@ from support.composing import (
 )
 from support.fitting import adamw, assert_close
 from support.models import ConvNet, Irregular, Llama
+from support.optimizers import unknown
 from support.ranks import on_ranks
 
 from speed_strategy.zero.plan import Mode
@@ -79,7 +80,7 @@ def test_only_the_last_micro_batch_is_reduced():
         (partial(decoupled_adamw, amsgrad=True), Mode.ELEMENTWISE),
         (lambda model: DecoupledSGDW(model.parameters(), 0.01, momentum=0.9, weight_decay=9e-4), Mode.ELEMENTWISE),
         (lambda model: DecoupledSGDW(model.parameters(), 0.01), Mode.ELEMENTWISE),
-        (lambda model: torch.optim.Adafactor(model.parameters()), Mode.REPLICATED),
+        (unknown, Mode.REPLICATED),
     ],
 )
 def test_optimizers_match_ddp_and_take_the_expected_path(optimizer, mode):
@@ -193,7 +194,7 @@ def test_mixed_precision_follows_ddp_with_weights_held_in_16_bits(ranks, precisi
 def test_loss_scaling_with_a_replicated_optimizer_matches_ddp():
     def run():
         device = MixedPrecisionCPU(initial_scale=2.0**20)
-        options = {"optimizer": lambda model: torch.optim.Adafactor(model.parameters()), "precision": "amp_fp16"}
+        options = {"optimizer": unknown, "precision": "amp_fp16"}
         assert_matches_ddp("stage 2", device=device, **options)
 
     on_ranks(2, run)

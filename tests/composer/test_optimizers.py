@@ -1,9 +1,12 @@
+from unittest.mock import patch
+
 import pytest
 from support.composing import Task, Watch, fit, outcome, speed
 from support.fitting import assert_close
-from support.optimizers import PAIRS, grouped
+from support.optimizers import PAIRS, Orthogonal, adafactor, grouped
 from support.ranks import on_ranks
 
+from speed_strategy.zero import engine
 from speed_strategy.zero.plan import Mode
 
 SAVED = "ep0-ba4-rank0.pt"
@@ -26,6 +29,22 @@ def test_matches_its_oracle_under_ddp_and_resumes(name, tmp_path):
         assert_close(trained(fit(Task(), [speed()], optimizer=ours, callbacks=[watch], **saving)), expected)
         assert watch.seen[0] == [Mode.FUSED]
         resumed = fit(Task(), [speed("stage 3, all in a file")], optimizer=ours, load_path=str(tmp_path / SAVED))
+        assert_close(trained(resumed), expected)
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("optimizer", [adafactor, grouped(Orthogonal)], ids=["Adafactor", "declared"])
+def test_optimizer_that_needs_whole_tensors_matches_ddp_resumes_and_trains_on(optimizer, tmp_path):
+    def run():
+        expected, watch = trained(fit(Task(), [], optimizer=optimizer)), Watch("batch_end", modes)
+        saving = {"save_folder": str(tmp_path), "save_interval": "4ba", "callbacks": [watch]}
+        assert_close(trained(fit(Task(), [speed(tensorwise_optimizer=True)], optimizer=optimizer, **saving)), expected)
+        assert watch.seen[0] == [Mode.TENSORWISE]
+        stage_3 = [speed("stage 3", tensorwise_optimizer=True)]
+        with patch.object(engine, "_SMALL_MODEL", 0):  # The state stays sharded between the fits.
+            resumed = fit(Task(), stage_3, optimizer=optimizer, load_path=str(tmp_path / SAVED), max_duration="6ba")
+        resumed.fit(duration="4ba")
         assert_close(trained(resumed), expected)
 
     on_ranks(2, run)

@@ -26,6 +26,7 @@ from support.composing import (
 )
 from support.fitting import assert_close
 from support.models import MLP, ConvNet, Llama
+from support.optimizers import unknown
 from support.ranks import on_ranks, outcomes_on_ranks, rank
 from torch import nn
 
@@ -341,8 +342,8 @@ def test_what_cannot_work_is_refused_before_training():
         trainer.state.auto_microbatching = True  # Composer takes "auto" only on a GPU.
         with pytest.raises(ValueError, match="Give a number"):
             trainer.fit()
-        with pytest.raises(ValueError, match="Stage 3 steps each parameter in pieces, which Adafactor"):
-            fit(task := Task(), [speed("stage 3")], optimizer=lambda model: torch.optim.Adafactor(model.parameters()))
+        with pytest.raises(ValueError, match="Stage 3 steps each parameter in pieces, which Unknown"):
+            fit(task := Task(), [speed("stage 3")], optimizer=unknown)
         assert {type(param) for param in task.parameters()} == {nn.Parameter}
 
     on_ranks(2, run)

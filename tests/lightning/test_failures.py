@@ -7,12 +7,13 @@ import pytest
 import torch
 from support.fitting import Task, adamw, assert_close, fit, make_trainer, oracle, speed
 from support.models import MLP
+from support.optimizers import unknown
 from support.ranks import on_ranks, outcomes_on_ranks, rank
 
 OPTIMIZERS = {
     "fused": adamw,
     "element-wise": lambda model: torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, dampening=0.1),
-    "replicated": lambda model: torch.optim.Adafactor(model.parameters()),
+    "replicated": unknown,
 }
 
 

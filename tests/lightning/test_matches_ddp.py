@@ -5,6 +5,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 from support.fitting import STAGES, Task, assert_close, assert_matches_ddp, fit, oracle, outcome, speed
 from support.models import MLP, ConvNet, Irregular, Llama, Recomputed, Recurrent
+from support.optimizers import Unknown
 from support.ranks import on_ranks
 
 from speed_strategy.ops import FusedAdamW
@@ -82,6 +83,7 @@ OPTIMIZERS = {
     "SGD": lambda p: torch.optim.SGD(p, 0.02, momentum=0.9, nesterov=True, weight_decay=0.01, foreach=True),
     "Adadelta": lambda p: torch.optim.Adadelta(p),
     "Adafactor": lambda p: torch.optim.Adafactor(p),
+    "unknown": lambda p: Unknown(p),
     "Adagrad": lambda p: torch.optim.Adagrad(p, eps=1e-4, initial_accumulator_value=0.1),
     "Adamax": lambda p: torch.optim.Adamax(p, eps=1e-4),
     "ASGD": lambda p: torch.optim.ASGD(p, t0=5),
@@ -237,7 +239,7 @@ def test_weight_used_many_times_sums_its_gradients_in_fp32():
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("optimizer", ["Adam", "SGD", "Adadelta", "Adafactor"])
+@pytest.mark.parametrize("optimizer", ["Adam", "SGD", "Adadelta", "Adafactor", "unknown"])
 def test_fp16_scales_skips_and_clips_as_ddp_does(ranks, optimizer):
     class Watched(Task):
         def on_train_batch_end(self, *_):

@@ -1,16 +1,18 @@
 """The engine's ways of stepping, for optimizers other than Adam."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 from support.fitting import Task, assert_close, fit, outcome
 from support.models import MLP, ConvNet, Irregular
-from support.optimizers import PAIRS, grouped
+from support.optimizers import PAIRS, grouped, off_the_ties
 from support.ranks import on_ranks
 from support.saving import KINDS, SameBatches, assert_identical, strategy, trained, write
 
 from speed_strategy.ops import FusedSGD
+from speed_strategy.zero import streaming
 from speed_strategy.zero.plan import Mode
 
 SETUPS = ["speed_stage_1", "speed_stage_2", "stage 2, state in a file", "stage 3", "stage 3, all in a file"]
@@ -24,14 +26,6 @@ class Watched(Task):
         if (engine := getattr(self.trainer.strategy, "_engine", None)) is not None:
             (self.mode,) = engine.partition.plan.modes.values()
             self.splits = any(bucket.weights.half_dtype for bucket in engine.partition.buckets)
-
-
-def off_the_ties():
-    """Autocast rounds a tie to even and the split rounds it away from zero, so start from weights with none."""
-    model = MLP()
-    for param in model.parameters():
-        param.data.view(torch.int32).bitwise_or_(1)
-    return model
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
@@ -66,7 +60,7 @@ def test_split_weights_take_autocasts_step(name):
     on_ranks(2, run)
 
 
-@pytest.mark.parametrize("name", ["SGD momentum", "Adagrad", "Lion"])
+@pytest.mark.parametrize("name", ["SGD momentum", "Adagrad", "Lion", "LAMB"])
 def test_resumes_on_another_number_of_ranks(name, tmp_path):
     ours, theirs = (partial(SameBatches, ConvNet, grouped(make)) for make in PAIRS[name])
 
@@ -84,7 +78,7 @@ def test_resumes_on_another_number_of_ranks(name, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Lion"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Lion", "LAMB"])
 def test_stopping_changes_no_bit_of_a_master(name, precision):
     def run():
         task = partial(Task, MLP, grouped(PAIRS[name][0]))
@@ -92,6 +86,16 @@ def test_stopping_changes_no_bit_of_a_master(name, precision):
             expected = trained(write(kind, task(), strategy(setup, **KINDS[kind]), precision=precision))
             assert_identical(trained(fit(task(), strategy(setup), kind, max_steps=4, precision=precision)), expected)
             assert ("master_remainder" in expected["state"][0].get(0, {})) == (precision == "bf16-true")
+
+    on_ranks(2, run)
+
+
+def test_lambs_norms_cover_all_pieces_of_an_offloaded_tensor():
+    def run():
+        ours, theirs = map(grouped, PAIRS["LAMB"])
+        expected = trained(fit(Task(MLP, theirs), strategy("ddp"), max_steps=3))
+        with patch.object(streaming, "JOB_SIZE", 128):
+            assert_close(trained(fit(Task(MLP, ours), strategy(IN_A_FILE), max_steps=3)), expected)
 
     on_ranks(2, run)
 

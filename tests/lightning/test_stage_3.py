@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.fitting import BEYOND_STAGE_2, Task, assert_close, assert_matches_ddp, fit, oracle, outcome, speed, stage_3
 from support.models import MLP, ConvNet, Irregular, Llama, Recomputed, Recurrent
+from support.optimizers import unknown
 from support.ranks import on_ranks
 
 from speed_strategy.zero import engine, fetching, streaming
@@ -65,8 +66,8 @@ def test_optimizers_that_run_their_own_code(optimizer, clipping):
 @pytest.mark.parametrize("mode", ["stage 3", "stage 2, state in a file"])
 def test_optimizer_that_needs_whole_tensors_is_refused_with_a_way_out(mode):
     def run():
-        with pytest.raises(ValueError, match=r'which Adafactor doesn\'t allow.*use strategy="speed"'):
-            fit(Task(MLP, lambda model: torch.optim.Adafactor(model.parameters())), speed(**BEYOND_STAGE_2[mode]))
+        with pytest.raises(ValueError, match=r'which Unknown doesn\'t allow.*use strategy="speed"'):
+            fit(Task(MLP, unknown), speed(**BEYOND_STAGE_2[mode]))
 
     on_ranks(2, run)
 

@@ -17,10 +17,10 @@ from ops.stepping import (
     train,
     twins,
 )
-from support.optimizers import PAIRS
+from support.optimizers import PAIRS, Lamb
 from torch.nn import Parameter
 
-from speed_strategy.ops import FusedAdagrad, FusedLion, FusedSGD
+from speed_strategy.ops import FusedAdagrad, FusedLAMB, FusedLion, FusedSGD
 from speed_strategy.ops.master import join_master, split_master
 from speed_strategy.ops.update import Entry, update
 
@@ -139,6 +139,20 @@ def test_momentum_may_come_and_go(dtype):
     for momentum in 0, 0.9, 0, 0.5:
         ours.param_groups[0]["momentum"] = theirs.param_groups[0]["momentum"] = momentum
         train(ours, theirs, steps=2)
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("always_adapt", [False, True])
+def test_lamb_measures_each_of_many_tensors_of_any_size_and_format(device, always_adapt):
+    sizes = [70_001, 0, *range(1, 100), 16_385]
+    parameters = [Parameter(torch.randn(size, device=device).to([F32, F32, BF16][size % 3])) for size in sizes]
+    parameters += [Parameter(torch.zeros(5, device=device)), *make_parameters(F32, device)]
+    options = {"lr": 0.01, "betas": (0.9, 0.99), "eps": 1e-4, "weight_decay": 0.1, "always_adapt": always_adapt}
+    ours, theirs = (
+        kind([{"params": each[:-4]}, {"params": each[-4:], "weight_decay": 0}], **options)
+        for kind, each in ((FusedLAMB, parameters), (Lamb, twins(parameters, F32)))
+    )
+    train(ours, theirs, steps=2)
     assert_close(ours, theirs)
 
 

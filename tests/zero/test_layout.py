@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from speed_strategy.zero.layout import ALIGNMENT, Layout
+from speed_strategy.zero.layout import ALIGNMENT, Layout, choose_keepers
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -30,3 +30,17 @@ def test_sizes_past_32_bits():
     layout = Layout([2**33 + 1, 5], 2)
     assert layout.segment(0, 1).in_parameter == slice(2**32 + 64, 2**33 + 1)
     assert list(layout.owners(1)) == [1]
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3, 8, 64])
+def test_keepers_share_the_work_evenly_though_every_block_is_cut_alike(world_size):
+    sizes = [4096, 1024, 1024, 4096, 11_000, 11_000, 11_000, 0]
+    layout = Layout(sizes, world_size)
+    spans = [{rank: layout.segment(index, rank).in_share for rank in layout.owners(index)} for index in range(8)]
+    keepers = choose_keepers([{rank: s.stop - s.start for rank, s in each.items()} for each in spans] * 40, world_size)
+    loads = [sum(size for size, k in zip(sizes * 40, keepers, strict=True) if k == rank) for rank in range(world_size)]
+    assert max(loads) <= sum(loads) / world_size + max(sizes)
+
+
+def test_a_parameter_stays_where_most_of_it_is():
+    assert choose_keepers([{0: 10}, {0: 2, 1: 8}, {1: 5, 2: 5}, {2: 3}, {2: 4}], 3)[:2] == [0, 1]

@@ -1,0 +1,106 @@
+"""Which rank keeps which part of an optimizer's state, and how the parts make up a whole."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from speed_strategy.zero.deferred import Deferred, copy_of, flat_as
+from speed_strategy.zero.disk import FileTensor
+from speed_strategy.zero.layout import choose_keepers
+from speed_strategy.zero.placement import load
+from speed_strategy.zero.slot import Slot
+
+State = dict[str, Any]
+
+# What torch's optimizers keep once for each parameter. A 0-dim parameter's shape can't tell them from the rest.
+_SCALARS = ("step", "mu_product", "eta", "mu")
+# The key of a dict that holds a tensor of a shape of its own, so that it isn't taken for a segment.
+_AS_IS = "as is"
+
+
+def is_segment(value: Any) -> bool:
+    return isinstance(value, FileTensor) or (isinstance(value, Tensor) and value.ndim > 0)
+
+
+def unboxed(value: Any) -> Any:
+    return value[_AS_IS] if isinstance(value, dict) and _AS_IS in value else value
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """Anything but a segment, with its tensors on `device`."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
+
+
+class StateLayout:
+    """State is cut as its parameter is. If `tensorwise`, each parameter's is instead whole on one rank, its keeper.
+
+    Either way a rank holds tensors that are shaped like their parameter as flat segments.
+    """
+
+    def __init__(self, slots: Sequence[Slot], rank: int, size: int, tensorwise: bool) -> None:
+        self.keepers: dict[Slot, int] = {}
+        self._rank = rank
+        if tensorwise:
+            held = [{owner: _length(each.in_parameter) for owner, each in slot.segments.items()} for slot in slots]
+            self.keepers = dict(zip(slots, choose_keepers(held, size), strict=True))
+
+    def holders(self, slot: Slot) -> list[int]:
+        return [self.keepers[slot]] if slot in self.keepers else list(slot.segments)
+
+    def span(self, slot: Slot, name: str) -> slice:
+        """This rank's part of one of a parameter's tensors, if it is among the holders."""
+        if slot in self.keepers:
+            return slice(0, slot.shape.numel())
+        return slot.segments[self._rank].in_parameter
+
+    def on_meta(self, slot: Slot, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        return slot.on_meta(dtype)
+
+    def cut(self, slot: Slot, state: State, copy: bool) -> State:
+        """This rank's part of a whole state. With `copy`, it shares no memory with that, and depends on no file."""
+        cut, holds = {}, self._rank in self.holders(slot)
+        for name, value in state.items():
+            is_array = isinstance(value, Tensor) and (value.ndim > 0 or not (slot.shape or name in _SCALARS))
+            fits = is_array and value.shape == self.on_meta(slot, name).shape
+            if is_array and not fits and slot not in self.keepers:
+                raise ValueError(
+                    f"The optimizer's {name} for {slot.name} has shape {tuple(value.shape)}, but the parameter has "
+                    f"shape {tuple(slot.shape)}. Either the state is another model's, or the optimizer isn't "
+                    "element-wise."
+                )
+            if holds and fits:
+                cut[name] = self._segment(slot, name, value, copy)
+            elif holds:
+                value = tree_map_only(Tensor, copy_of, value) if copy else value
+                cut[name] = {_AS_IS: value} if is_array else value
+        return cut
+
+    def join(self, slot: Slot, name: str, segments: Sequence[Any], device: torch.device) -> Tensor:
+        """One whole tensor, from the segments of all its holders."""
+        like, pieces = self.on_meta(slot, name), [load(segment, device) for segment in segments]
+        return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).as_strided(like.shape, like.stride())
+
+    def whole(self, slot: Slot, parts: Sequence[Mapping[str, Any]], device: torch.device) -> State:
+        """The inverse of `cut`. Tensors that are 0-dim in the parts stay where they are."""
+        whole = {}
+        for name, first in parts[0].items():
+            if is_segment(first):
+                whole[name] = self.join(slot, name, [part[name] for part in parts], device)
+            else:
+                whole[name] = first if isinstance(first, Tensor) else moved(unboxed(first), device)
+        return whole
+
+    def _segment(self, slot: Slot, name: str, value: Tensor, copy: bool) -> Tensor:
+        span, like = self.span(slot, name), self.on_meta(slot, name)
+        if isinstance(value, Deferred) and value.stride() == like.stride():
+            return value.span(span.start, span.stop)
+        segment = flat_as(like, value.whole() if isinstance(value, Deferred) else value)[span]
+        # A segment must not keep the whole tensor alive.
+        return segment.clone() if copy or len(self.holders(slot)) > 1 else segment
+
+
+def _length(span: slice) -> int:
+    return span.stop - span.start
