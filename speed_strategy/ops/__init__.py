@@ -2,6 +2,7 @@
 
 from speed_strategy.ops.activation import bias_gelu, geglu, swiglu
 from speed_strategy.ops.adagrad import FusedAdagrad
+from speed_strategy.ops.adamw_8bit import FusedAdamW8bit
 from speed_strategy.ops.cross_entropy import CrossEntropyLoss, cross_entropy
 from speed_strategy.ops.fused_adamw import FusedAdamW
 from speed_strategy.ops.grad_norm import grad_norm
@@ -17,6 +18,7 @@ __all__ = [
     "CrossEntropyLoss",
     "FusedAdagrad",
     "FusedAdamW",
+    "FusedAdamW8bit",
     "FusedLAMB",
     "FusedLion",
     "FusedSGD",

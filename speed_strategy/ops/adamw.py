@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.backend import Op
+from speed_strategy.ops.block_codes import recoded
 from speed_strategy.ops.rule import Moment, Rule, pack
 from speed_strategy.ops.update import TORCH_FORMATS, update_op
 
@@ -20,6 +21,7 @@ class AdamOptions(Rule):
     eps: float
 
     scalars: ClassVar[tuple[str, ...]] = ("step",)
+    coded: ClassVar[bool] = False
 
     @classmethod
     def from_group(cls, group: Mapping[str, Any]) -> "AdamOptions":
@@ -40,6 +42,9 @@ class AdamOptions(Rule):
 
     def moments(self, dtype: torch.dtype) -> Sequence[Moment]:
         return Moment("exp_avg", dtype), Moment("exp_avg_sq", dtype)
+
+    def converted(self, saved: Mapping[str, Any], like: Tensor) -> Mapping[str, Any]:
+        return recoded(saved, like, self.coded)
 
     def pack(self, grad_limit: float) -> ctypes.Structure:
         blends = {"blend1": 1 - self.beta1, "keep2": self.beta2, "blend2": 1 - self.beta2}

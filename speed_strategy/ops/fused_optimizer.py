@@ -194,11 +194,15 @@ def _fits(state: Mapping[str, Any], arrays: Sequence[Moment], device: torch.devi
 
 def _state_for(parameter: Tensor, rule: Rule, saved: Mapping[str, Any]) -> dict[str, Tensor]:
     """New state in the parameter's layout and on its device, holding whatever of `saved` applies to it."""
-    saved, state = rule.applicable(saved, parameter.dtype, masters=True), {}
+    saved, state = rule.applicable(rule.converted(saved, parameter), parameter.dtype, masters=True), {}
     if "step" in rule.scalars:
         state["step"] = parameter.new_zeros((), dtype=torch.float32).fill_(saved.get("step", 0))
-    for name, dtype, _, initial in rule.arrays(parameter.dtype, masters=True):
-        state[name] = torch.full_like(parameter, initial * (1 + 1j) if dtype.is_complex else initial, dtype=dtype)
+    for array in rule.arrays(parameter.dtype, masters=True):
+        name, initial = array.name, array.initial * (1 + 1j) if array.dtype.is_complex else array.initial
+        if array.block == 1:
+            state[name] = torch.full_like(parameter, initial, dtype=array.dtype)
+        else:
+            state[name] = parameter.new_full([array.numel(parameter.numel())], initial, dtype=array.dtype)
         if name not in saved:
             continue
         if saved[name].shape != state[name].shape:

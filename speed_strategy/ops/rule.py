@@ -83,6 +83,10 @@ class Rule:
         # Zeros stand for a master equal to the weight, in both formats: see join_master.
         return (*self.moments(torch.float32), Moment(EXTRA_KEYS[dtype], EXTRA_DTYPES[dtype]))
 
+    def converted(self, saved: Mapping[str, Any], like: Tensor) -> Mapping[str, Any]:
+        """The whole saved state of a parameter laid out as `like`, in this rule's form if it has another."""
+        return saved
+
     def applicable(self, saved: Mapping[str, Any], dtype: torch.dtype, masters: bool) -> dict[str, Any]:
         """What of a parameter's saved state this rule carries on from. No tensor's values are read."""
         found = {name: value for name, value in saved.items() if value is not None and name not in EXTRA_KEYS.values()}

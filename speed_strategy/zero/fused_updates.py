@@ -128,7 +128,8 @@ def _entry(task: Task) -> Entry:
 def offloaded_fused_update(tasks: Sequence[Task], device: torch.device) -> None:
     edits, jobs = on_host(task.part.edit for task in tasks), []
     for task in tasks:
-        scalars = {name: float((task.state | {"trust": task.trust})[name]) for name in task.rule.scalars}
+        state: State = task.state | {"trust": task.trust}
+        scalars = {name: float(state[name]) for name in task.rule.scalars}
         for grad, held in _pieces(task):
             run = partial(_step_piece, task.rule, edits[task.part.edit], scalars, list(held))
             jobs.append(Job([grad], list(held.values()), run))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from speed_strategy.ops import FusedAdagrad, FusedAdamW, FusedLAMB, FusedLion, FusedSGD
+from speed_strategy.ops import FusedAdagrad, FusedAdamW, FusedAdamW8bit, FusedLAMB, FusedLion, FusedSGD
 from speed_strategy.ops.adagrad import AdagradOptions
 from speed_strategy.ops.adamw import AdamOptions
 from speed_strategy.ops.rule import Rule
@@ -16,7 +16,7 @@ from speed_strategy.ops.tensors import KERNEL_DTYPES
 
 ReadGroup = Callable[[Mapping[str, Any]], Rule]
 
-_OURS = (FusedAdamW, FusedSGD, FusedLion, FusedAdagrad, FusedLAMB)
+_OURS = (FusedAdamW, FusedAdamW8bit, FusedSGD, FusedLion, FusedAdagrad, FusedLAMB)
 # Those that a fused kernel can stand in for, each with how to read one of its parameter groups.
 _RULES: dict[type[Optimizer], ReadGroup] = {
     optim.Adam: AdamOptions.from_group,
@@ -50,10 +50,15 @@ def is_ours(optimizer: Optimizer) -> bool:
     return type(optimizer) in _OURS
 
 
+def has_rule(optimizer: Optimizer) -> bool:
+    return type(optimizer) in _RULES
+
+
 def has_kernel(optimizer: Optimizer) -> bool:
-    if is_ours(optimizer) or type(optimizer) not in _RULES:
-        return is_ours(optimizer)
-    for group in optimizer.param_groups:
+    """Whether a kernel can step it with its present options and parameters."""
+    if not has_rule(optimizer):
+        return False
+    for group in () if is_ours(optimizer) else optimizer.param_groups:
         numbers = (group["lr"], group["weight_decay"], *group.get("betas", ()))
         if (
             group.get("amsgrad")

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-# In elements. Parameters and shares start on this boundary, so that kernels can use their widest loads.
+# In elements. Parameters and shares start on this boundary, so that kernels can use their widest loads, and
+# no block of 8-bit moments is cut.
 ALIGNMENT = 64
 
 

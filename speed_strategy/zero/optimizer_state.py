@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.deferred import copy_of
-from speed_strategy.zero.known_optimizers import is_ours, rule_of
+from speed_strategy.zero.known_optimizers import has_rule, is_ours, rule_of
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import HOST, Placement, put, store
 from speed_strategy.zero.slot import Slot
@@ -197,11 +197,13 @@ class ShardedState:
         return is_ours(self._optimizer) or type(self._optimizer).load_state_dict is Optimizer.load_state_dict
 
     def _applicable(self, param: Any, group: Any, state: State) -> State:
-        """What our optimizers' loader would keep of a saved state."""
+        """What our optimizers' loader would make of a saved state. torch's Adam gets 8-bit moments in fp32 too."""
         optimizer = self._optimizer
-        if not is_ours(optimizer) or param not in self._slots:
+        if not has_rule(optimizer) or param not in self._slots:
             return state
-        return rule_of(optimizer, optimizer.defaults | group).applicable(state, param.dtype, masters=True)
+        rule = rule_of(optimizer, optimizer.defaults | group)
+        converted = dict(rule.converted(state, self._slots[param].on_meta()))
+        return rule.applicable(converted, param.dtype, masters=True) if is_ours(optimizer) else converted
 
     def _load_segments(self, state_dict: dict[str, Any], cut: dict[Any, State], param_of: dict[Any, Tensor]) -> None:
         optimizer, ours = self._optimizer, is_ours(self._optimizer)

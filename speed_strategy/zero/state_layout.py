@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from speed_strategy.ops import block_codes
 from speed_strategy.zero.deferred import Deferred, copy_of, flat_as
 from speed_strategy.zero.disk import FileTensor
 from speed_strategy.zero.layout import choose_keepers
@@ -17,6 +18,8 @@ State = dict[str, Any]
 
 # What torch's optimizers keep once for each parameter. A 0-dim parameter's shape can't tell them from the rest.
 _SCALARS = ("step", "mu_product", "eta", "mu")
+# The state that has a value for each block of a parameter's elements.
+_BLOCKED = {moment.name: moment for moment in block_codes.MOMENTS if moment.block > 1}
 # The key of a dict that holds a tensor of a shape of its own, so that it isn't taken for a segment.
 _AS_IS = "as is"
 
@@ -52,16 +55,18 @@ class StateLayout:
 
     def span(self, slot: Slot, name: str) -> slice:
         """This rank's part of one of a parameter's tensors, if it is among the holders."""
-        if slot in self.keepers:
-            return slice(0, slot.shape.numel())
-        return slot.segments[self._rank].in_parameter
+        span = slice(0, slot.shape.numel()) if slot in self.keepers else slot.segments[self._rank].in_parameter
+        return _BLOCKED[name].span(span) if name in _BLOCKED else span
 
     def on_meta(self, slot: Slot, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        if name in _BLOCKED:
+            return torch.empty(_BLOCKED[name].numel(slot.shape.numel()), dtype=dtype, device="meta")
         return slot.on_meta(dtype)
 
     def cut(self, slot: Slot, state: State, copy: bool) -> State:
         """This rank's part of a whole state. With `copy`, it shares no memory with that, and depends on no file."""
-        cut, holds = {}, self._rank in self.holders(slot)
+        cut: State = {}
+        holds = self._rank in self.holders(slot)
         for name, value in state.items():
             is_array = isinstance(value, Tensor) and (value.ndim > 0 or not (slot.shape or name in _SCALARS))
             fits = is_array and value.shape == self.on_meta(slot, name).shape

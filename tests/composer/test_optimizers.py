@@ -6,6 +6,7 @@ from support.fitting import assert_close
 from support.optimizers import PAIRS, Orthogonal, adafactor, grouped
 from support.ranks import on_ranks
 
+from speed_strategy.ops import FusedAdamW8bit
 from speed_strategy.zero import engine
 from speed_strategy.zero.plan import Mode
 
@@ -45,6 +46,17 @@ def test_optimizer_that_needs_whole_tensors_matches_ddp_resumes_and_trains_on(op
         with patch.object(engine, "_SMALL_MODEL", 0):  # The state stays sharded between the fits.
             resumed = fit(Task(), stage_3, optimizer=optimizer, load_path=str(tmp_path / SAVED), max_duration="6ba")
         resumed.fit(duration="4ba")
+        assert_close(trained(resumed), expected)
+
+    on_ranks(2, run)
+
+
+def test_8_bit_moments_match_ddp_and_resume(tmp_path):
+    def run():
+        optimizer, saving = grouped(FusedAdamW8bit), {"save_folder": str(tmp_path), "save_interval": "4ba"}
+        expected = trained(fit(Task(), [], optimizer=optimizer))
+        assert_close(trained(fit(Task(), [speed()], optimizer=optimizer, **saving)), expected)
+        resumed = fit(Task(), [speed("stage 3, all in a file")], optimizer=optimizer, load_path=str(tmp_path / SAVED))
         assert_close(trained(resumed), expected)
 
     on_ranks(2, run)

@@ -64,9 +64,9 @@ def test_optimizers_that_run_their_own_code(optimizer, clipping):
 
 
 @pytest.mark.parametrize("mode", ["stage 3", "stage 2, state in a file"])
-def test_optimizer_that_needs_whole_tensors_is_refused_with_a_way_out(mode):
+def test_unknown_optimizer_is_refused_with_a_way_out(mode):
     def run():
-        with pytest.raises(ValueError, match=r'which Unknown doesn\'t allow.*use strategy="speed"'):
+        with pytest.raises(ValueError, match=r"which Unknown doesn't allow.*use stage 2 without offload"):
             fit(Task(MLP, unknown), speed(**BEYOND_STAGE_2[mode]))
 
     on_ranks(2, run)

@@ -10,6 +10,7 @@ from ops.stepping import masters, set_grads
 from support.optimizers import PAIRS
 from torch.nn import Parameter
 
+from speed_strategy.ops import FusedAdamW8bit
 from speed_strategy.ops.accumulate import sum_into
 from speed_strategy.ops.adamw import ADAMW
 from speed_strategy.ops.backend import describe_kernels
@@ -25,7 +26,8 @@ def run_every_kernel(numel, threads=1):
     entries = [make_entry(variant, numel, offsets=(1, 0, 2, 0, 3), step=3) for variant in ADAMW.variants]
     sources = [[torch.randn(numel).to(dtype) for _ in range(3)] for dtype in (F32, BF16, F16)]
     outs = list(torch.randn(3, numel))
-    optimizers = [make([Parameter(torch.randn(numel).bfloat16())]) for make, _ in PAIRS.values()]
+    kinds = [FusedAdamW8bit, *(make for make, _ in PAIRS.values())]
+    optimizers = [make([Parameter(torch.randn(numel).bfloat16())]) for make in kinds]
     set_grads(*optimizers)
 
     torch.set_num_threads(threads)
@@ -37,8 +39,8 @@ def run_every_kernel(numel, threads=1):
     for optimizer in optimizers * 2:
         optimizer.step()
     torch.set_num_threads(1)
-    outs += [master for optimizer in optimizers for master in masters(optimizer)]
-    return [*sums, *outs, *(tensor for entry in entries for tensor in entry if tensor is not None)]
+    weights = [master for optimizer in reversed(optimizers) for master in masters(optimizer)]
+    return [*sums, *weights, *outs, *(tensor for entry in entries for tensor in entry if tensor is not None)]
 
 
 def assert_same_results(actual, expected):
@@ -67,8 +69,8 @@ def test_every_instruction_set_gives_the_same_bits(use_library, instruction_set)
 def test_emulated_cuda_updates_give_the_cpus_bits(request):
     expected = run_every_kernel(5003)
     request.getfixturevalue("emulated_gpu")
-    # The sums of squares come first: they are added in another order there.
-    assert_same_results(run_every_kernel(5003)[3:], expected[3:])
+    # The sums of squares and LAMB's weight come first: their sums are added in another order there.
+    assert_same_results(run_every_kernel(5003)[4:], expected[4:])
 
 
 def test_dispatch_agrees_with_torchs():
