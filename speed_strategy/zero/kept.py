@@ -109,7 +109,7 @@ class Kept:
         label = f"{name} as {role}"
         if values.held is not None and slot.segment is not None and holds_first_replica(self._ranks):
             shares.pieces[label] = Piece(slot.segment.in_parameter.start, [values.held])
-        return shares._stand_in(label, slot, wide(slot.dtype), partial(self.whole, role, name))
+        return shares._stand_in(label, slot.on_meta(wide(slot.dtype)), partial(self.whole, role, name))
 
     def _connect(self, ranks: Ranks, peers: Peers, model: nn.Module) -> None:
         self._ranks, self._peers = ranks, peers
