@@ -283,12 +283,14 @@ class Engine:
     def _catch_up(self, point: Point, survey: Callable[[Partition], list[list[int]]]) -> list[list[int]]:
         """Follow what user code has done to the model or the optimizers, on any rank. Returns the agreed survey."""
         partition = self.partition
-        (outdated,), restored, *agreed = partition.agreement.highest(
+        in_vain = partition.reducer.sent_in_vain
+        (outdated, most, negated_fewest), restored, *agreed = partition.agreement.highest(
             point,
-            [partition.outdated(self.optimizers)],
+            [partition.outdated(self.optimizers), in_vain, -in_vain],
             (bucket.weights.restored_here() for bucket in partition.buckets),
             *survey(partition),
         )
+        partition.reducer.recover(-negated_fewest, most)
         if outdated:
             partition.rest()
             partition.agreement.highest(Point.CHANGE)

@@ -63,7 +63,7 @@ class Partition:
             for slot in bucket.slots
         ])  # fmt: skip
         slots = sum(len(bucket.slots) for bucket in self.buckets)
-        self.agreement = Agreement(ranks, width=3 * slots + 3 * len(self.buckets) + 1)
+        self.agreement = Agreement(ranks, width=3 * slots + 3 * len(self.buckets) + 3)
         # Stage 3 is chosen for memory, and one reduction still overlaps the next unit's backward.
         in_flight = 1 if sharding else 2
         self.reducer = Reducer(self.buckets, list(plan.sparse.values()), ranks, peers, self.agreement, in_flight)

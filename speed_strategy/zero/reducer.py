@@ -69,6 +69,9 @@ class Reducer:
         sharded = [bucket.gradients for bucket in buckets if isinstance(bucket.gradients, ShardedGradients)]
         self._norms = GradientNorms(sharded, ranks, peers)
         self._pass: _Pass | None = None
+        # Of passes that have failed: how many buckets they sent, and what is still under way.
+        self.sent_in_vain = 0
+        self._stranded: list[Transfer] = []
         # Guesses, corrected by each pass. A wrong one costs overlap, never a result.
         self._order = list(reversed(buckets))
         self._expected = {item.slot for _, item in self._items}
@@ -156,16 +159,31 @@ class Reducer:
                 self._collect(bucket, item)
         if current.reduces:
             self._finish_reducing(current)
+        current.sent.clear()
         self.abandon()
         return current.reduces
 
     def abandon(self) -> None:
         """Leave a pass, finished or failed, with the gradients so far in `.grad`."""
-        for hook in self._pass.discarding if self._pass else ():
-            hook.remove()
+        if (current := self._pass) is not None:
+            for hook in current.discarding:
+                hook.remove()
+            self.sent_in_vain += len(current.sent)
+            self._stranded += [*current.transfers, *current.between_replicas]
         self._pass = None
         for bucket, item in self._items:
             bucket.gradients.show(item)
+
+    def recover(self, fewest: int, most: int) -> None:
+        """Go on after failed passes, given the range of `sent_in_vain` over the ranks."""
+        if fewest != most:
+            raise RuntimeError(
+                "A backward pass has failed at different points on different ranks, so their reductions no longer "
+                "match. Resume from the last checkpoint."
+            )
+        for work in (work for transfer in self._stranded for work in transfer.works):
+            work.wait()
+        self.sent_in_vain, self._stranded = 0, []
 
     def _awaited(self, bucket: Bucket) -> set[Slot]:
         with torch._C.DisableTorchFunctionSubclass():

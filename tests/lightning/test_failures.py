@@ -5,7 +5,7 @@ import signal
 
 import pytest
 import torch
-from support.fitting import Task, adamw, assert_close, fit, make_trainer, oracle, speed
+from support.fitting import Task, adamw, assert_close, every_stage, fit, make_trainer, oracle, speed
 from support.models import MLP
 from support.optimizers import unknown
 from support.ranks import on_ranks, outcomes_on_ranks, rank
@@ -147,5 +147,44 @@ def test_ranks_with_different_models_are_refused_by_name():
     def run():
         with pytest.raises(RuntimeError, match=r"rank 0 has model\.head\.weight of shape \(1, 33\).*\(2, 33\)"):
             fit(Task(model), speed())
+
+    on_ranks(2, run)
+
+
+class CatchesFailures(Task):
+    """Its second backward pass fails at a layer's output, and it drops that batch."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.automatic_optimization, self.layers = False, layers
+
+    def training_step(self, _, index):
+        def fail(grad):
+            raise MemoryError
+
+        self.zero_grad()
+        if index != 1:
+            self.manual_backward(self.loss(index))
+            self.optimizers().step()
+        elif self.layers:
+            layer = self.model.get_submodule(self.layers[rank()])
+            hook = layer.register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
+            with hook, pytest.raises(MemoryError):
+                self.manual_backward(self.loss(index))
+
+
+def test_training_goes_on_after_a_backward_pass_that_fails_alike_on_all_ranks():
+    def run():
+        expected = fit(CatchesFailures(None), oracle(), max_steps=4).state_dict()
+        for strategy in every_stage():
+            assert_close(fit(CatchesFailures(["first"] * 2), strategy, max_steps=4).state_dict(), expected)
+
+    on_ranks(2, run)
+
+
+def test_a_backward_pass_that_fails_at_different_points_is_an_error_and_not_a_hang():
+    def run():
+        with pytest.raises(RuntimeError, match="failed at different points on different ranks"):
+            fit(CatchesFailures(["blocks.1", "head"]), speed())
 
     on_ranks(2, run)
