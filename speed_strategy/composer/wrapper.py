@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
+from speed_strategy.fusion.lazy_logits import source_of
 from speed_strategy.zero.engine import Engine
 
 
@@ -74,6 +75,4 @@ class SpeedDataParallel(DistributedDataParallel):
 
 
 def _differentiable(output: Any) -> list[Tensor]:
-    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
-    # A hook on fused logits would compute them.
-    return [tensor for tensor in tensors if type(tensor) is Tensor] or tensors
+    return [source_of(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]

@@ -273,13 +273,15 @@ class ShardedState:
     def gather(self, device: torch.device | None = None) -> dict[Any, State]:
         device = device or self._device
         whole: dict[Any, State] = defaultdict(dict, self._unsharded)
+        groups = {param: group for group in self._optimizer.param_groups for param in group["params"]}
         with torch.inference_mode(False):
-            for group in self._optimizer.param_groups:
+            # A parameter that has left its group keeps its state.
+            for slot in (self._slots[param] for param in groups | self._slots if param in self._slots):
+                group = groups.get(slot.param, {})
                 step_device = device if group.get("fused") or group.get("capturable") else torch.device("cpu")
-                for slot in (self._slots[param] for param in group["params"] if param in self._slots):
-                    parts = [self._read(slot, rank) for rank in self.layout.holders(slot)]
-                    for name, value in self.layout.whole(slot, parts, device).items():
-                        if isinstance(value, Tensor):
-                            value = value.to(step_device if name in ("step", "mu_product") else device)
-                        whole[slot.param][name] = value
+                parts = [self._read(slot, rank) for rank in self.layout.holders(slot)]
+                for name, value in self.layout.whole(slot, parts, device).items():
+                    if isinstance(value, Tensor):
+                        value = value.to(step_device if name in ("step", "mu_product") else device)
+                    whole[slot.param][name] = value
         return whole

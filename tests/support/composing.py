@@ -5,6 +5,7 @@ import warnings
 from contextlib import nullcontext
 
 import composer
+import cpuinfo
 import torch
 from composer.devices import Device
 from composer.loggers import InMemoryLogger
@@ -17,6 +18,9 @@ from speed_strategy.composer import Speed
 from support.fitting import BEYOND_STAGE_2, BUCKET, STAGES, assert_close
 from support.models import MLP
 from support.ranks import rank
+
+# Each process's first Trainer logs the CPU's name, and finding it starts two more interpreters.
+cpuinfo.get_cpu_info = lambda: {"brand_raw": "CPU"}
 
 CONFIGS = {"stage 1": STAGES["speed_stage_1"], "stage 2": {}, "stage 2, reducing": STAGES["speed_stage_2"]}
 CONFIGS |= BEYOND_STAGE_2
@@ -96,9 +100,7 @@ def logged(trainer, *prefixes):
 def outcome(trainer):
     state = trainer.state
     optimizer = getattr(state.optimizers[0], "base_optimizer", state.optimizers[0])
-    # LayerFreezing takes parameters out of the optimizer, and nothing reads their state again.
-    stepped = {param for group in optimizer.param_groups for param in group["params"]}
-    params = [param for param in state.model.parameters() if param in stepped]
+    params = list(state.model.parameters())
     return {
         "weights": state.model.state_dict(),
         "optimizer": [{k: v for k, v in optimizer.state.get(p, {}).items() if v is not None} for p in params],
