@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from speed_strategy import SpeedStrategy
+from speed_strategy.ops import FusedLAMB
 from support.fitting import Task, assert_matches_ddp
 
 # No small eps, and no update by sign alone: those turn the order of summation into differences above 1e-5.
@@ -22,6 +23,8 @@ OPTIMIZERS = {
     "Adagrad": partial(torch.optim.Adagrad, eps=1e-2, lr_decay=0.01),
     "RMSprop": partial(torch.optim.RMSprop, eps=1e-2, momentum=0.5),
     "NAdam": partial(torch.optim.NAdam, eps=1e-3),
+    "Adafactor": partial(torch.optim.Adafactor, eps=(1e-2, 1e-3)),
+    "LAMB": partial(FusedLAMB, eps=1e-3),
 }
 _WIDTHS = (1, 2, 7, 16, 33, 65)
 _ROLES = ("plain", "plain", "frozen", "unused", "sometimes", "tied", "twice", "recomputed")
