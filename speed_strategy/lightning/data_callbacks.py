@@ -16,6 +16,7 @@ from speed_strategy.data.loaders import StandIn
 from speed_strategy.data.lr_scaling import LearningRateScaling
 from speed_strategy.data.progress import Progress
 from speed_strategy.data.token_budget import TokenBudgetOptions
+from speed_strategy.lightning.loops import has_borrowed_batch
 from speed_strategy.lightning.steps import steps_done
 
 
@@ -191,7 +192,9 @@ class _Fit:
         trainer, total = self._trainer, self._batches.total
         # Here, and not in `settle`, which one rank alone may call.
         if trainer.world_size > 1:
-            counts = torch.tensor(self._counts, device=trainer.strategy.root_device)
+            counts = torch.tensor(
+                [0, 0] if has_borrowed_batch(trainer) else self._counts, device=trainer.strategy.root_device
+            )
             self._counts = trainer.strategy.reduce(counts, reduce_op="sum").tolist()
         self._open = total.started, total.processed, not trainer.fit_loop._should_accumulate()
 

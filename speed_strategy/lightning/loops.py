@@ -7,8 +7,10 @@ import torch.distributed as dist
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
 from lightning.pytorch.loops.optimization import _AutomaticOptimization
-from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.tuner.lr_finder import _LRCallback
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from speed_strategy.lightning.stopping import SignalConnector, agree_to_stop, holding_sigterm
 from speed_strategy.zero.agreement import Point
 from speed_strategy.zero.engine import Engine
 
@@ -22,18 +24,50 @@ def take_over(trainer: pl.Trainer) -> None:
             loop.__class__ = ours
 
 
+def has_borrowed_batch(trainer: pl.Trainer) -> bool:
+    loop = trainer.fit_loop.epoch_loop
+    return isinstance(loop, EpochLoop) and not loop._engine.counts_gradients
+
+
 class FitLoop(_FitLoop):
+    _setting_up = False
+
     def setup_data(self) -> None:
-        """An epoch is as long as the longest rank's, for schedulers and validation too."""
-        before, trainer = self._data_fetcher, self.trainer
-        super().setup_data()
-        if self._data_fetcher is before or not dist.is_initialized():
-            return
-        mine = self.max_batches, getattr(trainer, "val_check_batch", None), self._last_train_dl_reload_epoch
-        everyones: list[Any] = [None] * trainer.world_size
-        dist.all_gather_object(everyones, mine)
-        longest = max(everyones, key=lambda facts: facts[0])
-        self.max_batches, trainer.val_check_batch, self._last_train_dl_reload_epoch = longest
+        self._setting_up = True
+        try:
+            super().setup_data()
+        finally:
+            self._setting_up = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An epoch is as long as the longest rank's. `setup_data` goes on to plan validation by the length it sets."""
+        if name == "max_batches" and self._setting_up and dist.is_initialized():
+            lengths: list[Any] = [None] * self.trainer.world_size
+            dist.all_gather_object(lengths, value)
+            value = max(lengths)
+        super().__setattr__(name, value)
+
+    def run(self) -> None:
+        signals: Any = self.trainer._signal_connector
+        before, signals.defers = getattr(signals, "defers", False), isinstance(self.epoch_loop, EpochLoop)
+        try:
+            super().run()
+        finally:
+            signals.defers = before
+
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        agree_to_stop(self.trainer, Point.EPOCH_START)
+
+    def on_advance_start(self) -> None:
+        super().on_advance_start()
+        agree_to_stop(self.trainer, Point.EPOCH_START)
+
+    def on_advance_end(self) -> None:
+        with holding_sigterm(self.trainer):
+            super().on_advance_end()
+        if agree_to_stop(self.trainer, Point.EPOCH_END):
+            raise SIGTERMException
 
 
 class _EvenFetcher:
@@ -42,14 +76,14 @@ class _EvenFetcher:
     So it runs the same hooks, collectives and steps as the others, whatever user code does.
     """
 
-    def __init__(self, fetcher: _DataFetcher, engine: Engine) -> None:
-        self._fetcher, self._engine = fetcher, engine
+    def __init__(self, fetcher: _DataFetcher, engine: Engine, longest: float) -> None:
+        self._fetcher, self._engine, self._longest = fetcher, engine, longest
         self.done = False
 
     def __next__(self) -> tuple[Any, int, int]:
         fetcher, engine = self._fetcher, self._engine
-        # After a resume, `done` lags behind the count.
-        spent = fetcher.length is not None and fetcher.fetched >= fetcher.length
+        # After a resume, `done` lags behind the count. The longest ranks do as Lightning does about that.
+        spent = fetcher.length is not None and fetcher.length < self._longest and fetcher.fetched >= fetcher.length
         fetched = None if spent else next(fetcher, None)
         batch = None if fetched is None else fetched[0]
         more = fetched is not None and not fetcher.done
@@ -65,47 +99,50 @@ class _EvenFetcher:
 
 
 class EpochLoop(_TrainingEpochLoop):
+    _validates = False
+
     @property
     def _engine(self) -> Engine:
         return self.trainer.strategy._engine  # type: ignore[attr-defined]
 
     def run(self, data_fetcher: _DataFetcher) -> None:
         super().run(data_fetcher)
-        self._agree_to_stop(Point.EPOCH_END)
+        agree_to_stop(self.trainer, Point.EPOCH_END)
 
     def advance(self, data_fetcher: Any) -> None:
-        even = isinstance(data_fetcher, _PrefetchDataFetcher)
+        if isinstance(data_fetcher, _PrefetchDataFetcher):
+            data_fetcher = _EvenFetcher(data_fetcher, self._engine, self.trainer.num_training_batches)
         try:
-            super().advance(_EvenFetcher(data_fetcher, self._engine) if even else data_fetcher)  # type: ignore[arg-type]
+            super().advance(data_fetcher)
         finally:
             self._engine.counts_gradients = True
 
     def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
-        self._agree_to_stop(Point.BATCH_END)
-        super().on_advance_end(data_fetcher)
+        terminated = agree_to_stop(self.trainer, Point.BATCH_END)
+        with holding_sigterm(self.trainer):
+            super().on_advance_end(data_fetcher)
+        if self._validates:
+            terminated = agree_to_stop(self.trainer, Point.BATCH_END)
+        if terminated and not self._is_training_done:
+            raise SIGTERMException
+
+    def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
+        self._validates = super()._should_check_val_fx(data_fetcher)
+        if self.trainer._val_check_time_interval is not None:  # Each rank goes by its own clock.
+            self._validates = any(self._engine.agree(Point.BATCH_END, [self._validates]))
+        return self._validates
 
     def _broadcast_sigterm_tensor(self) -> None:
-        """Lightning's waits for the GPU in every batch. `_agree_to_stop` does its work on the host."""
-
-    def _agree_to_stop(self, point: Point) -> None:
-        trainer = self.trainer
-        stop, terminated = self._engine.agree(point, [bool(trainer.should_stop), trainer.received_sigterm])
-        if stop:
-            trainer.should_stop = True
-        if terminated:
-            trainer._signal_connector.received_sigterm = True
+        """Lightning's waits for the GPU in every batch. `agree_to_stop` does its work on the host."""
 
 
 class AutomaticOptimization(_AutomaticOptimization):
     def run(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Hooks get a skipped batch's outputs as on one device, and not the loss that stood in for them."""
         outputs = super().run(*args, **kwargs)
-        return {} if self.trainer.strategy._skipped else outputs  # type: ignore[attr-defined]
-
-
-class SignalConnector(_SignalConnector):
-    def _sigterm_notifier_fn(self, signum: Any, _: Any) -> None:
-        """Lightning's runs a collective here, which a rank that waits in one of the engine's would never join."""
-        if not self.received_sigterm and (launcher := self.trainer.strategy.launcher) is not None:
-            launcher.kill(signum)
-        self.received_sigterm = True
+        trainer: Any = self.trainer
+        skipped = trainer.strategy._skipped
+        # `lr_find` runs a collective only on the ranks that have outputs.
+        if any(isinstance(callback, _LRCallback) for callback in trainer.callbacks):
+            (skipped,) = trainer.strategy._engine.agree(Point.BATCH_END, [skipped])
+        return {} if skipped else outputs

@@ -191,14 +191,19 @@ class SpeedStrategy(CheckpointingStrategy):
         self._before_forward(self._last_micro_batch and automatic)
         with self._engine.forward():
             output = super().training_step(*args, **kwargs)
+        if self._engine.passes_may_differ:
+            await_gradients(self._engine, Point.LAST_PASS_DONE, None)
         self._skipped = output is None and automatic and several
         # Backward from this loss takes part in the other ranks' reductions, and adds nothing to them.
         return torch.zeros((), device=self.root_device, requires_grad=True) if self._skipped else output
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        engine, scales = self._engine, getattr(self.precision_plugin, "scaler", None) is not None
-        if engine is None or self.world_size == 1 or not (engine.passes_may_differ or scales):
+        engine, scaler = self._engine, getattr(self.precision_plugin, "scaler", None)
+        if engine is None or self.world_size == 1 or not (engine.passes_may_differ or scaler is not None):
             return super().optimizer_step(optimizer, closure, *args, **kwargs)
+        if scaler is not None and engine.passes_may_differ:
+            # A scaler makes its scale at first use, and this rank may not have had a loss yet.
+            scaler.scale(torch.zeros((), device=self.root_device))
 
         def with_the_others() -> Any:
             loss = closure()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _ABSENT, _ENGINES, _USERS = range(3)
 
 
-def await_gradients(engine: "Engine", point: Point, optimizer: Optimizer, has_loss: bool = True) -> bool:
+def await_gradients(engine: "Engine", point: Point, optimizer: Optimizer | None, has_loss: bool = True) -> bool:
     """Take part in the passes that only other ranks run. Returns whether any rank `has_loss`."""
     index = next((index for index, known in enumerate(engine.optimizers) if known is optimizer), -1)
     joined = False

@@ -8,6 +8,7 @@ from speed_strategy.zero.collectives import Ranks
 
 
 class Point(Enum):
+    EPOCH_START = "starting an epoch"
     BATCH_START = "starting a batch"
     BACKWARD_START = "starting a backward pass"
     MICRO_BACKWARD_START = "starting a backward pass that more will follow"
@@ -15,6 +16,7 @@ class Point(Enum):
     CLIP = "clipping gradients"
     BEFORE_STEP = "about to step an optimizer"
     STEP = "stepping an optimizer"
+    LAST_PASS_DONE = "leaving training_step"
     BATCH_END = "ending a batch"
     EPOCH_END = "ending an epoch"
     CHANGE = "changing which parameters it trains"
@@ -23,7 +25,7 @@ class Point(Enum):
 
 _STARTS = {Point.BACKWARD_START, Point.MICRO_BACKWARD_START}
 # A rank at one of these has no backward pass left to run, and can take part in the others'.
-_WAITING = {Point.CLIP, Point.BEFORE_STEP}
+_WAITING = {Point.CLIP, Point.BEFORE_STEP, Point.LAST_PASS_DONE}
 # Room for the points whose messages don't grow with the model.
 _LEAST_WIDTH = 8
 

@@ -29,7 +29,7 @@ class GradientNorms:
 
     def after_reduction(self, last: bool, was_read: bool) -> None:
         """All ranks call this together. Code that read the last norms will probably read these."""
-        self._whole_means, self._norms = last, None
+        self._whole_means, self._norms, self._factor = last, None, None
         if last and was_read:
             self._norms, self.was_read = self._ranks.sum(self._squares()).sqrt(), False
 

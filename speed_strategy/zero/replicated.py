@@ -51,15 +51,16 @@ class Replicated:
         """The loss that goes with the reduced gradients. With its own, each rank's line search would end elsewhere."""
         if self.ranks.world == 1:
             return loss
-        known = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.ndim == 0)
-        value = loss.detach() if isinstance(loss, Tensor) else loss
+        known = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)
+        value = loss.detach().reshape(()) if isinstance(loss, Tensor) else loss
         mine = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
         mean = self.ranks.sum(mine + value if known else mine, everywhere=True) / self.ranks.world
         if not known:
             return loss
         if not isinstance(loss, Tensor):
             return mean.item()
-        return mean.to(loss) + (loss - value).nan_to_num() if loss.requires_grad else mean.to(loss)
+        mean = mean.to(loss).reshape(loss.shape)
+        return mean + (loss - value).nan_to_num() if loss.requires_grad else mean
 
     @torch.no_grad()
     def finite(self, optimizer: Optimizer) -> bool:

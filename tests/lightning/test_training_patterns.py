@@ -108,11 +108,16 @@ def test_manual_accumulation_and_closures():
     on_ranks(2, lambda: assert_all_match_ddp(Accumulates, [*every_stage(), offloaded()], max_steps=4))
 
 
-def test_lbfgs_searches_one_line_on_all_ranks():
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_lbfgs_searches_one_line_on_all_ranks(shape):
     """Under DDP each rank searches with its own loss, and the ranks part ways."""
 
+    class Shaped(Task):
+        def loss(self, index):
+            return super().loss(index).reshape(shape)
+
     def run():
-        task = Task(MLP, lambda model: torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe"))
+        task = Shaped(MLP, lambda net: torch.optim.LBFGS(net.parameters(), max_iter=3, line_search_fn="strong_wolfe"))
         task.stands_for = range(2) if world_size() == 1 else ()
         return fit(task, speed() if world_size() > 1 else "auto", max_steps=3, precision="64-true").state_dict()
 

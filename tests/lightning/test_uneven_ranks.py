@@ -2,17 +2,35 @@
 
 import os
 import signal
+from datetime import timedelta
 from functools import partial
 from itertools import zip_longest
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.trainer.connectors import signal_connector
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from support.fitting import Task, adamw, assert_close, every_stage, fit, speed, stage_3, world_size
+from support.fitting import (
+    Task,
+    adamw,
+    assert_close,
+    every_stage,
+    fit,
+    make_trainer,
+    oracle,
+    speed,
+    stage_3,
+    world_size,
+)
 from support.models import MLP, ConvNet, Irregular, Recurrent
 from support.ranks import on_ranks, rank
 from torch.utils.data import DataLoader
+
+from speed_strategy.lightning import SequenceLengthWarmup
 
 # For each rank, the seeds of its batches. It skips the negative ones.
 SKIPS = [[0, -1, 2, 3, -1, -1, 6, -1], [-1, 11, 12, -1, -1, -1, 16, 17]]
@@ -86,12 +104,15 @@ def test_a_rank_that_returns_no_loss_contributes_zero(accumulation):
     )
 
 
+@pytest.mark.parametrize("manual", [False, True])
 @pytest.mark.parametrize("optimizer", [adamw, whole])
-def test_skipping_under_a_loss_scale(optimizer):
+def test_skipping_under_a_loss_scale(optimizer, manual):
     def plugins():
         return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64, growth_interval=5))]
 
-    assert_matches_one_device(partial(Planned, SKIPS, MLP, optimizer), lambda: [speed()], 1e-3, plugins=plugins)
+    # After a manual step without any gradient, torch's scaler raises.
+    task = partial(Manual, [seeds[:4] for seeds in SKIPS]) if manual else partial(Planned, SKIPS)
+    assert_matches_one_device(partial(task, MLP, optimizer), lambda: [speed()], 1e-3, plugins=plugins)
 
 
 def test_hooks_see_no_outputs_for_a_skipped_batch():
@@ -142,6 +163,79 @@ def test_a_borrowed_batch_adds_to_no_kind_of_gradient(model, optimizer, precisio
     assert_matches_one_device(task, strategies, tolerance, precision=precision, accumulate_grad_batches=2)
 
 
+class Validated(Planned):
+    def val_dataloader(self):
+        return Sized([0, 1])
+
+    def validation_step(self, *_):
+        self.log("loss", 1.0, sync_dist=True, batch_size=1)
+
+    def on_validation_end(self):
+        self.seen.append(self.global_step)
+
+
+def test_a_validation_interval_may_be_longer_than_a_ranks_loader():
+    assert_matches_one_device(partial(Validated, LENGTHS[:2]), lambda: [speed()], val_check_interval=3)
+
+
+def test_all_ranks_validate_when_the_time_is_up_on_one():
+    class Late(Validated):
+        def on_train_batch_end(self, *_):
+            if rank() == 1 and self.global_step == 2:
+                self.trainer._last_val_time -= 3600
+
+    options = {"val_check_interval": timedelta(hours=1), "num_sanity_val_steps": 0, "max_steps": 4}
+    assert on_ranks(2, lambda: fit(Late(SKIPS), speed(), **options).seen) == [[2, 4]] * 2
+
+
+def test_resuming_trains_on_the_batches_that_ddp_or_one_device_does(tmp_path):
+    def resumed(plan, saving, strategy):
+        keeper = ModelCheckpoint(tmp_path / str(world_size()), "last", enable_version_counter=False, **saving)
+        fit(Planned(plan), strategy(), max_steps=3, callbacks=keeper, enable_checkpointing=True)
+        task = fit(Planned(plan), strategy(), keeper.best_model_path, max_steps=8)
+        return task.seen, task.state_dict()
+
+    at_the_end = partial(resumed, [[0, 1, 2], [10, 11, 12]], {})
+    after_one_has_run_out = partial(resumed, LENGTHS[:2], {"every_n_train_steps": 3})
+
+    def run():
+        assert_close(at_the_end(speed), at_the_end(oracle))
+        return after_one_has_run_out(speed)
+
+    # Lightning starts a plain loader anew. The short rank's is over by then, and adds nothing to that epoch.
+    def restarted():
+        task = Planned([[None, None], LENGTHS[1][:2]])
+        task.on_train_epoch_end = lambda: setattr(task, "plan", LENGTHS[:2])
+        task.train_dataloader = lambda: Sized([*map(list, zip_longest(*task.plan)), *[None] * 3][:5])
+        path = tmp_path / "2" / "last.ckpt"
+        return fit(task, "auto", path, max_steps=8, reload_dataloaders_every_n_epochs=1).state_dict()
+
+    results = on_ranks(2, run)
+    assert_close(results, [([5, 8], *on_ranks(1, restarted))] * 2)
+
+
+def test_the_learning_rate_finder_leaves_out_a_batch_that_one_rank_skips():
+    def run():
+        task, trainer = Planned([[0, -1, 2, 3], [10, 11, -1, 13]]), make_trainer(speed(), default_root_dir="..")
+        found = Tuner(trainer).lr_find(task, max_lr=1e-3, num_training=4, update_attr=False)
+        return torch.tensor(found.results["loss"]).isnan().tolist()
+
+    assert on_ranks(2, run) == [[False, True, True, False]] * 2
+
+
+def test_a_borrowed_batch_is_not_among_the_tokens_trained_on():
+    class Tokens(Task):
+        def train_dataloader(self):
+            return Sized([torch.ones(2, 8, dtype=torch.int64)] * (1 + 2 * rank()))
+
+    def run():
+        warmup = SequenceLengthWarmup({"start": 4, "end": 8, "steps": 1000, "multiple_of": 4})
+        fit(Tokens(), speed(), max_epochs=1, callbacks=warmup)
+        return warmup.tokens
+
+    assert on_ranks(2, run) == [(1 + 3) * 2 * 4] * 2
+
+
 def test_a_loader_that_yields_none_on_one_rank():
     assert_matches_one_device(partial(Planned, [[0, None, 2, 3], [10, 11, 12, None]]), lambda: [speed(), stage_3()])
 
@@ -183,6 +277,19 @@ def test_manual_optimization_with_more_backward_passes_on_some_ranks(clip, optim
     assert_matches_one_device(partial(Manual, plan, Irregular, optimizer, clip=clip), strategies)
 
 
+def test_manual_accumulation_over_batches_that_some_ranks_skip():
+    class Accumulates(Manual):
+        def training_step(self, seeds, index):
+            if (loss := self.loss(seeds)) is not None:
+                self.manual_backward(loss)
+            if index % 2:
+                torch.nn.utils.clip_grad_norm_(self.parameters(), 0.5)
+                self.optimizers().step()
+                self.zero_grad()
+
+    assert_matches_one_device(partial(Accumulates, SKIPS, Irregular), max_epochs=1)
+
+
 def test_a_rank_that_leaves_out_its_step_is_told_how_to_skip():
     class Returns(Manual):
         def training_step(self, seeds):
@@ -190,7 +297,7 @@ def test_a_rank_that_leaves_out_its_step_is_told_how_to_skip():
                 super().training_step(seeds)
 
     def run():
-        with pytest.raises(RuntimeError, match=r"another is ending a batch.*leave out only manual_backward"):
+        with pytest.raises(RuntimeError, match=r"another is leaving training_step.*leave out only manual_backward"):
             fit(Returns(SKIPS), speed())
 
     on_ranks(2, run)
@@ -212,25 +319,50 @@ def test_ranks_that_step_different_optimizers_are_refused():
     on_ranks(2, run)
 
 
-def test_all_ranks_stop_when_one_wants_to():
-    class Stops(Task):
-        def on_train_batch_end(self, *_):
-            self.trainer.should_stop = rank() == 1 and self.global_step == 3
+def interrupted(hook, act, strategy=None, **options):
+    """A task, and what fits it while one rank acts, once, in this hook."""
+    acts = [act] if rank() == 1 else []
+    callback = LambdaCallback(**{hook: lambda trainer, *_: acts and acts.pop()(trainer)})
+    task = Validated([range(4), range(10, 14)])
+    options |= {"max_steps": 6, "val_check_interval": 2, "num_sanity_val_steps": 0}
+    return task, partial(fit, task, strategy or speed(), callbacks=callback, **options)
 
-    assert on_ranks(2, lambda: fit(Stops(), speed()).global_step) == [3, 3]
+
+def test_all_ranks_stop_when_one_wants_to():
+    steps = {"train_start": 0, "train_epoch_start": 0, "train_batch_end": 1, "validation_end": 2, "train_epoch_end": 4}
+
+    def run(hook):
+        _, start = interrupted(f"on_{hook}", lambda trainer: setattr(trainer, "should_stop", True))
+        return start().global_step
+
+    assert on_ranks(2, lambda: {hook: run(hook) for hook in steps}) == [steps] * 2
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")
 def test_sigterm_on_one_rank_ends_all_after_the_same_step():
-    class Terminated(Task):
-        def on_before_backward(self, loss):
-            if rank() == 1 and self.global_step == 2:
-                os.kill(os.getpid(), signal.SIGTERM)
+    steps = {"before_backward": 1, "validation_end": 2, "train_epoch_end": 4}
 
-    def run():
-        task = Terminated()
+    def run(hook):
+        task, start = interrupted(f"on_{hook}", lambda _: signal.raise_signal(signal.SIGTERM))
         with pytest.raises(SIGTERMException):
-            fit(task, speed())
+            start()
         return task.global_step
 
-    assert on_ranks(2, run) == [3, 3]
+    assert on_ranks(2, lambda: {hook: run(hook) for hook in steps}) == [steps] * 2
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends a signal")
+def test_slurms_signal_saves_a_checkpoint_after_the_batch_and_requeues(tmp_path):
+    def run():
+        os.environ.update(SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2", SLURM_JOB_ID="7", SLURM_NODEID="0")
+        os.environ.update(SLURM_PROCID=str(rank()), SLURM_LOCALID=str(rank()))
+        commands = []
+        signal_connector.call = commands.append
+        options = {"plugins": SLURMEnvironment(), "default_root_dir": tmp_path}
+        _, start = interrupted(
+            "on_before_backward", lambda _: signal.raise_signal(signal.SIGUSR1), stage_3(), **options
+        )
+        start()
+        return commands, fit(Validated(SKIPS), speed(), "hpc", max_steps=1, default_root_dir=tmp_path).global_step
+
+    assert on_ranks(2, run) == [([["scontrol", "requeue", "7"]], 1), ([], 1)]
