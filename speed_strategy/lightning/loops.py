@@ -128,7 +128,7 @@ class EpochLoop(_TrainingEpochLoop):
 
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
         self._validates = super()._should_check_val_fx(data_fetcher)
-        if self.trainer._val_check_time_interval is not None:  # Each rank goes by its own clock.
+        if getattr(self.trainer, "_val_check_time_interval", None) is not None:  # Each rank goes by its own clock.
             self._validates = any(self._engine.agree(Point.BATCH_END, [self._validates]))
         return self._validates
 
