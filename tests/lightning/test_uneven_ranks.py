@@ -343,6 +343,7 @@ def test_sigterm_on_one_rank_ends_all_after_the_same_step():
     steps = {"before_backward": 1, "validation_end": 2, "train_epoch_end": 4}
 
     def run(hook):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Importing Composer has set a handler that exits.
         task, start = interrupted(f"on_{hook}", lambda _: signal.raise_signal(signal.SIGTERM))
         with pytest.raises(SIGTERMException):
             start()
