@@ -18,6 +18,7 @@ from speed_strategy.data.progress import Progress
 from speed_strategy.data.token_budget import TokenBudgetOptions
 from speed_strategy.lightning.loops import has_borrowed_batch
 from speed_strategy.lightning.steps import steps_done
+from speed_strategy.zero.engine import Engine
 
 
 class _DataCallback(Callback):
@@ -191,11 +192,12 @@ class _Fit:
     def start_batch(self) -> None:
         trainer, total = self._trainer, self._batches.total
         # Here, and not in `settle`, which one rank alone may call.
-        if trainer.world_size > 1:
-            counts = torch.tensor(
-                [0, 0] if has_borrowed_batch(trainer) else self._counts, device=trainer.strategy.root_device
-            )
-            self._counts = trainer.strategy.reduce(counts, reduce_op="sum").tolist()
+        counts = [0, 0] if has_borrowed_batch(trainer) else self._counts
+        if isinstance(engine := getattr(trainer.strategy, "_engine", None), Engine):  # It needn't wait for a GPU.
+            self._counts = [sum(column) for column in zip(*engine.ranks.host_gather(counts), strict=True)]
+        elif trainer.world_size > 1:
+            on_device = torch.tensor(counts, device=trainer.strategy.root_device)
+            self._counts = trainer.strategy.reduce(on_device, reduce_op="sum").tolist()
         self._open = total.started, total.processed, not trainer.fit_loop._should_accumulate()
 
     def settle(self) -> None:
