@@ -20,8 +20,9 @@ def await_gradients(engine: "Engine", point: Point, optimizer: Optimizer | None,
     index = next((index for index, known in enumerate(engine.optimizers) if known is optimizer), -1)
     joined = False
     while True:
+        facts = [index, -index, has_loss, joined, engine.accumulating]
         try:
-            highest, negated_lowest, any_loss, any_joined = engine.agree(point, [index, -index, has_loss, joined])
+            highest, negated_lowest, any_loss, any_joined, accumulating = engine.agree(point, facts)
             break
         except UnevenPasses as uneven:
             last = uneven.last
@@ -32,6 +33,10 @@ def await_gradients(engine: "Engine", point: Point, optimizer: Optimizer | None,
         raise out_of_step(f"at optimizer {-negated_lowest}", f"at optimizer {highest}")
     if any_joined:
         copy_gradients(engine, joined)
+    if accumulating and optimizer is not None and engine.shards(optimizer):
+        # No rank has run the pass that reduces, and each would step its share with its own sum.
+        with engine.backward([], last=True):
+            pass
     return bool(any_loss)
 
 
@@ -44,8 +49,14 @@ def copy_gradients(engine: "Engine", joined: bool) -> None:
     ranks, partition = engine.ranks, engine.partition
     params = [slot.param for bucket in partition.buckets for slot in bucket.slots] + [*partition.plan.sparse.values()]
     kinds = [_kind(param.grad) for param in params]
-    facts = [engine.accumulating, -1 if joined else ranks.world_rank, *kinds, *(-kind for kind in kinds)]
-    accumulating, source, *agreed = ranks.host_max(facts)
+    used = joined and any(isinstance(param.grad, LazyGrad) and param.grad.touched for param in params)
+    facts = [engine.accumulating, used, -1 if joined else ranks.world_rank, *kinds, *(-kind for kind in kinds)]
+    accumulating, any_used, source, *agreed = ranks.host_max(facts)
+    if accumulating and any_used:
+        raise RuntimeError(
+            "A rank has left out the backward pass that reduces, and has then used .grad, which held only its own sum "
+            "of micro-batches. Clip with self.clip_gradients, and use .grad in on_before_optimizer_step."
+        )
     if accumulating:  # Each rank's gradients are its own.
         return
     for param, highest, negated_lowest in zip(params, agreed, agreed[len(params) :], strict=False):

@@ -290,6 +290,31 @@ def test_manual_accumulation_over_batches_that_some_ranks_skip():
     assert_matches_one_device(partial(Accumulates, SKIPS, Irregular), max_epochs=1)
 
 
+class SumsLocally(Manual):
+    def training_step(self, seeds, index):
+        with self.optimizers().toggle_model(sync_grad=bool(index % 2)):
+            if (loss := self.loss(seeds)) is not None:
+                self.manual_backward(loss)
+        if index % 2:
+            if self.clip == "torch's":
+                torch.nn.utils.clip_grad_norm_(self.parameters(), 0.5)
+            self.clip_gradients(self.optimizers(), 0.5, "norm")
+            self.optimizers().step()
+            self.zero_grad()
+
+
+def test_local_sums_are_reduced_if_some_or_all_ranks_skip_the_pass_that_reduces():
+    assert_matches_one_device(partial(SumsLocally, [[0, -1, 2, -1, -1, 5], [10, 11, 12, -1, 14, -1]]), max_epochs=1)
+
+
+def test_clipping_a_local_sum_in_place_of_the_gradient_is_refused():
+    def run():
+        with pytest.raises(RuntimeError, match="held only its own sum of micro-batches"):
+            fit(SumsLocally([[0, -1], [10, 11]], clip="torch's"), speed())
+
+    on_ranks(2, run)
+
+
 def test_a_rank_that_leaves_out_its_step_is_told_how_to_skip():
     class Returns(Manual):
         def training_step(self, seeds):
