@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.trainer.states import TrainerFn
 
 from speed_strategy.lightning.checkpoints import CheckpointingStrategy
 from speed_strategy.lightning.model_checkpoint import _overriding
@@ -29,7 +30,7 @@ class ShardedEMA(EMAOptions, Callback):
         return vars(self) | dict.fromkeys(("_average", "_changes", "_resumed"))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        strategy = trainer.strategy
+        strategy, self._resumed = trainer.strategy, None
         if not isinstance(strategy, DDPStrategy | SingleDeviceStrategy) or isinstance(strategy, DeepSpeedStrategy):
             raise ValueError(
                 f"ShardedEMA can't reach the weights that {type(strategy).__name__} holds. Use a speed strategy, "
@@ -53,8 +54,9 @@ class ShardedEMA(EMAOptions, Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        stepped, self._steps_seen = trainer.global_step > self._steps_seen, trainer.global_step
-        if self._average is not None and stepped and self._is_due(trainer.global_step - 1):
+        # Each optimizer counts a step, so a batch may have several.
+        steps, self._steps_seen = range(self._steps_seen, trainer.global_step), trainer.global_step
+        if self._average is not None and any(map(self._is_due, steps)):
             self._average.update(_engine(trainer), self.decay)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -110,7 +112,7 @@ class ShardedEMA(EMAOptions, Callback):
             checkpoint["averaged_names"] = self._average.names
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._resumed = checkpoint
+        self._resumed = checkpoint if trainer.state.fn == TrainerFn.FITTING else None
         if self._average is not None:  # The Tuner loads into a fit that has started.
             self._resume(trainer)
 

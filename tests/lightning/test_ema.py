@@ -11,6 +11,7 @@ from support.saving import contents
 from torch.utils.data import DataLoader
 
 from speed_strategy.lightning import ShardedEMA
+from speed_strategy.ops import FusedAdamW8bit, FusedLAMB
 from speed_strategy.zero.split_parameter import SplitParameter
 
 OPTIONS = {"max_steps": 6, "val_check_interval": 2, "num_sanity_val_steps": 0}
@@ -90,6 +91,40 @@ def test_follows_weights_that_are_unfrozen_and_frozen():
             assert_close(run(task(True), strategy, ShardedEMA(**options), accumulate_grad_batches=2), expected)
 
     on_ranks(2, check)
+
+
+def test_every_second_step_falls_in_each_batch_of_two_optimizers():
+    class Two(Validated):
+        def __init__(self, matrices, rest):
+            super().__init__()
+            self.automatic_optimization, self.kinds = False, (matrices, rest)
+
+        def configure_optimizers(self):
+            matrices, rest = ([p for p in self.parameters() if (p.ndim == 2) == wanted] for wanted in (True, False))
+            return self.kinds[0](matrices), self.kinds[1](rest, eps=1e-4)
+
+        def training_step(self, *_):
+            self.manual_backward(self.loss(self.global_step))
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def check():
+        for kinds in (getattr(torch.optim, "Muon", torch.optim.Adafactor), FusedLAMB), (FusedAdamW8bit, FusedLAMB):
+            expected = run(Two(*kinds), oracle(), EMAWeightAveraging(decay=0.7))
+            for strategy in (speed(), speed(**IN_A_FILE)):
+                assert_close(run(Two(*kinds), strategy, ShardedEMA(decay=0.7, update_every_n_steps=2)), expected)
+
+    on_ranks(2, check)
+
+
+def test_a_checkpoint_that_was_only_validated_is_not_resumed(tmp_path):
+    def check():
+        expected = run(Validated(), speed(), ema := ShardedEMA(decay=0.7), **saving(tmp_path))
+        make_trainer(speed(), callbacks=[ema]).validate(Validated(), ckpt_path=tmp_path / "step=4.ckpt", verbose=False)
+        assert_close(run(Validated(), speed(), ema), expected, 0)
+
+    on_ranks(1, check)
 
 
 def test_each_rank_averages_its_share_of_exact_masters_and_training_is_untouched():
