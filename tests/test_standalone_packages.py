@@ -65,6 +65,45 @@ def test_trainer_matches_ddp_and_resumes(tmp_path):
     on_ranks(2, check)
 
 
+def test_trainer_evens_out_ranks_and_scales_the_batch_size():
+    def make(strategy, lengths):
+        import pytorch_lightning as pl
+
+        class Task(pl.LightningModule):
+            batch_size = 2
+
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.zeros(()))
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 1.0)
+
+            def train_dataloader(self):
+                return DataLoader(range(lengths[rank()] * 2), self.batch_size)
+
+            def training_step(self, _, index):
+                return None if (rank(), index) == (1, 1) else -self.weight
+
+        options = {"accelerator": "cpu", "max_epochs": 1, "use_distributed_sampler": False, "barebones": True}
+        return pl.Trainer(strategy=strategy, devices=world_size(), **options), Task()
+
+    def uneven():
+        trainer, task = make("speed", [2, 5])
+        trainer.fit(task)
+        return trainer.global_step, task.weight.item()
+
+    def scaled():
+        from pytorch_lightning.tuner import Tuner
+
+        pairs = (make(strategy, [32]) for strategy in ("speed", "auto"))
+        return [Tuner(trainer).scale_batch_size(task, steps_per_trial=1, max_trials=2) for trainer, task in pairs]
+
+    assert on_ranks(2, uneven) == [(5, 3.0)] * 2
+    ((ours, theirs),) = on_ranks(1, scaled)
+    assert ours == theirs > 2
+
+
 @pytest.mark.parametrize(("adapter", "package"), [("lightning", "pytorch_lightning"), ("fabric", "lightning_fabric")])
 def test_every_module_has_a_twin_that_uses_nothing_of_the_other_package(adapter, package):
     original = getattr(speed_strategy, adapter)

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from lightning.fabric.plugins import TorchCheckpointIO
-from lightning.fabric.strategies import DDPStrategy
 from lightning.fabric.strategies.strategy import _validate_keys_for_strict_loading
 from lightning.fabric.utilities.types import _PATH, _Stateful
 from torch import Tensor, nn
@@ -20,18 +19,16 @@ from speed_strategy.checkpoint.errors import raising_together
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.trees import Path
 from speed_strategy.config import SpeedConfig
-from speed_strategy.fabric.models import Models
+from speed_strategy.fabric.collectives import MeetingStrategy
 from speed_strategy.fabric.wrapper import SpeedModule
 from speed_strategy.zero import rewriting
 from speed_strategy.zero.deferred import copy_of
-from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.starting import give_values, shards_weights
 
 
-class CheckpointingStrategy(DDPStrategy):
+class CheckpointingStrategy(MeetingStrategy):
     config: SpeedConfig
-    _models: Models | None = None
     _background: Background | None = None
     # Set while a save collects state dicts.
     _draft: Draft | None = None
@@ -46,6 +43,8 @@ class CheckpointingStrategy(DDPStrategy):
         storage_options: Any = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
+        if self.config.checkpoint == "sharded":
+            self._meet()
         draft = self._draft = Draft(self.config, self._engine, self.global_rank, self.world_size)
         try:
             checkpoint = self._convert_stateful_objects_in_state(state, filter or {})
@@ -82,6 +81,7 @@ class CheckpointingStrategy(DDPStrategy):
             together = self._engine is not None and self._engine.may_not_fit and self._is_set_up(state)
             self._load_into(state, self._open(path, weights_only, partial(_stays, state)), strict, together)
             return {}
+        self._meet()
         targets = dict(state or {})
         with self._raising_together():
             checkpoint = self._open(path, weights_only, lambda at: _stays(targets.get(at[0]), at[1:]))
@@ -130,10 +130,6 @@ class CheckpointingStrategy(DDPStrategy):
             target.load_state_dict(tree_map_only(Tensor, copy_of, saved) if isinstance(target, Optimizer) else saved)
 
     # What both need
-
-    @property
-    def _engine(self) -> Engine | None:
-        return None if self._models is None else self._models.partitioned
 
     def _has_own_io(self) -> bool:
         return type(self.checkpoint_io) is TorchCheckpointIO

@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from speed_strategy.fusion.lazy_logits import source_of
+from speed_strategy.zero.absences import await_gradients
+from speed_strategy.zero.agreement import Point
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.plan import ignored_names
 
@@ -54,7 +57,17 @@ class Passes:
         if self._engine.config.broadcast_buffers and self._engine.ranks.world > 1:
             ignored = ignored_names(model)
             # Through `.data`, since an earlier forward pass may have saved a buffer for its backward pass.
-            self._engine.ranks.broadcast(buffer.data for name, buffer in model.named_buffers() if name not in ignored)
+            if buffers := [buffer.data for name, buffer in model.named_buffers() if name not in ignored]:
+                self.join_the_others(Point.BUFFERS)
+                self._engine.ranks.broadcast(buffers)
+
+    def join_the_others(self, point: Point, optimizer: Optimizer | None = None) -> None:
+        """Contribute zero to the backward passes that this rank has left out."""
+        passes = self._engine._passes
+        await_gradients(self._engine, point, optimizer)
+        if self._engine._passes != passes:
+            self._due.clear()
+            self._armed = False
 
     def before_forward(self) -> ExitStack:
         """Close the result after the forward pass."""

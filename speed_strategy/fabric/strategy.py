@@ -27,6 +27,7 @@ from speed_strategy.fabric.wrapper import SpeedModule
 from speed_strategy.presets import register_names
 from speed_strategy.strategy_checks import check_launching, check_run
 from speed_strategy.zero import loss_scaling
+from speed_strategy.zero.agreement import Point
 from speed_strategy.zero.building import meta_tensors
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.plan import parameters_of
@@ -170,6 +171,7 @@ class SpeedStrategy(CheckpointingStrategy):
         super().teardown()
 
     def _leave(self, failed: bool) -> None:
+        self._has_left = True
         try:
             if self._background is not None:
                 self._background.finish()
@@ -183,6 +185,10 @@ class SpeedStrategy(CheckpointingStrategy):
         engine, scaler = self._engine, self._scaler
         if engine is None or self._models is None or optimizer not in engine.optimizers:
             return super().optimizer_step(optimizer, **kwargs)
+        if (closure := kwargs.get("closure")) is None:
+            self._await_gradients(Point.BEFORE_STEP, optimizer)
+        else:
+            kwargs["closure"] = partial(self._run_closure, closure, optimizer)
         if scaler is None or kwargs:  # The scaler explains that it takes no closure.
             output = super().optimizer_step(optimizer, **kwargs)
         elif self._unscaled(optimizer) is not None:
@@ -195,6 +201,20 @@ class SpeedStrategy(CheckpointingStrategy):
         self._models.partition()
         return output
 
+    def _run_closure(self, closure: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        self._await_gradients(Point.BEFORE_STEP, optimizer)
+        return loss
+
+    def _await_gradients(self, point: Point, optimizer: Optimizer) -> None:
+        engine = self._engine
+        if self.world_size == 1 or self._models is None or engine is None or optimizer not in engine.optimizers:
+            return
+        if (scaler := self._scaler) is not None and scaler._scale is None:
+            # A scaler makes its scale at first use, and this rank may not have had a loss yet.
+            scaler.scale(torch.zeros((), device=self.root_device))
+        self._models.partition().join_the_others(point, optimizer)
+
     def clip_gradients_norm(
         self,
         module: nn.Module,
@@ -203,6 +223,7 @@ class SpeedStrategy(CheckpointingStrategy):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor:
+        self._await_gradients(Point.CLIP, optimizer)
         if float(norm_type) != 2 or (sharded := self._unscaled(optimizer)) is None:
             return super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
         norm = sharded.clip_by_norm(max_norm).to(parameters_of(optimizer)[0].dtype)
@@ -214,6 +235,7 @@ class SpeedStrategy(CheckpointingStrategy):
         return norm
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        self._await_gradients(Point.CLIP, optimizer)
         if (sharded := self._unscaled(optimizer)) is None:
             super().clip_gradients_value(module, optimizer, clip_val)
         else:

@@ -10,6 +10,7 @@ from speed_strategy.zero.collectives import Ranks
 class Point(Enum):
     EPOCH_START = "starting an epoch"
     BATCH_START = "starting a batch"
+    BUFFERS = "starting a forward pass that broadcasts buffers"
     BACKWARD_START = "starting a backward pass"
     MICRO_BACKWARD_START = "starting a backward pass that more will follow"
     BACKWARD_END = "ending a backward pass"
@@ -20,12 +21,13 @@ class Point(Enum):
     BATCH_END = "ending a batch"
     EPOCH_END = "ending an epoch"
     CHANGE = "changing which parameters it trains"
+    COLLECTIVE = "in a collective of Fabric's, such as barrier, all_reduce or save"
     CLOSE = "ending the run"
 
 
 _STARTS = {Point.BACKWARD_START, Point.MICRO_BACKWARD_START}
 # A rank at one of these has no backward pass left to run, and can take part in the others'.
-_WAITING = {Point.CLIP, Point.BEFORE_STEP, Point.LAST_PASS_DONE}
+_WAITING = {Point.CLIP, Point.BEFORE_STEP, Point.LAST_PASS_DONE, Point.BUFFERS, Point.COLLECTIVE}
 # Room for the points whose messages don't grow with the model.
 _LEAST_WIDTH = 8
 
@@ -41,7 +43,8 @@ def out_of_step(first: str, second: str) -> RuntimeError:
     return RuntimeError(
         f"The ranks are out of step: one is {first} while another is {second}. Every rank must clip and step the "
         "same optimizers in each batch. For a rank to skip a batch under Lightning, return None from training_step; "
-        "with manual optimization, leave out only manual_backward."
+        "with manual optimization, leave out only manual_backward. Under Fabric, leave out only the backward pass, "
+        "and give all ranks the same number of batches."
     )
 
 
@@ -66,4 +69,10 @@ class Agreement:
         running = [other for other in points if other not in _WAITING]
         if len(running) == 1 and running[0] in _STARTS:
             raise UnevenPasses(last=running[0] is Point.BACKWARD_START)
+        if set(running) == _STARTS:
+            raise RuntimeError(
+                "The ranks are out of step: one is at the last micro-batch's backward pass while another is at an "
+                "earlier one's, and this strategy reduces every micro-batch. Run the same micro-batches on all ranks, "
+                "or pass accumulate_locally=True, which keeps whole gradients."
+            )
         raise out_of_step(points[0].value, points[-1].value)

@@ -8,13 +8,14 @@ from support.ranks import on_ranks, rank
 from support.weaving import launched, set_up, speed, state_of, train
 
 from speed_strategy import CheckpointError
+from speed_strategy.ops import FusedAdamW8bit, FusedLAMB
 from speed_strategy.zero.split_parameter import SplitParameter
 
 SHARDED = {"checkpoint": "sharded"}
 
 
-def trained(fabric, steps, source=None, target=None, kind=MLP):
-    model, optimizer = set_up(fabric, kind)
+def trained(fabric, steps, source=None, target=None, kind=MLP, make_optimizer=adamw):
+    model, optimizer = set_up(fabric, kind, make_optimizer)
     state = {"model": model, "optimizer": optimizer, "step": 0}
     if source:
         assert fabric.load(source, state) == {"note": "kept"}
@@ -58,6 +59,21 @@ def test_checkpoints_move_between_ddp_stages_and_world_sizes(tmp_path):
     saved = on_ranks(2, on_two)[0]
     assert_close(on_ranks(1, lambda: trained(launched(speed()), 3, tmp_path / "folder", kind=ConvNet))[0], saved, 0)
     assert type(torch.load(tmp_path / "single", weights_only=True)["model"]["layers.0.weight"]) is torch.Tensor
+
+
+def test_other_optimizers_match_ddp_and_resume(tmp_path):
+    def muon(model):
+        return getattr(torch.optim, "Muon", torch.optim.Adafactor)(p for p in model.parameters() if p.ndim == 2)
+
+    def check():
+        for make in muon, lambda m: FusedLAMB(m.parameters(), eps=1e-4), lambda m: FusedAdamW8bit(m.parameters()):
+            expected = trained(launched(oracle()), 3, make_optimizer=make)
+            trained(launched(speed()), 1, None, tmp_path / "single", MLP, make)
+            in_a_file = speed("stage 3, all in a file", **SHARDED)
+            trained(launched(in_a_file), 2, tmp_path / "single", tmp_path / "folder", MLP, make)
+            assert_close(trained(launched(speed("stage 3")), 3, tmp_path / "folder", None, MLP, make), expected)
+
+    on_ranks(2, check)
 
 
 def test_several_models_filters_and_raw_weights(tmp_path):
