@@ -21,7 +21,7 @@ OPTIMIZERS = {
     "momentum": partial(torch.optim.SGD, momentum=0.9, dampening=0.1),
     "Nesterov": partial(torch.optim.SGD, momentum=0.8, nesterov=True),
     "Adagrad": partial(torch.optim.Adagrad, eps=1e-2, lr_decay=0.01),
-    "RMSprop": partial(torch.optim.RMSprop, eps=1e-2, momentum=0.5),
+    "RMSprop": partial(torch.optim.RMSprop, eps=0.1, momentum=0.5),
     "NAdam": partial(torch.optim.NAdam, eps=1e-3),
     "Adafactor": partial(torch.optim.Adafactor, eps=(1e-2, 1e-3)),
     "LAMB": partial(FusedLAMB, eps=1e-3),
