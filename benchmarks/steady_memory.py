@@ -1,9 +1,10 @@
-"""Whether a rank's memory stays flat over a long fit, and over many fits in one process. Linux only.
+"""Whether a rank's memory stays flat over a long fit, and over many fits in one process. Linux with glibc only.
 
 Each figure is the larger rank's growth after a warm-up, which is the first quarter of the steps or fits.
 """
 
 import argparse
+import ctypes
 import gc
 import os
 import threading
@@ -20,6 +21,7 @@ NAMES = ["ddp", "speed_stage_1", "speed", "speed_stage_3", "speed_stage_3_offloa
 
 def usage() -> torch.Tensor:
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # What malloc keeps of freed memory swings by tens of MiB.
     counts = len(gc.get_objects()), threading.active_count(), len(os.listdir("/proc/self/fd"))
     return torch.tensor([mebibytes("VmRSS"), *counts], dtype=torch.float64)
 
