@@ -52,9 +52,9 @@ class Replicated:
         if self.ranks.world == 1:
             return loss
         known = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)
-        value = loss.detach().reshape(()) if isinstance(loss, Tensor) else loss
-        mine = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
-        mean = self.ranks.sum(mine + value if known else mine, everywhere=True) / self.ranks.world
+        value = 0.0 if not known else loss.detach().reshape(()) if isinstance(loss, Tensor) else loss
+        mine = torch.zeros((), dtype=torch.float64, device=self.ranks.device) + value
+        mean = self.ranks.sum(mine, everywhere=True) / self.ranks.world
         if not known:
             return loss
         if not isinstance(loss, Tensor):

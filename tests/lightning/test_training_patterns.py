@@ -18,6 +18,7 @@ from support.fitting import (
     world_size,
 )
 from support.models import MLP, ConvNet, Recurrent
+from support.optimizers import unknown
 from support.ranks import on_ranks, rank
 from torch import nn
 
@@ -122,6 +123,24 @@ def test_lbfgs_searches_one_line_on_all_ranks(shape):
         return fit(task, speed() if world_size() > 1 else "auto", max_steps=3, precision="64-true").state_dict()
 
     assert_close(on_ranks(2, run), on_ranks(1, run) * 2, 1e-7)
+
+
+def test_a_closure_may_return_a_loss_for_each_sample():
+    class Several(Task):
+        def __init__(self):
+            super().__init__(MLP, unknown)
+            self.automatic_optimization = False
+
+        def training_step(self, _, index):
+            def closure():
+                self.zero_grad()
+                losses = torch.stack([self.loss(2 * index), self.loss(2 * index + 1)])
+                self.manual_backward(losses.mean())
+                return losses
+
+            self.seen.append(self.optimizers().step(closure).detach())
+
+    on_ranks(2, lambda: assert_all_match_ddp(Several, [speed()], max_steps=2))
 
 
 def test_sparse_embeddings_with_an_optimizer_of_their_own():
