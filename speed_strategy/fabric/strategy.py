@@ -210,9 +210,8 @@ class SpeedStrategy(CheckpointingStrategy):
         engine = self._engine
         if self.world_size == 1 or self._models is None or engine is None or optimizer not in engine.optimizers:
             return
-        if (scaler := self._scaler) is not None and scaler._scale is None:
-            # A scaler makes its scale at first use, and this rank may not have had a loss yet.
-            scaler.scale(torch.zeros((), device=self.root_device))
+        if (scaler := self._scaler) is not None:
+            loss_scaling.make_scale(scaler, self.root_device)
         self._models.partition().join_the_others(point, optimizer)
 
     def clip_gradients_norm(

@@ -3,13 +3,13 @@
 from typing import Any
 
 import lightning.pytorch as pl
-import torch.distributed as dist
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
 from lightning.pytorch.loops.optimization import _AutomaticOptimization
 from lightning.pytorch.tuner.lr_finder import _LRCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from speed_strategy.checkpoint.draft import gather_objects
 from speed_strategy.lightning.stopping import SignalConnector, agree_to_stop, holding_sigterm
 from speed_strategy.zero.agreement import Point
 from speed_strategy.zero.engine import Engine
@@ -41,10 +41,8 @@ class FitLoop(_FitLoop):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An epoch is as long as the longest rank's. `setup_data` goes on to plan validation by the length it sets."""
-        if name == "max_batches" and self._setting_up and dist.is_initialized():
-            lengths: list[Any] = [None] * self.trainer.world_size
-            dist.all_gather_object(lengths, value)
-            value = max(lengths)
+        if name == "max_batches" and self._setting_up:
+            value = max(gather_objects(self.trainer.world_size, value))
         super().__setattr__(name, value)
 
     def run(self) -> None:

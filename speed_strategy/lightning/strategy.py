@@ -29,6 +29,7 @@ from speed_strategy.strategy_checks import check_launching, check_run
 from speed_strategy.zero.absences import await_gradients
 from speed_strategy.zero.agreement import Point
 from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.loss_scaling import make_scale
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.report import describe
 
@@ -202,8 +203,7 @@ class SpeedStrategy(CheckpointingStrategy):
         if engine is None or self.world_size == 1 or not (engine.passes_may_differ or scaler is not None):
             return super().optimizer_step(optimizer, closure, *args, **kwargs)
         if scaler is not None and engine.passes_may_differ:
-            # A scaler makes its scale at first use, and this rank may not have had a loss yet.
-            scaler.scale(torch.zeros((), device=self.root_device))
+            make_scale(scaler, self.root_device)
 
         def with_the_others() -> Any:
             loss = closure()

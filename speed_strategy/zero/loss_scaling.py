@@ -11,6 +11,12 @@ from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 
 
+def make_scale(scaler: GradScaler, device: torch.device) -> None:
+    """A scaler makes its scale at first use, and this rank may not have had a loss yet."""
+    if scaler._scale is None:
+        scaler.scale(torch.zeros((), device=device))
+
+
 def unscale(scaler: GradScaler, sharded: ShardedOptimizer, device: torch.device) -> None:
     """In place of `scaler.unscale_`. Then call the optimizer's own `step`, which skips itself after an overflow."""
     # The scaler is shown one stand-in gradient: it finds the overflow there, and leaves 1 / scale behind.
