@@ -25,7 +25,7 @@ from speed_strategy.data.rows import IndexedDataset, narrowest, write_rows
 from speed_strategy.recipe.documents import _JSON_LINES_SUFFIXES, read_documents
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.histogram import describe_counts, describe_values
-from speed_strategy.recipe.schema import BYTE_TOKENIZER, PYTHON_DOCS, DataSection, ModelSection
+from speed_strategy.recipe.sections import BYTE_TOKENIZER, PYTHON_DOCS, DataSection, ModelSection
 from speed_strategy.recipe.text import printable
 
 _TOKENS = "analyzed_tokens"

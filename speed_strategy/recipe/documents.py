@@ -6,7 +6,7 @@ from pathlib import Path
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.schema import PYTHON_DOCS, DataSection
+from speed_strategy.recipe.sections import PYTHON_DOCS, DataSection
 from speed_strategy.recipe.text import read_text
 
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")

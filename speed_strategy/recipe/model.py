@@ -16,7 +16,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.schema import ModelSection, Recipe
+from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.sections import ModelSection
 from speed_strategy.recipe.tokenizer import Tokenizer
 
 _FIX_CONFIG = "Correct model.config."

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.schema import DataSection
+from speed_strategy.recipe.sections import DataSection
 from speed_strategy.recipe.tokenizer import Tokenizer
 
 IGNORED_LABEL = -100

@@ -17,7 +17,7 @@ from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.safetensors_file import write_safetensors
 from speed_strategy.recipe.converting import tell
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.schema import BYTE_TOKENIZER
+from speed_strategy.recipe.sections import BYTE_TOKENIZER
 from speed_strategy.recipe.tokenizer import PretrainedTokenizer
 
 

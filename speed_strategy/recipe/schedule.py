@@ -2,7 +2,7 @@
 
 import math
 
-from speed_strategy.recipe.schema import SchedulerSection
+from speed_strategy.recipe.sections import SchedulerSection
 
 
 def lr_fraction(scheduler: SchedulerSection, step: int, max_steps: int) -> float:

@@ -7,7 +7,8 @@ from transformers import AutoTokenizer
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.schema import BYTE_TOKENIZER, Recipe
+from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.sections import BYTE_TOKENIZER
 
 
 class Tokenizer(Protocol):

@@ -4,7 +4,7 @@ import pytest
 
 from speed_strategy.recipe.documents import read_documents
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.schema import PYTHON_DOCS, DataSection
+from speed_strategy.recipe.sections import PYTHON_DOCS, DataSection
 
 SAVED_AS = {
     "clean": lambda text: text.encode(),

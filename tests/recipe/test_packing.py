@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from speed_strategy.recipe.packing import IGNORED_LABEL, TrainingBatches, ValidationBatches, pack
-from speed_strategy.recipe.schema import DataSection
+from speed_strategy.recipe.sections import DataSection
 from speed_strategy.recipe.tokenizer import ByteTokenizer
 
 ROWS = torch.arange(7, dtype=torch.int32).view(7, 1)

@@ -1,7 +1,7 @@
 import pytest
 
 from speed_strategy.recipe.schedule import lr_fraction
-from speed_strategy.recipe.schema import SchedulerSection
+from speed_strategy.recipe.sections import SchedulerSection
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from speed_strategy.lightning import Curriculum, SequenceLengthWarmup, TokenBudg
 from speed_strategy.recipe.documents import read_documents
 from speed_strategy.recipe.loading import find_recipe, load_recipe
 from speed_strategy.recipe.packing import pack, pad
-from speed_strategy.recipe.schema import DataSection
+from speed_strategy.recipe.sections import DataSection
 from speed_strategy.recipe.tokenizer import ByteTokenizer
 from speed_strategy.recipe.training import build_optimizer
 
