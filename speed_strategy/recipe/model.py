@@ -77,15 +77,16 @@ def build_config(recipe: Recipe, pretrained: PreTrainedConfig | None, tokenizer:
 
 def build_model(section: ModelSection, config: PreTrainedConfig) -> PreTrainedModel:
     """The model in fp32 on the CPU, in training mode."""
-    if section.pretrained is None:
-        with blame(f"Cannot build a {config.model_type} from model.config", _FIX_CONFIG):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    else:
-        model = _load_weights(section.pretrained, config)
+    model = from_config(config) if section.pretrained is None else _load_weights(section.pretrained, config)
     # Sizes that don't fit each other often show only in a forward pass.
     with blame(f"The {config.model_type} that model.config describes cannot run", _FIX_CONFIG), torch.no_grad():
         model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
     return model.train()
+
+
+def from_config(config: PreTrainedConfig) -> PreTrainedModel:
+    with blame(f"Cannot build a {config.model_type} from model.config", _FIX_CONFIG):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -24,6 +24,9 @@ class Sequences:
     train: Rows
     validation: Rows
 
+    def describe(self) -> str:
+        return f"{count_tokens(self.train):,} tokens for training and {count_tokens(self.validation):,} for validation"
+
 
 def pack(documents: Sequence[str], tokenizer: Tokenizer, data: DataSection) -> Sequences:
     """End each document with an end token, cut them into sequences, joined or apart, and hold out the last ones."""

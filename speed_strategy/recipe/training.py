@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torchmetrics import Metric
 from transformers import PreTrainedModel
 
 from speed_strategy.data.token_dropping import TokenDropper
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.packing import Sequences, ValidationBatches
+from speed_strategy.recipe.packing import IGNORED_LABEL, Sequences, ValidationBatches
 from speed_strategy.recipe.schedule import lr_fraction
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.techniques import in_section
-from speed_strategy.recipe.training_data import TrainingData
+from speed_strategy.recipe.training_data import Batch, TrainingData
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,19 @@ def validation_batches(recipe: Recipe, sequences: Sequences, rank: int, world_si
     return ValidationBatches(
         rows=sequences.validation, batch_size=recipe.data.batch_size, rank=rank, world_size=world_size
     )
+
+
+def loss_of(outputs: Any, batch: Batch) -> torch.Tensor:
+    """A length warm-up may leave only prompts, and the mean over no tokens is NaN."""
+    return outputs.loss.where((batch["labels"][:, 1:] != IGNORED_LABEL).any(), 0.0)
+
+
+def validation_logits(model: PreTrainedModel, batch: Any) -> torch.Tensor:
+    return model(input_ids=batch[0], use_cache=False).logits
+
+
+def update_perplexity(metric: Metric, logits: torch.Tensor, batch: Any) -> None:
+    metric.update(logits[:, :-1].float(), batch[1][:, 1:])
 
 
 def check_perplexity(perplexity: float, step: int) -> None:
