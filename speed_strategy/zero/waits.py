@@ -1,0 +1,23 @@
+"""Where the engine says that it is waiting for other ranks, so that a monitor can time that."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+Observer = Callable[[], AbstractContextManager[None]]
+
+_UNOBSERVED = nullcontext()
+_observers: list[Observer] = []
+
+
+def waiting() -> AbstractContextManager[None]:
+    """For a block in which the host, or the compute stream, can do nothing until data arrives. Blocks may nest."""
+    return _observers[-1]() if _observers else _UNOBSERVED
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
