@@ -12,7 +12,8 @@ except ModuleNotFoundError as _error:
 
 from speed_strategy.composer.data_algorithms import Curriculum, SequenceLengthWarmup, TokenBudget
 from speed_strategy.composer.ema import ShardedEMA
+from speed_strategy.composer.monitor import Monitor
 from speed_strategy.composer.speed import Speed
 from speed_strategy.composer.token_dropping import TokenDropping
 
-__all__ = ["Curriculum", "SequenceLengthWarmup", "ShardedEMA", "Speed", "TokenBudget", "TokenDropping"]
+__all__ = ["Curriculum", "Monitor", "SequenceLengthWarmup", "ShardedEMA", "Speed", "TokenBudget", "TokenDropping"]

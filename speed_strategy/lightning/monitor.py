@@ -1,0 +1,88 @@
+"""The monitor as a callback."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from speed_strategy.lightning.steps import steps_done
+from speed_strategy.lightning.strategy import SpeedStrategy
+from speed_strategy.monitor.options import MonitorOptions
+from speed_strategy.monitor.timeline import Phase
+
+_DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
+
+
+class Monitor(MonitorOptions, Callback):
+    """Logs tokens a second, model FLOP utilisation, peak memory, and where a step's time goes."""
+
+    _step = 0
+    _hooks: tuple[RemovableHandle, ...] = ()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        def log(metrics: dict[str, float], step: int) -> None:
+            for logger in trainer.loggers:
+                # Lightning logs a step's own metrics under the number of steps before it.
+                logger.log_metrics(metrics, step - 1)
+
+        dtype = _DTYPES.get(str(trainer.precision).partition("-")[0], torch.float32)
+        self._start(log, model=pl_module, device=trainer.strategy.root_device, dtype=dtype, world_size=trainer.world_size)
+        self._step = steps_done(trainer)
+        if not pl_module.automatic_optimization:  # `training_step` goes on after each optimizer's step.
+            self._hooks = tuple(optimizer.register_step_post_hook(self._after_step) for optimizer in trainer.optimizers)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._enter(Phase.DATA)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._enter(Phase.FORWARD)
+        if self._meter:
+            self._meter.count(batch)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self._enter(Phase.BACKWARD)
+        if self._meter and trainer.world_size > 1 and not isinstance(trainer.strategy, SpeedStrategy):
+            self._meter.expect_ddp_wait(loss)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._enter(Phase.OPTIMIZER if pl_module.automatic_optimization else Phase.FORWARD)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        self._enter(Phase.OPTIMIZER)
+
+    def _after_step(self, *_: Any) -> None:
+        self._enter(Phase.FORWARD)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        self._enter(Phase.DATA)
+        if self._meter and (step := steps_done(trainer)) != self._step:
+            self._step = step
+            self._meter.end_step(step)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._enter(None)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._enter(Phase.DATA)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._enter(None)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """No hook follows a save, so the clock stands until the next batch has been fetched."""
+        self._enter(None)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.read()
+        self._stop()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
+        super()._stop()
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = ()

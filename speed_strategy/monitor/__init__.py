@@ -1,0 +1,5 @@
+"""What the monitor measures, for either trainer. docs/monitor.md describes it."""
+
+from speed_strategy.monitor.reading import Reading
+
+__all__ = ["Reading"]

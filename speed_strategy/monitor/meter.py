@@ -1,0 +1,154 @@
+"""Follows a fit's steps and makes readings of them, without making the host wait for the device."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import Variable
+from torch.utils._pytree import tree_leaves
+
+from speed_strategy.data import batches
+from speed_strategy.monitor.flops import ModelFlops, device_peak
+from speed_strategy.monitor.memory import peak_memory
+from speed_strategy.monitor.reading import Reading
+from speed_strategy.monitor.timeline import Clock, Phase, Timeline
+from speed_strategy.zero import waits
+
+
+@dataclass
+class _Stretch:
+    timeline: Timeline = field(default_factory=Timeline)
+    last_step: int = 0
+    steps: int = 0
+    tokens: int | Tensor = 0
+    # Their ratio is the length of the sequence that the average position is in.
+    positions: int = 0
+    squared_lengths: int = 0
+
+
+class Meter:
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        device: torch.device,
+        dtype: torch.dtype,
+        world_size: int,
+        report: Callable[[Reading], None],
+        every_n_steps: int | None,
+        count_tokens: Callable[[Any], int | Tensor] | None,
+        flops_per_token: float | None,
+        peak_flops: float | None,
+    ) -> None:
+        self._model, self._device, self._world_size, self._report = model, device, world_size, report
+        self._every_n_steps, self._count_tokens = every_n_steps, count_tokens or _count_tokens
+        self._flops_per_token, self._peak_flops = flops_per_token, peak_flops or device_peak(device, dtype)
+        self._model_flops: ModelFlops | None = None
+        self._clock = Clock(device)
+        self._phase: Phase | None = None
+        self._stretch = _Stretch()
+        # Stretches that have ended on the host, each with all ranks' figures and the event after which they are in.
+        self._ended: deque[tuple[_Stretch, Tensor, Any]] = deque()
+        self._observing = ExitStack()
+        self._observing.enter_context(waits.observing(self._waiting))
+
+    def close(self) -> None:
+        self._observing.close()
+
+    def enter(self, phase: Phase | None) -> None:
+        """None stops the clock, for what is no part of a step."""
+        if phase is not self._phase:
+            self._phase = phase
+            self._stretch.timeline.mark(phase, self._clock.now())
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        before = self._phase
+        self.enter(before and Phase.COMMUNICATION)
+        try:
+            yield
+        finally:
+            self.enter(before)
+
+    def expect_ddp_wait(self, loss: Any) -> None:
+        """DDP waits for its reductions in a callback at the end of backward. One that is queued earlier runs first."""
+
+        def queue(_: Tensor) -> None:
+            Variable._execution_engine.queue_callback(lambda: self.enter(self._phase and Phase.COMMUNICATION))
+
+        for leaf in tree_leaves(loss):
+            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(queue)
+
+    def count(self, batch: Any) -> None:
+        stretch = self._stretch
+        stretch.tokens = stretch.tokens + self._count_tokens(batch)
+        if (ids := _token_ids(batch)) is not None:
+            stretch.positions += ids.shape[0] * ids.shape[1]
+            stretch.squared_lengths += ids.shape[0] * ids.shape[1] ** 2
+
+    def end_step(self, step: int) -> None:
+        """All ranks must call this, with the number of steps that are now done."""
+        self._stretch.last_step = step
+        self._stretch.steps += 1
+        self._stretch.timeline.add_up()
+        if self._every_n_steps and step % self._every_n_steps == 0:
+            self._end_stretch()
+        self._report_finished()
+
+    def read(self) -> None:
+        if self._stretch.steps:
+            self._end_stretch()
+        if self._ended:
+            self._ended[-1][2].synchronize()
+        self._report_finished()
+
+    def _end_stretch(self) -> None:
+        stretch, phase = self._stretch, self._phase
+        self.enter(None)
+        # A row for each rank. `fill_` takes a number without a copy from the host, which would wait.
+        figures = torch.zeros(self._world_size, 3, dtype=torch.int64, device=self._device)
+        own = figures[dist.get_rank() if self._world_size > 1 else 0]
+        for column, value in enumerate((stretch.tokens, peak_memory(self._device), int(self._peak_flops or 0))):
+            own[column].fill_(value)
+        if self._world_size > 1:
+            dist.all_reduce(figures)
+        self._ended.append((stretch, figures.to("cpu", non_blocking=self._device.type == "cuda"), self._clock.now()))
+        self._stretch = _Stretch()
+        self.enter(phase)
+
+    def _report_finished(self) -> None:
+        while self._ended and self._ended[0][2].query():
+            stretch, figures, _ = self._ended.popleft()
+            stretch.timeline.add_up()
+            tokens, memory, peaks = figures.T.tolist()
+            self._model_flops = self._model_flops or ModelFlops(self._model)
+            length = stretch.squared_lengths / max(stretch.positions, 1)
+            reading = Reading(
+                step=stretch.last_step,
+                steps=stretch.steps,
+                tokens=sum(tokens),
+                seconds=stretch.timeline.seconds,
+                peak_memory=max(memory),
+                flops_per_token=self._flops_per_token or self._model_flops.per_token(length),
+                peak_flops=sum(peaks) if all(peaks) else None,
+            )
+            self._report(reading)
+
+
+def _token_ids(batch: Any) -> Tensor | None:
+    found = batches.sequences(batch)
+    return found if found is not None and found.ndim == 2 and not found.is_floating_point() else None
+
+
+def _count_tokens(batch: Any) -> int | Tensor:
+    """A count on the device stays there. In a batch without token ids, each sample is one token."""
+    if (ids := _token_ids(batch)) is not None:
+        mask = batches.padding_mask(batch, ids)
+        return ids.numel() if mask is None else mask.sum()
+    return next((len(value) for _, value in batches.entries(batch) if isinstance(value, Tensor) and value.ndim), 0)
