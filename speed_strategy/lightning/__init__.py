@@ -6,4 +6,12 @@ from speed_strategy.lightning.monitor import Monitor
 from speed_strategy.lightning.strategy import SpeedStrategy
 from speed_strategy.lightning.token_dropping import TokenDropping
 
-__all__ = ["Curriculum", "Monitor", "SequenceLengthWarmup", "ShardedEMA", "SpeedStrategy", "TokenBudget", "TokenDropping"]
+__all__ = [
+    "Curriculum",
+    "Monitor",
+    "SequenceLengthWarmup",
+    "ShardedEMA",
+    "SpeedStrategy",
+    "TokenBudget",
+    "TokenDropping",
+]

@@ -28,7 +28,9 @@ class Monitor(MonitorOptions, Callback):
                 logger.log_metrics(metrics, step - 1)
 
         dtype = _DTYPES.get(str(trainer.precision).partition("-")[0], torch.float32)
-        self._start(log, model=pl_module, device=trainer.strategy.root_device, dtype=dtype, world_size=trainer.world_size)
+        self._start(
+            log, model=pl_module, device=trainer.strategy.root_device, dtype=dtype, world_size=trainer.world_size
+        )
         self._step = steps_done(trainer)
         if not pl_module.automatic_optimization:  # `training_step` goes on after each optimizer's step.
             self._hooks = tuple(optimizer.register_step_post_hook(self._after_step) for optimizer in trainer.optimizers)
