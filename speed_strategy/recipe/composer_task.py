@@ -29,13 +29,13 @@ class ComposerLanguageModel(HuggingFaceModel):
         return self.model(**batch, use_cache=False)
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
-        return outputs.loss
+        return training.loss_of(outputs, batch)
 
-    def eval_forward(self, batch: tuple[Tensor, Tensor], outputs: Any = None) -> Tensor:
-        return self.model(input_ids=batch[0], use_cache=False).logits
+    def eval_forward(self, batch: Batch, outputs: Any = None) -> Tensor:
+        return training.validation_logits(self.model, batch)
 
-    def update_metric(self, batch: tuple[Tensor, Tensor], outputs: Tensor, metric: Perplexity) -> None:
-        metric.update(outputs[:, :-1].float(), batch[1][:, 1:])
+    def update_metric(self, batch: Batch, outputs: Tensor, metric: Perplexity) -> None:
+        training.update_perplexity(metric, outputs, batch)
 
 
 class StepBatches:

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Sequence
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, cast, get_origin
 
@@ -12,19 +12,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.extending import builtin_recipes, find_recipe, read_values
+from speed_strategy.recipe.keys import FILES_KEYS, KEY_TYPES, NAME_OR_FOLDER_KEYS, PATH_KEYS, is_section
 from speed_strategy.recipe.schema import Recipe
-from speed_strategy.recipe.text import read_text
+from speed_strategy.recipe.techniques import SECTIONS
 from speed_strategy.recipe.yaml_reader import parse_yaml
 
+__all__ = ["KEY_TYPES", "builtin_recipes", "find_recipe", "load_recipe"]
 
-def _walk_schema(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for field in fields(section):
-        yield prefix + field.name, field.type
-        if is_dataclass(field.type):
-            yield from _walk_schema(field.type, f"{prefix}{field.name}.")
-
-
-KEY_TYPES = dict(_walk_schema(Recipe))
 _TEXT_TYPES = (str, str | None)
 _TYPE_NAMES = {
     bool: "true or false",
@@ -35,55 +30,15 @@ _TYPE_NAMES = {
     list[float]: "a list of numbers",
     list[Any]: "a list",
 }
-_PATH_KEYS = ("data.path", "output_dir", "resume")
-_NAME_OR_FOLDER_KEYS = ("model.pretrained", "data.tokenizer")
-
-
-def builtin_recipes() -> dict[str, Path]:
-    """The recipes that ship with the package, by name."""
-    here = Path(__file__).parent
-    # A wheel holds a copy of the repository's recipes folder; an editable install runs from the repository.
-    folder = here / "builtin" if (here / "builtin").is_dir() else here.parents[1] / "recipes"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def find_recipe(name: str) -> Path:
-    """The file that `name` stands for: itself if there is one, or else a built-in recipe."""
-    if os.path.isfile(name):
-        return Path(name)
-    builtin = builtin_recipes()
-    if name in builtin:
-        return builtin[name]
-    raise RecipeError(f"There is no recipe file at {name}. {unknown_name_message('built-in recipe', name, builtin)}")
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     """Read the recipe at `path`, apply `key=value` overrides in order, and validate the result."""
-    try:
-        values = parse_yaml(read_text(path, "the recipe"), str(path))
-        if not isinstance(values, dict):
-            raise RecipeError(f"{path} holds no recipe. It needs the sections model, data and trainer, as YAML keys.")
-        _anchor_paths(values, path.parent)
-        for override in overrides:
-            _apply_override(values, override)
-        _check_section(values)
-        return _build(values)
-    except RecursionError as error:
-        raise RecipeError(f"{path} is nested too deeply, or an alias in it refers to itself.") from error
-
-
-def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
-    """Make the file's paths relative to the file, so that it works from any working folder."""
-    for key in (*_PATH_KEYS, *_NAME_OR_FOLDER_KEYS):
-        parent, _, name = key.rpartition(".")
-        section = values.get(parent) if parent else values
-        if not isinstance(section, dict) or not isinstance(value := section.get(name), str):
-            continue
-        if value in ("", MISSING) or value.startswith("builtin:"):
-            continue
-        anchored = os.path.join(folder, os.path.expanduser(value))
-        if key in _PATH_KEYS or value.startswith(".") or os.path.isdir(anchored):
-            section[name] = anchored
+    values = read_values(path)
+    for override in overrides:
+        _apply_override(values, override)
+    _check_section(values)
+    return _build(values)
 
 
 def _apply_override(values: dict[str, Any], override: str) -> None:
@@ -91,9 +46,12 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     if not equals or not all(key.split(".")):
         raise RecipeError(f"The override {override!r} is not of the form key=value, as in trainer.max_steps=20.")
     value: Any
-    if KEY_TYPES.get(key) in _TEXT_TYPES and (text != "null" or KEY_TYPES[key] is str):
+    if key in FILES_KEYS and text != "null":
+        is_list = text.startswith("[") and text.endswith("]")
+        value = parse_yaml(text, f"The override {override!r}") if is_list else os.path.expanduser(text)
+    elif KEY_TYPES.get(key) in _TEXT_TYPES and (text != "null" or KEY_TYPES[key] is str):
         # The shell has already taken the quotes off, so YAML would cut `Note: see #1` to pieces.
-        value = os.path.expanduser(text) if key in (*_PATH_KEYS, *_NAME_OR_FOLDER_KEYS) else text
+        value = os.path.expanduser(text) if key in (*PATH_KEYS, *NAME_OR_FOLDER_KEYS) else text
     else:
         value = parse_yaml(text, f"The override {override!r}")
     *parents, name = key.split(".")
@@ -115,7 +73,11 @@ def _check_section(values: dict[str, Any], prefix: str = "") -> None:
         expected = KEY_TYPES[key]
         if value == MISSING:
             raise RecipeError(_missing_message(key))
-        if is_dataclass(expected) or expected == dict[str, Any]:
+        if expected in (int, int | str, int | None) or key in ("speed", "model.lora", *SECTIONS):
+            value = values[name] = _with_whole_numbers(value)
+        if key in FILES_KEYS:
+            _check_paths(key, value)
+        elif is_section(key):
             if value is None:
                 value = values[name] = {}
             if not isinstance(value, dict):
@@ -134,6 +96,27 @@ def _check_section(values: dict[str, Any], prefix: str = "") -> None:
             values[name] = []
         elif isinstance(value, bool | dict) or isinstance(value, list) != (get_origin(expected) is list):
             raise RecipeError(_wrong_type_message(key, value))
+
+
+def _with_whole_numbers(value: Any) -> Any:
+    """People write a size as 5e8, which YAML reads as a float."""
+    if isinstance(value, dict):
+        return {key: _with_whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_whole_numbers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value
+
+
+def _check_paths(key: str, value: Any) -> None:
+    if value is None and key != "data.path":
+        return
+    paths = value if isinstance(value, list) else [value]
+    if not paths or "" in paths or None in paths:
+        raise RecipeError(f"{key} is empty. Give it a value, or leave it out.")
+    if not all(isinstance(path, str) for path in paths):
+        raise RecipeError(
+            f"{key} must be a path or a list of them, but is {value!r}. If that is one, put it in quotes."
+        )
 
 
 def _build(values: dict[str, Any]) -> Recipe:
@@ -169,6 +152,8 @@ def _without_interpolation(value: Any) -> Any:
 
 def _unknown_key_message(prefix: str, name: str) -> str:
     key = prefix + name
+    if key == "extends":
+        return "extends belongs in a recipe's file, not in an override."
     if key in KEY_TYPES:
         section, _, leaf = key.partition(".")
         return f"Unknown key {key!r}. In a file, write `{leaf}:` indented under `{section}:`."
@@ -176,7 +161,7 @@ def _unknown_key_message(prefix: str, name: str) -> str:
         if known.rpartition(".")[2] == name:
             return f"Unknown key {key!r}. Did you mean {known!r}?"
     siblings = [known for known in KEY_TYPES if known.startswith(prefix) and "." not in known[len(prefix) :]]
-    return unknown_name_message("key", key, siblings)
+    return unknown_name_message("key", key, siblings if prefix else [*siblings, "extends"])
 
 
 def _wrong_type_message(key: str, value: object) -> str:

@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 
-from speed_strategy.recipe.documents import read_documents
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.loading import builtin_recipes, find_recipe, load_recipe
 
@@ -22,11 +21,10 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     path = find_recipe(arguments.recipe)
     recipe = load_recipe(path, arguments.overrides)
-    documents = read_documents(recipe.data)
     if importlib.util.find_spec("transformers") is None:
         raise RecipeError("`speed run` needs transformers. Install it with: pip install 'transformers>=5'")
 
-    # Importing this takes seconds, which a mistake in the recipe or the data shouldn't wait for.
+    # Importing this takes seconds, which a mistake in the recipe shouldn't wait for.
     from speed_strategy.recipe.runner import run
 
-    run(recipe, documents, path.stem)
+    run(recipe, path.stem)

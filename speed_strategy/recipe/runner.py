@@ -4,7 +4,6 @@ import importlib.util
 import logging
 import sys
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,17 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_module
 from transformers import PreTrainedModel
 
 from speed_strategy.recipe.analysis import analyze
+from speed_strategy.recipe.building import build_training_model
 from speed_strategy.recipe.checkpoints import check_resumable, new_run_folder
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.hardware import Hardware, choose_hardware
 from speed_strategy.recipe.lightning_backend import LightningBackend
-from speed_strategy.recipe.model import build_config, build_model, read_pretrained_config
-from speed_strategy.recipe.packing import Sequences, count_tokens, pack
+from speed_strategy.recipe.model import build_config, read_pretrained_config
+from speed_strategy.recipe.packing import Sequences
 from speed_strategy.recipe.sampling import encode_prompt, generate
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.sequences import load_sequences
+from speed_strategy.recipe.strategy import speed_options
 from speed_strategy.recipe.techniques import metrics_of
 from speed_strategy.recipe.text import printable
 from speed_strategy.recipe.tokenizer import load_tokenizer
@@ -29,8 +31,8 @@ from speed_strategy.recipe.training import check_token_dropping
 from speed_strategy.recipe.training_data import TrainingData
 
 
-def run(recipe: Recipe, documents: Sequence[str], name: str) -> None:
-    """Train on `documents`, in a new folder that starts with `name`, and report the result."""
+def run(recipe: Recipe, name: str) -> None:
+    """Train in a new folder that starts with `name`, and report the result."""
     _silence_libraries()
     hardware = choose_hardware(recipe.trainer, recipe.backend)
     with blame("The trainer and speed sections cannot run as they are", "Correct one of them."):
@@ -39,9 +41,9 @@ def run(recipe: Recipe, documents: Sequence[str], name: str) -> None:
     tokenizer = load_tokenizer(recipe)
     config = build_config(recipe, pretrained, tokenizer)
     prompt = encode_prompt(recipe.sample, tokenizer, config)
-    sequences = pack(documents, tokenizer, recipe.data)
+    sequences = load_sequences(recipe, tokenizer)
     torch.manual_seed(recipe.seed)
-    model = build_model(recipe.model, config)
+    model = build_training_model(recipe, config, speed_options(recipe), backend.is_first)
     if recipe.token_dropping:
         check_token_dropping(recipe, model)
     analysis = analyze(sequences.train, metrics_of(recipe.techniques()), model, recipe.output_dir)
@@ -89,9 +91,9 @@ def _describe(recipe: Recipe, model: PreTrainedModel, sequences: Sequences, hard
         length = f"{'' if recipe.data.packing else 'up to '}{recipe.data.sequence_length}"
         per_step = f"{batches * recipe.data.batch_size} sequences of {length}"
     lines = [
-        f"Model: {model.config.model_type}, {model.num_parameters():,} parameters",
-        f"Data: {count_tokens(sequences.train):,} tokens for training and {count_tokens(sequences.validation):,} for "
-        f"validation, {per_step} a step",
+        f"Model: {model.config.model_type}, {model.num_parameters():,} parameters"
+        + (f", {model.num_parameters(only_trainable=True):,} of them trained" if recipe.model.lora else ""),
+        f"Data: {sequences.describe()}, {per_step} a step",
         f"Ranks: {ranks} on {hardware.accelerator}, {hardware.precision}, strategy {recipe.trainer.strategy}"
         + (", under Composer" if recipe.backend == "composer" else ""),
     ]

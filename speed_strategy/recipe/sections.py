@@ -10,12 +10,18 @@ from speed_strategy.recipe.ranges import at_least, one_of, positive, require
 
 PYTHON_DOCS = "builtin:python-docs"
 BYTE_TOKENIZER = "builtin:bytes"
+CHATML = "builtin:chatml"
+NO_TEMPLATE = "builtin:none"
+OPTIMIZERS = ("adamw", "adam", "adamw_8bit", "lion", "lamb", "sgd", "adagrad")
+# The names are peft's.
+LORA_DEFAULTS = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "target_modules": "all-linear", "use_rslora": False}
 
 
 @dataclass(kw_only=True)
 class ModelSection:
     pretrained: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
+    lora: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.pretrained is None and "model_type" not in self.config:
@@ -25,12 +31,39 @@ class ModelSection:
                 "The recipe names no model. Set model.pretrained to a name or folder, "
                 f"or model.config.model_type to an architecture such as llama.{hint}"
             )
+        if self.lora:
+            self._check_lora()
+
+    def _check_lora(self) -> None:
+        if self.pretrained is None:
+            raise RecipeError("model.lora adapts a trained model. Set model.pretrained, or add model.lora=null.")
+        for key in self.lora:
+            one_of("key of model.lora", key, tuple(LORA_DEFAULTS))
+        # A checkpoint's adapters must not depend on what a later version's defaults are.
+        self.lora = LORA_DEFAULTS | self.lora
+        rank, alpha, dropout, targets, rslora = self.lora.values()
+        require("model.lora.r", rank, type(rank) is int and rank >= 1, "a whole number from 1")
+        require("model.lora.lora_alpha", alpha, type(alpha) in (int, float), "a number")
+        positive("model.lora.lora_alpha", alpha)
+        valid = type(dropout) in (int, float) and 0 <= dropout < 1
+        require("model.lora.lora_dropout", dropout, valid, "at least 0 and below 1")
+        names = isinstance(targets, list) and bool(targets) and all(isinstance(name, str) for name in targets)
+        require("model.lora.target_modules", targets, names or targets == "all-linear", "all-linear or a list of names")
+        require("model.lora.use_rslora", rslora, isinstance(rslora, bool), "true or false")
 
 
 @dataclass(kw_only=True)
 class DataSection:
-    path: str = MISSING
+    # Each is a path or a list of them, for which omegaconf has no type.
+    path: Any = MISSING
+    validation_path: Any = None
+    format: str = "auto"
     text_field: str = "text"
+    messages_field: str = "messages"
+    prompt_field: str = "prompt"
+    response_field: str = "response"
+    chat_template: str | None = None
+    cache_dir: str | None = None
     tokenizer: str | None = None
     sequence_length: int = 512
     packing: bool = True
@@ -38,6 +71,9 @@ class DataSection:
     validation_fraction: float = 0.05
 
     def __post_init__(self) -> None:
+        one_of("data.format", self.format, ("auto", "text", "chat"))
+        if self.chat_template is not None and self.chat_template.startswith("builtin:"):
+            one_of("data.chat_template", self.chat_template, (CHATML, NO_TEMPLATE))
         at_least("data.sequence_length", self.sequence_length, 2)
         at_least("data.batch_size", self.batch_size, 1)
         fraction = self.validation_fraction
@@ -46,12 +82,16 @@ class DataSection:
 
 @dataclass(kw_only=True)
 class OptimizerSection:
+    name: str = "adamw"
     lr: float = 3e-4
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
     eps: float = 1e-8
     weight_decay: float = 0.1
+    momentum: float = 0.9
 
     def __post_init__(self) -> None:
+        one_of("optimizer.name", self.name, OPTIMIZERS)
+        require("optimizer.momentum", self.momentum, 0 <= self.momentum < 1, "at least 0 and below 1")
         positive("optimizer.lr", self.lr)
         positive("optimizer.eps", self.eps)
         at_least("optimizer.weight_decay", self.weight_decay, 0)

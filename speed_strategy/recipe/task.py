@@ -39,17 +39,15 @@ class CausalLanguageModel(LightningModule):
         training.set_hyperparameters(self.trainer.optimizers[0], self.recipe, self.global_step, self.data.lr_scale)
 
     def training_step(self, batch: Batch) -> torch.Tensor:
-        return self.model(**batch, use_cache=False).loss
+        return training.loss_of(self.model(**batch, use_cache=False), batch)
 
     def on_validation_epoch_start(self) -> None:
         # bf16-true converts the metric with the model, and bf16 can't count past 256.
         self.perplexity.set_dtype(torch.float64)
         self.perplexity.reset()
 
-    def validation_step(self, batch: tuple[torch.Tensor, torch.Tensor]) -> None:
-        ids, labels = batch
-        logits = self.model(input_ids=ids, use_cache=False).logits
-        self.perplexity.update(logits[:, :-1].float(), labels[:, 1:])
+    def validation_step(self, batch: Batch) -> None:
+        training.update_perplexity(self.perplexity, training.validation_logits(self.model, batch), batch)
 
     def on_validation_epoch_end(self) -> None:
         self.validation_perplexity = self.perplexity.compute().item()

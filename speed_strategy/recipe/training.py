@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,12 +14,24 @@ from torchmetrics import Metric
 from transformers import PreTrainedModel
 
 from speed_strategy.data.token_dropping import TokenDropper
+from speed_strategy.ops import FusedAdamW8bit, FusedLAMB, FusedLion
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.packing import IGNORED_LABEL, Sequences, ValidationBatches
 from speed_strategy.recipe.schedule import lr_fraction
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.techniques import in_section
 from speed_strategy.recipe.training_data import Batch, TrainingData
+
+# The engine steps torch's own classes through its fused kernels, and can offload their state.
+_OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    "adamw": torch.optim.AdamW,
+    "adam": torch.optim.Adam,
+    "adamw_8bit": FusedAdamW8bit,
+    "lion": FusedLion,
+    "lamb": FusedLAMB,
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +44,7 @@ def build_optimizer(model: nn.Module, recipe: Recipe, step: int) -> Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     matrices = [parameter for parameter in parameters if parameter.ndim >= 2]
     vectors = [parameter for parameter in parameters if parameter.ndim < 2]
-    optimizer = torch.optim.AdamW([{"params": group} for group in (matrices, vectors) if group])
+    optimizer = _OPTIMIZERS[recipe.optimizer.name]([{"params": group} for group in (matrices, vectors) if group])
     set_hyperparameters(optimizer, recipe, step)
     return optimizer
 
@@ -40,8 +53,9 @@ def set_hyperparameters(optimizer: Optimizer, recipe: Recipe, step: int, lr_scal
     """They follow from the recipe and the step, so that a resumed run obeys its recipe, not the checkpoint's."""
     options = recipe.optimizer
     lr = options.lr * lr_scale * lr_fraction(recipe.scheduler, step, recipe.trainer.max_steps)
+    settings = {"betas": tuple(options.betas), "eps": options.eps, "momentum": options.momentum}
     for group, weight_decay in zip(optimizer.param_groups, (options.weight_decay, 0.0), strict=False):
-        group.update(lr=lr, betas=tuple(options.betas), eps=options.eps, weight_decay=weight_decay)
+        group.update({key: value for key, value in settings.items() if key in group}, lr=lr, weight_decay=weight_decay)
 
 
 def seed_epoch(recipe: Recipe, step: int, rank: int) -> None:

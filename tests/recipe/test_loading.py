@@ -52,6 +52,15 @@ def test_overrides_apply_in_order_and_are_typed(recipe_file):
         ("data.validation_fraction=1", "data.validation_fraction must be above 0 and below 1"),
         ("data.path=", "data.path is empty"),
         ("model.config=null", "names no model"),
+        ("data.path=[]", "data.path is empty"),
+        ("data.validation_path=[1]", "must be a path or a list of them"),
+        ("data.format=chats", "Did you mean 'chat'"),
+        ("optimizer.name=adamw8bit", "Did you mean 'adamw_8bit'"),
+        ("model.lora.r=8", "Set model.pretrained"),
+        ("model={pretrained: x, lora: {alpha: 8}}", "Did you mean 'lora_alpha'"),
+        ("model={pretrained: x, lora: {r: 0}}", "model.lora.r must be a whole number from 1"),
+        ("model={pretrained: x, lora: {target_modules: q_proj}}", "all-linear or a list"),
+        ("extends=quickstart", "belongs in a recipe's file"),
         ("seed=-1", "seed must be from 0"),
     ],
 )
@@ -72,12 +81,42 @@ def test_bad_override_names_the_key(recipe_file, override, message):
         ("output_dir: no", "output_dir must be text, but is False"),
         ("seed: !!python/object/apply:os.getpid []", "tiny.yaml, line 7: invalid YAML"),
         ("speed: &self {stage: *self}", "refers to itself"),
+        ("seed: \0", "tiny.yaml, line 7: invalid YAML: remove the character 0x0"),
     ],
 )
 def test_bad_line_in_the_file_is_named(recipe_file, line, message):
     recipe_file.write_text(recipe_file.read_text() + line)
     with pytest.raises(RecipeError, match=re.escape(message)):
         load_recipe(recipe_file)
+
+
+def aliases(first, later, count):
+    return "\n".join(
+        [f"a0: &a0 {first}", *(f"a{n + 1}: &a{n + 1} {later.replace('@', f'*a{n}')}" for n in range(count))]
+    )
+
+
+PAST_A_LIMIT = {
+    "size": ("#" * 2**18 + "\n", "a recipe may have 262,144"),
+    "nesting": ("a: " + "[" * 5000, "line 1: invalid YAML: it is nested more than 32 deep"),
+    "nesting by aliases": (aliases("[]", "[@]", 40), "line 32: invalid YAML: it is nested more than 32 deep"),
+    "alias bomb": (aliases("[x]", "[@, @, @, @, @, @, @, @, @]", 30), "line 5: invalid YAML: it has more than 10,000"),
+    "merge bomb": (aliases("{x: 1}", "{<<: [@, @, @, @, @, @, @, @, @]}", 12), "more than 10,000"),
+}
+
+
+@pytest.mark.parametrize(("text", "message"), PAST_A_LIMIT.values(), ids=PAST_A_LIMIT)
+def test_recipe_past_a_limit_is_refused(recipe_file, text, message):
+    recipe_file.write_text(text)
+    with pytest.raises(RecipeError, match=re.escape(message)):
+        load_recipe(recipe_file)
+
+
+def test_whole_number_may_have_an_exponent(recipe_file):
+    overrides = ["speed.bucket_size=5e8", "trainer.max_steps=1e4", "model.config.rope_parameters.rope_theta=1e6"]
+    recipe = load_recipe(recipe_file, [*overrides, "sequence_length_warmup.schedule={start: 2, end: 8, steps: 1e3}"])
+    values = recipe.speed["bucket_size"], recipe.trainer.max_steps, recipe.model.config["rope_parameters"]["rope_theta"]
+    assert repr(values) == "(500000000, 10000, 1000000.0)"
 
 
 def test_empty_file_is_refused(recipe_file):
