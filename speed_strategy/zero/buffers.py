@@ -5,6 +5,7 @@ come to several times the memory in use. CUDA's allocator has a pool already.
 """
 
 import mmap
+import sys
 import threading
 import weakref
 
@@ -43,4 +44,5 @@ def _take(size: int) -> mmap.mmap:
         released = 0
         while _free and released < size:
             released += len(_free.pop(0))
-    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    # Windows charges a copy-on-write mapping twice, and has no fork that could share another kind.
+    return mmap.mmap(-1, size, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)

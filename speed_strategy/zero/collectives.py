@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -11,29 +10,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from speed_strategy.zero import buffers
+from speed_strategy.zero.linking import Links, link
+from speed_strategy.zero.routes import Finish, Routes
+from speed_strategy.zero.transfer import Transfer
+from speed_strategy.zero.waits import waiting
 
 # torch 2.13 deprecates the `_tensor` names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 _BROADCAST_BYTES = 2**26
-
-
-@dataclass
-class Transfer:
-    """Communication under way. `then` runs when it has ended, and may start more."""
-
-    works: list[Any] = field(default_factory=list)
-    then: Callable[[], "Transfer | None"] = lambda: None
-
-    def advance(self) -> "Transfer | None":
-        for work in self.works:
-            work.wait()
-        return self.then()
-
-    def wait(self) -> None:
-        if (following := self.advance()) is not None:
-            following.wait()
 
 
 def new_group(members: list[list[int]], timeout: timedelta, backend: str | None) -> Any:
@@ -52,6 +38,8 @@ class Ranks:
     State is sharded over `size` ranks, of which this is number `rank`. With a `shard_size`, the `world` holds several
     such groups, each with a replica of it. `data` carries tensors within the group. `control`, over the world, and
     `neighbours`, over the group, are gloo on the host, so that ranks can talk without waiting for a GPU.
+
+    CPU ranks of the group that are on one of its `hosts` also share memory: `replies` are the mailboxes of `Peers`.
     """
 
     def __init__(self, device: torch.device, world_size: int, timeout: timedelta, shard_size: int | None = None):
@@ -61,7 +49,6 @@ class Ranks:
         self.rank = self.world_rank % self.size
         self.is_first = self.world_rank == 0
         self.others = [(self.rank + step) % self.size for step in range(1, self.size)]
-        # gloo's reduce-scatter and all-gather take several times as long as sending each share directly.
         self.point_to_point = device.type == "cpu"
         self._groups: list[Any] = []
         everyone = [list(range(world_size))]
@@ -70,6 +57,21 @@ class Ranks:
         if self.size < world_size:
             self.data, self.neighbours = self.new_shard_group(None), self.new_shard_group("gloo")
             self.replicas = self._new_group([everyone[0][rank :: self.size] for rank in range(self.size)], None)
+        self._messages, self.replies = Links(), Links()
+        self.hosts = [[rank] for rank in range(self.size)]
+        if self.point_to_point and self.size > 1:
+            self.hosts = link(self.rank, self.size, [self._messages, self.replies], self._from_neighbours, timeout)
+        self._routes = Routes(self.rank, self.hosts, self._messages)
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether all ranks of the group do."""
+        return self.point_to_point and self.size > 1 and len(self.hosts) == 1
+
+    def _from_neighbours(self, value: Any) -> list[Any]:
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.neighbours)
+        return values
 
     def new_shard_group(self, backend: str | None) -> Any:
         return self._new_group([[*range(i, i + self.size)] for i in range(0, self.world, self.size)], backend)
@@ -82,25 +84,28 @@ class Ranks:
         return group
 
     def close(self) -> None:
+        self._messages.close()
+        self.replies.close()
         while self._groups:
             dist.destroy_process_group(self._groups.pop())
         # A group's threads end with its last reference, and one that outlives Python can abort the process.
         self._everyone = self.control = self.data = self.neighbours = self.replicas = None
 
-    def reduce_scatter(self, buffer: Tensor, finish: Callable[[Sequence[Tensor]], Transfer | None]) -> Transfer:
+    def outgoing(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """An uninitialised buffer that `reduce_scatter` needn't copy. It must not be written to after that call."""
+        if self._messages.outbox is None:
+            return buffers.empty(numel, dtype, self.device)
+        return self._messages.outbox.empty(numel * dtype.itemsize).view(dtype)
+
+    def reduce_scatter(self, buffer: Tensor, finish: Finish) -> Transfer:
         """Hand `finish` tensors whose sum is this rank's share of the sum of every rank's `buffer`.
 
-        16-bit shares arrive unsummed, so that `finish` can sum them in fp32.
+        16-bit shares are never summed in 16 bits. `finish` must not keep the tensors, or write to them.
         """
-        shares = buffer.view(self.size, -1)
         if self.point_to_point or self.size == 1:
-            parts = [
-                share if rank == self.rank else buffers.empty(share.numel(), share.dtype, share.device)
-                for rank, share in enumerate(shares)
-            ]
-            works = [self.data.recv([parts[rank].view(torch.uint8)], rank, 0) for rank in self.others]
-            works += [self.data.send([shares[rank].view(torch.uint8)], rank, 0) for rank in self.others]
-        elif buffer.dtype in (torch.float32, torch.float64):
+            return self._routes.reduce_scatter(buffer, finish, self.data)
+        shares = buffer.view(self.size, -1)
+        if buffer.dtype in (torch.float32, torch.float64):
             parts = [torch.empty_like(shares[0])]
             works = [_reduce_scatter(parts[0], buffer, group=self.data, async_op=True)]
         else:
@@ -120,15 +125,25 @@ class Ranks:
         """Fill in the other ranks' shares of `buffer`, in place."""
         if self.size == 1:
             return Transfer()
+        if self.point_to_point:
+            return self._routes.all_gather(buffer, self.data)
         raw = buffer.view(torch.uint8)
-        shares = raw.view(self.size, -1)
-        if not self.point_to_point:
-            return Transfer([_all_gather(raw, shares[self.rank], group=group or self.data, async_op=True)])
-        works = [self.data.recv([shares[rank]], rank, 0) for rank in self.others]
-        return Transfer(works + [self.data.send([shares[self.rank]], rank, 0) for rank in self.others])
+        return Transfer([_all_gather(raw, raw.view(self.size, -1)[self.rank], group=group or self.data, async_op=True)])
+
+    def pass_around(self, pieces: dict[int, list[Tensor]]) -> Transfer:
+        """An all-gather of flat tensors that needn't be neighbours, where the group `shares_memory`."""
+        return self._routes.pass_around(pieces)
 
     def exchange(self, sent: Sequence[tuple[int, Tensor]], received: Sequence[tuple[int, Tensor]]) -> None:
         """Send flat tensors to some ranks, and fill others from some. Two ranks list what they share in one order."""
+        on_gpu = any(tensor.is_cuda for _, tensor in (*sent, *received))
+        if on_gpu and self.data is not None and dist.get_backend(self.data) == "gloo":
+            # GPUs without NCCL, as on Windows: gloo sends only host memory.
+            staged = [(rank, torch.empty_like(tensor, device="cpu")) for rank, tensor in received]
+            self.exchange([(rank, tensor.cpu()) for rank, tensor in sent], staged)
+            for (_, target), (_, source) in zip(received, staged, strict=True):
+                target.copy_(source)
+            return
         own = ([tensor for rank, tensor in each if rank == self.rank] for each in (sent, received))
         for source, target in zip(*own, strict=True):
             if source.data_ptr() != target.data_ptr():
@@ -152,20 +167,23 @@ class Ranks:
         """Over the ranks that share the state, or over the world."""
         if (group := self._everyone if everywhere else self.data) is not None:
             value = value.clone()
-            dist.all_reduce(value, group=group)
+            with waiting():
+                dist.all_reduce(value, group=group)
         return value
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Give every rank the values of rank 0, as DDP does."""
         detached = [tensor.detach() for tensor in tensors]
         if self.world > 1 and detached:
-            dist._broadcast_coalesced(self._everyone, detached, _BROADCAST_BYTES, 0)
+            with waiting():
+                dist._broadcast_coalesced(self._everyone, detached, _BROADCAST_BYTES, 0)
 
     def host_max(self, values: Sequence[int]) -> list[int]:
         if self.world == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.int32, device="cpu")
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
+        with waiting():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
         return tensor.tolist()
 
     def host_broadcast(self, value: Any, source: int) -> Any:

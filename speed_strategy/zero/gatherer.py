@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from speed_strategy.zero.fetching import Fetcher
+from speed_strategy.zero.waits import waiting
 
 if TYPE_CHECKING:
     from speed_strategy.zero.sharded_weights import ShardedWeights
@@ -50,7 +51,9 @@ class Gatherer:
         fetches = self._resident[weights.unit]
         found = fetches.get(weights)
         if not isinstance(found, Tensor):
-            found = fetches[weights] = weights.adopt(self.fetcher.finish(found or self.fetcher.start(weights.key)))
+            with waiting():
+                whole = self.fetcher.finish(found or self.fetcher.start(weights.key))
+            found = fetches[weights] = weights.adopt(whole)
         return found
 
     @contextmanager

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from speed_strategy.ops.accumulate import sum_into
 from speed_strategy.zero import buffers
-from speed_strategy.zero.collectives import Ranks, Transfer
+from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.layout import Layout
 from speed_strategy.zero.lazy_grad import LazyGrad
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Held, Place, is_on, load, store
 from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.transfer import Transfer
 
 if TYPE_CHECKING:
     from speed_strategy.zero.gradient_norms import GradientNorms
@@ -243,11 +244,14 @@ class ShardedGradients(Gradients):
 
     def _open_buffer(self) -> Tensor:
         if self._buffer is None:
-            spare, self._spare = self._spare, None
-            if spare is None or spare.dtype != self._wire_dtype:
-                del spare
-                spare = buffers.empty(self._layout.size, self._wire_dtype, self._ranks.device)
-            self._buffer = spare
+            size, dtype = self._layout.size, self._wire_dtype
+            if self._spare is not None and self._spare.dtype == dtype:
+                self._buffer, self._spare = self._spare, None
+            elif self._keep_buffer:
+                self._spare = None
+                self._buffer = buffers.empty(size, dtype, self._ranks.device)
+            else:
+                self._buffer = self._ranks.outgoing(size, dtype)
         return self._buffer
 
     def _whole(self, item: Gradient, device: torch.device) -> Tensor:

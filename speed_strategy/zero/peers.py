@@ -100,13 +100,19 @@ class Peers:
         request = _integers(ranks.rank, key, self.version, raw.shape[1])
         with self._reading:
             # Be ready for every answer before waiting for any: each owner's thread serves one reader at a time.
+            near = {rank: inbox.expect(raw.shape[1]) for rank, inbox in ranks.replies.inboxes.items()}
             works = [
-                ranks.neighbours.recv([part[rank]], rank, _REPLY) for rank in ranks.others for part in (answered, raw)
+                ranks.neighbours.recv([part[rank]], rank, _REPLY)
+                for rank in ranks.others
+                for part in ((answered,) if rank in near else (answered, raw))
             ]
             works += [ranks.neighbours.send([request], rank, _REQUEST) for rank in ranks.others]
             load_into(whole[ranks.rank], mine)
             for work in works:
                 work.wait(self.timeout)
+            for rank, delivery in near.items():
+                delivery.wait(self.timeout)
+                raw[rank] = delivery.data
         if not answered.all():
             raise RuntimeError(f"Another rank could not hand over its share: {_ELSEWHERE}")
         return whole.view(-1).to(device).data  # With a version counter that starts at zero.
@@ -141,7 +147,7 @@ class Peers:
                 values = self._on_host(key, version)
                 if share_bytes:
                     self._send(_integers(values is not None), rank, _REPLY)
-                    self._send(values["share"] if values else torch.zeros(share_bytes, dtype=torch.uint8), rank, _REPLY)
+                    self._send_share(values["share"] if values else torch.zeros(share_bytes, dtype=torch.uint8), rank)
                 else:
                     self._send_with_outline(values, rank)
                 del values
@@ -155,6 +161,13 @@ class Peers:
                 return {k: load(v, HOST).detach() if isinstance(v, Held) else v for k, v in offered.items()}
         except (KeyError, OSError, RuntimeError):  # The reader raises, where silence would leave it waiting.
             return None
+
+    def _send_share(self, share: Tensor, rank: int) -> None:
+        links = self._ranks.replies
+        if links.outbox is not None and rank in links.inboxes:
+            links.outbox.send(share.view(torch.uint8), [rank])
+        else:
+            self._send(share, rank, _REPLY)
 
     def _send_with_outline(self, values: dict[str, Any] | None, rank: int) -> None:
         header = io.BytesIO()

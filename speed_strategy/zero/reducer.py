@@ -13,11 +13,12 @@ from torch.utils.hooks import RemovableHandle
 
 from speed_strategy.zero.agreement import Agreement, Point
 from speed_strategy.zero.bucket import Bucket
-from speed_strategy.zero.collectives import Ranks, Transfer
+from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.gradient_norms import GradientNorms
 from speed_strategy.zero.gradients import Gradient, ShardedGradients, add_into
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.transfer import Transfer
 
 
 @dataclass

@@ -12,7 +12,7 @@ from speed_strategy.ops import FusedLAMB
 from speed_strategy.ops.fused_optimizer import FusedOptimizer
 from speed_strategy.ops.grad_norm import sum_of_squares
 from speed_strategy.zero.bucket import Bucket
-from speed_strategy.zero.collectives import Ranks, Transfer
+from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.fused_updates import fused_update, measure_trust, offloaded_fused_update, tasks_of
 from speed_strategy.zero.gradients import NO_EDIT, Edit, Gradient, ShardedGradients
 from speed_strategy.zero.offloaded_updates import held_sum_of_squares, offloaded_elementwise_update
@@ -23,6 +23,7 @@ from speed_strategy.zero.plan import Mode
 from speed_strategy.zero.reducer import Reducer
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.tensorwise_updates import tensorwise_update
+from speed_strategy.zero.transfer import Transfer
 from speed_strategy.zero.updates import Owned, elementwise_update
 
 # Gathers under way at once. One of fp32 weights holds a bucket's worth of memory.

@@ -10,7 +10,7 @@ from torch import Tensor
 from speed_strategy.ops.master import EXTRA_DTYPES, join_master, split_master
 from speed_strategy.zero import buffers
 from speed_strategy.zero.building import lost
-from speed_strategy.zero.collectives import Ranks, Transfer
+from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.gatherer import Gatherer
 from speed_strategy.zero.layout import Layout
 from speed_strategy.zero.notices import notice
@@ -20,6 +20,7 @@ from speed_strategy.zero.saved_weights import mark
 from speed_strategy.zero.sharded_parameter import Shard, guard_shard
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.split_parameter import unguard
+from speed_strategy.zero.transfer import Transfer
 from speed_strategy.zero.weights import can_leave_its_storage
 
 

@@ -9,13 +9,14 @@ from torch.nn import Parameter
 
 from speed_strategy.ops.master import EXTRA_DTYPES, join_master, split_master
 from speed_strategy.zero import buffers
-from speed_strategy.zero.collectives import Ranks, Transfer
+from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.layout import Layout
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Held, Placement, load, store
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.split_parameter import Split, guard, unguard
+from speed_strategy.zero.transfer import Transfer
 
 # Weights that are needed in fp32 twice within this many steps stay in fp32: converting costs more than it saves.
 _QUIET_STEPS = 8
@@ -106,6 +107,12 @@ class Weights:
             return self._ranks.all_gather(self._half)
         if self._ranks.size == 1:
             return Transfer(then=self._write_back)
+        if self._ranks.shares_memory:
+            pieces = {
+                rank: [self._flatten(s)[s.segments[rank].in_parameter] for s in self._slots if rank in s.segments]
+                for rank in range(self._ranks.size)
+            }
+            return self._ranks.pass_around(pieces).followed_by(self._write_back)
         buffer = buffers.empty(self._layout.size, self._slots[0].dtype, self._ranks.device)
         for slot in self._slots:
             if slot.segment is not None:
@@ -118,7 +125,7 @@ class Weights:
                         self._flatten(slot)[segment.in_parameter] = buffer[segment.in_buffer]
             self._write_back()
 
-        return Transfer(self._ranks.all_gather(buffer).works, unpack)
+        return self._ranks.all_gather(buffer).followed_by(unpack)
 
     def read(self, device: torch.device, slots: Sequence[Slot] | None = None) -> dict[Slot, Tensor]:
         """Copies of the fp32 weights of a split bucket, which stays split."""

@@ -1,0 +1,169 @@
+"""Passes tensors between the processes of one Linux host, through shared memory.
+
+A sender keeps its messages in a file that has no name, so the file goes with the last process that holds it, however
+that ends. A socket to each reader carries where a message lies, and carries back that it has been read. Waiting is a
+read of that socket, which sleeps, fails at once if the other end dies, and orders the two processes' use of the memory.
+"""
+
+import itertools
+import mmap
+import os
+import socket
+import struct
+import sys
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import timedelta
+
+import numpy
+import torch
+from torch import Tensor
+
+_NOTICE = struct.Struct("qq")  # A message's offset and length.
+_RECEIPT = struct.Struct("q")  # Its number.
+# User code may have made SIGPIPE fatal.
+_NO_SIGNAL = socket.MSG_NOSIGNAL if sys.platform == "linux" else 0
+
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_sockets() -> None:
+    """A DataLoader's worker that kept them open would hide its rank's death."""
+    for connection in _sockets:
+        connection.close()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_close_sockets)
+
+
+def _died(rank: int) -> RuntimeError:
+    return RuntimeError(f"Connection closed by peer: rank {rank}, on this host, has died or left the run.")
+
+
+class Outbox:
+    """For one thread. Sending never waits for a reader."""
+
+    def __init__(self) -> None:
+        assert sys.platform == "linux"
+        self.file = open(os.memfd_create("speed-strategy"), "r+b", buffering=0)  # noqa: SIM115
+        os.fchmod(self.file.fileno(), 0o600)
+        # Only addresses: a page takes memory once it is written, and messages keep to the lowest ones.
+        self.file.truncate(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
+        self._memory = mmap.mmap(self.file.fileno(), 0)
+        self._memory.madvise(mmap.MADV_DONTDUMP)
+        self._address = numpy.frombuffer(self._memory, numpy.uint8, 1).ctypes.data
+        self._taken: dict[int, int] = {}
+        self._readers: dict[int, socket.socket] = {}
+        self._numbers: dict[int, itertools.count] = {}
+        self._unread: dict[int, dict[int, Tensor]] = {}
+
+    def add_reader(self, rank: int, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        _sockets.add(connection)
+        self._readers[rank], self._numbers[rank], self._unread[rank] = connection, itertools.count(), {}
+
+    def empty(self, size: int) -> Tensor:
+        """Bytes that `send` won't have to copy. Their place is used again once they are read and let go of."""
+        self._collect_receipts()
+        offset, length = 0, -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        for start, end in sorted(self._taken.copy().items()):
+            if offset + length <= start:
+                break
+            offset = end
+        self._taken[offset] = offset + length
+        lease = numpy.frombuffer(self._memory, numpy.uint8, size, offset)
+        weakref.finalize(lease, self._taken.pop, offset).atexit = False
+        return torch.frombuffer(lease, dtype=torch.uint8)  # type: ignore[arg-type]
+
+    def send(self, data: Tensor, ranks: Iterable[int]) -> None:
+        """Send contiguous bytes. If they came from `empty`, they must not be written to again."""
+        if not 0 <= data.data_ptr() - self._address < len(self._memory):
+            data = self.empty(data.numel()).copy_(data)
+        for rank in ranks:
+            self._unread[rank][next(self._numbers[rank])] = data
+            try:
+                self._readers[rank].send(_NOTICE.pack(data.data_ptr() - self._address, data.numel()), _NO_SIGNAL)
+            except OSError as error:
+                raise _died(rank) from error
+
+    def close(self) -> None:
+        """Readers can still read what has been sent."""
+        for connection in self._readers.values():
+            connection.close()
+        self._unread.clear()
+        self.file.close()
+        del self._memory
+
+    def _collect_receipts(self) -> None:
+        for rank, unread in self._unread.items():
+            with suppress(OSError):
+                while unread and (receipt := self._readers[rank].recv(_RECEIPT.size)):
+                    del unread[_RECEIPT.unpack(receipt)[0]]
+
+
+class Inbox:
+    """What one other rank sends, for one thread."""
+
+    def __init__(self, rank: int, connection: socket.socket, descriptor: int, timeout: timedelta) -> None:
+        self._rank, self._connection, self._timeout = rank, connection, timeout
+        self._file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
+        _sockets.add(connection)
+        self._expected, self._arrived = itertools.count(), 0
+        self._notices: dict[int, tuple[int, int]] = {}
+
+    def expect(self, size: int) -> "Delivery":
+        """Claim the next message."""
+        return Delivery(self, next(self._expected), size)
+
+    def take(self, number: int, size: int, timeout: timedelta | None) -> Tensor:
+        assert sys.platform == "linux"
+        while self._arrived <= number:
+            self._notices[self._arrived] = self._next_notice(timeout or self._timeout)
+            self._arrived += 1
+        offset, length = self._notices.pop(number)
+        if length != size:
+            raise RuntimeError(f"The ranks are out of step: rank {self._rank} sent {length} bytes, not {size}.")
+        # Mapped for each message, or in time every rank's memory would count in this one's resident size.
+        before = offset % mmap.PAGESIZE
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        memory = mmap.mmap(self._file.fileno(), before + size, flags, offset=offset - before)
+        lease = numpy.frombuffer(memory, numpy.uint8, size, before)
+        weakref.finalize(lease, _send_receipt, self._connection, number).atexit = False
+        return torch.frombuffer(lease, dtype=torch.uint8)  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        self._connection.close()
+        self._file.close()
+
+    def _next_notice(self, timeout: timedelta) -> tuple[int, int]:
+        self._connection.settimeout(timeout.total_seconds())
+        try:
+            notice = self._connection.recv(_NOTICE.size)
+        except TimeoutError as error:
+            raise RuntimeError(f"Timed out after {timeout} waiting for rank {self._rank}, on this host.") from error
+        except ConnectionResetError:
+            # A sender that closed with receipts unread. This comes once, ahead of the notices that it had sent.
+            return self._next_notice(timeout)
+        if not notice:
+            raise _died(self._rank)
+        return _NOTICE.unpack(notice)
+
+
+class Delivery:
+    """A message on its way. After `wait`, `data` is the sender's own memory: read it, and let go of it."""
+
+    data: Tensor
+
+    def __init__(self, inbox: Inbox, number: int, size: int) -> None:
+        self._inbox, self._number, self._size = inbox, number, size
+
+    def wait(self, timeout: timedelta | None = None) -> None:
+        if not hasattr(self, "data"):
+            self.data = self._inbox.take(self._number, self._size, timeout)
+
+
+def _send_receipt(connection: socket.socket, number: int) -> None:
+    with suppress(OSError):
+        connection.send(_RECEIPT.pack(number), _NO_SIGNAL)
