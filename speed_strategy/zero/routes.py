@@ -17,6 +17,9 @@ from speed_strategy.zero.transfer import Transfer
 
 Finish = Callable[[Sequence[Tensor]], Transfer | None]
 
+# A host of one rank starts a sum earlier than the others do, so the two kinds of message may come in either order.
+_SUM, _SHARE = 1, 2
+
 
 def relayed_by(hosts: Sequence[Sequence[int]]) -> dict[int, list[int]]:
     """For each rank, whose shares it handles on its host: its own, and those of its counterparts on other hosts."""
@@ -62,8 +65,8 @@ class Routes:
                 relay: buffers.empty(shares.shape[1], buffer.dtype if ranks == 1 else wide, buffer.device)
                 for relay, ranks in self._relays.items()
             }
-            works = [group.recv([_raw(part)], relay, 0) for relay, part in theirs.items()]
-            works += [group.send([_raw(_summed(parts_for(owner), wide))], owner, 0) for owner in self._clients]
+            works = [group.recv([_raw(part)], relay, _SUM) for relay, part in theirs.items()]
+            works += [group.send([_raw(_summed(parts_for(owner), wide))], owner, _SUM) for owner in self._clients]
             parts = sorted({**theirs, self._rank: _summed(parts_for(self._rank), wide)}.items())
             return Transfer(works, lambda: finish([part for _, part in parts]))
 
@@ -81,8 +84,8 @@ class Routes:
 
         if self._one_host:
             return within_host()
-        works = [group.recv([shares[owner]], owner, 0) for owner in self._clients]
-        works += [group.send([shares[self._rank]], relay, 0) for relay in self._relays]
+        works = [group.recv([shares[owner]], owner, _SHARE) for owner in self._clients]
+        works += [group.send([shares[self._rank]], relay, _SHARE) for relay in self._relays]
         return Transfer(works, within_host if self._near else lambda: None)
 
     def pass_around(self, pieces: dict[int, list[Tensor]]) -> Transfer:

@@ -1,5 +1,6 @@
 """What a rank really holds, counted from the allocator's own records and not from the engine's."""
 
+import os
 from functools import partial
 from unittest.mock import patch
 
@@ -36,12 +37,14 @@ class Marked(Task):
                 pass
 
     def on_train_end(self):
+        outbox = self.trainer.strategy._engine.ranks._messages.outbox
+        self.shared = os.fstat(outbox.file.fileno()).st_blocks * 512 if outbox else 0
         with record_function("mark"):
             pass
 
 
 def peak_bytes_per_parameter(strategy, **options):
-    """The peak of live tensor memory in the third step."""
+    """The peak of live tensor memory in the third step, and the shared memory that the system has given the rank."""
     # The profiler misses what gloo's own thread frees, as it may the buffer of the first broadcast.
     with profile(profile_memory=True) as profiler, patch.object(Ranks, "broadcast", lambda *_: None):
         task = Marked(Stack, lambda model: torch.optim.AdamW(model.parameters()))
@@ -52,7 +55,7 @@ def peak_bytes_per_parameter(strategy, **options):
     for index, event in enumerate(events[: marks[-1]]):
         live += event.nbytes() if event.name() == "[memory]" else 0
         peak = max(peak, live) if index >= marks[0] else 0
-    return peak / PARAMETERS
+    return (peak + task.shared) / PARAMETERS
 
 
 @pytest.mark.parametrize(
