@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from speed_strategy.ops.accumulate import sum_into
+from speed_strategy.ops.widening import cpu_multiplies_bf16
 
 # cuBLAS keeps its fastest kernels for sizes and strides that are multiples of 16 bytes, and prefers 128.
 ALIGNMENT = 64
@@ -93,7 +94,7 @@ def products_reach_fp32(device: torch.device) -> bool:
 
 def choose_method(device: torch.device, dtype: torch.dtype) -> Method:
     if device.type == "cpu":
-        return Method.ADD_16_BIT if dtype == torch.bfloat16 and _cpu_multiplies_bf16() else Method.WIDEN
+        return Method.ADD_16_BIT if dtype == torch.bfloat16 and cpu_multiplies_bf16() else Method.WIDEN
     if not products_reach_fp32(device):
         return Method.ADD_16_BIT
     return probe_out_dtype(device, dtype) or (Method.WIDEN if dtype == torch.float16 else Method.ADD_16_BIT)
@@ -122,14 +123,6 @@ def class_slices(classes: int, device: torch.device, method: Method | None) -> l
         return [slice(0, classes)]
     # Of 50257 classes, only the last 17 then take cuBLAS's slow kernels.
     return [slice(0, aligned), slice(aligned, classes)]
-
-
-def _cpu_multiplies_bf16() -> bool:
-    # oneDNN also accepts bf16 on AVX-512 without the instructions for it, and then emulates them.
-    if torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_avx512_bf16_supported():
-        return False
-    mkldnn = torch.backends.mkldnn
-    return bool(mkldnn.is_available() and mkldnn.enabled and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _column_sums(matrix: Tensor) -> Tensor:

@@ -60,7 +60,8 @@ class Reducer:
         in_flight: int,
     ) -> None:
         """`in_flight` reductions are under way at once. Each holds a whole bucket."""
-        self._in_flight = in_flight
+        # In shared memory a reduction is all there once it is sent, and the others hold it for one turn longer.
+        self._in_flight = 1 if ranks.shares_memory else in_flight
         self.passes = 0
         self._buckets = buckets
         self._sparse = sparse

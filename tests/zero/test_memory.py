@@ -37,7 +37,8 @@ class Marked(Task):
                 pass
 
     def on_train_end(self):
-        outbox = self.trainer.strategy._engine.ranks._messages.outbox
+        engine = getattr(self.trainer.strategy, "_engine", None)
+        outbox = engine and engine.ranks._messages.outbox
         self.shared = os.fstat(outbox.file.fileno()).st_blocks * 512 if outbox else 0
         with record_function("mark"):
             pass

@@ -1,0 +1,131 @@
+"""Runs torch's bf16 matrix products in fp32, on a CPU where that is several times faster.
+
+The product of two bf16 numbers is exact in fp32, and bf16 instructions also sum in fp32, so only the order of the sum
+differs. The kernels sit below autograd, which therefore saves and returns what it always does.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Every op passes this dispatch key last, and these have no kernel there.
+_KEY = "BackendSelect"
+_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)  # type: ignore[attr-defined]
+
+# Copying the operands doesn't pay for fewer multiply-adds than this, nor for a matrix that is nearly a vector.
+_LEAST_WORK = 2**19
+_LEAST_SIDE = 4
+# Rows and columns of a result that are computed at a time, which bounds the fp32 copies.
+_TILE = 2048
+
+_libraries: list[torch.library.Library] = []
+_users = 0
+
+
+def cpu_multiplies_bf16() -> bool:
+    """Whether torch's bf16 products run on instructions made for them."""
+    # oneDNN also accepts bf16 on AVX-512 without the instructions for it, and then emulates them.
+    if torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_avx512_bf16_supported():
+        return False
+    mkldnn = torch.backends.mkldnn
+    return bool(mkldnn.is_available() and mkldnn.enabled and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+@contextmanager
+def widened_products() -> Iterator[None]:
+    """It holds for all threads, and does nothing on a CPU with bf16 instructions. Uses may overlap."""
+    global _users
+    if not _users and not cpu_multiplies_bf16():
+        _libraries.append(library := torch.library.Library("aten", "IMPL"))
+        for name, (pays, compute) in _KERNELS.items():
+            library.impl(name, _kernel(getattr(torch.ops.aten, name).default, pays, compute), _KEY, with_keyset=True)
+    _users += 1
+    try:
+        yield
+    finally:
+        _users -= 1
+        while _libraries and not _users:
+            _libraries.pop()._destroy()
+
+
+def _kernel(op: Any, pays: Callable[..., bool], compute: Callable[..., Any]) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        keys &= _BELOW
+        dense = keys.highestPriorityTypeId() == torch._C.DispatchKey.CPU
+        if not (dense and args[0].dtype == args[1].dtype == torch.bfloat16 and pays(*args)):
+            return op.redispatch(keys, *args, **kwargs)
+        with torch._C._DisableAutocast():
+            return compute(functools.partial(op.redispatch, keys), *args, **kwargs)
+
+    return kernel
+
+
+def _product_pays(*operands: Tensor) -> bool:
+    """Operands that don't fit together are left to torch, for its error."""
+    left, right = operands[-2:]
+    if right.dtype != left.dtype or not left.ndim == right.ndim >= 2 or left.shape[-1] != right.shape[-2]:
+        return False
+    return min(*left.shape[-2:], right.shape[-1]) >= _LEAST_SIDE and left.numel() * right.shape[-1] >= _LEAST_WORK
+
+
+def _attention_pays(first: Tensor, *_: Any) -> bool:
+    return first.ndim == 4 and first.shape[2] >= _LEAST_SIDE and first.numel() * first.shape[2] >= _LEAST_WORK
+
+
+def _convolution_pays(first: Tensor, second: Tensor, *_: Any) -> bool:
+    return first.numel() * second.numel() >= _LEAST_WORK * 2**6
+
+
+def _in_fp32(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return op(*map(_wide, args), **{name: _wide(value) for name, value in kwargs.items()})
+
+
+def _whole(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    results = _in_fp32(op, *args, **kwargs)
+    if isinstance(results, Tensor):
+        return results.bfloat16()
+    return tuple(result if result is None else result.bfloat16() for result in results)
+
+
+def _attention(op: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    out, log_sum = _in_fp32(op, *args, **kwargs)
+    return out.bfloat16(), log_sum
+
+
+def _tiled(op: Callable[..., Any], *operands: Tensor, **factors: Any) -> Tensor:
+    *added, left, right = operands
+    if left.ndim != 2 or max(len(left), right.shape[1]) <= _TILE:
+        return _whole(op, *operands, **factors)
+    out = left.new_empty(len(left), right.shape[1])
+    added = [each.expand_as(out) for each in added]
+    for rows in _spans(len(left)):
+        wide = _wide(left[rows])
+        for columns in _spans(right.shape[1]):
+            addends = (_wide(each[rows, columns]) for each in added)
+            out[rows, columns] = op(*addends, wide, _wide(right[:, columns]), **factors)
+    return out
+
+
+def _spans(length: int) -> list[slice]:
+    return [slice(start, start + _TILE) for start in range(0, length, _TILE)]
+
+
+def _wide(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.bfloat16 else value
+
+
+_KERNELS: dict[str, tuple[Callable[..., bool], Callable[..., Any]]] = {
+    "mm": (_product_pays, _tiled),
+    "addmm": (_product_pays, _tiled),
+    "bmm": (_product_pays, _whole),
+    "baddbmm": (_product_pays, _whole),
+    "convolution": (_convolution_pays, _whole),
+    "convolution_backward": (_convolution_pays, _whole),
+    "_scaled_dot_product_flash_attention_for_cpu": (_attention_pays, _attention),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (_attention_pays, _whole),
+}
