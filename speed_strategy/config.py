@@ -61,6 +61,9 @@ class SpeedConfig:
             values["accumulate_locally"] = self.stage != 3
         if isinstance(self.nvme_path, os.PathLike):
             values["nvme_path"] = os.fspath(self.nvme_path)
+        for name in ("bucket_size", "min_sharded_size"):
+            if isinstance(size := values[name], float) and size.is_integer():
+                values[name] = int(size)
         for name in ("units", "activation_checkpointing"):
             given = [values[name]] if isinstance(values[name], str | type) else values[name]
             if isinstance(given, list | tuple | set | frozenset):

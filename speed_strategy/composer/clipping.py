@@ -8,7 +8,7 @@ from composer.algorithms import GradientClipping
 from composer.core import Event, State
 from composer.loggers import Logger
 
-from speed_strategy.composer.overrides import overriding
+from speed_strategy.overrides import overriding
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.plan import parameters_of
 

@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_leaves
 
 from speed_strategy.composer import optimizers, refusals
 from speed_strategy.composer.clipping import clipping_shares
-from speed_strategy.composer.overrides import overriding
 from speed_strategy.composer.scaling import scaling_shares
 from speed_strategy.composer.state import SpeedState
 from speed_strategy.composer.wrapper import SpeedDataParallel
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import FusionReport, fuse
+from speed_strategy.overrides import overriding
 from speed_strategy.zero import starting
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.engine import Engine

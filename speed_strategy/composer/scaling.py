@@ -7,7 +7,7 @@ from typing import Any
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from speed_strategy.composer.overrides import overriding
+from speed_strategy.overrides import overriding
 from speed_strategy.zero import loss_scaling
 from speed_strategy.zero.engine import Engine
 

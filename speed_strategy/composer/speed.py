@@ -14,9 +14,11 @@ from composer.utils import dist
 from torch import nn
 
 from speed_strategy.composer import optimizers, refusals
+from speed_strategy.composer.deepspeed import TrainerSettings
 from speed_strategy.composer.driver import SpeedDriver
 from speed_strategy.composer.state import SpeedState
 from speed_strategy.config import SpeedConfig
+from speed_strategy.deepspeed_config import ConfigLike, configure
 from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.starting import give_values
 
@@ -28,13 +30,21 @@ class Speed(Algorithm):
 
     `options` are the fields of `SpeedConfig`, such as `stage`. `timeout` defaults to the Trainer's `dist_timeout`.
     `find_unused_parameters` has no effect, since unused parameters always work.
+    `config` is a DeepSpeed config: see docs/deepspeed.md.
     """
 
     def __init__(
-        self, *, timeout: timedelta | None = None, find_unused_parameters: bool = True, **options: Any
+        self,
+        *,
+        timeout: timedelta | None = None,
+        find_unused_parameters: bool = True,
+        config: ConfigLike | None = None,
+        **options: Any,
     ) -> None:
         refusals.check_options(options)
-        self.config = SpeedConfig.from_options(options, also_valid=Speed.__init__.__kwdefaults__ or ())
+        self.config, deepspeed = configure(options, config, Speed.__init__.__kwdefaults__ or ())
+        refusals.check_options(vars(self.config))
+        self._settings = TrainerSettings(deepspeed)
         if not isinstance(timeout, timedelta | None):
             raise TypeError(f"timeout must be a datetime.timedelta, but is {timeout!r}.")
         self._timeout = timeout
@@ -69,12 +79,21 @@ class Speed(Algorithm):
         if event == Event.INIT:
             # Composer asks all algorithms before it applies any, so no surgery has been done yet.
             self._before_surgery = set(state.model.parameters())
-        return event == Event.INIT
+        return event in (Event.INIT, Event.BEFORE_LOAD, Event.FIT_START)
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
+        if event == Event.BEFORE_LOAD:
+            self._settings.set_scaler(state)
+        elif event == Event.FIT_START:
+            self._settings.at_fit_start(state)
+        else:
+            self._take_over(state, logger)
+
+    def _take_over(self, state: State, logger: Logger) -> None:
         if isinstance(state, SpeedState):
             raise ValueError("algorithms has Speed twice. Keep one, with all the options.")
         refusals.check_trainer(state)
+        self._settings.at_init(state, logger)
         # torchrun has another name for this, without which Composer can't load a checkpoint.
         if "GROUP_RANK" in os.environ:
             os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])

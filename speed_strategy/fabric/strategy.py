@@ -16,16 +16,19 @@ from lightning.fabric.utilities.rank_zero import rank_zero_info
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from speed_strategy.checkpoint.background import Background
 from speed_strategy.checkpoint.draft import gather_objects, require_own_files
-from speed_strategy.config import SpeedConfig
+from speed_strategy.deepspeed_config import ConfigLike, configure
+from speed_strategy.deepspeed_config.connectors import settle_precision
+from speed_strategy.fabric import deepspeed
 from speed_strategy.fabric.checkpoints import CheckpointingStrategy
 from speed_strategy.fabric.exiting import at_exit
 from speed_strategy.fabric.models import Models
 from speed_strategy.fabric.wrapper import SpeedModule
 from speed_strategy.presets import register_names
-from speed_strategy.strategy_checks import check_launching, check_run
+from speed_strategy.strategy_checks import check_launching, check_run, usable_backend, usable_start_method
 from speed_strategy.zero import loss_scaling
 from speed_strategy.zero.agreement import Point
 from speed_strategy.zero.building import meta_tensors
@@ -41,6 +44,7 @@ class SpeedStrategy(CheckpointingStrategy):
 
     `options` are the fields of `SpeedConfig`, such as `stage`. The other keywords are `DDPStrategy`'s.
     `find_unused_parameters` has no effect, since unused parameters always work.
+    `config` is a DeepSpeed config, and `DeepSpeedStrategy`'s keywords work too: see docs/deepspeed.md.
     """
 
     _cancel_exit: Callable[[], None] | None = None
@@ -57,9 +61,10 @@ class SpeedStrategy(CheckpointingStrategy):
         timeout: timedelta = default_pg_timeout,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         find_unused_parameters: bool = True,
+        config: ConfigLike | None = None,
         **options: Any,
     ) -> None:
-        self.config = SpeedConfig.from_options(options, also_valid=SpeedStrategy.__init__.__kwdefaults__ or ())
+        self.config, self._deepspeed = configure(options, config, SpeedStrategy.__init__.__kwdefaults__ or ())
         if not self.config.save_frozen:
             raise ValueError("save_frozen=False is for the Trainer. Leave weights out with fabric.save(filter=...).")
         check_launching(timeout, start_method)
@@ -69,9 +74,9 @@ class SpeedStrategy(CheckpointingStrategy):
             cluster_environment=cluster_environment,
             checkpoint_io=checkpoint_io,
             precision=precision,
-            process_group_backend=process_group_backend,
+            process_group_backend=usable_backend(process_group_backend),
             timeout=timeout,
-            start_method=start_method,
+            start_method=usable_start_method(start_method),
         )
         self._backward_sync_control = _NoSync()  # type: ignore[assignment]
 
@@ -91,6 +96,10 @@ class SpeedStrategy(CheckpointingStrategy):
 
     def _configure_launcher(self) -> None:
         # Fabric's constructor calls this once it has chosen the rest, which is before any rank starts.
+        self.precision = settle_precision(
+            self._deepspeed.precision, self.precision, MixedPrecision, self.root_device, "Fabric"
+        )
+        deepspeed.check_loop(self._deepspeed, self.num_processes * self.num_nodes)
         check_run(self.config, self.root_device, self.precision.precision, self.num_processes * self.num_nodes)
         require_own_files(self.config, None if self._has_own_io() else self.checkpoint_io)
         if self.num_processes * self.num_nodes > 1:
@@ -114,6 +123,12 @@ class SpeedStrategy(CheckpointingStrategy):
         if not meta_tensors(module) and (self._scratch() is None or not any(map(is_mapped, dense))):
             super().module_to_device(module)
 
+    def configure_optimizers(
+        self, model: nn.Module | Optimizer, total_steps: int | None = None
+    ) -> tuple[Optimizer, LRScheduler | None]:
+        """The DeepSpeed config's optimizer for `model`, and its scheduler. Pass an optimizer to schedule that one."""
+        return deepspeed.make_optimizer(self._deepspeed, model, total_steps)
+
     def setup_module_and_optimizers(self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None) -> Any:
         return self._wrap(module, self._add(module, optimizers)), optimizers, scheduler
 
@@ -125,6 +140,8 @@ class SpeedStrategy(CheckpointingStrategy):
         return optimizer
 
     def _add(self, module: nn.Module | None, optimizers: Sequence[Optimizer]) -> Models:
+        for optimizer in optimizers:
+            deepspeed.check_optimizer(self._deepspeed, optimizer)
         if self._models is None:
             self._models = Models(self._make_engine, partial(gather_objects, self.world_size))
             self._cancel_exit = at_exit(self._leave)
@@ -136,7 +153,7 @@ class SpeedStrategy(CheckpointingStrategy):
         if (engine := models.engine) is not None and (optimizers or self._scratch() is None):
             models.partition()
             if not set(optimizers).isdisjoint(engine.optimizers):
-                lines = describe(engine, self.precision.precision, accumulating=False)
+                lines = describe(engine, self.precision.precision, accumulating=False) + self._deepspeed.report()
                 lines += str(models.fusion).splitlines() if models.fusion.fused or models.fusion.skipped else []
                 rank_zero_info("\n".join(f"speed: {line}" for line in lines))
         return models
@@ -186,7 +203,7 @@ class SpeedStrategy(CheckpointingStrategy):
         if engine is None or self._models is None or optimizer not in engine.optimizers:
             return super().optimizer_step(optimizer, **kwargs)
         if (closure := kwargs.get("closure")) is None:
-            self._await_gradients(Point.BEFORE_STEP, optimizer)
+            self._before_step(optimizer)
         else:
             kwargs["closure"] = partial(self._run_closure, closure, optimizer)
         if scaler is None or kwargs:  # The scaler explains that it takes no closure.
@@ -203,8 +220,13 @@ class SpeedStrategy(CheckpointingStrategy):
 
     def _run_closure(self, closure: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)
-        self._await_gradients(Point.BEFORE_STEP, optimizer)
+        self._before_step(optimizer)
         return loss
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        if norm := self._deepspeed.clipping:
+            self._clip_by_norm(nn.Module(), optimizer, norm, 2.0, error_if_nonfinite=False)
+        self._await_gradients(Point.BEFORE_STEP, optimizer)
 
     def _await_gradients(self, point: Point, optimizer: Optimizer) -> None:
         engine = self._engine
@@ -222,6 +244,12 @@ class SpeedStrategy(CheckpointingStrategy):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor:
+        self._deepspeed.check_clipping(None, "your loop calls clip_gradients too")
+        return self._clip_by_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
+
+    def _clip_by_norm(
+        self, module: nn.Module, optimizer: Optimizer, max_norm: float, norm_type: float, error_if_nonfinite: bool
+    ) -> Tensor:
         self._await_gradients(Point.CLIP, optimizer)
         if float(norm_type) != 2 or (sharded := self._unscaled(optimizer)) is None:
             return super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
@@ -234,6 +262,7 @@ class SpeedStrategy(CheckpointingStrategy):
         return norm
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        self._deepspeed.check_clipping(None, "your loop calls clip_gradients too")
         self._await_gradients(Point.CLIP, optimizer)
         if (sharded := self._unscaled(optimizer)) is None:
             super().clip_gradients_value(module, optimizer, clip_val)

@@ -11,7 +11,7 @@ import torch
 from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.plugins.precision import Precision
+from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
@@ -19,13 +19,15 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.optim import Optimizer
 
-from speed_strategy.config import SpeedConfig
+from speed_strategy.deepspeed_config import ConfigLike, configure
+from speed_strategy.deepspeed_config.connectors import settle_precision
 from speed_strategy.fusion import FusionReport, fuse
 from speed_strategy.lightning import launching, loops, precision
 from speed_strategy.lightning.checkpoints import CheckpointingStrategy
+from speed_strategy.lightning.deepspeed import TrainerSettings
 from speed_strategy.presets import register_names
 from speed_strategy.signatures import listing_options
-from speed_strategy.strategy_checks import check_launching, check_run
+from speed_strategy.strategy_checks import check_launching, check_run, usable_backend, usable_start_method
 from speed_strategy.zero.absences import await_gradients
 from speed_strategy.zero.agreement import Point
 from speed_strategy.zero.engine import Engine
@@ -39,6 +41,7 @@ class SpeedStrategy(CheckpointingStrategy):
 
     `options` are the fields of `SpeedConfig`, such as `stage`. The other keywords are `DDPStrategy`'s.
     `find_unused_parameters` has no effect, since unused parameters always work.
+    `config` is a DeepSpeed config, and `DeepSpeedStrategy`'s keywords work too: see docs/deepspeed.md.
     """
 
     strategy_name = "speed"
@@ -56,10 +59,12 @@ class SpeedStrategy(CheckpointingStrategy):
         timeout: timedelta = default_pg_timeout,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         find_unused_parameters: bool = True,
+        config: ConfigLike | None = None,
         **options: Any,
     ) -> None:
-        self.config = SpeedConfig.from_options(options, also_valid=SpeedStrategy.__init__.__kwdefaults__ or ())
+        self.config, self._deepspeed = configure(options, config, SpeedStrategy.__init__.__kwdefaults__ or ())
         check_launching(timeout, start_method)
+        self._settings = TrainerSettings(self._deepspeed)
         self._engine: Engine | None = None
         self._fusion = FusionReport()
         self._failed = self._skipped = False
@@ -71,9 +76,9 @@ class SpeedStrategy(CheckpointingStrategy):
             cluster_environment=cluster_environment,
             checkpoint_io=checkpoint_io,
             precision_plugin=precision_plugin,
-            process_group_backend=process_group_backend,
+            process_group_backend=usable_backend(process_group_backend),
             timeout=timeout,
-            start_method=start_method,
+            start_method=usable_start_method(start_method),
         )
 
     @classmethod
@@ -102,6 +107,9 @@ class SpeedStrategy(CheckpointingStrategy):
 
     def _configure_launcher(self) -> None:
         # The Trainer's constructor calls this once it has chosen the rest, which is before any rank starts.
+        self.precision_plugin = settle_precision(
+            self._deepspeed.precision, self.precision_plugin, MixedPrecision, self.root_device, "the Trainer"
+        )
         check_run(self.config, self.root_device, self.precision_plugin.precision, self.num_processes * self.num_nodes)
         self._check_checkpoint_io()
         assert self.cluster_environment is not None
@@ -111,10 +119,31 @@ class SpeedStrategy(CheckpointingStrategy):
         if self.num_processes * self.num_nodes == 1:
             self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
             launching.declare_one_device()
+        elif launching.in_notebook() and not external and not hasattr(os, "fork"):
+            raise RuntimeError(
+                "A notebook starts several ranks by forking, which Windows can't. Set devices=1, or run a script."
+            )
         elif self._start_method == "fork":
             self._launcher = launching.ForkingLauncher(self, start_method="fork")
         else:
             super()._configure_launcher()
+
+    def connect(self, model: pl.LightningModule) -> None:
+        super().connect(model)
+        self._settings.before_checks(model)
+
+    def setup_environment(self) -> None:
+        if self.lightning_module is not None:
+            self._settings.before_run(self.lightning_module.trainer, self.num_processes * self.num_nodes)
+        super().setup_environment()
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        with self._settings.configuring_optimizers(trainer.lightning_module):
+            super().setup_optimizers(trainer)
+
+    def on_train_start(self) -> None:
+        assert self.lightning_module is not None
+        self._settings.check_loader(self.lightning_module.trainer)
 
     def setup_distributed(self) -> None:
         if self.world_size > 1:
@@ -152,6 +181,7 @@ class SpeedStrategy(CheckpointingStrategy):
 
     def _announce(self, engine: Engine, trainer: pl.Trainer) -> None:
         lines = describe(engine, self.precision_plugin.precision, trainer.accumulate_grad_batches > 1)
+        lines += self._deepspeed.report()
         if self._fusion.fused or self._fusion.skipped:
             lines += str(self._fusion).splitlines()
         rank_zero_info("\n".join(f"speed: {line}" for line in lines))

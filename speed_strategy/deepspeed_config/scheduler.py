@@ -1,0 +1,97 @@
+"""The section `scheduler`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import MISSING, Field, dataclass, fields
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from speed_strategy.deepspeed_config.schedules import SCHEDULES, OneCycle, Schedule
+from speed_strategy.deepspeed_config.section import Section, Source
+
+_AT_LEAST_ONE = ("total_num_steps", "cycle_first_step_size", "lr_range_test_step_size")
+# What transformers' Trainer fills in by default. No peak means the optimizer's learning rate.
+_AUTO = {"warmup_min_lr": 0.0, "warmup_max_lr": None, "warmup_num_steps": 0}
+
+
+class ConfigScheduler(LRScheduler):
+    """Follows a schedule, from the step after `done`. Its state is that number alone."""
+
+    def __init__(self, optimizer: Optimizer, schedule: Schedule, done: int = 0) -> None:
+        self._schedule = schedule
+        for group in optimizer.param_groups:
+            group.setdefault("initial_lr", float(group["lr"]))
+        super().__init__(optimizer, last_epoch=done - 1)
+
+    def get_lr(self) -> list[float | Tensor]:
+        schedule, groups = self._schedule, self.optimizer.param_groups
+        if isinstance(schedule, OneCycle) and schedule.cycle_momentum and "betas" in self.optimizer.defaults:
+            for group in groups:
+                group["betas"] = schedule.betas(self.last_epoch)
+        return [schedule(self.last_epoch, float(group.setdefault("initial_lr", group["lr"]))) for group in groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch = state_dict["last_epoch"]
+        self._last_lr = self.get_lr()
+
+
+@dataclass(frozen=True)
+class SchedulerSpec:
+    source: Source
+    name: str
+    # Without those that are "auto".
+    params: dict[str, Any]
+    auto: tuple[str, ...]
+
+    def schedule(self, total_steps: Callable[[], float | None]) -> Schedule:
+        params = self.params | {name: _AUTO[name] for name in self.auto if name in _AUTO}
+        if "total_num_steps" in self.auto:
+            if (total := total_steps()) is None or not 0 < total < math.inf:
+                label = self.source.label("scheduler.params.total_num_steps")
+                raise ValueError(f'{label} is "auto", but the number of steps in the run is not known. Give a number.')
+            params["total_num_steps"] = int(total)
+        return SCHEDULES[self.name](**params)
+
+    def give_way_to(self, owner: str) -> None:
+        """The user's own scheduler can stand for one that is all "auto"."""
+        if self.params or not self.auto:
+            raise ValueError(
+                f"{self.source.label('scheduler')} is {self.name}, but {owner} has a scheduler too. "
+                'Keep one, or set all of the section\'s params to "auto".'
+            )
+
+
+def read_scheduler(config: Section) -> SchedulerSpec | None:
+    section = config.section("scheduler")
+    if not section.values:
+        return None
+    if (name := section.need("type", section.text("type"))) not in SCHEDULES:
+        raise section.wrong("type", f"one of {', '.join(SCHEDULES)} (make any other in your code)")
+    params, values, auto = section.section("params"), {}, []
+    params.refuse("last_batch_iteration", "Remove it: the position is in the checkpoint.", unless=(-1,))
+    for field in fields(SCHEDULES[name]):
+        if (value := _read_param(params, field)) is not None:
+            values[field.name] = value
+        elif params.is_auto(field.name) and (field.default is not MISSING or field.name == "total_num_steps"):
+            auto.append(field.name)
+        elif field.default is MISSING:
+            params.need(field.name, None)
+    if "warmup_num_steps" in auto:
+        config.source.notes.append('warmup_num_steps is "auto": unless you have a scheduler, the warm-up is 2 steps')
+    return SchedulerSpec(config.source, name, values, tuple(auto))
+
+
+def _read_param(params: Section, field: Field) -> Any:
+    if field.type is bool:
+        return params.flag(field.name)
+    if field.type is str:
+        return params.text(field.name, ("log", "linear"))
+    if field.type in (int, int | None):
+        return params.count(field.name, least=int(field.name in _AT_LEAST_ONE))
+    return params.number(field.name)

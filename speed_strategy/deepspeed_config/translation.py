@@ -1,0 +1,98 @@
+"""A whole config, in our terms."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from speed_strategy.deepspeed_config.batches import Batches
+from speed_strategy.deepspeed_config.optimizers import OptimizerSpec, read_optimizer
+from speed_strategy.deepspeed_config.precision import Precision, read_precision
+from speed_strategy.deepspeed_config.scheduler import SchedulerSpec, read_scheduler
+from speed_strategy.deepspeed_config.section import Section, Source
+from speed_strategy.deepspeed_config.techniques import Technique, read_techniques
+from speed_strategy.deepspeed_config.zero import Setting, read_zero
+
+_TUNING = (
+    "steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level", "timers",
+    "flops_profiler", "comms_logger", "tensorboard", "wandb", "csv_monitor", "comet", "autotuning", "aio", "checkpoint",
+    "nebula", "datastates", "compile", "activation_checkpointing", "disable_allgather", "allgather_size",
+    "disable_python_gc", "prescale_gradients", "gradient_predivide_factor", "communication_data_type",
+    "seq_parallel_communication_data_type", "fp32_allreduce", "sparse_gradients", "vocabulary_size",
+    "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "dataloader_drop_last",
+    "managed_gradient_accumulation", "use_data_before_expert_parallelism", "graph_harvesting",
+)  # fmt: skip
+_LACKING = (
+    "amp", "compression_training", "quantize_training", "quantization", "weight_quantization", "eigenvalue",
+    "sparse_attention", "progressive_layer_drop", "elasticity", "hybrid_engine", "pipeline", "tensor_parallel",
+    "expert_parallel",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class Translation:
+    """What is None or empty is left to the trainer."""
+
+    source: Source
+    settings: dict[str, Setting]
+    precision: Precision
+    batches: Batches
+    clipping: float | None
+    optimizer: OptimizerSpec | None
+    scheduler: SchedulerSpec | None
+    techniques: dict[str, Technique]
+
+    def options(self, given: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        """The `given` options of `SpeedConfig`, with the config's."""
+        options = dict(given)
+        for name, (value, key, stated) in self.settings.items():
+            if options.setdefault(name, value) != value:
+                raise self.source.conflict(key, stated, f"{prefix}{name}={options[name]!r}")
+        if "stage" in self.settings and options["stage"] == 2:
+            options.setdefault("accumulate_locally", False)
+        return options
+
+    def check_clipping(self, norm: float | None, described: str) -> None:
+        if self.clipping not in (None, norm):
+            raise self.source.conflict("gradient_clipping", self.clipping, described)
+
+    def build_techniques(self, classes: Iterable[type], present: Iterable[object], owner: str) -> list[Any]:
+        """`classes` are the trainer's own, and `present` is what it has already."""
+        built, kinds = [], {kind.__name__: kind for kind in classes}
+        for name, (key, keywords) in self.techniques.items():
+            if any(isinstance(each, kinds[name]) for each in present):
+                raise ValueError(f"{self.source.label(key)} makes a {name}, but {owner} has one too. Keep one.")
+            try:
+                built.append(kinds[name](**keywords))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"{self.source.label(key)}: {error}") from error
+        return built
+
+    def report(self) -> list[str]:
+        ignored = ", ".join(dict.fromkeys(self.source.ignored))
+        lines = [f"ignored, since they only tune DeepSpeed: {ignored}"] if ignored else []
+        return [*lines, *self.source.notes]
+
+
+def translate(values: Mapping[str, Any], source: Source) -> Translation:
+    config = Section(values, source)
+    config.ignore(*_TUNING)
+    for name in _LACKING:
+        config.refuse(name, unless=(False, {}))
+    config.refuse("sequence_parallel_size", unless=(1,))
+    config.refuse("gradient_allreduce_op", unless=("mean",))
+    config.refuse("deterministic_mode", "Remove it, and call torch.use_deterministic_algorithms(True).")
+    data_types = config.section("data_types")
+    data_types.ignore("grad_accum_dtype", "buffer_dtype", "keep_in_fp32_modules")
+    data_types.refuse("param_dtype", "Remove it, and see the option param_dtype.")
+    translation = Translation(
+        source=source,
+        settings=read_zero(config),
+        precision=read_precision(config),
+        batches=Batches.read(config),
+        clipping=config.number("gradient_clipping"),
+        optimizer=read_optimizer(config),
+        scheduler=read_scheduler(config),
+        techniques=read_techniques(config),
+    )
+    config.refuse_unknown_keys()
+    return translation

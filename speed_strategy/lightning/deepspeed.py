@@ -1,0 +1,106 @@
+"""Applies a DeepSpeed config to the Trainer. What the Trainer leaves at its default, the config may set."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.core.optimizer import _configure_optimizers
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import GradClipAlgorithmType
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from speed_strategy.deepspeed_config import Translation
+from speed_strategy.deepspeed_config.scheduler import ConfigScheduler
+from speed_strategy.lightning.data_callbacks import Curriculum, SequenceLengthWarmup
+from speed_strategy.lightning.token_dropping import TokenDropping
+from speed_strategy.overrides import overriding
+
+
+class TrainerSettings:
+    def __init__(self, config: Translation) -> None:
+        self.config = config
+        self._callbacks: list[pl.Callback] = []
+
+    def before_checks(self, module: pl.LightningModule) -> None:
+        """Lightning is about to insist on `configure_optimizers`."""
+        if self.config.optimizer is not None and not is_overridden("configure_optimizers", module):
+            vars(module)["configure_optimizers"] = _no_optimizer
+
+    def before_run(self, trainer: pl.Trainer, world_size: int) -> None:
+        config, module = self.config, trainer.lightning_module
+        if vars(module).get("configure_optimizers") is _no_optimizer:
+            del module.configure_optimizers
+        if trainer.state.fn != TrainerFn.FITTING:
+            return
+        accumulation = config.batches.implied(world_size)[1]
+        if module.automatic_optimization:
+            if trainer.accumulate_grad_batches == 1:
+                trainer.accumulate_grad_batches = accumulation or 1
+            if trainer.gradient_clip_val is None:
+                trainer.gradient_clip_val = config.clipping or None
+            described = f"the Trainer has accumulate_grad_batches={trainer.accumulate_grad_batches}"
+            config.batches.check_accumulation(trainer.accumulate_grad_batches, world_size, described)
+            norm = trainer.gradient_clip_val or 0
+            config.check_clipping(norm, f"the Trainer has gradient_clip_val={norm}")
+            if norm and trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
+                config.check_clipping(None, 'it is a norm and the Trainer has gradient_clip_algorithm="value"')
+        else:
+            config.batches.check_accumulation(1, world_size, "manual optimization leaves accumulating to your code")
+            config.check_clipping(0, "manual optimization leaves clipping to your code")
+
+        others = [each for each in trainer.callbacks if not any(each is ours for ours in self._callbacks)]
+        built = config.build_techniques(
+            (Curriculum, SequenceLengthWarmup, TokenDropping), others, "Trainer(callbacks=)"
+        )
+        # A second fit goes on with the same ones, which have counted the steps.
+        self._callbacks = self._callbacks or built
+        trainer.callbacks[:] = [*self._callbacks, *others]
+
+    def check_loader(self, trainer: pl.Trainer) -> None:
+        loader = getattr(trainer.train_dataloader, "original", trainer.train_dataloader)
+        if not isinstance(size := getattr(getattr(loader, "batch_sampler", None), "batch_size", None), int):
+            return
+        described = f"the DataLoader has batch_size={size}"
+        self.config.batches.check_micro_batch(size, described)
+        accumulation, ranks = trainer.accumulate_grad_batches, trainer.world_size
+        described += f", with accumulate_grad_batches={accumulation} on {ranks} ranks"
+        self.config.batches.check_total(size * accumulation * ranks, described)
+
+    @contextmanager
+    def configuring_optimizers(self, module: pl.LightningModule) -> Iterator[None]:
+        if self.config.optimizer is None and self.config.scheduler is None:
+            yield
+            return
+        own = module.configure_optimizers if is_overridden("configure_optimizers", module) else _no_optimizer
+        with overriding(module, configure_optimizers=partial(self._optimizers, module, own)):
+            yield
+
+    def _optimizers(self, module: pl.LightningModule, own: Callable[[], Any]) -> Any:
+        config, returned = self.config, own()
+        if returned is None:
+            if config.optimizer is None:
+                return None
+            returned = config.optimizer.build(module)
+        optimizers, schedulers, _ = _configure_optimizers(returned)
+        if len(optimizers) != 1:
+            raise ValueError(
+                f"The sections optimizer and scheduler in {config.source.name} describe one optimizer, but "
+                f"configure_optimizers returns {len(optimizers)}. Remove the sections."
+            )
+        if config.optimizer is not None:
+            config.optimizer.check(optimizers[0], "the optimizer from configure_optimizers")
+        if config.scheduler is None:
+            return returned
+        if schedulers:
+            config.scheduler.give_way_to("configure_optimizers")
+            return returned
+        schedule = config.scheduler.schedule(lambda: module.trainer.estimated_stepping_batches)
+        scheduler = ConfigScheduler(optimizers[0], schedule)
+        stepped = {"scheduler": scheduler, "interval": "step"} if module.automatic_optimization else scheduler
+        return optimizers, [stepped]
+
+
+def _no_optimizer() -> None:
+    return None

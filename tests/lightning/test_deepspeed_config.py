@@ -1,0 +1,113 @@
+import copy
+import logging
+import pickle
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from support.deepspeed_configs import ADAM, ALL_AUTO, FRACTIONS, LEGACY_CURRICULUM, STATED
+from support.fitting import Task, assert_close, fit, make_trainer, oracle, outcome
+from support.ranks import on_ranks
+from torch.utils.data import DataLoader
+
+from speed_strategy import SpeedStrategy
+from speed_strategy.lightning import SequenceLengthWarmup
+
+
+class Bare(Task):
+    configure_optimizers = pl.LightningModule.configure_optimizers
+
+
+class Unscheduled(Task):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), **ADAM)
+
+
+class ByHand(Unscheduled):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, FRACTIONS.__getitem__)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def a_config_trains_as_ddp_does_with_the_same_settings():
+    expected = outcome(fit(ByHand(), oracle(), max_steps=6, accumulate_grad_batches=2, gradient_clip_val=0.05))
+    for kind in (Bare, Unscheduled):
+        assert_close(outcome(fit(kind(), SpeedStrategy(config=STATED), max_steps=6)), expected)
+
+
+def test_a_config_trains_as_ddp_does_with_the_same_settings():
+    on_ranks(2, a_config_trains_as_ddp_does_with_the_same_settings)
+
+
+def test_auto_takes_everything_from_the_trainer_and_the_module(caplog):
+    options = {"max_steps": 4, "accumulate_grad_batches": 2, "gradient_clip_val": 0.1}
+    expected, before = outcome(fit(Task(), oracle(), **options)), copy.deepcopy(ALL_AUTO)
+    trainer = make_trainer(pickle.loads(pickle.dumps(SpeedStrategy(config=ALL_AUTO, hysteresis=2))), **options)
+    with caplog.at_level(logging.INFO, logger="lightning.pytorch"):
+        trainer.fit(task := Task())
+    assert_close(outcome(task), expected)
+    assert (trainer.strategy.config.stage, trainer.strategy.config.offload_parameters) == (3, True)
+    assert "ignored, since they only tune DeepSpeed: steps_per_print, zero_optimization.overlap_comm" in caplog.text
+    assert before == ALL_AUTO
+
+
+def test_a_resumed_fit_goes_on_with_the_schedule(tmp_path):
+    scheduler = {"type": "OneCycle", "params": {"cycle_min_lr": 1e-3, "cycle_max_lr": 1e-2, "cycle_first_step_size": 4}}
+    config = STATED | {"scheduler": scheduler}
+    whole = fit(Bare(), SpeedStrategy(config=config), max_steps=6)
+    fit(Bare(), SpeedStrategy(config=config), max_steps=3).trainer.save_checkpoint(tmp_path / "3.ckpt")
+    resumed = fit(Bare(), SpeedStrategy(config=config), tmp_path / "3.ckpt", max_steps=6)
+    assert_close(resumed.state_dict(), whole.state_dict())
+    assert "configure_optimizers" not in vars(resumed)
+
+
+def test_the_config_sets_the_precision_and_the_loss_scale():
+    assert make_trainer(SpeedStrategy(config={"bf16": {"enabled": True}})).precision == "bf16-mixed"
+    assert make_trainer(SpeedStrategy(config=ALL_AUTO), precision="bf16-true").precision == "bf16-true"
+    strategy = SpeedStrategy(config={"fp16": {"enabled": True, "loss_scale_window": 2}}, initial_scale_power=4)
+    trainer = fit(Task(), strategy, max_steps=5).trainer
+    assert (trainer.precision, trainer.precision_plugin.scaler.get_scale()) == ("16-mixed", 64)
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "message"),
+    [
+        ({"bf16": {"enabled": True}}, {"precision": "32-true"}, "bf16.enabled.*True.*precision='32-true'"),
+        ({"bf16": {"enabled": True}}, {"precision": "bf16-true"}, "bf16.enabled.*precision='bf16-true'"),
+        ({"bf16": {"enabled": False}}, {"precision": "bf16-mixed"}, "bf16.enabled.*False.*precision='bf16-mixed'"),
+        ({"gradient_clipping": 1}, {"gradient_clip_val": 0.5}, "gradient_clipping.*1.0.*gradient_clip_val=0.5"),
+        ({"gradient_clipping": 0}, {"gradient_clip_val": 0.5}, "gradient_clipping.*0.0.*gradient_clip_val=0.5"),
+        ({"gradient_clipping": 1}, {"gradient_clip_algorithm": "value"}, "gradient_clipping.*gradient_clip_algorithm"),
+        ({"gradient_accumulation_steps": 2}, {"accumulate_grad_batches": 3}, "steps.* 2.*accumulate_grad_batches=3"),
+        ({"train_micro_batch_size_per_gpu": 4}, {}, "per_gpu.* 4.*batch_size=1"),
+        ({"train_batch_size": 4}, {"accumulate_grad_batches": 2}, "train_batch_size.* 4.*batch_size=1.*makes 2"),
+        ({"optimizer": {"type": "SGD"}}, {}, "optimizer.type.*SGD.*configure_optimizers is AdamW"),
+        ({"optimizer": {"type": "AdamW"}}, {}, "optimizer.params.lr.*0.001.*lr=0.003"),
+        ({"scheduler": STATED["scheduler"]}, {}, "WarmupDecayLR.*configure_optimizers has a scheduler"),
+        (LEGACY_CURRICULUM, {"callbacks": SequenceLengthWarmup(abs)}, "curriculum_learning.*callbacks"),
+    ],
+)
+def test_a_conflict_names_both_sides(config, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        fit(Task(), SpeedStrategy(config=config), max_steps=1, **arguments)
+
+
+def test_an_auto_that_nothing_gives_a_value_is_an_error():
+    with pytest.raises(ValueError, match=r'optimizer\.params\.lr.*"auto".*makes no optimizer'):
+        fit(Bare(), SpeedStrategy(config=ALL_AUTO))
+
+
+def test_a_curriculum_cuts_the_batches_and_a_second_fit_goes_on_with_it():
+    class Lengths(Unscheduled):
+        def train_dataloader(self):
+            return DataLoader(torch.zeros(9, 20, dtype=torch.long))
+
+        def training_step(self, batch, index):
+            self.seen.append(batch.shape[1])
+            return super().training_step(batch, index)
+
+    task = fit(Lengths(), SpeedStrategy(config=LEGACY_CURRICULUM), max_steps=2)
+    task.trainer.fit_loop.epoch_loop.max_steps = 4
+    task.trainer.fit(task)
+    assert task.seen == [8, 12, 16, 16]
