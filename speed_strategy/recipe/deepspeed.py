@@ -4,15 +4,15 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from speed_strategy.deepspeed_config import Translation
 from speed_strategy.deepspeed_config.connectors import MIXED
 from speed_strategy.deepspeed_config.keywords import KEYWORDS, split
 from speed_strategy.deepspeed_config.section import AUTO
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.hardware import choose_hardware
+from speed_strategy.recipe.keys import KEY_TYPES
 from speed_strategy.recipe.schema import TrainerSection
+from speed_strategy.recipe.sections import OPTIMIZERS
 from speed_strategy.zero.notices import notice
 
 _TECHNIQUES = {
@@ -102,13 +102,15 @@ def _ranks(trainer: dict[str, Any]) -> int:
 def _optimizer(keys: _Keys) -> None:
     if (optimizer := keys.config.optimizer) is None:
         return
-    params = dict(optimizer.params)
-    without_decay = optimizer.kind is torch.optim.Adam and params.get("weight_decay") == 0
-    if not (optimizer.kind is torch.optim.AdamW or without_decay) or params.pop("amsgrad", False):
-        label = keys.config.source.label("optimizer")
-        raise ValueError(f"{label} is not plain AdamW, which is what recipes train with. Remove the section.")
-    for name, value in params.items():
-        keys.set(f"optimizer.{name}", list(value) if name == "betas" else value, f"optimizer.params.{name}")
+    label = keys.config.source.label
+    if (kind := optimizer.kind.__name__.lower().removeprefix("fused")) not in OPTIMIZERS:
+        raise ValueError(f"{label('optimizer.type')} is {optimizer.name}, but recipes have {', '.join(OPTIMIZERS)}.")
+    keys.set("optimizer.name", kind, "optimizer.type")
+    for name, value in optimizer.params.items():
+        if f"optimizer.{name}" in KEY_TYPES:
+            keys.set(f"optimizer.{name}", list(value) if name == "betas" else value, f"optimizer.params.{name}")
+        elif value:
+            raise ValueError(f"{label(f'optimizer.params.{name}')} is {value}, which recipes lack. Remove it.")
     keys.section("optimizer").setdefault("decay_vectors", True)
 
 

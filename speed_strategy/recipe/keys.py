@@ -17,7 +17,7 @@ def _walk_schema(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 KEY_TYPES = dict(_walk_schema(Recipe))
 # Each holds a path or a list of them.
 FILES_KEYS = ("data.path", "data.validation_path")
-PATH_KEYS = (*FILES_KEYS, "data.chat_template", "data.cache_dir", "output_dir", "resume")
+PATH_KEYS = (*FILES_KEYS, "data.chat_template", "data.cache_dir", "output_dir", "resume", "speed.config")
 NAME_OR_FOLDER_KEYS = ("model.pretrained", "data.tokenizer")
 
 

@@ -11,6 +11,7 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from speed_strategy.config import unknown_name_message
+from speed_strategy.recipe.deepspeed import apply_deepspeed
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.extending import builtin_recipes, find_recipe, read_values
 from speed_strategy.recipe.keys import FILES_KEYS, KEY_TYPES, NAME_OR_FOLDER_KEYS, PATH_KEYS, is_section
@@ -37,6 +38,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     values = read_values(path)
     for override in overrides:
         _apply_override(values, override)
+    apply_deepspeed(values)
     _check_section(values)
     return _build(values)
 
@@ -49,6 +51,8 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     if key in FILES_KEYS and text != "null":
         is_list = text.startswith("[") and text.endswith("]")
         value = parse_yaml(text, f"The override {override!r}") if is_list else os.path.expanduser(text)
+    elif key == "speed.config" and text != "null" and not text.startswith("{"):
+        value = text
     elif KEY_TYPES.get(key) in _TEXT_TYPES and (text != "null" or KEY_TYPES[key] is str):
         # The shell has already taken the quotes off, so YAML would cut `Note: see #1` to pieces.
         value = os.path.expanduser(text) if key in (*PATH_KEYS, *NAME_OR_FOLDER_KEYS) else text

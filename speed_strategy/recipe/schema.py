@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from speed_strategy.config import SpeedConfig
+from speed_strategy.deepspeed_config import configure
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.ranges import at_least, one_of, require
 from speed_strategy.recipe.sections import DataSection, ModelSection, OptimizerSection, SchedulerSection
@@ -72,7 +72,7 @@ class Recipe:
         if self.algorithms and self.backend != "composer":
             raise RecipeError("algorithms are Composer's. Add backend=composer, or algorithms=[] to leave them out.")
         try:
-            SpeedConfig.from_options(self.speed)
+            configure(self.speed)
         except (TypeError, ValueError) as error:
             raise RecipeError(f"In the speed section: {error}") from error
         self._check_techniques()

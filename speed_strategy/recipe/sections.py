@@ -5,6 +5,7 @@ from typing import Any
 
 from omegaconf import MISSING
 
+from speed_strategy.recipe.deepspeed_schedule import check_schedule
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.ranges import at_least, one_of, positive, require
 
@@ -88,6 +89,7 @@ class OptimizerSection:
     eps: float = 1e-8
     weight_decay: float = 0.1
     momentum: float = 0.9
+    decay_vectors: bool = False
 
     def __post_init__(self) -> None:
         one_of("optimizer.name", self.name, OPTIMIZERS)
@@ -104,8 +106,10 @@ class SchedulerSection:
     name: str = "cosine"
     warmup_fraction: float = 0.1
     final_lr_fraction: float = 0.1
+    deepspeed: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        check_schedule(self.deepspeed)
         one_of("scheduler.name", self.name, ("cosine", "linear", "constant"))
         for key in ("warmup_fraction", "final_lr_fraction"):
             value = getattr(self, key)

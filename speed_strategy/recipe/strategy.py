@@ -4,7 +4,8 @@ from typing import Any
 
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
-from speed_strategy.config import SpeedConfig, unknown_name_message
+from speed_strategy.config import unknown_name_message
+from speed_strategy.deepspeed_config import configure
 from speed_strategy.lightning import SpeedStrategy
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.schema import Recipe
@@ -32,7 +33,7 @@ def speed_options(recipe: Recipe) -> dict[str, Any] | None:
                 f"Remove speed.{key}, or use trainer.strategy=speed."
             )
     try:
-        SpeedConfig.from_options(presets | recipe.speed)
+        configure(presets | recipe.speed)
     except (TypeError, ValueError) as error:
         raise RecipeError(f"The speed section does not fit trainer.strategy={name}: {error}") from error
     return presets | recipe.speed

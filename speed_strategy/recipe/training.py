@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from speed_strategy.data.token_dropping import TokenDropper
 from speed_strategy.ops import FusedAdamW8bit, FusedLAMB, FusedLion
+from speed_strategy.recipe.deepspeed_schedule import scheduled_lr
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.packing import IGNORED_LABEL, Sequences, ValidationBatches
 from speed_strategy.recipe.schedule import lr_fraction
@@ -52,9 +53,13 @@ def build_optimizer(model: nn.Module, recipe: Recipe, step: int) -> Optimizer:
 def set_hyperparameters(optimizer: Optimizer, recipe: Recipe, step: int, lr_scale: float = 1.0) -> None:
     """They follow from the recipe and the step, so that a resumed run obeys its recipe, not the checkpoint's."""
     options = recipe.optimizer
-    lr = options.lr * lr_scale * lr_fraction(recipe.scheduler, step, recipe.trainer.max_steps)
+    if recipe.scheduler.deepspeed:
+        lr = lr_scale * scheduled_lr(recipe.scheduler.deepspeed, options.lr, step, recipe.trainer.max_steps)
+    else:
+        lr = options.lr * lr_scale * lr_fraction(recipe.scheduler, step, recipe.trainer.max_steps)
+    decays = (options.weight_decay, options.weight_decay if options.decay_vectors else 0.0)
     settings = {"betas": tuple(options.betas), "eps": options.eps, "momentum": options.momentum}
-    for group, weight_decay in zip(optimizer.param_groups, (options.weight_decay, 0.0), strict=False):
+    for group, weight_decay in zip(optimizer.param_groups, decays, strict=False):
         group.update({key: value for key, value in settings.items() if key in group}, lr=lr, weight_decay=weight_decay)
 
 

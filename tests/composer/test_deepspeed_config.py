@@ -13,12 +13,15 @@ NOTHING = {"optimizer": lambda task: None, "schedulers": None, "max_duration": "
 
 
 def a_config_trains_as_ddp_does_with_the_same_settings(folder):
+    task = Task()
+    optimizer = torch.optim.AdamW(task.parameters(), **ADAM)
     by_hand = {
-        "optimizer": lambda task: torch.optim.AdamW(task.parameters(), **ADAM),
-        "schedulers": lambda state, ssr=1.0: FRACTIONS[int(state.timestamp.batch)],
+        "optimizer": lambda task: optimizer,
+        "schedulers": torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: FRACTIONS[done]),
+        "step_schedulers_every_batch": True,
         "device_train_microbatch_size": 8 // dist.get_world_size(),
     }
-    expected = outcome(fit(Task(), [GradientClipping("norm", 0.05)], **NOTHING | by_hand))
+    expected = outcome(fit(task, [GradientClipping("norm", 0.05)], **NOTHING | by_hand))
     config = STATED | {"train_batch_size": 16}
     ours = fit(Task(), [Speed(config=config)], save_folder=folder, save_interval="3ba", **NOTHING)
     assert ours.state.device_train_microbatch_size == by_hand["device_train_microbatch_size"]
