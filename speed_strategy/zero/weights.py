@@ -1,5 +1,6 @@
 """A bucket's weights: the user's own tensors, or a 16-bit copy on every rank plus a share of the rest."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -27,8 +28,14 @@ def can_leave_its_storage(param: Parameter) -> bool:
     if param._backward_hooks or param._post_accumulate_grad_hooks or type(param) is not Parameter:
         return False
     # One use is the parameter's, and one is this object's.
-    storage = param.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) <= 2
+    return _use_count(param.untyped_storage()) <= 2
+
+
+def _use_count(storage: torch.UntypedStorage) -> int:
+    if hasattr(torch._C, "_storage_Use_Count"):
+        return torch._C._storage_Use_Count(storage._cdata)
+    # torch 2.7 has that only in its CUDA builds. There the count follows the object's pointer to its virtual table.
+    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 class Weights:
