@@ -3,7 +3,7 @@
 import hashlib
 import os
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -79,6 +79,10 @@ def file_stamp(dataset: Any) -> list[tuple[int, int]] | None:
 
 
 def hash_arrays(*arrays: np.ndarray | torch.Tensor) -> str:
+    return hash_stream(arrays)
+
+
+def hash_stream(arrays: Iterable[np.ndarray | torch.Tensor]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
         if isinstance(array, torch.Tensor):

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
-import torch
+import numpy as np
 from transformers import PreTrainedModel
 
 from speed_strategy.data import DataAnalyzer
-from speed_strategy.data.fingerprint import hash_arrays
+from speed_strategy.data.fingerprint import hash_stream
 from speed_strategy.data.metrics import BUILT_IN, ModelLoss
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model import context_length
@@ -31,8 +32,8 @@ def analyze(rows: Rows, metrics: Sequence[str], model: PreTrainedModel, output_d
     if not metrics:
         return Analysis(Path(), (), ())
     # A folder for each content, so that runs on other data never replace an analysis that this one reads.
-    tokens = [rows] if isinstance(rows, torch.Tensor) else [torch.cat(rows)]
-    folder = Path(output_dir, "analysis", hash_arrays(*tokens, torch.tensor([len(row) for row in rows])))
+    tokens = (rows.corpus.ids[stretch].astype(np.int32) for stretch in rows.stretches())
+    folder = Path(output_dir, "analysis", hash_stream(chain(tokens, [rows.sequence_lengths()])))
     functions = [
         ModelLoss(model, context_length=context_length(model.config)) if name == "loss" else BUILT_IN[name]()
         for name in metrics

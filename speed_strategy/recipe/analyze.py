@@ -22,10 +22,11 @@ from speed_strategy.data.analyzer import DataAnalyzer
 from speed_strategy.data.analyzer.workers import DeadWorkerError
 from speed_strategy.data.metrics import BUILT_IN, ModelLoss, TokenCounts
 from speed_strategy.data.rows import IndexedDataset, narrowest, write_rows
-from speed_strategy.recipe.documents import _JSON_LINES_SUFFIXES, read_documents
+from speed_strategy.recipe.data_files import find_files, is_json_lines
+from speed_strategy.recipe.documents import read_documents
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.histogram import describe_counts, describe_values
-from speed_strategy.recipe.sections import BYTE_TOKENIZER, PYTHON_DOCS, DataSection, ModelSection
+from speed_strategy.recipe.sections import BYTE_TOKENIZER, PYTHON_DOCS, ModelSection
 from speed_strategy.recipe.text import printable
 
 _TOKENS = "analyzed_tokens"
@@ -104,13 +105,20 @@ def _samples(arguments: argparse.Namespace) -> IndexedDataset | list[np.ndarray]
             raise RecipeError(f"{data} holds tokens already. Leave --tokenizer out.")
         return IndexedDataset(data)
 
-    texts = read_documents(DataSection(path=data, text_field=arguments.text_field))
-    if data != PYTHON_DOCS and Path(data).suffix.lower() not in _JSON_LINES_SUFFIXES:
-        # As one document it would be one sample, with nothing to rank it against.
-        texts = [text for line in texts[0].split("\n") if (text := line.strip())]
+    texts = [text for path in find_files(data, "data.path") for text in _texts(path, arguments.text_field)]
+    if not texts:
+        raise RecipeError(f"{data} holds no text. Set DATA to a file that does.")
     tokenizer = _tokenizer(arguments)
     shown = tqdm(texts, desc="tokenizing", unit=" samples", delay=1, mininterval=0.5)
     return [np.array([*tokenizer.encode(text), tokenizer.end_id], np.int32) for text in shown]
+
+
+def _texts(path: Path, text_field: str) -> list[str]:
+    texts = ["".join(document) for document in read_documents([path], text_field, "data.path")]
+    if path == Path(PYTHON_DOCS) or is_json_lines(path):
+        return texts
+    # As one document it would be one sample, with nothing to rank it against.
+    return [text for line in texts[0].split("\n") if (text := line.strip())]
 
 
 def _stored(rows: list[np.ndarray], out: Path) -> IndexedDataset:

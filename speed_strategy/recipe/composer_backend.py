@@ -17,9 +17,9 @@ from speed_strategy.recipe.composer_checkpoints import SaveEachEpoch, resume
 from speed_strategy.recipe.composer_task import ComposerLanguageModel, RecipeSteps, StepBatches
 from speed_strategy.recipe.errors import blame
 from speed_strategy.recipe.hardware import Hardware
-from speed_strategy.recipe.packing import Sequences
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.strategy import speed_options
 from speed_strategy.recipe.training_data import TrainingData
 

@@ -14,9 +14,10 @@ from torchmetrics.text import Perplexity
 from transformers import PreTrainedModel
 
 from speed_strategy.recipe import training
-from speed_strategy.recipe.packing import IGNORED_LABEL, Sequences
+from speed_strategy.recipe.packing import IGNORED_LABEL
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.training_data import Batch, Epoch, TrainingData
 
 

@@ -1,61 +1,49 @@
-"""The training text, as a list of documents."""
+"""The training text, a document at a time."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from speed_strategy.config import unknown_name_message
-from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.sections import PYTHON_DOCS, DataSection
-from speed_strategy.recipe.text import read_text
+from speed_strategy.recipe.data_files import BUILT_IN, is_json_lines
+from speed_strategy.recipe.json_lines import read_lines
+from speed_strategy.recipe.text import open_text, require_utf8
 
-_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# A document's text in parts, since a file may be one document and larger than memory. It has none if it is blank.
+Document = Iterable[str]
+
+_BLOCK = 2**16
 
 
-def read_documents(data: DataSection) -> list[str]:
+def read_documents(files: Sequence[Path], text_field: str, key: str) -> Iterator[Document]:
     """Each line of a JSON-lines file is a document; any other file is one document."""
-    if data.path == PYTHON_DOCS:
-        return _python_docs()
-    if data.path.startswith("builtin:"):
-        raise RecipeError(unknown_name_message("data.path", data.path, [PYTHON_DOCS]))
-    path = Path(data.path)
-    text = read_text(path, "data.path")
-    if path.suffix.lower() in _JSON_LINES_SUFFIXES:
-        documents = list(_json_lines(text, path, data.text_field))
-    else:
-        documents = [text.strip()]
-    documents = [document for document in documents if document.strip()]
-    if not documents:
-        raise RecipeError(f"{path} holds no text. Set data.path to a file that does.")
-    return documents
+    for path in files:
+        if path == BUILT_IN:
+            yield from ([text] for text in _python_docs())
+        elif is_json_lines(path):
+            texts = (line.text(text_field, "data.text_field") for line in read_lines(path, key))
+            yield from ([text] for text in texts if text.strip())
+        else:
+            yield _stripped(_blocks(path, key))
 
 
-def _json_lines(text: str, path: Path, text_field: str) -> Iterator[str]:
-    # Not splitlines(), which also splits at U+2028 and others that a JSON string may hold.
-    for number, line in enumerate(text.split("\n"), start=1):
-        if not line.strip():
-            continue
-        where = f"{path}, line {number}"
-        layout = f"Each line must be one whole JSON object, such as {json.dumps({text_field: 'Some text.'})}."
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise RecipeError(f"{where}, column {error.colno}: invalid JSON ({error.msg}). {layout}") from error
-        except (ValueError, RecursionError) as error:
-            raise RecipeError(f"{where}: invalid JSON ({error}). {layout}") from error
-        if not isinstance(record, dict) or not record:
-            raise RecipeError(f"{where}: found {line.strip()[:40]!r}. {layout}")
-        if text_field not in record:
-            raise RecipeError(f"{where}: {unknown_name_message('data.text_field', text_field, record)}")
-        document = record[text_field]
-        if not isinstance(document, str):
-            raise RecipeError(f"{where}: {text_field!r} must be a string, but is {json.dumps(document)[:40]}.")
-        try:
-            document.encode()
-        except UnicodeEncodeError as error:
-            half = ascii(document[error.start])
-            raise RecipeError(f"{where}: {half} is half of a surrogate pair, not a character. Remove it.") from error
-        yield document
+def _blocks(path: Path, key: str) -> Iterator[str]:
+    line = 1
+    with open_text(path, key) as file:
+        while block := file.read(_BLOCK):
+            yield require_utf8(block, path, line, key)
+            line += block.count("\n")
+
+
+def _stripped(blocks: Iterable[str]) -> Iterator[str]:
+    """Without the white space at the start of the first and the end of the last."""
+    held: list[str] = []
+    for block in blocks:
+        block = block if held else block.lstrip()
+        if body := block.rstrip():
+            yield from held
+            yield body
+            held = [block[len(body) :]]
+        elif held:
+            held.append(block)
 
 
 def _python_docs() -> list[str]:

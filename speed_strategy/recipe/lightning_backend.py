@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 from speed_strategy.lightning import TokenDropping
 from speed_strategy.recipe.checkpoints import SaveAfterValidation
 from speed_strategy.recipe.hardware import Hardware
-from speed_strategy.recipe.packing import Sequences
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.strategy import build_strategy
 from speed_strategy.recipe.task import CausalLanguageModel
 from speed_strategy.recipe.training import Result

@@ -1,114 +1,111 @@
-"""Documents to sequences, and the share of them that each rank reads."""
+"""Cuts tokenised documents into sequences. Only their places are in memory."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
-from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.sections import DataSection
-from speed_strategy.recipe.tokenizer import Tokenizer
+from speed_strategy.recipe.token_cache import Corpus
 
 IGNORED_LABEL = -100
 
-# A matrix if all sequences have one length.
-Rows = torch.Tensor | list[torch.Tensor]
+Sample = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Sequences:
-    """Token ids, one sequence a row."""
+class Rows:
+    """A dataset of sequences, each of which is one or more stretches of the corpus.
 
-    train: Rows
-    validation: Rows
-
-    def describe(self) -> str:
-        return f"{count_tokens(self.train):,} tokens for training and {count_tokens(self.validation):,} for validation"
-
-
-def pack(documents: Sequence[str], tokenizer: Tokenizer, data: DataSection) -> Sequences:
-    """End each document with an end token, cut them into sequences, joined or apart, and hold out the last ones."""
-    encoded = [torch.tensor([*tokenizer.encode(text), tokenizer.end_id], dtype=torch.int32) for text in documents]
-    length, total = data.sequence_length, count_tokens(encoded)
-    rows: Rows
-    if data.packing:
-        rows = torch.cat(encoded)[: total // length * length].view(-1, length)
-        needed = f"one sequence each for training and validation takes {2 * length}"
-    else:
-        # One token alone has no next one to predict.
-        rows = [piece for document in encoded for piece in document.split(length) if len(piece) > 1]
-        needed = "training and validation need a sequence each"
-    if (count := len(rows)) < 2:
-        raise RecipeError(
-            f"{data.path} is too short: it has {total} tokens, and {needed}. "
-            "Give data.path more text, or lower data.sequence_length."
-        )
-    held_out = min(max(round(count * data.validation_fraction), 1), count - 1)
-    return Sequences(train=rows[:-held_out], validation=rows[-held_out:])
-
-
-def count_tokens(rows: Rows) -> int:
-    return rows.numel() if isinstance(rows, torch.Tensor) else sum(map(len, rows))
-
-
-def pad(rows: Rows) -> torch.Tensor:
-    """The rows as labels, as long as the longest."""
-    return pad_sequence(list(rows), batch_first=True, padding_value=IGNORED_LABEL).long()
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingBatches:
-    """One rank's next `count` batches, from position `start` of an endless stream of shuffled passes over `rows`.
-
-    The stream depends on the seed alone, so a run can resume at any position with any number of ranks.
+    Attributes:
+        starts: Where each stretch starts in the corpus.
+        lengths: The tokens in each stretch.
+        firsts: The first stretch of each sequence, and then the end of the last. None if each is one stretch.
+        width: What a batch is padded to. None for its longest sequence.
+        shortened: How many examples lost their ends.
+        unanswered: How many were left out, since no target would be left.
     """
 
-    rows: Rows
-    seed: int
-    start: int
-    count: int
-    batch_size: int
-    rank: int
-    world_size: int
+    corpus: Corpus
+    starts: np.ndarray
+    lengths: np.ndarray
+    firsts: np.ndarray | None = None
+    width: int | None = None
+    shortened: int = 0
+    unanswered: int = 0
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.starts) if self.firsts is None else len(self.firsts) - 1
 
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        stream = self._stream()
-        for _ in range(self.count):
-            indices = [next(stream) for _ in range(self.batch_size * self.world_size)]
-            yield pad([self.rows[index] for index in indices[self.rank :: self.world_size]])
+    def __getitem__(self, index: int) -> Sample:
+        index = range(len(self))[index]
+        stretches = list(self.span(index, index + 1).stretches())
+        ids = np.concatenate([self.corpus.ids[stretch] for stretch in stretches], dtype=np.int64)
+        sample = {"input_ids": ids, "labels": ids}
+        if (targets := self.corpus.targets) is not None:
+            positions = np.concatenate([np.arange(stretch.stop - stretch.start) for stretch in stretches])
+            # An example's first token doesn't follow from the example before it.
+            learnt = np.concatenate([targets[stretch] for stretch in stretches]) & (positions > 0)
+            sample["labels"] = np.where(learnt, ids, IGNORED_LABEL)
+            if self.firsts is not None:
+                # Where positions start again, transformers keeps attention from reaching back.
+                sample["position_ids"] = positions
+        return {key: torch.from_numpy(values).long() for key, values in sample.items()}
 
-    def _stream(self) -> Iterator[int]:
-        epoch, offset = divmod(self.start, len(self.rows))
-        while True:
-            yield from map(int, np.random.default_rng([self.seed, epoch]).permutation(len(self.rows))[offset:])
-            epoch, offset = epoch + 1, 0
+    def span(self, start: int, stop: int) -> "Rows":
+        firsts = None
+        if self.firsts is not None:
+            firsts = self.firsts[start : stop + 1] - self.firsts[start]
+            start, stop = self.firsts[start], self.firsts[stop]
+        return replace(self, starts=self.starts[start:stop], lengths=self.lengths[start:stop], firsts=firsts)
+
+    def stretches(self) -> Iterator[slice]:
+        return (slice(start, start + length) for start, length in zip(self.starts, self.lengths, strict=True))
+
+    def sequence_lengths(self) -> np.ndarray:
+        return self.lengths if self.firsts is None else np.add.reduceat(self.lengths, self.firsts[:-1])
+
+    def count_tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    def count_targets(self) -> int:
+        targets = self.corpus.targets
+        assert targets is not None
+        return sum(np.count_nonzero(targets[stretch][1:]) for stretch in self.stretches())
 
 
-@dataclass(frozen=True, kw_only=True)
-class ValidationBatches:
-    """One rank's inputs and labels. Every row is on exactly one rank, and all ranks have as many batches."""
+def pack(corpus: Corpus, length: int, joins: bool) -> Rows:
+    """Sequences of up to `length` tokens. With `joins`, several documents share one."""
+    if corpus.targets is None and joins:
+        count = len(corpus.ids) // length
+        return Rows(corpus, np.arange(count, dtype=np.int64) * length, np.broadcast_to(np.int64(length), count))
+    sizes = np.diff(corpus.ends, prepend=0)
+    if corpus.targets is None:
+        return _in_pieces(corpus, sizes, length)
+    rows = _examples(corpus, corpus.targets, sizes, length)
+    return replace(rows, firsts=_fill(rows.lengths, length), width=length) if joins else rows
 
-    rows: Rows
-    batch_size: int
-    rank: int
-    world_size: int
 
-    def __len__(self) -> int:
-        return -(-len(self.rows) // (self.batch_size * self.world_size))
+def _in_pieces(corpus: Corpus, sizes: np.ndarray, length: int) -> Rows:
+    counts = -(-sizes // length)
+    numbers = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    starts = np.repeat(corpus.ends - sizes, counts) + numbers * length
+    lengths = np.minimum(np.repeat(corpus.ends, counts) - starts, length)
+    # One token alone has no next one to predict.
+    return Rows(corpus, starts[lengths > 1], lengths[lengths > 1])
 
-    def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        size = self.batch_size * self.world_size
-        for start in range(0, len(self.rows), size):
-            chunk = self.rows[start : start + size]
-            if len(own := chunk[self.rank :: self.world_size]):
-                labels = pad(own)
-                yield labels.clamp(min=0), labels
-            else:
-                # A forward pass may run collectives, so a rank that is out of rows runs one that counts for nothing.
-                filler = pad(chunk[:1])
-                yield filler, torch.full_like(filler, IGNORED_LABEL)
+
+def _examples(corpus: Corpus, targets: np.ndarray, sizes: np.ndarray, length: int) -> Rows:
+    """An example is never split: its second part would be an answer without the question."""
+    rows = Rows(corpus, corpus.ends - sizes, np.minimum(sizes, length))
+    kept = np.fromiter((targets[stretch][1:].any() for stretch in rows.stretches()), bool, len(rows))
+    shortened, unanswered = int((sizes[kept] > length).sum()), int((~kept).sum())
+    return Rows(corpus, rows.starts[kept], rows.lengths[kept], shortened=shortened, unanswered=unanswered)
+
+
+def _fill(lengths: np.ndarray, length: int) -> np.ndarray:
+    """Each sequence takes the next examples for as long as they fit."""
+    totals, firsts = np.concatenate([[0], np.cumsum(lengths)]), [0]
+    while firsts[-1] < len(lengths):
+        firsts.append(int(totals.searchsorted(totals[firsts[-1]] + length, side="right")) - 1)
+    return np.array(firsts)

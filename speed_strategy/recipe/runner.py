@@ -19,10 +19,9 @@ from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.hardware import Hardware, choose_hardware
 from speed_strategy.recipe.lightning_backend import LightningBackend
 from speed_strategy.recipe.model import build_config, read_pretrained_config
-from speed_strategy.recipe.packing import Sequences
 from speed_strategy.recipe.sampling import encode_prompt, generate
 from speed_strategy.recipe.schema import Recipe
-from speed_strategy.recipe.sequences import load_sequences
+from speed_strategy.recipe.sequences import Sequences, load_sequences
 from speed_strategy.recipe.strategy import speed_options
 from speed_strategy.recipe.techniques import metrics_of
 from speed_strategy.recipe.text import printable
@@ -47,7 +46,7 @@ def run(recipe: Recipe, name: str) -> None:
     if recipe.token_dropping:
         check_token_dropping(recipe, model)
     analysis = analyze(sequences.train, metrics_of(recipe.techniques()), model, recipe.output_dir)
-    data = TrainingData(recipe, sequences.train, analysis.folder)
+    data = TrainingData(recipe, sequences, analysis.folder)
     task = backend.build_task(model, sequences, data)
     if recipe.resume is not None:
         reads_sharded = recipe.backend == "lightning" and recipe.trainer.strategy != "ddp"

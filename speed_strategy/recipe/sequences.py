@@ -1,10 +1,106 @@
 """A recipe's data, from its files to the sequences for training and validation."""
 
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from speed_strategy.recipe.data_files import BUILT_IN, find_files, is_json_lines
+from speed_strategy.recipe.dialogues import chat_template, encode_dialogues, holds_dialogues
 from speed_strategy.recipe.documents import read_documents
-from speed_strategy.recipe.packing import Sequences, pack
+from speed_strategy.recipe.encoding import Encoded, encode_documents
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.packing import Rows, pack
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.token_cache import Corpus, cached_corpus
 from speed_strategy.recipe.tokenizer import Tokenizer
 
 
+@dataclass(frozen=True)
+class Sequences:
+    """
+    Attributes:
+        template: The chat template that the data went through, if any.
+        notes: What the user should know of how the data was cut.
+    """
+
+    train: Rows
+    validation: Rows
+    template: str | None
+    notes: list[str]
+
+    def describe(self) -> str:
+        text = f"{self.train.count_tokens():,} tokens for training"
+        if self.notes:
+            text += f" ({'; '.join(self.notes)})"
+        return f"{text} and {self.validation.count_tokens():,} for validation"
+
+
 def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
-    return pack(read_documents(recipe.data), tokenizer, recipe.data)
+    """Every rank calls this. Only one tokenises, and none if an earlier run has."""
+    data, dialogues = recipe.data, holds_dialogues(recipe.data)
+    template = chat_template(data.chat_template, tokenizer) if dialogues else None
+
+    def rows_of(files: list[Path], key: str, least: int) -> Rows:
+        corpus = _corpus(recipe, files, key, tokenizer, dialogues, template)
+        rows, name = pack(corpus, data.sequence_length, data.packing), files[0] if len(files) == 1 else key
+        if not len(corpus.ids):
+            raise RecipeError(f"{name} holds no text. Set {key} to a file that does.")
+        if len(rows) < least and rows.unanswered:
+            raise RecipeError(
+                f"In {rows.unanswered:,} of the {len(corpus.ends):,} examples of {name}, the answer starts after "
+                f"data.sequence_length={data.sequence_length} tokens, which leaves too few. Raise data.sequence_length."
+            )
+        if len(rows) < least:
+            needed = "training and validation need a sequence each" if least == 2 else "that fills no sequence"
+            raise RecipeError(
+                f"{name} is too short: it has {len(corpus.ids)} tokens, and {needed}. "
+                f"Give {key} more text, or lower data.sequence_length."
+            )
+        return rows
+
+    files = find_files(data.path, "data.path")
+    if data.validation_path is None:
+        rows = rows_of(files, "data.path", least=2)
+        held_out = min(max(round(len(rows) * data.validation_fraction), 1), len(rows) - 1)
+        train, validation = rows.span(0, len(rows) - held_out), rows.span(len(rows) - held_out, len(rows))
+    else:
+        held_files = find_files(data.validation_path, "data.validation_path")
+        validation = rows_of(held_files, "data.validation_path", least=1)
+        train = rows = rows_of(_without(files, held_files), "data.path", least=1)
+    return Sequences(train, validation, template, _notes(rows, train))
+
+
+def _without(files: list[Path], held_out: list[Path]) -> list[Path]:
+    """The validation file is often in the folder of the training files."""
+    real = {os.path.realpath(path) for path in held_out}
+    if kept := [path for path in files if os.path.realpath(path) not in real]:
+        return kept
+    raise RecipeError("data.validation_path has all the files of data.path. Name others, or leave it out.")
+
+
+def _corpus(
+    recipe: Recipe, files: list[Path], key: str, tokenizer: Tokenizer, dialogues: bool, template: str | None
+) -> Corpus:
+    data = recipe.data
+
+    def encode() -> Iterator[Encoded]:
+        if dialogues:
+            return encode_dialogues(files, data, template, tokenizer, key)
+        return encode_documents(read_documents(files, data.text_field, key), tokenizer)
+
+    kinds = [platform.python_version() if path == BUILT_IN else is_json_lines(path) for path in files]
+    fields = [data.messages_field, data.prompt_field, data.response_field, template] if dialogues else data.text_field
+    cache = Path(data.cache_dir or Path(recipe.output_dir, "tokens"))
+    on_disk = [path for path in files if path != BUILT_IN]
+    return cached_corpus(cache, on_disk, [kinds, fields, tokenizer.identity()], tokenizer.vocab_size, encode)
+
+
+def _notes(rows: Rows, train: Rows) -> list[str]:
+    notes = [f"{train.count_targets():,} in answers"] if rows.corpus.targets is not None else []
+    if rows.shortened:
+        notes.append(f"{rows.shortened:,} of {len(rows.corpus.ends):,} examples cut short")
+    if rows.unanswered:
+        notes.append(f"{rows.unanswered:,} left out, whose answers start too late")
+    return notes

@@ -8,8 +8,10 @@ from torchmetrics.text import Perplexity
 from transformers import PreTrainedModel
 
 from speed_strategy.recipe import training
-from speed_strategy.recipe.packing import IGNORED_LABEL, Sequences, ValidationBatches
+from speed_strategy.recipe.batching import ValidationBatches
+from speed_strategy.recipe.packing import IGNORED_LABEL
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.training_data import Batch, Epoch, TrainingData
 
 

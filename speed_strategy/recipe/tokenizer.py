@@ -1,9 +1,11 @@
 """Text to token ids and back."""
 
+import hashlib
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.errors import RecipeError, blame
@@ -14,9 +16,22 @@ from speed_strategy.recipe.sections import BYTE_TOKENIZER
 class Tokenizer(Protocol):
     vocab_size: int
     end_id: int
+    chat_template: str | None
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with any start token but no end token."""
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """As `encode` for each, on all cores."""
+
+    def encode_with_ends(self, text: str, adds_start: bool) -> tuple[list[int], list[int]]:
+        """The ids of `text`, and for each the number of characters up to its end."""
+
+    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool) -> str:
+        """A conversation as text. The template runs in Jinja's sandbox."""
+
+    def identity(self) -> str:
+        """The same only for tokenizers that give the same ids."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens."""
@@ -27,9 +42,23 @@ class ByteTokenizer:
 
     vocab_size = 257
     end_id = 256
+    chat_template: str | None = None
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        return [self.encode(text) for text in texts]
+
+    def encode_with_ends(self, text: str, adds_start: bool) -> tuple[list[int], list[int]]:
+        return self.encode(text), [end for end, char in enumerate(text, start=1) for _ in char.encode()]
+
+    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool) -> str:
+        texts, _ = render_jinja_template([messages], chat_template=template, add_generation_prompt=opens_answer)  # type: ignore[misc]
+        return texts[0]  # type: ignore[has-type]
+
+    def identity(self) -> str:
+        return BYTE_TOKENIZER
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(token for token in ids if token < self.end_id).decode(errors="replace")
@@ -49,10 +78,36 @@ class PretrainedTokenizer:
         if self._tokenizer.eos_token_id is None:
             raise RecipeError(f"The tokenizer of {key}={name} has no token to end a document with. {remedy}")
         self.end_id: int = self._tokenizer.eos_token_id
+        templates = self._tokenizer.chat_template
+        self.chat_template: str | None = templates.get("default") if isinstance(templates, dict) else templates
 
     def encode(self, text: str) -> list[int]:
-        ids = self._tokenizer.encode(text, verbose=False)
-        return ids[:-1] if ids[-1:] == [self.end_id] else ids
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        rows = self._tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
+        return [ids[:-1] if ids[-1:] == [self.end_id] else ids for ids in rows]
+
+    def encode_with_ends(self, text: str, adds_start: bool) -> tuple[list[int], list[int]]:
+        if not self._tokenizer.is_fast:
+            raise RecipeError("Chats and responses need a tokenizer with a tokenizer.json. Set data.tokenizer to one.")
+        found = self._tokenizer(text, add_special_tokens=adds_start, return_offsets_mapping=True, verbose=False)
+        ids, ends = found["input_ids"], [end for _, end in found["offset_mapping"]]
+        # An end token that isn't in the text has no place in it.
+        return (ids[:-1], ends[:-1]) if (ids[-1:], ends[-1:]) == ([self.end_id], [0]) else (ids, ends)
+
+    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool) -> str:
+        return self._tokenizer.apply_chat_template(
+            messages, chat_template=template, add_generation_prompt=opens_answer, tokenize=False
+        )
+
+    def identity(self) -> str:
+        tokenizer = self._tokenizer
+        # Encoding sets options that are part of the rules, so it comes first.
+        probe = self.encode(" A probe,\n\u00e9 \u5b57 123 " + tokenizer.eos_token + " end")
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        facts = type(tokenizer).__name__, rules, probe, sorted(tokenizer.special_tokens_map.items())
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def decode(self, ids: Sequence[int]) -> str:
         known = [token for token in ids if token < self.vocab_size]

@@ -15,11 +15,13 @@ from transformers import PreTrainedModel
 
 from speed_strategy.data.token_dropping import TokenDropper
 from speed_strategy.ops import FusedAdamW8bit, FusedLAMB, FusedLion
+from speed_strategy.recipe.batching import ValidationBatches
 from speed_strategy.recipe.deepspeed_schedule import scheduled_lr
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.packing import IGNORED_LABEL, Sequences, ValidationBatches
+from speed_strategy.recipe.packing import IGNORED_LABEL
 from speed_strategy.recipe.schedule import lr_fraction
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.techniques import in_section
 from speed_strategy.recipe.training_data import Batch, TrainingData
 
@@ -92,12 +94,12 @@ def loss_of(outputs: Any, batch: Batch) -> torch.Tensor:
     return outputs.loss.where((batch["labels"][:, 1:] != IGNORED_LABEL).any(), 0.0)
 
 
-def validation_logits(model: PreTrainedModel, batch: Any) -> torch.Tensor:
-    return model(input_ids=batch[0], use_cache=False).logits
+def validation_logits(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
+    return model(**{key: value for key, value in batch.items() if key != "labels"}, use_cache=False).logits
 
 
-def update_perplexity(metric: Metric, logits: torch.Tensor, batch: Any) -> None:
-    metric.update(logits[:, :-1].float(), batch[1][:, 1:])
+def update_perplexity(metric: Metric, logits: torch.Tensor, batch: Batch) -> None:
+    metric.update(logits[:, :-1].float(), batch["labels"][:, 1:])
 
 
 def check_perplexity(perplexity: float, step: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,10 @@ from torch.utils.data import DataLoader
 from speed_strategy.data.feed import Feed
 from speed_strategy.data.progress import Progress
 from speed_strategy.data.schedule import Schedule
-from speed_strategy.recipe.packing import IGNORED_LABEL, Rows, TrainingBatches, pad
+from speed_strategy.recipe.batching import Batch, TrainingBatches, collate
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.techniques import build_options, in_section
-
-Batch = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class TrainingData:
     is loaded ahead, so the counts and `lr_scale` are those of the step in hand.
     """
 
-    def __init__(self, recipe: Recipe, rows: Rows, analysis: Path) -> None:
-        self._recipe, self._rows = recipe, rows
+    def __init__(self, recipe: Recipe, sequences: Sequences, analysis: Path) -> None:
+        self._recipe, self._rows, self._template = recipe, sequences.train, sequences.template
         self._techniques = [
             build_options(name, section, analysis, recipe.seed) for name, section in recipe.techniques().items()
         ]
@@ -53,6 +53,7 @@ class TrainingData:
     def _new_feed(self, rank: int, world_size: int) -> Feed:
         feed = Feed(self._techniques, self._position, rank, world_size, world_size)
         if feed.chooses_samples:
+            pad = partial(collate, width=self._rows.width)
             loader = DataLoader(self._rows, self._recipe.data.batch_size, collate_fn=pad)  # type: ignore[arg-type, var-annotated]
             feed.attach(loader, self._recipe.trainer.accumulate_grad_batches)
         return feed
@@ -82,8 +83,7 @@ class TrainingData:
             rank=rank,
             world_size=world_size,
         )
-        for number, ids in enumerate(feed.batches(count, accumulation) if feed.chooses_samples else shuffled, 1):
-            whole = {"input_ids": ids.clamp(min=0), "labels": ids, "attention_mask": ids != IGNORED_LABEL}
+        for number, whole in enumerate(feed.batches(count, accumulation) if feed.chooses_samples else shuffled, 1):
             batch, (_, tokens) = feed.prepare(whole)
             # A causal model can't see padding on the right anyway, and a mask would rule out its fastest attention.
             if recipe.data.packing or not recipe.token_dropping:
@@ -123,6 +123,7 @@ class TrainingData:
             "sequences_seen": self._sequences_seen,
             "tokens_seen": self.tokens_seen,
             "data_position": self._position.state_dict(),
+            "chat_template": self._template,
         }
 
     def resume(self, checkpoint: dict[str, Any]) -> None:

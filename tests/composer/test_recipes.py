@@ -127,4 +127,4 @@ def test_bad_input_fails_in_one_line_before_anything_starts(speed_run, overrides
     status, output, error = speed_run(COMPOSER, *overrides)
     assert (status, output, error.count("\n")) == (2, "", 1)
     assert message in error
-    assert not Path("runs").exists()
+    assert not list(Path().glob("runs/tiny*"))

@@ -1,10 +1,12 @@
+import gzip
 import re
 
 import pytest
 
+from speed_strategy.recipe.data_files import find_files
 from speed_strategy.recipe.documents import read_documents
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.sections import PYTHON_DOCS, DataSection
+from speed_strategy.recipe.sections import PYTHON_DOCS
 
 SAVED_AS = {
     "clean": lambda text: text.encode(),
@@ -13,6 +15,11 @@ SAVED_AS = {
     "no final newline": lambda text: text.rstrip("\n").encode(),
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
 }
+
+
+def read(*paths):
+    files = find_files([str(path) for path in paths], "data.path")
+    return ["".join(document) for document in read_documents(files, "text", "data.path")]
 
 
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
@@ -25,7 +32,7 @@ SAVED_AS = {
 )
 def test_file_reads_the_same_however_it_was_saved(tmp_path, save, name, text, documents):
     (tmp_path / name).write_bytes(save(text))
-    assert read_documents(DataSection(path=str(tmp_path / name))) == documents
+    assert read(tmp_path / name) == documents
 
 
 @pytest.mark.parametrize(
@@ -42,18 +49,44 @@ def test_file_reads_the_same_however_it_was_saved(tmp_path, save, name, text, do
 def test_bad_json_line_is_named_with_its_file(tmp_path, line, message):
     (tmp_path / "a.jsonl").write_bytes(b'{"text": "fine"}\n\n' + line)
     with pytest.raises(RecipeError, match=re.escape(f"a.jsonl, {message}")):
-        read_documents(DataSection(path=str(tmp_path / "a.jsonl")))
+        read(tmp_path / "a.jsonl")
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("blank", "holds no text"), ("absent", "Cannot read"), ("", "Cannot read")]
-)
-def test_file_without_text_is_refused(tmp_path, name, message):
-    (tmp_path / "blank").write_text(" \n")
-    with pytest.raises(RecipeError, match=message):
-        read_documents(DataSection(path=str(tmp_path / name)))
+def test_long_text_file_is_one_stripped_document_and_names_its_bad_line(tmp_path):
+    gap, path = " \n" * 70_000, tmp_path / "a.txt"
+    path.write_bytes(f"{gap}é{gap}世{gap}".replace("\n", "\r\n").encode())
+    assert read(path) == [f"é{gap}世"]
+    path.write_bytes(gap.encode() + b"caf\xe9")
+    with pytest.raises(RecipeError, match=r"line 70001: data\.path is not UTF-8"):
+        read(path)
+
+
+def test_gzip_is_read_and_refused_if_cut_short(tmp_path):
+    content, path = gzip.compress(b'{"text": "a"}\n' * 2), tmp_path / "a.jsonl.gz"
+    path.write_bytes(content)
+    assert read(path) == ["a", "a"]
+    path.write_bytes(content[:-9])
+    with pytest.raises(RecipeError, match="Cannot read"):
+        read(path)
+
+
+def test_line_past_the_limit_is_refused(tmp_path):
+    (tmp_path / "a.json").write_text("[" + " " * 2**26)
+    with pytest.raises(RecipeError, match="line 1 has more than 67,108,864 characters"):
+        read(tmp_path / "a.json")
+
+
+def test_folders_and_patterns_are_read_in_order_without_hidden_files(tmp_path):
+    folder = tmp_path / "my [data]"
+    for name in ("b.txt", "a/z.md", "C.txt", ".DS_Store", ".git/HEAD"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    assert read(folder) == ["C.txt", "a/z.md", "b.txt"]
+    assert read(folder / "a" / "z.md", folder / "*.txt") == ["a/z.md", "C.txt", "b.txt"]
+    with pytest.raises(RecipeError, match="There is no file"):
+        read(folder / "*.jsonl")
 
 
 def test_python_docs_repeat_no_paragraph():
-    paragraphs = "\n\n".join(read_documents(DataSection(path=PYTHON_DOCS))).split("\n\n")
+    paragraphs = "\n\n".join(read(PYTHON_DOCS)).split("\n\n")
     assert len(set(paragraphs)) == len(paragraphs) > 1000

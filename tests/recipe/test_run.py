@@ -6,13 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.recipes import sequences_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from speed_strategy.recipe.documents import read_documents
+from speed_strategy.recipe.batching import TrainingBatches, collate
 from speed_strategy.recipe.loading import find_recipe, load_recipe
-from speed_strategy.recipe.packing import TrainingBatches, pack
 from speed_strategy.recipe.strategy import build_strategy
-from speed_strategy.recipe.tokenizer import ByteTokenizer
 
 
 def load_checkpoint(run):
@@ -27,13 +26,9 @@ def load_model(run):
     return model.eval()
 
 
-def packed(recipe):
-    return pack(read_documents(recipe.data), ByteTokenizer(), recipe.data)
-
-
 def test_quickstart_on_two_ranks_reports_once_and_truly(recipe_file):
     # Three validation sequences, one to a batch: the second rank runs out of them.
-    sequences = packed(load_recipe(find_recipe("quickstart")))
+    sequences = sequences_of(load_recipe(find_recipe("quickstart")))
     fraction = 3 / (len(sequences.train) + len(sequences.validation))
     overrides = ["trainer.max_steps=3", "trainer.accelerator=cpu", "trainer.precision=32-true", "data.batch_size=1"]
     overrides += [f"data.validation_fraction={fraction}", "sample.max_new_tokens=8"]
@@ -45,9 +40,9 @@ def test_quickstart_on_two_ranks_reports_once_and_truly(recipe_file):
     assert result.stderr.count("stage 2") == 1, "the strategy's start-up lines are shown"
     for text in ("Ranks: 2 on cpu", "step 3/3  loss", "Validation perplexity:", "Training speed:", "The value of the"):
         assert result.stdout.count(text) == 1, result.stdout
-    assert [path.as_posix() for path in Path("runs").glob("*/*")] == ["runs/quickstart-001/last.ckpt"]
+    assert [path.as_posix() for path in Path("runs").glob("quickstart*/*")] == ["runs/quickstart-001/last.ckpt"]
 
-    held_out = sequences.validation[-3:].long()
+    held_out = collate(list(sequences.validation)[-3:])["input_ids"]
     expected = math.exp(load_model("quickstart-001")(input_ids=held_out, labels=held_out).loss.item())
     assert float(re.search(r"Validation perplexity: (\S+)", result.stdout)[1]) == pytest.approx(expected, abs=0.01)
 
@@ -67,12 +62,12 @@ def test_training_matches_a_plain_torch_loop(speed_run, recipe_file):
     model = AutoModelForCausalLM.from_config(trained.config)
     groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-4)
-    rows = packed(load_recipe(recipe_file)).train
+    rows = sequences_of(load_recipe(recipe_file)).train
     batches = TrainingBatches(rows=rows, seed=0, start=0, count=4, batch_size=4, rank=0, world_size=1)
     for batch, lr in zip(batches, [0.005, 0.01, 0.01, 0.005], strict=True):
         for group in optimizer.param_groups:
             group["lr"] = lr
-        model(input_ids=batch, labels=batch).loss.backward()
+        model(**batch).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
         optimizer.zero_grad()
@@ -177,7 +172,7 @@ def test_bad_input_fails_in_one_line_before_anything_starts(speed_run, pretraine
     status, output, error = speed_run(*overrides)
     assert (status, output, error.count("\n")) == (2, "", 1)
     assert message in error
-    assert not Path("runs").exists()
+    assert {path.name for path in Path("runs").glob("*")} <= {"tokens"}
 
 
 def test_model_folder_without_a_tokenizer_is_refused(speed_run, pretrained_folder):

@@ -9,16 +9,13 @@ import torch
 import yaml
 from lightning.pytorch import LightningModule
 from support.fitting import assert_close, make_trainer
-from support.recipes import SECTIONS, with_sections
+from support.recipes import SECTIONS, sequences_of, with_sections
 from torch.utils.data import DataLoader, RandomSampler
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from speed_strategy.lightning import Curriculum, SequenceLengthWarmup, TokenBudget, TokenDropping
-from speed_strategy.recipe.documents import read_documents
+from speed_strategy.recipe.batching import collate
 from speed_strategy.recipe.loading import find_recipe, load_recipe
-from speed_strategy.recipe.packing import pack, pad
-from speed_strategy.recipe.sections import DataSection
-from speed_strategy.recipe.tokenizer import ByteTokenizer
 from speed_strategy.recipe.training import build_optimizer
 
 
@@ -40,10 +37,6 @@ def figure(output, label):
     return float(re.search(rf"{label}: (\S+)", output)[1].replace(",", ""))
 
 
-def sequences_of(recipe):
-    return pack(read_documents(recipe.data), ByteTokenizer(), recipe.data)
-
-
 class Script(LightningModule):
     """What a user would write in place of the recipe."""
 
@@ -57,11 +50,6 @@ class Script(LightningModule):
 
     def configure_optimizers(self):
         return build_optimizer(self, self.recipe, 0)
-
-
-def collate(rows):
-    labels = pad(rows)
-    return {"input_ids": labels.clamp(min=0), "labels": labels, "attention_mask": labels >= 0}
 
 
 @pytest.mark.parametrize("names", [tuple(SECTIONS), ("curriculum",), ("token_budget",)], ids="+".join)
@@ -125,21 +113,15 @@ def test_a_pretrained_model_s_loss_orders_the_data(run, pretrained_folder):
         assert f"Analysis: loss {state}" in run(*model, "curriculum.by_percentile.loss={start: 10, end: 90, steps: 4}")
 
 
-def test_unpacked_documents_stay_apart_and_long_ones_are_cut():
-    data = DataSection(path="x", sequence_length=3, packing=False)
-    sequences = pack(["a", "bcd", "efgh"], ByteTokenizer(), data)
-    assert [row.tolist() for row in sequences.train] == [[ord("a"), 256], [*b"bcd"], [*b"efg"]]
-    assert [row.tolist() for row in sequences.validation] == [[ord("h"), 256]]
-
-
 def test_padding_is_not_validated(run, recipe_file):
     overrides = with_sections()
     output, recipe = run(*overrides), load_recipe(recipe_file, overrides)
     script, rows = Script(recipe, checkpoint(1)["model_config"]), sequences_of(recipe).validation
     script.load_state_dict(checkpoint(1)["state_dict"])
-    assert len(set(map(len, rows))) > 1
-    total = sum(script.training_step(collate([row])).item() * (len(row) - 1) for row in rows)
-    expected = math.exp(total / sum(len(row) - 1 for row in rows))
+    counts = [len(row["input_ids"]) - 1 for row in rows]
+    assert len(set(counts)) > 1
+    total = sum(script.training_step(collate([row])).item() * count for row, count in zip(rows, counts, strict=True))
+    expected = math.exp(total / sum(counts))
     assert figure(output, "Validation perplexity") == pytest.approx(expected, abs=0.01)
 
 

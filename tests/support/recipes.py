@@ -1,12 +1,15 @@
 import json
 import logging
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from speed_strategy.recipe.cli import main
+from speed_strategy.recipe.sequences import load_sequences
+from speed_strategy.recipe.tokenizer import load_tokenizer
 
 TINY_RECIPE = """\
 model:
@@ -17,6 +20,10 @@ trainer: {max_steps: 4, accelerator: cpu, devices: 1, precision: 32-true}
 sample: {max_new_tokens: 4}
 """
 TEXT = " ".join(f"The number after {number} is {number + 1}." for number in range(40))
+
+
+def sequences_of(recipe):
+    return load_sequences(recipe, load_tokenizer(recipe))
 
 
 @pytest.fixture
@@ -66,6 +73,15 @@ def pretrained_folder(tmp_path_factory) -> Path:
     return folder
 
 
+@pytest.fixture(scope="session")
+def chat_folder(pretrained_folder, tmp_path_factory) -> Path:
+    """The same model, with a chat template."""
+    folder = shutil.copytree(pretrained_folder, tmp_path_factory.mktemp("chat") / "model")
+    turn = "{{ m.content + (' is' if m.role == 'user' else '.' + eos_token) }}{{ ' ' if m.role == 'user' }}"
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}" + turn + "{% endfor %}")
+    return folder
+
+
 @pytest.fixture
 def folder_with_code(tmp_path) -> Path:
     """A model folder that asks transformers to import a file in it, which would leave a file called `ran`."""
@@ -94,3 +110,16 @@ def with_sections(*names: str) -> list[str]:
         "scheduler={name: constant, warmup_fraction: 0}", "sample.max_new_tokens=0",
         *(f"{name}={SECTIONS[name]}" for name in names),
     ]  # fmt: skip
+
+
+def conversation(*texts: str) -> dict:
+    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
+
+
+def with_lines(*lines: dict) -> str:
+    """The override for these JSON lines, which this writes to the working folder."""
+    Path("lines.jsonl").write_text("\n".join(map(json.dumps, lines)), encoding="utf-8")
+    return "data.path=lines.jsonl"
+
+
+PAIRS = [{"prompt": f"After {number}{'?' * (number % 5)}", "response": f" is {number + 1}."} for number in range(60)]

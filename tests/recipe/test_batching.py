@@ -1,23 +1,19 @@
+import numpy as np
 import pytest
 import torch
 
-from speed_strategy.recipe.packing import IGNORED_LABEL, TrainingBatches, ValidationBatches, pack
-from speed_strategy.recipe.sections import DataSection
-from speed_strategy.recipe.tokenizer import ByteTokenizer
+from speed_strategy.recipe.batching import TrainingBatches, ValidationBatches
+from speed_strategy.recipe.packing import IGNORED_LABEL, pack
+from speed_strategy.recipe.token_cache import Corpus
 
-ROWS = torch.arange(7, dtype=torch.int32).view(7, 1)
-
-
-def test_documents_are_joined_cut_and_split():
-    sequences = pack(["abcd", "efghi"], ByteTokenizer(), DataSection(path="x", sequence_length=3))
-    assert sequences.train.tolist() == [[*b"abc"], [ord("d"), 256, ord("e")]]
-    assert sequences.validation.tolist() == [[*b"fgh"]]
+ROWS = pack(Corpus(np.arange(7), np.array([7]), None), length=1, joins=True)
 
 
 def stream(start, count, batch_size, world_size, seed=0):
     options = {"rows": ROWS, "seed": seed, "start": start, "count": count, "batch_size": batch_size}
     ranks = [TrainingBatches(**options, rank=rank, world_size=world_size) for rank in range(world_size)]
-    return torch.cat([torch.cat(batches, dim=1).flatten() for batches in zip(*ranks, strict=True)]).tolist()
+    ids = [[batch["input_ids"] for batch in batches] for batches in ranks]
+    return torch.cat([torch.cat(step, dim=1).flatten() for step in zip(*ids, strict=True)]).tolist()
 
 
 def test_each_pass_reads_every_row_once_in_a_new_order():
@@ -39,5 +35,5 @@ def test_validation_counts_each_row_once_and_keeps_ranks_in_step(world_size):
         loader = ValidationBatches(rows=ROWS, batch_size=2, rank=rank, world_size=world_size)
         batches = list(loader)
         assert len(batches) == len(loader) == -(-7 // (2 * world_size))
-        counted += [label for _, labels in batches for label in labels.flatten().tolist() if label != IGNORED_LABEL]
-    assert sorted(counted) == list(range(7))
+        counted += [label for batch in batches for label in batch["labels"].flatten().tolist()]
+    assert sorted(label for label in counted if label != IGNORED_LABEL) == list(range(7))

@@ -1,0 +1,67 @@
+"""The objects of a JSON-lines file, one at a time."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from speed_strategy.config import unknown_name_message
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.text import open_text, require_utf8
+
+_LONGEST_LINE = 2**26
+_LAYOUT = 'Each line must be one whole JSON object, such as {"text": "Some text."}.'
+
+
+@dataclass(frozen=True)
+class Line:
+    where: str
+    fields: dict[str, Any]
+
+    def get(self, name: str, key: str) -> Any:
+        """The field that the recipe names under `key`."""
+        if name not in self.fields:
+            raise self.error(unknown_name_message(key, name, self.fields))
+        return self.fields[name]
+
+    def text(self, name: str, key: str) -> str:
+        text = self.get(name, key)
+        if not isinstance(text, str):
+            raise self.error(f"{name!r} must be a string, but is {json.dumps(text)[:40]}.")
+        return self.require_characters(text)
+
+    def require_characters(self, text: str) -> str:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise self.error(
+                f"{text[error.start]!a} is half of a surrogate pair, not a character. Remove it."
+            ) from error
+        return text
+
+    def error(self, message: str) -> RecipeError:
+        return RecipeError(f"{self.where}: {message}")
+
+
+def read_lines(path: Path, key: str) -> Iterator[Line]:
+    with open_text(path, key) as file:
+        for number, text in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), start=1):
+            where = f"{path}, line {number}"
+            if len(text := text.removesuffix("\n")) > _LONGEST_LINE:
+                raise RecipeError(f"{where} has more than {_LONGEST_LINE:,} characters. {_LAYOUT}")
+            # Files that were joined with `cat` have a byte-order mark where each began.
+            if (text := require_utf8(text, path, number, key).removeprefix("\ufeff")).strip():
+                yield Line(where, _parse(text, where))
+
+
+def _parse(text: str, where: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise RecipeError(f"{where}, column {error.colno}: invalid JSON ({error.msg}). {_LAYOUT}") from error
+    except (ValueError, RecursionError) as error:
+        raise RecipeError(f"{where}: invalid JSON ({error}). {_LAYOUT}") from error
+    if not isinstance(fields, dict) or not fields:
+        raise RecipeError(f"{where}: found {text.strip()[:40]!r}. {_LAYOUT}")
+    return fields

@@ -1,0 +1,150 @@
+"""Tokenised documents in memory-mapped files, written once for each content and tokenizer."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from speed_strategy.recipe.encoding import Encoded
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.text import reading
+
+# Raise this whenever the same input would give other files.
+_FORMAT = 1
+_CONTENTS = "contents.json"
+# The hash of a larger file is remembered for as long as its size and times stay the same.
+_ALWAYS_HASHED = 2**28
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """
+    Attributes:
+        ids: All documents, end to end.
+        ends: Where in `ids` each document ends.
+        targets: Which of `ids` the model learns to predict. None for all.
+    """
+
+    ids: np.ndarray
+    ends: np.ndarray
+    targets: np.ndarray | None
+
+
+def cached_corpus(
+    cache: Path, files: Sequence[Path], settings: Any, vocab_size: int, encode: Callable[[], Iterable[Encoded]]
+) -> Corpus:
+    """What `encode` makes of `files`. Of the processes that ask together, one calls it, and the others wait.
+
+    `settings` is all else that the result depends on, as plain values.
+    """
+    with _explaining(cache):
+        stamps = [_stamp(path) for path in files]
+        contents = [_content_hash(path, stamp, cache) for path, stamp in zip(files, stamps, strict=True)]
+        folder = cache / _hash([_FORMAT, contents, settings])
+        # A finished folder is read without the lock, so it may be on a read-only disk.
+        if (corpus := _open(folder)) is not None:
+            return corpus
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if _open(folder) is None:
+                with _replacing(folder) as unfinished:
+                    _write(unfinished, encode(), "<u2" if vocab_size <= 2**16 else "<i4")
+                    for path in (path for path, stamp in zip(files, stamps, strict=True) if _stamp(path) != stamp):
+                        raise RecipeError(f"{path} changed while it was read. Run again once it is complete.")
+        corpus = _open(folder)
+        assert corpus is not None
+        return corpus
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    with reading(path, "the data"):
+        status = path.stat()
+    if not path.is_file():
+        raise RecipeError(f"{path} is no ordinary file, and the data is read more than once. Save it to a file.")
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _content_hash(path: Path, stamp: tuple[int, int, int], cache: Path) -> str:
+    digest, note = hashlib.sha256(), cache / "hashes" / _hash([str(path.resolve()), stamp])
+    if note.is_file() and len(known := note.read_text("ascii", "replace")) == 2 * digest.digest_size:
+        return known
+    with reading(path, "the data"), path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    if stamp[0] > _ALWAYS_HASHED:
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(digest.hexdigest())
+    return digest.hexdigest()
+
+
+def _open(folder: Path) -> Corpus | None:
+    """None if the folder is absent, or a file in it has been lost or cut short."""
+    try:
+        contents = json.loads((folder / _CONTENTS).read_bytes())
+        ids, ends, targets = (_mapped(folder / f"{name}.bin", *contents[name]) for name in ("ids", "ends", "targets"))
+    except (FileNotFoundError, ValueError):
+        return None
+    return Corpus(ids, ends, targets if len(targets) else None)
+
+
+def _mapped(path: Path, dtype: str, size: int) -> np.ndarray:
+    # An empty file can't be mapped. A plain array over the mapping is several times quicker to slice than a memmap.
+    return np.asarray(np.memmap(path, dtype, "r", shape=size)) if size else np.empty(0, dtype)
+
+
+def _write(folder: Path, parts: Iterable[Encoded], id_type: str) -> None:
+    dtypes = {"ids": id_type, "ends": "<i8", "targets": "?"}
+    sizes = dict.fromkeys(dtypes, 0)
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in dtypes}
+        shown = stack.enter_context(tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, disable=None))
+        for part in parts:
+            end = np.array([sizes["ids"] + len(part.ids)]) if part.ends_document else None
+            for name, values in (("ids", part.ids), ("ends", end), ("targets", part.targets)):
+                if values is not None:
+                    files[name].write(values.astype(dtypes[name]).data)
+                    sizes[name] += len(values)
+            shown.update(len(part.ids))
+        for file in files.values():
+            file.flush()
+            os.fsync(file.fileno())
+    (folder / _CONTENTS).write_text(json.dumps({name: [dtypes[name], sizes[name]] for name in dtypes}))
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
+    """Under the lock, what is there already was left by a process that died, or is damaged."""
+    unfinished = folder.with_suffix(".unfinished")
+    for path in (folder, unfinished):
+        shutil.rmtree(path, ignore_errors=True)
+    unfinished.mkdir()
+    try:
+        yield unfinished
+        unfinished.rename(folder)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+@contextmanager
+def _explaining(cache: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, NotImplementedError) as error:  # filelock raises the second where a disk has no locks.
+        raise RecipeError(
+            f"Cannot keep the tokens in {cache}: {getattr(error, 'strerror', None) or error}. "
+            "Set output_dir to a writable folder, or data.cache_dir to one."
+        ) from error
