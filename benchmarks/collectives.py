@@ -57,7 +57,9 @@ def main() -> None:
     if dist.get_rank() == 0:
         print("| | Reduce-scatter (ms) | Speed-up | All-gather (ms) | Speed-up |\n|---|---|---|---|---|")
         for name, pair in medians.items():
-            cells = [f"{own * 1e3:.1f} | {base / own:.1f}x" for own, base in zip(pair, medians["gloo's own"], strict=True)]
+            cells = [
+                f"{own * 1e3:.1f} | {base / own:.1f}x" for own, base in zip(pair, medians["gloo's own"], strict=True)
+            ]
             print(f"| {name} | {' | '.join(cells)} |")
     for ranks in groups.values():
         ranks.close()

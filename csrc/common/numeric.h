@@ -10,6 +10,8 @@
 #include <string.h>
 #if defined(_MSC_VER)
 #define SPEED_INLINE __forceinline
+// Visual Studio 2019 would fuse multiply-adds in the AVX2 and AVX-512 builds.
+#pragma fp_contract(off)
 #else
 #define SPEED_INLINE inline __attribute__((always_inline))
 #endif
@@ -57,7 +59,7 @@ SPEED_INLINE T larger(T a, T b) {
 
 template <class To, class From>
 SPEED_INLINE To bit_cast(From from) {
-#if defined(__CUDACC_RTC__)
+#if defined(__CUDACC_RTC__) || (defined(__GNUC__) && __GNUC__ < 11 && !defined(__clang__))
   To to;
   memcpy(&to, &from, sizeof(to));
   return to;

@@ -14,17 +14,36 @@
 #include <pthread.h>
 #endif
 
+#if defined(SPEED_X86)
+#include <xmmintrin.h>
+#endif
+
 #include "cpu/library.h"
 
 namespace speed {
 namespace {
+
+#if defined(SPEED_X86)
+// MinGW's fenv_t leaves out the flags that flush subnormals.
+using FloatMode = unsigned;
+FloatMode float_mode() { return _mm_getcsr(); }
+void set_float_mode(const FloatMode& mode) { _mm_setcsr(mode); }
+#else
+using FloatMode = std::fenv_t;
+FloatMode float_mode() {
+  FloatMode mode;
+  std::fegetenv(&mode);
+  return mode;
+}
+void set_float_mode(const FloatMode& mode) { std::fesetenv(&mode); }
+#endif
 
 struct Job {
   Task task;
   const void* context;
   long long count;
   std::atomic<long long> next{0};
-  std::fenv_t environment{};
+  FloatMode mode{};
 
   void drain() {
     for (long long index; (index = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(context, index);
@@ -32,11 +51,10 @@ struct Job {
 
   // torch.set_flush_denormal sets only the calling thread, and a result must not depend on who computed it.
   void help() {
-    std::fenv_t own;
-    std::fegetenv(&own);
-    std::fesetenv(&environment);
+    const FloatMode own = float_mode();
+    set_float_mode(mode);
     drain();
-    std::fesetenv(&own);
+    set_float_mode(own);
   }
 };
 
@@ -113,7 +131,7 @@ std::atomic<OpenMpParallel> torch_team{nullptr};
 void run_tasks(long long threads, long long count, Task task, const void* context) {
   Job job{task, context, count};
   if (threads <= 1 || count <= 1) return job.drain();
-  std::fegetenv(&job.environment);
+  job.mode = float_mode();
   if (const OpenMpParallel parallel = torch_team) {
     // The whole team even for a few tasks: the runtime ends the threads that a smaller team leaves out.
     parallel([](void* data) { static_cast<Job*>(data)->help(); }, &job, unsigned(threads), 0);

@@ -2,6 +2,8 @@
 
 import os
 import posixpath
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -38,7 +40,8 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return Location(self.fs, posixpath.dirname(self.path))
+        # To Windows, "C:" without its slash is the current folder.
+        return Location(self.fs, (os.path if self.is_local else posixpath).dirname(self.path))
 
     def is_link(self) -> bool:
         return self.is_local and os.path.islink(self.path)
@@ -96,7 +99,7 @@ class Location:
 
     def move_to(self, target: "Location") -> None:
         if self.is_local:
-            os.replace(self.path, target.path)
+            _replace(self.path, target.path)
             target.parent.sync()
         else:
             self.fs.mv(self.path, target.path, recursive=self.is_folder())
@@ -141,6 +144,15 @@ class Sink:
 
     def flush(self) -> None:
         pass
+
+
+def _replace(source: str, target: str) -> None:
+    """Windows renames nothing that is open, and its virus scanner and indexer open each new file for a moment."""
+    for seconds in (0.1, 0.2, 0.4, 0.8, 1.6, 3.2) if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(seconds)
+    os.replace(source, target)
 
 
 def _size(path: str) -> int:

@@ -5,6 +5,8 @@ import os
 import posixpath
 import re
 import secrets
+import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -108,6 +110,18 @@ def remove(target: Location) -> None:
 
 
 def link(source: Location, target: Location) -> None:
-    """Make `target` a relative link to `source`. Both are local."""
+    """Make `target` a relative link to `source`, or a copy on Windows, where links take a privilege. Both are local."""
     with staged(target) as partial:
-        os.symlink(os.path.relpath(source.path, target.parent.path), partial.path, target_is_directory=True)
+        if sys.platform == "win32":
+            _copy(source, partial)
+        else:
+            os.symlink(os.path.relpath(source.path, target.parent.path), partial.path)
+
+
+def _copy(source: Location, target: Location) -> None:
+    if source.is_folder():
+        for name in source.sizes():
+            _copy(source / name, target / name)
+    else:
+        with source.open() as file, target.create() as sink:
+            shutil.copyfileobj(file, sink)

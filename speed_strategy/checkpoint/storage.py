@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 import zipfile
 from collections.abc import Callable, Mapping
@@ -102,7 +103,8 @@ def _open(source: Location, read: Callable[[Location], Any]) -> dict[str, Any]:
 
 def _load_file(source: Location, weights_only: bool | None) -> Any:
     with parsing(source), source.open() as file:
-        mapped = source.is_local and zipfile.is_zipfile(file)  # torch can't map the format that it had before 1.6.
+        # torch can't map the format that it had before 1.6. Windows would let no later save replace a mapped file.
+        mapped = source.is_local and sys.platform != "win32" and zipfile.is_zipfile(file)
         file.seek(0)
         try:
             return torch.load(source.path if mapped else file, "cpu", weights_only=weights_only, mmap=mapped)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import tempfile
 import warnings
 from dataclasses import dataclass, field
@@ -195,6 +196,7 @@ def _publish(folder: Path, contents: dict[str, Any], fingerprint: Fingerprint | 
     with ignoring_damage():
         Record.read(_path(folder, _RECORD))
     folder.mkdir(parents=True, exist_ok=True)
+    _require_closed(folder)
     checksums = {suffix: checksum(flat) for suffix, (flat, _) in contents.items()}
     with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as staging:
         for suffix, (flat, lengths) in contents.items():
@@ -206,6 +208,21 @@ def _publish(folder: Path, contents: dict[str, Any], fingerprint: Fingerprint | 
     for suffix in {_TOTAL, *_PER_SAMPLE} - contents.keys():
         for end in ("idx", "bin"):
             _path(folder, f"{suffix}.{end}").unlink(missing_ok=True)
+
+
+def _require_closed(folder: Path) -> None:
+    """Windows replaces no file that is open. Finding that out halfway would leave neither analysis."""
+    if sys.platform != "win32":
+        return
+    for path in (_path(folder, f"{suffix}.{end}") for suffix in (_TOTAL, *_PER_SAMPLE) for end in ("bin", "idx")):
+        try:
+            if path.exists():
+                path.replace(path)
+        except PermissionError as error:
+            raise PermissionError(
+                f"{path} is in use, so Windows can't replace it. End the run that reads this analysis, or choose "
+                "another folder. The analysis there is unchanged."
+            ) from error
 
 
 def _stable_order(values: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """What ModelCheckpoint does to files past the strategy: it asks whether they exist, and makes `last.ckpt` a link."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -23,8 +22,7 @@ def following(trainer: pl.Trainer, background: Background | None) -> Iterator[No
                 stack.enter_context(
                     _overriding(callback, file_exists=partial(_exists, background, callback.file_exists))
                 )
-            # Windows lets few users make links, and Lightning copies the file there.
-            if callback.save_last == "link" and os.name == "posix":
+            if callback.save_last == "link":
                 stack.enter_context(_linking_first(callback, trainer, background))
         yield
 

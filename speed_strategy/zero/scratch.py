@@ -3,7 +3,6 @@
 They are ordinary CPU tensors, so any code can initialise or read them, but the system can page them out.
 """
 
-import atexit
 import ctypes
 import mmap
 import os
@@ -79,9 +78,23 @@ class Scratch:
 
 def map_file(path: str, like: Tensor, shared: bool) -> Tensor:
     """Writes to a mapping that isn't `shared` stay in this process."""
-    flat = torch.from_file(path, shared=shared, size=like.numel(), dtype=like.dtype, device=HOST)
+    if sys.platform == "win32":
+        flat = _map_temporary(path, like, shared)
+    else:
+        flat = torch.from_file(path, shared=shared, size=like.numel(), dtype=like.dtype, device=HOST)
     vars(flat.untyped_storage())["_speed_mapped"] = True
     return flat.as_strided(like.shape, like.stride()).data
+
+
+if sys.platform == "win32":
+
+    def _map_temporary(path: str, like: Tensor, shared: bool) -> Tensor:
+        """Windows can't remove a mapped file, but removes one opened like this with its last mapping."""
+        if not like.numel():
+            return torch.empty(0, dtype=like.dtype, device=HOST)
+        with open(os.open(path, os.O_RDWR | os.O_TEMPORARY), "r+b") as file:
+            mapping = mmap.mmap(file.fileno(), like.nbytes, access=mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY)
+        return torch.frombuffer(mapping, dtype=like.dtype)
 
 
 def is_mapped(tensor: Tensor) -> bool:
@@ -89,23 +102,21 @@ def is_mapped(tensor: Tensor) -> bool:
 
 
 def remove(path: str) -> None:
-    try:
-        os.unlink(path)
-    except PermissionError:  # Windows keeps a file's name while it is mapped.
-        atexit.register(_remove_if_possible, path)
-
-
-def _remove_if_possible(path: str) -> None:
-    with suppress(OSError):
+    # On Windows a file that has been mapped goes by itself.
+    with suppress(PermissionError, FileNotFoundError):
         os.unlink(path)
 
 
 def page_out(tensor: Tensor) -> None:
     """Take a spilled tensor's pages out of this process's memory. Their contents stay in the file."""
-    if sys.platform == "linux" and _is_spilled(tensor):
+    if _is_spilled(tensor):
         storage = tensor.untyped_storage()
         address, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
-        ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
+        if sys.platform == "win32":
+            # On pages that aren't locked, this takes them out of the working set.
+            ctypes.windll.kernel32.VirtualUnlock(address, size)
+        else:
+            ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
 
 
 def _is_spilled(value: Any) -> bool:

@@ -158,12 +158,12 @@ void backward(const ActivationBackward& a, const ColumnSums& bias_sums, const Pa
 }  // namespace
 
 SPEED_KERNEL(activation_forward)(i64 threads, const ActivationForward& a) {
-  const auto run = a.kind == kSilu ? forward<kSilu> : a.kind == kGelu ? forward<kGelu> : forward<kGeluTanh>;
+  const auto run = a.kind == kSilu ? &forward<kSilu> : a.kind == kGelu ? &forward<kGelu> : &forward<kGeluTanh>;
   for_each_patch(threads, a.rows, divide_up(kTaskElements, a.width), a.width, [&](const Patch& p) { run(a, p); });
 }
 
 SPEED_KERNEL(activation_backward)(i64 threads, const ActivationBackward& a, i64 part_rows, double* scratch) {
-  const auto run = a.kind == kSilu ? backward<kSilu> : a.kind == kGelu ? backward<kGelu> : backward<kGeluTanh>;
+  const auto run = a.kind == kSilu ? &backward<kSilu> : a.kind == kGelu ? &backward<kGelu> : &backward<kGeluTanh>;
   const ColumnSums bias_sums(a.grad_bias, scratch, a.rows, part_rows, a.width);
   for_each_patch(threads, a.rows, part_rows, a.width, [&](const Patch& p) { run(a, bias_sums, p); });
   bias_sums.finish(threads);

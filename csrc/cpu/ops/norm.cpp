@@ -152,8 +152,8 @@ void backward(const NormBackward& a, const Sums& sums, i64 part, i64 first_row, 
 
 SPEED_KERNEL(norm_forward)(i64 threads, const NormForward& a, float eps) {
   const bool is_bf16 = (a.residual.data ? a.total : a.input).type == kBf16;
-  const auto run = a.centered ? (is_bf16 ? forward<true, Bf16Reader> : forward<true, AnyReader>)
-                              : (is_bf16 ? forward<false, Bf16Reader> : forward<false, AnyReader>);
+  const auto run = a.centered ? (is_bf16 ? &forward<true, Bf16Reader> : &forward<true, AnyReader>)
+                              : (is_bf16 ? &forward<false, Bf16Reader> : &forward<false, AnyReader>);
   // A task starts by widening the parameters, and its first row isn't prefetched.
   const i64 step = larger(divide_up(kTaskElements, a.width), smaller<i64>(32, a.rows / (4 * threads)));
   parallel_for(threads, divide_up(a.rows, step),
@@ -162,8 +162,8 @@ SPEED_KERNEL(norm_forward)(i64 threads, const NormForward& a, float eps) {
 
 SPEED_KERNEL(norm_backward)(i64 threads, const NormBackward& a, i64 part_rows, double* for_weight, double* for_bias) {
   const bool is_bf16 = a.input.type == kBf16 && a.grad_output.type == kBf16;
-  const auto run = a.centered ? (is_bf16 ? backward<true, Bf16Reader> : backward<true, AnyReader>)
-                              : (is_bf16 ? backward<false, Bf16Reader> : backward<false, AnyReader>);
+  const auto run = a.centered ? (is_bf16 ? &backward<true, Bf16Reader> : &backward<true, AnyReader>)
+                              : (is_bf16 ? &backward<false, Bf16Reader> : &backward<false, AnyReader>);
   const Sums sums{{a.grad_weight, for_weight, a.rows, part_rows, a.width},
                   {a.grad_bias, for_bias, a.rows, part_rows, a.width}};
   parallel_for(threads, divide_up(a.rows, part_rows),
