@@ -1,25 +1,68 @@
 """The model that a recipe trains: whole, spread over the ranks, or without any values."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from speed_strategy.config import SpeedConfig
+from speed_strategy.recipe.adapters import add_adapters
 from speed_strategy.recipe.model import build_config, build_model, from_config, read_pretrained_config
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.techniques import metrics_of
 from speed_strategy.recipe.tokenizer import load_tokenizer
+from speed_strategy.zero.scratch import Scratch
+from speed_strategy.zero.starting import give_values
+
+_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def build_training_model(
     recipe: Recipe, config: PreTrainedConfig, speed: Mapping[str, Any] | None, is_first: bool
 ) -> PreTrainedModel:
-    """`speed` is the engine's options, or None under DDP."""
-    return build_model(recipe.model, config)
+    """`speed` is the engine's options, or None under DDP.
+
+    At stage 3 no rank has the model in memory. The first builds it in mapped files, with the values that any other
+    strategy would start from, and the others are sent their shares when the fit starts.
+    """
+    if speed is None or (options := SpeedConfig.from_options(speed)).stage != 3:
+        return _adapted(build_model(recipe.model, config), recipe)
+    # Each rank makes sure for itself that an analysis is of these weights.
+    if is_first or "loss" in metrics_of(recipe.techniques()):
+        with Scratch(options).building(), _loading_one_weight_at_a_time():
+            return _adapted(build_model(recipe.model, config), recipe)
+    model = _on_meta(recipe, config)
+    # Memory that is never written takes no room.
+    give_values(model, None, initialises=False)
+    return model
 
 
 def build_meta_model(recipe: Recipe) -> PreTrainedModel:
     """The model on the meta device. It reads neither weights nor data."""
-    config = build_config(recipe, read_pretrained_config(recipe.model), load_tokenizer(recipe))
+    return _on_meta(recipe, build_config(recipe, read_pretrained_config(recipe.model), load_tokenizer(recipe)))
+
+
+def _on_meta(recipe: Recipe, config: PreTrainedConfig) -> PreTrainedModel:
     with torch.device("meta"):
-        return from_config(config).train()
+        return _adapted(from_config(config).train(), recipe)
+
+
+def _adapted(model: PreTrainedModel, recipe: Recipe) -> PreTrainedModel:
+    if recipe.model.lora:
+        add_adapters(model, recipe.model.lora)
+    return model
+
+
+@contextmanager
+def _loading_one_weight_at_a_time() -> Iterator[None]:
+    """transformers' threads would convert weights to fp32 faster than they are moved to files."""
+    was_set = _ONE_AT_A_TIME in os.environ
+    os.environ.setdefault(_ONE_AT_A_TIME, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ[_ONE_AT_A_TIME]

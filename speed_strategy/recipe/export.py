@@ -38,30 +38,34 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--strip-prefix", metavar="PREFIX", help="for safetensors: keep only names that start so, without that start"
     )
+    parser.add_argument(
+        "--adapter", action="store_true", help="for a LoRA run's folder: write peft's adapter, not the merged model"
+    )
     parser.set_defaults(handler=_export)
 
 
 @reporting()
 def _export(arguments: argparse.Namespace) -> None:
     source, suffix = locate(arguments.checkpoint), posixpath.splitext(arguments.out)[1].lower()
-    out = new_output(arguments.out, may_be_empty_folder=suffix not in (*_TORCH_SUFFIXES, ".safetensors"))
+    is_folder = suffix not in (*_TORCH_SUFFIXES, ".safetensors")
+    out = new_output(arguments.out, may_be_empty_folder=is_folder)
+    if arguments.adapter and not is_folder:
+        raise RecipeError(f"--adapter writes a folder. Give OUT without {suffix}.")
     if arguments.strip_prefix is not None and suffix != ".safetensors":
         raise RecipeError("--strip-prefix is for safetensors. End OUT with .safetensors, or leave the option out.")
     checkpoint = inspect(source)
     weights = _weights_in(checkpoint, source)
-    if arguments.dtype is not None:
-        _convert(weights, _DTYPES[arguments.dtype])
-    if left_out := notes_in(checkpoint, "frozen"):
-        tell(f"{source} leaves out {len(left_out)} frozen weights, and so does the export.")
-    if suffix in _TORCH_SUFFIXES:
-        with replacing(out) as sink:
-            write_torch_file(checkpoint, sink)
-    elif suffix == ".safetensors":
-        tensors = _tensors(weights, arguments.strip_prefix or "")
-        with replacing(out) as sink:
-            write_safetensors(tensors, sink)
+    if is_folder:
+        _write_folder(checkpoint, source, out, arguments)
     else:
-        _write_pretrained(checkpoint, weights, source, out)
+        _convert(weights, arguments.dtype)
+        if left_out := notes_in(checkpoint, "frozen"):
+            tell(f"{source} leaves out {len(left_out)} frozen weights, and so does the export.")
+        with replacing(out) as sink:
+            if suffix in _TORCH_SUFFIXES:
+                write_torch_file(checkpoint, sink)
+            else:
+                write_safetensors(_tensors(weights, arguments.strip_prefix or ""), sink)
     tell(f"Wrote {out}")
 
 
@@ -73,7 +77,10 @@ def _weights_in(checkpoint: dict[str, Any], source: Location) -> dict[str, Any]:
     raise RecipeError(f"{source} has no state_dict. Give a checkpoint that a Trainer saved.")
 
 
-def _convert(weights: dict[str, Any], dtype: torch.dtype) -> None:
+def _convert(weights: dict[str, Any], name_of_dtype: str | None) -> None:
+    if name_of_dtype is None:
+        return
+    dtype = _DTYPES[name_of_dtype]
     converted: dict[int, Deferred] = {}  # Tied weights stay tied.
     for name, tensor in ((name, unwrapped(value)) for name, value in weights.items()):
         if isinstance(tensor, Deferred) and tensor.is_floating_point():
@@ -91,13 +98,22 @@ def _tensors(weights: dict[str, Any], prefix: str) -> dict[str, Tensor]:
     return {name: value for name, value in chosen.items() if name not in others}
 
 
-def _write_pretrained(checkpoint: dict[str, Any], weights: dict[str, Any], source: Location, out: Location) -> None:
+def _write_folder(checkpoint: dict[str, Any], source: Location, out: Location, arguments: argparse.Namespace) -> None:
     if not {"recipe", "model_config"} <= checkpoint.keys():
         raise RecipeError(
             f"{source} was not written by `speed run`, so it doesn't describe a model for from_pretrained. "
             "End OUT with .safetensors or .ckpt."
         )
+    if arguments.adapter and not checkpoint["recipe"]["model"].get("lora"):
+        raise RecipeError(f"{source} is of a run without model.lora, so it has no adapter. Leave --adapter out.")
     # Importing transformers takes seconds.
-    from speed_strategy.recipe.pretrained_folder import write_pretrained
+    from speed_strategy.recipe.merging import adapter, plain_weights
+    from speed_strategy.recipe.pretrained_folder import write_adapter, write_pretrained
 
-    write_pretrained(_tensors(weights, "model."), checkpoint["model_config"], checkpoint["recipe"], out)
+    if arguments.adapter:
+        weights, config = adapter(checkpoint)
+        _convert(weights, arguments.dtype)
+        write_adapter(_tensors(weights, ""), config, checkpoint, out)
+    else:
+        _convert(weights := plain_weights(checkpoint), arguments.dtype)
+        write_pretrained(_tensors(weights, ""), checkpoint, out)

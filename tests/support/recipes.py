@@ -8,6 +8,7 @@ import pytest
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from speed_strategy.recipe.cli import main
+from speed_strategy.recipe.extending import find_recipe, read_values
 from speed_strategy.recipe.sequences import load_sequences
 from speed_strategy.recipe.tokenizer import load_tokenizer
 
@@ -75,8 +76,11 @@ def pretrained_folder(tmp_path_factory) -> Path:
 
 @pytest.fixture(scope="session")
 def chat_folder(pretrained_folder, tmp_path_factory) -> Path:
-    """The same model, with a chat template."""
+    """The same tokenizer with a chat template, and a model of two blocks."""
+    from transformers import AutoConfig, GPT2LMHeadModel
+
     folder = shutil.copytree(pretrained_folder, tmp_path_factory.mktemp("chat") / "model")
+    GPT2LMHeadModel(AutoConfig.from_pretrained(folder, n_layer=2)).save_pretrained(folder)
     turn = "{{ m.content + (' is' if m.role == 'user' else '.' + eos_token) }}{{ ' ' if m.role == 'user' }}"
     (folder / "chat_template.jinja").write_text("{% for m in messages %}" + turn + "{% endfor %}")
     return folder
@@ -123,3 +127,21 @@ def with_lines(*lines: dict) -> str:
 
 
 PAIRS = [{"prompt": f"After {number}{'?' * (number % 5)}", "response": f" is {number + 1}."} for number in range(60)]
+
+
+def shrunk(name: str, chat_folder: Path) -> list[str]:
+    """Overrides that make a built-in recipe small and offline, and keep its other settings."""
+    values = read_values(find_recipe(name))
+    overrides = ["trainer.max_steps=2", "trainer.devices=1", "trainer.accelerator=cpu"]
+    if "model" not in values:
+        return overrides
+    overrides += ["data.sequence_length=32", "data.batch_size=2"]
+    if values.get("sample", {}).get("max_new_tokens") != 0:
+        overrides += ["sample.max_new_tokens=2"]
+    if "pretrained" in values["model"]:
+        return [*overrides, f"model.pretrained={chat_folder}", with_lines(*PAIRS)]
+    config = values["model"]["config"]
+    sizes = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 1, "n_embd": 24, "n_layer": 2, "n_head": 2, "vocab_size": 384}
+    overrides += [f"model.config.{key}={size}" for key, size in sizes.items() if key in config]
+    return [*overrides, "data.path=text.txt", "data.tokenizer=null"]
