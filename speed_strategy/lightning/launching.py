@@ -1,4 +1,4 @@
-"""Starting no ranks for one device, and forked ones in a notebook."""
+"""Starting no ranks for one device, forked ones in a notebook, and meeting those on other hosts."""
 
 import ctypes
 import sys
@@ -6,10 +6,31 @@ import traceback
 from typing import Any
 
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors import accelerator_connector
 
+from speed_strategy.fabric.launching import about_to_launch, check_launcher, connect
+from speed_strategy.lightning.resuming import resume_together
+
 _OMP_PAUSE_HARD = 2
+
+
+class LaunchingStrategy(DDPStrategy):
+    @property
+    def launcher(self) -> Any:
+        return about_to_launch(self, super().launcher)
+
+    def _configure_launcher(self) -> None:
+        check_launcher(self)
+        super()._configure_launcher()
+
+    def setup_distributed(self) -> None:
+        self.set_world_ranks()
+        connect(self)
+        super().setup_distributed()
+        if self.lightning_module is not None:
+            resume_together(self.lightning_module.trainer)
 
 
 def in_notebook() -> bool:

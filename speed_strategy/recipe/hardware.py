@@ -1,12 +1,11 @@
 """Where and in which precision to train: the trainer section's `auto` values, resolved."""
 
-import os
-import platform
 from dataclasses import dataclass
 
 import torch
-from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
+from speed_strategy.hosts.launchers import find_launch
+from speed_strategy.ops.widening import cpu_multiplies_bf16
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.schema import TrainerSection
 
@@ -30,19 +29,22 @@ def choose_hardware(options: TrainerSection, backend: str = "lightning") -> Hard
 
     devices = options.devices if isinstance(options.devices, int) else gpus or _CPU_RANKS
     num_nodes = 1
-    # Composer's launcher sets these, as torchrun does.
-    if TorchElasticEnvironment.detect() or {"LOCAL_WORLD_SIZE", "WORLD_SIZE", "RANK"} <= os.environ.keys():
-        devices = int(os.environ["LOCAL_WORLD_SIZE"])
-        num_nodes = int(os.environ["WORLD_SIZE"]) // devices
+    if launch := find_launch():
+        devices, num_nodes = launch.ranks_here, launch.ranks // launch.ranks_here
+        if devices * num_nodes != launch.ranks:
+            raise RecipeError(
+                f"{launch.launcher} started {launch.ranks} ranks, {devices} of them on one machine. "
+                "Start the same number on each."
+            )
         if options.devices not in ("auto", devices):
             raise RecipeError(
-                f"trainer.devices is {options.devices}, but torchrun started {devices} ranks on this machine. "
+                f"trainer.devices is {options.devices}, but {launch.launcher} started {devices} ranks on this machine. "
                 "Use trainer.devices=auto."
             )
     if 0 < gpus < devices:
         raise RecipeError(
             f"{devices} ranks need a GPU each, but torch finds {gpus}. "
-            "Lower trainer.devices (or torchrun's --nproc-per-node), or use trainer.accelerator=cpu."
+            "Lower trainer.devices (or the launcher's ranks on a machine), or use trainer.accelerator=cpu."
         )
 
     precision = options.precision
@@ -54,7 +56,7 @@ def choose_hardware(options: TrainerSection, backend: str = "lightning") -> Hard
             )
         precision = "32-true"
     if precision == "auto":
-        precision = "bf16-mixed" if (_gpus_have_bf16(devices) if gpus else _cpu_has_bf16()) else "32-true"
+        precision = "bf16-mixed" if (_gpus_have_bf16(devices) if gpus else cpu_multiplies_bf16()) else "32-true"
     if precision == "16-mixed" and not gpus:
         raise RecipeError("trainer.precision=16-mixed needs a GPU, but this run is on the CPU. Use bf16-mixed or auto.")
     return Hardware(accelerator="cuda" if gpus else "cpu", devices=devices, num_nodes=num_nodes, precision=precision)
@@ -62,10 +64,3 @@ def choose_hardware(options: TrainerSection, backend: str = "lightning") -> Hard
 
 def _gpus_have_bf16(count: int) -> bool:
     return all(torch.cuda.get_device_capability(index) >= (8, 0) for index in range(count))
-
-
-def _cpu_has_bf16() -> bool:
-    if platform.machine().lower() in ("aarch64", "arm64"):
-        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    # On x86 that test also passes where oneDNN only emulates bf16, which is slower than fp32.
-    return torch.cpu._is_avx512_bf16_supported()

@@ -31,6 +31,7 @@ from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.skips import SkipMonitor
 from speed_strategy.zero.starting import choose_sharded, shards_weights, start
 from speed_strategy.zero.step_patch import StepPatch
+from speed_strategy.zero.surroundings import Surroundings
 from speed_strategy.zero.unparking import unparking
 from speed_strategy.zero.updates import step_without_hooks
 from speed_strategy.zero.whole_weights import release_to_files, whole_state_dict
@@ -67,6 +68,8 @@ class Engine:
         self.accumulating = False
         self.skips = SkipMonitor(config.max_skipped_steps)
         self.ranks = Ranks(device, world_size, timeout, config.shard_size)
+        self.surroundings = Surroundings(self.ranks)
+        self._autocast_dtype = autocast_dtype
         self._half_dtype = None if config.param_dtype == "fp32" else autocast_dtype
         self._replicated = Replicated(self.ranks, self.skips)
         self._peers = Peers(self.ranks)
@@ -98,6 +101,8 @@ class Engine:
 
     def start(self, move_model: Callable[[], object], broadcast: bool = True) -> None:
         """Put the model on its device, and if asked, give it the weights and buffers of rank 0."""
+        if self.ranks.device.type == "cpu":
+            self.surroundings.prepare_cpu(self.model, self._autocast_dtype, widens=self.config.fuse)
         self._in_files = start(self.model, self.config, self.ranks, move_model, broadcast)
         self._recomputed = recompute(self.model, self.config)
 
@@ -194,6 +199,7 @@ class Engine:
 
     def close(self, failed: bool) -> None:
         """Leave an ordinary model and ordinary optimizers, with what was sharded on the host."""
+        self.surroundings.restore(failed)
         if self._before_compiling in compile_callbacks.start_callbacks:  # torch.compiler.reset() may have removed it.
             compile_callbacks.remove_start_callback(self._before_compiling)
         while self._recomputed:
@@ -219,6 +225,7 @@ class Engine:
 
     def leave(self, failed: bool) -> None:
         """In place of `close`, as the process exits: serve the other ranks until they end, and gather nothing."""
+        self.surroundings.restore(failed)
         if failed:
             self._peers.timeout = _GRACE
         # User code may have destroyed the process groups, and another rank may have died.

@@ -57,7 +57,24 @@ def describe(engine: Engine, precision: str, accumulating: bool) -> list[str]:
         + (f" and {_size(away)} in {engine.config.nvme_path or 'host memory'}" if away else "")
         + f", against {_size(ddp)} under DDP"
         + (f" (not counting the state of {', '.join(uncounted)})" if uncounted else ""),
+        *_describe_hosts(engine),
     ]
+
+
+def _describe_hosts(engine: Engine) -> list[str]:
+    ranks, cores, hosts = engine.ranks, engine.surroundings.cores, len(engine.surroundings.roster.ranks)
+    lines = [f"cores{' of the first host' * (hosts > 1)}: {cores.description}"] if cores else []
+    if ranks.world > 1 and ranks.device.type == "cpu":
+        route = "gloo"
+        if len(ranks.hosts) < ranks.size:
+            alone = ranks.shares_memory and ranks.size == ranks.world
+            route = "shared memory" if alone else "shared memory where they can, and gloo otherwise"
+            if hosts > 1:
+                route = f"shared memory on each of {hosts} hosts, and gloo between them"
+        elif hosts > 1:
+            route = f"gloo, on {hosts} hosts"
+        lines.append(f"ranks talk through {route}")
+    return lines
 
 
 def _size(count: int) -> str:

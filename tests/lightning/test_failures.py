@@ -49,7 +49,7 @@ def test_non_finite_step_is_skipped_on_every_rank(ranks, optimizer):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
 def test_skipped_steps_are_reported(precision, caplog):
     fit(Poisoned(), speed(), max_steps=6, precision=precision, gradient_clip_val=1, gradient_clip_algorithm="value")
-    assert [record.getMessage() for record in caplog.records if record.name == "speed_strategy"] == [
+    assert [message for message in caplog.messages if "skipped" in message] == [
         "speed: skipped optimizer step 3, whose gradients were not finite (1 skipped so far).",
         "speed: skipped optimizer step 4, whose gradients were not finite (2 skipped so far).",
     ]

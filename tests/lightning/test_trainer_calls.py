@@ -3,6 +3,7 @@
 import gc
 import logging
 import pickle
+import sys
 import threading
 import weakref
 from functools import partial
@@ -206,12 +207,14 @@ def test_start_up_lines_give_stage_precision_kernels_and_memory():
         trainer.fit(Task(partial(Llama, width=256)))
         return [line for line in lines if line.startswith("speed:")]
 
-    (stage, kernels, memory, fused), other_rank = on_ranks(2, run)
+    (stage, kernels, memory, cores, route, fused), other_rank = on_ranks(2, run)
     assert stage == "speed: stage 2 on 2 cpu ranks, bf16-mixed, 99% of weights held in 16 bits"
     assert kernels.startswith("speed: kernels: native CPU")
     assert kernels.endswith("AdamW: fused kernel, sharded")
     # 1.2 million parameters, at 9 bytes each against 20.
     assert memory == "speed: model state per rank: 10.4 MiB, against 23.0 MiB under DDP"
+    assert cores.startswith("speed: cores: 1 thread per rank, ")
+    assert route == f"speed: ranks talk through {'shared memory' if sys.platform == 'linux' else 'gloo'}"
     assert fused == "speed: fused: 2 x rotary, 2 x swiglu, 5 x rms_norm, 1 x linear_cross_entropy"
     assert other_rank == []
 

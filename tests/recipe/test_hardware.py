@@ -35,3 +35,34 @@ def test_torchrun_decides_the_ranks(monkeypatch):
     assert (hardware.devices, hardware.num_nodes) == (3, 2)
     with pytest.raises(RecipeError, match="torchrun started 3 ranks"):
         choose_hardware(TrainerSection(max_steps=1, accelerator="cpu", devices=2))
+
+
+SLURM = {"SLURM_NTASKS": "6", "SLURM_NNODES": "2", "SLURM_JOB_NAME": "train"}
+MPIRUN = {"OMPI_COMM_WORLD_SIZE": "6", "OMPI_COMM_WORLD_LOCAL_SIZE": "3"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (SLURM, (3, 2)),
+        (MPIRUN, (3, 2)),
+        ({"PMI_SIZE": "6", "MPI_LOCALNRANKS": "2"}, (2, 3)),
+        (SLURM | {"RANK": "0", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}, (4, 2)),
+        (SLURM | {"SLURM_JOB_NAME": "bash"}, (2, 1)),
+        (SLURM | {"SLURM_NTASKS": "1", "SLURM_NNODES": "1"}, (1, 1)),
+    ],
+    ids=["srun", "Open MPI", "MPICH", "torchrun under srun", "a shell under srun", "one task"],
+)
+def test_other_launchers_decide_the_ranks(monkeypatch, variables, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    hardware = choose_hardware(TrainerSection(max_steps=1, accelerator="cpu"))
+    assert (hardware.devices, hardware.num_nodes) == expected
+
+
+@pytest.mark.parametrize("variables", [SLURM | {"SLURM_NTASKS": "5"}, MPIRUN | {"OMPI_COMM_WORLD_SIZE": "5"}])
+def test_unequal_machines_are_refused(monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(RecipeError, match="started 5 ranks, 3 of them on one machine"):
+        choose_hardware(TrainerSection(max_steps=1, accelerator="cpu"))

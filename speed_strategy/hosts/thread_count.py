@@ -1,0 +1,57 @@
+"""Tells a thread count that the user chose from one that torch, Lightning or torchrun came up with."""
+
+import os
+from collections.abc import Sequence
+
+import psutil
+import torch
+
+from speed_strategy.hosts.topology import Core, allowed_cpus, read_cores
+
+_COUNT = "OMP_NUM_THREADS"
+# With one of these, OpenMP binds its threads itself.
+_PLACES = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+_OFF = ("", "false", "disabled", "none")
+
+_threads_at_import = torch.get_num_threads()
+# Lightning sets the variable only as it launches, which is after this.
+_given = os.environ.get(_COUNT)
+
+
+def is_chosen(cores: Sequence[Core], ranks_on_host: int) -> bool:
+    if any(os.environ.get(name, "").lower() not in _OFF for name in ("MKL_NUM_THREADS", *_PLACES)):
+        return True
+    if not (count := os.environ.get(_COUNT)):
+        return _chosen_in_code(cores)
+    lightnings = str(max(1, sum(len(core.cpus) for core in cores) // ranks_on_host))
+    if not (_is_torchruns(count) if count == _given else count == lightnings):
+        return True
+    # MKL starts no more threads than there are cores.
+    return torch.get_num_threads() not in (int(count), min(int(count), len(cores)))
+
+
+def keep_chosen() -> None:
+    """Call before Lightning launches, which overrides `torch.set_num_threads` unless the variable is set."""
+    global _given
+    if _COUNT not in os.environ and _chosen_in_code(read_cores(allowed_cpus())):
+        _given = os.environ[_COUNT] = str(torch.get_num_threads())
+
+
+def _chosen_in_code(cores: Sequence[Core]) -> bool:
+    """torch doesn't say whether its count was set. By default it is a thread a core, with the exceptions below."""
+    threads = torch.get_num_threads()
+    if threads != _threads_at_import:
+        return True
+    # torch leaves out efficiency cores, which only Linux's files tell apart, and MKL holds back under MPI.
+    known = psutil.LINUX and len({core.kind for core in cores}) == 1 and "OMPI_COMM_WORLD_SIZE" not in os.environ
+    return known and threads < len(cores)
+
+
+def _is_torchruns(count: str) -> bool:
+    """torchrun's default is 1, and that of `fabric run` is every CPU. Neither was itself started with the variable."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or not (count == "1" or "LT_CLI_USED" in os.environ):
+        return False
+    try:
+        return _COUNT not in psutil.Process(os.getppid()).environ()
+    except psutil.Error:
+        return False
