@@ -1,19 +1,19 @@
-"""Starts the `speed` command. It stands outside `speed_strategy`, which can't be imported if torch or Lightning can't."""
+"""Starts the `speed` command. It stands outside `speed_strategy`, whose import fails if torch's does."""
 
-import importlib
 import sys
+import traceback
 
 
 def main() -> int:
-    for module, package in (("torch", "torch"), ("lightning", "lightning"), ("speed_strategy.recipe.cli", None)):
-        try:
-            imported = importlib.import_module(module)
-        except Exception as error:
-            print(
-                f"speed: error: importing {module} fails with {type(error).__name__}: {error}\n"
-                "Run `pip check` to find packages that are missing or don't fit each other, "
-                f"or reinstall: pip install --force-reinstall {package or 'speed-strategy'}",
-                file=sys.stderr,
-            )
-            return 1
-    return imported.main()
+    try:
+        from speed_strategy.recipe import cli
+    except Exception as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        package = frame.f_globals["__name__"].partition(".")[0]
+        print(
+            f"speed: error: importing {package} fails with {type(error).__name__}: {error}\n"
+            f"Run `pip check` to find packages that are missing or don't fit each other, or reinstall {package}.",
+            file=sys.stderr,
+        )
+        return 1
+    return cli.main()

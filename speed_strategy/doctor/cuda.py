@@ -56,7 +56,9 @@ def compiler() -> Iterator[Finding]:
     try:
         from speed_strategy.ops.native.driver import compile_cubin, nvrtc
     except (ImportError, OSError) as error:
-        yield Finding(missing, "cuda-bindings", f"importing it fails with {reason(error)}", f"{install} --force-reinstall")
+        yield Finding(
+            missing, "cuda-bindings", f"importing it fails with {reason(error)}", f"{install} --force-reinstall"
+        )
         return
     yield Finding(OK, "cuda-bindings", version)
     try:

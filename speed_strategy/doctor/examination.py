@@ -1,10 +1,11 @@
 """Runs the checks in another process, since a damaged library or driver can end or hang the one that loads it."""
 
 import json
-import subprocess
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from subprocess import DEVNULL, PIPE, Popen
 
 from speed_strategy.doctor import cuda, host, kernels, packages
 from speed_strategy.doctor.finding import FAIL, Finding, reason
@@ -26,46 +27,51 @@ CHECKS: dict[str, tuple[Callable[[], Iterator[Finding]], str]] = {
 _SECONDS = 300
 # Libraries print too.
 _MARK = "speed doctor: "
+_END = "end"
 
 
 def examine(names: Sequence[str] = tuple(CHECKS)) -> Iterator[Finding]:
     left = list(names)
+    # The other process has to find the packages that this one does.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
     while left:
-        command = [sys.executable, "-m", __name__, *left]
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(command, text=True, errors="replace", **pipes) as child:  # type: ignore[call-overload]
+        command, running = [sys.executable, "-m", __name__, *left], None
+        with Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL, errors="replace", env=environment) as child:
             timer = threading.Timer(_SECONDS, child.kill)
             timer.start()
             try:
-                for line in (line.partition(_MARK)[2] for line in child.stdout if _MARK in line):
-                    if fields := json.loads(line):
-                        yield Finding(*fields)
-                    else:
-                        left.pop(0)
+                for line in (line.partition(_MARK)[2] for line in child.stdout or () if _MARK in line):
+                    if isinstance(message := json.loads(line), list):
+                        yield Finding(*message)
+                    elif (running := message) != _END:
+                        left.remove(running)
                 status, hung = child.wait(), timer.finished.is_set()
             finally:
                 timer.cancel()
                 child.kill()
-        if left:
-            name = left.pop(0)
-            detail = f"gave no answer in {_SECONDS} s" if hung else f"ended its process, with status {status}"
-            yield Finding(FAIL, name, f"the check {detail}", CHECKS[name][1])
+        detail = f"gave no answer in {_SECONDS} s" if hung else f"ended its process, with status {status}"
+        if running is None:
+            yield Finding(FAIL, "Python", f"starting the checks {detail}", f"run `python -m {__name__}` to see why")
+            return
+        if running != _END:
+            yield Finding(FAIL, running, f"the check {detail}", CHECKS[running][1])
 
 
 def _report(names: Sequence[str]) -> None:
-    """A line for each finding, and an empty one at the end of each check."""
+    """A line for each check as it starts, and one for each finding."""
 
-    def send(fields: Sequence[str]) -> None:
-        print(_MARK + json.dumps(fields), flush=True)
+    def send(message: str | Finding) -> None:
+        print(_MARK + json.dumps(message), flush=True)
 
     for name in names:
         check, fix = CHECKS[name]
+        send(name)
         try:
             for finding in check():
                 send(finding)
         except Exception as error:
             send(Finding(FAIL, name, f"the check fails with {reason(error)}", fix))
-        send(())
+    send(_END)
 
 
 if __name__ == "__main__":

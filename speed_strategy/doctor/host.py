@@ -35,7 +35,9 @@ def shared_memory() -> Iterator[Finding]:
 
 def collectives() -> Iterator[Finding]:
     if not (dist.is_available() and dist.is_gloo_available()):
-        yield Finding(FAIL, "gloo", "this torch lacks it, so only one rank can train", "install one of torch's own wheels")
+        yield Finding(
+            FAIL, "gloo", "this torch lacks it, so only one rank can train", "install one of torch's own wheels"
+        )
         return
     try:
         _reduce_alone()

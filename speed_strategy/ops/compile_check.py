@@ -4,16 +4,13 @@ python -m speed_strategy.ops.compile_check [sm_80 sm_90 ...]
 """
 
 import argparse
-import importlib
-import pkgutil
 import re
 import sys
 from collections.abc import Sequence
 
-from speed_strategy import ops
-from speed_strategy.ops.backend import OPS
 from speed_strategy.ops.native.interface import KernelError, template_arguments
 from speed_strategy.ops.native.source import Source
+from speed_strategy.ops.verification import all_ops
 
 
 def compile_strictly(source: Source, architecture: str) -> int:
@@ -34,10 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("architectures", nargs="*", default=["sm_80", "sm_90"])
     architectures = parser.parse_args(arguments).architectures
 
-    # An op is listed once its module has been imported.
-    for module in pkgutil.iter_modules(ops.__path__):
-        importlib.import_module(f"{ops.__name__}.{module.name}")
-    kernels = [(op.name, variant) for op in OPS if op.cuda for variant in (*op.variants, *op.cuda.samples)]
+    kernels = [(op.name, variant) for op in all_ops() if op.cuda for variant in (*op.variants, *op.cuda.samples)]
 
     failures = 0
     for name, variant in kernels:

@@ -43,7 +43,7 @@ def verify_ops(device: torch.device, *, most_variants: int | None = None) -> Ite
         for variant in (*op.variants, *(op.cuda.samples if op.cuda else ()))[:most_variants]:
             try:
                 _verify(op, variant, device, variant if on_gpu or op.variants else ())
-            except (KernelError, RuntimeError) as error:
+            except RuntimeError as error:
                 problem = " ".join(str(error).split())
                 break
             checked += 1
