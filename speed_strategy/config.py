@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
+from speed_strategy.sizes import parse_size
+
 
 def unknown_name_message(kind: str, name: str, valid: Iterable[str]) -> str:
     """Say that `name` is no valid `kind`, and which valid one is nearest."""
@@ -20,7 +22,8 @@ def unknown_name_message(kind: str, name: str, valid: Iterable[str]) -> str:
 class SpeedConfig:
     """How the engine partitions and steps a model. docs/lightning.md describes each option."""
 
-    stage: int = 2
+    stage: int | str = 2
+    memory_limit: int | str | None = None
     accumulate_locally: bool | None = None
     param_dtype: str = "auto"
     elementwise_optimizer: bool = False
@@ -33,8 +36,8 @@ class SpeedConfig:
     min_sharded_size: int = 2**15
     keep_gathered: bool = False
     shard_size: int | None = None
-    offload_optimizer: bool = False
-    offload_parameters: bool = False
+    offload_optimizer: bool | None = None
+    offload_parameters: bool | None = None
     nvme_path: str | None = None
     activation_checkpointing: bool | int | tuple[str, ...] = False
     checkpoint: str = "single"
@@ -57,8 +60,10 @@ class SpeedConfig:
 
     def _normalise(self) -> None:
         values = vars(self)
-        if self.accumulate_locally is None:
-            values["accumulate_locally"] = self.stage != 3
+        # What is left as None is for stage="auto" to choose.
+        usual = {"accumulate_locally": self.stage != 3, "offload_optimizer": False, "offload_parameters": False}
+        if self.stage != "auto":
+            values.update({name: value for name, value in usual.items() if values[name] is None})
         if isinstance(self.nvme_path, os.PathLike):
             values["nvme_path"] = os.fspath(self.nvme_path)
         for name in ("bucket_size", "min_sharded_size"):
@@ -72,8 +77,10 @@ class SpeedConfig:
                 values[name] = tuple(item if isinstance(item, str) else item.__name__ for item in given)
 
     def _check_values(self) -> None:
-        if self.stage not in (1, 2, 3):
-            raise ValueError(f"stage must be 1, 2 or 3, but is {self.stage}.")
+        if self.stage not in (1, 2, 3, "auto"):
+            raise ValueError(f'stage must be 1, 2 or 3, or "auto", but is {self.stage!r}.')
+        if self.memory_limit is not None:
+            parse_size("memory_limit", self.memory_limit)
         if self.param_dtype not in _PARAM_DTYPES:
             raise ValueError(unknown_name_message("param_dtype", self.param_dtype, _PARAM_DTYPES))
         if self.checkpoint not in _CHECKPOINTS:
@@ -92,20 +99,22 @@ class SpeedConfig:
                 "elementwise_optimizer and tensorwise_optimizer say different things of the same optimizers. "
                 "If any of them needs whole tensors, keep only tensorwise_optimizer."
             )
-        if self.keep_gathered and self.stage != 3:
+        if self.memory_limit is not None and self.stage != "auto":
+            raise ValueError(f'memory_limit is what stage="auto" chooses by, but stage={self.stage}. Remove either.')
+        if self.keep_gathered and self.stage in (1, 2):
             raise ValueError(f"keep_gathered needs stage=3, but stage={self.stage}, which never shards weights.")
-        if self.offload_parameters and self.stage != 3:
+        if self.offload_parameters and self.stage in (1, 2):
             raise ValueError(
                 f"offload_parameters needs stage=3, but stage={self.stage}. "
                 "Set stage=3, or use offload_optimizer alone."
             )
-        if self.offload_parameters and not self.offload_optimizer:
+        if self.offload_parameters and self.offload_optimizer is False:
             raise ValueError("offload_parameters needs offload_optimizer=True: the step runs where the weights are.")
         if self.background_save and self.checkpoint != "sharded":
             raise ValueError(
                 'background_save needs checkpoint="sharded": all ranks take part in gathering a single file.'
             )
-        if self.nvme_path is not None and not self.offload_optimizer:
+        if self.nvme_path is not None and self.offload_optimizer is False:
             raise ValueError(
                 "nvme_path says where to offload to, but nothing is offloaded. Add offload_optimizer=True."
             )

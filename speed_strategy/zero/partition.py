@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
+from speed_strategy.zero import heap
 from speed_strategy.zero.agreement import Agreement
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
@@ -51,7 +52,9 @@ class Partition:
         sharded_params = sharding.params if sharding else set()
         self.plan = plan = make_plan(model, optimizers, config, ranks.device, splits, sharded_params)
         self.placement = Placement(config, ranks.device, _bytes_offloaded(plan, config, ranks.size))
-        _explain_replication(plan, sharded_params, self.placement.offloads_state, ranks.size)
+        require_steppable(plan, sharded_params, self.placement.offloads_state)
+        if ranks.size > 1 or self.placement.offloads_state:
+            _explain_replication(plan)
         self.gatherer = Gatherer(sharding.fetcher, config.keep_gathered) if sharding else None
         self.all_buckets = [Bucket(b, config, ranks, peers, self.placement, self.gatherer) for b in plan.buckets]
         self.buckets = [bucket for bucket in self.all_buckets if bucket.trained]
@@ -64,8 +67,7 @@ class Partition:
         ])  # fmt: skip
         slots = sum(len(bucket.slots) for bucket in self.buckets)
         self.agreement = Agreement(ranks, width=3 * slots + 3 * len(self.buckets) + 3)
-        # Stage 3 is chosen for memory, and one reduction still overlaps the next unit's backward.
-        in_flight = 1 if sharding else 2
+        in_flight = reductions_in_flight(sharding is not None)
         self.reducer = Reducer(self.buckets, list(plan.sparse.values()), ranks, peers, self.agreement, in_flight)
         self._config = config
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
@@ -92,6 +94,7 @@ class Partition:
             )
         self._signature = self._sign(self._optimizers)
         self._peers.publish()
+        heap.trim()
 
     def outdated(self, optimizers: Sequence[Optimizer]) -> bool:
         return any(param.requires_grad for param in self.plan.frozen) or self._sign(optimizers) != self._signature
@@ -129,6 +132,7 @@ class Partition:
             [bucket.gradients for bucket in self.buckets],
         ]
         for holders in stages:
+            heap.trim()
             for holder in holders:
                 holder.release(device)
             if wait_for_readers is not None:
@@ -144,6 +148,11 @@ class Partition:
             ]
 
 
+def reductions_in_flight(shards_weights: bool) -> int:
+    """Stage 3 is chosen for memory, and one reduction still overlaps the next unit's backward."""
+    return 1 if shards_weights else 2
+
+
 def _bytes_offloaded(plan: Plan, config: SpeedConfig, shard_size: int) -> int:
     """On one rank. An optimizer whose state isn't known is taken to have two moments."""
     total, known = 0, {param: size for o in plan.modes for param, size in (state_bytes(o) or {}).items()}
@@ -156,7 +165,7 @@ def _bytes_offloaded(plan: Plan, config: SpeedConfig, shard_size: int) -> int:
     return total // shard_size
 
 
-def _explain_replication(plan: Plan, sharded: set[nn.Parameter], offloads: bool, shard_size: int) -> None:
+def require_steppable(plan: Plan, sharded: set[nn.Parameter], offloads: bool) -> None:
     for optimizer in (optimizer for optimizer in plan.modes if offloads and optimizer not in plan.reasons):
         if not is_known(optimizer):
             raise ValueError(
@@ -166,17 +175,20 @@ def _explain_replication(plan: Plan, sharded: set[nn.Parameter], offloads: bool,
     for optimizer, reason in plan.reasons.items():
         name = type(optimizer).__name__
         sparse = [param in set(plan.sparse.values()) for param in parameters_of(optimizer)]
-        if all(sparse):
-            reason = "its gradients are sparse"
-        elif offloads or not sharded.isdisjoint(parameters_of(optimizer)):
+        if not all(sparse) and (offloads or not sharded.isdisjoint(parameters_of(optimizer))):
             way_out = "Give the sparse embeddings an optimizer of their own, or" if any(sparse) else "Otherwise"
             raise ValueError(
                 f"{'Offloading' if offloads else 'Stage 3'} steps each parameter in pieces, which {name} doesn't "
                 f"allow: {reason}. {way_out} use stage 2 without offload, which keeps its state whole."
             )
-        if shard_size > 1 or offloads:
-            message = f"{name} keeps its whole state on every rank, as under DDP: {reason}."
-            notice(message, once=message)
+
+
+def _explain_replication(plan: Plan) -> None:
+    for optimizer, reason in plan.reasons.items():
+        if set(plan.sparse.values()).issuperset(parameters_of(optimizer)):
+            reason = "its gradients are sparse"
+        message = f"{type(optimizer).__name__} keeps its whole state on every rank, as under DDP: {reason}."
+        notice(message, once=message)
 
 
 def require_same(ranks: Ranks, facts: list[str]) -> None:

@@ -188,7 +188,8 @@ def _obstacles(
         elif param.is_complex() or (param.device != device and param not in sharded) or not _is_plain(param):
             found[param] = f"{names[param]} is not a plain real tensor on {device}"
         seen.add(param)
-    extents = sorted((*_extent(param), name) for name, param in named.items() if _is_plain(param) and param.numel())
+    stored = {name: param for name, param in named.items() if _is_plain(param) and param.numel() and not param.is_meta}
+    extents = sorted((*_extent(param), name) for name, param in stored.items())
     for (_, stop, first), (start, _, second) in pairwise(extents):
         if start < stop:
             found[named[first]] = found[named[second]] = f"{first} and {second} share memory"

@@ -20,12 +20,24 @@ from speed_strategy.zero.weights import can_leave_its_storage
 
 # Smaller tensors share a broadcast.
 _SENT_ALONE = 2**16
+# Stage 3 and NVMe offload are for models that don't fit. Past this many parameters, they end without assuming that.
+_SMALL_MODEL = 2**22
 
 
 def shards_weights(config: SpeedConfig, device: torch.device, world_size: int) -> bool:
-    """With one rank to share among and nowhere else to put the weights, stage 3 is stage 2."""
+    """With one rank to share among and nowhere else to put the weights, stage 3 is stage 2.
+
+    Until stage="auto" has chosen, this says whether it may choose to shard them.
+    """
     several = (config.shard_size or world_size) > 1
-    return config.stage == 3 and (several or (config.offload_parameters and offloads(config, device)))
+    elsewhere = False not in (config.offload_optimizer, config.offload_parameters) and offloads(config, device)
+    return config.stage in (3, "auto") and (several or elsewhere)
+
+
+def ends_sharded(model: nn.Module, config: SpeedConfig, sharded_weights: bool) -> bool:
+    """Whether a fit drops its gradients, and leaves the optimizers' state in shares."""
+    frugal = sharded_weights or config.nvme_path is not None
+    return frugal and sum(param.numel() for param in model.parameters()) > _SMALL_MODEL
 
 
 def give_values(model: nn.Module, scratch: Scratch | None, initialises: bool) -> None:

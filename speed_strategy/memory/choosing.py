@@ -1,0 +1,130 @@
+"""`stage="auto"`."""
+
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from speed_strategy.config import SpeedConfig
+from speed_strategy.memory.budget import USABLE, Budget, free_on_disk, free_on_gpu, free_on_host
+from speed_strategy.memory.footprint import Estimator
+from speed_strategy.memory.modes import REMEDIES, Verdict, judge, modes, name_of
+from speed_strategy.memory.steps import steps_of
+from speed_strategy.memory.trace import Untraceable
+from speed_strategy.memory.workload import Workload
+from speed_strategy.sizes import format_size, parse_size
+from speed_strategy.zero.scratch import is_mapped
+
+# Of a rank's memory, where no batch is known.
+_FOR_ACTIVATIONS = 1 / 3
+
+
+class NothingFits(RuntimeError):
+    pass
+
+
+class StageChooser:
+    """All ranks call its methods together, and get the same result. `gather` lists each rank's value."""
+
+    def __init__(self, config: SpeedConfig, gather: Callable[[Any], list[Any]]) -> None:
+        self.explanation: list[str] = []
+        self._config, self._gather = config, gather
+        self._budget: Budget | None = None
+
+    def guess(self, workload: Workload) -> SpeedConfig:
+        """A mode to start in while the optimizers aren't known. It is chosen as if for AdamW, and always is one."""
+        trained = [param for param in workload.model.parameters() if param.requires_grad]
+        try:
+            return self.choose(replace(workload, optimizers=[torch.optim.AdamW(trained)] if trained else []))
+        except NothingFits:
+            return list(modes(self._config, workload))[-1]
+
+    def choose(self, workload: Workload) -> SpeedConfig:
+        """The fastest mode that fits on every rank."""
+        model, configs = workload.model, list(modes(self._config, workload))
+        # Before any rank starts to allocate, and so only once.
+        budget = self._budget = self._budget or self._measure(model, workload.device)
+        in_files = any(self._gather(any(param.is_meta or _is_in_file(param) for param in model.parameters())))
+        workload = replace(workload, in_files=in_files, steps=steps_of(model))
+        try:
+            verdicts, assumed = _judge_all(workload, configs, budget)
+        except Untraceable as error:
+            verdicts, assumed = _judge_all(replace(workload, steps=None), configs, budget)
+            assumed = f"{error} {assumed}"
+        # The rank that needs most decides, and its figures are shown.
+        verdicts, assumed = max(self._gather((verdicts, assumed)), key=lambda each: _first_fit(each[0]))
+        self.explanation = self._explain(verdicts, assumed, budget)
+        if (index := _first_fit(verdicts)) == len(verdicts):
+            raise NothingFits("\n".join([*self.explanation, f"What may help: {REMEDIES}."]))
+        return configs[index]
+
+    def _measure(self, model: nn.Module, device: torch.device) -> Budget:
+        """The least that any rank has. What the model holds already is part of each estimate, and so counts as free."""
+        hosts, config, on_cpu = self._gather(platform.node()), self._config, device.type == "cpu"
+        sharers = hosts.count(platform.node())
+        tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if not _is_in_file(tensor)]
+        host = free_on_host() // sharers + sum(tensor.nbytes for tensor in tensors if tensor.is_cpu)
+        if config.memory_limit is not None:
+            own = parse_size("memory_limit", config.memory_limit)
+        else:
+            own = host if on_cpu else free_on_gpu(device) + sum(tensor.nbytes for tensor in tensors if tensor.is_cuda)
+        disk = 0 if config.nvme_path is None else free_on_disk(config.nvme_path) // sharers
+        own, host, disk, sharers = map(min, zip(*self._gather((own, host, disk, sharers)), strict=True))
+        lending = 1 if on_cpu and config.memory_limit is not None else sharers
+        return Budget(device=own, host=None if on_cpu else host, disk=disk, on_cpu=on_cpu, sharers=lending)
+
+    def _explain(self, verdicts: Sequence[Verdict], assumed: str, budget: Budget) -> list[str]:
+        index, given = _first_fit(verdicts), self._config.memory_limit is not None
+        has = f"{USABLE:.0%} of {'memory_limit,' if given else 'the free'} {format_size(budget.device)}"
+        has += "" if budget.host is None else f" on the GPU and {format_size(budget.host)} on the host"
+        if index < len(verdicts) and (chosen := verdicts[index]).footprint is not None:
+            needs = f"needs {format_size(chosen.footprint.device)}"
+            lines = [
+                f'stage="auto" chose {name_of(chosen.config)}, the fastest that fits: a rank {needs}, within {has}.'
+            ]
+        else:
+            lines = [f'stage="auto" found no mode that fits within {has} a rank.']
+        for passed in (each for each in verdicts[:index] if each.config.stage != 1):
+            lines.append(f"  {name_of(passed.config)}: {'needs ' if passed.footprint else ''}{passed.problem}")
+        return [*lines, assumed]
+
+
+def leave_files(model: nn.Module) -> None:
+    """Bring weights that were built in files, in case stage 3 was chosen, into memory."""
+    for param in filter(_is_in_file, model.parameters()):
+        param.data = param.data.clone()
+
+
+def _is_in_file(tensor: torch.Tensor) -> bool:
+    return type(tensor) is nn.Parameter and tensor.layout == torch.strided and is_mapped(tensor)
+
+
+def _first_fit(verdicts: Sequence[Verdict]) -> int:
+    return next((index for index, verdict in enumerate(verdicts) if verdict.problem is None), len(verdicts))
+
+
+def _judge_all(workload: Workload, configs: Sequence[SpeedConfig], budget: Budget) -> tuple[list[Verdict], str]:
+    """The verdicts, which may end at the first mode that fits, and what was assumed of activations."""
+    estimator, steps = Estimator(workload), workload.steps
+    reserve = 0 if steps else int(_FOR_ACTIVATIONS * budget.device)
+    verdicts = []
+    for config in configs:
+        verdicts.append(judge(estimator, config, budget, reserve))
+        if verdicts[-1].problem is None:
+            break
+    if steps:
+        return verdicts, f"Activations are those of {steps.batch}."
+    assumed = f"No batch is known yet, so a third of the memory, {format_size(reserve)}, is counted for activations."
+    if verdicts[-1].problem is None:
+        return verdicts, assumed
+    # That was only a guess. If the rest fits, the mode that leaves most room gets its chance.
+    bare = [judge(estimator, config, budget) for config in configs]
+    room = {i: v.footprint.training for i, v in enumerate(bare) if v.footprint is not None and v.problem is None}
+    if not room:
+        return bare, "No batch is known yet, so activations come on top of these figures."
+    best = min(room, key=room.__getitem__)
+    left = format_size(int(USABLE * budget.device) - room[best])
+    return [*verdicts[:best], bare[best]], f"{assumed} No mode leaves that much, and this one leaves most: {left}."

@@ -1,0 +1,173 @@
+"""The most that a rank holds in each phase of a fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from speed_strategy.config import SpeedConfig
+from speed_strategy.memory.holdings import Holdings
+from speed_strategy.memory.trace import Moment, Trace, trace
+from speed_strategy.memory.transit import GradientBuffers, gathered
+from speed_strategy.memory.workload import Workload
+from speed_strategy.zero.plan import Mode
+from speed_strategy.zero.starting import ends_sharded
+from speed_strategy.zero.streaming import JOB_SIZE
+
+# Measured on CPU ranks: the matrix libraries' buffers, and the holes in malloc's heap for each byte that it holds.
+_LIBRARIES, _HOLES = 32 * 2**20, 0.3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """Bytes on one rank. On a CPU the host is the device, and `host` is 0.
+
+    Attributes:
+        state: Weights, optimizer state and shares of gradients, which are on the device throughout.
+        tensors: The most in live tensors during a training step, with activations and what is in transit.
+        training: That, and on a CPU what the allocators and libraries hold besides.
+        device, host: The most at any time: at the start, in training or validation, or at the end.
+        saving: The most in the first rank's host memory while it writes a checkpoint, if that is a single file.
+    """
+
+    state: int
+    tensors: int
+    training: int
+    device: int
+    host: int
+    saving: int
+    disk: int
+    # What the host holds between steps, and so on the other ranks while the first is saving.
+    resting: int
+
+
+@dataclass(frozen=True)
+class Phase:
+    """At each moment, what autograd holds, and the bytes that the engine has in transit."""
+
+    moments: Sequence[Moment]
+    transit: Sequence[int]
+
+    @property
+    def peak(self) -> int:
+        return max((moment.live + size for moment, size in zip(self.moments, self.transit, strict=True)), default=0)
+
+
+class Estimator:
+    """It traces the model once for each set of weights that is held in 16 bits."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self._traces: dict[tuple, Trace] = {}
+
+    def refusal(self, config: SpeedConfig) -> str | None:
+        return Holdings(self.workload, config).refusal
+
+    def footprint(self, config: SpeedConfig, activations: int = 0) -> Footprint:
+        """`activations` are assumed on top of those that are traced."""
+        workload = self.workload
+        held = Holdings(workload, config)
+        traced = self._trace(held, config)
+        if traced.restored:
+            held = Holdings(workload, config, traced.restored)
+            traced = self._trace(held, config)
+        gradients = GradientBuffers(held, workload, config)
+        weights = gathered(traced.training, held, config.keep_gathered)
+        transit = [*map(sum, zip(gradients.along(traced.training), weights, strict=True))]
+        step = Phase([*traced.training, Moment(_stepping(held), False)], [*transit, gradients.kept + _sharing(held)])
+        reading = [gradients.kept + size for size in gathered(traced.validation, held, keep=False)]
+        combine = _on_cpu if workload.device.type == "cpu" else _on_gpu
+        ending = _ending(held, workload, config, gradients.kept)
+        return combine(held, workload, config, step, Phase(traced.validation, reading), activations, ending)
+
+    def _trace(self, held: Holdings, config: SpeedConfig) -> Trace:
+        key = (frozenset(held.split), config.fuse, config.activation_checkpointing, config.units, config.param_dtype)
+        if key not in self._traces:
+            self._traces[key] = trace(self.workload, config, held.split)
+        return self._traces[key]
+
+
+def _on_gpu(
+    held: Holdings, workload: Workload, config: SpeedConfig, step: Phase, validation: Phase, assumed: int, ending: int
+) -> Footprint:
+    on_disk = config.nvme_path is not None
+    training = held.on_device + assumed + step.peak
+    # Below stage 3, the whole model is on the device before any weight is split.
+    starting = 0 if held.shards_weights else held.weights + held.shares
+    resting = _streamed(held) * held.offloads_state + held.offloaded * (not on_disk)
+    return Footprint(
+        state=held.on_device,
+        tensors=training,
+        training=training,
+        device=max(starting, training, held.on_device + validation.peak),
+        host=max(held.weights * _starts_in_memory(held, workload), resting, ending),
+        saving=resting + held.weights + held.moments if _saves_single_file(workload, config) else 0,
+        resting=resting,
+        disk=held.offloaded * on_disk,
+    )
+
+
+def _on_cpu(
+    held: Holdings, workload: Workload, config: SpeedConfig, step: Phase, validation: Phase, assumed: int, ending: int
+) -> Footprint:
+    """The engine's pool of buffers and malloc's heap each stay as large as they have been, and share nothing."""
+    resting = _LIBRARIES + held.on_device + max(*step.transit, *validation.transit, 0)
+    resting += _streamed(held) * held.offloads_state
+    heap = max(moment.in_heap for moment in step.moments)
+    training, validating = (
+        resting + int(_HOLES * heap) + max((m.live + max(0, heap - m.in_heap) for m in phase.moments), default=0)
+        for phase in (step, validation)
+    )
+    shares = held.gradients // held.group * (held.reduces and not held.offloads_shares)
+    starting = held.weights * _starts_in_memory(held, workload) + shares
+    return Footprint(
+        state=held.on_device,
+        tensors=held.on_device + assumed + step.peak,
+        training=training + assumed,
+        device=max(_LIBRARIES + starting, training + assumed, validating, _LIBRARIES + ending),
+        host=0,
+        saving=resting + held.guarded + held.moments if _saves_single_file(workload, config) else 0,
+        resting=resting,
+        disk=held.offloaded,
+    )
+
+
+def _saves_single_file(workload: Workload, config: SpeedConfig) -> bool:
+    return workload.saves and config.checkpoint == "single"
+
+
+def _starts_in_memory(held: Holdings, workload: Workload) -> bool:
+    return not (workload.in_files and held.shards_weights)
+
+
+def _stepping(held: Holdings) -> int:
+    """An optimizer's own step has a copy of the gradients, or a temporary of their size."""
+    if held.offloads_state:
+        return 0
+    own = (bucket for bucket in held.buckets if bucket.plan.trained and bucket.mode is not Mode.FUSED)
+    return sum(bucket.elements * bucket.width // (1 if bucket.mode is None else held.group) for bucket in own)
+
+
+def _streamed(held: Holdings) -> int:
+    """Three jobs of an offloaded step, at up to 18 bytes an element."""
+    sizes = (param.numel() for bucket in held.buckets if bucket.mode for param in bucket.plan.params.values())
+    return 3 * 18 * min(JOB_SIZE, max(sizes, default=0))
+
+
+def _sharing(held: Holdings) -> int:
+    """Updated weights that are the user's own tensors are gathered through two packed copies."""
+    whole = [b for b in held.buckets if b.mode and not b.plan.sharded and b.held_width == b.width and held.group > 1]
+    sizes = [bucket.weights for bucket in whole]
+    return max(map(sum, zip(sizes, [*sizes[1:], 0], strict=False)), default=0)
+
+
+def _ending(held: Holdings, workload: Workload, config: SpeedConfig, kept: int) -> int:
+    """The end of a fit leaves whole weights on the host, and unless it ends sharded, whole state and gradients."""
+    on_cpu, on_disk = workload.device.type == "cpu", config.nvme_path is not None
+    if ends_sharded(workload.model, config, held.shards_weights):
+        in_files = held.shards_weights and (workload.in_files or on_disk)
+        weights = sum(bucket.weights for bucket in held.buckets if bucket.plan.sharded) // held.group
+        shares = weights * (not on_disk if held.offloads_shares else on_cpu)
+        joining = max((2 * b.elements * b.width for b in held.buckets if b.plan.sharded), default=0)
+        return (0 if in_files else held.weights) + shares + joining + held.state * (not on_disk)
+    # The shares of each kind are freed once all of that kind is whole.
+    state = held.moments // held.group * (on_cpu or held.offloads_state)
+    return held.weights + held.moments + max(state, held.gradients) + (held.shares + kept * held.reduces) * on_cpu

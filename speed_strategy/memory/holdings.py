@@ -1,0 +1,125 @@
+"""What a rank holds for a whole fit under some options, read from the plan that the engine would make."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from speed_strategy.config import SpeedConfig
+from speed_strategy.memory.doubles import double_of, doubled
+from speed_strategy.memory.workload import Workload
+from speed_strategy.ops.master import EXTRA_DTYPES
+from speed_strategy.zero.known_optimizers import is_known, state_bytes
+from speed_strategy.zero.layout import Layout
+from speed_strategy.zero.partition import require_steppable
+from speed_strategy.zero.placement import offloads
+from speed_strategy.zero.plan import BucketPlan, Mode, make_plan, parameters_of, shardable
+from speed_strategy.zero.starting import shards_weights
+from speed_strategy.zero.updates import step_on
+
+_META = torch.device("meta")
+_PROBE_SHAPE = (256, 256)
+
+
+@dataclass(frozen=True, eq=False)
+class Sized:
+    """A bucket's plan, and its sizes. `elements` includes the padding."""
+
+    plan: BucketPlan
+    mode: Mode | None
+    elements: int
+    # Bytes an element: of the user's parameters, and as the engine holds the weights.
+    width: int
+    held_width: int
+
+    @property
+    def weights(self) -> int:
+        return self.elements * self.held_width
+
+
+class Holdings:
+    """All in bytes. `refusal` is the engine's, if it won't step the optimizers under these options."""
+
+    def __init__(self, workload: Workload, config: SpeedConfig, restored: Collection[str] = ()) -> None:
+        """`restored` names weights that go back to fp32, and take their buckets with them."""
+        model, device = workload.model, workload.device
+        self.group = config.shard_size or workload.world_size
+        self.shards_weights = shards_weights(config, device, workload.world_size)
+        self.reduces = workload.world_size > 1 or self.shards_weights
+        self.offloads_state = bool(config.offload_optimizer) and offloads(config, device)
+        self.offloads_shares = bool(config.offload_parameters) and offloads(config, device)
+        half = None if config.param_dtype == "fp32" else workload.autocast_dtype
+        with doubled(model, partial(torch.empty_like, device=_META)) as doubles:
+            given = workload.optimizers
+            optimizers = None if given is None else [double_of(optimizer, doubles) for optimizer in given]
+            sharded = set(shardable(model, config) if self.shards_weights else ())
+            plan = make_plan(model, optimizers, config, _META, half is not None, sharded)
+        self.refusal: str | None = None
+        try:
+            require_steppable(plan, sharded, self.offloads_state)
+        except ValueError as error:
+            self.refusal = str(error)
+        self.buckets = [
+            self._sized(bucket, plan.modes[bucket.optimizer] if bucket.optimizer else None, restored)
+            for bucket in plan.buckets
+        ]
+        self.split = {name for each in self.buckets if each.held_width < each.width for name in each.plan.params}
+
+        moments: Counter[Tensor] = Counter()
+        for optimizer in plan.modes:
+            moments.update(_state_bytes(optimizer))
+        # Whole, as under DDP.
+        self.weights = sum(tensor.nbytes for tensor in doubles.values())
+        self.moments = moments.total()
+        self.gradients = sum(each.plan.size * each.width for each in self.buckets if each.plan.trained)
+        # The weights that aren't the user's own tensors, and so are put together for a checkpoint.
+        self.guarded = 0
+        # On the device, and then the two kinds that `Placement` may keep elsewhere.
+        self.replicated, self.state, self.shares = self.weights + self.moments, 0, 0
+        for bucket in self.buckets:
+            self._add(bucket, sum(moments[param] for param in bucket.plan.params.values()), half)
+
+    @property
+    def offloaded(self) -> int:
+        return self.state * self.offloads_state + self.shares * self.offloads_shares
+
+    @property
+    def on_device(self) -> int:
+        return self.replicated + self.state + self.shares - self.offloaded
+
+    def _sized(self, plan: BucketPlan, mode: Mode | None, restored: Collection[str]) -> Sized:
+        width = next(iter(plan.params.values())).itemsize
+        layout = Layout([param.numel() for param in plan.params.values()], self.group)
+        split = plan.split and plan.params.keys().isdisjoint(restored)
+        return Sized(plan, mode, layout.size, width, 2 if split else width)
+
+    def _add(self, bucket: Sized, moments: int, half: torch.dtype | None) -> None:
+        plan, share, split = bucket.plan, bucket.elements // self.group, bucket.held_width < bucket.width
+        if split or plan.sharded:
+            self.guarded += plan.size * bucket.width
+            self.replicated += bucket.weights * (not plan.sharded) - plan.size * bucket.width
+            self.shares += share * bucket.held_width * plan.sharded
+        if split and half is not None:
+            self.state += share * EXTRA_DTYPES[half].itemsize
+        if plan.trained and self.reduces:
+            self.shares += share * max(bucket.width, 4)
+        if plan.optimizer is not None:
+            self.replicated -= moments
+            self.state += moments // self.group
+
+
+def _state_bytes(optimizer: Optimizer) -> dict[Tensor, int]:
+    """One of torch's that has no kernel takes a step on a probe. An unknown one is taken to have two moments."""
+    if (known := state_bytes(optimizer)) is not None:
+        return known
+    params, tensors = parameters_of(optimizer), 2.0
+    if is_known(optimizer) and params:
+        weight, state = torch.ones(_PROBE_SHAPE, device="cpu"), dict[str, Tensor]()
+        optimizer.param_groups = [group | {"capturable": False} for group in optimizer.param_groups]
+        step_on(optimizer, {params[0]: (weight, weight.clone(), state)})
+        tensors = sum(value.nbytes for value in state.values() if isinstance(value, Tensor)) / weight.nbytes
+    return {param: int(tensors * param.nbytes) for param in params}

@@ -1,0 +1,44 @@
+"""What is known of a model's batches before the fit. None of it is taken from the user's data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Each step makes a batch on the CPU, runs `module` on it, and returns the loss or else the outputs.
+
+    `batch` says in words what that batch is.
+    """
+
+    module: nn.Module
+    batch: str
+    training: Callable[[nn.Module], Any]
+    validation: Callable[[nn.Module], Any] | None = None
+
+    def attach(self) -> None:
+        """Let stage="auto" find these in any model that contains the module."""
+        vars(self.module)["_speed_steps"] = self
+
+
+def steps_of(model: nn.Module) -> Steps | None:
+    """Those that are attached, or else a forward pass on the `example_input_array`, as Lightning's summary runs it."""
+    for module in model.modules():
+        if (steps := vars(module).get("_speed_steps")) is not None:
+            return steps
+    if (example := getattr(model, "example_input_array", None)) is None:
+        return None
+    shapes = [str(tuple(leaf.shape)) for leaf in tree_leaves(example) if isinstance(leaf, Tensor)]
+    return Steps(model, " ".join(["example_input_array", *shapes]), partial(_forward, example))
+
+
+def _forward(example: Any, model: nn.Module) -> Any:
+    example = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), example)
+    if isinstance(example, dict):
+        return model(**example)
+    return model(*example) if isinstance(example, list | tuple) else model(example)

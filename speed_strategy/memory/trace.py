@@ -1,0 +1,184 @@
+"""Follows a model through forward and backward: the bytes that are live, and when each weight is wanted."""
+
+import random
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from speed_strategy.config import SpeedConfig
+from speed_strategy.fusion import fuse
+from speed_strategy.memory.doubles import doubled
+from speed_strategy.memory.hollow import Hollow
+from speed_strategy.memory.workload import Workload
+from speed_strategy.ops.head_chunks import default_chunk_size
+from speed_strategy.zero.gatherer import in_backward
+from speed_strategy.zero.recompute import recompute
+from speed_strategy.zero.split_parameter import Split, guard, unguard
+
+_SMALL_BUFFER = 2**16
+
+
+class Untraceable(RuntimeError):
+    """The model's code has failed on hollow tensors."""
+
+
+class Moment(NamedTuple):
+    """`live` counts activations and the gradients that autograd holds, and nothing that the engine does."""
+
+    live: int
+    backward: bool
+    used: tuple[str, ...] = ()
+    # The parameter whose gradient the engine takes now.
+    arrived: str | None = None
+    # The part of `live` that a CPU's heap would hold.
+    in_heap: int = 0
+
+
+class Trace(NamedTuple):
+    training: list[Moment]
+    validation: list[Moment]
+    # The weights that were to be split, but that the model reads in fp32.
+    restored: set[str]
+
+
+def trace(workload: Workload, config: SpeedConfig, split: Collection[str]) -> Trace:
+    """Run the workload's steps on hollow tensors, fused and recomputed, with the `split` weights in 16 bits."""
+    if (steps := workload.steps) is None:
+        return Trace(_in_order(workload), [], set())
+    model, hollow = workload.model, Hollow()
+    with (
+        _own_random_streams(),
+        torch.inference_mode(False),
+        torch.device("cpu"),
+        doubled(model, partial(_double, hollow)),
+    ):
+        recorder = _Recorder(hollow, workload, config.param_dtype == "bf16", split)
+        recompute(model, config)
+        if config.fuse:
+            fuse(model)
+        try:
+            training = recorder.record(partial(steps.training, steps.module), backward=workload.optimizers is not None)
+            model.eval()
+            validation = recorder.record(partial(steps.validation, steps.module), False) if steps.validation else []
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
+            raise Untraceable(f"The model could not be traced on {steps.batch} ({cause}).") from error
+    return Trace(training, validation, recorder.restored)
+
+
+def _in_order(workload: Workload) -> list[Moment]:
+    """Without a batch: no activations, and each weight used once, in the order of the model's parameters."""
+    named = list(workload.model.named_parameters())
+    moments = [Moment(0, False, (name,)) for name, _ in named]
+    for name, param in reversed(named) if workload.optimizers is not None else ():
+        moments.append(Moment(param.nbytes * param.requires_grad, True, (name,), name if param.requires_grad else None))
+    return moments
+
+
+class _Recorder:
+    def __init__(self, hollow: Hollow, workload: Workload, embeds: bool, split: Collection[str]) -> None:
+        self.restored: set[str] = set()
+        self._hollow, self._workload = hollow, workload
+        self._moments: list[Moment] = []
+        self._halves: dict[str, Tensor] = {}
+        self._accumulators = []
+        hollow.after_op = self._after_op
+        for name, param in workload.model.named_parameters():
+            vars(param.untyped_storage())["_speed_name"] = name
+            if param.requires_grad:
+                self._accumulators.append(node := torch.autograd.graph.get_gradient_edge(param).node)
+                node.register_prehook(partial(self._arrived, name))
+            if name in split:
+                whole, half = param.data, hollow.like(param, workload.autocast_dtype)
+                vars(half.untyped_storage())["_speed_name"] = name
+                restore = partial(self._restore, name, param, whole)
+                guard(name, param, Split(half, embeds, partial(self._take_half, name), whole.clone, restore))
+
+    def record(self, step: Callable[[], Any], backward: bool) -> list[Moment]:
+        self._moments, dtype = [], self._workload.autocast_dtype
+        with ExitStack() as stack, torch.set_grad_enabled(backward):
+            stack.enter_context(self._hollow)
+            if self._workload.device.type == "cuda":
+                stack.enter_context(_AsOnGpu())
+            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                outputs = [out for out in tree_leaves(step()) if isinstance(out, Tensor) and out.requires_grad]
+                losses = [out for out in outputs if not out.ndim] or [out.sum() for out in outputs]
+            del outputs
+            if losses:
+                torch.autograd.backward(losses)
+        return self._moments
+
+    def _after_op(self, op: Any, arguments: Sequence[Any]) -> None:
+        backward = in_backward()
+        # Autograd sums two gradients in place, except while a dispatch mode is looking on.
+        if backward and op is torch.ops.aten.add.Tensor:
+            return
+        dense = (each for each in arguments if isinstance(each, Tensor) and each.layout == torch.strided)
+        used = tuple(name for each in dense if (name := getattr(each.untyped_storage(), "_speed_name", None)))
+        live = self._hollow.live + _workspace(op, arguments, self._workload.device)
+        self._moments.append(Moment(live, backward, used, in_heap=self._hollow.in_heap))
+
+    def _take_half(self, name: str, grad: Tensor) -> bool:
+        self._halves[name] = grad if name not in self._halves else self._halves[name].float()
+        return True
+
+    def _arrived(self, name: str, _: Any) -> tuple[None]:
+        self._moments.append(Moment(self._hollow.live, True, (), name, self._hollow.in_heap))
+        self._halves.pop(name, None)
+        return (None,)
+
+    def _restore(self, name: str, param: nn.Parameter, whole: Tensor, _: str) -> None:
+        self.restored.add(name)
+        unguard(param, whole)
+
+
+class _AsOnGpu(TorchFunctionMode):
+    """Where CUDA's kernels keep less for backward than the CPU's."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            # With dropout, the CPU keeps all attention weights. A GPU draws them again.
+            return func(*args[:4], *(0.0 for _ in args[4:5]), *args[5:], **_without(kwargs, "dropout_p"))
+        if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        return func(*args, **kwargs)
+
+
+def _without(options: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key != name}
+
+
+def _workspace(op: Any, arguments: Sequence[Any], device: torch.device) -> int:
+    """What an op holds only while it runs. Just the fused head's chunk of logits is large."""
+    if not op.name().startswith("speed_strategy::linear_cross_entropy"):
+        return 0
+    rows, weight = [each for each in arguments if isinstance(each, Tensor) and each.ndim == 2][:2]
+    dtype = next(each for each in arguments if isinstance(each, torch.dtype))
+    return min(len(rows), default_chunk_size(len(rows), len(weight), device)) * len(weight) * dtype.itemsize
+
+
+def _double(hollow: Hollow, tensor: Tensor) -> Tensor:
+    """Small buffers keep their values, since they may be indices or switches."""
+    if isinstance(tensor, nn.Parameter) or tensor.is_meta or tensor.numel() > _SMALL_BUFFER:
+        return hollow.like(tensor)
+    return tensor.detach().to("cpu", copy=True)
+
+
+@contextmanager
+def _own_random_streams() -> Iterator[None]:
+    pythons, numpys = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(pythons)
+        numpy.random.set_state(numpys)

@@ -1,0 +1,91 @@
+"""Plays a trace past the engine's buckets: the gradients being summed and sent, and the weights being gathered."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from speed_strategy.config import SpeedConfig
+from speed_strategy.memory.holdings import Holdings, Sized
+from speed_strategy.memory.trace import Moment
+from speed_strategy.memory.workload import Workload
+from speed_strategy.zero.partition import reductions_in_flight
+
+
+def gathered(moments: Sequence[Moment], held: Holdings, keep: bool) -> Iterator[int]:
+    """At each moment, the bytes of the unit in use and of the next. If asked, units stay from forward to backward."""
+    sizes: dict[int, int] = {}
+    unit_of: dict[str, int] = {}
+    for bucket in (bucket for bucket in held.buckets if bucket.plan.sharded):
+        sizes[bucket.plan.unit] = sizes.get(bucket.plan.unit, 0) + bucket.weights
+        unit_of |= dict.fromkeys(bucket.plan.params, bucket.plan.unit)
+    uses = [[unit_of[name] for name in moment.used if name in unit_of] for moment in moments]
+    order = deque(unit for unit, _ in groupby(unit for units in uses for unit in units))
+    resident: set[int] = set()
+    current = None
+    for moment, units in zip(moments, uses, strict=True):
+        for unit in units:
+            if unit != current:
+                resident = (resident - {current} if moment.backward else resident) if keep else set()
+                current = order.popleft()
+                resident |= {current, order[0] if order else current}
+        yield sum(sizes[unit] for unit in resident)
+
+
+class GradientBuffers:
+    """The gradients that the engine has taken from autograd and not yet reduced to shares."""
+
+    def __init__(self, held: Holdings, workload: Workload, config: SpeedConfig) -> None:
+        self._held, self._workload, self._config = held, workload, config
+        self._sums = workload.accumulates and (bool(config.accumulate_locally) or not held.reduces)
+        self._buckets = [bucket for bucket in held.buckets if bucket.plan.trained]
+
+    @property
+    def kept(self) -> int:
+        """What is still there during the step, and until the next backward pass."""
+        if not self._held.reduces:
+            return sum(map(self._size, self._buckets))
+        # An optimizer that isn't sharded has whole tensors in `.grad` as well.
+        users = sum(bucket.plan.size * bucket.width for bucket in self._buckets if bucket.plan.optimizer is None)
+        return users + sum(map(self._size, self._buckets)) * (self._config.stage == 1)
+
+    def along(self, moments: Sequence[Moment]) -> Iterator[int]:
+        """Their bytes at each moment of the micro-batch that takes most."""
+        return self._reduced(moments) if self._held.reduces else self._unreduced(moments)
+
+    def _unreduced(self, moments: Sequence[Moment]) -> Iterator[int]:
+        sizes = {name: p.numel() * b.held_width for b in self._buckets for name, p in b.plan.params.items()}
+        taken, kept = 0, self.kept
+        for moment in moments:
+            yield taken if moment.backward and not self._sums else kept
+            taken += sizes.get(moment.arrived or "", 0)
+
+    def _reduced(self, moments: Sequence[Moment]) -> Iterator[int]:
+        arriving = {moment.arrived for moment in moments}
+        bucket_of = {name: bucket for bucket in self._buckets for name in bucket.plan.params}
+        awaited = {bucket: arriving & bucket.plan.params.keys() for bucket in self._buckets}
+        always = self.kept
+        if self._sums and self._config.stage != 1:
+            always += sum(map(self._size, self._buckets))
+        filling: set[Sized] = set()
+        sent: deque[Sized] = deque(maxlen=reductions_in_flight(self._held.shards_weights))
+        for moment in moments:
+            if (bucket := bucket_of.get(moment.arrived or "")) is not None:
+                filling.add(bucket)
+            # A bucket is filled before the one ahead of it is let go.
+            buffers = 0 if self._sums or self._config.stage == 1 else sum(map(self._size, (*filling, *sent)))
+            yield always + buffers + sum(map(self._received, sent))
+            if bucket is not None:
+                awaited[bucket].discard(moment.arrived)
+                if not awaited[bucket]:
+                    filling.remove(bucket)
+                    sent.append(bucket)
+
+    def _size(self, bucket: Sized) -> int:
+        return bucket.elements * (bucket.width if self._sums else bucket.held_width)
+
+    def _received(self, bucket: Sized) -> int:
+        """What `Ranks.reduce_scatter` allocates for the other ranks' parts."""
+        size, group = self._size(bucket), self._held.group
+        if self._workload.device.type == "cpu" or group == 1:
+            return size - size // group
+        return size if size == 2 * bucket.elements else size // group

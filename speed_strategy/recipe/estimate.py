@@ -1,0 +1,52 @@
+"""`speed estimate`."""
+
+import argparse
+import importlib.util
+import sys
+
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.loading import find_recipe, load_recipe
+from speed_strategy.recipe.sections import PYTHON_DOCS
+from speed_strategy.recipe.text import printable
+from speed_strategy.sizes import parse_size
+
+_MOST_RANKS = 2**20
+
+
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser(
+        "estimate",
+        help="say how much memory a recipe needs",
+        description="Say how much memory a recipe needs at each stage and with each kind of offload, and what fits.",
+    )
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file, or the name of a built-in recipe")
+    parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="a change to the recipe")
+    parser.add_argument("--ranks", type=int, metavar="N", help="ranks in all (default: trainer.devices on each host)")
+    parser.add_argument("--hosts", type=int, metavar="N", help="the hosts that they run on (default: 1)")
+    parser.add_argument("--gpu-memory", metavar="SIZE", help="estimate for GPUs of this size, such as 24GiB")
+    parser.add_argument("--host-memory", metavar="SIZE", help="each host's memory (default: what is free here)")
+    parser.set_defaults(handler=_estimate)
+
+
+def _estimate(arguments: argparse.Namespace) -> None:
+    for flag, count in (("--ranks", arguments.ranks), ("--hosts", arguments.hosts)):
+        if count is not None and not 1 <= count <= _MOST_RANKS:
+            raise RecipeError(f"{flag} must be from 1 to {_MOST_RANKS}, but is {count}.")
+    gpu, host = _size("--gpu-memory", arguments.gpu_memory), _size("--host-memory", arguments.host_memory)
+    # No data is read, so a recipe needn't name any.
+    recipe = load_recipe(find_recipe(arguments.recipe), [f"data.path={PYTHON_DOCS}", *arguments.overrides])
+    if importlib.util.find_spec("transformers") is None:
+        raise RecipeError("`speed estimate` needs transformers. Install it with: pip install 'transformers>=5'")
+
+    # Importing this takes seconds, which a mistake in the recipe shouldn't wait for.
+    from speed_strategy.recipe.memory_table import Target, memory_table
+
+    target = Target(ranks=arguments.ranks, hosts=arguments.hosts, gpu_memory=gpu, host_memory=host)
+    print(printable(memory_table(recipe, target), sys.stdout.encoding))
+
+
+def _size(flag: str, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(flag, text)
+    except ValueError as error:
+        raise RecipeError(str(error)) from error
