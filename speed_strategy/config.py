@@ -45,6 +45,8 @@ class SpeedConfig:
     save_frozen: bool = True
 
     def __post_init__(self) -> None:
+        if isinstance(self.stage, str) and self.stage != "auto":
+            raise TypeError(f'stage must be of type int, but is {self.stage!r}. Give 1, 2, 3 or "auto".')
         self._normalise()
         for field in fields(self):
             value = getattr(self, field.name)

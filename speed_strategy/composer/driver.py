@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from composer.algorithms import GradientClipping
+from composer.callbacks import CheckpointSaver
 from composer.core import Callback, Precision
 from composer.loggers import Logger
 from composer.utils import dist
@@ -15,6 +16,7 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+from speed_strategy.checkpoint.draft import gather_objects
 from speed_strategy.composer import optimizers, refusals
 from speed_strategy.composer.clipping import clipping_shares
 from speed_strategy.composer.scaling import scaling_shares
@@ -22,6 +24,8 @@ from speed_strategy.composer.state import SpeedState
 from speed_strategy.composer.wrapper import SpeedDataParallel
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import FusionReport, fuse
+from speed_strategy.memory.choosing import StageChooser
+from speed_strategy.memory.workload import Workload
 from speed_strategy.overrides import overriding
 from speed_strategy.zero import starting
 from speed_strategy.zero.collectives import Ranks
@@ -54,7 +58,7 @@ class SpeedDriver(Callback):
         self._pass = ExitStack()
 
     def writing_weights(self) -> AbstractContextManager:
-        return PagingOut() if self._config.stage == 3 and not self.engine else nullcontext()
+        return PagingOut() if self._config.stage in (3, "auto") and not self.engine else nullcontext()
 
     # Starting and ending
 
@@ -117,9 +121,16 @@ class SpeedDriver(Callback):
     @torch.enable_grad()
     def _start(self, state: SpeedState, until: str) -> None:
         model, device = state.bare_model, state.device._device
+        config, explanation, unsent = self._config, [], False
+        if config.stage == "auto":
+            chooser = StageChooser(config, partial(gather_objects, dist.get_world_size()))
+            config, explanation = chooser.choose(_workload(state, until == "fit_end")), chooser.explanation
+            refusals.check_state(state, config)
+            # Only the first rank has the values of weights in files, and only sharding would send them.
+            unsent = chooser.in_files and not starting.shards_weights(config, device, dist.get_world_size())
         engine = self.engine = Engine(
             model,
-            self._config,
+            config,
             device=device,
             world_size=dist.get_world_size(),
             autocast_dtype=_AUTOCAST.get(state.precision),
@@ -127,14 +138,14 @@ class SpeedDriver(Callback):
         )
         self._until, engine.around_closure = until, self._ending_passes
         try:
-            engine.start(partial(state.device.module_to_device, model), broadcast=False)
+            engine.start(partial(state.device.module_to_device, model), broadcast=unsent)
             fusion = fuse(model) if self._config.fuse else FusionReport()
             self._changes.callback(fusion.undo)
             if isinstance(state.model, SpeedDataParallel):
                 self._changes.enter_context(overriding(state.model, engine=engine))
             if until == "fit_end":
                 self._prepare_to_train(state, engine)
-                _announce(state, engine, fusion)
+                _announce(state, engine, fusion, explanation)
             else:
                 engine.partition_for(None)
         except BaseException:
@@ -199,9 +210,24 @@ def _trainer_timeout(device: torch.device) -> timedelta:
     return torch.distributed.group.WORLD._get_backend(device).options._timeout  # type: ignore[union-attr]
 
 
-def _announce(state: SpeedState, engine: Engine, fusion: FusionReport) -> None:
-    batch_size = getattr(state.dataloader, "batch_size", None) or 0
-    lines = describe(engine, state.precision.value, accumulating=state.device_train_microbatch_size < batch_size)
+def _accumulates(state: SpeedState) -> bool:
+    return state.device_train_microbatch_size < (getattr(state.dataloader, "batch_size", None) or 0)
+
+
+def _workload(state: SpeedState, trains: bool) -> Workload:
+    return Workload(
+        model=state.bare_model,
+        optimizers=state.optimizers if trains else None,
+        device=state.device._device,
+        world_size=dist.get_world_size(),
+        autocast_dtype=_AUTOCAST.get(state.precision),
+        accumulates=trains and _accumulates(state),
+        saves=trains and any(isinstance(callback, CheckpointSaver) for callback in state.callbacks),
+    )
+
+
+def _announce(state: SpeedState, engine: Engine, fusion: FusionReport, choice: list[str]) -> None:
+    lines = choice + describe(engine, state.precision.value, _accumulates(state))
     if fusion.fused or fusion.skipped:
         lines += str(fusion).splitlines()
     for line in lines:

@@ -51,7 +51,8 @@ def check_run(
 ) -> None:
     config.check_world_size(world_size)
     device = torch.device(device_type)
-    sharded = shards_weights(config, device, world_size)
+    # What stage="auto" chooses is checked in its turn.
+    sharded = config.stage != "auto" and shards_weights(config, device, world_size)
     if config.param_dtype == "bf16" and precision != "amp_bf16":
         raise ValueError(f'param_dtype="bf16" needs precision="amp_bf16", but precision="{precision}".')
     if sharded and precision == "amp_fp8":

@@ -63,7 +63,7 @@ class Speed(Algorithm):
         """
         if isinstance(make_model, nn.Module) or not callable(make_model):
             raise TypeError("build takes a function that makes the model, as in speed.build(lambda: MyModel()).")
-        if self.config.stage != 3:
+        if self.config.stage in (1, 2):
             raise ValueError(f"build needs stage=3, but stage={self.config.stage}, where every rank has all weights.")
         scratch = Scratch(self.config)
         with scratch.building():

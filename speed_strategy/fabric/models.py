@@ -16,13 +16,16 @@ from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.plan import ignored_names, parameters_of
 
+MakeEngine = Callable[[nn.Module, Sequence[Optimizer]], Engine]
+
 
 class Models:
     """Models may share weights and optimizers, and a backward pass may go through several. So they share an engine,
     which keeps their collectives in one order, and which starts anew whenever something is added.
     """
 
-    def __init__(self, make_engine: Callable[[nn.Module], Engine], gather: Callable[[Any], list[Any]]) -> None:
+    def __init__(self, make_engine: MakeEngine, gather: Callable[[Any], list[Any]], chooses_stage: bool) -> None:
+        self._chooses_stage = chooses_stage
         self.engine: Engine | None = None
         self.fusion = FusionReport()
         self._make_engine, self._gather = make_engine, gather
@@ -35,21 +38,22 @@ class Models:
         return self._passes.engine
 
     def add(self, model: nn.Module | None, optimizers: Sequence[Optimizer]) -> None:
-        if model is not None or self.partitioned is not None:
+        # Until weights in files are sharded, only the first rank has their values.
+        unsent = self._chooses_stage and self.partitioned is None
+        if model is not None or self.partitioned is not None or self._chooses_stage:
             self._stop()
         if model is not None:
             self._forget_the_dropped()
             self._models = list(dict.fromkeys([*self._models, model]))
         self._optimizers = list(dict.fromkeys([*self._optimizers, *optimizers]))
         if self.engine is None and self._models:
-            self._start(broadcast=model is not None)
+            self._start(broadcast=model is not None or unsent)
 
     def partition(self) -> Passes:
         """All ranks make the first call together."""
         if self.partitioned is None:
             assert self.engine is not None
-            params = set(self.engine.model.parameters())
-            ours = [optimizer for optimizer in self._optimizers if not params.isdisjoint(parameters_of(optimizer))]
+            ours = self._optimizers_of(self.engine.model)
             try:
                 self.engine.partition_for(ours)
             except BaseException:
@@ -68,9 +72,13 @@ class Models:
             _optimizers_to_device([o for o in self._optimizers if not ShardedState.parked_in(o)], engine.ranks.device)
         self._models, self._optimizers = [], []
 
+    def _optimizers_of(self, model: nn.Module) -> list[Optimizer]:
+        params = set(model.parameters())
+        return [optimizer for optimizer in self._optimizers if not params.isdisjoint(parameters_of(optimizer))]
+
     def _start(self, broadcast: bool) -> None:
         model = self._models[0] if len(self._models) == 1 else _together(self._models)
-        engine = self.engine = self._make_engine(model)
+        engine = self.engine = self._make_engine(model, self._optimizers_of(model))
         try:
             engine.start(partial(model.to, engine.ranks.device), broadcast)
             self.fusion = fuse(model) if engine.config.fuse else FusionReport()

@@ -27,6 +27,8 @@ from speed_strategy.fabric.checkpoints import CheckpointingStrategy
 from speed_strategy.fabric.exiting import at_exit
 from speed_strategy.fabric.models import Models
 from speed_strategy.fabric.wrapper import SpeedModule
+from speed_strategy.memory.choosing import StageChooser
+from speed_strategy.memory.workload import Workload
 from speed_strategy.presets import register_names
 from speed_strategy.strategy_checks import check_launching, check_run, usable_backend, usable_start_method
 from speed_strategy.zero import loss_scaling
@@ -48,6 +50,7 @@ class SpeedStrategy(CheckpointingStrategy):
     """
 
     _cancel_exit: Callable[[], None] | None = None
+    _chooser: StageChooser | None = None
 
     def __init__(
         self,
@@ -143,7 +146,9 @@ class SpeedStrategy(CheckpointingStrategy):
         for optimizer in optimizers:
             deepspeed.check_optimizer(self._deepspeed, optimizer)
         if self._models is None:
-            self._models = Models(self._make_engine, partial(gather_objects, self.world_size))
+            gather = partial(gather_objects, self.world_size)
+            self._chooser = StageChooser(self.config, gather) if self.config.stage == "auto" else None
+            self._models = Models(self._make_engine, gather, chooses_stage=self._chooser is not None)
             self._cancel_exit = at_exit(self._leave)
             if self.config.background_save:
                 self._background = Background(self.world_size, self._timeout or default_pg_timeout)
@@ -153,17 +158,30 @@ class SpeedStrategy(CheckpointingStrategy):
         if (engine := models.engine) is not None and (optimizers or self._scratch() is None):
             models.partition()
             if not set(optimizers).isdisjoint(engine.optimizers):
-                lines = describe(engine, self.precision.precision, accumulating=False) + self._deepspeed.report()
+                lines = [*self._chooser.explanation] if self._chooser else []
+                lines += describe(engine, self.precision.precision, accumulating=False) + self._deepspeed.report()
                 lines += str(models.fusion).splitlines() if models.fusion.fused or models.fusion.skipped else []
                 rank_zero_info("\n".join(f"speed: {line}" for line in lines))
         return models
 
-    def _make_engine(self, model: nn.Module) -> Engine:
+    def _make_engine(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> Engine:
         mixed = isinstance(self.precision, MixedPrecision)
         half = torch.bfloat16 if self.precision.precision == "bf16-mixed" else torch.float16
+        config = self.config
+        if self._chooser is not None:
+            # A script says nothing beforehand of accumulating or saving, so both are allowed for.
+            workload = Workload(
+                model=model,
+                optimizers=optimizers,
+                device=self.root_device,
+                world_size=self.world_size,
+                autocast_dtype=half if mixed else None,
+                accumulates=True,
+            )
+            config = self._chooser.choose(workload) if optimizers else self._chooser.guess(workload)
         return Engine(
             model,
-            self.config,
+            config,
             device=self.root_device,
             world_size=self.world_size,
             autocast_dtype=half if mixed else None,

@@ -19,12 +19,15 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.optim import Optimizer
 
+from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import ConfigLike, configure
 from speed_strategy.deepspeed_config.connectors import settle_precision
 from speed_strategy.fusion import FusionReport, fuse
 from speed_strategy.lightning import launching, loops, precision
 from speed_strategy.lightning.checkpoints import CheckpointingStrategy
 from speed_strategy.lightning.deepspeed import TrainerSettings
+from speed_strategy.memory.choosing import StageChooser
+from speed_strategy.memory.workload import Workload
 from speed_strategy.presets import register_names
 from speed_strategy.signatures import listing_options
 from speed_strategy.strategy_checks import check_launching, check_run, usable_backend, usable_start_method
@@ -159,9 +162,44 @@ class SpeedStrategy(CheckpointingStrategy):
             self.model = self._layer_sync.apply(self.model)
         self.precision_plugin.convert_module(self.model)
         self._failed, self._buffers_due = False, True
+        chooser = StageChooser(self.config, self._gather) if self.config.stage == "auto" else None
+        if chooser is None:
+            engine = self._start(self.config)
+        else:
+            # Optimizers are made once the model is in place, and may overturn this choice.
+            engine = self._start((chooser.guess if fitting else chooser.choose)(self._workload(trainer, None)))
+        if fitting:
+            self.setup_optimizers(trainer)
+        if (
+            fitting
+            and chooser
+            and (config := chooser.choose(self._workload(trainer, self.optimizers))) != engine.config
+        ):
+            self._stop()
+            engine = self._start(config)
+        self.setup_precision_plugin()
+        engine.partition_for(self.optimizers if fitting else None)
+        self._start_checkpoints(engine, trainer, fitting)
+        if fitting:
+            self._announce(engine, trainer, chooser.explanation if chooser else [])
+
+    def _workload(self, trainer: pl.Trainer, optimizers: list[Optimizer] | None) -> Workload:
+        assert self.model is not None
+        return Workload(
+            model=self.model,
+            optimizers=optimizers,
+            device=self.root_device,
+            world_size=self.world_size,
+            autocast_dtype=precision.autocast_dtype(self.precision_plugin),
+            accumulates=trainer.accumulate_grad_batches > 1 or not trainer.lightning_module.automatic_optimization,
+            saves=trainer.state.fn == TrainerFn.FITTING and bool(trainer.checkpoint_callbacks),
+        )
+
+    def _start(self, config: SpeedConfig) -> Engine:
+        assert self.model is not None
         engine = Engine(
             self.model,
-            self.config,
+            config,
             device=self.root_device,
             world_size=self.world_size,
             autocast_dtype=precision.autocast_dtype(self.precision_plugin),
@@ -171,16 +209,10 @@ class SpeedStrategy(CheckpointingStrategy):
         engine.start(self.model_to_device)
         if self.config.fuse:
             self._fusion = fuse(self.model)
-        if fitting:
-            self.setup_optimizers(trainer)
-        self.setup_precision_plugin()
-        engine.partition_for(self.optimizers if fitting else None)
-        self._start_checkpoints(engine, trainer, fitting)
-        if fitting:
-            self._announce(engine, trainer)
+        return engine
 
-    def _announce(self, engine: Engine, trainer: pl.Trainer) -> None:
-        lines = describe(engine, self.precision_plugin.precision, trainer.accumulate_grad_batches > 1)
+    def _announce(self, engine: Engine, trainer: pl.Trainer, choice: list[str]) -> None:
+        lines = choice + describe(engine, self.precision_plugin.precision, trainer.accumulate_grad_batches > 1)
         lines += self._deepspeed.report()
         if self._fusion.fused or self._fusion.skipped:
             lines += str(self._fusion).splitlines()
@@ -195,12 +227,15 @@ class SpeedStrategy(CheckpointingStrategy):
         finally:
             self._end_checkpoints()
 
-    def _release(self) -> None:
+    def _stop(self) -> None:
         self._fusion.undo()
         engine = self._engine
         self._use(None)
         if engine is not None:
             engine.close(self._failed)
+
+    def _release(self) -> None:
+        self._stop()
         # Lightning would gather a state that has stayed sharded, to move it to the host.
         optimizers, self._optimizers = self._optimizers, [o for o in self._optimizers if not ShardedState.parked_in(o)]
         try:

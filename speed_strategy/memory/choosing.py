@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.memory.budget import USABLE, Budget, free_on_disk, free_on_gpu, free_on_host
@@ -17,6 +18,7 @@ from speed_strategy.memory.trace import Untraceable
 from speed_strategy.memory.workload import Workload
 from speed_strategy.sizes import format_size, parse_size
 from speed_strategy.zero.scratch import is_mapped
+from speed_strategy.zero.starting import require_shapes, shards_weights
 
 # Of a rank's memory, where no batch is known.
 _FOR_ACTIVATIONS = 1 / 3
@@ -33,6 +35,8 @@ class StageChooser:
         self.explanation: list[str] = []
         self._config, self._gather = config, gather
         self._budget: Budget | None = None
+        # Whether the weights were on the meta device or in files, where only the first rank's values count.
+        self.in_files = False
 
     def guess(self, workload: Workload) -> SpeedConfig:
         """A mode to start in while the optimizers aren't known. It is chosen as if for AdamW, and always is one."""
@@ -40,15 +44,16 @@ class StageChooser:
         try:
             return self.choose(replace(workload, optimizers=[torch.optim.AdamW(trained)] if trained else []))
         except NothingFits:
-            return list(modes(self._config, workload))[-1]
+            return _prepared(workload, list(modes(self._config, workload))[-1])
 
     def choose(self, workload: Workload) -> SpeedConfig:
         """The fastest mode that fits on every rank."""
         model, configs = workload.model, list(modes(self._config, workload))
+        require_shapes(model)
         # Before any rank starts to allocate, and so only once.
-        budget = self._budget = self._budget or self._measure(model, workload.device)
-        in_files = any(self._gather(any(param.is_meta or _is_in_file(param) for param in model.parameters())))
-        workload = replace(workload, in_files=in_files, steps=steps_of(model))
+        budget = self._budget = self._budget or self._measure(workload)
+        self.in_files = any(self._gather(any(param.is_meta or _is_in_file(param) for param in model.parameters())))
+        workload = replace(workload, in_files=self.in_files, steps=steps_of(model))
         try:
             verdicts, assumed = _judge_all(workload, configs, budget)
         except Untraceable as error:
@@ -59,13 +64,15 @@ class StageChooser:
         self.explanation = self._explain(verdicts, assumed, budget)
         if (index := _first_fit(verdicts)) == len(verdicts):
             raise NothingFits("\n".join([*self.explanation, f"What may help: {REMEDIES}."]))
-        return configs[index]
+        return _prepared(workload, configs[index])
 
-    def _measure(self, model: nn.Module, device: torch.device) -> Budget:
-        """The least that any rank has. What the model holds already is part of each estimate, and so counts as free."""
-        hosts, config, on_cpu = self._gather(platform.node()), self._config, device.type == "cpu"
-        sharers = hosts.count(platform.node())
+    def _measure(self, workload: Workload) -> Budget:
+        """The least that any rank has. What is held already is part of each estimate, and so counts as free."""
+        model, device, config = workload.model, workload.device, self._config
+        sharers, on_cpu = self._gather(platform.node()).count(platform.node()), device.type == "cpu"
+        states = [o.state for o in workload.optimizers or () if isinstance(o.state, dict)]
         tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if not _is_in_file(tensor)]
+        tensors += [leaf for leaf in tree_leaves([[*state.values()] for state in states]) if torch.is_tensor(leaf)]
         host = free_on_host() // sharers + sum(tensor.nbytes for tensor in tensors if tensor.is_cpu)
         if config.memory_limit is not None:
             own = parse_size("memory_limit", config.memory_limit)
@@ -92,10 +99,12 @@ class StageChooser:
         return [*lines, assumed]
 
 
-def leave_files(model: nn.Module) -> None:
-    """Bring weights that were built in files, in case stage 3 was chosen, into memory."""
-    for param in filter(_is_in_file, model.parameters()):
-        param.data = param.data.clone()
+def _prepared(workload: Workload, config: SpeedConfig) -> SpeedConfig:
+    """Weights are built in files in case they will be sharded. Left there, each step would be written to disk."""
+    if workload.device.type == "cpu" and not shards_weights(config, workload.device, workload.world_size):
+        for param in filter(_is_in_file, workload.model.parameters()):
+            param.data = param.data.clone()
+    return config
 
 
 def _is_in_file(tensor: torch.Tensor) -> bool:

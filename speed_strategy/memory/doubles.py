@@ -15,6 +15,8 @@ def doubled(model: nn.Module, double: Callable[[Tensor], Tensor]) -> Iterator[di
     doubles: dict[Tensor, Tensor] = {buffer: double(buffer) for buffer in model.buffers()}
     doubles |= {param: nn.Parameter(double(param), param.requires_grad) for param in model.parameters()}
     originals = [(module, vars(module)) for module in model.modules()]
+    # Code that keeps a parameter somewhere else would give it a gradient.
+    grads = {param: param.grad for param in model.parameters()}
     try:
         for module, own in originals:
             copies = {name: copy.copy(value) for name, value in own.items() if isinstance(value, list | dict | set)}
@@ -25,6 +27,8 @@ def doubled(model: nn.Module, double: Callable[[Tensor], Tensor]) -> Iterator[di
     finally:
         for module, own in originals:
             object.__setattr__(module, "__dict__", own)
+        for param, grad in grads.items():
+            param.grad = grad
 
 
 def double_of(optimizer: Optimizer, doubles: Mapping[Tensor, Tensor]) -> Optimizer:

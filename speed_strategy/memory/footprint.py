@@ -44,11 +44,13 @@ class Phase:
     """At each moment, what autograd holds, and the bytes that the engine has in transit."""
 
     moments: Sequence[Moment]
-    transit: Sequence[int]
+    gradients: Sequence[int]
+    weights: Sequence[int]
 
     @property
     def peak(self) -> int:
-        return max((moment.live + size for moment, size in zip(self.moments, self.transit, strict=True)), default=0)
+        live = (moment.live for moment in self.moments)
+        return max(map(sum, zip(live, self.gradients, self.weights, strict=True)), default=0)
 
 
 class Estimator:
@@ -71,12 +73,16 @@ class Estimator:
             traced = self._trace(held, config)
         gradients = GradientBuffers(held, workload, config)
         weights = gathered(traced.training, held, config.keep_gathered)
-        transit = [*map(sum, zip(gradients.along(traced.training), weights, strict=True))]
-        step = Phase([*traced.training, Moment(_stepping(held), False)], [*transit, gradients.kept + _sharing(held)])
-        reading = [gradients.kept + size for size in gathered(traced.validation, held, keep=False)]
+        step = Phase(
+            [*traced.training, Moment(_stepping(held), backward=False)],
+            [*gradients.along(traced.training), gradients.kept + _sharing(held)],
+            [*weights, 0],
+        )
+        reading = [*gathered(traced.validation, held, keep=False)]
+        validation = Phase(traced.validation, [gradients.kept] * len(reading), reading)
         combine = _on_cpu if workload.device.type == "cpu" else _on_gpu
         ending = _ending(held, workload, config, gradients.kept)
-        return combine(held, workload, config, step, Phase(traced.validation, reading), activations, ending)
+        return combine(held, workload, config, step, validation, activations, ending)
 
     def _trace(self, held: Holdings, config: SpeedConfig) -> Trace:
         key = (frozenset(held.split), config.fuse, config.activation_checkpointing, config.units, config.param_dtype)
@@ -108,8 +114,10 @@ def _on_gpu(
 def _on_cpu(
     held: Holdings, workload: Workload, config: SpeedConfig, step: Phase, validation: Phase, assumed: int, ending: int
 ) -> Footprint:
-    """The engine's pool of buffers and malloc's heap each stay as large as they have been, and share nothing."""
-    resting = _LIBRARIES + held.on_device + max(*step.transit, *validation.transit, 0)
+    """The engine's pools of buffers and malloc's heap each stay as large as they have been, and share nothing."""
+    resting = _LIBRARIES + held.on_device + max(step.gradients) + max(step.weights)
+    # A share on its way to another rank.
+    resting += max((b.weights // held.group for b in held.buckets if b.plan.sharded and held.group > 1), default=0)
     resting += _streamed(held) * held.offloads_state
     heap = max(moment.in_heap for moment in step.moments)
     training, validating = (

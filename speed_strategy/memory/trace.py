@@ -14,11 +14,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.fusion import fuse
+from speed_strategy.fusion import fuse, patch
 from speed_strategy.memory.doubles import doubled
 from speed_strategy.memory.hollow import Hollow
 from speed_strategy.memory.workload import Workload
 from speed_strategy.ops.head_chunks import default_chunk_size
+from speed_strategy.ops.head_products import Method, choose_method, class_slices
 from speed_strategy.zero.gatherer import in_backward
 from speed_strategy.zero.recompute import recompute
 from speed_strategy.zero.split_parameter import Split, guard, unguard
@@ -58,9 +59,13 @@ def trace(workload: Workload, config: SpeedConfig, split: Collection[str]) -> Tr
         _own_random_streams(),
         torch.inference_mode(False),
         torch.device("cpu"),
+        torch.compiler.set_stance("force_eager"),
         doubled(model, partial(_double, hollow)),
     ):
         recorder = _Recorder(hollow, workload, config.param_dtype == "bf16", split)
+        for module in model.modules():  # A fusion that is in place would learn from the trace.
+            patch.remove(module)
+            vars(module).pop("_compiled_call_impl", None)
         recompute(model, config)
         if config.fuse:
             fuse(model)
@@ -163,7 +168,12 @@ def _workspace(op: Any, arguments: Sequence[Any], device: torch.device) -> int:
         return 0
     rows, weight = [each for each in arguments if isinstance(each, Tensor) and each.ndim == 2][:2]
     dtype = next(each for each in arguments if isinstance(each, torch.dtype))
-    return min(len(rows), default_chunk_size(len(rows), len(weight), device)) * len(weight) * dtype.itemsize
+    tokens, (classes, features) = min(len(rows), default_chunk_size(len(rows), len(weight), device)), weight.shape
+    size = tokens * classes * dtype.itemsize
+    if device.type == "cpu" and dtype != torch.float32 and choose_method(device, dtype) is Method.WIDEN:
+        widened = min(classes, class_slices(classes, device, Method.WIDEN)[0].stop)
+        size += 4 * (tokens * widened + widened * features + tokens * features)
+    return size
 
 
 def _double(hollow: Hollow, tensor: Tensor) -> Tensor:

@@ -67,13 +67,17 @@ class GradientBuffers:
         if self._sums and self._config.stage != 1:
             always += sum(map(self._size, self._buckets))
         filling: set[Sized] = set()
-        sent: deque[Sized] = deque(maxlen=reductions_in_flight(self._held.shards_weights))
+        # In shared memory one reduction is under way, and the other ranks may still be reading the one before.
+        shared = self._workload.device.type == "cpu" and self._held.group > 1
+        sent: deque[Sized] = deque(maxlen=2 if shared else reductions_in_flight(self._held.shards_weights))
         for moment in moments:
             if (bucket := bucket_of.get(moment.arrived or "")) is not None:
                 filling.add(bucket)
             # A bucket is filled before the one ahead of it is let go.
             buffers = 0 if self._sums or self._config.stage == 1 else sum(map(self._size, (*filling, *sent)))
-            yield always + buffers + sum(map(self._received, sent))
+            received = [*map(self._received, sent)]
+            # A CPU rank maps the others' parts while it sums them. At stage 1 it also sends copies.
+            yield always + buffers + sum(received[-1:] if shared and self._config.stage != 1 else received)
             if bucket is not None:
                 awaited[bucket].discard(moment.arrived)
                 if not awaited[bucket]:
@@ -84,7 +88,7 @@ class GradientBuffers:
         return bucket.elements * (bucket.width if self._sums else bucket.held_width)
 
     def _received(self, bucket: Sized) -> int:
-        """What `Ranks.reduce_scatter` allocates for the other ranks' parts."""
+        """What `Ranks.reduce_scatter` holds of the other ranks' parts."""
         size, group = self._size(bucket), self._held.group
         if self._workload.device.type == "cpu" or group == 1:
             return size - size // group

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from speed_strategy.config import SpeedConfig
+from speed_strategy.deepspeed_config import configure
 from speed_strategy.memory.budget import USABLE, Budget, free_on_disk, free_on_gpu, free_on_host
 from speed_strategy.memory.footprint import Estimator
 from speed_strategy.memory.modes import REMEDIES, Verdict, judge, modes, name_of
@@ -42,7 +43,7 @@ class Target:
 def memory_table(recipe: Recipe, target: Target) -> str:
     transformers.logging.set_verbosity_error()
     hardware, options = _hardware(recipe, target), speed_options(recipe)
-    config = SpeedConfig.from_options(options or {})
+    config = configure(options or {})[0]
     workload = _workload(recipe, hardware)
     budget, estimator = _budget(config, hardware, target), Estimator(workload)
     own = [*modes(config, workload)] if config.stage == "auto" else [replace(config, memory_limit=None)]

@@ -52,6 +52,13 @@ def give_values(model: nn.Module, scratch: Scratch | None, initialises: bool) ->
         allocate(tensor)
 
 
+def require_shapes(model: nn.Module) -> None:
+    ignored = ignored_names(model)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor) and name not in ignored:
+            raise ValueError(f"{name} has no shape yet. Run one forward pass before fit(), as DDP also needs.")
+
+
 def start(model: nn.Module, config: SpeedConfig, ranks: Ranks, move: Callable[[], object], broadcast: bool) -> bool:
     """`move` puts the model on its device. Weights that will be sharded are spared that.
 
@@ -59,9 +66,7 @@ def start(model: nn.Module, config: SpeedConfig, ranks: Ranks, move: Callable[[]
     values count then, and it sends them as they are sharded.
     """
     ignored = ignored_names(model)
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if nn.parameter.is_lazy(tensor) and name not in ignored:
-            raise ValueError(f"{name} has no shape yet. Run one forward pass before fit(), as DDP also needs.")
+    require_shapes(model)
     sharded = shards_weights(config, ranks.device, ranks.world)
     give_values(model, Scratch(config) if sharded else None, ranks.is_first)
     large = shardable(model, config) if sharded else []

@@ -1,0 +1,143 @@
+"""Estimates against the tensors that a fit really allocates, counted from the allocator's own records."""
+
+from functools import partial
+
+import pytest
+import torch
+from support.fitting import Task, fit
+from torch import nn
+from torch.profiler import profile, record_function
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from speed_strategy import SpeedStrategy
+from speed_strategy.config import SpeedConfig
+from speed_strategy.memory.footprint import Estimator
+from speed_strategy.memory.steps import Steps
+from speed_strategy.memory.workload import Workload
+from speed_strategy.ops import FusedAdamW8bit
+
+SIZES = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 512}
+
+
+class Language(nn.Module):
+    def __init__(self, kind="llama", frozen=False, **options):
+        super().__init__()
+        if kind != "gpt2":
+            options |= {"intermediate_size": 192, "num_key_value_heads": 2}
+        self.inner = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES, **options))
+        for name, param in self.named_parameters():
+            param.requires_grad_(not frozen or "q_proj" in name)
+
+    def batch(self, generator):
+        return (torch.randint(512, (4, 48), generator=generator),)
+
+    def forward(self, ids):
+        return self.inner(input_ids=ids, labels=ids, use_cache=False).loss
+
+
+class Convolutional(nn.Sequential):
+    def __init__(self):
+        super().__init__(
+            *(nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(8))
+        )
+
+    def batch(self, generator):
+        return (torch.randn(8, 32, 16, 16, generator=generator),)
+
+    def forward(self, images):
+        return super().forward(images).square().mean()
+
+
+class Marked(Task):
+    def on_train_batch_start(self, batch, index):
+        if self.global_step == 1:
+            with record_function("mark"):
+                pass
+
+    def on_train_end(self):
+        with record_function("mark"):
+            pass
+
+
+def trained_by(kind):
+    return lambda model: kind([param for param in model.parameters() if param.requires_grad])
+
+
+def allocated(model, optimizer, precision, micro_batches, options):
+    """The peak of live tensor memory in the second step."""
+    with profile(profile_memory=True) as profiler:
+        task = Marked(model, trained_by(optimizer))
+        fit(task, SpeedStrategy(**options), max_steps=2, precision=precision, accumulate_grad_batches=micro_batches)
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    marks = [index for index, event in enumerate(events) if event.name() == "mark"]
+    live = peak = 0
+    for index, event in enumerate(events[: marks[-1]]):
+        live += event.nbytes() if event.name() == "[memory]" else 0
+        peak = max(peak, live) if index >= marks[0] else 0
+    return peak
+
+
+def estimate(model=Language, optimizer=torch.optim.AdamW, precision="32-true", fit=(), **options):
+    with torch.device("meta"):
+        model = model()
+    given = {"device": torch.device("cpu"), "autocast_dtype": torch.bfloat16 if precision == "bf16-mixed" else None}
+    steps = Steps(model, "a batch", lambda model: model(*model.batch(torch.Generator())))
+    workload = Workload(model=model, optimizers=[trained_by(optimizer)(model)], steps=steps, **given | dict(fit))
+    return Estimator(workload).footprint(SpeedConfig(**options))
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer", "precision", "micro_batches", "options"),
+    [
+        (Language, torch.optim.AdamW, "32-true", 1, {}),
+        (Language, torch.optim.RMSprop, "32-true", 1, {"fuse": False}),
+        (Language, FusedAdamW8bit, "bf16-mixed", 2, {"activation_checkpointing": True}),
+        (partial(Language, frozen=True), torch.optim.AdamW, "bf16-mixed", 1, {}),
+        (partial(Language, "gpt2"), torch.optim.SGD, "32-true", 1, {}),
+        (partial(Language, "mixtral", num_local_experts=4), torch.optim.AdamW, "32-true", 1, {}),
+        (Convolutional, torch.optim.Adafactor, "32-true", 1, {}),
+    ],
+)
+def test_the_estimate_is_what_a_step_allocates(model, optimizer, precision, micro_batches, options):
+    estimated = estimate(model, optimizer, precision, {"accumulates": micro_batches > 1}, **options).tensors
+    assert estimated == pytest.approx(allocated(model, optimizer, precision, micro_batches, options), rel=0.1)
+
+
+def stack():
+    return nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(64)))
+
+
+@pytest.mark.parametrize(
+    ("options", "on_device", "elsewhere"),
+    [
+        ({}, 2 + 14 / 8, 0),
+        ({"param_dtype": "fp32"}, 4 + 12 / 8, 0),
+        ({"shard_size": 2}, 2 + 14 / 2, 0),
+        ({"stage": 3}, 16 / 8, 0),
+        ({"offload_optimizer": True, "nvme_path": "."}, 2 + 4 / 8, 10 / 8),
+        ({"stage": 3, "offload_optimizer": True, "offload_parameters": True, "nvme_path": "."}, 0, 16 / 8),
+    ],
+)
+def test_state_on_eight_gpus_is_what_the_manual_promises(options, on_device, elsewhere):
+    with torch.device("meta"):
+        model = stack()
+    gpus = {"device": torch.device("cuda"), "world_size": 8, "autocast_dtype": torch.bfloat16}
+    workload = Workload(model=model, optimizers=[torch.optim.AdamW(model.parameters())], **gpus)
+    footprint = Estimator(workload).footprint(SpeedConfig(**options))
+    assert (footprint.state, footprint.disk) == (on_device * 2**28, elsewhere * 2**28)
+
+
+def test_a_gpu_keeps_no_attention_weights_for_dropout():
+    gpu = {"device": torch.device("cuda")}
+    dropping, plain = partial(Language, attention_dropout=0.1), Language
+    assert estimate(dropping).tensors > 1.1 * estimate(plain).tensors
+    assert estimate(dropping, fit=gpu, fuse=False).tensors == estimate(plain, fit=gpu, fuse=False).tensors
+
+
+def test_summing_micro_batches_locally_holds_whole_gradients_and_kept_weights_stay():
+    ranks = {"world_size": 4, "accumulates": True}
+    weights = sum(param.nbytes for param in Language().parameters())
+    summed, reduced = (estimate(fit=ranks, accumulate_locally=each, bucket_size=1).tensors for each in (True, False))
+    assert 0.7 * weights < summed - reduced <= 1.01 * weights
+    sharded = partial(estimate, fit=ranks, stage=3, min_sharded_size=1, bucket_size=1)
+    assert 0.6 * weights < sharded(keep_gathered=True).tensors - sharded().tensors < weights
