@@ -1,60 +1,49 @@
-"""A run's folder, the checkpoint in it, and the checks on a checkpoint to resume from."""
+"""The checks on a checkpoint to resume from."""
 
-import itertools
 import os
 import pickle
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
 
 from speed_strategy.checkpoint import storage
+from speed_strategy.checkpoint.frozen import aliases
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import INDEX
+from speed_strategy.checkpoint.versions import notes_in
 from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.schema import Recipe
+
+CHECKPOINT = "last.ckpt"
+# Under manual optimization, Lightning's `global_step` counts each optimizer's updates.
+STEP_KEY = "recipe_step"
 
 
-def new_run_folder(output_dir: str, name: str) -> Path:
-    """Make the first of `name-001`, `name-002`, ... that doesn't exist. Runs that start together get one each."""
-    try:
-        os.makedirs(output_dir, exist_ok=True)
-        for number in itertools.count(1):
-            folder = Path(output_dir, f"{name}-{number:03}")
-            try:
-                folder.mkdir()
-                break
-            except FileExistsError:
-                continue
-    except OSError as error:
-        raise RecipeError(
-            f"Cannot make a run's folder in {output_dir}: {error.strerror}. Set output_dir to a writable folder."
-        ) from error
-    return folder
+@dataclass(frozen=True, kw_only=True)
+class Saved:
+    """It holds no tensor: on Windows, a file that is mapped can't be replaced."""
+
+    path: str
+    step: int
+    shapes: dict[str, tuple[int, ...]]
+    left_out: tuple[str, ...]
 
 
-class SaveAfterValidation(Callback):
-    """Keeps the latest state in one file. Only rank 0 needs to be given the path."""
-
-    def __init__(self, path: Path | None) -> None:
-        self._path = str(path)
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._path = trainer.strategy.broadcast(self._path)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(self._path, weights_only=False)
+def is_checkpoint(path: str | Path) -> bool:
+    return os.path.isfile(path) or Path(path, INDEX).exists()
 
 
-def check_resumable(path: str, task: LightningModule, max_steps: int, reads_sharded: bool) -> None:
-    """Refuse now a checkpoint that would fail, or train nothing, once the ranks are up."""
-    remedy = "Set resume to the last.ckpt of an earlier run."
-    if not os.path.isfile(path) and not Path(path, INDEX).exists():
-        raise RecipeError(f"resume={path} is not a file, nor a sharded checkpoint. {remedy}")
-    if not os.path.isfile(path) and not reads_sharded:
-        raise RecipeError(
-            f"resume={path} is sharded, which only a speed strategy on backend=lightning reads. "
-            "Make one file of it with `speed export`, and resume from that."
-        )
+def checkpoint_in(path: str) -> str:
+    """A run's folder stands for its checkpoint."""
+    return inner if is_checkpoint(inner := os.path.join(path, CHECKPOINT)) else path
+
+
+def read_saved(path: str) -> Saved:
+    remedy = "Set resume to the folder of an earlier run, or to its last.ckpt."
+    if not is_checkpoint(path):
+        raise RecipeError(f"resume={path} is not a file, nor a sharded checkpoint, nor a run that has one. {remedy}")
     if os.path.isfile(path) and not zipfile.is_zipfile(path):
         raise RecipeError(f"resume={path} is not a checkpoint, or is cut short. {remedy}")
     with blame(f"Cannot read resume={path}", remedy):
@@ -62,18 +51,43 @@ def check_resumable(path: str, task: LightningModule, max_steps: int, reads_shar
             checkpoint = storage.load(Location.of(path), weights_only=True)
         except pickle.UnpicklingError as error:
             raise RecipeError(f"resume={path} holds objects that could run code when loaded. {remedy}") from error
-    if not {"sequences_seen", "global_step", "state_dict"} <= checkpoint.keys():
+    if not {"recipe", "global_step", "state_dict"} <= checkpoint.keys():
         raise RecipeError(f"resume={path} was not written by `speed run`. {remedy}")
-    if checkpoint["global_step"] >= max_steps:
+    return Saved(
+        path=path,
+        step=checkpoint.get(STEP_KEY, checkpoint["global_step"]),
+        shapes=_shapes(checkpoint["state_dict"]),
+        left_out=tuple(notes_in(checkpoint, "frozen") or ()),
+    )
+
+
+def check_resumable(saved: Saved, task: nn.Module, recipe: Recipe) -> None:
+    """Refuse now a checkpoint that would fail, or train nothing, once the ranks are up."""
+    path, max_steps = saved.path, recipe.trainer.max_steps
+    if recipe.backend != "lightning" or recipe.trainer.strategy == "ddp":
+        only = "which only a speed strategy on backend=lightning reads"
+        if not os.path.isfile(path):
+            raise RecipeError(
+                f"resume={path} is sharded, {only}. Make one file of it with `speed export`, and resume from that."
+            )
+        if saved.left_out:
+            raise RecipeError(f"resume={path} leaves out frozen weights, {only}. Resume with such a strategy.")
+    if saved.step >= max_steps:
         raise RecipeError(
-            f"resume={path} is already at step {checkpoint['global_step']}, and trainer.max_steps is {max_steps}. "
+            f"resume={path} is already at step {saved.step}, and trainer.max_steps is {max_steps}. "
             "Raise trainer.max_steps to train further."
         )
-    saved = {key: tuple(tensor.shape) for key, tensor in checkpoint["state_dict"].items()}
-    wanted = {key: tuple(tensor.shape) for key, tensor in task.state_dict().items()}
-    for key in (*wanted, *saved):
-        if saved.get(key) != wanted.get(key):
+    excused = aliases(task, saved.left_out) - saved.shapes.keys()
+    wanted = {key: shape for key, shape in _shapes(task.state_dict()).items() if key not in excused}
+    # The user's own module may add layers in `setup` or `configure_model`.
+    for key in wanted if recipe.module.class_path else (*wanted, *saved.shapes):
+        if saved.shapes.get(key) != wanted.get(key):
             raise RecipeError(
-                f"resume={path} is of another model: {key} is {saved.get(key, 'absent')} there and "
-                f"{wanted.get(key, 'absent')} in the recipe. Use the model section of the run that wrote it."
+                f"resume={path} is of another model: {key} is {saved.shapes.get(key, 'absent')} there and "
+                f"{wanted.get(key, 'absent')} in the recipe. Use the model of the run that wrote it."
             )
+
+
+def _shapes(state_dict: dict[str, object]) -> dict[str, tuple[int, ...]]:
+    tensors = {key: value for key, value in state_dict.items() if isinstance(value, Tensor)}
+    return {key: tuple(value.shape) for key, value in tensors.items() if not nn.parameter.is_lazy(value)}

@@ -3,17 +3,24 @@
 import logging
 import os
 import warnings
-from pathlib import Path
+from contextlib import closing
+from datetime import timedelta
+from functools import partial
+from statistics import fmean
+from typing import Any
 
+import torch
 from composer import Trainer
-from composer.core import Evaluator, Event
+from composer.core import Callback, Evaluator, Event, State
+from composer.loggers import Logger
 from lightning.fabric import Fabric
 from transformers import PreTrainedModel
 
-from speed_strategy.composer import Speed, refusals
+from speed_strategy import fabric
+from speed_strategy.composer import Monitor, Speed, refusals
 from speed_strategy.recipe import training
 from speed_strategy.recipe.composer_algorithms import build_algorithms
-from speed_strategy.recipe.composer_checkpoints import SaveEachEpoch, resume
+from speed_strategy.recipe.composer_checkpoints import Saver, resume
 from speed_strategy.recipe.composer_task import ComposerLanguageModel, RecipeSteps, StepBatches
 from speed_strategy.recipe.errors import blame
 from speed_strategy.recipe.hardware import Hardware
@@ -32,55 +39,77 @@ class ComposerBackend:
         self._recipe, self._hardware = recipe, hardware
         ranks = hardware.devices * hardware.num_nodes
         self._algorithms = build_algorithms(recipe)
+        self._timeout = timedelta(seconds=recipe.trainer.timeout_seconds)
+        self._speed: Speed | None = None
         if (options := speed_options(recipe)) is not None:
-            self._algorithms.append(speed := Speed(**options))
+            self._speed = Speed(**options, timeout=self._timeout)
+            self._algorithms.append(self._speed)
             precision = _PRECISIONS[hardware.precision]
-            refusals.check_run(speed.config, self._algorithms, precision, hardware.accelerator, ranks)
+            refusals.check_run(self._speed.config, self._algorithms, precision, hardware.accelerator, ranks)
         # Composer's launcher is a command of its own. Fabric's starts the other ranks from this one, as Lightning does.
         self._launcher = Fabric(
             accelerator=hardware.accelerator,
             devices=hardware.devices,
             num_nodes=hardware.num_nodes,
-            strategy="ddp" if ranks > 1 else "auto",
+            strategy=fabric.SpeedStrategy(timeout=self._timeout) if ranks > 1 else "auto",
         )
         self.is_first = self._launcher.is_global_zero
 
     def build_task(self, model: PreTrainedModel, sequences: Sequences, data: TrainingData) -> ComposerLanguageModel:
-        return ComposerLanguageModel(model, sequences, data)
+        make = partial(ComposerLanguageModel, model, sequences, data)
+        # Or the Trainer would move the whole model to the device.
+        return self._speed.build(make) if self._speed and self._speed.config.stage == 3 else make()
 
-    def fit(self, task: ComposerLanguageModel, checkpoint: Path | None) -> training.Result:
-        """Start the other ranks and train. Only the first needs the `checkpoint` path."""
+    def fit(self, task: Any, progress: Progress) -> None:
+        """Start the other ranks and train."""
+
+        def is_saved(state: State, event: Event) -> bool:
+            step = int(state.timestamp.batch)
+            after = Event.EPOCH_CHECKPOINT if progress.validates(step) else Event.BATCH_CHECKPOINT
+            return event == after and progress.saves(step)
+
         recipe, launcher = self._recipe, self._launcher
         self._launch()
-        progress, batches = Progress(recipe.trainer.max_steps, task.data, self.is_first), StepBatches(recipe)
-        steps = RecipeSteps(recipe, task.data, batches, progress)
-        optimizer = training.build_optimizer(task, recipe, step=0)
+        batches, optimizer = StepBatches(recipe), training.build_optimizer(task, recipe, step=0)
+        entries = partial(training.checkpoint_entries, recipe, task.model, task.data)
         validation = training.validation_batches(recipe, task.sequences, launcher.global_rank, launcher.world_size)
+        trainer = self._make_trainer(
+            progress,
+            [RecipeSteps(recipe, task.data, batches, progress), Saver(progress, is_saved, entries, optimizer)],
+            model=task,
+            optimizers=optimizer,
+            train_dataloader=batches.spec(),
+            eval_dataloader=Evaluator(
+                label="validation", dataloader=validation, eval_interval=lambda _, event: event == Event.EPOCH_END
+            ),
+            device_train_microbatch_size=recipe.data.batch_size,
+        )
+        with closing(trainer):
+            if progress.resumes_from is not None:
+                task.data.resume(resume(trainer, optimizer, progress.resumes_from))
+                # The rest of an interrupted epoch is loaded as one of its own.
+                state = trainer.state
+                state.timestamp = state.timestamp.copy(batch_in_epoch=0, sample_in_epoch=0, token_in_epoch=0)
+            trainer.fit()
+
+    def _make_trainer(self, progress: Progress, callbacks: list[Callback], **task: Any) -> Trainer:
+        recipe = self._recipe
+        monitor = Monitor(every_n_steps=None, peak_flops=recipe.trainer.peak_flops)
         with blame("Composer cannot train the model with these algorithms", "Correct the algorithms list."):
-            trainer = Trainer(
-                model=task,
-                optimizers=optimizer,
-                algorithms=self._algorithms,
-                callbacks=[steps, SaveEachEpoch(checkpoint or Path(), recipe, task, optimizer)],
-                train_dataloader=batches.spec(),
-                eval_dataloader=Evaluator(
-                    label="validation", dataloader=validation, eval_interval=lambda _, event: event == Event.EPOCH_END
-                ),
+            return Trainer(
+                **task,
+                algorithms=[*self._algorithms, monitor],
+                callbacks=[_Reporter(progress, monitor), *callbacks],
                 max_duration=f"{recipe.trainer.max_steps}ba",
-                device_train_microbatch_size=recipe.data.batch_size,
                 device="gpu" if self._hardware.accelerator == "cuda" else "cpu",
                 precision=_PRECISIONS[self._hardware.precision],
+                dist_timeout=recipe.trainer.timeout_seconds,
                 # Composer adds the rank to it.
                 seed=recipe.seed % 2**31,
                 run_name="recipe",
                 spin_dataloaders=False,
                 progress_bar=False,
             )
-        if recipe.resume is not None:
-            resume(trainer, optimizer, task.data, recipe.resume)
-        trainer.fit()
-        trainer.close()
-        return training.Result(steps.validation_perplexity, progress.tokens_per_second)
 
     def _launch(self) -> None:
         launcher = self._launcher
@@ -93,6 +122,23 @@ class ComposerBackend:
                 WORLD_SIZE=str(launcher.world_size),
                 LOCAL_WORLD_SIZE=str(self._hardware.devices),
             )
+
+
+class _Reporter(Callback):
+    def __init__(self, progress: Progress, monitor: Monitor) -> None:
+        self._progress, self._monitor = progress, monitor
+        self._losses: list[dict[str, float]] = []
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        self._losses.append(state.total_loss_dict)
+        if not self._progress.reports(int(state.timestamp.batch)):
+            return
+        reading, device = self._monitor.read(), state.device.tensor_to_device(torch.empty(0)).device
+        assert reading is not None
+        means = {name: fmean(step[name] for step in self._losses if name in step) for name in self._losses[-1]}
+        self._losses = []
+        loss, lr = means.pop("loss/train/total"), state.optimizers[0].param_groups[0]["lr"]
+        self._progress.report_steps(reading, loss, lr, device, means)
 
 
 def _silence_composer() -> None:

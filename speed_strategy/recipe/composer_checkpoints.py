@@ -3,8 +3,8 @@
 Composer's own state is under `state`, as plain values: the file that Composer would write loads only by running code.
 """
 
+from collections.abc import Callable
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import lightning
@@ -19,24 +19,29 @@ from torch.optim import Optimizer
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.composer import named_state
-from speed_strategy.recipe import training
-from speed_strategy.recipe.composer_task import ComposerLanguageModel
-from speed_strategy.recipe.schema import Recipe
-from speed_strategy.recipe.training_data import TrainingData
+from speed_strategy.recipe.progress import Progress
 
 # Where Lightning keeps the loss scale.
 _SCALER = "MixedPrecision"
 
 
-class SaveEachEpoch(CheckpointSaver):
+class Saver(CheckpointSaver):
     """It has Composer's type because EMA puts its weights in the model when one of those is about to save."""
 
-    def __init__(self, path: Path, recipe: Recipe, task: ComposerLanguageModel, optimizer: Optimizer) -> None:
-        super().__init__(save_interval=lambda _, event: event == Event.EPOCH_CHECKPOINT, latest_filename=None)
-        self._path, self._recipe, self._task, self._optimizer = path, recipe, task, optimizer
+    def __init__(
+        self,
+        progress: Progress,
+        is_due: Callable[[State, Event], bool],
+        entries: Callable[[], dict[str, Any]],
+        optimizer: Optimizer,
+    ) -> None:
+        super().__init__(save_interval=is_due, latest_filename=None)
+        self._progress, self._entries, self._optimizer = progress, entries, optimizer
+        self._path = progress.meet(dist.get_world_size())
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
-        if not self.save_interval(state, event):
+        step = int(state.timestamp.batch)
+        if not self.save_interval(state, event) or not self._progress.prepare_to_save(step, state.model):
             return
         saved = state.state_dict()
         if dist.get_global_rank() == 0:
@@ -58,21 +63,21 @@ class SaveEachEpoch(CheckpointSaver):
         kept = {key: saved[key] for key in ("model", "algorithms", "integrations")}
         return {
             "pytorch-lightning_version": lightning.__version__,
-            "epoch": counts["epoch"] - 1,
+            "epoch": counts["epoch"] - (counts["batch_in_epoch"] == 0),
             "global_step": counts["batch"],
             "state_dict": saved["model"],
             "optimizer_states": [moments],
             "lr_schedulers": [],
             **({_SCALER: state.scaler.state_dict()} if state.precision.value == "amp_fp16" else {}),
-            **training.checkpoint_entries(self._recipe, self._task.model, self._task.data),
+            **self._entries(),
             "state": kept | {"counts": counts},
         }
 
 
-def resume(trainer: Trainer, optimizer: Optimizer, data: TrainingData, path: str) -> None:
+def resume(trainer: Trainer, optimizer: Optimizer, path: str) -> dict[str, Any]:
+    """Returns the checkpoint."""
     state, checkpoint = trainer.state, torch.load(path, map_location="cpu", weights_only=True)
     own = checkpoint.get("state", {})
-    data.resume(checkpoint)
     # Given the saved algorithms, this would evaluate their stored text to add those that the recipe lacks.
     state.load_model_state({"model": dict(checkpoint["state_dict"])}, trainer.logger, strict=True)
     (moments,) = checkpoint["optimizer_states"]
@@ -86,7 +91,6 @@ def resume(trainer: Trainer, optimizer: Optimizer, data: TrainingData, path: str
     saved = dict(own.get("algorithms", ()))
     for algorithm in (algorithm for algorithm in state.algorithms if type(algorithm).__qualname__ in saved):
         algorithm.load_state_dict(saved[type(algorithm).__qualname__])
-    counts = own.get("counts", {"epoch": checkpoint["epoch"] + 1})
-    state.timestamp = state.timestamp.copy(
-        **counts | {"batch": checkpoint["global_step"], "sample": checkpoint["sequences_seen"]}
-    )
+    counts = own.get("counts") or {"epoch": checkpoint["epoch"] + 1, "sample": checkpoint.get("sequences_seen", 0)}
+    state.timestamp = state.timestamp.copy(**counts | {"batch": checkpoint["global_step"]})
+    return checkpoint

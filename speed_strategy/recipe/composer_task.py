@@ -1,7 +1,6 @@
 """Causal language modelling as a ComposerModel, and the callback that takes it through the recipe's steps."""
 
 from collections.abc import Iterator
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -76,29 +75,19 @@ def has_one_shape(recipe: Recipe) -> bool:
 
 class RecipeSteps(Callback):
     def __init__(self, recipe: Recipe, data: TrainingData, batches: StepBatches, progress: Progress) -> None:
-        self.validation_perplexity = float("nan")
         self._recipe, self._data, self._batches, self._progress = recipe, data, batches, progress
-        self._losses: list[float] = []
 
     def epoch_start(self, state: State, logger: Logger) -> None:
-        step, rank = int(state.timestamp.batch), dist.get_global_rank()
-        self._batches.micro_batches = self._data.epoch(step, rank, dist.get_world_size())
+        step = int(state.timestamp.batch)
+        self._batches.micro_batches = self._data.epoch(step, dist.get_global_rank(), dist.get_world_size())
         state.dataloader_len = len(self._batches)
-        training.seed_epoch(self._recipe, step, rank)
-        self._progress.start_epoch(step)
 
     def batch_start(self, state: State, logger: Logger) -> None:
-        training.set_hyperparameters(state.optimizers[0], self._recipe, int(state.timestamp.batch), self._data.lr_scale)
-
-    def batch_end(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
-        self._losses.append(state.total_loss_dict["loss/train/total"])
-        if self._progress.is_due(step, state.timestamp.batch_in_epoch == state.dataloader_len):
-            device = state.device.tensor_to_device(torch.empty(0)).device
-            self._progress.print_loss(step, fmean(self._losses), state.optimizers[0].param_groups[0]["lr"], device)
-            self._losses = []
+        training.seed_step(self._recipe, step, dist.get_global_rank())
+        training.set_hyperparameters(state.optimizers[0], self._recipe, step, self._data.lr_scale)
 
     def eval_end(self, state: State, logger: Logger) -> None:
-        step, self.validation_perplexity = int(state.timestamp.batch), float(state.eval_metric_values["Perplexity"])
-        self._progress.print_perplexity(step, self.validation_perplexity)
-        training.check_perplexity(self.validation_perplexity, step)
+        step, perplexity = int(state.timestamp.batch), float(state.eval_metric_values["Perplexity"])
+        self._progress.report_perplexity(step, perplexity)
+        training.check_perplexity(perplexity, step)

@@ -9,6 +9,7 @@ from omegaconf import MISSING
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.keys import FILES_KEYS, NAME_OR_FOLDER_KEYS, PATH_KEYS, is_section
+from speed_strategy.recipe.schema import OBJECT_SECTIONS
 from speed_strategy.recipe.yaml_reader import read_yaml
 
 _MOST_FILES = 16
@@ -63,12 +64,16 @@ def _merged(base: dict[str, Any], changes: dict[str, Any], prefix: str = "") -> 
     merged = dict(base)
     for name, value in changes.items():
         merges = is_section(prefix + name) and isinstance(value, dict) and isinstance(base.get(name), dict)
+        merges = merges and "class_path" not in value  # Another class takes other arguments.
         merged[name] = _merged(base[name], value, f"{prefix}{name}.") if merges else value
     return merged
 
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     """Make the file's paths relative to the file, so that it works from any working folder."""
+    for key in OBJECT_SECTIONS:
+        if isinstance(section := values.get(key), dict) and "class_path" in section:
+            values[key] = {"folder": "."} | section
     for key in (*PATH_KEYS, *NAME_OR_FOLDER_KEYS):
         parent, _, name = key.rpartition(".")
         section = values.get(parent) if parent else values

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.schema import OBJECT_SECTIONS, Recipe
 
 
 def _walk_schema(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -17,7 +17,15 @@ def _walk_schema(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 KEY_TYPES = dict(_walk_schema(Recipe))
 # Each holds a path or a list of them.
 FILES_KEYS = ("data.path", "data.validation_path")
-PATH_KEYS = (*FILES_KEYS, "data.chat_template", "data.cache_dir", "output_dir", "resume", "speed.config")
+PATH_KEYS: tuple[str, ...] = (
+    *FILES_KEYS,
+    "data.chat_template",
+    "data.cache_dir",
+    "output_dir",
+    "resume",
+    "speed.config",
+)
+PATH_KEYS += tuple(f"{key}.folder" for key in OBJECT_SECTIONS)
 NAME_OR_FOLDER_KEYS = ("model.pretrained", "data.tokenizer")
 
 

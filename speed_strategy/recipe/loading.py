@@ -21,12 +21,13 @@ from speed_strategy.recipe.yaml_reader import parse_yaml
 
 __all__ = ["KEY_TYPES", "builtin_recipes", "find_recipe", "load_recipe"]
 
-_TEXT_TYPES = (str, str | None)
+_TEXT_TYPES = (str, str | None, bool | str | None)
 _TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number",
     float: "a number",
     float | None: "a number or null",
+    int | None: "a whole number or null",
     int | str: "auto or a whole number",
     list[float]: "a list of numbers",
     list[Any]: "a list",
@@ -53,6 +54,8 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
         value = parse_yaml(text, f"The override {override!r}") if is_list else os.path.expanduser(text)
     elif key == "speed.config" and text != "null" and not text.startswith("{"):
         value = text
+    elif key == "resume" and text.lower() in ("true", "false"):
+        value = text.lower() == "true"
     elif KEY_TYPES.get(key) in _TEXT_TYPES and (text != "null" or KEY_TYPES[key] is str):
         # The shell has already taken the quotes off, so YAML would cut `Note: see #1` to pieces.
         value = os.path.expanduser(text) if key in (*PATH_KEYS, *NAME_OR_FOLDER_KEYS) else text

@@ -8,9 +8,7 @@ from speed_strategy.recipe.loading import builtin_recipes, find_recipe, load_rec
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser(
-        "run", help="train a recipe", description="Train a recipe and leave a checkpoint under ./runs."
-    )
+    parser = commands.add_parser("run", help="train a recipe", description="Train a recipe, in a folder under ./runs.")
     parser.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(builtin_recipes())}")
     parser.add_argument(
         "overrides", metavar="key=value", nargs="*", default=[], help="a change to the recipe: trainer.max_steps=20"
@@ -27,4 +25,5 @@ def _run(arguments: argparse.Namespace) -> None:
     # Importing this takes seconds, which a mistake in the recipe shouldn't wait for.
     from speed_strategy.recipe.runner import run
 
-    run(recipe, path.stem)
+    recipe.name = recipe.name or path.stem
+    run(recipe)

@@ -2,73 +2,55 @@
 
 import importlib.util
 import logging
-import sys
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
-from transformers import PreTrainedModel
 
-from speed_strategy.recipe.analysis import analyze
-from speed_strategy.recipe.building import build_training_model
-from speed_strategy.recipe.checkpoints import check_resumable, new_run_folder
+from speed_strategy.recipe.checkpoints import CHECKPOINT, check_resumable
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.hardware import Hardware, choose_hardware
+from speed_strategy.recipe.language_model import LanguageModelJob
 from speed_strategy.recipe.lightning_backend import LightningBackend
-from speed_strategy.recipe.model import build_config, read_pretrained_config
-from speed_strategy.recipe.sampling import encode_prompt, generate
+from speed_strategy.recipe.progress import Progress
+from speed_strategy.recipe.resuming import find_start
+from speed_strategy.recipe.run_folder import RunFolder
 from speed_strategy.recipe.schema import Recipe
-from speed_strategy.recipe.sequences import Sequences, load_sequences
-from speed_strategy.recipe.strategy import speed_options
-from speed_strategy.recipe.techniques import metrics_of
-from speed_strategy.recipe.text import printable
-from speed_strategy.recipe.tokenizer import load_tokenizer
-from speed_strategy.recipe.training import check_token_dropping
-from speed_strategy.recipe.training_data import TrainingData
+from speed_strategy.recipe.text import say
 
 
-def run(recipe: Recipe, name: str) -> None:
-    """Train in a new folder that starts with `name`, and report the result."""
+def run(recipe: Recipe) -> None:
     _silence_libraries()
     hardware = choose_hardware(recipe.trainer, recipe.backend)
     with blame("The trainer and speed sections cannot run as they are", "Correct one of them."):
         backend = _backend(recipe, hardware)
-    pretrained = read_pretrained_config(recipe.model)
-    tokenizer = load_tokenizer(recipe)
-    config = build_config(recipe, pretrained, tokenizer)
-    prompt = encode_prompt(recipe.sample, tokenizer, config)
-    sequences = load_sequences(recipe, tokenizer)
-    torch.manual_seed(recipe.seed)
-    model = build_training_model(recipe, config, speed_options(recipe), backend.is_first)
-    if recipe.token_dropping:
-        check_token_dropping(recipe, model)
-    analysis = analyze(sequences.train, metrics_of(recipe.techniques()), model, recipe.output_dir)
-    data = TrainingData(recipe, sequences, analysis.folder)
-    task = backend.build_task(model, sequences, data)
-    if recipe.resume is not None:
-        reads_sharded = recipe.backend == "lightning" and recipe.trainer.strategy != "ddp"
-        check_resumable(recipe.resume, task, recipe.trainer.max_steps, reads_sharded)
+    start = find_start(recipe)
+    if start.folder is not None and start.step >= recipe.trainer.max_steps:
+        if backend.is_first:
+            say(f"{start.folder} has finished, and stays as it is. For a new run, leave out resume=true.")
+        return
+    job = LanguageModelJob(recipe, backend)
+    if start.saved is not None:
+        check_resumable(start.saved, job.task, recipe)
 
-    checkpoint = None
-    if backend.is_first:
-        checkpoint = new_run_folder(recipe.output_dir, name) / "last.ckpt"
-        _say(_describe(recipe, model, sequences, hardware))
-        if analysis.metrics:
-            _say(analysis.describe())
-    result = backend.fit(task, checkpoint)
-    if not backend.is_first:
+    with ExitStack() as closing:
+        folder = RunFolder(recipe, start, hardware, closing) if backend.is_first else None
+        if folder is not None:
+            ranks = hardware.devices * hardware.num_nodes
+            lines = [*job.describe(ranks), *_describe(recipe, hardware, ranks), f"Folder: {folder.path}", start.note]
+            say("\n".join(filter(None, lines)))
+        progress = Progress(recipe.trainer, start, folder, job.data)
+        backend.fit(job.task, progress)
+    if folder is None:
         return
 
-    _say(f"\nValidation perplexity: {result.validation_perplexity:.2f}")
-    _say(f"Tokens trained on: {data.tokens_seen:,}")
-    _say(f"Training speed: {result.tokens_per_second:,.0f} tokens/s")
-    _say(f"Checkpoint: {checkpoint}")
-    if recipe.sample.max_new_tokens:
-        torch.manual_seed(recipe.seed)
-        _say(f"Sample:\n{generate(model.cpu().float(), tokenizer, prompt, recipe.sample.max_new_tokens)}")
+    say("\n".join(["", *job.results(progress.validation)]))
+    say(f"Training speed: {progress.tokens_per_second:,.0f} tokens/s")
+    say(f"Checkpoint: {folder.path / CHECKPOINT}")
+    if (sample := job.sample()) is not None:
+        say(f"Sample:\n{sample}")
 
 
 def _backend(recipe: Recipe, hardware: Hardware) -> Any:
@@ -81,30 +63,14 @@ def _backend(recipe: Recipe, hardware: Hardware) -> Any:
     return ComposerBackend(recipe, hardware)
 
 
-def _describe(recipe: Recipe, model: PreTrainedModel, sequences: Sequences, hardware: Hardware) -> str:
-    ranks = hardware.devices * hardware.num_nodes
-    batches = recipe.trainer.accumulate_grad_batches * ranks
-    if recipe.token_budget:
-        per_step = f"up to {batches * recipe.token_budget['max_tokens']:,} tokens"
-    else:
-        length = f"{'' if recipe.data.packing else 'up to '}{recipe.data.sequence_length}"
-        per_step = f"{batches * recipe.data.batch_size} sequences of {length}"
+def _describe(recipe: Recipe, hardware: Hardware, ranks: int) -> list[str]:
     lines = [
-        f"Model: {model.config.model_type}, {model.num_parameters():,} parameters"
-        + (f", {model.num_parameters(only_trainable=True):,} of them trained" if recipe.model.lora else ""),
-        f"Data: {sequences.describe()}, {per_step} a step",
         f"Ranks: {ranks} on {hardware.accelerator}, {hardware.precision}, strategy {recipe.trainer.strategy}"
         + (", under Composer" if recipe.backend == "composer" else ""),
     ]
     if recipe.trainer.strategy == "ddp" and recipe.speed:
         lines.append("The speed section has no effect under trainer.strategy=ddp.")
-    if recipe.resume is not None:
-        lines.append(f"Resuming from {recipe.resume}")
-    return "\n".join(lines)
-
-
-def _say(text: str) -> None:
-    print(printable(text, sys.stdout.encoding), flush=True)
+    return lines
 
 
 def _silence_libraries() -> None:
@@ -114,9 +80,6 @@ def _silence_libraries() -> None:
     # The strategy's start-up lines go through the same logger as Lightning's tips.
     rank_zero_module.log.setLevel(logging.INFO)
     rank_zero_module.log.addFilter(_is_ours_or_a_warning)
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
     # A resumed run may leave out the token_dropping section.
     warnings.filterwarnings("ignore", message="Be aware that when using `ckpt_path`")

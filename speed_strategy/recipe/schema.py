@@ -1,5 +1,6 @@
 """A recipe's keys, with their types, defaults and ranges. docs/recipes.md describes each one."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,8 @@ from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.ranges import at_least, one_of, require
 from speed_strategy.recipe.sections import DataSection, ModelSection, OptimizerSection, SchedulerSection
 from speed_strategy.recipe.techniques import SECTIONS, Sections, check_sections, metrics_of
+
+OBJECT_SECTIONS = ("module", "datamodule", "logger")
 
 
 @dataclass(kw_only=True)
@@ -22,10 +25,20 @@ class TrainerSection:
     accumulate_grad_batches: int = 1
     gradient_clip_val: float | None = 1.0
     validate_every_n_steps: int = 500
+    checkpoint_every_n_steps: int | None = None
+    log_every_n_steps: int | None = None
+    timeout_seconds: float = 1800
+    peak_flops: float | None = None
 
     def __post_init__(self) -> None:
         for key in ("max_steps", "accumulate_grad_batches", "validate_every_n_steps"):
             at_least(f"trainer.{key}", getattr(self, key), 1)
+        for key in ("checkpoint_every_n_steps", "log_every_n_steps"):
+            if (interval := getattr(self, key)) is not None:
+                at_least(f"trainer.{key}", interval, 1)
+        require("trainer.timeout_seconds", self.timeout_seconds, 0 < self.timeout_seconds <= 1e6, "above 0, up to 1e6")
+        if self.peak_flops is not None:
+            require("trainer.peak_flops", self.peak_flops, 1 <= self.peak_flops <= 1e18, "from 1 to 1e18")
         one_of("trainer.accelerator", self.accelerator, ("auto", "cpu", "cuda", "gpu"))
         one_of("trainer.precision", self.precision, ("auto", "32-true", "bf16-mixed", "16-mixed", "bf16-true"))
         valid = self.devices == "auto" or (isinstance(self.devices, int) and self.devices >= 1)
@@ -44,6 +57,15 @@ class SampleSection:
 
 
 @dataclass(kw_only=True)
+class ObjectSection:
+    """An object by its import path, under the names that LightningCLI uses."""
+
+    class_path: str | None = None
+    init_args: dict[str, Any] = field(default_factory=dict)
+    folder: str | None = None
+
+
+@dataclass(kw_only=True)
 class Recipe:
     model: ModelSection
     data: DataSection
@@ -51,6 +73,9 @@ class Recipe:
     scheduler: SchedulerSection
     trainer: TrainerSection
     sample: SampleSection
+    module: ObjectSection = field(default_factory=ObjectSection)
+    datamodule: ObjectSection = field(default_factory=ObjectSection)
+    logger: ObjectSection = field(default_factory=ObjectSection)
     speed: dict[str, Any] = field(default_factory=dict)
     curriculum: dict[str, Any] = field(default_factory=dict)
     sequence_length_warmup: dict[str, Any] = field(default_factory=dict)
@@ -60,9 +85,14 @@ class Recipe:
     algorithms: list[Any] = field(default_factory=list)
     seed: int = 0
     output_dir: str = "runs"
-    resume: str | None = None
+    name: str | None = None
+    resume: bool | str | None = None
+    tensorboard: bool = False
 
     def __post_init__(self) -> None:
+        self._check_task()
+        plain = self.name is None or not re.search(r"[/\\\x00-\x1f]", self.name)
+        require("name", self.name, plain, "a folder's name, without slashes")
         require("seed", self.seed, 0 <= self.seed < 2**32, f"from 0 to {2**32 - 1}")
         one_of("backend", self.backend, ("lightning", "composer"))
         for entry in self.algorithms:
@@ -80,6 +110,26 @@ class Recipe:
     def techniques(self) -> Sections:
         """The data-efficiency sections that aren't empty."""
         return {name: getattr(self, name) for name in SECTIONS if getattr(self, name)}
+
+    def _check_task(self) -> None:
+        for key in OBJECT_SECTIONS:
+            if (section := getattr(self, key)).init_args and section.class_path is None:
+                raise RecipeError(f"{key}.init_args needs {key}.class_path. Set that, or add {key}=null.")
+        if self.module.class_path is None:
+            if self.datamodule.class_path is not None:
+                raise RecipeError("datamodule is for a module of your own. Set module.class_path, or use data.path.")
+            self.model.require_model()
+            if self.data.path is None:
+                raise RecipeError(
+                    "data.path has no value. Set it in the recipe, or add data.path=VALUE to the command."
+                )
+            return
+        unused = [key for key in ("model", "data", "sample") if (section := getattr(self, key)) != type(section)()]
+        for key in (*unused, *self.techniques()):
+            raise RecipeError(
+                f"The {key} section is for the built-in language model, and has no effect on module.class_path. "
+                f"Remove it, or add {key}=null."
+            )
 
     def _check_techniques(self) -> None:
         check_sections(self.techniques())

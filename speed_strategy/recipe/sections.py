@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from omegaconf import MISSING
-
 from speed_strategy.recipe.deepspeed_schedule import check_schedule
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.ranges import at_least, one_of, positive, require
@@ -25,6 +23,10 @@ class ModelSection:
     lora: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.lora:
+            self._check_lora()
+
+    def require_model(self) -> None:
         if self.pretrained is None and "model_type" not in self.config:
             near = [key for key in self.config if "type" in key]
             hint = f" Did you mean 'model.config.model_type' by 'model.config.{near[0]}'?" if near else ""
@@ -32,8 +34,6 @@ class ModelSection:
                 "The recipe names no model. Set model.pretrained to a name or folder, "
                 f"or model.config.model_type to an architecture such as llama.{hint}"
             )
-        if self.lora:
-            self._check_lora()
 
     def _check_lora(self) -> None:
         if self.pretrained is None:
@@ -56,7 +56,7 @@ class ModelSection:
 @dataclass(kw_only=True)
 class DataSection:
     # Each is a path or a list of them, for which omegaconf has no type.
-    path: Any = MISSING
+    path: Any = None
     validation_path: Any = None
     format: str = "auto"
     text_field: str = "text"

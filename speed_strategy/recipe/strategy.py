@@ -1,8 +1,9 @@
 """What trainer.strategy and the speed section describe together."""
 
+from datetime import timedelta
 from typing import Any
 
-from lightning.pytorch.strategies import Strategy, StrategyRegistry
+from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.deepspeed_config import configure
@@ -12,8 +13,8 @@ from speed_strategy.recipe.schema import Recipe
 
 
 def build_strategy(recipe: Recipe) -> Strategy:
-    options = speed_options(recipe)
-    return StrategyRegistry.get("ddp") if options is None else SpeedStrategy(**options)
+    options, timeout = speed_options(recipe), timedelta(seconds=recipe.trainer.timeout_seconds)
+    return DDPStrategy(timeout=timeout) if options is None else SpeedStrategy(**options, timeout=timeout)
 
 
 def speed_options(recipe: Recipe) -> dict[str, Any] | None:

@@ -34,10 +34,9 @@ class CausalLanguageModel(LightningModule):
     def val_dataloader(self) -> ValidationBatches:
         return training.validation_batches(self.recipe, self.sequences, self.global_rank, self.trainer.world_size)
 
-    def on_train_epoch_start(self) -> None:
-        training.seed_epoch(self.recipe, self.global_step, self.global_rank)
-
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            training.seed_step(self.recipe, self.global_step, self.global_rank)
         training.set_hyperparameters(self.trainer.optimizers[0], self.recipe, self.global_step, self.data.lr_scale)
 
     def training_step(self, batch: Batch) -> torch.Tensor:
@@ -60,7 +59,7 @@ class CausalLanguageModel(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.data.resume(checkpoint)
-        # Lightning would count the finished epoch's batches towards the next, which may have another length.
+        # Lightning would count the saved epoch's batches towards the next, which may have another length.
         # So of its loop state, only the step is restored.
         checkpoint.pop("loops", None)
         progress = self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress

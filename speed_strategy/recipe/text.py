@@ -1,6 +1,7 @@
 """Text on its way in from the user's files and out to the terminal."""
 
 import gzip
+import sys
 import unicodedata
 import zlib
 from collections.abc import Iterator
@@ -41,6 +42,10 @@ def reading(path: Path, what: str) -> Iterator[None]:
     except (OSError, ValueError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise RecipeError(f"Cannot read {what} at {path}: {reason}. Give the path of a readable file.") from error
+
+
+def say(text: str) -> None:
+    print(printable(text, sys.stdout.encoding), flush=True)
 
 
 def printable(text: str, encoding: str | None) -> str:

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from speed_strategy.recipe.batching import ValidationBatches
 from speed_strategy.recipe.deepspeed_schedule import scheduled_lr
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.packing import IGNORED_LABEL
+from speed_strategy.recipe.resolved import resolved_values
 from speed_strategy.recipe.schedule import lr_fraction
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.sequences import Sequences
@@ -35,12 +35,6 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "sgd": torch.optim.SGD,
     "adagrad": torch.optim.Adagrad,
 }
-
-
-@dataclass(frozen=True)
-class Result:
-    validation_perplexity: float
-    tokens_per_second: float
 
 
 def build_optimizer(model: nn.Module, recipe: Recipe, step: int) -> Optimizer:
@@ -65,7 +59,7 @@ def set_hyperparameters(optimizer: Optimizer, recipe: Recipe, step: int, lr_scal
         group.update({key: value for key, value in settings.items() if key in group}, lr=lr, weight_decay=weight_decay)
 
 
-def seed_epoch(recipe: Recipe, step: int, rank: int) -> None:
+def seed_step(recipe: Recipe, step: int, rank: int) -> None:
     """Dropout must differ between ranks, and be the same after a resume."""
     torch.manual_seed(int(np.random.SeedSequence([recipe.seed, step, rank]).generate_state(1)[0]))
 
@@ -110,7 +104,7 @@ def check_perplexity(perplexity: float, step: int) -> None:
 
 def checkpoint_entries(recipe: Recipe, model: PreTrainedModel, data: TrainingData) -> dict[str, Any]:
     return {
-        "recipe": asdict(recipe),
+        "recipe": resolved_values(recipe),
         "model_config": json.loads(model.config.to_json_string()),
         **data.checkpoint_entries(),
     }

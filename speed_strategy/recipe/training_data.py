@@ -61,7 +61,7 @@ class TrainingData:
     def epoch(self, step: int, rank: int, world_size: int) -> Epoch:
         """An epoch here is the steps from one validation to the next, not a pass over the data.
 
-        So the last step is always validated, and every checkpoint falls between epochs, where resuming is exact.
+        So the last step is always validated. After a resume, the first epoch is the rest of the interrupted one.
         """
         if self._place != (rank, world_size):
             self._feed, self._place = self._new_feed(rank, world_size), (rank, world_size)

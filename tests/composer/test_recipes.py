@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import runs
 from support.fitting import assert_close
 
 COMPOSER = "backend=composer"
@@ -52,7 +53,7 @@ def test_two_ranks_give_one_loss_curve_on_both_trainers(recipe_file):
     # The last digit that is printed may round the other way.
     assert curve(composer) == pytest.approx(curve(lightning), rel=3e-4)
     assert_close(trained(2), trained(1))
-    assert sorted(path.name for path in Path("runs/tiny-002").iterdir()) == ["last.ckpt"]
+    assert not [path for path in Path("runs/tiny-002").iterdir() if path.is_dir()]
 
 
 def test_either_backend_resumes_the_other(run):
@@ -128,3 +129,16 @@ def test_bad_input_fails_in_one_line_before_anything_starts(speed_run, overrides
     assert (status, output, error.count("\n")) == (2, "", 1)
     assert message in error
     assert not list(Path().glob("runs/tiny*"))
+
+
+@pytest.mark.parametrize("algorithms", ["[]", "[{EMA: {half_life: 2ba}}]"])
+def test_an_interrupted_run_continues_as_if_unbroken(run, algorithms):
+    options = [COMPOSER, *runs.INTERVALS, f"algorithms={algorithms}", "resume=true"]
+    run(*options, "name=whole")
+    for step in (4, 6):
+        with runs.interrupted_at(step):
+            run(*options)
+    assert "Continuing from step 5" in run(*options)
+    assert runs.curve("tiny-001") == runs.curve("whole-001")
+    assert runs.weights("tiny-001") == runs.weights("whole-001")
+    assert all(row["forward_ms"] >= 0 and row["tokens"] == 64 * row["step"] for row in runs.rows("tiny-001"))

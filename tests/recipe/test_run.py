@@ -40,7 +40,7 @@ def test_quickstart_on_two_ranks_reports_once_and_truly(recipe_file):
     assert result.stderr.count("stage 2") == 1, "the strategy's start-up lines are shown"
     for text in ("Ranks: 2 on cpu", "step 3/3  loss", "Validation perplexity:", "Training speed:", "The value of the"):
         assert result.stdout.count(text) == 1, result.stdout
-    assert [path.as_posix() for path in Path("runs").glob("quickstart*/*")] == ["runs/quickstart-001/last.ckpt"]
+    assert [path.as_posix() for path in Path("runs").glob("*/*.ckpt")] == ["runs/quickstart-001/last.ckpt"]
 
     held_out = collate(list(sequences.validation)[-3:])["input_ids"]
     expected = math.exp(load_model("quickstart-001")(input_ids=held_out, labels=held_out).loss.item())

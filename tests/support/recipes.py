@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from speed_strategy.recipe.cli import main
@@ -51,6 +52,8 @@ def speed_run(recipe_file, capsys, monkeypatch):
     monkeypatch.setattr(rank_zero_module.log, "filters", [])
     levels, environment = [logger.level for logger in loggers], dict(os.environ)
     yield run
+    if dist.is_initialized():  # DDP makes a group even of one rank.
+        dist.destroy_process_group()
     for logger, level in zip(loggers, levels, strict=True):
         logger.setLevel(level)
     for name in os.environ.keys() - environment.keys() - {"PYTEST_CURRENT_TEST"}:

@@ -1,0 +1,69 @@
+"""The built-in task, a causal language model: what is made before a fit, and what is said before and after."""
+
+import sys
+from typing import Any
+
+import torch
+import transformers
+
+from speed_strategy.recipe.analysis import analyze
+from speed_strategy.recipe.building import build_training_model
+from speed_strategy.recipe.model import build_config, read_pretrained_config
+from speed_strategy.recipe.sampling import encode_prompt, generate
+from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.sequences import load_sequences
+from speed_strategy.recipe.strategy import speed_options
+from speed_strategy.recipe.techniques import metrics_of
+from speed_strategy.recipe.tokenizer import load_tokenizer
+from speed_strategy.recipe.training import check_token_dropping
+from speed_strategy.recipe.training_data import TrainingData
+
+
+class LanguageModelJob:
+    def __init__(self, recipe: Recipe, backend: Any) -> None:
+        silence_transformers()
+        self._recipe = recipe
+        pretrained = read_pretrained_config(recipe.model)
+        self._tokenizer = load_tokenizer(recipe)
+        config = build_config(recipe, pretrained, self._tokenizer)
+        self._sequences = load_sequences(recipe, self._tokenizer)
+        template = self._sequences.template
+        self._prompt = encode_prompt("sample.prompt", recipe.sample.prompt, template, self._tokenizer, config)
+        torch.manual_seed(recipe.seed)
+        self._model = model = build_training_model(recipe, config, speed_options(recipe), backend.is_first)
+        if recipe.token_dropping:
+            check_token_dropping(recipe, model)
+        self._analysis = analyze(self._sequences.train, metrics_of(recipe.techniques()), model, recipe.output_dir)
+        self.data = TrainingData(recipe, self._sequences, self._analysis.folder)
+        self.task = backend.build_task(model, self._sequences, self.data)
+
+    def describe(self, ranks: int) -> list[str]:
+        recipe, model = self._recipe, self._model
+        batches = recipe.trainer.accumulate_grad_batches * ranks
+        if recipe.token_budget:
+            per_step = f"up to {batches * recipe.token_budget['max_tokens']:,} tokens"
+        else:
+            length = f"{'' if recipe.data.packing else 'up to '}{recipe.data.sequence_length}"
+            per_step = f"{batches * recipe.data.batch_size} sequences of {length}"
+        return [
+            f"Model: {model.config.model_type}, {model.num_parameters():,} parameters"
+            + (f", {model.num_parameters(only_trainable=True):,} of them trained" if recipe.model.lora else ""),
+            f"Data: {self._sequences.describe()}, {per_step} a step",
+            *([self._analysis.describe()] if self._analysis.metrics else []),
+        ]
+
+    def results(self, validation: dict[str, float]) -> list[str]:
+        perplexity = validation["validation_perplexity"]
+        return [f"Validation perplexity: {perplexity:.2f}", f"Tokens trained on: {self.data.tokens_seen:,}"]
+
+    def sample(self) -> str | None:
+        if not (count := self._recipe.sample.max_new_tokens):
+            return None
+        torch.manual_seed(self._recipe.seed)
+        return generate(self._model.cpu().float(), self._tokenizer, self._prompt, count)
+
+
+def silence_transformers() -> None:
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()

@@ -1,0 +1,78 @@
+"""The callbacks through which a Lightning run reports and saves."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from speed_strategy.lightning import Monitor
+from speed_strategy.lightning.steps import steps_done
+from speed_strategy.recipe.progress import Progress
+from speed_strategy.recipe.task import CausalLanguageModel
+
+
+class Reporter(Callback):
+    """It must come after the monitor."""
+
+    def __init__(self, progress: Progress, monitor: Monitor) -> None:
+        self._progress, self._monitor = progress, monitor
+        self._losses: list[torch.Tensor] = []
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        if outputs and (loss := outputs.get("loss")) is not None:
+            # Lightning has divided it by the number of micro-batches.
+            self._losses.append(loss.detach().float().mean() * trainer.accumulate_grad_batches)
+        if not ends_step(trainer) or not self._progress.reports(steps_done(trainer)):
+            return
+        reading, device = self._monitor.read(), trainer.strategy.root_device
+        assert reading is not None
+        own = torch.stack(self._losses).tolist() if self._losses else []
+        total, count = trainer.strategy.reduce(torch.tensor([sum(own, 0.0), len(own)], device=device), reduce_op="sum")
+        self._losses = []
+        lr = next((float(optimizer.param_groups[0]["lr"]) for optimizer in trainer.optimizers), None)
+        self._progress.report_steps(reading, float(total / count) if count else None, lr, device, _logged(trainer))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, CausalLanguageModel):
+            self._progress.report_perplexity(steps_done(trainer), pl_module.validation_perplexity)
+        else:
+            self._progress.report_validation(steps_done(trainer), _logged(trainer))
+
+
+class Saver(Checkpoint):
+    """Saves once all that belongs to the step is done: its validation, and the end of its epoch."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._path, self._due = progress, Path(), False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._path = self._progress.meet(trainer.world_size)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        step = steps_done(trainer)
+        self._due = ends_step(trainer) and self._progress.saves(step)
+        if not trainer.is_last_batch and not (self._progress.validates(step) and any(trainer.num_val_batches)):
+            self._save_if_due(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.is_last_batch:
+            self._save_if_due(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save_if_due(trainer)
+
+    def _save_if_due(self, trainer: Trainer) -> None:
+        due, self._due = self._due, False
+        if due and self._progress.prepare_to_save(steps_done(trainer), trainer.lightning_module):
+            trainer.save_checkpoint(self._path, weights_only=False)
+
+
+def ends_step(trainer: Trainer) -> bool:
+    return not trainer.fit_loop._should_accumulate()
+
+
+def _logged(trainer: Trainer) -> dict[str, float]:
+    """What the module has logged in the loop under way. `callback_metrics` would mix training and validation."""
+    return {name: float(value) for name, value in trainer._logger_connector.metrics["log"].items()}

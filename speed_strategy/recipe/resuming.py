@@ -1,0 +1,70 @@
+"""Where a run starts: from nothing, from another run's checkpoint, or where it was interrupted."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from speed_strategy.recipe.checkpoints import CHECKPOINT, Saved, checkpoint_in, is_checkpoint, read_saved
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.resolved import first_difference, resolved_values
+from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.yaml_reader import read_yaml
+
+RECIPE = "recipe.yaml"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """Without a `folder`, the run gets a new one."""
+
+    folder: Path | None = None
+    saved: Saved | None = None
+    note: str = ""
+
+    @property
+    def step(self) -> int:
+        return 0 if self.saved is None else self.saved.step
+
+
+def find_start(recipe: Recipe) -> Start:
+    if isinstance(recipe.resume, str):
+        saved = read_saved(checkpoint_in(recipe.resume))
+        return Start(saved=saved, note=f"Resuming from {saved.path}")
+    if not recipe.resume:
+        return Start()
+    values, note = resolved_values(recipe), ""
+    for folder in reversed(numbered_folders(recipe).values()):
+        if (stored := _stored_recipe(folder)) is None:
+            continue
+        if (key := first_difference(stored, values)) is None:
+            return _continuing(folder, stored.get("resume"))
+        if not note and is_checkpoint(folder / CHECKPOINT):
+            note = f"Starting anew, since {folder} has another {key}. To go on from its checkpoint: resume={folder}"
+    return Start(note=note)
+
+
+def numbered_folders(recipe: Recipe) -> dict[int, Path]:
+    """Those of this name, oldest first."""
+    pattern = re.compile(rf"{re.escape(str(recipe.name))}-([0-9]{{3,}})")
+    matches = ((pattern.fullmatch(path.name), path) for path in Path(recipe.output_dir).glob("*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def _stored_recipe(folder: Path) -> dict[str, Any] | None:
+    """As plain values, so that nothing that it names is imported."""
+    if not (path := folder / RECIPE).is_file():
+        return None
+    if not isinstance(stored := read_yaml(path), dict) or "trainer" not in stored:
+        raise RecipeError(f"{path} holds no recipe, so resume=true can't tell what it ran. Use resume={folder}.")
+    return stored
+
+
+def _continuing(folder: Path, origin: Any) -> Start:
+    """`origin` is the run's own `resume`, which counts until it has a checkpoint."""
+    if is_checkpoint(folder / CHECKPOINT):
+        saved = read_saved(str(folder / CHECKPOINT))
+    else:
+        saved = read_saved(checkpoint_in(origin)) if isinstance(origin, str) else None
+    note = f"Continuing from step {saved.step}" if saved else "Starting again, since the run had saved no checkpoint"
+    return Start(folder=folder, saved=saved, note=note)

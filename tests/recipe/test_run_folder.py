@@ -1,0 +1,183 @@
+import csv
+import math
+import os
+import sys
+from importlib import metadata
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+import yaml
+from filelock import FileLock
+from support.recipes import SECTIONS, with_sections
+from support.runs import INTERVALS, curve, interrupted_at, rows, weights
+
+from speed_strategy.recipe import metrics_file, plot, run_folder
+from speed_strategy.recipe.loading import load_recipe
+from speed_strategy.recipe.metrics_file import MetricsFile
+from speed_strategy.recipe.resolved import resolved_values, to_yaml
+
+SVG = "{http://www.w3.org/2000/svg}"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_folder_tells_what_ran_and_its_recipe_runs_again_from_elsewhere(speed_run, tmp_path, monkeypatch):
+    status, output, error = speed_run("trainer.peak_flops=1e9", "trainer.validate_every_n_steps=3", "seed=5")
+    assert status == 0, error
+    assert contents("runs/tiny-001").keys() - {".lock"} == {
+        "recipe.yaml", "versions.yaml", "metrics.csv", "plot.svg", "last.ckpt",
+    }  # fmt: skip
+    (versions,) = yaml.safe_load(Path("runs/tiny-001/versions.yaml").read_text())
+    assert (versions["torch"], versions["devices"]) == (metadata.version("torch"), 1)
+    first = rows("tiny-001")
+    assert [(row["step"], row["tokens"], "validation_loss" in row) for row in first] == [
+        (step, 64 * step, step > 2) for step in (1, 2, 3, 4)
+    ]
+    weights_in_products = 4 * 16 * 16 + 3 * 16 * 32 + 16 * 257
+    for row in first:
+        assert f"loss {row['loss']:6.3f}" in output
+        assert row["tokens_per_second"] == pytest.approx(64_000 / row["step_ms"])
+        assert row["mfu"] == pytest.approx(row["tokens_per_second"] * (6 * weights_in_products + 12 * 16 * 16) / 1e9)
+    picture = ElementTree.parse("runs/tiny-001/plot.svg")
+    assert [len(line.get("points").split()) for line in picture.iter(f"{SVG}polyline")] == [5, 5]
+    assert len(list(picture.iter(f"{SVG}circle"))) == 2
+
+    os.mkdir("elsewhere")
+    monkeypatch.chdir("elsewhere")
+    Path("tiny.yaml").write_bytes((tmp_path / "runs/tiny-001/recipe.yaml").read_bytes())
+    assert speed_run()[0] == 0
+    monkeypatch.chdir(tmp_path)
+    assert curve("tiny-002") == curve("tiny-001")
+
+
+@pytest.mark.parametrize("text", ["3e-4", "null", "yes", "${HOME} #: x", "\u65e5\u672c\r\n\x1b\x85 ", "2024-01-01", ""])
+def test_text_in_a_stored_recipe_stays_text(recipe_file, text):
+    Path("stored.yaml").write_text(
+        to_yaml(resolved_values(load_recipe(recipe_file, [f"sample.prompt={text}"]))), "utf-8"
+    )
+    assert load_recipe(Path("stored.yaml")).sample.prompt == text
+
+
+@pytest.mark.parametrize("sections", [(), pytest.param(tuple(SECTIONS), marks=pytest.mark.thorough)])
+def test_one_command_line_starts_continues_and_then_leaves_alone(speed_run, sections):
+    options = [*with_sections(*sections), *INTERVALS]
+    speed_run(*options, "name=unbroken", "trainer.checkpoint_every_n_steps=null")
+    speed_run(*options, "name=whole")
+    assert weights("whole-001") == weights("unbroken-001"), "saving changes nothing"
+    # Before any checkpoint, after one inside an epoch, and after one at a validation.
+    for step in (2, 4, 6):
+        with interrupted_at(step):
+            speed_run(*options, "resume=true")
+    with open("runs/tiny-001/metrics.csv", "a") as file:
+        file.write("1")
+    assert "Continuing from step 5" in speed_run(*options, "resume=true")[1]
+    assert (curve("tiny-001"), weights("tiny-001")) == (curve("whole-001"), weights("whole-001"))
+    starts = yaml.safe_load(Path("runs/tiny-001/versions.yaml").read_text())
+    assert [start["from_step"] for start in starts] == [0, 0, 3, 5]
+
+    before = contents("runs/tiny-001")
+    status, output, _ = speed_run(*options, "resume=true", "sample.prompt=other")
+    assert (status, "tiny-001 has finished" in output) == (0, True)
+    assert contents("runs/tiny-001") == before
+    assert not Path("runs/tiny-002").exists()
+
+
+def test_each_run_of_a_sweep_continues_its_own_folder(speed_run):
+    sweep = [["optimizer.lr=0.1"], ["optimizer.lr=0.1", "model.config.attention_dropout=0.1"]]
+    common = ["trainer.checkpoint_every_n_steps=1", "resume=true"]
+    with interrupted_at(2):
+        speed_run(*sweep[0], *common)
+    assert "has another model.config.attention_dropout" in speed_run(*sweep[1], *common)[1]
+    assert "tiny-001\nContinuing from step 1" in speed_run(*sweep[0], *common)[1]
+
+
+def test_a_run_begun_from_another_s_checkpoint_goes_back_to_that(speed_run):
+    speed_run("trainer.max_steps=2")
+    with interrupted_at(3):
+        speed_run("resume=runs/tiny-001")
+    assert "tiny-002\nContinuing from step 2" in speed_run("resume=true")[1]
+    assert [row["step"] for row in rows("tiny-002")] == [3, 4]
+
+
+def test_a_folder_in_use_is_not_continued(speed_run, monkeypatch):
+    monkeypatch.setattr(run_folder, "_LOCK_SECONDS", 0)
+    with interrupted_at(2):
+        speed_run()
+    with FileLock("runs/tiny-001/.lock"):
+        status, _, error = speed_run("resume=true")
+    assert (status, "still training in" in error) == (2, True)
+
+
+def test_a_diverged_run_keeps_its_sound_checkpoint(speed_run):
+    options = ["trainer.strategy=ddp", "trainer.checkpoint_every_n_steps=1", "trainer.max_steps=6", "optimizer.lr=1e30"]
+    status, output, error = speed_run(*options)
+    assert (status, "not saved" in output, "diverged" in error) == (2, True, True)
+    assert all(tensor.isfinite().all() for tensor in torch.load("runs/tiny-001/last.ckpt")["state_dict"].values())
+    ElementTree.parse("runs/tiny-001/plot.svg")
+
+
+def test_another_logger_gets_what_the_file_gets(speed_run):
+    logger = "logger={class_path: lightning.pytorch.loggers.CSVLogger, init_args: {save_dir: ., name: log}}"
+    assert speed_run(logger)[0] == 0
+    with open("log/version_0/metrics.csv") as file:
+        logged = [float(row["loss"]) for row in csv.DictReader(file) if row["loss"]]
+    assert logged == pytest.approx([row["loss"] for row in rows("tiny-001")])
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume(speed_run):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    options = ["tensorboard=true", "trainer.checkpoint_every_n_steps=2", "resume=true"]
+    with interrupted_at(4):
+        speed_run(*options)
+    speed_run(*options)
+    shown = events.EventAccumulator("runs/tiny-001/tensorboard").Reload().Scalars("loss")
+    assert [point.step for point in shown] == [1, 2, 3, 4]
+    assert [point.value for point in shown] == pytest.approx([row["loss"] for row in rows("tiny-001")])
+
+
+def test_missing_tensorboard_is_explained_before_a_folder_is_made(speed_run, monkeypatch):
+    for name in ("tensorboard", "tensorboardX"):
+        monkeypatch.setitem(sys.modules, name, None)
+    status, _, error = speed_run("tensorboard=true")
+    assert (status, "pip install tensorboard" in error, Path("runs/tiny-001").exists()) == (2, True, False)
+
+
+def test_names_of_metrics_stay_text_and_survive_a_spreadsheet(tmp_path):
+    path, names = tmp_path / "metrics.csv", ["=1+1", "@SUM(A1)", 'a,"b"\nc', "\u635f\u5931"]
+    MetricsFile(path, 0).add(1, dict.fromkeys(names, -0.5))
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes() + b"\r\n")
+    MetricsFile(path, 1).add(2, dict.fromkeys(names, math.inf))
+    with path.open(encoding="utf-8", newline="") as file:
+        header, *lines = csv.reader(file)
+    assert header == ["step", "'=1+1", "'@SUM(A1)", *names[2:]]
+    assert lines == [["1", *["-0.5"] * 4], ["2", *["inf"] * 4]]
+
+
+def test_rows_that_could_not_be_written_come_later(speed_run, monkeypatch):
+    encode, calls = metrics_file._encoded, []
+
+    def locked_for_a_while(lines):
+        calls.append(lines)
+        if len(calls) in (2, 3):
+            raise PermissionError(13, "The file is open in another program")
+        return encode(lines)
+
+    monkeypatch.setattr(metrics_file, "_encoded", locked_for_a_while)
+    status, _, error = speed_run()
+    assert (status, error.count("training goes on")) == (0, 1)
+    assert [row["step"] for row in rows("tiny-001")] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("losses", [[], [0], [3, 3], [math.nan, math.inf, -2], [1e-9, 2e-9], [1e38, 1], range(5000)])
+def test_any_losses_are_drawn_inside_the_picture(losses):
+    title = "<script>&\x01"
+    data = {step: {"loss": loss, "tokens_per_second": 0} for step, loss in enumerate(losses, 1)}
+    picture = ElementTree.fromstring(plot.draw(title, data, max(len(data), 1)))
+    assert picture.find(f"{SVG}text").text == "<script>&\\x01"
+    points = [point.split(",") for line in picture.iter(f"{SVG}polyline") for point in line.get("points").split()]
+    assert len(points) < 1400
+    assert all(0 < float(x) < 760 and 0 < float(y) < 540 for x, y in points)
