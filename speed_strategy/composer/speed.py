@@ -19,6 +19,7 @@ from speed_strategy.composer.driver import SpeedDriver
 from speed_strategy.composer.state import SpeedState
 from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import ConfigLike, configure
+from speed_strategy.hosts.interfaces import choose_interface_alone
 from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.starting import give_values
 
@@ -50,6 +51,7 @@ class Speed(Algorithm):
         self._timeout = timeout
         self._before_surgery: set[nn.Parameter] = set()
         optimizers.register()
+        choose_interface_alone()
 
     def __repr__(self) -> str:
         plain = SpeedConfig(stage=self.config.stage)

@@ -25,6 +25,7 @@ from speed_strategy.deepspeed_config.connectors import settle_precision
 from speed_strategy.fabric import deepspeed
 from speed_strategy.fabric.checkpoints import CheckpointingStrategy
 from speed_strategy.fabric.exiting import at_exit
+from speed_strategy.fabric.launching import LaunchingStrategy
 from speed_strategy.fabric.models import Models
 from speed_strategy.fabric.wrapper import SpeedModule
 from speed_strategy.memory.choosing import StageChooser
@@ -41,7 +42,7 @@ from speed_strategy.zero.scratch import is_mapped
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 
 
-class SpeedStrategy(CheckpointingStrategy):
+class SpeedStrategy(CheckpointingStrategy, LaunchingStrategy):
     """Trains what Fabric's `DDPStrategy` trains, to the same result, with ZeRO partitioning and fused kernels.
 
     `options` are the fields of `SpeedConfig`, such as `stage`. The other keywords are `DDPStrategy`'s.

@@ -39,7 +39,7 @@ from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.report import describe
 
 
-class SpeedStrategy(CheckpointingStrategy):
+class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
     """Trains what `DDPStrategy` trains, to the same result, with ZeRO partitioning and fused kernels.
 
     `options` are the fields of `SpeedConfig`, such as `stage`. The other keywords are `DDPStrategy`'s.

@@ -81,8 +81,7 @@ class Estimator:
         reading = [*gathered(traced.validation, held, keep=False)]
         validation = Phase(traced.validation, [gradients.kept] * len(reading), reading)
         combine = _on_cpu if workload.device.type == "cpu" else _on_gpu
-        ending = _ending(held, workload, config, gradients.kept)
-        return combine(held, workload, config, step, validation, activations, ending)
+        return combine(held, workload, config, step, validation, activations)
 
     def _trace(self, held: Holdings, config: SpeedConfig) -> Trace:
         key = (frozenset(held.split), config.fuse, config.activation_checkpointing, config.units, config.param_dtype)
@@ -92,27 +91,28 @@ class Estimator:
 
 
 def _on_gpu(
-    held: Holdings, workload: Workload, config: SpeedConfig, step: Phase, validation: Phase, assumed: int, ending: int
+    held: Holdings, workload: Workload, config: SpeedConfig, step: Phase, validation: Phase, assumed: int
 ) -> Footprint:
     on_disk = config.nvme_path is not None
     training = held.on_device + assumed + step.peak
     # Below stage 3, the whole model is on the device before any weight is split.
     starting = 0 if held.shards_weights else held.weights + held.shares
     resting = _streamed(held) * held.offloads_state + held.offloaded * (not on_disk)
+    moments = _copied_moments(held, workload, config)
     return Footprint(
         state=held.on_device,
         tensors=training,
         training=training,
         device=max(starting, training, held.on_device + validation.peak),
-        host=max(held.weights * _starts_in_memory(held, workload), resting, ending),
-        saving=resting + held.weights + held.moments if _saves_single_file(workload, config) else 0,
+        host=max(held.weights * _starts_in_memory(held, workload), resting, _ending(held, workload, config)),
+        saving=resting + held.weights + moments if _saves_single_file(workload, config) else 0,
         resting=resting,
         disk=held.offloaded * on_disk,
     )
 
 
 def _on_cpu(
-    held: Holdings, workload: Workload, config: SpeedConfig, step: Phase, validation: Phase, assumed: int, ending: int
+    held: Holdings, workload: Workload, config: SpeedConfig, step: Phase, validation: Phase, assumed: int
 ) -> Footprint:
     """The engine's pools of buffers and malloc's heap each stay as large as they have been, and share nothing."""
     resting = _LIBRARIES + held.on_device + max(step.gradients) + max(step.weights)
@@ -126,13 +126,16 @@ def _on_cpu(
     )
     shares = held.gradients // held.group * (held.reduces and not held.offloads_shares)
     starting = held.weights * _starts_in_memory(held, workload) + shares
+    # Shared memory is given back last.
+    ending = _ending(held, workload, config) + max(step.gradients) * (held.group > 1)
+    moments = _copied_moments(held, workload, config)
     return Footprint(
         state=held.on_device,
         tensors=held.on_device + assumed + step.peak,
         training=training + assumed,
         device=max(_LIBRARIES + starting, training + assumed, validating, _LIBRARIES + ending),
         host=0,
-        saving=resting + held.guarded + held.moments if _saves_single_file(workload, config) else 0,
+        saving=resting + held.guarded + moments if _saves_single_file(workload, config) else 0,
         resting=resting,
         disk=held.offloaded,
     )
@@ -167,7 +170,13 @@ def _sharing(held: Holdings) -> int:
     return max(map(sum, zip(sizes, [*sizes[1:], 0], strict=False)), default=0)
 
 
-def _ending(held: Holdings, workload: Workload, config: SpeedConfig, kept: int) -> int:
+def _copied_moments(held: Holdings, workload: Workload, config: SpeedConfig) -> int:
+    """What putting the optimizers' state together adds to the host, where some of it may be already."""
+    on_host = config.nvme_path is None and (workload.device.type == "cpu" or held.offloads_state)
+    return held.moments - held.uncut * on_host
+
+
+def _ending(held: Holdings, workload: Workload, config: SpeedConfig) -> int:
     """The end of a fit leaves whole weights on the host, and unless it ends sharded, whole state and gradients."""
     on_cpu, on_disk = workload.device.type == "cpu", config.nvme_path is not None
     if ends_sharded(workload.model, config, held.shards_weights):
@@ -176,6 +185,7 @@ def _ending(held: Holdings, workload: Workload, config: SpeedConfig, kept: int) 
         shares = weights * (not on_disk if held.offloads_shares else on_cpu)
         joining = max((2 * b.elements * b.width for b in held.buckets if b.plan.sharded), default=0)
         return (0 if in_files else held.weights) + shares + joining + held.state * (not on_disk)
-    # The shares of each kind are freed once all of that kind is whole.
-    state = held.moments // held.group * (on_cpu or held.offloads_state)
-    return held.weights + held.moments + max(state, held.gradients) + (held.shares + kept * held.reduces) * on_cpu
+    # The state's shares are freed before the gradients are put together. A last validation has dropped those.
+    state = held.moments // held.group * (on_cpu or held.offloads_state) + _copied_moments(held, workload, config)
+    gradients = 0 if workload.steps and workload.steps.validation else held.gradients
+    return held.weights + max(state, held.moments + gradients) + held.shares * on_cpu

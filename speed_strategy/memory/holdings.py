@@ -27,14 +27,18 @@ _PROBE_SHAPE = (256, 256)
 
 @dataclass(frozen=True, eq=False)
 class Sized:
-    """A bucket's plan, and its sizes. `elements` includes the padding."""
+    """A bucket's plan, and its sizes."""
 
     plan: BucketPlan
     mode: Mode | None
-    elements: int
+    layout: Layout
     # Bytes an element: of the user's parameters, and as the engine holds the weights.
     width: int
     held_width: int
+
+    @property
+    def elements(self) -> int:
+        return self.layout.size
 
     @property
     def weights(self) -> int:
@@ -78,10 +82,12 @@ class Holdings:
         self.gradients = sum(each.plan.size * each.width for each in self.buckets if each.plan.trained)
         # The weights that aren't the user's own tensors, and so are put together for a checkpoint.
         self.guarded = 0
+        # The moments of parameters that are one rank's alone, on a rank. Putting the state together doesn't copy them.
+        self.uncut = 0
         # On the device, and then the two kinds that `Placement` may keep elsewhere.
         self.replicated, self.state, self.shares = self.weights + self.moments, 0, 0
         for bucket in self.buckets:
-            self._add(bucket, sum(moments[param] for param in bucket.plan.params.values()), half)
+            self._add(bucket, [moments[param] for param in bucket.plan.params.values()], half)
 
     @property
     def offloaded(self) -> int:
@@ -95,10 +101,10 @@ class Holdings:
         width = next(iter(plan.params.values())).itemsize
         layout = Layout([param.numel() for param in plan.params.values()], self.group)
         split = plan.split and plan.params.keys().isdisjoint(restored)
-        return Sized(plan, mode, layout.size, width, 2 if split else width)
+        return Sized(plan, mode, layout, width, 2 if split else width)
 
-    def _add(self, bucket: Sized, moments: int, half: torch.dtype | None) -> None:
-        plan, share, split = bucket.plan, bucket.elements // self.group, bucket.held_width < bucket.width
+    def _add(self, bucket: Sized, moments: list[int], half: torch.dtype | None) -> None:
+        plan, share, split = bucket.plan, bucket.layout.share_size, bucket.held_width < bucket.width
         if split or plan.sharded:
             self.guarded += plan.size * bucket.width
             self.replicated += bucket.weights * (not plan.sharded) - plan.size * bucket.width
@@ -108,8 +114,9 @@ class Holdings:
         if plan.trained and self.reduces:
             self.shares += share * max(bucket.width, 4)
         if plan.optimizer is not None:
-            self.replicated -= moments
-            self.state += moments // self.group
+            self.replicated -= sum(moments)
+            self.state += sum(moments) // self.group
+            self.uncut += sum(n for i, n in enumerate(moments) if len(bucket.layout.owners(i)) == 1) // self.group
 
 
 def _state_bytes(optimizer: Optimizer) -> dict[Tensor, int]:

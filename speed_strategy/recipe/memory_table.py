@@ -87,6 +87,7 @@ def _workload(recipe: Recipe, hardware: Hardware) -> Workload:
         world_size=hardware.devices * hardware.num_nodes,
         autocast_dtype=_AUTOCAST.get(hardware.precision),
         accumulates=recipe.trainer.accumulate_grad_batches > 1,
+        in_files=True,
         steps=recipe_steps(recipe, model),
     )
 

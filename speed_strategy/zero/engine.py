@@ -29,7 +29,7 @@ from speed_strategy.zero.saved_weights import saving_references
 from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.skips import SkipMonitor
-from speed_strategy.zero.starting import choose_sharded, shards_weights, start
+from speed_strategy.zero.starting import choose_sharded, ends_sharded, shards_weights, start
 from speed_strategy.zero.step_patch import StepPatch
 from speed_strategy.zero.surroundings import Surroundings
 from speed_strategy.zero.unparking import unparking
@@ -38,8 +38,6 @@ from speed_strategy.zero.whole_weights import release_to_files, whole_state_dict
 
 # How long a failing rank waits for the others' shares before it gives up on them.
 _GRACE = timedelta(seconds=5)
-# Stage 3 and NVMe offload are for models that don't fit. Past this many parameters, they end without assuming that.
-_SMALL_MODEL = 2**22
 
 
 class Engine:
@@ -239,8 +237,7 @@ class Engine:
             self.ranks.close()
 
     def _is_large(self) -> bool:
-        frugal = self._fetcher is not None or self.config.nvme_path is not None
-        return frugal and sum(param.numel() for param in self.model.parameters()) > _SMALL_MODEL
+        return ends_sharded(self.model, self.config, self._fetcher is not None)
 
     def _scratch_for_weights(self) -> Scratch | None:
         """Where whole weights go if they may not fit in memory."""
