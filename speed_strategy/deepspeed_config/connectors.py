@@ -23,6 +23,8 @@ def settle_precision(config: Precision, plugin: Any, mixed: type, device: torch.
         dtype = next((dtype for dtype, name in MIXED.items() if name == stated), None)
         config.check(dtype, f"{owner} has precision={stated!r}")
     if config.loss_scale is not None and type(getattr(plugin, "scaler", None)) is torch.amp.GradScaler:
+        if plugin.scaler.is_enabled() and plugin.scaler.state_dict() != torch.amp.GradScaler("cpu").state_dict():
+            raise ValueError(f"{config.source.label('fp16')} sets the loss scale, but {owner} has a scaler. Keep one.")
         plugin.scaler = GradScaler(device.type, config.loss_scale)
     return plugin
 

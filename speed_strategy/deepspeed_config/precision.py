@@ -1,6 +1,7 @@
 """The sections that choose the precision."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from speed_strategy.deepspeed_config.scaler import LossScale
 from speed_strategy.deepspeed_config.section import Section, Source
@@ -61,7 +62,7 @@ def read_precision(config: Section) -> Precision:
 
 
 def _read_loss_scale(fp16: Section) -> LossScale | None:
-    given = {
+    given: dict[str, Any] = {
         "loss_scale": fp16.number("loss_scale"),
         "min_loss_scale": fp16.number("min_loss_scale"),
         "consecutive_hysteresis": fp16.flag("consecutive_hysteresis"),
@@ -69,4 +70,4 @@ def _read_loss_scale(fp16: Section) -> LossScale | None:
     }
     if (given["initial_scale_power"] or 0) > 127:
         raise fp16.wrong("initial_scale_power", "at most 127")
-    return LossScale(**{name: value for name, value in given.items() if value is not None}) if fp16.values else None  # type: ignore[arg-type]
+    return LossScale(**{name: value for name, value in given.items() if value is not None}) if fp16.values else None

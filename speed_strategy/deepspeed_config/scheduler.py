@@ -14,11 +14,11 @@ from speed_strategy.deepspeed_config.section import Section, Source
 
 _AT_LEAST_ONE = ("total_num_steps", "cycle_first_step_size", "lr_range_test_step_size")
 # What transformers' Trainer fills in by default. No peak means the optimizer's learning rate.
-_AUTO = {"warmup_min_lr": 0.0, "warmup_max_lr": None, "warmup_num_steps": 0}
+_AUTO: dict[str, Any] = {"warmup_min_lr": 0.0, "warmup_max_lr": None, "warmup_num_steps": 0}
 
 
 class ConfigScheduler(LRScheduler):
-    """Follows a schedule, from the step after `done`. Its state is that number alone."""
+    """Follows a schedule, from the step after `done`. Its state is as in DeepSpeed's checkpoints."""
 
     def __init__(self, optimizer: Optimizer, schedule: Schedule, done: int = 0) -> None:
         self._schedule = schedule
@@ -31,14 +31,21 @@ class ConfigScheduler(LRScheduler):
         if isinstance(schedule, OneCycle) and schedule.cycle_momentum and "betas" in self.optimizer.defaults:
             for group in groups:
                 group["betas"] = schedule.betas(self.last_epoch)
-        return [schedule(self.last_epoch, float(group.setdefault("initial_lr", group["lr"]))) for group in groups]
+        self.base_lrs += [group["lr"] for group in groups[len(self.base_lrs) :]]
+        return [schedule(self.last_epoch, float(lr)) for lr in self.base_lrs]
+
+    def move_to(self, done: int) -> None:
+        self.last_epoch = done
+        self._last_lr = self.get_lr()
+        for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_epoch": self.last_epoch}
+        return {"last_batch_iteration": self.last_epoch - 1}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.last_epoch = state_dict["last_epoch"]
-        self._last_lr = self.get_lr()
+        of_torch = "last_epoch" in state_dict
+        self.move_to(state_dict["last_epoch"] if of_torch else state_dict["last_batch_iteration"] + 1)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ def _enabled(section: Section, *parents: Section) -> Section | None:
 
 def _read_curriculum(curriculum: Section, seed: int, found: dict[str, Technique]) -> None:
     curriculum.ignore("data_cluster_path")
-    metrics, keywords = curriculum.section("curriculum_metrics"), {}
+    metrics = curriculum.section("curriculum_metrics")
+    keywords: dict[str, Any] = {}
     curriculum.need("curriculum_metrics", metrics.values or None)
     for name in metrics.values:
         metric = metrics.section(name)
@@ -70,7 +71,7 @@ def _read_curriculum(curriculum: Section, seed: int, found: dict[str, Technique]
             raise metric.wrong("index_to_sample_path", f"in {keywords['analysis']}, with the other metrics")
         if kind == "percentile" and metric.count("max_difficulty") not in (None, 100):
             raise metric.wrong("max_difficulty", "100, since DeepSpeed takes it for the whole dataset")
-        keywords.setdefault(f"by_{kind}", {})[analysed] = _schedule(metric)  # type: ignore[call-overload,index]
+        keywords.setdefault(f"by_{kind}", {})[analysed] = _schedule(metric)
     if keywords:
         found["Curriculum"] = Technique(curriculum.path, {**keywords, "seed": seed})
 

@@ -31,14 +31,18 @@ def make_optimizer(
         raise ValueError(f"There is no optimizer in {config.source.name}. Pass your own in place of the model.")
     if config.scheduler is None:
         return optimizer, None
+    if config.optimizer is not None:  # Now, since a scheduler may change the betas.
+        config.optimizer.check(optimizer, "your optimizer")
     _SCHEDULED.add(optimizer)
     return optimizer, ConfigScheduler(optimizer, config.scheduler.schedule(lambda: total_steps))
 
 
 def check_optimizer(config: Translation, optimizer: Optimizer) -> None:
+    if optimizer in _SCHEDULED:
+        return
     if config.optimizer is not None:
         config.optimizer.check(optimizer, "the optimizer given to Fabric")
-    if config.scheduler is not None and config.scheduler.params and optimizer not in _SCHEDULED:
+    if config.scheduler is not None and config.scheduler.params:
         raise ValueError(
             f"{config.source.label('scheduler')} is for your loop to step. Remove it, or get it before setup: "
             "optimizer, scheduler = fabric.strategy.configure_optimizers(optimizer)."

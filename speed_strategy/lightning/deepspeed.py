@@ -50,15 +50,23 @@ class TrainerSettings:
             config.batches.check_accumulation(1, world_size, "manual optimization leaves accumulating to your code")
             config.check_clipping(0, "manual optimization leaves clipping to your code")
 
-        others = [each for each in trainer.callbacks if not any(each is ours for ours in self._callbacks)]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        others = [each for each in callbacks if not any(each is ours for ours in self._callbacks)]
         built = config.build_techniques(
             (Curriculum, SequenceLengthWarmup, TokenDropping), others, "Trainer(callbacks=)"
         )
         # A second fit goes on with the same ones, which have counted the steps.
         self._callbacks = self._callbacks or built
-        trainer.callbacks[:] = [*self._callbacks, *others]
+        callbacks[:] = [*self._callbacks, *others]
 
-    def check_loader(self, trainer: pl.Trainer) -> None:
+    def at_train_start(self, trainer: pl.Trainer) -> None:
+        for each in trainer.lr_scheduler_configs:
+            # A checkpoint may have no scheduler's state, as one that was imported from DeepSpeed.
+            if isinstance(each.scheduler, ConfigScheduler) and not each.scheduler.last_epoch:
+                each.scheduler.move_to(trainer.global_step)
+        self._check_loader(trainer)
+
+    def _check_loader(self, trainer: pl.Trainer) -> None:
         loader = getattr(trainer.train_dataloader, "original", trainer.train_dataloader)
         if not isinstance(size := getattr(getattr(loader, "batch_sampler", None), "batch_size", None), int):
             return

@@ -146,7 +146,7 @@ class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
 
     def on_train_start(self) -> None:
         assert self.lightning_module is not None
-        self._settings.check_loader(self.lightning_module.trainer)
+        self._settings.at_train_start(self.lightning_module.trainer)
 
     def setup_distributed(self) -> None:
         if self.world_size > 1:

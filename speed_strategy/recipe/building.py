@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from speed_strategy.config import SpeedConfig
+from speed_strategy.deepspeed_config import configure
 from speed_strategy.recipe.adapters import add_adapters
 from speed_strategy.recipe.model import build_config, build_model, from_config, read_pretrained_config
 from speed_strategy.recipe.schema import Recipe
@@ -28,7 +28,7 @@ def build_training_model(
     At stage 3 no rank has the model in memory. The first builds it in mapped files, with the values that any other
     strategy would start from, and the others are sent their shares when the fit starts.
     """
-    if speed is None or (options := SpeedConfig.from_options(speed)).stage != 3:
+    if speed is None or (options := configure(speed)[0]).stage != 3:
         return _adapted(build_model(recipe.model, config), recipe)
     # Each rank makes sure for itself that an analysis is of these weights.
     if is_first or "loss" in metrics_of(recipe.techniques()):

@@ -89,7 +89,7 @@ def _batches(keys: _Keys) -> None:
     if steps:
         trainer.setdefault("accumulate_grad_batches", steps)
         batches.check_accumulation(steps, ranks, f"the recipe has {stepped}")
-    if batches.total:
+    if size and steps:
         batches.check_total(size * steps * ranks, f"the recipe has {sized} and {stepped} on {ranks} ranks")
 
 

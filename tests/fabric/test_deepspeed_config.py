@@ -41,6 +41,14 @@ def test_the_config_sets_the_precision_and_auto_takes_the_loops_optimizer():
     fabric.strategy.teardown()
 
 
+def test_a_scheduler_that_changes_the_betas_is_no_conflict():
+    scheduler = {"type": "OneCycle", "params": {"cycle_min_lr": 1e-3, "cycle_max_lr": 1e-2}}
+    fabric = launched(SpeedStrategy(config=CONFIG | {"scheduler": scheduler}))
+    _, optimizer = set_up(fabric, make_optimizer=lambda model: fabric.strategy.configure_optimizers(model)[0])
+    assert optimizer.param_groups[0]["betas"] == (0.8, 0.99)
+    fabric.strategy.teardown()
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

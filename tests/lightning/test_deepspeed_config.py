@@ -1,10 +1,15 @@
 import copy
+import json
 import logging
 import pickle
+from unittest.mock import patch
 
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos import BoringModel
+from lightning.pytorch.plugins import MixedPrecision
 from support.deepspeed_configs import ADAM, ALL_AUTO, FRACTIONS, LEGACY_CURRICULUM, STATED
 from support.fitting import Task, assert_close, fit, make_trainer, oracle, outcome
 from support.ranks import on_ranks
@@ -57,9 +62,26 @@ def test_a_resumed_fit_goes_on_with_the_schedule(tmp_path):
     config = STATED | {"scheduler": scheduler}
     whole = fit(Bare(), SpeedStrategy(config=config), max_steps=6)
     fit(Bare(), SpeedStrategy(config=config), max_steps=3).trainer.save_checkpoint(tmp_path / "3.ckpt")
-    resumed = fit(Bare(), SpeedStrategy(config=config), tmp_path / "3.ckpt", max_steps=6)
-    assert_close(resumed.state_dict(), whole.state_dict())
-    assert "configure_optimizers" not in vars(resumed)
+    checkpoint = torch.load(tmp_path / "3.ckpt")
+    assert checkpoint["lr_schedulers"] == [{"last_batch_iteration": 2}]
+    del checkpoint["optimizer_states"][0]["param_groups"][0]["initial_lr"]
+    torch.save(checkpoint | {"lr_schedulers": []}, tmp_path / "imported.ckpt")
+    for name in ("3.ckpt", "imported.ckpt"):
+        resumed = fit(Bare(), SpeedStrategy(config=config), tmp_path / name, max_steps=6)
+        assert_close(resumed.state_dict(), whole.state_dict())
+        assert "configure_optimizers" not in vars(resumed)
+
+
+def test_lightnings_command_line_takes_a_config(tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps(ALL_AUTO))
+    trainer = {
+        "strategy": {"class_path": "speed_strategy.SpeedStrategy", "init_args": {"config": str(tmp_path / "ds.json")}}
+    }
+    with patch("sys.argv", ["train"]):
+        cli = LightningCLI(
+            BoringModel, args={"trainer": trainer | {"accelerator": "cpu"}}, run=False, seed_everything_default=False
+        )
+    assert cli.trainer.strategy.config.stage == 3
 
 
 def test_the_config_sets_the_precision_and_the_loss_scale():
@@ -76,6 +98,11 @@ def test_the_config_sets_the_precision_and_the_loss_scale():
         ({"bf16": {"enabled": True}}, {"precision": "32-true"}, "bf16.enabled.*True.*precision='32-true'"),
         ({"bf16": {"enabled": True}}, {"precision": "bf16-true"}, "bf16.enabled.*precision='bf16-true'"),
         ({"bf16": {"enabled": False}}, {"precision": "bf16-mixed"}, "bf16.enabled.*False.*precision='bf16-mixed'"),
+        (
+            ALL_AUTO,
+            {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 8))},
+            "fp16.*has a scaler",
+        ),
         ({"gradient_clipping": 1}, {"gradient_clip_val": 0.5}, "gradient_clipping.*1.0.*gradient_clip_val=0.5"),
         ({"gradient_clipping": 0}, {"gradient_clip_val": 0.5}, "gradient_clipping.*0.0.*gradient_clip_val=0.5"),
         ({"gradient_clipping": 1}, {"gradient_clip_algorithm": "value"}, "gradient_clipping.*gradient_clip_algorithm"),
