@@ -4,12 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from speed_strategy.recipe import analyze, doctor, estimate, export, import_deepspeed, listing, run
+from speed_strategy.recipe import analyze, doctor, estimate, export, generate, import_deepspeed, listing, run
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.text import printable
 
 # Each module's `add_parser` adds a subcommand, and sets `handler` to the function that takes the parsed arguments.
-_COMMANDS = (run, listing, estimate, analyze, export, import_deepspeed, doctor)
+_COMMANDS = (run, generate, listing, estimate, analyze, export, import_deepspeed, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

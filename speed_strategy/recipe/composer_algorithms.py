@@ -22,6 +22,11 @@ _REFUSED = {
     "GyroDropout": "needs a duration in epochs and a single rank",
     "LayerFreezing": "leaves an optimizer that Composer can neither save nor resume",
 }
+_OF_ANY_MODEL = tuple(
+    name
+    for name in shipped.__all__
+    if issubclass(getattr(shipped, name), Algorithm) and name not in ("GyroDropout", "LayerFreezing")
+)
 _SECTIONS = {section.title().replace("_", ""): section for section in SECTIONS}
 
 
@@ -35,7 +40,8 @@ def build_algorithms(recipe: Recipe) -> list[Algorithm]:
             "Composer's SeqLengthWarmup needs whole, packed sequences. Remove it from algorithms, and use the "
             "sequence_length_warmup section."
         )
-    algorithms = [_build(str(name), options or {}) for name, options in entries]
+    usable = _OF_ANY_MODEL if recipe.module.class_path else _USABLE
+    algorithms = [_build(str(name), options or {}, usable) for name, options in entries]
     if recipe.token_dropping:
         algorithms.append(TokenDropping(**recipe.token_dropping, seed=recipe.seed))
     if recipe.trainer.gradient_clip_val and "GradientClipping" not in names:
@@ -43,9 +49,9 @@ def build_algorithms(recipe: Recipe) -> list[Algorithm]:
     return algorithms
 
 
-def _build(name: str, options: dict[str, Any]) -> Algorithm:
-    if name not in _USABLE:
-        raise RecipeError(_refusal(name))
+def _build(name: str, options: dict[str, Any], usable: tuple[str, ...]) -> Algorithm:
+    if name not in usable:
+        raise RecipeError(_refusal(name, usable))
     kind = getattr(shipped, name)
     valid = inspect.signature(kind).parameters
     for key in options:
@@ -61,12 +67,12 @@ def _build(name: str, options: dict[str, Any]) -> Algorithm:
         return kind(**options)
 
 
-def _refusal(name: str) -> str:
+def _refusal(name: str, usable: tuple[str, ...]) -> str:
     if name == "Speed":
         return "Remove Speed from algorithms: trainer.strategy adds it, with the options of the speed section."
     if name in _SECTIONS:
         return f"Remove {name} from algorithms, and give its options in the {_SECTIONS[name]} section."
     if name not in shipped.__all__:
-        return unknown_name_message("algorithm", name, _USABLE)
+        return unknown_name_message("algorithm", name, usable)
     reason = _REFUSED.get(name, "is made for images or class labels, and a recipe trains a language model")
     return f"{name} {reason}. Remove it from algorithms, or use it with Speed in a script of your own."

@@ -14,6 +14,8 @@ from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.hardware import Hardware, choose_hardware
 from speed_strategy.recipe.language_model import LanguageModelJob
 from speed_strategy.recipe.lightning_backend import LightningBackend
+from speed_strategy.recipe.lightning_own import OwnLightningBackend
+from speed_strategy.recipe.own_module import OwnModuleJob
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.resuming import find_start
 from speed_strategy.recipe.run_folder import RunFolder
@@ -31,7 +33,7 @@ def run(recipe: Recipe) -> None:
         if backend.is_first:
             say(f"{start.folder} has finished, and stays as it is. For a new run, leave out resume=true.")
         return
-    job = LanguageModelJob(recipe, backend)
+    job = (OwnModuleJob if recipe.module.class_path else LanguageModelJob)(recipe, backend)
     if start.saved is not None:
         check_resumable(start.saved, job.task, recipe)
 
@@ -55,12 +57,13 @@ def run(recipe: Recipe) -> None:
 
 def _backend(recipe: Recipe, hardware: Hardware) -> Any:
     if recipe.backend == "lightning":
-        return LightningBackend(recipe, hardware)
+        return (OwnLightningBackend if recipe.module.class_path else LightningBackend)(recipe, hardware)
     if importlib.util.find_spec("composer") is None:
         raise RecipeError('backend=composer needs Composer. Install it with: pip install "speed-strategy[composer]"')
     from speed_strategy.recipe.composer_backend import ComposerBackend
+    from speed_strategy.recipe.composer_own import OwnComposerBackend
 
-    return ComposerBackend(recipe, hardware)
+    return (OwnComposerBackend if recipe.module.class_path else ComposerBackend)(recipe, hardware)
 
 
 def _describe(recipe: Recipe, hardware: Hardware, ranks: int) -> list[str]:

@@ -9,9 +9,8 @@ from speed_strategy.fusion import fuse
 from speed_strategy.recipe import dialogues
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model import context_length
+from speed_strategy.recipe.schema import TEMPERATURE, TOP_K
 from speed_strategy.recipe.tokenizer import Tokenizer
-
-TEMPERATURE, TOP_K = 0.7, 40
 
 
 def encode_prompt(

@@ -13,6 +13,8 @@ from speed_strategy.recipe.sections import DataSection, ModelSection, OptimizerS
 from speed_strategy.recipe.techniques import SECTIONS, Sections, check_sections, metrics_of
 
 OBJECT_SECTIONS = ("module", "datamodule", "logger")
+# How a sample is drawn.
+TEMPERATURE, TOP_K = 0.7, 40
 
 
 @dataclass(kw_only=True)

@@ -1,0 +1,117 @@
+from pathlib import Path
+
+import pytest
+import torch
+from support.recipes import shrunk
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from speed_strategy.recipe.cli import main
+from speed_strategy.recipe.text import printable
+
+
+@pytest.fixture
+def speed(capsys):
+    def command(*arguments):
+        capsys.readouterr()
+        return main(list(arguments)), *capsys.readouterr()
+
+    return command
+
+
+def greedy(folder, prompt, count, chat=False):
+    """By transformers alone, without fusion or a cache."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    if chat:
+        messages = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    ids = tokenizer.encode(prompt, add_special_tokens=not chat)
+    for _ in range(count):
+        ids.append(int(model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax()))
+        if ids[-1] == tokenizer.eos_token_id:
+            break
+    return printable(tokenizer.decode(ids, skip_special_tokens=True), "utf-8") + "\n"
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ours, self.lengths = set(), []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace not in ("aten", "prim"):
+            self.ours.add(func.__name__)
+        if func is torch.ops.aten.embedding.default:
+            self.lengths.append(args[1].shape[-1])
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("checkpoint", ["single", "sharded"])
+def test_fused_ops_and_a_cache_give_the_plain_model_s_greedy_tokens(speed_run, speed, checkpoint):
+    sizes = [
+        "model.config.hidden_size=64",
+        "model.config.intermediate_size=64",
+        "model.config.tie_word_embeddings=true",
+    ]
+    speed_run(*sizes, "trainer.max_steps=12", f"speed.checkpoint={checkpoint}", "sample.max_new_tokens=0")
+    speed("export", "runs/tiny-001/last.ckpt", "exported")
+    prompt = "The number after 7 is 8. " * 11
+    with Calls() as calls:
+        status, output, error = speed(
+            "generate", "runs/tiny-001", "--prompt", prompt, "--temperature=0", "--device=cpu"
+        )
+    assert status == 0, error
+    assert output == greedy("exported", prompt, 100)
+    assert calls.lengths == [len(prompt)] + [1] * 99
+    assert all(any(part in name for name in calls.ours) for part in ("norm", "activation", "rota")), calls.ours
+
+
+def test_a_lora_run_on_chats_answers_as_its_merged_export(speed_run, speed, chat_folder):
+    speed("run", "lora", *shrunk("lora", chat_folder), "optimizer.lr=0.3", "trainer.precision=32-true")
+    assert speed("export", "runs/lora-001/last.ckpt", "exported")[0] == 0
+    status, output, error = speed("generate", "runs/lora-001", "--prompt=The number", "--top-k=1", "--max-new-tokens=9")
+    assert status == 0, error
+    assert output == greedy("exported", "The number", 9, chat=True)
+    assert output != greedy(chat_folder, "The number", 9, chat=True)
+
+
+def test_the_seed_decides_the_sample_and_text_stays_text(speed_run, speed):
+    after_training = speed_run('sample={prompt: "\\e[2J", max_new_tokens: 30}')[1]
+    command = ["generate", "runs/tiny-001/last.ckpt", "--prompt=\x1b[2J", "--max-new-tokens=30", "--device=cpu"]
+    first, other = speed(*command)[1], speed(*command, "--seed=1", "--dtype=bf16")[1]
+    assert after_training.endswith(f"Sample:\n{first}")
+    assert first != other
+    assert first.startswith("\\x1b[2J")
+
+
+def test_code_that_a_checkpoint_names_is_not_imported(speed_run, speed, monkeypatch):
+    speed_run()
+    Path("planted.py").write_text("open('ran', 'w').close()")
+    monkeypatch.syspath_prepend(".")
+    expected, checkpoint = speed("generate", "runs/tiny-001"), torch.load("runs/tiny-001/last.ckpt")
+    checkpoint["model_config"] |= {"attn_implementation": "someone/kernel", "auto_map": {"AutoConfig": "planted.C"}}
+    torch.save(checkpoint, "changed.ckpt")
+    assert speed("generate", "changed.ckpt") == expected
+    checkpoint["recipe"]["model"] |= {
+        "pretrained": ".",
+        "lora": {"megatron_core": "planted", "megatron_config": {1: 1}},
+    }
+    torch.save(checkpoint, "changed.ckpt")
+    for command in (["generate", "changed.ckpt"],):
+        status, _, error = speed(*command)
+        assert (status, "model.lora" in error) == (2, True), error
+    assert not Path("ran").exists()
+
+
+def test_bad_input_is_one_line(speed_run, speed):
+    speed_run("model.config.max_position_embeddings=16")
+    for arguments, message in [
+        (["runs"], "no checkpoint at"),
+        (["absent"], "no checkpoint at"),
+        (["text.txt"], "text.txt"),
+        (["runs/tiny-001", "--prompt", "x" * 16], "--prompt has 16 tokens"),
+    ]:
+        status, output, error = speed("generate", *arguments)
+        assert (status, output, error.count("\n"), message in error) == (2, "", 1, True), error
+    with pytest.raises(SystemExit):
+        speed("generate", "runs/tiny-001", "--temperature=nan")

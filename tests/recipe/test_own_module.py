@@ -1,0 +1,153 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import own_modules
+from support.ranks import on_ranks
+from support.runs import curve, interrupted_at, rows, weights
+
+from speed_strategy.recipe.cli import main
+from speed_strategy.recipe.replay import Replayable
+
+
+@pytest.fixture
+def run(speed_run, recipe_file, monkeypatch):
+    recipe_file.write_text(own_modules.RECIPE)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return speed_run
+
+
+def test_it_trains_as_a_plain_loop_would_and_logs_its_own_metrics(run):
+    status, output, error = run("trainer.gradient_clip_val=null")
+    assert status == 0, error
+    torch.manual_seed(0)
+    module, data = own_modules.Scheduled(), own_modules.Data()
+    data.setup("fit")
+    optimizer, losses = torch.optim.Adam(module.parameters(), 0.05, eps=1e-4), []
+    for epoch in range(3):
+        optimizer.param_groups[0]["lr"] = 0.05 / 2**epoch
+        for batch in Replayable(data.train_dataloader(), 0, 0, lambda epoch=epoch: (epoch, 0)):
+            (loss := module.loss(batch)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+    logged = rows("tiny-001")
+    assert [row["loss"] for row in logged] == pytest.approx(losses[:13], abs=1e-5)
+    assert [row["'=epoch"] for row in logged] == [0] * 5 + [1] * 5 + [2] * 3
+    assert [row["step"] for row in logged if "val/loss" in row] == [7, 13]
+    assert "val/loss: " in output
+    assert Path("runs/tiny-001/plot.svg").read_text(encoding="utf-8").count("<circle") == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["module.init_args.net={class_path: support.own_modules.network}"],
+        ["datamodule.init_args.stream=true", "trainer.validate_every_n_steps=5"],
+        ["trainer.accumulate_grad_batches=2"],
+        ["module.class_path=support.own_modules:Manual", "trainer.gradient_clip_val=null"],
+        pytest.param(["datamodule.init_args.workers=1"], marks=pytest.mark.thorough),
+    ],
+)
+def test_it_continues_at_the_same_sample_from_anywhere_in_an_epoch(run, options):
+    status, _, error = run(*options, "name=whole")
+    assert status == 0, error
+    for step in (3, 6, 7, 8):
+        with interrupted_at(step):
+            run(*options, "resume=true")
+    assert "Continuing from step 7" in run(*options, "resume=true")[1]
+    assert len(curve("tiny-001")) == 13
+    assert (curve("tiny-001"), weights("tiny-001")) == (curve("whole-001"), weights("whole-001"))
+    assert "has finished" in run(*options, "resume=true")[1]
+
+
+def test_two_ranks_match_ddp_and_continue(tmp_path):
+    (tmp_path / "tiny.yaml").write_text(own_modules.RECIPE)
+
+    def train():
+        os.chdir(tmp_path)
+        command = ["run", "tiny.yaml", "trainer.devices=2", "resume=true"]
+        assert main([*command, "name=ddp", "trainer.strategy=ddp"]) == 0
+        with interrupted_at(5):
+            main(command)
+        assert main(command) == 0
+        torch.distributed.barrier()
+        return curve("ddp-001"), curve("tiny-001")
+
+    expected, actual = on_ranks(2, train)[0]
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
+    assert [row["'=epoch"] for row in actual[:4]] == [0, 0, 0, 1], "each rank has half of the samples"
+
+
+def test_ranks_that_find_different_checkpoints_say_so(tmp_path, run):
+    with interrupted_at(3):
+        run()
+    stored = tmp_path / "runs/tiny-001/recipe.yaml"
+    stored.write_text(stored.read_text().replace("devices: 1", "devices: 2"))
+
+    def train():
+        place = tmp_path / ("runs" if torch.distributed.get_rank() == 0 else "on another machine")
+        return main(["run", str(stored), "resume=true", f"output_dir={place}"])
+
+    assert on_ranks(2, train) == [2, 2]
+
+
+def test_code_is_found_beside_the_recipe_that_names_it(run, recipe_file):
+    Path("my project").mkdir()
+    Path("my project/sibling_of_mine.py").write_text("from support.own_modules import Scheduled as Base")
+    Path("my project/net_of_mine.py").write_text("from sibling_of_mine import Base\nclass Net(Base): pass")
+    Path("my project/base.yaml").write_text("extends: own-module\nmodule: {class_path: net_of_mine.Net}\noptimizer:")
+    recipe_file.write_text("extends: my project/base.yaml\ntrainer: {max_steps: 1, devices: 1, accelerator: cpu}")
+    status, output, error = run()
+    assert status == 0, error
+    assert "Model: net_of_mine.Net, 99 parameters\nData: own_example.Rings" in output
+
+
+def test_nothing_that_a_run_s_files_name_is_imported(run, capsys):
+    Path("planted.py").write_text("open('ran', 'w').close()")
+    with interrupted_at(3):
+        run()
+    checkpoint = torch.load("runs/tiny-001/last.ckpt")
+    checkpoint["recipe"]["module"]["class_path"] = checkpoint["hyper_parameters"]["_instantiator"] = "planted.Net"
+    torch.save(checkpoint, "runs/tiny-001/last.ckpt")
+    stored = Path("runs/tiny-001/recipe.yaml")
+    stored.write_text(stored.read_text().replace("class_path: null", "class_path: planted.Logger"))
+    assert "Continuing from step 2" in run("resume=true")[1]
+    assert main(["export", "runs/tiny-001/last.ckpt", "weights.safetensors"]) == 0
+    assert (main(["export", "runs/tiny-001/last.ckpt", "folder"]), main(["generate", "runs/tiny-001"])) == (2, 2)
+    assert "not from a recipe's language model" in capsys.readouterr().err
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("module.class_path=absent_package.Net", "no module absent_package beside the recipe"),
+        ("module.class_path=support.own_modules.Scheduld", "Did you mean 'Scheduled'"),
+        ("module.class_path=nets/mine.py:Net", "write my_model.Net"),
+        ("module.class_path=Net", "no import path"),
+        ("module.class_path=support.own_modules.network", "gives a Sequential, which is no LightningModule"),
+        ("module.class_path=torch.nn.Linear", "missing a required argument: 'in_features'"),
+        ("module.class_path=support.own_modules.Manual", "gradient_clip_val=null"),
+        ("datamodule.init_args.worker=1", "Did you mean 'workers'"),
+        ("datamodule=null", "no train_dataloader"),
+        ("module=null", "datamodule is for a module of your own"),
+        ("optimizer.lr=0.1", "optimizer section would have no effect"),
+        ("data.batch_size=2", "data section is for the built-in language model"),
+        ("logger.class_path=support.own_modules.network", "no Logger"),
+        ("name=../up", "without slashes"),
+    ],
+)
+def test_bad_input_fails_in_one_line_before_anything_starts(run, override, message):
+    status, output, error = run(override)
+    assert (status, output, error.count("\n")) == (2, "", 1)
+    assert message in error
+    assert not Path("runs").exists()
+
+
+def test_a_fault_in_the_user_s_code_keeps_its_traceback(run):
+    Path("faulty_of_mine.py").write_text("import a_package_that_is_missing")
+    with pytest.raises(ModuleNotFoundError, match="a_package_that_is_missing"):
+        run("module.class_path=faulty_of_mine.Net")

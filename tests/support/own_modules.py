@@ -1,0 +1,97 @@
+"""Modules and data for recipes to name by import path."""
+
+import random
+
+import lightning.pytorch as pl
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return torch.tensor([index / 20, random.random()]) + torch.randn(2) / 10, index % 3
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (Noisy()[index] for index in random.sample(range(20), 20))
+
+
+class Data(pl.LightningDataModule):
+    """Five batches an epoch on one rank."""
+
+    def __init__(self, stream=False, workers=0):
+        super().__init__()
+        self.stream, self.workers = stream, workers
+
+    def setup(self, stage):
+        self.dataset = Stream() if self.stream else Noisy()
+
+    def train_dataloader(self):
+        return DataLoader(self.dataset, 4, shuffle=not self.stream, num_workers=self.workers)
+
+    def val_dataloader(self):
+        return DataLoader([(torch.full([2], index / 4), index % 3) for index in range(4)], 2)
+
+
+def network():
+    return nn.Sequential(nn.Linear(2, 16), nn.Dropout(0.3), nn.Linear(16, 3))
+
+
+class Scheduled(pl.LightningModule):
+    """Its learning rate goes by epochs, and it counts their ends."""
+
+    def __init__(self, net=None):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.net = net or network()
+        self.register_buffer("epochs_ended", torch.zeros(()))
+
+    def loss(self, batch):
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def training_step(self, batch):
+        self.log("=epoch", self.current_epoch, batch_size=1)
+        return self.loss(batch)
+
+    def on_train_epoch_end(self):
+        self.epochs_ended += 1
+
+    def validation_step(self, batch):
+        self.log("val/loss", self.loss(batch), batch_size=2, sync_dist=True)
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        optimizer = torch.optim.Adam(self.parameters(), 0.05, eps=1e-4)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+class Manual(Scheduled):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        for optimizer in self.optimizers():
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.net[index].parameters(), 0.1, momentum=0.9) for index in (0, 2)]
+
+
+def composer_model():
+    from composer.models import ComposerClassifier
+
+    return ComposerClassifier(network(), num_classes=3)
+
+
+RECIPE = """\
+module: {class_path: support.own_modules.Scheduled}
+datamodule: {class_path: support.own_modules.Data}
+trainer: {max_steps: 13, validate_every_n_steps: 7, checkpoint_every_n_steps: 1, accelerator: cpu, devices: 1,
+  precision: 32-true}
+"""
