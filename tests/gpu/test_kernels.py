@@ -1,0 +1,12 @@
+"""Small and quick, since compute-sanitizer runs it too. tests/ops has the thorough tests of each kernel."""
+
+import torch
+from speed_strategy.ops.verification import verify_ops
+from support.gpus import DEVICE, on_gpu
+
+pytestmark = on_gpu
+
+
+def test_every_variant_of_every_kernel_gives_its_references_result():
+    verdicts = list(verify_ops(torch.empty(0, device=DEVICE).device))
+    assert verdicts and [verdict for verdict in verdicts if verdict.problem or not verdict.checked] == []
