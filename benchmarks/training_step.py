@@ -67,5 +67,8 @@ def make_parser(description: str | None, contenders: str) -> argparse.ArgumentPa
 
 
 if __name__ == "__main__":
-    names = "names of Lightning strategies, or ddp_tuned, speed_unfused, fsdp2 or deepspeed_zero3"
+    names = (
+        "names of Lightning strategies, or ddp_tuned, speed_unfused, fsdp2, deepspeed_zero2 or deepspeed_zero3. "
+        "NAME+widened lends a peer speed's bf16 products, and NAME+gloo turns shared memory off"
+    )
     compare_all(make_parser(__doc__, names).parse_args(), str(RANK_SCRIPT))

@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 import time
+from contextlib import nullcontext
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +18,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from speed_strategy import SpeedStrategy
+from speed_strategy.ops.widening import widened_products
 
 VOCABULARY = 8192
 SIZES = {
@@ -153,7 +155,11 @@ def under_deepspeed(run: Run) -> None:
         "gradient_clipping": 1.0,
         "bf16": {"enabled": run.options.precision == "bf16-mixed"},
         # Its default buckets are 20 times this model's size.
-        "zero_optimization": {"stage": 3, "reduce_bucket_size": 2**22, "stage3_prefetch_bucket_size": 2**22},
+        "zero_optimization": {
+            "stage": int(run.options.contender[-1]),
+            "reduce_bucket_size": 2**22,
+            "stage3_prefetch_bucket_size": 2**22,
+        },
     }
     model = run.build()
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
@@ -175,7 +181,13 @@ def main() -> None:
     options = SimpleNamespace(**json.loads(sys.argv[1]))
     cap_memory(options)
     run = Run(options)
-    {"fsdp2": under_fsdp2, "deepspeed_zero3": under_deepspeed}.get(options.contender, under_lightning)(run)
+    name, _, variant = options.contender.partition("+")
+    options.contender = name
+    if variant == "gloo":
+        os.environ["SPEED_SHARED_MEMORY"] = "0"
+    loops = {"fsdp2": under_fsdp2, "deepspeed_zero2": under_deepspeed, "deepspeed_zero3": under_deepspeed}
+    with widened_products() if variant == "widened" else nullcontext():
+        loops.get(name, under_lightning)(run)
     run.report()
     if dist.is_initialized():
         dist.destroy_process_group()
