@@ -4,10 +4,10 @@ import pytest
 from composer.devices import DeviceGPU
 from support.composing import CONFIGS, MixedPrecisionCPU, Task, assert_matches_ddp, fit, logged, speed
 from support.fitting import assert_close
-from support.gpus import REHEARSING, gpu_index, on_gpu, on_gpus
+from support.gpus import REHEARSING, gpu_index, on_gpus
 from support.models import Llama
 
-pytestmark = [*on_gpu, pytest.mark.parametrize("layout", ["one", "nccl"])]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("layout", ["one", "nccl"])]
 
 
 def device():

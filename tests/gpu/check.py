@@ -82,7 +82,8 @@ def main():
     parser.add_argument("--logs", type=Path, help="a folder for each job's output")
     options = parser.parse_args()
     started = time.monotonic()
-    os.environ["SPEED_REHEARSE"] = str(int(options.rehearse))
+    if options.rehearse:
+        os.environ.update(CUDA_VISIBLE_DEVICES="-1", SPEED_REHEARSE="1")
     has_gpu = [sys.executable, "-c", "import torch; raise SystemExit(not torch.cuda.is_available())"]
     if not options.rehearse and subprocess.run(has_gpu).returncode:
         return "torch finds no GPU. `speed doctor` says why, and --rehearse runs without one."

@@ -1,10 +1,12 @@
 """Small and quick, since compute-sanitizer runs it too. tests/ops has the thorough tests of each kernel."""
 
+import pytest
 import torch
-from speed_strategy.ops.verification import verify_ops
-from support.gpus import DEVICE, on_gpu
+from support.gpus import DEVICE
 
-pytestmark = on_gpu
+from speed_strategy.ops.verification import verify_ops
+
+pytestmark = [pytest.mark.gpu, pytest.mark.thorough]
 
 
 def test_every_variant_of_every_kernel_gives_its_references_result():

@@ -16,11 +16,11 @@ from support.fitting import (
     oracle,
     speed,
 )
-from support.gpus import accelerator, every_layout, needs_gpu, on_gpu, on_gpus
+from support.gpus import accelerator, every_layout, needs_gpu, on_gpus
 from support.models import MLP, ConvNet, Irregular, Llama, Recomputed
 from torch.utils.data import DataLoader
 
-pytestmark = on_gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.thorough]
 
 
 @every_layout
