@@ -12,7 +12,9 @@ _SILENT = re.compile(r"timed out|timeout|No route to host|Network is unreachable
 def explain(error: BaseException | None, roster: Roster, timeout: timedelta) -> str | None:
     """None for an error that has nothing to do with the connection between ranks."""
     text = str(error).partition(". This is typically caused")[0]
-    if not isinstance(error, RuntimeError) or not re.search(r"gloo|pair closure", text):
+    if not isinstance(error, RuntimeError) or not re.search(
+        r"gloo|pair closure|waiting for rank \d+, on this host", text
+    ):
         return None
     me, others = f"Rank {roster.rank} on {roster.here.name}", [host for host in roster.ranks if host != roster.here]
     if _SILENT.search(text):

@@ -9,12 +9,15 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import psutil
 import pytest
+
+from support.ranks import outcomes_on_ranks
 
 ADDRESSES = {"host-a": "10.213.0.1", "host-b": "10.213.0.2"}
 _UNSHARE = ["unshare", "--net", "--uts", "--mount"]
@@ -45,6 +48,7 @@ class Host:
         """In the shared folder, with the output in a file."""
         log = self.shared.with_name(f"{self.name}-{time.monotonic_ns()}.log")
         environment = os.environ | {"OMP_NUM_THREADS": "1"} | environment
+        environment = {name: str(value) for name, value in environment.items() if value is not None}
         paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         with log.open("wb") as file:
             process = subprocess.Popen(
@@ -137,3 +141,25 @@ def two_hosts(folder):
                 ip address add {host.address}/24 dev cable
                 for each in bridge port cable; do ip link set dev $each up; done""")  # fmt: skip
         yield hosts
+
+
+def outcomes_on_hosts(hosts, ranks_each, function, timeout=120):
+    """As `outcomes_on_ranks`, with the variables that torchrun sets and no process group yet."""
+    world = len(hosts) * ranks_each
+
+    def main(rank):
+        node, local = divmod(rank, ranks_each)
+        hosts[node].enter()
+        numbers = {"RANK": rank, "LOCAL_RANK": local, "GROUP_RANK": node, "LOCAL_WORLD_SIZE": ranks_each}
+        os.environ.update({name: str(value) for name, value in (numbers | {"WORLD_SIZE": world}).items()})
+        os.environ.update(MASTER_ADDR=hosts[0].name, MASTER_PORT="29500", TORCHELASTIC_RUN_ID="", OMP_NUM_THREADS="1")
+        return function()
+
+    with ThreadPoolExecutor(world) as pool:
+        return list(pool.map(lambda rank: outcomes_on_ranks(1, partial(main, rank), timeout)[0], range(world)))
+
+
+def on_hosts(hosts, ranks_each, function):
+    outcomes = outcomes_on_hosts(hosts, ranks_each, function)
+    assert all(ok for ok, _ in outcomes), "\n".join(value for ok, value in outcomes if not ok)
+    return [value for _, value in outcomes]
