@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import re
 import shlex
 import shutil
 import sys
@@ -55,7 +54,7 @@ def test_a_killed_rank_restarts_from_the_last_checkpoint_to_the_same_weights(hos
     rank.kill()
     assert [job.wait() for job in jobs] == [0, 0]
     assert "has lost a rank on host-b (rank 1)" in jobs[0].output
-    assert re.search(r"Resuming from .*last.ckpt", jobs[0].output)
+    assert "Continuing from step" in jobs[0].output
     assert [host.processes() for host in hosts] == [[], []]
     assert_matches_one_host(folder, *overrides)
 
