@@ -80,7 +80,10 @@ def _batches(keys: _Keys) -> None:
     size, steps = data.get("batch_size", micro), trainer.get("accumulate_grad_batches", accumulation)
     if not all(each is None or (type(each) is int and each > 0) for each in (size, steps)):
         return  # That is refused with the rest of the recipe.
-    if batches.total:
+    if keys.section("module").get("class_path") and (batches.total or size):
+        keys.config.source.notes.append("the batch size is your DataLoader's, whatever the DeepSpeed config says")
+        size = None
+    elif batches.total:
         size = size or max(1, batches.total // (ranks * (steps or 1)))
         steps = steps or max(1, batches.total // (ranks * size))
     sized, stepped = f"data.batch_size={size}", f"trainer.accumulate_grad_batches={steps}"

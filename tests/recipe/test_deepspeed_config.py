@@ -56,6 +56,11 @@ def test_a_total_batch_fills_what_the_recipe_leaves_open(load):
     assert load({"train_batch_size": 24}, "data.batch_size=4").trainer.accumulate_grad_batches == 3
 
 
+def test_a_module_of_the_users_own_keeps_its_loader(load):
+    config = {"train_batch_size": 24, "train_micro_batch_size_per_gpu": 4}
+    assert load(config, "module.class_path=a.B", "model=null", "data=null").trainer.accumulate_grad_batches == 3
+
+
 def test_techniques_and_folders(load, tmp_path):
     index = "a/vocab_rarity/vocab_rarity_index_to_sample_percentile_merged"
     metric = RAMP | {"max_difficulty": 100, "difficulty_type": "percentile", "index_to_sample_path": index}
