@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -37,8 +38,12 @@ def steps_of(model: nn.Module) -> Steps | None:
     return Steps(model, " ".join(["example_input_array", *shapes]), partial(_forward, example))
 
 
+def _on_cpu(tensor: Tensor) -> Tensor:
+    return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.detach().to("cpu", copy=True)
+
+
 def _forward(example: Any, model: nn.Module) -> Any:
-    example = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), example)
+    example = tree_map_only(Tensor, _on_cpu, example)
     if isinstance(example, dict):
         return model(**example)
     return model(*example) if isinstance(example, list | tuple) else model(example)

@@ -3,10 +3,13 @@
 import argparse
 import importlib.util
 import sys
+from typing import Any
+
+from omegaconf import MISSING
 
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.loading import find_recipe, load_recipe
-from speed_strategy.recipe.sections import PYTHON_DOCS
+from speed_strategy.recipe.extending import find_recipe, read_values
+from speed_strategy.recipe.loading import load_recipe
 from speed_strategy.recipe.text import printable
 from speed_strategy.sizes import parse_size
 
@@ -33,8 +36,8 @@ def _estimate(arguments: argparse.Namespace) -> None:
         if count is not None and not 1 <= count <= _MOST_RANKS:
             raise RecipeError(f"{flag} must be from 1 to {_MOST_RANKS}, but is {count}.")
     gpu, host = _size("--gpu-memory", arguments.gpu_memory), _size("--host-memory", arguments.host_memory)
-    # No data is read, so a recipe needn't name any.
-    recipe = load_recipe(find_recipe(arguments.recipe), [f"data.path={PYTHON_DOCS}", *arguments.overrides])
+    path = find_recipe(arguments.recipe)
+    recipe = load_recipe(path, [*_stand_in_data(read_values(path)), *arguments.overrides])
     if importlib.util.find_spec("transformers") is None:
         raise RecipeError("`speed estimate` needs transformers. Install it with: pip install 'transformers>=5'")
 
@@ -43,6 +46,13 @@ def _estimate(arguments: argparse.Namespace) -> None:
 
     target = Target(ranks=arguments.ranks, hosts=arguments.hosts, gpu_memory=gpu, host_memory=host)
     print(printable(memory_table(recipe, target), sys.stdout.encoding))
+
+
+def _stand_in_data(values: dict[str, Any]) -> list[str]:
+    """No text is read, so a recipe needn't name any yet."""
+    data = values.get("data")
+    named = isinstance(data, dict) and data.get("path") not in (None, MISSING)
+    return [] if named or values.get("module") else ["data.path=unread.txt"]
 
 
 def _size(flag: str, text: str | None) -> int | None:

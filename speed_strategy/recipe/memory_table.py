@@ -17,6 +17,7 @@ from speed_strategy.memory.workload import Workload
 from speed_strategy.recipe.building import build_meta_model
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.hardware import Hardware, choose_hardware
+from speed_strategy.recipe.outlines import Outline, outline
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.steps import recipe_steps
 from speed_strategy.recipe.strategy import speed_options
@@ -44,7 +45,8 @@ def memory_table(recipe: Recipe, target: Target) -> str:
     transformers.logging.set_verbosity_error()
     hardware, options = _hardware(recipe, target), speed_options(recipe)
     config = configure(options or {})[0]
-    workload = _workload(recipe, hardware)
+    made = outline(recipe)
+    workload = _workload(recipe, hardware, made)
     budget, estimator = _budget(config, hardware, target), Estimator(workload)
     own = [*modes(config, workload)] if config.stage == "auto" else [replace(config, memory_limit=None)]
     others = modes(replace(config, nvme_path=config.nvme_path or ".", **_OPEN), workload)  # type: ignore[arg-type]
@@ -55,7 +57,7 @@ def memory_table(recipe: Recipe, target: Target) -> str:
         verdicts = {name: judge(estimator, each, budget) for name, each in rows.items()}
     except (Untraceable, ValueError) as error:
         raise RecipeError(str(error)) from error
-    lines = [*_heading(workload, hardware, budget), "", *_table(list(verdicts.values()), budget), ""]
+    lines = [*_heading(workload, hardware, budget), *made.notes, "", *_table(list(verdicts.values()), budget), ""]
     mine = [verdicts[name_of(each)] for each in own] if options is not None else []
     return "\n".join([*lines, *_conclusion(list(verdicts.values()), mine, config.stage == "auto")])
 
@@ -76,19 +78,18 @@ def _hardware(recipe: Recipe, target: Target) -> Hardware:
     return replace(hardware, devices=target.ranks // hosts if target.ranks else hardware.devices, num_nodes=hosts)
 
 
-def _workload(recipe: Recipe, hardware: Hardware) -> Workload:
-    model = build_meta_model(recipe)
+def _workload(recipe: Recipe, hardware: Hardware, made: Outline) -> Workload:
     if hardware.precision == "bf16-true":
-        torch.nn.Module.to(model, torch.bfloat16)
+        torch.nn.Module.to(made.model, torch.bfloat16)
     return Workload(
-        model=model,
-        optimizers=[build_optimizer(model, recipe, 0)],
+        model=made.model,
+        optimizers=made.optimizers,
         device=torch.device(hardware.accelerator),
         world_size=hardware.devices * hardware.num_nodes,
         autocast_dtype=_AUTOCAST.get(hardware.precision),
         accumulates=recipe.trainer.accumulate_grad_batches > 1,
-        in_files=True,
-        steps=recipe_steps(recipe, model),
+        in_files=made.in_files,
+        steps=made.steps,
     )
 
 
@@ -114,13 +115,14 @@ def _budget(config: SpeedConfig, hardware: Hardware, target: Target) -> Budget:
 def _heading(workload: Workload, hardware: Hardware, budget: Budget) -> list[str]:
     params, ranks = list(workload.model.parameters()), workload.world_size
     total, trained = (sum(p.numel() for p in params if p.requires_grad or frozen) for frozen in (True, False))
-    assert workload.steps is not None and workload.optimizers is not None
+    optimizers = " and ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in workload.optimizers or ()))
+    batch = f"each with {workload.steps.batch} at a time" if workload.steps else "with no activations counted"
     has = format_size(budget.device) + (" of memory" if budget.on_cpu else " on the GPU")
     has += "" if budget.host is None else f" and {format_size(budget.host)} on the host"
     return [
         f"Model: {total:,} parameters, {'all' if trained == total else f'{trained:,}'} trained by "
-        f"{type(workload.optimizers[0]).__name__}, {hardware.precision}",
-        f"Ranks: {ranks} on {hardware.accelerator}, each with micro-batches of {workload.steps.batch}",
+        f"{optimizers}, {hardware.precision}",
+        f"Ranks: {ranks} on {hardware.accelerator}, {batch}",
         f"Each has {has}. A mode fits if it needs at most {USABLE:.0%} of that.",
     ]
 
