@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from speed_strategy.memory.choosing import NothingFits
 from speed_strategy.recipe import analyze, doctor, estimate, export, generate, import_deepspeed, listing, run
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.text import printable
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         arguments.handler(arguments)
-    except RecipeError as error:
+    except (RecipeError, NothingFits) as error:
         print(printable(f"speed: error: {error}", sys.stderr.encoding), file=sys.stderr)
         return 2
     return 0

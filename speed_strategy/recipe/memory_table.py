@@ -14,14 +14,11 @@ from speed_strategy.memory.footprint import Estimator
 from speed_strategy.memory.modes import REMEDIES, Verdict, judge, modes, name_of
 from speed_strategy.memory.trace import Untraceable
 from speed_strategy.memory.workload import Workload
-from speed_strategy.recipe.building import build_meta_model
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.hardware import Hardware, choose_hardware
 from speed_strategy.recipe.outlines import Outline, outline
 from speed_strategy.recipe.schema import Recipe
-from speed_strategy.recipe.steps import recipe_steps
 from speed_strategy.recipe.strategy import speed_options
-from speed_strategy.recipe.training import build_optimizer
 from speed_strategy.sizes import format_size, parse_size
 from speed_strategy.strategy_checks import check_run
 

@@ -4,10 +4,8 @@ import pytest
 
 from speed_strategy.recipe.cli import main
 
-LLAMA_7B = [
-    f"model.config.{size}"
-    for size in "hidden_size=4096 intermediate_size=11008 num_hidden_layers=32 num_attention_heads=32 vocab_size=32000".split()
-]
+SIZES = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
+LLAMA_7B = [f"model.config.{key}={value}" for key, value in (SIZES | {"vocab_size": 32000}).items()]
 OWN = """
 import lightning.pytorch as pl
 import torch
