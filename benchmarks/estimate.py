@@ -43,6 +43,12 @@ MODELS = {
         "trainer.precision=bf16-mixed trainer.accumulate_grad_batches=2 data.batch_size=1 data.sequence_length=128 "
         "speed.activation_checkpointing=true",
     ),
+    "lora": (
+        "llama",
+        "hidden_size: 256, intermediate_size: 704, num_hidden_layers: 12, num_attention_heads: 4, vocab_size: 4096",
+        TINY,
+        "model.lora.r=8 model.lora.target_modules=all-linear data.batch_size=8 data.validation_fraction=0.01",
+    ),
 }
 _M_MMAP_THRESHOLD = -3
 

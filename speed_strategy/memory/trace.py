@@ -10,6 +10,7 @@ import numpy
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -99,7 +100,7 @@ class _Recorder:
         for name, param in workload.model.named_parameters():
             vars(param.untyped_storage())["_speed_name"] = name
             if param.requires_grad:
-                self._accumulators.append(node := torch.autograd.graph.get_gradient_edge(param).node)
+                self._accumulators.append(node := get_gradient_edge(param).node)
                 node.register_prehook(partial(self._arrived, name))
             if name in split:
                 whole, half = param.data, hollow.like(param, workload.autocast_dtype)
@@ -118,7 +119,8 @@ class _Recorder:
                 losses = [out for out in outputs if not out.ndim] or [out.sum() for out in outputs]
             del outputs
             if losses:
-                torch.autograd.backward(losses)
+                # Given tensors, backward would leave the function mode, and so recompute in another way.
+                torch.autograd.backward([*map(get_gradient_edge, losses)], [*map(torch.ones_like, losses)])
         return self._moments
 
     def _after_op(self, op: Any, arguments: Sequence[Any]) -> None:

@@ -132,6 +132,8 @@ def test_a_gpu_keeps_no_attention_weights_for_dropout():
     dropping, plain = partial(Language, attention_dropout=0.1), Language
     assert estimate(dropping).tensors > 1.1 * estimate(plain).tensors
     assert estimate(dropping, fit=gpu, fuse=False).tensors == estimate(plain, fit=gpu, fuse=False).tensors
+    gpt2 = partial(estimate, partial(Language, "gpt2"), fit=gpu)
+    assert gpt2(activation_checkpointing=True).tensors < gpt2().tensors
 
 
 def test_summing_micro_batches_locally_holds_whole_gradients_and_kept_weights_stay():

@@ -39,6 +39,7 @@ def estimate(recipe_file, capsys):
 
 def gibs(text, mode):
     """The row's first three columns: state, training and peak."""
+    assert f"\n{mode}  " in text
     row = next(line for line in text.splitlines() if line.startswith(f"{mode}  "))
     return [float(size) / (1024 if unit == "M" else 1) for size, unit in re.findall(r"([\d.]+) ([MG])iB", row)][:3]
 
