@@ -19,14 +19,21 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+import yaml
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from speed_strategy.recipe import cli, runner  # noqa: F401  The ranks are forked, and so share this import.
 
 RANKS, TOLERANCE = 2, 0.1
 RECIPE = """
-model: {{config: {config}}}
-data: {{path: "builtin:python-docs", sequence_length: 256, batch_size: 2, validation_fraction: 0.003}}
+model: {model}
+data:
+  path: builtin:python-docs
+  tokenizer: builtin:bytes
+  sequence_length: 256
+  batch_size: 2
+  validation_fraction: 0.003
 trainer: {{max_steps: 2, accelerator: cpu, precision: 32-true}}
 sample: {{max_new_tokens: 0}}
 """
@@ -50,7 +57,6 @@ MODELS = {
         "model.lora.r=8 model.lora.target_modules=all-linear data.batch_size=8 data.validation_fraction=0.01",
     ),
 }
-_M_MMAP_THRESHOLD = -3
 
 
 def resident(field: str) -> float:
@@ -73,17 +79,14 @@ def speed(*arguments: str) -> str:
     return output.getvalue()
 
 
-def rank_main(rank: int, folder: str, overrides: list[str], trims: bool, results: Any) -> None:
-    libc = ctypes.CDLL(None)
-    if trims:
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**17)
+def rank_main(rank: int, folder: str, overrides: list[str], results: Any) -> None:
     logging.disable(logging.INFO)
     os.chdir(folder)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
     dist.init_process_group("gloo", Path(folder, "store").as_uri(), world_size=RANKS, rank=rank)
     speed("run", "tiny.yaml", *overrides)
     gc.collect()
-    libc.malloc_trim(0)
+    ctypes.CDLL(None).malloc_trim(0)
     started, peaks = resident("VmRSS"), []
     take_peak()
     register_optimizer_step_post_hook(lambda *_: peaks.append(take_peak()))
@@ -91,11 +94,11 @@ def rank_main(rank: int, folder: str, overrides: list[str], trims: bool, results
     results.put((rank, peaks[-1] - started, max(*peaks, take_peak()) - started))
 
 
-def measure(folder: str, overrides: list[str], trims: bool) -> list[float]:
+def measure(folder: str, overrides: list[str]) -> list[float]:
     """The last step's peak on either rank, and the whole run's on the second rank and on the first, which saves."""
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
-    ranks = [context.Process(target=rank_main, args=(i, folder, overrides, trims, results)) for i in range(RANKS)]
+    ranks = [context.Process(target=rank_main, args=(i, folder, overrides, results)) for i in range(RANKS)]
     for process in ranks:
         process.start()
     for process in ranks:
@@ -106,10 +109,24 @@ def measure(folder: str, overrides: list[str], trims: bool) -> list[float]:
     return [max(first_step, second_step), second, first]
 
 
-def estimate(folder: str, overrides: list[str], stage: int) -> list[float]:
+def prepare(folder: str, name: str, overrides: list[str]) -> str:
+    """Write the two recipes, and return the estimate's table."""
+    kind, full, tiny, _ = MODELS[name]
+    for size, sizes in (("full", full), ("tiny", tiny)):
+        model = f"{{config: {{model_type: {kind}, {sizes}}}}}"
+        if name == "lora":  # It adapts only a model that has been saved.
+            config = AutoConfig.for_model(kind, **{"vocab_size": 512} | yaml.safe_load(f"{{{sizes}}}"))
+            with contextlib.redirect_stderr(io.StringIO()):
+                AutoModelForCausalLM.from_config(config).save_pretrained(Path(folder, size))
+            model = f"{{pretrained: ./{size}}}"
+        Path(folder, f"{size}.yaml").write_text(RECIPE.format(model=model))
+    return speed("estimate", str(Path(folder, "full.yaml")), *overrides)
+
+
+def estimate(folder: str, name: str, overrides: list[str], stage: int) -> list[float]:
     """The same three figures, read from the table. In a process of its own, so that the ranks inherit nothing of it."""
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        table = pool.apply(speed, ("estimate", str(Path(folder, "full.yaml")), *overrides))
+        table = pool.apply(prepare, (folder, name, overrides))
     row = next(line for line in table.splitlines() if line.startswith(f"stage {stage}  "))
     sizes = [float(number) * {"M": 1, "G": 1024}[unit] for number, unit in re.findall(r"([\d.]+) ([MG])iB", row)]
     _, training, peak, saving = sizes[:4]
@@ -120,21 +137,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--stages", nargs="+", type=int, choices=(1, 2, 3), default=[1, 2, 3])
-    parser.add_argument("--trim", action="store_true", help="have malloc return each freed tensor to the system")
     options = parser.parse_args()
     print("Estimated / measured, in MiB\n\n| Model | Stage | Training | Peak | Peak of the rank that saves |")
     print("|---|---|---|---|---|", flush=True)
     worst = 0.0
     for name in options.models:
-        kind, full, tiny, others = MODELS[name]
         for stage in options.stages:
-            overrides = [f"speed.stage={stage}", *others.split()]
+            overrides = [f"speed.stage={stage}", *MODELS[name][-1].split()]
             with tempfile.TemporaryDirectory() as folder:
-                for file, sizes in (("full.yaml", full), ("tiny.yaml", tiny)):
-                    Path(folder, file).write_text(RECIPE.format(config=f"{{model_type: {kind}, {sizes}}}"))
-                pairs = [
-                    *zip(estimate(folder, overrides, stage), measure(folder, overrides, options.trim), strict=True)
-                ]
+                pairs = [*zip(estimate(folder, name, overrides, stage), measure(folder, overrides), strict=True)]
             cells = [
                 f"{estimated:.0f} / {measured:.0f} ({estimated / measured - 1:+.0%})" for estimated, measured in pairs
             ]

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from transformers import LlamaConfig
 
 from speed_strategy.recipe.cli import main
 
@@ -56,7 +57,8 @@ def test_a_7b_model_is_estimated_for_gpus_that_are_not_here(estimate):
 
 
 def test_lora_has_state_only_for_its_adapters(estimate):
-    lora = ["model.config.hidden_size=2048", "model.config.num_hidden_layers=4", "data.path=not-there.jsonl"]
+    LlamaConfig(hidden_size=2048, num_hidden_layers=4).save_pretrained("no weights")
+    lora = ["model.config=null", "model.pretrained=no weights", "data.tokenizer=builtin:bytes", "data.path=none.jsonl"]
     whole, adapted = (estimate(*lora, *more)[1] for more in ([], ["model.lora={r: 4, target_modules: all-linear}"]))
     assert gibs(adapted, "stage 2")[0] == pytest.approx(gibs(whole, "stage 2")[0] / 3, rel=0.02)
 
