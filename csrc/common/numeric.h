@@ -10,10 +10,12 @@
 #include <string.h>
 #if defined(_MSC_VER)
 #define SPEED_INLINE __forceinline
-// Visual Studio 2019 would fuse multiply-adds in the AVX2 and AVX-512 builds.
-#pragma fp_contract(off)
 #else
 #define SPEED_INLINE inline __attribute__((always_inline))
+#endif
+#if defined(_MSC_VER) && !defined(__clang__)
+// Visual Studio 2019 would fuse multiply-adds in the AVX2 and AVX-512 builds.
+#pragma fp_contract(off)
 #endif
 #endif
 

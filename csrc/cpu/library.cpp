@@ -1,7 +1,7 @@
 // What Python asks the library before it calls a kernel.
 #include "cpu/library.h"
 
-#if defined(SPEED_X86) && defined(_MSC_VER)
+#if defined(SPEED_X86) && defined(_MSC_VER) && !defined(__clang__)
 #include <immintrin.h>
 #include <intrin.h>
 #elif defined(SPEED_X86)
@@ -16,7 +16,7 @@ struct Registers {
   unsigned eax, ebx, ecx, edx;
 };
 
-#if defined(_MSC_VER)
+#if defined(_MSC_VER) && !defined(__clang__)
 Registers cpuid(int leaf) {
   int r[4];
   __cpuidex(r, leaf, 0);

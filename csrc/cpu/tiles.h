@@ -5,6 +5,10 @@
 #include "common/matrix.h"
 #include "cpu/loops.h"
 
+#if defined(_M_X64)
+#include <xmmintrin.h>
+#endif
+
 namespace SPEED_TARGET {
 
 // Elements in a task: enough to hide the cost of handing it out.
@@ -35,15 +39,21 @@ class Upcoming {
         address_(reinterpret_cast<u64>(matrix.data ? matrix.data : this) + (row * matrix.stride + start) * size_) {}
 
   // The kStep elements from `index` on.
-  SPEED_INLINE void request([[maybe_unused]] i64 index) const {
-#if defined(__GNUC__)
+  SPEED_INLINE void request(i64 index) const {
     const u64 first = address_ + index * size_;
-    __builtin_prefetch(reinterpret_cast<const void*>(first));
-    __builtin_prefetch(reinterpret_cast<const void*>(first + kStep / 2 * size_));
-#endif
+    prefetch(reinterpret_cast<const char*>(first));
+    prefetch(reinterpret_cast<const char*>(first + kStep / 2 * size_));
   }
 
  private:
+  static SPEED_INLINE void prefetch([[maybe_unused]] const char* address) {
+#if defined(__GNUC__) || defined(__clang__)
+    __builtin_prefetch(address);
+#elif defined(_M_X64)
+    _mm_prefetch(address, _MM_HINT_T0);
+#endif
+  }
+
   u64 size_, address_;
 };
 

@@ -145,6 +145,7 @@ def test_two_ranks_match_ddp_and_resume():
     on_ranks(2, run, timeout=280)
 
 
+@pytest.mark.skipif(sys.platform == "linux", reason="tests/recipe does more of this")
 def test_quickstart_starts_its_own_ranks():
     command = [sys.executable, "-m", "speed_strategy", "run", "quickstart", "trainer.max_steps=2", "trainer.devices=2"]
     subprocess.run(command, check=True)
