@@ -106,11 +106,13 @@ def test_git_url_runs_the_quickstart(environment, checkout):
 
 
 def test_install_without_a_compiler_falls_back_with_one_warning(environment, checkout, tmp_path):
+    files = set(checkout.rglob("*"))
     environment.variables["CC"] = environment.variables["CXX"] = str(tmp_path / "no-such-compiler")
     assert "no-such-compiler" in environment.install(checkout, succeeds=False)
 
     del environment.variables["SPEED_REQUIRE_NATIVE"]
     environment.install(checkout)
+    assert set(checkout.rglob("*")) == files, "a build leaves nothing for the next to trip over"
     output = environment.run("python", "-W", "always", "-c", STEP_TWICE)
     assert output.count("FallbackWarning") == 1
     assert "plain torch (the CPU library wasn't built" in output
