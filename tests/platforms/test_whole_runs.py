@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import lightning.pytorch as pl
+import psutil
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -22,6 +23,7 @@ from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.config import SpeedConfig
 from speed_strategy.data import DataAnalyzer, IndexedDataset, open_metric
+from speed_strategy.monitor.memory import peak_memory
 from speed_strategy.ops.backend import describe_kernels
 from speed_strategy.zero.scratch import Scratch, map_file, page_out, remove
 
@@ -91,6 +93,11 @@ def test_save_outwaits_a_brief_reader():
     storage.save_file({"step": 2}, target)
     closing.join()
     assert torch.load("a.ckpt") == {"step": 2}
+
+
+def test_peak_memory_is_in_bytes():
+    resident = psutil.Process().memory_info().rss
+    assert 0.9 * resident <= peak_memory(torch.device("cpu")) < psutil.virtual_memory().total
 
 
 def test_parent_of_a_file_at_the_top_is_the_root():
