@@ -26,6 +26,8 @@ class LightningBackend:
             max_steps=recipe.trainer.max_steps,
             accumulate_grad_batches=recipe.trainer.accumulate_grad_batches,
             gradient_clip_val=recipe.trainer.gradient_clip_val or None,
+            # Under SLURM, Lightning would resume from any hpc_ckpt_N.ckpt that another job left in the working folder.
+            default_root_dir=recipe.output_dir,
             num_sanity_val_steps=0,
             logger=False,
             enable_checkpointing=False,

@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from speed_strategy.lightning import Monitor
 from speed_strategy.lightning.steps import steps_done
 from speed_strategy.recipe.progress import Progress
+from speed_strategy.recipe.requeueing import Requeueing
 from speed_strategy.recipe.task import CausalLanguageModel
 
 
@@ -45,14 +46,20 @@ class Saver(Checkpoint):
     """Saves once all that belongs to the step is done: its validation, and the end of its epoch."""
 
     def __init__(self, progress: Progress) -> None:
-        self._progress, self._path, self._due = progress, Path(), False
+        self._progress, self._path = progress, Path()
+        self._due = self._requeues = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._path = self._progress.meet(trainer.world_size)
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._requeueing = Requeueing(trainer)
+
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step = steps_done(trainer)
-        self._due = ends_step(trainer) and self._progress.saves(step)
+        reported = ends_step(trainer) and self._progress.reports(step)
+        self._requeues = reported and self._requeueing.is_asked_for()
+        self._due = self._requeues or (reported and self._progress.saves(step))
         if not trainer.is_last_batch and not (self._progress.validates(step) and any(trainer.num_val_batches)):
             self._save_if_due(trainer)
 
@@ -66,7 +73,10 @@ class Saver(Checkpoint):
     def _save_if_due(self, trainer: Trainer) -> None:
         due, self._due = self._due, False
         if due and self._progress.prepare_to_save(steps_done(trainer), trainer.lightning_module):
-            trainer.save_checkpoint(self._path, weights_only=False)
+            if self._requeues:
+                self._requeueing.save_and_requeue(self._path)
+            else:
+                trainer.save_checkpoint(self._path, weights_only=False)
 
 
 def ends_step(trainer: Trainer) -> bool:

@@ -54,20 +54,22 @@ class OwnLightningBackend(LightningBackend):
 
     def fit(self, task: LightningModule, progress: Progress, *callbacks: Callback, **data: Any) -> None:
         warnings.filterwarnings("ignore", message="You're resuming from a checkpoint that ended before the epoch")
-        super().fit(task, progress, _OwnSteps(self._recipe, progress), *callbacks, datamodule=self._datamodule)
+        if schedules := not is_overridden("configure_optimizers", task):
+            vars(task)["configure_optimizers"] = lambda: training.build_optimizer(task, self._recipe, step=0)
+        super().fit(
+            task, progress, _OwnSteps(self._recipe, progress, schedules), *callbacks, datamodule=self._datamodule
+        )
 
 
 class _OwnSteps(Callback):
     """The module keeps its own epochs. Steps decide when it is validated, and when it has finished."""
 
-    def __init__(self, recipe: Recipe, progress: Progress) -> None:
-        self._recipe, self._progress, self._schedules = recipe, progress, False
+    def __init__(self, recipe: Recipe, progress: Progress, schedules: bool) -> None:
+        """If it `schedules`, the optimizer is the recipe's."""
+        self._recipe, self._progress, self._schedules = recipe, progress, schedules
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         vars(trainer.strategy)["process_dataloader"] = partial(self._replayable, trainer)
-        if not is_overridden("configure_optimizers", pl_module):
-            self._schedules = True
-            vars(pl_module)["configure_optimizers"] = lambda: training.build_optimizer(pl_module, self._recipe, 0)
 
     def _replayable(self, trainer: Trainer, loader: Any) -> Any:
         if not trainer.training:

@@ -12,6 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from speed_strategy.lightning import Monitor
+from speed_strategy.monitor.meter import Meter
+from speed_strategy.monitor.timeline import Phase
 from speed_strategy.zero import waits
 
 
@@ -103,6 +105,28 @@ def test_two_ranks_add_their_tokens_and_show_their_waits():
         assert phases(under_speed) == expected | {"communication": 0}
         for reading in (under_ddp, under_speed):
             assert (reading.steps, reading.tokens, reading.peak_flops) == (3, 3 * (8 + 10), 14)
+
+
+def test_the_engine_s_waits_are_communication():
+    def run():
+        task, monitor = Costly(StoppedClock()), Monitor(peak_flops=1)
+        enter, left = Meter.enter, []
+
+        def watching(meter, phase):
+            came_from = meter._phase
+            enter(meter, phase)
+            if phase is Phase.COMMUNICATION:
+                left.append(came_from)
+                task.clock.spend(7)
+
+        Meter.enter = watching
+        fit(task, speed(), callbacks=[monitor], max_steps=1, limit_val_batches=0)
+        return phases(monitor.latest), set(left)
+
+    for spent, interrupted in on_ranks(2, run):
+        assert spent["communication"] >= 7
+        assert (spent["forward"], spent["backward"], spent["optimizer"]) == (10, 100, 1000)
+        assert Phase.BACKWARD in interrupted
 
 
 def test_a_failed_fit_leaves_nothing_watching(monkeypatch):

@@ -63,6 +63,14 @@ def test_it_continues_at_the_same_sample_from_anywhere_in_an_epoch(run, options)
     assert "has finished" in run(*options, "resume=true")[1]
 
 
+def test_the_shipped_recipe_learns_with_the_recipe_s_optimizer(run, recipe_file):
+    recipe_file.write_text("extends: own-module\ntrainer: {devices: 1, accelerator: cpu}")
+    assert run()[0] == 0
+    first, *_, last = rows("tiny-001")
+    assert (first["lr"], last["lr"]) == pytest.approx((1e-2 / 20, 1e-3), rel=0.01)
+    assert last["val_accuracy"] > 0.8
+
+
 def test_two_ranks_match_ddp_and_continue(tmp_path):
     (tmp_path / "tiny.yaml").write_text(own_modules.RECIPE)
 

@@ -1,6 +1,7 @@
 import csv
 import math
 import os
+import signal
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -10,10 +11,11 @@ import pytest
 import torch
 import yaml
 from filelock import FileLock
+from lightning.pytorch.trainer.connectors import signal_connector
 from support.recipes import SECTIONS, with_sections
 from support.runs import INTERVALS, curve, interrupted_at, rows, weights
 
-from speed_strategy.recipe import metrics_file, plot, run_folder
+from speed_strategy.recipe import metrics_file, plot, run_folder, training
 from speed_strategy.recipe.loading import load_recipe
 from speed_strategy.recipe.metrics_file import MetricsFile
 from speed_strategy.recipe.resolved import resolved_values, to_yaml
@@ -101,6 +103,30 @@ def test_a_run_begun_from_another_s_checkpoint_goes_back_to_that(speed_run):
         speed_run("resume=runs/tiny-001")
     assert "tiny-002\nContinuing from step 2" in speed_run("resume=true")[1]
     assert [row["step"] for row in rows("tiny-002")] == [3, 4]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="SLURM's signal is POSIX's")
+def test_slurm_s_signal_saves_where_the_requeued_job_looks(speed_run, monkeypatch):
+    options = [*INTERVALS, "trainer.checkpoint_every_n_steps=null", "trainer.log_every_n_steps=2", "resume=true"]
+    speed_run(*options, "name=whole")
+    Path("hpc_ckpt_1.ckpt").write_text("Another job left this.")
+    job = {"JOB_ID": "7", "NTASKS": "1", "NTASKS_PER_NODE": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    commands, seed = [], training.seed_step
+    monkeypatch.setattr(signal_connector, "call", lambda command: commands.append(command) or 0)
+
+    def seed_and_signal(recipe, done, rank):
+        seed(recipe, done, rank)
+        if done == 2:
+            signal.raise_signal(signal.SIGUSR1)
+
+    monkeypatch.setattr(training, "seed_step", seed_and_signal)
+    with interrupted_at(5):
+        speed_run(*options)
+    assert commands == [["scontrol", "requeue", "7"]]
+    assert "Continuing from step 4" in speed_run(*options)[1]
+    assert (curve("tiny-001"), weights("tiny-001")) == (curve("whole-001"), weights("whole-001"))
 
 
 def test_a_folder_in_use_is_not_continued(speed_run, monkeypatch):
