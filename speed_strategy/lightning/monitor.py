@@ -73,8 +73,9 @@ class Monitor(MonitorOptions, Callback):
         self._enter(None)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """No hook follows a save, so the clock stands until the next batch has been fetched."""
-        self._enter(None)
+        """The state has been gathered by now, and no hook follows the write. So one fetch of a batch goes untimed."""
+        if self._meter:
+            self._meter.stop_since_batch()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.read()

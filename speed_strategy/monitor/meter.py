@@ -66,6 +66,11 @@ class Meter:
             self._phase = phase
             self._stretch.timeline.mark(phase, self._clock.now())
 
+    def stop_since_batch(self) -> None:
+        """For what turns out to be no part of a step only once it is under way."""
+        self._stretch.timeline.void_since_batch()
+        self.enter(None)
+
     @contextmanager
     def _waiting(self) -> Iterator[None]:
         before = self._phase

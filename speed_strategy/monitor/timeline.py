@@ -53,6 +53,13 @@ class Timeline:
     def mark(self, phase: Phase | None, event: Any) -> None:
         self._marks.append((phase, event))
 
+    def void_since_batch(self) -> None:
+        """The time since the last batch ended counts for nothing."""
+        for index in reversed(range(len(self._marks))):
+            if self._marks[index][0] not in (None, Phase.DATA, Phase.COMMUNICATION):
+                break
+            self._marks[index] = None, self._marks[index][1]
+
     def add_up(self) -> None:
         """Move to `seconds` what the device has got through. This never waits."""
         while len(self._marks) > 1 and self._marks[1][1].query():

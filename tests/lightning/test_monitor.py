@@ -64,6 +64,7 @@ def test_each_phase_gets_its_own_time_and_validation_none(strategy, monkeypatch,
 def test_saving_is_no_part_of_a_step(monkeypatch, tmp_path):
     task, monitor = Costly(StoppedClock(monkeypatch)), Monitor(peak_flops=1)
     task.on_save_checkpoint = lambda _: task.clock.spend(1e6)
+    task.register_state_dict_post_hook(lambda *_: task.clock.spend(1e6))
     callbacks = [monitor, ModelCheckpoint(tmp_path, every_n_train_steps=2)]
     fit(task, "speed", callbacks=callbacks, max_steps=4, limit_val_batches=0, enable_checkpointing=True)
     assert monitor.latest.metrics()["step_ms"] == pytest.approx(1111, abs=1)
