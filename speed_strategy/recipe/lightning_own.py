@@ -107,7 +107,7 @@ class _OwnSteps(Callback):
 
 
 def _place(trainer: Trainer) -> tuple[int, int]:
-    loop = trainer.fit_loop
+    loop: Any = trainer.fit_loop
     return loop.epoch_progress.current.processed, loop.epoch_loop.batch_progress.current.processed
 
 

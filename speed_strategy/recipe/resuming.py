@@ -62,9 +62,7 @@ def _stored_recipe(folder: Path) -> dict[str, Any] | None:
 
 def _continuing(folder: Path, origin: Any) -> Start:
     """`origin` is the run's own `resume`, which counts until it has a checkpoint."""
-    if is_checkpoint(folder / CHECKPOINT):
-        saved = read_saved(str(folder / CHECKPOINT))
-    else:
-        saved = read_saved(checkpoint_in(origin)) if isinstance(origin, str) else None
+    source = str(folder) if is_checkpoint(folder / CHECKPOINT) else origin
+    saved = read_saved(checkpoint_in(source)) if isinstance(source, str) else None
     note = f"Continuing from step {saved.step}" if saved else "Starting again, since the run had saved no checkpoint"
     return Start(folder=folder, saved=saved, note=note)

@@ -48,5 +48,5 @@ def generate(
     )
     fuse(model.eval())
     ids = torch.tensor([prompt], device=model.device)
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=settings)
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=settings)  # type: ignore[operator]
     return tokenizer.decode(output[0].tolist())

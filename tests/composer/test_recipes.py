@@ -131,9 +131,9 @@ def test_bad_input_fails_in_one_line_before_anything_starts(speed_run, overrides
     assert not list(Path().glob("runs/tiny*"))
 
 
-@pytest.mark.parametrize("algorithms", ["[]", "[{EMA: {half_life: 2ba}}]"])
-def test_an_interrupted_run_continues_as_if_unbroken(run, algorithms):
-    options = [COMPOSER, *runs.INTERVALS, f"algorithms={algorithms}", "resume=true"]
+@pytest.mark.parametrize("more", ["speed.stage=3", "algorithms=[{EMA: {half_life: 2ba}}]"])
+def test_an_interrupted_run_continues_as_if_unbroken(run, more):
+    options = [COMPOSER, *runs.INTERVALS, more, "resume=true"]
     run(*options, "name=whole")
     for step in (4, 6):
         with runs.interrupted_at(step):

@@ -12,10 +12,12 @@ import torch
 import yaml
 from filelock import FileLock
 from lightning.pytorch.trainer.connectors import signal_connector
-from support.recipes import SECTIONS, with_sections
+from support.ranks import on_ranks
+from support.recipes import SECTIONS, shrunk, with_sections
 from support.runs import INTERVALS, curve, interrupted_at, rows, weights
 
 from speed_strategy.recipe import metrics_file, plot, run_folder, training
+from speed_strategy.recipe.cli import main
 from speed_strategy.recipe.loading import load_recipe
 from speed_strategy.recipe.metrics_file import MetricsFile
 from speed_strategy.recipe.resolved import resolved_values, to_yaml
@@ -86,6 +88,25 @@ def test_one_command_line_starts_continues_and_then_leaves_alone(speed_run, sect
     assert (status, "tiny-001 has finished" in output) == (0, True)
     assert contents("runs/tiny-001") == before
     assert not Path("runs/tiny-002").exists()
+
+
+@pytest.mark.thorough
+def test_lora_at_stage_3_continues_from_sharded_adapters_and_generates(recipe_file, chat_folder, tmp_path):
+    command = ["run", "lora", *shrunk("lora", chat_folder), "trainer.devices=2", "trainer.max_steps=4", "resume=true"]
+    command += ["speed={stage: 3, min_sharded_size: 1, checkpoint: sharded, save_frozen: false}", "optimizer.lr=0.1"]
+    command += ["trainer.checkpoint_every_n_steps=2", "model.lora.lora_dropout=0.2"]
+
+    def train():
+        os.chdir(tmp_path)
+        assert main([*command, "name=whole"]) == 0
+        with interrupted_at(3):
+            main(command)
+        assert main(command) == 0
+
+    on_ranks(2, train)
+    assert curve("lora-001") == curve("whole-001")
+    assert "from_step: 2" in Path("runs/lora-001/versions.yaml").read_text()
+    assert main(["generate", "runs/lora-001", "--max-new-tokens=2"]) == 0
 
 
 def test_each_run_of_a_sweep_continues_its_own_folder(speed_run):
