@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import configure
 from speed_strategy.recipe.adapters import add_adapters
 from speed_strategy.recipe.model import build_config, build_model, from_config, read_pretrained_config
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.steps import recipe_steps
 from speed_strategy.recipe.techniques import metrics_of
 from speed_strategy.recipe.tokenizer import load_tokenizer
 from speed_strategy.zero.scratch import Scratch
@@ -23,13 +25,27 @@ _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 def build_training_model(
     recipe: Recipe, config: PreTrainedConfig, speed: Mapping[str, Any] | None, is_first: bool
 ) -> PreTrainedModel:
-    """`speed` is the engine's options, or None under DDP.
-
-    At stage 3 no rank has the model in memory. The first builds it in mapped files, with the values that any other
-    strategy would start from, and the others are sent their shares when the fit starts.
-    """
-    if speed is None or (options := configure(speed)[0]).stage != 3:
+    """`speed` is the engine's options, or None under DDP."""
+    options = None if speed is None else configure(speed)[0]
+    if options is None or not builds_in_files(options):
         return _adapted(build_model(recipe.model, config), recipe)
+    model = _outside_memory(recipe, config, options, is_first)
+    if options.stage == "auto":
+        recipe_steps(recipe, model).attach()
+    return model
+
+
+def build_meta_model(recipe: Recipe) -> PreTrainedModel:
+    """The model on the meta device. It reads neither weights nor data."""
+    return _on_meta(recipe, build_config(recipe, read_pretrained_config(recipe.model), load_tokenizer(recipe)))
+
+
+def builds_in_files(options: SpeedConfig) -> bool:
+    return options.stage in (3, "auto")
+
+
+def _outside_memory(recipe: Recipe, config: PreTrainedConfig, options: SpeedConfig, is_first: bool) -> PreTrainedModel:
+    """The first rank has in mapped files the values that any strategy would start from, and later sends them."""
     # Each rank makes sure for itself that an analysis is of these weights.
     if is_first or "loss" in metrics_of(recipe.techniques()):
         with Scratch(options).building(), _loading_one_weight_at_a_time():
@@ -38,11 +54,6 @@ def build_training_model(
     # Memory that is never written takes no room.
     give_values(model, None, initialises=False)
     return model
-
-
-def build_meta_model(recipe: Recipe) -> PreTrainedModel:
-    """The model on the meta device. It reads neither weights nor data."""
-    return _on_meta(recipe, build_config(recipe, read_pretrained_config(recipe.model), load_tokenizer(recipe)))
 
 
 def _on_meta(recipe: Recipe, config: PreTrainedConfig) -> PreTrainedModel:

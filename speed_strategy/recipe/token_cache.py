@@ -14,6 +14,7 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
+from speed_strategy.checkpoint.location import Location
 from speed_strategy.recipe.encoding import Encoded
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.text import reading
@@ -134,7 +135,7 @@ def _replacing(folder: Path) -> Iterator[Path]:
     unfinished.mkdir()
     try:
         yield unfinished
-        unfinished.rename(folder)
+        Location.of(unfinished).move_to(Location.of(folder))
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
 

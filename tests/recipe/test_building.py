@@ -34,18 +34,18 @@ def test_first_rank_has_the_usual_weights_in_files_and_others_read_none(recipe_f
     assert torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state()), "nothing is initialised"
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_stage_3_on_two_ranks_matches_ddp(recipe_file, chat_folder, lora):
+@pytest.mark.parametrize(("stage", "lora"), [(3, False), (3, True), ("auto", True)])
+def test_model_built_by_one_of_two_ranks_matches_ddp(recipe_file, chat_folder, stage, lora):
     overrides = [with_lines(*PAIRS), "data.sequence_length=32", "trainer.devices=2", "data.cache_dir=cache"]
     overrides += (
         [f"model={{pretrained: '{chat_folder}', lora: {{r: 4}}}}"] if lora else ["model.config.num_hidden_layers=2"]
     )
-    stage_3 = "speed={stage: 3, min_sharded_size: 64, activation_checkpointing: true}"
+    speed = f"speed={{stage: {stage}, min_sharded_size: 64, activation_checkpointing: true}}"
     folder = Path.cwd()
 
     def train():
         os.chdir(folder)
-        return [main(["run", "tiny.yaml", *overrides, last]) for last in (stage_3, "trainer.strategy=ddp")]
+        return [main(["run", "tiny.yaml", *overrides, last]) for last in (speed, "trainer.strategy=ddp")]
 
     assert on_ranks(2, train) == [[0, 0]] * 2
     ours, theirs = (torch.load(f"runs/tiny-00{n}/last.ckpt", weights_only=True)["state_dict"] for n in (1, 2))
