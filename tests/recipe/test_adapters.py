@@ -28,6 +28,10 @@ def base(request, recipe_file, pretrained_folder):
     return AutoModelForCausalLM.from_pretrained("base", dtype=torch.float32)
 
 
+def checkpoint(number):
+    return torch.load(f"runs/tiny-{number:03}/last.ckpt", weights_only=True)
+
+
 @pytest.mark.parametrize(
     ("base", "overrides"),
     [("gpt2", ["speed.save_frozen=false"]), ("llama", ["model.lora.use_rslora=true", "speed.checkpoint=sharded"])],
@@ -46,6 +50,23 @@ def test_merged_export_and_adapter_are_the_trained_model(speed_run, recipe_file,
     torch.testing.assert_close(merged.state_dict(), expected.state_dict())
     loss = merged(**collate(list(sequences_of(load_recipe(recipe_file, LORA)).validation))).loss.item()
     assert float(re.search(r"Validation perplexity: (\S+)", output)[1]) == pytest.approx(math.exp(loss), abs=0.01)
+
+
+def test_checkpoint_of_adapters_alone_resumes_and_needs_its_base(speed_run, base, capsys):
+    options = [*LORA, "speed.save_frozen=false", "scheduler={name: constant, warmup_fraction: 0}"]
+    options += ["trainer.validate_every_n_steps=2"]
+    speed_run(*options)
+    speed_run(*options, "trainer.max_steps=2")
+    status, _, error = speed_run(*options, "resume=runs/tiny-002/last.ckpt")
+    assert status == 0, error
+    assert all("lora_" in name for name in checkpoint(3)["state_dict"])
+    torch.testing.assert_close(checkpoint(3)["state_dict"], checkpoint(1)["state_dict"], atol=0, rtol=0)
+    status, _, error = speed_run(*options, "resume=runs/tiny-002/last.ckpt", "trainer.strategy=ddp")
+    assert status == 2 and "leaves out frozen weights" in error
+    base.transformer.ln_f.bias.data += 1
+    base.save_pretrained("base")
+    assert main(["export", "runs/tiny-001/last.ckpt", "merged"]) == 2
+    assert "has changed since the run: transformer.ln_f.bias" in capsys.readouterr().err
 
 
 def test_meta_model_has_adapters_and_needs_no_data(recipe_file, base):
