@@ -8,9 +8,16 @@ from omegaconf import MISSING
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.keys import FILES_KEYS, NAME_OR_FOLDER_KEYS, PATH_KEYS, is_section
+from speed_strategy.recipe.keys import (
+    FILES_KEYS,
+    NAME_OR_FOLDER_KEYS,
+    PATH_KEYS,
+    is_section,
+    unknown_key_message,
+    unknown_keys,
+)
 from speed_strategy.recipe.schema import OBJECT_SECTIONS
-from speed_strategy.recipe.yaml_reader import read_yaml
+from speed_strategy.recipe.yaml_reader import line_of, read_yaml
 
 _MOST_FILES = 16
 
@@ -43,7 +50,10 @@ def read_values(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any
     if not isinstance(values, dict):
         raise RecipeError(f"{path} holds no recipe. It needs the sections model, data and trainer, as YAML keys.")
     _anchor_paths(values, path.parent)
-    if (name := values.pop("extends", None)) is None:
+    name = values.pop("extends", None)
+    for names in unknown_keys(values):
+        raise RecipeError(f"{path}, line {line_of(path, names)}: {unknown_key_message(names)}")
+    if name is None:
         return values
     if not isinstance(name, str):
         raise RecipeError(f"In {path}, extends must be one recipe's name or path, but is {name!r}.")

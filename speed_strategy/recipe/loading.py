@@ -10,11 +10,18 @@ from typing import Any, cast, get_origin
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.deepspeed import apply_deepspeed
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.extending import builtin_recipes, find_recipe, read_values
-from speed_strategy.recipe.keys import FILES_KEYS, KEY_TYPES, NAME_OR_FOLDER_KEYS, PATH_KEYS, is_section
+from speed_strategy.recipe.keys import (
+    FILES_KEYS,
+    KEY_TYPES,
+    NAME_OR_FOLDER_KEYS,
+    PATH_KEYS,
+    is_section,
+    unknown_key_message,
+    unknown_keys,
+)
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.techniques import SECTIONS
 from speed_strategy.recipe.yaml_reader import parse_yaml
@@ -40,6 +47,8 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     for override in overrides:
         _apply_override(values, override)
     apply_deepspeed(values)
+    for names in unknown_keys(values):
+        raise RecipeError(unknown_key_message(names))
     _check_section(values)
     return _build(values)
 
@@ -72,11 +81,9 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
 
 
 def _check_section(values: dict[str, Any], prefix: str = "") -> None:
-    """Catch what omegaconf would accept silently, or report without the nearest key. Empty sections become `{}`."""
+    """Catch what omegaconf would accept silently, or report badly. Empty sections become `{}`."""
     for name, value in values.items():
         key = prefix + name
-        if key not in KEY_TYPES or "." in name:
-            raise RecipeError(_unknown_key_message(prefix, name))
         expected = KEY_TYPES[key]
         if value == MISSING:
             raise RecipeError(_missing_message(key))
@@ -155,20 +162,6 @@ def _without_interpolation(value: Any) -> Any:
     if isinstance(value, str):
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     return value
-
-
-def _unknown_key_message(prefix: str, name: str) -> str:
-    key = prefix + name
-    if key == "extends":
-        return "extends belongs in a recipe's file, not in an override."
-    if key in KEY_TYPES:
-        section, _, leaf = key.partition(".")
-        return f"Unknown key {key!r}. In a file, write `{leaf}:` indented under `{section}:`."
-    for known in KEY_TYPES:
-        if known.rpartition(".")[2] == name:
-            return f"Unknown key {key!r}. Did you mean {known!r}?"
-    siblings = [known for known in KEY_TYPES if known.startswith(prefix) and "." not in known[len(prefix) :]]
-    return unknown_name_message("key", key, siblings if prefix else [*siblings, "extends"])
 
 
 def _wrong_type_message(key: str, value: object) -> str:

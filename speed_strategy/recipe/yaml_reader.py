@@ -5,6 +5,7 @@ omegaconf's own reader rejects any string in which `${` doesn't open a valid int
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,16 @@ def read_yaml(path: Path) -> Any:
     if size > _MOST_BYTES:
         raise RecipeError(f"{path} has {size:,} bytes, and a recipe may have {_MOST_BYTES:,}. Is it the right file?")
     return parse_yaml(read_text(path, "the recipe"), str(path))
+
+
+def line_of(path: Path, names: Sequence[str]) -> int:
+    """The line of the key that `names` lead to, or of the last of them that isn't merged in from elsewhere."""
+    node, line = yaml.compose(read_text(path, "the recipe"), Loader=_Loader), 1
+    for name in names:
+        if (entry := next((entry for entry in node.value if entry[0].value == name), None)) is None:
+            break
+        node, line = entry[1], entry[0].start_mark.line + 1
+    return line
 
 
 def parse_yaml(text: str, source: str) -> Any:

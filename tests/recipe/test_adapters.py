@@ -54,7 +54,7 @@ def test_merged_export_and_adapter_are_the_trained_model(speed_run, recipe_file,
 
 def test_checkpoint_of_adapters_alone_resumes_and_needs_its_base(speed_run, base, capsys):
     options = [*LORA, "speed.save_frozen=false", "scheduler={name: constant, warmup_fraction: 0}"]
-    options += ["trainer.validate_every_n_steps=2"]
+    options += ["trainer.validate_every_n_steps=2", "speed.fuse=false"]
     speed_run(*options)
     speed_run(*options, "trainer.max_steps=2")
     status, _, error = speed_run(*options, "resume=runs/tiny-002/last.ckpt")

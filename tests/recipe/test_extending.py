@@ -59,11 +59,13 @@ def test_alias_shared_by_two_sections_is_not_changed_through_one(recipe_file):
         ("extends: quikstart", "Did you mean 'quickstart'"),
         ("extends: [tiny.yaml]", "In a.yaml, extends must be one recipe's name or path"),
         ("extend: tiny.yaml", "Did you mean 'extends'"),
+        ("extends: misspelt.yaml", "misspelt.yaml, line 4: Unknown key 'data.pth'. Did you mean 'data.path'"),
         ("extends: broken.yaml", "broken.yaml, line 2: invalid YAML"),
     ],
 )
 def test_bad_extends_is_named(recipe_file, text, message):
     write("sub/b.yaml", "extends: ../a.yaml")
+    write("misspelt.yaml", "seed: 1\ndata:\n  batch_size: 1\n  pth: x")
     write("broken.yaml", "seed: 1\n seed: 2")
     with pytest.raises(RecipeError, match=re.escape(message)):
         load_recipe(write("a.yaml", text))
