@@ -27,7 +27,7 @@ def build_training_model(
 ) -> PreTrainedModel:
     """`speed` is the engine's options, or None under DDP."""
     options = None if speed is None else configure(speed)[0]
-    if options is None or not builds_in_files(options):
+    if options is None or options.stage not in (3, "auto"):
         return _adapted(build_model(recipe.model, config), recipe)
     model = _outside_memory(recipe, config, options, is_first)
     if options.stage == "auto":
@@ -38,10 +38,6 @@ def build_training_model(
 def build_meta_model(recipe: Recipe) -> PreTrainedModel:
     """The model on the meta device. It reads neither weights nor data."""
     return _on_meta(recipe, build_config(recipe, read_pretrained_config(recipe.model), load_tokenizer(recipe)))
-
-
-def builds_in_files(options: SpeedConfig) -> bool:
-    return options.stage in (3, "auto")
 
 
 def _outside_memory(recipe: Recipe, config: PreTrainedConfig, options: SpeedConfig, is_first: bool) -> PreTrainedModel:

@@ -16,6 +16,7 @@ from speed_strategy.checkpoint.torch_file import write_torch_file
 from speed_strategy.checkpoint.versions import notes_in
 from speed_strategy.recipe.converting import locate, new_output, reporting, tell
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.vetting import vetted
 from speed_strategy.zero.deferred import Deferred
 
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth")
@@ -101,9 +102,10 @@ def _tensors(weights: dict[str, Any], prefix: str) -> dict[str, Tensor]:
 def _write_folder(checkpoint: dict[str, Any], source: Location, out: Location, arguments: argparse.Namespace) -> None:
     if not {"recipe", "model_config"} <= checkpoint.keys():
         raise RecipeError(
-            f"{source} was not written by `speed run`, so it doesn't describe a model for from_pretrained. "
-            "End OUT with .safetensors or .ckpt."
+            f"{source} was not written by `speed run` for a transformers model, so it describes none for "
+            "from_pretrained. End OUT with .safetensors or .ckpt."
         )
+    checkpoint = vetted(checkpoint)
     if arguments.adapter and not checkpoint["recipe"]["model"].get("lora"):
         raise RecipeError(f"{source} is of a run without model.lora, so it has no adapter. Leave --adapter out.")
     # Importing transformers takes seconds.

@@ -71,7 +71,7 @@ class Rows:
     def count_targets(self) -> int:
         targets = self.corpus.targets
         assert targets is not None
-        return sum(np.count_nonzero(targets[stretch][1:]) for stretch in self.stretches())
+        return sum(int(np.count_nonzero(targets[stretch][1:])) for stretch in self.stretches())
 
 
 def pack(corpus: Corpus, length: int, joins: bool) -> Rows:

@@ -54,8 +54,8 @@ class ByteTokenizer:
         return self.encode(text), [end for end, char in enumerate(text, start=1) for _ in char.encode()]
 
     def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool) -> str:
-        texts, _ = render_jinja_template([messages], chat_template=template, add_generation_prompt=opens_answer)  # type: ignore[misc]
-        return texts[0]  # type: ignore[has-type]
+        texts = render_jinja_template([messages], chat_template=template, add_generation_prompt=opens_answer)[0]
+        return texts[0]
 
     def identity(self) -> str:
         return BYTE_TOKENIZER
@@ -97,9 +97,8 @@ class PretrainedTokenizer:
         return (ids[:-1], ends[:-1]) if (ids[-1:], ends[-1:]) == ([self.end_id], [0]) else (ids, ends)
 
     def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool) -> str:
-        return self._tokenizer.apply_chat_template(
-            messages, chat_template=template, add_generation_prompt=opens_answer, tokenize=False
-        )
+        apply = self._tokenizer.apply_chat_template
+        return str(apply(messages, chat_template=template, add_generation_prompt=opens_answer, tokenize=False))
 
     def identity(self) -> str:
         tokenizer = self._tokenizer

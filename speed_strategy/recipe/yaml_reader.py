@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
         self._sizes: dict[yaml.Node, tuple[int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
+        event: Any = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
             node: Any = super().compose_node(parent, index)
             if node not in self._sizes:
@@ -82,7 +82,8 @@ def read_yaml(path: Path) -> Any:
 
 def line_of(path: Path, names: Sequence[str]) -> int:
     """The line of the key that `names` lead to, or of the last of them that isn't merged in from elsewhere."""
-    node, line = yaml.compose(read_text(path, "the recipe"), Loader=_Loader), 1
+    node: Any = yaml.compose(read_text(path, "the recipe"), Loader=_Loader)
+    line = 1
     for name in names:
         if (entry := next((entry for entry in node.value if entry[0].value == name), None)) is None:
             break
@@ -101,7 +102,7 @@ def parse_yaml(text: str, source: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise RecipeError(f"{source}{line}: invalid YAML: {problem}.") from error
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise RecipeError(f"{source}, line {line}: invalid YAML: remove the character {error.character:#x}.") from error
+        number = text.count("\n", 0, error.position) + 1
+        raise RecipeError(f"{source}, line {number}: invalid YAML: remove character {error.character:#x}.") from error
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
         raise RecipeError(f"{source}: invalid YAML: {str(error).splitlines()[0]}.") from error

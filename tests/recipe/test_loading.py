@@ -81,7 +81,7 @@ def test_bad_override_names_the_key(recipe_file, override, message):
         ("output_dir: no", "output_dir must be text, but is False"),
         ("seed: !!python/object/apply:os.getpid []", "tiny.yaml, line 7: invalid YAML"),
         ("speed: &self {stage: *self}", "refers to itself"),
-        ("seed: \0", "tiny.yaml, line 7: invalid YAML: remove the character 0x0"),
+        ("seed: \0", "tiny.yaml, line 7: invalid YAML: remove character 0x0"),
     ],
 )
 def test_bad_line_in_the_file_is_named(recipe_file, line, message):
