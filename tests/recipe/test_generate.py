@@ -89,7 +89,8 @@ def test_code_that_a_checkpoint_names_is_not_imported(speed_run, speed, monkeypa
     Path("planted.py").write_text("open('ran', 'w').close()")
     monkeypatch.syspath_prepend(".")
     expected, checkpoint = speed("generate", "runs/tiny-001"), torch.load("runs/tiny-001/last.ckpt")
-    checkpoint["model_config"] |= {"attn_implementation": "someone/kernel", "auto_map": {"AutoConfig": "planted.C"}}
+    # transformers refuses this name, if it gets it. One with a slash would send it to the Hub.
+    checkpoint["model_config"] |= {"attn_implementation": "planted", "auto_map": {"AutoConfig": "planted.C"}}
     torch.save(checkpoint, "changed.ckpt")
     assert speed("generate", "changed.ckpt") == expected
     checkpoint["recipe"]["model"] |= {
