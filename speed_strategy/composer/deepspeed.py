@@ -12,6 +12,7 @@ from composer.utils import dist
 from speed_strategy.composer.data_algorithms import Curriculum, SequenceLengthWarmup
 from speed_strategy.composer.token_dropping import TokenDropping
 from speed_strategy.deepspeed_config import Translation
+from speed_strategy.deepspeed_config.precision import MIXED
 from speed_strategy.deepspeed_config.scaler import GradScaler
 from speed_strategy.deepspeed_config.scheduler import ConfigScheduler
 from speed_strategy.zero.notices import notice
@@ -40,8 +41,9 @@ class TrainerSettings:
             kind, threshold = clipper.clipping_type, clipper.clipping_threshold
             described = f"the Trainer has GradientClipping({kind!r}, {threshold})"
             config.check_clipping(threshold if kind == "norm" else None, described)
-        if config.clipping and not clippers:
-            added.append(GradientClipping("norm", config.clipping))
+        if not clippers:
+            added += [GradientClipping("norm", config.clipping)] if config.clipping else []
+            config.note_if_unclipped()
         state.algorithms = [*state.algorithms, *added]
         for algorithm in added:
             if algorithm.match(Event.INIT, state):
@@ -73,15 +75,15 @@ class TrainerSettings:
         default = Precision.AMP_FP16 if isinstance(state.device, DeviceGPU) else Precision.FP32
         if state.precision == default and precision.wanted:
             if isinstance(state.device, DeviceCPU):
-                precision.check(None, "Composer has no mixed precision on the CPU")
+                precision.check("32-true", "Composer has no mixed precision on the CPU")
             state.precision = _MIXED[precision.wanted]
         elif state.precision == default and precision.rules_out("fp16"):
             state.precision = Precision.FP32
         self._check_precision(state)
 
     def _check_precision(self, state: State) -> None:
-        dtype = next((dtype for dtype, name in _MIXED.items() if name == state.precision), None)
-        self._config.precision.check(dtype, f"the Trainer has precision={state.precision.value!r}")
+        precision = next((MIXED[dtype] for dtype, name in _MIXED.items() if name == state.precision), "32-true")
+        self._config.precision.check(precision, f"the Trainer has precision={state.precision.value!r}")
 
     def _set_microbatch(self, state: State) -> None:
         """Composer's DataLoader gives a rank's whole batch for a step, which the Trainer splits."""

@@ -2,6 +2,6 @@
 
 from speed_strategy.deepspeed_config.keywords import configure
 from speed_strategy.deepspeed_config.reading import ConfigLike
-from speed_strategy.deepspeed_config.translation import Translation, translate
+from speed_strategy.deepspeed_config.translation import Translation
 
-__all__ = ["ConfigLike", "Translation", "configure", "translate"]
+__all__ = ["ConfigLike", "Translation", "configure"]

@@ -29,7 +29,8 @@ class Batches:
             raise self.source.conflict(_TOTAL, total, f"{factors} and there are {world_size} ranks")
         return (micro or rest, accumulation or rest) if micro or accumulation else (None, None)
 
-    def check_accumulation(self, accumulation: int, world_size: int, described: str) -> None:
+    def check_accumulation(self, accumulation: float | None, world_size: int, described: str) -> None:
+        """None, here and in `check_total`, stands for a value that changes during the run."""
         implied = self.implied(world_size)[1]
         if implied in (None, accumulation):
             return
@@ -41,6 +42,6 @@ class Batches:
         if self.micro not in (None, micro):
             raise self.source.conflict(_MICRO, self.micro, described)
 
-    def check_total(self, total: int, described: str) -> None:
+    def check_total(self, total: int | None, described: str) -> None:
         if self.total not in (None, total):
-            raise self.source.conflict(_TOTAL, self.total, f"{described}, which makes {total}")
+            raise self.source.conflict(_TOTAL, self.total, f"{described}, which makes {total or 'it vary'}")

@@ -5,23 +5,20 @@ from typing import Any
 
 import torch
 
-from speed_strategy.deepspeed_config.precision import Precision
+from speed_strategy.deepspeed_config.precision import MIXED, Precision
 from speed_strategy.deepspeed_config.scaler import GradScaler
 
-MIXED = {"fp16": "16-mixed", "bf16": "bf16-mixed"}
 _CONNECTORS = ("_AcceleratorConnector", "_Connector")
 
 
 def settle_precision(config: Precision, plugin: Any, mixed: type, device: torch.device, owner: str) -> Any:
     """The plugin to train with. `mixed` is the stock class for mixed precision."""
-    if config.stated:
-        given = _precision_argument()
-        if given is None and plugin.precision == "32-true" and config.wanted:
-            plugin = mixed(MIXED[config.wanted], device.type)
-        # On a CPU, Lightning has put bf16 in the place of fp16, and has said so.
-        stated = "16-mixed" if str(given) in ("16", "16-mixed") else plugin.precision
-        dtype = next((dtype for dtype, name in MIXED.items() if name == stated), None)
-        config.check(dtype, f"{owner} has precision={stated!r}")
+    given = _precision_argument() if config.stated else None
+    if given is None and plugin.precision == "32-true" and config.wanted:
+        plugin = mixed(MIXED[config.wanted], device.type)
+    # On a CPU, Lightning has put bf16 in the place of fp16, and has said so.
+    stated = "16-mixed" if str(given) in ("16", "16-mixed") else plugin.precision
+    config.check(stated, f"{owner} has precision={stated!r}")
     if config.loss_scale is not None and type(getattr(plugin, "scaler", None)) is torch.amp.GradScaler:
         if plugin.scaler.is_enabled() and plugin.scaler.state_dict() != torch.amp.GradScaler("cpu").state_dict():
             raise ValueError(f"{config.source.label('fp16')} sets the loss scale, but {owner} has a scaler. Keep one.")

@@ -39,7 +39,7 @@ def configure(
 
 def split(options: Mapping[str, Any], config: ConfigLike | None) -> tuple[dict[str, Any], Translation]:
     """Our own options, and the translation of the others together with the config."""
-    values, source = {}, Source()
+    values, source = {}, Source(has_config=config is not None)
     if config is not None:
         read, source.name = read_config(config)
         values = dict(read)

@@ -6,6 +6,8 @@ from typing import Any
 from speed_strategy.deepspeed_config.scaler import LossScale
 from speed_strategy.deepspeed_config.section import Section, Source
 
+MIXED = {"fp16": "16-mixed", "bf16": "bf16-mixed"}
+_TRUE = {"fp16": "16-true", "bf16": "bf16-true"}
 _AUTOCAST_DTYPES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16", "half": "fp16"}
 _SCALE_KEYS = ("initial_scale_power", "loss_scale_window", "hysteresis")
 
@@ -24,12 +26,15 @@ class Precision:
     def rules_out(self, dtype: str) -> bool:
         return dtype in self.stated and not self.stated[dtype][0]
 
-    def check(self, mixed: str | None, described: str) -> None:
-        """`mixed` is the trainer's 16-bit type if it keeps fp32 masters, as DeepSpeed does."""
+    def check(self, precision: str, described: str) -> None:
+        """`precision` is the trainer's, by Lightning's name. Only a mixed one has fp32 masters, as DeepSpeed does."""
         for dtype, (enabled, key) in self.stated.items():
-            if enabled != (dtype == mixed):
-                meaning = f"{dtype} mixed precision is {'on' if enabled else 'off'}"
-                raise self.source.conflict(key, enabled, f"{described}. The key says that {meaning}")
+            if enabled != (precision == MIXED[dtype]) or precision == _TRUE[dtype]:
+                meaning = f"{dtype} mixed precision" if enabled else f"no {dtype}"
+                raise self.source.conflict(key, enabled, f"{described}. The key means {meaning}")
+        if self.source.has_config and precision in _TRUE.values():
+            mixed = precision.replace("true", "mixed")
+            self.source.notes.append(f'{precision} has no fp32 masters here, unlike in DeepSpeed. "{mixed}" has')
 
 
 def read_precision(config: Section) -> Precision:

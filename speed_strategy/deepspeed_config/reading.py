@@ -47,7 +47,10 @@ def _parse(text: str, path: str) -> Any:
     try:
         values = json.loads(text)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}, column {error.colno}: invalid JSON: {error.msg}.") from None
+        # DeepSpeed itself lets these pass.
+        hint = "JSON has no comments, and no comma before a closing bracket."
+        place = f"{path}, line {error.lineno}, column {error.colno}"
+        raise ValueError(f"{place}: invalid JSON: {error.msg}. {hint}") from None
     except ValueError:
         raise ValueError(f"{path}: invalid JSON: a number has thousands of digits.") from None
     except RecursionError:

@@ -65,9 +65,13 @@ class SchedulerSpec:
             params["total_num_steps"] = int(total)
         return SCHEDULES[self.name](**params)
 
+    @property
+    def is_all_auto(self) -> bool:
+        """Then the user's own scheduler can stand for it."""
+        return bool(self.auto) and not self.params
+
     def give_way_to(self, owner: str) -> None:
-        """The user's own scheduler can stand for one that is all "auto"."""
-        if self.params or not self.auto:
+        if not self.is_all_auto:
             raise ValueError(
                 f"{self.source.label('scheduler')} is {self.name}, but {owner} has a scheduler too. "
                 'Keep one, or set all of the section\'s params to "auto".'

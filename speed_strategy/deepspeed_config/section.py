@@ -18,6 +18,8 @@ class Source:
     """Where the keys come from, and what there is to report of them."""
 
     name: str = "the DeepSpeed config"
+    # False if there are only keywords.
+    has_config: bool = True
     # For the keys that were given as keywords, those.
     keywords: dict[str, str] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
@@ -89,7 +91,8 @@ class Section:
     def numbers(self, name: str) -> list[float] | None:
         if (values := self.get(name)) is None:
             return None
-        numbers = [_as_number(value) for value in values] if isinstance(values, list | tuple) else [None]
+        listed = isinstance(values, Sequence) and not isinstance(values, str)
+        numbers = [_as_number(value) for value in values] if listed else [None]
         valid = [number for number in numbers if number is not None and number >= 0]
         if not valid or len(valid) < len(numbers):
             raise self.wrong(name, "a list of numbers from 0")

@@ -108,7 +108,11 @@ def _read_dropping(section: Section) -> dict[str, Any]:
     section.ignore("total_layer_num", "random_ltd_layer_num", "model_mask_name", "model_type")
     section.ignore("micro_batch_size", "global_batch_size")
     section.refuse("layer_token_lr_schedule")
-    section.refuse("hidden_state_order", "Use TokenDropping with layouts instead.", unless=("batch_seq_dim",))
+    remedy = (
+        "Remove the key if your blocks take the batch first, as transformers' do. "
+        "If they take the tokens first, replace random_ltd by TokenDropping with layouts."
+    )
+    section.refuse("hidden_state_order", remedy, unless=("batch_seq_dim",))
     schedule = section.section("random_ltd_schedule")
     schedule.text("schedule_type", ("fixed_linear",))
     config = schedule.section("schedule_config")

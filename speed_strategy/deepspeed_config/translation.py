@@ -23,8 +23,7 @@ _TUNING = (
 )  # fmt: skip
 _LACKING = (
     "amp", "compression_training", "quantize_training", "quantization", "weight_quantization", "eigenvalue",
-    "sparse_attention", "progressive_layer_drop", "elasticity", "hybrid_engine", "pipeline", "tensor_parallel",
-    "expert_parallel",
+    "sparse_attention", "progressive_layer_drop", "elasticity", "hybrid_engine", "pipeline", "expert_parallel",
 )  # fmt: skip
 
 
@@ -37,6 +36,7 @@ class Translation:
     precision: Precision
     batches: Batches
     clipping: float | None
+    omits_clipping: bool
     optimizer: OptimizerSpec | None
     scheduler: SchedulerSpec | None
     techniques: dict[str, Technique]
@@ -55,6 +55,14 @@ class Translation:
         if self.clipping not in (None, norm):
             raise self.source.conflict("gradient_clipping", self.clipping, described)
 
+    def note_if_unclipped(self) -> None:
+        """For a trainer that doesn't clip of its own accord."""
+        if self.omits_clipping:
+            self.source.notes.append(
+                f"{self.source.name} has no gradient_clipping, so nothing clips unless your code does. DeepSpeed 0.20 "
+                "would clip at 1.0, except under Lightning's Trainer. Set the key to 1.0 for that, or to 0"
+            )
+
     def build_techniques(self, classes: Iterable[type], present: Iterable[object], owner: str) -> list[Any]:
         """`classes` are the trainer's own, and `present` is what it has already."""
         built, kinds = [], {kind.__name__: kind for kind in classes}
@@ -70,7 +78,7 @@ class Translation:
     def report(self) -> list[str]:
         ignored = ", ".join(dict.fromkeys(self.source.ignored))
         lines = [f"ignored, since they only tune DeepSpeed: {ignored}"] if ignored else []
-        return [*lines, *self.source.notes]
+        return [*lines, *dict.fromkeys(self.source.notes)]
 
 
 def translate(values: Mapping[str, Any], source: Source) -> Translation:
@@ -78,6 +86,10 @@ def translate(values: Mapping[str, Any], source: Source) -> Translation:
     config.ignore(*_TUNING)
     for name in _LACKING:
         config.refuse(name, unless=(False, {}))
+    tensor_parallel = config.section("tensor_parallel")
+    tensor_parallel.refuse("autotp_size", unless=(0, 1))
+    tensor_parallel.section("tp").refuse("tp_size", unless=(1,))
+    tensor_parallel.skip()
     config.refuse("sequence_parallel_size", unless=(1,))
     config.refuse("gradient_allreduce_op", unless=("mean",))
     config.refuse("deterministic_mode", "Remove it, and call torch.use_deterministic_algorithms(True).")
@@ -90,6 +102,7 @@ def translate(values: Mapping[str, Any], source: Source) -> Translation:
         precision=read_precision(config),
         batches=Batches.read(config),
         clipping=config.number("gradient_clipping"),
+        omits_clipping=source.has_config and values.get("gradient_clipping") is None,
         optimizer=read_optimizer(config),
         scheduler=read_scheduler(config),
         techniques=read_techniques(config),

@@ -10,7 +10,6 @@ from subprocess import DEVNULL, PIPE, Popen
 from speed_strategy.doctor import cuda, host, kernels, packages
 from speed_strategy.doctor.finding import FAIL, Finding, reason
 
-_REINSTALL = "reinstall speed-strategy with pip's --no-cache-dir"
 _DRIVER = "see what `nvidia-smi` says"
 # Each with what to do if it doesn't even end.
 CHECKS: dict[str, tuple[Callable[[], Iterator[Finding]], str]] = {
@@ -21,7 +20,7 @@ CHECKS: dict[str, tuple[Callable[[], Iterator[Finding]], str]] = {
     "collectives": (host.collectives, "set GLOO_SOCKET_IFNAME to a network interface of this host"),
     "GPU": (cuda.devices, _DRIVER),
     "CUDA compiler": (cuda.compiler, "reinstall cuda-bindings and torch"),
-    "ops on cpu": (kernels.on_cpu, _REINSTALL),
+    "ops on cpu": (kernels.on_cpu, kernels.REINSTALL),
     "ops on cuda": (kernels.on_gpus, _DRIVER),
 }
 _SECONDS = 300

@@ -8,6 +8,8 @@ from speed_strategy.doctor.finding import FAIL, OK, Finding
 from speed_strategy.ops import backend
 from speed_strategy.ops.verification import verify_ops
 
+REINSTALL = "reinstall speed-strategy with pip's --no-cache-dir"
+
 
 def on_cpu() -> Iterator[Finding]:
     yield from _verify(torch.device("cpu"), None)
@@ -31,4 +33,4 @@ def _verify(device: torch.device, most_variants: int | None) -> Iterator[Finding
             variants = f"{verdict.checked} variant{'s' * (verdict.checked != 1)}"
             yield Finding(OK, verdict.op, f"{library.description}, matches plain torch in {variants}")
         else:
-            yield Finding(FAIL, verdict.op, f"on {device}, {verdict.problem}")
+            yield Finding(FAIL, verdict.op, f"on {device}, {verdict.problem}", REINSTALL)

@@ -28,7 +28,7 @@ def versions() -> Iterator[Finding]:
         return
     yield Finding(OK, "speed-strategy", version)
     for requirement in _requirements():
-        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+        if _applies(requirement):
             finding = _version(requirement, FAIL, f'pip install "{requirement.name}{requirement.specifier}"')
             if finding.status != OK or requirement.name in _ALWAYS_SHOWN:
                 yield finding
@@ -39,13 +39,16 @@ def extras() -> Iterator[Finding]:
         return
     for extra in metadata.metadata("speed-strategy").get_all("Provides-Extra") or ():
         for requirement in () if extra.startswith(_OTHER_EXTRAS) else _requirements():
-            marker = requirement.marker
-            if marker and marker.evaluate({"extra": extra}) and requirement.name != "speed-strategy":
+            if _applies(requirement, extra) and not _applies(requirement) and requirement.name != "speed-strategy":
                 yield _optional(requirement, extra)
 
 
 def _requirements() -> list[Requirement]:
     return [Requirement(line) for line in metadata.requires("speed-strategy") or ()]
+
+
+def _applies(requirement: Requirement, extra: str = "") -> bool:
+    return requirement.marker is None or requirement.marker.evaluate({"extra": extra})
 
 
 def _version(requirement: Requirement, otherwise: str, fix: str) -> Finding:

@@ -16,6 +16,7 @@ def check_loop(config: Translation, world_size: int) -> None:
     config.batches.check_accumulation(1, world_size, "Fabric leaves accumulating to your loop (no_backward_sync)")
     for name, (key, _) in config.techniques.items():
         raise ValueError(f"{config.source.label(key)} needs {name}, which is for the Trainer and Composer. Remove it.")
+    config.note_if_unclipped()
     if config.batches.total or config.batches.micro:
         config.source.notes.append("the batch size is your DataLoader's, whatever the DeepSpeed config says")
 
@@ -42,8 +43,11 @@ def check_optimizer(config: Translation, optimizer: Optimizer) -> None:
         return
     if config.optimizer is not None:
         config.optimizer.check(optimizer, "the optimizer given to Fabric")
-    if config.scheduler is not None and config.scheduler.params:
+    if config.scheduler is None:
+        return
+    if not config.scheduler.is_all_auto:
         raise ValueError(
             f"{config.source.label('scheduler')} is for your loop to step. Remove it, or get it before setup: "
             "optimizer, scheduler = fabric.strategy.configure_optimizers(optimizer)."
         )
+    config.source.notes.append(f"{config.source.label('scheduler')} is unused: only your loop's scheduler counts")

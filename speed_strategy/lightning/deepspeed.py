@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType
@@ -16,6 +17,7 @@ from speed_strategy.deepspeed_config.scheduler import ConfigScheduler
 from speed_strategy.lightning.data_callbacks import Curriculum, SequenceLengthWarmup
 from speed_strategy.lightning.token_dropping import TokenDropping
 from speed_strategy.overrides import overriding
+from speed_strategy.zero.notices import notice
 
 
 class TrainerSettings:
@@ -34,30 +36,55 @@ class TrainerSettings:
             del module.configure_optimizers
         if trainer.state.fn != TrainerFn.FITTING:
             return
-        accumulation = config.batches.implied(world_size)[1]
         if module.automatic_optimization:
-            if trainer.accumulate_grad_batches == 1:
-                trainer.accumulate_grad_batches = accumulation or 1
-            if trainer.gradient_clip_val is None:
-                trainer.gradient_clip_val = config.clipping or None
-            described = f"the Trainer has accumulate_grad_batches={trainer.accumulate_grad_batches}"
-            config.batches.check_accumulation(trainer.accumulate_grad_batches, world_size, described)
-            norm = trainer.gradient_clip_val or 0
-            config.check_clipping(norm, f"the Trainer has gradient_clip_val={norm}")
-            if norm and trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
-                config.check_clipping(None, 'it is a norm and the Trainer has gradient_clip_algorithm="value"')
+            self._set_accumulation(trainer, world_size)
+            self._set_clipping(trainer)
         else:
             config.batches.check_accumulation(1, world_size, "manual optimization leaves accumulating to your code")
             config.check_clipping(0, "manual optimization leaves clipping to your code")
+        if not trainer.gradient_clip_val:
+            config.note_if_unclipped()
 
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         others = [each for each in callbacks if not any(each is ours for ours in self._callbacks)]
         built = config.build_techniques(
             (Curriculum, SequenceLengthWarmup, TokenDropping), others, "Trainer(callbacks=)"
         )
+        if config.scheduler is not None and not module.automatic_optimization:
+            built.append(_SchedulerWatch())
         # A second fit goes on with the same ones, which have counted the steps.
         self._callbacks = self._callbacks or built
         callbacks[:] = [*self._callbacks, *others]
+
+    def _set_accumulation(self, trainer: pl.Trainer, world_size: int) -> None:
+        batches = self.config.batches
+        accumulation = batches.implied(world_size)[1]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if any(isinstance(each, GradientAccumulationScheduler) for each in callbacks):
+            described = "the Trainer has a GradientAccumulationScheduler"
+            batches.check_accumulation(None, world_size, described)
+            batches.check_total(None, described)
+        if trainer.accumulate_grad_batches == 1 and accumulation not in (None, 1):
+            self._set(trainer, "accumulate_grad_batches", accumulation)
+        described = f"the Trainer has accumulate_grad_batches={trainer.accumulate_grad_batches}"
+        batches.check_accumulation(trainer.accumulate_grad_batches, world_size, described)
+
+    def _set_clipping(self, trainer: pl.Trainer) -> None:
+        config = self.config
+        if trainer.gradient_clip_val is None and config.clipping:
+            self._set(trainer, "gradient_clip_val", config.clipping)
+        norm = trainer.gradient_clip_val or 0
+        config.check_clipping(norm, f"the Trainer has gradient_clip_val={norm}")
+        if norm and trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
+            config.check_clipping(None, 'it is a norm and the Trainer has gradient_clip_algorithm="value"')
+        if config.clipping and is_overridden("configure_gradient_clipping", trainer.lightning_module):
+            label = config.source.label("gradient_clipping")
+            config.source.notes.append(f"{label} is passed to your configure_gradient_clipping, which has to apply it")
+
+    def _set(self, trainer: pl.Trainer, name: str, value: object) -> None:
+        """It is reported, since a default that the user has named looks like no choice."""
+        setattr(trainer, name, value)
+        self.config.source.notes.append(f"{name}={value}, from {self.config.source.name}")
 
     def at_train_start(self, trainer: pl.Trainer) -> None:
         for each in trainer.lr_scheduler_configs:
@@ -69,6 +96,8 @@ class TrainerSettings:
     def _check_loader(self, trainer: pl.Trainer) -> None:
         loader = getattr(trainer.train_dataloader, "original", trainer.train_dataloader)
         if not isinstance(size := getattr(getattr(loader, "batch_sampler", None), "batch_size", None), int):
+            if self.config.batches.total or self.config.batches.micro:
+                notice(f"your DataLoader has no batch_size, so the one in {self.config.source.name} goes unchecked")
             return
         described = f"the DataLoader has batch_size={size}"
         self.config.batches.check_micro_batch(size, described)
@@ -108,6 +137,24 @@ class TrainerSettings:
         scheduler = ConfigScheduler(optimizers[0], schedule)
         stepped = {"scheduler": scheduler, "interval": "step"} if module.automatic_optimization else scheduler
         return optimizers, [stepped]
+
+
+class _SchedulerWatch(pl.Callback):
+    """Under manual optimization only the user's code steps a scheduler, and a warm-up starts from a rate of 0."""
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._start = trainer.global_step
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:  # type: ignore[override]
+        # Torch counts a scheduler's construction as a step.
+        if trainer.global_step > self._start + 1 and any(
+            isinstance(each.scheduler, ConfigScheduler) and each.scheduler._step_count == 1
+            for each in trainer.lr_scheduler_configs
+        ):
+            raise RuntimeError(
+                "The DeepSpeed config has a scheduler, but manual optimization leaves stepping it to your code, which "
+                "hasn't. Call self.lr_schedulers().step() after each optimizer step, or remove the section."
+            )
 
 
 def _no_optimizer() -> None:

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from speed_strategy.deepspeed_config import Translation
-from speed_strategy.deepspeed_config.connectors import MIXED
 from speed_strategy.deepspeed_config.keywords import KEYWORDS, split
+from speed_strategy.deepspeed_config.precision import MIXED
 from speed_strategy.deepspeed_config.section import AUTO
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.hardware import choose_hardware
@@ -64,8 +64,7 @@ def _precision(keys: _Keys) -> None:
     if trainer.get("precision", AUTO) == AUTO and (config.precision.wanted or config.precision.rules_out("bf16")):
         trainer["precision"] = MIXED.get(config.precision.wanted or "", "32-true")
     if (precision := trainer.get("precision", AUTO)) != AUTO:
-        dtype = next((dtype for dtype, name in MIXED.items() if name == precision), None)
-        config.precision.check(dtype, f"the recipe has trainer.precision={precision}")
+        config.precision.check(precision, f"the recipe has trainer.precision={precision}")
     if precision == MIXED["fp16"] and config.precision.loss_scale is not None:
         keys.section("speed").update(asdict(config.precision.loss_scale))
     if config.clipping is not None:

@@ -46,6 +46,15 @@ def test_auto_takes_everything_from_the_trainer():
     assert_close(outcome(fit(Task(), [Speed(config=ALL_AUTO)], **options)), outcome(fit(Task(), [], **options)))
 
 
+def test_a_run_says_when_nothing_clips(monkeypatch):
+    notices = []
+    monkeypatch.setattr("speed_strategy.composer.deepspeed.notice", notices.append)
+    make_trainer(Task(), [Speed(config={}), GradientClipping("norm", 2)])
+    assert not notices
+    make_trainer(Task(), [Speed(config={})])
+    assert "would clip at 1.0" in notices[0]
+
+
 def test_a_curriculum_becomes_an_algorithm():
     state = make_trainer(Task(), [Speed(config=LEGACY_CURRICULUM)]).state
     assert isinstance(state.algorithms[1], SequenceLengthWarmup) and state.algorithms[1].length(2) == 12

@@ -21,6 +21,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_result(tmp_path):
     ("content", "message"),
     [
         (b'{\r\n"fp16": {},\r\n"bf16" {}\r\n}', "line 3, column 8: invalid JSON"),
+        (b'{\n// ZeRO\n"fp16": {}}', "line 2, column 1: invalid JSON.*no comments"),
         (b'{"a": {"b": 1},\n"b": 2,\n"\\u0061": 3}', "line 3: the key 'a' appears twice"),
         (b'{\n"a": "\xe9"}', "line 2: the config is not UTF-8"),
         ("{}".encode("utf-16"), "line 1: the config is not UTF-8"),

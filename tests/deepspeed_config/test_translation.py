@@ -90,6 +90,8 @@ def test_keywords_meet_the_config():
         ({"zero_optimization": {"stage": 4}}, "stage.*0, 1, 2 or 3"),
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "nvme_path.*needs a value"),
         ({"progressive_layer_drop": {"enabled": True}}, "progressive_layer_drop.*change results"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "autotp_size.*change results"),
+        ({"tensor_parallel": {"tp": {"tp_size": 2}}}, "tp_size.*change results"),
         ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op.*change results"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "fp16.enabled.*bf16.enabled"),
         ({"gradient_clipping": float("nan")}, "gradient_clipping.*must be a number"),
@@ -107,6 +109,7 @@ def test_what_is_unknown_wrong_or_would_change_results_is_refused(config, messag
 
 def test_what_is_turned_off_is_not_refused():
     off = {"amp": {"enabled": False, "opt_level": "O2"}, "curriculum_learning": {"enabled": False, "x": 1}}
+    off["tensor_parallel"] = {"autotp_size": 1, "tp_overlap_comm": False}
     config = curriculum(rare=BY_RARITY)
     config["data_efficiency"]["enabled"] = False
     translation = translated(config | off)

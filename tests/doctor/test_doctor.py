@@ -105,6 +105,13 @@ def test_kernels_that_do_nothing_are_all_caught(install, monkeypatch):
         torch.use_deterministic_algorithms(False)
     assert len(findings) == len(all_ops())
     assert [each for each in findings if each.status != FAIL or "wrong result" not in each.detail] == []
+    assert all(each.fix for each in findings)
+
+
+def test_a_dependency_of_this_platform_is_no_extra(monkeypatch):
+    requirements = [f"numpy; sys_platform == '{sys.platform}'", "tqdm; extra == 'recipes'"]
+    monkeypatch.setattr(metadata, "requires", lambda name: requirements)
+    assert [finding.subject for finding in packages.extras()] == ["tqdm"]
 
 
 def test_versions_that_are_too_old(install):

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 from support.deepspeed_configs import ADAM, ALL_AUTO, FRACTIONS, LEGACY_CURRICULUM, STATED
@@ -41,6 +43,14 @@ def test_the_config_sets_the_precision_and_auto_takes_the_loops_optimizer():
     fabric.strategy.teardown()
 
 
+def test_a_run_says_that_nothing_clips_or_schedules(caplog):
+    fabric = launched(SpeedStrategy(config={"scheduler": ALL_AUTO["scheduler"]}))
+    with caplog.at_level(logging.INFO, logger="lightning.pytorch"):
+        set_up(fabric)
+    fabric.strategy.teardown()
+    assert "would clip at 1.0" in caplog.text and "is unused" in caplog.text
+
+
 def test_a_scheduler_that_changes_the_betas_is_no_conflict():
     scheduler = {"type": "OneCycle", "params": {"cycle_min_lr": 1e-3, "cycle_max_lr": 1e-2}}
     fabric = launched(SpeedStrategy(config=CONFIG | {"scheduler": scheduler}))
@@ -57,6 +67,7 @@ def test_a_scheduler_that_changes_the_betas_is_no_conflict():
         ({"gradient_clipping": 1}, "gradient_clipping.*clip_gradients"),
         ({"optimizer": {"type": "Lion"}}, "optimizer.type.*Lion.*AdamW"),
         ({"scheduler": STATED["scheduler"]}, "scheduler.*configure_optimizers"),
+        ({"scheduler": {"type": "WarmupLR"}}, "scheduler.*configure_optimizers"),
         (LEGACY_CURRICULUM, "curriculum_learning.*for the Trainer"),
     ],
 )

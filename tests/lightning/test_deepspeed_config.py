@@ -7,9 +7,11 @@ from unittest.mock import patch
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos import BoringModel
 from lightning.pytorch.plugins import MixedPrecision
+from omegaconf import OmegaConf
 from support.deepspeed_configs import ADAM, ALL_AUTO, FRACTIONS, LEGACY_CURRICULUM, STATED
 from support.fitting import Task, assert_close, fit, make_trainer, oracle, outcome
 from support.ranks import on_ranks
@@ -17,6 +19,8 @@ from torch.utils.data import DataLoader
 
 from speed_strategy import SpeedStrategy
 from speed_strategy.lightning import SequenceLengthWarmup
+
+RISING = {"callbacks": GradientAccumulationScheduler({1: 3})}
 
 
 class Bare(Task):
@@ -37,8 +41,8 @@ class ByHand(Unscheduled):
 
 def a_config_trains_as_ddp_does_with_the_same_settings():
     expected = outcome(fit(ByHand(), oracle(), max_steps=6, accumulate_grad_batches=2, gradient_clip_val=0.05))
-    for kind in (Bare, Unscheduled):
-        assert_close(outcome(fit(kind(), SpeedStrategy(config=STATED), max_steps=6)), expected)
+    for kind, config in ((Bare, STATED), (Unscheduled, OmegaConf.create(STATED))):
+        assert_close(outcome(fit(kind(), SpeedStrategy(config=config), max_steps=6)), expected)
 
 
 def test_a_config_trains_as_ddp_does_with_the_same_settings():
@@ -77,11 +81,12 @@ def test_lightnings_command_line_takes_a_config(tmp_path):
     trainer = {
         "strategy": {"class_path": "speed_strategy.SpeedStrategy", "init_args": {"config": str(tmp_path / "ds.json")}}
     }
+    trainer["strategy"]["dict_kwargs"] = {"reduce_bucket_size": 7}
     with patch("sys.argv", ["train"]):
         cli = LightningCLI(
             BoringModel, args={"trainer": trainer | {"accelerator": "cpu"}}, run=False, seed_everything_default=False
         )
-    assert cli.trainer.strategy.config.stage == 3
+    assert (cli.trainer.strategy.config.stage, cli.trainer.strategy.config.bucket_size) == (3, 7)
 
 
 def test_the_config_sets_the_precision_and_the_loss_scale():
@@ -98,6 +103,10 @@ def test_the_config_sets_the_precision_and_the_loss_scale():
         ({"bf16": {"enabled": True}}, {"precision": "32-true"}, "bf16.enabled.*True.*precision='32-true'"),
         ({"bf16": {"enabled": True}}, {"precision": "bf16-true"}, "bf16.enabled.*precision='bf16-true'"),
         ({"bf16": {"enabled": False}}, {"precision": "bf16-mixed"}, "bf16.enabled.*False.*precision='bf16-mixed'"),
+        ({"bf16": {"enabled": False}}, {"precision": "bf16-true"}, "bf16.enabled.*False.*precision='bf16-true'"),
+        ({"fp16": {"enabled": False}}, {"precision": "16-true"}, "fp16.enabled.*False.*precision='16-true'"),
+        ({"gradient_accumulation_steps": 1}, RISING, "steps.* 1.*GradientAccumulationScheduler"),
+        ({"train_batch_size": 1}, RISING, "train_batch_size.* 1.*GradientAccumulationScheduler"),
         (
             ALL_AUTO,
             {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 8))},
@@ -118,6 +127,58 @@ def test_the_config_sets_the_precision_and_the_loss_scale():
 def test_a_conflict_names_both_sides(config, arguments, message):
     with pytest.raises(ValueError, match=message):
         fit(Task(), SpeedStrategy(config=config), max_steps=1, **arguments)
+
+
+class OwnClipping(Task):
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):
+        pass
+
+
+class Unbatched(Task):
+    def train_dataloader(self):
+        return DataLoader(range(9), batch_size=None)
+
+
+@pytest.mark.parametrize(
+    ("task", "config", "arguments", "words", "told"),
+    [
+        (Task, {}, {}, "would clip at 1.0", True),
+        (Task, {}, {"gradient_clip_val": 0.5}, "would clip", False),
+        (Task, {"gradient_clipping": 0}, {}, "would clip", False),
+        (Task, {"gradient_clipping": "auto"}, RISING, "would clip", False),
+        (Task, None, {"precision": "bf16-true"}, "DeepSpeed", False),
+        (Task, {}, {"precision": "bf16-true"}, "no fp32 masters", True),
+        (Task, {"gradient_accumulation_steps": 2}, {"accumulate_grad_batches": 1}, "grad_batches=2, from", True),
+        (OwnClipping, {"gradient_clipping": 1}, {}, "configure_gradient_clipping, which has to apply it", True),
+        (Unbatched, {"train_batch_size": 8}, {}, "goes unchecked", True),
+    ],
+)
+def test_a_run_says_where_it_may_differ_from_deepspeed(caplog, task, config, arguments, words, told):
+    trainer = make_trainer(SpeedStrategy(config=config), max_steps=1, **arguments)
+    caplog.set_level(logging.WARNING, logger="speed_strategy")
+    caplog.set_level(logging.INFO, logger="lightning.pytorch")
+    trainer.fit(task())
+    assert (words in caplog.text) == told
+
+
+def test_manual_optimization_has_to_step_the_scheduler():
+    class Forgetful(Unscheduled):
+        automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.optimizers().zero_grad()
+            self.manual_backward(self.loss(index))
+            self.optimizers().step()
+
+    class Stepping(Forgetful):
+        def on_train_batch_end(self, *_):
+            self.seen.append(self.optimizers().param_groups[0]["lr"])
+            self.lr_schedulers().step()
+
+    config = {"scheduler": STATED["scheduler"]}
+    assert fit(Stepping(), SpeedStrategy(config=config), max_steps=6).seen == [0.01 * each for each in FRACTIONS[:6]]
+    with pytest.raises(RuntimeError, match=r"self\.lr_schedulers\(\)\.step"):
+        fit(Forgetful(), SpeedStrategy(config=config), max_steps=6)
 
 
 def test_an_auto_that_nothing_gives_a_value_is_an_error():
