@@ -98,7 +98,7 @@ def test_code_that_a_checkpoint_names_is_not_imported(speed_run, speed, monkeypa
         "lora": {"megatron_core": "planted", "megatron_config": {1: 1}},
     }
     torch.save(checkpoint, "changed.ckpt")
-    for command in (["generate", "changed.ckpt"],):
+    for command in (["generate", "changed.ckpt"], ["export", "changed.ckpt", "exported"]):
         status, _, error = speed(*command)
         assert (status, "model.lora" in error) == (2, True), error
     assert not Path("ran").exists()
