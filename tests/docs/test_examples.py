@@ -1,6 +1,5 @@
 """Runs the examples that a page marks, as a reader would: in order, in one folder. CONTRIBUTING.md has the marks."""
 
-import importlib.util
 import os
 import re
 import subprocess
@@ -8,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.pages import PAGES, examples, needs_composer
+from support.pages import HAS_COMPOSER, PAGES, examples, needs_composer
 
 
 def case(name):
@@ -27,7 +26,7 @@ def test_examples_run(name, tmp_path):
             (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / file).write_text(text, encoding="utf-8")
             continue
-        if needs_composer(text) and importlib.util.find_spec("composer") is None:
+        if needs_composer(text) and not HAS_COMPOSER:
             continue
         if language == "python":
             (tmp_path / "example.py").write_text(text, encoding="utf-8")

@@ -1,12 +1,11 @@
 """Runs each page's unmarked Python, in order, among the names that a reader's own code would have."""
 
-import importlib.util
 from functools import partial
 
 import lightning
 import pytest
 import torch
-from support.pages import PAGES, fragments, needs_composer
+from support.pages import HAS_COMPOSER, PAGES, fragments, needs_composer
 from support.ranks import on_ranks
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -14,8 +13,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import speed_strategy
 from speed_strategy import SpeedStrategy
-
-HAS_COMPOSER = importlib.util.find_spec("composer") is not None
 
 
 class Trainer(lightning.Trainer):
@@ -72,6 +69,7 @@ def setting(page):
     if page == "deepspeed.md":
         strategy = speed_strategy.fabric.SpeedStrategy(config={"optimizer": {"type": "AdamW"}})
         names["fabric"] = names["Fabric"](strategy=strategy)
+        names["fabric"].launch()
     return names
 
 
