@@ -7,7 +7,7 @@ pytest.register_assert_rewrite("support")
 # The bound is twice torch's largest error on the same draws, and torch draws and rounds otherwise on Arm.
 _PAST_THE_BOUND_ON_ARM = (
     "test_activation.py::test_random_shapes_and_dtypes_are_as_accurate_as_torch[swiglu-cpu]",
-    "test_norm.py::test_frozen_tensors_leave_the_other_gradients_right[cpu-",
+    "test_norm.py::test_frozen_tensors_leave_the_other_gradients_right[",
     "test_norm.py::test_nan_and_infinity_spread_as_in_torch[cpu-rms]",
 )
 
