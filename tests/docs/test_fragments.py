@@ -85,7 +85,7 @@ def for_composer(names):
     model = HuggingFaceModel(names["AutoModelForCausalLM"].from_config(names["config"]))
     offered = (GradientClipping, HuggingFaceModel, DecoupledAdamW, Speed, composer)
     loader = DataLoader(texts(), collate_fn=pad)
-    return {each.__name__: each for each in offered} | {"model": model, "loader": loader}
+    return {each.__name__: each for each in offered} | {"model": model, "loader": loader, "Trainer": composer.Trainer}
 
 
 def case(name):

@@ -25,6 +25,11 @@ class Counts(Task):
 
     def on_train_batch_end(self, *_):
         if self.global_step in (10, 40):
+            # A rank holds a message until it learns that the other has read it, which depends on timing.
+            self.trainer.strategy.barrier()
+            ranks = self.trainer.strategy._engine.ranks
+            for outbox in filter(None, (ranks._messages.outbox, ranks.replies.outbox)):
+                outbox._collect_receipts()
             self.seen.append(alive())
 
 
