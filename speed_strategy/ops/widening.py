@@ -5,6 +5,7 @@ differs. The kernels sit below autograd, which therefore saves and returns what 
 """
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,12 +25,13 @@ _TILE = 2048
 
 _libraries: list[torch.library.Library] = []
 _users = 0
+_callers: set[int] = set()
 
 
 def cpu_multiplies_bf16() -> bool:
     """Whether torch's bf16 products run on instructions made for them."""
     # oneDNN also accepts bf16 on AVX-512 without the instructions for it, and then emulates them.
-    if torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_avx512_bf16_supported():
+    if torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported():
         return False
     mkldnn = torch.backends.mkldnn
     return bool(mkldnn.is_available() and mkldnn.enabled and torch.ops.mkldnn._is_mkldnn_bf16_supported())
@@ -39,7 +41,7 @@ def cpu_multiplies_bf16() -> bool:
 def widened_products() -> Iterator[None]:
     """It holds for all threads, and does nothing on a CPU with bf16 instructions. Uses may overlap."""
     global _users
-    if not _users and not cpu_multiplies_bf16():
+    if not _libraries and not cpu_multiplies_bf16():
         _libraries.append(library := torch.library.Library("aten", "IMPL"))
         for name, (pays, compute) in _KERNELS.items():
             library.impl(name, _kernel(getattr(torch.ops.aten, name).default, pays, compute), _KEY, with_keyset=True)
@@ -48,16 +50,18 @@ def widened_products() -> Iterator[None]:
         yield
     finally:
         _users -= 1
-        while _libraries and not _users:
+        # Removing a kernel is fatal to a thread that is about to enter it. If others multiply, they stay, but idle.
+        while _libraries and not _users and _callers <= {threading.get_ident()}:
             _libraries.pop()._destroy()
 
 
 def _kernel(op: Any, pays: Callable[..., bool], compute: Callable[..., Any]) -> Callable[..., Any]:
     @torch.compiler.disable
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        _callers.add(threading.get_ident())
         keys &= _BELOW
         dense = keys.highestPriorityTypeId() == torch._C.DispatchKey.CPU
-        if not (dense and args[0].dtype == args[1].dtype == torch.bfloat16 and pays(*args)):
+        if not (_users and dense and args[0].dtype == args[1].dtype == torch.bfloat16 and pays(*args)):
             return op.redispatch(keys, *args, **kwargs)
         with torch._C._DisableAutocast():
             return compute(functools.partial(op.redispatch, keys), *args, **kwargs)
@@ -69,6 +73,8 @@ def _product_pays(*operands: Tensor) -> bool:
     """Operands that don't fit together are left to torch, for its error."""
     left, right = operands[-2:]
     if right.dtype != left.dtype or not left.ndim == right.ndim >= 2 or left.shape[-1] != right.shape[-2]:
+        return False
+    if left.shape[:-2] != right.shape[:-2]:
         return False
     return min(*left.shape[-2:], right.shape[-1]) >= _LEAST_SIDE and left.numel() * right.shape[-1] >= _LEAST_WORK
 
@@ -103,27 +109,45 @@ def _tiled(op: Callable[..., Any], *operands: Tensor, **factors: Any) -> Tensor:
         return _whole(op, *operands, **factors)
     out = left.new_empty(len(left), right.shape[1])
     added = [each.expand_as(out) for each in added]
-    for rows in _spans(len(left)):
+    for rows in _spans(len(left), _TILE):
         wide = _wide(left[rows])
-        for columns in _spans(right.shape[1]):
+        for columns in _spans(right.shape[1], _TILE):
             addends = (_wide(each[rows, columns]) for each in added)
             out[rows, columns] = op(*addends, wide, _wide(right[:, columns]), **factors)
     return out
 
 
-def _spans(length: int) -> list[slice]:
-    return [slice(start, start + _TILE) for start in range(0, length, _TILE)]
+def _batched(op: Callable[..., Any], *operands: Tensor, **factors: Any) -> Tensor:
+    *added, left, right = operands
+    rows, columns = left.shape[-2], right.shape[-1]
+    at_a_time = max(1, _TILE**2 // max(rows * columns, left.shape[-1] * max(rows, columns)))
+    if left.ndim != 3 or len(left) <= at_a_time:
+        return _whole(op, *operands, **factors)
+    out = left.new_empty(len(left), rows, columns)
+    operands = (*(each.expand_as(out) for each in added), left, right)
+    for matrices in _spans(len(left), at_a_time):
+        out[matrices] = _in_fp32(op, *(each[matrices] for each in operands), **factors)
+    return out
+
+
+def _spans(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]
 
 
 def _wide(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype == torch.bfloat16 else value
+    if not isinstance(value, Tensor) or value.dtype != torch.bfloat16:
+        return value
+    if all(value.stride()):
+        return value.float()
+    # What is broadcast, as a mask is over heads, stays so.
+    return value[tuple(slice(None if stride else 1) for stride in value.stride())].float().expand_as(value)
 
 
 _KERNELS: dict[str, tuple[Callable[..., bool], Callable[..., Any]]] = {
     "mm": (_product_pays, _tiled),
     "addmm": (_product_pays, _tiled),
-    "bmm": (_product_pays, _whole),
-    "baddbmm": (_product_pays, _whole),
+    "bmm": (_product_pays, _batched),
+    "baddbmm": (_product_pays, _batched),
     "convolution": (_convolution_pays, _whole),
     "convolution_backward": (_convolution_pays, _whole),
     "_scaled_dot_product_flash_attention_for_cpu": (_attention_pays, _attention),

@@ -1,8 +1,13 @@
 """bf16 products that run in fp32."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
+from support.ranks import on_ranks
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
@@ -82,6 +87,38 @@ def test_it_ends_with_its_last_user_and_leaves_other_products_alone():
     finally:
         second.__exit__(None, None, None)
     assert count_widened(lambda: large @ large) == 0
+
+
+def test_a_thread_that_keeps_multiplying_outlives_its_end():
+    def run():
+        widening.cpu_multiplies_bf16 = lambda: False
+        small, large, stop = torch.ones(8, 8), torch.ones(99, 99, dtype=torch.bfloat16), threading.Event()
+
+        def multiply():
+            while not stop.is_set():
+                small @ small
+
+        with ThreadPoolExecutor(1) as pool:
+            thread = pool.submit(multiply)
+            for _ in range(60):
+                with widened_products():
+                    while not widening._callers:
+                        time.sleep(0.001)
+                    time.sleep(0.001)
+            stop.set()
+            thread.result()
+        return count_widened(lambda: large @ large)
+
+    assert on_ranks(1, run) == [0]
+
+
+def test_a_batch_of_products_and_a_broadcast_mask_are_not_widened_whole():
+    tall, query = torch.ones(40, 100, 8, dtype=torch.bfloat16), torch.ones(4, 8, 96, 4, dtype=torch.bfloat16)
+    mask = torch.zeros(96, 96, dtype=torch.bfloat16).expand(4, 8, 96, 96)
+    with widened_products(), profile(profile_memory=True) as profiler:
+        scores = tall @ tall.mT
+        F.scaled_dot_product_attention(query, query, query, mask)
+    assert max(event.self_cpu_memory_usage for event in profiler.events()) == scores.nbytes
 
 
 def test_autocast_checkpointing_and_second_derivatives_work_through_it():
