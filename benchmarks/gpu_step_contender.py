@@ -41,15 +41,17 @@ def prepare(model: Any, parts: set[str]) -> Callable[[Tensor], Tensor]:
             block.compile()
         loss = torch.compile(head_loss)
     if "liger" in parts:
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, apply_liger_kernel_to_llama
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
         # Inductor fuses a block by itself, and Liger has no blocks for GPT-2. Its loss serves in both cases.
         if is_llama and "compile" not in parts:
             apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=False)
-        liger = LigerFusedLinearCrossEntropyLoss()
 
         def loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-            return liger(weight, hidden, labels)
+            # Autocast would convert the weight twice for each chunk of tokens. Each chunk also reads and writes the
+            # weight's whole gradient, so they are as large as in Liger's own set-up for GPT-OSS.
+            return liger_fused_linear_cross_entropy(hidden.bfloat16(), weight.bfloat16(), labels, chunk_mem_const=8)
 
     if loss is None:
         return lambda tokens: model(tokens, labels=tokens).loss
@@ -152,7 +154,8 @@ def measure(options: Any) -> dict[str, Any]:
         accelerator=options.device,
         devices=1,
         strategy=strategy,
-        precision="bf16-mixed",
+        # With bf16 weights, autocast would only move norms and GELU back to fp32.
+        precision="bf16-true" if "flash" in parts else "bf16-mixed",
         max_steps=len(batches),
         gradient_clip_val=1.0,
         use_distributed_sampler=False,

@@ -28,10 +28,17 @@ SANITIZED = [
 
 def list_jobs(rehearsing):
     """Each job's name and command. Ranks start slowly, so the tests that have them are split."""
-    collected = subprocess.run([*PYTEST, "--co", "--ignore=tests/composer"], cwd=ROOT, capture_output=True, text=True)
-    if collected.returncode:
+    collect = [*PYTEST, "--co", "--ignore=tests/composer", "--continue-on-collection-errors", "--tb=no", "-rE"]
+    collected = subprocess.run(collect, cwd=ROOT, capture_output=True, text=True)
+    lines = collected.stdout.splitlines()
+    tests = [line.partition("[")[0] for line in lines if line.startswith("tests/") and "::" in line]
+    unreadable = [line.split()[1] for line in lines if line.startswith("ERROR tests/")]
+    if not tests:
         sys.exit(f"The tests can't be collected:\n{collected.stdout[-3000:]}{collected.stderr[-3000:]}")
-    tests = [line.partition("[")[0] for line in collected.stdout.splitlines() if "::" in line]
+    # Tests of recipes, for one, need packages that no GPU test does. The others become jobs, which fail and say why.
+    tests += [path for path in unreadable if path.startswith(("tests/gpu", "tests/ops"))]
+    if unreadable:
+        print("Can't be imported:", *unreadable, flush=True)
     in_gpu = sorted({test for test in tests if test.startswith("tests/gpu/")})
     elsewhere = sorted({test.partition("::")[0] for test in tests if test not in in_gpu})
     targets = ["tests/composer/test_gpu.py", *in_gpu, *([] if rehearsing else elsewhere)]

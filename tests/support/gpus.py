@@ -35,7 +35,8 @@ def on_gpus(layout, function):
     """On one rank, or on two over the back end named."""
     if REHEARSING and layout != "one" and "SPEED_REHEARSE" not in os.environ:
         pytest.skip("tests/gpu/check.py --rehearse runs this on CPU ranks")
-    backend = "cpu:gloo,cuda:nccl" if layout == "nccl" and not REHEARSING else "gloo"
+    # Composer refuses a group whose back end goes by any other name than its device's.
+    backend = "nccl" if layout == "nccl" and not REHEARSING else "gloo"
     on_ranks(1 if layout == "one" else 2, partial(_prepared, function), timeout=240, backend=backend)
 
 
