@@ -118,6 +118,13 @@ class Ranks:
             ]
         return Transfer(works, lambda: finish(parts))
 
+    def give_up_reducing(self) -> None:
+        """A rank of this host that has started more reductions than this one gets `GaveUp`, and doesn't wait."""
+        for rank, inbox in self._messages.inboxes.items():
+            assert self._messages.outbox is not None
+            self._messages.outbox.give_up(rank)
+            inbox.expect(0)  # If it gives up at the same point, both go on.
+
     def sum_replicas(self, share: Tensor, then: Callable[[], None]) -> Transfer:
         return Transfer([dist.all_reduce(share, group=self.replicas, async_op=True)], then)
 

@@ -6,7 +6,7 @@ ordinary whole tensor, which the engine reads and writes in place just as DDP wo
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -176,8 +176,11 @@ class ShardedGradients(Gradients):
         assert item.slot.segment is not None
         return self._share[item.slot.segment.in_share]
 
-    def reduce(self, include_users: bool, again: bool) -> Transfer:
-        """Start adding the mean of the ranks' local sums to the shares. `again` is for a pass's second round."""
+    def reduce(self, include_users: bool, again: bool, in_vain: Callable[[], bool]) -> Transfer:
+        """Start adding the mean of the ranks' local sums to the shares. `again` is for a pass's second round.
+
+        A mean that arrives `in_vain`, after its pass has failed, is dropped.
+        """
         buffer = self._open_buffer()
         for item in self.items:
             if item.local is None:
@@ -190,15 +193,19 @@ class ShardedGradients(Gradients):
         self._buffer = None
         kept = [not item.users and (item.reduced or again) for item in self.items]
 
+        def add(parts: Sequence[Tensor]) -> None:
+            if not in_vain():
+                self._add_to_share(parts, kept)
+
         def finish(parts: Sequence[Tensor]) -> Transfer | None:
             if self._keep_buffer:
                 self._spare = buffer
             if self._ranks.replicas is None:
-                self._add_to_share(parts, kept)
+                add(parts)
                 return None
             total = self._empty_share()
             sum_into(total, parts)
-            return self._ranks.sum_replicas(total, partial(self._add_to_share, [total], kept))
+            return self._ranks.sum_replicas(total, partial(add, [total]))
 
         return self._ranks.reduce_scatter(buffer.to(self._wire_dtype), finish)
 

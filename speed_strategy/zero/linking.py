@@ -47,12 +47,14 @@ def link(
         listener, secret = None, secrets.token_bytes(16)
         if sys.platform == "linux" and os.environ.get("SPEED_SHARED_MEMORY") != "0":
             with _or_gloo():
+                _allow_descriptors(size, len(links))
                 listener = stack.enter_context(_listen(size * len(links)))
         cards = gather((socket.gethostname(), listener.getsockname(), secret) if listener else None)
-        named_alike = [other for other, card in enumerate(cards) if card and listener and card[0] == cards[rank][0]]
+        others = [other for other, card in enumerate(cards) if card and listener and other != rank]
+        named_alike = [other for other in others if cards[other][0] == cards[rank][0]]
         called = set()
         with _or_gloo():
-            called = {other for other in named_alike if other != rank and _call(rank, other, *cards[other][1:], links)}
+            called = {other for other in named_alike if _call(rank, other, cards[other], links, timeout)}
         gather(None)
         if listener is not None:
             with _or_gloo():
@@ -73,6 +75,12 @@ def _or_gloo() -> Iterator[None]:
 
 
 if sys.platform == "linux":
+    import resource
+
+    def _allow_descriptors(ranks: int, links: int) -> None:
+        """The limit also counts those in transit between all of a user's processes: 24 ranks pass the usual 1024."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, links * ranks**2 + 16 * ranks + 512), hard), hard))
 
     def _listen(callers: int) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -82,7 +90,8 @@ if sys.platform == "linux":
         listener.setblocking(False)
         return listener
 
-    def _call(rank: int, other: int, address: bytes, secret: bytes, links: list[Links]) -> bool:
+    def _call(rank: int, other: int, card: tuple[str, bytes, bytes], links: list[Links], timeout: timedelta) -> bool:
+        _, address, secret = card
         for index, each in enumerate(links):
             with ExitStack() as unless_kept:
                 connection = unless_kept.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
@@ -90,7 +99,7 @@ if sys.platform == "linux":
                 # Two hosts may have one name.
                 if connection.connect_ex(address) or not _same_user(connection):
                     return False
-                each.outbox = each.outbox or Outbox()
+                each.outbox = each.outbox or Outbox(timeout)
                 socket.send_fds(connection, [_GREETING.pack(secret, rank, index)], [each.outbox.file.fileno()])
                 each.outbox.add_reader(other, connection)
                 unless_kept.pop_all()

@@ -8,10 +8,12 @@ read of that socket, which sleeps, fails at once if the other end dies, and orde
 import itertools
 import mmap
 import os
+import select
 import socket
 import struct
 import sys
 import weakref
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
@@ -22,6 +24,7 @@ from torch import Tensor
 
 _NOTICE = struct.Struct("qq")  # A message's offset and length.
 _RECEIPT = struct.Struct("q")  # Its number.
+_GAVE_UP = -1  # In place of a length.
 # User code may have made SIGPIPE fatal.
 _NO_SIGNAL = socket.MSG_NOSIGNAL if sys.platform == "linux" else 0
 
@@ -38,15 +41,28 @@ if sys.platform == "linux":
     os.register_at_fork(after_in_child=_close_sockets)
 
 
+class GaveUp(RuntimeError):
+    """A sender won't send what is awaited."""
+
+
 def _died(rank: int) -> RuntimeError:
     return RuntimeError(f"Connection closed by peer: rank {rank}, on this host, has died or left the run.")
 
 
-class Outbox:
-    """For one thread. Sending never waits for a reader."""
+def _wait_for(rank: int, connection: socket.socket, timeout: timedelta, to_send: bool) -> None:
+    assert sys.platform == "linux"
+    poller = select.poll()
+    poller.register(connection, select.POLLOUT if to_send else select.POLLIN)
+    if not poller.poll(min(timeout.total_seconds() * 1000, 2**31 - 1)):
+        raise RuntimeError(f"Timed out after {timeout} waiting for rank {rank}, on this host.")
 
-    def __init__(self) -> None:
+
+class Outbox:
+    """For one thread. Sending waits only for a reader that is some hundreds of messages behind."""
+
+    def __init__(self, timeout: timedelta) -> None:
         assert sys.platform == "linux"
+        self._timeout = timeout
         self.file = open(os.memfd_create("speed-strategy"), "r+b", buffering=0)  # noqa: SIM115
         os.fchmod(self.file.fileno(), 0o600)
         # Only addresses: a page takes memory once it is written, and messages keep to the lowest ones.
@@ -83,10 +99,13 @@ class Outbox:
             data = self.empty(data.numel()).copy_(data)
         for rank in ranks:
             self._unread[rank][next(self._numbers[rank])] = data
-            try:
-                self._readers[rank].send(_NOTICE.pack(data.data_ptr() - self._address, data.numel()), _NO_SIGNAL)
-            except OSError as error:
-                raise _died(rank) from error
+            self._notify(rank, _NOTICE.pack(data.data_ptr() - self._address, data.numel()))
+
+    def give_up(self, rank: int) -> None:
+        """Send, as one message, that no more of the present series will come."""
+        next(self._numbers[rank])
+        with suppress(RuntimeError):  # A dead reader is reported by whatever next needs it.
+            self._notify(rank, _NOTICE.pack(0, _GAVE_UP))
 
     def close(self) -> None:
         """Readers can still read what has been sent."""
@@ -95,6 +114,15 @@ class Outbox:
         self._unread.clear()
         self.file.close()
         del self._memory
+
+    def _notify(self, rank: int, notice: bytes) -> None:
+        try:
+            self._readers[rank].send(notice, _NO_SIGNAL)
+        except BlockingIOError:
+            _wait_for(rank, self._readers[rank], self._timeout, to_send=True)
+            self._notify(rank, notice)
+        except OSError as error:
+            raise _died(rank) from error
 
     def _collect_receipts(self) -> None:
         for rank, unread in self._unread.items():
@@ -109,7 +137,10 @@ class Inbox:
     def __init__(self, rank: int, connection: socket.socket, descriptor: int, timeout: timedelta) -> None:
         self._rank, self._connection, self._timeout = rank, connection, timeout
         self._file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
+        os.set_inheritable(descriptor, False)
+        connection.setblocking(False)
         _sockets.add(connection)
+        self._owed: deque[int] = deque()
         self._expected, self._arrived = itertools.count(), 0
         self._notices: dict[int, tuple[int, int]] = {}
 
@@ -123,6 +154,8 @@ class Inbox:
             self._notices[self._arrived] = self._next_notice(timeout or self._timeout)
             self._arrived += 1
         offset, length = self._notices.pop(number)
+        if length == _GAVE_UP:
+            raise GaveUp(f"The ranks are out of step: a backward pass has failed on rank {self._rank}, but not here.")
         if length != size:
             raise RuntimeError(f"The ranks are out of step: rank {self._rank} sent {length} bytes, not {size}.")
         # Mapped for each message, or in time every rank's memory would count in this one's resident size.
@@ -130,7 +163,7 @@ class Inbox:
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
         memory = mmap.mmap(self._file.fileno(), before + size, flags, offset=offset - before)
         lease = numpy.frombuffer(memory, numpy.uint8, size, before)
-        weakref.finalize(lease, _send_receipt, self._connection, number).atexit = False
+        weakref.finalize(lease, _send_receipts, self._connection, self._owed, number).atexit = False
         return torch.frombuffer(lease, dtype=torch.uint8)  # type: ignore[arg-type]
 
     def close(self) -> None:
@@ -138,11 +171,9 @@ class Inbox:
         self._file.close()
 
     def _next_notice(self, timeout: timedelta) -> tuple[int, int]:
-        self._connection.settimeout(timeout.total_seconds())
+        _wait_for(self._rank, self._connection, timeout, to_send=False)
         try:
             notice = self._connection.recv(_NOTICE.size)
-        except TimeoutError as error:
-            raise RuntimeError(f"Timed out after {timeout} waiting for rank {self._rank}, on this host.") from error
         except ConnectionResetError:
             # A sender that closed with receipts unread. This comes once, ahead of the notices that it had sent.
             return self._next_notice(timeout)
@@ -164,6 +195,13 @@ class Delivery:
             self.data = self._inbox.take(self._number, self._size, timeout)
 
 
-def _send_receipt(connection: socket.socket, number: int) -> None:
-    with suppress(OSError):
-        connection.send(_RECEIPT.pack(number), _NO_SIGNAL)
+def _send_receipts(connection: socket.socket, owed: deque[int], number: int) -> None:
+    """On any thread. It mustn't wait, as a sender reads receipts only when it sends. What doesn't fit stays owed."""
+    try:
+        while True:
+            connection.send(_RECEIPT.pack(number), _NO_SIGNAL)
+            number = owed.pop()
+    except BlockingIOError:
+        owed.append(number)
+    except (IndexError, OSError):  # Nothing more is owed, or the sender has gone.
+        pass

@@ -16,6 +16,7 @@ from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.gradient_norms import GradientNorms
 from speed_strategy.zero.gradients import Gradient, ShardedGradients, add_into
+from speed_strategy.zero.mailboxes import GaveUp
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.transfer import Transfer
@@ -61,7 +62,8 @@ class Reducer:
     ) -> None:
         """`in_flight` reductions are under way at once. Each holds a whole bucket."""
         # In shared memory a reduction is all there once it is sent, and the others hold it for one turn longer.
-        self._in_flight = 1 if ranks.shares_memory else in_flight
+        # Replicas wait for each other at the same turn, which they couldn't if only some groups shared memory.
+        self._in_flight = 1 if ranks.shares_memory and ranks.replicas is None else in_flight
         self.passes = 0
         self._buckets = buckets
         self._sparse = sparse
@@ -162,16 +164,21 @@ class Reducer:
         if current.reduces:
             self._finish_reducing(current)
         current.sent.clear()
-        self.abandon()
+        self._leave()
         return current.reduces
 
     def abandon(self) -> None:
-        """Leave a pass, finished or failed, with the gradients so far in `.grad`."""
+        """Leave a failed pass, if there is one, with the gradients so far in `.grad`."""
+        if self._pass is not None and self._pass.reduces:
+            self._ranks.give_up_reducing()
+        self._leave()
+
+    def _leave(self) -> None:
         if (current := self._pass) is not None:
             for hook in current.discarding:
                 hook.remove()
             self.sent_in_vain += len(current.sent)
-            self._stranded += [*current.transfers, *current.between_replicas]
+            self._stranded += [*current.between_replicas, *current.transfers]
         self._pass = None
         for bucket, item in self._items:
             bucket.gradients.show(item)
@@ -183,9 +190,13 @@ class Reducer:
                 "A backward pass has failed at different points on different ranks, so their reductions no longer "
                 "match. Resume from the last checkpoint."
             )
-        for work in (work for transfer in self._stranded for work in transfer.works):
-            work.wait()
+        # To the end, oldest first: ranks on hosts of different sizes are at different stages of the same reduction.
+        for transfer in self._stranded:
+            transfer.wait()
         self.sent_in_vain, self._stranded = 0, []
+
+    def _has_failed(self) -> bool:
+        return self.sent_in_vain > 0
 
     def _awaited(self, bucket: Bucket) -> set[Slot]:
         with torch._C.DisableTorchFunctionSubclass():
@@ -199,8 +210,7 @@ class Reducer:
         if current.reduces:
             current.arrivals[item.slot] = len(current.arrivals) + 1
             current.awaited.get(bucket, set()).discard(item.slot)
-            while current.queue and not current.awaited[current.queue[0]]:
-                self._send(current, current.queue.popleft())
+            self._send_queued(current, complete_only=True)
 
     def _collect(self, bucket: Bucket, item: Gradient) -> None:
         assert self._pass is not None
@@ -228,18 +238,24 @@ class Reducer:
             half.record_stream(stream)
         return half
 
+    def _send_queued(self, current: _Pass, complete_only: bool) -> None:
+        try:
+            while current.queue and not (complete_only and current.awaited[current.queue[0]]):
+                self._send(current, current.queue.popleft())
+        except GaveUp:  # The pass has failed on another rank. The next agreement raises, and on all of them.
+            current.queue.clear()
+
     @torch.no_grad()
     def _send(self, current: _Pass, bucket: Bucket) -> None:
         assert isinstance(bucket.gradients, ShardedGradients)
         current.wait(leave=self._in_flight - 1)
-        current.transfers.append(bucket.gradients.reduce(current.last, again=bucket in current.sent))
+        current.transfers.append(bucket.gradients.reduce(current.last, bucket in current.sent, self._has_failed))
         current.sent.add(bucket)
         current.unsent.discard(bucket)
 
     @torch.no_grad()
     def _finish_reducing(self, current: _Pass) -> None:
-        while current.queue:
-            self._send(current, current.queue.popleft())
+        self._send_queued(current, complete_only=False)
         sharded = [(b, b.gradients) for b in self._buckets if isinstance(b.gradients, ShardedGradients)]
         contributed, arrivals, unsent, read, (norms_read,) = self._agreement.highest(
             Point.BACKWARD_END,

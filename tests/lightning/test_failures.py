@@ -5,7 +5,7 @@ import signal
 
 import pytest
 import torch
-from support.fitting import Task, adamw, assert_close, every_stage, fit, make_trainer, oracle, speed
+from support.fitting import CatchesFailures, Task, adamw, assert_close, every_stage, fit, make_trainer, oracle, speed
 from support.models import MLP
 from support.optimizers import unknown
 from support.ranks import on_ranks, outcomes_on_ranks, rank
@@ -149,28 +149,6 @@ def test_ranks_with_different_models_are_refused_by_name():
             fit(Task(model), speed())
 
     on_ranks(2, run)
-
-
-class CatchesFailures(Task):
-    """Its second backward pass fails at a layer's output, and it drops that batch."""
-
-    def __init__(self, layers):
-        super().__init__()
-        self.automatic_optimization, self.layers = False, layers
-
-    def training_step(self, _, index):
-        def fail(grad):
-            raise MemoryError
-
-        self.zero_grad()
-        if index != 1:
-            self.manual_backward(self.loss(index))
-            self.optimizers().step()
-        elif self.layers:
-            layer = self.model.get_submodule(self.layers[rank()])
-            hook = layer.register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
-            with hook, pytest.raises(MemoryError):
-                self.manual_backward(self.loss(index))
 
 
 def test_training_goes_on_after_a_backward_pass_that_fails_alike_on_all_ranks():

@@ -4,6 +4,7 @@ import logging
 import warnings
 
 import lightning.pytorch as pl
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
@@ -73,6 +74,28 @@ class Task(pl.LightningModule):
 
     def train_dataloader(self):
         return DataLoader(range(3000))
+
+
+class CatchesFailures(Task):
+    """Its second backward pass fails at a layer's output, and it drops that batch."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.automatic_optimization, self.layers = False, layers
+
+    def training_step(self, _, index):
+        def fail(grad):
+            raise MemoryError
+
+        self.zero_grad()
+        if index != 1:
+            self.manual_backward(self.loss(index))
+            self.optimizers().step()
+        elif self.layers:
+            layer = self.model.get_submodule(self.layers[rank()])
+            hook = layer.register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
+            with hook, pytest.raises(MemoryError):
+                self.manual_backward(self.loss(index))
 
 
 def world_size():

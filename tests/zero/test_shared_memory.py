@@ -11,9 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support.fitting import Task, assert_close, every_stage, fit, oracle, outcome
+from support.fitting import CatchesFailures, Task, assert_close, every_stage, fit, oracle, outcome, speed
 from support.ranks import on_ranks, outcomes_on_ranks, rank
 
+from speed_strategy.zero import collectives, linking
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.routes import relayed_by
 
@@ -106,6 +107,79 @@ def test_two_hosts_of_two_ranks_match_ddp():
     on_ranks(4, run)
 
 
+def test_replicas_match_ddp_where_one_group_has_a_host_to_itself_and_another_spans_two():
+    def run():
+        socket.gethostname = lambda: "aaab"[rank()]
+        expected = outcome(fit(Task(), oracle(), max_steps=2))
+        assert_close(outcome(fit(Task(), speed(shard_size=2), max_steps=2)), expected)
+
+    on_ranks(4, run, timeout=60)
+
+
+def test_training_goes_on_after_a_failed_pass_on_hosts_of_different_sizes():
+    def run():
+        socket.gethostname = lambda: "aaab"[rank()]
+        expected = fit(CatchesFailures(None), oracle(), max_steps=3).state_dict()
+        for strategy in (speed(), speed(shard_size=2)):
+            assert_close(fit(CatchesFailures(["first"] * 4), strategy, max_steps=3).state_dict(), expected)
+
+    on_ranks(4, run, timeout=60)
+
+
+def test_a_pass_that_fails_on_one_rank_alone_is_an_error_on_all():
+    class FailsAlone(CatchesFailures):
+        def training_step(self, batch, index):
+            return super().training_step(batch, index if rank() else 0)
+
+    def run():
+        with pytest.raises(RuntimeError, match="out of step"):
+            fit(FailsAlone(["head"] * 3), speed())
+
+    on_ranks(3, run, timeout=60)
+
+
+def test_ranks_share_memory_though_that_takes_more_descriptors_than_their_soft_limit():
+    def run():
+        import resource
+
+        def link(*args):
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 3, hard))
+            return linking.link(*args)
+
+        collectives.link = link
+        return connect("aa").hosts
+
+    assert on_ranks(2, run) == [[[0, 1]]] * 2
+
+
+def test_a_rank_that_gets_far_ahead_of_its_reader_waits_for_it():
+    def run():
+        ranks, values = connect("aa"), torch.arange(2000.0) * (rank() == 0)
+        time.sleep(0.3 * rank())
+        for value in values.split(1):
+            ranks.pass_around({0: [value], 1: []}).wait()
+        ranks.host_max([0])
+        return values.tolist()
+
+    assert on_ranks(2, run, timeout=60) == [list(range(2000))] * 2
+
+
+def test_letting_go_of_many_messages_does_not_wait_for_their_sender():
+    def run():
+        ranks, read = connect("aa", seconds=600), []
+        for _ in range(600):
+            read.append(ranks.pass_around({0: [torch.ones(1)], 1: [torch.ones(1)]}))
+            read[-1].wait()
+        read.clear()
+        for _ in range(5):
+            ranks.host_max([0])
+            ranks.gather_shares(torch.ones(64))
+        return len(ranks._messages.outbox._taken)
+
+    assert max(on_ranks(2, run, timeout=60)) <= 2
+
+
 def no_room():
     import resource
 
@@ -139,6 +213,7 @@ def test_segments_are_private_have_no_name_do_not_grow_and_end_with_the_group():
         for _ in range(200):
             ranks.reduce_scatter(ranks.outgoing(2**16, torch.float32).fill_(1), lambda parts: None).wait()
         assert segments()
+        assert not any(os.get_inheritable(int(path.name)) for path in segments())
         for status in map(os.stat, segments()):
             assert (status.st_mode & 0o777, status.st_nlink) == (0o600, 0)
             largest = max(largest, status.st_blocks * 512)
