@@ -12,8 +12,11 @@ from speed_strategy.zero.plan import Mode
 from speed_strategy.zero.starting import ends_sharded
 from speed_strategy.zero.streaming import JOB_SIZE
 
-# Measured on CPU ranks: the matrix libraries' buffers, and the holes in malloc's heap for each byte that it holds.
-_LIBRARIES, _HOLES = 32 * 2**20, 0.3
+# Fitted to benchmarks/estimate.py, for CPU ranks: the matrix libraries' buffers, and the part of the temporaries
+# freed between saved activations that glibc fails to use again.
+_LIBRARIES, _HOLES = 32 * 2**20, 0.6
+# With few activations between them, freed blocks join up. For each byte that the heap holds, holes take at most this.
+_MOST_HOLES = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,9 +122,10 @@ def _on_cpu(
     # A share on its way to another rank.
     resting += max((b.weights // held.group for b in held.buckets if b.plan.sharded and held.group > 1), default=0)
     resting += _streamed(held) * held.offloads_state
-    heap = max(moment.in_heap for moment in step.moments)
+    fullest = max(step.moments, key=lambda moment: moment.in_heap)
+    heap, holes = fullest.in_heap, int(min(_HOLES * fullest.freed, _MOST_HOLES * fullest.in_heap))
     training, validating = (
-        resting + int(_HOLES * heap) + max((m.live + max(0, heap - m.in_heap) for m in phase.moments), default=0)
+        resting + holes + max((m.live + max(0, heap - m.in_heap) for m in phase.moments), default=0)
         for phase in (step, validation)
     )
     shares = held.gradients // held.group * (held.reduces and not held.offloads_shares)

@@ -53,13 +53,13 @@ class _Argument(NamedTuple):
 class Hollow(TorchDispatchMode):
     """Gives ops hollow results, and counts in `live` the bytes that real ones would hold.
 
-    `in_heap` counts those of them that malloc would keep once they are freed.
+    `in_heap` counts those of them that malloc would take from its heap, and `freed` all that have gone back there.
     It writes to no tensor that was made outside it. `after_op` gets each op that isn't a view, with its arguments.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.live = self.in_heap = 0
+        self.live = self.in_heap = self.freed = 0
         self.after_op: Callable[[Any, Sequence[Any]], None] = lambda op, arguments: None
         self._pages = mmap.mmap(-1, mmap.PAGESIZE, access=mmap.ACCESS_COPY)
         self._results: dict[Any, Any] = {}
@@ -116,7 +116,9 @@ class Hollow(TorchDispatchMode):
 
     def _add(self, size: int) -> None:
         self.live += size
-        self.in_heap += size * (abs(size) < LARGEST_BLOCK)
+        if abs(size) < LARGEST_BLOCK:
+            self.in_heap += size
+            self.freed += max(0, -size)
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage:

@@ -40,8 +40,9 @@ class Moment(NamedTuple):
     used: tuple[str, ...] = ()
     # The parameter whose gradient the engine takes now.
     arrived: str | None = None
-    # The part of `live` that a CPU's heap would hold.
+    # The part of `live` that a CPU's heap would hold, and what has been freed there so far.
     in_heap: int = 0
+    freed: int = 0
 
 
 class Trace(NamedTuple):
@@ -131,14 +132,14 @@ class _Recorder:
         dense = (each for each in arguments if isinstance(each, Tensor) and each.layout == torch.strided)
         used = tuple(name for each in dense if (name := getattr(each.untyped_storage(), "_speed_name", None)))
         live = self._hollow.live + _workspace(op, arguments, self._workload.device)
-        self._moments.append(Moment(live, backward, used, in_heap=self._hollow.in_heap))
+        self._moments.append(Moment(live, backward, used, None, self._hollow.in_heap, self._hollow.freed))
 
     def _take_half(self, name: str, grad: Tensor) -> bool:
         self._halves[name] = grad if name not in self._halves else self._halves[name].float()
         return True
 
     def _arrived(self, name: str, _: Any) -> tuple[None]:
-        self._moments.append(Moment(self._hollow.live, True, (), name, self._hollow.in_heap))
+        self._moments.append(Moment(self._hollow.live, True, (), name, self._hollow.in_heap, self._hollow.freed))
         self._halves.pop(name, None)
         return (None,)
 
