@@ -125,21 +125,21 @@ def _on_cpu(
     fullest = max(step.moments, key=lambda moment: moment.in_heap)
     heap, holes = fullest.in_heap, int(min(_HOLES * fullest.freed, _MOST_HOLES * fullest.in_heap))
     training, validating = (
-        resting + holes + max((m.live + max(0, heap - m.in_heap) for m in phase.moments), default=0)
+        resting + max((m.live + max(0, heap - m.in_heap) for m in phase.moments), default=0)
         for phase in (step, validation)
     )
+    training += holes
     shares = held.gradients // held.group * (held.reduces and not held.offloads_shares)
     starting = held.weights * _starts_in_memory(held, workload) + shares
     # Shared memory is given back last.
     ending = _ending(held, workload, config) + max(step.gradients) * (held.group > 1)
-    moments = _copied_moments(held, workload, config)
     return Footprint(
         state=held.on_device,
         tensors=held.on_device + assumed + step.peak,
         training=training + assumed,
         device=max(_LIBRARIES + starting, training + assumed, validating, _LIBRARIES + ending),
         host=0,
-        saving=resting + held.guarded + moments if _saves_single_file(workload, config) else 0,
+        saving=resting + held.guarded + held.moments if _saves_single_file(workload, config) else 0,
         resting=resting,
         disk=held.offloaded,
     )
