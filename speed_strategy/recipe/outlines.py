@@ -61,10 +61,10 @@ def _optimizers(recipe: Recipe, module: nn.Module, notes: list[str]) -> list[Opt
 
 def _steps(recipe: Recipe, module: nn.Module, notes: list[str]) -> Steps | None:
     try:
-        source = instantiate("datamodule", recipe.datamodule) if recipe.datamodule.class_path else module
+        source: Any = instantiate("datamodule", recipe.datamodule) if recipe.datamodule.class_path else module
         if hasattr(source, "setup"):
             source.setup("fit")
-        batch = next(iter(source.train_dataloader()))  # type: ignore[operator]
+        batch = next(iter(source.train_dataloader()))
     except RecipeError:
         raise
     except Exception as error:  # The data may not be on this machine.

@@ -161,7 +161,7 @@ def _bytes_offloaded(plan: Plan, config: SpeedConfig, shard_size: int) -> int:
         if bucket.optimizer is not None:
             total += sum(known.get(param, 2 * width * param.numel()) for param in bucket.params.values())
         shares = (2 if bucket.split else width) * bucket.sharded + max(width, 4) * bucket.trained
-        total += bucket.size * (2 * bucket.split + shares * config.offload_parameters)
+        total += bucket.size * (2 * bucket.split + shares * bool(config.offload_parameters))
     return total // shard_size
 
 

@@ -36,8 +36,8 @@ class Placement:
     """`state` holds the optimizers' state and the masters' extras; `shares`, sharded weights and gradients."""
 
     def __init__(self, config: SpeedConfig, device: torch.device, bytes_offloaded: int) -> None:
-        self.offloads_state = config.offload_optimizer and offloads(config, device)
-        self.offloads_shares = config.offload_parameters and offloads(config, device)
+        self.offloads_state = bool(config.offload_optimizer) and offloads(config, device)
+        self.offloads_shares = bool(config.offload_parameters) and offloads(config, device)
         disk = None if config.nvme_path is None else Disk(config.nvme_path, bytes_offloaded)
         # Only the CPU reads the state, and torch rounds each pinned allocation up to a power of two.
         self.state: Place = (disk or Memory(HOST)) if self.offloads_state else Memory(device)
