@@ -27,7 +27,9 @@ class Transfer:
 
     def followed_by(self, last: Callable[[], None]) -> "Transfer":
         def then() -> Transfer | None:
-            following = self.then()
-            return last() if following is None else following.followed_by(last)
+            if (following := self.then()) is not None:
+                return following.followed_by(last)
+            last()
+            return None
 
         return Transfer(self.works, then)
