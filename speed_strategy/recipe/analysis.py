@@ -9,6 +9,7 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from speed_strategy.data import DataAnalyzer
+from speed_strategy.data.analysis import stored_source
 from speed_strategy.data.fingerprint import hash_stream
 from speed_strategy.data.metrics import BUILT_IN, ModelLoss
 from speed_strategy.recipe.errors import RecipeError
@@ -34,12 +35,16 @@ def analyze(rows: Rows, metrics: Sequence[str], model: PreTrainedModel, output_d
     # A folder for each content, so that runs on other data never replace an analysis that this one reads.
     tokens = (rows.corpus.ids[stretch].astype(np.int32) for stretch in rows.stretches())
     folder = Path(output_dir, "analysis", hash_stream(chain(tokens, [rows.sequence_lengths()])))
+    # The folder's name vouches for all that these depend on, in whatever form an earlier version held the sequences.
+    left = [name for name in metrics if name == "loss" or stored_source(folder, name) is None]
+    if not left:
+        return Analysis(folder, metrics, ())
     functions = [
         ModelLoss(model, context_length=context_length(model.config)) if name == "loss" else BUILT_IN[name]()
-        for name in metrics
+        for name in left
     ]
     try:
-        analyzer = DataAnalyzer(rows, metric_names=metrics, metric_functions=functions, save_path=folder, reuse=True)
+        analyzer = DataAnalyzer(rows, metric_names=left, metric_functions=functions, save_path=folder, reuse=True)
         return Analysis(folder, metrics, analyzer.run_map_reduce())
     except OSError as error:
         raise RecipeError(

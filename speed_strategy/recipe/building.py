@@ -14,10 +14,12 @@ from speed_strategy.recipe.adapters import add_adapters
 from speed_strategy.recipe.model import build_config, build_model, from_config, read_pretrained_config
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.steps import recipe_steps
-from speed_strategy.recipe.techniques import metrics_of
+from speed_strategy.recipe.techniques import in_section, metrics_of
 from speed_strategy.recipe.tokenizer import load_tokenizer
+from speed_strategy.zero.recompute import recompute
 from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.starting import give_values
+from speed_strategy.zero.units import find_units
 
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
@@ -28,16 +30,27 @@ def build_training_model(
     """`speed` is the engine's options, or None under DDP."""
     options = None if speed is None else configure(speed)[0]
     if options is None or options.stage not in (3, "auto"):
-        return _adapted(build_model(recipe.model, config), recipe)
-    model = _outside_memory(recipe, config, options, is_first)
-    if options.stage == "auto":
-        recipe_steps(recipe, model).attach()
+        model = _adapted(build_model(recipe.model, config), recipe)
+    else:
+        model = _outside_memory(recipe, config, options, is_first)
+    if options is not None:
+        _check_blocks(model, options)
+        if options.stage == "auto":
+            recipe_steps(recipe, model).attach()
     return model
 
 
 def build_meta_model(recipe: Recipe) -> PreTrainedModel:
     """The model on the meta device. It reads neither weights nor data."""
     return _on_meta(recipe, build_config(recipe, read_pretrained_config(recipe.model), load_tokenizer(recipe)))
+
+
+def _check_blocks(model: PreTrainedModel, options: SpeedConfig) -> None:
+    """The engine would refuse the same, but only once the ranks are up."""
+    with in_section("speed"):
+        find_units(model, options.units)
+        for block in recompute(model, options):
+            block.remove()
 
 
 def _outside_memory(recipe: Recipe, config: PreTrainedConfig, options: SpeedConfig, is_first: bool) -> PreTrainedModel:

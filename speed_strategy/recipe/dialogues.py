@@ -45,7 +45,11 @@ def chat_template(name: str | None, tokenizer: Tokenizer) -> str | None:
         return tokenizer.chat_template
     if name == NO_TEMPLATE:
         return None
-    return _CHATML if name == CHATML else read_text(Path(name), "data.chat_template")
+    if name != CHATML:
+        return read_text(Path(name), "data.chat_template")
+    # A model that has always seen a start token does poorly without one.
+    has_start = tokenizer.encode("a") != tokenizer.encode_with_ends("a", adds_start=False)[0]
+    return "{{ bos_token }}" * has_start + _CHATML
 
 
 def encode_prompt(text: str, template: str | None, tokenizer: Tokenizer) -> list[int]:
@@ -82,7 +86,7 @@ def _examples(line: Line, data: DataSection, template: str | None, tokenizer: To
         messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
     if template is None:
         raise line.error(f"A conversation needs a chat template. Set data.chat_template to {CHATML} or a Jinja file.")
-    yield from _rendered(messages, template, tokenizer)
+    yield from _rendered(messages, line.fields.get("tools") or None, template, tokenizer)
 
 
 def _messages(line: Line, field: str) -> list[dict[str, Any]]:
@@ -91,16 +95,32 @@ def _messages(line: Line, field: str) -> list[dict[str, Any]]:
         if not (isinstance(message, dict) and isinstance(message.get("role"), str) and _says_something(message)):
             found = json.dumps(message or messages)[:60]
             raise line.error(f'{field!r} must be a list of {{"role": "...", "content": "..."}}, but has {found}.')
-    if not any(message["role"] == "assistant" for message in messages[1:]):
-        raise line.error(f"{field!r} has no answer to learn: no message after the first has the role 'assistant'.")
-    return messages
+    if not _answer_turns(messages):
+        raise line.error(
+            f"{field!r} has no answer to learn: after the first message, none has the role 'assistant' and a weight "
+            "other than 0."
+        )
+    return [_with_plain_text(message) for message in messages]
+
+
+def _answer_turns(messages: list[dict[str, Any]]) -> list[int]:
+    later = enumerate(messages[1:], start=1)
+    return [turn for turn, message in later if message["role"] == "assistant" and message.get("weight") != 0]
+
+
+def _with_plain_text(message: dict[str, Any]) -> dict[str, Any]:
+    """Many templates would print a list of parts as Python does, brackets and all."""
+    parts = message.get("content")
+    if isinstance(parts, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
+        return message | {"content": "".join(part["text"] for part in parts)}
+    return message
 
 
 def _says_something(message: dict[str, Any]) -> bool:
     return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
 
 
-def _rendered(messages: list[dict[str, Any]], template: str, tokenizer: Tokenizer) -> Iterator[_Example]:
+def _rendered(messages: list[dict[str, Any]], tools: Any, template: str, tokenizer: Tokenizer) -> Iterator[_Example]:
     """An answer is what the template adds to the prompt that the model would be given for it.
 
     Some templates rewrite earlier turns, to drop their reasoning for instance. Each such turn ends an example, so
@@ -108,9 +128,9 @@ def _rendered(messages: list[dict[str, Any]], template: str, tokenizer: Tokenize
     """
     text = ""
     answers: list[tuple[int, int]] = []
-    for turn in (turn for turn in range(1, len(messages)) if messages[turn]["role"] == "assistant"):
-        prompt = tokenizer.render(messages[:turn], template, opens_answer=True)
-        longer = tokenizer.render(messages[: turn + 1], template, opens_answer=False)
+    for turn in _answer_turns(messages):
+        prompt = tokenizer.render(messages[:turn], template, opens_answer=True, tools=tools)
+        longer = tokenizer.render(messages[: turn + 1], template, opens_answer=False, tools=tools)
         if not longer.startswith(text):
             yield text, answers
             answers = []

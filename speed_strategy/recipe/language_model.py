@@ -41,14 +41,16 @@ class LanguageModelJob:
         recipe, model = self._recipe, self._model
         batches = recipe.trainer.accumulate_grad_batches * ranks
         if recipe.token_budget:
-            per_step = f"up to {batches * recipe.token_budget['max_tokens']:,} tokens"
+            per_step = f"up to {batches * recipe.token_budget['max_tokens']:,} tokens a step"
         else:
             length = f"{'' if recipe.data.packing else 'up to '}{recipe.data.sequence_length}"
-            per_step = f"{batches * recipe.data.batch_size} sequences of {length}"
+            sequences = batches * recipe.data.batch_size
+            passes = sequences * recipe.trainer.max_steps / len(self._sequences.train)
+            per_step = f"{sequences} sequences of {length} a step, {passes:,.2f} passes in all"
         return [
             f"Model: {model.config.model_type}, {model.num_parameters():,} parameters"
             + (f", {model.num_parameters(only_trainable=True):,} of them trained" if recipe.model.lora else ""),
-            f"Data: {self._sequences.describe()}, {per_step} a step",
+            f"Data: {self._sequences.describe()}, {per_step}",
             *([self._analysis.describe()] if self._analysis.metrics else []),
         ]
 

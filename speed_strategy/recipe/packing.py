@@ -75,15 +75,22 @@ class Rows:
 
 
 def pack(corpus: Corpus, length: int, joins: bool) -> Rows:
-    """Sequences of up to `length` tokens. With `joins`, several documents share one."""
+    """Sequences of up to `length` tokens. With `joins`, texts run on from one to the next. Examples are one to each."""
     if corpus.targets is None and joins:
         count = len(corpus.ids) // length
         return Rows(corpus, np.arange(count, dtype=np.int64) * length, np.broadcast_to(np.int64(length), count))
     sizes = np.diff(corpus.ends, prepend=0)
     if corpus.targets is None:
         return _in_pieces(corpus, sizes, length)
-    rows = _examples(corpus, corpus.targets, sizes, length)
-    return replace(rows, firsts=_fill(rows.lengths, length), width=length) if joins else rows
+    return _examples(corpus, corpus.targets, sizes, length)
+
+
+def join_examples(rows: Rows, length: int) -> Rows:
+    """Each sequence takes the next examples for as long as they fit."""
+    totals, firsts = np.concatenate([[0], np.cumsum(rows.lengths)]), [0]
+    while firsts[-1] < len(rows):
+        firsts.append(int(totals.searchsorted(totals[firsts[-1]] + length, side="right")) - 1)
+    return replace(rows, firsts=np.array(firsts), width=length)
 
 
 def _in_pieces(corpus: Corpus, sizes: np.ndarray, length: int) -> Rows:
@@ -101,11 +108,3 @@ def _examples(corpus: Corpus, targets: np.ndarray, sizes: np.ndarray, length: in
     kept = np.fromiter((targets[stretch][1:].any() for stretch in rows.stretches()), bool, len(rows))
     shortened, unanswered = int((sizes[kept] > length).sum()), int((~kept).sum())
     return Rows(corpus, rows.starts[kept], rows.lengths[kept], shortened=shortened, unanswered=unanswered)
-
-
-def _fill(lengths: np.ndarray, length: int) -> np.ndarray:
-    """Each sequence takes the next examples for as long as they fit."""
-    totals, firsts = np.concatenate([[0], np.cumsum(lengths)]), [0]
-    while firsts[-1] < len(lengths):
-        firsts.append(int(totals.searchsorted(totals[firsts[-1]] + length, side="right")) - 1)
-    return np.array(firsts)

@@ -11,7 +11,7 @@ from speed_strategy.recipe.dialogues import chat_template, encode_dialogues, hol
 from speed_strategy.recipe.documents import read_documents
 from speed_strategy.recipe.encoding import Encoded, encode_documents
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.packing import Rows, pack
+from speed_strategy.recipe.packing import Rows, join_examples, pack
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.token_cache import Corpus, cached_corpus
 from speed_strategy.recipe.tokenizer import Tokenizer
@@ -52,6 +52,8 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
                 f"In {rows.unanswered:,} of the {len(corpus.ends):,} examples of {name}, the answer starts after "
                 f"data.sequence_length={data.sequence_length} tokens, which leaves too few. Raise data.sequence_length."
             )
+        if len(rows) < least and dialogues:
+            raise RecipeError(f"{name} has only one example, and training and validation need one each. Add more.")
         if len(rows) < least:
             needed = "training and validation need a sequence each" if least == 2 else "that fills no sequence"
             raise RecipeError(
@@ -69,6 +71,9 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
         held_files = find_files(data.validation_path, "data.validation_path")
         validation = rows_of(held_files, "data.validation_path", least=1)
         train = rows = rows_of(_without(files, held_files), "data.path", least=1)
+    if dialogues and data.packing:
+        # Only after the split, or a small file would fill one sequence and leave none to hold out.
+        train, validation = (join_examples(part, data.sequence_length) for part in (train, validation))
     return Sequences(train, validation, template, _notes(rows, train))
 
 

@@ -20,7 +20,7 @@ from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.text import reading
 
 # Raise this whenever the same input would give other files.
-_FORMAT = 1
+_FORMAT = 2
 _CONTENTS = "contents.json"
 # The hash of a larger file is remembered for as long as its size and times stay the same.
 _ALWAYS_HASHED = 2**28

@@ -27,7 +27,7 @@ class Tokenizer(Protocol):
     def encode_with_ends(self, text: str, adds_start: bool) -> tuple[list[int], list[int]]:
         """The ids of `text`, and for each the number of characters up to its end."""
 
-    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool) -> str:
+    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool, tools: Any = None) -> str:
         """A conversation as text. The template runs in Jinja's sandbox."""
 
     def identity(self) -> str:
@@ -53,8 +53,8 @@ class ByteTokenizer:
     def encode_with_ends(self, text: str, adds_start: bool) -> tuple[list[int], list[int]]:
         return self.encode(text), [end for end, char in enumerate(text, start=1) for _ in char.encode()]
 
-    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool) -> str:
-        texts = render_jinja_template([messages], chat_template=template, add_generation_prompt=opens_answer)[0]
+    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool, tools: Any = None) -> str:
+        texts = render_jinja_template([messages], tools, chat_template=template, add_generation_prompt=opens_answer)[0]
         return texts[0]
 
     def identity(self) -> str:
@@ -96,9 +96,9 @@ class PretrainedTokenizer:
         # An end token that isn't in the text has no place in it.
         return (ids[:-1], ends[:-1]) if (ids[-1:], ends[-1:]) == ([self.end_id], [0]) else (ids, ends)
 
-    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool) -> str:
+    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool, tools: Any = None) -> str:
         apply = self._tokenizer.apply_chat_template
-        return str(apply(messages, chat_template=template, add_generation_prompt=opens_answer, tokenize=False))
+        return str(apply(messages, tools, chat_template=template, add_generation_prompt=opens_answer, tokenize=False))
 
     def identity(self) -> str:
         tokenizer = self._tokenizer

@@ -51,3 +51,17 @@ def test_model_built_by_one_of_two_ranks_matches_ddp(recipe_file, chat_folder, s
     ours, theirs = (torch.load(f"runs/tiny-00{n}/last.ckpt", weights_only=True)["state_dict"] for n in (1, 2))
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
     assert len(list(Path("cache").glob("*/ids.bin"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("speed", "message"),
+    [
+        ("{activation_checkpointing: true}", "activation_checkpointing found no repeated blocks"),
+        ("{activation_checkpointing: [LlamaBlock]}", "Unknown module or class 'LlamaBlock'"),
+        ("{stage: 3, units: [LlamaBlock]}", "Unknown module or class 'LlamaBlock'"),
+    ],
+)
+def test_blocks_that_the_model_lacks_are_refused_before_anything_starts(speed_run, speed, message):
+    status, _, error = speed_run(f"speed={speed}")
+    assert status == 2 and message in error
+    assert not Path("runs/tiny-001").exists()

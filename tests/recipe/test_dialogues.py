@@ -8,16 +8,19 @@ from pathlib import Path
 import pytest
 import torch
 from support.recipes import PAIRS, SECTIONS, conversation, sequences_of, with_lines
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from speed_strategy.recipe.analysis import analyze
 from speed_strategy.recipe.batching import collate
+from speed_strategy.recipe.dialogues import encode_prompt
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.loading import load_recipe
 from speed_strategy.recipe.techniques import metrics_of
 from speed_strategy.recipe.tokenizer import load_tokenizer
 from speed_strategy.recipe.training_data import TrainingData
 
+LONG = "data.sequence_length=200"
 CHATML = "data.chat_template=builtin:chatml"
 # As those of reasoning models do, it shows the thinking of the last answer only.
 REWRITING = (
@@ -31,7 +34,7 @@ def marked(recipe_file):
     """The training sequences as text, with what is learnt in brackets and the end token as $."""
 
     def marked(lines, *overrides):
-        data = [with_lines(*lines, lines[-1]), "data.sequence_length=200", "data.packing=false"]
+        data = [with_lines(*lines, lines[-1]), LONG, "data.packing=false"]
         recipe = load_recipe(recipe_file, [*data, "data.validation_fraction=0.001", *overrides])
         tokenizer, texts = load_tokenizer(recipe), []
         for row in sequences_of(recipe).train:
@@ -78,10 +81,57 @@ def test_tokenizer_s_own_template_is_used_and_a_token_goes_with_its_last_charact
     assert marked(lines, tokenizer, "data.chat_template=builtin:none") == ["The number[after 1$]"]
 
 
+def test_answer_with_a_weight_of_0_is_not_learnt(marked):
+    Path("my.jinja").write_text(REWRITING)
+    chat = conversation("1", "2", "3", "4")
+    chat["messages"][1]["weight"], chat["messages"][3]["weight"] = 0, 1
+    assert marked([chat], "data.chat_template=my.jinja") == ["u:1;a:2;u:3;a:[4;$]"]
+
+
+def test_content_in_parts_is_their_text(marked):
+    Path("my.jinja").write_text("{% for m in messages %}{{ m.content | trim }};{% endfor %}")
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    assert marked([conversation(parts, parts[1:])], "data.chat_template=my.jinja") == ["ab;[b;$]"]
+
+
+@pytest.mark.parametrize("own_tokenizer", [False, True])
+def test_template_gets_the_line_s_tools(marked, chat_folder, own_tokenizer):
+    Path("my.jinja").write_text("{{ tools[0].function.name if tools }}{{ messages | map(attribute='content') | join }}")
+    tools = [{"type": "function", "function": {"name": "number"}}]
+    lines = [conversation("1", "2") | {"tools": value} for value in (tools, None)]
+    overrides = ["data.chat_template=my.jinja", *[f"data.tokenizer={chat_folder}"] * own_tokenizer]
+    assert [re.sub(r"[][$]", "", text) for text in marked(lines, *overrides)] == ["number12", "12"]
+
+
+@pytest.mark.parametrize("template", [CHATML, "data.chat_template=builtin:none", "data.chat_template=null"])
+@pytest.mark.parametrize("adds_start", [False, True])
+def test_start_token_comes_once_if_the_model_expects_one(recipe_file, chat_folder, template, adds_start):
+    saved = AutoTokenizer.from_pretrained(chat_folder, bos_token="<s>")
+    start = saved.bos_token_id
+    if adds_start:
+        saved.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", start)])
+        saved.chat_template = "{{ bos_token }}" + saved.chat_template
+    saved.save_pretrained("words")
+    recipe = load_recipe(recipe_file, [with_lines(*PAIRS[:2]), "data.tokenizer=words", template, LONG])
+    sequences = sequences_of(recipe)
+    prompt = encode_prompt("The", sequences.template, load_tokenizer(recipe))
+    for ids in (sequences.train[0]["input_ids"].tolist(), prompt):
+        assert [place for place, token in enumerate(ids) if token == start] == [0] * adds_start
+
+
+def test_file_that_fills_one_sequence_is_split_by_examples(speed_run):
+    status, output, error = speed_run(with_lines(*PAIRS[:5]), LONG)
+    assert status == 0, error
+    held_out = len(PAIRS[4]["prompt"] + PAIRS[4]["response"]) + 1
+    assert f"and {held_out} for validation, 4 sequences of 200 a step, 16.00 passes in all" in output
+    assert "has only one example" in speed_run(with_lines(PAIRS[0]), LONG)[2]
+
+
 def test_packing_keeps_examples_whole_and_a_long_one_loses_its_end(marked):
     texts = [("a", "b"), ("cd", "e"), ("f", "g"), ("12345678", "h"), ("i", "123456789"), ("", "jk")]
     lines = [{"prompt": prompt, "response": response} for prompt, response in texts]
-    assert marked(lines, "data.sequence_length=8", "data.packing=true") == ["a[b$]cd[e$]", "f[g$]", "i[1234567]"]
+    packed = marked(lines, "data.sequence_length=8", "data.packing=true")
+    assert packed == ["a[b$]cd[e$]", "f[g$]", "i[1234567]", "j[k$]"]
 
 
 @pytest.mark.parametrize(

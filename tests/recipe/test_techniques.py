@@ -13,7 +13,12 @@ from support.recipes import SECTIONS, sequences_of, with_sections
 from torch.utils.data import DataLoader, RandomSampler
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from speed_strategy.data import DataAnalyzer
+from speed_strategy.data.analysis import open_metric
+from speed_strategy.data.fingerprint import hash_arrays
+from speed_strategy.data.metrics import VocabularyRarity
 from speed_strategy.lightning import Curriculum, SequenceLengthWarmup, TokenBudget, TokenDropping
+from speed_strategy.recipe.analysis import analyze
 from speed_strategy.recipe.batching import collate
 from speed_strategy.recipe.loading import find_recipe, load_recipe
 from speed_strategy.recipe.training import build_optimizer
@@ -87,6 +92,21 @@ def test_resuming_equals_not_stopping_and_reuses_the_analysis(run):
     assert written and written == {path: path.stat().st_mtime_ns for path in Path("runs/analysis").rglob("*.bin")}
     assert_close(checkpoint(3)["state_dict"], checkpoint(1)["state_dict"], 0)
     assert figure(resumed, "Tokens trained on") == figure(whole, "Tokens trained on")
+
+
+def test_an_analysis_of_the_sequences_as_one_matrix_is_reused_as_it_is(recipe_file):
+    """Earlier versions analysed packed text in that form."""
+    rows = sequences_of(load_recipe(recipe_file)).train
+    matrix = torch.stack([row["input_ids"] for row in rows]).int()
+    folder = Path("runs/analysis", hash_arrays(matrix, torch.tensor([len(row) for row in matrix])))
+    DataAnalyzer(
+        matrix, metric_names=["vocab_rarity"], metric_functions=[VocabularyRarity()], save_path=folder
+    ).run_map_reduce()
+    written = {path: path.read_bytes() for path in folder.rglob("*_*.*")}
+    analysis = analyze(rows, ["vocab_rarity", "seqlen"], None, "runs")
+    assert (analysis.folder, analysis.computed) == (folder, ["seqlen"])
+    assert written and written == {path: path.read_bytes() for path in written}
+    open_metric(folder, "vocab_rarity").check(rows)
 
 
 def test_a_changed_letter_gets_an_analysis_of_its_own(run):
