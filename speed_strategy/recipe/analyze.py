@@ -27,7 +27,7 @@ from speed_strategy.recipe.documents import read_documents
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.histogram import describe_counts, describe_values
 from speed_strategy.recipe.sections import BYTE_TOKENIZER, PYTHON_DOCS, ModelSection
-from speed_strategy.recipe.text import printable
+from speed_strategy.recipe.text import say
 
 _TOKENS = "analyzed_tokens"
 _LOSS = "loss"
@@ -78,12 +78,12 @@ def _analyze(arguments: argparse.Namespace) -> None:
         ).run_map_reduce()
         for name, function in zip(names, functions, strict=True):
             origin = "written to" if name in computed else "reused from"
-            _print(f"\n{name}: {len(dataset):,} samples, {origin} {out / name}")
+            say(f"\n{name}: {len(dataset):,} samples, {origin} {out / name}")
             if isinstance(function, TokenCounts):
-                _print(describe_counts(open_total(out, name)))
+                say(describe_counts(open_total(out, name)))
             else:
                 metric = open_metric(out, name)
-                _print(describe_values(metric.values[metric.order]))
+                say(describe_values(metric.values[metric.order]))
 
 
 def _check(arguments: argparse.Namespace, names: list[str]) -> None:
@@ -131,22 +131,15 @@ def _stored(rows: list[np.ndarray], out: Path) -> IndexedDataset:
             if not ((out / path.name).exists() and filecmp.cmp(path, out / path.name, shallow=False)):
                 path.replace(out / path.name)
     dataset = IndexedDataset(out / _TOKENS)
-    _print(f"{len(dataset.flat):,} tokens, kept in {out / _TOKENS}.bin")
+    say(f"{len(dataset.flat):,} tokens, kept in {out / _TOKENS}.bin")
     return dataset
 
 
 def _tokenizer(arguments: argparse.Namespace) -> Any:
     _require_transformers()
-    from speed_strategy.recipe.tokenizer import ByteTokenizer, PretrainedTokenizer
+    from speed_strategy.recipe.tokenizer import choose_tokenizer
 
-    name = arguments.tokenizer
-    if name is None and arguments.model is not None:
-        return PretrainedTokenizer(arguments.model, "--model")
-    if name is None or name == BYTE_TOKENIZER:
-        return ByteTokenizer()
-    if name.startswith("builtin:"):
-        raise RecipeError(unknown_name_message("--tokenizer", name, [BYTE_TOKENIZER]))
-    return PretrainedTokenizer(name, "--tokenizer")
+    return choose_tokenizer(arguments.tokenizer, arguments.model)
 
 
 def _loss(arguments: argparse.Namespace) -> ModelLoss:
@@ -187,7 +180,3 @@ def _as_recipe_error() -> Iterator[None]:
     except OSError as error:
         reason = f"{error.filename}: {error.strerror}" if error.filename else error
         raise RecipeError(f"{reason}. Check that DATA can be read and --out can be written.") from error
-
-
-def _print(text: str) -> None:
-    print(printable(text, sys.stdout.encoding))

@@ -46,7 +46,7 @@ class LanguageModelJob:
             length = f"{'' if recipe.data.packing else 'up to '}{recipe.data.sequence_length}"
             sequences = batches * recipe.data.batch_size
             passes = sequences * recipe.trainer.max_steps / len(self._sequences.train)
-            per_step = f"{sequences} sequences of {length} a step, {passes:,.2f} passes in all"
+            per_step = f"{sequences} sequence{'s' * (sequences > 1)} of {length} a step, {passes:,.2f} passes in all"
         return [
             f"Model: {model.config.model_type}, {model.num_parameters():,} parameters"
             + (f", {model.num_parameters(only_trainable=True):,} of them trained" if recipe.model.lora else ""),

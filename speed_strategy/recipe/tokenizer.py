@@ -114,10 +114,13 @@ class PretrainedTokenizer:
 
 
 def load_tokenizer(recipe: Recipe) -> Tokenizer:
-    """The recipe's tokenizer if it names one, or else the pretrained model's, or else bytes."""
-    name = recipe.data.tokenizer
-    if name is None and recipe.model.pretrained is not None:
-        return PretrainedTokenizer(recipe.model.pretrained, "model.pretrained")
+    return choose_tokenizer(recipe.data.tokenizer, recipe.model.pretrained)
+
+
+def choose_tokenizer(name: str | None, pretrained: str | None) -> Tokenizer:
+    """The one that data.tokenizer names, or else the pretrained model's, or else bytes."""
+    if name is None and pretrained is not None:
+        return PretrainedTokenizer(pretrained, "model.pretrained")
     if name is None or name == BYTE_TOKENIZER:
         return ByteTokenizer()
     if name.startswith("builtin:"):
