@@ -29,14 +29,15 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()
+        mark: Any = event.start_mark
         if isinstance(event, yaml.AliasEvent):
             node: Any = super().compose_node(parent, index)
             if node not in self._sizes:
-                raise yaml.MarkedYAMLError(problem="an alias refers to itself", problem_mark=event.start_mark)
-            self._count(*self._sizes[node], event.start_mark)
+                raise yaml.MarkedYAMLError(problem="an alias refers to itself", problem_mark=mark)
+            self._count(*self._sizes[node], mark)
             return node
         values, deepest, self._deepest = self._values, self._deepest, 0
-        self._count(1, 1, event.start_mark)
+        self._count(1, 1, mark)
         self._level += 1
         node = super().compose_node(parent, index)
         self._level -= 1
