@@ -19,6 +19,8 @@ from speed_strategy.recipe.schema import Recipe
 CHECKPOINT = "last.ckpt"
 # Under manual optimization, Lightning's `global_step` counts each optimizer's updates.
 STEP_KEY = "recipe_step"
+# The user's own module has ended the run before `max_steps`.
+STOPPED_KEY = "recipe_stopped"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,8 @@ class Saved:
 
     path: str
     step: int
+    stopped: bool
+    optimizer: str
     shapes: dict[str, tuple[int, ...]]
     left_out: tuple[str, ...]
 
@@ -38,6 +42,11 @@ def is_checkpoint(path: str | Path) -> bool:
 def checkpoint_in(path: str) -> str:
     """A run's folder stands for its checkpoint."""
     return inner if is_checkpoint(inner := os.path.join(path, CHECKPOINT)) else path
+
+
+def checkpoint_at(source: Location) -> Location:
+    """The same, for what may be a URL."""
+    return source / CHECKPOINT if source.is_folder() and (source / CHECKPOINT).exists() else source
 
 
 def read_saved(path: str) -> Saved:
@@ -56,6 +65,8 @@ def read_saved(path: str) -> Saved:
     return Saved(
         path=path,
         step=checkpoint.get(STEP_KEY, checkpoint["global_step"]),
+        stopped=STOPPED_KEY in checkpoint,
+        optimizer=checkpoint["recipe"].get("optimizer", {}).get("name", "adamw"),
         shapes=_shapes(checkpoint["state_dict"]),
         left_out=tuple(notes_in(checkpoint, "frozen") or ()),
     )
@@ -76,6 +87,11 @@ def check_resumable(saved: Saved, task: nn.Module, recipe: Recipe) -> None:
         raise RecipeError(
             f"resume={path} is already at step {saved.step}, and trainer.max_steps is {max_steps}. "
             "Raise trainer.max_steps to train further."
+        )
+    if saved.optimizer != recipe.optimizer.name:
+        raise RecipeError(
+            f"resume={path} has the state of {saved.optimizer}, but optimizer.name is {recipe.optimizer.name}. "
+            f"Add optimizer.name={saved.optimizer}."
         )
     excused = aliases(task, saved.left_out) - saved.shapes.keys()
     wanted = {key: shape for key, shape in _shapes(task.state_dict()).items() if key not in excused}

@@ -1,9 +1,11 @@
 """The `speed` command."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
+from speed_strategy.checkpoint.errors import CheckpointError
 from speed_strategy.memory.choosing import NothingFits
 from speed_strategy.recipe import analyze, doctor, estimate, export, generate, import_deepspeed, listing, run
 from speed_strategy.recipe.errors import RecipeError
@@ -18,9 +20,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         arguments.handler(arguments)
-    except (RecipeError, NothingFits) as error:
+    except (RecipeError, NothingFits, CheckpointError) as error:
         print(printable(f"speed: error: {error}", sys.stderr.encoding), file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     return 0
 
 

@@ -58,7 +58,7 @@ class ComposerBackend:
     def build_task(self, model: PreTrainedModel, sequences: Sequences, data: TrainingData) -> ComposerLanguageModel:
         make = partial(ComposerLanguageModel, model, sequences, data)
         # Or the Trainer would move the whole model to the device.
-        return self._speed.build(make) if self._speed and self._speed.config.stage == 3 else make()
+        return self._speed.build(make) if self._speed and self._speed.config.stage in (3, "auto") else make()
 
     def fit(self, task: Any, progress: Progress) -> None:
         """Start the other ranks and train."""
@@ -68,14 +68,18 @@ class ComposerBackend:
             after = Event.EPOCH_CHECKPOINT if progress.validates(step) else Event.BATCH_CHECKPOINT
             return event == after and progress.saves(step)
 
+        def entries(step: int) -> dict[str, Any]:
+            random = steps.stream.checkpoint_entries(step, launcher.world_size)
+            return training.checkpoint_entries(recipe, task.model, task.data) | random
+
         recipe, launcher = self._recipe, self._launcher
         self._launch()
         batches, optimizer = StepBatches(recipe), training.build_optimizer(task, recipe, step=0)
-        entries = partial(training.checkpoint_entries, recipe, task.model, task.data)
+        steps = RecipeSteps(recipe, task.data, batches, progress)
         validation = training.validation_batches(recipe, task.sequences, launcher.global_rank, launcher.world_size)
         trainer = self._make_trainer(
             progress,
-            [RecipeSteps(recipe, task.data, batches, progress), Saver(progress, is_saved, entries, optimizer)],
+            [steps, Saver(progress, is_saved, entries, optimizer)],
             model=task,
             optimizers=optimizer,
             train_dataloader=batches.spec(),
@@ -86,7 +90,10 @@ class ComposerBackend:
         )
         with closing(trainer):
             if progress.resumes_from is not None:
-                task.data.resume(resume(trainer, optimizer, progress.resumes_from))
+                checkpoint = resume(trainer, optimizer, progress.resumes_from)
+                task.data.resume(checkpoint)
+                steps.stream.resume(checkpoint)
+                del checkpoint  # Or it would stay in memory for the whole fit.
                 # The rest of an interrupted epoch is loaded as one of its own.
                 state = trainer.state
                 state.timestamp = state.timestamp.copy(batch_in_epoch=0, sample_in_epoch=0, token_in_epoch=0)

@@ -32,7 +32,7 @@ class Saver(CheckpointSaver):
         self,
         progress: Progress,
         is_due: Callable[[State, Event], bool],
-        entries: Callable[[], dict[str, Any]],
+        entries: Callable[[int], dict[str, Any]],
         optimizer: Optimizer,
     ) -> None:
         super().__init__(save_interval=is_due, latest_filename=None)
@@ -43,9 +43,9 @@ class Saver(CheckpointSaver):
         step = int(state.timestamp.batch)
         if not self.save_interval(state, event) or not self._progress.prepare_to_save(step, state.model):
             return
-        saved = state.state_dict()
+        saved, entries = state.state_dict(), self._entries(step)
         if dist.get_global_rank() == 0:
-            storage.save_file(self._checkpoint(state, saved), Location.of(self._path))
+            storage.save_file(self._checkpoint(state, saved) | entries, Location.of(self._path))
         dist.barrier()
 
     def state_dict(self) -> dict[str, Any]:
@@ -69,7 +69,6 @@ class Saver(CheckpointSaver):
             "optimizer_states": [moments],
             "lr_schedulers": [],
             **({_SCALER: state.scaler.state_dict()} if state.precision.value == "amp_fp16" else {}),
-            **self._entries(),
             "state": kept | {"counts": counts},
         }
 

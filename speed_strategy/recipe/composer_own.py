@@ -51,7 +51,7 @@ class OwnComposerBackend(ComposerBackend):
         if not isinstance(size := getattr(batches, "batch_size", None), int):
             raise RecipeError("Composer needs train_dataloader to give one loader, with a batch_size.")
         optimizer = training.build_optimizer(task, recipe, step=0)
-        saver = Saver(progress, is_saved, lambda: {"recipe": resolved_values(recipe)}, optimizer)
+        saver = Saver(progress, is_saved, lambda _: {"recipe": resolved_values(recipe)}, optimizer)
         trainer = self._make_trainer(
             progress,
             [_OwnSteps(recipe, progress), saver],

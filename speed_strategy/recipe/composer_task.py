@@ -13,6 +13,7 @@ from torchmetrics.text import Perplexity
 from transformers import PreTrainedModel
 
 from speed_strategy.recipe import training
+from speed_strategy.recipe.dropout import DropoutStream
 from speed_strategy.recipe.packing import IGNORED_LABEL
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
@@ -76,15 +77,16 @@ def has_one_shape(recipe: Recipe) -> bool:
 class RecipeSteps(Callback):
     def __init__(self, recipe: Recipe, data: TrainingData, batches: StepBatches, progress: Progress) -> None:
         self._recipe, self._data, self._batches, self._progress = recipe, data, batches, progress
+        self.stream = DropoutStream(recipe)
 
     def epoch_start(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
         self._batches.micro_batches = self._data.epoch(step, dist.get_global_rank(), dist.get_world_size())
         state.dataloader_len = len(self._batches)
+        self.stream.start_epoch(step, dist.get_global_rank(), dist.get_world_size())
 
     def batch_start(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
-        training.seed_step(self._recipe, step, dist.get_global_rank())
         training.set_hyperparameters(state.optimizers[0], self._recipe, step, self._data.lr_scale)
 
     def eval_end(self, state: State, logger: Logger) -> None:

@@ -14,6 +14,7 @@ from speed_strategy.checkpoint.safetensors_file import write_safetensors
 from speed_strategy.checkpoint.storage import inspect
 from speed_strategy.checkpoint.torch_file import write_torch_file
 from speed_strategy.checkpoint.versions import notes_in
+from speed_strategy.recipe.checkpoints import checkpoint_at
 from speed_strategy.recipe.converting import locate, new_output, reporting, tell
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.vetting import vetted
@@ -29,7 +30,9 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         help="turn a checkpoint into one file, or a folder for from_pretrained",
         description="Turn a checkpoint of either kind into one file, or into a folder for from_pretrained.",
     )
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a file or a sharded folder, as a path or a URL")
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a file, a sharded folder or a run, as a path or a URL"
+    )
     parser.add_argument(
         "out",
         metavar="OUT",
@@ -47,7 +50,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 
 @reporting()
 def _export(arguments: argparse.Namespace) -> None:
-    source, suffix = locate(arguments.checkpoint), posixpath.splitext(arguments.out)[1].lower()
+    source, suffix = checkpoint_at(locate(arguments.checkpoint)), posixpath.splitext(arguments.out)[1].lower()
     is_folder = suffix not in (*_TORCH_SUFFIXES, ".safetensors")
     out = new_output(arguments.out, may_be_empty_folder=is_folder)
     if arguments.adapter and not is_folder:

@@ -9,7 +9,7 @@ import torch
 
 from speed_strategy.checkpoint.replacing import INDEX
 from speed_strategy.checkpoint.storage import inspect
-from speed_strategy.recipe.checkpoints import CHECKPOINT
+from speed_strategy.recipe.checkpoints import checkpoint_at
 from speed_strategy.recipe.converting import locate, reporting
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.schema import TEMPERATURE, TOP_K, SampleSection
@@ -64,10 +64,8 @@ def _generate(arguments: argparse.Namespace) -> None:
 
 def _open(run: str) -> dict[str, Any]:
     """Without importing or calling anything that the checkpoint names."""
-    source = locate(run)
-    if source.is_folder() and (source / CHECKPOINT).exists():
-        source = source / CHECKPOINT
-    elif not source.exists() or (source.is_folder() and not (source / INDEX).exists()):
+    source = checkpoint_at(locate(run))
+    if not source.exists() or (source.is_folder() and not (source / INDEX).exists()):
         raise RecipeError(f"There is no checkpoint at {source}. Give the folder of a run that has saved one.")
     checkpoint = inspect(source)
     if not {"recipe", "model_config"} <= checkpoint.keys():

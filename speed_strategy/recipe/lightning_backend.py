@@ -17,6 +17,10 @@ from speed_strategy.recipe.task import CausalLanguageModel
 from speed_strategy.recipe.training_data import TrainingData
 
 
+class _RunMonitor(Monitor):
+    """Lightning would drop a plain one in favour of one from the module's `configure_callbacks`."""
+
+
 class LightningBackend:
     def __init__(self, recipe: Recipe, hardware: Hardware) -> None:
         self._recipe = recipe
@@ -29,7 +33,6 @@ class LightningBackend:
             # Under SLURM, Lightning would resume from any hpc_ckpt_N.ckpt that another job left in the working folder.
             default_root_dir=recipe.output_dir,
             num_sanity_val_steps=0,
-            logger=False,
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,
@@ -41,6 +44,7 @@ class LightningBackend:
         dropping = self._recipe.token_dropping
         return {
             "callbacks": [TokenDropping(**dropping, seed=self._recipe.seed)] if dropping else [],
+            "logger": False,
             "reload_dataloaders_every_n_epochs": 1,
             "use_distributed_sampler": False,
         }
@@ -50,6 +54,6 @@ class LightningBackend:
 
     def fit(self, task: LightningModule, progress: Progress, *callbacks: Callback, **data: Any) -> None:
         """Start the other ranks and train."""
-        monitor = Monitor(every_n_steps=None, peak_flops=self._recipe.trainer.peak_flops)
+        monitor = _RunMonitor(every_n_steps=None, peak_flops=self._recipe.trainer.peak_flops)
         self._trainer.callbacks += [monitor, Reporter(progress, monitor), *callbacks, Saver(progress)]  # type: ignore[attr-defined]
         self._trainer.fit(task, **data, ckpt_path=progress.resumes_from, weights_only=True)

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from speed_strategy.lightning import Monitor
 from speed_strategy.lightning.steps import steps_done
+from speed_strategy.recipe.checkpoints import STOPPED_KEY
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.requeueing import Requeueing
 from speed_strategy.recipe.task import CausalLanguageModel
@@ -20,20 +21,28 @@ class Reporter(Callback):
     def __init__(self, progress: Progress, monitor: Monitor) -> None:
         self._progress, self._monitor = progress, monitor
         self._losses: list[torch.Tensor] = []
+        self._reported = 0
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if outputs and (loss := outputs.get("loss")) is not None:
             # Lightning has divided it by the number of micro-batches.
             self._losses.append(loss.detach().float().mean() * trainer.accumulate_grad_batches)
-        if not ends_step(trainer) or not self._progress.reports(steps_done(trainer)):
-            return
+        if ends_step(trainer) and self._progress.reports(steps_done(trainer)):
+            self._report(trainer, _logged(trainer))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # The user's own module may stop at any step.
+        if self._monitor.latest is not None and self._monitor.latest.step > self._reported:
+            self._report(trainer, {})
+
+    def _report(self, trainer: Trainer, logged: dict[str, float]) -> None:
         reading, device = self._monitor.read(), trainer.strategy.root_device
         assert reading is not None
         own = torch.stack(self._losses).tolist() if self._losses else []
         total, count = trainer.strategy.reduce(torch.tensor([sum(own, 0.0), len(own)], device=device), reduce_op="sum")
-        self._losses = []
+        self._losses, self._reported = [], reading.step
         lr = next((float(optimizer.param_groups[0]["lr"]) for optimizer in trainer.optimizers), None)
-        self._progress.report_steps(reading, float(total / count) if count else None, lr, device, _logged(trainer))
+        self._progress.report_steps(reading, float(total / count) if count else None, lr, device, logged)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(pl_module, CausalLanguageModel):
@@ -47,10 +56,12 @@ class Saver(Checkpoint):
 
     def __init__(self, progress: Progress) -> None:
         self._progress, self._path = progress, Path()
-        self._due = self._requeues = False
+        self._due = self._requeues = self._stopped = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._path = self._progress.meet(trainer.world_size)
+        # For what the module's own callbacks write, such as a ModelCheckpoint.
+        trainer._default_root_dir = str(self._path.parent)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._requeueing = Requeueing(trainer)
@@ -69,6 +80,15 @@ class Saver(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save_if_due(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._due = self._stopped = self._progress.is_early(steps_done(trainer))
+        self._requeues = False
+        self._save_if_due(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._stopped:
+            checkpoint[STOPPED_KEY] = True
 
     def _save_if_due(self, trainer: Trainer) -> None:
         due, self._due = self._due, False

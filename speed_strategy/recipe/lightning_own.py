@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -25,9 +26,22 @@ from speed_strategy.recipe.schema import Recipe
 _NEVER = 2**62
 
 
+class _NoLogger(DummyLogger):
+    """Modules and callbacks take it for granted that there is one. The run's loggers get the rows of metrics.csv."""
+
+    def __init__(self, backend: LightningBackend) -> None:
+        super().__init__()
+        self._backend = backend
+
+    @property
+    def save_dir(self) -> str:
+        return self._backend._trainer.default_root_dir
+
+
 class OwnLightningBackend(LightningBackend):
     def _loop_options(self) -> dict[str, Any]:
-        return {"val_check_interval": _NEVER, "check_val_every_n_epoch": None, "max_epochs": -1}
+        loops = {"val_check_interval": _NEVER, "check_val_every_n_epoch": None, "max_epochs": -1}
+        return loops | {"logger": _NoLogger(self), "log_every_n_steps": 0}
 
     def accept(self, module: Any, datamodule: Any) -> None:
         recipe, self._datamodule = self._recipe, datamodule
@@ -89,7 +103,9 @@ class _OwnSteps(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step, stepped = steps_done(trainer), ends_step(trainer)
-        trainer.val_check_batch = 1 if stepped and self._progress.validates(step) else _NEVER
+        # ReduceLROnPlateau needs a fresh figure at the end of each epoch.
+        plateau = trainer.is_last_batch and any(each.reduce_on_plateau for each in trainer.lr_scheduler_configs)
+        trainer.val_check_batch = 1 if stepped and (plateau or self._progress.validates(step)) else _NEVER
         trainer.should_stop = trainer.should_stop or step >= self._recipe.trainer.max_steps
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

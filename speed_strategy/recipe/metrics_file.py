@@ -29,6 +29,8 @@ class MetricsFile:
             with self.path.open("ab") as file:
                 file.write(_encoded([self._cells(step)]))
         else:
+            # This fails at once if a spreadsheet holds the file, where replacing it would wait.
+            self.path.open("ab").close()
             with replacing(Location.of(self.path)) as sink:
                 sink.write(_encoded([["step", *self._columns], *map(self._cells, self.rows)]))
         self._file_is_current = True

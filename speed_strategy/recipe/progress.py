@@ -38,7 +38,7 @@ class Progress:
     # These follow from the step alone, so that a resumed run has the rows of an unbroken one.
 
     def validates(self, step: int) -> bool:
-        return step % self._options.validate_every_n_steps == 0 or step == self._options.max_steps
+        return self._options.validates(step)
 
     def saves(self, step: int) -> bool:
         interval = self._options.checkpoint_every_n_steps
@@ -47,6 +47,9 @@ class Progress:
     def reports(self, step: int) -> bool:
         usual = min(max(self._options.max_steps // _LINES_PER_RUN, 1), _MOST_STEPS_PER_LINE)
         return step == 1 or step % (self._options.log_every_n_steps or usual) == 0 or self.saves(step)
+
+    def is_early(self, step: int) -> bool:
+        return step < self._options.max_steps
 
     def meet(self, world_size: int) -> Path:
         """The checkpoint's path. All ranks must call this, before any of them loads a checkpoint."""

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 
 from speed_strategy.data.loaders import StandIn
+from speed_strategy.recipe.errors import RecipeError
 
 _END = object()
 
@@ -21,6 +22,8 @@ class Replayable(StandIn):
     """
 
     def __init__(self, original: Any, seed: int, rank: int, place: Callable[[], tuple[int, int]]) -> None:
+        if sized_len(original) == 0:
+            raise _no_batches()
         super().__init__(original, 0, self._rest_of_epoch)
         self._seed, self._rank, self._place = seed, rank, place
 
@@ -41,10 +44,18 @@ class Replayable(StandIn):
         batches = iter(self.original)
         for number in itertools.count(1):
             if (batch := next(batches, _END)) is _END:
+                if number == 1:  # Or the trainer would go through empty epochs for ever.
+                    raise _no_batches()
                 return
             if number > done:
                 yield batch
             _seed_all(self._seed, epoch, number, self._rank)
+
+
+def _no_batches() -> RecipeError:
+    return RecipeError(
+        "train_dataloader gives no batch. It must have some for each rank, and be able to give them in every epoch."
+    )
 
 
 def _seed_all(*entropy: int) -> None:

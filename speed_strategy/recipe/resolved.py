@@ -39,7 +39,7 @@ def _absolute(value: Any, is_path: bool) -> Any:
 def first_difference(stored: dict[str, Any], values: dict[str, Any], prefix: str = "") -> str | None:
     """The first key that matters and differs. A key that only this version has is no difference."""
     for name, old in stored.items():
-        key, new = prefix + name, values.get(name)
+        key, new = f"{prefix}{name}", values.get(name)
         if key in _INCIDENTAL or old == new:
             continue
         if not (isinstance(old, dict) and isinstance(new, dict)):

@@ -26,6 +26,13 @@ class Start:
     def step(self) -> int:
         return 0 if self.saved is None else self.saved.step
 
+    def has_finished(self, recipe: Recipe) -> bool:
+        if self.folder is None or self.saved is None:
+            return False
+        # The checkpoint may be that of the run that this one was begun from.
+        stopped = self.saved.stopped and Path(self.saved.path).parent == self.folder
+        return stopped or self.step >= recipe.trainer.max_steps
+
 
 def find_start(recipe: Recipe) -> Start:
     if isinstance(recipe.resume, str):
@@ -42,6 +49,12 @@ def find_start(recipe: Recipe) -> Start:
         if not note and is_checkpoint(folder / CHECKPOINT):
             note = f"Starting anew, since {folder} has another {key}. To go on from its checkpoint: resume={folder}"
     return Start(note=note)
+
+
+def require_unchanged(start: Start) -> None:
+    """Call with the folder's lock. Its last holder may have trained on, or finished, while this run got ready."""
+    if start.folder is not None and _continuing(start.folder, start.saved and start.saved.path).saved != start.saved:
+        raise RecipeError(f"Another process has trained in {start.folder} meanwhile. Repeat the command.")
 
 
 def numbered_folders(recipe: Recipe) -> dict[int, Path]:

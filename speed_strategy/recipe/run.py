@@ -2,7 +2,9 @@
 
 import argparse
 import importlib.util
+from contextlib import nullcontext
 
+from speed_strategy.recipe.converting import reporting
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.loading import builtin_recipes, find_recipe, load_recipe
 
@@ -26,4 +28,6 @@ def _run(arguments: argparse.Namespace) -> None:
     from speed_strategy.recipe.runner import run
 
     recipe.name = recipe.name or path.stem
-    run(recipe)
+    # An error in the user's own code keeps its traceback.
+    with nullcontext() if recipe.module.class_path else reporting():
+        run(recipe)

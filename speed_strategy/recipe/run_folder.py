@@ -23,7 +23,7 @@ from speed_strategy.recipe.hardware import Hardware
 from speed_strategy.recipe.loggers import own_loggers, tensorboard_logger
 from speed_strategy.recipe.metrics_file import MetricsFile
 from speed_strategy.recipe.resolved import resolved_values, to_yaml
-from speed_strategy.recipe.resuming import RECIPE, Start, numbered_folders
+from speed_strategy.recipe.resuming import RECIPE, Start, numbered_folders, require_unchanged
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.text import printable
 
@@ -41,6 +41,7 @@ class RunFolder:
         try:
             self.path = start.folder or _new_folder(recipe)
             _lock(self.path, closing)
+            require_unchanged(start)
             if start.folder is None:
                 self._write(RECIPE, to_yaml(values))
             with (self.path / "versions.yaml").open("a", encoding="utf-8") as file:

@@ -2,14 +2,17 @@
 
 import importlib.util
 import logging
+import signal
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
-from speed_strategy.recipe.checkpoints import CHECKPOINT, check_resumable
+from speed_strategy.recipe.checkpoints import CHECKPOINT, check_resumable, is_checkpoint
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.hardware import Hardware, choose_hardware
 from speed_strategy.recipe.language_model import LanguageModelJob
@@ -29,7 +32,7 @@ def run(recipe: Recipe) -> None:
     with blame("The trainer and speed sections cannot run as they are", "Correct one of them."):
         backend = _backend(recipe, hardware)
     start = find_start(recipe)
-    if start.folder is not None and start.step >= recipe.trainer.max_steps:
+    if start.has_finished(recipe):
         if backend.is_first:
             say(f"{start.folder} has finished, and stays as it is. For a new run, leave out resume=true.")
         return
@@ -43,6 +46,7 @@ def run(recipe: Recipe) -> None:
             ranks = hardware.devices * hardware.num_nodes
             lines = [*job.describe(ranks), *_describe(recipe, hardware, ranks), f"Folder: {folder.path}", start.note]
             say("\n".join(filter(None, lines)))
+            closing.enter_context(_explaining_a_stop(folder.path))
         progress = Progress(recipe.trainer, start, folder, job.data)
         backend.fit(job.task, progress)
     if folder is None:
@@ -53,6 +57,18 @@ def run(recipe: Recipe) -> None:
     say(f"Checkpoint: {folder.path / CHECKPOINT}")
     if (sample := job.sample()) is not None:
         say(f"Sample:\n{sample}")
+
+
+@contextmanager
+def _explaining_a_stop(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SystemExit, KeyboardInterrupt) as stop:
+        saved = is_checkpoint(folder / CHECKPOINT)
+        say(f"Stopped. With resume=true, the command continues {folder}." if saved else "Stopped before any save.")
+        if isinstance(stop, SIGTERMException):  # Its status is 0, which would tell a scheduler that the job is done.
+            raise SystemExit(128 + signal.SIGTERM) from None
+        raise
 
 
 def _backend(recipe: Recipe, hardware: Hardware) -> Any:

@@ -12,6 +12,9 @@ from speed_strategy.recipe.model import context_length
 from speed_strategy.recipe.schema import TEMPERATURE, TOP_K
 from speed_strategy.recipe.tokenizer import Tokenizer
 
+# Dividing by less could overflow, and would pick the likeliest token anyway.
+_COLDEST = 1e-6
+
 
 def encode_prompt(
     key: str, text: str, template: str | None, tokenizer: Tokenizer, config: PreTrainedConfig
@@ -36,11 +39,11 @@ def generate(
     """The prompt and its continuation, up to the end of a document or of the model's context. It fuses the model."""
     if (limit := context_length(model.config)) is not None:
         max_new_tokens = min(max_new_tokens, limit - len(prompt))
-    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k} if temperature else {}
+    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k} if temperature >= _COLDEST else {}
     # What is left unset here would come from a pretrained model's own settings.
     model.generation_config = settings = GenerationConfig(
         max_new_tokens=max_new_tokens,
-        do_sample=bool(temperature),
+        do_sample=bool(sampling),
         use_cache=True,
         eos_token_id=tokenizer.end_id,
         pad_token_id=tokenizer.end_id,
@@ -48,5 +51,6 @@ def generate(
     )
     fuse(model.eval())
     ids = torch.tensor([prompt], device=model.device)
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=settings)  # type: ignore[operator]
+    with blame("Cannot sample from the model", "If its output is not finite in fp16, use bf16 or fp32."):
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=settings)  # type: ignore[operator]
     return tokenizer.decode(output[0].tolist())

@@ -48,6 +48,9 @@ class TrainerSection:
         if self.gradient_clip_val is not None:
             at_least("trainer.gradient_clip_val", self.gradient_clip_val, 0)
 
+    def validates(self, step: int) -> bool:
+        return step % self.validate_every_n_steps == 0 or step == self.max_steps
+
 
 @dataclass(kw_only=True)
 class SampleSection:

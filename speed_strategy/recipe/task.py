@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from speed_strategy.recipe import training
 from speed_strategy.recipe.batching import ValidationBatches
+from speed_strategy.recipe.dropout import DropoutStream
 from speed_strategy.recipe.packing import IGNORED_LABEL
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.sequences import Sequences
@@ -22,6 +23,7 @@ class CausalLanguageModel(LightningModule):
         self.sequences = sequences
         self.data = data
         self.recipe = recipe
+        self.stream = DropoutStream(recipe)
         self.perplexity = Perplexity(ignore_index=IGNORED_LABEL)
         self.validation_perplexity = float("nan")
 
@@ -34,9 +36,10 @@ class CausalLanguageModel(LightningModule):
     def val_dataloader(self) -> ValidationBatches:
         return training.validation_batches(self.recipe, self.sequences, self.global_rank, self.trainer.world_size)
 
+    def on_train_epoch_start(self) -> None:
+        self.stream.start_epoch(self.global_step, self.global_rank, self.trainer.world_size)
+
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        if batch_idx % self.trainer.accumulate_grad_batches == 0:
-            training.seed_step(self.recipe, self.global_step, self.global_rank)
         training.set_hyperparameters(self.trainer.optimizers[0], self.recipe, self.global_step, self.data.lr_scale)
 
     def training_step(self, batch: Batch) -> torch.Tensor:
@@ -56,9 +59,11 @@ class CausalLanguageModel(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(training.checkpoint_entries(self.recipe, self.model, self.data))
+        checkpoint.update(self.stream.checkpoint_entries(self.global_step, self.trainer.world_size))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.data.resume(checkpoint)
+        self.stream.resume(checkpoint)
         # Lightning would count the saved epoch's batches towards the next, which may have another length.
         # So of its loop state, only the step is restored.
         checkpoint.pop("loops", None)

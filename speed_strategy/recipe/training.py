@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -57,11 +56,6 @@ def set_hyperparameters(optimizer: Optimizer, recipe: Recipe, step: int, lr_scal
     settings = {"betas": tuple(options.betas), "eps": options.eps, "momentum": options.momentum}
     for group, weight_decay in zip(optimizer.param_groups, decays, strict=False):
         group.update({key: value for key, value in settings.items() if key in group}, lr=lr, weight_decay=weight_decay)
-
-
-def seed_step(recipe: Recipe, step: int, rank: int) -> None:
-    """Dropout must differ between ranks, and be the same after a resume."""
-    torch.manual_seed(int(np.random.SeedSequence([recipe.seed, step, rank]).generate_state(1)[0]))
 
 
 def check_token_dropping(recipe: Recipe, model: PreTrainedModel) -> None:

@@ -1,7 +1,7 @@
 """Where the engine says that it is waiting for other ranks, so that a monitor can time that."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 Observer = Callable[[], AbstractContextManager[None]]
 
@@ -11,7 +11,15 @@ _observers: list[Observer] = []
 
 def waiting() -> AbstractContextManager[None]:
     """For a block in which the host, or the compute stream, can do nothing until data arrives. Blocks may nest."""
-    return _observers[-1]() if _observers else _UNOBSERVED
+    return _observed() if _observers else _UNOBSERVED
+
+
+@contextmanager
+def _observed() -> Iterator[None]:
+    with ExitStack() as stack:
+        for observer in _observers:
+            stack.enter_context(observer())
+        yield
 
 
 @contextmanager

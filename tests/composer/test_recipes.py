@@ -142,3 +142,9 @@ def test_an_interrupted_run_continues_as_if_unbroken(run, more):
     assert runs.curve("tiny-001") == runs.curve("whole-001")
     assert runs.weights("tiny-001") == runs.weights("whole-001")
     assert all(row["forward_ms"] >= 0 and row["tokens"] == 64 * row["step"] for row in runs.rows("tiny-001"))
+
+
+def test_stage_auto_trains_as_on_lightning(run):
+    run("speed.stage=auto")
+    run("speed.stage=auto", COMPOSER)
+    assert_close(trained(2), trained(1))

@@ -54,7 +54,7 @@ def test_fused_ops_and_a_cache_give_the_plain_model_s_greedy_tokens(speed_run, s
         "model.config.tie_word_embeddings=true",
     ]
     speed_run(*sizes, "trainer.max_steps=12", f"speed.checkpoint={checkpoint}", "sample.max_new_tokens=0")
-    speed("export", "runs/tiny-001/last.ckpt", "exported")
+    speed("export", "runs/tiny-001", "exported")
     prompt = "The number after 7 is 8. " * 11
     with Calls() as calls:
         status, output, error = speed(
@@ -81,6 +81,7 @@ def test_the_seed_decides_the_sample_and_text_stays_text(speed_run, speed):
     first, other = speed(*command)[1], speed(*command, "--seed=1", "--dtype=bf16")[1]
     assert after_training.endswith(f"Sample:\n{first}")
     assert first != other
+    assert speed(*command, "--temperature=1e-45") == speed(*command, "--temperature=0")
     assert first.startswith("\\x1b[2J")
 
 
@@ -93,12 +94,14 @@ def test_code_that_a_checkpoint_names_is_not_imported(speed_run, speed, monkeypa
     checkpoint["model_config"] |= {"attn_implementation": "planted", "auto_map": {"AutoConfig": "planted.C"}}
     torch.save(checkpoint, "changed.ckpt")
     assert speed("generate", "changed.ckpt") == expected
+    assert speed("export", "changed.ckpt", "exported")[0] == 0
+    assert "planted" not in Path("exported/config.json").read_text()
     checkpoint["recipe"]["model"] |= {
         "pretrained": ".",
         "lora": {"megatron_core": "planted", "megatron_config": {1: 1}},
     }
     torch.save(checkpoint, "changed.ckpt")
-    for command in (["generate", "changed.ckpt"], ["export", "changed.ckpt", "exported"]):
+    for command in (["generate", "changed.ckpt"], ["export", "changed.ckpt", "refused"]):
         status, _, error = speed(*command)
         assert (status, "model.lora" in error) == (2, True), error
     assert not Path("ran").exists()

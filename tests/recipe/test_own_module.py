@@ -63,6 +63,32 @@ def test_it_continues_at_the_same_sample_from_anywhere_in_an_epoch(run, options)
     assert "has finished" in run(*options, "resume=true")[1]
 
 
+def test_a_module_that_stops_early_is_saved_and_has_finished(run):
+    options = ["module.class_path=support.own_modules.Stopping", "trainer.checkpoint_every_n_steps=null"]
+    options += ["trainer.log_every_n_steps=2"]
+    assert run(*options)[0] == 0
+    assert [row["step"] for row in rows("tiny-001") if "loss" in row] == [1, 2, 3]
+    assert torch.load("runs/tiny-001/last.ckpt")["global_step"] == 3
+    assert "has finished" in run(*options, "resume=true")[1]
+    with interrupted_at(4):
+        run(*options, "resume=runs/tiny-001")
+    assert "tiny-002\nContinuing from step 3" in run(*options, "resume=true")[1]
+
+
+def test_a_module_s_callbacks_logger_calls_and_plateau_schedule_work(run):
+    status, _, error = run("module.class_path=support.own_modules.Usual")
+    assert status == 0, error
+    assert [row["lr"] for row in rows("tiny-001")] == pytest.approx([0.1] * 10 + [0.01] * 3)
+    assert [row["step"] for row in rows("tiny-001") if "val/loss" in row] == [5, 7, 10, 13]
+    assert [path.parent for path in Path("runs").rglob("epoch*.ckpt")] == [Path("runs/tiny-001/checkpoints")]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_loader_without_batches_is_an_error(run, stream):
+    status, _, error = run(f"datamodule={{class_path: support.own_modules.Empty, init_args: {{stream: {stream}}}}}")
+    assert (status, "gives no batch" in error) == (2, True)
+
+
 def test_the_shipped_recipe_learns_with_the_recipe_s_optimizer(run, recipe_file):
     recipe_file.write_text("extends: own-module\ntrainer: {devices: 1, accelerator: cpu}")
     assert run()[0] == 0

@@ -116,6 +116,7 @@ def test_unusable_checkpoint_is_refused(speed_run):
     for overrides, message in [
         ([earlier], "already at step 4"),
         ([earlier, "trainer.max_steps=5", "model.config.hidden_size=32"], "is of another model"),
+        ([earlier, "trainer.max_steps=5", "optimizer.name=lion"], "has the state of adamw"),
         (["resume=other.ckpt"], "not written by `speed run`"),
         (["resume=object.ckpt"], "could run code"),
         (["resume=text.txt"], "resume=text.txt is not a checkpoint"),

@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -14,13 +15,15 @@ from filelock import FileLock
 from lightning.pytorch.trainer.connectors import signal_connector
 from support.ranks import on_ranks
 from support.recipes import SECTIONS, shrunk, with_sections
-from support.runs import INTERVALS, curve, interrupted_at, rows, weights
+from support.runs import INTERVALS, curve, doing_at, interrupted_at, rows, weights
 
-from speed_strategy.recipe import metrics_file, plot, run_folder, training
+from speed_strategy.checkpoint.location import Location
+from speed_strategy.recipe import metrics_file, plot, run_folder, runner
 from speed_strategy.recipe.cli import main
 from speed_strategy.recipe.loading import load_recipe
 from speed_strategy.recipe.metrics_file import MetricsFile
 from speed_strategy.recipe.resolved import resolved_values, to_yaml
+from speed_strategy.recipe.task import CausalLanguageModel
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -134,16 +137,9 @@ def test_slurm_s_signal_saves_where_the_requeued_job_looks(speed_run, monkeypatc
     job = {"JOB_ID": "7", "NTASKS": "1", "NTASKS_PER_NODE": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
     for name, value in job.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
-    commands, seed = [], training.seed_step
+    commands = []
     monkeypatch.setattr(signal_connector, "call", lambda command: commands.append(command) or 0)
-
-    def seed_and_signal(recipe, done, rank):
-        seed(recipe, done, rank)
-        if done == 2:
-            signal.raise_signal(signal.SIGUSR1)
-
-    monkeypatch.setattr(training, "seed_step", seed_and_signal)
-    with interrupted_at(5):
+    with doing_at(4, lambda: signal.raise_signal(signal.SIGUSR1)), interrupted_at(5):
         speed_run(*options)
     assert commands == [["scontrol", "requeue", "7"]]
     assert "Continuing from step 4" in speed_run(*options)[1]
@@ -157,6 +153,55 @@ def test_a_folder_in_use_is_not_continued(speed_run, monkeypatch):
     with FileLock("runs/tiny-001/.lock"):
         status, _, error = speed_run("resume=true")
     assert (status, "still training in" in error) == (2, True)
+
+
+def test_a_run_that_finishes_while_another_gets_ready_to_continue_it_stays_as_it_is(speed_run, monkeypatch):
+    with interrupted_at(4):
+        speed_run(*INTERVALS)
+    stale = runner.find_start(load_recipe(Path("tiny.yaml"), [*INTERVALS, "name=tiny", "resume=true"]))
+    speed_run(*INTERVALS, "resume=true")
+    before = contents("runs/tiny-001")
+    monkeypatch.setattr(runner, "find_start", lambda recipe: stale)
+    status, _, error = speed_run(*INTERVALS, "resume=true")
+    assert (status, "meanwhile" in error, contents("runs/tiny-001")) == (2, True, before)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 1)])
+def test_a_signal_is_no_success_and_says_how_to_go_on(speed_run, capsys, number, status):
+    with doing_at(4, lambda: signal.raise_signal(number)), pytest.raises(SystemExit) as stop:
+        speed_run(*INTERVALS)
+    assert (stop.value.code, "With resume=true" in capsys.readouterr().out) == (status, True)
+
+
+def test_a_full_disk_ends_the_run_in_one_line_and_the_last_checkpoint_continues_it(speed_run):
+    def full(self):
+        raise OSError(28, "No space left on device")
+
+    with pytest.MonkeyPatch.context() as patch, doing_at(4, lambda: patch.setattr(Location, "create", full)):
+        status, _, error = speed_run(*INTERVALS)
+    assert (status, "last.ckpt: [Errno 28]" in error.splitlines()[-1]) == (2, True)
+    assert "Continuing from step 3" in speed_run(*INTERVALS, "resume=true")[1]
+
+
+def test_an_unusable_folder_for_offloading_ends_the_run_in_one_line(speed_run):
+    status, _, error = speed_run("speed.offload_optimizer=true", "speed.nvme_path=text.txt")
+    assert (status, "text.txt" in error.splitlines()[-1]) == (2, True)
+
+
+def test_dropout_draws_from_one_stream_from_each_validation_to_the_next(speed_run, monkeypatch):
+    """Stored loss curves depend on it."""
+    drawn, expected = [], []
+
+    def draw(self, batch):
+        drawn.append(torch.rand(()).item())
+        return sum(weight.sum() for weight in self.parameters()) * 0
+
+    monkeypatch.setattr(CausalLanguageModel, "training_step", draw)
+    speed_run(*INTERVALS, "seed=9")
+    for first, count in ((0, 5), (5, 2)):
+        torch.manual_seed(int(np.random.SeedSequence([9, first, 0]).generate_state(1)[0]))
+        expected += [torch.rand(()).item() for _ in range(count)]
+    assert drawn == expected
 
 
 def test_a_diverged_run_keeps_its_sound_checkpoint(speed_run):

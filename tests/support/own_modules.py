@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from speed_strategy.lightning import Monitor
+
 
 class Noisy(Dataset):
     def __len__(self):
@@ -81,6 +83,32 @@ class Manual(Scheduled):
 
     def configure_optimizers(self):
         return [torch.optim.SGD(self.net[index].parameters(), 0.1, momentum=0.9) for index in (0, 2)]
+
+
+class Stopping(Scheduled):
+    def on_train_batch_end(self, *_):
+        self.trainer.should_stop = self.global_step == 3
+
+
+class Usual(Scheduled):
+    """It has what modules that were written for a script often have."""
+
+    def configure_callbacks(self):
+        self.monitor = Monitor(every_n_steps=2)
+        return [pl.callbacks.LearningRateMonitor(), pl.callbacks.ModelCheckpoint(monitor="val/loss"), self.monitor]
+
+    def on_train_end(self):
+        self.logger.experiment.add_scalar("steps", self.monitor.latest.step)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        never_better = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.99)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": never_better, "monitor": "val/loss"}}
+
+
+class Empty(Data):
+    def train_dataloader(self):
+        return DataLoader(self.dataset, 21, drop_last=True)
 
 
 def composer_model():

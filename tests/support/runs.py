@@ -36,15 +36,24 @@ class _Interruption(Exception):
 
 
 @contextmanager
-def interrupted_at(step):
-    """The run fails once it has written this step's row, before it can save."""
+def doing_at(step, action):
+    """It is done once the run has written this step's row, before it can save."""
     report = Progress.report_steps
 
-    def report_and_fail(self, reading, *args):
+    def report_and_act(self, reading, *args):
         report(self, reading, *args)
         if reading.step == step:
-            raise _Interruption
+            action()
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(_Interruption):
-        patch.setattr(Progress, "report_steps", report_and_fail)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Progress, "report_steps", report_and_act)
+        yield
+
+
+@contextmanager
+def interrupted_at(step):
+    def fail():
+        raise _Interruption
+
+    with doing_at(step, fail), pytest.raises(_Interruption):
         yield
