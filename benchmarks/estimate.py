@@ -56,6 +56,20 @@ MODELS = {
         TINY,
         "model.lora.r=8 model.lora.target_modules=all-linear data.batch_size=8 data.validation_fraction=0.01",
     ),
+    # The allowance for malloc's holes was fitted to the models above. Never fit it to those below.
+    "neox": (
+        "gpt_neox",
+        "hidden_size: 640, intermediate_size: 2560, num_hidden_layers: 4, num_attention_heads: 10, vocab_size: 12000",
+        TINY,
+        "data.batch_size=5 data.sequence_length=96",
+    ),
+    "gemma2": (
+        "gemma2",
+        "hidden_size: 320, intermediate_size: 1280, num_hidden_layers: 10, num_attention_heads: 4, "
+        "num_key_value_heads: 1, head_dim: 80, vocab_size: 20000",
+        f"{TINY}, num_key_value_heads: 1, head_dim: 32",
+        "data.batch_size=1 data.sequence_length=640",
+    ),
 }
 
 
