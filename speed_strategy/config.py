@@ -68,7 +68,7 @@ class SpeedConfig:
             values.update({name: value for name, value in usual.items() if values[name] is None})
         if isinstance(self.nvme_path, os.PathLike):
             values["nvme_path"] = os.fspath(self.nvme_path)
-        for name in ("bucket_size", "min_sharded_size"):
+        for name in ("bucket_size", "min_sharded_size", "memory_limit"):
             if isinstance(size := values[name], float) and size.is_integer():
                 values[name] = int(size)
         for name in ("units", "activation_checkpointing"):

@@ -11,10 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.memory.budget import USABLE, Budget, free_on_disk, free_on_gpu, free_on_host
+from speed_strategy.memory.doubles import size_of
 from speed_strategy.memory.footprint import Estimator
 from speed_strategy.memory.modes import REMEDIES, Verdict, judge, modes, name_of
 from speed_strategy.memory.steps import steps_of
-from speed_strategy.memory.trace import Untraceable
+from speed_strategy.memory.trace import Trace, Untraceable
 from speed_strategy.memory.workload import Workload
 from speed_strategy.sizes import format_size, parse_size
 from speed_strategy.zero.scratch import is_mapped
@@ -35,6 +36,8 @@ class StageChooser:
         self.explanation: list[str] = []
         self._config, self._gather = config, gather
         self._budget: Budget | None = None
+        # A trace runs the user's code, so the choice takes over the guess's unless the model has changed.
+        self._traces: dict[tuple, dict[tuple, Trace]] = {}
         # Whether the weights were on the meta device or in files, where only the first rank's values count.
         self.in_files = False
 
@@ -54,10 +57,11 @@ class StageChooser:
         budget = self._budget = self._budget or self._measure(workload)
         self.in_files = any(self._gather(any(param.is_meta or _is_in_file(param) for param in model.parameters())))
         workload = replace(workload, in_files=self.in_files, steps=steps_of(model))
+        form = (id(model), *((name, size_of(p), p.requires_grad) for name, p in model.named_parameters()))
         try:
-            verdicts, assumed = _judge_all(workload, configs, budget)
+            verdicts, assumed = _judge_all(Estimator(workload, self._traces.setdefault(form, {})), configs, budget)
         except Untraceable as error:
-            verdicts, assumed = _judge_all(replace(workload, steps=None), configs, budget)
+            verdicts, assumed = _judge_all(Estimator(replace(workload, steps=None)), configs, budget)
             assumed = f"{error} {assumed}"
         # The rank that needs most decides, and its figures are shown.
         verdicts, assumed = max(self._gather((verdicts, assumed)), key=lambda each: _first_fit(each[0]))
@@ -73,11 +77,11 @@ class StageChooser:
         states = [o.state for o in workload.optimizers or () if isinstance(o.state, dict)]
         tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if not _is_in_file(tensor)]
         tensors += [leaf for leaf in tree_leaves([[*state.values()] for state in states]) if torch.is_tensor(leaf)]
-        host = free_on_host() // sharers + sum(tensor.nbytes for tensor in tensors if tensor.is_cpu)
+        host = free_on_host() // sharers + sum(size_of(tensor) for tensor in tensors if tensor.is_cpu)
         if config.memory_limit is not None:
             own = parse_size("memory_limit", config.memory_limit)
         else:
-            own = host if on_cpu else free_on_gpu(device) + sum(tensor.nbytes for tensor in tensors if tensor.is_cuda)
+            own = host if on_cpu else free_on_gpu(device) + sum(size_of(t) for t in tensors if t.is_cuda)
         disk = 0 if config.nvme_path is None else free_on_disk(config.nvme_path) // sharers
         own, host, disk, sharers = map(min, zip(*self._gather((own, host, disk, sharers)), strict=True))
         lending = 1 if on_cpu and config.memory_limit is not None else sharers
@@ -115,9 +119,9 @@ def _first_fit(verdicts: Sequence[Verdict]) -> int:
     return next((index for index, verdict in enumerate(verdicts) if verdict.problem is None), len(verdicts))
 
 
-def _judge_all(workload: Workload, configs: Sequence[SpeedConfig], budget: Budget) -> tuple[list[Verdict], str]:
+def _judge_all(estimator: Estimator, configs: Sequence[SpeedConfig], budget: Budget) -> tuple[list[Verdict], str]:
     """The verdicts, which may end at the first mode that fits, and what was assumed of activations."""
-    estimator, steps = Estimator(workload), workload.steps
+    steps = estimator.workload.steps
     reserve = 0 if steps else int(_FOR_ACTIVATIONS * budget.device)
     verdicts = []
     for config in configs:

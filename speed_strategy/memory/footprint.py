@@ -59,9 +59,10 @@ class Phase:
 class Estimator:
     """It traces the model once for each set of weights that is held in 16 bits."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, traces: dict[tuple, Trace] | None = None) -> None:
+        """`traces` is where it keeps them. Estimators of the same model and steps may share it."""
         self.workload = workload
-        self._traces: dict[tuple, Trace] = {}
+        self._traces = {} if traces is None else traces
 
     def refusal(self, config: SpeedConfig) -> str | None:
         return Holdings(self.workload, config).refusal
@@ -169,7 +170,7 @@ def _streamed(held: Holdings) -> int:
 
 def _sharing(held: Holdings) -> int:
     """Updated weights that are the user's own tensors are gathered through two packed copies."""
-    whole = [b for b in held.buckets if b.mode and not b.plan.sharded and b.held_width == b.width and held.group > 1]
+    whole = [b for b in held.buckets if b.mode and not b.plan.sharded and not b.is_split and held.group > 1]
     sizes = [bucket.weights for bucket in whole]
     return max(map(sum, zip(sizes, [*sizes[1:], 0], strict=False)), default=0)
 

@@ -3,21 +3,20 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.memory.doubles import double_of, doubled
+from speed_strategy.memory.doubles import double_of, doubled, size_of
 from speed_strategy.memory.workload import Workload
-from speed_strategy.ops.master import EXTRA_DTYPES
 from speed_strategy.zero.known_optimizers import is_known, state_bytes
 from speed_strategy.zero.layout import Layout
 from speed_strategy.zero.partition import require_steppable
 from speed_strategy.zero.placement import offloads
 from speed_strategy.zero.plan import BucketPlan, Mode, make_plan, parameters_of, shardable
+from speed_strategy.zero.portions import portion
 from speed_strategy.zero.starting import shards_weights
 from speed_strategy.zero.updates import step_on
 
@@ -41,6 +40,10 @@ class Sized:
         return self.layout.size
 
     @property
+    def is_split(self) -> bool:
+        return self.held_width < self.width
+
+    @property
     def weights(self) -> int:
         return self.elements * self.held_width
 
@@ -57,7 +60,7 @@ class Holdings:
         self.offloads_state = bool(config.offload_optimizer) and offloads(config, device)
         self.offloads_shares = bool(config.offload_parameters) and offloads(config, device)
         half = None if config.param_dtype == "fp32" else workload.autocast_dtype
-        with doubled(model, partial(torch.empty_like, device=_META)) as doubles:
+        with doubled(model, lambda tensor: torch.empty_like(tensor, device=_META)) as doubles:
             given = workload.optimizers
             optimizers = None if given is None else [double_of(optimizer, doubles) for optimizer in given]
             sharded = set(shardable(model, config) if self.shards_weights else ())
@@ -71,31 +74,25 @@ class Holdings:
             self._sized(bucket, plan.modes[bucket.optimizer] if bucket.optimizer else None, restored)
             for bucket in plan.buckets
         ]
-        self.split = {name for each in self.buckets if each.held_width < each.width for name in each.plan.params}
+        self.split = {name for each in self.buckets if each.is_split for name in each.plan.params}
 
         moments: Counter[Tensor] = Counter()
         for optimizer in plan.modes:
             moments.update(_state_bytes(optimizer))
         # Whole, as under DDP.
-        self.weights = sum(tensor.nbytes for tensor in doubles.values())
+        self.weights = sum(map(size_of, doubles.values()))
         self.moments = moments.total()
         self.gradients = sum(each.plan.size * each.width for each in self.buckets if each.plan.trained)
         # The weights that aren't the user's own tensors, and so are put together for a checkpoint.
-        self.guarded = 0
+        self.guarded = sum(b.plan.size * b.width for b in self.buckets if b.is_split or b.plan.sharded)
         # The moments of parameters that are one rank's alone, on a rank. Putting the state together doesn't copy them.
-        self.uncut = 0
-        # On the device, and then the two kinds that `Placement` may keep elsewhere.
-        self.replicated, self.state, self.shares = self.weights + self.moments, 0, 0
-        for bucket in self.buckets:
-            self._add(bucket, [moments[param] for param in bucket.plan.params.values()], half)
-
-    @property
-    def offloaded(self) -> int:
-        return self.state * self.offloads_state + self.shares * self.offloads_shares
-
-    @property
-    def on_device(self) -> int:
-        return self.replicated + self.state + self.shares - self.offloaded
+        self.uncut = sum(_uncut(bucket, moments) for bucket in self.buckets if bucket.mode) // self.group
+        held = portion(
+            ((b.plan, half if b.is_split else None) for b in self.buckets), moments, self.group, self.reduces
+        )
+        self.state, self.shares = held.state, held.shares
+        self.offloaded = held.offloaded(self.offloads_state, self.offloads_shares)
+        self.on_device = self.weights + self.moments - held.spared + held.state + held.shares - self.offloaded
 
     def _sized(self, plan: BucketPlan, mode: Mode | None, restored: Collection[str]) -> Sized:
         width = next(iter(plan.params.values())).itemsize
@@ -103,20 +100,9 @@ class Holdings:
         split = plan.split and plan.params.keys().isdisjoint(restored)
         return Sized(plan, mode, layout, width, 2 if split else width)
 
-    def _add(self, bucket: Sized, moments: list[int], half: torch.dtype | None) -> None:
-        plan, share, split = bucket.plan, bucket.layout.share_size, bucket.held_width < bucket.width
-        if split or plan.sharded:
-            self.guarded += plan.size * bucket.width
-            self.replicated += bucket.weights * (not plan.sharded) - plan.size * bucket.width
-            self.shares += share * bucket.held_width * plan.sharded
-        if split and half is not None:
-            self.state += share * EXTRA_DTYPES[half].itemsize
-        if plan.trained and self.reduces:
-            self.shares += share * max(bucket.width, 4)
-        if plan.optimizer is not None:
-            self.replicated -= sum(moments)
-            self.state += sum(moments) // self.group
-            self.uncut += sum(n for i, n in enumerate(moments) if len(bucket.layout.owners(i)) == 1) // self.group
+
+def _uncut(bucket: Sized, moments: Counter[Tensor]) -> int:
+    return sum(moments[p] for i, p in enumerate(bucket.plan.params.values()) if len(bucket.layout.owners(i)) == 1)
 
 
 def _state_bytes(optimizer: Optimizer) -> dict[Tensor, int]:

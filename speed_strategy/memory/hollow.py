@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from speed_strategy.zero.heap import LARGEST_BLOCK
 
@@ -54,7 +54,8 @@ class Hollow(TorchDispatchMode):
     """Gives ops hollow results, and counts in `live` the bytes that real ones would hold.
 
     `in_heap` counts those of them that malloc would take from its heap, and `freed` all that have gone back there.
-    It writes to no tensor that was made outside it. `after_op` gets each op that isn't a view, with its arguments.
+    It writes to no tensor that was made outside it, and advances no generator that an op is given.
+    `after_op` gets each op that isn't a view, with its arguments.
     """
 
     def __init__(self) -> None:
@@ -72,6 +73,10 @@ class Hollow(TorchDispatchMode):
         if any(kind is not Tensor for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
+        if "c10d" in func.namespace:  # Another rank's trace may have failed before it got here.
+            raise RuntimeError("it communicates with other ranks")
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            args, kwargs = tree_map_only(torch.Generator, lambda _: None, (args, kwargs))
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))

@@ -37,8 +37,9 @@ def modes(config: SpeedConfig, workload: Workload) -> Iterator[SpeedConfig]:
     """Those that agree with the options that a config with stage="auto" has fixed."""
     places: list[tuple[str | None, list[tuple[int, int]]]] = [(None, _RESIDENT)]
     # A CPU rank's memory is the host's already. And who asks for offload and names a folder, means that folder.
-    if config.nvme_path is None or not config.offload_optimizer:
-        places += [(None, _OFFLOADED)] * (workload.device.type != "cpu" or _must_offload(config))
+    asked = bool(config.offload_optimizer or config.offload_parameters)
+    if config.nvme_path is None or not asked:
+        places += [(None, _OFFLOADED)] * (workload.device.type != "cpu" or asked)
     places += [(config.nvme_path, _OFFLOADED)] * (config.nvme_path is not None)
     for folder, kinds in places:
         for stage, offloaded in kinds:
@@ -58,10 +59,6 @@ def name_of(config: SpeedConfig) -> str:
     if config.stage == 2 and not config.accumulate_locally:
         parts.append("reducing each micro-batch")
     return ", ".join(parts)
-
-
-def _must_offload(config: SpeedConfig) -> bool:
-    return bool(config.offload_optimizer) and config.nvme_path is None
 
 
 def _ways_to_accumulate(config: SpeedConfig, stage: int, workload: Workload) -> list[bool]:

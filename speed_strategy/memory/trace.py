@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import fuse, patch
-from speed_strategy.memory.doubles import doubled
+from speed_strategy.memory.doubles import doubled, size_of
 from speed_strategy.memory.hollow import Hollow
 from speed_strategy.memory.workload import Workload
 from speed_strategy.ops.head_chunks import default_chunk_size
@@ -58,7 +58,7 @@ def trace(workload: Workload, config: SpeedConfig, split: Collection[str]) -> Tr
         return Trace(_in_order(workload), [], set())
     model, hollow = workload.model, Hollow()
     with (
-        _own_random_streams(),
+        _own_random_streams(workload.device),
         torch.inference_mode(False),
         torch.device("cpu"),
         torch.compiler.set_stance("force_eager"),
@@ -68,13 +68,18 @@ def trace(workload: Workload, config: SpeedConfig, split: Collection[str]) -> Tr
         for module in model.modules():  # A fusion that is in place would learn from the trace.
             patch.remove(module)
             vars(module).pop("_compiled_call_impl", None)
+            # Forward hooks may be part of the model, as in pruning. These would only report gradients of zero.
+            module._backward_hooks.clear()
+            module._backward_pre_hooks.clear()
         recompute(model, config)
         if config.fuse:
             fuse(model)
         try:
             training = recorder.record(partial(steps.training, steps.module), backward=workload.optimizers is not None)
-            model.eval()
-            validation = recorder.record(partial(steps.validation, steps.module), False) if steps.validation else []
+            validation = []
+            if steps.validation:
+                model.eval()
+                validation = recorder.record(partial(steps.validation, steps.module), backward=False)
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
             raise Untraceable(f"The model could not be traced on {steps.batch} ({cause}).") from error
@@ -86,7 +91,9 @@ def _in_order(workload: Workload) -> list[Moment]:
     named = list(workload.model.named_parameters())
     moments = [Moment(0, False, (name,)) for name, _ in named]
     for name, param in reversed(named) if workload.optimizers is not None else ():
-        moments.append(Moment(param.nbytes * param.requires_grad, True, (name,), name if param.requires_grad else None))
+        moments.append(
+            Moment(size_of(param) * param.requires_grad, True, (name,), name if param.requires_grad else None)
+        )
     return moments
 
 
@@ -99,6 +106,8 @@ class _Recorder:
         self._accumulators = []
         hollow.after_op = self._after_op
         for name, param in workload.model.named_parameters():
+            if param.layout != torch.strided:
+                continue
             vars(param.untyped_storage())["_speed_name"] = name
             if param.requires_grad:
                 self._accumulators.append(node := get_gradient_edge(param).node)
@@ -187,10 +196,11 @@ def _double(hollow: Hollow, tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _own_random_streams() -> Iterator[None]:
+def _own_random_streams(device: torch.device) -> Iterator[None]:
+    gpus = [device] if device.type == "cuda" and torch.cuda.is_initialized() else []
     pythons, numpys = random.getstate(), numpy.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=gpus):
             yield
     finally:
         random.setstate(pythons)

@@ -67,15 +67,19 @@ class GradientBuffers:
         if self._sums and self._config.stage != 1:
             always += sum(map(self._size, self._buckets))
         filling: set[Sized] = set()
-        # In shared memory one reduction is under way, and the other ranks may still be reading the one before.
-        shared = self._workload.device.type == "cpu" and self._held.group > 1
-        sent: deque[Sized] = deque(maxlen=2 if shared else reductions_in_flight(self._held.shards_weights))
+        group = self._held.group
+        shared, replicas = self._workload.device.type == "cpu" and group > 1, group < self._workload.world_size
+        in_flight = 1 if shared and not replicas else reductions_in_flight(self._held.shards_weights)
+        # In shared memory the other ranks may still be reading one more.
+        sent: deque[Sized] = deque(maxlen=in_flight + shared)
         for moment in moments:
             if (bucket := bucket_of.get(moment.arrived or "")) is not None:
                 filling.add(bucket)
             # A bucket is filled before the one ahead of it is let go.
             buffers = 0 if self._sums or self._config.stage == 1 else sum(map(self._size, (*filling, *sent)))
             received = [*map(self._received, sent)]
+            # A group's sum is then added up with the other replicas'.
+            buffers += replicas * sum(b.layout.share_size * max(b.width, 4) for b in [*sent][-in_flight:])
             # A CPU rank maps the others' parts while it sums them. At stage 1 it also sends copies.
             yield always + buffers + sum(received[-1:] if shared and self._config.stage != 1 else received)
             if bucket is not None:

@@ -112,8 +112,9 @@ class Engine:
             params = choose_sharded(self.model, self.config, self.ranks, synchronised=not from_first_rank)
             sharding = Sharding(params, self._fetcher)
         self._partitioned_before = True
-        splits = self._half_dtype is not None
-        self._partition = Partition(self.model, optimizers, self.config, splits, self.ranks, self._peers, sharding)
+        self._partition = Partition(
+            self.model, optimizers, self.config, self._half_dtype, self.ranks, self._peers, sharding
+        )
         with unparking(self.optimizers, self.ranks, self._peers):
             self._partition.start(self._half_dtype, self.config.param_dtype == "bf16", from_first_rank)
         for optimizer in self.optimizers:

@@ -16,12 +16,13 @@ from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.fetching import Fetcher
 from speed_strategy.zero.gatherer import Gatherer
 from speed_strategy.zero.gradients import Gradients
-from speed_strategy.zero.known_optimizers import is_known, state_bytes
+from speed_strategy.zero.known_optimizers import is_known
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Placement
 from speed_strategy.zero.plan import Mode, Plan, make_plan, parameters_of, sharded_mode
+from speed_strategy.zero.portions import planned_portion
 from speed_strategy.zero.reducer import Reducer
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.sharded_weights import ShardedWeights
@@ -44,14 +45,18 @@ class Partition:
         model: nn.Module,
         optimizers: Sequence[Optimizer] | None,
         config: SpeedConfig,
-        splits: bool,
+        half_dtype: torch.dtype | None,
         ranks: Ranks,
         peers: Peers,
         sharding: Sharding | None,
     ) -> None:
         sharded_params = sharding.params if sharding else set()
-        self.plan = plan = make_plan(model, optimizers, config, ranks.device, splits, sharded_params)
-        self.placement = Placement(config, ranks.device, _bytes_offloaded(plan, config, ranks.size))
+        self.plan = plan = make_plan(model, optimizers, config, ranks.device, half_dtype is not None, sharded_params)
+        self.reduces = ranks.world > 1 or sharding is not None
+        offloaded = planned_portion(plan, half_dtype, ranks.size, self.reduces).offloaded(
+            True, bool(config.offload_parameters)
+        )
+        self.placement = Placement(config, ranks.device, offloaded)
         require_steppable(plan, sharded_params, self.placement.offloads_state)
         if ranks.size > 1 or self.placement.offloads_state:
             _explain_replication(plan)
@@ -59,7 +64,6 @@ class Partition:
         self.all_buckets = [Bucket(b, config, ranks, peers, self.placement, self.gatherer) for b in plan.buckets]
         self.buckets = [bucket for bucket in self.all_buckets if bucket.trained]
         self.sharded_weights = [b.weights for b in self.all_buckets if isinstance(b.weights, ShardedWeights)]
-        self.reduces = ranks.world > 1 or sharding is not None
         require_same(ranks, [
             f"{'trains' if bucket.trained else 'shards'} {slot.name} (strides {slot.strides}) in bucket {index}"
             for index, bucket in enumerate(self.all_buckets)
@@ -151,18 +155,6 @@ class Partition:
 def reductions_in_flight(shards_weights: bool) -> int:
     """Stage 3 is chosen for memory, and one reduction still overlaps the next unit's backward."""
     return 1 if shards_weights else 2
-
-
-def _bytes_offloaded(plan: Plan, config: SpeedConfig, shard_size: int) -> int:
-    """On one rank. An optimizer whose state isn't known is taken to have two moments."""
-    total, known = 0, {param: size for o in plan.modes for param, size in (state_bytes(o) or {}).items()}
-    for bucket in plan.buckets:
-        width = next(iter(bucket.params.values())).itemsize
-        if bucket.optimizer is not None:
-            total += sum(known.get(param, 2 * width * param.numel()) for param in bucket.params.values())
-        shares = (2 if bucket.split else width) * bucket.sharded + max(width, 4) * bucket.trained
-        total += bucket.size * (2 * bucket.split + shares * bool(config.offload_parameters))
-    return total // shard_size
 
 
 def require_steppable(plan: Plan, sharded: set[nn.Parameter], offloads: bool) -> None:

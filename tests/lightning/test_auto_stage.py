@@ -83,3 +83,32 @@ def test_fabric_chooses_once_it_has_the_optimizer():
             fabric.strategy.teardown()
 
     on_ranks(2, body)
+
+
+def test_a_trace_that_fails_on_one_rank_leaves_no_other_waiting_in_a_collective():
+    class Summing(Watched):
+        def forward(self, rows):
+            torch.distributed.all_reduce(rows.view(2))
+            return rows
+
+    def body():
+        task = Summing()
+        task.example_input_array = torch.ones(2 + rank())
+        assert fit(task, speed(**AUTO), max_steps=1).stage == 2
+
+    on_ranks(2, body)
+
+
+def test_a_resumed_fit_may_choose_another_stage(tmp_path):
+    def body():
+        expected = outcome(fit(Task(MLP, sgd), oracle(), max_steps=4))
+        first, second = Watched(MLP, sgd), Watched(MLP, sgd)
+        with too_large_below_stage_3():
+            fit(first, speed(**AUTO), max_steps=2)
+        first.trainer.save_checkpoint(tmp_path / "two.ckpt")
+        fit(second, speed(**AUTO), max_steps=4, ckpt_path=tmp_path / "two.ckpt")
+        assert (first.stage, second.stage) == (3, 2)
+        second.losses[:0] = first.losses
+        assert_close(outcome(second), expected)
+
+    on_ranks(2, body)

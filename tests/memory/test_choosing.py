@@ -1,6 +1,8 @@
 import copy
 import random
+from collections import deque
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -149,3 +151,71 @@ def test_an_example_that_the_model_cannot_take_is_reported_and_done_without():
 def test_a_limit_needs_auto_and_a_size(options, message):
     with pytest.raises(ValueError, match=f"memory_limit .*{message}"):
         SpeedConfig(**options)
+
+
+def test_a_limit_may_be_written_as_a_float():
+    assert SpeedConfig(stage="auto", memory_limit=2e10).memory_limit == 20_000_000_000
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_fixed_stage_leaves_no_option_open(stage):
+    config = SpeedConfig(stage=stage)
+    assert config.offload_optimizer is False and config.offload_parameters is False
+    assert config.accumulate_locally is (stage != 3)
+
+
+def test_offload_parameters_alone_is_enough_to_ask_for_offload():
+    assert choose(1, offload_parameters=True, fit={"device": torch.device("cpu")})[0] == "stage 3, everything on host"
+    assert choose(1, offload_parameters=True, nvme_path="x")[0] == "stage 3, everything on disk"
+
+
+class Calling(nn.Module):
+    def __init__(self, then=lambda self, rows: rows, **attributes):
+        super().__init__()
+        self.layer, self.then, self.example_input_array = nn.Linear(4, 4), then, torch.ones(3, 4)
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, rows):
+        return self.then(self, self.layer(rows))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_sparse_quantised_and_scripted_parts_are_traced_and_left_as_they_were():
+    model = Calling(
+        lambda self, rows: self.scripted(rows),
+        sparse=nn.Buffer(torch.eye(300).to_sparse()),
+        quantised=nn.Buffer(torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8)),
+        scripted=torch.jit.script(nn.Dropout()),
+    )
+    assert choose_for(model).startswith("Activations are those of")
+    assert model.scripted.training
+
+
+def test_a_models_own_generators_and_queues_are_left_as_they_were():
+    generator = torch.Generator().manual_seed(1)
+
+    def draw(self, rows):
+        self.recent.append(self.numpys.random() + self.pythons.random())
+        return rows + torch.randn(4, generator=generator) + torch.poisson(torch.ones(4), generator)
+
+    model = Calling(draw, recent=deque(), numpys=numpy.random.default_rng(1), pythons=random.Random(1))
+    assert choose_for(model).startswith("Activations are those of")
+    assert generator.get_state().equal(torch.Generator().manual_seed(1).get_state()) and not model.recent
+    assert model.numpys.random() == numpy.random.default_rng(1).random()
+    assert model.pythons.random() == random.Random(1).random()
+
+
+def test_a_guess_and_a_choice_run_forward_hooks_once_and_backward_hooks_never():
+    model, calls = Calling(), []
+    model.layer.register_forward_hook(lambda *_: calls.append("forward"))
+    model.layer.register_full_backward_pre_hook(lambda *_: calls.append("backward"))
+    chooser = StageChooser(SpeedConfig(stage="auto"), lambda value: [value])
+    workload = Workload(model=model, optimizers=[torch.optim.SGD(model.parameters())], device=torch.device("cpu"))
+    chooser.guess(workload)
+    chooser.choose(workload)
+    assert calls == ["forward"]
+    model.layer.bias.requires_grad_(False)
+    chooser.choose(workload)
+    model(torch.ones(1, 4, requires_grad=True)).sum().backward()
+    assert calls == ["forward", "forward", "forward", "backward"]

@@ -143,3 +143,12 @@ def test_summing_micro_batches_locally_holds_whole_gradients_and_kept_weights_st
     assert 0.7 * weights < summed - reduced <= 1.01 * weights
     sharded = partial(estimate, fit=ranks, stage=3, min_sharded_size=1, bucket_size=1)
     assert 0.6 * weights < sharded(keep_gathered=True).tensors - sharded().tensors < weights
+
+
+def test_replicas_keep_more_reductions_under_way():
+    with torch.device("meta"):
+        model = stack()
+    fit = partial(Workload, model=model, optimizers=[torch.optim.AdamW(model.parameters())], device=torch.device("cpu"))
+    alone, replicas = (Estimator(fit(world_size=n)).footprint(SpeedConfig(shard_size=2)).tensors for n in (2, 4))
+    # One more bucket in shared memory, and two shares on their way to the other replica.
+    assert replicas - alone == (1 + 2 / 2) * model[0].weight.nbytes
