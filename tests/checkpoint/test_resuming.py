@@ -212,10 +212,10 @@ def test_saving_and_evaluating_after_the_fit(large):
             self.seen.append(self.loss(99).item())
 
     def run():
-        from speed_strategy.zero import engine
+        from speed_strategy.zero import starting
 
         # A large model's optimizer state stays sharded.
-        engine._SMALL_MODEL = 0 if large else engine._SMALL_MODEL
+        starting._SMALL_MODEL = 0 if large else starting._SMALL_MODEL
         for kind, options in ("single", {}), ("sharded", BACKGROUND):
             fit(Evaluated(), stage_3(**options), max_steps=3).trainer.save_checkpoint(kind)
         assert_same_checkpoint(contents("sharded"), torch.load("single"))

@@ -11,7 +11,7 @@ from support.optimizers import Orthogonal, adafactor, grouped, off_the_ties
 from support.ranks import on_ranks, rank
 from support.saving import KINDS, SameBatches, assert_identical, strategy, trained, write
 
-from speed_strategy.zero import engine, tensorwise_updates
+from speed_strategy.zero import starting, tensorwise_updates
 
 SETUPS = ["speed_stage_1", "speed_stage_2", "stage 2, state in a file", "stage 3", "stage 3, all in a file"]
 IN_A_FILE = SETUPS[-1]
@@ -150,7 +150,7 @@ def test_state_may_be_read_on_one_rank_and_stay_sharded_after_the_fit():
 
     def run():
         expected = fit(Reading(MLP, adafactor), strategy("ddp"), max_steps=4)
-        with patch.object(engine, "_SMALL_MODEL", 0):
+        with patch.object(starting, "_SMALL_MODEL", 0):
             task = fit(Reading(MLP, adafactor), strategy("stage 3"), max_steps=4)
         task.trainer.save_checkpoint("after")
         assert_close(task.seen, expected.seen)
