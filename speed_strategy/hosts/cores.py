@@ -29,7 +29,9 @@ class Cores:
     def __init__(self, roster: Roster, gather: Callable[[Any], list[Any]]) -> None:
         self._undo = ExitStack()
         cores, neighbours = read_cores(allowed_cpus()), roster.neighbours
-        allowance = Allowance(cores=cores, limits=read_limits(), can_bind=binding.CAN_BIND)
+        allowance = Allowance(
+            cores=cores, limits=read_limits(), can_bind=binding.CAN_BIND, most_threads=thread_count.ceiling()
+        )
         everyone = gather(_Rank(allowance, thread_count.is_chosen(cores, len(neighbours))))
         ranks = [everyone[rank] for rank in neighbours]
         before = torch.get_num_threads()

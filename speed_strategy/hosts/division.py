@@ -21,6 +21,7 @@ class Allowance:
     # CPUs' worth of time, by the control group that sets the limit.
     limits: Mapping[Any, float] = field(default_factory=dict)
     can_bind: bool = True
+    most_threads: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ def divide(ranks: Sequence[Allowance]) -> Division:
     else:
         users = Counter(core.name for rank in ranks for core in rank.cores)
         by_cores = min(int(sum(Fraction(1, users[core.name]) for core in rank.cores)) for rank in ranks)
+    by_cores = min([by_cores, *(rank.most_threads for rank in ranks if rank.most_threads)])
     members: Counter[Hashable] = Counter(group for rank in ranks for group in rank.limits)
     by_time = [int(cpus / members[group]) for rank in ranks for group, cpus in rank.limits.items()]
     threads = min([by_cores, *by_time])

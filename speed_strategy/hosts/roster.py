@@ -20,7 +20,10 @@ class Host:
 
     @classmethod
     def here(cls) -> "Host":
-        interfaces = psutil.net_if_addrs().values()
+        try:
+            interfaces = list(psutil.net_if_addrs().values())
+        except OSError:  # A sandbox may forbid it, and the addresses serve only to explain failures.
+            interfaces = []
         return cls(
             name=socket.gethostname(),
             boot=read_text(Path("/proc/sys/kernel/random/boot_id")),

@@ -12,6 +12,8 @@ _COUNT = "OMP_NUM_THREADS"
 # With one of these, OpenMP binds its threads itself.
 _PLACES = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _OFF = ("", "false", "disabled", "none")
+# With one of these, which the launchers of Open MPI, MPICH and Intel MPI set, MKL starts fewer threads.
+_MPI = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "I_MPI_NUMBER_OF_MPI_PROCESSES_PER_NODE")
 
 _threads_at_import = torch.get_num_threads()
 # Lightning sets the variable only as it launches, which is after this.
@@ -30,6 +32,11 @@ def is_chosen(cores: Sequence[Core], ranks_on_host: int) -> bool:
     return torch.get_num_threads() not in (int(count), min(int(count), len(cores)))
 
 
+def ceiling() -> int | None:
+    """torch's own count, unless a launcher has had a say. It leaves out efficiency cores, which slow the others."""
+    return None if os.environ.get(_COUNT) or _under_mpi() else torch.get_num_threads()
+
+
 def keep_chosen() -> None:
     """Call before Lightning launches, which overrides `torch.set_num_threads` unless the variable is set."""
     global _given
@@ -43,8 +50,12 @@ def _chosen_in_code(cores: Sequence[Core]) -> bool:
     if threads != _threads_at_import:
         return True
     # torch leaves out efficiency cores, which only Linux's files tell apart, and MKL holds back under MPI.
-    known = psutil.LINUX and len({core.kind for core in cores}) == 1 and "OMPI_COMM_WORLD_SIZE" not in os.environ
+    known = psutil.LINUX and len({core.kind for core in cores}) == 1 and not _under_mpi()
     return known and threads < len(cores)
+
+
+def _under_mpi() -> bool:
+    return any(name in os.environ for name in _MPI)
 
 
 def _is_torchruns(count: str) -> bool:

@@ -16,6 +16,7 @@ from support.ranks import on_ranks, rank
 from torch.utils.data import DataLoader
 
 from speed_strategy.hosts import cores, thread_count
+from speed_strategy.hosts.roster import Roster
 from speed_strategy.hosts.topology import Core, allowed_cpus, read_cores
 from speed_strategy.zero import notices, surroundings
 
@@ -120,6 +121,26 @@ def test_threads_rise_above_a_launchers_default_and_keep_within_the_limit():
     assert on_ranks(2, run) == [line] * 2
 
 
+@pytest.mark.parametrize(("variables", "threads"), [({}, 4), ({"MPI_LOCALNRANKS": "1"}, 8)])
+def test_a_lone_rank_keeps_off_the_efficiency_cores_that_torch_leaves_out(variables, threads):
+    def run():
+        as_if_nothing_were_set(1 if variables else 4)
+        os.environ.update(variables)
+        cores.read_cores = lambda _: tuple(replace(core, kind="atom" * (core.name >= 4)) for core in EIGHT)
+        divided = cores.Cores(Roster(0, lambda value: [value]), lambda value: [value])
+        return torch.get_num_threads(), divided.description
+
+    assert on_ranks(1, run) == [(threads, f"{threads} threads per rank, on 8 cores")]
+
+
+def test_a_fit_needs_no_list_of_the_hosts_addresses(monkeypatch):
+    def forbidden():
+        raise PermissionError
+
+    monkeypatch.setattr("psutil.net_if_addrs", forbidden)
+    assert fit(Task(), speed(), max_steps=1).trainer.global_step == 1
+
+
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "OMP_NUM_THREADS": "1"}
 
 
@@ -140,6 +161,9 @@ TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "OMP_NUM_THREADS": "1"}
         pytest.param(TORCHRUN, {"OMP_NUM_THREADS": "1"}, {}, 1, 1, True, id="variable given to torchrun"),
         pytest.param(TORCHRUN, {}, {}, 2, 2, True, id="torchrun, then set_num_threads"),
         pytest.param(TORCHRUN | {"OMP_NUM_THREADS": "16", "LT_CLI_USED": "1"}, {}, {}, 8, 8, False, id="fabric run"),
+        pytest.param({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, {}, {}, 1, 1, False, id="MKL under Open MPI"),
+        pytest.param({"MPI_LOCALNRANKS": "4"}, {}, {}, 1, 1, False, id="MKL under MPICH or Intel MPI"),
+        pytest.param({"MPI_LOCALNRANKS": "4"}, {}, {}, 1, 3, True, id="MPICH, then set_num_threads"),
         pytest.param({}, {}, {}, 2, 2, sys.platform == "linux", id="set_num_threads before the import"),
     ],
 )
