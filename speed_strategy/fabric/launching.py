@@ -48,7 +48,8 @@ def check_launcher(strategy: Any) -> None:
     if starts_ranks and (mpirun := find_mpirun()) and mpirun.ranks == ranks and "NODE_RANK" not in os.environ:
         raise RuntimeError(
             f"mpirun has started {ranks} ranks, but Lightning finds them only through mpi4py, and would take each for "
-            "the first. Install it, for the MPI that this mpirun is from: pip install mpi4py"
+            "the first. Install it, for the MPI that this mpirun is from: pip install mpi4py. If each process is "
+            "meant to be a job of its own, set NODE_RANK=0."
         )
 
 

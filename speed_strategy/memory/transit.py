@@ -69,7 +69,7 @@ class GradientBuffers:
         filling: set[Sized] = set()
         group = self._held.group
         shared, replicas = self._workload.device.type == "cpu" and group > 1, group < self._workload.world_size
-        in_flight = 1 if shared and not replicas else reductions_in_flight(self._held.shards_weights)
+        in_flight = reductions_in_flight(self._held.shards_weights, shared, replicas)
         # In shared memory the other ranks may still be reading one more.
         sent: deque[Sized] = deque(maxlen=in_flight + shared)
         for moment in moments:

@@ -68,7 +68,9 @@ def _hardware(recipe: Recipe, target: Target) -> Hardware:
     elif trainer.accelerator in ("cuda", "gpu") and not torch.cuda.is_available():
         raise RecipeError("The recipe is for a GPU, and this machine has none. Give its size: --gpu-memory 24GiB.")
     else:
-        hardware = choose_hardware(trainer if target.ranks is None else replace(trainer, devices=1), recipe.backend)
+        # --ranks may ask for more GPUs than there are. Under a launcher, only its own number of ranks is valid.
+        any_number = replace(trainer, devices="auto")
+        hardware = choose_hardware(trainer if target.ranks is None else any_number, recipe.backend)
     hosts = target.hosts or hardware.num_nodes
     if target.ranks is not None and target.ranks % hosts:
         raise RecipeError(f"--ranks is {target.ranks}, which {hosts} hosts can't share equally.")

@@ -64,6 +64,7 @@ class Partition:
         self.all_buckets = [Bucket(b, config, ranks, peers, self.placement, self.gatherer) for b in plan.buckets]
         self.buckets = [bucket for bucket in self.all_buckets if bucket.trained]
         self.sharded_weights = [b.weights for b in self.all_buckets if isinstance(b.weights, ShardedWeights)]
+        require_same(ranks, [f"holds its linear weights in {half_dtype or 'their own dtype'}"])
         require_same(ranks, [
             f"{'trains' if bucket.trained else 'shards'} {slot.name} (strides {slot.strides}) in bucket {index}"
             for index, bucket in enumerate(self.all_buckets)
@@ -71,7 +72,7 @@ class Partition:
         ])  # fmt: skip
         slots = sum(len(bucket.slots) for bucket in self.buckets)
         self.agreement = Agreement(ranks, width=3 * slots + 3 * len(self.buckets) + 3)
-        in_flight = reductions_in_flight(sharding is not None)
+        in_flight = reductions_in_flight(sharding is not None, ranks.shares_memory, ranks.replicas is not None)
         self.reducer = Reducer(self.buckets, list(plan.sparse.values()), ranks, peers, self.agreement, in_flight)
         self._config = config
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
@@ -152,9 +153,13 @@ class Partition:
             ]
 
 
-def reductions_in_flight(shards_weights: bool) -> int:
-    """Stage 3 is chosen for memory, and one reduction still overlaps the next unit's backward."""
-    return 1 if shards_weights else 2
+def reductions_in_flight(shards_weights: bool, shares_memory: bool, replicas: bool) -> int:
+    """Stage 3 is chosen for memory, and one reduction still overlaps the next unit's backward.
+
+    In shared memory a reduction is all there once it is sent, so a second gains nothing. But replicas wait for each
+    other at the same turn, which they couldn't if only some groups shared memory.
+    """
+    return 1 if shards_weights or (shares_memory and not replicas) else 2
 
 
 def require_steppable(plan: Plan, sharded: set[nn.Parameter], offloads: bool) -> None:
@@ -191,5 +196,5 @@ def require_same(ranks: Ranks, facts: list[str]) -> None:
             if ours != other:
                 raise RuntimeError(
                     f"The ranks have different models: rank 0 {ours}, but rank {rank} {other}. "
-                    "Build the same model and optimizers on every rank."
+                    "Use the same model, optimizers and precision on every rank."
                 )

@@ -61,9 +61,7 @@ class Reducer:
         in_flight: int,
     ) -> None:
         """`in_flight` reductions are under way at once. Each holds a whole bucket."""
-        # In shared memory a reduction is all there once it is sent, and the others hold it for one turn longer.
-        # Replicas wait for each other at the same turn, which they couldn't if only some groups shared memory.
-        self._in_flight = 1 if ranks.shares_memory and ranks.replicas is None else in_flight
+        self._in_flight = in_flight
         self.passes = 0
         self._buckets = buckets
         self._sparse = sparse

@@ -151,6 +151,14 @@ def test_ranks_with_different_models_are_refused_by_name():
     on_ranks(2, run)
 
 
+def test_ranks_with_different_precisions_are_refused():
+    def run():
+        with pytest.raises(RuntimeError, match=r"rank 0 holds its linear weights in torch.bfloat16.*their own dtype"):
+            fit(Task(), speed(), precision=["bf16-mixed", "32-true"][rank()])
+
+    on_ranks(2, run)
+
+
 def test_training_goes_on_after_a_backward_pass_that_fails_alike_on_all_ranks():
     def run():
         expected = fit(CatchesFailures(None), oracle(), max_steps=4).state_dict()

@@ -56,6 +56,12 @@ def test_a_7b_model_is_estimated_for_gpus_that_are_not_here(estimate):
     assert "stage=auto chooses stage 3." in text and "The fastest that fits is stage 3: speed.stage=3" in text
 
 
+def test_other_ranks_can_be_estimated_inside_a_slurm_job(estimate, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    status, text = estimate("--ranks", "8")
+    assert status == 0 and "Ranks: 8 on" in text
+
+
 def test_lora_has_state_only_for_its_adapters(estimate):
     LlamaConfig(hidden_size=2048, num_hidden_layers=4).save_pretrained("no weights")
     lora = ["model.config=null", "model.pretrained=no weights", "data.tokenizer=builtin:bytes", "data.path=none.jsonl"]
