@@ -61,7 +61,7 @@ class Saver(Checkpoint):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._path = self._progress.meet(trainer.world_size)
         # For what the module's own callbacks write, such as a ModelCheckpoint.
-        trainer._default_root_dir = str(self._path.parent)
+        trainer._default_root_dir = str(self._path.parent)  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._requeueing = Requeueing(trainer)
