@@ -18,7 +18,7 @@ _DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
 class Monitor(MonitorOptions, Callback):
     """Logs tokens a second, model FLOP utilisation, peak memory, and where a step's time goes."""
 
-    _step = 0
+    _step = _depth = 0
     _hooks: tuple[RemovableHandle, ...] = ()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -33,12 +33,16 @@ class Monitor(MonitorOptions, Callback):
         )
         self._step = steps_done(trainer)
         if not pl_module.automatic_optimization:  # `training_step` goes on after each optimizer's step.
-            self._hooks = tuple(optimizer.register_step_post_hook(self._after_step) for optimizer in trainer.optimizers)
+            self._hooks = (
+                *(optimizer.register_step_pre_hook(self._before_step) for optimizer in trainer.optimizers),
+                *(optimizer.register_step_post_hook(self._after_step) for optimizer in trainer.optimizers),
+            )
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter(Phase.DATA)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._depth = 0
         self._enter(Phase.FORWARD)
         if self._meter:
             self._meter.count(batch)
@@ -54,8 +58,14 @@ class Monitor(MonitorOptions, Callback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         self._enter(Phase.OPTIMIZER)
 
+    def _before_step(self, *_: Any) -> None:
+        self._depth += 1
+
     def _after_step(self, *_: Any) -> None:
-        self._enter(Phase.FORWARD)
+        # torch runs the hooks again where an optimizer calls its base class's step.
+        self._depth -= 1
+        if self._depth == 0:
+            self._enter(Phase.FORWARD)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         self._enter(Phase.DATA)

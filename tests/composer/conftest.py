@@ -1,3 +1,4 @@
+import logging
 import os
 from unittest.mock import patch
 
@@ -13,3 +14,10 @@ def no_rank_left_behind():
         yield
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def notices_come_back():
+    """`make_trainer` silences them, and later tests read them."""
+    yield
+    logging.getLogger("speed_strategy").setLevel(logging.NOTSET)

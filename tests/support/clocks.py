@@ -33,6 +33,8 @@ class StoppedClock:
             def step(self, closure=None):
                 return clock.spend(milliseconds, super().step(closure))
 
+        # Once one has been made, the base class runs step hooks too.
+        torch.optim.SGD(model.parameters())
         return Slow(model.parameters(), lr=0.01)
 
     def slow_reduction(self, monitor, milliseconds):
