@@ -167,7 +167,10 @@ def test_a_run_that_finishes_while_another_gets_ready_to_continue_it_stays_as_it
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 1)])
-def test_a_signal_is_no_success_and_says_how_to_go_on(speed_run, capsys, number, status):
+def test_a_signal_is_no_success_and_says_how_to_go_on(speed_run, capsys, request, number, status):
+    # A shell starts its background jobs with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with doing_at(4, lambda: signal.raise_signal(number)), pytest.raises(SystemExit) as stop:
         speed_run(*INTERVALS)
     assert (stop.value.code, "With resume=true" in capsys.readouterr().out) == (status, True)

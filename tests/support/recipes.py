@@ -73,6 +73,7 @@ def pretrained_folder(tmp_path_factory) -> Path:
     bpe.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=40, special_tokens=["<end>"], show_progress=False))
     PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<end>").save_pretrained(folder)
     config = GPT2Config(vocab_size=48, n_embd=16, n_layer=1, n_head=2, n_positions=32, bos_token_id=0, eos_token_id=0)
+    torch.manual_seed(0)
     GPT2LMHeadModel(config).to(torch.bfloat16).save_pretrained(folder)
     return folder
 
@@ -80,9 +81,11 @@ def pretrained_folder(tmp_path_factory) -> Path:
 @pytest.fixture(scope="session")
 def chat_folder(pretrained_folder, tmp_path_factory) -> Path:
     """The same tokenizer with a chat template, and a model of two blocks."""
+    import torch
     from transformers import AutoConfig, GPT2LMHeadModel
 
     folder = shutil.copytree(pretrained_folder, tmp_path_factory.mktemp("chat") / "model")
+    torch.manual_seed(1)
     GPT2LMHeadModel(AutoConfig.from_pretrained(folder, n_layer=2)).save_pretrained(folder)
     turn = "{{ m.content + (' is' if m.role == 'user' else '.' + eos_token) }}{{ ' ' if m.role == 'user' }}"
     (folder / "chat_template.jinja").write_text("{% for m in messages %}" + turn + "{% endfor %}")
