@@ -4,9 +4,10 @@ from functools import partial
 
 import pytest
 import torch
-from support.fitting import Task, fit
+from support.fitting import fit
+from support.marking import Marked
 from torch import nn
-from torch.profiler import profile, record_function
+from torch.profiler import profile
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from speed_strategy import SpeedStrategy
@@ -46,17 +47,6 @@ class Convolutional(nn.Sequential):
 
     def forward(self, images):
         return super().forward(images).square().mean()
-
-
-class Marked(Task):
-    def on_train_batch_start(self, batch, index):
-        if self.global_step == 1:
-            with record_function("mark"):
-                pass
-
-    def on_train_end(self):
-        with record_function("mark"):
-            pass
 
 
 def trained_by(kind):

@@ -6,10 +6,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from support.fitting import Task, fit, speed
+from support.fitting import fit, speed
+from support.marking import Marked
 from support.ranks import on_ranks
 from torch import nn
-from torch.profiler import profile, record_function
+from torch.profiler import profile
 
 from speed_strategy.zero.collectives import Ranks
 
@@ -30,25 +31,21 @@ class Stack(nn.Sequential):
         return hidden.square().mean()
 
 
-class Marked(Task):
-    def on_train_batch_start(self, batch, index):
-        if self.global_step == 2:
-            with record_function("mark"):
-                pass
+class WithSharedMemory(Marked):
+    first_marked = 2
 
     def on_train_end(self):
         engine = getattr(self.trainer.strategy, "_engine", None)
         outbox = engine and engine.ranks._messages.outbox
         self.shared = os.fstat(outbox.file.fileno()).st_blocks * 512 if outbox else 0
-        with record_function("mark"):
-            pass
+        super().on_train_end()
 
 
 def peak_bytes_per_parameter(strategy, **options):
     """The peak of live tensor memory in the third step, and the shared memory that the system has given the rank."""
     # The profiler misses what gloo's own thread frees, as it may the buffer of the first broadcast.
     with profile(profile_memory=True) as profiler, patch.object(Ranks, "broadcast", lambda *_: None):
-        task = Marked(Stack, lambda model: torch.optim.AdamW(model.parameters()))
+        task = WithSharedMemory(Stack, lambda model: torch.optim.AdamW(model.parameters()))
         fit(task, strategy, max_steps=3, gradient_clip_val=1.0, **options)
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     marks = [index for index, event in enumerate(events) if event.name() == "mark"]
