@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from support.fitting import fit
-from support.marking import Marked
+from support.marking import Marked, marked_peak
 from torch import nn
 from torch.profiler import profile
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -58,13 +58,15 @@ def allocated(model, optimizer, precision, micro_batches, options):
     with profile(profile_memory=True) as profiler:
         task = Marked(model, trained_by(optimizer))
         fit(task, SpeedStrategy(**options), max_steps=2, precision=precision, accumulate_grad_batches=micro_batches)
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    marks = [index for index, event in enumerate(events) if event.name() == "mark"]
-    live = peak = 0
-    for index, event in enumerate(events[: marks[-1]]):
-        live += event.nbytes() if event.name() == "[memory]" else 0
-        peak = max(peak, live) if index >= marks[0] else 0
-    return peak
+    return marked_peak(profiler)
+
+
+def test_the_count_leaves_out_what_an_earlier_profiler_saw():
+    case = (Convolutional, torch.optim.SGD, "32-true", 1, {})
+    expected = allocated(*case)
+    with profile(profile_memory=True):
+        earlier = [torch.empty(2**24)]
+    assert allocated(lambda: earlier.clear() or Convolutional(), *case[1:]) == expected > 0
 
 
 def estimate(model=Language, optimizer=torch.optim.AdamW, precision="32-true", fit=(), **options):

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from support.fitting import fit, speed
-from support.marking import Marked
+from support.marking import Marked, marked_peak
 from support.ranks import on_ranks
 from torch import nn
 from torch.profiler import profile
@@ -47,13 +47,7 @@ def peak_bytes_per_parameter(strategy, **options):
     with profile(profile_memory=True) as profiler, patch.object(Ranks, "broadcast", lambda *_: None):
         task = WithSharedMemory(Stack, lambda model: torch.optim.AdamW(model.parameters()))
         fit(task, strategy, max_steps=3, gradient_clip_val=1.0, **options)
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    marks = [index for index, event in enumerate(events) if event.name() == "mark"]
-    live = peak = 0
-    for index, event in enumerate(events[: marks[-1]]):
-        live += event.nbytes() if event.name() == "[memory]" else 0
-        peak = max(peak, live) if index >= marks[0] else 0
-    return (peak + task.shared) / PARAMETERS
+    return (marked_peak(profiler) + task.shared) / PARAMETERS
 
 
 @pytest.mark.parametrize(
