@@ -65,7 +65,9 @@ def encode_dialogues(
 ) -> Iterator[Encoded]:
     for path in files:
         if not is_json_lines(path):
-            raise RecipeError(f"{key} has chats or responses, which come as JSON lines, but {path} is no .jsonl file.")
+            raise RecipeError(
+                f"{key} has chats or responses, which come as JSON, but {path} is no .jsonl or .json file."
+            )
         for line in read_lines(path, key):
             with blame(f"{line.where}: cannot make text of this line", "Correct it, or data.chat_template."):
                 for text, answers in _examples(line, data, template, tokenizer):

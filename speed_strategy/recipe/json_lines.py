@@ -1,17 +1,19 @@
-"""The objects of a JSON-lines file, one at a time."""
+"""The objects of a JSON-lines file, or of a JSON array, one at a time."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.json_array import ARRAY_LAYOUT, read_array
 from speed_strategy.recipe.text import open_text, require_utf8
 
 _LONGEST_LINE = 2**26
-_LAYOUT = 'Each line must be one whole JSON object, such as {"text": "Some text."}.'
+_LAYOUT = 'Each line must be one whole JSON object, such as {"text": "Some text."}, or the file one array of them.'
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,25 @@ class Line:
 
 def read_lines(path: Path, key: str) -> Iterator[Line]:
     with open_text(path, key) as file:
-        for number, text in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), start=1):
-            where = f"{path}, line {number}"
-            if len(text := text.removesuffix("\n")) > _LONGEST_LINE:
-                raise RecipeError(f"{where} has more than {_LONGEST_LINE:,} characters. {_LAYOUT}")
-            # Files that were joined with `cat` have a byte-order mark where each began.
-            if (text := require_utf8(text, path, number, key).removeprefix("\ufeff")).strip():
-                yield Line(where, _parse(text, where))
+        start = file.buffer.peek(1).removeprefix(codecs.BOM_UTF8).lstrip()  # type: ignore[attr-defined]
+        yield from (_records if start.startswith(b"[") else _lines)(file, path, key)
+
+
+def _records(file: IO[str], path: Path, key: str) -> Iterator[Line]:
+    for where, fields in read_array(file, path, key, _LONGEST_LINE):
+        if not isinstance(fields, dict) or not fields:
+            raise RecipeError(f"{where}: found {json.dumps(fields)[:40]}. {ARRAY_LAYOUT}")
+        yield Line(where, fields)
+
+
+def _lines(file: IO[str], path: Path, key: str) -> Iterator[Line]:
+    for number, text in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), start=1):
+        where = f"{path}, line {number}"
+        if len(text := text.removesuffix("\n")) > _LONGEST_LINE:
+            raise RecipeError(f"{where} has more than {_LONGEST_LINE:,} characters. {_LAYOUT}")
+        # Files that were joined with `cat` have a byte-order mark where each began.
+        if (text := require_utf8(text, path, number, key).removeprefix("\ufeff")).strip():
+            yield Line(where, _parse(text, where))
 
 
 def _parse(text: str, where: str) -> dict[str, Any]:

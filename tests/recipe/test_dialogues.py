@@ -1,6 +1,7 @@
 """Chats and responses: only the answers are learnt."""
 
 import itertools
+import json
 import math
 import re
 from pathlib import Path
@@ -145,7 +146,7 @@ def test_packing_keeps_examples_whole_and_a_long_one_loses_its_end(marked):
         ({"prompt": "a", "completion": "b"}, [], "line 2: Unknown data.response_field 'response'"),
         (PAIRS[0], ["data.sequence_length=4"], "the answer starts after data.sequence_length=4"),
         (PAIRS[0], ["data.chat_template=bad.jinja"], "line 1: cannot make text of this line"),
-        (PAIRS[0], ["data.path=text.txt", "data.format=chat"], "text.txt is no .jsonl file"),
+        (PAIRS[0], ["data.path=text.txt", "data.format=chat"], "text.txt is no .jsonl or .json file"),
     ],
 )
 def test_bad_line_is_named(marked, line, overrides, message):
@@ -200,3 +201,13 @@ def test_step_that_a_warmup_leaves_only_prompts_changes_nothing(speed_run):
         assert status == 0 and "nan" not in output.partition("Sample:")[0], error
     ours, theirs = (torch.load(f"runs/tiny-00{n}/last.ckpt", weights_only=True)["state_dict"] for n in (1, 2))
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+
+
+def test_one_json_array_gives_the_sequences_of_its_lines(recipe_file):
+    records = [*PAIRS, conversation("世?", "é!")]
+    Path("array.json").write_text(json.dumps(records, indent=2), encoding="utf-8-sig", newline="\r\n")
+    lines, array = (
+        sequences_of(load_recipe(recipe_file, [path, LONG, CHATML]))
+        for path in (with_lines(*records), "data.path=array.json")
+    )
+    torch.testing.assert_close([*array.train, *array.validation], [*lines.train, *lines.validation])
