@@ -13,6 +13,7 @@ from speed_strategy.checkpoint.frozen import aliases
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import INDEX
 from speed_strategy.checkpoint.versions import notes_in
+from speed_strategy.recipe.data_record import DATA_KEY, DataRecord
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.schema import Recipe
 
@@ -33,6 +34,7 @@ class Saved:
     optimizer: str
     shapes: dict[str, tuple[int, ...]]
     left_out: tuple[str, ...]
+    data: DataRecord | None
 
 
 def is_checkpoint(path: str | Path) -> bool:
@@ -69,6 +71,7 @@ def read_saved(path: str) -> Saved:
         optimizer=checkpoint["recipe"].get("optimizer", {}).get("name", "adamw"),
         shapes=_shapes(checkpoint["state_dict"]),
         left_out=tuple(notes_in(checkpoint, "frozen") or ()),
+        data=checkpoint.get(DATA_KEY),
     )
 
 

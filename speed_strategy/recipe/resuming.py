@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from speed_strategy.recipe.checkpoints import CHECKPOINT, Saved, checkpoint_in, is_checkpoint, read_saved
+from speed_strategy.recipe.data_record import DataRecord, difference
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.resolved import first_difference, resolved_values
 from speed_strategy.recipe.schema import Recipe
@@ -26,12 +27,23 @@ class Start:
     def step(self) -> int:
         return 0 if self.saved is None else self.saved.step
 
+    @property
+    def _own(self) -> Saved | None:
+        """The checkpoint, unless it is that of the run that this one was begun from."""
+        return self.saved if self.saved is not None and Path(self.saved.path).parent == self.folder else None
+
     def has_finished(self, recipe: Recipe) -> bool:
         if self.folder is None or self.saved is None:
             return False
-        # The checkpoint may be that of the run that this one was begun from.
-        stopped = self.saved.stopped and Path(self.saved.path).parent == self.folder
-        return stopped or self.step >= recipe.trainer.max_steps
+        return (self._own is not None and self._own.stopped) or self.step >= recipe.trainer.max_steps
+
+    def require_same_data(self, data: DataRecord) -> None:
+        if self._own is not None and self._own.data is not None and (change := difference(self._own.data, data)):
+            raise RecipeError(
+                f"The data has changed since {self.folder} was saved: {change}. So resume=true would not continue at "
+                f"the same sample. Put the data back, or train on with the new data in a new folder with "
+                f"resume={self.folder}, or leave out resume=true to start anew."
+            )
 
 
 def find_start(recipe: Recipe) -> Start:

@@ -37,6 +37,8 @@ def run(recipe: Recipe) -> None:
             say(f"{start.folder} has finished, and stays as it is. For a new run, leave out resume=true.")
         return
     job = (OwnModuleJob if recipe.module.class_path else LanguageModelJob)(recipe, backend)
+    if job.data is not None:
+        start.require_same_data(job.data.record)
     if start.saved is not None:
         check_resumable(start.saved, job.task, recipe)
 

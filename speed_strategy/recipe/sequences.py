@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from speed_strategy.recipe.data_files import BUILT_IN, find_files, is_json_lines
+from speed_strategy.recipe.data_record import DataRecord, record_of
 from speed_strategy.recipe.dialogues import chat_template, encode_dialogues, holds_dialogues
 from speed_strategy.recipe.documents import read_documents
 from speed_strategy.recipe.encoding import Encoded, encode_documents
@@ -29,6 +30,10 @@ class Sequences:
     validation: Rows
     template: str | None
     notes: list[str]
+
+    def record(self) -> DataRecord:
+        train, validation = self.train.corpus, self.validation.corpus
+        return record_of([train] if validation is train else [train, validation])
 
     def describe(self) -> str:
         text = f"{self.train.count_tokens():,} tokens for training"

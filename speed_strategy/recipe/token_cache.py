@@ -33,11 +33,13 @@ class Corpus:
         ids: All documents, end to end.
         ends: Where in `ids` each document ends.
         targets: Which of `ids` the model learns to predict. None for all.
+        sources: Each file that they were made of, with the hash of its contents.
     """
 
     ids: np.ndarray
     ends: np.ndarray
     targets: np.ndarray | None
+    sources: Sequence[tuple[str, str]] = ()
 
 
 def cached_corpus(
@@ -51,17 +53,18 @@ def cached_corpus(
         stamps = [_stamp(path) for path in files]
         contents = [_content_hash(path, stamp, cache) for path, stamp in zip(files, stamps, strict=True)]
         folder = cache / _hash([_FORMAT, contents, settings])
+        sources = list(zip(map(os.path.abspath, files), contents, strict=True))
         # A finished folder is read without the lock, so it may be on a read-only disk.
-        if (corpus := _open(folder)) is not None:
+        if (corpus := _open(folder, sources)) is not None:
             return corpus
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if _open(folder) is None:
+            if _open(folder, sources) is None:
                 with _replacing(folder) as unfinished:
                     _write(unfinished, encode(), "<u2" if vocab_size <= 2**16 else "<i4")
                     for path in (path for path, stamp in zip(files, stamps, strict=True) if _stamp(path) != stamp):
                         raise RecipeError(f"{path} changed while it was read. Run again once it is complete.")
-        corpus = _open(folder)
+        corpus = _open(folder, sources)
         assert corpus is not None
         return corpus
 
@@ -92,14 +95,14 @@ def _content_hash(path: Path, stamp: tuple[int, int, int], cache: Path) -> str:
     return digest.hexdigest()
 
 
-def _open(folder: Path) -> Corpus | None:
+def _open(folder: Path, sources: Sequence[tuple[str, str]]) -> Corpus | None:
     """None if the folder is absent, or a file in it has been lost or cut short."""
     try:
         contents = json.loads((folder / _CONTENTS).read_bytes())
         ids, ends, targets = (_mapped(folder / f"{name}.bin", *contents[name]) for name in ("ids", "ends", "targets"))
     except (FileNotFoundError, ValueError):
         return None
-    return Corpus(ids, ends, targets if len(targets) else None)
+    return Corpus(ids, ends, targets if len(targets) else None, sources)
 
 
 def _mapped(path: Path, dtype: str, size: int) -> np.ndarray:

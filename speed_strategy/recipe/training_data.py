@@ -13,6 +13,7 @@ from speed_strategy.data.feed import Feed
 from speed_strategy.data.progress import Progress
 from speed_strategy.data.schedule import Schedule
 from speed_strategy.recipe.batching import Batch, TrainingBatches, collate
+from speed_strategy.recipe.data_record import DATA_KEY
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.techniques import build_options, in_section
@@ -41,6 +42,7 @@ class TrainingData:
 
     def __init__(self, recipe: Recipe, sequences: Sequences, analysis: Path) -> None:
         self._recipe, self._rows, self._template = recipe, sequences.train, sequences.template
+        self.record = sequences.record()
         self._techniques = [
             build_options(name, section, analysis, recipe.seed) for name, section in recipe.techniques().items()
         ]
@@ -124,6 +126,7 @@ class TrainingData:
             "tokens_seen": self.tokens_seen,
             "data_position": self._position.state_dict(),
             "chat_template": self._template,
+            DATA_KEY: self.record,
         }
 
     def resume(self, checkpoint: dict[str, Any]) -> None:

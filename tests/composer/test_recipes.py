@@ -144,6 +144,14 @@ def test_an_interrupted_run_continues_as_if_unbroken(run, more):
     assert all(row["forward_ms"] >= 0 and row["tokens"] == 64 * row["step"] for row in runs.rows("tiny-001"))
 
 
+def test_changed_data_is_refused(speed_run):
+    with runs.interrupted_at(4):
+        speed_run(COMPOSER, *runs.INTERVALS)
+    Path("text.txt").write_text(Path("text.txt").read_text()[::-1])
+    status, _, error = speed_run(COMPOSER, *runs.INTERVALS, "resume=true")
+    assert (status, "text.txt has other contents" in error) == (2, True)
+
+
 def test_stage_auto_trains_as_on_lightning(run):
     run("speed.stage=auto")
     run("speed.stage=auto", COMPOSER)

@@ -14,7 +14,7 @@ import yaml
 from filelock import FileLock
 from lightning.pytorch.trainer.connectors import signal_connector
 from support.ranks import on_ranks
-from support.recipes import SECTIONS, shrunk, with_sections
+from support.recipes import PAIRS, SECTIONS, TEXT, shrunk, with_lines, with_sections
 from support.runs import INTERVALS, curve, doing_at, interrupted_at, rows, weights
 
 from speed_strategy.checkpoint.location import Location
@@ -127,6 +127,56 @@ def test_a_run_begun_from_another_s_checkpoint_goes_back_to_that(speed_run):
         speed_run("resume=runs/tiny-001")
     assert "tiny-002\nContinuing from step 2" in speed_run("resume=true")[1]
     assert [row["step"] for row in rows("tiny-002")] == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("change", "message", "checkpoint"),
+    [
+        (lambda: Path("data/b.txt").write_text(TEXT[::-1]), "b.txt has other contents", "single"),
+        (lambda: Path("data/c.txt").write_text("More."), "c.txt is new", "sharded"),
+        (lambda: Path("data/a.txt").unlink(), "a.txt is gone", "single"),
+        (lambda: Path("text.txt").write_text(TEXT[:99]), "text.txt has other contents", "single"),
+    ],
+)
+def test_changed_data_is_refused_and_the_way_out_works(speed_run, change, message, checkpoint):
+    os.mkdir("data")
+    Path("data/a.txt").write_text(TEXT[:200])
+    Path("data/b.txt").write_text(TEXT)
+    options = [*INTERVALS, "data.path=data", "data.validation_path=text.txt", f"speed.checkpoint={checkpoint}"]
+    with interrupted_at(4):
+        speed_run(*options)
+    before = curve("tiny-001")
+    change()
+    status, output, error = speed_run(*options, "resume=true")
+    assert (status, output, error.count("\n"), curve("tiny-001")) == (2, "", 1, before)
+    assert message in error and f"resume={Path('runs/tiny-001')}," in error
+    with interrupted_at(4):
+        speed_run(*options, "resume=runs/tiny-001")
+    assert "tiny-002\nContinuing from step 3" in speed_run(*options, "resume=true")[1]
+
+
+def test_a_changed_template_is_refused_and_data_that_was_only_written_again_is_not(speed_run):
+    template = "{% for m in messages %}{{ m.content }};{% endfor %}"
+    options = [*INTERVALS, with_lines(*PAIRS), "data.chat_template=turns.jinja", "resume=true"]
+    Path("turns.jinja").write_text(template)
+    with interrupted_at(4):
+        speed_run(*options)
+    Path("turns.jinja").write_text(template + ";")
+    status, _, error = speed_run(*options)
+    assert (status, "the chat template" in error) == (2, True)
+    Path("turns.jinja").write_text(template + "{# The same text. #}")
+    with_lines(*PAIRS)
+    assert "Continuing from step 3" in speed_run(*options)[1]
+
+
+def test_a_checkpoint_without_a_record_of_its_data_continues(speed_run):
+    with interrupted_at(4):
+        speed_run(*INTERVALS)
+    checkpoint = torch.load("runs/tiny-001/last.ckpt")
+    del checkpoint["data_record"]
+    torch.save(checkpoint, "runs/tiny-001/last.ckpt")
+    status, output, _ = speed_run(*INTERVALS, "resume=true")
+    assert (status, "Continuing from step 3" in output) == (0, True)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="SLURM's signal is POSIX's")
