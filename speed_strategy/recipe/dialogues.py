@@ -60,6 +60,14 @@ def encode_prompt(text: str, template: str | None, tokenizer: Tokenizer) -> list
     return tokenizer.encode_with_ends(prompt, adds_start=False)[0]
 
 
+def end_of_turn(template: str, tokenizer: Tokenizer) -> int | None:
+    """The first special token that `template` writes after an answer. Any other could be part of the answer."""
+    answer = "The answer ends here"
+    messages = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": answer}]
+    closing = tokenizer.render(messages, template, opens_answer=False).partition(answer)[2]
+    return next(filter(tokenizer.is_special, tokenizer.encode_with_ends(closing, adds_start=False)[0]), None)
+
+
 def encode_dialogues(
     files: Sequence[Path], data: DataSection, template: str | None, tokenizer: Tokenizer, key: str
 ) -> Iterator[Encoded]:

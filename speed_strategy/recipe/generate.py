@@ -53,13 +53,15 @@ def _generate(arguments: argparse.Namespace) -> None:
         raise RecipeError("`speed generate` needs transformers. Install it with: pip install 'transformers>=5'")
 
     # Importing transformers takes seconds.
-    from speed_strategy.recipe.sampling import encode_prompt, generate
+    from speed_strategy.recipe.sampling import encode_prompt, end_tokens, generate
     from speed_strategy.recipe.trained import load_trained
 
     model, tokenizer = load_trained(checkpoint, _DTYPES[arguments.dtype], device)
-    prompt = encode_prompt("--prompt", arguments.prompt, checkpoint.get("chat_template"), tokenizer, model.config)
+    template = checkpoint.get("chat_template")
+    prompt = encode_prompt("--prompt", arguments.prompt, template, tokenizer, model.config)
+    ends = end_tokens(checkpoint["recipe"]["model"]["pretrained"], template, tokenizer, model.config)
     torch.manual_seed(arguments.seed)
-    say(generate(model, tokenizer, prompt, arguments.max_new_tokens, arguments.temperature, arguments.top_k))
+    say(generate(model, tokenizer, prompt, ends, arguments.max_new_tokens, arguments.temperature, arguments.top_k))
 
 
 def _open(run: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import transformers
 from speed_strategy.recipe.analysis import analyze
 from speed_strategy.recipe.building import build_training_model
 from speed_strategy.recipe.model import build_config, read_pretrained_config
-from speed_strategy.recipe.sampling import encode_prompt, generate
+from speed_strategy.recipe.sampling import encode_prompt, end_tokens, generate
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.sequences import load_sequences
 from speed_strategy.recipe.strategy import speed_options
@@ -61,8 +61,9 @@ class LanguageModelJob:
     def sample(self) -> str | None:
         if not (count := self._recipe.sample.max_new_tokens):
             return None
+        ends = end_tokens(self._recipe.model.pretrained, self._sequences.template, self._tokenizer, self._model.config)
         torch.manual_seed(self._recipe.seed)
-        return generate(self._model.cpu().float(), self._tokenizer, self._prompt, count)
+        return generate(self._model.cpu().float(), self._tokenizer, self._prompt, ends, count)
 
 
 def silence_transformers() -> None:

@@ -1,5 +1,6 @@
 """A transformers causal language model from the recipe's model section."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -50,6 +52,13 @@ def read_pretrained_config(section: ModelSection) -> PreTrainedConfig | None:
             f"{section.config['model_type']!r}. Add model.config=null to take the pretrained model as it is."
         )
     return config
+
+
+def read_generation_config(pretrained: str | None) -> GenerationConfig | None:
+    if pretrained is not None:
+        with suppress(OSError):  # Many models have none.
+            return GenerationConfig.from_pretrained(pretrained)
+    return None
 
 
 def build_config(recipe: Recipe, pretrained: PreTrainedConfig | None, tokenizer: Tokenizer) -> PreTrainedConfig:

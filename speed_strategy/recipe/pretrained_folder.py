@@ -2,13 +2,12 @@
 
 import json
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -17,6 +16,7 @@ from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.safetensors_file import write_safetensors
 from speed_strategy.recipe.converting import tell
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.model import read_generation_config
 from speed_strategy.recipe.sections import BYTE_TOKENIZER
 from speed_strategy.recipe.tokenizer import PretrainedTokenizer
 
@@ -50,10 +50,8 @@ def _write(out: Location, weights_file: str, weights: dict[str, Tensor], files: 
 
 
 def _generation_file(recipe: dict[str, Any]) -> dict[str, bytes]:
-    if (name := recipe["model"]["pretrained"]) is not None:
-        with suppress(OSError):  # Many models have none.
-            return {"generation_config.json": GenerationConfig.from_pretrained(name).to_json_string().encode()}
-    return {}
+    settings = read_generation_config(recipe["model"]["pretrained"])
+    return {} if settings is None else {"generation_config.json": settings.to_json_string().encode()}
 
 
 def _tokenizer_files(checkpoint: dict[str, Any]) -> dict[str, bytes]:

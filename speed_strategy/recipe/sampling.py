@@ -8,7 +8,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from speed_strategy.fusion import fuse
 from speed_strategy.recipe import dialogues
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.model import context_length
+from speed_strategy.recipe.model import context_length, read_generation_config
 from speed_strategy.recipe.schema import TEMPERATURE, TOP_K
 from speed_strategy.recipe.tokenizer import Tokenizer
 
@@ -28,15 +28,27 @@ def encode_prompt(
     return ids
 
 
+def end_tokens(
+    pretrained: str | None, template: str | None, tokenizer: Tokenizer, config: PreTrainedConfig
+) -> list[int]:
+    """Those that end a sample: the tokenizer's, the model's, and the one that closes an answer in a chat."""
+    with blame("Cannot tell which tokens end a sample", "Check the chat template and generation_config.json."):
+        named = getattr(read_generation_config(pretrained) or config, "eos_token_id", None)
+        turn = None if template is None else dialogues.end_of_turn(template, tokenizer)
+        ends = [tokenizer.end_id, turn, *(named if isinstance(named, list) else [named])]
+        return [int(token) for token in ends if token is not None]
+
+
 def generate(
     model: PreTrainedModel,
     tokenizer: Tokenizer,
     prompt: list[int],
+    ends: list[int],
     max_new_tokens: int,
     temperature: float = TEMPERATURE,
     top_k: int = TOP_K,
 ) -> str:
-    """The prompt and its continuation, up to the end of a document or of the model's context. It fuses the model."""
+    """The prompt and its continuation, up to one of `ends` or the end of the model's context. It fuses the model."""
     if (limit := context_length(model.config)) is not None:
         max_new_tokens = min(max_new_tokens, limit - len(prompt))
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k} if temperature >= _COLDEST else {}
@@ -45,7 +57,7 @@ def generate(
         max_new_tokens=max_new_tokens,
         do_sample=bool(sampling),
         use_cache=True,
-        eos_token_id=tokenizer.end_id,
+        eos_token_id=ends,
         pad_token_id=tokenizer.end_id,
         **sampling,
     )

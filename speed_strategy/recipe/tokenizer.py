@@ -36,6 +36,9 @@ class Tokenizer(Protocol):
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens."""
 
+    def is_special(self, token: int) -> bool:
+        """Whether it is a mark, such as the end token, and no piece of text."""
+
 
 class ByteTokenizer:
     """A token for each byte of UTF-8, and one that ends a document. It needs no files."""
@@ -62,6 +65,9 @@ class ByteTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(token for token in ids if token < self.end_id).decode(errors="replace")
+
+    def is_special(self, token: int) -> bool:
+        return token == self.end_id
 
 
 class PretrainedTokenizer:
@@ -111,6 +117,11 @@ class PretrainedTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         known = [token for token in ids if token < self.vocab_size]
         return str(self._tokenizer.decode(known, skip_special_tokens=True))
+
+    def is_special(self, token: int) -> bool:
+        # `all_special_ids` has only those that the configuration names, and so lacks Llama 3's end of a turn.
+        added = self._tokenizer.added_tokens_decoder
+        return token in added and added[token].special
 
 
 def load_tokenizer(recipe: Recipe) -> Tokenizer:

@@ -1,10 +1,12 @@
+import functools
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from support.recipes import shrunk
+from support.recipes import PAIRS, shrunk, with_lines
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GPT2LMHeadModel
 
 from speed_strategy.recipe.cli import main
 from speed_strategy.recipe.text import printable
@@ -73,6 +75,52 @@ def test_a_lora_run_on_chats_answers_as_its_merged_export(speed_run, speed, chat
     assert status == 0, error
     assert output == greedy("exported", "The number", 9, chat=True)
     assert output != greedy(chat_folder, "The number", 9, chat=True)
+
+
+@pytest.mark.parametrize(
+    ("in_config", "in_generation_config", "closing", "expected"),
+    [
+        (0, [0], "<end>", "1234"),
+        (0, [0, 41], "<end>", "12"),
+        (41, None, "<end>", "12"),
+        (41, [0], "<end>", "1234"),
+        (0, [0], "3<turn> <other>", "123"),
+        (0, [0], "2", "1234"),
+    ],
+)
+def test_it_stops_at_the_model_s_end_tokens_and_at_the_end_of_a_turn(
+    speed_run, speed, pretrained_folder, monkeypatch, in_config, in_generation_config, closing, expected
+):
+    folder = shutil.copytree(pretrained_folder, Path("model"))
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer.add_tokens(["<turn>", "<other>"], special_tokens=True)
+    assert tokenizer.convert_tokens_to_ids(["<end>", "<turn>", "<other>"]) == [0, 40, 41]
+    turn = "{{ m.content + ('" + closing + "' if m.role == 'assistant' else ' is ') }}"
+    tokenizer.chat_template = "{% for m in messages %}" + turn + "{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    model.config.eos_token_id = in_config
+    model.config.save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+    if in_generation_config:
+        GenerationConfig(eos_token_id=in_generation_config).save_pretrained(folder)
+
+    said = tokenizer.convert_tokens_to_ids(["1", "2", "<other>", "3", "<turn>", "4", "<end>", "5"])
+    forward = GPT2LMHeadModel.forward
+
+    @functools.wraps(forward)
+    def reciting(self, input_ids, **options):
+        output = forward(self, input_ids, **options)
+        if options.get("use_cache"):
+            self.place = 0 if input_ids.shape[1] > 1 else self.place + 1
+            output.logits[0, -1, said[self.place]] = 1e4
+        return output
+
+    monkeypatch.setattr(GPT2LMHeadModel, "forward", reciting)
+    options = [f"model={{pretrained: {folder}}}", with_lines(*PAIRS), "trainer.max_steps=1"]
+    status, output, error = speed_run(*options, "sample={prompt: The, max_new_tokens: 8}")
+    assert status == 0, error
+    assert output.endswith(f"Sample:\nThe is {expected}\n")
+    assert speed("generate", "runs/tiny-001", "--prompt=The", "--max-new-tokens=8")[1] == f"The is {expected}\n"
 
 
 def test_the_seed_decides_the_sample_and_text_stays_text(speed_run, speed):
