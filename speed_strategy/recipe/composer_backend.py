@@ -13,6 +13,7 @@ import torch
 from composer import Trainer
 from composer.core import Callback, Evaluator, Event, State
 from composer.loggers import Logger
+from composer.utils import dist
 from lightning.fabric import Fabric
 from transformers import PreTrainedModel
 
@@ -28,6 +29,7 @@ from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.strategy import speed_options
+from speed_strategy.recipe.terminating import Termination
 from speed_strategy.recipe.training_data import TrainingData
 
 _PRECISIONS = {"32-true": "fp32", "bf16-mixed": "amp_bf16", "16-mixed": "amp_fp16"}
@@ -106,7 +108,7 @@ class ComposerBackend:
             return Trainer(
                 **task,
                 algorithms=[*self._algorithms, monitor],
-                callbacks=[_Reporter(progress, monitor), *callbacks],
+                callbacks=[_Terminator(progress, self._launcher), _Reporter(progress, monitor), *callbacks],
                 max_duration=f"{recipe.trainer.max_steps}ba",
                 device="gpu" if self._hardware.accelerator == "cuda" else "cpu",
                 precision=_PRECISIONS[self._hardware.precision],
@@ -129,6 +131,33 @@ class ComposerBackend:
                 WORLD_SIZE=str(launcher.world_size),
                 LOCAL_WORLD_SIZE=str(self._hardware.devices),
             )
+
+
+class _Terminator(Callback):
+    """It must come before the reporter."""
+
+    def __init__(self, progress: Progress, launcher: Fabric) -> None:
+        self._termination = Termination(progress, partial(_on_any_rank, launcher.device), launcher.strategy.launcher)
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self._termination.listen()
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        self._termination.end_step(int(state.timestamp.batch))
+
+    def after_dataloader(self, state: State, logger: Logger) -> None:
+        if self._termination.is_due():
+            self._termination.leave()
+
+    def close(self, state: State, logger: Logger) -> None:
+        self._termination.close()
+
+
+def _on_any_rank(device: torch.device, flag: bool) -> bool:
+    """A GPU has nothing left to do here: Composer has just read the step's loss from it."""
+    flags = torch.tensor(int(flag), device=device)
+    dist.all_reduce(flags, "MAX")
+    return bool(flags)
 
 
 class _Reporter(Callback):

@@ -1,5 +1,6 @@
 """`backend=lightning`."""
 
+from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
@@ -8,7 +9,7 @@ from transformers import PreTrainedModel
 
 from speed_strategy.lightning import Monitor, TokenDropping
 from speed_strategy.recipe.hardware import Hardware
-from speed_strategy.recipe.lightning_callbacks import Reporter, Saver
+from speed_strategy.recipe.lightning_callbacks import Reporter, Saver, Terminator
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.sequences import Sequences
@@ -55,5 +56,7 @@ class LightningBackend:
     def fit(self, task: LightningModule, progress: Progress, *callbacks: Callback, **data: Any) -> None:
         """Start the other ranks and train."""
         monitor = _RunMonitor(every_n_steps=None, peak_flops=self._recipe.trainer.peak_flops)
-        self._trainer.callbacks += [monitor, Reporter(progress, monitor), *callbacks, Saver(progress)]  # type: ignore[attr-defined]
-        self._trainer.fit(task, **data, ckpt_path=progress.resumes_from, weights_only=True)
+        terminator = Terminator(progress, self._trainer)
+        self._trainer.callbacks += [monitor, terminator, Reporter(progress, monitor), *callbacks, Saver(progress)]  # type: ignore[attr-defined]
+        with closing(terminator.termination):
+            self._trainer.fit(task, **data, ckpt_path=progress.resumes_from, weights_only=True)

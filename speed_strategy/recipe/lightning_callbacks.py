@@ -1,5 +1,6 @@
 """The callbacks through which a Lightning run reports and saves."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,37 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from speed_strategy.lightning import Monitor
+from speed_strategy.lightning import Monitor, SpeedStrategy
 from speed_strategy.lightning.steps import steps_done
 from speed_strategy.recipe.checkpoints import STOPPED_KEY
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.requeueing import Requeueing
 from speed_strategy.recipe.task import CausalLanguageModel
+from speed_strategy.recipe.terminating import Termination
+from speed_strategy.zero.agreement import Point
+
+
+class Terminator(Callback):
+    """It must come before the reporter and the saver."""
+
+    def __init__(self, progress: Progress, trainer: Trainer) -> None:
+        self.termination = Termination(progress, partial(_on_any_rank, trainer), trainer.strategy.launcher)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.termination.listen()
+        # Lightning is about to put its own handler before that one. It would end the rank unsaved, or under DDP wait
+        # in a broadcast that no other rank joins.
+        vars(trainer._signal_connector)["_sigterm_notifier_fn"] = lambda *_: None
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if ends_step(trainer):
+            self.termination.end_step(steps_done(trainer))
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        if self.termination.is_due():
+            if (background := getattr(trainer.strategy, "_background", None)) is not None:
+                background.finish()
+            self.termination.leave()
 
 
 class Reporter(Callback):
@@ -49,6 +75,16 @@ class Reporter(Callback):
             self._progress.report_perplexity(steps_done(trainer), pl_module.validation_perplexity)
         else:
             self._progress.report_validation(steps_done(trainer), _logged(trainer))
+
+
+class EpochReporter(Checkpoint):
+    """It must come before the saver. Its base class has Lightning call it after the module's `on_train_epoch_end`."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._progress.report_epoch(steps_done(trainer), _logged(trainer))
 
 
 class Saver(Checkpoint):
@@ -101,6 +137,14 @@ class Saver(Checkpoint):
 
 def ends_step(trainer: Trainer) -> bool:
     return not trainer.fit_loop._should_accumulate()
+
+
+def _on_any_rank(trainer: Trainer, flag: bool) -> bool:
+    if isinstance(strategy := trainer.strategy, SpeedStrategy):
+        assert strategy._engine is not None
+        return any(strategy._engine.agree(Point.BATCH_END, [flag]))
+    # Under DDP, Lightning waits for the GPU before each batch anyway.
+    return strategy.reduce_boolean_decision(flag, all=False)
 
 
 def _logged(trainer: Trainer) -> dict[str, float]:

@@ -16,7 +16,7 @@ from speed_strategy.recipe import training
 from speed_strategy.recipe.checkpoints import STEP_KEY
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.lightning_backend import LightningBackend
-from speed_strategy.recipe.lightning_callbacks import ends_step
+from speed_strategy.recipe.lightning_callbacks import EpochReporter, ends_step
 from speed_strategy.recipe.own_module import no_data, wrong_kind
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.replay import Replayable
@@ -70,9 +70,8 @@ class OwnLightningBackend(LightningBackend):
         warnings.filterwarnings("ignore", message="You're resuming from a checkpoint that ended before the epoch")
         if schedules := not is_overridden("configure_optimizers", task):
             vars(task)["configure_optimizers"] = lambda: training.build_optimizer(task, self._recipe, step=0)
-        super().fit(
-            task, progress, _OwnSteps(self._recipe, progress, schedules), *callbacks, datamodule=self._datamodule
-        )
+        ours = _OwnSteps(self._recipe, progress, schedules), EpochReporter(progress)
+        super().fit(task, progress, *ours, *callbacks, datamodule=self._datamodule)
 
 
 class _OwnSteps(Callback):

@@ -20,6 +20,7 @@ from speed_strategy.recipe.training_data import TrainingData
 
 _LINES_PER_RUN = 15
 _MOST_STEPS_PER_LINE = 20
+_OUR_COLUMNS = ("loss", "lr", "tokens_per_second")
 
 
 class Progress:
@@ -30,19 +31,24 @@ class Progress:
         self.validation: dict[str, float] = {}
         self._options, self._first_step, self._folder, self._data = options, start.step, folder, data
         self._tokens, self._seconds, self._diverged = 0, 0.0, False
+        self._also_saved: int | None = None
 
     @property
     def tokens_per_second(self) -> float:
         return self._tokens / self._seconds if self._seconds else 0.0
 
-    # These follow from the step alone, so that a resumed run has the rows of an unbroken one.
+    def save_also(self, step: int) -> None:
+        """All ranks must call this, before the step is reported."""
+        self._also_saved = step
+
+    # Apart from that one step, these follow from the step alone, so that a resumed run has an unbroken one's rows.
 
     def validates(self, step: int) -> bool:
         return self._options.validates(step)
 
     def saves(self, step: int) -> bool:
         interval = self._options.checkpoint_every_n_steps
-        return self.validates(step) or (interval is not None and step % interval == 0)
+        return self.validates(step) or step == self._also_saved or (interval is not None and step % interval == 0)
 
     def reports(self, step: int) -> bool:
         usual = min(max(self._options.max_steps // _LINES_PER_RUN, 1), _MOST_STEPS_PER_LINE)
@@ -82,6 +88,11 @@ class Progress:
         left = timedelta(seconds=round((self._options.max_steps - step) * reading.elapsed / reading.steps))
         parts += [f"{metrics.get('tokens_per_second', 0):9,.0f} tokens/s", f"{left} left"]
         self._report(step, "  ".join(parts), metrics | {name: own[name] for name in own if name not in metrics})
+
+    def report_epoch(self, step: int, own: Mapping[str, float]) -> None:
+        """It prints no line, since an epoch may be only a few steps."""
+        if self._folder is not None and own:
+            self._folder.record(step, {f"{name}_epoch" if name in _OUR_COLUMNS else name: own[name] for name in own})
 
     def report_perplexity(self, step: int, perplexity: float) -> None:
         self.validation = {"validation_loss": math.log(perplexity), "validation_perplexity": perplexity}

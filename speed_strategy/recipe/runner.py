@@ -2,14 +2,12 @@
 
 import importlib.util
 import logging
-import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from speed_strategy.recipe.checkpoints import CHECKPOINT, check_resumable, is_checkpoint
@@ -65,11 +63,9 @@ def run(recipe: Recipe) -> None:
 def _explaining_a_stop(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (SystemExit, KeyboardInterrupt) as stop:
+    except (SystemExit, KeyboardInterrupt):
         saved = is_checkpoint(folder / CHECKPOINT)
         say(f"Stopped. With resume=true, the command continues {folder}." if saved else "Stopped before any save.")
-        if isinstance(stop, SIGTERMException):  # Its status is 0, which would tell a scheduler that the job is done.
-            raise SystemExit(128 + signal.SIGTERM) from None
         raise
 
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 from support import composing, own_modules  # noqa: F401
 from support.ranks import on_ranks
-from support.runs import curve, interrupted_at, rows, weights
+from support.runs import curve, interrupted_at, rows, starts, terminated_in, weights
 
+from speed_strategy.recipe import training
 from speed_strategy.recipe.cli import main
 
 COMPOSER = [
@@ -35,6 +36,18 @@ def test_it_continues_at_the_same_sample_from_anywhere_in_an_epoch(run, more):
     assert "Continuing from step 7" in run(*options)[1]
     assert (curve("tiny-001"), weights("tiny-001")) == (curve("whole-001"), weights("whole-001"))
     assert [row["step"] for row in rows("tiny-001") if "validation_CrossEntropy" in row] == [7, 13]
+
+
+def test_sigterm_saves_inside_an_epoch_and_at_its_end(run):
+    options = [*COMPOSER, "trainer.checkpoint_every_n_steps=null", "resume=true"]
+    run(*options, "name=whole")
+    # The first call is for the new optimizer.
+    for step in (3, 2):
+        with terminated_in(training, "set_hyperparameters", 1 + step):
+            run(*options)
+    assert run(*options)[0] == 0
+    assert starts("tiny-001") == [0, 3, 5]
+    assert (curve("tiny-001"), weights("tiny-001")) == (curve("whole-001"), weights("whole-001"))
 
 
 def test_two_ranks_match_ddp(tmp_path):

@@ -144,6 +144,11 @@ def test_an_interrupted_run_continues_as_if_unbroken(run, more):
     assert all(row["forward_ms"] >= 0 and row["tokens"] == 64 * row["step"] for row in runs.rows("tiny-001"))
 
 
+def test_sigterm_on_one_rank_saves_and_ends_all(recipe_file, tmp_path):
+    runs.assert_ranks_continue_after_sigterm(tmp_path, COMPOSER, "algorithms=[{EMA: {half_life: 2ba}}]")
+    assert runs.weights("tiny-001") == runs.weights("whole-001")
+
+
 def test_changed_data_is_refused(speed_run):
     with runs.interrupted_at(4):
         speed_run(COMPOSER, *runs.INTERVALS)

@@ -63,6 +63,32 @@ def test_it_continues_at_the_same_sample_from_anywhere_in_an_epoch(run, options)
     assert "has finished" in run(*options, "resume=true")[1]
 
 
+def epoch_rows(name):
+    columns = ("step", "place_epoch", "loss_epoch", "ended")
+    return [[row[column] for column in columns] for row in rows(name) if "ended" in row]
+
+
+def test_what_it_logs_for_an_epoch_is_in_the_row_of_that_epoch_s_last_step(run):
+    options = ["module.class_path=support.own_modules.Summing", "trainer.log_every_n_steps=4"]
+    options += ["trainer.checkpoint_every_n_steps=10", "resume=true"]
+    with interrupted_at(12):
+        run(*options)
+    assert "Continuing from step 10" in run(*options)[1]
+    assert epoch_rows("tiny-001") == [[5, 2, 5, 1], [10, 12, 5, 2], [13, 21, 3, 3]]
+    assert [row["step"] for row in rows("tiny-001") if "loss" in row] == [1, 4, 7, 8, 10, 12, 13]
+
+
+def test_what_two_ranks_log_for_an_epoch_is_reduced(recipe_file, tmp_path):
+    recipe_file.write_text(own_modules.RECIPE.replace("Scheduled", "Summing"))
+
+    def train():
+        os.chdir(tmp_path)
+        return main(["run", "tiny.yaml", "trainer.devices=2", "trainer.max_steps=6"])
+
+    assert on_ranks(2, train) == [0, 0]
+    assert epoch_rows("tiny-001") == [[3, 1.5, 6, 1], [6, 11.5, 6, 2]]
+
+
 def test_a_module_that_stops_early_is_saved_and_has_finished(run):
     options = ["module.class_path=support.own_modules.Stopping", "trainer.checkpoint_every_n_steps=null"]
     options += ["trainer.log_every_n_steps=2"]

@@ -90,6 +90,19 @@ class Stopping(Scheduled):
         self.trainer.should_stop = self.global_step == 3
 
 
+class Summing(Scheduled):
+    """It logs for whole epochs, in each of the ways that Lightning has."""
+
+    def training_step(self, batch, index):
+        place = float(10 * self.current_epoch + index + self.global_rank)
+        self.log("place", place, on_step=True, on_epoch=True, batch_size=1, sync_dist=True)
+        self.log("loss", 1.0, on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True)
+        return self.loss(batch)
+
+    def on_train_epoch_end(self):
+        self.log("ended", self.current_epoch + 1.0, sync_dist=True)
+
+
 class Usual(Scheduled):
     """It has what modules that were written for a script often have."""
 

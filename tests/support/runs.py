@@ -1,17 +1,30 @@
 """Reads a run's folder, and interrupts a run."""
 
 import csv
+import functools
+import itertools
+import os
+import signal
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
+from speed_strategy.recipe import training
+from speed_strategy.recipe.cli import main
 from speed_strategy.recipe.progress import Progress
+from support.ranks import on_ranks, rank
 
 # Checkpoints at steps 3, 5, 6 and 7, and dropout.
 INTERVALS = [
     "trainer.max_steps=7", "trainer.validate_every_n_steps=5", "trainer.checkpoint_every_n_steps=3",
     "model.config.attention_dropout=0.2", "scheduler.name=cosine",
+]  # fmt: skip
+# Checkpoints only at steps 5 and 7, and two micro-batches.
+RARE_SAVES = [
+    *INTERVALS, "trainer.checkpoint_every_n_steps=null", "trainer.accumulate_grad_batches=2", "sample.max_new_tokens=0"
 ]  # fmt: skip
 _MEASURED = ("_ms", "_per_second", "mfu", "_gib")
 
@@ -57,3 +70,42 @@ def interrupted_at(step):
 
     with doing_at(step, fail), pytest.raises(_Interruption):
         yield
+
+
+@contextmanager
+def terminated_in(owner, method, call, here=True):
+    """If `here`, this process gets SIGTERM as that call of the method starts. Either way the run must end as by it."""
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    @functools.wraps(original)
+    def signalling(*args, **kwargs):
+        if next(calls) == call and here:
+            signal.raise_signal(signal.SIGTERM)
+        return original(*args, **kwargs)
+
+    earlier = signal.getsignal(signal.SIGTERM)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(owner, method, signalling)
+        yield
+    assert (stop.value.code, signal.getsignal(signal.SIGTERM)) == (143, earlier)
+
+
+def starts(run):
+    return [start["from_step"] for start in yaml.safe_load(Path(f"runs/{run}/versions.yaml").read_text())]
+
+
+def assert_ranks_continue_after_sigterm(folder, *overrides):
+    """The second rank alone gets it, in the first micro-batch of step 2, and then while it validates step 5."""
+    command = ["run", "tiny.yaml", *RARE_SAVES, "trainer.devices=2", "resume=true", *overrides]
+
+    def train():
+        os.chdir(folder)
+        assert main([*command, "name=whole"]) == 0
+        for place in ((training, "loss_of", 3), (training, "check_perplexity", 1)):
+            with terminated_in(*place, here=rank() == 1):
+                main(command)
+        assert main(command) == 0
+
+    on_ranks(2, train)
+    assert starts("tiny-001") == [0, 2, 5]
+    assert curve("tiny-001") == curve("whole-001")

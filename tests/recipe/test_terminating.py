@@ -1,0 +1,95 @@
+"""SIGTERM saves the step under way."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from support import own_modules
+from support.ranks import on_ranks, rank
+from support.runs import (
+    RARE_SAVES,
+    assert_ranks_continue_after_sigterm,
+    curve,
+    doing_at,
+    starts,
+    terminated_in,
+    weights,
+)
+
+from speed_strategy.recipe import training
+from speed_strategy.recipe.cli import main
+from speed_strategy.recipe.task import CausalLanguageModel
+
+
+def test_it_is_saved_between_progress_lines_and_continues_to_the_same_weights(speed_run, capsys):
+    options = [*RARE_SAVES, "trainer.log_every_n_steps=100", "resume=true"]
+    speed_run(*options, "name=whole")
+    # In the steps 1, 3 and 5.
+    for call in (2, 3, 4):
+        with terminated_in(training, "loss_of", call):
+            speed_run(*options)
+        assert "With resume=true" in capsys.readouterr().out
+    assert speed_run(*options)[0] == 0
+    assert starts("tiny-001") == [0, 1, 3, 5]
+    assert (curve("tiny-001")[-1], weights("tiny-001")) == (curve("whole-001")[-1], weights("whole-001"))
+
+
+def test_in_the_last_step_it_lets_the_run_finish(speed_run):
+    with doing_at(4, lambda: signal.raise_signal(signal.SIGTERM)):
+        assert speed_run()[0] == 0
+    assert "has finished" in speed_run("resume=true")[1]
+
+
+@pytest.mark.parametrize(
+    "more", ["trainer.strategy=ddp", "speed={stage: 3, checkpoint: sharded, background_save: true}"]
+)
+def test_on_one_rank_it_saves_and_ends_all(recipe_file, tmp_path, more):
+    assert_ranks_continue_after_sigterm(tmp_path, more)
+
+
+def test_before_the_first_step_it_leaves_no_rank_waiting(recipe_file, tmp_path):
+    def train():
+        os.chdir(tmp_path)
+        with terminated_in(CausalLanguageModel, "val_dataloader", 1, here=rank() == 1):
+            main(["run", "tiny.yaml", "trainer.devices=2", "trainer.strategy=ddp"])
+
+    on_ranks(2, train)
+    assert torch.load("runs/tiny-001/last.ckpt")["global_step"] == 1
+
+
+def test_a_module_of_one_s_own_continues_from_inside_an_epoch_and_from_its_end(speed_run, recipe_file, monkeypatch):
+    recipe_file.write_text(own_modules.RECIPE)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    options = ["trainer.checkpoint_every_n_steps=null", "resume=true"]
+    speed_run(*options, "name=whole")
+    for call in (3, 2):
+        with terminated_in(own_modules.Scheduled, "training_step", call):
+            speed_run(*options)
+    assert speed_run(*options)[0] == 0
+    assert starts("tiny-001") == [0, 3, 5]
+    assert (curve("tiny-001"), weights("tiny-001")) == (curve("whole-001"), weights("whole-001"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no process can send another a SIGTERM that it could handle")
+@pytest.mark.parametrize("to_all", [False, True])
+def test_the_command_ends_with_the_ranks_that_it_has_started(recipe_file, to_all):
+    command = [sys.executable, "-m", "speed_strategy", "run", recipe_file, "trainer.devices=2"]
+    command += ["trainer.max_steps=1000000", "trainer.validate_every_n_steps=1000000"]
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as first:
+        try:
+            next(line for line in first.stdout if line.startswith("step "))
+            for process in (*(first.children() if to_all else ()), first):
+                process.terminate()
+            # The pipe is open for as long as any rank lives.
+            output = first.stdout.read()
+            status = first.wait()
+        finally:
+            if first.is_running():
+                for process in (*first.children(recursive=True), first):
+                    process.kill()
+    assert (status, "With resume=true" in output) == (143, True)
+    assert torch.load("runs/tiny-001/last.ckpt")["global_step"] == curve("tiny-001")[-1]["step"]
