@@ -15,7 +15,7 @@ from filelock import FileLock
 from lightning.pytorch.trainer.connectors import signal_connector
 from support.ranks import on_ranks
 from support.recipes import PAIRS, SECTIONS, TEXT, shrunk, with_lines, with_sections
-from support.runs import INTERVALS, curve, doing_at, interrupted_at, rows, weights
+from support.runs import INTERVALS, curve, doing_at, interrupted_at, rows, starts, weights
 
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.recipe import metrics_file, plot, run_folder, runner
@@ -83,8 +83,7 @@ def test_one_command_line_starts_continues_and_then_leaves_alone(speed_run, sect
         file.write("1")
     assert "Continuing from step 5" in speed_run(*options, "resume=true")[1]
     assert (curve("tiny-001"), weights("tiny-001")) == (curve("whole-001"), weights("whole-001"))
-    starts = yaml.safe_load(Path("runs/tiny-001/versions.yaml").read_text())
-    assert [start["from_step"] for start in starts] == [0, 0, 3, 5]
+    assert starts("tiny-001") == [0, 0, 3, 5]
 
     before = contents("runs/tiny-001")
     status, output, _ = speed_run(*options, "resume=true", "sample.prompt=other")
