@@ -1,15 +1,22 @@
 """Sum gradients from several ranks or micro-batches in fp32."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from speed_strategy.ops.backend import Op
+from speed_strategy.ops.backend import CudaOp, Op
+from speed_strategy.ops.matrices import divide_up, pack_width
 from speed_strategy.ops.native.cpu import CpuKernel
+from speed_strategy.ops.native.cuda import THREADS, CudaModule
 from speed_strategy.ops.table import checked_pointers
-from speed_strategy.ops.tensors import KERNEL_DTYPES, pieces
+from speed_strategy.ops.tensors import KERNEL_DTYPES, pieces, sample
+
+# kChunk and kMostSources in csrc/cuda/sum_into.cu.
+_CUDA_CHUNK = 8 * THREADS
+_CUDA_SOURCES = 256
 
 
 def sum_into(out: Tensor, sources: Sequence[Tensor], *, scale: float = 1.0, add: bool = False) -> None:
@@ -21,8 +28,7 @@ def sum_into(out: Tensor, sources: Sequence[Tensor], *, scale: float = 1.0, add:
         raise ValueError("sum_into got no sources. Pass at least one.")
     checked_pointers("out", [out], [out.numel()], out.device)
     checked_pointers("Each source", sources, [out.numel()] * len(sources), out.device)
-    # Only on the CPU does torch make temporaries to add one dtype to another, so only there is a kernel needed.
-    if out.is_cpu and out.dtype == torch.float32 and len({source.dtype for source in sources}) == 1:
+    if out.dtype == torch.float32 and len({source.dtype for source in sources}) == 1:
         SUM_INTO.select((sources[0].dtype,), out.device)(out, sources, float(scale), add)
         torch.autograd.graph.increment_version(out)
     else:
@@ -51,4 +57,35 @@ def _cpu(kernel: CpuKernel, out: Tensor, sources: Sequence[Tensor], scale: float
     kernel(out, pointers, len(sources), out.numel(), scale, int(add), elements=out.numel())
 
 
-SUM_INTO = Op(name="sum_into", variants=[(dtype,) for dtype in KERNEL_DTYPES], reference=_reference, cpu=_cpu)
+def _cuda(module: CudaModule, out: Tensor, sources: Sequence[Tensor], scale: float, add: bool) -> None:
+    def launch(target: Tensor, earlier: Tensor | None, some: Sequence[Tensor], scale: float, add: bool) -> None:
+        pointers = (ctypes.c_void_p * _CUDA_SOURCES)(*map(Tensor.data_ptr, some))
+        numel, aligned = out.numel(), pack_width(0, target, earlier, *some) > 1
+        blocks = divide_up(numel, _CUDA_CHUNK)
+        module.launch("sum_into", target, earlier, pointers, len(some), numel, scale, add, aligned, blocks=blocks)
+
+    # What doesn't fit the last launch is summed beforehand, and not in `out`, which may be a later source.
+    earlier, last = None, (len(sources) - 1) // _CUDA_SOURCES * _CUDA_SOURCES
+    for start in range(0, last, _CUDA_SOURCES):
+        total = torch.empty_like(out) if earlier is None else earlier
+        launch(total, earlier, sources[start : start + _CUDA_SOURCES], 1.0, False)
+        earlier = total
+    launch(out, earlier, sources[last:], scale, add)
+
+
+def _example(run: Callable[..., None], variant: Any, device: torch.device) -> list[Tensor]:
+    results, numel = [], _CUDA_CHUNK + 1003
+    for offset, count, add in ((0, 1, False), (0, 5, True), (1, 2, True)):
+        results.append(sample(numel, torch.float32, device, seed=0))
+        sources = [sample(numel, variant[0], device, seed=seed + 1, offset=offset) for seed in range(count)]
+        run(results[-1], sources, 0.3, add)
+    return results
+
+
+SUM_INTO = Op(
+    name="sum_into",
+    variants=[(dtype,) for dtype in KERNEL_DTYPES],
+    reference=_reference,
+    cpu=_cpu,
+    cuda=CudaOp(_cuda, _example),
+)

@@ -54,7 +54,7 @@ class Op:
     variants: Sequence[Variant] = ()
     reference: Callable[..., Any]
     cpu: Callable[..., Any]
-    cuda: CudaOp | None = None
+    cuda: CudaOp
 
     def __post_init__(self) -> None:
         OPS.append(self)
@@ -66,7 +66,7 @@ class Op:
     def run(self, device: torch.device, *arguments: Any) -> Any:
         """Call the implementation that suits these arguments, all of whose tensors have dtypes with kernels."""
         variant: Variant = ()
-        if isinstance(_library(device), CudaLibrary) and self.cuda and self.cuda.specialize:
+        if isinstance(_library(device), CudaLibrary) and self.cuda.specialize:
             variant = self.cuda.specialize(*arguments)
         return self._implementation(variant, device)(*arguments)
 
@@ -108,8 +108,6 @@ def _native(op: Op, variant: Variant, device: torch.device) -> Callable[..., Any
     try:
         if isinstance(library, CpuLibrary):
             return functools.partial(op.cpu, library.load(op.name, variant))
-        if op.cuda is None:
-            return op.reference
         module = library.load(op.name, variant, check=functools.partial(_check, op, variant, device))
         return functools.partial(op.cuda.launch, module)
     except KernelError as error:
@@ -117,7 +115,6 @@ def _native(op: Op, variant: Variant, device: torch.device) -> Callable[..., Any
 
 
 def _check(op: Op, variant: Variant, device: torch.device, module: CudaModule) -> None:
-    assert op.cuda is not None
     actual = op.cuda.example(functools.partial(op.cuda.launch, module), variant, device)
     expected = op.cuda.example(op.reference, variant, device)
     try:

@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("architectures", nargs="*", default=["sm_80", "sm_90"])
     architectures = parser.parse_args(arguments).architectures
 
-    kernels = [(op.name, variant) for op in all_ops() if op.cuda for variant in (*op.variants, *op.cuda.samples)]
+    kernels = [(op.name, variant) for op in all_ops() for variant in (*op.variants, *op.cuda.samples)]
 
     failures = 0
     for name, variant in kernels:
