@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 import torch
 from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy
@@ -179,6 +180,8 @@ class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
             engine = self._start(config)
         self.setup_precision_plugin()
         engine.partition_for(self.optimizers if fitting else None)
+        # An earlier fit has left their state on the host. The engine has placed that of the sharded ones.
+        _optimizers_to_device([o for o in engine.optimizers if not engine.shards(o)], self.root_device)
         self._start_checkpoints(engine, trainer, fitting)
         if fitting:
             self._announce(engine, trainer, chooser.explanation if chooser else [])
