@@ -2,16 +2,16 @@
 
 import pytest
 from composer.devices import DeviceGPU
-from support.composing import CONFIGS, MixedPrecisionCPU, Task, assert_matches_ddp, fit, logged, speed
+from support.composing import CONFIGS, Task, assert_matches_ddp, fit, logged, speed
 from support.fitting import assert_close
-from support.gpus import REHEARSING, gpu_index, on_gpus
+from support.gpus import gpu_index, on_gpus
 from support.models import Llama
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("layout", ["one", "nccl"])]
 
 
 def device():
-    return MixedPrecisionCPU() if REHEARSING else DeviceGPU(gpu_index(), allow_tf32=False)
+    return DeviceGPU(gpu_index(), allow_tf32=False)
 
 
 def test_every_stage_matches(layout):

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from support.gpus import DEVICE
+from support.gpus import needs_gpu
 
 from speed_strategy.ops.verification import verify_ops
 
-pytestmark = [pytest.mark.gpu, pytest.mark.thorough]
+pytestmark = [needs_gpu, pytest.mark.thorough]
 
 
 def test_every_variant_of_every_kernel_gives_its_references_result():
-    verdicts = list(verify_ops(torch.empty(0, device=DEVICE).device))
+    verdicts = list(verify_ops(torch.device("cuda", 0)))
     assert verdicts and [verdict for verdict in verdicts if verdict.problem or not verdict.checked] == []

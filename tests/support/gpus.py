@@ -1,20 +1,21 @@
-"""Runs a function on ranks that have a GPU each, or share one. With no GPU the CPU stands in, as a rehearsal."""
+"""Runs a function on ranks that have a GPU each, or share one. The GPUs may be those of tests/gpu/simulate.py."""
 
 import os
 from functools import partial
 
 import pytest
 import torch
+from gpu.simulator import probes
 from lightning.pytorch.accelerators import CUDAAccelerator
 
 from support.ranks import on_ranks, rank
 
-REHEARSING = not torch.cuda.is_available()
-DEVICE = "cpu" if REHEARSING else "cuda"
+# The number of ranks and their back end. gloo also carries CUDA tensors, and is all that Windows has.
+LAYOUTS = {"one": (1, "gloo"), "nccl": (2, "nccl"), "gloo": (2, "gloo"), "four": (4, "nccl")}
 
-needs_gpu = pytest.mark.skipif(REHEARSING, reason="needs a GPU")
-# gloo also carries CUDA tensors, and is all that Windows has.
-every_layout = pytest.mark.parametrize("layout", ["one", "nccl"] if REHEARSING else ["one", "nccl", "gloo"])
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_simulator = pytest.mark.skipif(not probes.active(), reason="needs the simulated GPU")
+every_layout = pytest.mark.parametrize("layout", ["one", "nccl", "gloo"])
 
 
 def gpu_index():
@@ -28,23 +29,25 @@ class SharedGpus(CUDAAccelerator):
 
 
 def accelerator():
-    return "cpu" if REHEARSING else SharedGpus()
+    return SharedGpus()
 
 
-def on_gpus(layout, function):
-    """On one rank, or on two over the back end named."""
-    if REHEARSING and layout != "one" and "SPEED_REHEARSE" not in os.environ:
-        pytest.skip("tests/gpu/check.py --rehearse runs this on CPU ranks")
-    # Composer refuses a group whose back end goes by any other name than its device's.
-    backend = "nccl" if layout == "nccl" and not REHEARSING else "gloo"
-    on_ranks(1 if layout == "one" else 2, partial(_prepared, function), timeout=240, backend=backend)
+def on_gpus(layout, function, timeout=240):
+    """Each rank's result, in one of the LAYOUTS."""
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    size, backend = LAYOUTS[layout]
+    return on_ranks(size, partial(prepared, function, size), timeout, backend)
 
 
-def _prepared(function):
-    if not REHEARSING:
-        torch.backends.cudnn.allow_tf32 = False
-        torch.cuda.set_device(gpu_index())
-    if torch.cuda.device_count() == 1:
-        # NCCL refuses two ranks on one GPU of one host. These take themselves for two hosts.
+def prepared(function, size):
+    """Runs the function on this rank's GPU."""
+    torch.backends.cudnn.allow_tf32 = False
+    torch.cuda.set_device(gpu_index())
+    if torch.cuda.device_count() < size:
+        # NCCL refuses two ranks on one GPU of one host. These take themselves for different hosts.
         os.environ.update(NCCL_HOSTID=f"rank-{rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    function()
+    result = function()
+    # Ranks end abruptly, and a peer may still need what this one has queued. An error in that work shows here too.
+    torch.cuda.synchronize()
+    return result

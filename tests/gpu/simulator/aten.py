@@ -1,0 +1,72 @@
+"""Installs aten.cpp in torch, and gives bodies to the ops that only CUDA has, in terms of other ops."""
+
+import atexit
+import ctypes
+import functools
+import os
+import warnings
+
+import torch
+
+from .runtime import library
+
+_CYCLES_PER_SECOND = 1.7e9
+_BODIES = {}
+
+
+def install():
+    ctypes.CDLL(os.environ["SPEED_SIMULATOR_ATEN"]).simulator_replace_kernels()
+    existing = set(torch._C._dispatch_get_all_op_names())
+    with warnings.catch_warnings():
+        # torch warns when a kernel is overridden.
+        warnings.simplefilter("ignore")
+        for name, body in _BODIES.items():
+            if f"aten::{name}" in existing:
+                _registry().impl(name, body, "CUDA")
+
+    # torch counts devices through NVML, so that counting leaves the process free to fork.
+    torch.cuda._raw_device_count_nvml = lambda: int(os.environ["SPEED_SIMULATOR_DEVICES"])
+    torch._C._cuda_sleep = _sleep
+    # What is left of convolutions and attention without these is made of ops that the CPU has too.
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    atexit.register(library().simulator_finish)
+
+
+@functools.cache
+def _registry():
+    """The registrations last as long as this object does."""
+    return torch.library.Library("aten", "IMPL")
+
+
+def _sleep(cycles):
+    stream = torch.cuda.current_stream()
+    library().simulator_sleep(stream.device.index, stream.cuda_stream, cycles / _CYCLES_PER_SECOND)
+
+
+def _body(*names):
+    def register(function):
+        _BODIES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+@_body("native_dropout")
+def _dropout(input, probability, train):
+    """The CPU's kernel takes no generator, and would draw from the CPU's."""
+    kept = 1.0 if train is False else 1 - probability
+    mask = torch.empty_like(input, dtype=torch.bool).bernoulli_(kept)
+    return input * mask * (1 / kept if kept else 0.0), mask
+
+
+@_body("mm.dtype", "mm.dtype_out", "bmm.dtype", "bmm.dtype_out")
+def _product_in(left, right, dtype, out=None):
+    return torch.matmul(left.to(dtype), right.to(dtype), out=out)
+
+
+@_body("addmm.dtype", "addmm.dtype_out")
+def _addmm_in(bias, left, right, dtype, **options):
+    return torch.addmm(bias.to(dtype), left.to(dtype), right.to(dtype), **options)
