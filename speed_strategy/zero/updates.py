@@ -16,6 +16,10 @@ from speed_strategy.zero.state_layout import State
 
 T = TypeVar("T")
 
+# The 0-dim state that torch's optimizers need beside the weight: always, and if they are `fused` or `capturable`.
+_BESIDE_WEIGHT = ("eta", "mu")
+_BESIDE_WEIGHT_IF_FUSED = (*_BESIDE_WEIGHT, "step", "mu_product")
+
 
 @dataclass
 class Owned(Generic[T]):
@@ -60,6 +64,7 @@ def step_on(optimizer: Optimizer, stand_ins: Mapping[Tensor, tuple[Tensor, Tenso
         vars(optimizer).update(attributes)
         for group in optimizer.param_groups:
             group["params"] = [shown[param] for param in group["params"] if param in shown]
+            _place_scalars(group, state)
         step_without_hooks(optimizer)
     finally:
         vars(optimizer).update(before)
@@ -68,6 +73,15 @@ def step_on(optimizer: Optimizer, stand_ins: Mapping[Tensor, tuple[Tensor, Tenso
     for param, (_, _, kept) in stand_ins.items():
         kept.clear()
         kept.update(state[shown[param]])
+
+
+def _place_scalars(group: Mapping[str, Any], state: Mapping[Tensor, State]) -> None:
+    """They are on the host after an earlier fit, or as a checkpoint was read."""
+    names = _BESIDE_WEIGHT_IF_FUSED if group.get("fused") or group.get("capturable") else _BESIDE_WEIGHT
+    for weight in group["params"]:
+        for name in names:
+            if isinstance(value := state[weight].get(name), Tensor):
+                state[weight][name] = value.to(weight.device)
 
 
 def step_without_hooks(optimizer: Optimizer) -> None:
