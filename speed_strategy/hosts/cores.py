@@ -1,4 +1,4 @@
-"""Gives each CPU rank its part of the host's cores and as many threads, until the run ends."""
+"""Gives each rank that computes on the CPU its part of the host's cores and as many threads, until the run ends."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -26,11 +26,11 @@ class _Rank:
 class Cores:
     """All ranks make one together. A host on which the user has set any rank's threads is left as it is."""
 
-    def __init__(self, roster: Roster, gather: Callable[[Any], list[Any]]) -> None:
+    def __init__(self, roster: Roster, gather: Callable[[Any], list[Any]], bind: bool = True) -> None:
         self._undo = ExitStack()
         cores, neighbours = read_cores(allowed_cpus()), roster.neighbours
         allowance = Allowance(
-            cores=cores, limits=read_limits(), can_bind=binding.CAN_BIND, most_threads=thread_count.ceiling()
+            cores=cores, limits=read_limits(), can_bind=bind and binding.CAN_BIND, most_threads=thread_count.ceiling()
         )
         everyone = gather(_Rank(allowance, thread_count.is_chosen(cores, len(neighbours))))
         ranks = [everyone[rank] for rank in neighbours]

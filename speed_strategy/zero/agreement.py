@@ -62,7 +62,8 @@ class Agreement:
             return lists
         message = [int(other is point) for other in Point] + [value for column in lists for value in column]
         assert len(message) <= self._width
-        values = iter(self._ranks.host_max(message + [0] * (self._width - len(message))))
+        with self._ranks.schedule.on_host():
+            values = iter(self._ranks.host_max(message + [0] * (self._width - len(message))))
         points = [other for other in Point if next(values)]
         if len(points) == 1:
             return [list(islice(values, len(column))) for column in lists]

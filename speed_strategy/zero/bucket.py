@@ -35,7 +35,7 @@ class Bucket:
             else Weights(self.slots, layout, ranks, peers, placement)
         )
         self.gradients = (
-            ShardedGradients(self.slots, layout, ranks, peers, placement.shares, keep_buffer=config.stage == 1)
+            ShardedGradients(self.slots, layout, ranks, peers, placement, keep_buffer=config.stage == 1)
             if plan.trained and (ranks.world > 1 or gatherer is not None)
             else Gradients(self.slots)
         )

@@ -1,6 +1,8 @@
 """All that the engine sends between ranks in step, and the differences between back ends and torch versions."""
 
+import socket
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -10,9 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from speed_strategy.zero import buffers
+from speed_strategy.zero.labels import labelled
 from speed_strategy.zero.linking import Links, link
 from speed_strategy.zero.routes import Finish, Routes
+from speed_strategy.zero.schedule import Schedule
 from speed_strategy.zero.transfer import Transfer
+from speed_strategy.zero.votes import Votes
 from speed_strategy.zero.waits import waiting
 
 # torch 2.13 deprecates the `_tensor` names.
@@ -20,6 +25,10 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 _BROADCAST_BYTES = 2**26
+# gloo's reduce-scatter and all-gather take several times as long as sending each share.
+_POINT_TO_POINT = {"cpu"}
+
+_ours: weakref.WeakSet = weakref.WeakSet()
 
 
 def new_group(members: list[list[int]], timeout: timedelta, backend: str | None) -> Any:
@@ -29,7 +38,19 @@ def new_group(members: list[list[int]], timeout: timedelta, backend: str | None)
     # a tensor. A back end that outlives its group is freed without the GIL.
     backends = [group._get_backend(device) for device in group._device_types]
     weakref.finalize(group, backends.clear).atexit = False
+    _ours.add(group)
     return group
+
+
+def is_ours(group: Any) -> bool:
+    return group in _ours
+
+
+def all_to_all_pays(hosts: Iterable[str]) -> bool:
+    """Whether no host sends more in a 16-bit all-to-all than in an fp32 ring. Each rank names its host."""
+    counts = Counter(hosts)
+    size = counts.total()
+    return all(2 * local * (size - local) <= 4 * (size - 1) for local in counts.values())
 
 
 class Ranks:
@@ -40,6 +61,8 @@ class Ranks:
     `neighbours`, over the group, are gloo on the host, so that ranks can talk without waiting for a GPU.
 
     CPU ranks of the group that are on one of its `hosts` also share memory: `replies` are the mailboxes of `Peers`.
+    GPU ranks follow a `schedule`. A caller of `all_gather`, `gather_shares` or `exchange` has met the others there, or
+    at an agreement, and has run no user code since.
     """
 
     def __init__(self, device: torch.device, world_size: int, timeout: timedelta, shard_size: int | None = None):
@@ -49,7 +72,7 @@ class Ranks:
         self.rank = self.world_rank % self.size
         self.is_first = self.world_rank == 0
         self.others = [(self.rank + step) % self.size for step in range(1, self.size)]
-        self.point_to_point = device.type == "cpu"
+        self.point_to_point = device.type in _POINT_TO_POINT
         self._groups: list[Any] = []
         everyone = [list(range(world_size))]
         self._everyone, self.control = self._new_group(everyone, None), self._new_group(everyone, "gloo")
@@ -60,15 +83,19 @@ class Ranks:
         self._messages, self.replies = Links(), Links()
         self.hosts = [[rank] for rank in range(self.size)]
         if self.point_to_point and self.size > 1:
-            self.hosts = link(self.rank, self.size, [self._messages, self.replies], self._from_neighbours, timeout)
+            self.hosts = link(self.rank, self.size, [self._messages, self.replies], self.from_neighbours, timeout)
         self._routes = Routes(self.rank, self.hosts, self._messages)
+        by_collectives = self.size > 1 and not self.point_to_point
+        self.schedule = Schedule(Votes(self.new_shard_group("gloo"), timeout) if by_collectives else None, timeout)
+        # Whether 16-bit gradients travel as they are. If not, `reduce_scatter` should be given them in fp32.
+        self.sends_16_bits = not by_collectives or all_to_all_pays(self.from_neighbours(socket.gethostname()))
 
     @property
     def shares_memory(self) -> bool:
         """Whether all ranks of the group do."""
         return self.point_to_point and self.size > 1 and len(self.hosts) == 1
 
-    def _from_neighbours(self, value: Any) -> list[Any]:
+    def from_neighbours(self, value: Any) -> list[Any]:
         values = [None] * self.size
         dist.all_gather_object(values, value, group=self.neighbours)
         return values
@@ -84,6 +111,7 @@ class Ranks:
         return group
 
     def close(self) -> None:
+        self.schedule.close()
         self._messages.close()
         self.replies.close()
         while self._groups:
@@ -97,6 +125,7 @@ class Ranks:
             return buffers.empty(numel, dtype, self.device)
         return self._messages.outbox.empty(numel * dtype.itemsize).view(dtype)
 
+    @labelled("reduce_scatter")
     def reduce_scatter(self, buffer: Tensor, finish: Finish) -> Transfer:
         """Hand `finish` tensors whose sum is this rank's share of the sum of every rank's `buffer`.
 
@@ -125,22 +154,26 @@ class Ranks:
             self._messages.outbox.give_up(rank)
             inbox.expect(0)  # If it gives up at the same point, both go on.
 
+    @labelled("all_reduce")
     def sum_replicas(self, share: Tensor, then: Callable[[], None]) -> Transfer:
         return Transfer([dist.all_reduce(share, group=self.replicas, async_op=True)], then)
 
-    def all_gather(self, buffer: Tensor, group: Any = None) -> Transfer:
+    @labelled("all_gather")
+    def all_gather(self, buffer: Tensor) -> Transfer:
         """Fill in the other ranks' shares of `buffer`, in place."""
         if self.size == 1:
             return Transfer()
         if self.point_to_point:
             return self._routes.all_gather(buffer, self.data)
         raw = buffer.view(torch.uint8)
-        return Transfer([_all_gather(raw, raw.view(self.size, -1)[self.rank], group=group or self.data, async_op=True)])
+        return Transfer([_all_gather(raw, raw.view(self.size, -1)[self.rank], group=self.data, async_op=True)])
 
+    @labelled("all_gather")
     def pass_around(self, pieces: dict[int, list[Tensor]]) -> Transfer:
         """An all-gather of flat tensors that needn't be neighbours, where the group `shares_memory`."""
         return self._routes.pass_around(pieces)
 
+    @labelled("send_and_receive")
     def exchange(self, sent: Sequence[tuple[int, Tensor]], received: Sequence[tuple[int, Tensor]]) -> None:
         """Send flat tensors to some ranks, and fill others from some. Two ranks list what they share in one order."""
         on_gpu = any(tensor.is_cuda for _, tensor in (*sent, *received))
@@ -170,21 +203,26 @@ class Ranks:
         self.all_gather(whole.view(-1)).wait()
         return whole.view(-1)
 
+    @labelled("all_reduce")
     def sum(self, value: Tensor, everywhere: bool = False) -> Tensor:
         """Over the ranks that share the state, or over the world."""
         if (group := self._everyone if everywhere else self.data) is not None:
             value = value.clone()
+            self.schedule.meet()
             with waiting():
                 dist.all_reduce(value, group=group)
         return value
 
+    @labelled("broadcast")
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Give every rank the values of rank 0, as DDP does."""
         detached = [tensor.detach() for tensor in tensors]
         if self.world > 1 and detached:
+            self.schedule.meet()
             with waiting():
                 dist._broadcast_coalesced(self._everyone, detached, _BROADCAST_BYTES, 0)
 
+    @labelled("agree")
     def host_max(self, values: Sequence[int]) -> list[int]:
         if self.world == 1:
             return list(values)

@@ -80,6 +80,11 @@ class Deferred(Tensor):
         return func(*args, **kwargs)
 
 
+def fetching(like: Tensor, fetch: Callable[[], Tensor]) -> Deferred:
+    """For a tensor that can only be had whole."""
+    return Deferred(like, lambda start, stop: flat_as(like, fetch())[start:stop].to(HOST, copy=True))
+
+
 def dense_like(tensor: Tensor) -> Tensor:
     """A meta tensor with the same shape and dtype, and with the same strides unless they leave gaps or overlap."""
     like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

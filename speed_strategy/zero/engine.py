@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -18,10 +18,10 @@ from speed_strategy.zero import buffers
 from speed_strategy.zero.absences import await_gradients, copy_gradients
 from speed_strategy.zero.agreement import Point, UnevenPasses
 from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.fetching import make_fetcher
+from speed_strategy.zero.fetching import Fetcher
+from speed_strategy.zero.labels import label
 from speed_strategy.zero.partition import Partition, Sharding
 from speed_strategy.zero.peers import Peers
-from speed_strategy.zero.placement import HOST
 from speed_strategy.zero.plan import ignored_names
 from speed_strategy.zero.recompute import Recomputed, recompute
 from speed_strategy.zero.replicated import Replicated
@@ -34,6 +34,7 @@ from speed_strategy.zero.step_patch import StepPatch
 from speed_strategy.zero.surroundings import Surroundings
 from speed_strategy.zero.unparking import unparking
 from speed_strategy.zero.updates import step_without_hooks
+from speed_strategy.zero.user_collectives import meeting_first
 from speed_strategy.zero.whole_weights import release_to_files, whole_state_dict
 
 # How long a failing rank waits for the others' shares before it gives up on them.
@@ -73,10 +74,13 @@ class Engine:
         self._peers = Peers(self.ranks)
         self._partition: Partition | None = None
         self._patches: list[StepPatch] = []
-        self._fetcher = make_fetcher(self.ranks, self._peers) if shards_weights(config, device, world_size) else None
+        self._fetcher = Fetcher(self.ranks, self._peers) if shards_weights(config, device, world_size) else None
         self._recomputed: list[Recomputed] = []
         self._in_files = self._partitioned_before = False
         self._passes = 0
+        self.ranks.schedule.start()
+        self._watching = ExitStack()
+        self._watching.enter_context(meeting_first(self.ranks))
         compile_callbacks.register_start_callback(self._before_compiling)
 
     def __reduce__(self) -> Any:
@@ -99,8 +103,7 @@ class Engine:
 
     def start(self, move_model: Callable[[], object], broadcast: bool = True) -> None:
         """Put the model on its device, and if asked, give it the weights and buffers of rank 0."""
-        if self.ranks.device.type == "cpu":
-            self.surroundings.prepare_cpu(self.model, self._autocast_dtype, widens=self.config.fuse)
+        self.surroundings.prepare(self.model, self.config, self._autocast_dtype)
         self._in_files = start(self.model, self.config, self.ranks, move_model, broadcast)
         self._recomputed = recompute(self.model, self.config)
 
@@ -135,11 +138,12 @@ class Engine:
     def forward(self) -> Iterator[None]:
         """Surround a training step's forward pass."""
         if (gatherer := self.partition.gatherer) is None:
-            yield
+            with label("forward"):
+                yield
             return
         if not gatherer.training:
             gatherer.reset()
-        with gatherer.in_training(), saving_references():
+        with label("forward"), gatherer.in_training(), saving_references():
             yield
 
     def reduce_after(self, outputs: Iterable[Tensor], last: bool) -> list[RemovableHandle]:
@@ -159,7 +163,7 @@ class Engine:
         passes, hooks = self._passes, self.reduce_after(losses, last)
         gatherer = self.partition.gatherer
         try:
-            with gatherer.in_training() if gatherer else nullcontext():
+            with label("backward"), gatherer.in_training() if gatherer else nullcontext():
                 yield
                 self.partition.rest()
         except BaseException:
@@ -191,13 +195,14 @@ class Engine:
     def model_state_dict(self, wrapper: nn.Module | None = None) -> dict[str, Any]:
         """The `state_dict()` of the model or its `wrapper`, with split and sharded weights as exact copies on the host.
 
-        Only the first rank gets the values of sharded ones. The others get meta tensors.
+        Only the first rank gets their values. The others get meta tensors, or for split ones stand-ins.
         """
         model = self.model if wrapper is None else wrapper
         return whole_state_dict(model, self.partition, self.ranks.is_first, self._scratch_for_weights())
 
     def close(self, failed: bool) -> None:
         """Leave an ordinary model and ordinary optimizers, with what was sharded on the host."""
+        self._watching.close()
         self.surroundings.restore(failed)
         if self._before_compiling in compile_callbacks.start_callbacks:  # torch.compiler.reset() may have removed it.
             compile_callbacks.remove_start_callback(self._before_compiling)
@@ -209,7 +214,7 @@ class Engine:
         try:
             if self._partition is not None:
                 self._prepare_to_release(self._partition, failed)
-            self._release(HOST, together=not failed)
+            self._release(to_host=True, together=not failed)
             if self._fetcher is not None:
                 self._fetcher.close(together=not failed)
             self._peers.close()
@@ -224,6 +229,7 @@ class Engine:
 
     def leave(self, failed: bool) -> None:
         """In place of `close`, as the process exits: serve the other ranks until they end, and gather nothing."""
+        self._watching.close()
         self.surroundings.restore(failed)
         if failed:
             self._peers.timeout = _GRACE
@@ -261,12 +267,12 @@ class Engine:
         for bucket in self._partition.all_buckets if self._partition is not None else ():
             bucket.weights.pin("torch.compile")
 
-    def _release(self, device: torch.device, together: bool) -> None:
+    def _release(self, to_host: bool, together: bool) -> None:
         """A rank that isn't `together` with the others takes all it can from them before it waits for any."""
         while self._patches:
             self._patches.pop().remove()
         if self._partition is not None:
-            self._partition.release(device, self._peers.wait_for_readers if together else None)
+            self._partition.release(to_host, self._peers.wait_for_readers if together else None)
         self._peers.wait_for_readers()
         self._peers.withdraw_offers()
         self._partition = None
@@ -300,7 +306,7 @@ class Engine:
             partition.rest()
             partition.agreement.highest(Point.CHANGE)
             del partition
-            self._release(self.ranks.device, together=True)
+            self._release(to_host=False, together=True)
             self.partition_for(self.optimizers)
             return self._catch_up(point, survey)
         for bucket, anywhere in zip(partition.buckets, restored, strict=True):
@@ -336,10 +342,13 @@ class Engine:
             with torch.enable_grad(), self.around_closure():
                 loss = closure()
         self.partition.rest()
-        survey = self._catch_up(Point.STEP, lambda p: p.sharded[optimizer].survey() if optimizer in p.sharded else [])
+        (negated_verdicts,), *survey = self._catch_up(
+            Point.STEP,
+            lambda p: [[-self.skips.arrived()], *(p.sharded[optimizer].survey() if optimizer in p.sharded else [])],
+        )
+        self.skips.read(-negated_verdicts)
         if optimizer in self.partition.sharded:
-            for weights in self.partition.sharded_weights:
-                weights.before_step()
+            self.partition.before_writing()
             skipped = self.partition.sharded[optimizer].step(survey)
             for weights in self.partition.sharded_weights:
                 weights.after_step()

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from speed_strategy.zero.fetching import Fetcher
+from speed_strategy.zero.fetching import Fetch, Fetcher
+from speed_strategy.zero.schedule import Schedule, in_backward
+from speed_strategy.zero.transfer import Arrival
 from speed_strategy.zero.waits import waiting
 
 if TYPE_CHECKING:
@@ -19,22 +19,18 @@ if TYPE_CHECKING:
 _LENT_COPIES = 2
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 class Gatherer:
     """It follows the uses of weights, not the calls of modules, so any code may use any weight.
 
     Memory is freed by dropping references, never under a tensor that someone still holds.
     """
 
-    def __init__(self, fetcher: Fetcher, keep: bool) -> None:
-        self.fetcher = fetcher
+    def __init__(self, fetcher: Fetcher, schedule: Schedule, keep: bool) -> None:
+        self.fetcher, self._schedule = fetcher, schedule
         self.training = False
         self._keep = keep
         self._units: dict[int, list[ShardedWeights]] = defaultdict(list)
-        self._resident: dict[int, dict[ShardedWeights, Future[Tensor] | Tensor]] = {}
+        self._resident: dict[int, dict[ShardedWeights, Fetch | Arrival]] = {}
         self._previous: int | None = None
         self._current: int | None = None
         # What came after each two units last time. Two, since backward meets the same units in another order.
@@ -50,17 +46,18 @@ class Gatherer:
             self._move_to(weights.unit)
         fetches = self._resident[weights.unit]
         found = fetches.get(weights)
-        if not isinstance(found, Tensor):
+        if not isinstance(found, Arrival):
             with waiting():
-                whole = self.fetcher.finish(found or self.fetcher.start(weights.key))
-            found = fetches[weights] = weights.adopt(whole)
-        return found
+                found = fetches[weights] = self.fetcher.finish(found or self.fetcher.start(weights.key))
+            weights.adopt(found.tensor)
+        return found.get()
 
     @contextmanager
     def in_training(self) -> Iterator[None]:
         before, self.training = self.training, True
         try:
-            yield
+            with self._schedule.learning():
+                yield
         finally:
             self.training = before
 
@@ -84,6 +81,7 @@ class Gatherer:
 
     def _move_to(self, unit: int) -> None:
         self.reclaim()
+        self.fetcher.begin_unit(first=self._current is None)
         self._successors[self.training, self._previous, self._current] = unit
         self._previous, self._current = self._current, unit
         backward = in_backward()
@@ -100,9 +98,9 @@ class Gatherer:
 
     def _evict(self, unit: int) -> None:
         for weights, found in self._resident.pop(unit).items():
-            if not isinstance(found, Tensor):
-                found.result()
-            elif found._version:
+            if not isinstance(found, Arrival):
+                self.fetcher.drop(found)
+            elif found.tensor._version:
                 raise RuntimeError(
                     f"{weights.slots[0].name} or a weight near it was changed through a view during a training "
                     "step, and at stage 3 that change would be lost. Make it under torch.no_grad(), or in "

@@ -17,10 +17,11 @@ from torch import Tensor
 from speed_strategy.ops.accumulate import sum_into
 from speed_strategy.zero import buffers
 from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.host_memory import HostMemory
 from speed_strategy.zero.layout import Layout
 from speed_strategy.zero.lazy_grad import LazyGrad
 from speed_strategy.zero.peers import Peers
-from speed_strategy.zero.placement import Held, Place, is_on, load, store
+from speed_strategy.zero.placement import Held, Placement, is_on, load, start_loading
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.transfer import Transfer
 
@@ -109,12 +110,15 @@ class Gradients:
         assert item.local is not None
         return item.slot.flatten(item.local)
 
-    def release(self, device: torch.device) -> None:
+    def release(self, device: torch.device, memory: HostMemory | None) -> None:
         """Leave whole gradients, on `device`, in `.grad`."""
+        gathered = {} if memory is None else self._gather_in(memory)
         for item in self.items:
             self.settle(item)
             if item.lazy is not None:
-                item.lazy.fetch = partial(self._whole, item, device)
+                item.lazy.fetch = (
+                    partial(gathered.pop, item) if item in gathered else partial(self._whole, item, device)
+                )
                 whole = item.lazy.resolve()
                 param = item.slot.param
                 param.grad = None
@@ -131,6 +135,9 @@ class Gradients:
     def free_share(self) -> None:
         pass
 
+    def _gather_in(self, memory: HostMemory) -> dict[Gradient, Tensor]:
+        return {}
+
     def _whole(self, item: Gradient, device: torch.device) -> Tensor:
         assert item.local is not None
         return item.edit.apply_(item.local.to(device, item.slot.dtype))
@@ -140,7 +147,7 @@ class ShardedGradients(Gradients):
     """On several ranks, local sums gather in one flat buffer, and reducing it leaves each rank an fp32 share."""
 
     def __init__(
-        self, slots: Sequence[Slot], layout: Layout, ranks: Ranks, peers: Peers, place: Place, keep_buffer: bool
+        self, slots: Sequence[Slot], layout: Layout, ranks: Ranks, peers: Peers, placement: Placement, keep_buffer: bool
     ) -> None:
         super().__init__(slots)
         self.was_read = False
@@ -151,7 +158,8 @@ class ShardedGradients(Gradients):
         self._buffer: Tensor | None = None
         self._spare: Tensor | None = None
         # Never freed or zeroed between steps: another rank may still be reading the last step's gradient.
-        self._share = place.zeros(layout.share_size, self.dtype)
+        self._share = placement.shares.zeros(layout.share_size, self.dtype)
+        self._stores = placement.stores
         self._gathered: Tensor | None = None
         self._key = peers.offer(lambda: {"share": self._share})
 
@@ -226,25 +234,41 @@ class ShardedGradients(Gradients):
             else:
                 slot.param.grad.detach().copy_(slot.view_in(gathered))
 
-    def release(self, device: torch.device) -> None:
+    def release(self, device: torch.device, memory: HostMemory | None) -> None:
         self._holds_partial_mean = False
-        super().release(device)
+        super().release(device, memory)
         self._buffer = self._spare = self._gathered = None
 
     def free_share(self) -> None:
         self._share = torch.empty(0)
         self._buffer = self._spare = self._gathered = None
 
+    def _gather_in(self, memory: HostMemory) -> dict[Gradient, Tensor]:
+        """The gradients that are in the shares alone, unless user code has made the ranks' differ."""
+        items = [item for item in self.items if item.lazy is not None and item.reduced and item.local is None]
+        edits = {e: (None if e.scale is None else float(e.scale).hex(), e.limit) for e in {i.edit for i in items}}
+        mine = [(item.slot.name, edits[item.edit]) for item in items]
+        if any(theirs != mine for theirs in self._ranks.from_neighbours(mine)) or not items:
+            return {}
+        share = load(self._share, self._ranks.device).clone()
+        for item in (item for item in items if item.slot.segment is not None and item.edit is not NO_EDIT):
+            item.edit.apply_(share[item.slot.segments[self._ranks.rank].in_share])
+        whole = memory.concatenate(share.to(items[0].slot.dtype))
+        return {item: whole.part(item.slot.span, item.slot.shape, item.slot.strides) for item in items}
+
     def _add_to_share(self, parts: Sequence[Tensor], kept: list[bool]) -> None:
+        self._stores.finish()
         device, adds = self._ranks.device, any(kept)
-        share = load(self._share, device) if adds or is_on(self._share, device) else self._empty_share()
+        share = load(self._share, device) if is_on(self._share, device) else self._empty_share()
+        if adds and share is not self._share:
+            start_loading(share, self._share)
         for item, keep in zip(self.items, kept, strict=True) if adds else ():
             if item.slot.segment is not None:
                 owned = share[item.slot.segment.in_share]
                 item.edit.apply_(owned) if keep else owned.zero_()
             item.edit = NO_EDIT
         sum_into(share, parts, scale=1 / self._ranks.world, add=adds)
-        store(self._share, share)
+        self._stores.start(self._share, share)
 
     def _empty_share(self) -> Tensor:
         return buffers.empty(self._layout.share_size, self.dtype, self._ranks.device)

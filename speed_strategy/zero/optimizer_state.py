@@ -13,11 +13,13 @@ from torch.utils._pytree import tree_map_only
 
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.deferred import copy_of
+from speed_strategy.zero.host_memory import HostMemory
 from speed_strategy.zero.known_optimizers import has_rule, is_ours, rule_of
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import HOST, Placement, put, store
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.state_layout import State, StateLayout, is_segment, moved
+from speed_strategy.zero.whole_state import whole_states
 
 
 class _WholeState(MutableMapping):
@@ -69,14 +71,15 @@ class ShardedState:
     def __init__(
         self,
         optimizer: Optimizer,
-        slots: Sequence[Slot],
+        buckets: Sequence[Sequence[Slot]],
         ranks: Ranks,
         peers: Peers,
         placement: Placement,
         tensorwise: bool,
     ) -> None:
         self.shards: dict[Slot, State] = {}
-        self.slots, self.ranks = slots, ranks
+        self.slots = slots = [*chain(*buckets)]
+        self.ranks, self._buckets = ranks, buckets
         self.layout = StateLayout(slots, ranks.rank, ranks.size, tensorwise)
         self._optimizer, self._device, self._placement = optimizer, ranks.device, placement
         self._slots = {slot.param: slot for slot in slots}
@@ -219,8 +222,15 @@ class ShardedState:
         self._adopt(optimizer.state)
         self._publish()
 
-    def release(self, device: torch.device) -> None:
+    def release(self, device: torch.device, memory: HostMemory | None) -> None:
         whole = self._in_users_hands()
+        if memory is not None:
+            states: dict[Slot, State] = {}
+            for slots in self._buckets:
+                states |= whole_states(slots, self.shards, self.layout, memory)
+            if whole is None:
+                ordered = {slot.param: states[slot] for slot, _ in self._in_order() if slot in states}
+                whole = defaultdict(dict, self._unsharded | ordered)
         self._optimizer.state = self.gather(device) if whole is None else whole  # type: ignore[assignment]
 
     def free_share(self) -> None:
@@ -273,11 +283,8 @@ class ShardedState:
     def gather(self, device: torch.device | None = None) -> dict[Any, State]:
         device = device or self._device
         whole: dict[Any, State] = defaultdict(dict, self._unsharded)
-        groups = {param: group for group in self._optimizer.param_groups for param in group["params"]}
         with torch.inference_mode(False):
-            # A parameter that has left its group keeps its state.
-            for slot in (self._slots[param] for param in groups | self._slots if param in self._slots):
-                group = groups.get(slot.param, {})
+            for slot, group in self._in_order():
                 step_device = device if group.get("fused") or group.get("capturable") else torch.device("cpu")
                 parts = [self._read(slot, rank) for rank in self.layout.holders(slot)]
                 for name, value in self.layout.whole(slot, parts, device).items():
@@ -285,3 +292,8 @@ class ShardedState:
                         value = value.to(step_device if name in ("step", "mu_product") else device)
                     whole[slot.param][name] = value
         return whole
+
+    def _in_order(self) -> list[tuple[Slot, dict[str, Any]]]:
+        """Each with its group, in the optimizer's order. A parameter that has left its group keeps its state."""
+        groups = {param: group for group in self._optimizer.param_groups for param in group["params"]}
+        return [(self._slots[param], groups.get(param, {})) for param in groups | self._slots if param in self._slots]

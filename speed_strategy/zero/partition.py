@@ -16,11 +16,12 @@ from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.fetching import Fetcher
 from speed_strategy.zero.gatherer import Gatherer
 from speed_strategy.zero.gradients import Gradients
+from speed_strategy.zero.host_memory import HostMemory
 from speed_strategy.zero.known_optimizers import is_known
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
-from speed_strategy.zero.placement import Placement
+from speed_strategy.zero.placement import HOST, Placement
 from speed_strategy.zero.plan import Mode, Plan, make_plan, parameters_of, sharded_mode
 from speed_strategy.zero.portions import planned_portion
 from speed_strategy.zero.reducer import Reducer
@@ -60,7 +61,7 @@ class Partition:
         require_steppable(plan, sharded_params, self.placement.offloads_state)
         if ranks.size > 1 or self.placement.offloads_state:
             _explain_replication(plan)
-        self.gatherer = Gatherer(sharding.fetcher, config.keep_gathered) if sharding else None
+        self.gatherer = Gatherer(sharding.fetcher, ranks.schedule, config.keep_gathered) if sharding else None
         self.all_buckets = [Bucket(b, config, ranks, peers, self.placement, self.gatherer) for b in plan.buckets]
         self.buckets = [bucket for bucket in self.all_buckets if bucket.trained]
         self.sharded_weights = [b.weights for b in self.all_buckets if isinstance(b.weights, ShardedWeights)]
@@ -73,7 +74,8 @@ class Partition:
         slots = sum(len(bucket.slots) for bucket in self.buckets)
         self.agreement = Agreement(ranks, width=3 * slots + 3 * len(self.buckets) + 3)
         in_flight = reductions_in_flight(sharding is not None, ranks.shares_memory, ranks.replicas is not None)
-        self.reducer = Reducer(self.buckets, list(plan.sparse.values()), ranks, peers, self.agreement, in_flight)
+        sparse, stores = list(plan.sparse.values()), self.placement.stores
+        self.reducer = Reducer(self.buckets, sparse, ranks, peers, self.agreement, stores, in_flight)
         self._config = config
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
         self._optimizers, self._ranks, self._peers = optimizers or [], ranks, peers
@@ -110,6 +112,13 @@ class Partition:
             self.gatherer.reset()
             self.gatherer.reclaim()
 
+    def before_writing(self) -> None:
+        """The ranks have just agreed, so none is reading the shares. This rank's GPU may be, if they are offloaded."""
+        if self.placement.offloads_shares and self._ranks.device.type == "cuda":
+            torch.cuda.current_stream(self._ranks.device).synchronize()
+        for weights in self.sharded_weights:
+            weights.before_step()
+
     def park(self) -> None:
         """Drop the gradients, and leave the optimizers' state sharded for good."""
         for bucket in self.buckets:
@@ -124,9 +133,11 @@ class Partition:
         self.park()
         return any([bucket.weights.abandon() for bucket in self.all_buckets])
 
-    def release(self, device: torch.device, wait_for_readers: Callable[[], None] | None) -> None:
+    def release(self, to_host: bool, wait_for_readers: Callable[[], None] | None) -> None:
         """Leave an ordinary model and ordinary optimizers. With a barrier, shares are freed as that goes on."""
         self.reducer.close()
+        together = wait_for_readers is not None and self._ranks.size > 1
+        memory = HostMemory(self._ranks) if together and to_host else None
         # A gradient that user code has read is on the device, and can't be put in `.grad` once its weight has left.
         for bucket in self.buckets:
             for item in bucket.gradients.items:
@@ -139,7 +150,8 @@ class Partition:
         for holders in stages:
             heap.trim()
             for holder in holders:
-                holder.release(device)
+                with torch.inference_mode(False):
+                    holder.release(HOST if to_host else self._ranks.device, memory)
             if wait_for_readers is not None:
                 wait_for_readers()
                 for holder in holders:

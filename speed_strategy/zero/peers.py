@@ -3,6 +3,8 @@
 Code written for DDP reads weights, gradients and optimizer state on one rank alone, to log or to save them. A
 collective would hang there, so each rank runs a thread that answers requests. What it hands out cannot change
 under the reader: shares are written only after a collective that the reader has yet to join.
+
+On a GPU the thread makes CUDA calls. `schedule` sees to it that they never wait for a collective that needs the reader.
 """
 
 import io
@@ -10,7 +12,6 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -18,8 +19,10 @@ from torch import Tensor
 
 from speed_strategy.zero import buffers
 from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.labels import labelled
 from speed_strategy.zero.placement import HOST, Held, load, load_into
 from speed_strategy.zero.streams import side_stream, use_device
+from speed_strategy.zero.waits import FOREVER
 
 Offer = Callable[[], dict[str, Any]]
 
@@ -27,7 +30,6 @@ Offer = Callable[[], dict[str, Any]]
 _REQUEST, _REPLY, _LEAVE = range(2**30, 2**30 + 3)
 _STOP = -1
 _ELSEWHERE = "it is at another point of the run, or can't read its own."
-_FOREVER = timedelta(days=3650)
 
 
 class Peers:
@@ -72,9 +74,10 @@ class Peers:
                 "a failed run. Give workers a copy.deepcopy of the model; after a failure, use the last checkpoint."
             )
 
+    @labelled("read_shards")
     def read(self, key: int, rank: int) -> dict[str, Any]:
         """What another rank offers under `key`. Its tensors arrive on the CPU."""
-        self.require_connection()
+        self._prepare_to_read()
         with self._reading:
             self._send(_integers(self._ranks.rank, key, self.version, 0), rank, _REQUEST)
             length = self._receive(_integers(0), rank, _REPLY)
@@ -89,12 +92,13 @@ class Peers:
                 for name, value in reply.items()
             }
 
+    @labelled("read_shards")
     def read_shares(self, key: int, device: torch.device, copy: bool = False) -> Tensor:
         """Every rank's `share` under `key`, end to end. Without `copy`, on one rank it may be the share itself."""
         mine, ranks = self.offered(key)["share"], self._ranks
         if ranks.size == 1 and not copy:
             return load(mine, device)
-        self.require_connection()
+        self._prepare_to_read()
         whole = buffers.empty(ranks.size * mine.numel(), mine.dtype, HOST).view(ranks.size, -1)
         raw, answered = whole.view(torch.uint8), torch.ones(ranks.size, 1, dtype=torch.int64, device=HOST)
         request = _integers(ranks.rank, key, self.version, raw.shape[1])
@@ -134,13 +138,17 @@ class Peers:
     def disconnect(self) -> None:
         self._process = None
 
+    def _prepare_to_read(self) -> None:
+        self.require_connection()
+        self._ranks.schedule.catch_up()
+
     def _serve(self) -> None:
         use_device(self._ranks.device)
         # A broken connection means that a rank has died. The main thread reports it at its next collective.
         with suppress(RuntimeError):
             while True:
                 request = _integers(0, 0, 0, 0)
-                self._ranks.neighbours.recv_anysource([request], _REQUEST).wait(_FOREVER)
+                self._ranks.neighbours.recv_anysource([request], _REQUEST).wait(FOREVER)
                 rank, key, version, share_bytes = request.tolist()
                 if key == _STOP:
                     return
@@ -186,7 +194,7 @@ class Peers:
         if self.written is None:
             yield ready
             return
-        # Not the compute stream: it may already be waiting in a collective for the rank that is reading.
+        # Not the compute stream, where the reader would wait for all that this rank has queued since.
         stream = side_stream(self._ranks.device, "answering")
         stream.wait_event(self.written)
         with torch.cuda.stream(stream):

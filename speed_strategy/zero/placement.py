@@ -8,6 +8,7 @@ from torch import Tensor
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero import buffers
 from speed_strategy.zero.disk import Disk, FileTensor
+from speed_strategy.zero.streams import beside_compute
 
 HOST = torch.device("cpu")
 
@@ -42,6 +43,31 @@ class Placement:
         # Only the CPU reads the state, and torch rounds each pinned allocation up to a power of two.
         self.state: Place = (disk or Memory(HOST)) if self.offloads_state else Memory(device)
         self.shares: Place = (disk or Memory(HOST, pinned=True)) if self.offloads_shares else Memory(device)
+        self.stores = Stores()
+
+
+class Stores:
+    """Writes shares from a GPU to the host while the GPU computes on. One write is under way at a time."""
+
+    def __init__(self) -> None:
+        self._pending: tuple[torch.cuda.Event, Held, Tensor, Tensor] | None = None
+
+    def start(self, held: Held, values: Tensor) -> None:
+        self.finish()
+        if not values.is_cuda or is_on(held, values.device):
+            store(held, values)
+            return
+        staged = held if isinstance(held, Tensor) else buffers.empty(values.numel(), values.dtype, HOST, pinned=True)
+        with beside_compute(values.device, "to host") as copied:
+            staged.copy_(values, non_blocking=True)
+        # `values` is kept so that its memory isn't used again before the copy has run.
+        self._pending = copied[0], held, staged, values
+
+    def finish(self) -> None:
+        if self._pending is not None:
+            (copied, held, staged, _), self._pending = self._pending, None
+            copied.synchronize()
+            store(held, staged)
 
 
 def is_on(held: Held, device: torch.device) -> bool:
@@ -62,6 +88,14 @@ def load_into(out: Tensor, held: Held) -> None:
         held.read_into(out)
     else:
         out.copy_(held if isinstance(held, Tensor) else load(held, HOST))
+
+
+def start_loading(out: Tensor, held: Held) -> None:
+    """As `load_into`, without waiting for a GPU. The host must not write to `held` before the copy has run."""
+    if isinstance(held, FileTensor):
+        held.read_into(staged := buffers.empty(held.numel(), held.dtype, HOST, pinned=out.is_cuda))
+        held = staged
+    out.copy_(held, non_blocking=True)
 
 
 def store(held: Held, values: Tensor) -> None:

@@ -16,8 +16,10 @@ from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.gradient_norms import GradientNorms
 from speed_strategy.zero.gradients import Gradient, ShardedGradients, add_into
+from speed_strategy.zero.labels import labelled
 from speed_strategy.zero.mailboxes import GaveUp
 from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.placement import Stores
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.transfer import Transfer
 
@@ -58,6 +60,7 @@ class Reducer:
         ranks: Ranks,
         peers: Peers,
         agreement: Agreement,
+        stores: Stores,
         in_flight: int,
     ) -> None:
         """`in_flight` reductions are under way at once. Each holds a whole bucket."""
@@ -67,6 +70,7 @@ class Reducer:
         self._sparse = sparse
         self._ranks = ranks
         self._agreement = agreement
+        self._stores = stores
         self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
         sharded = [bucket.gradients for bucket in buckets if isinstance(bucket.gradients, ShardedGradients)]
         self._norms = GradientNorms(sharded, ranks, peers)
@@ -128,10 +132,16 @@ class Reducer:
                 current.unsent.add(bucket)
         for bucket, sums in zip(self._buckets, summed, strict=True):
             if isinstance(bucket.gradients, ShardedGradients):
-                bucket.gradients.begin_pass(_wire_dtype(bucket, holds_sums=bool(sums) or not reduces))
+                narrow = reduces and not sums and self._ranks.sends_16_bits
+                bucket.gradients.begin_pass(_wire_dtype(bucket, narrow))
         if reduces:
             current.awaited = {b: self._awaited(b) for b, want in zip(self._buckets, wanted, strict=True) if want}
             current.queue.extend(bucket for bucket in self._order if bucket in current.awaited)
+            schedule = self._ranks.schedule
+            if any(item.users and shared for (_, item), shared in zip(self._items, reduced, strict=True)):
+                schedule.meet()  # Some rank may still be reading the shares of a gradient that it is handing over.
+            schedule.start_reduction = partial(self._send_next, current)
+            schedule.agree_to_reduce(len(current.queue))
         self.passes += 1
         self._pass = current
 
@@ -152,6 +162,7 @@ class Reducer:
         self._pass.halves[slot] = grad, torch.cuda.current_stream(grad.device) if grad.is_cuda else None
         return True
 
+    @labelled("finish_backward")
     def finish(self) -> bool:
         """Returns whether the pass has written to the shares."""
         current = self._pass
@@ -169,6 +180,7 @@ class Reducer:
         """Leave a failed pass, if there is one, with the gradients so far in `.grad`."""
         if self._pass is not None and self._pass.reduces:
             self._ranks.give_up_reducing()
+            self._ranks.schedule.abandon_run()
         self._leave()
 
     def _leave(self) -> None:
@@ -177,7 +189,7 @@ class Reducer:
                 hook.remove()
             self.sent_in_vain += len(current.sent)
             self._stranded += [*current.between_replicas, *current.transfers]
-        self._pass = None
+        self._pass = self._ranks.schedule.start_reduction = None
         for bucket, item in self._items:
             bucket.gradients.show(item)
 
@@ -239,9 +251,16 @@ class Reducer:
     def _send_queued(self, current: _Pass, complete_only: bool) -> None:
         try:
             while current.queue and not (complete_only and current.awaited[current.queue[0]]):
-                self._send(current, current.queue.popleft())
+                if not self._ranks.schedule.reduce():
+                    return
         except GaveUp:  # The pass has failed on another rank. The next agreement raises, and on all of them.
             current.queue.clear()
+
+    def _send_next(self, current: _Pass) -> None:
+        # A run that was learnt from a pass with more buckets has too many reductions, and on all ranks.
+        if current.queue:
+            self._send(current, current.queue[0])
+            current.queue.popleft()
 
     @torch.no_grad()
     def _send(self, current: _Pass, bucket: Bucket) -> None:
@@ -263,11 +282,12 @@ class Reducer:
             (gradients.was_read for _, gradients in sharded),
             [self._norms.was_read],
         )
-        # Gradients that came late, twice or unexpectedly, on any rank.
+        # Reductions that were put off, and gradients that came late, twice or unexpectedly, on any rank.
         for bucket, late in zip(self._buckets, unsent, strict=True):
-            if late:
+            if late or bucket in current.queue:
                 self._send(current, bucket)
         current.wait(leave=0)
+        self._stores.finish()
 
         slots = [item.slot for _, item in self._items]
         present = {slot for slot, anywhere in zip(slots, contributed, strict=True) if anywhere}
@@ -288,10 +308,10 @@ class Reducer:
                 param.grad = (sum(grads[1:], grads[0]) / self._ranks.world).to(param.device)
 
 
-def _wire_dtype(bucket: Bucket, holds_sums: bool) -> torch.dtype:
-    """A split weight's gradient travels in its 16 bits, unless it is a sum of micro-batches."""
+def _wire_dtype(bucket: Bucket, narrow: bool) -> torch.dtype:
+    """A split weight's gradient may travel in its 16 bits, but a sum of micro-batches may not."""
     half = bucket.weights.half_dtype
-    if half is not None and bucket.weights.split_everywhere and not holds_sums:
+    if half is not None and bucket.weights.split_everywhere and narrow:
         return half
     return bucket.slots[0].dtype
 

@@ -71,6 +71,7 @@ class Replicated:
             total += sum_of_squares([grad for grad in grads if grad.device == device]).to(total.device)
         skipped = ~self.ranks.sum(total, everywhere=True).isfinite()
         self.skips.record(optimizer, skipped)
+        self.skips.flush()
         return not skipped
 
 

@@ -43,9 +43,9 @@ def rewriting(engine: Engine) -> Iterator[Write]:
         store(weight, values)
 
     with torch.inference_mode(False), torch.no_grad():
-        for weights in partition.sharded_weights:
-            weights.before_step()
+        partition.before_writing()
         yield write
+        engine.ranks.schedule.meet()
         for bucket, slots in written.items():
             bucket.weights.share_update(list(slots)).wait()
         engine.peers.publish()

@@ -1,7 +1,7 @@
 """Unscales, clips and steps one of the user's optimizers on what this rank owns."""
 
 from collections import defaultdict, deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,8 +13,9 @@ from speed_strategy.ops.fused_optimizer import FusedOptimizer
 from speed_strategy.ops.grad_norm import sum_of_squares
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.fused_updates import fused_update, measure_trust, offloaded_fused_update, tasks_of
+from speed_strategy.zero.fused_updates import Task, fused_update, measure_trust, offloaded_fused_update, tasks_of
 from speed_strategy.zero.gradients import NO_EDIT, Edit, Gradient, ShardedGradients
+from speed_strategy.zero.labels import label, labelled
 from speed_strategy.zero.offloaded_updates import held_sum_of_squares, offloaded_elementwise_update
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
@@ -44,7 +45,7 @@ class ShardedOptimizer:
         placement: Placement,
     ) -> None:
         self.optimizer, self.mode = optimizer, mode
-        slots = [slot for bucket in buckets for slot in bucket.slots]
+        slots = [bucket.slots for bucket in buckets]
         self.state = ShardedState(optimizer, slots, ranks, peers, placement, tensorwise=mode is Mode.TENSORWISE)
         self._placement = placement
         self._buckets, self._reducer, self._ranks, self._peers = buckets, reducer, ranks, peers
@@ -64,6 +65,7 @@ class ShardedOptimizer:
         self._overflowed = overflowed if self._overflowed is None else overflowed | self._overflowed
         return self._overflowed
 
+    @labelled("clip")
     @torch.no_grad()
     def clip_by_norm(self, limit: float) -> Tensor:
         """Returns the norm before clipping."""
@@ -84,6 +86,7 @@ class ShardedOptimizer:
             [bucket.weights.pinned_here() for bucket in self._buckets],
         ]
 
+    @labelled("step")
     @torch.no_grad()
     def step(self, survey: list[list[int]]) -> Tensor:
         """Update the weights on all ranks, and return whether that was skipped.
@@ -96,16 +99,15 @@ class ShardedOptimizer:
         skip, self._overflowed = self.check_finite(), None
         self.state.settle()
 
-        stepped = defaultdict(list)
+        stepped: dict[Bucket, list[Slot]] = defaultdict(list)
         for (bucket, item), anywhere in zip(self._items, present, strict=True):
             if anywhere:
                 stepped[bucket].append(item.slot)
-        self._update(skip, [slot for slots in stepped.values() for slot in slots])
         transfers: deque[Transfer] = deque()
-        for bucket, slots in stepped.items():
+        for bucket in self._update(skip, stepped):
             if len(transfers) >= _IN_FLIGHT:
                 transfers.popleft().wait()
-            transfers.append(bucket.weights.share_update(slots))
+            transfers.append(bucket.weights.share_update(stepped[bucket]))
         for transfer in transfers:
             transfer.wait()
         for bucket, is_pinned in zip(self._buckets, pinned, strict=True):
@@ -113,22 +115,41 @@ class ShardedOptimizer:
         self._peers.publish()
         return skip
 
-    def _update(self, skip: Tensor, stepped: Sequence[Slot]) -> None:
-        """Only the fused kernel on the device can skip without the host knowing."""
-        shards, place, offloaded = self.state.shards, self._placement.state, self._placement.offloads_state
-        if (offloaded or self.mode is not Mode.FUSED) and skip:
+    def _update(self, skip: Tensor, stepped: dict[Bucket, list[Slot]]) -> Iterator[Bucket]:
+        """Gives each bucket once its update is queued. Only the fused kernel can skip without the host knowing."""
+        # The step ends with waiting for the weights that aren't split, so their all-gathers go first.
+        buckets = sorted(stepped, key=lambda bucket: bucket.weights.split_everywhere)
+        slots = [slot for each in stepped.values() for slot in each]
+        if self.mode is not Mode.FUSED or self._placement.offloads_state:
+            with label("update"):
+                if not skip:
+                    self._update_at_once(slots)
+            yield from buckets
             return
+        tasks = {task.part.slot: task for task in self._tasks(slots)}
+        # On GPUs each of those all-gathers overlaps the update of the next bucket.
+        overlaps = self._ranks.schedule.votes is not None and self._ranks.schedule.start_gather is None
+        apart = [bucket for bucket in buckets if overlaps and not bucket.weights.split_everywhere]
+        for some in [*([bucket] for bucket in apart), buckets[len(apart) :]]:
+            with label("update"):
+                fused_update([tasks[slot] for bucket in some for slot in stepped[bucket] if slot in tasks], skip)
+            yield from some
+
+    def _update_at_once(self, stepped: Sequence[Slot]) -> None:
         if self.mode is Mode.FUSED:
-            tasks = tasks_of(self.optimizer, self._owned(), shards, place)
-            if isinstance(self.optimizer, FusedLAMB):
-                measure_trust(tasks, stepped, self._ranks, offloaded)
-            offloaded_fused_update(tasks, self._ranks.device) if offloaded else fused_update(tasks, skip)
+            offloaded_fused_update(self._tasks(stepped), self._ranks.device)
         elif self.mode is Mode.TENSORWISE:
             tensorwise_update(self.optimizer, stepped, self._owned(set(stepped)), self.state)
-        elif offloaded:
-            offloaded_elementwise_update(self.optimizer, self._owned(), shards, place)
+        elif self._placement.offloads_state:
+            offloaded_elementwise_update(self.optimizer, self._owned(), self.state.shards, self._placement.state)
         else:
-            elementwise_update(self.optimizer, self._owned(), shards)
+            elementwise_update(self.optimizer, self._owned(), self.state.shards)
+
+    def _tasks(self, stepped: Sequence[Slot]) -> list[Task]:
+        tasks = tasks_of(self.optimizer, self._owned(), self.state.shards, self._placement.state)
+        if isinstance(self.optimizer, FusedLAMB):
+            measure_trust(tasks, stepped, self._ranks, self._placement.offloads_state)
+        return tasks
 
     def _settle(self) -> None:
         for bucket, item in self._items:

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from speed_strategy.zero.gatherer import Gatherer, in_backward
+from speed_strategy.zero.gatherer import Gatherer
 from speed_strategy.zero.saved_weights import mark
+from speed_strategy.zero.schedule import in_backward
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.split_parameter import (
     WEIGHT_POSITION,

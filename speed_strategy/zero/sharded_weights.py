@@ -12,10 +12,11 @@ from speed_strategy.zero import buffers
 from speed_strategy.zero.building import lost
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.gatherer import Gatherer
+from speed_strategy.zero.host_memory import HostMemory
 from speed_strategy.zero.layout import Layout
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.peers import Peers
-from speed_strategy.zero.placement import HOST, Held, Placement, store
+from speed_strategy.zero.placement import HOST, Held, Placement, load, store
 from speed_strategy.zero.saved_weights import mark
 from speed_strategy.zero.sharded_parameter import Shard, guard_shard
 from speed_strategy.zero.slot import Slot
@@ -105,9 +106,8 @@ class ShardedWeights:
     def split_everywhere(self) -> bool:
         return not self._lent_anywhere
 
-    def adopt(self, buffer: Tensor) -> Tensor:
+    def adopt(self, buffer: Tensor) -> None:
         mark(buffer, self.slots)
-        return buffer
 
     # Lending
 
@@ -196,8 +196,16 @@ class ShardedWeights:
             exact = join_master(exact, self._peers.read_shares(self._extra_key, HOST))
         return {slot: slot.view_in(exact) for slot in self.slots}
 
-    def release(self, device: torch.device) -> None:
-        if not self.lent:
+    def release(self, device: torch.device, memory: HostMemory | None) -> None:
+        if memory is not None and not all(self._ranks.from_neighbours(self.lent)):
+            assert self._share is not None
+            share = load(self._share, self._ranks.device)
+            if self._extra is not None:
+                share = join_master(share, load(self._extra, share.device))
+            whole = memory.concatenate(share)
+            if not self.lent:
+                self.replace_by({slot: whole.part(slot.span, slot.shape, slot.strides) for slot in self.slots})
+        elif not self.lent:
             self.replace_by(self.read(device))
 
     def replace_by(self, values: dict[Slot, Tensor]) -> None:
@@ -226,7 +234,7 @@ class ShardedWeights:
     def _fetch_exact(self) -> Tensor:
         fetcher = self._gatherer.fetcher
         keys = (self.key,) if self._extra is None else (self.key, self._extra_key)
-        parts = [fetcher.finish(fetch) for fetch in [fetcher.start(key) for key in keys]]
+        parts = [fetcher.finish(fetch).get() for fetch in [fetcher.start(key) for key in keys]]
         return parts[0] if self._extra is None else join_master(*parts)
 
     def _read_one(self, slot: Slot) -> Tensor:

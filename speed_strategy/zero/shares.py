@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from speed_strategy.ops.master import join_master
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.deferred import Deferred, flat_as
+from speed_strategy.zero.deferred import Deferred, fetching
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.partition import Partition
 from speed_strategy.zero.placement import HOST, Held, load
@@ -53,6 +53,12 @@ def weight_piece(bucket: Bucket, slot: Slot, as_shared: bool = False) -> Piece |
     shared = bucket.weights.split_here or (as_shared and isinstance(bucket.weights, ShardedWeights))
     parts = bucket.weights.owned(slot) if shared else (slot.owned(slot.param.data),)
     return Piece(slot.segment.in_parameter.start, [part for part in parts if part is not None])
+
+
+def weight_fetcher() -> Callable[[Bucket, Slot], Tensor]:
+    """Gives a weight's exact values. It keeps the bucket that it read last, so it serves one state dict."""
+    read_bucket = lru_cache(maxsize=1)(lambda bucket: bucket.weights.read(HOST))
+    return lambda bucket, slot: read_bucket(bucket)[slot] if bucket.weights.split_here else slot.param.data
 
 
 def holds_first_replica(ranks: Ranks) -> bool:
@@ -103,11 +109,7 @@ class Shares:
                 self._agreed[memory_of(slot.param.data)] = slot.name
 
     def model_state_dict(self, model: nn.Module, partition: Partition, ranks: Ranks) -> dict[str, Any]:
-        read_bucket = lru_cache(maxsize=1)(lambda bucket: bucket.weights.read(HOST))
-
-        def fetch(bucket: Bucket, slot: Slot) -> Tensor:
-            return read_bucket(bucket)[slot] if bucket.weights.split_here else slot.param.data
-
+        fetch = weight_fetcher()
         stand_ins: dict[Any, Any] = {}
         for bucket, slot in ((each, slot) for each in partition.all_buckets for slot in each.slots):
             weights = bucket.weights
@@ -150,7 +152,7 @@ class Shares:
         return state.state_dict_with(whole)
 
     def _stand_in(self, label: str, like: Tensor, fetch: Callable[[], Tensor]) -> Deferred:
-        tensor = Deferred(like, lambda a, b: flat_as(like, fetch())[a:b].to(HOST, copy=True))
+        tensor = fetching(like, fetch)
         self._stand_ins[id(tensor)] = label, tensor
         return tensor
 

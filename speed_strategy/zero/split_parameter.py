@@ -6,7 +6,7 @@ would cast it for get the 16-bit weight. Any other use of its values first bring
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -49,6 +49,8 @@ class Split:
     take_gradient: Callable[[Tensor], bool]
     read: Callable[[], Tensor]
     restore: Callable[[str], None]
+    # Has the current stream wait for the last update of `half`.
+    await_update: Callable[[], object] = field(default=lambda: None, kw_only=True)
 
 
 class UseValue(torch.autograd.Function):
@@ -78,6 +80,7 @@ class SplitParameter(Parameter):
         if position < len(args) and type(args[position]) is SplitParameter:
             split = args[position]._split
             if _would_cast(func, split, kwargs):
+                split.await_update()
                 with torch._C.DisableTorchFunctionSubclass():
                     half = UseValue.apply(args[position], split.half, split.take_gradient)
                 return func(*args[:position], half, *args[position + 1 :], **kwargs)

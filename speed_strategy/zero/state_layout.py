@@ -63,6 +63,10 @@ class StateLayout:
             return torch.empty(_BLOCKED[name].numel(slot.shape.numel()), dtype=dtype, device="meta")
         return slot.on_meta(dtype)
 
+    def form(self, slot: Slot, name: str) -> tuple[torch.Size, tuple[int, ...]]:
+        """The shape and strides of `on_meta`, without the cost of making it."""
+        return (self.on_meta(slot, name).shape, (1,)) if name in _BLOCKED else (slot.shape, slot.strides)
+
     def cut(self, slot: Slot, state: State, copy: bool) -> State:
         """This rank's part of a whole state. With `copy`, it shares no memory with that, and depends on no file."""
         cut: State = {}

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from speed_strategy.zero import buffers
-from speed_strategy.zero.placement import HOST, Held, is_on, load_into, store
-from speed_strategy.zero.streams import side_stream, use_device
+from speed_strategy.zero.disk import FileTensor
+from speed_strategy.zero.labels import labelled
+from speed_strategy.zero.placement import HOST, Held, is_on
+from speed_strategy.zero.streams import side_stream
 
-# Elements in a job. Three jobs are in memory at once, at up to 18 bytes an element.
+# Elements in a job, and in a batch of smaller ones. Three batches are in memory at once, at up to 18 bytes an element.
 JOB_SIZE = 2**20
 
 
@@ -24,54 +27,115 @@ class Job:
     written: Sequence[Held]
     run: Callable[..., None]
 
+    @property
+    def tensors(self) -> list[Held]:
+        return [*self.read_only, *self.written]
+
 
 def spans(numel: int) -> Iterator[slice]:
     """An empty tensor has one too."""
     return (slice(start, min(start + JOB_SIZE, numel)) for start in range(0, max(numel, 1), JOB_SIZE))
 
 
+@labelled("offloaded")
 def stream(jobs: Sequence[Job], device: torch.device) -> None:
-    """`device` is the rank's. Its work so far is waited for, and all writes have landed on return."""
-    reading, writing = _after_compute(device, "reading"), _after_compute(device, "writing")
+    """`device` is the rank's. The jobs see its work so far, and its later work sees what they have written."""
+    batches = list(_batches(jobs))
+    with _Lane(device, "to host") as reading, _Lane(device, "to device") as writing:
 
-    def read(job: Job) -> list[Tensor]:
-        with reading:
-            return [_staged(held, pinned=device.type == "cuda") for held in (*job.read_only, *job.written)]
+        def read(batch: Sequence[Job]) -> tuple[list[list[Tensor]], _Copies]:
+            staged = [[_room_for(held, device) for held in job.tensors] for job in batch]
+            return staged, reading.copy([*zip(chain(*staged), chain(*(job.tensors for job in batch)), strict=True)])
 
-    def write(job: Job, values: Sequence[Tensor]) -> None:
-        with writing, torch.no_grad():
-            for held, tensor in zip(job.written, values, strict=True):
-                store(held, tensor)
-
-    with (
-        ThreadPoolExecutor(1, "speed-strategy-read", use_device, (device,)) as reader,
-        ThreadPoolExecutor(1, "speed-strategy-write", use_device, (device,)) as writer,
-    ):
-        ahead = [reader.submit(read, job) for job in jobs[:1]]
-        behind: list[Future] = []
-        for index, job in enumerate(jobs):
-            values = ahead.pop().result()
-            ahead += [reader.submit(read, following) for following in jobs[index + 1 : index + 2]]
-            job.run(*values)
-            if behind:
-                behind.pop().result()
-            behind.append(writer.submit(write, job, values[len(job.read_only) :]))
-        for last in behind:
-            last.result()
+        ahead, behind = [read(batch) for batch in batches[:1]], _Copies()
+        for index, batch in enumerate(batches):
+            ahead += [read(following) for following in batches[index + 1 : index + 2]]
+            staged, arriving = ahead.pop(0)
+            arriving.wait()
+            results: list[tuple[Held, Held]] = []
+            for job, values in zip(batch, staged, strict=True):
+                job.run(*values)
+                results += zip(job.written, values[len(job.read_only) :], strict=True)
+            # torch keeps a pinned buffer until its copy has run, so only a file's write is waited for.
+            behind.wait_for_files()
+            behind = writing.copy(results)
+        behind.wait_for_files()
 
 
-def _staged(held: Held, pinned: bool) -> Tensor:
+@dataclass
+class _Copies:
+    files: Future | None = None
+    event: torch.cuda.Event | None = None
+
+    def wait_for_files(self) -> None:
+        if self.files is not None:
+            self.files.result()
+
+    def wait(self) -> None:
+        self.wait_for_files()
+        if self.event is not None:
+            self.event.synchronize()
+
+
+class _Lane:
+    """One direction. Copies go on a stream of its own and files on a thread, so both overlap the CPU's work."""
+
+    def __init__(self, device: torch.device, purpose: str) -> None:
+        self._thread = ThreadPoolExecutor(1, "speed-strategy-files")
+        self._stream = side_stream(device, purpose) if device.type == "cuda" else None
+
+    def __enter__(self) -> "_Lane":
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
+        if self._stream is not None:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+
+    @torch.no_grad()
+    def copy(self, pairs: Sequence[tuple[Held, Held]]) -> _Copies:
+        """Start copying the second of each pair to the first."""
+        files, copies = [], _Copies()
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            queued = False
+            for target, source in (pair for pair in pairs if pair[0] is not pair[1]):
+                if isinstance(target, Tensor) and isinstance(source, Tensor):
+                    target.copy_(source, non_blocking=True)
+                    queued = True
+                else:
+                    files.append((target, source))
+        if queued and self._stream is not None:
+            copies.event = self._stream.record_event()
+        if files:
+            copies.files = self._thread.submit(_copy_files, files)
+        return copies
+
+
+def _copy_files(pairs: Sequence[tuple[Held, Held]]) -> None:
+    for target, source in pairs:
+        if isinstance(source, FileTensor) and isinstance(target, Tensor):
+            source.read_into(target)
+        elif isinstance(target, FileTensor) and isinstance(source, Tensor):
+            target.write(source)
+
+
+def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    batch: list[Job] = []
+    size = 0
+    for job in jobs:
+        numel = max(held.numel() for held in job.tensors)
+        if batch and size + numel > JOB_SIZE:
+            yield batch
+            batch, size = [], 0
+        batch.append(job)
+        size += numel
+    if batch:
+        yield batch
+
+
+def _room_for(held: Held, device: torch.device) -> Tensor:
     if isinstance(held, Tensor) and is_on(held, HOST):
         return held
-    values = buffers.empty(held.numel(), held.dtype, HOST, pinned)
-    load_into(values, held)
-    return values
-
-
-def _after_compute(device: torch.device, purpose: str) -> AbstractContextManager:
-    """A stream for each direction, so that copies to and from the GPU overlap. Each copy blocks only its own thread."""
-    if device.type != "cuda":
-        return nullcontext()
-    copies = side_stream(device, purpose)
-    copies.wait_stream(torch.cuda.current_stream(device))
-    return torch.cuda.stream(copies)
+    return buffers.empty(held.numel(), held.dtype, HOST, pinned=is_on(held, device))

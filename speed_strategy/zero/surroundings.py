@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
+from speed_strategy.config import SpeedConfig
 from speed_strategy.hosts.cores import Cores
 from speed_strategy.hosts.failures import explain
 from speed_strategy.hosts.roster import Roster
@@ -24,10 +25,20 @@ class Surroundings:
         self.roster = Roster(ranks.world_rank, ranks.host_gather)
         self.cores: Cores | None = None
 
-    def prepare_cpu(self, model: nn.Module, autocast_dtype: torch.dtype | None, widens: bool) -> None:
-        """All ranks call this together."""
-        self.cores = Cores(self.roster, self._ranks.host_gather)
+    def prepare(self, model: nn.Module, config: SpeedConfig, autocast_dtype: torch.dtype | None) -> None:
+        """All ranks call this together. `stage="auto"` makes a new engine for each mode, so `config` is final."""
+        if self._ranks.device.type == "cpu":
+            self.prepare_cpu(model, autocast_dtype, widens=config.fuse)
+        elif config.offload_optimizer:
+            # Binding could put a rank on the far side of the host from its GPU, and would confine spawned workers.
+            self._divide_cores(bind=False)
+
+    def _divide_cores(self, bind: bool) -> None:
+        self.cores = Cores(self.roster, self._ranks.host_gather, bind)
         self._undo.callback(self.cores.release)
+
+    def prepare_cpu(self, model: nn.Module, autocast_dtype: torch.dtype | None, widens: bool) -> None:
+        self._divide_cores(bind=True)
         lacking = self._ranks.host_gather(not cpu_multiplies_bf16())
         if autocast_dtype != torch.bfloat16 and not any(param.dtype == torch.bfloat16 for param in model.parameters()):
             return

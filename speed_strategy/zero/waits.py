@@ -2,8 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 
 Observer = Callable[[], AbstractContextManager[None]]
+
+# For a thread that sleeps until it is asked for something. gloo takes no wait without a time-out.
+FOREVER = timedelta(days=3650)
 
 _UNOBSERVED = nullcontext()
 _observers: list[Observer] = []

@@ -11,13 +11,14 @@ from torch.nn import Parameter
 from speed_strategy.ops.master import EXTRA_DTYPES, join_master, split_master
 from speed_strategy.zero import buffers
 from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.host_memory import HostMemory
 from speed_strategy.zero.layout import Layout
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Held, Placement, load, store
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.split_parameter import Split, guard, unguard
-from speed_strategy.zero.transfer import Transfer
+from speed_strategy.zero.transfer import Arrival, Transfer
 
 # Weights that are needed in fp32 twice within this many steps stay in fp32: converting costs more than it saves.
 _QUIET_STEPS = 8
@@ -46,7 +47,7 @@ class Weights:
         self._embeds = False
         self._take_gradient: Callable[[Slot, Tensor], bool] = lambda slot, grad: False
         # `_half` goes when this rank needs fp32. `_extra` stays until all ranks know, since they may read it.
-        self._half: Tensor | None = None
+        self._half: Arrival | None = None
         self._extra: Held | None = None
         self._splits: dict[Slot, Split] = {}
         self._flat: dict[Slot, Tensor] = {}
@@ -104,14 +105,21 @@ class Weights:
         """This rank's elements of a weight and of what completes its master, to update before `share_update`."""
         assert slot.segment is not None
         if self._half is not None and self._extra is not None:
-            return self._half[slot.segment.in_buffer], self._extra[slot.segment.in_share]
+            return self._half.get()[slot.segment.in_buffer], self._extra[slot.segment.in_share]
         return self._flatten(slot)[slot.segment.in_parameter], None
 
     def share_update(self, stepped: Sequence[Slot]) -> Transfer:
-        """Start giving every rank the elements that their owners have updated."""
+        """Start giving every rank the elements that their owners have updated.
+
+        On a GPU, the result leaves split weights out. Their first use waits, so they overlap the next forward pass.
+        """
         torch.autograd.graph.increment_version([self._splits[s].half if self._splits else s.param for s in stepped])
         if self._half is not None:
-            return self._ranks.all_gather(self._half)
+            transfer = self._ranks.all_gather(half := self._half.get())
+            if self._ranks.schedule.votes is None:
+                return transfer
+            self._half = Arrival(half, transfer)
+            return Transfer()
         if self._ranks.size == 1:
             return Transfer(then=self._write_back)
         if self._ranks.shares_memory:
@@ -138,8 +146,13 @@ class Weights:
         """Copies of the fp32 weights of a split bucket, which stays split."""
         return self._join(self._peers.read_shares(self._key, self._ranks.device), slots or self._slots, device)
 
-    def release(self, device: torch.device) -> None:
-        if self.split_here:
+    def release(self, device: torch.device, memory: HostMemory | None) -> None:
+        if memory is not None and self.split_everywhere and all(self._ranks.from_neighbours(self.split_here)):
+            assert self._half is not None and self._extra is not None
+            half = self._half.get()[self._layout.share(self._ranks.rank)]
+            whole = memory.concatenate(join_master(half, load(self._extra, half.device)))
+            self._unguard({slot: whole.part(slot.span, slot.shape, slot.strides) for slot in self._slots})
+        elif self.split_here:
             self._unguard(self.read(device))
 
     def free_share(self) -> None:
@@ -147,9 +160,10 @@ class Weights:
 
     def abandon(self) -> bool:
         """Leave ordinary parameters without the other ranks' help. True if that lost low bits."""
-        if not self.split_here:
+        if self._half is None:
             return False
-        self._unguard({slot: split.half.float() for slot, split in self._splits.items()})
+        half = self._half.get()
+        self._unguard({slot: slot.view_in(half).float() for slot in self._splits})
         return True
 
     def _flatten(self, slot: Slot) -> Tensor:
@@ -168,28 +182,35 @@ class Weights:
     def _split(self) -> None:
         assert self.half_dtype is not None
         self._extra = self._placement.state.zeros(self._layout.share_size, EXTRA_DTYPES[self.half_dtype])
-        self._half = torch.zeros(self._layout.size, dtype=self.half_dtype, device=self._ranks.device)
+        buffer = torch.zeros(self._layout.size, dtype=self.half_dtype, device=self._ranks.device)
+        self._half = Arrival(buffer, Transfer())
         for slot in self._slots:
             half, extra = split_master(self._flatten(slot), self.half_dtype)
             self._flat.clear()
-            self._half[slot.span] = half
+            buffer[slot.span] = half
             if slot.segment is not None:
                 store(self._extra[slot.segment.in_share], extra[slot.segment.in_parameter])
             self._splits[slot] = Split(
-                half=slot.view_in(self._half).data,  # `.data` has a version counter of its own.
+                half=slot.view_in(buffer).data,  # `.data` has a version counter of its own.
                 embeds=self._embeds,
                 take_gradient=partial(self._take_gradient, slot),
                 read=partial(self._read_one, slot),
                 restore=partial(self._restore_for_user, slot),
+                await_update=self._await_update,
             )
             guard(slot.name, slot.param, self._splits[slot])
 
+    def _await_update(self) -> None:
+        if self._half is not None:
+            self._half.get()
+
     def _join(self, extra: Tensor, slots: Sequence[Slot], device: torch.device) -> dict[Slot, Tensor]:
         assert self._half is not None
+        half = self._half.get()
         with torch.inference_mode(False):
             return {
                 # `.data` is no view, whose base would count as another user of the parameter's memory.
-                slot: slot.unflatten(join_master(self._half[slot.span], extra[slot.span]).to(device)).data
+                slot: slot.unflatten(join_master(half[slot.span], extra[slot.span]).to(device)).data
                 for slot in slots
             }
 
@@ -198,7 +219,7 @@ class Weights:
 
     def _restore_for_user(self, slot: Slot, use: str) -> None:
         self._restored_for = f"{slot.name}, by {use}"
-        self.release(self._ranks.device)
+        self.release(self._ranks.device, None)
 
     def _unguard(self, values: dict[Slot, Tensor]) -> None:
         for slot, value in values.items():

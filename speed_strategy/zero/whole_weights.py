@@ -4,27 +4,36 @@ import os
 import platform
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.deferred import fetching
 from speed_strategy.zero.partition import Partition
 from speed_strategy.zero.placement import HOST
 from speed_strategy.zero.plan import shardable
 from speed_strategy.zero.scratch import Scratch, is_mapped, map_file, remove
 from speed_strategy.zero.sharded_weights import ShardedWeights
+from speed_strategy.zero.shares import weight_fetcher
 from speed_strategy.zero.substitution import substituted
 
 
 def whole_state_dict(model: nn.Module, partition: Partition, writes: bool, scratch: Scratch | None) -> dict[str, Any]:
-    """A rank that `writes` no checkpoint gets meta tensors in place of sharded weights."""
-    whole, present = {}, set(model.parameters())
+    """A rank that `writes` no checkpoint gets meta tensors for sharded weights, and fetches split ones at their use."""
+    whole: dict[Any, Any] = {}
+    present, fetch = set(model.parameters()), weight_fetcher()
     for bucket in partition.all_buckets:
         if not bucket.weights.split_here or present.isdisjoint(slot.param for slot in bucket.slots):
             continue
-        if isinstance(bucket.weights, ShardedWeights) and not writes:
+        if not isinstance(bucket.weights, ShardedWeights) and not writes:
+            for slot in bucket.slots:
+                stand_in = fetching(slot.on_meta(), partial(fetch, bucket, slot))
+                whole[slot.param] = stand_in.as_parameter(slot.param.requires_grad)
+            continue
+        if not writes:
             values = {slot: slot.on_meta() for slot in bucket.slots}
         elif isinstance(bucket.weights, ShardedWeights) and scratch is not None:
             values = {slot: scratch.spill(value) for slot, value in bucket.weights.peek().items()}

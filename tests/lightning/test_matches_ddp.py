@@ -1,4 +1,5 @@
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -175,15 +176,11 @@ def test_parameters_that_share_memory():
 
 
 def test_collectives_of_the_gpu_path_give_the_same_result():
-    class WithoutPointToPoint(Task):
-        def on_fit_start(self):
-            if engine := getattr(self.trainer.strategy, "_engine", None):
-                engine.ranks.point_to_point = False
-
     def run():
-        assert_matches_ddp(WithoutPointToPoint, gradient_clip_val=0.5)
-        direct, collective = (fit(task(), speed(), precision="bf16-mixed") for task in (Task, WithoutPointToPoint))
-        assert_close(collective.state_dict(), direct.state_dict())
+        direct = fit(Task(), speed(), precision="bf16-mixed")
+        with patch("speed_strategy.zero.collectives._POINT_TO_POINT", ()):
+            assert_matches_ddp(Task, gradient_clip_val=0.5)
+            assert_close(fit(Task(), speed(), precision="bf16-mixed").state_dict(), direct.state_dict())
 
     on_ranks(2, run)
 

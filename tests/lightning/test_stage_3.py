@@ -10,7 +10,7 @@ from support.models import MLP, ConvNet, Irregular, Llama, Recomputed, Recurrent
 from support.optimizers import unknown
 from support.ranks import on_ranks
 
-from speed_strategy.zero import engine, fetching, streaming
+from speed_strategy.zero import collectives, streaming
 
 USUAL = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
 
@@ -114,12 +114,8 @@ def test_gathering_by_collectives_as_on_a_gpu(model):
                     self.seen.append(self.loss(0))
             self.trainer.strategy.barrier()
 
-    def rounds(ranks, peers):
-        ranks.point_to_point = False
-        return fetching.Rounds(ranks, peers)
-
     def run():
-        with patch.object(engine, "make_fetcher", rounds):
+        with patch.object(collectives, "_POINT_TO_POINT", ()):
             assert_matches_ddp(partial(AlsoAlone, model), stage_3(), max_steps=4, **USUAL)
 
     on_ranks(3, run)

@@ -45,7 +45,7 @@ class Logged(Task):
 
         def logged_finish(fetch):
             self.seen.append(("use", units[id(fetch)]))
-            self.buffers.append(weakref.ref((buffer := finish(fetch)).untyped_storage()))
+            self.buffers.append(weakref.ref((buffer := finish(fetch)).tensor.untyped_storage()))
             self.most = max(self.most, sum(reference() is not None for reference in self.buffers))
             return buffer
 

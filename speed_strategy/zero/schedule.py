@@ -1,0 +1,239 @@
+"""Has the GPU ranks of a shard group queue the same collectives in the same order, whatever their code does.
+
+A queued collective that waits for a rank can hold up every CUDA call in its process, since loading a kernel or freeing
+memory waits for running kernels. If that rank is waiting to read a shard from this process, neither goes on. So:
+
+1. A rank queues a collective only once all ranks have agreed to, on the host, and only from the thread that computes.
+2. A rank that reads from others, or waits long for them, first queues all that it has agreed to.
+
+Ranks agree on a whole *run* of collectives where they can: the reductions of a backward pass, or at stage 3 all that a
+pass has asked for twice in a row. Otherwise they vote on each.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+
+from speed_strategy.zero.transfer import Transfer
+from speed_strategy.zero.votes import Votes
+
+# What a rank may want. A positive number is the key of a bucket to all-gather, and the user's collectives count down
+# from the last of these.
+_REDUCE, _CANCEL, _MEET = 0, -1, -2
+_KEYS = 2**31
+# Seconds that a rank waits for a vote before it does without the others, and does after it has had to once.
+_PATIENCE, _IMPATIENCE = 2.0, 0.01
+# A reduction that is put off holds a whole bucket.
+_PATIENCE_TO_REDUCE = 60.0
+
+
+class _Vote(NamedTuple):
+    absent: int = 0
+    # Whether the engine is waiting for the other ranks.
+    meeting: int = 0
+    # How many collectives the rank has queued: the user's, and those of this schedule.
+    users: int = 0
+    issued: int = 0
+    cancels: int = 0
+    # The earliest request of its pass is highest, so a rank that has fallen behind catches up.
+    gather: int = 0
+    # Each with its negation, which shows whether all ranks have said the same.
+    want: int = 0
+    negated_want: int = 0
+    run: int = 0
+    negated_run: int = 0
+
+    @property
+    def unanimous(self) -> bool:
+        return not self.absent and self.want == -self.negated_want
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Schedule:
+    """Without `votes`, as on CPUs and on one rank, everything is issued at once."""
+
+    def __init__(self, votes: Votes | None, timeout: timedelta) -> None:
+        self.votes, self._timeout = votes, timeout
+        # Each starts a collective: the all-gather with this key, and the next reduction of the pass under way.
+        self.start_gather: Callable[[int], Transfer] | None = None
+        self.start_reduction: Callable[[], None] | None = None
+        self._learns = False
+        self._thread = threading.get_ident()
+        self._agreed: deque[int] = deque()
+        self._issued = self._users = 0
+        self._meeting = False
+        self._impatient: set[bool] = set()
+        # What this rank has wanted in this run. Then by how a run began: the last such, and whether it was a repeat.
+        self._wanted: list[int] = []
+        self._beginning: Any = None
+        self._runs: dict[Any, tuple[list[int], bool]] = {}
+
+    def start(self) -> None:
+        if self.votes is not None:
+            self.votes.start(self._absent)
+
+    def close(self) -> None:
+        votes, self.votes, self.start_gather = self.votes, None, None
+        if votes is not None:
+            votes.close()
+
+    @property
+    def computing(self) -> bool:
+        """Whether this is the thread that trains, or autograd's."""
+        return threading.get_ident() == self._thread or in_backward()
+
+    # The engine's collectives
+
+    def gather(self, key: int) -> Transfer | None:
+        """None if some rank is away, so that the shards must be read from their owners."""
+        return self._issue(key) if self.computing else None
+
+    def reduce(self) -> bool:
+        """False if the reduction must be put off."""
+        return self._issue(_REDUCE) is not None
+
+    def agree_to_reduce(self, count: int) -> None:
+        """The ranks have just agreed on a pass's buckets. That is its whole run, unless it also all-gathers."""
+        if self.votes is not None and self.start_gather is None:
+            self._agreed.extend([_REDUCE] * count)
+
+    def catch_up(self) -> None:
+        """Queue all that is agreed. A bucket that is reduced too early is sent again at the end of its pass."""
+        while self._agreed and self.computing:
+            self._start_next().wait()
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Surround a training pass. Only there is a run agreed ahead, since only there is its end known."""
+        self.end_run()
+        before, self._learns = self._learns, True
+        try:
+            yield
+        except BaseException:
+            self.abandon_run()
+            raise
+        finally:
+            self._learns = before
+        self.end_run()
+
+    def abandon_run(self) -> None:
+        """After a failure, which may be another rank's death."""
+        with suppress(RuntimeError):
+            self.end_run()
+        self._agreed.clear()
+
+    def end_run(self) -> None:
+        if self._beginning is not None:
+            last, _ = self._runs.get(self._beginning, ([], False))
+            self._runs[self._beginning] = self._wanted, self._wanted == last
+        self._wanted, self._beginning = [], None
+        if self._agreed:
+            self._vote(_CANCEL, _PATIENCE)
+
+    def meet(self) -> None:
+        """Wait until all ranks are about to queue the same collective, and gather for the others meanwhile."""
+        while self.votes is not None:
+            if self._vote(_MEET, _PATIENCE if self._agreed else None).unanimous:
+                return
+
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        """Surround a collective on the host, at a point in the step where no run may go on."""
+        self.end_run()
+        if self.start_gather is not None:
+            self.meet()
+        self._meeting = True
+        try:
+            yield
+        finally:
+            self._meeting = False
+
+    # The user's collectives
+
+    def meet_for_user(self) -> None:
+        """As `meet`. But a collective on a GPU doesn't block, so ranks may queue it at different points of the step."""
+        patience, deadline = _PATIENCE, time.monotonic() + self._timeout.total_seconds()
+        while self.votes is not None and time.monotonic() < deadline:
+            outcome = self._vote(_MEET - 1 - self._users, patience)
+            if outcome.unanimous or outcome.users > self._users or (outcome.meeting and not outcome.gather):
+                break
+            patience = min(2 * patience, _PATIENCE_TO_REDUCE) if outcome.absent else patience
+        self._users += 1
+
+    # Voting
+
+    def _issue(self, want: int) -> Transfer | None:
+        if self.votes is None:
+            return self._start(want)
+        run, reduces = self._expect(want), want == _REDUCE
+        while want not in self._agreed:
+            patience = _IMPATIENCE if reduces in self._impatient else _PATIENCE_TO_REDUCE if reduces else _PATIENCE
+            outcome = self._vote(want, patience, run)
+            if outcome.absent:
+                self._impatient.add(reduces)
+            if outcome.absent or not (outcome.gather or outcome.unanimous):
+                return None
+        while self._agreed[0] != want:
+            self._start_next().wait()
+        return self._start_next()
+
+    def _expect(self, want: int) -> list[int]:
+        """The run that this request begins, if that has been the same twice in a row."""
+        self._wanted.append(want)
+        if len(self._wanted) > 1 or not self._learns:
+            return []
+        self._beginning = in_backward(), self.start_reduction is not None, want
+        run, repeated = self._runs.get(self._beginning, ([], False))
+        return run if repeated else []
+
+    def _vote(self, want: int, patience: float | None, run: Sequence[int] = ()) -> _Vote:
+        """Do what one round decides, as every rank does. If that is what this rank wants, it is left agreed."""
+        assert self.votes is not None
+        gather = (_KEYS - len(self._wanted)) * _KEYS + want if want > 0 else 0
+        digest = hash(tuple(run)) % 2**62 if run else 0
+        mine = _Vote(0, want == _MEET, self._users, self._issued, want == _CANCEL, gather, want, -want, digest, -digest)
+        outcome = _Vote(*self.votes.cast(mine, patience))
+        if outcome.absent:
+            self.catch_up()
+            return outcome
+        self._impatient.clear()
+        while self._issued < outcome.issued:
+            self._start_next().wait()
+        if outcome.cancels:
+            self._agreed.clear()
+        if run and outcome.run == -outcome.negated_run:
+            self._agreed.extend(run)
+        elif outcome.gather or (outcome.unanimous and want == _REDUCE):
+            self._agreed.appendleft(outcome.gather % _KEYS if outcome.gather else _REDUCE)
+            if self._agreed[0] != want:
+                self._start_next().wait()
+        return outcome
+
+    def _absent(self) -> _Vote:
+        # Two ranks that had both stopped waiting might never meet again.
+        self._impatient.clear()
+        return _Vote(absent=True, meeting=self._meeting, users=self._users)
+
+    def _start_next(self) -> Transfer:
+        """If this fails, as for want of memory, the collective is still owed to the others."""
+        transfer = self._start(self._agreed[0])
+        self._agreed.popleft()
+        self._issued += 1
+        return transfer
+
+    def _start(self, collective: int) -> Transfer:
+        if collective != _REDUCE:
+            assert self.start_gather is not None
+            return self.start_gather(collective)
+        assert self.start_reduction is not None
+        self.start_reduction()
+        return Transfer()

@@ -1,0 +1,64 @@
+"""Puts an optimizer's state together at the end of a fit, with a few collectives for each bucket."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from speed_strategy.zero.host_memory import HostMemory
+from speed_strategy.zero.placement import HOST, Held, load
+from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.state_layout import State, StateLayout, is_segment, moved, unboxed
+
+
+class _Piece(NamedTuple):
+    """Stands for a tensor. Those of one name and dtype travel together. A 0-dim one has no `numel`."""
+
+    dtype: torch.dtype
+    numel: int | None
+
+
+def whole_states(
+    slots: Sequence[Slot], shards: Mapping[Slot, State], layout: StateLayout, memory: HostMemory
+) -> dict[Slot, State]:
+    """For the `slots` of one bucket. There each tensor's segments are neighbours once the ranks' are end to end."""
+    rank, outline = memory.ranks.rank, {}
+    pieces: dict[tuple[str, torch.dtype], list[Held]] = defaultdict(list)
+    for index, slot in enumerate(slots):
+        entries: dict[str, Any] = {}
+        for name, value in shards.get(slot, {}).items():
+            if is_segment(value):
+                entries[name] = _Piece(value.dtype, value.numel())
+                pieces[name, value.dtype].append(value)
+            elif layout.holders(slot)[0] == rank and isinstance(value, Tensor):
+                entries[name] = _Piece(value.dtype, None)
+                pieces[name, value.dtype].append(value.reshape(1))
+            elif layout.holders(slot)[0] == rank:
+                entries[name] = moved(unboxed(value), HOST)
+        outline[index] = entries
+    outlines = memory.ranks.from_neighbours({index: entries for index, entries in outline.items() if entries})
+    listed = [(slots[i], *entry) for theirs in outlines for i, entries in theirs.items() for entry in entries.items()]
+    kinds = dict.fromkeys((name, value.dtype) for _, name, value in listed if isinstance(value, _Piece))
+    wholes = {kind: memory.concatenate(_packed(pieces[kind], kind[1])) for kind in kinds}
+
+    states: dict[Slot, State] = defaultdict(dict)
+    starts = dict.fromkeys(kinds, 0)
+    for slot, name, value in listed:
+        if not isinstance(value, _Piece):
+            states[slot][name] = value
+            continue
+        start = starts[name, value.dtype]
+        starts[name, value.dtype] += 1 if value.numel is None else value.numel
+        if name not in states[slot]:
+            shape, strides = (torch.Size(), ()) if value.numel is None else layout.form(slot, name)
+            states[slot][name] = wholes[name, value.dtype].part(slice(start, start + shape.numel()), shape, strides)
+    return states
+
+
+def _packed(pieces: Sequence[Held], dtype: torch.dtype) -> Tensor:
+    if not pieces:
+        return torch.empty(0, dtype=dtype, device=HOST)
+    device = pieces[0].device if isinstance(pieces[0], Tensor) else HOST
+    return torch.cat([load(piece, device) for piece in pieces])
