@@ -28,7 +28,7 @@ class Surroundings:
     def prepare(self, model: nn.Module, config: SpeedConfig, autocast_dtype: torch.dtype | None) -> None:
         """All ranks call this together. `stage="auto"` makes a new engine for each mode, so `config` is final."""
         if self._ranks.device.type == "cpu":
-            self.prepare_cpu(model, autocast_dtype, widens=config.fuse)
+            self._prepare_cpu(model, autocast_dtype, widens=config.fuse)
         elif config.offload_optimizer:
             # Binding could put a rank on the far side of the host from its GPU, and would confine spawned workers.
             self._divide_cores(bind=False)
@@ -37,7 +37,7 @@ class Surroundings:
         self.cores = Cores(self.roster, self._ranks.host_gather, bind)
         self._undo.callback(self.cores.release)
 
-    def prepare_cpu(self, model: nn.Module, autocast_dtype: torch.dtype | None, widens: bool) -> None:
+    def _prepare_cpu(self, model: nn.Module, autocast_dtype: torch.dtype | None, widens: bool) -> None:
         self._divide_cores(bind=True)
         lacking = self._ranks.host_gather(not cpu_multiplies_bf16())
         if autocast_dtype != torch.bfloat16 and not any(param.dtype == torch.bfloat16 for param in model.parameters()):
