@@ -85,7 +85,7 @@ def _build_runtime(scratch: Path, torch: Path, cuda: str) -> Path:
     version = f"-DTORCH_CUDA_VERSION={1000 * major + 10 * minor}"
     _compile("-O1", *flags, version, "-c", scratch / "all.cpp", "-o", scratch / "all.o")
 
-    # Whatever else torch links to would reach NVIDIA's libraries with the simulator's handles. It fails by name instead.
+    # Any other function that torch links to would give NVIDIA's libraries the simulator's handles. It fails instead.
     libraries = [torch / "lib" / f"lib{name}.so" for name in ("c10_cuda", "torch_cuda", "torch_python")]
     missing = _symbols("-D", "--undefined-only", *libraries) - _symbols("--defined-only", scratch / "all.o")
     lines = ['extern "C" int simulator_unsupported(const char*);']

@@ -31,7 +31,9 @@ struct Communicator {
       links->post(peer, Lane::kSetUp, number, {reinterpret_cast<const char*>(&mine), sizeof(T)});
     }
     std::vector<T> all(size);
-    for (int peer = 0; peer < size; ++peer) memcpy(&all[peer], links->take(peer, Lane::kSetUp, number).data(), sizeof(T));
+    for (int peer = 0; peer < size; ++peer) {
+      memcpy(&all[peer], links->take(peer, Lane::kSetUp, number).data(), sizeof(T));
+    }
     return all;
   }
 

@@ -295,7 +295,10 @@ cudaError_t cudaStreamCreateWithPriority(void** stream, unsigned, int priority) 
 cudaError_t cudaStreamCreate(void** stream) { return cudaStreamCreateWithPriority(stream, 0, 0); }
 cudaError_t cudaStreamDestroy(void*) { return cudaSuccess; }
 cudaError_t cudaStreamGetPriority(void* stream, int* priority) { return give(priority, stream_of(stream).priority); }
-cudaError_t cudaStreamQuery(void* stream) { return stream_of(stream).end().reached() ? cudaSuccess : cudaErrorNotReady; }
+
+cudaError_t cudaStreamQuery(void* stream) {
+  return stream_of(stream).end().reached() ? cudaSuccess : cudaErrorNotReady;
+}
 
 cudaError_t cudaStreamSynchronize(void* stream) {
   wait_for("stream", stream_of(stream).end());
@@ -379,7 +382,8 @@ cudaError_t cudaProfilerStart() { return cudaSuccess; }
 cudaError_t cudaProfilerStop() { return cudaSuccess; }
 
 void simulator_sleep(int device, void* stream, double seconds) {
-  launch(stream_of(stream, device), "sleep", [=] { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); });
+  const std::chrono::duration<double> duration(seconds);
+  launch(stream_of(stream, device), "sleep", [=] { std::this_thread::sleep_for(duration); });
 }
 
 // `kernel` is what EMULATE in tests/ops/emulator/cuda_on_cpu.h defines, and `sizes` ends in 0.

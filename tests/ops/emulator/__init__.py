@@ -10,8 +10,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from speed_strategy.ops.native.interface import KernelError
 
 HERE = Path(__file__).parent
@@ -20,6 +18,9 @@ HERE = Path(__file__).parent
 def build_library(source: Path, library: Path, *flags: str) -> None:
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     if sys.platform == "win32" or not shutil.which(compiler[0]):
+        # The simulated GPU uses this module in programs that have no pytest.
+        import pytest
+
         pytest.skip("needs a POSIX C++ compiler")
     command = [*compiler, "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", *flags, source, "-o", library]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -24,8 +24,44 @@ namespace emulator {
 
 constexpr unsigned kMaxThreads = 1024, kWarp = 32;
 
+#if defined(__x86_64__) && defined(__linux__)
+
+// swapcontext makes a system call for each switch, which would be most of a kernel's time. Here a context is a stack
+// pointer, under which lie the registers that a call must keep and the address to go on at.
+using Context = void**;
+
+__attribute__((naked, noinline)) static void switch_context(Context*, Context*) {
+  asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
+      "mov %rsp, (%rdi); mov (%rsi), %rsp;"
+      "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+}
+
+static void make_context(Context* context, char* stack, size_t bytes, void (*entry)()) {
+  constexpr int kRegisters = 6;
+  // This leaves the stack aligned as it is after a call.
+  void** return_address = reinterpret_cast<void**>(stack + bytes) - 2;
+  *return_address = reinterpret_cast<void*>(entry);
+  *context = return_address - kRegisters;
+}
+
+#else
+
+using Context = ucontext_t;
+
+static void switch_context(Context* from, Context* to) { swapcontext(from, to); }
+
+static void make_context(Context* context, char* stack, size_t bytes, void (*entry)()) {
+  getcontext(context);
+  context->uc_stack.ss_sp = stack;
+  context->uc_stack.ss_size = bytes;
+  context->uc_link = nullptr;
+  makecontext(context, entry, 0);
+}
+
+#endif
+
 struct Fiber {
-  ucontext_t context;
+  Context context;
   bool finished;
   alignas(16) char stack[64 * 1024];
 };
@@ -35,7 +71,7 @@ struct Barrier {
 };
 
 static Fiber fibers[kMaxThreads];
-static ucontext_t scheduler;
+static Context scheduler;
 static Barrier block_barrier, warp_barriers[kMaxThreads / kWarp];
 static unsigned long long shuffle_slots[kMaxThreads], progress;
 static void (*run_kernel)(void** arguments);
@@ -45,27 +81,24 @@ static void wait(Barrier& barrier, unsigned expected) {
   const unsigned generation = barrier.generation;
   ++progress;
   if (++barrier.arrived == expected) barrier = {0, generation + 1};
-  while (barrier.generation == generation) swapcontext(&fibers[threadIdx.x].context, &scheduler);
+  while (barrier.generation == generation) switch_context(&fibers[threadIdx.x].context, &scheduler);
 }
 
 static void run_fiber() {
   run_kernel(kernel_arguments);
   fibers[threadIdx.x].finished = true;
   ++progress;
+  switch_context(&fibers[threadIdx.x].context, &scheduler);
 }
 
 static void start(Fiber& fiber) {
-  getcontext(&fiber.context);
-  fiber.context.uc_stack.ss_sp = fiber.stack;
-  fiber.context.uc_stack.ss_size = sizeof(fiber.stack);
-  fiber.context.uc_link = &scheduler;
   fiber.finished = false;
-  makecontext(&fiber.context, run_fiber, 0);
+  make_context(&fiber.context, fiber.stack, sizeof(fiber.stack), run_fiber);
 }
 
 static void resume(unsigned thread) {
   threadIdx = {thread, 0, 0};
-  if (!fibers[thread].finished) swapcontext(&scheduler, &fibers[thread].context);
+  if (!fibers[thread].finished) switch_context(&scheduler, &fibers[thread].context);
 }
 
 static const char* run_block() {
