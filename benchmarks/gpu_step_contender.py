@@ -179,4 +179,5 @@ def measure(options: Any) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(SimpleNamespace(**json.loads(sys.argv[1])))))
+    # On a line of its own, whatever a library has left unfinished.
+    print(f"\n{json.dumps(measure(SimpleNamespace(**json.loads(sys.argv[1]))))}")
