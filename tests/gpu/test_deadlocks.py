@@ -1,0 +1,129 @@
+"""Ranks that are late, branch or read alone, on GPUs where loading a kernel blocks the process's CUDA calls."""
+
+import random
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from gpu.simulator import probes
+from lightning.pytorch.utilities import grad_norm
+from support.fitting import Task, assert_close, fit, oracle, outcome, speed, stage_3
+from support.gpus import accelerator, needs_simulator, on_gpus
+from support.models import MLP
+from support.ranks import rank
+
+from speed_strategy.zero import schedule
+
+pytestmark = [pytest.mark.gpu, needs_simulator]
+
+# Longer than a rank waits for the others before it reads their shards.
+LATE = 0.3
+
+
+def fit_lazily(task, strategy, **options):
+    schedule._PATIENCE = LATE / 3
+    with probes.lazy_loading(True):
+        return fit(task, strategy, accelerator=accelerator(), **{"max_steps": 4} | options)
+
+
+def assert_follows_ddp(make_task, *strategies, **options):
+    """DDP comes last, so that it doesn't load the kernels first."""
+    actual = [outcome(fit_lazily(make_task(), strategy, **options)) for strategy in strategies]
+    expected = outcome(fit_lazily(make_task(), oracle(), **options))
+    for each in actual:
+        assert_close(each, expected)
+
+
+def be_late(task, *steps):
+    """Rank 1 goes ahead, and loads a kernel. Rank 0 does the same when it comes."""
+    if task.global_step in steps:
+        time.sleep(LATE * (rank() == 0))
+        probes.load_kernel()
+
+
+def test_gradient_norms_are_read_while_a_rank_is_late():
+    class Reads(Task):
+        def on_before_optimizer_step(self, _):
+            be_late(self, 0, 2)
+            self.seen.append(grad_norm(self, 2)["grad_2.0_norm_total"].item())
+
+    on_gpus("nccl", lambda: assert_follows_ddp(Reads, speed(), stage_3(), gradient_clip_val=0.5))
+
+
+def test_one_backward_pass_is_slow():
+    class Slow(Task):
+        def on_train_start(self):
+            # By step 3 the ranks have agreed on all of a pass's collectives ahead.
+            def slow_down(_, __, output):
+                output.register_hook(lambda _: be_late(self, 0, 3))
+
+            self.model.blocks[1].register_forward_hook(slow_down)
+
+    on_gpus("nccl", lambda: assert_follows_ddp(Slow, stage_3(), speed(), max_steps=5, gradient_clip_val=0.5))
+
+
+@pytest.mark.parametrize("collective", ["all_reduce", "barrier"])
+def test_one_rank_reads_while_the_other_is_in_the_users_collective(collective):
+    class ReadsAlone(Task):
+        def read(self, gradients):
+            if rank() == 0 and self.global_step >= 2:
+                time.sleep(LATE / 3)
+                weight = self.model.blocks[0].weight
+                self.seen.append((weight.grad if gradients else weight).detach().cpu().clone())
+                self.seen.append(self.loss(99).item() if not gradients else 0.0)
+            dist.barrier() if collective == "barrier" else dist.all_reduce(torch.ones(1, device=self.device))
+            probes.load_kernel()
+
+        def on_before_optimizer_step(self, _):
+            self.read(gradients=True)
+
+        def on_train_batch_end(self, *_):
+            with torch.no_grad():
+                self.read(gradients=False)
+
+    on_gpus("nccl", lambda: assert_follows_ddp(ReadsAlone, speed(), stage_3(), max_steps=3))
+
+
+class Branching(MLP):
+    route = (0, 1, 2)
+
+    def hidden(self, hidden):
+        for index in self.route:
+            hidden = hidden + self.blocks[index](hidden).tanh()
+            probes.load_kernel()
+        return hidden
+
+
+class Wanders(Task):
+    """The ranks repeat a route until its collectives are agreed ahead. Then each takes its own, and may be late."""
+
+    def __init__(self, seed):
+        super().__init__(Branching)
+        self.seed = seed
+
+    def on_train_batch_start(self, *_):
+        self.model.route = Branching.route
+        if self.global_step % 5 >= 3:
+            draw = random.Random(f"{self.seed} {self.global_step} {rank()}")
+            self.model.route = draw.choices(range(3), k=draw.randrange(5))
+            time.sleep(draw.choice([0, 0, LATE]))
+
+
+def test_ranks_that_branch_queue_the_same_collectives_from_the_threads_that_compute():
+    def run():
+        computing = {threading.get_native_id()}
+        leaf = torch.ones(1, device="cuda", requires_grad=True)
+        leaf.register_hook(lambda _: computing.add(threading.get_native_id()))
+        (2 * leaf).backward()
+        with probes.recording() as log:
+            assert_follows_ddp(lambda: Wanders(0), stage_3(), speed(), max_steps=10)
+            assert_follows_ddp(
+                lambda: Wanders(1), stage_3(offload_optimizer=True, offload_parameters=True), max_steps=5
+            )
+        assert {call.thread for call in log.collectives} == computing
+        return [(call.name, call.communicator, call.bytes) for call in log.collectives]
+
+    first, second = on_gpus("nccl", run)
+    assert first == second
