@@ -56,7 +56,7 @@ class StageChooser:
         # Before any rank starts to allocate, and so only once.
         budget = self._budget = self._budget or self._measure(workload)
         self.in_files = any(self._gather(any(param.is_meta or _is_in_file(param) for param in model.parameters())))
-        workload = replace(workload, in_files=self.in_files, steps=steps_of(model))
+        workload = replace(workload, local_ranks=budget.sharers, in_files=self.in_files, steps=steps_of(model))
         form = (id(model), *((name, size_of(p), p.requires_grad) for name, p in model.named_parameters()))
         try:
             verdicts, assumed = _judge_all(Estimator(workload, self._traces.setdefault(form, {})), configs, budget)

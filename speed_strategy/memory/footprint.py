@@ -8,6 +8,7 @@ from speed_strategy.memory.holdings import Holdings
 from speed_strategy.memory.trace import Moment, Trace, trace
 from speed_strategy.memory.transit import GradientBuffers, gathered
 from speed_strategy.memory.workload import Workload
+from speed_strategy.zero.host_memory import shares_files
 from speed_strategy.zero.plan import Mode
 from speed_strategy.zero.starting import ends_sharded
 from speed_strategy.zero.streaming import JOB_SIZE
@@ -163,9 +164,8 @@ def _stepping(held: Holdings) -> int:
 
 
 def _streamed(held: Holdings) -> int:
-    """Three jobs of an offloaded step, at up to 18 bytes an element."""
-    sizes = (param.numel() for bucket in held.buckets if bucket.mode for param in bucket.plan.params.values())
-    return 3 * 18 * min(JOB_SIZE, max(sizes, default=0))
+    """Three batches of an offloaded step, at up to 18 bytes an element."""
+    return 18 * min(3 * JOB_SIZE, sum(bucket.layout.share_size for bucket in held.buckets if bucket.mode))
 
 
 def _sharing(held: Holdings) -> int:
@@ -182,15 +182,23 @@ def _copied_moments(held: Holdings, workload: Workload, config: SpeedConfig) -> 
 
 
 def _ending(held: Holdings, workload: Workload, config: SpeedConfig) -> int:
-    """The end of a fit leaves whole weights on the host, and unless it ends sharded, whole state and gradients."""
+    """The end of a fit leaves whole weights on the host, and unless it ends sharded, whole state and gradients.
+
+    What was sharded is put together once for the ranks that have a host and a shard group in common.
+    """
     on_cpu, on_disk = workload.device.type == "cpu", config.nvme_path is not None
+    sharers = min(workload.local_ranks, held.group) if shares_files() else 1
+    whole = held.weights - held.guarded + held.guarded // sharers
     if ends_sharded(workload.model, config, held.shards_weights):
         in_files = held.shards_weights and (workload.in_files or on_disk)
         weights = sum(bucket.weights for bucket in held.buckets if bucket.plan.sharded) // held.group
         shares = weights * (not on_disk if held.offloads_shares else on_cpu)
         joining = max((2 * b.elements * b.width for b in held.buckets if b.plan.sharded), default=0)
-        return (0 if in_files else held.weights) + shares + joining + held.state * (not on_disk)
+        return (0 if in_files else whole) + shares + joining + held.state * (not on_disk)
     # The state's shares are freed before the gradients are put together. A last validation has dropped those.
-    state = held.moments // held.group * (on_cpu or held.offloads_state) + _copied_moments(held, workload, config)
+    if any(bucket.plan.trained and bucket.mode is None for bucket in held.buckets):
+        sharers = 1
+    copied = held.moments // sharers if held.group > 1 else _copied_moments(held, workload, config)
+    state = held.moments // held.group * (on_cpu or held.offloads_state) + copied
     gradients = 0 if workload.steps and workload.steps.validation else held.gradients
-    return held.weights + max(state, held.moments + gradients) + held.shares * on_cpu
+    return whole + max(state, (held.moments + gradients) // sharers) + held.shares * on_cpu

@@ -8,6 +8,7 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.memory.holdings import Holdings, Sized
 from speed_strategy.memory.trace import Moment
 from speed_strategy.memory.workload import Workload
+from speed_strategy.zero.collectives import all_to_all_pays
 from speed_strategy.zero.partition import reductions_in_flight
 
 
@@ -38,6 +39,8 @@ class GradientBuffers:
         self._held, self._workload, self._config = held, workload, config
         self._sums = workload.accumulates and (bool(config.accumulate_locally) or not held.reduces)
         self._buckets = [bucket for bucket in held.buckets if bucket.plan.trained]
+        hosts = (rank // workload.local_ranks for rank in range(held.group))
+        self._in_fp32 = self._sums or (workload.device.type != "cpu" and not all_to_all_pays(hosts))
 
     @property
     def kept(self) -> int:
@@ -89,7 +92,7 @@ class GradientBuffers:
                     sent.append(bucket)
 
     def _size(self, bucket: Sized) -> int:
-        return bucket.elements * (bucket.width if self._sums else bucket.held_width)
+        return bucket.elements * (bucket.width if self._in_fp32 else bucket.held_width)
 
     def _received(self, bucket: Sized) -> int:
         """What `Ranks.reduce_scatter` holds of the other ranks' parts."""

@@ -16,6 +16,7 @@ class Workload:
 
     Attributes:
         optimizers: None if the model is only evaluated.
+        local_ranks: How many ranks each host has.
         steps: None if no batch is known.
         saves: Whether it writes checkpoints.
         in_files: Whether stage 3 gets the model in mapped files, and not in memory.
@@ -25,6 +26,7 @@ class Workload:
     optimizers: Sequence[Optimizer] | None
     device: torch.device
     world_size: int = 1
+    local_ranks: int = 1
     autocast_dtype: torch.dtype | None = None
     accumulates: bool = False
     saves: bool = True

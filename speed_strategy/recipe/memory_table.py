@@ -85,6 +85,7 @@ def _workload(recipe: Recipe, hardware: Hardware, made: Outline) -> Workload:
         optimizers=made.optimizers,
         device=torch.device(hardware.accelerator),
         world_size=hardware.devices * hardware.num_nodes,
+        local_ranks=hardware.devices,
         autocast_dtype=_AUTOCAST.get(hardware.precision),
         accumulates=recipe.trainer.accumulate_grad_batches > 1,
         in_files=made.in_files,

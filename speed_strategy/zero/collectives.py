@@ -3,7 +3,7 @@
 import socket
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -46,7 +46,7 @@ def is_ours(group: Any) -> bool:
     return group in _ours
 
 
-def all_to_all_pays(hosts: Iterable[str]) -> bool:
+def all_to_all_pays(hosts: Iterable[Hashable]) -> bool:
     """Whether no host sends more in a 16-bit all-to-all than in an fp32 ring. Each rank names its host."""
     counts = Counter(hosts)
     size = counts.total()

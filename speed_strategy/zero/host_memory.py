@@ -85,18 +85,24 @@ class HostMemory:
                 rows[rank][span] = buffer[rank, : len(rows[rank][span])]
 
 
-@contextmanager
-def _nameless_file() -> Iterator[tuple[str, str] | None]:
-    """The path of an empty file in memory, and its name. Only this user can open it, and only during the block."""
+def shares_files() -> bool:
+    """Whether ranks may map each other's files in memory. A limit on the size of files holds for those too."""
     if sys.platform == "linux" and os.environ.get("SPEED_SHARED_MEMORY") != "0":
         import resource
 
-        if resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY:
-            name = f"speed-strategy-{secrets.token_hex(16)}"
-            with open(os.memfd_create(name), "rb") as file:
-                yield f"/proc/{os.getpid()}/fd/{file.fileno()}", name
-            return
-    yield None
+        return resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
+    return False
+
+
+@contextmanager
+def _nameless_file() -> Iterator[tuple[str, str] | None]:
+    """The path of an empty file in memory, and its name. Only this user can open it, and only during the block."""
+    if sys.platform == "linux" and shares_files():
+        name = f"speed-strategy-{secrets.token_hex(16)}"
+        with open(os.memfd_create(name), "rb") as file:
+            yield f"/proc/{os.getpid()}/fd/{file.fileno()}", name
+    else:
+        yield None
 
 
 def _is_reachable(path: str, name: str) -> bool:

@@ -1,5 +1,6 @@
 """Estimates against the tensors that a fit really allocates, counted from the allocator's own records."""
 
+import sys
 from functools import partial
 
 import pytest
@@ -117,6 +118,28 @@ def test_state_on_eight_gpus_is_what_the_manual_promises(options, on_device, els
     workload = Workload(model=model, optimizers=[torch.optim.AdamW(model.parameters())], **gpus)
     footprint = Estimator(workload).footprint(SpeedConfig(**options))
     assert (footprint.state, footprint.disk) == (on_device * 2**28, elsewhere * 2**28)
+
+
+def on_sixteen_gpus(local_ranks, **options):
+    with torch.device("meta"):
+        model = stack()
+    gpus = {"device": torch.device("cuda"), "world_size": 16, "autocast_dtype": torch.bfloat16}
+    workload = Workload(
+        model=model, optimizers=[torch.optim.AdamW(model.parameters())], local_ranks=local_ranks, **gpus
+    )
+    return Estimator(workload).footprint(SpeedConfig(**options))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the shared memory")
+def test_the_ranks_of_a_host_divide_what_a_fit_leaves_there():
+    assert [on_sixteen_gpus(local).host for local in (1, 2, 4)] == [16 * 2**28, 8 * 2**28, 4 * 2**28]
+    assert on_sixteen_gpus(4, shard_size=2).host == 8 * 2**28
+
+
+def test_stage_1_keeps_fp32_gradients_between_hosts_of_many_gpus():
+    one_host, two_hosts = (on_sixteen_gpus(local, stage=1).training for local in (16, 8))
+    # A reduce-scatter receives less than an all-to-all.
+    assert 1.9 * 2**28 < two_hosts - one_host <= 2 * 2**28
 
 
 def test_a_gpu_keeps_no_attention_weights_for_dropout():

@@ -6,6 +6,8 @@ from support.fitting import Task, fit, speed
 from support.models import MLP, Irregular
 from support.ranks import on_ranks
 
+from speed_strategy.zero.collectives import all_to_all_pays
+
 
 class Logged(Task):
     """`seen` has, for each step, the dtype of each bucket sent and "first" where the first layer's gradient came."""
@@ -57,3 +59,10 @@ def test_micro_batches_are_sent_as_the_name_says(name, micro_batches, rounds, dt
     for sent in on_ranks(2, run):
         assert set(sent) == dtypes
         assert len(sent) == 5 * rounds
+
+
+@pytest.mark.parametrize(
+    ("hosts", "gpus", "pays"), [(1, 8, True), (16, 1, True), (2, 2, True), (2, 4, False), (2, 8, False), (8, 8, False)]
+)
+def test_an_all_to_all_is_used_only_where_a_host_sends_no_more_than_in_a_ring(hosts, gpus, pays):
+    assert all_to_all_pays(host for host in range(hosts) for _ in range(gpus)) == pays
