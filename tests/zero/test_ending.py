@@ -95,12 +95,14 @@ class CountsMessages(Task):
     def on_train_end(self):
         self.messages = Counter()
         for owner, name in (Ranks, "from_neighbours"), (Ranks, "all_gather"), (Peers, "read"), (Peers, "read_shares"):
+            setattr(owner, name, self.counted(getattr(owner, name)))
 
-            def counted(*args, name=name, original=getattr(owner, name), **kwargs):
-                self.messages[name] += 1
-                return original(*args, **kwargs)
+    def counted(self, method):
+        def call(*args, **kwargs):
+            self.messages[method.__name__] += 1
+            return method(*args, **kwargs)
 
-            setattr(owner, name, counted)
+        return call
 
 
 def test_ending_takes_no_more_messages_for_more_tensors():
