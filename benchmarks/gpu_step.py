@@ -51,10 +51,13 @@ PACKAGES = {"liger": "liger_kernel", "flash": "flashoptim", "deepspeed": "deepsp
 _CACHES = ("SPEED_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
-def before_running(contender: str) -> Result:
+def before_running(contender: str, simulated: bool) -> Result:
     needed = [package for part, package in PACKAGES.items() if part in contender]
     if missing := [package for package in needed if find_spec(package) is None]:
         return {"outcome": "skipped", "reason": f"{missing[0]} is not installed"}
+    # The simulator runs neither Triton nor other packages' CUDA kernels.
+    if simulated and (needed or "compile" in contender):
+        return {"outcome": "skipped", "reason": "needs a real GPU"}
     return {"outcome": jobs.NOT_REACHED}
 
 
@@ -135,13 +138,14 @@ def print_table(title: str, results: dict[str, Result]) -> None:
 
 def compare(options: argparse.Namespace, limits: jobs.Limits, caches: Path) -> int:
     machine = jobs.examine_machine(limits, needs_gpu=options.device == "cuda")
-    simulated = machine["simulated"]
+    simulated = options.simulated = machine["simulated"]
+    workloads = options.workloads or ["tiny-llama" if simulated else "llama-1.2b"]
     results: dict[str, dict[str, Result]] = defaultdict(dict)
     commands = {}
     # Contender by contender, so that every workload has the first ones if time runs out.
     for contender in options.contenders:
-        for workload in options.workloads:
-            results[workload][contender] = before_running(contender)
+        for workload in workloads:
+            results[workload][contender] = before_running(contender, simulated)
             if results[workload][contender]["outcome"] == jobs.NOT_REACHED:
                 commands[workload, contender] = command(workload, contender, options, caches)
 
@@ -172,7 +176,7 @@ def contender_name(name: str) -> str:
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["llama-1.2b"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="default: llama-1.2b; simulated, tiny-llama")
     parser.add_argument("--contenders", nargs="+", type=contender_name, default=CONTENDERS)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--steps", type=int, default=20)

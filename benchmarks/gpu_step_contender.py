@@ -172,7 +172,8 @@ def measure(options: Any) -> dict[str, Any]:
         "peak": task.peak,
         "losses": torch.stack(task.losses[: options.steps]).tolist(),
         "flops_per_token": flops,
-        "peak_flops": device_peak(device, torch.bfloat16),
+        # An unlisted card is timed on large products, which would take a simulated one minutes.
+        "peak_flops": None if options.simulated else device_peak(device, torch.bfloat16),
         "device": torch.cuda.get_device_name(device) if on_gpu else "a CPU",
         "profile": task.profiler.key_averages().table(sort_by=order, row_limit=25) if options.profile else None,
     }

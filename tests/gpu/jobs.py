@@ -19,7 +19,7 @@ import psutil
 
 # Jobs run here. In the clone's root, Python would import the clone's source in place of an installed wheel.
 TESTS = Path(__file__).resolve().parents[1]
-SIMULATED = "SIMULATED GPU: this run shows that the code works, and its times mean nothing."
+SIMULATED = "SIMULATED GPU: this run checks results, and says nothing of a GPU's speed."
 NOT_REACHED, CUT_OFF = "not reached", "cut off"
 
 _POLL_SECONDS = 0.1

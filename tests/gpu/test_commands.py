@@ -219,13 +219,13 @@ def test_the_benchmark_skips_a_missing_peer(benchmark_with, tmp_path, capsys):
 
 def test_the_benchmark_gives_no_speed_from_a_simulated_gpu(benchmark_with, machine, tmp_path, capsys):
     machine["simulated"] = True
-    assert benchmark_with("stock", "speed") == 0
+    assert benchmark_with("stock", "compile", "speed") == 0
     results = json.loads((tmp_path / "steps.json").read_text())
     assert results["simulated"]
     assert results["workloads"]["tiny-llama"]["speed"] == {"outcome": "simulated", "loss": 2, "losses": [2]}
     output = capsys.readouterr().out
     assert "| speed | simulated, loss 2.0000 | | | | | |" in output and "tokens a second" not in output
-    assert output.endswith(f"{jobs.SIMULATED}\n")
+    assert "| compile | skipped: needs a real GPU |" in output and output.endswith(f"{jobs.SIMULATED}\n")
 
 
 def test_the_benchmark_writes_results_as_they_come_and_ends_in_time(benchmark_with, tmp_path, monkeypatch, capsys):
