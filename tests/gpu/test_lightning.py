@@ -1,57 +1,39 @@
-"""The strategy on real GPUs, against Lightning's own strategies there."""
+"""The strategy on GPUs, against Lightning's own strategies there."""
 
 import warnings
 
 import pytest
 import torch
-from support.fitting import (
-    BEYOND_STAGE_2,
-    STAGES,
-    Task,
-    assert_close,
-    assert_matches_ddp,
-    every_stage,
-    fit,
-    make_trainer,
-    oracle,
-    speed,
-)
-from support.gpus import accelerator, every_layout, needs_gpu, on_gpus
+from support.fitting import STAGES, Task, assert_close, assert_matches_ddp, fit, make_trainer, oracle, outcome, speed
+from support.gpus import MAIN_MODES, MODES, STEPS, accelerator, assert_modes_match, every_layout, on_gpus
 from support.models import MLP, ConvNet, Irregular, Llama, Recomputed
 from torch.utils.data import DataLoader
 
 pytestmark = [pytest.mark.gpu, pytest.mark.thorough]
 
 
-@every_layout
-@pytest.mark.parametrize("model", [MLP, ConvNet, Irregular, Llama])
-def test_twenty_steps_match(layout, model):
-    def run():
-        for name in STAGES:
-            options = {"accelerator": accelerator(), "gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
-            expected = fit(Task(model), oracle(), **options)
-            assert_close(fit(Task(model), speed(name), **options).state_dict(), expected.state_dict())
-
-    on_gpus(layout, run)
+def fit_on_gpu(task, strategy, *checkpoint, **options):
+    return fit(task, strategy, *checkpoint, **{"accelerator": accelerator(), "max_steps": STEPS} | options)
 
 
-@every_layout
-@pytest.mark.parametrize("model", [Irregular, Llama])
-def test_stage_3_and_offload_match(layout, model):
-    on_host = [{key: value for key, value in mode.items() if key != "nvme_path"} for mode in BEYOND_STAGE_2.values()]
+@pytest.mark.parametrize(
+    ("layout", "model", "modes"),
+    [
+        ("one", Irregular, MODES),
+        ("one", Llama, MAIN_MODES),
+        ("nccl", MLP, MODES),
+        ("nccl", Irregular, MAIN_MODES),
+        ("nccl", ConvNet, ["speed_stage_1", "stage 3"]),
+        ("gloo", Irregular, MAIN_MODES),
+        ("four", MLP, ["speed", "stage 3, all on the host"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else getattr(value, "__name__", "modes"),
+)
+def test_stages_and_offload_match(layout, model, modes):
+    def train(strategy):
+        return outcome(fit_on_gpu(Task(model), strategy, gradient_clip_val=0.5, accumulate_grad_batches=2))
 
-    def run():
-        options = {"accelerator": accelerator(), "gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
-        expected = fit(Task(model), oracle(), **options)
-        mixed = fit(Task(model), speed(), precision="bf16-mixed", **options)
-        for mode in (*on_host, BEYOND_STAGE_2["stage 3, all in a file"]):
-            assert_close(fit(Task(model), speed(**mode), **options).state_dict(), expected.state_dict())
-            if model is Llama:
-                assert_close(
-                    fit(Task(model), speed(**mode), precision="bf16-mixed", **options).losses, mixed.losses, 1e-2
-                )
-
-    on_gpus(layout, run)
+    on_gpus(layout, lambda: assert_modes_match(train, speed, train(oracle()), modes))
 
 
 def test_gradient_read_after_the_last_step_survives_teardown():
@@ -67,18 +49,24 @@ def test_gradient_read_after_the_last_step_survives_teardown():
 
 
 def test_recomputed_blocks_match():
-    on_gpus("one", lambda: assert_matches_ddp(lambda: Task(Recomputed), accelerator=accelerator()))
+    on_gpus("one", lambda: assert_matches_ddp(lambda: Task(Recomputed), accelerator=accelerator(), max_steps=STEPS))
 
 
-@every_layout
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-def test_loss_curve_tracks_autocast(layout, precision):
-    def run():
-        options = {"accelerator": accelerator(), "precision": precision, "gradient_clip_val": 1.0}
-        actual, expected = (fit(Task(Llama), strategy, **options).losses for strategy in (speed(), oracle()))
-        assert_close(actual, expected, 1e-2)
+@pytest.mark.parametrize(
+    ("layout", "model", "precision"),
+    [
+        ("one", Llama, "16-mixed"),
+        ("one", MLP, "bf16-mixed"),
+        ("nccl", Llama, "bf16-mixed"),
+        ("nccl", MLP, "16-mixed"),
+        ("gloo", MLP, "bf16-mixed"),
+    ],
+)
+def test_loss_curve_tracks_autocast(layout, model, precision):
+    def losses(strategy):
+        return fit_on_gpu(Task(model), strategy, precision=precision, gradient_clip_val=1.0).losses
 
-    on_gpus(layout, run)
+    on_gpus(layout, lambda: assert_modes_match(losses, speed, losses(oracle()), MAIN_MODES, 1e-2))
 
 
 class Watched(Task):
@@ -89,9 +77,9 @@ class Watched(Task):
         self.batches = self.trainer.strategy.batch_to_device(batches)
 
     def train_dataloader(self):
-        return DataLoader(range(6), batch_size=None)
+        return DataLoader(range(100), batch_size=None)
 
-    def training_step(self, index):
+    def training_step(self, _, index):
         return self.model(*self.batches[index])
 
     def on_train_batch_start(self, batch, index):
@@ -113,8 +101,7 @@ class Watched(Task):
             self.seen.append(f"{filename}:{line}")
 
 
-@pytest.mark.parametrize("layout", ["one", "nccl"])
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize(("layout", "precision"), [("one", "16-mixed"), ("nccl", "32-true"), ("nccl", "bf16-mixed")])
 def test_a_step_never_waits_for_the_gpu(layout, precision):
     def run():
         options = {"accelerator": accelerator(), "precision": precision, "gradient_clip_val": 1.0, "max_steps": 6}
@@ -126,7 +113,6 @@ def test_a_step_never_waits_for_the_gpu(layout, precision):
     on_gpus(layout, run)
 
 
-@needs_gpu
 def test_a_wait_for_the_gpu_would_be_seen():
     class Waits(Watched):
         def on_before_backward(self, loss):
@@ -138,12 +124,14 @@ def test_a_wait_for_the_gpu_would_be_seen():
     on_gpus("one", run)
 
 
-@every_layout
-@pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-5), ("bf16-mixed", 1e-2)])
+@pytest.mark.parametrize(
+    ("layout", "precision", "tolerance"),
+    [("one", "bf16-mixed", 1e-2), ("nccl", "32-true", 1e-5), ("nccl", "bf16-mixed", 1e-2), ("gloo", "32-true", 1e-5)],
+)
 def test_validation_under_inference_mode_matches(layout, precision, tolerance):
     class Validated(Task):
         def val_dataloader(self):
-            return DataLoader(range(4))
+            return DataLoader(range(2))
 
         def validation_step(self, _, index):
             # Lightning leaves inference mode off on gloo.
@@ -152,45 +140,55 @@ def test_validation_under_inference_mode_matches(layout, precision, tolerance):
 
     def validated(strategy):
         options = {"accelerator": accelerator(), "precision": precision, "max_steps": 6, "val_check_interval": 2}
-        trainer, task = make_trainer(strategy, **options), Validated(Llama)
+        trainer, task = make_trainer(strategy, **options), Validated()
         trainer.fit(task)
         trainer.validate(task, verbose=False)
         return task.seen, task.losses
 
+    on_gpus(layout, lambda: assert_modes_match(validated, speed, validated(oracle()), MAIN_MODES[:3], tolerance))
+
+
+@pytest.mark.parametrize(
+    ("layout", "mode", "kind", "precision"),
+    [
+        ("one", "stage 3", "single", "bf16-mixed"),
+        ("one", "stage 2, state on the host", "sharded", "16-mixed"),
+        ("nccl", "speed", "single", "16-mixed"),
+        ("nccl", "stage 3", "sharded", "bf16-mixed"),
+        ("nccl", "stage 3, all on the host", "single", "bf16-mixed"),
+        ("gloo", "stage 3", "single", "bf16-mixed"),
+    ],
+)
+def test_a_resumed_fit_ends_where_an_unbroken_one_does(layout, mode, kind, precision, tmp_path):
+    def train(steps, *checkpoint):
+        strategy = speed(**MODES[mode], checkpoint=kind)
+        return fit_on_gpu(Task(), strategy, *checkpoint, precision=precision, max_steps=steps)
+
     def run():
-        expected = validated(oracle())
-        for strategy in (speed(), speed(**BEYOND_STAGE_2["stage 3"]), speed(offload_optimizer=True)):
-            assert_close(validated(strategy), expected, tolerance)
+        train(3).trainer.save_checkpoint(tmp_path / "half.ckpt")
+        assert_close(train(6, tmp_path / "half.ckpt").state_dict(), train(6).state_dict(), 0)
 
     on_gpus(layout, run)
 
 
-@every_layout
-@pytest.mark.parametrize("kind", ["single", "sharded"])
-def test_a_resumed_fit_ends_where_an_unbroken_one_does(layout, kind, tmp_path):
+def test_checkpoints_go_to_ddp_and_back(tmp_path):
     def run():
-        def strategy():
-            return speed(**BEYOND_STAGE_2["stage 3"], checkpoint=kind)
-
-        options = {"accelerator": accelerator(), "precision": "bf16-mixed"}
-        expected = fit(Task(), strategy(), max_steps=6, **options)
-        fit(Task(), strategy(), max_steps=3, **options).trainer.save_checkpoint(tmp_path / "half.ckpt")
-        resumed = fit(Task(), strategy(), tmp_path / "half.ckpt", max_steps=6, **options)
-        assert_close(resumed.state_dict(), expected.state_dict(), 0)
-
-    on_gpus(layout, run)
-
-
-@needs_gpu
-def test_sync_batchnorm_matches():
-    def run():
-        for strategy in every_stage():
-            assert_matches_ddp(lambda: Task(ConvNet), strategy, accelerator=accelerator(), sync_batchnorm=True)
+        checkpoint = None
+        for steps, strategy in enumerate([oracle(), speed(**MODES["stage 3, all on the host"]), speed(), oracle()], 1):
+            task = fit_on_gpu(Task(), strategy, checkpoint, max_steps=steps)
+            task.trainer.save_checkpoint(checkpoint := tmp_path / f"{steps}.ckpt")
+        assert_close(task.state_dict(), fit_on_gpu(Task(), oracle(), max_steps=4).state_dict())
 
     on_gpus("nccl", run)
 
 
-@needs_gpu
+def test_sync_batchnorm_matches():
+    def train(strategy):
+        return outcome(fit_on_gpu(Task(ConvNet), strategy, sync_batchnorm=True))
+
+    on_gpus("nccl", lambda: assert_modes_match(train, speed, train(oracle()), ["speed", "stage 3"]))
+
+
 @every_layout
 def test_gradients_that_a_side_stream_is_slow_to_produce(layout):
     class OnASideStream(MLP):
@@ -205,8 +203,7 @@ def test_gradients_that_a_side_stream_is_slow_to_produce(layout):
             hidden.record_stream(main)
             return hidden
 
-    def run():
-        for strategy in every_stage():
-            assert_matches_ddp(lambda: Task(OnASideStream), strategy, accelerator=accelerator())
+    def train(strategy):
+        return outcome(fit_on_gpu(Task(OnASideStream), strategy))
 
-    on_gpus(layout, run)
+    on_gpus(layout, lambda: assert_modes_match(train, speed, train(oracle()), [*STAGES, "stage 3"]))

@@ -2,16 +2,28 @@
 
 import os
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 from gpu.simulator import probes
+from lightning.fabric.accelerators import CUDAAccelerator as FabricCUDAAccelerator
 from lightning.pytorch.accelerators import CUDAAccelerator
 
+from speed_strategy.zero import streaming
+from support.fitting import BEYOND_STAGE_2, STAGES, assert_close
+from support.models import MLP
 from support.ranks import on_ranks, rank
 
 # The number of ranks and their back end. gloo also carries CUDA tensors, and is all that Windows has.
 LAYOUTS = {"one": (1, "gloo"), "nccl": (2, "nccl"), "gloo": (2, "gloo"), "four": (4, "nccl")}
+# Options for each trainer's `speed()`. Only on a GPU does offload without a file move anything.
+MODES = STAGES | BEYOND_STAGE_2
+MODES["stage 2, state on the host"] = {"offload_optimizer": True}
+MODES["stage 3, all on the host"] = MODES["stage 3"] | {"offload_optimizer": True, "offload_parameters": True}
+MAIN_MODES = ("speed", "stage 3", "stage 2, state on the host", "stage 3, all on the host")
+# A simulated step is slow. Six are enough for the ranks to agree on a step's collectives ahead, and to repeat them.
+STEPS = 6 if probes.active() else 20
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_simulator = pytest.mark.skipif(not probes.active(), reason="needs the simulated GPU")
@@ -22,7 +34,9 @@ def gpu_index():
     return rank() % torch.cuda.device_count()
 
 
-class SharedGpus(CUDAAccelerator):
+class SharedGpus(CUDAAccelerator, FabricCUDAAccelerator):
+    """For the Trainer and for Fabric. Ranks share GPUs if there are too few."""
+
     @staticmethod
     def parse_devices(devices):
         return [index % torch.cuda.device_count() for index in range(devices)]
@@ -30,6 +44,25 @@ class SharedGpus(CUDAAccelerator):
 
 def accelerator():
     return SharedGpus()
+
+
+class GpuMLP(MLP):
+    """For Fabric, which leaves a batch where it is."""
+
+    def batch(self, generator):
+        return [tensor.cuda() for tensor in super().batch(generator)]
+
+
+def assert_modes_match(train, speed, expected, modes=MODES, tolerance=1e-5):
+    """`train` takes what `speed` makes of a mode's options, and returns what is compared."""
+    for mode in modes:
+        # So that even a small model's offloaded step has reads and writes under way beside it.
+        with patch.object(streaming, "JOB_SIZE", 1024):
+            actual = train(speed(**MODES[mode]))
+        try:
+            assert_close(actual, expected, tolerance)
+        except AssertionError as error:
+            raise AssertionError(f"{mode}: {error}") from None
 
 
 def on_gpus(layout, function, timeout=240):

@@ -70,3 +70,53 @@ def _product_in(left, right, dtype, out=None):
 @_body("addmm.dtype", "addmm.dtype_out")
 def _addmm_in(bias, left, right, dtype, **options):
     return torch.addmm(bias.to(dtype), left.to(dtype), right.to(dtype), **options)
+
+
+# SyncBatchNorm's ops. The second dimension has the channels, and statistics are in fp32.
+
+
+def _all_but_channels(input):
+    return [0, *range(2, input.ndim)]
+
+
+def _for_channels(input, *vectors):
+    return [vector.view(-1, *[1] * (input.ndim - 2)) for vector in vectors]
+
+
+@_body("batch_norm_stats")
+def _batch_norm_stats(input, eps):
+    variance, mean = torch.var_mean(input.float(), _all_but_channels(input), correction=0)
+    return mean, (variance + eps).rsqrt()
+
+
+@_body("batch_norm_gather_stats_with_counts")
+def _batch_norm_gather_stats(input, means, invstds, running_mean, running_var, momentum, eps, counts):
+    count = counts.sum()
+    shares = (counts / count).unsqueeze(1)
+    mean = (shares * means).sum(0)
+    variance = (shares * (invstds**-2 - eps + (means - mean) ** 2)).sum(0)
+    for running, value in (running_mean, mean), (running_var, variance * count / (count - 1)):
+        if running is not None:
+            running.lerp_(value.to(running.dtype), momentum)
+    return mean, (variance + eps).rsqrt()
+
+
+@_body("batch_norm_elemt")
+def _batch_norm_elemt(input, weight, bias, mean, invstd, eps):
+    scale = invstd if weight is None else invstd * weight
+    mean, scale, bias = _for_channels(input, mean, scale, torch.zeros_like(mean) if bias is None else bias)
+    return ((input - mean) * scale + bias).to(input.dtype)
+
+
+@_body("batch_norm_backward_reduce")
+def _batch_norm_backward_reduce(grad, input, mean, invstd, weight, *wanted):
+    (mean,) = _for_channels(input, mean)
+    sum_dy, sum_dy_xmu = (terms.sum(_all_but_channels(input)) for terms in (grad.float(), grad * (input - mean)))
+    return sum_dy, sum_dy_xmu, sum_dy_xmu * invstd, sum_dy.clone()
+
+
+@_body("batch_norm_backward_elemt")
+def _batch_norm_backward_elemt(grad, input, mean, invstd, weight, sum_dy, sum_dy_xmu, counts):
+    count, scale = counts.sum(), invstd if weight is None else invstd * weight
+    mean, offset, slope, scale = _for_channels(input, mean, sum_dy / count, sum_dy_xmu / count * invstd**2, scale)
+    return ((grad - offset - (input - mean) * slope) * scale).to(input.dtype)
