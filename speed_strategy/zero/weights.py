@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -162,7 +163,9 @@ class Weights:
         """Leave ordinary parameters without the other ranks' help. True if that lost low bits."""
         if self._half is None:
             return False
-        half = self._half.get()
+        half = self._half.tensor
+        with suppress(RuntimeError):  # The last all-gather may have lost a rank, whose share is then a step old.
+            self._half.get()
         self._unguard({slot: slot.view_in(half).float() for slot in self._splits})
         return True
 

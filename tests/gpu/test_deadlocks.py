@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from gpu.simulator import probes
 from lightning.pytorch.utilities import grad_norm
-from support.fitting import Task, assert_close, fit, oracle, outcome, speed, stage_3
+from support.fitting import CatchesFailures, Task, assert_close, fit, oracle, outcome, speed, stage_3
 from support.gpus import accelerator, needs_simulator, on_gpus
 from support.models import MLP
 from support.ranks import rank
@@ -84,6 +84,15 @@ def test_one_rank_reads_while_the_other_is_in_the_users_collective(collective):
                 self.read(gradients=False)
 
     on_gpus("nccl", lambda: assert_follows_ddp(ReadsAlone, speed(), stage_3(), max_steps=3))
+
+
+def test_training_goes_on_after_a_backward_pass_that_fails_at_different_points():
+    def run():
+        strategies = speed(), stage_3()
+        actual = [fit_lazily(CatchesFailures(["blocks.1", "head"]), strategy).state_dict() for strategy in strategies]
+        assert_close(actual, [fit_lazily(CatchesFailures(None), oracle()).state_dict()] * 2)
+
+    on_gpus("nccl", run)
 
 
 class Branching(MLP):

@@ -19,7 +19,8 @@ OPTIMIZERS = {
     "amsgrad": partial(torch.optim.Adam, eps=1e-3, amsgrad=True),
     "SGD": torch.optim.SGD,
     "momentum": partial(torch.optim.SGD, momentum=0.9, dampening=0.1),
-    "Nesterov": partial(torch.optim.SGD, momentum=0.8, nesterov=True),
+    # With foreach, which is the default on GPUs, torch overwrites the gradients.
+    "Nesterov": partial(torch.optim.SGD, momentum=0.8, nesterov=True, foreach=False),
     "Adagrad": partial(torch.optim.Adagrad, eps=1e-2, lr_decay=0.01),
     "RMSprop": partial(torch.optim.RMSprop, eps=0.1, momentum=0.5),
     "NAdam": partial(torch.optim.NAdam, eps=1e-3),
@@ -73,8 +74,8 @@ def _optimizer(model, name, seed):
     return OPTIMIZERS[name]([{"params": g} | o for g, o in zip(groups, options, strict=True) if g], lr=1e-2)
 
 
-def check_draw(seed):
-    """Call on every rank."""
+def check_draw(seed, **trainer):
+    """Call on every rank. `trainer` has further options for the Trainer."""
     draw = random.Random(seed)
     stage, name = draw.randint(1, 3), draw.choice(list(OPTIMIZERS))
     options = {"stage": stage, "bucket_size": draw.choice([1, 100, 2000, 2**21])}
@@ -83,6 +84,8 @@ def check_draw(seed):
         options |= {"min_sharded_size": draw.choice([1, 40]), "keep_gathered": draw.random() < 0.3}
     if draw.random() < 0.2:
         options |= {"offload_optimizer": True, "nvme_path": ".", "offload_parameters": stage == 3}
+        if "accelerator" in trainer and seed % 2:
+            del options["nvme_path"]
     training = {
         "max_steps": 5,
         "accumulate_grad_batches": draw.randint(1, 3),
@@ -92,6 +95,6 @@ def check_draw(seed):
     training |= {"gradient_clip_algorithm": algorithm, "gradient_clip_val": limit}
     task = partial(Task, partial(Drawn, draw.random()), partial(_optimizer, name=name, seed=draw.random()))
     try:
-        assert_matches_ddp(task, SpeedStrategy(**options), **training)
+        assert_matches_ddp(task, SpeedStrategy(**options), **training, **trainer)
     except Exception as error:
         raise AssertionError(f"Draw {seed}: {name}, {options}, {training}") from error

@@ -7,6 +7,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from speed_strategy import SpeedStrategy
@@ -135,10 +136,12 @@ def fit(task, strategy, ckpt_path=None, **options):
 
 
 def outcome(task):
+    """Lightning leaves an optimizer's step counts wherever they are, so their device isn't compared."""
+    states = [optimizer.state_dict()["state"] for optimizer in task.trainer.optimizers]
     return {
         "weights": task.state_dict(),
         "gradients": {name: param.grad for name, param in task.named_parameters()},
-        "optimizers": [optimizer.state_dict()["state"] for optimizer in task.trainer.optimizers],
+        "optimizers": tree_map_only(torch.Tensor, lambda value: value if value.ndim else value.cpu(), states),
         "losses": task.losses,
         "seen": task.seen,
     }
