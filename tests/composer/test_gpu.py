@@ -37,14 +37,17 @@ def test_loss_curve_tracks_autocast(layout, precision):
 
 
 def test_checkpoints_go_to_ddp_and_back(layout, tmp_path):
+    def train(algorithm, start, end):
+        files = {"save_folder": str(tmp_path / str(start)), "save_interval": "1ba"}
+        if start:
+            files["load_path"] = str(tmp_path / f"{start - 1}/ep0-ba{start}-rank0.pt")
+        result = on_host(fit_on_gpu(algorithm, max_duration=f"{end}ba", **files))
+        return result["weights"], result["optimizer"]
+
     def run():
-        expected = on_host(fit_on_gpu(save_folder=str(tmp_path / "0"), save_interval="1ba", max_duration="4ba"))
-        for step, algorithm in enumerate([speed(**MODES["stage 3, all on the host"]), speed(), None], 1):
-            files = {
-                "load_path": str(tmp_path / f"{step - 1}/ep0-ba{step}-rank0.pt"),
-                "save_folder": f"{tmp_path}/{step}",
-            }
-            actual = on_host(fit_on_gpu(algorithm, save_interval="1ba", max_duration=f"{step + 1}ba", **files))
-        assert_close((actual["weights"], actual["optimizer"]), (expected["weights"], expected["optimizer"]))
+        expected = train(None, 0, 4)
+        train(speed(**MODES["stage 3, all on the host"]), 1, 2)
+        train(speed(), 2, 3)
+        assert_close(train(None, 3, 4), expected)
 
     on_gpus(layout, run)
