@@ -1,4 +1,5 @@
 import platform
+import re
 
 import pytest
 
@@ -10,6 +11,19 @@ _PAST_THE_BOUND_ON_ARM = (
     "test_norm.py::test_frozen_tensors_leave_the_other_gradients_right[",
     "test_norm.py::test_nan_and_infinity_spread_as_in_torch[cpu-rms]",
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail the tests that would skip for want of a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    reason = report.longrepr[2] if report.skipped and isinstance(report.longrepr, tuple) else ""
+    if item.config.getoption("--require-gpu") and re.search(r"needs .*GPU", reason):
+        report.outcome, report.longrepr = "failed", f"--require-gpu forbids this skip. {reason}"
+    return report
 
 
 def pytest_itemcollected(item):
