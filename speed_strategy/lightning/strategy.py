@@ -243,8 +243,6 @@ class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
         optimizers, self._optimizers = self._optimizers, [o for o in self._optimizers if not ShardedState.parked_in(o)]
         try:
             super().teardown()
-            for optimizer in self._optimizers:
-                _return_step_counts(optimizer, self.root_device)
         finally:
             self._optimizers = optimizers
 
@@ -309,12 +307,3 @@ class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
         with self._engine.backward([closure_loss], self._last_micro_batch):
             plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
         return plugin.post_backward(closure_loss, module)
-
-
-def _return_step_counts(optimizer: Optimizer, device: torch.device) -> None:
-    """Lightning's strategies never move `step`, and a `fused` or `capturable` optimizer needs it on the device."""
-    for group in optimizer.param_groups:
-        for param in group["params"] if group.get("fused") or group.get("capturable") else ():
-            state = optimizer.state.get(param)
-            if isinstance(state, dict) and isinstance(state.get("step"), torch.Tensor):
-                state["step"] = state["step"].to(device)

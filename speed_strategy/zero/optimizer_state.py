@@ -232,6 +232,11 @@ class ShardedState:
                 ordered = {slot.param: states[slot] for slot, _ in self._in_order() if slot in states}
                 whole = defaultdict(dict, self._unsharded | ordered)
         self._optimizer.state = self.gather(device) if whole is None else whole  # type: ignore[assignment]
+        # Lightning and Fabric move all state but `step`, which these optimizers need on the device.
+        for slot, group in self._in_order():
+            state = self._optimizer.state.get(slot.param, {})
+            if (group.get("fused") or group.get("capturable")) and isinstance(state.get("step"), Tensor):
+                state["step"] = state["step"].to(self._device)
 
     def free_share(self) -> None:
         self.shards = {}

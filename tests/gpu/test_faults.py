@@ -137,9 +137,10 @@ def test_fabric_goes_on_with_the_optimizers_state(tmp_path):
         # Another model makes the engine start anew, from state on the host.
         fabric.setup(Small())
         train(fabric, model, optimizer, 4)
-        result = outcome(model, optimizer)
         fabric.strategy.teardown()
-        return result
+        model.module(*fabric.to_device(weaving.batch(model, 5))).backward()
+        optimizer.optimizer.step()
+        return outcome(model, optimizer)
 
     def run():
         for name in OPTIMIZERS:
