@@ -78,7 +78,8 @@ class Ranks:
         self._everyone, self.control = self._new_group(everyone, None), self._new_group(everyone, "gloo")
         self.data, self.neighbours, self.replicas = self._everyone, self.control, None
         if self.size < world_size:
-            self.data, self.neighbours = self.new_shard_group(None), self.new_shard_group("gloo")
+            groups = [everyone[0][first : first + self.size] for first in range(0, world_size, self.size)]
+            self.data, self.neighbours = self._new_group(groups, None), self._new_group(groups, "gloo")
             self.replicas = self._new_group([everyone[0][rank :: self.size] for rank in range(self.size)], None)
         self._messages, self.replies = Links(), Links()
         self.hosts = [[rank] for rank in range(self.size)]
@@ -86,7 +87,8 @@ class Ranks:
             self.hosts = link(self.rank, self.size, [self._messages, self.replies], self.from_neighbours, timeout)
         self._routes = Routes(self.rank, self.hosts, self._messages)
         by_collectives = self.size > 1 and not self.point_to_point
-        self.schedule = Schedule(Votes(self.new_shard_group("gloo"), timeout) if by_collectives else None, timeout)
+        # The whole world votes, since sums over replicas must keep their place among the other collectives too.
+        self.schedule = Schedule(Votes(self._new_group(everyone, "gloo"), timeout) if by_collectives else None, timeout)
         # Whether 16-bit gradients travel as they are. If not, `reduce_scatter` should be given them in fp32.
         self.sends_16_bits = not by_collectives or all_to_all_pays(self.from_neighbours(socket.gethostname()))
 
@@ -99,9 +101,6 @@ class Ranks:
         values = [None] * self.size
         dist.all_gather_object(values, value, group=self.neighbours)
         return values
-
-    def new_shard_group(self, backend: str | None) -> Any:
-        return self._new_group([[*range(i, i + self.size)] for i in range(0, self.world, self.size)], backend)
 
     def _new_group(self, members: list[list[int]], backend: str | None) -> Any:
         if len(members[0]) == 1:

@@ -67,6 +67,8 @@ class Engine:
         self.accumulating = False
         self.skips = SkipMonitor(config.max_skipped_steps)
         self.ranks = Ranks(device, world_size, timeout, config.shard_size)
+        self._watching = ExitStack()
+        self._watching.enter_context(meeting_first(self.ranks))
         self.surroundings = Surroundings(self.ranks)
         self._autocast_dtype = autocast_dtype
         self._half_dtype = None if config.param_dtype == "fp32" else autocast_dtype
@@ -79,8 +81,6 @@ class Engine:
         self._in_files = self._partitioned_before = False
         self._passes = 0
         self.ranks.schedule.start()
-        self._watching = ExitStack()
-        self._watching.enter_context(meeting_first(self.ranks))
         compile_callbacks.register_start_callback(self._before_compiling)
 
     def __reduce__(self) -> Any:
@@ -202,7 +202,6 @@ class Engine:
 
     def close(self, failed: bool) -> None:
         """Leave an ordinary model and ordinary optimizers, with what was sharded on the host."""
-        self._watching.close()
         self.surroundings.restore(failed)
         if self._before_compiling in compile_callbacks.start_callbacks:  # torch.compiler.reset() may have removed it.
             compile_callbacks.remove_start_callback(self._before_compiling)
@@ -223,18 +222,19 @@ class Engine:
             self._abandon()
             if not failed:
                 raise
+        finally:
+            self._watching.close()
         buffers.empty_pool()
         if not failed:
             self.skips.flush()
 
     def leave(self, failed: bool) -> None:
         """In place of `close`, as the process exits: serve the other ranks until they end, and gather nothing."""
-        self._watching.close()
         self.surroundings.restore(failed)
         if failed:
             self._peers.timeout = _GRACE
         # User code may have destroyed the process groups, and another rank may have died.
-        with suppress(RuntimeError, ValueError):
+        with self._watching, suppress(RuntimeError, ValueError):
             if self._partition is not None and not failed:
                 self._partition.agreement.highest(Point.CLOSE)
             self._peers.wait_for_readers()
@@ -275,6 +275,7 @@ class Engine:
             self._partition.release(to_host, self._peers.wait_for_readers if together else None)
         self._peers.wait_for_readers()
         self._peers.withdraw_offers()
+        self.ranks.schedule.forget_runs()
         self._partition = None
 
     def _abandon(self) -> None:

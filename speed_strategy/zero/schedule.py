@@ -1,10 +1,11 @@
-"""Has the GPU ranks of a shard group queue the same collectives in the same order, whatever their code does.
+"""Has GPU ranks queue the same collectives in the same order, whatever their code does.
 
 A queued collective that waits for a rank can hold up every CUDA call in its process, since loading a kernel or freeing
 memory waits for running kernels. If that rank is waiting to read a shard from this process, neither goes on. So:
 
 1. A rank queues a collective only once all ranks have agreed to, on the host, and only from the thread that computes.
-2. A rank that reads from others, or waits long for them, first queues all that it has agreed to.
+2. A rank that reads from others, or waits long for them, first queues all that it has agreed to. That also frees a rank
+   whose NCCL call is blocked on the host, as it is until the ranks have connected.
 
 Ranks agree on a whole *run* of collectives where they can: the reductions of a backward pass, or at stage 3 all that a
 pass has asked for twice in a row. Otherwise they vote on each.
@@ -14,6 +15,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -139,6 +141,11 @@ class Schedule:
         if self._agreed:
             self._vote(_CANCEL, _PATIENCE)
 
+    def forget_runs(self) -> None:
+        """Their keys mean nothing once the buckets are planned anew."""
+        self._runs.clear()
+        self._wanted, self._beginning = [], None
+
     def meet(self) -> None:
         """Wait until all ranks are about to queue the same collective, and gather for the others meanwhile."""
         while self.votes is not None:
@@ -168,6 +175,19 @@ class Schedule:
                 break
             patience = min(2 * patience, _PATIENCE_TO_REDUCE) if outcome.absent else patience
         self._users += 1
+
+    def meet_some_for_user(self, others: Sequence[int]) -> None:
+        """Wait for the other ranks of a smaller group, and then queue as much as any of them has."""
+        assert self.votes is not None
+        with ThreadPoolExecutor(1) as thread:  # gloo closes its connections if a wait for a message times out.
+            arrive = self.votes.start_comparing(others, 0, turn=0)
+            arrived = thread.submit(arrive) if self._agreed else None
+            late = arrived is not None and not wait([arrived], _PATIENCE).done
+            count = self._issued + late * len(self._agreed)
+            highest = self.votes.start_comparing(others, count, turn=1)
+            self._issue_until(count)
+            arrive() if arrived is None else arrived.result()
+        self._issue_until(highest())
 
     # Voting
 
@@ -206,8 +226,7 @@ class Schedule:
             self.catch_up()
             return outcome
         self._impatient.clear()
-        while self._issued < outcome.issued:
-            self._start_next().wait()
+        self._issue_until(outcome.issued)
         if outcome.cancels:
             self._agreed.clear()
         if run and outcome.run == -outcome.negated_run:
@@ -222,6 +241,10 @@ class Schedule:
         # Two ranks that had both stopped waiting might never meet again.
         self._impatient.clear()
         return _Vote(absent=True, meeting=self._meeting, users=self._users)
+
+    def _issue_until(self, count: int) -> None:
+        while self._issued < count:
+            self._start_next().wait()
 
     def _start_next(self) -> Transfer:
         """If this fails, as for want of memory, the collective is still owed to the others."""

@@ -19,22 +19,26 @@ _COLLECTIVES = (
     "allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_",
     "reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_", "alltoall_", "alltoall_base_",
 )  # fmt: skip
+# On a GPU, ranks may queue these in any order, and within an NCCL group that would take in the engine's calls too.
+_MESSAGES = ("send", "recv_", "recv_any_source_", "monitored_barrier_")
 _KEY = torch._C.DispatchKey.BackendSelect
 
-_listeners: list[Callable[[Any, Any], None]] = []
+_listeners: list[Callable[[Any, Any, bool], None]] = []
 _libraries: list[torch.library.Library] = []
 
 
 @contextmanager
 def meeting_first(ranks: Ranks) -> Iterator[None]:
+    """No other thread may be in a c10d op as this begins or ends, since it changes the dispatcher's table."""
     if ranks.schedule.votes is None:
         yield
         return
     listener = functools.partial(_meet, ranks, weakref.ref(dist.group.WORLD))
     if not _listeners:
         _libraries.append(library := torch.library.Library("c10d", "IMPL"))
-        for op in (getattr(torch.ops.c10d, name).default for name in _COLLECTIVES):
-            library.impl(op, _kernel(op), _KEY.name, with_keyset=True)
+        for name in (*_COLLECTIVES, *_MESSAGES):
+            op = getattr(torch.ops.c10d, name).default
+            library.impl(op, _kernel(op, name in _COLLECTIVES), _KEY.name, with_keyset=True)
     _listeners.append(listener)
     try:
         yield
@@ -44,7 +48,7 @@ def meeting_first(ranks: Ranks) -> Iterator[None]:
             _libraries.pop()._destroy()
 
 
-def _kernel(op: Any) -> Callable[..., Any]:
+def _kernel(op: Any, collective: bool) -> Callable[..., Any]:
     position = [argument.name for argument in op._schema.arguments].index("process_group")
     below = torch._C._dispatch_keyset_full_after(_KEY)
 
@@ -52,20 +56,20 @@ def _kernel(op: Any) -> Callable[..., Any]:
     def kernel(keys: Any, *args: Any) -> Any:
         if not is_ours(group := dist.ProcessGroup.unbox(args[position])):
             for listener in _listeners:
-                listener(keys, group)
+                listener(keys, group, collective)
         return op.redispatch(keys & below, *args)
 
     return kernel
 
 
-def _meet(ranks: Ranks, world: weakref.ref, keys: Any, group: Any) -> None:
-    """Only the ranks of a shard group read from each other."""
-    schedule, on_device = ranks.schedule, keys.has(getattr(torch._C.DispatchKey, ranks.device.type.upper()))
-    if not on_device or not schedule.computing or schedule.votes is None or world() is not dist.group.WORLD:
+def _meet(ranks: Ranks, world: weakref.ref, keys: Any, group: Any, collective: bool) -> None:
+    schedule = ranks.schedule
+    if not schedule.computing or schedule.votes is None or world() is not dist.group.WORLD:
         return
-    first = ranks.world_rank - ranks.rank
-    members = [rank - first for rank in dist.get_process_group_ranks(group) if 0 <= rank - first < ranks.size]
-    if len(members) == ranks.size:
+    if not keys.has(getattr(torch._C.DispatchKey, ranks.device.type.upper())):
+        # This may block, and another rank may first be waiting for its GPU.
+        schedule.catch_up()
+    elif collective and group.size() == ranks.world:
         schedule.meet_for_user()
-    else:
-        schedule.votes.handshake([rank for rank in members if rank != ranks.rank])
+    elif collective:
+        schedule.meet_some_for_user([rank for rank in dist.get_process_group_ranks(group) if rank != ranks.world_rank])

@@ -14,7 +14,7 @@ from speed_strategy.zero.labels import labelled
 from speed_strategy.zero.waits import FOREVER, waiting
 
 # gloo numbers its own messages from zero.
-_REMINDER, _HANDSHAKE = range(2**30, 2**30 + 2)
+_REMINDER, _COMPARING = range(2**30, 2**30 + 2)
 _STOP = -1
 
 
@@ -51,10 +51,17 @@ class Votes:
             work.wait()
         return outcome.tolist()
 
-    def handshake(self, ranks: Sequence[int]) -> None:
-        """A barrier with some of the others, outside the rounds."""
-        works = [self._group.recv([_integers(0)], rank, _HANDSHAKE) for rank in ranks]
-        self._finish(works + [self._group.send([_integers(0)], rank, _HANDSHAKE) for rank in ranks])
+    def start_comparing(self, others: Sequence[int], value: int, turn: int) -> Callable[[], int]:
+        """Exchange a value with some of the others, outside the rounds. The result waits, and gives the highest."""
+        theirs = {rank: _integers(0) for rank in others}
+        works = [self._group.recv([received], rank, _COMPARING + turn) for rank, received in theirs.items()]
+        works += [self._group.send([_integers(value)], rank, _COMPARING + turn) for rank in others]
+
+        def highest() -> int:
+            self._finish(works)
+            return max([value, *map(int, theirs.values())])
+
+        return highest
 
     def close(self) -> None:
         """All ranks call this together. gloo can't send to itself, so each ends the next one's thread."""

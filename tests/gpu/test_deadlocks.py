@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from support.fitting import CatchesFailures, Task, assert_close, fit, oracle, ou
 from support.gpus import accelerator, needs_simulator, on_gpus
 from support.models import MLP
 from support.ranks import rank
+from torch import nn
 
 from speed_strategy.zero import schedule
 
@@ -23,7 +25,7 @@ LATE = 0.3
 
 
 def fit_lazily(task, strategy, **options):
-    schedule._PATIENCE = LATE / 3
+    schedule._PATIENCE = schedule._PATIENCE_TO_REDUCE = LATE / 3
     with probes.lazy_loading(True):
         return fit(task, strategy, accelerator=accelerator(), **{"max_steps": 4} | options)
 
@@ -95,6 +97,59 @@ def test_training_goes_on_after_a_backward_pass_that_fails_at_different_points()
     on_gpus("nccl", run)
 
 
+class Averaged(torch.autograd.Function):
+    """Its backward pass has a collective, as SyncBatchNorm's has."""
+
+    @staticmethod
+    def forward(ctx, values, task):
+        ctx.task = task
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        be_late(ctx.task, 0, 3)
+        dist.all_reduce(grad := grad.contiguous().clone(), group=ctx.task.group)
+        return grad / dist.get_world_size(ctx.task.group), None
+
+
+@pytest.mark.parametrize("layout", ["four"])
+def test_a_rank_is_late_for_the_users_collective_among_replicas(layout):
+    class Averages(Task):
+        def __init__(self, group):
+            super().__init__()
+            self.group = group
+            self.model.blocks[1].register_forward_hook(lambda _, __, output: Averaged.apply(output, self))
+
+    def run():
+        across, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+        for group in None, across:
+            assert_follows_ddp(partial(Averages, group), speed(shard_size=2), stage_3(shard_size=2))
+
+    on_gpus(layout, run)
+
+
+def test_stage_3_goes_on_when_a_layer_is_unfrozen_after_its_passes_were_agreed_ahead():
+    class Chain(nn.Sequential):
+        batch = MLP.batch
+
+        def __init__(self):
+            super().__init__(nn.Linear(7, 33).requires_grad_(False), *(nn.Linear(33, 33) for _ in range(6)))
+
+        def forward(self, inputs, targets):
+            return (super().forward(inputs) - targets).square().mean()
+
+    class Unfreezes(Task):
+        def on_train_batch_start(self, *_):
+            self.model[0].requires_grad_(self.global_step >= 4)
+
+    def run():
+        # DDP would leave the new gradients unreduced.
+        actual, expected = (fit_lazily(Unfreezes(Chain), each(), max_steps=8) for each in (stage_3, speed))
+        assert_close(actual.state_dict(), expected.state_dict())
+
+    on_gpus("nccl", run)
+
+
 class Branching(MLP):
     route = (0, 1, 2)
 
@@ -136,3 +191,28 @@ def test_ranks_that_branch_queue_the_same_collectives_from_the_threads_that_comp
 
     first, second = on_gpus("nccl", run)
     assert first == second
+
+
+@pytest.mark.parametrize(("layout", "backend"), [("nccl", "gloo"), ("four", "nccl")])
+def test_a_rank_leaves_the_agreed_route_for_a_collective_on_the_host_or_in_a_smaller_group(layout, backend):
+    class LeavesEarly(Task):
+        def __init__(self, group):
+            super().__init__(Branching)
+            self.group = group
+
+        def on_train_batch_start(self, *_):
+            self.model.route = (0,) if self.global_step == 3 and rank() == 0 else Branching.route
+
+        def on_train_start(self):
+            self.model.head.register_forward_pre_hook(self.compare)
+
+        def compare(self, _, inputs):
+            total = inputs[0].detach().mean().cpu().to("cpu" if backend == "gloo" else self.device)
+            dist.all_reduce(total, group=self.group)
+            self.seen.append(total.item())
+
+    def run():
+        pairs, _ = dist.new_subgroups(2, backend=backend)
+        assert_follows_ddp(partial(LeavesEarly, pairs), stage_3())
+
+    on_gpus(layout, run)
