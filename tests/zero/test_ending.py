@@ -95,11 +95,11 @@ class CountsMessages(Task):
     def on_train_end(self):
         self.messages = Counter()
         for owner, name in (Ranks, "from_neighbours"), (Ranks, "all_gather"), (Peers, "read"), (Peers, "read_shares"):
-            setattr(owner, name, self.counted(getattr(owner, name)))
+            setattr(owner, name, self.counted(name, getattr(owner, name)))
 
-    def counted(self, method):
+    def counted(self, name, method):
         def call(*args, **kwargs):
-            self.messages[method.__name__] += 1
+            self.messages[name] += 1
             return method(*args, **kwargs)
 
         return call
