@@ -20,7 +20,7 @@ from speed_strategy.memory.doubles import doubled, size_of
 from speed_strategy.memory.hollow import Hollow
 from speed_strategy.memory.workload import Workload
 from speed_strategy.ops.head_chunks import default_chunk_size
-from speed_strategy.ops.head_products import Method, choose_method, class_slices
+from speed_strategy.ops.head_products import Method, choose_method, class_slices, piece_rows, products_reach_fp32
 from speed_strategy.zero.gatherer import in_backward
 from speed_strategy.zero.recompute import recompute
 from speed_strategy.zero.split_parameter import Split, guard, unguard
@@ -175,17 +175,22 @@ def _without(options: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _workspace(op: Any, arguments: Sequence[Any], device: torch.device) -> int:
-    """What an op holds only while it runs. Just the fused head's chunk of logits is large."""
+    """What an op holds only while it runs. Just the fused head's logits and products are large."""
     if not op.name().startswith("speed_strategy::linear_cross_entropy"):
         return 0
     rows, weight = [each for each in arguments if isinstance(each, Tensor) and each.ndim == 2][:2]
     dtype = next(each for each in arguments if isinstance(each, torch.dtype))
     tokens, (classes, features) = min(len(rows), default_chunk_size(len(rows), len(weight), device)), weight.shape
     size = tokens * classes * dtype.itemsize
-    if device.type == "cpu" and dtype != torch.float32 and choose_method(device, dtype) is Method.WIDEN:
+    # To learn whether cuBLAS adds in place, `choose_method` would need the GPU.
+    if dtype == torch.float32 or (device.type != "cpu" and products_reach_fp32(device)):
+        return size
+    if choose_method(device, dtype) is Method.WIDEN:
         widened = min(classes, class_slices(classes, device, Method.WIDEN)[0].stop)
-        size += 4 * (tokens * widened + widened * features + tokens * features)
-    return size
+        return size + 4 * (tokens * widened + widened * features + tokens * features)
+    for_input, for_weight, _ = [each for each in arguments if isinstance(each, bool)][:3]
+    product = min(max(tokens * for_input, classes * for_weight), piece_rows(features, device))
+    return size + product * features * dtype.itemsize
 
 
 def _double(hollow: Hollow, tensor: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ class HeadProducts:
         elif self._method is Method.ACCUMULATE:
             torch.addmm(out, left, right, out_dtype=torch.float32, out=out)
         else:
-            step = _piece_rows(out)
+            step = piece_rows(out.shape[1], out.device)
             for part, rows in zip(out.split(step), left.split(step), strict=True):
                 wide = self._method is Method.ADD_FP32
                 sum_into(part, [torch.mm(rows, right, out_dtype=torch.float32) if wide else rows @ right], add=add)
@@ -132,6 +132,7 @@ def _column_sums(matrix: Tensor) -> Tensor:
     return torch.cat([part.sum(0, dtype=torch.float32) for part in matrix.split(_WIDENED_CLASSES, dim=1)])
 
 
-def _piece_rows(matrix: Tensor) -> int:
-    elements = _CPU_PIECE if matrix.is_cpu else _GPU_PIECE
-    return max(1, elements // max(1, matrix.shape[1]) // ALIGNMENT) * ALIGNMENT
+def piece_rows(columns: int, device: torch.device) -> int:
+    """The rows of a product that are made at a time, where it can't be added in place."""
+    elements = _CPU_PIECE if device.type == "cpu" else _GPU_PIECE
+    return max(1, elements // max(1, columns) // ALIGNMENT) * ALIGNMENT

@@ -50,6 +50,15 @@ class Convolutional(nn.Sequential):
         return super().forward(images).square().mean()
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """oneDNN's bf16 products take a buffer for each thread, which the estimate counts apart from tensors."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def trained_by(kind):
     return lambda model: kind([param for param in model.parameters() if param.requires_grad])
 
