@@ -64,6 +64,7 @@ def before_running(contender: str, simulated: bool) -> Result:
 def command(workload: str, contender: str, options: argparse.Namespace, caches: Path) -> jobs.Command:
     config, batch, length = WORKLOADS[workload]
     settings = vars(options) | {"contender": contender, "config": config, "batch": batch, "length": length}
+    settings["turn"] = caches / "turn"
     variables = {name: str(caches / workload / contender / name) for name in _CACHES}
     return jobs.Command([sys.executable, CONTENDER_SCRIPT, json.dumps(settings, default=str)], variables)
 
@@ -154,7 +155,7 @@ def compare(options: argparse.Namespace, limits: jobs.Limits, caches: Path) -> i
             jobs.write_json(options.json, {"simulated": simulated, "machine": machine, "workloads": results})
 
     save()
-    for (workload, contender), ending in limits.run(commands):
+    for (workload, contender), ending in limits.run(commands, at_once=max(1, min(3, (os.cpu_count() or 1) // 4))):
         result = results[workload][contender] = result_of(ending, workload, options.steps, simulated)
         save()
         print(f"{workload}, {contender}: {summary(result)}", flush=True)

@@ -1,6 +1,8 @@
 """One contender of gpu_step.py on one workload, in a process of its own. It takes and prints JSON."""
 
+import importlib
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -12,8 +14,10 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
+from filelock import FileLock
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import Tensor
+from torch.autograd import DeviceType
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from speed_strategy import SpeedStrategy
@@ -23,6 +27,7 @@ from speed_strategy.monitor.timeline import Clock
 from speed_strategy.ops import FusedAdamW8bit
 
 PROFILED_STEPS = 3
+PROFILED_KERNELS = 40
 
 
 def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -139,6 +144,21 @@ def make_batches(options: Any, vocabulary: int) -> Tensor:
     return stretches[torch.randint(len(stretches), count, generator=generator)].long()
 
 
+def costliest(profiler: Any, on_gpu: bool) -> str:
+    """Milliseconds and calls in a step, for each kernel, or on a CPU for each op."""
+    events = [each for each in profiler.key_averages() if (each.device_type == DeviceType.CUDA) == on_gpu]
+    costs = [
+        (each.self_device_time_total if on_gpu else each.self_cpu_time_total, each.count, each.key)
+        for each in events
+        if not each.is_user_annotation
+    ]
+    total = (sum(cost[0] for cost in costs), sum(cost[1] for cost in costs), "in all")
+    return "\n".join(
+        f"{microseconds / 1e3 / PROFILED_STEPS:9.2f} ms {calls // PROFILED_STEPS:6} {name[:160]}"
+        for microseconds, calls, name in [total, *sorted(costs, reverse=True)[:PROFILED_KERNELS]]
+    )
+
+
 def measure(options: Any) -> dict[str, Any]:
     device, parts = torch.device(options.device), set(options.contender.split("+"))
     torch.manual_seed(0)
@@ -165,7 +185,6 @@ def measure(options: Any) -> dict[str, Any]:
     task.ends[-1].synchronize()
     ends = task.ends[options.warm_up - 1 : options.steps]
     on_gpu = device.type == "cuda"
-    order = "self_device_time_total" if on_gpu else "self_cpu_time_total"
     return {
         "seconds": [before.elapsed_time(after) / 1e3 for before, after in pairwise(ends)],
         "first_step": task.first_ended - started,
@@ -175,10 +194,21 @@ def measure(options: Any) -> dict[str, Any]:
         # An unlisted card is timed on large products, which would take a simulated one minutes.
         "peak_flops": None if options.simulated else device_peak(device, torch.bfloat16),
         "device": torch.cuda.get_device_name(device) if on_gpu else "a CPU",
-        "profile": task.profiler.key_averages().table(sort_by=order, row_limit=25) if options.profile else None,
+        "profile": costliest(task.profiler, on_gpu) if options.profile else None,
     }
 
 
+def main(options: Any) -> None:
+    # Imports take longer than the steps, so several contenders do theirs at once, and then take turns.
+    AutoModelForCausalLM._model_mapping[type(AutoConfig.for_model(**options.config))]
+    if "deepspeed" in options.contender:
+        importlib.import_module("deepspeed")
+    with FileLock(options.turn):
+        # On a line of its own, whatever a library has left unfinished.
+        print(f"\n{json.dumps(measure(options))}", flush=True)
+        # The lock goes with the process, and so with its memory.
+        os._exit(0)
+
+
 if __name__ == "__main__":
-    # On a line of its own, whatever a library has left unfinished.
-    print(f"\n{json.dumps(measure(SimpleNamespace(**json.loads(sys.argv[1]))))}")
+    main(SimpleNamespace(**json.loads(sys.argv[1])))
