@@ -32,6 +32,8 @@ class SpeedConfig:
     broadcast_buffers: bool = True
     max_skipped_steps: int = 50
     fuse: bool = True
+    cuda_graphs: bool = False
+    fp8: bool = False
     units: tuple[str, ...] = ()
     min_sharded_size: int = 2**15
     keep_gathered: bool = False
