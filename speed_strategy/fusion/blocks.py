@@ -15,7 +15,7 @@ from torch import fx, nn
 from speed_strategy import ops
 from speed_strategy.fusion.activations import FORMULAS, Activation, Kind, gate
 from speed_strategy.fusion.norms import Norm
-from speed_strategy.fusion.patch import Fusion, is_plain, unobserved
+from speed_strategy.fusion.patch import Fusion, installed, is_plain, unobserved
 from speed_strategy.fusion.sizes import pays
 from speed_strategy.fusion.tracing import as_forward, trace
 
@@ -87,7 +87,7 @@ class _Rewriter:
 
         def biased(linear: Any, child: nn.Module | None, input: Any) -> Any:
             plain = type(linear) is nn.Linear and is_plain(input) and is_plain(linear.bias) and unobserved(linear)
-            if plain and pays(input) and act.can_be_left_out(child):
+            if plain and installed(linear) is None and pays(input) and act.can_be_left_out(child):
                 return ops.bias_gelu(F.linear(input, linear.weight), linear.bias, kind)
             return act.call(child, linear(input))
 

@@ -48,12 +48,13 @@ class Op:
         name: The stem of its files, csrc/cpu/ops/NAME.cpp and csrc/cuda/NAME.cu.
         variants: The combinations of types that have kernels. An op that is called through `run` has none: its one CPU
             kernel reads the types at run time, and its CUDA kernel is specialised.
+        cpu: None for an op that serves only GPUs.
     """
 
     name: str
     variants: Sequence[Variant] = ()
     reference: Callable[..., Any]
-    cpu: Callable[..., Any]
+    cpu: Callable[..., Any] | None
     cuda: CudaOp
 
     def __post_init__(self) -> None:
@@ -107,7 +108,7 @@ def _native(op: Op, variant: Variant, device: torch.device) -> Callable[..., Any
         return library
     try:
         if isinstance(library, CpuLibrary):
-            return functools.partial(op.cpu, library.load(op.name, variant))
+            return op.reference if op.cpu is None else functools.partial(op.cpu, library.load(op.name, variant))
         module = library.load(op.name, variant, check=functools.partial(_check, op, variant, device))
         return functools.partial(op.cuda.launch, module)
     except KernelError as error:

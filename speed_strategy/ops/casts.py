@@ -16,6 +16,14 @@ def is_linear_layer(module: nn.Module) -> bool:
     return kind is nn.Linear or (kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."))
 
 
+def operand(tensor: Tensor) -> Tensor:
+    """The tensor as `F.linear` would work with it, to be read only. A weight that is held in 16 bits stays so."""
+    if has_torch_function_unary(tensor):
+        return handle_torch_function(operand, (tensor,), tensor)
+    dtype = autocast_dtype(tensor.device)
+    return tensor if dtype is None or dtype == tensor.dtype else tensor.to(dtype)
+
+
 def operand_copy(tensor: Tensor) -> Tensor:
     """A differentiable copy in the dtype that `F.linear` would work in. A weight that is held in 16 bits stays so."""
     if has_torch_function_unary(tensor):

@@ -31,9 +31,11 @@ def all_ops() -> list[Op]:
 
 
 def verify_ops(device: torch.device, *, most_variants: int | None = None) -> Iterator[Verdict]:
-    """One for each op. A CUDA `device` needs its index."""
+    """One for each op that serves this kind of device. A CUDA `device` needs its index."""
     on_gpu = isinstance(backend._library(device), CudaLibrary)
     for op in sorted(all_ops(), key=lambda op: op.name):
+        if op.cpu is None and device.type == "cpu" and not on_gpu:
+            continue
         checked, problem = 0, None
         for variant in (*op.variants, *op.cuda.samples)[:most_variants]:
             try:

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from speed_strategy.ops import linear_cross_entropy
-from speed_strategy.ops.casts import operand_copy
+from speed_strategy.ops.casts import operand, operand_copy
 from speed_strategy.ops.metadata import METADATA
 
 # Where each op takes its weight.
@@ -33,6 +33,7 @@ WEIGHT_POSITION: dict[Any, int] = {
     F.conv_transpose3d: 1,
     F.embedding: 1,
     torch.addmm: 2,
+    operand: 0,
     operand_copy: 0,
     linear_cross_entropy: 1,
 }

@@ -53,7 +53,7 @@ def only(findings, subject):
 def test_a_sound_installation_passes_with_every_op_checked(capsys):
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
-    assert all(f"ok    {op.name:20} native CPU" in output for op in all_ops())
+    assert all(f"ok    {op.name:20} native CPU" in output for op in all_ops() if op.cpu)
     assert torch.__version__.partition("+")[0] in output and output.endswith("No problems found.\n")
 
 
@@ -103,7 +103,7 @@ def test_kernels_that_do_nothing_are_all_caught(install, monkeypatch):
         findings = list(kernels.on_cpu())
     finally:
         torch.use_deterministic_algorithms(False)
-    assert len(findings) == len(all_ops())
+    assert len(findings) == len([op for op in all_ops() if op.cpu])
     assert [each for each in findings if each.status != FAIL or "wrong result" not in each.detail] == []
     assert all(each.fix for each in findings)
 
