@@ -11,6 +11,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
@@ -284,16 +285,21 @@ bool waits_for_its_inputs(const OperatorHandle& op, const Stack& arguments) {
 }
 
 // Like a real kernel, this advances the CUDA generator at the launch, and leaves the CPU's alone.
-uint64_t draw_seed(const OperatorHandle& op, const Stack& arguments, c10::Device device) {
+at::PhiloxCudaState draw_state(const OperatorHandle& op, const Stack& arguments, c10::Device device) {
   const std::optional<int> index = op.schema().argumentIndexWithName("generator");
-  if (!index) return 0;
+  if (!index) return {0, 0};
   const IValue& given = arguments[*index];
   at::Generator generator = given.isNone() ? at::globalContext().defaultGenerator(device) : given.toGenerator();
   TORCH_CHECK(generator.device().is_cuda(), "Expected a 'cuda' device type for generator but found 'cpu'");
   std::lock_guard lock(generator.mutex());
-  const uint64_t offset = generator.get_offset();
-  generator.set_offset(offset + 4);
-  return std::mt19937_64(std::mt19937_64(generator.current_seed())() + offset)();
+  return generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(4);
+}
+
+// In a graph, the state is on the device, where each replay finds another.
+uint64_t seed_of(const at::PhiloxCudaState& state) {
+  const uint64_t seed = state.captured_ ? *state.seed_.ptr : state.seed_.val;
+  const uint64_t offset = state.captured_ ? *state.offset_.ptr + state.offset_intragraph_ : state.offset_.val;
+  return std::mt19937_64(std::mt19937_64(seed)() + offset)();
 }
 
 // torch compiles a kernel for each dtype, and each is loaded by itself.
@@ -343,7 +349,7 @@ Stack launch(const OperatorHandle& op, const Stack& arguments, c10::Device devic
   void* stream;
   aoti_torch_get_current_cuda_stream(device.index(), &stream);
   auto job = [op, given = map_tensors(arguments, on_host), outputs = std::move(outputs),
-              seed = draw_seed(op, arguments, device)] { execute(op, given, outputs, seed); };
+              state = draw_state(op, arguments, device)] { execute(op, given, outputs, seed_of(state)); };
   sim::launch(sim::stream_of(stream, device.index()), kernel_name(op, arguments), std::move(job));
   return results;
 }

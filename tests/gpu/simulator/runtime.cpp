@@ -316,11 +316,44 @@ cudaError_t cudaLaunchHostFunc(void* stream, void (*function)(void*), void* argu
   return cudaSuccess;
 }
 
-// No stream ever captures a graph.
-cudaError_t cudaStreamIsCapturing(void*, int* status) { return give(status, cudaStreamCaptureStatusNone); }
-cudaError_t cudaStreamGetCaptureInfo(void*, int* status) { return give(status, cudaStreamCaptureStatusNone); }
-cudaError_t cudaStreamGetCaptureInfo_v2(void*, int* status) { return give(status, cudaStreamCaptureStatusNone); }
+// Graphs, of one stream each.
+
+cudaError_t cudaStreamBeginCapture(void* stream, int) {
+  static std::atomic<uint64_t> captures;
+  stream_of(stream).capture = new Graph{++captures};
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(void* stream, Graph** graph) {
+  return give(graph, stream_of(stream).capture.exchange(nullptr));
+}
+
+cudaError_t cudaStreamGetCaptureInfo(void* stream, int* status, unsigned long long* id) {
+  const Graph* graph = stream ? stream_of(stream).capture.load() : nullptr;
+  if (graph) give(id, graph->id);
+  return give(status, graph ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
+}
+
+cudaError_t cudaStreamGetCaptureInfo_v2(void* stream, int* status, unsigned long long* id) {
+  return cudaStreamGetCaptureInfo(stream, status, id);
+}
+
+cudaError_t cudaStreamIsCapturing(void* stream, int* status) { return cudaStreamGetCaptureInfo(stream, status, nullptr); }
 cudaError_t cudaThreadExchangeStreamCaptureMode(int*) { return cudaSuccess; }
+cudaError_t cudaGraphGetNodes(Graph* graph, void*, size_t* count) { return give(count, graph->jobs.size()); }
+cudaError_t cudaGraphInstantiateWithFlags(Graph** copy, Graph* graph, uint64_t) { return give(copy, new Graph(*graph)); }
+
+cudaError_t cudaGraphLaunch(Graph* graph, void* stream) {
+  for (const auto& job : graph->jobs) stream_of(stream).push(Job::kKernel, job);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(Graph* graph) {
+  delete graph;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(Graph* graph) { return cudaGraphDestroy(graph); }
 
 // Events.
 

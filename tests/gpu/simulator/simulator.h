@@ -37,6 +37,12 @@ struct Mark {
 // Bookkeeping, such as a wait for another stream, is never delayed and doesn't count as work.
 enum class Job { kKernel, kTransfer, kBookkeeping };
 
+// The jobs that a stream was given while it captured a CUDA graph.
+struct Graph {
+  uint64_t id;
+  std::vector<std::function<void()>> jobs;
+};
+
 class Stream {
  public:
   Stream(Device& device, int number, int priority);
@@ -50,6 +56,8 @@ class Stream {
 
   Device& device;
   const int priority;
+  // While there is one, jobs go there instead of running.
+  std::atomic<Graph*> capture = nullptr;
 
  private:
   void run();

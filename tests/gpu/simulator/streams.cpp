@@ -76,6 +76,10 @@ Stream::Stream(Device& device, int number, int priority) : device(device), prior
 
 Mark Stream::push(Job kind, std::function<void()> body) {
   std::unique_lock lock(mutex_);
+  if (Graph* graph = capture) {
+    graph->jobs.push_back(std::move(body));
+    return {};
+  }
   // torch creates its streams by the dozen and uses few of them.
   if (!pushed_) {
     if (!owner.exchange(getpid())) atexit(halt);
@@ -97,6 +101,7 @@ void Stream::follow(const Mark& mark) {
 }
 
 Mark Stream::end() {
+  if (capture) fail("a stream was waited for while it captured a graph");
   std::lock_guard lock(mutex_);
   return {this, pushed_, default_work_};
 }
