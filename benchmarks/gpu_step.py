@@ -44,7 +44,8 @@ MIXES = ["fused", "compile+fused", "liger+fused", "compile+liger+fused", "liger+
 MIXES += ["compile+liger+flash"]
 DEEPSPEED = ["deepspeed_stage_2+fused", "deepspeed_stage_3+fused", "deepspeed_stage_2_offload"]
 # The most valuable first, since time may run out.
-CONTENDERS = ["stock", "speed", *MIXES[:2], DEEPSPEED[0], *MIXES[2:], "speed+bf16", "speed+8bit", *DEEPSPEED[1:]]
+CONTENDERS = ["stock", "speed", *MIXES[:2], DEEPSPEED[0], "speed+graphs", "speed+fp8", *MIXES[2:]]
+CONTENDERS += ["speed+bf16", "speed+8bit", *DEEPSPEED[1:]]
 CONTENDER_SCRIPT = Path(__file__).resolve().with_name("gpu_step_contender.py")
 # What a part needs, by the start of its name.
 PACKAGES = {"liger": "liger_kernel", "flash": "flashoptim", "deepspeed": "deepspeed"}

@@ -28,6 +28,7 @@ from speed_strategy.ops import FusedAdamW8bit
 
 PROFILED_STEPS = 3
 PROFILED_KERNELS = 40
+OPTIONS = {"bf16": ("param_dtype", "bf16"), "graphs": ("cuda_graphs", True), "fp8": ("fp8", True)}
 
 
 def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -70,7 +71,8 @@ def prepare(model: Any, parts: set[str]) -> Callable[[Tensor], Tensor]:
 
 def make_strategy(parts: set[str], batch: int) -> Any:
     if "speed" in parts:
-        return SpeedStrategy(param_dtype="bf16") if "bf16" in parts else "speed"
+        options = {name: value for part, (name, value) in OPTIONS.items() if part in parts}
+        return SpeedStrategy(**options) if options else "speed"
     for name in (part for part in parts if part.startswith("deepspeed_stage_")):
         return DeepSpeedStrategy(
             stage=int(name.split("_")[2]),

@@ -19,6 +19,7 @@ from speed_strategy.zero.absences import await_gradients, copy_gradients
 from speed_strategy.zero.agreement import Point, UnevenPasses
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.fetching import Fetcher
+from speed_strategy.zero.graphs import GraphedBlocks
 from speed_strategy.zero.labels import label
 from speed_strategy.zero.partition import Partition, Sharding
 from speed_strategy.zero.peers import Peers
@@ -78,6 +79,7 @@ class Engine:
         self._patches: list[StepPatch] = []
         self._fetcher = Fetcher(self.ranks, self._peers) if shards_weights(config, device, world_size) else None
         self._recomputed: list[Recomputed] = []
+        self.graphs: GraphedBlocks | None = None
         self._in_files = self._partitioned_before = False
         self._passes = 0
         self.ranks.schedule.start()
@@ -124,6 +126,8 @@ class Engine:
             sharded = optimizer in self._partition.sharded
             step = self._step_sharded if sharded else partial(self._replicated.step, optimizer.step)
             self._patches.append(StepPatch(optimizer, step, sharded))
+        if self.config.cuda_graphs and self.optimizers and self.graphs is None:
+            self.graphs = GraphedBlocks(self.model, self.config, self.ranks.device, sharding is not None)
 
     def agree(self, point: Point, values: Iterable[int]) -> list[int]:
         """The highest of each over the ranks, which must all be at this point. It doesn't wait for a GPU."""
@@ -205,6 +209,8 @@ class Engine:
         self.surroundings.restore(failed)
         if self._before_compiling in compile_callbacks.start_callbacks:  # torch.compiler.reset() may have removed it.
             compile_callbacks.remove_start_callback(self._before_compiling)
+        if self.graphs is not None:
+            self.graphs.remove()
         while self._recomputed:
             self._recomputed.pop().remove()
         buffers.empty_pool()

@@ -44,6 +44,7 @@ def describe(engine: Engine, precision: str, accumulating: bool) -> list[str]:
         + (f" and {format_size(away)} in {engine.config.nvme_path or 'host memory'}" if away else "")
         + f", against {format_size(ddp)} under DDP"
         + (f" (not counting the state of {', '.join(uncounted)})" if uncounted else ""),
+        *([f"CUDA graphs: {len(engine.graphs.blocks)} blocks"] if engine.graphs and engine.graphs.blocks else []),
         *_describe_hosts(engine),
     ]
 

@@ -1,0 +1,58 @@
+"""What a call of a block consists of, besides the values in its tensors."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from speed_strategy.zero.split_parameter import is_transformed
+
+_CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
+
+
+class NotCapturable(Exception):
+    """A graph can't stand in for this call. The message completes "it runs eagerly, because ..."."""
+
+
+def require_ordinary_modes() -> None:
+    if is_transformed() or torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled():
+        raise NotCapturable("a tracer, a dispatch mode or anomaly detection is watching its ops")
+    if torch._C._current_graph_task_id() != -1 or _has_saved_tensor_hooks():
+        raise NotCapturable("it is checkpointed, or its saved tensors have hooks")
+    if torch.cuda.is_current_stream_capturing():
+        raise NotCapturable("it is called within another CUDA graph")
+
+
+def _has_saved_tensor_hooks() -> bool:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+def signature(value: Any, tensors: dict[int, Tensor]) -> Hashable:
+    """Equal for arguments that differ only in their tensors' values. Adds each tensor to `tensors`, by its id."""
+    kind = type(value)
+    if kind is Tensor or kind is torch.nn.Parameter:
+        if not value.is_cuda or value.layout is not torch.strided or value.is_nested:
+            raise NotCapturable("it is given a tensor that is sparse, nested or not on the GPU")
+        tensors[id(value)] = value
+        return list(tensors).index(id(value)), value.shape, value.stride(), value.dtype, value.requires_grad
+    if kind in _CONSTANTS:
+        return kind, value
+    if kind is tuple or kind is list:
+        return kind, *[signature(item, tensors) for item in value]
+    if kind is dict:
+        return kind, *value, *[signature(item, tensors) for item in value.values()]
+    remedy = ": set use_cache=False in the model's config" if kind.__name__.endswith("Cache") else ""
+    raise NotCapturable(f"it is given a {kind.__name__}{remedy}")
+
+
+def output_tensors(leaves: list[Any]) -> Iterator[Tensor]:
+    for leaf in leaves:
+        if type(leaf) is Tensor and leaf.is_cuda and leaf.layout is torch.strided:
+            yield leaf
+        elif type(leaf) not in _CONSTANTS:
+            raise NotCapturable(f"it returns a {type(leaf).__name__} that is no ordinary tensor on the GPU")

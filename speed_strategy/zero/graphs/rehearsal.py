@@ -1,0 +1,136 @@
+"""Watches an eager call of a block for anything that a replay would leave out."""
+
+import random
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from speed_strategy.zero.graphs.calls import NotCapturable
+from speed_strategy.zero.graphs.snapshot import Snapshot, is_library
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_WITHOUT_KERNELS = (torch.ops.aten.detach.default, torch.ops.aten.record_stream.default)
+_WAITS = "it waits for the GPU, so its control flow or its shapes may depend on the data"
+_DRAWS = "it draws random numbers on the host"
+# By the name of the function that is called.
+_EFFECTS = {
+    "synchronize": _WAITS,
+    "_cuda_synchronize": _WAITS,
+    "_cuda_setStream": "it uses a stream of its own",
+    "print": "it prints",
+    "register_hook": "it puts a hook on a tensor",
+    "retain_grad": "it retains a gradient",
+}
+
+
+class Rehearsal(TorchDispatchMode):
+    """`ops` has what the call ran, and `problem` the first reason why it can't be captured.
+
+    A `dry` one stands beside the real call. It raises at a problem, and leaves the device's memory as it found it.
+    """
+
+    def __init__(self, snapshot: Snapshot, inputs: Sequence[Tensor], dry: bool) -> None:
+        super().__init__()
+        self.snapshot = snapshot
+        self.ops: list[Any] = []
+        self.problem: str | None = None
+        # By address: the memory that was there before the call, such as weights and buffers.
+        self.read: dict[int, torch.UntypedStorage] = {}
+        self._before: dict[int, torch.UntypedStorage] | None = {} if dry else None
+        self._made = set(map(_address, inputs))
+        self._inputs = [(tensor, tensor._version) for tensor in inputs if not tensor.is_inference()]
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        numpy_state, waits, caches = _numpy_state(), torch.cuda.get_sync_debug_mode(), torch.is_autocast_cache_enabled()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode(waits or "warn")
+            # A cast that an earlier call has left in the cache would be missing from the ops.
+            torch.set_autocast_cache_enabled(False)
+            try:
+                with self:
+                    sys.setprofile(self._see_call)
+                    try:
+                        yield
+                    finally:
+                        sys.setprofile(None)
+            finally:
+                torch.set_autocast_cache_enabled(caches)
+                torch.cuda.set_sync_debug_mode(waits)
+                for address, content in (self._before or {}).items():
+                    self.read[address].copy_(content)
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
+            self._note(_WAITS)
+        if _numpy_state() != numpy_state:
+            self._note(_DRAWS)
+        if any(tensor._version != version for tensor, version in self._inputs):
+            self._note("it changes an argument in place")
+        if (changed := self.snapshot.change()) is not None:
+            self._note(f"it changes {changed}")
+        self._inputs = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _WITHOUT_KERNELS or func.namespace == "profiler":
+            return func(*args, **(kwargs or {}))
+        if "c10d" in func.namespace:
+            self._note("it runs a collective")
+        self.ops.append((func, [self._describe(leaf) for leaf in tree_leaves((args, kwargs))]))
+        result = func(*args, **(kwargs or {}))
+        made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        self._made.update(address for tensor in made if (address := _address(tensor)) not in self.read)
+        # Attention also returns its random state, which is on the host unless it is being captured.
+        if made and not any(tensor.is_cuda or not tensor.numel() for tensor in made):
+            self._note("it computes on the host")
+        return result
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, torch.Generator):
+            self._note("it has a random generator of its own")
+        if not isinstance(value, Tensor):
+            return repr(value)
+        address = _address(value)
+        if address in self._made or not address:
+            return value.shape
+        if not value.is_cuda:
+            self._note("it reads a tensor on the host")
+        if address not in self.read:
+            self.read[address] = value.untyped_storage()
+            if self._before is not None:
+                self._before[address] = value.untyped_storage().clone()
+        return value.shape, address
+
+    def _see_call(self, frame: FrameType, event: str, function: Any) -> None:
+        """A profile function. An exception in one would end the user's call."""
+        if event == "call" and not is_library(frame.f_globals.get("__name__")):
+            try:
+                self.snapshot.add_globals(frame)
+            except NotCapturable as refusal:
+                self.problem = self.problem or str(refusal)
+        elif event in ("call", "c_call"):
+            name = frame.f_code.co_name if event == "call" else function.__name__
+            draws = isinstance(getattr(function, "__self__", None), random.Random)
+            self.problem = self.problem or (_DRAWS if draws else _EFFECTS.get(name))
+
+    def _note(self, problem: str) -> None:
+        self.problem = self.problem or problem
+        if self._before is not None:
+            raise NotCapturable(self.problem)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if type(tensor) in _PLAIN and tensor.layout is torch.strided else 0
+
+
+def _numpy_state() -> tuple[bytes, int]:
+    state: Any = np.random.get_state()
+    return state[1].tobytes(), state[2]

@@ -1,0 +1,156 @@
+"""The Python state that a block's forward can see. A graph is valid for as long as that stays the same."""
+
+import logging
+import operator
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo.guards import GlobalStateGuard
+from torch.nn.modules import module as module_globals
+
+from speed_strategy.zero.graphs.calls import NotCapturable
+
+# Every call compares them all, at about 20 ns each.
+_MOST_VALUES = 20_000
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_LIBRARIES = {"torch", "speed_strategy", "numpy", *sys.stdlib_module_names}
+
+
+def is_library(module_name: str | None) -> bool:
+    """Whether this code keeps no state that a graph could depend on."""
+    return (module_name or "").partition(".")[0] in _LIBRARIES
+
+
+class _Variable:
+    """A global or a closure's variable, as a container of one value or of none."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self._read = read
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            return iter((self._read(),))
+        except (KeyError, ValueError):
+            return iter(())
+
+
+class Snapshot:
+    """All that is reachable from the block's attributes and classes, and from the globals of the code that it runs."""
+
+    def __init__(self, block: nn.Module) -> None:
+        # Live views, and end to end what they held.
+        self._containers: list[Iterable[Any]] = []
+        self._values: list[Any] = []
+        self._names: list[tuple[str, int]] = []
+        self._tensors: list[Tensor] = []
+        self._places: list[Any] = []
+        self._seen: dict[int, Any] = {}
+        self._settings = GlobalStateGuard()
+        global_hooks = [getattr(module_globals, f"_global_{kind}") for kind in _HOOKS]
+        if any(global_hooks) or any(getattr(module, f"_{kind}") for module in block.modules() for kind in _HOOKS):
+            raise NotCapturable("it has hooks")
+        self._add(global_hooks, "the hooks of all modules")
+        self._add(block, "self")
+
+    def add_globals(self, frame: FrameType) -> None:
+        """Call this before the frame runs."""
+        if id(frame.f_code) in self._seen:
+            return
+        self._seen[id(frame.f_code)] = frame.f_code
+        namespaces = [frame.f_globals]
+        for namespace in namespaces:
+            for name in frame.f_code.co_names:
+                for value in (variable := _Variable(partial(operator.getitem, namespace, name))):
+                    if not isinstance(value, ModuleType):
+                        self._watch(variable, [name])
+                    elif not is_library(value.__name__) and all(vars(value) is not each for each in namespaces):
+                        namespaces.append(vars(value))
+
+    def change(self) -> str | None:
+        """The name of something that has changed, if anything has."""
+        now = [*chain.from_iterable(self._containers)]
+        if len(now) != len(self._values) or not all(map(operator.is_, now, self._values)):
+            for container, (name, start), (_, stop) in zip(
+                self._containers, self._names, [*self._names[1:], ("", None)], strict=True
+            ):
+                if not _same([*container], self._values[start:stop]):
+                    return name
+        if _places(self._tensors) != self._places:
+            return "the memory or the requires_grad of one of its tensors"
+        return None if self._settings.check() else "one of torch's global settings"
+
+    def _watch(self, container: Iterable[Any], names: list[str], name: str | None = None) -> None:
+        values = [*container]
+        self._containers.append(container)
+        self._names.append((name or names[0], len(self._values)))
+        self._values += values
+        if len(self._values) > _MOST_VALUES:
+            raise NotCapturable("it refers to too many Python objects to check for changes, such as a trainer")
+        for value, own_name in zip(values, names, strict=False):
+            self._add(value, own_name)
+
+    def _add(self, value: Any, name: str) -> None:
+        if id(value) in self._seen or isinstance(value, ModuleType | logging.Logger):
+            return
+        self._seen[id(value)] = value
+        kind = type(value)
+        if isinstance(value, Tensor):
+            self._tensors.append(value)
+            self._places += _places([value])
+        elif isinstance(value, dict):
+            self._watch(value.values(), [f"{name}[{key!r}]" for key in value], name)
+        elif isinstance(value, list | tuple | set | deque):
+            self._watch(value, [f"an item of {name}"] * len(value), name)
+        elif isinstance(value, MethodType):
+            self._add(value.__self__, name)
+            self._add(value.__func__, name)
+        elif isinstance(value, FunctionType):
+            if not is_library(value.__globals__.get("__name__")):
+                for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+                    self._watch(_Variable(partial(_contents, cell)), [variable])
+        elif isinstance(value, Iterator | np.ndarray | np.random.Generator | np.random.RandomState):
+            raise NotCapturable(f"there is no telling when {name} changes, since its type is {kind.__name__}")
+        elif isinstance(value, type):
+            for base in value.__mro__:
+                if not is_library(base.__module__) and (base is value or id(base) not in self._seen):
+                    self._seen[id(base)] = base
+                    self._watch_attributes(base, base.__name__)
+        elif isinstance(value, nn.Module) or kind.__name__.endswith("Namespace") or not is_library(kind.__module__):
+            with suppress(TypeError):  # It has no __dict__.
+                self._watch_attributes(value, name)
+            if isinstance(value, nn.Module):
+                self._add(kind, name)
+
+    def _watch_attributes(self, owner: Any, name: str) -> None:
+        attributes = vars(owner)
+        name = name.replace("._modules['", ".").removesuffix("']") if isinstance(owner, nn.Module) else name
+        self._watch(attributes.values(), [f"{name}.{key}" for key in attributes], f"an attribute of {name}")
+
+
+def _contents(cell: CellType) -> Any:
+    return cell.cell_contents
+
+
+def _same(now: list[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and all(
+        a is b or (type(a) is type(b) and type(a) in (int, float, str) and a == b)
+        for a, b in zip(now, before, strict=True)
+    )
+
+
+def _places(tensors: list[Tensor]) -> list[Any]:
+    """A graph keeps the memory that it reads, so no other tensor can come to have the same address."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return [
+            ((split.half if (split := vars(each).get("_split")) else each).data_ptr(), each.requires_grad)
+            for each in tensors
+        ]

@@ -1,0 +1,256 @@
+"""`cuda_graphs=True`, against the same fit without it."""
+
+import copy
+import itertools
+import random
+import time
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from support.fitting import Task, assert_close, fit, outcome, speed, stage_3
+from support.gpus import accelerator, on_gpus
+from support.models import MLP, Llama
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from speed_strategy.zero.graphs import block as graphs
+
+pytestmark = [pytest.mark.gpu, pytest.mark.thorough]
+
+STEPS = 6
+GAIN = 1.0
+
+
+class Block(nn.Module):
+    def __init__(self, extra):
+        super().__init__()
+        self.inner, self.outer, self.unused = nn.Linear(33, 16), nn.Linear(16, 33), nn.Linear(2, 2)
+        self.norm, self.drop = nn.BatchNorm1d(16), nn.Dropout(0.2)
+        self.extra, self.settings, self.calls, self.kept = extra, SimpleNamespace(gain=1.0), 0, []
+
+    def forward(self, hidden):
+        change = self.outer(self.drop(self.norm(self.inner(hidden))).tanh())
+        return self.extra(self, hidden + change * self.settings.gain * GAIN)
+
+
+def unchanged(block, hidden):
+    return hidden
+
+
+class Blocks(MLP):
+    def __init__(self, extra=unchanged):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(extra) for _ in range(2))
+
+    def hidden(self, hidden):
+        for block in self.blocks:
+            hidden = block(hidden.float())
+        return hidden
+
+
+class Counted(Task):
+    def on_fit_start(self):
+        torch.manual_seed(1)
+        random.seed(1)
+        np.random.seed(1)
+
+    def on_train_end(self):
+        blocks = self.trainer.strategy._engine.graphs
+        self.replays = sum(block.replays for block in blocks.blocks) if blocks else 0
+
+
+def compare(make_task, strategy=speed, tolerance=1e-5, **options):
+    """How many calls were replayed, and what was said of the others."""
+    options = {"accelerator": accelerator(), "max_steps": STEPS, "gradient_clip_val": 1.0} | options
+    expected = outcome(fit(make_task(), strategy(), **options))
+    with patch.object(graphs, "notice") as notice:
+        task = fit(make_task(), strategy(cuda_graphs=True), **options)
+    assert_close(outcome(task), expected, tolerance)
+    assert all(module._compiled_call_impl is None for module in task.modules())
+    return task.replays, " ".join(call.args[0] for call in notice.call_args_list)
+
+
+@pytest.mark.parametrize(
+    ("layout", "model", "precision", "micro_batches"),
+    [
+        ("one", Blocks, "32-true", 1),
+        ("one", Blocks, "16-mixed", 2),
+        ("one", Llama, "bf16-mixed", 2),
+        ("nccl", Llama, "bf16-mixed", 1),
+    ],
+)
+def test_blocks_are_replayed_from_their_third_call_to_the_same_result(layout, model, precision, micro_batches):
+    options = {"precision": precision, "accumulate_grad_batches": micro_batches}
+    for replays, said in on_gpus(layout, lambda: compare(lambda: Counted(model), **options)):
+        assert (replays, said) == (2 * (STEPS * micro_batches - 2), "")
+
+
+def count_calls(block, hidden):
+    block.calls += 1
+    return hidden * (1 + block.calls % 2)
+
+
+def keep(block, hidden):
+    block.kept.append(hidden.detach())
+    return hidden
+
+
+def hook(block, hidden):
+    hidden.register_hook(lambda grad: grad * 2)
+    return hidden
+
+
+def test_forward_that_a_replay_would_not_repeat_runs_eagerly():
+    def run():
+        ticks = itertools.cycle([1, 2, 3])
+        for extra, why in [
+            (lambda _, hidden: hidden * 2 if hidden.sum() > 0 else hidden, "waits for the GPU"),
+            (lambda _, hidden: hidden + hidden[hidden > 0].mean(), "waits for the GPU"),
+            (lambda _, hidden: hidden * 2 if random.random() < 0.5 else hidden, "random numbers on the host"),
+            (lambda _, hidden: hidden * 2 if np.random.rand() < 0.5 else hidden, "random numbers on the host"),
+            (lambda _, hidden: hidden * 2 if torch.rand(()) < 0.5 else hidden, "on the host"),
+            (lambda _, hidden: hidden * next(ticks), "when ticks changes"),
+            (lambda _, hidden: hidden.clamp(max=time.time()), "other numbers"),
+            (count_calls, "changes an attribute of self"),
+            (keep, "changes self.kept"),
+            (hook, "hook on a tensor"),
+        ]:
+            replays, said = compare(partial(Counted, partial(Blocks, extra)))
+            assert replays == 0 and why in said, (why, said)
+
+    on_gpus("one", run)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: setattr(block.drop, "p", 0.6),
+        lambda block: setattr(block.settings, "gain", 0.5),
+        lambda block: block.forward.__globals__.update(GAIN=0.5),
+        lambda block: block.norm.eval(),
+        lambda block: block.inner.requires_grad_(False),
+        lambda block: setattr(block.norm.running_mean, "data", torch.ones_like(block.norm.running_mean)),
+        lambda block: block.inner.weight.detach().mul_(2),
+    ],
+    ids=["attribute", "nested attribute", "global", "eval", "frozen", "rebound", "weight written"],
+)
+def test_change_after_the_capture_is_followed(change):
+    class Changes(Counted):
+        def on_train_batch_start(self, _, index):
+            if index == 0:
+                self.model.blocks[0].forward.__globals__["GAIN"] = 1.0
+            if index == 3:
+                change(self.model.blocks[0])
+
+        def on_train_end(self):
+            super().on_train_end()
+            self.model.blocks[0].forward.__globals__["GAIN"] = 1.0
+
+    ((replays, _),) = on_gpus("one", lambda: compare(lambda: Changes(Blocks), precision="bf16-mixed"))
+    assert replays >= 6
+
+
+def test_hook_added_after_the_capture_runs():
+    class Hooks(Counted):
+        def on_train_batch_start(self, _, index):
+            if index == 4:
+                self.model.blocks[0].inner.register_forward_hook(lambda *_: self.seen.append(1))
+
+    ((replays, said),) = on_gpus("one", lambda: compare(lambda: Hooks(Blocks)))
+    assert replays == 6 and "has hooks" in said
+
+
+def test_new_shapes_run_eagerly_until_they_repeat():
+    class Ragged(Counted):
+        def loss(self, index):
+            batch = self.model.batch(torch.Generator().manual_seed(index))
+            return self.model(*(tensor[: 5 if index >= 3 else 8].cuda() for tensor in batch))
+
+    ((replays, said),) = on_gpus("one", lambda: compare(lambda: Ragged(Blocks)))
+    assert replays == 4 and "shapes" in said
+
+
+def test_outputs_and_activations_outlive_later_calls():
+    class Twice(Counted):
+        def loss(self, index):
+            first = self.model.hidden(torch.full((8, 33), index / 9, device="cuda").cumsum(0))
+            self.seen.append(first.detach())
+            return first.square().mean() + super().loss(index) + super().loss(index + 100)
+
+    ((replays, _),) = on_gpus("one", lambda: compare(lambda: Twice(Blocks)))
+    assert replays >= 18
+
+
+def test_backward_twice_and_for_some_inputs_only():
+    class Manual(Counted):
+        def __init__(self):
+            super().__init__(Blocks)
+            self.automatic_optimization = False
+
+        def training_step(self, _, index):
+            self.optimizers().zero_grad()
+            loss = self.loss(index)
+            self.manual_backward(loss, retain_graph=True, inputs=[self.model.first.bias])
+            self.manual_backward(loss * 2)
+            self.optimizers().step()
+
+    ((replays, _),) = on_gpus("one", lambda: compare(Manual, precision="bf16-mixed", gradient_clip_val=None))
+    assert replays == 8
+
+
+def test_weights_under_an_unused_output_get_no_gradient():
+    def two_outputs(block, hidden):
+        return {"hidden": hidden, "side": block.unused(hidden[:, :2]), "note": None}
+
+    class Sides(Blocks):
+        def hidden(self, hidden):
+            return self.blocks[1](self.blocks[0](hidden)["hidden"])["hidden"]
+
+    assert on_gpus("one", lambda: compare(lambda: Counted(partial(Sides, two_outputs)))) == [(8, "")]
+
+
+def test_gradient_penalty_runs_eagerly():
+    class Penalised(Counted):
+        def loss(self, index):
+            loss = super().loss(index)
+            (grad,) = torch.autograd.grad(loss, self.model.first.bias, create_graph=True)
+            return loss + grad.square().sum()
+
+    ((replays, said),) = on_gpus("one", lambda: compare(lambda: Penalised(Blocks)))
+    assert replays == 0 and "differentiated again" in said
+
+
+def test_checkpointed_and_sharded_blocks_run_eagerly():
+    class Checkpointed(Blocks):
+        def hidden(self, hidden):
+            return checkpoint(
+                self.blocks[1], checkpoint(self.blocks[0], hidden, use_reentrant=True), use_reentrant=False
+            )
+
+    def run():
+        return [
+            compare(lambda: Counted(Checkpointed), max_steps=3),
+            compare(lambda: Counted(Blocks), partial(speed, activation_checkpointing=True), max_steps=3),
+            compare(
+                lambda: Counted(Blocks), partial(stage_3, offload_optimizer=True, offload_parameters=True), max_steps=3
+            ),
+        ]
+
+    (results,) = on_gpus("one", run)
+    for (replays, said), why in zip(results, ("checkpointed", "checkpointed", "stage 3"), strict=True):
+        assert replays == 0 and why in said
+
+
+def test_copies_of_a_graphed_model_are_plain():
+    class Copies(Counted):
+        def on_train_batch_end(self, *_):
+            twin = copy.deepcopy(self.model)
+            assert twin.blocks[0]._compiled_call_impl is None
+            with torch.no_grad():
+                self.seen.append(twin.eval().hidden(torch.ones(8, 33, device="cuda")))
+
+    assert on_gpus("one", lambda: compare(lambda: Copies(Blocks), precision="bf16-mixed")) == [(8, "")]
