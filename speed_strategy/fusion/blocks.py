@@ -101,10 +101,11 @@ class _Rewriter:
             return None
 
         def added(child: nn.Module, first: Any, second: Any) -> tuple[Any, Any]:
-            if _alike(first, second) and norm.confirmed.can_be_left_out(child) and norm.accepts(child, first):
+            fusable = _alike(first, second) and norm.confirmed.can_be_left_out(child)
+            if fusable and (parameters := norm.parameters_for(child, first)) is not None:
                 # The op takes the residual stream, which is the wider one, second.
                 input, residual = (first, second) if first.itemsize <= second.itemsize else (second, first)
-                return norm.apply(child, input, residual)
+                return norm.apply(child, input, residual, norm.narrow_dtype(child, input), *parameters)
             both = first + second
             return child(both), both
 

@@ -61,47 +61,61 @@ class Norm:
 
     def fusion(self) -> Fusion:
         def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            covered = len(args) == 1 and not kwargs and self.confirmed.holds_for(module) and self.accepts(module, *args)
-            if covered and (self.composite or pays_against_one_kernel(*args) or self._narrowed(module, *args)):
-                return self.apply(module, *args)
+            if len(args) == 1 and not kwargs and self.confirmed.holds_for(module):
+                input = args[0]
+                if (parameters := self.parameters_for(module, input)) is not None:
+                    narrow = self.narrow_dtype(module, input)
+                    if narrow is not None or self.composite or pays_against_one_kernel(input):
+                        return self.apply(module, input, None, narrow, *parameters)
             return own_forward(module, *args, **kwargs)
 
         return Fusion(self.op, run)
 
-    def accepts(self, module: nn.Module, input: Any) -> bool:
-        """Whether the probe covered this call."""
+    def parameters_for(self, module: nn.Module, input: Any) -> list[Tensor] | None:
+        """The module's weight and bias, as far as it has them. None if the probe didn't cover this call."""
         if not is_plain(input) or not pays(input):
-            return False
-        if not 2 <= input.ndim <= 4 or self.width not in (None, input.shape[-1]):
-            return False
+            return None
+        shape = input.shape
+        if not 2 <= len(shape) <= 4 or self.width not in (None, shape[-1]):
+            return None
         # The default epsilon of torch's RMSNorm depends on the dtype, in a way that differs between versions.
-        if getattr(module, "eps", 0) is None and input.dtype != torch.float32:
-            return False
-        parameters = (getattr(module, name, None) for name in self.parameters)
-        return all(is_plain(p) and p.shape == input.shape[-1:] and p.device == input.device for p in parameters)  # type: ignore[union-attr]
+        if module.__dict__.get("eps", 0) is None and input.dtype != torch.float32:
+            return None
+        parameters = []
+        for name in self.parameters:
+            parameter: Any = getattr(module, name, None)
+            if not is_plain(parameter) or parameter.shape != (self.width,) or parameter.device != input.device:
+                return None
+            parameters.append(parameter)
+        return parameters
 
-    def apply(self, module: nn.Module, input: Tensor, residual: Tensor | None = None) -> Any:
+    def narrow_dtype(self, module: nn.Module, input: Tensor) -> torch.dtype | None:
+        """Autocast's dtype, if the output may be in it."""
+        if self.readers is None or (dtype := autocast_dtype(input.device)) is None:
+            return None
+        return dtype if unobserved(module) and self.readers.only_multiply() else None
+
+    def apply(
+        self,
+        module: nn.Module,
+        input: Tensor,
+        residual: Tensor | None,
+        narrow: torch.dtype | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Any:
         """The op's result: with a residual, that is the norm and the sum."""
-        weight, bias, *_ = *(getattr(module, name) for name in self.parameters), None, None
-        dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
-        out_dtype = self._out_dtype(module, input, dtype, weight)
-        if self.formula.weight_minus_one:
+        formula, out_dtype = self.formula, narrow or self._own_dtype(module, input, residual, weight)
+        if formula.weight_minus_one:
             weight = weight.float() + 1  # type: ignore[union-attr]
-        if self.formula.centered:
-            return ops.layer_norm(input, weight, bias, self.formula.eps, residual=residual, out_dtype=out_dtype)
-        return ops.rms_norm(input, weight, self.formula.eps, residual=residual, out_dtype=out_dtype)
+        if formula.centered:
+            return ops.layer_norm(input, weight, bias, formula.eps, residual=residual, out_dtype=out_dtype)
+        return ops.rms_norm(input, weight, formula.eps, residual=residual, out_dtype=out_dtype)
 
-    def _narrowed(self, module: nn.Module, input: Tensor) -> bool:
-        """Whether the output may be in autocast's dtype."""
-        cast = autocast_dtype(input.device) is not None
-        return cast and self.readers is not None and unobserved(module) and self.readers.only_multiply()
-
-    def _out_dtype(self, module: nn.Module, input: Tensor, dtype: torch.dtype, weight: Tensor | None) -> torch.dtype:
-        lower = autocast_dtype(input.device)
-        if lower is not None and self._narrowed(module, input):
-            return lower
-        # Classes and devices each have their own rule, so ask the module.
-        key = (input.device.type, lower, dtype, None if weight is None else weight.dtype)
+    def _own_dtype(self, module: nn.Module, input: Tensor, residual: Tensor | None, weight: Any) -> torch.dtype:
+        """The dtype of the module's own output. Classes and devices each have their rule, so it is asked."""
+        dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
+        key = (input.is_cuda, autocast_dtype(input.device), dtype, None if weight is None else weight.dtype)
         if key not in self._out_dtypes:
             with torch.no_grad():
                 self._out_dtypes[key] = own_forward(module, input.new_ones((1, input.shape[-1]), dtype=dtype)).dtype

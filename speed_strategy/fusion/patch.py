@@ -10,7 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 
+from speed_strategy.ops.tensors import KERNEL_DTYPES
+
 _FUSION = "_speed_fusion"
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 @dataclass(frozen=True)
@@ -50,27 +53,32 @@ def forward_is_replaced(module: nn.Module) -> bool:
     return "forward" in vars(module) and not _is_ours(vars(module)["forward"])
 
 
-def unobserved(module: nn.Module) -> bool:
-    """Whether no hook or wrapper would notice what a call of this module gets and gives, or that it was left out."""
+def unobserved(*modules: nn.Module) -> bool:
+    """Whether no hook or wrapper would notice what calls of these modules get and give, or that one was left out."""
+    for module in modules:
+        attributes = module.__dict__
+        if (
+            attributes["_forward_hooks"]
+            or attributes["_forward_pre_hooks"]
+            or attributes["_backward_hooks"]
+            or attributes["_backward_pre_hooks"]
+            or ("forward" in attributes and not _is_ours(attributes["forward"]))
+        ):
+            return False
     return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module_globals._global_forward_hooks
+        module_globals._global_forward_hooks
         or module_globals._global_forward_pre_hooks
         or module_globals._global_backward_hooks
         or module_globals._global_backward_pre_hooks
-        or forward_is_replaced(module)
     )
 
 
 def is_plain(value: Any) -> bool:
     """Whether a value is an ordinary tensor that there are kernels for."""
     return (
-        type(value) in (Tensor, nn.Parameter)
-        and value.dtype in (torch.float32, torch.bfloat16, torch.float16)
-        and (value.is_cpu or value.is_cuda)
+        type(value) in _PLAIN_TYPES
+        and value.dtype in KERNEL_DTYPES
+        and (value.is_cuda or value.is_cpu)
         and value.layout == torch.strided
         and not value.is_nested
     )
@@ -82,7 +90,7 @@ def _forward_in_place_of(original: Callable[..., Any]) -> Callable[..., Any]:
         # A compiler fuses more when it sees plain ops, and an exported graph shouldn't need this package.
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return type(self).forward(self, *args, **kwargs)
-        fusion = installed(self)
+        fusion = self.__dict__.get(_FUSION)
         if fusion is None or type(self).forward is not original:
             return own_forward(self, *args, **kwargs)
         return fusion.run(self, *args, **kwargs)

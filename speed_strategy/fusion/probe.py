@@ -109,8 +109,10 @@ class Confirmed:
     def holds_for(self, module: Any) -> bool:
         if module is not self._module or type(module) is not self._kind or self._kind.forward is not self._forward:
             return False
-        attributes = vars(module)
-        return all(attributes.get(name) is value for name, value in self._settings)
+        for name, value in self._settings:  # noqa: SIM110 (A generator would cost more than the comparisons.)
+            if module.__dict__.get(name) is not value:
+                return False
+        return True
 
     def can_be_left_out(self, module: Any) -> bool:
         """Whether a parent may do this module's work without calling it."""

@@ -38,10 +38,14 @@ class Readers:
         frame: Any = sys._getframe(1)
         while frame.f_globals.get("__name__", "").startswith(_BETWEEN_CALLER_AND_NORM):
             frame = frame.f_back
-        return (frame.f_code is self.caller or frame.f_code.co_filename == REWRITTEN) and all(
-            parent._modules.get(name) is module and type(module) is kind and unobserved(module)
-            for parent, name, module, kind in self.path
-        )
+        if frame.f_code is not self.caller and frame.f_code.co_filename != REWRITTEN:
+            return False
+        modules = []
+        for parent, name, module, kind in self.path:
+            if parent._modules.get(name) is not module or type(module) is not kind:
+                return False
+            modules.append(module)
+        return unobserved(*modules)
 
 
 class _Forward:

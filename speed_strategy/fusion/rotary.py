@@ -73,20 +73,21 @@ def _fused(live: dict[str, Any], name: str) -> Callable[..., Any]:
 
 
 def _suit(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    if not pays(query) or query.ndim != 4 or key.ndim != 4:
+    shape, key_shape, angles = query.shape, key.shape, cos.shape
+    if not pays(query) or len(shape) != 4 or len(key_shape) != 4:
         return False
-    if not query.device == key.device == cos.device == sin.device:
-        return False
-    batch, _, length, width = query.shape
+    batch, _, length, width = shape
+    device, dtype, angle_dtype = query.device, query.dtype, cos.dtype
     return (
-        (key.shape[0], *key.shape[2:]) == (batch, length, width)
+        device == key.device == cos.device == sin.device
+        and key_shape == (batch, key_shape[1], length, width)
         and width % 2 == 0
-        and cos.shape == sin.shape
-        and cos.shape in ((batch, length, width), (1, length, width))
-        and query.dtype == key.dtype
-        and cos.dtype == sin.dtype
+        and angles == sin.shape
+        and angles in ((batch, length, width), (1, length, width))
+        and dtype == key.dtype
+        and angle_dtype == sin.dtype
         # With fp32 tables the function would return fp32, which autocast then rounds for attention.
-        and (query.dtype == cos.dtype or (cos.dtype == torch.float32 and query.dtype == autocast_dtype(query.device)))
+        and (dtype == angle_dtype or (angle_dtype == torch.float32 and dtype == autocast_dtype(device)))
     )
 
 

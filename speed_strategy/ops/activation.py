@@ -5,26 +5,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from speed_strategy.ops.activation_kernel import (
-    ACTIVATION_BACKWARD,
-    ACTIVATION_FORWARD,
-    GELU,
-    GELU_TANH,
-    SILU,
-    ActivationBackward,
-    ActivationForward,
-    reference,
-)
+from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU, reference, run_backward, run_forward
 from speed_strategy.ops.checks import check_last_dimension, check_shape, check_tensors
-from speed_strategy.ops.library import (
-    define,
-    is_transformed,
-    needs_reference,
-    only_needed,
-    or_absent,
-    reference_gradients,
-)
-from speed_strategy.ops.matrices import as_matrices, new_like
+from speed_strategy.ops.library import define, is_transformed, needs_reference, reference_gradients
+from speed_strategy.ops.matrices import new_like
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -73,36 +57,49 @@ def _activate(input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int) 
 def _forward(input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
     output = new_like(input)
     if input.numel():
-        ACTIVATION_FORWARD.run(input.device, ActivationForward._make([*as_matrices(input, up, bias), output]), kind)
+        run_forward((input, up, bias, output), kind)
     return output
 
 
 def _save(ctx: Any, arguments: tuple, output: Tensor) -> None:
-    *tensors, ctx.kind = arguments
-    ctx.save_for_backward(*tensors)
+    input, up, bias, ctx.kind = arguments
+    ctx.save_for_backward(input, up, bias)
 
 
 def _gradients(ctx: Any, grad_output: Tensor) -> tuple:
-    arguments = (*ctx.saved_tensors, ctx.kind)
+    input, up, bias = ctx.saved_tensors
     if torch.is_grad_enabled() or is_transformed():
-        return reference_gradients(reference, arguments, [grad_output], ctx.needs_input_grad)
-    return *only_needed(ctx, *_ACTIVATION_BACKWARD(grad_output, *arguments, *ctx.needs_input_grad[:3])), None
+        return reference_gradients(reference, (input, up, bias, ctx.kind), [grad_output], ctx.needs_input_grad)
+    needs_input, needs_up, needs_bias, _ = ctx.needs_input_grad
+    grads = _ACTIVATION_BACKWARD(grad_output, input, up, bias, ctx.kind, needs_input, needs_up, needs_bias)
+    return grads[0] if needs_input else None, grads[1] if needs_up else None, grads[2] if needs_bias else None, None
 
 
-def _backward_outputs(grad_output: Tensor, input: Tensor, up: Any, bias: Any, kind: int, *needed: bool) -> list[Any]:
-    return [new_like(tensor) if need else None for tensor, need in zip((input, up, bias), needed, strict=True)]
+def _backward_outputs(
+    grad_output: Tensor,
+    input: Tensor,
+    up: Any,
+    bias: Any,
+    kind: int,
+    needs_input: bool,
+    needs_up: bool,
+    needs_bias: bool,
+) -> tuple[Tensor | None, ...]:
+    return (
+        new_like(input) if needs_input else None,
+        new_like(up) if needs_up else None,
+        new_like(bias) if needs_bias else None,
+    )
 
 
 def _backward(
     grad_output: Tensor, input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int, *needed: bool
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor | None, ...]:
     grads = _backward_outputs(grad_output, input, up, bias, kind, *needed)
-    if input.numel():
-        tensors = ActivationBackward._make([*as_matrices(grad_output, input, up, bias), *grads])
-        ACTIVATION_BACKWARD.run(input.device, tensors, kind)
-    else:
-        grads = [None if grad is None else grad.zero_() for grad in grads]
-    return or_absent(grads, input)
+    if not input.numel():
+        return tuple(None if grad is None else grad.zero_() for grad in grads)
+    run_backward((grad_output, input, up, bias, *grads), kind)
+    return grads
 
 
 _ACTIVATION = define(
@@ -116,5 +113,5 @@ _ACTIVATION_BACKWARD = define(
     "activation_backward(Tensor grad_output, Tensor input, Tensor? up, Tensor? bias, int kind,"
     " bool needs_input, bool needs_up, bool needs_bias) -> (Tensor grad_input, Tensor grad_up, Tensor grad_bias)",
     kernel=_backward,
-    fake=lambda *arguments: or_absent(_backward_outputs(*arguments), arguments[0]),
+    fake=_backward_outputs,
 )

@@ -1,4 +1,4 @@
-"""The kernels under `swiglu`, `geglu` and `bias_gelu`. Their tensors come from `as_matrices`, and aren't empty."""
+"""The kernels under `swiglu`, `geglu` and `bias_gelu`. Their tensors aren't empty."""
 
 import ctypes
 from collections.abc import Callable
@@ -11,18 +11,21 @@ from torch.nn import functional
 from speed_strategy.ops.backend import CudaOp, Op
 from speed_strategy.ops.matrices import (
     aligned,
+    as_matrices,
     as_rows,
     cpu_part_rows,
     cpu_scratch,
     describe,
     divide_up,
     pack_width,
+    run_plan,
     sum_scratch,
     words,
 )
 from speed_strategy.ops.native.cpu import CpuKernel
 from speed_strategy.ops.native.cuda import THREADS, WARP, CudaModule
 from speed_strategy.ops.native.interface import Variant
+from speed_strategy.ops.plans import Plan, planned
 from speed_strategy.ops.tensors import sample, widened
 
 # The order of Activation in csrc/common/activation.h.
@@ -59,6 +62,16 @@ class ActivationBackward(NamedTuple):
 
 
 Tensors = ActivationForward | ActivationBackward
+
+
+def _arrange_forward(*tensors: Tensor | None) -> ActivationForward:
+    input, up, bias, output = as_matrices(*tensors)
+    return ActivationForward(input, up, aligned(bias), output)
+
+
+def _arrange_backward(*tensors: Tensor | None) -> ActivationBackward:
+    grad_output, input, up, bias, *grads = as_matrices(*tensors)
+    return ActivationBackward(grad_output, input, up, aligned(bias), *grads)
 
 
 def reference(input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
@@ -101,16 +114,18 @@ def _size(t: Tensors) -> tuple[int, int]:
     return numel // width, width
 
 
-def _forward_cpu(kernel: CpuKernel, t: ActivationForward, kind: int) -> None:
+def _forward_cpu(kernel: CpuKernel, t: ActivationForward, kind: int) -> Plan:
     rows, width = _size(t)
-    kernel(describe(t, width, rows, width, kind), elements=4 * rows * width)
+    struct = describe(t, width, rows, width, kind)
+    return run_plan(struct, t, kernel.prepare(struct, elements=4 * rows * width))
 
 
-def _backward_cpu(kernel: CpuKernel, t: ActivationBackward, kind: int) -> None:
+def _backward_cpu(kernel: CpuKernel, t: ActivationBackward, kind: int) -> Plan:
     rows, width = _size(t)
     part_rows = cpu_part_rows(rows, width, summed=t.grad_bias is not None)
     scratch = cpu_scratch(t.grad_bias, rows, part_rows)
-    kernel(describe(t, width, rows, width, kind), part_rows, scratch, elements=4 * rows * width)
+    struct = describe(t, width, rows, width, kind)
+    return run_plan(struct, t, kernel.prepare(struct, part_rows, scratch, elements=4 * rows * width), scratch=[scratch])
 
 
 def _specialize(t: Tensors, kind: int) -> Variant:
@@ -140,19 +155,20 @@ def _cut(module: CudaModule, t: Tensors, kind: int, *, summed: bool) -> tuple[ct
     return describe(t, width, rows, width, kind), grid
 
 
-def _forward_cuda(module: CudaModule, t: ActivationForward, kind: int) -> None:
-    t = t._replace(bias=aligned(t.bias))
-    arguments, grid = _cut(module, t, kind, summed=False)
-    module.launch("activation_forward", arguments, words(*grid[:3]), blocks=grid.parts * grid.strips)
+def _forward_cuda(module: CudaModule, t: ActivationForward, kind: int) -> Plan:
+    struct, grid = _cut(module, t, kind, summed=False)
+    launch = module.prepare("activation_forward", struct, words(*grid[:3]), blocks=grid.parts * grid.strips)
+    return run_plan(struct, t, launch)
 
 
-def _backward_cuda(module: CudaModule, t: ActivationBackward, kind: int) -> None:
-    t = t._replace(bias=aligned(t.bias))
-    arguments, grid = _cut(module, t, kind, summed=t.grad_bias is not None)
-    partials = sum_scratch(t.grad_bias, grid.parts)
-    module.launch("activation_backward", arguments, words(*grid[:3]), partials, blocks=grid.parts * grid.strips)
-    if partials is not None:
-        module.launch("activation_sums", arguments, partials, grid.parts, blocks=divide_up(partials.shape[1], WARP))
+def _backward_cuda(module: CudaModule, t: ActivationBackward, kind: int) -> Plan:
+    struct, grid = _cut(module, t, kind, summed=t.grad_bias is not None)
+    partials, blocks = sum_scratch(t.grad_bias, grid.parts), grid.parts * grid.strips
+    launches = [module.prepare("activation_backward", struct, words(*grid[:3]), partials, blocks=blocks)]
+    if t.grad_bias is not None:
+        blocks = divide_up(t.grad_bias.numel(), WARP)
+        launches.append(module.prepare("activation_sums", struct, partials, grid.parts, blocks=blocks))
+    return run_plan(struct, t, *launches, scratch=[partials])
 
 
 def _example_tensors(variant: Any, device: torch.device) -> ActivationBackward:
@@ -201,3 +217,6 @@ ACTIVATION_BACKWARD = Op(
     cpu=_backward_cpu,
     cuda=CudaOp(_backward_cuda, _backward_example, _specialize, _SAMPLES),
 )
+
+run_forward = planned(ACTIVATION_FORWARD, _arrange_forward)
+run_backward = planned(ACTIVATION_BACKWARD, _arrange_backward)

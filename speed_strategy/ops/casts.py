@@ -7,7 +7,8 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """None where autocast is off."""
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def is_linear_layer(module: nn.Module) -> bool:

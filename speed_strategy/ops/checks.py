@@ -33,8 +33,9 @@ def check_shape(function: str, name: str, tensor: Tensor | None, shape: Sequence
 
 def check_last_dimension(function: str, input: Tensor, **vectors: Tensor | None) -> None:
     """Each of `vectors` has one value for each place in the last dimension of `input`."""
-    if input.dim() == 0:
+    shape = input.shape
+    if not shape:
         raise ValueError(f"{function} works along the last dimension, but input has none. Add one with unsqueeze.")
-    shape = input.shape[-1:]
     for name, vector in vectors.items():
-        check_shape(function, name, vector, shape, "the last dimension of input")
+        if vector is not None:
+            check_shape(function, name, vector, (shape[-1],), "the last dimension of input")

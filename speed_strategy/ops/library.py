@@ -19,6 +19,9 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _KEYS, _KEY = torch._C.DispatchKeySet, torch._C.DispatchKey
 _USUAL_KEYS = _KEYS(_KEY.BackendSelect).raw_repr() | _KEYS(_KEY.ADInplaceOrView).raw_repr()
 
+_dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # type: ignore[attr-defined]
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+
 
 def define(
     schema: str,
@@ -34,76 +37,97 @@ def define(
         schema: Such as "scale(Tensor input, float by) -> Tensor". Give no defaults: the dispatcher drops arguments
             that equal theirs. The op may neither change nor return an input, nor take a list of tensors.
         kernel: Computes the op for real tensors on any device.
-        fake: Returns empty tensors with the shapes, strides and dtypes of the kernel's.
+        fake: Returns empty tensors with the shapes, strides and dtypes of the kernel's. In a tuple, both may give
+            None for an output that wasn't asked for. A caller may then get an empty tensor in its place.
         setup_context, backward: As in `torch.autograd.Function`. An op without them never records a graph.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     # Where a compiled function gives up and runs eagerly, Dynamo would otherwise try to trace the launch code.
-    kernel = torch.compiler.disable(kernel)
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_LIBRARY)
+    registered = torch.compiler.disable(_without_nones(kernel))
+    _LIBRARY.impl(name, registered, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{NAMESPACE}::{name}", _without_nones(fake), lib=_LIBRARY)
     op = getattr(getattr(torch.ops, NAMESPACE), name).default
+    tensors = [index for index, argument in enumerate(op._schema.arguments) if "Tensor" in str(argument.type)]
 
     def below_autograd(*arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return (kernel if _is_ordinary(arguments) else op)(*arguments)
+            return (registered if _is_ordinary(arguments, tensors) else op)(*arguments)
 
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        output = below_autograd(*arguments)
-        assert setup_context is not None
-        setup_context(ctx, arguments, output)
-        return output
+    def differentiable(compute: Callable[..., Any]) -> Any:
+        # A forward that takes ctx spares `apply` from binding the signature on every call.
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            output = compute(*arguments)
+            assert setup_context is not None
+            setup_context(ctx, arguments, output)
+            return output
 
-    # A forward that takes ctx spares `apply` from binding the signature on every call.
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)} if backward else {}
-    function: Any = type(f"Speed{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)} if backward else {}
+        return type(f"Speed{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+
+    function = differentiable(below_autograd)
 
     def with_autograd(*arguments: Any) -> Any:
-        if backward is not None and torch.is_grad_enabled() and _any_requires_grad(arguments):
+        if backward is not None and torch.is_grad_enabled() and _any_requires_grad(arguments, tensors):
             return function.apply(*arguments)
         return below_autograd(*arguments)
 
     _LIBRARY.impl(name, with_autograd, "Autograd")
 
+    # Function's own `apply` adds only what torch.func needs, and that costs as much as the launch.
+    record = super(torch.autograd.Function, differentiable(kernel)).apply if backward else below_autograd  # type: ignore[misc]
+
     def call(*arguments: Any) -> Any:
-        # Eager calls skip a round trip through the dispatcher, which would only come back to `with_autograd`.
-        return op(*arguments) if torch.compiler.is_compiling() else with_autograd(*arguments)
+        if torch.compiler.is_compiling():
+            return op(*arguments)
+        if _dynamo_callback() is not None or not _is_ordinary(arguments, tensors):
+            # The dispatcher would only come back to this.
+            return with_autograd(*arguments)
+        if torch.is_grad_enabled() and _any_requires_grad(arguments, tensors):
+            return record(*arguments)
+        return kernel(*arguments)
 
     return call
 
 
-def _any_requires_grad(arguments: Sequence[Any]) -> bool:
-    return any([argument.requires_grad for argument in arguments if isinstance(argument, Tensor)])
+def _any_requires_grad(arguments: Sequence[Any], tensors: Sequence[int]) -> bool:
+    for index in tensors:  # noqa: SIM110 (A generator would cost more than the comparisons.)
+        if arguments[index] is not None and arguments[index].requires_grad:
+            return True
+    return False
 
 
-def _is_ordinary(arguments: Sequence[Any]) -> bool:
+def _is_ordinary(arguments: Sequence[Any], tensors: Sequence[int]) -> bool:
     """Whether the dispatcher would only pass the call on to the kernel, which doubles the cost of a small one.
 
-    Dispatch modes, tracers and vmap all add a key to the thread.
+    Dispatch modes, tracers and torch.func all add a key to the thread. `tensors` are the places of those arguments.
     """
-    if torch._C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS or torch.autograd._profiler_enabled():
+    if torch._C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS:
         return False
-    for argument in arguments:
-        if type(argument) in _PLAIN_TYPES:
-            if argument.is_neg() or argument._is_zerotensor():
-                return False
-        elif isinstance(argument, Tensor):
+    if torch.autograd._profiler_enabled() or forward_ad._current_level >= 0:
+        return False
+    for index in tensors:
+        tensor = arguments[index]
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES
+            or tensor.is_neg()
+            or tensor._is_zerotensor()
+            # One that has outlived a transform of torch.func is still wrapped, and has no memory of its own.
+            or _unwrap_if_dead(tensor) is not tensor
+        ):
             return False
     return True
 
 
-def absent(like: Tensor) -> Tensor:
-    """What an op returns for an output that wasn't asked for. Not all of torch's tracers take a None there."""
-    return like.new_empty(0)
+def _without_nones(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Not all of torch's tracers take a None as an op's output."""
 
+    def filled(*arguments: Any) -> Any:
+        outputs = function(*arguments)
+        if not isinstance(outputs, tuple):
+            return outputs
+        return tuple([arguments[0].new_empty(0) if output is None else output for output in outputs])
 
-def or_absent(outputs: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
-    return tuple([absent(like) if output is None else output for output in outputs])
-
-
-def only_needed(ctx: Any, *grads: Tensor | None) -> list[Tensor | None]:
-    """The gradients of an op's first arguments, with None for those that need none."""
-    return [grad if need else None for grad, need in zip(grads, ctx.needs_input_grad, strict=False)]
+    return filled
 
 
 def needs_reference(*tensors: Tensor | None) -> bool:
@@ -114,7 +138,12 @@ def needs_reference(*tensors: Tensor | None) -> bool:
     if is_transformed():
         return True
     for tensor in tensors:
-        if tensor is not None and (tensor.dtype not in KERNEL_DTYPES or tensor.is_meta or _dispatches(type(tensor))):
+        if tensor is None:
+            continue
+        if tensor.dtype not in KERNEL_DTYPES or tensor.is_meta:
+            return True
+        kind = type(tensor)
+        if kind not in _PLAIN_TYPES and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return True
     return False
 
@@ -122,12 +151,6 @@ def needs_reference(*tensors: Tensor | None) -> bool:
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode AD is at work. Either may wrap a backward whose forward ran without it."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def _dispatches(kind: type[Tensor]) -> bool:
-    if kind is Tensor or kind is torch.nn.Parameter:
-        return False
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def reference_gradients(

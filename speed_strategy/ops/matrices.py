@@ -1,18 +1,17 @@
 """Hands tensors to kernels as rows: Matrix in csrc/common/matrix.h."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from speed_strategy.ops.native.interface import ALIGNMENT
+from speed_strategy.ops.plans import Plan, Scratch
 from speed_strategy.ops.tensors import KERNEL_DTYPES
 
 TYPE_CODES = {dtype: code for code, dtype in enumerate(KERNEL_DTYPES)}
-
-# The widest access of a GPU thread, in bytes.
-_ACCESS = 16
 
 # A CPU kernel sums a weight's gradient in parts, each a task. More parts feed more threads, but take more memory.
 _USUAL_PARTS, _MOST_PARTS = 32, 128
@@ -54,6 +53,13 @@ def describe(matrices: Iterable[Tensor | None], width: int, *numbers: int) -> ct
     return words(*fields, *numbers)
 
 
+def run_plan(
+    struct: ctypes.Array, matrices: Sized, *launches: Callable[[], None], scratch: Iterable[Scratch | None] = ()
+) -> Plan:
+    """Run launches that take `struct`, which is what `describe` made of `matrices`."""
+    return Plan(struct, slice(0, 3 * len(matrices), 3), launches, tuple(scratch)).run()
+
+
 def words(*numbers: int) -> ctypes.Array:
     """A C struct whose fields are 64-bit. A CUDA kernel gets it by value, and a CPU kernel by reference."""
     array = (ctypes.c_int64 * len(numbers))()
@@ -66,11 +72,11 @@ def pack_width(width: int, *tensors: Tensor | None) -> int:
 
     Giving narrower dtypes 16 bytes as well would leave gaps between a warp's accesses to the widest.
     """
-    pack, offsets = _ACCESS // 2, width
+    pack, offsets = ALIGNMENT // 2, width
     for tensor in tensors:
         if tensor is not None:
             size = tensor.element_size()
-            pack = min(pack, _ACCESS // size)
+            pack = min(pack, ALIGNMENT // size)
             offsets |= tensor.data_ptr() // size
             if not tensor.is_contiguous():
                 for stride in tensor.stride()[:-1]:
@@ -80,7 +86,7 @@ def pack_width(width: int, *tensors: Tensor | None) -> int:
 
 def aligned(vector: Any) -> Any:
     """A parameter may lie anywhere in a flat buffer. A copy costs far less than narrow accesses to all the rows."""
-    return vector if vector is None or vector.data_ptr() % _ACCESS == 0 else vector.clone()
+    return vector if vector is None or vector.data_ptr() % ALIGNMENT == 0 else vector.clone()
 
 
 def divide_up(count: int, size: int) -> int:
@@ -95,13 +101,11 @@ def cpu_part_rows(rows: int, width: int, *, summed: bool) -> int:
     return max(enough, _FEWEST_ROWS, min(divide_up(rows, _USUAL_PARTS), _AMPLE_ROWS), divide_up(rows, _MOST_PARTS))
 
 
-def cpu_scratch(result: Tensor | None, rows: int, part_rows: int) -> Tensor | None:
+def cpu_scratch(result: Tensor | None, rows: int, part_rows: int) -> Scratch | None:
     """Room for ColumnSums in csrc/cpu/column_sums.h: a double and a float for each column of each part."""
     return sum_scratch(result, 3 * divide_up(rows, part_rows))
 
 
-def sum_scratch(result: Tensor | None, parts: int) -> Tensor | None:
+def sum_scratch(result: Tensor | None, parts: int) -> Scratch | None:
     """Room for the partial sums of a gradient, if it is wanted."""
-    if result is None:
-        return None
-    return torch.empty(parts, result.numel(), dtype=torch.float32, device=result.device)
+    return None if result is None else Scratch(result, parts)

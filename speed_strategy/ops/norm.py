@@ -6,17 +6,9 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.checks import check_last_dimension, check_shape, check_tensors
-from speed_strategy.ops.library import (
-    absent,
-    define,
-    is_transformed,
-    needs_reference,
-    only_needed,
-    or_absent,
-    reference_gradients,
-)
-from speed_strategy.ops.matrices import as_matrices, new_like
-from speed_strategy.ops.norm_kernel import NORM_BACKWARD, NORM_FORWARD, NormBackward, NormForward, reference
+from speed_strategy.ops.library import define, is_transformed, needs_reference, reference_gradients
+from speed_strategy.ops.matrices import new_like
+from speed_strategy.ops.norm_kernel import reference, run_backward, run_forward
 from speed_strategy.ops.tensors import KERNEL_DTYPES
 
 
@@ -124,31 +116,29 @@ def _norm(
 
 def _forward_outputs(
     input: Tensor, residual: Tensor | None, weight: Any, bias: Any, eps: float, centered: bool, out_dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None, Tensor]:
     statistics = torch.empty(*input.shape[:-1], 2, dtype=torch.float32, device=input.device)
-    total = absent(input) if residual is None else new_like(residual)
+    total = None if residual is None else new_like(residual)
     return new_like(input, out_dtype), total, statistics
 
 
 def _forward(
     input: Tensor, residual: Tensor | None, weight: Any, bias: Any, eps: float, centered: bool, out_dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None, Tensor]:
     normed, total, statistics = _forward_outputs(input, residual, weight, bias, eps, centered, out_dtype)
     if input.numel():
-        inputs = as_matrices(input, residual, weight, bias)
-        tensors = NormForward._make([*inputs, None if residual is None else total, normed, statistics])
-        NORM_FORWARD.run(input.device, tensors, eps, centered)
+        run_forward((input, residual, weight, bias, total, normed, statistics), eps, centered)
     else:
         statistics.zero_()
     return normed, total, statistics
 
 
-def _save(ctx: Any, arguments: tuple, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, arguments: tuple, outputs: tuple[Tensor, Tensor | None, Tensor]) -> None:
     input, residual, weight, bias, ctx.eps, ctx.centered, ctx.out_dtype = arguments
     _, total, statistics = outputs
     ctx.input_dtype, ctx.adds = input.dtype, residual is not None
     ctx.save_for_backward(total if ctx.adds else input, weight, bias, statistics)
-    ctx.mark_non_differentiable(*([statistics] if ctx.adds else [statistics, total]))
+    ctx.mark_non_differentiable(*([statistics] if ctx.adds or total is None else [statistics, total]))
     ctx.set_materialize_grads(False)
 
 
@@ -182,7 +172,15 @@ def _gradients(ctx: Any, grad_output: Tensor | None, grad_total: Tensor | None, 
             bias.dtype if needs_bias else None,
         )
         grad_input = grad_x if copy_dtype is None else grad_copy
-    return *only_needed(ctx, grad_input, grad_x, grad_weight, grad_bias), None, None, None
+    return (
+        grad_input if needs_input else None,
+        grad_x if needs_residual else None,
+        grad_weight if needs_weight else None,
+        grad_bias if needs_bias else None,
+        None,
+        None,
+        None,
+    )
 
 
 def _backward_outputs(
@@ -196,13 +194,13 @@ def _backward_outputs(
     copy_dtype: torch.dtype | None,
     needs_weight: bool,
     bias_dtype: torch.dtype | None,
-) -> list[Any]:
-    return [
+) -> tuple[Tensor | None, ...]:
+    return (
         new_like(input) if needs_input else None,
         None if copy_dtype is None else new_like(input, copy_dtype),
         new_like(weight) if needs_weight else None,
         None if bias_dtype is None else input.new_empty(input.shape[-1], dtype=bias_dtype),
-    ]
+    )
 
 
 def _backward(
@@ -213,14 +211,12 @@ def _backward(
     statistics: Tensor,
     centered: bool,
     *wanted: Any,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor | None, ...]:
     grads = _backward_outputs(grad_output, grad_total, input, weight, statistics, centered, *wanted)
-    if input.numel():
-        inputs = as_matrices(grad_output, grad_total, input, weight)
-        NORM_BACKWARD.run(input.device, NormBackward._make([*inputs, statistics.contiguous(), *grads]), centered)
-    else:
-        grads = [None if grad is None else grad.zero_() for grad in grads]
-    return or_absent(grads, input)
+    if not input.numel():
+        return tuple(None if grad is None else grad.zero_() for grad in grads)
+    run_backward((grad_output, grad_total, input, weight, statistics, *grads), centered)
+    return grads
 
 
 _NORM = define(
@@ -236,5 +232,5 @@ _NORM_BACKWARD = define(
     " bool centered, bool needs_input, ScalarType? copy_dtype, bool needs_weight, ScalarType? bias_dtype)"
     " -> (Tensor grad_input, Tensor grad_copy, Tensor grad_weight, Tensor grad_bias)",
     kernel=_backward,
-    fake=lambda *arguments: or_absent(_backward_outputs(*arguments), arguments[0]),
+    fake=_backward_outputs,
 )

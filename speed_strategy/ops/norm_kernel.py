@@ -1,4 +1,4 @@
-"""The kernels under `rms_norm` and `layer_norm`. Their tensors come from `as_matrices`, and aren't empty."""
+"""The kernels under `rms_norm` and `layer_norm`. Their tensors aren't empty."""
 
 import functools
 from collections.abc import Callable
@@ -10,17 +10,20 @@ from torch import Tensor
 from speed_strategy.ops.backend import CudaOp, Op
 from speed_strategy.ops.matrices import (
     aligned,
+    as_matrices,
     as_rows,
     cpu_part_rows,
     cpu_scratch,
     describe,
     divide_up,
     pack_width,
+    run_plan,
     sum_scratch,
 )
 from speed_strategy.ops.native.cpu import CpuKernel
 from speed_strategy.ops.native.cuda import THREADS, WARP, CudaModule
 from speed_strategy.ops.native.interface import Variant
+from speed_strategy.ops.plans import Plan, planned
 from speed_strategy.ops.tensors import sample, widened
 
 # Elements of a row in one GPU thread. The first keeps enough loads in flight; past the second, registers run out.
@@ -53,6 +56,16 @@ class NormBackward(NamedTuple):
     grad_copy: Tensor | None
     grad_weight: Tensor | None
     grad_bias: Tensor | None
+
+
+def _arrange_forward(*tensors: Tensor | None) -> NormForward:
+    input, residual, weight, bias, *outputs = as_matrices(*tensors)
+    return NormForward(input, residual, aligned(weight), aligned(bias), *outputs)
+
+
+def _arrange_backward(*tensors: Any) -> NormBackward:
+    grad_output, grad_total, input, weight = as_matrices(*tensors[:4])
+    return NormBackward(grad_output, grad_total, input, aligned(weight), tensors[4].contiguous(), *tensors[5:])
 
 
 def reference(
@@ -103,16 +116,18 @@ def _size(input: Tensor) -> tuple[int, int]:
     return input.numel() // width, width
 
 
-def _forward_cpu(kernel: CpuKernel, t: NormForward, eps: float, centered: bool) -> None:
+def _forward_cpu(kernel: CpuKernel, t: NormForward, eps: float, centered: bool) -> Plan:
     rows, width = _size(t.input)
-    kernel(describe(t, width, rows, width, centered), eps, elements=2 * rows * width)
+    struct = describe(t, width, rows, width, centered)
+    return run_plan(struct, t, kernel.prepare(struct, eps, elements=2 * rows * width))
 
 
-def _backward_cpu(kernel: CpuKernel, t: NormBackward, centered: bool) -> None:
+def _backward_cpu(kernel: CpuKernel, t: NormBackward, centered: bool) -> Plan:
     rows, width = _size(t.input)
     part_rows = cpu_part_rows(rows, width, summed=t.grad_weight is not None or t.grad_bias is not None)
     scratch = [cpu_scratch(grad, rows, part_rows) for grad in (t.grad_weight, t.grad_bias)]
-    kernel(describe(t, width, rows, width, centered), part_rows, *scratch, elements=4 * rows * width)
+    struct = describe(t, width, rows, width, centered)
+    return run_plan(struct, t, kernel.prepare(struct, part_rows, *scratch, elements=4 * rows * width), scratch=scratch)
 
 
 class _Team(NamedTuple):
@@ -152,11 +167,10 @@ def _specialize_forward(t: NormForward, eps: float, centered: bool) -> Variant:
     )
 
 
-def _forward_cuda(module: CudaModule, t: NormForward, eps: float, centered: bool) -> None:
+def _forward_cuda(module: CudaModule, t: NormForward, eps: float, centered: bool) -> Plan:
     rows, width = _size(t.input)
-    matrices = (t.input, t.residual, aligned(t.weight), aligned(t.bias), *t[4:])
-    arguments = describe(matrices, width, rows, width, centered)
-    module.launch("norm_forward", arguments, eps, blocks=_row_groups(module, rows))
+    struct = describe(t, width, rows, width, centered)
+    return run_plan(struct, t, module.prepare("norm_forward", struct, eps, blocks=_row_groups(module, rows)))
 
 
 def _specialize_backward(t: NormBackward, centered: bool) -> Variant:
@@ -172,15 +186,15 @@ def _specialize_backward(t: NormBackward, centered: bool) -> Variant:
     )
 
 
-def _backward_cuda(module: CudaModule, t: NormBackward, centered: bool) -> None:
+def _backward_cuda(module: CudaModule, t: NormBackward, centered: bool) -> Plan:
     rows, width = _size(t.input)
-    matrices = (*t[:3], aligned(t.weight), *t[4:])
-    arguments = describe(matrices, width, rows, width, centered)
+    struct = describe(t, width, rows, width, centered)
     blocks = min(_row_groups(module, rows), module.resident_blocks("norm_backward"))
     partials = [sum_scratch(grad, blocks) for grad in (t.grad_weight, t.grad_bias)]
-    module.launch("norm_backward", arguments, *partials, blocks=blocks)
     summed = sum(partial is not None for partial in partials)
-    module.launch("norm_sums", arguments, *partials, blocks, blocks=summed * divide_up(width, WARP))
+    gradients = module.prepare("norm_backward", struct, *partials, blocks=blocks)
+    sums = module.prepare("norm_sums", struct, *partials, blocks, blocks=summed * divide_up(width, WARP))
+    return run_plan(struct, t, gradients, sums, scratch=partials)
 
 
 def _example_maker(variant: Any, device: torch.device) -> tuple[Callable[[torch.dtype, int], Tensor], int]:
@@ -194,7 +208,7 @@ def _example_maker(variant: Any, device: torch.device) -> tuple[Callable[[torch.
 def _forward_example(run: Callable[..., None], variant: Any, device: torch.device) -> list[Tensor]:
     input_dtype, sum_dtype, out_dtype, parameter_dtype, centered, adds = variant[:6]
     make, rows = _example_maker(variant, device)
-    weight, bias = make(parameter_dtype, 0)[:2]
+    weight, bias = map(aligned, make(parameter_dtype, 0)[:2])
     residual, total = (make(sum_dtype, 1), make(sum_dtype, 2)) if adds else (None, None)
     output, statistics = make(out_dtype, 3), sample(2 * rows, torch.float32, device, seed=4)
     tensors = NormForward(make(input_dtype, 5), residual, weight, bias if centered else None, total, output, statistics)
@@ -250,3 +264,6 @@ NORM_BACKWARD = Op(
     cpu=_backward_cpu,
     cuda=CudaOp(_backward_cuda, _backward_example, _specialize_backward, _SAMPLES),
 )
+
+run_forward = planned(NORM_FORWARD, _arrange_forward)
+run_backward = planned(NORM_BACKWARD, _arrange_backward)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from speed_strategy.ops.checks import check_shape, check_tensors
 from speed_strategy.ops.library import define, is_transformed, needs_reference, reference_gradients
-from speed_strategy.ops.rotation_kernel import ROTARY, Rotation, reference
+from speed_strategy.ops.rotation_kernel import reference, run_rotation
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,15 +23,16 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     if key is None or cos is None or sin is None:
         raise TypeError("rotary needs tensors as key, cos and sin, but got None.")
     check_tensors("rotary", query=query, key=key, cos=cos, sin=sin)
-    if query.dim() != 4 or key.dim() != 4 or query.shape[3] % 2:
+    shape, key_shape, angles = query.shape, key.shape, cos.shape
+    if len(shape) != 4 or len(key_shape) != 4 or shape[3] % 2:
         raise ValueError(
             "rotary needs query and key of shape [batch, heads, sequence, width] with an even width, "
-            f"but got {list(query.shape)} and {list(key.shape)}."
+            f"but got {list(shape)} and {list(key_shape)}."
         )
-    batch, _, length, width = query.shape
-    check_shape("rotary", "key", key, (batch, key.shape[1], length, width), "that of query but for the heads")
-    check_shape("rotary", "sin", sin, cos.shape, "that of cos")
-    if cos.dim() == 2:
+    batch, _, length, width = shape
+    check_shape("rotary", "key", key, (batch, key_shape[1], length, width), "that of query but for the heads")
+    check_shape("rotary", "sin", sin, angles, "that of cos")
+    if len(angles) == 2:
         cos, sin = cos.unsqueeze(0), sin.unsqueeze(0)
     if cos.shape != (1, length, width):
         check_shape("rotary", "cos", cos, (batch, length, width), "or that with a batch of 1 or none")
@@ -75,8 +76,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     outputs = _outputs(query, key, cos, sin, transposed, orders)
     if query.numel() or key.numel():
-        inputs = [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, cos, sin)]
-        ROTARY.run(query.device, Rotation._make([*inputs, *outputs]), transposed)
+        run_rotation((query, key, cos, sin, *outputs), transposed)
     return outputs
 
 

@@ -12,9 +12,13 @@ from speed_strategy.ops.matrices import TYPE_CODES, divide_up, pack_width, words
 from speed_strategy.ops.native.cpu import CpuKernel
 from speed_strategy.ops.native.cuda import THREADS, CudaModule
 from speed_strategy.ops.native.interface import Variant
+from speed_strategy.ops.plans import Plan, planned
 from speed_strategy.ops.tensors import sample, widened
 
 _HEADS_PER_THREAD = 4
+
+# The struct starts with five words for each of the six tensors, of which the first is its address.
+_ADDRESSES = slice(0, 6 * 5, 5)
 
 
 class Rotation(NamedTuple):
@@ -26,6 +30,10 @@ class Rotation(NamedTuple):
     sin: Tensor
     new_query: Tensor
     new_key: Tensor
+
+
+def _arrange(*tensors: Tensor) -> Rotation:
+    return Rotation._make(tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors)
 
 
 def reference(input: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
@@ -55,8 +63,9 @@ def _arguments(t: Rotation, transposed: bool) -> ctypes.Array:
     return words(*fields, batch * length, length, heads, t.key.shape[1], width // 2, transposed)
 
 
-def _cpu(kernel: CpuKernel, t: Rotation, transposed: bool) -> None:
-    kernel(_arguments(t, transposed), elements=2 * (t.query.numel() + t.key.numel()))
+def _cpu(kernel: CpuKernel, t: Rotation, transposed: bool) -> Plan:
+    struct = _arguments(t, transposed)
+    return Plan(struct, _ADDRESSES, [kernel.prepare(struct, elements=2 * (t.query.numel() + t.key.numel()))]).run()
 
 
 def _specialize(t: Rotation, transposed: bool) -> Variant:
@@ -66,11 +75,12 @@ def _specialize(t: Rotation, transposed: bool) -> Variant:
     return t.query.dtype, t.cos.dtype, pack
 
 
-def _cuda(module: CudaModule, t: Rotation, transposed: bool) -> None:
+def _cuda(module: CudaModule, t: Rotation, transposed: bool) -> Plan:
     batch, heads, length, width = t.query.shape
     pack: Any = module.variant[-1]
     threads = batch * length * divide_up(heads + t.key.shape[1], _HEADS_PER_THREAD) * (width // 2 // pack)
-    module.launch("rotary", _arguments(t, transposed), blocks=divide_up(threads, THREADS))
+    struct = _arguments(t, transposed)
+    return Plan(struct, _ADDRESSES, [module.prepare("rotary", struct, blocks=divide_up(threads, THREADS))]).run()
 
 
 def _example(run: Callable[..., None], variant: Any, device: torch.device) -> list[Tensor]:
@@ -92,3 +102,5 @@ _SAMPLES: list[Variant] = [
 ]
 
 ROTARY = Op(name="rotary", reference=_reference, cpu=_cpu, cuda=CudaOp(_cuda, _example, _specialize, _SAMPLES))
+
+run_rotation = planned(ROTARY, _arrange)

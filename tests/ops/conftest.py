@@ -4,7 +4,7 @@ import pytest
 import torch
 from ops.emulator import EmulatedGpu
 
-from speed_strategy.ops import backend
+from speed_strategy.ops import backend, plans
 from speed_strategy.ops.native.cuda import CudaLibrary
 
 _UNCACHED_NATIVE = backend._native.__wrapped__
@@ -19,6 +19,7 @@ def kernel_folder(tmp_path_factory):
 def _strict_and_seeded(monkeypatch, kernel_folder):
     monkeypatch.setenv("SPEED_REQUIRE_NATIVE", "1")
     monkeypatch.setenv("SPEED_CACHE_DIR", str(kernel_folder / "cache"))
+    monkeypatch.setattr(plans, "_plans", {})
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     # OpenMP crawls when other processes hold the cores. The tests of threads ask for more.
@@ -35,6 +36,7 @@ def use_library(monkeypatch):
         monkeypatch.setattr(backend, "_library", lambda device: library)
         monkeypatch.setattr(backend, "_native", functools.cache(_UNCACHED_NATIVE))
         monkeypatch.setattr(backend, "_warned_device_types", set())
+        monkeypatch.setattr(plans, "_plans", {})
 
     return use
 

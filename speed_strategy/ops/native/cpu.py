@@ -4,6 +4,7 @@ import ctypes
 import importlib.metadata
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,12 @@ class CpuKernel:
 
     def __call__(self, *arguments: Any, elements: int) -> None:
         """Run the kernel without the GIL, on torch's number of threads if it has enough `elements` to work on."""
-        threads = torch.get_num_threads() if elements >= _PARALLEL_FROM else 1
-        self.function(ctypes.c_int64(threads), *map(c_argument, arguments))
+        self.prepare(*arguments, elements=elements)()
+
+    def prepare(self, *arguments: Any, elements: int) -> Callable[[], None]:
+        """A call that can be repeated. Each time it counts the threads, and reads ctypes arguments anew."""
+        values, parallel = [c_argument(value) for value in arguments], elements >= _PARALLEL_FROM
+        return lambda: self.function(ctypes.c_int64(torch.get_num_threads() if parallel else 1), *values)
 
 
 class CpuLibrary:

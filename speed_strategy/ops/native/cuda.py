@@ -1,12 +1,13 @@
 """CUDA kernels: compiled at first use, checked, and cached."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from speed_strategy.ops.native import cache
-from speed_strategy.ops.native.interface import KernelError, Variant, c_argument
+from speed_strategy.ops.native.interface import Arguments, KernelError, Variant
 from speed_strategy.ops.native.source import Source
 
 if TYPE_CHECKING:
@@ -30,11 +31,15 @@ class CudaModule:
         self._resident_blocks: dict[str, int] = {}
 
     def launch(self, name: str, *arguments: Any, blocks: int) -> None:
+        self.prepare(name, *arguments, blocks=blocks)()
+
+    def prepare(self, name: str, *arguments: Any, blocks: int) -> Callable[[], None]:
+        """A launch that can be repeated. Each time it takes the current stream, and reads ctypes arguments anew."""
         if not blocks:
-            return
+            return lambda: None
         if blocks > _MAX_BLOCKS:
             raise KernelError(f"{name} needs {blocks} blocks, more than a launch may have: split the input")
-        self._gpu.launch(self._function(name), blocks, THREADS, [c_argument(value) for value in arguments])
+        return functools.partial(self._gpu.launch, self._function(name), blocks, THREADS, Arguments(arguments))
 
     def resident_blocks(self, name: str) -> int:
         """How many blocks of this kernel the GPU runs at once."""

@@ -1,6 +1,5 @@
 """Every call to NVRTC and the CUDA driver. Importing this module needs cuda-bindings."""
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver, nvrtc
 
-from speed_strategy.ops.native.interface import KernelError
+from speed_strategy.ops.native.interface import Arguments, KernelError
 from speed_strategy.ops.native.source import Source
 
 # Multiply-adds are fused only where the source says so, which lets the optimizer round as it does on a CPU. Without the
@@ -76,17 +75,19 @@ class Gpu:
             each = _call(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, 0)
         return max(each, 1) * self._multiprocessors
 
-    def launch(self, function: Any, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
-        """Queue a kernel on torch's current stream. The driver has copied the ctypes `arguments` on return."""
-        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        # torch.cuda.current_stream and a context manager would each cost as much as the launch itself.
+    def launch(self, function: Any, blocks: int, threads: int, arguments: Arguments) -> None:
+        """Queue a kernel on torch's current stream. The driver has copied the `arguments` on return."""
+        # torch.cuda.current_stream, `_current` and `_call` would each cost about as much as the launch itself.
         stream = driver.CUstream(torch._C._cuda_getCurrentRawStream(self.device.index))
-        grid, block, shared_bytes = (blocks, 1, 1), (threads, 1, 1), 0
-        _call(driver.cuCtxPushCurrent, self._context)
+        (status,) = driver.cuCtxPushCurrent(self._context)
+        if int(status):
+            raise KernelError(f"cuCtxPushCurrent failed with {status.name}")
         try:
-            _call(driver.cuLaunchKernel, function, *grid, *block, shared_bytes, stream, ctypes.addressof(pointers), 0)
+            (status,) = driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments.address, 0)
         finally:
             driver.cuCtxPopCurrent()
+        if int(status):
+            raise KernelError(f"cuLaunchKernel failed with {status.name}")
 
     @contextmanager
     def _current(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """What Python and the kernels agree on: the names of types, and how arguments are passed."""
 
 import ctypes
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 
 # The template arguments that a kernel is compiled with: dtypes, and sizes such as a row's width.
 Variant = tuple[torch.dtype | int, ...]
+
+# The widest access of a GPU thread, in bytes.
+ALIGNMENT = 16
 
 _TYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.int16: "i16"}
 
@@ -31,3 +35,12 @@ def c_argument(value: Any) -> Any:
     if isinstance(value, float):
         return ctypes.c_float(value)
     return value
+
+
+class Arguments(list):
+    """A launch's arguments as ctypes values. `address` is that of an array of pointers to them, as CUDA takes it."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        super().__init__(map(c_argument, values))
+        self._pointers = (ctypes.c_void_p * len(self))(*map(ctypes.addressof, self))
+        self.address = ctypes.addressof(self._pointers)
