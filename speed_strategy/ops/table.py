@@ -1,7 +1,9 @@
 """Many tensors in one kernel call. csrc/common/table.h reads what this module writes."""
 
+import copy
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -38,17 +40,34 @@ class TensorTable:
         scalars: Sequence[str] = (),
         blocks: Mapping[str, int] | None = None,
     ) -> None:
-        self.columns = columns
+        self.columns: dict[str, Sequence[Tensor]] = {}
         self.device = device
         self.sizes = list(map(Tensor.numel, next(iter(columns.values()))))
         self.elements = sum(self.sizes)
-        sizes = {
+        self._column_sizes = {
             name: [-(-size // block) for size in self.sizes] for name, block in (blocks or {}).items() if block > 1
         }
-        sizes |= dict.fromkeys(scalars, [1] * len(self.sizes))
-        self._pointers = [
-            checked_pointers(name, tensors, sizes.get(name, self.sizes), device) for name, tensors in columns.items()
-        ]
+        self._column_sizes |= dict.fromkeys(scalars, [1] * len(self.sizes))
+        self._names = list(columns)
+        self._pointers: dict[str, list[int]] = {}
+        self._rows = np.empty((len(self), 2 + len(columns)), dtype=np.int64)
+        self._rows[:, 1] = self.sizes
+        self._fill(columns)
+
+    def vacate(self, name: str) -> None:
+        """Let go of a column's tensors. No kernel can walk the table until `filled` has given it others."""
+        self.columns[name], self._pointers[name] = (), []
+
+    def filled(self, columns: Mapping[str, Sequence[Tensor]]) -> "TensorTable":
+        """A copy with these columns replaced. Only they are checked, and the caller has checked their dtypes."""
+        table = copy.copy(self)
+        table.columns, table._pointers, table._rows = dict(self.columns), dict(self._pointers), self._rows.copy()
+        table._fill(columns)
+        return table
+
+    def has_moved(self) -> bool:
+        """Whether any tensor has been given other memory since it was checked."""
+        return any(list(map(Tensor.data_ptr, self.columns[name])) != self._pointers[name] for name in self._names)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -74,18 +93,28 @@ class TensorTable:
             words[2 : 2 + part.size] = part.reshape(-1)
             yield (ctypes.c_int64 * words.size).from_buffer(words.data), int(bounds[start + len(part)] - bounds[start])
 
+    def _fill(self, columns: Mapping[str, Sequence[Tensor]]) -> None:
+        for name, tensors in columns.items():
+            pointers = checked_pointers(name, tensors, self._column_sizes.get(name, self.sizes), self.device)
+            self.columns[name], self._pointers[name] = tensors, pointers
+            self._rows[:, 2 + self._names.index(name)] = pointers
+
     def _pack(self, chunk_size: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = np.empty((len(self), 2 + len(self._pointers)), dtype=np.int64)
-        rows.T[1:] = [self.sizes, *self._pointers]
+        assert all(len(pointers) == len(self) for pointers in self._pointers.values()), "A column is vacant."
+        rows = self._rows.copy()
         bounds = np.zeros(len(self) + 1, dtype=np.int64)
         np.cumsum(-(-rows[:, 1] // chunk_size), out=bounds[1:])
         rows[:, 0] = bounds[:-1]
         return rows, bounds
 
 
-def checked_pointers(name: str, tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> list[int]:
+def checked_pointers(name: str, tensors: Sequence[Tensor], sizes: list[int], device: torch.device) -> list[int]:
     """The tensors' addresses, once it is certain that a kernel may walk `sizes` elements from each."""
     pointers = list(map(Tensor.data_ptr, tensors))
+    # Whole columns are checked without a loop in Python. The loop finds the tensor to blame, if there is one.
+    dense = all(map(Tensor.is_contiguous, tensors)) and list(map(Tensor.numel, tensors)) == sizes
+    if dense and all(pointers) and list(map(attrgetter("device"), tensors)).count(device) == len(tensors):
+        return pointers
     for tensor, size, pointer in zip(tensors, sizes, pointers, strict=True):
         if tensor.numel() != size or tensor.device != device or not tensor.is_contiguous():
             raise ValueError(

@@ -47,6 +47,16 @@ class Entry(NamedTuple):
     extra: Tensor | None = None
 
 
+class Launch(NamedTuple):
+    """One of the tables that `tables` makes for a rule, and how its gradients are read."""
+
+    rule: Rule
+    variant: Variant
+    table: TensorTable
+    grad_scale: Tensor | None
+    grad_limit: float | None
+
+
 def update(
     groups: Sequence[tuple[Rule, Sequence[Entry]]],
     *,
@@ -65,14 +75,17 @@ def update(
     device = next((entries[0].weight.device for _, entries in groups if entries), None)
     if device is None:
         return
-    check_scalars(device, grad_scale=grad_scale, skip=skip)
+    found = ((rule, variant, table) for rule, entries in groups for variant, table, _ in tables(rule, entries, device))
+    launch([Launch(*each, grad_scale, grad_limit) for each in found], skip)
+
+
+def launch(launches: Sequence[Launch], skip: Tensor | None) -> None:
+    """`update`, for tables that are already made."""
     # Whatever can fail does so here, so that an error never leaves half a step behind.
-    calls = [
-        (rule.op.select(variant, device), table, rule)
-        for rule, entries in groups
-        for variant, table, _ in tables(rule, entries, device)
-    ]
-    for run, table, rule in calls:
+    for each in launches:
+        check_scalars(each.table.device, grad_scale=each.grad_scale, skip=skip)
+    runs = [each.rule.op.select(each.variant, each.table.device) for each in launches]
+    for run, (rule, _, table, grad_scale, grad_limit) in zip(runs, launches, strict=True):
         run(table, rule, grad_scale, math.inf if grad_limit is None else grad_limit, skip)
         written = (column for name, column in table.columns.items() if name != "grad")
         torch.autograd.graph.increment_version(itertools.chain.from_iterable(written))

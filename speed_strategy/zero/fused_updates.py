@@ -80,8 +80,8 @@ def measure_trust(tasks: Sequence[Task], slots: Sequence[Slot], ranks: Ranks, of
 
 def _squares(tasks: Sequence[Task]) -> dict[Slot, Tensor]:
     squares: dict[Slot, Tensor] = {}
-    for (edit, rule), alike in _by_launch(tasks).items():
-        rows = lamb_squares(rule, [_entry(task) for task in alike], edit.scale, edit.limit)
+    for (edit, rule), alike in by_launch(tasks).items():
+        rows = lamb_squares(rule, [entry_of(task) for task in alike], edit.scale, edit.limit)
         squares.update(zip((task.part.slot for task in alike), rows, strict=True))
     return squares
 
@@ -99,22 +99,14 @@ def _offloaded_squares(tasks: Sequence[Task], device: torch.device) -> dict[Slot
     return squares
 
 
-def fused_update(tasks: Sequence[Task], skip: Tensor) -> None:
-    calls = defaultdict(list)
-    for (edit, rule), alike in _by_launch(tasks).items():
-        calls[edit].append((rule, [_entry(task) for task in alike]))
-    for edit, groups in calls.items():
-        update(groups, grad_scale=edit.scale, grad_limit=edit.limit, skip=skip.float())
-
-
-def _by_launch(tasks: Sequence[Task]) -> dict[tuple[Edit, Rule], list[Task]]:
+def by_launch(tasks: Sequence[Task]) -> dict[tuple[Edit, Rule], list[Task]]:
     alike = defaultdict(list)
     for task in tasks:
         alike[task.part.edit, task.rule].append(task)
     return alike
 
 
-def _entry(task: Task) -> Entry:
+def entry_of(task: Task) -> Entry:
     part, state = task.part, task.state
     # torch's optimizers count on the host. The kernel counts on the device, since only the device knows of a skip.
     if "step" in task.rule.scalars:

@@ -5,7 +5,6 @@ reduced, or both, with a `LazyGrad` in `.grad`. Once user code uses it or puts a
 ordinary whole tensor, which the engine reads and writes in place just as DDP would, until it is set to None.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,10 +18,10 @@ from speed_strategy.zero import buffers
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.host_memory import HostMemory
 from speed_strategy.zero.layout import Layout
-from speed_strategy.zero.lazy_grad import LazyGrad
+from speed_strategy.zero.lazy_grad import LazyGrad, can_show_again
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Held, Placement, is_on, load, start_loading
-from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.slot import Slot, shown_grads
 from speed_strategy.zero.transfer import Transfer
 
 if TYPE_CHECKING:
@@ -53,15 +52,13 @@ class Gradient:
     def __init__(self, slot: Slot) -> None:
         self.slot = slot
         self.lazy: LazyGrad | None = None
+        # The last one, to be shown again: making one takes longer than the rest of a parameter's step.
+        self.retired: LazyGrad | None = None
         self.local: Tensor | None = None
         self.reduced = False
         self.edit = NO_EDIT
         self.users = False
         self.norms: GradientNorms | None = None
-
-    @property
-    def in_engine(self) -> bool:
-        return self.reduced or self.local is not None
 
 
 class Gradients:
@@ -71,32 +68,39 @@ class Gradients:
         self.items = [Gradient(slot) for slot in slots]
         self.dtype = torch.promote_types(slots[0].dtype, torch.float32)
 
-    def settle(self, item: Gradient) -> None:
-        """Catch up with what user code has done to `.grad`."""
-        param = item.slot.param
-        if item.lazy is not None and param.grad is item.lazy and item.lazy.value is None:
-            return
-        if isinstance(param.grad, LazyGrad):
-            param.grad = param.grad.resolve()
-        if item.lazy is not None:
-            # Code that put the gradient aside before zero_grad may still use it, as it could under DDP.
-            kept = weakref.ref(item.lazy)
-            item.lazy = None
-            if (lazy := kept()) is not None:
-                lazy.resolve()
-        item.local, item.reduced, item.edit = None, False, NO_EDIT
+    def settle(self, items: Sequence[Gradient] | None = None) -> None:
+        """Catch up with what user code has done to `.grad`, for these gradients or for all."""
+        items = self.items if items is None else items
+        for item, shown in zip(items, shown_grads([item.slot for item in items]), strict=True):
+            if type(shown) is LazyGrad:
+                if shown is item.lazy and shown.value is None:
+                    continue
+                item.slot.param.grad = shown.resolve()
+            if item.lazy is not None:
+                if can_show_again(item):
+                    item.retired, item.lazy.touched = item.lazy, False
+                else:
+                    # Code that put the gradient aside before zero_grad may still use it, as it could under DDP.
+                    item.lazy.resolve()
+            item.lazy, item.local, item.reduced, item.edit = None, None, False, NO_EDIT
 
     def hand_over(self, item: Gradient) -> None:
         """Make a settled gradient the user's."""
         if item.lazy is not None:
             item.lazy.resolve()
-            self.settle(item)
+            self.settle([item])
 
-    def show(self, item: Gradient) -> None:
-        if item.in_engine:
-            if item.lazy is None:
-                item.lazy = LazyGrad(item, partial(self._whole, item, item.slot.device))
-            item.slot.param.grad = item.lazy
+    def show(self) -> None:
+        """Put a `LazyGrad` in `.grad` for each gradient that is the engine's."""
+        with torch._C.DisableTorchFunctionSubclass():
+            for item in self.items:
+                if item.local is None and not item.reduced:
+                    continue
+                if item.lazy is None:
+                    item.lazy, item.retired = item.retired, None
+                if item.lazy is None:
+                    item.lazy = LazyGrad(item, partial(self._whole, item, item.slot.device))
+                item.slot.param._grad = item.lazy
 
     def add(self, item: Gradient, grad: Tensor) -> None:
         if item.local is None:
@@ -110,11 +114,18 @@ class Gradients:
         assert item.local is not None
         return item.slot.flatten(item.local)
 
+    def runs(self, items: Sequence[Gradient]) -> list[Held]:
+        """`owned` for each, but in any contiguous shape, which saves making a view."""
+        return [
+            item.local.contiguous() if item.slot.contiguous and item.local is not None else self.owned(item)
+            for item in items
+        ]
+
     def release(self, device: torch.device, memory: HostMemory | None) -> None:
         """Leave whole gradients, on `device`, in `.grad`."""
         gathered = {} if memory is None else self._gather_in(memory)
         for item in self.items:
-            self.settle(item)
+            self.settle([item])
             if item.lazy is not None:
                 item.lazy.fetch = (
                     partial(gathered.pop, item) if item in gathered else partial(self._whole, item, device)
@@ -124,13 +135,14 @@ class Gradients:
                 param.grad = None
                 param.data = param.data.to(device)
                 param.grad = whole
-                self.settle(item)
+                self.settle([item])
+            item.retired = None
 
     def drop(self) -> None:
         for item in self.items:
             if isinstance(item.slot.param.grad, LazyGrad):
                 item.slot.param.grad = None
-            item.lazy = item.local = None
+            item.lazy = item.retired = item.local = None
 
     def free_share(self) -> None:
         pass
@@ -159,6 +171,9 @@ class ShardedGradients(Gradients):
         self._spare: Tensor | None = None
         # Never freed or zeroed between steps: another rank may still be reading the last step's gradient.
         self._share = placement.shares.zeros(layout.share_size, self.dtype)
+        self._segments = {
+            item: self._share[item.slot.segment.in_share] for item in self.items if item.slot.segment is not None
+        }
         self._stores = placement.stores
         self._gathered: Tensor | None = None
         self._key = peers.offer(lambda: {"share": self._share})
@@ -181,8 +196,10 @@ class ShardedGradients(Gradients):
         add_into(item.slot.view_in(self._buffer), grad.detach())
 
     def owned(self, item: Gradient) -> Held:
-        assert item.slot.segment is not None
-        return self._share[item.slot.segment.in_share]
+        return self._segments[item]
+
+    def runs(self, items: Sequence[Gradient]) -> list[Held]:
+        return [self._segments[item] for item in items]
 
     def reduce(self, include_users: bool, again: bool, in_vain: Callable[[], bool]) -> Transfer:
         """Start adding the mean of the ranks' local sums to the shares. `again` is for a pass's second round.
@@ -240,7 +257,7 @@ class ShardedGradients(Gradients):
         self._buffer = self._spare = self._gathered = None
 
     def free_share(self) -> None:
-        self._share = torch.empty(0)
+        self._share, self._segments = torch.empty(0), {}
         self._buffer = self._spare = self._gathered = None
 
     def _gather_in(self, memory: HostMemory) -> dict[Gradient, Tensor]:

@@ -66,7 +66,7 @@ def has_kernel(optimizer: Optimizer) -> bool:
             or any(isinstance(n, Tensor) and not n.is_cpu for n in numbers)
         ):
             return False
-        if any(param.dtype not in KERNEL_DTYPES and param.is_floating_point() for param in group["params"]):
+        if any(dtype.is_floating_point for dtype in {param.dtype for param in group["params"]} - {*KERNEL_DTYPES}):
             return False
     return True
 

@@ -1,5 +1,7 @@
 """What user code finds in `.grad` while the gradient is sharded."""
 
+import sys
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +67,17 @@ class LazyGrad(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _call_resolved(func, args, kwargs)
+
+
+_FIELDS = len(LazyGrad.__annotations__)
+
+
+def can_show_again(item: "Gradient") -> bool:
+    """Whether nothing but `item` refers to its `LazyGrad`, and user code has left no trace on it."""
+    # One reference is the item's, and one is the argument. `_use_count` has those from C++, such as a `.grad`.
+    alone = sys.getrefcount(item.lazy) == 2 and not weakref.getweakrefcount(item.lazy)
+    lazy: Any = item.lazy
+    return alone and lazy.value is None and lazy._use_count() == 1 and len(vars(lazy)) == _FIELDS
 
 
 def _call_resolved(func: Any, args: Any, kwargs: Any) -> Any:

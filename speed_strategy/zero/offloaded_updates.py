@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from speed_strategy.ops.grad_norm import sum_of_squares
 from speed_strategy.zero.gradients import Edit
-from speed_strategy.zero.placement import HOST, Held, Place, is_on, load, put, store
+from speed_strategy.zero.placement import HOST, Held, Place, load, put, store
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.state_layout import State, is_segment
 from speed_strategy.zero.streaming import Job, spans, stream
@@ -18,7 +18,7 @@ from speed_strategy.zero.updates import Owned, elementwise_update, on_host
 
 
 def held_sum_of_squares(tensors: list[Held], device: torch.device) -> Tensor:
-    if all(is_on(tensor, device) for tensor in tensors):
+    if {getattr(tensor, "device", None) for tensor in tensors} == {device}:
         return sum_of_squares(tensors)  # type: ignore[arg-type]
     total = torch.zeros((), dtype=torch.float64, device=HOST)
 

@@ -78,6 +78,8 @@ class ShardedState:
         tensorwise: bool,
     ) -> None:
         self.shards: dict[Slot, State] = {}
+        # Called when `shards` gets other tensors, unless by a step.
+        self.on_move: Callable[[], None] = lambda: None
         self.slots = slots = [*chain(*buckets)]
         self.ranks, self._buckets = ranks, buckets
         self.layout = StateLayout(slots, ranks.rank, ranks.size, tensorwise)
@@ -98,9 +100,10 @@ class ShardedState:
     def park(self) -> None:
         """Stay sharded, off the device, after the fit."""
         self.settle()
+        self.on_move()
         for state in self.shards.values():
             state.update(moved(state, HOST))
-        self._peers, self._device = None, HOST
+        self._peers, self._device, self.on_move = None, HOST, lambda: None
 
     def parked_state_dict(self) -> dict[str, Any]:
         """The state dict on the first rank, and nothing on the others. All ranks call this together."""
@@ -240,6 +243,7 @@ class ShardedState:
 
     def free_share(self) -> None:
         self.shards = {}
+        self.on_move()
 
     def _in_users_hands(self) -> Mapping[Any, State] | None:
         state: Any = self._optimizer.state
@@ -249,6 +253,7 @@ class ShardedState:
         self.shards = {self._slots[key]: state for key, state in cut.items() if key in self._slots and state}
         self._unsharded = {key: state for key, state in cut.items() if key not in self._slots}
         self._view.fetched = None
+        self.on_move()
         self._optimizer.state = self._view  # type: ignore[assignment]
 
     def _connect(self, peers: Peers) -> None:

@@ -140,8 +140,7 @@ class Partition:
         memory = HostMemory(self._ranks) if together and to_host else None
         # A gradient that user code has read is on the device, and can't be put in `.grad` once its weight has left.
         for bucket in self.buckets:
-            for item in bucket.gradients.items:
-                bucket.gradients.settle(item)
+            bucket.gradients.settle()
         stages: list[Sequence[Weights | ShardedWeights | ShardedState | Gradients]] = [
             [bucket.weights for bucket in self.all_buckets],
             [sharded.state for sharded in self.sharded.values()],

@@ -20,8 +20,10 @@ from speed_strategy.zero.labels import labelled
 from speed_strategy.zero.mailboxes import GaveUp
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Stores
-from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.slot import Slot, shown_grads
 from speed_strategy.zero.transfer import Transfer
+
+_StreamId = tuple[int, int, int]
 
 
 @dataclass
@@ -40,7 +42,8 @@ class _Pass:
     contributed: set[Slot] = field(default_factory=set)
     unsent: set[Bucket] = field(default_factory=set)
     arrivals: dict[Slot, int] = field(default_factory=dict)
-    halves: dict[Slot, tuple[Tensor, torch.cuda.Stream | None]] = field(default_factory=dict)
+    # Each with the stream that makes it, as `_stream_of` names it.
+    halves: dict[Slot, tuple[Tensor, _StreamId | None]] = field(default_factory=dict)
     # While there are any, the gradients that arrive are dropped.
     discarding: list[RemovableHandle] = field(default_factory=list)
 
@@ -72,6 +75,7 @@ class Reducer:
         self._agreement = agreement
         self._stores = stores
         self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
+        self._slots = [item.slot for _, item in self._items]
         sharded = [bucket.gradients for bucket in buckets if isinstance(bucket.gradients, ShardedGradients)]
         self._norms = GradientNorms(sharded, ranks, peers)
         self._pass: _Pass | None = None
@@ -101,12 +105,13 @@ class Reducer:
 
     def survey(self) -> list[list[int]]:
         """Settle the gradients, and return what the other ranks must know of them before a pass that reduces."""
-        for bucket, item in self._items:
-            bucket.gradients.settle(item)
-            param = item.slot.param
-            with torch._C.DisableTorchFunctionSubclass():
+        for bucket in self._buckets:
+            bucket.gradients.settle()
+        with torch._C.DisableTorchFunctionSubclass():
+            for bucket, item in self._items:
+                param = item.slot.param
                 hooked = bool(param._post_accumulate_grad_hooks)
-                item.users = bucket.optimizer is None or hooked or (item.lazy is None and param.grad is not None)
+                item.users = bucket.optimizer is None or hooked or (item.lazy is None and param._grad is not None)
         items = [item for _, item in self._items]
         return [
             [item.users for item in items],
@@ -125,9 +130,9 @@ class Reducer:
             item.users = bool(users[index] or (reduced[index] and unreduced[index]))
             if item.users:
                 bucket.gradients.hand_over(item)
-            else:
+            elif item.lazy is not None:
                 item.slot.param.grad = None
-            if item.local is not None or (last and item.slot.param.grad is not None):
+            if item.local is not None or (last and item.users and item.slot.param.grad is not None):
                 current.contributed.add(item.slot)
                 current.unsent.add(bucket)
         for bucket, sums in zip(self._buckets, summed, strict=True):
@@ -159,7 +164,7 @@ class Reducer:
             return True
         if slot in self._pass.halves:
             grad = add_into(self._pop_half(slot).float(), grad)
-        self._pass.halves[slot] = grad, torch.cuda.current_stream(grad.device) if grad.is_cuda else None
+        self._pass.halves[slot] = grad, _stream_of(grad) if grad.is_cuda else None
         return True
 
     @labelled("finish_backward")
@@ -167,9 +172,10 @@ class Reducer:
         """Returns whether the pass has written to the shares."""
         current = self._pass
         assert current is not None
-        for bucket, item in self._items:
-            if not item.users:
-                self._collect(bucket, item)
+        waiting = [shown is not None for shown in shown_grads(self._slots)]
+        for (bucket, item), in_grad in zip(self._items, waiting, strict=True):
+            if not item.users and (in_grad or item.slot in current.halves):
+                self._collect(current, bucket, item)
         if current.reduces:
             self._finish_reducing(current)
         current.sent.clear()
@@ -190,8 +196,8 @@ class Reducer:
             self.sent_in_vain += len(current.sent)
             self._stranded += [*current.between_replicas, *current.transfers]
         self._pass = self._ranks.schedule.start_reduction = None
-        for bucket, item in self._items:
-            bucket.gradients.show(item)
+        for bucket in self._buckets:
+            bucket.gradients.show()
 
     def recover(self, fewest: int, most: int) -> None:
         """Go on after failed passes, given the range of `sent_in_vain` over the ranks."""
@@ -216,35 +222,36 @@ class Reducer:
         current = self._pass
         if current is None:
             return
-        self._collect(bucket, item)
+        self._collect(current, bucket, item)
         if current.reduces:
             current.arrivals[item.slot] = len(current.arrivals) + 1
             current.awaited.get(bucket, set()).discard(item.slot)
             self._send_queued(current, complete_only=True)
 
-    def _collect(self, bucket: Bucket, item: Gradient) -> None:
-        assert self._pass is not None
+    def _collect(self, current: _Pass, bucket: Bucket, item: Gradient) -> None:
         slot, param = item.slot, item.slot.param
         with torch._C.DisableTorchFunctionSubclass():
-            grad = param.grad
-            if slot in self._pass.halves:
+            grad = shown = param._grad
+            if slot in current.halves:
                 half = self._pop_half(slot)
                 grad = half if grad is None else grad.add_(half)
             if grad is None:
                 return
-            param.grad = grad.to(slot.dtype) if item.users else None
+            if item.users or shown is not None:
+                param._grad = grad.to(slot.dtype) if item.users else None
         if not item.users:
             bucket.gradients.add(item, grad)
-        if self._pass.last or not item.users:
-            self._pass.contributed.add(slot)
-            self._pass.unsent.add(bucket)
+        if current.reduces and (current.last or not item.users):
+            current.contributed.add(slot)
+            current.unsent.add(bucket)
 
     def _pop_half(self, slot: Slot) -> Tensor:
         assert self._pass is not None
         half, producer = self._pass.halves.pop(slot)
         # Autograd orders streams only for the gradients that pass through it.
-        if producer is not None and producer != (stream := torch.cuda.current_stream(half.device)):
-            stream.wait_stream(producer)
+        if producer is not None and producer != _stream_of(half):
+            stream, (number, index, kind) = torch.cuda.current_stream(half.device), producer
+            stream.wait_stream(torch.cuda.Stream(stream_id=number, device_index=index, device_type=kind))
             half.record_stream(stream)
         return half
 
@@ -289,7 +296,7 @@ class Reducer:
         current.wait(leave=0)
         self._stores.finish()
 
-        slots = [item.slot for _, item in self._items]
+        slots = self._slots
         present = {slot for slot, anywhere in zip(slots, contributed, strict=True) if anywhere}
         for (bucket, gradients), was_read in zip(sharded, read, strict=True):
             gradients.end_reduction(present, current.last, bool(was_read) and bucket in current.sent)
@@ -314,6 +321,11 @@ def _wire_dtype(bucket: Bucket, narrow: bool) -> torch.dtype:
     if half is not None and bucket.weights.split_everywhere and narrow:
         return half
     return bucket.slots[0].dtype
+
+
+def _stream_of(tensor: Tensor) -> _StreamId:
+    """What `torch.cuda.current_stream` makes its result from, in a small part of the time."""
+    return torch._C._cuda_getCurrentStream(tensor.get_device())
 
 
 def _accumulator(param: Parameter) -> torch.autograd.graph.Node:

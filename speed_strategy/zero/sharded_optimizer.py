@@ -1,8 +1,10 @@
 """Unscales, clips and steps one of the user's optimizers on what this rank owns."""
 
 from collections import defaultdict, deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +12,11 @@ from torch.optim import Optimizer
 
 from speed_strategy.ops import FusedLAMB
 from speed_strategy.ops.fused_optimizer import FusedOptimizer
-from speed_strategy.ops.grad_norm import sum_of_squares
+from speed_strategy.ops.grad_norm import add_up, sum_of_squares
+from speed_strategy.ops.update import launch
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.fused_updates import Task, fused_update, measure_trust, offloaded_fused_update, tasks_of
+from speed_strategy.zero.fused_updates import Task, measure_trust, offloaded_fused_update, tasks_of
 from speed_strategy.zero.gradients import NO_EDIT, Edit, Gradient, ShardedGradients
 from speed_strategy.zero.labels import label, labelled
 from speed_strategy.zero.offloaded_updates import held_sum_of_squares, offloaded_elementwise_update
@@ -22,9 +25,10 @@ from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Held, Placement
 from speed_strategy.zero.plan import Mode
 from speed_strategy.zero.reducer import Reducer
-from speed_strategy.zero.slot import Slot
+from speed_strategy.zero.slot import Slot, shown_grads
 from speed_strategy.zero.tensorwise_updates import tensorwise_update
 from speed_strategy.zero.transfer import Transfer
+from speed_strategy.zero.update_plan import UpdatePlan
 from speed_strategy.zero.updates import Owned, elementwise_update
 
 # Gathers under way at once. One of fp32 weights holds a bucket's worth of memory.
@@ -50,12 +54,18 @@ class ShardedOptimizer:
         self._placement = placement
         self._buckets, self._reducer, self._ranks, self._peers = buckets, reducer, ranks, peers
         self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
+        self._plan = UpdatePlan(optimizer, buckets)
+        self.state.on_move = self._plan.forget
+        for bucket in buckets:
+            bucket.weights.on_move = self._plan.forget
         self._squares: dict[tuple[Gradient, ...], Tensor] = {}
         self._squares_pass = -1
         self._overflowed: Tensor | None = None
 
     @torch.no_grad()
     def unscale(self, inverse_scale: Tensor) -> None:
+        self._make_linear()
+        self._settle()
         self._edit(Edit(scale=inverse_scale))
 
     @torch.no_grad()
@@ -77,12 +87,13 @@ class ShardedOptimizer:
     @torch.no_grad()
     def clip_by_value(self, limit: float) -> None:
         self.check_finite()
+        self._make_linear()
         self._edit(Edit(limit=limit))
 
     def survey(self) -> list[list[int]]:
         """What the other ranks must know before a step."""
         return [
-            [item.slot.param.grad is not None for _, item in self._items],
+            [grad is not None for grad in shown_grads(self.state.slots)],
             [bucket.weights.pinned_here() for bucket in self._buckets],
         ]
 
@@ -126,18 +137,23 @@ class ShardedOptimizer:
                     self._update_at_once(slots)
             yield from buckets
             return
-        tasks = {task.part.slot: task for task in self._tasks(slots)}
         # On GPUs each of those all-gathers overlaps the update of the next bucket.
         overlaps = self._ranks.schedule.votes is not None and self._ranks.schedule.start_gather is None
         apart = [bucket for bucket in buckets if overlaps and not bucket.weights.split_everywhere]
-        for some in [*([bucket] for bucket in apart), buckets[len(apart) :]]:
+        rounds = [*([bucket] for bucket in apart), buckets[len(apart) :]]
+        for bucket in buckets:
+            bucket.weights.await_update()
+        if isinstance(self.optimizer, FusedLAMB):
+            self._plan.forget()  # Its tasks have this step's trust ratios.
+        launches = self._plan.launches(rounds, *self._gradients(), partial(self._tasks, slots))
+        for some, theirs in zip(rounds, launches, strict=True):
             with label("update"):
-                fused_update([tasks[slot] for bucket in some for slot in stepped[bucket] if slot in tasks], skip)
+                launch(theirs, skip.float())
             yield from some
 
     def _update_at_once(self, stepped: Sequence[Slot]) -> None:
         if self.mode is Mode.FUSED:
-            offloaded_fused_update(self._tasks(stepped), self._ranks.device)
+            offloaded_fused_update(self._tasks(stepped, self._owned()), self._ranks.device)
         elif self.mode is Mode.TENSORWISE:
             tensorwise_update(self.optimizer, stepped, self._owned(set(stepped)), self.state)
         elif self._placement.offloads_state:
@@ -145,29 +161,29 @@ class ShardedOptimizer:
         else:
             elementwise_update(self.optimizer, self._owned(), self.state.shards)
 
-    def _tasks(self, stepped: Sequence[Slot]) -> list[Task]:
-        tasks = tasks_of(self.optimizer, self._owned(), self.state.shards, self._placement.state)
+    def _tasks(self, stepped: Sequence[Slot], owned: Mapping[Tensor, Owned]) -> list[Task]:
+        tasks = tasks_of(self.optimizer, owned, self.state.shards, self._placement.state)
         if isinstance(self.optimizer, FusedLAMB):
             measure_trust(tasks, stepped, self._ranks, self._placement.offloads_state)
         return tasks
 
     def _settle(self) -> None:
-        for bucket, item in self._items:
-            bucket.gradients.settle(item)
-            # A sum that was never reduced is this rank's alone, as under DDP's no_sync.
-            if isinstance(bucket.gradients, ShardedGradients) and item.local is not None:
-                bucket.gradients.hand_over(item)
+        for bucket in self._buckets:
+            bucket.gradients.settle()
+            if isinstance(bucket.gradients, ShardedGradients):
+                # A sum that was never reduced is this rank's alone, as under DDP's no_sync.
+                for item in [item for item in bucket.gradients.items if item.local is not None]:
+                    bucket.gradients.hand_over(item)
 
     def _make_linear(self) -> None:
         """An edit scales and then clamps, so a clamp has to be carried out before anything follows it."""
         for bucket, item in self._items:
             if item.edit.limit is not None:
-                bucket.gradients.settle(item)
+                bucket.gradients.settle([item])
                 bucket.gradients.hand_over(item)
 
     def _edit(self, edit: Edit) -> None:
-        self._make_linear()
-        self._settle()
+        """The gradients are settled, and none has a clamp waiting."""
         combined = {NO_EDIT: edit}
         for _, item in self._items:
             if item.lazy is None:
@@ -185,21 +201,43 @@ class ShardedOptimizer:
         self._settle()
         if self._squares_pass != self._reducer.passes:
             self._squares, self._squares_pass = {}, self._reducer.passes
-        by_edit: dict[Edit, list[tuple[Bucket, Gradient]]] = defaultdict(list)
+        by_edit: dict[Edit, list[Gradient]] = defaultdict(list)
         users = []
-        for bucket, item in self._items:
+        for _, item in self._items:
             if item.slot.segment is not None and item.lazy is not None:
-                by_edit[item.edit].append((bucket, item))
+                by_edit[item.edit].append(item)
             elif item.slot.segment is not None and (grad := item.slot.param.grad) is not None:
                 users.append(item.slot.owned(grad))
-        total = sum_of_squares(users) if users else torch.zeros((), dtype=torch.float64, device=self._ranks.device)
+        sums = [sum_of_squares(users)] if users else []
         for edit, members in by_edit.items():
-            key = tuple(item for _, item in members)
-            if key not in self._squares:
-                grads = [bucket.gradients.owned(item) for bucket, item in members]
+            if (key := tuple(members)) not in self._squares:
+                grads, chosen = [], set(members)
+                for bucket in self._buckets:
+                    grads += bucket.gradients.runs([item for item in bucket.gradients.items if item in chosen])
                 self._squares[key] = held_sum_of_squares(grads, self._ranks.device)
-            total = total + self._squares[key] * (1 if edit.scale is None else edit.scale.double().square())
+            squares = self._squares[key]
+            sums.append(squares if edit.scale is None else squares * edit.scale.double().square())
+        total = add_up(sums) if sums else torch.zeros((), dtype=torch.float64, device=self._ranks.device)
         return self._ranks.sum(total)
+
+    def _gradients(self) -> tuple[list[Gradient], list[Any]]:
+        """The settled gradients that this rank has a part in, and those parts as contiguous tensors of any shape."""
+        items: list[Gradient] = []
+        grads: list[Any] = []
+        for bucket in self._buckets:
+            mine = [item for item in bucket.gradients.items if item.slot.segment is not None]
+            engines = [item for item in mine if item.lazy is not None]
+            parts: list[Any] = bucket.gradients.runs(engines)
+            items += engines
+            for item in mine:
+                if item.lazy is None and (grad := item.slot.param.grad) is not None:
+                    items.append(item)
+                    parts.append(item.slot.owned(grad))
+            if not bucket.weights.keeps_place:  # The weights may have gone back to fp32 since backward.
+                dtype = bucket.slots[0].dtype
+                parts = [part.to(dtype) if part.itemsize < dtype.itemsize else part for part in parts]
+            grads += parts
+        return items, grads
 
     def _owned(self, needed: Container[Slot] = ()) -> dict[Tensor, Owned]:
         """A parameter that is `needed` but has lost its gradient on this rank gets zeros."""

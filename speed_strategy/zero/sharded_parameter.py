@@ -20,9 +20,9 @@ from speed_strategy.zero.split_parameter import (
     WITHOUT_VALUES,
     Split,
     SplitParameter,
-    UseValue,
     is_transformed,
     unobserved,
+    use_value,
 )
 
 if TYPE_CHECKING:
@@ -131,4 +131,4 @@ def _dtype_for(func: Any, shard: Shard) -> torch.dtype:
 def _use(func: Any, shard: Shard) -> Tensor:
     value = shard.value(_dtype_for(func, shard))
     with torch._C.DisableTorchFunctionSubclass():
-        return UseValue.apply(shard.slot.param, value, shard.take_gradient)
+        return use_value(shard.slot.param, value, shard.take_gradient)

@@ -31,6 +31,8 @@ class ShardedWeights:
     What it writes there goes into the shares at the next step. Before that, other ranks may still be reading them.
     """
 
+    keeps_place = True
+
     def __init__(
         self,
         slots: Sequence[Slot],
@@ -58,6 +60,7 @@ class ShardedWeights:
         self._references: list[int] = []
         self._lent_anywhere = False
         self._stepped: Sequence[Slot] = ()
+        self.on_move: Callable[[], None] = lambda: None
         gatherer.add(self)
 
     def start(
@@ -164,6 +167,9 @@ class ShardedWeights:
         span = slot.segment.in_share
         return self._share[span], None if self._extra is None else self._extra[span]
 
+    def await_update(self) -> None:
+        pass
+
     def share_update(self, stepped: Sequence[Slot]) -> Transfer:
         self._stepped = stepped
         torch.autograd.graph.increment_version([slot.param for slot in stepped])
@@ -215,6 +221,7 @@ class ShardedWeights:
 
     def free_share(self) -> None:
         self._share = self._extra = None
+        self.on_move()
 
     def abandon(self) -> bool:
         """Leave ordinary parameters without the other ranks' help. True if that lost their values."""

@@ -1,5 +1,7 @@
 """A parameter's place in its bucket."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -21,7 +23,7 @@ class Slot:
         self.segment = self.segments.get(rank)
         dense = torch.empty_like(param, device="meta")
         self.strides = dense.stride()
-        self._contiguous = dense.is_contiguous()
+        self.contiguous = dense.is_contiguous()
 
     def require_unchanged(self) -> None:
         param = self.param
@@ -37,7 +39,7 @@ class Slot:
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """A view if `tensor` is laid out as the parameter was, else a copy."""
-        if self._contiguous:
+        if self.contiguous:
             return tensor.contiguous().view(-1)
         if tensor.stride() != self.strides:
             tensor = tensor.new_empty_strided(self.shape, self.strides).copy_(tensor)
@@ -53,3 +55,9 @@ class Slot:
         """This rank's elements of a tensor that is shaped like the parameter."""
         assert self.segment is not None
         return self.flatten(tensor)[self.segment.in_parameter]
+
+
+def shown_grads(slots: Iterable[Slot]) -> list[Tensor | None]:
+    """What is in each parameter's `.grad`. `_grad` is torch's own descriptor, which costs no call of a guard."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return [slot.param._grad for slot in slots]

@@ -7,6 +7,7 @@ would cast it for get the 16-bit weight. Any other use of its values first bring
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -53,6 +54,10 @@ class Split:
     # Has the current stream wait for the last update of `half`.
     await_update: Callable[[], object] = field(default=lambda: None, kw_only=True)
 
+    @cached_property
+    def device_type(self) -> str:
+        return self.half.device.type
+
 
 class UseValue(torch.autograd.Function):
     """Links a guarded parameter to a tensor that has its values. A 16-bit gradient goes to the engine unwidened."""
@@ -71,8 +76,28 @@ class UseValue(torch.autograd.Function):
         return grad.to(ctx.dtype), None, None
 
 
+# `Function.apply` takes as long again to look for torch.func's transforms, which `is_transformed` has ruled out.
+use_value: Callable[[Tensor, Tensor, Callable[[Tensor], bool]], Tensor] = super(torch.autograd.Function, UseValue).apply  # type: ignore[misc]
+
+
 class SplitParameter(Parameter):
     _split: Split
+
+    # zero_grad uses this for every weight in every step, and the way through __torch_function__ is slow.
+
+    @property
+    def grad(self) -> Tensor | None:
+        with torch._C.DisableTorchFunctionSubclass():
+            return self._grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            self._grad = value
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -83,7 +108,7 @@ class SplitParameter(Parameter):
             if _would_cast(func, split, kwargs):
                 split.await_update()
                 with torch._C.DisableTorchFunctionSubclass():
-                    half = UseValue.apply(args[position], split.half, split.take_gradient)
+                    half = use_value(args[position], split.half, split.take_gradient)
                 return func(*args[:position], half, *args[position + 1 :], **kwargs)
         if func in WITHOUT_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
@@ -150,7 +175,7 @@ def unobserved() -> Iterator[None]:
 
 
 def _would_cast(func: Any, split: Split, kwargs: dict[str, Any]) -> bool:
-    device = split.half.device.type
+    device = split.device_type
     if is_transformed():
         return False
     if not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) != split.half.dtype:

@@ -55,6 +55,8 @@ class Weights:
         self._steps_since_restored = _QUIET_STEPS
         self._restored_for = ""
         self._pinned = False
+        # Called when the memory that `keeps_place` vouches for comes or goes.
+        self.on_move: Callable[[], None] = lambda: None
         self._key = peers.offer(lambda: {"share": self._extra})
 
     @property
@@ -65,6 +67,11 @@ class Weights:
     def split_everywhere(self) -> bool:
         """As far as the ranks have agreed."""
         return self._extra is not None
+
+    @property
+    def keeps_place(self) -> bool:
+        """Whether `owned` gives the same memory in every step. User code may rebind an ordinary parameter's."""
+        return self._half is not None and self._extra is not None
 
     def start_splitting(self, dtype: torch.dtype, embeds: bool, take_gradient: Callable[[Slot, Tensor], bool]) -> None:
         self.half_dtype, self._embeds, self._take_gradient = dtype, embeds, take_gradient
@@ -79,7 +86,7 @@ class Weights:
         extra = self._ranks.gather_shares(load(self._extra, self._ranks.device))
         if self.split_here:
             self._unguard(self._join(extra, self._slots, self._ranks.device))
-        self._extra = None
+        self.free_share()
         if self._steps_since_restored < _QUIET_STEPS:
             self._stay_whole()
         self._steps_since_restored = 0
@@ -107,7 +114,13 @@ class Weights:
         assert slot.segment is not None
         if self._half is not None and self._extra is not None:
             return self._half.get()[slot.segment.in_buffer], self._extra[slot.segment.in_share]
-        return self._flatten(slot)[slot.segment.in_parameter], None
+        flat = self._flatten(slot)
+        return flat if len(slot.segments) == 1 else flat[slot.segment.in_parameter], None
+
+    def await_update(self) -> None:
+        """Have the current stream wait for the last all-gather of split weights."""
+        if self._half is not None:
+            self._half.get()
 
     def share_update(self, stepped: Sequence[Slot]) -> Transfer:
         """Start giving every rank the elements that their owners have updated.
@@ -158,6 +171,7 @@ class Weights:
 
     def free_share(self) -> None:
         self._extra = None
+        self.on_move()
 
     def abandon(self) -> bool:
         """Leave ordinary parameters without the other ranks' help. True if that lost low bits."""
@@ -172,7 +186,8 @@ class Weights:
     def _flatten(self, slot: Slot) -> Tensor:
         if slot not in self._flat:
             slot.require_unchanged()
-            self._flat[slot] = slot.flatten(slot.param.data)
+            data = slot.param.data
+            self._flat[slot] = data.contiguous() if len(slot.shape) == 1 else slot.flatten(data)
         return self._flat[slot]
 
     def _write_back(self) -> None:
@@ -184,6 +199,7 @@ class Weights:
 
     def _split(self) -> None:
         assert self.half_dtype is not None
+        self.on_move()
         self._extra = self._placement.state.zeros(self._layout.share_size, EXTRA_DTYPES[self.half_dtype])
         buffer = torch.zeros(self._layout.size, dtype=self.half_dtype, device=self._ranks.device)
         self._half = Arrival(buffer, Transfer())
@@ -199,13 +215,9 @@ class Weights:
                 take_gradient=partial(self._take_gradient, slot),
                 read=partial(self._read_one, slot),
                 restore=partial(self._restore_for_user, slot),
-                await_update=self._await_update,
+                await_update=self.await_update,
             )
             guard(slot.name, slot.param, self._splits[slot])
-
-    def _await_update(self) -> None:
-        if self._half is not None:
-            self._half.get()
 
     def _join(self, extra: Tensor, slots: Sequence[Slot], device: torch.device) -> dict[Slot, Tensor]:
         assert self._half is not None
@@ -229,6 +241,7 @@ class Weights:
             unguard(slot.param, value)
         self._half = None
         self._splits.clear()
+        self.on_move()
 
     def _stay_whole(self) -> None:
         if self.half_dtype is not None and self._restored_for:
