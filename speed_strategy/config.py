@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
@@ -126,6 +126,19 @@ class SpeedConfig:
     def check_world_size(self, world_size: int) -> None:
         if self.shard_size is not None and world_size % self.shard_size:
             raise ValueError(f"shard_size is {self.shard_size}, which doesn't divide the {world_size} ranks.")
+
+    def check_fp8(self, device_type: str, precision: str, in_16_bits: Sequence[str]) -> None:
+        """`in_16_bits` has the trainer's names for the precisions that fp8 works under, the usual one first."""
+        if self.fp8 and device_type != "cuda":
+            raise ValueError(
+                f"fp8=True needs an NVIDIA GPU (Ada, Hopper or later), but the run is on {device_type}. "
+                "Remove fp8=True."
+            )
+        if self.fp8 and precision not in in_16_bits:
+            raise ValueError(
+                f'fp8=True takes the place of 16-bit products, but precision="{precision}". '
+                f'Set precision="{in_16_bits[0]}", or remove fp8=True.'
+            )
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any], also_valid: Iterable[str] = ()) -> "SpeedConfig":

@@ -34,4 +34,5 @@ def check_run(config: SpeedConfig, device: torch.device, precision: str, world_s
         raise ValueError(f'speed runs on CPUs and CUDA GPUs, not on {device.type}. Set accelerator="cpu".')
     if config.param_dtype == "bf16" and precision != "bf16-mixed":
         raise ValueError(f'param_dtype="bf16" needs precision="bf16-mixed", but precision="{precision}".')
+    config.check_fp8(device.type, precision, ("bf16-mixed", "bf16-true", "16-mixed", "16-true"))
     config.check_world_size(world_size)

@@ -23,7 +23,7 @@ from speed_strategy.composer.scaling import scaling_shares
 from speed_strategy.composer.state import SpeedState
 from speed_strategy.composer.wrapper import SpeedDataParallel
 from speed_strategy.config import SpeedConfig
-from speed_strategy.fusion import FusionReport, fuse
+from speed_strategy.fusion import FusionReport, fuse_for
 from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
 from speed_strategy.overrides import overriding
@@ -139,7 +139,7 @@ class SpeedDriver(Callback):
         self._until, engine.around_closure = until, self._ending_passes
         try:
             engine.start(partial(state.device.module_to_device, model), broadcast=unsent)
-            fusion = fuse(model) if self._config.fuse else FusionReport()
+            fusion = fuse_for(model, config, device)
             self._changes.callback(fusion.undo)
             if isinstance(state.model, SpeedDataParallel):
                 self._changes.enter_context(overriding(state.model, engine=engine))
@@ -228,7 +228,6 @@ def _workload(state: SpeedState, trains: bool) -> Workload:
 
 def _announce(state: SpeedState, engine: Engine, fusion: FusionReport, choice: list[str]) -> None:
     lines = choice + describe(engine, state.precision.value, _accumulates(state))
-    if fusion.fused or fusion.skipped:
-        lines += str(fusion).splitlines()
+    lines += fusion.lines()
     for line in lines:
         notice(line)

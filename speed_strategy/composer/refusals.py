@@ -50,6 +50,7 @@ def check_run(
     config: SpeedConfig, algorithms: Sequence[Algorithm], precision: str, device_type: str, world_size: int
 ) -> None:
     config.check_world_size(world_size)
+    config.check_fp8(device_type, precision, ("amp_bf16", "amp_fp16"))
     device = torch.device(device_type)
     # What stage="auto" chooses is checked in its turn.
     sharded = config.stage != "auto" and shards_weights(config, device, world_size)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from speed_strategy.fabric.passes import Passes
-from speed_strategy.fusion import FusionReport, fuse
+from speed_strategy.fusion import FusionReport, fuse_for
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.plan import ignored_names, parameters_of
@@ -81,7 +81,7 @@ class Models:
         engine = self.engine = self._make_engine(model, self._optimizers_of(model))
         try:
             engine.start(partial(model.to, engine.ranks.device), broadcast)
-            self.fusion = fuse(model) if engine.config.fuse else FusionReport()
+            self.fusion = fuse_for(model, engine.config, engine.ranks.device)
         except BaseException:
             self._stop(failed=True)
             raise

@@ -161,7 +161,7 @@ class SpeedStrategy(CheckpointingStrategy, LaunchingStrategy):
             if not set(optimizers).isdisjoint(engine.optimizers):
                 lines = [*self._chooser.explanation] if self._chooser else []
                 lines += describe(engine, self.precision.precision, accumulating=False) + self._deepspeed.report()
-                lines += str(models.fusion).splitlines() if models.fusion.fused or models.fusion.skipped else []
+                lines += models.fusion.lines()
                 rank_zero_info("\n".join(f"speed: {line}" for line in lines))
         return models
 

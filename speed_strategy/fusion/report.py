@@ -1,6 +1,7 @@
 """What `fuse` did to a model."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -10,15 +11,19 @@ from speed_strategy.fusion import patch
 
 @dataclass(repr=False)
 class FusionReport:
-    """Print it for a summary. Both dicts are keyed by the names in `model.named_modules()`.
+    """Print it for a summary. Modules go by their names in `model.named_modules()`.
 
     Attributes:
         fused: The op that each fused module now runs on.
         skipped: Why each module that looked fusable was left as it is.
+        fp8: The linear layers that run in fp8, under a strategy with `fp8=True`.
+        not_fp8: Why each other linear layer stays in 16 bits.
     """
 
     fused: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    fp8: list[str] = field(default_factory=list)
+    not_fp8: dict[str, str] = field(default_factory=dict)
     _patched: list[nn.Module] = field(default_factory=list)
 
     def undo(self) -> None:
@@ -26,12 +31,23 @@ class FusionReport:
         while self._patched:
             patch.remove(self._patched.pop())
 
+    def lines(self) -> list[str]:
+        """The summary, which is empty if there was nothing to fuse."""
+        lines = []
+        if self.fused or self.skipped:
+            counts = ", ".join(f"{count} x {op}" for op, count in Counter(self.fused.values()).items())
+            lines += [f"fused: {counts or 'nothing'}", *_by_reason("not fused", self.skipped)]
+        if total := len(self.fp8) + len(self.not_fp8):
+            lines += [f"fp8: {len(self.fp8)} of {total} linear layers", *_by_reason("not in fp8", self.not_fp8)]
+        return lines
+
     def __repr__(self) -> str:
-        counts = ", ".join(f"{count} x {op}" for op, count in Counter(self.fused.values()).items())
-        lines = [f"fused: {counts or 'nothing'}"]
-        by_reason = defaultdict(list)
-        for name, reason in self.skipped.items():
-            by_reason[reason].append(name or "the model")
-        for reason, (first, *others) in by_reason.items():
-            lines.append(f"not fused: {first}{f' and {len(others)} more' if others else ''}: {reason}")
-        return "\n".join(lines)
+        return "\n".join(self.lines()) or "fused: nothing"
+
+
+def _by_reason(heading: str, reasons: dict[str, str]) -> Iterator[str]:
+    names = defaultdict(list)
+    for name, reason in reasons.items():
+        names[reason].append(name or "the model")
+    for reason, (first, *others) in names.items():
+        yield f"{heading}: {first}{f' and {len(others)} more' if others else ''}: {reason}"

@@ -1,4 +1,4 @@
-"""`fuse`."""
+"""`fuse`, and what a strategy's options add to it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,9 +7,12 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import patch
 from speed_strategy.fusion.activations import Activation, activation_fusion, match_activation
 from speed_strategy.fusion.blocks import Known, block_fusion
+from speed_strategy.fusion.fp8 import check_gpu, convert_layers
+from speed_strategy.fusion.fp8_mlp import with_fp8_mlp
 from speed_strategy.fusion.head import find_heads, head_fusion
 from speed_strategy.fusion.norms import Norm, match_norm
 from speed_strategy.fusion.probe import NotFusable, probing
@@ -26,11 +29,26 @@ def fuse(model: nn.Module) -> FusionReport:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse needs a torch.nn.Module, but got {type(model).__name__}.")
+    return _fuse(model, FusionReport())
+
+
+def fuse_for(model: nn.Module, config: SpeedConfig, device: torch.device) -> FusionReport:
+    """Apply a strategy's options `fuse` and `fp8`."""
     report = FusionReport()
+    if config.fp8:
+        check_gpu(device)
+        convert_layers(model, report, keeps_weights=config.stage != 3)
+    return _fuse(model, report) if config.fuse else report
+
+
+def _fuse(model: nn.Module, report: FusionReport) -> FusionReport:
     modules = {name: m for name, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
     with probing():
         known, heads = _confirm_leaves(modules, report), find_heads(model)
+        in_fp8 = set(report.fp8)
         for name, module in modules.items():
+            if name in in_fp8:
+                continue
             with _noting_refusal(name, report):
                 if (fusion := patch.installed(module) or _fusion_for(module, known, heads)) is None:
                     continue
@@ -67,7 +85,8 @@ def _fusion_for(module: nn.Module, known: Known, heads: set[nn.Module]) -> patch
         return activation_fusion(known.activations[module])
     if module in heads:
         return head_fusion(module)
-    return rotary_fusion(module) or block_fusion(module, known)
+    fusion = rotary_fusion(module) or block_fusion(module, known)
+    return fusion and with_fp8_mlp(fusion, module, known.activations)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import ConfigLike, configure
 from speed_strategy.deepspeed_config.connectors import settle_precision
-from speed_strategy.fusion import FusionReport, fuse
+from speed_strategy.fusion import FusionReport, fuse_for
 from speed_strategy.lightning import launching, loops, precision
 from speed_strategy.lightning.checkpoints import CheckpointingStrategy
 from speed_strategy.lightning.deepspeed import TrainerSettings
@@ -210,15 +210,13 @@ class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
         )
         self._use(engine)
         engine.start(self.model_to_device)
-        if self.config.fuse:
-            self._fusion = fuse(self.model)
+        self._fusion = fuse_for(self.model, config, self.root_device)
         return engine
 
     def _announce(self, engine: Engine, trainer: pl.Trainer, choice: list[str]) -> None:
         lines = choice + describe(engine, self.precision_plugin.precision, trainer.accumulate_grad_batches > 1)
         lines += self._deepspeed.report()
-        if self._fusion.fused or self._fusion.skipped:
-            lines += str(self._fusion).splitlines()
+        lines += self._fusion.lines()
         rank_zero_info("\n".join(f"speed: {line}" for line in lines))
 
     def on_exception(self, exception: BaseException) -> None:

@@ -72,6 +72,20 @@ def _addmm_in(bias, left, right, dtype, **options):
     return torch.addmm(bias.to(dtype), left.to(dtype), right.to(dtype), **options)
 
 
+@_body("_scaled_mm")
+def _scaled_mm(left, right, left_scale, right_scale, bias=None, result_scale=None, out_dtype=None, fast=False):
+    """With one scale for each operand. It refuses what cuBLAS would, which the CPU's kernel doesn't."""
+    assert left.stride(1) == right.stride(0) == 1, "the first operand must be row-major, and the second column-major"
+    assert right.shape[0] % 16 == right.shape[1] % 16 == 0, "the second operand's sizes must be multiples of 16"
+    assert torch.float8_e4m3fn in (left.dtype, right.dtype), "two e5m2 matrices can't be multiplied"
+    assert all(scale.numel() == 1 and scale.dtype == torch.float32 for scale in (left_scale, right_scale))
+    assert bias is None or (bias.dtype == out_dtype and bias.shape == right.shape[1:])
+    assert all(tensor.data_ptr() % 16 == 0 for tensor in (left, right, bias) if tensor is not None)
+    with torch.autocast("cuda", enabled=False):
+        result = left.float() @ right.float() * (left_scale * right_scale)
+    return (result if bias is None else result + bias).to(out_dtype)
+
+
 # SyncBatchNorm's ops. The second dimension has the channels, and statistics are in fp32.
 
 

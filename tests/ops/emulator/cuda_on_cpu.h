@@ -167,6 +167,13 @@ T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
   return __shfl_sync(mask, value, threadIdx.x ^ distance);
 }
 
+static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= unsigned(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
 // The approximate instructions of common/functions.h. They flush subnormals as the real ones do, but err less.
 static inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0.0f, x) : x; }
 static inline float hardware_exp2(float x) { return flushed(exp2f(x)); }

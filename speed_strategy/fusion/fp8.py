@@ -1,0 +1,110 @@
+"""Chooses the linear layers that run in fp8."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from speed_strategy.fusion import patch
+from speed_strategy.fusion.head import find_heads
+from speed_strategy.fusion.report import FusionReport
+from speed_strategy.ops.casts import autocast_dtype, is_linear_layer
+from speed_strategy.ops.fp8_cast import ALIGNMENT
+from speed_strategy.ops.fp8_linear import fp8_linear
+from speed_strategy.ops.fp8_products import Fp8Products
+from speed_strategy.ops.library import needs_reference
+
+# A cast takes time for each element, and a product saves time for each multiplication. Below these the casts win.
+FEWEST_FEATURES = 512
+FEWEST_TOKENS = 256
+
+
+def check_gpu(device: torch.device) -> None:
+    """This starts CUDA, so it waits until the ranks have started."""
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < (8, 9):
+        raise ValueError(
+            f"fp8=True needs a GPU of compute capability 8.9 or more (Ada, Hopper or later), but {device} is a "
+            f"{torch.cuda.get_device_name(device)}, which has {major}.{minor}. Remove fp8=True."
+        )
+
+
+def convert_layers(model: nn.Module, report: FusionReport, keeps_weights: bool) -> None:
+    """Swap the forward of the layers that suit fp8, and note in the report why the others don't."""
+    reasons = dict(_by_place(model))
+    for name, module in model.named_modules():
+        if not is_linear_layer(module):
+            continue
+        if reason := reasons.get(module) or _by_itself(module):
+            report.not_fp8[name] = reason
+            continue
+        patch.install(module, patch.Fusion("fp8", Fp8Layer(type(module) is not nn.Linear, keeps_weights)))
+        report._patched.append(module)
+        report.fp8.append(name)
+
+
+def _by_place(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            if "router" in name.lower():
+                yield from ((module, "it routes tokens to experts") for module in child.modules())
+            elif "experts" in parent._modules:
+                yield child, "it routes tokens to experts"
+        if _is_compiled(parent):
+            yield from ((module, "torch.compile runs its own forward") for module in parent.modules())
+    for head in find_heads(model):
+        yield from ((module, "it makes the logits") for module in head.modules())
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    # Activation checkpointing stands where `Module.compile` puts its call, and keeps that call as `inner`.
+    call = module._compiled_call_impl
+    by_lightning = vars(module).get("_compiler_ctx") is not None
+    return by_lightning or "_orig_mod" in module._modules or getattr(call, "inner", call) is not None
+
+
+def _by_itself(layer: Any) -> str | None:
+    if patch.installed(layer) is not None or patch.forward_is_replaced(layer):
+        return "other code has replaced its forward"
+    if min(layer.weight.shape) < FEWEST_FEATURES:
+        return f"it has fewer than {FEWEST_FEATURES} inputs or outputs"
+    if any(size % ALIGNMENT for size in layer.weight.shape):
+        return f"its sizes aren't multiples of {ALIGNMENT}"
+    return None
+
+
+class Fp8Layer:
+    """A layer's forward. A call that doesn't suit fp8 runs the layer's own."""
+
+    def __init__(self, transposed: bool, keeps_weight: bool) -> None:
+        self.products = Fp8Products(transposed, keeps_weight)
+
+    def __call__(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs:
+            weight, bias = layer.weight, layer.bias
+            if (features := suitable_width(*args)) and self.outputs_for(features, *args, weight, bias):
+                return fp8_linear(args[0], weight, bias, self.products)
+        return patch.own_forward(layer, *args, **kwargs)
+
+    def outputs_for(self, features: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> int:
+        """The layer's number of outputs, or 0 unless it takes so many inputs and would work in 16 bits."""
+        # Each look at a guarded parameter would pass through Python.
+        with torch._C.DisableTorchFunctionSubclass():
+            if needs_reference(input, weight, bias) or weight.ndim != 2 or weight.device != input.device:
+                return 0
+            outputs, inputs = reversed(weight.shape) if self.products.transposed else weight.shape
+            if inputs != features or (inputs | outputs) % ALIGNMENT or (bias is not None and bias.shape != (outputs,)):
+                return 0
+            dtype = autocast_dtype(input.device)
+            if dtype is None and input.dtype == weight.dtype and (bias is None or bias.dtype == input.dtype):
+                dtype = input.dtype
+        return outputs if dtype in (torch.bfloat16, torch.float16) else 0
+
+
+def suitable_width(input: Any) -> int:
+    """The size of the input's last dimension, or 0 unless it is an ordinary tensor with enough tokens."""
+    if not patch.is_plain(input) or input.ndim < 2:
+        return 0
+    width = input.shape[-1]
+    return width if input.numel() >= FEWEST_TOKENS * width else 0

@@ -1,0 +1,118 @@
+"""The three products of a linear layer, in fp8. Inputs and weights are cast to e4m3, and gradients to e5m2."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from speed_strategy.ops.fp8_cast import E4M3, Quantized, quantize
+from speed_strategy.ops.library import without_autocast
+
+INPUT, WEIGHT, GRAD = range(3)
+
+
+class Fp8Products:
+    """One for each layer. It holds only guesses of scales, on which no result depends.
+
+    Args:
+        transposed: Whether the weight has a row for each input, as in transformers' Conv1D.
+        keeps_weight: Whether backward may be given an fp8 copy of a trained weight, instead of casting it again.
+    """
+
+    def __init__(self, transposed: bool, keeps_weight: bool) -> None:
+        self.transposed, self._keeps_weight = transposed, keeps_weight
+        self._guesses: dict[torch.device, tuple[Tensor, ...]] = {}
+
+    def guess(self, operand: int, device: torch.device) -> Tensor:
+        if device not in self._guesses:
+            self._guesses[device] = torch.zeros(3, 2, dtype=torch.int32, device=device).unbind()
+        return self._guesses[device][operand]
+
+    def forward(
+        self, input: Quantized, weight: Tensor, bias: Tensor | None, needs_input: bool, needs_weight: bool
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """The output, and the four tensors to save for `backward`."""
+        # A trained weight's copy is freed as its gradient, which is larger, is made. A frozen one's would add memory.
+        keeps = needs_input and needs_weight and self._keeps_weight
+        for_output, for_grad, scale = self._cast_weight(weight, True, keeps)
+        saved: list[Tensor | None] = [input.columns, input.scale] if needs_weight else [None, None]
+        saved += (for_grad, scale) if keeps else (weight if needs_input else None, None)
+        return _product(input.rows, input.scale, for_output, scale, weight.dtype, bias, fast=True), saved
+
+    def backward(self, grad: Quantized, saved: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+        """The gradients of the input and of the weight, or None for one that `forward` was told isn't needed."""
+        input, input_scale, weight, weight_scale = saved
+        grad_input = grad_weight = None
+        if weight is not None:
+            if weight_scale is None:
+                _, weight, weight_scale = self._cast_weight(weight, False, True)
+            grad_input = _product(grad.rows, grad.scale, weight, weight_scale, dtype)
+        if input is not None and self.transposed:
+            grad_weight = _product(input, input_scale, grad.columns, grad.scale, dtype)
+        elif input is not None:
+            grad_weight = _product(grad.columns, grad.scale, input, input_scale, dtype)
+        return grad_input, grad_weight
+
+    def _cast_weight(self, weight: Tensor, for_output: bool, for_grad: bool) -> Quantized:
+        """As if the weight had a row for each output."""
+        guess = self.guess(WEIGHT, weight.device)
+        if not self.transposed:
+            return quantize([weight], E4M3, guess, for_output, for_grad)[0]
+        rows, columns, scale = quantize([weight], E4M3, guess, for_grad, for_output)[0]
+        return Quantized(columns, rows, scale)
+
+
+@dataclass
+class _LastInput:
+    source: "weakref.ref[Tensor]"
+    conditions: tuple
+    quantized: Quantized
+    readers: list[Fp8Products]
+
+
+# At most one, which goes when its source does.
+_last_input: dict[None, _LastInput] = {}
+
+
+def cast_input(input: Tensor, reader: Fp8Products, dtype: torch.dtype, columns: bool) -> Quantized:
+    """Layers that read one tensor in turn, as those for queries, keys and values do, share its cast."""
+    device = input.device
+    stream = torch._C._cuda_getCurrentRawStream(device.index) if input.is_cuda else None
+    conditions = (None if input.is_inference() else input._version, dtype, stream)
+    last = _last_input.get(None)
+    # A layer that comes again starts afresh: a buffer may have been refilled in a way that no version counts.
+    same = last is not None and last.source() is input and last.conditions == conditions and reader not in last.readers
+    if last is not None and same and (last.quantized.columns is not None or not columns):
+        last.readers.append(reader)
+        return last.quantized
+    matrix = input.reshape(-1, input.shape[-1])
+    if matrix.dtype != dtype:
+        matrix = matrix.to(dtype)
+    (quantized,) = quantize([matrix], E4M3, reader.guess(INPUT, device), True, columns)
+    # Nothing shows a change in place to a tensor that has no version.
+    if conditions[0] is not None:
+        _last_input[None] = _LastInput(weakref.ref(input, _forget), conditions, quantized, [reader])
+    return quantized
+
+
+def _forget(_: object) -> None:
+    _last_input.clear()
+
+
+def _product(
+    left: Tensor,
+    left_scale: Tensor,
+    right: Tensor,
+    right_scale: Tensor,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    fast: bool = False,
+) -> Tensor:
+    """`left @ right.T + bias`. With `fast`, the sums stay in the tensor cores' accumulators, narrower than fp32."""
+    if left.is_cuda:
+        return torch._scaled_mm(left, right.t(), left_scale, right_scale, bias, None, dtype, fast)
+    with without_autocast(left.device):
+        result = left.float() @ right.float().T * (left_scale * right_scale)
+    return (result if bias is None else result + bias).to(dtype)
