@@ -1,5 +1,5 @@
 #include "common/cross_entropy.h"
-#include "cuda/loops.h"
+#include "cuda/rows.h"
 
 using namespace gpu;
 using Element = SPEED_VARIANT;
@@ -8,8 +8,8 @@ constexpr int kPack = 16 / sizeof(Element);
 // Loads that each thread has in flight.
 constexpr int kUnroll = 4;
 
-using Wide = Pack<Element, kPack>;
-using Single = Pack<Element, 1>;
+using Wide = Packed<Element, kPack>;
+using Single = Packed<Element, 1>;
 
 // A team of threads calls f(pack, column) on all of a row. With an odd number of classes, rows start anywhere, so the
 // few elements before the first 16-byte boundary and after the last go one by one.
@@ -52,12 +52,12 @@ struct RunningSoftmax {
     maximum = higher;
   }
 
-  template <int Width, class Cap>
-  SPEED_INLINE void add(const Pack<Element, Width>& pack, const Cap& cap) {
+  template <int Width, bool Paired, class Cap>
+  SPEED_INLINE void add(const Packed<Element, Width, Paired>& pack, const Cap& cap) {
     float values[Width], higher = maximum;
 #pragma unroll
     for (int i = 0; i < Width; ++i) {
-      values[i] = cap(load(pack.values[i])).value;
+      values[i] = cap(pack[i]).value;
       // Passes over NaN, which shows up in the sum instead.
       higher = fmaxf(higher, values[i]);
     }
@@ -98,14 +98,12 @@ SPEED_INLINE Softmax write_loss(const LossRows& rows, i64 row, const Cap& cap) {
   return softmax;
 }
 
-template <int Width>
-SPEED_INLINE void write(Element* to, const Pack<Element, Width>& pack, bool aligned) {
-  if (aligned) {
-    *reinterpret_cast<Pack<Element, Width>*>(to) = pack;
-  } else {
+template <int Width, bool Paired>
+SPEED_INLINE void write(Element* to, const Packed<Element, Width, Paired>& pack, bool aligned) {
+  if (aligned) return write(to, pack);
+  const auto elements = bit_cast<Pack<Element, Width>>(pack);
 #pragma unroll
-    for (int i = 0; i < Width; ++i) to[i] = pack.values[i];
-  }
+  for (int i = 0; i < Width; ++i) to[i] = elements.values[i];
 }
 
 template <int Team, class Cap>
@@ -117,9 +115,7 @@ SPEED_INLINE void write_gradient(const LossRows& rows, i64 row, Softmax softmax,
   if (label == rows.ignore_index) {
     // Nothing uses the loaded values, so the compiler drops the loads.
     return for_each_pack<Team, false>(grad, rows.classes, [&](auto pack, i64 column) {
-#pragma unroll
-      for (Element& value : pack.values) store(value, ignored_gradient(softmax));
-      write(grad + column, pack, true);
+      write(grad + column, pack.of([&](int) { return ignored_gradient(softmax); }));
     });
   }
 
@@ -129,12 +125,10 @@ SPEED_INLINE void write_gradient(const LossRows& rows, i64 row, Softmax softmax,
   for_each_pack<Team, true>(logits, rows.classes, [&](auto pack, i64 column) {
     constexpr int kWidth = sizeof(pack) / sizeof(Element);
     const int labelled = int(smaller<u64>(u64(label) - u64(column), kWidth));
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const float wanted = i == labelled ? gradient.on_label : gradient.off_label;
-      store(pack.values[i], gradient(cap(load(pack.values[i])), wanted));
-    }
-    write(grad + column, pack, aligned);
+    const auto of_logit = [&](int i) {
+      return gradient(cap(pack[i]), i == labelled ? gradient.on_label : gradient.off_label);
+    };
+    write(grad + column, pack.of(of_logit), aligned);
   });
 }
 

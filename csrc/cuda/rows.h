@@ -74,8 +74,7 @@ SPEED_INLINE Packed<T, N> read(const Matrix& matrix, i64 row, i64 column) {
 }
 
 template <class T, int N, bool Paired>
-SPEED_INLINE void write(const Matrix& matrix, i64 row, i64 column, const Packed<T, N, Paired>& packed) {
-  T* target = matrix.row<T>(row) + column;
+SPEED_INLINE void write(T* target, const Packed<T, N, Paired>& packed) {
 #if defined(__CUDACC_RTC__)
   // NVRTC splits some assignments of a pack into 4-byte stores.
   if constexpr (sizeof(packed) == 16) {
@@ -89,6 +88,11 @@ SPEED_INLINE void write(const Matrix& matrix, i64 row, i64 column, const Packed<
   } else
 #endif
     *reinterpret_cast<Packed<T, N>*>(target) = packed;
+}
+
+template <class T, int N, bool Paired>
+SPEED_INLINE void write(const Matrix& matrix, i64 row, i64 column, const Packed<T, N, Paired>& packed) {
+  write(matrix.row<T>(row) + column, packed);
 }
 
 // A weight's or bias's gradient is summed in two stages, not with atomics, whose order would change from run to run.
