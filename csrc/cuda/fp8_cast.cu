@@ -19,11 +19,10 @@ constexpr int kTile = 128, kRows = 4, kColumns = 8, kLanes = kTile / kColumns, k
 constexpr int kRowMultiple = 16;  // ALIGNMENT in speed_strategy/ops/fp8_cast.py.
 static_assert(kLanes * kHalf / kRows == kThreads);
 
-// Either copy may be null. `guess` has the exponent of the last scale, and any value is allowed there.
+// Either copy may be null.
 struct Output {
   u8 *rows, *columns;
   float* scale;
-  i32* guess;
 };
 
 // What one block of the first launch found, for one output. Each block has its own, so nothing needs clearing first.
@@ -33,10 +32,11 @@ struct Finding {
 };
 
 struct Cast {
-  Matrix inputs[3];
+  const void* inputs[3];
+  // The exponent of each output's last scale. Any value is allowed there.
+  i32* guess;
   Output outputs[2];
-  Finding* findings;
-  i64 rows, width;
+  i64 strides[3], rows, width;
 };
 
 template <int ExponentBits>
@@ -107,6 +107,7 @@ struct Caster {
   static constexpr int kResidentBlocks = !SPEED_HAS_FP8 ? 1 : Inputs == 3 ? 2 : 3;
 
   const Cast& a;
+  Finding* findings;
   int exponents[kOutputs];
   // Compared as integers, magnitudes keep their order, and NaN is the largest.
   u32 largest[kOutputs] = {};
@@ -116,7 +117,7 @@ struct Caster {
     __shared__ i32 guesses[kOutputs];
 #pragma unroll
     for (int o = 0; o < kOutputs; ++o) {
-      if (threadIdx.x == 0) guesses[o] = *a.outputs[o].guess;
+      if (threadIdx.x == 0) guesses[o] = a.guess[o];
     }
     __syncthreads();
 #pragma unroll
@@ -125,7 +126,7 @@ struct Caster {
 #pragma unroll
     for (int o = 0; o < kOutputs; ++o) {
       const float of_block = block_max(bit_cast<float>(largest[o]));
-      if (threadIdx.x == 0) a.findings[o * gridDim.x + blockIdx.x] = {of_block, exponents[o]};
+      if (threadIdx.x == 0) findings[o * gridDim.x + blockIdx.x] = {of_block, exponents[o]};
     }
   }
 
@@ -133,11 +134,11 @@ struct Caster {
     bool wrong = false;
 #pragma unroll
     for (int o = 0; o < kOutputs; ++o) {
-      const Finding* findings = a.findings + o * gridDim.x;
-      const int guessed = findings[blockIdx.x].exponent;
+      const Finding* found = findings + o * gridDim.x;
+      const int guessed = found[blockIdx.x].exponent;
       u32 bits = 0;
 #pragma unroll 4
-      for (u32 i = threadIdx.x; i < gridDim.x; i += kThreads) bits = larger(bits, bit_cast<u32>(findings[i].largest));
+      for (u32 i = threadIdx.x; i < gridDim.x; i += kThreads) bits = larger(bits, bit_cast<u32>(found[i].largest));
       const float of_all = block_max(bit_cast<float>(bits));
       exponents[o] = Fp8::exponent_for(of_all);
       wrong |= exponents[o] != guessed;
@@ -145,7 +146,7 @@ struct Caster {
         // fp8 would saturate an infinity. The scale carries it into the product instead.
         const bool finite = bit_cast<u32>(of_all) < u32(kInfinity);
         *a.outputs[o].scale = finite ? power_of_two(exponents[o]) : bit_cast<float>(u32(kNan));
-        *a.outputs[o].guess = exponents[o];
+        a.guess[o] = exponents[o];
       }
     }
     if (wrong) cast_tiles();
@@ -173,7 +174,8 @@ struct Caster {
         const int row = (first + r / kRows) * kHalf + r % kRows;
 #pragma unroll
         for (int i = 0; i < Inputs; ++i) {
-          in[r / kRows][r % kRows][i] = row < rows ? read<T, kColumns>(a.inputs[i], first_row + row, column) : Row{};
+          const T* source = static_cast<const T*>(a.inputs[i]) + (first_row + row) * a.strides[i] + column;
+          in[r / kRows][r % kRows][i] = row < rows ? *reinterpret_cast<const Row*>(source) : Row{};
         }
       }
       // Slower warps may still be reading the columns of an earlier tile.
@@ -252,10 +254,12 @@ struct Caster {
 
 using Variant = Caster<SPEED_VARIANT>;
 
-extern "C" __global__ void __launch_bounds__(kThreads, Variant::kResidentBlocks) fp8_cast(SPEED_IN_PLACE Cast a) {
-  Variant{a}.cast_with_guess();
+extern "C" __global__ void __launch_bounds__(kThreads, Variant::kResidentBlocks)
+    fp8_cast(SPEED_IN_PLACE Cast a, Finding* findings) {
+  Variant{a, findings}.cast_with_guess();
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, Variant::kResidentBlocks) fp8_recast(SPEED_IN_PLACE Cast a) {
-  Variant{a}.recast_if_wrong();
+extern "C" __global__ void __launch_bounds__(kThreads, Variant::kResidentBlocks)
+    fp8_recast(SPEED_IN_PLACE Cast a, Finding* findings) {
+  Variant{a, findings}.recast_if_wrong();
 }

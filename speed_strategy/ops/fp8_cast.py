@@ -19,6 +19,7 @@ from speed_strategy.ops.backend import CudaOp, Op
 from speed_strategy.ops.matrices import divide_up, new_like, words
 from speed_strategy.ops.native.cuda import CudaModule
 from speed_strategy.ops.native.interface import Variant
+from speed_strategy.ops.plans import Plan, Scratch, planned
 from speed_strategy.ops.tensors import sample
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -42,6 +43,29 @@ class Quantized(NamedTuple):
     scale: Tensor
 
 
+class _Cast(NamedTuple):
+    """The pointers that Cast in csrc/cuda/fp8_cast.cu starts with. Those that aren't used are None."""
+
+    first: Tensor
+    second: Any
+    third: Any
+    guess: Tensor
+    rows: Any
+    columns: Any
+    scale: Tensor
+    second_rows: Any
+    second_columns: Any
+    second_scale: Any
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [matrix for matrix in self[:3] if matrix is not None]
+
+    @property
+    def outputs(self) -> list[Quantized]:
+        return [Quantized._make(parts) for parts in (self[4:7], self[7:]) if parts[2] is not None]
+
+
 def quantize(
     inputs: Sequence[Tensor], dtype: torch.dtype, guess: Tensor, rows: bool, columns: bool, kind: int = SILU
 ) -> list[Quantized]:
@@ -55,10 +79,31 @@ def quantize(
         rows, columns: Which copies to make.
         kind: The activation.
     """
-    inputs = [matrix if _is_aligned(matrix) else new_like(matrix).copy_(matrix) for matrix in inputs]
-    outputs = _allocate(inputs, dtype, rows, columns)
-    FP8_CAST.run(guess.device, inputs, outputs, dtype, guess, kind)
+    tensors, outputs = _allocate(inputs, dtype, guess, rows, columns)
+    _run_cast(tensors, dtype, kind)
     return outputs
+
+
+def _allocate(
+    inputs: Sequence[Tensor], dtype: torch.dtype, guess: Tensor, rows: bool, columns: bool
+) -> tuple[list[Any], list[Quantized]]:
+    """The fields of a `_Cast`, and its results."""
+    (count, width), device = inputs[0].shape, guess.device
+    tensors: list[Any] = [*inputs, None, None][:3] + [guess] + [None] * 6
+    outputs = []
+    for start in (4, 7) if len(inputs) == 3 else (4,):
+        tensors[start : start + 3] = output = Quantized(
+            torch.empty(count, width, dtype=dtype, device=device) if rows else None,
+            torch.empty(width, count + -count % ALIGNMENT, dtype=dtype, device=device) if columns else None,
+            torch.empty((), dtype=torch.float32, device=device),
+        )
+        outputs.append(output)
+    return tensors, outputs
+
+
+def _arrange(*tensors: Any) -> _Cast:
+    inputs = [each if each is None or _is_aligned(each) else new_like(each).copy_(each) for each in tensors[:3]]
+    return _Cast._make([*inputs, *tensors[3:]])
 
 
 def _is_aligned(matrix: Tensor) -> bool:
@@ -66,20 +111,8 @@ def _is_aligned(matrix: Tensor) -> bool:
     return step == 1 and (matrix.data_ptr() | 2 * stride) % 16 == 0
 
 
-def _allocate(inputs: Sequence[Tensor], dtype: torch.dtype, rows: bool, columns: bool) -> list[Quantized]:
-    (count, width), device = inputs[0].shape, inputs[0].device
-    return [
-        Quantized(
-            torch.empty(count, width, dtype=dtype, device=device) if rows else None,
-            torch.empty(width, count + -count % ALIGNMENT, dtype=dtype, device=device) if columns else None,
-            torch.empty((), dtype=torch.float32, device=device),
-        )
-        for _ in range(2 if len(inputs) == 3 else 1)
-    ]
-
-
-def _reference(inputs: list[Tensor], outputs: list[Quantized], dtype: torch.dtype, guess: Tensor, kind: int) -> None:
-    for matrix, output in zip(_activated(inputs, kind), outputs, strict=True):
+def _reference(t: _Cast, dtype: torch.dtype, kind: int) -> None:
+    for matrix, output in zip(_activated(t.inputs, kind), t.outputs, strict=True):
         largest = matrix.abs().amax().float()
         needed = (largest.view(torch.int32) >> 23 & 0xFF) - 126 - _TOP[dtype]
         exponent = ((needed + _STEP[dtype] - 1) & -_STEP[dtype]).clamp(min=_LEAST_EXPONENT)
@@ -104,30 +137,21 @@ def _activated(inputs: list[Tensor], kind: int) -> list[Tensor]:
     return results
 
 
-def _specialize(
-    inputs: list[Tensor], outputs: list[Quantized], dtype: torch.dtype, guess: Tensor, kind: int
-) -> Variant:
-    return inputs[0].dtype, _EXPONENT_BITS[dtype], len(inputs), kind
+def _specialize(t: _Cast, dtype: torch.dtype, kind: int) -> Variant:
+    return t.first.dtype, _EXPONENT_BITS[dtype], len(t.inputs), kind
 
 
-def _cuda(
-    module: CudaModule, inputs: list[Tensor], outputs: list[Quantized], dtype: torch.dtype, guess: Tensor, kind: int
-) -> None:
-    count, width = inputs[0].shape
+def _cuda(module: CudaModule, t: _Cast, dtype: torch.dtype, kind: int) -> Plan:
+    count, width = t.first.shape
     tiles = divide_up(count, _TILE) * divide_up(width, _TILE)
     # No more blocks than run at once, since each of the second launch reads what all of the first have found.
     blocks = divide_up(tiles, divide_up(tiles, module.resident_blocks("fp8_cast")))
-    findings = guess.new_empty(2 * blocks * len(outputs))
-    # Cast in csrc/cuda/fp8_cast.cu.
-    fields = [0] * 17
-    for index, matrix in enumerate(inputs):
-        fields[3 * index : 3 * index + 2] = matrix.data_ptr(), matrix.stride(0)
-    for index, output in enumerate(outputs):
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in output]
-        fields[9 + 4 * index : 13 + 4 * index] = *addresses, guess.data_ptr() + 4 * index
-    arguments = words(*fields, findings.data_ptr(), count, width)
-    module.launch("fp8_cast", arguments, blocks=blocks)
-    module.launch("fp8_recast", arguments, blocks=blocks)
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in t]
+    struct = words(*addresses, *(0 if matrix is None else matrix.stride(0) for matrix in t[:3]), count, width)
+    # A Finding is as large as `guess`.
+    findings = Scratch(t.guess, blocks * len(t.outputs))
+    launches = [module.prepare(name, struct, findings, blocks=blocks) for name in ("fp8_cast", "fp8_recast")]
+    return Plan(struct, slice(len(t)), launches, [findings]).run()
 
 
 def _example(run: Callable[..., None], variant: Any, device: torch.device) -> list[Tensor]:
@@ -139,8 +163,8 @@ def _example(run: Callable[..., None], variant: Any, device: torch.device) -> li
         inputs[0] = inputs[0] + 32
     guess, results = torch.zeros(2, dtype=torch.int32, device=device), []
     for _wrong_guess_and_then_right in range(2):
-        outputs = _allocate(inputs, dtype, True, True)
-        run(inputs, outputs, dtype, guess, kind)
+        tensors, outputs = _allocate(inputs, dtype, guess, True, True)
+        run(_Cast._make(tensors), dtype, kind)
         results += [tensor.view(-1).view(torch.uint8) for output in outputs for tensor in output]
     return results
 
@@ -153,3 +177,5 @@ _SAMPLES: list[Variant] = [
 ]
 
 FP8_CAST = Op(name="fp8_cast", reference=_reference, cpu=None, cuda=CudaOp(_cuda, _example, _specialize, _SAMPLES))
+
+_run_cast = planned(FP8_CAST, _arrange)

@@ -89,6 +89,27 @@ def test_a_step_with_an_infinite_activation_is_skipped():
     on_gpus("one", run)
 
 
+def test_cuda_graphs_change_no_bit():
+    class Grows(Task):
+        """Its scales change after the capture."""
+
+        def on_train_batch_start(self, _, index):
+            self.model.first.bias.data.mul_(4)
+
+        def on_train_end(self):
+            graphs = self.trainer.strategy._engine.graphs
+            self.replays = sum(block.replays for block in graphs.blocks) if graphs else 0
+
+    def run():
+        with small_layers_in_fp8():
+            options = {"fp8": True, "units": ["GatedBlock"]}
+            eager, graphed = (fit_on_gpu(Grows(Gated), options | {"cuda_graphs": on}) for on in (False, True))
+        assert graphed.replays == STEPS - 2
+        assert_close(outcome(graphed), outcome(eager), 0)
+
+    on_gpus("one", run)
+
+
 def test_resuming_changes_no_bit(tmp_path):
     def run():
         with small_layers_in_fp8():
