@@ -16,7 +16,7 @@ from speed_strategy import ops
 from speed_strategy.fusion.activations import FORMULAS, Activation, Kind, gate
 from speed_strategy.fusion.norms import Norm
 from speed_strategy.fusion.patch import Fusion, installed, is_plain, unobserved
-from speed_strategy.fusion.sizes import pays
+from speed_strategy.fusion.sizes import alike, pays
 from speed_strategy.fusion.tracing import as_forward, trace
 
 
@@ -69,7 +69,7 @@ class _Rewriter:
         assert isinstance(activated, fx.Node)
 
         def gated(child: nn.Module | None, input: Any, up: Any) -> Any:
-            if _alike(input, up) and input.dtype == up.dtype and act.can_be_left_out(child):
+            if alike(input, up) and input.dtype == up.dtype and act.can_be_left_out(child):
                 return gate(act.kind, input, up)
             return act.call(child, input) * up
 
@@ -101,13 +101,7 @@ class _Rewriter:
             return None
 
         def added(child: nn.Module, first: Any, second: Any) -> tuple[Any, Any]:
-            fusable = _alike(first, second) and norm.confirmed.can_be_left_out(child)
-            if fusable and (parameters := norm.parameters_for(child, first)) is not None:
-                # The op takes the residual stream, which is the wider one, second.
-                input, residual = (first, second) if first.itemsize <= second.itemsize else (second, first)
-                return norm.apply(child, input, residual, norm.narrow_dtype(child, input), *parameters)
-            both = first + second
-            return child(both), both
+            return norm.of_sum(child, first, second)
 
         with self._graph.inserting_before(node):
             pair = self._graph.call_function(added, (self._fetch(node, node), *total.args))
@@ -146,9 +140,3 @@ class _Rewriter:
 
 def _is_binary(node: fx.Node, *functions: Any) -> bool:
     return node.target in functions and not node.kwargs and [type(arg) for arg in node.args] == [fx.Node, fx.Node]
-
-
-def _alike(first: Any, second: Any) -> bool:
-    """Whether an op can take these two, and is worth calling."""
-    plain = is_plain(first) and is_plain(second)
-    return plain and pays(first) and first.shape == second.shape and first.device == second.device

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from speed_strategy import ops
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import (
     Confirmed,
@@ -22,8 +21,9 @@ from speed_strategy.fusion.probe import (
     takes_one_argument,
 )
 from speed_strategy.fusion.readers import Readers
-from speed_strategy.fusion.sizes import pays, pays_against_one_kernel
+from speed_strategy.fusion.sizes import alike, pays, pays_against_one_kernel
 from speed_strategy.ops.casts import autocast_dtype
+from speed_strategy.ops.norm import norm
 
 _OTHER_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LocalResponseNorm)
 # For a module that has its epsilon written into its forward.
@@ -71,6 +71,25 @@ class Norm:
 
         return Fusion(self.op, run)
 
+    def of_sum(self, module: nn.Module, first: Any, second: Any) -> tuple[Any, Any]:
+        """`module(first + second)`, and that sum."""
+        fusable = alike(first, second) and self.confirmed.can_be_left_out(module)
+        if fusable and (parameters := self.parameters_for(module, first)) is not None:
+            # The op takes the residual stream, which is the wider one, second.
+            input, residual = (first, second) if first.itemsize <= second.itemsize else (second, first)
+            return self.apply(module, input, residual, self.narrow_dtype(module, input), *parameters)
+        total = first + second
+        return module(total), total
+
+    def of_branch(self, module: nn.Module, input: Any) -> tuple[Any, Any]:
+        """`module(input)`, and the input for the residual stream to go on from."""
+        fusable = torch.is_grad_enabled() and self.confirmed.can_be_left_out(module)
+        if fusable and (parameters := self.parameters_for(module, input)) is not None and input.requires_grad:
+            narrow = self.narrow_dtype(module, input)
+            if narrow is not None or self.composite or pays_against_one_kernel(input):
+                return self.apply(module, input, None, narrow, *parameters, branches=True)
+        return module(input), input
+
     def parameters_for(self, module: nn.Module, input: Any) -> list[Tensor] | None:
         """The module's weight and bias, as far as it has them. None if the probe didn't cover this call."""
         if not is_plain(input) or not pays(input):
@@ -103,14 +122,14 @@ class Norm:
         narrow: torch.dtype | None,
         weight: Tensor | None = None,
         bias: Tensor | None = None,
+        *,
+        branches: bool = False,
     ) -> Any:
         """The op's result: with a residual, that is the norm and the sum."""
         formula, out_dtype = self.formula, narrow or self._own_dtype(module, input, residual, weight)
         if formula.weight_minus_one:
             weight = weight.float() + 1  # type: ignore[union-attr]
-        if formula.centered:
-            return ops.layer_norm(input, weight, bias, formula.eps, residual=residual, out_dtype=out_dtype)
-        return ops.rms_norm(input, weight, formula.eps, residual=residual, out_dtype=out_dtype)
+        return norm(self.op, input, residual, weight, bias, formula.eps, formula.centered, out_dtype, branches)
 
     def _own_dtype(self, module: nn.Module, input: Tensor, residual: Tensor | None, weight: Any) -> torch.dtype:
         """The dtype of the module's own output. Classes and devices each have their rule, so it is asked."""

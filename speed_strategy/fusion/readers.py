@@ -38,7 +38,11 @@ class Readers:
         frame: Any = sys._getframe(1)
         while frame.f_globals.get("__name__", "").startswith(_BETWEEN_CALLER_AND_NORM):
             frame = frame.f_back
-        if frame.f_code is not self.caller and frame.f_code.co_filename != REWRITTEN:
+        # By its place, which a copy with fused residual connections shares.
+        code, caller = frame.f_code, self.caller
+        if (code.co_firstlineno, code.co_filename) != (caller.co_firstlineno, caller.co_filename) and (
+            code.co_filename != REWRITTEN
+        ):
             return False
         modules = []
         for parent, name, module, kind in self.path:

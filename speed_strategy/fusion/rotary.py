@@ -7,13 +7,14 @@ import dis
 import inspect
 import re
 from collections.abc import Callable
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from speed_strategy import ops
+from speed_strategy.fusion.decorated import copy_of, with_innermost
 from speed_strategy.fusion.patch import Fusion, is_plain
 from speed_strategy.fusion.probe import NotFusable, agree, normal, observe
 from speed_strategy.fusion.sizes import pays
@@ -46,7 +47,8 @@ def rotary_fusion(module: nn.Module) -> Fusion | None:
     for name in names:
         if not agree(observe(live[name], probe), observe(_rotate_halves, probe)):
             raise NotFusable(f"on a probe, {name} doesn't rotate the two halves of each head")
-    return Fusion("rotary", _with_globals(forward, _Globals(live, **{name: _fused(live, name) for name in names})))
+    namespace = _Globals(live, **{name: _fused(live, name) for name in names})
+    return Fusion("rotary", with_innermost(forward, copy_of(inner, inner.__code__, namespace, inner.__closure__)))
 
 
 def _may_rotate(name: str, function: Any) -> bool:
@@ -89,27 +91,3 @@ def _suit(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
         # With fp32 tables the function would return fp32, which autocast then rounds for attention.
         and (dtype == angle_dtype or (angle_dtype == torch.float32 and dtype == autocast_dtype(device)))
     )
-
-
-def _with_globals(function: Any, namespace: dict[str, Any]) -> Callable[..., Any]:
-    """A copy of a function, and of the decorators around it, with other globals for the innermost."""
-    if not isinstance(function, FunctionType):
-        raise NotFusable("its forward has a decorator that isn't a plain function")
-    closure = function.__closure__
-    if (wrapped := getattr(function, "__wrapped__", None)) is not None:
-        holds = [_contents(cell) is wrapped for cell in closure or ()]
-        if not closure or not any(holds):
-            raise NotFusable("its forward has a decorator that isn't a plain function")
-        replacement = CellType(_with_globals(wrapped, namespace))
-        closure = tuple(replacement if held else cell for cell, held in zip(closure, holds, strict=True))
-        namespace = function.__globals__
-    twin = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
-    twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
-    return twin
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The decorator never assigned this variable.
-        return None

@@ -1,7 +1,11 @@
 """The sizes below which a fused op's Python call costs more than its kernel saves."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from speed_strategy.fusion.patch import is_plain
 
 # In elements. Without backward to win it back, as when generating a token at a time.
 WITHOUT_GRAD = 2**14
@@ -15,3 +19,9 @@ def pays(tensor: Tensor) -> bool:
 
 def pays_against_one_kernel(tensor: Tensor) -> bool:
     return tensor.numel() >= AGAINST_ONE_KERNEL
+
+
+def alike(first: Any, second: Any) -> bool:
+    """Whether an op can take these two, and is worth calling."""
+    plain = is_plain(first) and is_plain(second)
+    return plain and pays(first) and first.shape == second.shape and first.device == second.device

@@ -18,6 +18,7 @@ from speed_strategy.fusion.norms import Norm, match_norm
 from speed_strategy.fusion.probe import NotFusable, probing
 from speed_strategy.fusion.readers import find_readers
 from speed_strategy.fusion.report import FusionReport
+from speed_strategy.fusion.residuals import residual_fusion
 from speed_strategy.fusion.rotary import rotary_fusion
 
 
@@ -85,7 +86,7 @@ def _fusion_for(module: nn.Module, known: Known, heads: set[nn.Module]) -> patch
         return activation_fusion(known.activations[module])
     if module in heads:
         return head_fusion(module)
-    fusion = rotary_fusion(module) or block_fusion(module, known)
+    fusion = rotary_fusion(module) or block_fusion(module, known) or residual_fusion(module, known.norms)
     return fusion and with_fp8_mlp(fusion, module, known.activations)
 
 

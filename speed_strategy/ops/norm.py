@@ -44,7 +44,7 @@ def rms_norm(
         residual: If given, x is `input + residual`, and the result is `(normed, x)`. Otherwise x is `input`.
         out_dtype: The dtype of the normed result. The default is that of x, with or without autocast.
     """
-    return _norm("rms_norm", input, residual, weight, None, eps, False, out_dtype)
+    return norm("rms_norm", input, residual, weight, None, eps, False, out_dtype)
 
 
 @overload
@@ -77,10 +77,10 @@ def layer_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` over the last dimension. The keywords are `rms_norm`'s."""
-    return _norm("layer_norm", input, residual, weight, bias, eps, True, out_dtype)
+    return norm("layer_norm", input, residual, weight, bias, eps, True, out_dtype)
 
 
-def _norm(
+def norm(
     name: str,
     input: Tensor,
     residual: Tensor | None,
@@ -89,7 +89,12 @@ def _norm(
     eps: float,
     centered: bool,
     out_dtype: torch.dtype | None,
+    branches: bool = False,
 ) -> Any:
+    """Either op. With `branches` there is no residual, and a view of the input is the second result.
+
+    Backward then adds that view's gradient within its kernel, where autograd would take a pass of its own.
+    """
     check_tensors(name, input=input, residual=residual, weight=weight, bias=bias)
     check_last_dimension(name, input, weight=weight, bias=bias)
     check_shape(name, "residual", residual, input.shape, "that of input")
@@ -103,15 +108,16 @@ def _norm(
     if out_dtype not in KERNEL_DTYPES or needs_reference(input, residual, weight, bias):
         total = input if residual is None else input + residual
         normed = reference(total, weight, bias, eps, centered, out_dtype)
-        return normed if residual is None else (normed, total)
+        return normed if residual is None and not branches else (normed, total)
 
     # The kernels take a residual that has the sum's dtype, and one dtype for both parameters.
     if residual is not None and residual.dtype != input.dtype:
         input, residual = (residual, input) if input.dtype == torch.float32 else (input, residual.float())
     if weight is not None and bias is not None and weight.dtype != bias.dtype:
         weight, bias = weight.float(), bias.float()
-    normed, total, _ = _NORM(input, residual, weight, bias, float(eps), centered, out_dtype)
-    return normed if residual is None else (normed, total)
+    op = _Branch.apply if branches else _NORM
+    normed, total, _ = op(input, residual, weight, bias, float(eps), centered, out_dtype)
+    return normed if residual is None and not branches else (normed, total)
 
 
 def _forward_outputs(
@@ -136,9 +142,9 @@ def _forward(
 def _save(ctx: Any, arguments: tuple, outputs: tuple[Tensor, Tensor | None, Tensor]) -> None:
     input, residual, weight, bias, ctx.eps, ctx.centered, ctx.out_dtype = arguments
     _, total, statistics = outputs
-    ctx.input_dtype, ctx.adds = input.dtype, residual is not None
-    ctx.save_for_backward(total if ctx.adds else input, weight, bias, statistics)
-    ctx.mark_non_differentiable(*([statistics] if ctx.adds or total is None else [statistics, total]))
+    ctx.input_dtype, ctx.has_total = input.dtype, residual is not None or total is input
+    ctx.save_for_backward(input if residual is None else total, weight, bias, statistics)
+    ctx.mark_non_differentiable(*([statistics] if ctx.has_total or total is None else [statistics, total]))
     ctx.set_materialize_grads(False)
 
 
@@ -146,7 +152,7 @@ def _gradients(ctx: Any, grad_output: Tensor | None, grad_total: Tensor | None, 
     x, weight, bias, statistics = ctx.saved_tensors
     needs_input, needs_residual, needs_weight, needs_bias = ctx.needs_input_grad[:4]
     needs_x = needs_input or needs_residual
-    grad_total = grad_total if ctx.adds else None
+    grad_total = grad_total if ctx.has_total else None
 
     # Where no kernel gives the input's gradient in its own dtype, autograd casts it.
     if grad_output is None:
@@ -217,6 +223,18 @@ def _backward(
         return tuple(None if grad is None else grad.zero_() for grad in grads)
     run_backward((grad_output, grad_total, input, weight, statistics, *grads), centered)
     return grads
+
+
+class _Branch(torch.autograd.Function):
+    """For eager calls alone, since a registered op may not return its input."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        normed, _, statistics = _NORM(*arguments)
+        _save(ctx, arguments, outputs := (normed, arguments[0], statistics))
+        return outputs
+
+    backward = staticmethod(_gradients)  # type: ignore[assignment]
 
 
 _NORM = define(

@@ -14,9 +14,7 @@ from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops.casts import is_linear_layer
-from speed_strategy.zero.graphs import GraphedBlock
 from speed_strategy.zero.known_optimizers import TENSORWISE, has_kernel, is_known
-from speed_strategy.zero.recompute import Recomputed
 from speed_strategy.zero.units import number_parameters
 from speed_strategy.zero.weights import can_leave_its_storage
 
@@ -220,5 +218,4 @@ def _castable(model: nn.Module, embeddings: bool) -> set[Parameter]:
 
 def _is_compiled(module: nn.Module) -> bool:
     call = module._compiled_call_impl
-    call = call.inner if isinstance(call, Recomputed) else call
-    return "_orig_mod" in module._modules or not (call is None or isinstance(call, GraphedBlock))
+    return "_orig_mod" in module._modules or getattr(call, "inner", call) is not None

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from speed_strategy import ops
-from speed_strategy.fusion import sizes
+from speed_strategy.fusion import norms, sizes
 
 
 @pytest.fixture(autouse=True)
@@ -37,4 +37,6 @@ def calls(monkeypatch):
     for name in ops.__all__:
         if name.islower():
             monkeypatch.setattr(ops, name, counted(name, getattr(ops, name)))
+    norm = norms.norm
+    monkeypatch.setattr(norms, "norm", lambda name, *args: counted(name, norm)(name, *args))
     return counts

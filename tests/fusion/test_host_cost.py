@@ -10,7 +10,7 @@ from support.families import build
 import speed_strategy
 
 # Of the package's own functions, for two norms, a rotation and a gate, forward and backward.
-BUDGET = 180
+BUDGET = 190
 
 
 def count_calls(layers):

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from support.families import assert_close, build, gradients, padded_batch, train_once, twins
 from torch import nn
 
-from speed_strategy import fuse, ops
-from speed_strategy.fusion import sizes
+from speed_strategy import fuse
+from speed_strategy.fusion import norms, sizes
 
 WIDTH = 12
 
@@ -258,8 +258,8 @@ class InFullPrecision(Gated):
 )
 def test_norm_writes_sixteen_bits_only_if_linear_layers_are_its_only_readers(kind, dtype, monkeypatch):
     fused, plain, _ = twins(kind())
-    inputs, written, op = torch.randn(4, WIDTH), [], ops.layer_norm
-    monkeypatch.setattr(ops, "layer_norm", lambda *a, **k: written.append(k["out_dtype"]) or op(*a, **k))
+    inputs, written, op = torch.randn(4, WIDTH), [], norms.norm
+    monkeypatch.setattr(norms, "norm", lambda *args: written.append((normed := op(*args)).dtype) or normed)
     with torch.autocast("cpu"):
         assert_close(fused(inputs), plain(inputs))
         fused.norm(inputs)

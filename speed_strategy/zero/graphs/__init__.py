@@ -1,5 +1,5 @@
 """The option `cuda_graphs`: each repeated block's forward and backward pass as a CUDA graph."""
 
-from speed_strategy.zero.graphs.block import GraphedBlock, GraphedBlocks
+from speed_strategy.zero.graphs.block import GraphedBlocks
 
-__all__ = ["GraphedBlock", "GraphedBlocks"]
+__all__ = ["GraphedBlocks"]

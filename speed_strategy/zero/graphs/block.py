@@ -64,6 +64,9 @@ class GraphedBlock:
     is captured.
     """
 
+    # The compiled call that it wraps, which `Recomputed` may have.
+    inner = None
+
     def __init__(self, module: nn.Module, stream: torch.cuda.Stream, say: Callable[[str], None]) -> None:
         self._module, self._stream, self._say = module, stream, say
         self._graphs: dict[Hashable, list[Graph]] = defaultdict(list)

@@ -1,6 +1,6 @@
 """What a call of a block consists of, besides the values in its tensors."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ def _has_saved_tensor_hooks() -> bool:
         return True
 
 
-def signature(value: Any, tensors: dict[int, Tensor]) -> Hashable:
+def signature(value: Any, tensors: dict[int, Tensor]) -> tuple:
     """Equal for arguments that differ only in their tensors' values. Adds each tensor to `tensors`, by its id."""
     kind = type(value)
     if kind is Tensor or kind is torch.nn.Parameter:
