@@ -334,7 +334,7 @@ class Engine:
                     copy_gradients(self, joined=False)
             self.partition.reducer.begin(True, last, survey)
         else:
-            self.partition.reducer.begin(False, last, self.partition.reducer.survey())
+            self.partition.reducer.begin(False, last, self.partition.reducer.survey(reduces=False))
         self.accumulating = not last
         if not self.counts_gradients:
             self.partition.reducer.discard()

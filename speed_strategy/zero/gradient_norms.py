@@ -16,15 +16,15 @@ class GradientNorms:
 
     def __init__(self, buckets: Sequence[ShardedGradients], ranks: Ranks, peers: Peers) -> None:
         self.was_read = False
-        self._items = [(gradients, item) for gradients in buckets for item in gradients.items]
-        self._indices = {item: index for index, (_, item) in enumerate(self._items)}
+        self._items = [item for gradients in buckets for item in gradients.items]
+        self._indices = {item: index for index, item in enumerate(self._items)}
         self._ranks, self._peers = ranks, peers
         self._whole_means = False
         self._norms: Tensor | None = None
         self._factor: tuple[Tensor, int] | None = None
         self._scaled: dict[Edit, Edit] = {}
         self._key = peers.offer(lambda: {"share": self._squares()})
-        for _, item in self._items:
+        for item in self._items:
             item.norms = self
 
     def after_reduction(self, last: bool, was_read: bool) -> None:
@@ -65,10 +65,7 @@ class GradientNorms:
         """Of this rank's part of each gradient, before its edit."""
         device = self._ranks.device
         nothing = torch.zeros((), device=device)
-        norms = [
-            nothing if item.slot.segment is None else _norm(load(gradients.owned(item), device))
-            for gradients, item in self._items
-        ]
+        norms = [nothing if item.slot.segment is None else _norm(load(item.owned(), device)) for item in self._items]
         return torch.stack([nothing, *norms])[1:].double().square()
 
 

@@ -8,7 +8,7 @@ ordinary whole tensor, which the engine reads and writes in place just as DDP wo
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from speed_strategy.zero.layout import Layout
 from speed_strategy.zero.lazy_grad import LazyGrad, can_show_again
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Held, Placement, is_on, load, start_loading
-from speed_strategy.zero.slot import Slot, shown_grads
+from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.transfer import Transfer
 
 if TYPE_CHECKING:
@@ -55,10 +55,57 @@ class Gradient:
         # The last one, to be shown again: making one takes longer than the rest of a parameter's step.
         self.retired: LazyGrad | None = None
         self.local: Tensor | None = None
+        # This rank's elements in the reduced share, where there is one.
+        self.segment: Held | None = None
         self.reduced = False
         self.edit = NO_EDIT
         self.users = False
         self.norms: GradientNorms | None = None
+
+    def owned(self) -> Held:
+        """This rank's elements of a gradient that is the engine's, before its edit."""
+        if self.segment is not None:
+            return self.segment
+        assert self.local is not None
+        return self.slot.flatten(self.local)
+
+    def hand_over(self) -> None:
+        """Make a settled gradient the user's."""
+        if self.lazy is not None:
+            self.lazy.resolve()
+            settle([self])
+
+
+def shown_in_grad(items: Sequence[Gradient]) -> list[Tensor | None]:
+    """What is in each `.grad`. `_grad` is torch's own descriptor, which costs no call of a guarded parameter's."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return [item.slot.param._grad for item in items]
+
+
+def settle(items: Sequence[Gradient]) -> None:
+    """Catch up with what user code has done to `.grad`."""
+    for item, shown in zip(items, shown_in_grad(items), strict=True):
+        if type(shown) is LazyGrad:
+            if shown is item.lazy and shown.value is None:
+                continue
+            item.slot.param.grad = shown.resolve()
+        if item.lazy is not None:
+            if can_show_again(item):
+                item.retired, item.lazy.touched = item.lazy, False
+            else:
+                # Code that put the gradient aside before zero_grad may still use it, as it could under DDP.
+                item.lazy.resolve()
+        item.lazy, item.local, item.reduced, item.edit = None, None, False, NO_EDIT
+
+
+def owned_parts(items: Sequence[Gradient]) -> list[Any]:
+    """`owned` of each, but in any contiguous shape, which saves making a view."""
+    return [
+        item.local.contiguous()
+        if item.local is not None and item.segment is None and item.slot.contiguous
+        else item.owned()
+        for item in items
+    ]
 
 
 class Gradients:
@@ -67,28 +114,6 @@ class Gradients:
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.items = [Gradient(slot) for slot in slots]
         self.dtype = torch.promote_types(slots[0].dtype, torch.float32)
-
-    def settle(self, items: Sequence[Gradient] | None = None) -> None:
-        """Catch up with what user code has done to `.grad`, for these gradients or for all."""
-        items = self.items if items is None else items
-        for item, shown in zip(items, shown_grads([item.slot for item in items]), strict=True):
-            if type(shown) is LazyGrad:
-                if shown is item.lazy and shown.value is None:
-                    continue
-                item.slot.param.grad = shown.resolve()
-            if item.lazy is not None:
-                if can_show_again(item):
-                    item.retired, item.lazy.touched = item.lazy, False
-                else:
-                    # Code that put the gradient aside before zero_grad may still use it, as it could under DDP.
-                    item.lazy.resolve()
-            item.lazy, item.local, item.reduced, item.edit = None, None, False, NO_EDIT
-
-    def hand_over(self, item: Gradient) -> None:
-        """Make a settled gradient the user's."""
-        if item.lazy is not None:
-            item.lazy.resolve()
-            self.settle([item])
 
     def show(self) -> None:
         """Put a `LazyGrad` in `.grad` for each gradient that is the engine's."""
@@ -109,23 +134,11 @@ class Gradients:
         total = item.edit.apply_(item.local.to(item.slot.dtype))
         item.local, item.edit = add_into(total, grad), NO_EDIT
 
-    def owned(self, item: Gradient) -> Held:
-        """This rank's elements of a gradient that is the engine's, before its edit."""
-        assert item.local is not None
-        return item.slot.flatten(item.local)
-
-    def runs(self, items: Sequence[Gradient]) -> list[Held]:
-        """`owned` for each, but in any contiguous shape, which saves making a view."""
-        return [
-            item.local.contiguous() if item.slot.contiguous and item.local is not None else self.owned(item)
-            for item in items
-        ]
-
     def release(self, device: torch.device, memory: HostMemory | None) -> None:
         """Leave whole gradients, on `device`, in `.grad`."""
         gathered = {} if memory is None else self._gather_in(memory)
         for item in self.items:
-            self.settle([item])
+            settle([item])
             if item.lazy is not None:
                 item.lazy.fetch = (
                     partial(gathered.pop, item) if item in gathered else partial(self._whole, item, device)
@@ -135,7 +148,7 @@ class Gradients:
                 param.grad = None
                 param.data = param.data.to(device)
                 param.grad = whole
-                self.settle([item])
+                settle([item])
             item.retired = None
 
     def drop(self) -> None:
@@ -171,9 +184,8 @@ class ShardedGradients(Gradients):
         self._spare: Tensor | None = None
         # Never freed or zeroed between steps: another rank may still be reading the last step's gradient.
         self._share = placement.shares.zeros(layout.share_size, self.dtype)
-        self._segments = {
-            item: self._share[item.slot.segment.in_share] for item in self.items if item.slot.segment is not None
-        }
+        for item in self.items:
+            item.segment = None if item.slot.segment is None else self._share[item.slot.segment.in_share]
         self._stores = placement.stores
         self._gathered: Tensor | None = None
         self._key = peers.offer(lambda: {"share": self._share})
@@ -194,12 +206,6 @@ class ShardedGradients(Gradients):
             for other in self.items:
                 other.local = None if other.local is None else other.slot.view_in(self._buffer)
         add_into(item.slot.view_in(self._buffer), grad.detach())
-
-    def owned(self, item: Gradient) -> Held:
-        return self._segments[item]
-
-    def runs(self, items: Sequence[Gradient]) -> list[Held]:
-        return [self._segments[item] for item in items]
 
     def reduce(self, include_users: bool, again: bool, in_vain: Callable[[], bool]) -> Transfer:
         """Start adding the mean of the ranks' local sums to the shares. `again` is for a pass's second round.
@@ -257,7 +263,9 @@ class ShardedGradients(Gradients):
         self._buffer = self._spare = self._gathered = None
 
     def free_share(self) -> None:
-        self._share, self._segments = torch.empty(0), {}
+        self._share = torch.empty(0)
+        for item in self.items:
+            item.segment = None
         self._buffer = self._spare = self._gathered = None
 
     def _gather_in(self, memory: HostMemory) -> dict[Gradient, Tensor]:

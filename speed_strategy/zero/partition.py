@@ -15,7 +15,7 @@ from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.fetching import Fetcher
 from speed_strategy.zero.gatherer import Gatherer
-from speed_strategy.zero.gradients import Gradients
+from speed_strategy.zero.gradients import Gradients, settle
 from speed_strategy.zero.host_memory import HostMemory
 from speed_strategy.zero.known_optimizers import is_known
 from speed_strategy.zero.notices import notice
@@ -140,7 +140,7 @@ class Partition:
         memory = HostMemory(self._ranks) if together and to_host else None
         # A gradient that user code has read is on the device, and can't be put in `.grad` once its weight has left.
         for bucket in self.buckets:
-            bucket.gradients.settle()
+            settle(bucket.gradients.items)
         stages: list[Sequence[Weights | ShardedWeights | ShardedState | Gradients]] = [
             [bucket.weights for bucket in self.all_buckets],
             [sharded.state for sharded in self.sharded.values()],

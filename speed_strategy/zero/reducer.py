@@ -15,12 +15,12 @@ from speed_strategy.zero.agreement import Agreement, Point
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.gradient_norms import GradientNorms
-from speed_strategy.zero.gradients import Gradient, ShardedGradients, add_into
+from speed_strategy.zero.gradients import Gradient, ShardedGradients, add_into, settle, shown_in_grad
 from speed_strategy.zero.labels import labelled
 from speed_strategy.zero.mailboxes import GaveUp
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Stores
-from speed_strategy.zero.slot import Slot, shown_grads
+from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.transfer import Transfer
 
 _StreamId = tuple[int, int, int]
@@ -75,7 +75,7 @@ class Reducer:
         self._agreement = agreement
         self._stores = stores
         self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
-        self._slots = [item.slot for _, item in self._items]
+        self._gradients = [item for _, item in self._items]
         sharded = [bucket.gradients for bucket in buckets if isinstance(bucket.gradients, ShardedGradients)]
         self._norms = GradientNorms(sharded, ranks, peers)
         self._pass: _Pass | None = None
@@ -103,22 +103,21 @@ class Reducer:
         for hook in self._hooks:
             hook.remove()
 
-    def survey(self) -> list[list[int]]:
+    def survey(self, reduces: bool = True) -> list[list[int]]:
         """Settle the gradients, and return what the other ranks must know of them before a pass that reduces."""
-        for bucket in self._buckets:
-            bucket.gradients.settle()
+        settle(items := self._gradients)
         with torch._C.DisableTorchFunctionSubclass():
             for bucket, item in self._items:
                 param = item.slot.param
                 hooked = bool(param._post_accumulate_grad_hooks)
                 item.users = bucket.optimizer is None or hooked or (item.lazy is None and param._grad is not None)
-        items = [item for _, item in self._items]
+        summing = {bucket for bucket, item in self._items if item.local is not None or item.users}
         return [
             [item.users for item in items],
             [item.reduced for item in items],
             [not item.reduced for item in items],
-            [bool(self._awaited(bucket)) for bucket in self._buckets],
-            [any(item.local is not None or item.users for item in b.gradients.items) for b in self._buckets],
+            [reduces and bool(self._awaited(bucket)) for bucket in self._buckets],
+            [bucket in summing for bucket in self._buckets],
         ]
 
     def begin(self, reduces: bool, last: bool, survey: list[list[int]]) -> None:
@@ -129,7 +128,7 @@ class Reducer:
             # Shares add up to a gradient only if every rank has kept its own.
             item.users = bool(users[index] or (reduced[index] and unreduced[index]))
             if item.users:
-                bucket.gradients.hand_over(item)
+                item.hand_over()
             elif item.lazy is not None:
                 item.slot.param.grad = None
             if item.local is not None or (last and item.users and item.slot.param.grad is not None):
@@ -172,7 +171,7 @@ class Reducer:
         """Returns whether the pass has written to the shares."""
         current = self._pass
         assert current is not None
-        waiting = [shown is not None for shown in shown_grads(self._slots)]
+        waiting = [shown is not None for shown in shown_in_grad(self._gradients)]
         for (bucket, item), in_grad in zip(self._items, waiting, strict=True):
             if not item.users and (in_grad or item.slot in current.halves):
                 self._collect(current, bucket, item)
@@ -296,7 +295,7 @@ class Reducer:
         current.wait(leave=0)
         self._stores.finish()
 
-        slots = self._slots
+        slots = [item.slot for item in self._gradients]
         present = {slot for slot, anywhere in zip(slots, contributed, strict=True) if anywhere}
         for (bucket, gradients), was_read in zip(sharded, read, strict=True):
             gradients.end_reduction(present, current.last, bool(was_read) and bucket in current.sent)

@@ -4,7 +4,6 @@ from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from speed_strategy.ops.update import launch
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.fused_updates import Task, measure_trust, offloaded_fused_update, tasks_of
-from speed_strategy.zero.gradients import NO_EDIT, Edit, Gradient, ShardedGradients
+from speed_strategy.zero.gradients import NO_EDIT, Edit, Gradient, ShardedGradients, owned_parts, settle, shown_in_grad
 from speed_strategy.zero.labels import label, labelled
 from speed_strategy.zero.offloaded_updates import held_sum_of_squares, offloaded_elementwise_update
 from speed_strategy.zero.optimizer_state import ShardedState
@@ -25,7 +24,7 @@ from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Held, Placement
 from speed_strategy.zero.plan import Mode
 from speed_strategy.zero.reducer import Reducer
-from speed_strategy.zero.slot import Slot, shown_grads
+from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.tensorwise_updates import tensorwise_update
 from speed_strategy.zero.transfer import Transfer
 from speed_strategy.zero.update_plan import UpdatePlan
@@ -53,8 +52,12 @@ class ShardedOptimizer:
         self.state = ShardedState(optimizer, slots, ranks, peers, placement, tensorwise=mode is Mode.TENSORWISE)
         self._placement = placement
         self._buckets, self._reducer, self._ranks, self._peers = buckets, reducer, ranks, peers
-        self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
-        self._plan = UpdatePlan(optimizer, buckets)
+        self._items = [item for bucket in buckets for item in bucket.gradients.items]
+        # Those of which this rank owns a part.
+        self._mine = [item for item in self._items if item.slot.segment is not None]
+        self._bucket_of = {slot: bucket for bucket in buckets for slot in bucket.slots}
+        self._reduces = any(isinstance(bucket.gradients, ShardedGradients) for bucket in buckets)
+        self._plan = UpdatePlan(optimizer, self._bucket_of)
         self.state.on_move = self._plan.forget
         for bucket in buckets:
             bucket.weights.on_move = self._plan.forget
@@ -93,7 +96,7 @@ class ShardedOptimizer:
     def survey(self) -> list[list[int]]:
         """What the other ranks must know before a step."""
         return [
-            [grad is not None for grad in shown_grads(self.state.slots)],
+            [grad is not None for grad in shown_in_grad(self._items)],
             [bucket.weights.pinned_here() for bucket in self._buckets],
         ]
 
@@ -111,9 +114,9 @@ class ShardedOptimizer:
         self.state.settle()
 
         stepped: dict[Bucket, list[Slot]] = defaultdict(list)
-        for (bucket, item), anywhere in zip(self._items, present, strict=True):
+        for item, anywhere in zip(self._items, present, strict=True):
             if anywhere:
-                stepped[bucket].append(item.slot)
+                stepped[self._bucket_of[item.slot]].append(item.slot)
         transfers: deque[Transfer] = deque()
         for bucket in self._update(skip, stepped):
             if len(transfers) >= _IN_FLIGHT:
@@ -168,24 +171,23 @@ class ShardedOptimizer:
         return tasks
 
     def _settle(self) -> None:
-        for bucket in self._buckets:
-            bucket.gradients.settle()
-            if isinstance(bucket.gradients, ShardedGradients):
-                # A sum that was never reduced is this rank's alone, as under DDP's no_sync.
-                for item in [item for item in bucket.gradients.items if item.local is not None]:
-                    bucket.gradients.hand_over(item)
+        settle(self._items)
+        for item in self._items if self._reduces else ():
+            # A sum that was never reduced is this rank's alone, as under DDP's no_sync.
+            if item.local is not None:
+                item.hand_over()
 
     def _make_linear(self) -> None:
         """An edit scales and then clamps, so a clamp has to be carried out before anything follows it."""
-        for bucket, item in self._items:
+        for item in self._items:
             if item.edit.limit is not None:
-                bucket.gradients.settle([item])
-                bucket.gradients.hand_over(item)
+                settle([item])
+                item.hand_over()
 
     def _edit(self, edit: Edit) -> None:
         """The gradients are settled, and none has a clamp waiting."""
         combined = {NO_EDIT: edit}
-        for _, item in self._items:
+        for item in self._items:
             if item.lazy is None:
                 if (grad := item.slot.param.grad) is not None:
                     edit.apply_(grad)
@@ -203,54 +205,47 @@ class ShardedOptimizer:
             self._squares, self._squares_pass = {}, self._reducer.passes
         by_edit: dict[Edit, list[Gradient]] = defaultdict(list)
         users = []
-        for _, item in self._items:
-            if item.slot.segment is not None and item.lazy is not None:
+        for item in self._mine:
+            if item.lazy is not None:
                 by_edit[item.edit].append(item)
-            elif item.slot.segment is not None and (grad := item.slot.param.grad) is not None:
+            elif (grad := item.slot.param.grad) is not None:
                 users.append(item.slot.owned(grad))
         sums = [sum_of_squares(users)] if users else []
         for edit, members in by_edit.items():
             if (key := tuple(members)) not in self._squares:
-                grads, chosen = [], set(members)
-                for bucket in self._buckets:
-                    grads += bucket.gradients.runs([item for item in bucket.gradients.items if item in chosen])
-                self._squares[key] = held_sum_of_squares(grads, self._ranks.device)
+                self._squares[key] = held_sum_of_squares(owned_parts(members), self._ranks.device)
             squares = self._squares[key]
             sums.append(squares if edit.scale is None else squares * edit.scale.double().square())
         total = add_up(sums) if sums else torch.zeros((), dtype=torch.float64, device=self._ranks.device)
         return self._ranks.sum(total)
 
-    def _gradients(self) -> tuple[list[Gradient], list[Any]]:
+    def _gradients(self) -> tuple[list[Gradient], list[Tensor]]:
         """The settled gradients that this rank has a part in, and those parts as contiguous tensors of any shape."""
-        items: list[Gradient] = []
-        grads: list[Any] = []
-        for bucket in self._buckets:
-            mine = [item for item in bucket.gradients.items if item.slot.segment is not None]
-            engines = [item for item in mine if item.lazy is not None]
-            parts: list[Any] = bucket.gradients.runs(engines)
-            items += engines
-            for item in mine:
-                if item.lazy is None and (grad := item.slot.param.grad) is not None:
-                    items.append(item)
-                    parts.append(item.slot.owned(grad))
-            if not bucket.weights.keeps_place:  # The weights may have gone back to fp32 since backward.
-                dtype = bucket.slots[0].dtype
-                parts = [part.to(dtype) if part.itemsize < dtype.itemsize else part for part in parts]
-            grads += parts
-        return items, grads
+        items = [item for item in self._mine if item.lazy is not None]
+        grads = owned_parts(items)
+        for item in self._mine:
+            if item.lazy is None and (grad := item.slot.param.grad) is not None:
+                items.append(item)
+                grads.append(item.slot.owned(grad))
+        # A weight may have gone back to fp32 since backward.
+        whole = {slot for bucket in self._buckets if not bucket.weights.keeps_place for slot in bucket.slots}
+        return items, [
+            grad.to(item.slot.dtype) if item.slot in whole and grad.itemsize < item.slot.dtype.itemsize else grad
+            for item, grad in zip(items, grads, strict=True)
+        ]
 
     def _owned(self, needed: Container[Slot] = ()) -> dict[Tensor, Owned]:
         """A parameter that is `needed` but has lost its gradient on this rank gets zeros."""
         owned: dict[Tensor, Owned] = {}
-        for bucket, item in self._items:
+        for item in self._mine:
             slot = item.slot
-            if slot.segment is None or ((shown := slot.param.grad) is None and slot not in needed):
+            if (shown := slot.param.grad) is None and slot not in needed:
                 continue
-            weight, extra = bucket.weights.owned(slot)
+            weight, extra = self._bucket_of[slot].weights.owned(slot)
             if shown is None:
                 grad: Held = torch.zeros(weight.numel(), dtype=slot.dtype, device=slot.device)
             else:
-                grad = slot.owned(shown) if item.lazy is None else bucket.gradients.owned(item)
+                grad = slot.owned(shown) if item.lazy is None else item.owned()
             if isinstance(grad, Tensor) and grad.itemsize < weight.dtype.itemsize:
                 grad = grad.to(weight.dtype)  # The weight has gone back to fp32 since backward.
             owned[slot.param] = Owned(slot, weight, extra, grad, item.edit)

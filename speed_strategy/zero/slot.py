@@ -1,7 +1,5 @@
 """A parameter's place in its bucket."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -55,9 +53,3 @@ class Slot:
         """This rank's elements of a tensor that is shaped like the parameter."""
         assert self.segment is not None
         return self.flatten(tensor)[self.segment.in_parameter]
-
-
-def shown_grads(slots: Iterable[Slot]) -> list[Tensor | None]:
-    """What is in each parameter's `.grad`. `_grad` is torch's own descriptor, which costs no call of a guard."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return [slot.param._grad for slot in slots]

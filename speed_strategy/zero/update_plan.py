@@ -39,9 +39,8 @@ class _Table:
 class UpdatePlan:
     """The owners of the tensors in the tables call `forget` when they replace any, so that none is kept alive."""
 
-    def __init__(self, optimizer: Optimizer, buckets: Sequence[Bucket]) -> None:
-        self._optimizer = optimizer
-        self._bucket_of = {slot: bucket for bucket in buckets for slot in bucket.slots}
+    def __init__(self, optimizer: Optimizer, bucket_of: Mapping[Slot, Bucket]) -> None:
+        self._optimizer, self._bucket_of = optimizer, bucket_of
         self._tables: list[_Table] = []
         self._made_for: object = None
 

@@ -128,14 +128,15 @@ class Weights:
         On a GPU, the result leaves split weights out. Their first use waits, so they overlap the next forward pass.
         """
         torch.autograd.graph.increment_version([self._splits[s].half if self._splits else s.param for s in stepped])
+        if self._ranks.size == 1:
+            self._write_back()
+            return Transfer()
         if self._half is not None:
             transfer = self._ranks.all_gather(half := self._half.get())
             if self._ranks.schedule.votes is None:
                 return transfer
             self._half = Arrival(half, transfer)
             return Transfer()
-        if self._ranks.size == 1:
-            return Transfer(then=self._write_back)
         if self._ranks.shares_memory:
             pieces = {
                 rank: [self._flatten(s)[s.segments[rank].in_parameter] for s in self._slots if rank in s.segments]

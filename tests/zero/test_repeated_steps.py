@@ -76,7 +76,7 @@ def calls_in_a_step(layers):
 
 def test_python_calls_for_each_parameter_stay_within_budget():
     """A GPU waits for the host in a small model's step, and the host's time follows this count."""
-    assert (calls_in_a_step(48) - calls_in_a_step(16)) / (2 * 32) <= 20
+    assert (calls_in_a_step(48) - calls_in_a_step(16)) / (2 * 32) <= 15
 
 
 def load_other_state(run):
