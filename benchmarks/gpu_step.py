@@ -1,8 +1,9 @@
 """Times whole Lightning steps on one GPU, under speed and its peers: bf16-mixed, AdamW, and clipping at 1.0.
 
 A contender is parts joined by +. stock is plain Lightning. fused is AdamW(fused=True). compile is torch.compile on each
-block and the loss. liger and flash are liger-kernel and flashoptim. 8bit is FusedAdamW8bit, and bf16 is
-param_dtype="bf16". Each contender runs in a process of its own, with empty kernel caches.
+block and the loss. liger and flash are liger-kernel and flashoptim. 8bit is FusedAdamW8bit, bf16 is
+param_dtype="bf16", graphs is cuda_graphs=True and fp8 is fp8=True. Each contender runs in a process of its own, with
+empty kernel caches.
 
 The exit status is 1 if a contender fails, is cut off or isn't reached, or if none is measured. One whose package is
 missing is skipped. Under tests/gpu/simulate.py it reports only the losses.
@@ -111,8 +112,9 @@ def comparisons(results: dict[str, Result]) -> list[str]:
     exact = [name for name in mixes if "flash" not in name]
     peers = {
         "DeepSpeed": DEEPSPEED[0],
-        "the fastest mix": max(mixes, key=lambda name: mixes[name]["rate"], default=None),
+        "the fastest mix with fp32 moments": max(exact, key=lambda name: mixes[name]["rate"], default=None),
         "the smallest mix with fp32 moments": min(exact, key=lambda name: mixes[name]["peak"], default=None),
+        "the fastest mix with FlashOptim": max(mixes.keys() - exact, key=lambda n: mixes[n]["rate"], default=None),
         "Lightning": "stock",
     }
     return [
@@ -156,7 +158,9 @@ def compare(options: argparse.Namespace, limits: jobs.Limits, caches: Path) -> i
             jobs.write_json(options.json, {"simulated": simulated, "machine": machine, "workloads": results})
 
     save()
-    for (workload, contender), ending in limits.run(commands, at_once=max(1, min(3, (os.cpu_count() or 1) // 4))):
+    # With cores to spare, the next contenders do their imports meanwhile.
+    at_once = max(1, min(4, (os.cpu_count() or 1) // 4)) if options.device == "cuda" else 1
+    for (workload, contender), ending in limits.run(commands, at_once):
         result = results[workload][contender] = result_of(ending, workload, options.steps, simulated)
         save()
         print(f"{workload}, {contender}: {summary(result)}", flush=True)

@@ -192,10 +192,11 @@ print(json.dumps({"seconds": [seconds], "losses": [2], "profile": None} | figure
 
 
 @pytest.fixture
-def benchmark_with(machine, tmp_path):
+def benchmark_with(machine, tmp_path, monkeypatch):
     spec = importlib.util.spec_from_file_location("gpu_step", jobs.TESTS.parent / "benchmarks/gpu_step.py")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     module.CONTENDER_SCRIPT, module.find_spec = tmp_path / "contender.py", lambda name: None
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
     module.CONTENDER_SCRIPT.write_text(HANG + CONTENDER)
 
     def run(*contenders):
