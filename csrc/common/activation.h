@@ -36,7 +36,7 @@ struct ActivationForward {
 };
 
 struct ActivationBackward {
-  Matrix grad_output, input, up, bias, grad_input, grad_up, grad_bias;
+  Matrix grad_output, input, up, bias, grad_input, grad_up, grad_bias, output;
   i64 rows, width, kind;
 };
 

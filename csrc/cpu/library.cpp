@@ -66,4 +66,4 @@ const char* instruction_sets() { return "baseline"; }
 SPEED_EXPORT const char* speed_instruction_sets() { return instruction_sets(); }
 
 // Raise this, and _ABI in speed_strategy/ops/native/cpu.py, whenever an existing kernel's arguments change.
-SPEED_EXPORT int speed_abi() { return 1; }
+SPEED_EXPORT int speed_abi() { return 2; }

@@ -19,19 +19,21 @@ SPEED_INLINE void differentiate(const ActivationBackward& a, const Patches& patc
       },
       [&](i64 row, const Inputs& in) {
         const auto sum = add_bias<Bias>(in.x, bias);
-        float dx[N], du[N];
+        float dx[N], du[N], y[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           const Activated activated = activate<Kind>(Gated ? in.x[i] : sum[i]);
           dx[i] = (Gated ? in.dy[i] * in.up[i] : in.dy[i]) * activated.slope;
           du[i] = in.dy[i] * activated.value;
+          y[i] = activated.value * in.up[i];
           bias_sums[i] += dx[i];
         }
-        const auto put = [&](const Matrix& grad, const float(&values)[N]) {
-          if (grad.data) write(grad, row, patch.column, Packed<T, N>::of([&](int i) { return values[i]; }));
+        const auto put = [&](const Matrix& target, const float(&values)[N]) {
+          if (target.data) write(target, row, patch.column, Packed<T, N>::of([&](int i) { return values[i]; }));
         };
         put(a.grad_input, dx);
         if (Gated) put(a.grad_up, du);
+        if (Gated) put(a.output, y);
       });
   if (!Gated && partials) {
     float* partial = partials + patch.part * a.width + patch.strip_start;

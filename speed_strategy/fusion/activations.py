@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from speed_strategy import ops
-from speed_strategy.fusion.patch import Fusion, is_plain, own_forward
+from speed_strategy.fusion.patch import Fusion, installed, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import (
     Confirmed,
     NotFusable,
@@ -20,12 +20,17 @@ from speed_strategy.fusion.probe import (
     observe,
     takes_one_argument,
 )
-from speed_strategy.fusion.sizes import pays
+from speed_strategy.fusion.sizes import pays, pays_in_memory
+from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU
+from speed_strategy.ops.casts import autocast_dtype, operand
+from speed_strategy.ops.gated_linear import gated_linear
+from speed_strategy.ops.library import needs_reference
 
 # SiLU, or GELU by its `approximate`.
 Kind = Literal["silu", "none", "tanh"]
 
 FORMULAS: dict[Kind, Any] = {"silu": F.silu, "none": F.gelu, "tanh": partial(F.gelu, approximate="tanh")}
+KERNEL_KINDS: dict[Kind, int] = {"silu": SILU, "none": GELU, "tanh": GELU_TANH}
 
 
 @dataclass(frozen=True)
@@ -70,3 +75,17 @@ def activation_fusion(activation: Activation) -> Fusion | None:
 
 def gate(kind: Kind, input: Tensor, up: Tensor) -> Tensor:
     return ops.swiglu(input, up) if kind == "silu" else ops.geglu(input, up, kind)
+
+
+def gate_and_project(kind: Kind, input: Tensor, up: Tensor, linear: Any) -> Any:
+    """`linear(gate(kind, input, up))`. A frozen layer saves no input anyway."""
+    plain = type(linear) is nn.Linear and installed(linear) is None and linear.bias is None and unobserved(linear)
+    if plain and pays_in_memory(input) and torch.is_grad_enabled():
+        weight = linear.weight
+        # Each look at a guarded parameter would pass through Python.
+        with torch._C.DisableTorchFunctionSubclass():
+            suits = weight.requires_grad and not needs_reference(input, weight)
+            suits = suits and input.dtype == (autocast_dtype(input.device) or weight.dtype)
+        if suits:
+            return gated_linear(input, up, operand(weight), KERNEL_KINDS[kind])
+    return linear(gate(kind, input, up))

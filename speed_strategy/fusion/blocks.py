@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from speed_strategy import ops
-from speed_strategy.fusion.activations import FORMULAS, Activation, Kind, gate
+from speed_strategy.fusion.activations import FORMULAS, Activation, Kind, gate, gate_and_project
 from speed_strategy.fusion.norms import Norm
 from speed_strategy.fusion.patch import Fusion, installed, is_plain, unobserved
 from speed_strategy.fusion.sizes import alike, pays
@@ -73,7 +73,16 @@ class _Rewriter:
                 return gate(act.kind, input, up)
             return act.call(child, input) * up
 
-        self._replace([activated, node], gated, self._fetch(activated, node), activated.args[0], up)
+        def projected(linear: Any, child: nn.Module | None, input: Any, up: Any) -> Any:
+            if alike(input, up) and input.dtype == up.dtype and act.can_be_left_out(child):
+                return gate_and_project(act.kind, input, up, linear)
+            return linear(act.call(child, input) * up)
+
+        reader, operands = node.next, (self._fetch(activated, node), activated.args[0], up)
+        if type(self._child(reader)) is nn.Linear and list(node.users) == [reader]:
+            self._replace([activated, node, reader], projected, self._fetch(reader, node), *operands)
+        else:
+            self._replace([activated, node], gated, *operands)
         return "swiglu" if act.kind == "silu" else "geglu"
 
     def bias_gelu(self, node: fx.Node) -> str | None:

@@ -9,13 +9,11 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from speed_strategy.fusion import patch
-from speed_strategy.fusion.activations import Activation
+from speed_strategy.fusion.activations import KERNEL_KINDS, Activation
 from speed_strategy.fusion.fp8 import Fp8Layer, suitable_width
 from speed_strategy.fusion.tracing import trace
-from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU
+from speed_strategy.ops.activation_kernel import SILU
 from speed_strategy.ops.fp8_linear import fp8_gated_mlp
-
-_KINDS = {"silu": SILU, "none": GELU, "tanh": GELU_TANH}
 
 
 def with_fp8_mlp(fusion: patch.Fusion, module: nn.Module, activations: Mapping[nn.Module, Activation]) -> patch.Fusion:
@@ -27,7 +25,7 @@ def with_fp8_mlp(fusion: patch.Fusion, module: nn.Module, activations: Mapping[n
     activation = activations.get(module._modules[act.target]) if act.op == "call_module" else None  # type: ignore[arg-type, index]
     if activation is None and (act.target is not F.silu or act.kwargs.get("inplace")):
         return fusion
-    kind = SILU if activation is None else _KINDS[activation.kind]
+    kind = SILU if activation is None else KERNEL_KINDS[activation.kind]
 
     def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         children: Any = module._modules

@@ -21,6 +21,11 @@ def pays_against_one_kernel(tensor: Tensor) -> bool:
     return tensor.numel() >= AGAINST_ONE_KERNEL
 
 
+def pays_in_memory(tensor: Tensor) -> bool:
+    """Whether to write a tensor again in backward rather than save it. On a CPU, time is scarcer than memory."""
+    return tensor.is_cuda and tensor.numel() > 0
+
+
 def alike(first: Any, second: Any) -> bool:
     """Whether an op can take these two, and is worth calling."""
     plain = is_plain(first) and is_plain(second)

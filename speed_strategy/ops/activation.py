@@ -51,7 +51,7 @@ def _gated(name: str, gate: Tensor, up: Tensor, kind: int) -> Tensor:
 
 
 def _activate(input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
-    return (reference if needs_reference(input, up, bias) else _ACTIVATION)(input, up, bias, kind)
+    return (reference if needs_reference(input, up, bias) else ACTIVATION)(input, up, bias, kind)
 
 
 def _forward(input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
@@ -71,7 +71,7 @@ def _gradients(ctx: Any, grad_output: Tensor) -> tuple:
     if torch.is_grad_enabled() or is_transformed():
         return reference_gradients(reference, (input, up, bias, ctx.kind), [grad_output], ctx.needs_input_grad)
     needs_input, needs_up, needs_bias, _ = ctx.needs_input_grad
-    grads = _ACTIVATION_BACKWARD(grad_output, input, up, bias, ctx.kind, needs_input, needs_up, needs_bias)
+    grads = ACTIVATION_BACKWARD(grad_output, input, up, bias, ctx.kind, needs_input, needs_up, needs_bias, False)
     return grads[0] if needs_input else None, grads[1] if needs_up else None, grads[2] if needs_bias else None, None
 
 
@@ -84,11 +84,13 @@ def _backward_outputs(
     needs_input: bool,
     needs_up: bool,
     needs_bias: bool,
+    needs_output: bool,
 ) -> tuple[Tensor | None, ...]:
     return (
         new_like(input) if needs_input else None,
         new_like(up) if needs_up else None,
         new_like(bias) if needs_bias else None,
+        new_like(input) if needs_output else None,
     )
 
 
@@ -102,16 +104,17 @@ def _backward(
     return grads
 
 
-_ACTIVATION = define(
+ACTIVATION = define(
     "activation(Tensor input, Tensor? up, Tensor? bias, int kind) -> Tensor",
     kernel=_forward,
     fake=lambda input, up, bias, kind: new_like(input),
     setup_context=_save,
     backward=_gradients,
 )
-_ACTIVATION_BACKWARD = define(
+ACTIVATION_BACKWARD = define(
     "activation_backward(Tensor grad_output, Tensor input, Tensor? up, Tensor? bias, int kind,"
-    " bool needs_input, bool needs_up, bool needs_bias) -> (Tensor grad_input, Tensor grad_up, Tensor grad_bias)",
+    " bool needs_input, bool needs_up, bool needs_bias, bool needs_output)"
+    " -> (Tensor grad_input, Tensor grad_up, Tensor grad_bias, Tensor output)",
     kernel=_backward,
     fake=_backward_outputs,
 )

@@ -52,6 +52,8 @@ class ActivationForward(NamedTuple):
 
 
 class ActivationBackward(NamedTuple):
+    """With `up`, it can write forward's `output` again."""
+
     grad_output: Tensor
     input: Tensor
     up: Tensor | None
@@ -59,6 +61,7 @@ class ActivationBackward(NamedTuple):
     grad_input: Tensor | None
     grad_up: Tensor | None
     grad_bias: Tensor | None
+    output: Tensor | None = None
 
 
 Tensors = ActivationForward | ActivationBackward
@@ -92,6 +95,8 @@ def _backward_reference(t: ActivationBackward, kind: int) -> None:
     _, width = _size(t)
     grad, x = as_rows(t.grad_output, width).float(), as_rows(t.input, width)
     x = (x if t.bias is None else x + t.bias).float()
+    if t.output is not None:
+        as_rows(t.output, width).copy_(reference(x, as_rows(t.up, width), None, kind))
     if t.grad_up is not None:
         as_rows(t.grad_up, width).copy_(grad * _activate(x, kind))
     grad = grad if t.up is None else grad * as_rows(t.up, width)
@@ -178,7 +183,7 @@ def _example_tensors(variant: Any, device: torch.device) -> ActivationBackward:
     grad_output, grad_input, grad_up = sample(3 * rows * width, dtype, device, seed=0).view(3, rows, width) / 4
     input, up = sample(2 * rows * width, dtype, device, seed=1).view(rows, -1).chunk(2, dim=1)
     if gated:
-        return ActivationBackward(grad_output, input, up, None, grad_input, grad_up, None)
+        return ActivationBackward(grad_output, input, up, None, grad_input, grad_up, None, torch.zeros_like(up))
     bias, grad_bias = sample(2 * width, bias_dtype, device, seed=2).view(2, width)
     return ActivationBackward(grad_output, input, None, bias, grad_input, None, grad_bias)
 

@@ -9,6 +9,7 @@ import transformers
 from support.families import assert_close, build, gradients, padded_batch, train_once, twins
 
 from speed_strategy import fuse
+from speed_strategy.fusion import activations
 
 LLAMA = {"rms_norm": 5, "rotary": 2, "swiglu": 2, "linear_cross_entropy": 1}
 NAMED = {
@@ -151,3 +152,17 @@ def test_pretrained_gpt2_keeps_its_loss_on_real_text(calls):
         assert_close(model(**tokens, labels=tokens.input_ids).loss, expected)
     assert expected < 5
     assert calls == {"layer_norm": 13, "bias_gelu": 6, "linear_cross_entropy": 1}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_gated_mlp_on_a_gpu_saves_two_wide_tensors_of_three(autocast, monkeypatch):
+    monkeypatch.setattr(activations, "pays_in_memory", lambda _: True)
+    fused, plain, _ = twins(build("llama"))
+    batch, widths = padded_batch(), []
+    with torch.autocast("cpu", enabled=autocast):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: widths.append(t.shape) or t, lambda t: t):
+            fused(**batch)
+        if not autocast:
+            assert_close(train_once(fused, batch), train_once(plain, batch))
+    wide = batch["input_ids"].numel() * fused.config.intermediate_size
+    assert [shape.numel() for shape in widths].count(wide) == 2 * fused.config.num_hidden_layers

@@ -80,7 +80,7 @@ def test_registered_ops_pass_opcheck():
         ("norm_backward", (plain, None, plain, vector, torch.rand(2, 3, 2), True, True, BF16, True, None)),
         ("activation", (x, other, None, 0)),
         ("activation", (narrow, None, weight, 1)),
-        ("activation_backward", (plain, plain, None, vector, 2, True, False, True)),
+        ("activation_backward", (plain, plain, None, vector, 2, True, False, True, False)),
         ("rotary", (heads, heads.detach()[:, :2].requires_grad_(), angles, angles, False, None)),
     ]
     for name, arguments in calls:

@@ -138,6 +138,11 @@ void backward(const ActivationBackward& a, const ColumnSums& bias_sums, const Pa
   float *grad_input = activator.slopes, *grad_up = activator.values;
   patch.for_each([&](const Span& span) {
     activator(span, {at(a.grad_output, span), at(a.up.data ? a.up : a.grad_input, span)});
+    if (a.output.data) {
+      alignas(64) float output[kTile];
+      for_each_element([](float& y, float value, float u) { y = value * u; }, span.count, output, grad_up, up(span));
+      write(a.output, span, output);
+    }
     if (a.up.data) {
       const auto f = [](float& dx, float& du, float dy, float u) { dx *= dy * u, du *= dy; };
       const TwoUpcoming next{after(a.input, span), after(a.grad_input, span)};

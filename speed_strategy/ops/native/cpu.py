@@ -13,7 +13,7 @@ import torch
 
 from speed_strategy.ops.native.interface import KernelError, Variant, c_argument, template_arguments
 
-_ABI = 1
+_ABI = 2
 _LABELS = {"avx512": "AVX-512", "avx2": "AVX2", "neon": "NEON", "baseline": "baseline"}
 _REBUILD = "reinstall speed-strategy with a C++17 compiler on the path and pip's --no-cache-dir"
 
