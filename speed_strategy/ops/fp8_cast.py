@@ -131,7 +131,7 @@ def _activated(inputs: list[Tensor], kind: int) -> list[Tensor]:
     gate, up, *grad = inputs
     results = [new_like(gate) for _ in inputs[1:]]
     if grad:
-        ACTIVATION_BACKWARD.reference(ActivationBackward._make([*grad, gate, up, None, *results, None]), kind)
+        ACTIVATION_BACKWARD.reference(ActivationBackward._make([*grad, gate, up, None, *results, None, None]), kind)
     else:
         ACTIVATION_FORWARD.reference(ActivationForward(gate, up, None, *results), kind)
     return results
