@@ -1,6 +1,7 @@
 """`cuda_graphs=True`, against the same fit without it."""
 
 import copy
+import gc
 import itertools
 import random
 import time
@@ -17,6 +18,7 @@ from support.models import MLP, Llama
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from speed_strategy.ops import rms_norm
 from speed_strategy.zero.graphs import block as graphs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.thorough]
@@ -243,6 +245,35 @@ def test_checkpointed_and_sharded_blocks_run_eagerly():
     (results,) = on_gpus("one", run)
     for (replays, said), why in zip(results, ("checkpointed", "checkpointed", "stage 3"), strict=True):
         assert replays == 0 and why in said
+
+
+class Litter:
+    """Waits for the GPU whenever the garbage collector runs, by leaving another of its kind."""
+
+    def __init__(self, wanted):
+        self.cycle, self.wanted = self, wanted
+
+    def __del__(self):
+        torch.cuda.synchronize()
+        if self.wanted:
+            Litter(self.wanted)
+
+
+def test_finalizers_of_other_objects_do_not_disturb_a_capture():
+    def run():
+        Litter(wanted := [True])
+        try:
+            return compare(lambda: Counted(Blocks), max_steps=3)
+        finally:
+            wanted.clear()
+            gc.collect()
+
+    assert on_gpus("one", run) == [(2, "")]
+
+
+def test_block_that_ends_in_a_custom_function_is_replayed():
+    model = partial(Blocks, lambda _, hidden: rms_norm(hidden))
+    assert on_gpus("one", lambda: compare(lambda: Counted(model), max_steps=3)) == [(2, "")]
 
 
 def test_copies_of_a_graphed_model_are_plain():

@@ -1,6 +1,8 @@
 """What a call of a block consists of, besides the values in its tensors."""
 
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,6 +32,18 @@ def _has_saved_tensor_hooks() -> bool:
             return False
     except RuntimeError:
         return True
+
+
+@contextmanager
+def without_finalizers() -> Iterator[None]:
+    """What the garbage collector runs is no part of a block, and a CUDA call in it can break a capture."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def signature(value: Any, tensors: dict[int, Tensor]) -> tuple:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_unflatten
 
-from speed_strategy.zero.graphs.calls import NotCapturable
+from speed_strategy.zero.graphs.calls import NotCapturable, without_finalizers
 from speed_strategy.zero.graphs.passes import Passes
 from speed_strategy.zero.graphs.rehearsal import Rehearsal
 from speed_strategy.zero.split_parameter import SplitParameter
@@ -41,7 +41,7 @@ class Graph:
         current, caches = torch.cuda.current_stream(stream.device), torch.is_autocast_cache_enabled()
         stream.wait_stream(current)
         try:
-            with torch.cuda.stream(stream):
+            with without_finalizers(), torch.cuda.stream(stream):
                 self._run_dry(Passes(self._block, inputs, self._params), args, kwargs, given, stream.device)
                 passes = Passes(self._block, inputs, self._params)
                 torch.set_autocast_cache_enabled(False)

@@ -59,7 +59,8 @@ class Passes:
     def _leaves_under(self, output: Tensor) -> set[int]:
         indices = {edge.node: index for index, edge in self._edges.items()}
         found: set[int] = set()
-        nodes: list[Any] = [get_gradient_edge(output).node] if output.requires_grad else []
+        # For a custom function's output, newer versions of `get_gradient_edge` run an op that the rehearsal didn't.
+        nodes: list[Any] = [output.grad_fn or get_gradient_edge(output).node] if output.requires_grad else []
         seen = set(nodes)
         for node in nodes:
             if node.name() == "torch::autograd::AccumulateGrad":

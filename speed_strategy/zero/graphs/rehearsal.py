@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from speed_strategy.zero.graphs.calls import NotCapturable
+from speed_strategy.zero.graphs.calls import NotCapturable, without_finalizers
 from speed_strategy.zero.graphs.snapshot import Snapshot, is_library
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -52,7 +52,7 @@ class Rehearsal(TorchDispatchMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         numpy_state, waits, caches = _numpy_state(), torch.cuda.get_sync_debug_mode(), torch.is_autocast_cache_enabled()
-        with warnings.catch_warnings(record=True) as caught:
+        with without_finalizers(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode(waits or "warn")
             # A cast that an earlier call has left in the cache would be missing from the ops.
