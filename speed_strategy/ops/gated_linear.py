@@ -37,8 +37,10 @@ class _GatedLinear(torch.autograd.Function):
         if torch.is_grad_enabled() or is_transformed():
             return reference_gradients(_reference, (gate, up, weight, ctx.kind), [grad], ctx.needs_input_grad)
         needs_gate, needs_up, needs_weight, _ = ctx.needs_input_grad
+        # Backward may run under another autocast than forward did, and the kernel reads one dtype.
+        grad_hidden = grad.matmul(weight).to(gate.dtype)
         grad_gate, grad_up, _, hidden = ACTIVATION_BACKWARD(
-            grad.matmul(weight), gate, up, None, ctx.kind, needs_gate, needs_up, False, needs_weight
+            grad_hidden, gate, up, None, ctx.kind, needs_gate, needs_up, False, needs_weight
         )
         grad_weight = grad.reshape(-1, grad.shape[-1]).T.mm(hidden.view(-1, hidden.shape[-1])) if needs_weight else None
         return grad_gate if needs_gate else None, grad_up if needs_up else None, grad_weight, None

@@ -24,6 +24,14 @@ def test_gives_what_the_two_ops_give(device, kind, dtype, trained, create_graph)
     torch.testing.assert_close(*results)
 
 
+def test_backward_may_run_under_an_autocast_that_forward_did_not(device):
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape).to(device).requires_grad_() for shape in ((5, 24), (5, 24), (7, 24))]
+    together, apart = gated_linear(*tensors, SILU), F.linear(ops.swiglu(*tensors[:2]), tensors[2])
+    with torch.autocast(tensors[0].device.type, torch.bfloat16):
+        torch.testing.assert_close(*[torch.autograd.grad(y.sum(), tensors) for y in (together, apart)])
+
+
 def test_saves_only_its_arguments_and_may_be_changed_in_place(device):
     tensors = [torch.ones(shape, device=device, requires_grad=True) for shape in ((2, 3, 8), (2, 3, 8), (4, 8))]
     saved = []
