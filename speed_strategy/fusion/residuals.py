@@ -50,11 +50,14 @@ def _rewrite(code: CodeType, file: str, norms: frozenset[str]) -> CodeType | Non
     try:
         # The whole file, since its imports and classes affect how a method compiles.
         tree = ast.parse("".join(inspect.findsource(code)[0]))
+        # A notebook's cell may parse and yet not compile as a module, as with an `await` outside any function.
+        if code != _compiled(tree, code):
+            return None
     except (OSError, SyntaxError):
         return None
     for node in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.args.args):
         if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
-            if code != _compiled(tree, code) or not _merge_statements(node, norms):
+            if not _merge_statements(node, norms):
                 return None
             node.args.kwonlyargs.append(ast.arg(_CALL))
             node.args.kw_defaults.append(None)

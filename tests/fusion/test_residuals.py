@@ -1,6 +1,7 @@
 """Residual connections in a forward that can't be traced."""
 
 import importlib
+import inspect
 import traceback
 
 import pytest
@@ -113,3 +114,11 @@ class Block(nn.Module):
         block = importlib.import_module(name).Block()
         (tmp_path / f"{name}.py").write_text(edited, encoding="utf-8")
         assert ("" in fuse(block).fused) == (edited == source)
+
+
+def test_block_from_a_notebook_cell_that_awaits_is_left(tmp_path):
+    path, namespace = tmp_path / "cell.py", {"nn": nn, "__name__": __name__}
+    source = inspect.getsource(Block)
+    path.write_text(f"{source}\nawait download()\n", encoding="utf-8")
+    exec(compile(source, str(path), "exec"), namespace)
+    assert "" not in fuse(namespace["Block"]()).fused
