@@ -5,6 +5,7 @@ import gc
 import itertools
 import random
 import time
+import weakref
 from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from speed_strategy.ops import rms_norm
 from speed_strategy.zero.graphs import block as graphs
+from speed_strategy.zero.graphs.snapshot import Snapshot
 
 pytestmark = [pytest.mark.gpu, pytest.mark.thorough]
 
@@ -108,7 +110,7 @@ def hook(block, hidden):
 
 def test_forward_that_a_replay_would_not_repeat_runs_eagerly():
     def run():
-        ticks = itertools.cycle([1, 2, 3])
+        ticks, on_host = itertools.cycle([1, 2, 3]), torch.ones(())
         for extra, why in [
             (lambda _, hidden: hidden * 2 if hidden.sum() > 0 else hidden, "waits for the GPU"),
             (lambda _, hidden: hidden + hidden[hidden > 0].mean(), "waits for the GPU"),
@@ -117,6 +119,7 @@ def test_forward_that_a_replay_would_not_repeat_runs_eagerly():
             (lambda _, hidden: hidden * 2 if torch.rand(()) < 0.5 else hidden, "on the host"),
             (lambda _, hidden: hidden * next(ticks), "when ticks changes"),
             (lambda _, hidden: hidden.clamp(max=time.time()), "other numbers"),
+            (lambda _, hidden: hidden * on_host.tolist(), "reads a tensor on the host"),
             (count_calls, "changes an attribute of self"),
             (keep, "changes self.kept"),
             (hook, "hook on a tensor"),
@@ -154,6 +157,23 @@ def test_change_after_the_capture_is_followed(change):
 
     ((replays, _),) = on_gpus("one", lambda: compare(lambda: Changes(Blocks), precision="bf16-mixed"))
     assert replays >= 6
+
+
+class Slotted:
+    __slots__ = ("__weakref__", "gain")
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [lambda held: held, weakref.ref, lambda held: partial(getattr, held), lambda held: lambda default=held: default],
+    ids=["slot", "weak reference", "partial", "default"],
+)
+def test_change_outside_any_dict_is_noticed(hold):
+    settings = Slotted()
+    snapshot = Snapshot(Block(hold(settings)))
+    assert snapshot.change() is None
+    settings.gain = 0.5
+    assert snapshot.change().endswith(".gain")
 
 
 def test_hook_added_after_the_capture_runs():

@@ -20,11 +20,15 @@ from speed_strategy.zero.graphs.snapshot import Snapshot, is_library
 _PLAIN = (Tensor, torch.nn.Parameter)
 _WITHOUT_KERNELS = (torch.ops.aten.detach.default, torch.ops.aten.record_stream.default)
 _WAITS = "it waits for the GPU, so its control flow or its shapes may depend on the data"
+_READS = "it reads a tensor on the host"
 _DRAWS = "it draws random numbers on the host"
 # By the name of the function that is called.
 _EFFECTS = {
     "synchronize": _WAITS,
     "_cuda_synchronize": _WAITS,
+    # These two run no op for a tensor on the host.
+    "tolist": _READS,
+    "numpy": _READS,
     "_cuda_setStream": "it uses a stream of its own",
     "print": "it prints",
     "register_hook": "it puts a hook on a tensor",
@@ -102,7 +106,7 @@ class Rehearsal(TorchDispatchMode):
         if address in self._made or not address:
             return value.shape
         if not value.is_cuda:
-            self._note("it reads a tensor on the host")
+            self._note(_READS)
         if address not in self.read:
             self.read[address] = value.untyped_storage()
             if self._before is not None:

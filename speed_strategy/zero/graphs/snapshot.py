@@ -3,12 +3,13 @@
 import logging
 import operator
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from types import CellType, FrameType, FunctionType, MethodType, ModuleType
+from types import CellType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import GlobalStateGuard
 from torch.nn.modules import module as module_globals
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from speed_strategy.zero.graphs.calls import NotCapturable
 
@@ -23,6 +26,8 @@ from speed_strategy.zero.graphs.calls import NotCapturable
 _MOST_VALUES = 20_000
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _LIBRARIES = {"torch", "speed_strategy", "numpy", *sys.stdlib_module_names}
+# torch's classes whose instances have state that user code changes.
+_STATEFUL = (nn.Module, Optimizer, LRScheduler, torch.distributions.Distribution)
 
 
 def is_library(module_name: str | None) -> bool:
@@ -31,7 +36,7 @@ def is_library(module_name: str | None) -> bool:
 
 
 class _Variable:
-    """A global or a closure's variable, as a container of one value or of none."""
+    """A global, a closure's variable, a slot or a weak reference, as a container of one value or of none."""
 
     def __init__(self, read: Callable[[], Any]) -> None:
         self._read = read
@@ -39,7 +44,7 @@ class _Variable:
     def __iter__(self) -> Iterator[Any]:
         try:
             return iter((self._read(),))
-        except (KeyError, ValueError):
+        except (AttributeError, KeyError, ValueError):
             return iter(())
 
 
@@ -113,8 +118,14 @@ class Snapshot:
         elif isinstance(value, MethodType):
             self._add(value.__self__, name)
             self._add(value.__func__, name)
+        elif isinstance(value, partial):
+            self._add((value.func, value.args, value.keywords), name)
+        elif isinstance(value, weakref.ref):
+            self._watch(_Variable(value), [name])
         elif isinstance(value, FunctionType):
             if not is_library(value.__globals__.get("__name__")):
+                for default in (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()):
+                    self._add(default, f"a default of {name}")
                 for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                     self._watch(_Variable(partial(_contents, cell)), [variable])
         elif isinstance(value, Iterator | np.ndarray | np.random.Generator | np.random.RandomState):
@@ -124,9 +135,11 @@ class Snapshot:
                 if not is_library(base.__module__) and (base is value or id(base) not in self._seen):
                     self._seen[id(base)] = base
                     self._watch_attributes(base, base.__name__)
-        elif isinstance(value, nn.Module) or kind.__name__.endswith("Namespace") or not is_library(kind.__module__):
+        elif isinstance(value, _STATEFUL) or kind.__name__.endswith("Namespace") or not is_library(kind.__module__):
             with suppress(TypeError):  # It has no __dict__.
                 self._watch_attributes(value, name)
+            for slot in _slots(kind):
+                self._watch(_Variable(partial(slot.__get__, value)), [f"{name}.{slot.__name__}"])
             if isinstance(value, nn.Module):
                 self._add(kind, name)
 
@@ -134,6 +147,11 @@ class Snapshot:
         attributes = vars(owner)
         name = name.replace("._modules['", ".").removesuffix("']") if isinstance(owner, nn.Module) else name
         self._watch(attributes.values(), [f"{name}.{key}" for key in attributes], f"an attribute of {name}")
+
+
+def _slots(kind: type) -> list[MemberDescriptorType]:
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member for member in members if isinstance(member, MemberDescriptorType)]
 
 
 def _contents(cell: CellType) -> Any:
