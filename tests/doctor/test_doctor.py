@@ -96,7 +96,7 @@ def test_a_missing_or_damaged_cpu_library(install, tmp_path, content, cause):
 
 
 def test_kernels_that_do_nothing_are_all_caught(install, monkeypatch):
-    monkeypatch.setattr(CpuKernel, "__call__", lambda *arguments, elements: None)
+    monkeypatch.setattr(CpuKernel, "prepare", lambda *arguments, elements: lambda: None)
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
     torch.use_deterministic_algorithms(True)  # Or an output could be the freed one of an earlier test.
     try:

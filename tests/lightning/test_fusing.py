@@ -86,11 +86,11 @@ def test_each_trainer_call_fuses_and_undoes_it(ranks, on):
             task.count()
         return task.seen
 
-    assert on_ranks(ranks, run) == [[10 * on, 0] * 3] * ranks
+    assert on_ranks(ranks, run) == [[12 * on, 0] * 3] * ranks
 
 
 def test_model_that_the_user_fused_stays_fused():
     task = Counts(partial(Family, "llama"))
     fuse(task)
     fit(task, speed(), max_steps=1).count()
-    assert task.seen == [10, 10]
+    assert task.seen == [12, 12]
