@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.fusion import fuse, patch
+from speed_strategy.fusion import fuse, patch, sizes
 from speed_strategy.memory.doubles import doubled, size_of
 from speed_strategy.memory.hollow import Hollow
 from speed_strategy.memory.workload import Workload
@@ -124,6 +124,7 @@ class _Recorder:
             stack.enter_context(self._hollow)
             if self._workload.device.type == "cuda":
                 stack.enter_context(_AsOnGpu())
+                stack.enter_context(sizes.as_on_gpu())
             with torch.autocast("cpu", dtype, enabled=dtype is not None):
                 outputs = [out for out in tree_leaves(step()) if isinstance(out, Tensor) and out.requires_grad]
                 losses = [out for out in outputs if not out.ndim] or [out.sum() for out in outputs]

@@ -9,7 +9,7 @@ import transformers
 from support.families import assert_close, build, gradients, padded_batch, train_once, twins
 
 from speed_strategy import fuse
-from speed_strategy.fusion import activations
+from speed_strategy.fusion import sizes
 
 LLAMA = {"rms_norm": 5, "rotary": 2, "swiglu": 2, "linear_cross_entropy": 1}
 NAMED = {
@@ -155,11 +155,10 @@ def test_pretrained_gpt2_keeps_its_loss_on_real_text(calls):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_gated_mlp_on_a_gpu_saves_two_wide_tensors_of_three(autocast, monkeypatch):
-    monkeypatch.setattr(activations, "pays_in_memory", lambda _: True)
+def test_gated_mlp_on_a_gpu_saves_two_wide_tensors_of_three(autocast):
     fused, plain, _ = twins(build("llama"))
     batch, widths = padded_batch(), []
-    with torch.autocast("cpu", enabled=autocast):
+    with sizes.as_on_gpu(), torch.autocast("cpu", enabled=autocast):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: widths.append(t.shape) or t, lambda t: t):
             fused(**batch)
         if not autocast:
