@@ -45,6 +45,8 @@ class Graph:
                 self._run_dry(Passes(self._block, inputs, self._params), args, kwargs, given, stream.device)
                 passes = Passes(self._block, inputs, self._params)
                 torch.set_autocast_cache_enabled(False)
+                # The graph's pool can't use what eager calls have left in the cache, and a capture can't free it.
+                torch.cuda.empty_cache()
                 with _capturing(self._forward, None):
                     passes.forward(args, kwargs, given)
                 grads: list[Tensor | None] = []
@@ -146,7 +148,7 @@ def _taken_by_engine(leaf: Tensor, grad: Tensor, accumulator: Any) -> bool:
 
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, this doesn't wait for the device or empty the allocator's cache."""
+    """Unlike `torch.cuda.graph`, this keeps the current stream, and tells a refusal from a broken capture."""
     # Other threads go on pinning batches and polling collectives.
     graph.capture_begin(pool=pool, capture_error_mode="thread_local")
     try:
