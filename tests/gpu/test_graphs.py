@@ -110,6 +110,7 @@ def hook(block, hidden):
 
 def test_forward_that_a_replay_would_not_repeat_runs_eagerly():
     def run():
+        sparse = torch.eye(8).to_sparse()
         ticks, on_host = itertools.cycle([1, 2, 3]), torch.ones(())
         for extra, why in [
             (lambda _, hidden: hidden * 2 if hidden.sum() > 0 else hidden, "waits for the GPU"),
@@ -120,6 +121,7 @@ def test_forward_that_a_replay_would_not_repeat_runs_eagerly():
             (lambda _, hidden: hidden * next(ticks), "when ticks changes"),
             (lambda _, hidden: hidden.clamp(max=time.time()), "other numbers"),
             (lambda _, hidden: hidden * on_host.tolist(), "reads a tensor on the host"),
+            (lambda _, hidden: hidden if sparse.is_sparse else None, "sparse tensor"),
             (count_calls, "changes an attribute of self"),
             (keep, "changes self.kept"),
             (hook, "hook on a tensor"),
@@ -222,6 +224,20 @@ def test_backward_twice_and_for_some_inputs_only():
 
     ((replays, _),) = on_gpus("one", lambda: compare(Manual, precision="bf16-mixed", gradient_clip_val=None))
     assert replays == 8
+
+
+def test_weight_that_changes_between_the_passes_is_an_error_as_in_an_eager_call():
+    class Meddles(Counted):
+        def on_before_backward(self, _):
+            if self.global_step == 3:
+                self.model.blocks[0].outer.weight.detach().mul_(2)
+
+    def run():
+        for on in (False, True):
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                fit(Meddles(Blocks), speed(cuda_graphs=on), accelerator=accelerator(), max_steps=STEPS)
+
+    on_gpus("one", run)
 
 
 def test_weights_under_an_unused_output_get_no_gradient():

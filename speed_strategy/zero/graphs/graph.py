@@ -75,11 +75,14 @@ class Graph:
             if rehearsal.ops != self._rehearsed_ops:
                 raise NotCapturable("it runs other ops, or with other numbers, from one call to the next")
             self._grad_outputs = [torch.zeros_like(out) if out.requires_grad else None for out in passes.outputs]
+            rehearsal.recent.clear()
             if any(passes.reached):
                 passes.backward(self._grad_outputs)
         if rehearsal.problem is not None:
             raise NotCapturable(rehearsal.problem)
         self._read = rehearsal.read
+        weights = [param._split.half if type(param) is SplitParameter else param for param in self._params]
+        self._read_in_backward = [each for each in weights if each.untyped_storage().data_ptr() in rehearsal.recent]
 
     def __call__(self, given: Sequence[Tensor]) -> Any:
         self._await_weights()
@@ -106,6 +109,7 @@ class _Replay(torch.autograd.Function):
         outputs = [output.clone() for output in graph._outputs]
         ctx.graph, ctx.lease = graph, _Lease()
         graph._lease = weakref.ref(ctx.lease)
+        ctx.save_for_backward(*graph._read_in_backward)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[out for out, under in zip(outputs, graph._reached, strict=True) if not under])
         return tuple(outputs)
@@ -118,6 +122,7 @@ class _Replay(torch.autograd.Function):
                 "create_graph=True has reached a block that runs as a CUDA graph, whose backward pass can't be "
                 "differentiated again. Pass cuda_graphs=False."
             )
+        ctx.saved_tensors  # noqa: B018 (As in an eager call, this raises if a weight has changed since forward.)
         if ctx.lease is None:
             raise RuntimeError("Trying to backward through a block a second time. Pass retain_graph=True the first.")
         reached: set[int] = set()

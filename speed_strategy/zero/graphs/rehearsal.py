@@ -49,6 +49,8 @@ class Rehearsal(TorchDispatchMode):
         self.problem: str | None = None
         # By address: the memory that was there before the call, such as weights and buffers.
         self.read: dict[int, torch.UntypedStorage] = {}
+        # Of those addresses, the ones that were used since this was last cleared.
+        self.recent: set[int] = set()
         self._before: dict[int, torch.UntypedStorage] | None = {} if dry else None
         self._made = set(map(_address, inputs))
         self._inputs = [(tensor, tensor._version) for tensor in inputs if not tensor.is_inference()]
@@ -107,6 +109,7 @@ class Rehearsal(TorchDispatchMode):
             return value.shape
         if not value.is_cuda:
             self._note(_READS)
+        self.recent.add(address)
         if address not in self.read:
             self.read[address] = value.untyped_storage()
             if self._before is not None:

@@ -109,6 +109,8 @@ class Snapshot:
         self._seen[id(value)] = value
         kind = type(value)
         if isinstance(value, Tensor):
+            if value.layout is not torch.strided or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                raise NotCapturable(f"{name} is a sparse tensor, or of a class with its own kernels")
             self._tensors.append(value)
             self._places += _places([value])
         elif isinstance(value, dict):
