@@ -13,7 +13,7 @@ from speed_strategy.ops.casts import autocast_dtype, is_linear_layer
 from speed_strategy.ops.fp8_cast import ALIGNMENT
 from speed_strategy.ops.fp8_linear import fp8_linear
 from speed_strategy.ops.fp8_products import Fp8Products
-from speed_strategy.ops.library import needs_reference
+from speed_strategy.ops.library import is_compiled, needs_reference
 
 # A cast takes time for each element, and a product saves time for each multiplication. Below these the casts win.
 FEWEST_FEATURES = 512
@@ -51,17 +51,11 @@ def _by_place(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
                 yield from ((module, "it routes tokens to experts") for module in child.modules())
             elif "experts" in parent._modules:
                 yield child, "it routes tokens to experts"
-        if _is_compiled(parent):
+        # Lightning unwraps a compiled LightningModule, and leaves this mark on it.
+        if is_compiled(parent) or vars(parent).get("_compiler_ctx") is not None:
             yield from ((module, "torch.compile runs its own forward") for module in parent.modules())
     for head in find_heads(model):
         yield from ((module, "it makes the logits") for module in head.modules())
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    # Activation checkpointing stands where `Module.compile` puts its call, and keeps that call as `inner`.
-    call = module._compiled_call_impl
-    by_lightning = vars(module).get("_compiler_ctx") is not None
-    return by_lightning or "_orig_mod" in module._modules or getattr(call, "inner", call) is not None
 
 
 def _by_itself(layer: Any) -> str | None:

@@ -11,7 +11,7 @@ from speed_strategy.fusion.lazy_logits import Product
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import NotFusable
 from speed_strategy.ops.casts import autocast_dtype, operand_copy
-from speed_strategy.ops.library import needs_reference
+from speed_strategy.ops.library import has_saved_tensor_hooks, needs_reference
 
 
 def find_heads(model: nn.Module) -> set[nn.Module]:
@@ -58,7 +58,8 @@ class _Head:
         if in_function or (small and not training):
             return own_forward(module, input)
         on_read = partial(self._read.add, training)
-        if small or (training in self._read and not _may_be_recomputed()):
+        # Checkpointing needs a forward and its repeat to save the same tensors, though logits were read in between.
+        if small or (training in self._read and not has_saved_tensor_hooks()):
             return Product((own_forward(module, input),), on_read).logits()
         # Copies, so that the logits are those of this forward whenever they are read.
         operands = (input, module.weight) if module.bias is None else (input, module.weight, module.bias)
@@ -74,12 +75,3 @@ def _suits(module: nn.Linear, input: Any) -> bool:
     parameters = (weight,) if module.bias is None else (weight, module.bias)
     cast = autocast_dtype(input.device) is not None
     return all(p.device == input.device and (cast or p.dtype == input.dtype) for p in parameters)
-
-
-def _may_be_recomputed() -> bool:
-    """Checkpointing needs a forward and its repeat to save the same tensors, though logits were read in between."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True

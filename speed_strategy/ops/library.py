@@ -153,6 +153,21 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether something, such as checkpointing, takes over the tensors that autograd saves."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    # Checkpointing and CUDA graphs stand where `Module.compile` puts its call, and have that call as `inner`.
+    call = module._compiled_call_impl
+    return "_orig_mod" in module._modules or getattr(call, "inner", call) is not None
+
+
 def reference_gradients(
     reference: Callable[..., Tensor | tuple[Tensor, ...]],
     arguments: Sequence[Any],

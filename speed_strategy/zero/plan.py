@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops.casts import is_linear_layer
+from speed_strategy.ops.library import is_compiled
 from speed_strategy.zero.known_optimizers import TENSORWISE, has_kernel, is_known
 from speed_strategy.zero.units import number_parameters
 from speed_strategy.zero.weights import can_leave_its_storage
@@ -97,7 +98,7 @@ def make_plan(
     modes = {o: Mode.REPLICATED if o in reasons else sharded_mode(o, config) for o in optimizers}
     owner = {param: o for o in optimizers if o not in reasons for param in parameters_of(o)}
     # torch.compile can't trace the guard on a split weight.
-    split = split and not any(map(_is_compiled, model.modules()))
+    split = split and not any(map(is_compiled, model.modules()))
     castable = _castable(model, embeddings=config.param_dtype == "bf16") if split else set()
     units = number_parameters(model, config.units)
     gathers = _merge_small_units({param: units[param] for param in named.values() if param in sharded}, config)
@@ -214,8 +215,3 @@ def _castable(model: nn.Module, embeddings: bool) -> set[Parameter]:
         for name, param in module.named_parameters(recurse=False):
             (castable if casts and name == "weight" else other).add(param)
     return castable - other
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    call = module._compiled_call_impl
-    return "_orig_mod" in module._modules or getattr(call, "inner", call) is not None

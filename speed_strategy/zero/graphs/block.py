@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from speed_strategy.config import SpeedConfig
+from speed_strategy.ops.casts import autocast_dtype
 from speed_strategy.zero.graphs.calls import NotCapturable, output_tensors, require_ordinary_modes, signature
 from speed_strategy.zero.graphs.graph import Graph
 from speed_strategy.zero.graphs.rehearsal import Rehearsal
@@ -90,7 +91,7 @@ class GraphedBlock:
         found: dict[int, Tensor] = {}
         try:
             require_ordinary_modes()
-            cast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+            cast = autocast_dtype(self._stream.device)
             key, tensors = (signature((args, kwargs), found), cast), [*found.values()]
             run = self._ready_graph(key) or self._next_step(key, args, kwargs, tensors)
         except NotCapturable as refusal:

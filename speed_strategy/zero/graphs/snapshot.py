@@ -22,7 +22,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from speed_strategy.zero.graphs.calls import NotCapturable
 
-# Every call compares them all, at about 20 ns each.
+# Every call compares them all.
 _MOST_VALUES = 20_000
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _LIBRARIES = {"torch", "speed_strategy", "numpy", *sys.stdlib_module_names}
