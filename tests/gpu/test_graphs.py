@@ -178,6 +178,23 @@ def test_change_outside_any_dict_is_noticed(hold):
     assert snapshot.change().endswith(".gain")
 
 
+def test_change_of_a_settings_class_is_followed():
+    def make_task():
+        class Settings:
+            gain = 1.0
+
+        class Changes(Counted):
+            def on_train_batch_start(self, _, index):
+                Settings.gain = 0.5 if index >= 3 else 1.0
+
+        task = Changes(Blocks)
+        task.model.blocks[0].settings = Settings()
+        return task
+
+    ((replays, _),) = on_gpus("one", lambda: compare(make_task))
+    assert replays >= 6
+
+
 def test_hook_added_after_the_capture_runs():
     class Hooks(Counted):
         def on_train_batch_start(self, _, index):

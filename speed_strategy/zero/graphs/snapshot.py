@@ -142,8 +142,7 @@ class Snapshot:
                 self._watch_attributes(value, name)
             for slot in _slots(kind):
                 self._watch(_Variable(partial(slot.__get__, value)), [f"{name}.{slot.__name__}"])
-            if isinstance(value, nn.Module):
-                self._add(kind, name)
+            self._add(kind, name)
 
     def _watch_attributes(self, owner: Any, name: str) -> None:
         attributes = vars(owner)
