@@ -18,6 +18,7 @@ from support.gpus import GpuMLP, accelerator, needs_simulator, on_gpus, prepared
 from support.ranks import outcomes_on_ranks, rank
 from support.weaving import batch, launched, set_up, speed, train
 from torch import nn
+from torch.backends.mkldnn import flags as onednn_flags
 
 from speed_strategy.zero.transfer import Arrival, Transfer
 
@@ -135,6 +136,22 @@ def test_loading_a_kernel_waits_for_the_device_and_blocks_other_threads():
                     time.sleep(0.01)
                 assert not wait([loading, other := threads.submit(tensor.neg_)], timeout=0.3).done
             assert loading.result() is other.result()
+
+    on_gpus("one", run)
+
+
+@simulated
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_queued_kernel_does_not_depend_on_whether_the_host_uses_onednn(dtype):
+    def run():
+        input = torch.cat([torch.tensor([torch.inf]), torch.linspace(-5, 5, 99)]).to("cuda", dtype).requires_grad_()
+        results = []
+        for enabled in (False, True):
+            with onednn_flags(enabled=enabled, allow_tf32=None):
+                output = nn.functional.gelu(input)
+                (grad,) = torch.autograd.grad(output, input, torch.ones_like(input))
+                results.append(torch.cat([output, grad[1:]]).cpu())
+        assert results[0][0] == torch.inf and torch.equal(*results)
 
     on_gpus("one", run)
 

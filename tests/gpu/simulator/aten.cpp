@@ -37,6 +37,8 @@ constexpr std::string_view kHostOnly[] = {
     "is_pinned", "_pin_memory",   "_fused_sdp_choice", "_efficientzerotensor"};
 // A GPU accumulates these in fp32. Some CPU kernels don't, and torch 2.7's bf16 `mm` with one column reads its output.
 constexpr std::string_view kProducts[] = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "addmv", "addmv_"};
+// These must not go to oneDNN: its GELU of infinity is NaN, and the host may switch it on or off while a job waits.
+constexpr std::string_view kGelus[] = {"gelu", "gelu_", "gelu_backward"};
 constexpr std::string_view kIndexing[] = {"index", "_index_put_impl_"};
 
 std::string_view name_of(const OperatorHandle& op) {
@@ -168,12 +170,17 @@ Tensor widened(const Tensor& tensor) {
   return at::isReducedFloatingType(tensor.scalar_type()) ? tensor.to(at::kFloat) : tensor;
 }
 
+// oneDNN gets only contiguous tensors.
+Tensor with_gaps(const Tensor& tensor) { return tensor.unsqueeze(-1).repeat_interleave(2, -1).select(-1, 0); }
+
 void execute(const OperatorHandle& op, const Stack& arguments, const std::vector<Tensor>& outputs, uint64_t seed) try {
   use_one_thread();
   Unobserved unobserved;
   c10::InferenceMode inference;
   const std::vector<Tensor> targets = written_tensors(op, arguments);
-  const Stack given = is_among(op, kProducts) ? map_tensors(arguments, widened) : arguments;
+  const Stack given = is_among(op, kProducts) ? map_tensors(arguments, widened)
+                      : is_among(op, kGelus)  ? map_tensors(arguments, with_gaps)
+                                              : arguments;
   const std::vector<Tensor> results = new_tensors(op, call_on_cpu(op, given, seed));
   const std::vector<Tensor> written = written_tensors(op, given);
   for (size_t i = 0; i < targets.size(); ++i) {
