@@ -1,18 +1,24 @@
 """`cuda_graphs=True`, against the same fit without it."""
 
 import copy
+import ctypes
 import gc
 import itertools
+import os
 import random
 import time
 import weakref
+from datetime import datetime
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import markupsafe
 import numpy as np
 import pytest
 import torch
+import yaml
 from support.fitting import Task, assert_close, fit, outcome, speed, stage_3
 from support.gpus import accelerator, on_gpus
 from support.models import MLP, Llama
@@ -108,9 +114,12 @@ def hook(block, hidden):
     return hidden
 
 
-def test_forward_that_a_replay_would_not_repeat_runs_eagerly():
+def test_forward_that_a_replay_would_not_repeat_runs_eagerly(tmp_path):
+    file = str(tmp_path / "gain")
+    Path(file).write_text("0.5")
+
     def run():
-        sparse = torch.eye(8).to_sparse()
+        sparse, clock = torch.eye(8).to_sparse(), ctypes.CDLL(None).clock
         ticks, on_host = itertools.cycle([1, 2, 3]), torch.ones(())
         for extra, why in [
             (lambda _, hidden: hidden * 2 if hidden.sum() > 0 else hidden, "waits for the GPU"),
@@ -119,7 +128,17 @@ def test_forward_that_a_replay_would_not_repeat_runs_eagerly():
             (lambda _, hidden: hidden * 2 if np.random.rand() < 0.5 else hidden, "random numbers on the host"),
             (lambda _, hidden: hidden * 2 if torch.rand(()) < 0.5 else hidden, "on the host"),
             (lambda _, hidden: hidden * next(ticks), "when ticks changes"),
-            (lambda _, hidden: hidden.clamp(max=time.time()), "other numbers"),
+            (
+                lambda _, hidden: hidden.clamp(max=1e6 + torch.cuda.memory_stats()["allocation.all.freed"]),
+                "other numbers",
+            ),
+            (lambda _, hidden: hidden * 2 if clock() < 0 else hidden, "when clock changes"),
+            (lambda _, hidden: hidden * 2 if yaml._yaml.get_version() else hidden, "when get_version changes"),
+            (lambda _, hidden: hidden * 2 if time.time() < 0 else hidden, "calls time.time"),
+            (lambda _, hidden: hidden * 2 if datetime.now().year < 0 else hidden, "calls datetime.now"),
+            (lambda _, hidden: hidden * 2 if os.path.exists(file) else hidden, "calls posix.stat"),
+            (lambda _, hidden: hidden * float(Path(file).read_text()), "which a replay would leave out"),
+            (lambda _, hidden: hidden * 2 if markupsafe.escape("<") else hidden, "calls markupsafe"),
             (lambda _, hidden: hidden * on_host.tolist(), "reads a tensor on the host"),
             (lambda _, hidden: hidden if sparse.is_sparse else None, "sparse tensor"),
             (count_calls, "changes an attribute of self"),
@@ -159,6 +178,31 @@ def test_change_after_the_capture_is_followed(change):
 
     ((replays, _),) = on_gpus("one", lambda: compare(lambda: Changes(Blocks), precision="bf16-mixed"))
     assert replays >= 6
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, {"GAIN": "0.5"}), ({"GAIN": "0.5"}, {"GAIN": "2"})], ids=str)
+def test_change_of_an_environment_variable_is_followed(before, after):
+    class Changes(Counted):
+        def on_train_batch_start(self, _, index):
+            os.environ.pop("GAIN", None)
+            os.environ.update(after if index >= 3 else before)
+
+    def run():
+        with patch.dict(os.environ):
+            return compare(lambda: Changes(partial(Blocks, lambda _, hidden: hidden * float(os.getenv("GAIN", 1)))))
+
+    assert on_gpus("one", run) == [(6, "")]
+
+
+def test_kernel_of_a_custom_op_may_call_anything():
+    def run():
+        with torch.library._scoped_library("graphs_test", "DEF") as library:
+            library.define("timed(Tensor input) -> Tensor")
+            library.impl("timed", lambda input: input * bool(time.time()), "CUDA")
+            model = partial(Blocks, lambda _, hidden: hidden + torch.ops.graphs_test.timed(hidden.detach()))
+            return compare(lambda: Counted(model))
+
+    assert on_gpus("one", run) == [(8, "")]
 
 
 class Slotted:

@@ -1,9 +1,12 @@
 """Watches an eager call of a block for anything that a replay would leave out."""
 
+import datetime
+import os
 import random
 import sys
+import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -34,6 +37,9 @@ _EFFECTS = {
     "register_hook": "it puts a hook on a tensor",
     "retain_grad": "it retains a gradient",
 }
+# The standard library's compiled modules that reach outside Python.
+_CLOCKS_AND_FILES = {"time", "posix", "nt", "io", "_io"}
+_READ_ENVIRONMENT = os._Environ.__getitem__.__code__
 
 
 class Rehearsal(TorchDispatchMode):
@@ -52,6 +58,7 @@ class Rehearsal(TorchDispatchMode):
         # Of those addresses, the ones that were used since this was last cleared.
         self.recent: set[int] = set()
         self._before: dict[int, torch.UntypedStorage] | None = {} if dry else None
+        self._in_op = False
         self._made = set(map(_address, inputs))
         self._inputs = [(tensor, tensor._version) for tensor in inputs if not tensor.is_inference()]
 
@@ -91,7 +98,12 @@ class Rehearsal(TorchDispatchMode):
         if "c10d" in func.namespace:
             self._note("it runs a collective")
         self.ops.append((func, [self._describe(leaf) for leaf in tree_leaves((args, kwargs))]))
-        result = func(*args, **(kwargs or {}))
+        # What a custom op's kernel calls is its own affair, since the op's result follows from its arguments.
+        self._in_op = True
+        try:
+            result = func(*args, **(kwargs or {}))
+        finally:
+            self._in_op = False
         made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         self._made.update(address for tensor in made if (address := _address(tensor)) not in self.read)
         # Attention also returns its random state, which is on the host unless it is being captured.
@@ -118,20 +130,44 @@ class Rehearsal(TorchDispatchMode):
 
     def _see_call(self, frame: FrameType, event: str, function: Any) -> None:
         """A profile function. An exception in one would end the user's call."""
-        if event == "call" and not is_library(frame.f_globals.get("__name__")):
-            try:
-                self.snapshot.add_globals(frame)
-            except NotCapturable as refusal:
-                self.problem = self.problem or str(refusal)
+        if event == "call" and frame.f_code is _READ_ENVIRONMENT:
+            if type(name := frame.f_locals["key"]) is str and _called_by_the_model(frame):
+                self._extend_snapshot(self.snapshot.add_environment_variable, name)
+        elif event == "call" and not is_library(frame.f_globals.get("__name__")):
+            self._extend_snapshot(self.snapshot.add_globals, frame)
+        elif event == "c_call" and not self._in_op and (name := _opaque(function)) and _called_by_the_model(frame):
+            self.problem = self.problem or f"it calls {name}, which a replay would leave out"
         elif event in ("call", "c_call"):
             name = frame.f_code.co_name if event == "call" else function.__name__
             draws = isinstance(getattr(function, "__self__", None), random.Random)
             self.problem = self.problem or (_DRAWS if draws else _EFFECTS.get(name))
 
+    def _extend_snapshot(self, add: Callable[[Any], None], source: Any) -> None:
+        try:
+            add(source)
+        except NotCapturable as refusal:
+            self.problem = self.problem or str(refusal)
+
     def _note(self, problem: str) -> None:
         self.problem = self.problem or problem
         if self._before is not None:
             raise NotCapturable(self.problem)
+
+
+def _opaque(function: Any) -> str | None:
+    """The name of a compiled function, if it may use a clock, a file or an extension's own state."""
+    if function.__module__ is None:
+        owner = function.__self__
+        return function.__qualname__ if isinstance(owner, type) and issubclass(owner, datetime.date) else None
+    # Some extensions give the module itself.
+    module = str(getattr(function.__module__, "__name__", function.__module__))
+    return f"{module}.{function.__name__}" if module in _CLOCKS_AND_FILES or not is_library(module) else None
+
+
+def _called_by_the_model(frame: FrameType) -> bool:
+    """Directly or through the standard library, and not by torch or by this package."""
+    packages = (str(each.f_globals.get("__name__")).partition(".")[0] for each, _ in traceback.walk_stack(frame))
+    return not is_library(next((name for name in packages if name not in sys.stdlib_module_names), None))
 
 
 def _address(tensor: Tensor) -> int:

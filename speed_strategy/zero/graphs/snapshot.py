@@ -1,9 +1,12 @@
 """The Python state that a block's forward can see. A graph is valid for as long as that stays the same."""
 
+import ctypes
 import logging
 import operator
+import os
 import sys
 import weakref
+from _ctypes import CFuncPtr
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -28,6 +31,8 @@ _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_
 _LIBRARIES = {"torch", "speed_strategy", "numpy", *sys.stdlib_module_names}
 # torch's classes whose instances have state that user code changes.
 _STATEFUL = (nn.Module, Optimizer, LRScheduler, torch.distributions.Distribution)
+# Their state can't be compared. Nor does a profile function see calls through ctypes or to Cython.
+_OPAQUE = (Iterator, np.ndarray, np.random.Generator, np.random.RandomState, ctypes.CDLL, CFuncPtr)
 
 
 def is_library(module_name: str | None) -> bool:
@@ -36,7 +41,7 @@ def is_library(module_name: str | None) -> bool:
 
 
 class _Variable:
-    """A global, a closure's variable, a slot or a weak reference, as a container of one value or of none."""
+    """A variable, a slot or a weak reference, as a container of one value or of none."""
 
     def __init__(self, read: Callable[[], Any]) -> None:
         self._read = read
@@ -59,6 +64,7 @@ class Snapshot:
         self._tensors: list[Tensor] = []
         self._places: list[Any] = []
         self._seen: dict[int, Any] = {}
+        self._environment: set[str] = set()
         self._settings = GlobalStateGuard()
         global_hooks = [getattr(module_globals, f"_global_{kind}") for kind in _HOOKS]
         if any(global_hooks) or any(getattr(module, f"_{kind}") for module in block.modules() for kind in _HOOKS):
@@ -79,6 +85,12 @@ class Snapshot:
                         self._watch(variable, [name])
                     elif not is_library(value.__name__) and all(vars(value) is not each for each in namespaces):
                         namespaces.append(vars(value))
+
+    def add_environment_variable(self, name: str) -> None:
+        if name not in self._environment:
+            self._environment.add(name)
+            # Each read makes a new string, and `change` is quick only if it meets the same objects.
+            self._watch(_Variable(lambda: sys.intern(os.environ[name])), [f"the environment variable {name}"])
 
     def change(self) -> str | None:
         """The name of something that has changed, if anything has."""
@@ -130,7 +142,7 @@ class Snapshot:
                     self._add(default, f"a default of {name}")
                 for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                     self._watch(_Variable(partial(_contents, cell)), [variable])
-        elif isinstance(value, Iterator | np.ndarray | np.random.Generator | np.random.RandomState):
+        elif isinstance(value, _OPAQUE) or kind.__name__ == "cython_function_or_method":
             raise NotCapturable(f"there is no telling when {name} changes, since its type is {kind.__name__}")
         elif isinstance(value, type):
             for base in value.__mro__:
