@@ -8,7 +8,9 @@ import pytest
 import torch
 from gpu.simulator import probes
 from lightning.fabric.accelerators import CUDAAccelerator as FabricCUDAAccelerator
+from lightning.fabric.strategies import DDPStrategy as FabricDDPStrategy
 from lightning.pytorch.accelerators import CUDAAccelerator
+from lightning.pytorch.strategies import DDPStrategy
 
 from speed_strategy.zero import streaming
 from support.fitting import BEYOND_STAGE_2, STAGES, assert_close
@@ -73,6 +75,18 @@ def on_gpus(layout, function, timeout=240):
     return on_ranks(size, partial(prepared, function, size), timeout, backend)
 
 
+def _waited_for(strategy, name):
+    """Lightning builds DDP on a side stream and doesn't wait, so a forward may precede the weights' broadcast."""
+    wrap = getattr(strategy, name)
+
+    def wrap_and_wait(self, *args, **kwargs):
+        wrapped = wrap(self, *args, **kwargs)
+        torch.cuda.synchronize()
+        return wrapped
+
+    return patch.object(strategy, name, wrap_and_wait)
+
+
 def prepared(function, size):
     """Runs the function on this rank's GPU."""
     torch.backends.cudnn.allow_tf32 = False
@@ -80,7 +94,8 @@ def prepared(function, size):
     if torch.cuda.device_count() < size:
         # NCCL refuses two ranks on one GPU of one host. These take themselves for different hosts.
         os.environ.update(NCCL_HOSTID=f"rank-{rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    result = function()
+    with _waited_for(FabricDDPStrategy, "setup_module"), _waited_for(DDPStrategy, "_setup_model"):
+        result = function()
     # Ranks end abruptly, and a peer may still need what this one has queued. An error in that work shows here too.
     torch.cuda.synchronize()
     return result
