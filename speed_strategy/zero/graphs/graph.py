@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_unflatten
 from speed_strategy.zero.graphs.calls import NotCapturable, without_finalizers
 from speed_strategy.zero.graphs.passes import Passes
 from speed_strategy.zero.graphs.rehearsal import Rehearsal
+from speed_strategy.zero.graphs.snapshot import as_stored
 from speed_strategy.zero.split_parameter import SplitParameter
 
 
@@ -81,7 +82,7 @@ class Graph:
         if rehearsal.problem is not None:
             raise NotCapturable(rehearsal.problem)
         self._read = rehearsal.read
-        weights = [param._split.half if type(param) is SplitParameter else param for param in self._params]
+        weights = map(as_stored, self._params)
         self._read_in_backward = [each for each in weights if each.untyped_storage().data_ptr() in rehearsal.recent]
 
     def __call__(self, given: Sequence[Tensor]) -> Any:

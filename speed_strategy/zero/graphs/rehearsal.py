@@ -6,7 +6,7 @@ import random
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -130,23 +130,30 @@ class Rehearsal(TorchDispatchMode):
 
     def _see_call(self, frame: FrameType, event: str, function: Any) -> None:
         """A profile function. An exception in one would end the user's call."""
-        if event == "call" and frame.f_code is _READ_ENVIRONMENT:
-            if type(name := frame.f_locals["key"]) is str and _called_by_the_model(frame):
-                self._extend_snapshot(self.snapshot.add_environment_variable, name)
-        elif event == "call" and not is_library(frame.f_globals.get("__name__")):
-            self._extend_snapshot(self.snapshot.add_globals, frame)
-        elif event == "c_call" and not self._in_op and (name := _opaque(function)) and _called_by_the_model(frame):
-            self.problem = self.problem or f"it calls {name}, which a replay would leave out"
-        elif event in ("call", "c_call"):
-            name = frame.f_code.co_name if event == "call" else function.__name__
-            draws = isinstance(getattr(function, "__self__", None), random.Random)
-            self.problem = self.problem or (_DRAWS if draws else _EFFECTS.get(name))
-
-    def _extend_snapshot(self, add: Callable[[Any], None], source: Any) -> None:
         try:
-            add(source)
+            if event == "call":
+                self._see_python_call(frame)
+            elif event == "c_call":
+                self._see_compiled_call(frame, function)
         except NotCapturable as refusal:
             self.problem = self.problem or str(refusal)
+
+    def _see_python_call(self, frame: FrameType) -> None:
+        if frame.f_code is _READ_ENVIRONMENT:
+            if type(name := frame.f_locals["key"]) is str and _called_by_the_model(frame):
+                self.snapshot.add_environment_variable(name)
+        elif not is_library(frame.f_globals.get("__name__")):
+            self.snapshot.add_globals(frame)
+        elif effect := _EFFECTS.get(frame.f_code.co_name):
+            raise NotCapturable(effect)
+
+    def _see_compiled_call(self, caller: FrameType, function: Any) -> None:
+        if not self._in_op and (name := _opaque(function)) and _called_by_the_model(caller):
+            raise NotCapturable(f"it calls {name}, which a replay would leave out")
+        if isinstance(getattr(function, "__self__", None), random.Random):
+            raise NotCapturable(_DRAWS)
+        if effect := _EFFECTS.get(function.__name__):
+            raise NotCapturable(effect)
 
     def _note(self, problem: str) -> None:
         self.problem = self.problem or problem

@@ -178,10 +178,12 @@ def _same(now: list[Any], before: list[Any]) -> bool:
     )
 
 
+def as_stored(tensor: Tensor) -> Tensor:
+    """What a graph's kernels read: of a split weight, that is its 16-bit half."""
+    return split.half if (split := vars(tensor).get("_split")) else tensor
+
+
 def _places(tensors: list[Tensor]) -> list[Any]:
     """A graph keeps the memory that it reads, so no other tensor can come to have the same address."""
     with torch._C.DisableTorchFunctionSubclass():
-        return [
-            ((split.half if (split := vars(each).get("_split")) else each).data_ptr(), each.requires_grad)
-            for each in tensors
-        ]
+        return [(as_stored(each).data_ptr(), each.requires_grad) for each in tensors]
