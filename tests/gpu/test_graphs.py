@@ -1,13 +1,17 @@
 """`cuda_graphs=True`, against the same fit without it."""
 
+import array
 import copy
 import ctypes
 import gc
 import itertools
+import multiprocessing
 import os
 import random
+import threading
 import time
 import weakref
+from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -17,6 +21,7 @@ from unittest.mock import patch
 import markupsafe
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import yaml
 from support.fitting import Task, assert_close, fit, outcome, speed, stage_3
@@ -27,6 +32,7 @@ from torch.utils.checkpoint import checkpoint
 
 from speed_strategy.ops import rms_norm
 from speed_strategy.zero.graphs import block as graphs
+from speed_strategy.zero.graphs.calls import NotCapturable
 from speed_strategy.zero.graphs.snapshot import Snapshot
 
 pytestmark = [pytest.mark.gpu, pytest.mark.thorough]
@@ -220,6 +226,30 @@ def test_change_outside_any_dict_is_noticed(hold):
     assert snapshot.change() is None
     settings.gain = 0.5
     assert snapshot.change().endswith(".gain")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        threading.Event,
+        threading.local,
+        partial(multiprocessing.Value, "d"),
+        partial(array.array, "d"),
+        bytearray,
+        ctypes.c_double,
+        tokenizers.models.BPE,
+    ],
+)
+def test_object_whose_changes_would_not_show_is_refused(make):
+    with pytest.raises(NotCapturable, match=r"no telling when self\.extra changes"):
+        Snapshot(Block(make()))
+
+
+def test_change_of_a_context_variable_is_noticed():
+    snapshot = Snapshot(Block(gain := ContextVar("gain")))
+    assert snapshot.change() is None
+    gain.set(0.5)
+    assert snapshot.change() == "self.extra"
 
 
 def test_change_of_a_settings_class_is_followed():

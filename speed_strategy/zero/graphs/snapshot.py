@@ -1,18 +1,17 @@
 """The Python state that a block's forward can see. A graph is valid for as long as that stays the same."""
 
-import ctypes
 import logging
 import operator
 import os
 import sys
 import weakref
-from _ctypes import CFuncPtr
-from collections import deque
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from itertools import chain
-from types import CellType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 import numpy as np
@@ -31,8 +30,12 @@ _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_
 _LIBRARIES = {"torch", "speed_strategy", "numpy", *sys.stdlib_module_names}
 # torch's classes whose instances have state that user code changes.
 _STATEFUL = (nn.Module, Optimizer, LRScheduler, torch.distributions.Distribution)
-# Their state can't be compared. Nor does a profile function see calls through ctypes or to Cython.
-_OPAQUE = (Iterator, np.ndarray, np.random.Generator, np.random.RandomState, ctypes.CDLL, CFuncPtr)
+# The standard library's packages whose objects are constant or watched, and the exceptions among those and NumPy's.
+_TRANSPARENT = {
+    "_abc", "_collections", "argparse", "builtins", "collections", "dataclasses", "datetime", "decimal", "enum",
+    "fractions", "functools", "inspect", "operator", "pathlib", "re", "types", "typing",
+}  # fmt: skip
+_OPAQUE = (Iterator, UserDict, UserList, bytearray, memoryview, np.ndarray, np.random.Generator, np.random.RandomState)
 
 
 def is_library(module_name: str | None) -> bool:
@@ -49,7 +52,7 @@ class _Variable:
     def __iter__(self) -> Iterator[Any]:
         try:
             return iter((self._read(),))
-        except (AttributeError, KeyError, ValueError):
+        except (AttributeError, LookupError, ValueError):
             return iter(())
 
 
@@ -136,19 +139,21 @@ class Snapshot:
             self._add((value.func, value.args, value.keywords), name)
         elif isinstance(value, weakref.ref):
             self._watch(_Variable(value), [name])
+        elif isinstance(value, ContextVar):
+            self._watch(_Variable(value.get), [name])
         elif isinstance(value, FunctionType):
             if not is_library(value.__globals__.get("__name__")):
                 for default in (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()):
                     self._add(default, f"a default of {name}")
                 for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                     self._watch(_Variable(partial(_contents, cell)), [variable])
-        elif isinstance(value, _OPAQUE) or kind.__name__ == "cython_function_or_method":
-            raise NotCapturable(f"there is no telling when {name} changes, since its type is {kind.__name__}")
         elif isinstance(value, type):
             for base in value.__mro__:
                 if not is_library(base.__module__) and (base is value or id(base) not in self._seen):
                     self._seen[id(base)] = base
                     self._watch_attributes(base, base.__name__)
+        elif _hides_state(kind):
+            raise NotCapturable(f"there is no telling when {name} changes, since its type is {kind.__name__}")
         elif isinstance(value, _STATEFUL) or kind.__name__.endswith("Namespace") or not is_library(kind.__module__):
             with suppress(TypeError):  # It has no __dict__.
                 self._watch_attributes(value, name)
@@ -160,6 +165,23 @@ class Snapshot:
         attributes = vars(owner)
         name = name.replace("._modules['", ".").removesuffix("']") if isinstance(owner, nn.Module) else name
         self._watch(attributes.values(), [f"{name}.{key}" for key in attributes], f"an attribute of {name}")
+
+
+def _hides_state(kind: type) -> bool:
+    """Whether an instance may change in a way that its watched attributes don't show."""
+    package = str(kind.__module__).partition(".")[0]
+    if issubclass(kind, _OPAQUE):
+        return True
+    if is_library(package):
+        return package in sys.stdlib_module_names and package not in _TRANSPARENT
+    return any(_is_written_in_c(base) for base in kind.__mro__ if not is_library(base.__module__))
+
+
+def _is_written_in_c(kind: type) -> bool:
+    """Such a class has a compiled constructor or compiled operators of its own."""
+    new = vars(kind).get("__new__")
+    operators = (each for each in vars(kind).values() if isinstance(each, WrapperDescriptorType))
+    return getattr(new, "__self__", None) is kind or any(each.__objclass__ is kind for each in operators)
 
 
 def _slots(kind: type) -> list[MemberDescriptorType]:
