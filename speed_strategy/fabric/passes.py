@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
-from torch.utils.hooks import RemovableHandle
 
 from speed_strategy.fusion.lazy_logits import source_of
 from speed_strategy.zero.absences import await_gradients
@@ -34,8 +33,6 @@ class Passes:
         # As under DDP, only a forward pass through a model that was set up makes the ranks wait for each other.
         self._armed = False
         self._current: ExitStack | None = None
-        self._watched: weakref.ref | None = None
-        self._hooks: list[RemovableHandle] = []
 
     @property
     def _engine(self) -> Engine:
@@ -45,13 +42,8 @@ class Passes:
     def follow(self, engine: Engine | None) -> None:
         """Call this again wherever the engine may have planned anew."""
         self.engine = engine
-        if engine is not None and self._watched is not None and self._watched() is engine.partition:
-            return
-        while self._hooks:
-            self._hooks.pop().remove()
-        self._watched = None if engine is None else weakref.ref(engine.partition)
-        nodes = engine.partition.reducer._accumulators if engine else []
-        self._hooks = [node.register_prehook(self._at_weight) for node in nodes]
+        if engine is not None:
+            engine.partition.reducer.before_stray_gradient = self._at_weight
 
     def broadcast_buffers(self, model: nn.Module) -> None:
         if self._engine.config.broadcast_buffers and self._engine.ranks.world > 1:
@@ -91,10 +83,10 @@ class Passes:
             self._begin(synchronises or bool(self._due))
             self._due.discard(model)
 
-    def _at_weight(self, _: Any) -> None:
-        if self._current is None and not self._engine.partition.reduces:
+    def _at_weight(self) -> None:
+        if self.engine is not None and not self.engine.partition.reduces:
             self._begin(True)
-        elif self._current is None and (self._armed or self._due):
+        elif self.engine is not None and (self._armed or self._due):
             self._begin(bool(self._due))
 
     def _begin(self, last: bool) -> None:

@@ -16,6 +16,7 @@ from speed_strategy.fusion.logit_views import View
 from speed_strategy.ops.casts import autocast_dtype
 from speed_strategy.ops.library import without_autocast
 from speed_strategy.ops.metadata import METADATA
+from speed_strategy.ops.stand_ins import make_stand_in
 
 _LOSS_SIGNATURE = inspect.signature(F.cross_entropy)
 _WATCHING_GRADIENTS = (Tensor.retain_grad, Tensor.register_hook)
@@ -108,9 +109,11 @@ class LazyLogits(Tensor):
 
     def __new__(cls, view: View, value: _Value) -> "LazyLogits":
         meta = view.meta
-        logits = Tensor._make_wrapper_subclass(
-            cls, meta.shape, meta.stride(), dtype=meta.dtype, device=view.rows.device
-        )
+        options = {"dtype": meta.dtype, "device": view.rows.device}
+        if value.tensor is None:
+            logits = make_stand_in(cls, meta.shape, meta.stride(), value.get, **options)
+        else:  # The compiler's, whose values may be fake.
+            logits = Tensor._make_wrapper_subclass(cls, meta.shape, meta.stride(), **options)  # type: ignore[arg-type]
         logits._view, logits._value = view, value
         return logits
 

@@ -116,7 +116,8 @@ class _Recorder:
                 whole, half = param.data, hollow.like(param, workload.autocast_dtype)
                 vars(half.untyped_storage())["_speed_name"] = name
                 restore = partial(self._restore, name, param, whole)
-                guard(name, param, Split(half, embeds, partial(self._take_half, name), whole.clone, restore))
+                take = partial(self._take_half, name)
+                guard({param: Split(half, param.device, embeds, take, whole.clone, restore)})
 
     def record(self, step: Callable[[], Any], backward: bool) -> list[Moment]:
         self._moments, dtype = [], self._workload.autocast_dtype

@@ -27,12 +27,16 @@ def await_gradients(engine: "Engine", point: Point, optimizer: Optimizer | None,
         except UnevenPasses as uneven:
             last = uneven.last
         copy_gradients(engine, joined := True)
+        ran_own = engine.has_run_own_pass
         with engine.backward([], last):
             pass
+        engine.has_run_own_pass = ran_own
     if highest != -negated_lowest:
         raise out_of_step(f"at optimizer {-negated_lowest}", f"at optimizer {highest}")
     if any_joined:
         copy_gradients(engine, joined)
+    if point in (Point.BEFORE_STEP, Point.LAST_PASS_DONE):
+        engine.has_run_own_pass = False
     if accumulating and optimizer is not None and engine.shards(optimizer):
         # No rank has run the pass that reduces, and each would step its share with its own sum.
         with engine.backward([], last=True):
@@ -49,7 +53,7 @@ def copy_gradients(engine: "Engine", joined: bool) -> None:
     ranks, partition = engine.ranks, engine.partition
     params = [slot.param for bucket in partition.buckets for slot in bucket.slots] + [*partition.plan.sparse.values()]
     kinds = [_kind(param.grad) for param in params]
-    used = joined and any(isinstance(param.grad, LazyGrad) and param.grad.touched for param in params)
+    used = joined and any(item.was_used for bucket in partition.buckets for item in bucket.gradients.items)
     facts = [engine.accumulating, used, -1 if joined else ranks.world_rank, *kinds, *(-kind for kind in kinds)]
     accumulating, any_used, source, *agreed = ranks.host_max(facts)
     if accumulating and any_used:
@@ -59,15 +63,27 @@ def copy_gradients(engine: "Engine", joined: bool) -> None:
         )
     if accumulating:  # Each rank's gradients are its own.
         return
+    mispaired = False
     for param, highest, negated_lowest in zip(params, agreed, agreed[len(params) :], strict=False):
         if highest == _USERS or highest != -negated_lowest:
             mine = param.grad if ranks.world_rank == source else None
             grad = ranks.host_broadcast(None if mine is None else mine.cpu(), source)
             if joined:
+                mispaired |= engine.has_run_own_pass and _is_zero(grad) and not _is_zero(param.grad)
                 param.grad = None if grad is None else grad.to(param.device)
+    if ranks.host_max([mispaired]) == [True]:
+        raise RuntimeError(
+            "The ranks are out of step: one has zeroed its gradients between two backward passes of a step, and "
+            "another has left out one of them, so it is unknown which. Zero the gradients before the step's first "
+            "pass, or run the missing pass on loss * 0."
+        )
+
+
+def _is_zero(grad: Tensor | None) -> bool:
+    return grad is None or not (grad.coalesce().values() if grad.is_sparse else grad).any()
 
 
 def _kind(grad: Tensor | None) -> int:
     if grad is None:
         return _ABSENT
-    return _ENGINES if isinstance(grad, LazyGrad) and not grad.touched else _USERS
+    return _ENGINES if isinstance(grad, LazyGrad) and not grad.scaled else _USERS

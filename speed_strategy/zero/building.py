@@ -23,19 +23,6 @@ def allocate(tensor: Tensor, keep: Callable[[Tensor], Tensor] = lambda values: v
     torch.utils.swap_tensors(tensor, values)
 
 
-def lost(like: Tensor) -> Tensor:
-    """NaN in place of values that a failed run has lost. It takes no memory until `make_writable`."""
-    values = torch.full((), torch.nan, dtype=like.dtype, device=HOST)
-    vars(values.untyped_storage())["_speed_lost_strides"] = like.stride()
-    return values.expand(like.shape)
-
-
-def make_writable(model: nn.Module, keep: Callable[[Tensor], Tensor]) -> None:
-    for param in (p for p in model.parameters() if type(p) is nn.Parameter and p.layout == torch.strided):
-        if (strides := getattr(param.untyped_storage(), "_speed_lost_strides", None)) is not None:
-            param.data = keep(param.new_empty_strided(param.shape, strides)).fill_(torch.nan)
-
-
 @torch.no_grad()
 def initialise(model: nn.Module, keep: Callable[[Tensor], Tensor]) -> None:
     """Run the model's own initialisation on its meta tensors, and on no others."""

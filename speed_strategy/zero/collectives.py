@@ -4,6 +4,7 @@ import socket
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -46,6 +47,15 @@ def is_ours(group: Any) -> bool:
     return group in _ours
 
 
+def close_connections(group: Any) -> None:
+    """Have every rank that waits on a gloo group raise, now or later. gloo does that when a receive times out."""
+    for backend in {group._get_backend(device) for device in group._device_types}:
+        # With several network interfaces, each has the tags of one remainder.
+        for tag in range(2**29, 2**29 + 8) if backend.name() == "gloo" else ():
+            with suppress(RuntimeError):
+                backend.recv_anysource([torch.empty(1, device="cpu")], tag).wait(timedelta(milliseconds=1))
+
+
 def all_to_all_pays(hosts: Iterable[Hashable]) -> bool:
     """Whether no host sends more in a 16-bit all-to-all than in an fp32 ring. Each rank names its host."""
     counts = Counter(hosts)
@@ -58,7 +68,8 @@ class Ranks:
 
     State is sharded over `size` ranks, of which this is number `rank`. With a `shard_size`, the `world` holds several
     such groups, each with a replica of it. `data` carries tensors within the group. `control`, over the world, and
-    `neighbours`, over the group, are gloo on the host, so that ranks can talk without waiting for a GPU.
+    `neighbours`, over the group, are gloo on the host, so that ranks can talk without waiting for a GPU. So is
+    `serving`, over the world, which `Peers` has to itself.
 
     CPU ranks of the group that are on one of its `hosts` also share memory: `replies` are the mailboxes of `Peers`.
     GPU ranks follow a `schedule`. A caller of `all_gather`, `gather_shares` or `exchange` has met the others there, or
@@ -81,6 +92,7 @@ class Ranks:
             groups = [everyone[0][first : first + self.size] for first in range(0, world_size, self.size)]
             self.data, self.neighbours = self._new_group(groups, None), self._new_group(groups, "gloo")
             self.replicas = self._new_group([everyone[0][rank :: self.size] for rank in range(self.size)], None)
+        self.serving = self._new_group(everyone, "gloo")
         self._messages, self.replies = Links(), Links()
         self.hosts = [[rank] for rank in range(self.size)]
         if self.point_to_point and self.size > 1:
@@ -109,6 +121,12 @@ class Ranks:
         self._groups.append(group)
         return group
 
+    def cut_off(self) -> None:
+        """Have the ranks that wait for this one in the engine raise. They can still read its shards."""
+        self._messages.close()
+        for group in (group for group in self._groups if group is not self.serving):
+            close_connections(group)
+
     def close(self) -> None:
         self.schedule.close()
         self._messages.close()
@@ -116,7 +134,7 @@ class Ranks:
         while self._groups:
             dist.destroy_process_group(self._groups.pop())
         # A group's threads end with its last reference, and one that outlives Python can abort the process.
-        self._everyone = self.control = self.data = self.neighbours = self.replicas = None
+        self._everyone = self.control = self.data = self.neighbours = self.replicas = self.serving = None
 
     def outgoing(self, numel: int, dtype: torch.dtype) -> Tensor:
         """An uninitialised buffer that `reduce_scatter` needn't copy. It must not be written to after that call."""

@@ -1,5 +1,6 @@
 """What a checkpoint holds in place of a tensor whose values are on other ranks, or still in a file."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from speed_strategy.ops.metadata import METADATA
+from speed_strategy.ops.stand_ins import make_stand_in
 from speed_strategy.zero.placement import HOST
 
 # How many elements are read, converted or written at a time.
@@ -26,10 +28,10 @@ class Deferred(Tensor):
     _read: Callable[[int, int], Tensor]
 
     def __new__(cls, like: Tensor, read: Callable[[int, int], Tensor], requires_grad: bool = False) -> "Deferred":
+        options = {"dtype": like.dtype, "device": HOST, "requires_grad": requires_grad}
         with torch.inference_mode(False):
-            tensor = Tensor._make_wrapper_subclass(
-                cls, like.shape, like.stride(), dtype=like.dtype, device=HOST, requires_grad=requires_grad
-            )
+            tensor = make_stand_in(cls, like.shape, like.stride(), lambda: itself().resolve(), **options)
+        itself: Any = weakref.ref(tensor)
         tensor.fetched, tensor._read = None, read
         return tensor
 

@@ -1,6 +1,5 @@
 """What a trainer's adapter talks to."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -18,14 +17,17 @@ from speed_strategy.zero import buffers
 from speed_strategy.zero.absences import await_gradients, copy_gradients
 from speed_strategy.zero.agreement import Point, UnevenPasses
 from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.failure import Failure, RollCall
 from speed_strategy.zero.fetching import Fetcher
 from speed_strategy.zero.graphs import GraphedBlocks
+from speed_strategy.zero.interrupts import Interrupts, run_users
 from speed_strategy.zero.labels import label
 from speed_strategy.zero.partition import Partition, Sharding
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.plan import ignored_names
 from speed_strategy.zero.recompute import Recomputed, recompute
 from speed_strategy.zero.replicated import Replicated
+from speed_strategy.zero.salvage import Damage, salvage
 from speed_strategy.zero.saved_weights import saving_references
 from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
@@ -36,10 +38,7 @@ from speed_strategy.zero.surroundings import Surroundings
 from speed_strategy.zero.unparking import unparking
 from speed_strategy.zero.updates import step_without_hooks
 from speed_strategy.zero.user_collectives import meeting_first
-from speed_strategy.zero.whole_weights import release_to_files, whole_state_dict
-
-# How long a failing rank waits for the others' shares before it gives up on them.
-_GRACE = timedelta(seconds=5)
+from speed_strategy.zero.whole_weights import release_to_files, release_to_own_files, whole_state_dict
 
 
 class Engine:
@@ -66,6 +65,8 @@ class Engine:
         self.counts_gradients = True
         # Whether the latest backward pass was one that more were to follow.
         self.accumulating = False
+        # Whether user code on this rank has run a pass that reduces, since the ranks were last about to step.
+        self.has_run_own_pass = False
         self.skips = SkipMonitor(config.max_skipped_steps)
         self.ranks = Ranks(device, world_size, timeout, config.shard_size)
         self._watching = ExitStack()
@@ -75,6 +76,13 @@ class Engine:
         self._half_dtype = None if config.param_dtype == "fp32" else autocast_dtype
         self._replicated = Replicated(self.ranks, self.skips)
         self._peers = Peers(self.ranks)
+        self._roll_call = RollCall(self.ranks, self._peers)
+        self._interrupts = Interrupts()
+        self._watching.callback(self._interrupts.close)
+        # How the run has failed, and what the model has lost by it.
+        self.failure: Failure | None = None
+        self.damage: Damage | None = None
+        self._updating = False
         self._partition: Partition | None = None
         self._patches: list[StepPatch] = []
         self._fetcher = Fetcher(self.ranks, self._peers) if shards_weights(config, device, world_size) else None
@@ -185,13 +193,14 @@ class Engine:
         if self.passes_may_differ:
             await_gradients(self, Point.CLIP, optimizer)
         if self.partition.outdated(self.optimizers):
-            self._catch_up(Point.CHANGE, lambda _: [])
+            self.catch_up()
         return self.partition.sharded.get(optimizer)
 
     def catch_up(self) -> None:
         """Follow what user code has changed. All ranks call this together, so none is still reading shares after it."""
-        self.partition.rest()
-        self._catch_up(Point.CHANGE, lambda _: [])
+        with self._peers.lock:
+            self.partition.rest()
+            self._catch_up(Point.CHANGE, lambda _: [])
 
     def shards(self, optimizer: Optimizer) -> bool:
         return self._partition is not None and optimizer in self._partition.sharded
@@ -199,53 +208,75 @@ class Engine:
     def model_state_dict(self, wrapper: nn.Module | None = None) -> dict[str, Any]:
         """The `state_dict()` of the model or its `wrapper`, with split and sharded weights as exact copies on the host.
 
-        Only the first rank gets their values. The others get meta tensors, or for split ones stand-ins.
+        Only the first rank gets their values. The others get stand-ins.
         """
         model = self.model if wrapper is None else wrapper
-        return whole_state_dict(model, self.partition, self.ranks.is_first, self._scratch_for_weights())
+        with self._peers.lock:
+            return whole_state_dict(model, self.partition, self.ranks.is_first, self._scratch_for_weights())
+
+    def announce_failure(self, step: int = 0) -> None:
+        """Tell the other ranks that this one is failing, as early as that is known. It waits for none of them."""
+        self._interrupts.forget()
+        self._roll_call.announce(step)
+
+    def fail(self, step: int = 0) -> Failure:
+        """Stop the other ranks, and learn how they are. If state is lost, this makes the model an ordinary one."""
+        if self.failure is None:
+            self.announce_failure(step)
+            if self._partition is not None:
+                self._partition.reducer.abandon()
+            self.failure = self._roll_call.take(torn=self._updating and self.ranks.size > 1)
+            if not self.failure.is_whole:
+                self._release_alone(self.failure)
+        return self.failure
 
     def close(self, failed: bool) -> None:
         """Leave an ordinary model and ordinary optimizers, with what was sharded on the host."""
+        with self._closing(failed):
+            if not failed:
+                self._release_together()
+        if not failed:
+            self.skips.finish()
+
+    def leave(self, failed: bool) -> None:
+        """In place of `close`, as the process exits: serve the other ranks until they end, and gather nothing."""
+        # User code may have destroyed the process groups, and another rank may have died.
+        with suppress(RuntimeError, ValueError), self._closing(failed, exiting=True):
+            if self._partition is not None and not failed:
+                self._partition.agreement.highest(Point.CLOSE)
+                self._peers.wait_for_readers()
+
+    @contextmanager
+    def _closing(self, failed: bool, exiting: bool = False) -> Iterator[None]:
+        """The block is the ordinary end of a run, which may fail too."""
         self.surroundings.restore(failed)
         if self._before_compiling in compile_callbacks.start_callbacks:  # torch.compiler.reset() may have removed it.
             compile_callbacks.remove_start_callback(self._before_compiling)
-        if self.graphs is not None:
+        if self.graphs is not None and not exiting:
             self.graphs.remove()
         while self._recomputed:
             self._recomputed.pop().remove()
         buffers.empty_pool()
-        if failed:
-            self._peers.timeout = _GRACE
-        try:
-            if self._partition is not None:
-                self._prepare_to_release(self._partition, failed)
-            self._release(to_host=True, together=not failed)
-            if self._fetcher is not None:
-                self._fetcher.close(together=not failed)
-            self._peers.close()
-            self.ranks.close()
-        except RuntimeError:
-            self._abandon()
-            if not failed:
+        with self._watching:
+            try:
+                yield
+            except Exception:
+                failed = True
                 raise
-        finally:
-            self._watching.close()
-        buffers.empty_pool()
-        if not failed:
-            self.skips.flush()
+            finally:
+                if exiting:
+                    self._partition = None
+                if failed:
+                    self._release_alone(self.fail())
+                self._disconnect(everyone=not failed or (self._roll_call.leave() and self.fail().is_whole))
+                buffers.empty_pool()
 
-    def leave(self, failed: bool) -> None:
-        """In place of `close`, as the process exits: serve the other ranks until they end, and gather nothing."""
-        self.surroundings.restore(failed)
-        if failed:
-            self._peers.timeout = _GRACE
-        # User code may have destroyed the process groups, and another rank may have died.
-        with self._watching, suppress(RuntimeError, ValueError):
-            if self._partition is not None and not failed:
-                self._partition.agreement.highest(Point.CLOSE)
-            self._peers.wait_for_readers()
-            if self._fetcher is not None:
-                self._fetcher.close(together=not failed)
+    def _disconnect(self, everyone: bool) -> None:
+        """Groups can be closed only if `everyone` does so."""
+        self._peers.disconnect()
+        if self._fetcher is not None:
+            self._fetcher.close(together=everyone)
+        if everyone:
             self._peers.close()
             self.ranks.close()
 
@@ -257,46 +288,52 @@ class Engine:
         may_not_fit = self._is_large() and (self._in_files or self.config.nvme_path is not None)
         return Scratch(self.config) if may_not_fit else None
 
-    def _prepare_to_release(self, partition: Partition, failed: bool) -> None:
-        if not failed:
-            partition.rest()
-            partition.agreement.highest(Point.CLOSE)
-        if self._is_large():
-            partition.park()
-        if partition.sharded_weights and (scratch := self._scratch_for_weights()) is not None:
-            if failed and self.ranks.world > 1:
-                raise RuntimeError("Writing the weights out takes all ranks.")
-            release_to_files(partition.sharded_weights, scratch, self.ranks)
+    def _release_together(self) -> None:
+        with self._peers.lock:
+            if (partition := self._partition) is not None:
+                partition.rest()
+                partition.agreement.highest(Point.CLOSE)
+                if self._is_large():
+                    partition.park()
+                if partition.sharded_weights and (scratch := self._scratch_for_weights()) is not None:
+                    release_to_files(partition.sharded_weights, scratch, self.ranks)
+                del partition
+            self._release(to_host=True)
+
+    def _release_alone(self, failure: Failure) -> None:
+        """Read from the other ranks all that is left, and free nothing that they may yet read."""
+        self._remove_patches()
+        if (partition := self._partition) is None:
+            return
+        scratch, self._partition = self._scratch_for_weights(), None
+        with self._peers.lock:
+            if failure.is_whole:
+                with suppress(RuntimeError):  # A rank may die even now.
+                    if self._is_large():
+                        partition.park()
+                    if scratch is not None:
+                        release_to_own_files(partition.sharded_weights, scratch)
+                    partition.release(to_host=True, wait_for_readers=None)
+                    return
+            self.damage = salvage(partition, self._peers, self.ranks, failure, scratch)
 
     def _before_compiling(self, *_: Any) -> None:
         """torch.compile can't trace the guard on a weight, and doesn't say which weights it will meet."""
         for bucket in self._partition.all_buckets if self._partition is not None else ():
             bucket.weights.pin("torch.compile")
 
-    def _release(self, to_host: bool, together: bool) -> None:
-        """A rank that isn't `together` with the others takes all it can from them before it waits for any."""
-        while self._patches:
-            self._patches.pop().remove()
+    def _release(self, to_host: bool) -> None:
+        self._remove_patches()
         if self._partition is not None:
-            self._partition.release(to_host, self._peers.wait_for_readers if together else None)
+            self._partition.release(to_host, self._peers.wait_for_readers)
         self._peers.wait_for_readers()
         self._peers.withdraw_offers()
         self.ranks.schedule.forget_runs()
         self._partition = None
 
-    def _abandon(self) -> None:
-        self._peers.disconnect()
-        if self._fetcher is not None:
-            self._fetcher.close(together=False)
+    def _remove_patches(self) -> None:
         while self._patches:
             self._patches.pop().remove()
-        if self._partition is not None and self._partition.abandon():
-            left = "rounded weights" if self._fetcher is None else "NaN in place of its sharded weights"
-            warnings.warn(
-                "The run has failed, and other ranks' shares are out of reach: the model in memory is left with "
-                f"{left}. Resume from the last checkpoint.",
-                stacklevel=2,
-            )
 
     def _catch_up(self, point: Point, survey: Callable[[Partition], list[list[int]]]) -> list[list[int]]:
         """Follow what user code has done to the model or the optimizers, on any rank. Returns the agreed survey."""
@@ -313,7 +350,7 @@ class Engine:
             partition.rest()
             partition.agreement.highest(Point.CHANGE)
             del partition
-            self._release(to_host=False, together=True)
+            self._release(to_host=False)
             self.partition_for(self.optimizers)
             return self._catch_up(point, survey)
         for bucket, anywhere in zip(partition.buckets, restored, strict=True):
@@ -323,7 +360,15 @@ class Engine:
 
     @torch.no_grad()
     def _begin_pass(self, last: bool) -> None:
+        with self._peers.lock:
+            self._begin_reducer(last)
         self._passes += 1
+        self.accumulating = not last
+        self.has_run_own_pass |= last
+        if not self.counts_gradients:
+            self.partition.reducer.discard()
+
+    def _begin_reducer(self, last: bool) -> None:
         if self.partition.reduces and (last or not self.config.accumulate_locally):
             point = Point.BACKWARD_START if last else Point.MICRO_BACKWARD_START
             survey = None
@@ -335,19 +380,20 @@ class Engine:
             self.partition.reducer.begin(True, last, survey)
         else:
             self.partition.reducer.begin(False, last, self.partition.reducer.survey(reduces=False))
-        self.accumulating = not last
-        if not self.counts_gradients:
-            self.partition.reducer.discard()
 
     def _finish_pass(self) -> None:
-        if self.partition.reducer.finish():
-            self._peers.publish()
+        self.partition.reducer.finish()
 
     def _step_sharded(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad(), self.around_closure():
-                loss = closure()
+                loss = run_users(closure)
+        with self._peers.lock:
+            self._update(optimizer)
+        return loss
+
+    def _update(self, optimizer: Optimizer) -> None:
         self.partition.rest()
         (negated_verdicts,), *survey = self._catch_up(
             Point.STEP,
@@ -355,11 +401,12 @@ class Engine:
         )
         self.skips.read(-negated_verdicts)
         if optimizer in self.partition.sharded:
+            self._updating = True
             self.partition.before_writing()
-            skipped = self.partition.sharded[optimizer].step(survey)
+            skipped, scaled = self.partition.sharded[optimizer].step(survey)
             for weights in self.partition.sharded_weights:
                 weights.after_step()
-            self.skips.record(optimizer, skipped)
+            self._updating = False
+            self.skips.record(optimizer, skipped, scaled)
         elif self._replicated.finite(optimizer):  # The closure gave it a parameter that can't be sharded.
             step_without_hooks(optimizer)
-        return loss

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from speed_strategy.zero.fetching import Fetch, Fetcher
 from speed_strategy.zero.schedule import Schedule, in_backward
+from speed_strategy.zero.state_lock import StateLock
 from speed_strategy.zero.transfer import Arrival
 from speed_strategy.zero.waits import waiting
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 # Lent buckets that keep a copy to be compared with. A loop over parameters lets go of one only at the next.
 _LENT_COPIES = 2
+_GIVING_ADDRESSES = ("data_ptr", "const_data_ptr", "untyped_storage", "storage")
 
 
 class Gatherer:
@@ -25,8 +27,8 @@ class Gatherer:
     Memory is freed by dropping references, never under a tensor that someone still holds.
     """
 
-    def __init__(self, fetcher: Fetcher, schedule: Schedule, keep: bool) -> None:
-        self.fetcher, self._schedule = fetcher, schedule
+    def __init__(self, fetcher: Fetcher, schedule: Schedule, lock: StateLock, keep: bool) -> None:
+        self.fetcher, self._schedule, self._lock = fetcher, schedule, lock
         self.training = False
         self._keep = keep
         self._units: dict[int, list[ShardedWeights]] = defaultdict(list)
@@ -36,6 +38,12 @@ class Gatherer:
         # What came after each two units last time. Two, since backward meets the same units in another order.
         self._successors: dict[tuple[bool, int | None, int | None], int | None] = {}
         self._lent: list[ShardedWeights] = []
+        self._gave_address = False
+
+    @property
+    def serves_here(self) -> bool:
+        """Other threads are lent the weights, so that they don't disturb the order of the units."""
+        return self._schedule.computing
 
     def add(self, weights: "ShardedWeights") -> None:
         self._units[weights.unit].append(weights)
@@ -75,9 +83,19 @@ class Gatherer:
 
     def reclaim(self) -> None:
         """Shard again the buckets that user code has only read, and has let go of."""
-        if in_backward():  # autograd.grad may be waiting for a real gradient of one.
-            return
-        self._lent = [weights for weights in self._lent if not weights.reclaim()]
+        # In backward, autograd.grad may be waiting for a real gradient of one.
+        if self._lent and not in_backward() and self.serves_here and self._lock.try_to_acquire():
+            try:
+                self._lent = [weights for weights in self._lent if not weights.reclaim()]
+            finally:
+                self._gave_address = False
+                self._lock.release()
+
+    def before_lending(self, use: str) -> None:
+        """Make room. But code that collects addresses, as safetensors does, needs each to stay valid and distinct."""
+        self._gave_address |= use in _GIVING_ADDRESSES
+        if not self._gave_address:
+            self.reclaim()
 
     def _move_to(self, unit: int) -> None:
         self.reclaim()
@@ -102,7 +120,6 @@ class Gatherer:
                 self.fetcher.drop(found)
             elif found.tensor._version:
                 raise RuntimeError(
-                    f"{weights.slots[0].name} or a weight near it was changed through a view during a training "
-                    "step, and at stage 3 that change would be lost. Make it under torch.no_grad(), or in "
-                    "speed_strategy.gathered()."
+                    f"{weights.slots[0].name} or a weight near it was changed through the copy that autograd had "
+                    "saved, and at stage 3 that change would be lost. Change the parameter itself."
                 )

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from speed_strategy.zero.sharded_parameter import ShardedParameter
+from speed_strategy.zero.sharded_parameter import Shard
 
 
 @contextmanager
@@ -16,7 +16,8 @@ def gathered(module: nn.Module) -> Iterator[None]:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"gathered needs a torch.nn.Module, but got {type(module).__name__}.")
-    owners = dict.fromkeys(p._split.owner for p in module.parameters() if isinstance(p, ShardedParameter))
+    shards = (getattr(param, "_split", None) for param in module.parameters())
+    owners = dict.fromkeys(shard.owner for shard in shards if isinstance(shard, Shard))
     for weights in owners:
         weights.holds += 1
     try:
@@ -26,4 +27,5 @@ def gathered(module: nn.Module) -> Iterator[None]:
     finally:
         for weights in owners:
             weights.holds -= 1
-            weights.reclaim()
+        for gatherer in {weights.gatherer for weights in owners}:
+            gatherer.reclaim()

@@ -6,6 +6,7 @@ ordinary whole tensor, which the engine reads and writes in place just as DDP wo
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.accumulate import sum_into
+from speed_strategy.ops.stand_ins import lose, materialize
 from speed_strategy.zero import buffers
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.host_memory import HostMemory
@@ -44,6 +46,7 @@ class Edit:
 
 
 NO_EDIT = Edit()
+_DROPPED = "This gradient was dropped when the run ended. Clone it while training goes on."
 
 
 class Gradient:
@@ -61,6 +64,18 @@ class Gradient:
         self.edit = NO_EDIT
         self.users = False
         self.norms: GradientNorms | None = None
+        # Surrounds each use of the `LazyGrad`.
+        self.reading: Callable[[], AbstractContextManager] = nullcontext
+        # Of the user's tensor, after a backward pass that more will follow.
+        self.version: int | None = None
+
+    @property
+    def was_used(self) -> bool:
+        """Whether user code may have changed it since such a pass."""
+        if self.lazy is not None:
+            return type(self.lazy) is not LazyGrad or self.lazy.scaled
+        grad = self.slot.param.grad
+        return grad is not None and self.version is not None and grad._version != self.version
 
     def owned(self) -> Held:
         """This rank's elements of a gradient that is the engine's, before its edit."""
@@ -72,7 +87,7 @@ class Gradient:
     def hand_over(self) -> None:
         """Make a settled gradient the user's."""
         if self.lazy is not None:
-            self.lazy.resolve()
+            materialize(self.lazy)
             settle([self])
 
 
@@ -86,15 +101,15 @@ def settle(items: Sequence[Gradient]) -> None:
     """Catch up with what user code has done to `.grad`."""
     for item, shown in zip(items, shown_in_grad(items), strict=True):
         if type(shown) is LazyGrad:
-            if shown is item.lazy and shown.value is None:
+            if shown is item.lazy:
                 continue
-            item.slot.param.grad = shown.resolve()
+            materialize(shown)
         if item.lazy is not None:
             if can_show_again(item):
-                item.retired, item.lazy.touched = item.lazy, False
+                item.retired, item.lazy.scaled = item.lazy, False
             else:
                 # Code that put the gradient aside before zero_grad may still use it, as it could under DDP.
-                item.lazy.resolve()
+                materialize(item.lazy)
         item.lazy, item.local, item.reduced, item.edit = None, None, False, NO_EDIT
 
 
@@ -115,17 +130,21 @@ class Gradients:
         self.items = [Gradient(slot) for slot in slots]
         self.dtype = torch.promote_types(slots[0].dtype, torch.float32)
 
-    def show(self) -> None:
-        """Put a `LazyGrad` in `.grad` for each gradient that is the engine's."""
-        with torch._C.DisableTorchFunctionSubclass():
-            for item in self.items:
-                if item.local is None and not item.reduced:
-                    continue
-                if item.lazy is None:
-                    item.lazy, item.retired = item.retired, None
-                if item.lazy is None:
-                    item.lazy = LazyGrad(item, partial(self._whole, item, item.slot.device))
-                item.slot.param._grad = item.lazy
+    def show(self, item: Gradient) -> None:
+        """Put a `LazyGrad` in `.grad`. Call this with torch function disabled."""
+        if item.lazy is None:
+            item.lazy, item.retired = item.retired, None
+        if item.lazy is None:
+            item.lazy = LazyGrad(item, partial(self._whole, item, item.slot.device))
+        item.slot.param._grad = item.lazy
+
+    def end_pass(self, last: bool) -> None:
+        for item, shown in zip(self.items, shown_in_grad(self.items), strict=True):
+            if item.users:
+                item.local, item.version = None, None if last or shown is None else shown._version
+            elif (item.local is not None or item.reduced) and (shown is None or shown is not item.lazy):
+                with torch._C.DisableTorchFunctionSubclass():
+                    self.show(item)
 
     def add(self, item: Gradient, grad: Tensor) -> None:
         if item.local is None:
@@ -143,18 +162,20 @@ class Gradients:
                 item.lazy.fetch = (
                     partial(gathered.pop, item) if item in gathered else partial(self._whole, item, device)
                 )
-                whole = item.lazy.resolve()
-                param = item.slot.param
+                param, whole = item.slot.param, item.lazy
                 param.grad = None
+                materialize(whole)
                 param.data = param.data.to(device)
                 param.grad = whole
                 settle([item])
-            item.retired = None
+        self.drop()
 
     def drop(self) -> None:
         for item in self.items:
-            if isinstance(item.slot.param.grad, LazyGrad):
+            if type(item.slot.param.grad) is LazyGrad:
                 item.slot.param.grad = None
+            for lazy in (each for each in (item.lazy, item.retired) if each is not None):
+                lose(lazy, _DROPPED)
             item.lazy = item.retired = item.local = None
 
     def free_share(self) -> None:
@@ -328,7 +349,7 @@ class ShardedGradients(Gradients):
         whole = item.edit.apply_(slot.view_in(self._gathered).to(device, copy=True))
         if item.local is not None:
             whole += item.local.to(device)
-        if all(other is item or other.lazy is None or other.lazy.value is not None for other in self.items):
+        if all(other is item or type(other.lazy) is not LazyGrad for other in self.items):
             self._gathered = None
         return whole.to(slot.dtype)
 

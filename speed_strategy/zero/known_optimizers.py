@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from speed_strategy.ops import FusedAdagrad, FusedAdamW, FusedAdamW8bit, FusedLAMB, FusedLion, FusedSGD
 from speed_strategy.ops.adagrad import AdagradOptions
 from speed_strategy.ops.adamw import AdamOptions
-from speed_strategy.ops.rule import Rule
+from speed_strategy.ops.block_codes import MOMENTS
+from speed_strategy.ops.rule import EXTRA_KEYS, Rule
 from speed_strategy.ops.sgd import SgdOptions
 from speed_strategy.ops.tensors import KERNEL_DTYPES
 
@@ -32,6 +33,12 @@ ELEMENTWISE: set[type[Optimizer]] = {
 # Those that need each parameter whole, but nothing of the others. Muon came with torch 2.9.
 _MUON = getattr(optim, "Muon", None)
 TENSORWISE: set[type[Optimizer]] = {kind for kind in (optim.Adafactor, _MUON) if kind is not None}
+# What all of those keep for a parameter. Anything else in their state is the user's.
+STATE_NAMES = frozenset([
+    "step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "mu_product", "momentum_buffer", "sum", "square_avg",
+    "grad_avg", "acc_delta", "eta", "mu", "ax", "prev", "step_size", "row_var", "col_var", "variance",
+    *EXTRA_KEYS.values(), *(moment.name for moment in MOMENTS),
+])  # fmt: skip
 
 
 def register(kind: type[Optimizer], as_adam: ReadGroup | None = None) -> None:

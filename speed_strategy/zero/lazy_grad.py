@@ -3,52 +3,65 @@
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from speed_strategy.ops.metadata import METADATA
+from speed_strategy.ops.stand_ins import fill, materialize, storage_of, use_count, vacate
+from speed_strategy.zero.split_parameter import unobserved
 
 if TYPE_CHECKING:
     from speed_strategy.zero.gradients import Gradient
 
 _NORMS = (Tensor.norm, torch.norm, torch.linalg.vector_norm)
+_ON_SHARES = {*_NORMS, Tensor.mul_}
 
 
 class LazyGrad(Tensor):
-    """A tensor without storage that, at first use, becomes the whole gradient that DDP would have left there."""
+    """At first use it becomes, in place, an ordinary tensor: the whole gradient that DDP would have left there."""
 
-    value: Tensor | None
-    fetch: Callable[[], Tensor] | None
+    fetch: Callable[[], Tensor]
     gradient: "Gradient"
-    # Whether user code may have changed it.
-    touched: bool
+    # Whether user code has scaled it.
+    scaled: bool
+    _storage: torch.UntypedStorage
 
     def __new__(cls, item: "Gradient", fetch: Callable[[], Tensor]) -> "LazyGrad":
         slot = item.slot
-        grad = Tensor._make_wrapper_subclass(cls, slot.shape, slot.strides, dtype=slot.dtype, device=slot.device)
-        grad.value, grad.fetch, grad.gradient, grad.touched = None, fetch, item, False
+        with torch.inference_mode(False):
+            grad = Tensor._make_subclass(cls, torch.empty(0, dtype=slot.dtype, device=slot.device))
+        vacate(grad, slot.shape, slot.strides, partial(_resolve, grad, item), dtype=slot.dtype, device=slot.device)
+        grad.fetch, grad.gradient, grad.scaled, grad._storage = fetch, item, False, storage_of(grad)
         return grad
-
-    def resolve(self) -> Tensor:
-        if self.value is None:
-            assert self.fetch is not None
-            with torch.inference_mode(False), torch.no_grad():
-                self.value = self.fetch()
-            self.fetch, self.touched = None, True
-        return self.value
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in METADATA and args and args[0].value is None:
+        kwargs = kwargs or {}
+        if func in METADATA:
             with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **(kwargs or {}))
-        unread = args and isinstance(args[0], LazyGrad) and args[0].value is None
-        if unread and (result := args[0]._from_shares(func, args[1:], kwargs or {})) is not None:
-            return result
-        return _call_resolved(func, args, kwargs)
+                return func(*args, **kwargs)
+        if func in _ON_SHARES and args and (item := getattr(args[0], "gradient", None)) is not None:
+            with item.reading():
+                if type(args[0]) is LazyGrad and (result := args[0]._from_shares(func, args[1:], kwargs)) is not None:
+                    return result
+        for leaf in tree_leaves((args, kwargs)):
+            if type(leaf) is LazyGrad:
+                materialize(leaf)
+        return func(*args, **kwargs)
+
+    # torch doesn't route these two through __torch_function__.
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        materialize(self)
+        return self.set_(*args, **kwargs)
+
+    def as_subclass(self, cls: Any) -> Any:
+        materialize(self)
+        return self.as_subclass(cls)
 
     def _from_shares(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """The result of the calls that `clip_grad_norm_` makes."""
@@ -59,30 +72,33 @@ class LazyGrad(Tensor):
             if all(_is_default(name, value) for name, value in options.items()):
                 return norms.norm(self.gradient)
         elif func is Tensor.mul_ and len(args) == 1 and _is_factor(args[0]) and norms.scale(self.gradient, args[0]):
-            self.touched = True
+            self.scaled = True
             return self
         return None
 
-    # C++ callers, autograd's accumulation among them, pass by __torch_function__.
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _call_resolved(func, args, kwargs)
 
-
-_FIELDS = len(LazyGrad.__annotations__)
+_FIELDS = [*LazyGrad.__annotations__]
 
 
 def can_show_again(item: "Gradient") -> bool:
     """Whether nothing but `item` refers to its `LazyGrad`, and user code has left no trace on it."""
-    # One reference is the item's, and one is the argument. `_use_count` has those from C++, such as a `.grad`.
-    alone = sys.getrefcount(item.lazy) == 2 and not weakref.getweakrefcount(item.lazy)
+    # The references are the item's, the storage's and the argument. `_use_count` has those from C++, such as a `.grad`.
+    alone = sys.getrefcount(item.lazy) == 3 and not weakref.getweakrefcount(item.lazy)
     lazy: Any = item.lazy
-    return alone and lazy.value is None and lazy._use_count() == 1 and len(vars(lazy)) == _FIELDS
+    if not alone or type(lazy) is not LazyGrad:
+        return False
+    return lazy._use_count() == 1 and use_count(lazy._storage) == 2 and len(vars(lazy)) == len(_FIELDS)  # type: ignore[attr-defined]
 
 
-def _call_resolved(func: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(LazyGrad, LazyGrad.resolve, (args, kwargs or {}))
-    return func(*args, **kwargs)
+def _resolve(grad: Any, item: "Gradient") -> Tensor:
+    with item.reading():
+        if type(grad) is LazyGrad:
+            with torch.inference_mode(False), torch.no_grad(), unobserved():
+                fill(grad, grad.fetch())
+            grad.__class__ = Tensor  # type: ignore[assignment]
+            for name in _FIELDS:
+                delattr(grad, name)
+    return grad
 
 
 def _is_default(option: str, value: Any) -> bool:
@@ -102,5 +118,6 @@ def full_grad(parameter: Tensor) -> Tensor | None:
     """
     if not isinstance(parameter, Tensor):
         raise TypeError(f"full_grad needs a parameter, but got {type(parameter).__name__}.")
-    grad = parameter.grad
-    return grad.resolve() if isinstance(grad, LazyGrad) else grad
+    if (grad := parameter.grad) is not None:
+        materialize(grad)
+    return grad

@@ -35,4 +35,4 @@ def unscale(scaler: GradScaler, sharded: ShardedOptimizer, device: torch.device)
 def report_skip(engine: Engine, optimizer: Optimizer, scaler: GradScaler, scale_before: float) -> None:
     """Call after `scaler.update`. For a replicated optimizer the scaler skips without calling the engine's `step`."""
     if scaler.get_scale() < scale_before and not getattr(optimizer, "_step_supports_amp_scaling", False):
-        engine.skips.record(optimizer, torch.tensor(True))
+        engine.skips.record(optimizer, torch.tensor(True), scaled=True)

@@ -1,7 +1,7 @@
 """An optimizer's state in shards, and `optimizer.state` showing it whole."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -14,59 +14,22 @@ from torch.utils._pytree import tree_map_only
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.deferred import copy_of
 from speed_strategy.zero.host_memory import HostMemory
-from speed_strategy.zero.known_optimizers import has_rule, is_ours, rule_of
+from speed_strategy.zero.known_optimizers import STATE_NAMES, has_rule, is_known, is_ours, rule_of
+from speed_strategy.zero.notices import notice
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import HOST, Placement, put, store
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.state_layout import State, StateLayout, is_segment, moved
+from speed_strategy.zero.state_view import StateView, hand_out
 from speed_strategy.zero.whole_state import whole_states
 
 
-class _WholeState(MutableMapping):
-    """Stands in `optimizer.state`. First use fetches the whole; the next step shards it again, changes and all."""
-
-    def __init__(self, owner: "ShardedState") -> None:
-        self.owner = owner
-        self.fetched: dict[Any, State] | None = None
-
-    @property
-    def _whole(self) -> dict[Any, State]:
-        if self.fetched is None:
-            self.fetched = self.owner.gather()
-        return self.fetched
-
-    def __getitem__(self, key: Any) -> State:
-        return self._whole[key]
-
-    def __setitem__(self, key: Any, value: State) -> None:
-        self._whole[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        del self._whole[key]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._whole)
-
-    def __len__(self) -> int:
-        return len(self._whole)
-
-    # The inherited versions of these would make the defaultdict add the key.
-
-    def __contains__(self, key: Any) -> bool:
-        return key in self._whole
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self._whole.get(key, default)
-
-    def setdefault(self, key: Any, default: Any = None) -> Any:
-        return self._whole.setdefault(key, default)
-
-    def __reduce__(self) -> Any:
-        return self._whole.__reduce__()
-
-
 class ShardedState:
-    """This rank's part of each parameter's state, as a `StateLayout` cuts it."""
+    """This rank's part of each parameter's state, as a `StateLayout` cuts it.
+
+    State that user code has fetched is whole in the view. What it still holds at a step is sharded before the step, and
+    given the new values after it, so that it stays as live as under DDP.
+    """
 
     def __init__(
         self,
@@ -87,15 +50,22 @@ class ShardedState:
         self._slots = {slot.param: slot for slot in slots}
         self._peers: Peers | None = None
         self._connect(peers)
-        # The state of frozen parameters, which no rank steps, and entries that belong to no parameter.
-        self._unsharded: dict[Any, State] = {}
-        self._view = _WholeState(self)
+        self.lock = peers.lock
+        # None if any name may be the optimizer's.
+        self._names = set(STATE_NAMES) if is_known(optimizer) else None
+        # What user code has added to the state of parameters that aren't whole. Each rank keeps its own, as it is.
+        self._added: dict[Slot, State] = {}
+        # The parameters whose state is whole, each with the number of steps for which it has been held.
+        self._whole: dict[Slot, int] = {}
+        self._view = StateView(self, defaultdict(dict))
+        if not isinstance(optimizer.state, dict):
+            self._take_one_by_one(optimizer.state)
         self.settle()
 
     @staticmethod
     def parked_in(optimizer: Optimizer) -> "ShardedState | None":
         state: Any = optimizer.state
-        return state.owner if isinstance(state, _WholeState) and state.owner._peers is None else None
+        return state.owner if isinstance(state, StateView) and state.owner and state.owner._peers is None else None
 
     def park(self) -> None:
         """Stay sharded, off the device, after the fit."""
@@ -121,42 +91,80 @@ class ShardedState:
 
     def settle(self) -> None:
         """Take back state that user code has fetched, replaced or loaded."""
-        if (whole := self._in_users_hands()) is not None:
-            self._adopt({key: self._cut(key, state) for key, state in whole.items()})
+        self._follow()
+        if self._whole:
+            self.on_move()
+        for slot in list(self._whole):
+            self._take_back(slot)
+
+    def refresh(self) -> None:
+        """After a step that has been published."""
+        for slot, group in self._in_order() if self._whole else ():
+            if slot in self._whole:
+                self._whole[slot] += 1
+                self._hand_out(slot, group)
+        if kept := [slot.name for slot, steps in self._whole.items() if steps > 2]:
+            notice(
+                f"Your code keeps the optimizer's state for {kept[0]}, or a state dict that has it, so that is fetched "
+                "after every step. The results are the same; keep a clone to save the time and memory.",
+                once="held state",
+            )
+
+    def fetch(self, view: StateView, keys: Iterable[Any] | None) -> None:
+        """Make these entries of the view whole, or all of them."""
+        if view is not self._view:
+            raise RuntimeError("This optimizer.state was replaced, and its values are gone. Keep a deepcopy of it.")
+        wanted = {*self._slots.values()} if keys is None else {self._slots[key] for key in keys if key in self._slots}
+        if not (missing := wanted - self._whole.keys()):
+            return
+        for slot, group in self._in_order():
+            if slot in missing:
+                self._hand_out(slot, group)
+                self._whole[slot] = 0
+            if keys is None and slot.param in view.entries:  # In the optimizer's order.
+                view.entries[slot.param] = view.entries.pop(slot.param)
 
     def state_dict(self) -> dict[str, Any]:
         """What the optimizer would have written without sharding. Other ranks' segments are joined on the host."""
-        if self._in_users_hands() is None:
-            return self.state_dict_with(self.gather(HOST))
-        return self._optimizer.state_dict()
+        with self.lock:
+            self._follow()
+            sharded = ((slot, group) for slot, group in self._in_order() if slot not in self._whole)
+            return self.state_dict_with({slot.param: self._join(slot, group, HOST) for slot, group in sharded})
 
-    def state_dict_with(self, whole: Mapping[Any, State]) -> dict[str, Any]:
-        """The optimizer's own state dict, if this were the state of the sharded parameters."""
-        before, held = self._optimizer.state, self._in_users_hands()
-        others = {
-            key: state for key, state in (self._unsharded if held is None else held).items() if key not in self._slots
-        }
-        self._optimizer.state = defaultdict(dict, {**others, **whole})
-        try:
-            return self._optimizer.state_dict()
-        finally:
-            self._optimizer.state = before
-
-    @property
-    def is_whole_here(self) -> bool:
-        return self._in_users_hands() is not None
+    def state_dict_with(self, joined: Mapping[Any, State]) -> dict[str, Any]:
+        """The optimizer's own state dict, if this were the state of the parameters that aren't whole here."""
+        with self.lock:
+            self._follow()
+            states = {key: state for key, state in self._view.entries.items() if key not in self._slots}
+            for slot, _ in self._in_order():
+                state = self._view.entries.get(slot.param) if slot in self._whole else joined.get(slot.param)
+                if state or slot in self._added:
+                    states[slot.param] = (state or {}) | self._added.get(slot, {})
+            self._optimizer.state = defaultdict(dict, states)
+            try:
+                return self._optimizer.state_dict()
+            finally:
+                self._optimizer.state = self._view  # type: ignore[assignment]
 
     def current_shards(self) -> dict[Slot, State]:
         """With what user code has changed since the last step."""
-        if (whole := self._in_users_hands()) is None:
-            return self.shards
-        return {slot: cut for slot in self.slots if (cut := self._cut(slot.param, whole.get(slot.param, {})))}
+        with self.lock:
+            self._follow()
+            entries = self._view.entries
+            changed = {slot: self._cut(slot, self._separate(entries.get(slot.param, {}))[0]) for slot in self._whole}
+            return {slot: state for slot, state in (self.shards | changed).items() if state}
 
     def read_whole(self, slot: Slot, name: str) -> Tensor:
         """One element-wise value. No collective is involved."""
-        if (whole := self._in_users_hands()) is not None:
-            return whole[slot.param][name]
+        if slot in self._whole:
+            return self._view.entries[slot.param][name]
         return self.layout.join(slot, name, [self._read(slot, rank)[name] for rank in self.layout.holders(slot)], HOST)
+
+    def unsharded(self) -> dict[Any, State]:
+        """Give up all of a parked state that the shards lack, or that user code has."""
+        entries = {slot.param: added for slot, added in self._added.items()} | self._view.entries
+        self._view.entries, self._whole, self._added = defaultdict(dict), {}, {}
+        return entries
 
     def keep(self, slot: Slot, whole: State) -> None:
         """Take a parameter's state back from a step that has had it whole."""
@@ -184,15 +192,16 @@ class ShardedState:
             return partial(self._load_whole, tree_map_only(Tensor, copy_of, state_dict))
         group_of = {key: group for group in state_dict["param_groups"] for key in group["params"]}
         cut = {
-            key: self._cut(param_of.get(key), self._applicable(param_of.get(key), group_of.get(key), state), copy=True)
+            key: self._copy_part(param_of.get(key), self._applicable(param_of.get(key), group_of.get(key), state))
             for key, state in state_dict["state"].items()
         }
         return partial(self._load_segments, state_dict, cut, param_of)
 
     def _load_whole(self, state_dict: dict[str, Any]) -> None:
-        self._optimizer.load_state_dict(state_dict)
-        self.settle()
-        self._publish()
+        with self.lock:
+            self._optimizer.load_state_dict(state_dict)
+            self.settle()
+            self._publish()
 
     def _publish(self) -> None:
         assert self._peers is not None
@@ -215,26 +224,41 @@ class ShardedState:
         optimizer, ours = self._optimizer, is_ours(self._optimizer)
         # Our loader takes only whole tensors, and torch's would move offloaded segments to the device.
         withheld = {
-            param_of[key]: {name: state.pop(name) for name in list(state) if ours or is_segment(state[name])}
+            param_of[key]: {
+                name: state.pop(name) for name in self._separate(state)[0] if ours or is_segment(state[name])
+            }
             for key, state in cut.items()
             if (ours or self._placement.offloads_state) and state and param_of.get(key) in self._slots
         }
-        optimizer.load_state_dict(state_dict | {"state": {key: state for key, state in cut.items() if state}})
-        for param, segments in withheld.items():
-            optimizer.state[param].update(segments)
-        self._adopt(optimizer.state)
-        self._publish()
+        with self.lock:
+            optimizer.load_state_dict(state_dict | {"state": {key: state for key, state in cut.items() if state}})
+            for param, segments in withheld.items():
+                optimizer.state[param].update(segments)
+            self._follow()
+            self.on_move()
+            self._whole.clear()
+            for slot in self.slots:
+                self.shards[slot], added = self._separate(self._view.entries.pop(slot.param, {}))
+                self._added |= {slot: added} if added else {}
+            self.shards = {slot: state for slot, state in self.shards.items() if state}
+            self._publish()
 
     def release(self, device: torch.device, memory: HostMemory | None) -> None:
-        whole = self._in_users_hands()
-        if memory is not None:
-            states: dict[Slot, State] = {}
-            for slots in self._buckets:
-                states |= whole_states(slots, self.shards, self.layout, memory)
-            if whole is None:
-                ordered = {slot.param: states[slot] for slot, _ in self._in_order() if slot in states}
-                whole = defaultdict(dict, self._unsharded | ordered)
-        self._optimizer.state = self.gather(device) if whole is None else whole  # type: ignore[assignment]
+        self._follow()
+        states: dict[Slot, State] = {}
+        for slots in self._buckets if memory is not None else ():
+            states |= whole_states(slots, self.shards, self.layout, memory)  # type: ignore[arg-type]
+        if memory is None:
+            states = {
+                slot: self._join(slot, group, device) for slot, group in self._in_order() if slot not in self._whole
+            }
+        view, self._view = self._view, StateView(self, {})
+        for slot, _ in self._in_order():
+            if slot in self._whole and slot.param in view.entries:
+                view.entries[slot.param] = view.entries.pop(slot.param)
+            elif slot not in self._whole and (state := states.get(slot, {}) | self._added.get(slot, {})):
+                view.entries[slot.param] = state
+        view.owner, self._optimizer.state = None, view.entries  # type: ignore[assignment]
         # Lightning and Fabric move all state but `step`, which these optimizers need on the device.
         for slot, group in self._in_order():
             state = self._optimizer.state.get(slot.param, {})
@@ -245,16 +269,47 @@ class ShardedState:
         self.shards = {}
         self.on_move()
 
-    def _in_users_hands(self) -> Mapping[Any, State] | None:
-        state: Any = self._optimizer.state
-        return state.fetched if state is self._view else state
+    def _follow(self) -> None:
+        """User code may have replaced `optimizer.state`, as `load_state_dict` does."""
+        if self._optimizer.state is not self._view:  # type: ignore[comparison-overlap]
+            state: Any = self._optimizer.state
+            self._view = StateView(self, state if isinstance(state, dict) else defaultdict(dict, state))
+            self._whole, self._added = dict.fromkeys(self.slots, 0), {}
+            self._optimizer.state = self._view  # type: ignore[assignment]
 
-    def _adopt(self, cut: Mapping[Any, State]) -> None:
-        self.shards = {self._slots[key]: state for key, state in cut.items() if key in self._slots and state}
-        self._unsharded = {key: state for key, state in cut.items() if key not in self._slots}
-        self._view.fetched = None
-        self.on_move()
+    def _take_one_by_one(self, states: Mapping[Any, State]) -> None:
+        """From a mapping that puts each entry together when it is asked for it."""
         self._optimizer.state = self._view  # type: ignore[assignment]
+        for key in states:
+            self._view.entries[key] = states[key]
+            if key in self._slots:
+                self._whole[self._slots[key]] = 0
+                self._take_back(self._slots[key])
+
+    def _take_back(self, slot: Slot) -> None:
+        self.shards.pop(slot, None)  # They may be views of the entry's tensors.
+        names = [*self._separate(self._view.entries.get(slot.param, {}))[0]]
+        held = self._view.is_held(slot.param, names)
+        own, added = self._separate(self._view.entries.get(slot.param, {}))
+        # Other ranks read the shards, and must not see what user code writes here before they have written it too.
+        if cut := self._cut(slot, own, copy=held and self.ranks.size > 1):
+            self.shards[slot] = cut
+        if not held:
+            del self._whole[slot]
+            self._view.entries.pop(slot.param, None)
+            self._added |= {slot: added} if added else {}
+
+    def _hand_out(self, slot: Slot, group: Mapping[str, Any]) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            if fresh := self._join(slot, group, self._device):
+                hand_out(self._view.entries.setdefault(slot.param, {}), fresh)
+        if slot in self._added:
+            self._view.entries.setdefault(slot.param, {}).update(self._added.pop(slot))
+
+    def _separate(self, state: State) -> tuple[State, State]:
+        """The optimizer's own values, and those that user code has added."""
+        own = {name: value for name, value in state.items() if self._names is None or name in self._names}
+        return own, {name: value for name, value in state.items() if name not in own}
 
     def _connect(self, peers: Peers) -> None:
         self._peers = peers
@@ -276,10 +331,13 @@ class ShardedState:
             )
         return self._peers.read(self._keys[slot], rank)
 
-    def _cut(self, key: Any, state: State, copy: bool = False) -> State:
-        slot = self._slots.get(key)
-        if slot is None:
-            return tree_map_only(Tensor, copy_of, state) if copy else state
+    def _copy_part(self, key: Any, saved: State) -> State:
+        if (slot := self._slots.get(key)) is None:
+            return tree_map_only(Tensor, copy_of, saved)
+        own, added = self._separate(saved)
+        return self._cut(slot, own, copy=True) | tree_map_only(Tensor, copy_of, added)
+
+    def _cut(self, slot: Slot, state: State, copy: bool = False) -> State:
         cut = self.layout.cut(slot, state, copy)
         for name in (name for name in cut if is_segment(cut[name])):
             if not self._placement.offloads_state:
@@ -290,17 +348,18 @@ class ShardedState:
                 )
         return cut
 
-    def gather(self, device: torch.device | None = None) -> dict[Any, State]:
-        device = device or self._device
-        whole: dict[Any, State] = defaultdict(dict, self._unsharded)
+    def _join(self, slot: Slot, group: Mapping[str, Any], device: torch.device) -> State:
+        step_device = device if group.get("fused") or group.get("capturable") else HOST
         with torch.inference_mode(False):
-            for slot, group in self._in_order():
-                step_device = device if group.get("fused") or group.get("capturable") else torch.device("cpu")
-                parts = [self._read(slot, rank) for rank in self.layout.holders(slot)]
-                for name, value in self.layout.whole(slot, parts, device).items():
-                    if isinstance(value, Tensor):
-                        value = value.to(step_device if name in ("step", "mu_product") else device)
-                    whole[slot.param][name] = value
+            holders = self.layout.holders(slot)
+            whole = self.layout.whole(slot, [self._read(slot, rank) for rank in holders], device)
+            for name, value in whole.items():
+                if isinstance(value, Tensor):
+                    shared = self.ranks.size > 1 and (len(holders) == 1 or not value.ndim)
+                    # `.data` is no view, whose base would count as a holder.
+                    whole[name] = value.to(step_device if name in ("step", "mu_product") else device, copy=shared).data
+        if self._names is not None:
+            self._names.update(whole)
         return whole
 
     def _in_order(self) -> list[tuple[Slot, dict[str, Any]]]:

@@ -61,7 +61,9 @@ class Partition:
         require_steppable(plan, sharded_params, self.placement.offloads_state)
         if ranks.size > 1 or self.placement.offloads_state:
             _explain_replication(plan)
-        self.gatherer = Gatherer(sharding.fetcher, ranks.schedule, config.keep_gathered) if sharding else None
+        self.gatherer = (
+            Gatherer(sharding.fetcher, ranks.schedule, peers.lock, config.keep_gathered) if sharding else None
+        )
         self.all_buckets = [Bucket(b, config, ranks, peers, self.placement, self.gatherer) for b in plan.buckets]
         self.buckets = [bucket for bucket in self.all_buckets if bucket.trained]
         self.sharded_weights = [b.weights for b in self.all_buckets if isinstance(b.weights, ShardedWeights)]
@@ -89,8 +91,8 @@ class Partition:
                 bucket.weights.start(dtype, embeds, self.reducer.take_half, from_first_rank)
         # After sharding has moved parameters to the device, which gives them new accumulators.
         self.reducer.attach()
-        for weights in self.sharded_weights:
-            weights.count_references()
+        for slot in (slot for bucket in self.all_buckets for slot in bucket.slots):
+            slot.count_references()
         for bucket, plan in planned:
             if isinstance(bucket.weights, Weights) and plan.split and half_dtype is not None:
                 bucket.weights.start_splitting(half_dtype, embeds, self.reducer.take_half)
@@ -126,12 +128,6 @@ class Partition:
             bucket.gradients.free_share()
         while self.sharded:
             self.sharded.popitem()[1].state.park()
-
-    def abandon(self) -> bool:
-        """Leave ordinary parameters without the other ranks' help. True if that lost values."""
-        self.reducer.close()
-        self.park()
-        return any([bucket.weights.abandon() for bucket in self.all_buckets])
 
     def release(self, to_host: bool, wait_for_readers: Callable[[], None] | None) -> None:
         """Leave an ordinary model and ordinary optimizers. With a barrier, shares are freed as that goes on."""

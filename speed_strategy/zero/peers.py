@@ -10,7 +10,9 @@ On a GPU the thread makes CUDA calls. `schedule` sees to it that they never wait
 import io
 import os
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -21,6 +23,7 @@ from speed_strategy.zero import buffers
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.labels import labelled
 from speed_strategy.zero.placement import HOST, Held, load, load_into
+from speed_strategy.zero.state_lock import StateLock
 from speed_strategy.zero.streams import side_stream, use_device
 from speed_strategy.zero.waits import FOREVER
 
@@ -28,7 +31,8 @@ Offer = Callable[[], dict[str, Any]]
 
 # gloo numbers its own messages from zero.
 _REQUEST, _REPLY, _LEAVE = range(2**30, 2**30 + 3)
-_STOP = -1
+# In place of a key. Messages count down from the second.
+_STOP, _MESSAGE = -1, -2
 _ELSEWHERE = "it is at another point of the run, or can't read its own."
 
 
@@ -42,9 +46,20 @@ class Peers:
         self.written: torch.cuda.Event | None = None
         self._published = threading.Condition()
         self._reading = threading.Lock()
+        self.lock = StateLock(ranks.schedule)
         self._process: int | None = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="speed-strategy-peers", daemon=True)
-        if ranks.size > 1:
+        self._first = ranks.world_rank - ranks.rank
+        # For a run that fails. These ranks are counted over the world, and each message has a value from each.
+        self.dead: set[int] = set()
+        self.heard: dict[int, dict[int, int]] = defaultdict(dict)
+        self.on_message: dict[int, Callable[[], None]] = {}
+        self.news = threading.Event()
+        self.last_served = 0.0
+        # Ranks of the group whose shares `read_shares` leaves as zeros.
+        self.left_out: set[int] = set()
+        self._final = False
+        if ranks.world > 1:
             self._thread.start()
 
     def offer(self, offer: Offer) -> int:
@@ -56,12 +71,13 @@ class Peers:
     def withdraw_offers(self) -> None:
         self._offers.clear()
 
-    def publish(self) -> None:
+    def publish(self, for_good: bool = False) -> None:
         """Say that this rank's shares are written. A reader that is ahead of this rank waits for this call."""
         with self._published:
             if self._ranks.device.type == "cuda":
                 self.written = torch.cuda.current_stream(self._ranks.device).record_event()
             self.version += 1
+            self._final |= for_good
             self._published.notify_all()
 
     def offered(self, key: int) -> dict[str, Any]:
@@ -79,14 +95,15 @@ class Peers:
         """What another rank offers under `key`. Its tensors arrive on the CPU."""
         self._prepare_to_read()
         with self._reading:
-            self._send(_integers(self._ranks.rank, key, self.version, 0), rank, _REQUEST)
-            length = self._receive(_integers(0), rank, _REPLY)
-            header = self._receive(torch.empty(int(length), dtype=torch.uint8, device="cpu"), rank, _REPLY)
+            owner = self._first + rank
+            self._send(_integers(self._ranks.world_rank, key, self.version, 0), owner, _REQUEST)
+            length = self._receive(_integers(0), owner, _REPLY)
+            header = self._receive(torch.empty(int(length), dtype=torch.uint8, device="cpu"), owner, _REPLY)
             reply = torch.load(io.BytesIO(header.numpy().data), weights_only=True)
             if isinstance(reply, str):
                 raise RuntimeError(f"Rank {rank} could not hand over its share: {reply}")
             return {
-                name: self._receive(torch.empty_like(value, device="cpu"), rank, _REPLY)
+                name: self._receive(torch.empty_like(value, device="cpu"), owner, _REPLY)
                 if isinstance(value, Tensor)
                 else value
                 for name, value in reply.items()
@@ -101,25 +118,40 @@ class Peers:
         self._prepare_to_read()
         whole = buffers.empty(ranks.size * mine.numel(), mine.dtype, HOST).view(ranks.size, -1)
         raw, answered = whole.view(torch.uint8), torch.ones(ranks.size, 1, dtype=torch.int64, device=HOST)
-        request = _integers(ranks.rank, key, self.version, raw.shape[1])
+        request, errors = _integers(ranks.world_rank, key, self.version, raw.shape[1]), list[RuntimeError]()
         with self._reading:
             # Be ready for every answer before waiting for any: each owner's thread serves one reader at a time.
-            near = {rank: inbox.expect(raw.shape[1]) for rank, inbox in ranks.replies.inboxes.items()}
-            works = [
-                ranks.neighbours.recv([part[rank]], rank, _REPLY)
-                for rank in ranks.others
-                for part in ((answered,) if rank in near else (answered, raw))
-            ]
-            works += [ranks.neighbours.send([request], rank, _REQUEST) for rank in ranks.others]
+            answers = {}
+            for rank in self.left_out:
+                whole[rank] = 0
+            for rank in (rank for rank in ranks.others if rank not in self.left_out):
+                with _noting(errors):
+                    inbox, owner = ranks.replies.inboxes.get(rank), self._first + rank
+                    parts = [answered[rank]] if inbox else [answered[rank], raw[rank]]
+                    works = [ranks.serving.recv([part], owner, _REPLY) for part in parts]
+                    works.append(ranks.serving.send([request], owner, _REQUEST))
+                    answers[rank] = works, inbox.expect(raw.shape[1]) if inbox else None
             load_into(whole[ranks.rank], mine)
-            for work in works:
-                work.wait(self.timeout)
-            for rank, delivery in near.items():
-                delivery.wait(self.timeout)
-                raw[rank] = delivery.data
+            for rank, (works, delivery) in answers.items():
+                with _noting(errors):
+                    for work in works:
+                        work.wait(self.timeout)
+                    if delivery is not None:
+                        delivery.wait(self.timeout)
+                        raw[rank] = delivery.data
+        if errors:
+            raise errors[0]
         if not answered.all():
             raise RuntimeError(f"Another rank could not hand over its share: {_ELSEWHERE}")
         return whole.view(-1).to(device).data  # With a version counter that starts at zero.
+
+    def tell(self, ranks: Iterable[int], message: int, value: int) -> None:
+        """Their threads note it in `heard`. Those that can't be reached are `dead`."""
+        for rank in set(ranks) - self.dead:
+            try:
+                self._send(_integers(self._ranks.world_rank, _MESSAGE - message, value, 0), rank, _REQUEST)
+            except RuntimeError:
+                self.dead.add(rank)
 
     def wait_for_readers(self) -> None:
         """A barrier within `timeout`. gloo's own ignores a short timeout on all ranks but one."""
@@ -131,8 +163,8 @@ class Peers:
     def close(self) -> None:
         """End the threads, once no rank reads any more. gloo can't send to itself, so each rank ends the next one's."""
         self.disconnect()
-        if self._ranks.size > 1:
-            self._send(_integers(self._ranks.rank, _STOP, 0, 0), self._ranks.others[0], _REQUEST)
+        if (ranks := self._ranks).world > 1:
+            self._send(_integers(ranks.world_rank, _STOP, 0, 0), (ranks.world_rank + 1) % ranks.world, _REQUEST)
             self._thread.join(self.timeout.total_seconds())
 
     def disconnect(self) -> None:
@@ -148,17 +180,25 @@ class Peers:
         with suppress(RuntimeError):
             while True:
                 request = _integers(0, 0, 0, 0)
-                self._ranks.neighbours.recv_anysource([request], _REQUEST).wait(FOREVER)
+                self._ranks.serving.recv_anysource([request], _REQUEST).wait(FOREVER)
                 rank, key, version, share_bytes = request.tolist()
                 if key == _STOP:
                     return
-                values = self._on_host(key, version)
-                if share_bytes:
-                    self._send(_integers(values is not None), rank, _REPLY)
-                    self._send_share(values["share"] if values else torch.zeros(share_bytes, dtype=torch.uint8), rank)
-                else:
-                    self._send_with_outline(values, rank)
-                del values
+                if key <= _MESSAGE:
+                    self.heard[_MESSAGE - key][rank] = version
+                    self.on_message.get(_MESSAGE - key, lambda: None)()
+                    self.news.set()
+                    continue
+                with suppress(RuntimeError):  # Other ranks may read on when this reader has died.
+                    self._answer(rank, self._on_host(key, version), share_bytes)
+                self.last_served = time.monotonic()
+
+    def _answer(self, rank: int, values: dict[str, Any] | None, share_bytes: int) -> None:
+        if share_bytes:
+            self._send(_integers(values is not None), rank, _REPLY)
+            self._send_share(values["share"] if values else torch.zeros(share_bytes, dtype=torch.uint8), rank)
+        else:
+            self._send_with_outline(values, rank)
 
     def _on_host(self, key: int, version: int) -> dict[str, Any] | None:
         try:
@@ -172,8 +212,8 @@ class Peers:
 
     def _send_share(self, share: Tensor, rank: int) -> None:
         links = self._ranks.replies
-        if links.outbox is not None and rank in links.inboxes:
-            links.outbox.send(share.view(torch.uint8), [rank])
+        if links.outbox is not None and rank - self._first in links.inboxes:
+            links.outbox.send(share.view(torch.uint8), [rank - self._first])
         else:
             self._send(share, rank, _REPLY)
 
@@ -190,7 +230,9 @@ class Peers:
     def _after_write(self, version: int) -> Iterator[bool]:
         """Gives whether this rank has come as far as the reader."""
         with self._published:
-            ready = self._published.wait_for(lambda: self.version >= version, self.timeout.total_seconds())
+            ready = self._published.wait_for(
+                lambda: self._final or self.version >= version, self.timeout.total_seconds()
+            )
         if self.written is None:
             yield ready
             return
@@ -202,12 +244,21 @@ class Peers:
 
     def _send(self, tensor: Tensor, rank: int, tag: int) -> None:
         if tensor.numel():
-            self._ranks.neighbours.send([tensor.reshape(-1).view(torch.uint8)], rank, tag).wait(self.timeout)
+            self._ranks.serving.send([tensor.reshape(-1).view(torch.uint8)], rank, tag).wait(self.timeout)
 
     def _receive(self, tensor: Tensor, rank: int, tag: int) -> Tensor:
         if tensor.numel():
-            self._ranks.neighbours.recv([tensor.view(-1).view(torch.uint8)], rank, tag).wait(self.timeout)
+            self._ranks.serving.recv([tensor.view(-1).view(torch.uint8)], rank, tag).wait(self.timeout)
         return tensor
+
+
+@contextmanager
+def _noting(errors: list[RuntimeError]) -> Iterator[None]:
+    """The other ranks' answers must still be taken, or a later read would get them."""
+    try:
+        yield
+    except RuntimeError as error:
+        errors.append(error)
 
 
 def _integers(*values: int) -> Tensor:

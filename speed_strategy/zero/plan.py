@@ -16,8 +16,8 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.ops.casts import is_linear_layer
 from speed_strategy.ops.library import is_compiled
 from speed_strategy.zero.known_optimizers import TENSORWISE, has_kernel, is_known
+from speed_strategy.zero.slot import can_leave_its_storage
 from speed_strategy.zero.units import number_parameters
-from speed_strategy.zero.weights import can_leave_its_storage
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # A bucket is cut inside a unit once it is this many times `bucket_size`.

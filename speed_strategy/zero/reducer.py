@@ -1,7 +1,8 @@
 """Takes gradients from autograd and reduces them while backward goes on."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,12 +12,14 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
+from speed_strategy.ops.stand_ins import as_they_are
 from speed_strategy.zero.agreement import Agreement, Point
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.gradient_norms import GradientNorms
 from speed_strategy.zero.gradients import Gradient, ShardedGradients, add_into, settle, shown_in_grad
 from speed_strategy.zero.labels import labelled
+from speed_strategy.zero.lazy_grad import LazyGrad
 from speed_strategy.zero.mailboxes import GaveUp
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import Stores
@@ -71,7 +74,7 @@ class Reducer:
         self.passes = 0
         self._buckets = buckets
         self._sparse = sparse
-        self._ranks = ranks
+        self._ranks, self._peers = ranks, peers
         self._agreement = agreement
         self._stores = stores
         self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
@@ -86,14 +89,21 @@ class Reducer:
         self._order = list(reversed(buckets))
         self._expected = {item.slot for _, item in self._items}
         self._hooks: list[Any] = []
+        # Those whose accumulator user code has hooked. It must be given their gradients, and leave them in `.grad`.
+        self._watched: set[Slot] = set()
+        # Called when a gradient comes and no pass is under way. It may begin one.
+        self.before_stray_gradient: Callable[[], None] = lambda: None
+        for item in self._gradients:
+            item.reading = partial(self._reading, item)
 
     def attach(self) -> None:
         # Autograd refers to its accumulators weakly. Their hooks run even if no gradient arrives through them.
         self._accumulators = [_accumulator(item.slot.param) for _, item in self._items]
-        self._hooks = [
-            node.register_hook(partial(self._arrived, bucket, item))
-            for node, (bucket, item) in zip(self._accumulators, self._items, strict=True)
-        ]
+        for node, (bucket, item) in zip(self._accumulators, self._items, strict=True):
+            self._hooks.append(node.register_prehook(partial(self._arriving, item)))
+            self._hooks.append(node.register_hook(partial(self._arrived, bucket, item)))
+        # A node keeps all its hooks of one kind in one dict.
+        self._hook_tables = [hook.hooks_dict_ref() for hook in self._hooks]
 
     @property
     def active(self) -> bool:
@@ -106,10 +116,11 @@ class Reducer:
     def survey(self, reduces: bool = True) -> list[list[int]]:
         """Settle the gradients, and return what the other ranks must know of them before a pass that reduces."""
         settle(items := self._gradients)
+        self._watched = {items[index // 2].slot for index, hooks in enumerate(self._hook_tables) if len(hooks) > 1}
         with torch._C.DisableTorchFunctionSubclass():
             for bucket, item in self._items:
                 param = item.slot.param
-                hooked = bool(param._post_accumulate_grad_hooks)
+                hooked = bool(param._post_accumulate_grad_hooks) or item.slot in self._watched
                 item.users = bucket.optimizer is None or hooked or (item.lazy is None and param._grad is not None)
         summing = {bucket for bucket, item in self._items if item.local is not None or item.users}
         return [
@@ -129,8 +140,6 @@ class Reducer:
             item.users = bool(users[index] or (reduced[index] and unreduced[index]))
             if item.users:
                 item.hand_over()
-            elif item.lazy is not None:
-                item.slot.param.grad = None
             if item.local is not None or (last and item.users and item.slot.param.grad is not None):
                 current.contributed.add(item.slot)
                 current.unsent.add(bucket)
@@ -161,42 +170,45 @@ class Reducer:
             return False
         if self._pass.discarding:
             return True
+        if slot in self._watched:
+            return False
         if slot in self._pass.halves:
             grad = add_into(self._pop_half(slot).float(), grad)
         self._pass.halves[slot] = grad, _stream_of(grad) if grad.is_cuda else None
         return True
 
     @labelled("finish_backward")
-    def finish(self) -> bool:
-        """Returns whether the pass has written to the shares."""
+    def finish(self) -> None:
         current = self._pass
         assert current is not None
-        waiting = [shown is not None for shown in shown_in_grad(self._gradients)]
-        for (bucket, item), in_grad in zip(self._items, waiting, strict=True):
-            if not item.users and (in_grad or item.slot in current.halves):
+        for (bucket, item), shown in zip(self._items, shown_in_grad(self._gradients), strict=True):
+            if not item.users and ((shown is not None and shown is not item.lazy) or item.slot in current.halves):
                 self._collect(current, bucket, item)
         if current.reduces:
             self._finish_reducing(current)
         current.sent.clear()
-        self._leave()
-        return current.reduces
+        self._leave(written=current.reduces)
 
     def abandon(self) -> None:
         """Leave a failed pass, if there is one, with the gradients so far in `.grad`."""
         if self._pass is not None and self._pass.reduces:
             self._ranks.give_up_reducing()
             self._ranks.schedule.abandon_run()
-        self._leave()
+        self._leave(written=False)
 
-    def _leave(self) -> None:
+    def _leave(self, written: bool) -> None:
         if (current := self._pass) is not None:
             for hook in current.discarding:
                 hook.remove()
             self.sent_in_vain += len(current.sent)
             self._stranded += [*current.between_replicas, *current.transfers]
-        self._pass = self._ranks.schedule.start_reduction = None
-        for bucket in self._buckets:
-            bucket.gradients.show()
+        with self._peers.lock:
+            self._pass = self._ranks.schedule.start_reduction = None
+            for bucket in self._buckets if current is not None else ():
+                bucket.gradients.end_pass(current.last)  # type: ignore[union-attr]
+            if written:
+                self._peers.publish()
+            self._peers.lock.notify()
 
     def recover(self, fewest: int, most: int) -> None:
         """Go on after failed passes, given the range of `sent_in_vain` over the ranks."""
@@ -217,6 +229,45 @@ class Reducer:
         with torch._C.DisableTorchFunctionSubclass():
             return {slot for slot in bucket.slots if slot in self._expected and slot.param.requires_grad}
 
+    @contextmanager
+    def _reading(self, item: Gradient) -> Iterator[None]:
+        with self._peers.lock:
+            if not self._ranks.schedule.computing:
+                self._peers.lock.wait_for(lambda: self._pass is None, self._ranks.timeout.total_seconds())
+            if self._pass is not None and item.lazy is not None and self._has_new_accumulator(item):
+                # `set_` has given the parameter a new accumulator, which has none of our hooks. `finish` takes its sum.
+                item.lazy.fetch, item.lazy = (
+                    partial(torch.zeros_like, item.slot.on_meta(), device=item.slot.device),
+                    None,
+                )
+            elif self._pass is not None and self._pass.reduces:
+                raise RuntimeError(
+                    f"{item.slot.name}.grad was used during backward, while it is being reduced. Use it after "
+                    "backward, or give the parameter a register_post_accumulate_grad_hook, which keeps it whole."
+                )
+            yield
+            if self._pass is not None and item.lazy is not None and type(item.lazy) is not LazyGrad:
+                settle([item])
+                item.users = True
+
+    def _has_new_accumulator(self, item: Gradient) -> bool:
+        """Whether that is what autograd is running."""
+        node = torch._C._current_autograd_node()
+        return getattr(node, "variable", None) is item.slot.param and node not in self._accumulators
+
+    def _arriving(self, item: Gradient, grads: tuple[Tensor | None]) -> None:
+        if self._pass is None:
+            self.before_stray_gradient()
+        if self._pass is None or item.users or grads[0] is None:
+            return
+        if torch.is_grad_enabled() and not self._pass.reduces:  # With create_graph, `.grad` is part of a graph.
+            item.hand_over()
+            item.users = True
+        elif item.lazy is not None:
+            # Or autograd would add to it.
+            with torch._C.DisableTorchFunctionSubclass():
+                item.slot.param._grad = None
+
     def _arrived(self, bucket: Bucket, item: Gradient, *_: Any) -> None:
         current = self._pass
         if current is None:
@@ -230,15 +281,21 @@ class Reducer:
     def _collect(self, current: _Pass, bucket: Bucket, item: Gradient) -> None:
         slot, param = item.slot, item.slot.param
         with torch._C.DisableTorchFunctionSubclass():
-            grad = shown = param._grad
+            grad = None if (shown := param._grad) is item.lazy else shown
             if slot in current.halves:
                 half = self._pop_half(slot)
                 grad = half if grad is None else grad.add_(half)
             if grad is None:
                 return
-            if item.users or shown is not None:
-                param._grad = grad.to(slot.dtype) if item.users else None
+            if item.users:
+                param._grad = grad = grad.to(slot.dtype)
+            else:
+                bucket.gradients.show(item)
         if not item.users:
+            bucket.gradients.add(item, grad)
+        elif current.reduces and current.last:
+            # Now, as DDP does: what later hooks do to the user's tensor isn't reduced.
+            item.local = None
             bucket.gradients.add(item, grad)
         if current.reduces and (current.last or not item.users):
             current.contributed.add(slot)
@@ -328,7 +385,7 @@ def _stream_of(tensor: Tensor) -> _StreamId:
 
 
 def _accumulator(param: Parameter) -> torch.autograd.graph.Node:
-    with torch._C.DisableTorchFunctionSubclass():
+    with as_they_are():
         trainable = param.requires_grad
         node = torch.autograd.graph.get_gradient_edge(param.requires_grad_()).node
         param.requires_grad_(trainable)

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from speed_strategy.ops.grad_norm import sum_of_squares
 from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.lazy_grad import LazyGrad
+from speed_strategy.zero.interrupts import run_users
+from speed_strategy.zero.lazy_grad import full_grad
 from speed_strategy.zero.plan import parameters_of
 from speed_strategy.zero.skips import SkipMonitor
 
@@ -32,7 +33,7 @@ class Replicated:
         losses: list[Any] = []
 
         def checked(**options: Any) -> Any:
-            loss = closure(**options)
+            loss = run_users(closure, **options)
             # Later calls are a line search's trials, which may overshoot.
             if not losses:
                 losses.append(loss)
@@ -70,14 +71,10 @@ class Replicated:
         for device in {grad.device for grad in grads}:
             total += sum_of_squares([grad for grad in grads if grad.device == device]).to(total.device)
         skipped = ~self.ranks.sum(total, everywhere=True).isfinite()
-        self.skips.record(optimizer, skipped)
+        self.skips.record(optimizer, skipped, scaled=hasattr(optimizer, "found_inf"))
         self.skips.flush()
         return not skipped
 
 
 def _with_gradients(optimizer: Optimizer) -> list[Any]:
-    params = [param for param in parameters_of(optimizer) if param.grad is not None]
-    for param in params:
-        if isinstance(param.grad, LazyGrad):
-            param.grad = param.grad.resolve()
-    return params
+    return [param for param in parameters_of(optimizer) if full_grad(param) is not None]

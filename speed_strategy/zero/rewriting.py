@@ -25,6 +25,11 @@ Write = Callable[[Bucket, Slot, Tensor | None], None]
 @contextmanager
 def rewriting(engine: Engine) -> Iterator[Write]:
     """All ranks enter this together, and write the same slots in the same order. It may plan again on entry."""
+    with engine.peers.lock:
+        yield from _rewrite(engine)
+
+
+def _rewrite(engine: Engine) -> Iterator[Write]:
     # Planning needs autograd's accumulators, and validation runs without.
     with torch.inference_mode(False), torch.enable_grad():
         engine.catch_up()

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from speed_strategy.ops.stand_ins import laid_out, storage_of
 from speed_strategy.zero.slot import Slot
-from speed_strategy.zero.split_parameter import SplitParameter
 
 
 @dataclass(frozen=True)
@@ -18,22 +18,21 @@ class _Contents:
     slots: Sequence[Slot]
     starts: list[int]
     dtype: torch.dtype
-    stands_in: bool
 
 
 @dataclass(frozen=True)
 class _SavedWeight:
     slot: Slot
     dtype: torch.dtype
-    # Size, strides and offset within the weight. None for all of it.
-    view: tuple[Any, ...] | None
+    # Size, strides and offset within the weight.
+    layout: tuple[Any, ...]
     version: int
 
 
-def mark(tensor: Tensor, slots: Sequence[Slot], stands_in: bool = False) -> None:
+def mark(tensor: Tensor, slots: Sequence[Slot]) -> None:
     """Note that this tensor's storage holds these weights, laid out as in their bucket, or stands in for one."""
     starts = [slot.span.start - slots[0].span.start for slot in slots]
-    vars(tensor.untyped_storage())["_speed_contents"] = _Contents(slots, starts, tensor.dtype, stands_in)
+    vars(storage_of(tensor))["_speed_contents"] = _Contents(slots, starts, tensor.dtype)
 
 
 def saving_references() -> AbstractContextManager:
@@ -54,8 +53,8 @@ def _pack(tensor: Tensor) -> Any:
         offset = int(tensor.storage_offset())
         index = bisect_right(contents.starts, offset) - 1
         slot = contents.slots[index]
-        view = None if contents.stands_in else (tensor.shape, tensor.stride(), offset - contents.starts[index])
-        return _SavedWeight(slot, tensor.dtype, view, slot.param._version)
+        layout = tensor.shape, tensor.stride(), offset - contents.starts[index]
+        return _SavedWeight(slot, tensor.dtype, layout, slot.param._version)
 
 
 def _contents_of(tensor: Tensor) -> _Contents | None:
@@ -70,12 +69,9 @@ def _unpack(saved: Any) -> Tensor:
         return tensor
     param: Any = saved.slot.param
     _require_version(param, saved.version, saved.slot.name)
-    value = param._split.value(saved.dtype) if isinstance(param, SplitParameter) else param.detach().to(saved.dtype)  # type: ignore[attr-defined]
-    if saved.view is None:
-        return value
-    size, strides, offset = saved.view
-    flat = saved.slot.flatten(value)
-    return flat.as_strided(size, strides, flat.storage_offset() + offset)
+    shard = getattr(param, "_split", None)
+    value = param.detach().to(saved.dtype) if shard is None else shard.value(saved.dtype)
+    return laid_out(saved.slot.flatten(value), saved.layout)
 
 
 def _require_version(tensor: Tensor, version: int, name: str) -> None:

@@ -69,10 +69,10 @@ class Schedule:
         self.start_gather: Callable[[int], Transfer] | None = None
         self.start_reduction: Callable[[], None] | None = None
         self._learns = False
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         self._agreed: deque[int] = deque()
         self._issued = self._users = 0
-        self._meeting = False
+        self._meeting = self._others_wait = False
         self._impatient: set[bool] = set()
         # What this rank has wanted in this run. Then by how a run began: the last such, and whether it was a repeat.
         self._wanted: list[int] = []
@@ -91,7 +91,7 @@ class Schedule:
     @property
     def computing(self) -> bool:
         """Whether this is the thread that trains, or autograd's."""
-        return threading.get_ident() == self._thread or in_backward()
+        return threading.get_ident() == self.thread or in_backward()
 
     # The engine's collectives
 
@@ -131,7 +131,14 @@ class Schedule:
         """After a failure, which may be another rank's death."""
         with suppress(RuntimeError):
             self.end_run()
+        with suppress(RuntimeError):
+            if self._others_wait:
+                self.catch_up()
         self._agreed.clear()
+
+    def note_failure(self) -> None:
+        """Another rank has failed, and lives. It has queued all that is still agreed, and will vote no more."""
+        self._others_wait = True
 
     def end_run(self) -> None:
         if self._beginning is not None:

@@ -67,14 +67,13 @@ class ShardedOptimizer:
 
     @torch.no_grad()
     def unscale(self, inverse_scale: Tensor) -> None:
-        self._make_linear()
-        self._settle()
         self._edit(Edit(scale=inverse_scale))
 
     @torch.no_grad()
     def check_finite(self) -> Tensor:
         """Whether the gradients aren't finite. If so the step is skipped, whatever is done to them meanwhile."""
-        overflowed = ~self._sum_of_squares().isfinite()
+        with self._peers.lock:
+            overflowed = ~self._sum_of_squares().isfinite()
         self._overflowed = overflowed if self._overflowed is None else overflowed | self._overflowed
         return self._overflowed
 
@@ -82,15 +81,14 @@ class ShardedOptimizer:
     @torch.no_grad()
     def clip_by_norm(self, limit: float) -> Tensor:
         """Returns the norm before clipping."""
-        self._make_linear()
-        norm = self._sum_of_squares().sqrt()
-        self._edit(Edit(scale=(limit / (norm + 1e-6)).clamp(max=1.0).float()))
+        with self._peers.lock:
+            self._make_linear()
+            norm = self._sum_of_squares().sqrt()
+            self._note(Edit(scale=(limit / (norm + 1e-6)).clamp(max=1.0).float()))
         return norm
 
     @torch.no_grad()
     def clip_by_value(self, limit: float) -> None:
-        self.check_finite()
-        self._make_linear()
         self._edit(Edit(limit=limit))
 
     def survey(self) -> list[list[int]]:
@@ -102,14 +100,15 @@ class ShardedOptimizer:
 
     @labelled("step")
     @torch.no_grad()
-    def step(self, survey: list[list[int]]) -> Tensor:
-        """Update the weights on all ranks, and return whether that was skipped.
+    def step(self, survey: list[list[int]]) -> tuple[Tensor, bool]:
+        """Update the weights on all ranks. Returns whether that was skipped, and whether a loss scaler had a say.
 
         The ranks have just agreed on `survey`, so none is still reading this one's weights or state.
         """
         present, pinned = survey
         if isinstance(self.optimizer, FusedOptimizer) and self.optimizer.max_grad_norm is not None:
             self.clip_by_norm(self.optimizer.max_grad_norm)
+        by_scaler = self._overflowed
         skip, self._overflowed = self.check_finite(), None
         self.state.settle()
 
@@ -127,7 +126,8 @@ class ShardedOptimizer:
         for bucket, is_pinned in zip(self._buckets, pinned, strict=True):
             bucket.weights.end_step(bool(is_pinned))
         self._peers.publish()
-        return skip
+        self.state.refresh()
+        return skip, by_scaler is not None
 
     def _update(self, skip: Tensor, stepped: dict[Bucket, list[Slot]]) -> Iterator[Bucket]:
         """Gives each bucket once its update is queued. Only the fused kernel can skip without the host knowing."""
@@ -185,6 +185,12 @@ class ShardedOptimizer:
                 item.hand_over()
 
     def _edit(self, edit: Edit) -> None:
+        with self._peers.lock:
+            self._make_linear()
+            self._settle()
+            self._note(edit)
+
+    def _note(self, edit: Edit) -> None:
         """The gradients are settled, and none has a clamp waiting."""
         combined = {NO_EDIT: edit}
         for item in self._items:
@@ -215,7 +221,9 @@ class ShardedOptimizer:
             if (key := tuple(members)) not in self._squares:
                 self._squares[key] = held_sum_of_squares(owned_parts(members), self._ranks.device)
             squares = self._squares[key]
-            sums.append(squares if edit.scale is None else squares * edit.scale.double().square())
+            squares = squares if edit.scale is None else squares * edit.scale.double().square()
+            # A clamp makes infinities finite, and leaves NaN. Only that is asked of such a sum: see `_make_linear`.
+            sums.append(squares if edit.limit is None else squares.clamp(max=edit.limit))
         total = add_up(sums) if sums else torch.zeros((), dtype=torch.float64, device=self._ranks.device)
         return self._ranks.sum(total)
 

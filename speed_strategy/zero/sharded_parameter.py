@@ -1,6 +1,7 @@
 """The guard on a weight that is sharded.
 
 Ops that are known only to read it get a view of the gathered bucket. For anything else the bucket is lent whole.
+A view of the weight is a stand-in as the weight is, so it never shows a gathered copy that has gone out of date.
 """
 
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves
 
+from speed_strategy.ops.stand_ins import as_they_are, laid_out, layout_of, materialize, storage_of
 from speed_strategy.zero.gatherer import Gatherer
 from speed_strategy.zero.saved_weights import mark
 from speed_strategy.zero.schedule import in_backward
@@ -21,6 +23,7 @@ from speed_strategy.zero.split_parameter import (
     Split,
     SplitParameter,
     is_transformed,
+    name_of,
     unobserved,
     use_value,
 )
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 
 
 def _spellings(*names: str) -> frozenset[Any]:
-    return frozenset(getattr(space, name) for name in names for space in (torch, Tensor) if hasattr(space, name))
+    return frozenset(getattr(space, name) for name in names for space in (torch, Tensor, F) if hasattr(space, name))
 
 
 _CAST_BY_AUTOCAST = _spellings("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm") | (
@@ -38,7 +41,9 @@ _CAST_BY_AUTOCAST = _spellings("matmul", "__matmul__", "__rmatmul__", "mm", "bmm
 )
 _READING = (
     _CAST_BY_AUTOCAST
-    | _spellings("einsum", "add", "sub", "mul", "div", "__rsub__", "index_select", "gather")
+    | _spellings(
+        "einsum", "add", "sub", "mul", "div", "__rsub__", "index_select", "gather", "grouped_mm", "_grouped_mm"
+    )
     | {F.embedding, F.embedding_bag, F.layer_norm, F.rms_norm, F.bilinear, F.multi_head_attention_forward}
 )
 # These may return an alias. In a training step with gradients on, code that calls them is computing.
@@ -46,6 +51,7 @@ _VIEWING = {Tensor.T.__get__, Tensor.mT.__get__} | _spellings(  # type: ignore[a
     "t", "transpose", "permute", "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "narrow",
     "__getitem__", "chunk", "split", "unbind", "to", "float", "type_as", "contiguous",
 )  # fmt: skip
+_MAY_ALIAS = _VIEWING | {torch.einsum}
 
 
 @dataclass
@@ -69,48 +75,73 @@ class Shard(Split):
         return self.half.dtype != self.slot.dtype
 
 
-class _View(Tensor):
-    """A view of gathered weights. The gatherer must notice a write to it, so its `data` shares its version counter."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @property  # type: ignore[misc]
-    def data(self) -> Tensor:  # type: ignore[override]
-        return self.detach()
-
-
 class ShardedParameter(SplitParameter):
     _split: Shard
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func not in WITHOUT_VALUES:
-            shards = {i: arg._split for i, arg in enumerate(args) if type(arg) is ShardedParameter}
-            for shard in shards.values():
-                if not _only_reads(func, kwargs or {}, shard):
-                    with unobserved():
-                        shard.gatherer.reclaim()
-                    break
-            else:
-                if shards:
-                    used = [_use(func, shards[i]) if i in shards else arg for i, arg in enumerate(args)]
-                    result = func(*used, **kwargs or {})
-                    return tree_map_only(Tensor, lambda t: t.as_subclass(_View), result) if func in _VIEWING else result
+        if func not in WITHOUT_VALUES and (result := _on_gathered(func, args, kwargs or {})) is not NotImplemented:
+            return result
         return super().__torch_function__(func, types, args, kwargs)
 
 
-def guard_shard(shard: Shard) -> None:
-    slot = shard.slot
-    with torch.inference_mode(False):
-        stand_in = torch.full((), torch.nan, dtype=slot.dtype, device=slot.device)
-    mark(stand_in, [slot], stands_in=True)
-    slot.param.data = stand_in.expand(slot.shape)
-    vars(slot.param)["_split"] = shard
-    slot.param.__class__ = ShardedParameter
+class ShardedView(Tensor):
+    """Once it is used for more than reading, it is an ordinary view of the whole weight."""
+
+    _split: Shard
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in WITHOUT_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if (result := _on_gathered(func, args, kwargs)) is not NotImplemented:
+            return result
+        for view in (leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is ShardedView):
+            materialize(view)
+            view.__class__ = Tensor  # type: ignore[assignment]
+            vars(view).pop("_split", None)
+        return func(*args, **kwargs)
 
 
-def _only_reads(func: Any, kwargs: dict[str, Any], shard: Shard) -> bool:
-    if func not in _READING and not (func in _VIEWING and shard.gatherer.training and torch.is_grad_enabled()):
+def _on_gathered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """NotImplemented if the call needs the weights to be lent."""
+    shards: dict[int, Any] = {
+        index: getattr(arg, "_split", None) for index, arg in enumerate(args) if type(arg) in _GUARDED
+    }
+    for index, shard in shards.items():
+        if shard is None or shard.owner.lent:
+            return NotImplemented
+        if not _only_reads(func, kwargs, shard, type(args[index]) is ShardedView):
+            with unobserved():
+                shard.gatherer.before_lending(name_of(func))
+            return NotImplemented
+    if not shards:
+        return NotImplemented
+    used = [_use(func, arg, shards[index]) if index in shards else arg for index, arg in enumerate(args)]
+    result = func(*used, **kwargs)
+    for index, shard in shards.items() if func in _MAY_ALIAS else ():
+        if views := [each for each in tree_leaves(result) if storage_of(each) is storage_of(used[index])]:
+            return _as_views(func, args, kwargs, shard) if views[0].dtype == shard.slot.dtype else NotImplemented
+    return result
+
+
+def _as_views(func: Any, args: Any, kwargs: dict[str, Any], shard: Shard) -> Any:
+    with as_they_are():
+        result = func(*args, **kwargs)
+    for view in (leaf for leaf in tree_leaves(result) if type(leaf) is Tensor):
+        vars(view)["_split"] = shard
+        view.__class__ = ShardedView
+    return result
+
+
+_GUARDED = (ShardedParameter, ShardedView)
+
+
+def _only_reads(func: Any, kwargs: dict[str, Any], shard: Shard, of_view: bool) -> bool:
+    views = func in _VIEWING and shard.gatherer.training and torch.is_grad_enabled()
+    if not (func in _READING or views or (of_view and _is_pure_custom_op(func))) or not shard.gatherer.serves_here:
         return False
     if is_transformed() or kwargs.get("out") is not None or kwargs.get("max_norm") is not None or kwargs.get("sparse"):
         return False
@@ -118,6 +149,14 @@ def _only_reads(func: Any, kwargs: dict[str, Any], shard: Shard) -> bool:
     if not torch._C._is_fwd_grad_enabled() and in_backward():
         return False
     return not shard.is_split or _dtype_for(func, shard) == shard.half.dtype
+
+
+def _is_pure_custom_op(func: Any) -> bool:
+    """As the one that transformers gives its experts' transposed weights to."""
+    func = getattr(func, "default", func)
+    if not isinstance(func, torch._ops.OpOverload) or func.namespace in ("aten", "c10d"):
+        return False
+    return all(argument.alias_info is None for argument in func._schema.arguments)
 
 
 def _dtype_for(func: Any, shard: Shard) -> torch.dtype:
@@ -128,7 +167,9 @@ def _dtype_for(func: Any, shard: Shard) -> torch.dtype:
     return shard.slot.dtype
 
 
-def _use(func: Any, shard: Shard) -> Tensor:
+def _use(func: Any, guarded: Tensor, shard: Shard) -> Tensor:
     value = shard.value(_dtype_for(func, shard))
     with torch._C.DisableTorchFunctionSubclass():
-        return use_value(shard.slot.param, value, shard.take_gradient)
+        if guarded is shard.slot.param:
+            return use_value(guarded, value, shard.take_gradient)
+        return use_value(guarded, laid_out(value, layout_of(guarded)), None)

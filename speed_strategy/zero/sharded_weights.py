@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from speed_strategy.ops.master import EXTRA_DTYPES, join_master, split_master
 from speed_strategy.zero import buffers
-from speed_strategy.zero.building import lost
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.gatherer import Gatherer
 from speed_strategy.zero.host_memory import HostMemory
@@ -18,11 +17,10 @@ from speed_strategy.zero.notices import notice
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import HOST, Held, Placement, load, store
 from speed_strategy.zero.saved_weights import mark
-from speed_strategy.zero.sharded_parameter import Shard, guard_shard
+from speed_strategy.zero.sharded_parameter import Shard, ShardedParameter
 from speed_strategy.zero.slot import Slot
-from speed_strategy.zero.split_parameter import unguard
+from speed_strategy.zero.split_parameter import guard, unguard
 from speed_strategy.zero.transfer import Transfer
-from speed_strategy.zero.weights import can_leave_its_storage
 
 
 class ShardedWeights:
@@ -49,7 +47,7 @@ class ShardedWeights:
         # How many `gathered` blocks are open.
         self.holds = 0
         self._layout, self._ranks, self._peers = layout, ranks, peers
-        self._placement, self._gatherer = placement, gatherer
+        self._placement, self.gatherer = placement, gatherer
         self._share: Held | None = None
         self._extra: Held | None = None
         self.key = peers.offer(lambda: {"share": self._share})
@@ -57,7 +55,6 @@ class ShardedWeights:
         self._shards: dict[Slot, Shard] = {}
         self._as_lent: Tensor | None = None
         self._maybe_unchanged = False
-        self._references: list[int] = []
         self._lent_anywhere = False
         self._stepped: Sequence[Slot] = ()
         self.on_move: Callable[[], None] = lambda: None
@@ -86,20 +83,16 @@ class ShardedWeights:
             self._keep_share_of(slot, flat)
             self._shards[slot] = Shard(
                 half=slot.on_meta(dtype),
+                device=slot.device,
                 embeds=embeds,
                 take_gradient=partial(take_gradient, slot),
                 read=partial(self._read_one, slot),
                 restore=self.lend,
                 slot=slot,
                 owner=self,
-                gatherer=self._gatherer,
+                gatherer=self.gatherer,
             )
-        self._guard()
-
-    def count_references(self) -> None:
-        """Note how many refer to each parameter while no graph has saved it."""
-        with torch._C.DisableTorchFunctionSubclass():
-            self._references = [_references_to(slot.param) for slot in self.slots]
+        self._guard(lambda: True)
 
     @property
     def split_here(self) -> bool:
@@ -115,14 +108,15 @@ class ShardedWeights:
     # Lending
 
     def lend(self, use: str = "") -> None:
-        if self.lent:
-            return
-        self._as_lent = self._fetch_exact()
-        with torch.inference_mode(False):
-            for slot in self.slots:
-                unguard(slot.param, slot.view_in(self._as_lent).clone())
-        self.lent, self._maybe_unchanged = True, True
-        self._gatherer.note_lending(self)
+        with self._peers.lock:
+            if self.lent:
+                return
+            self._as_lent = self._fetch_exact()
+            with torch.inference_mode(False):
+                for slot in self.slots:
+                    unguard(slot.param, slot.view_in(self._as_lent).clone())
+            self.lent, self._maybe_unchanged = True, True
+            self.gatherer.note_lending(self)
 
     def reclaim(self) -> bool:
         """Shard a lent bucket that is unchanged and unused. False if that may yet become possible."""
@@ -132,8 +126,7 @@ class ShardedWeights:
             return False
         as_lent = self._fetch_exact() if self._as_lent is None else self._as_lent
         self._as_lent, self._maybe_unchanged = None, False
-        if all(_same(slot.param.data, slot.view_in(as_lent)) for slot in self.slots):
-            self._guard()
+        self._guard(lambda: self._unused() and all(_same(s.param.data, s.view_in(as_lent)) for s in self.slots))
         return True
 
     def forget_lent_values(self) -> None:
@@ -182,8 +175,8 @@ class ShardedWeights:
         """Every rank has published its shares, or is about to."""
         stepped, self._stepped, self._lent_anywhere = self._stepped, (), False
         if self.lent and self._unused():
-            self._guard()
-        elif self.lent and stepped:
+            self._guard(self._unused)
+        if self.lent and stepped:
             exact = self._fetch_exact()
             for slot in stepped:
                 slot.param.data.copy_(slot.view_in(exact))
@@ -197,9 +190,10 @@ class ShardedWeights:
 
     def peek(self) -> dict[Slot, Tensor]:
         """The exact weights, as views of one buffer on the host. No collective is involved."""
-        exact = self._peers.read_shares(self.key, HOST)
-        if self._extra is not None:
-            exact = join_master(exact, self._peers.read_shares(self._extra_key, HOST))
+        with self._peers.lock:
+            exact = self._peers.read_shares(self.key, HOST)
+            if self._extra is not None:
+                exact = join_master(exact, self._peers.read_shares(self._extra_key, HOST))
         return {slot: slot.view_in(exact) for slot in self.slots}
 
     def release(self, device: torch.device, memory: HostMemory | None) -> None:
@@ -223,13 +217,6 @@ class ShardedWeights:
         self._share = self._extra = None
         self.on_move()
 
-    def abandon(self) -> bool:
-        """Leave ordinary parameters without the other ranks' help. True if that lost their values."""
-        if self.lent:
-            return False
-        self.replace_by({slot: lost(slot.on_meta()) for slot in self.slots})
-        return True
-
     def _keep_share_of(self, slot: Slot, flat: Tensor) -> None:
         if slot.segment is not None:
             values, (share, extra) = flat[slot.segment.in_parameter], self.owned(slot)
@@ -239,31 +226,25 @@ class ShardedWeights:
             store(share, values)
 
     def _fetch_exact(self) -> Tensor:
-        fetcher = self._gatherer.fetcher
+        fetcher = self.gatherer.fetcher
         keys = (self.key,) if self._extra is None else (self.key, self._extra_key)
         parts = [fetcher.finish(fetch).get() for fetch in [fetcher.start(key) for key in keys]]
         return parts[0] if self._extra is None else join_master(*parts)
 
     def _read_one(self, slot: Slot) -> Tensor:
-        with torch.inference_mode(False):
-            return slot.view_in(self._fetch_exact()).clone()
+        with self._peers.lock, torch.inference_mode(False):
+            return (slot.param.data if self.lent else slot.view_in(self._fetch_exact())).clone()
 
     def _unused(self) -> bool:
-        # Autograd refers to a parameter that it has saved, and not to its storage.
-        return not self.holds and all(
-            can_leave_its_storage(slot.param) and _references_to(slot.param) <= references
-            for slot, references in zip(self.slots, self._references, strict=True)
-        )
+        ordinary = all(type(slot.param) in (Parameter, ShardedParameter) for slot in self.slots)
+        return ordinary and not self.holds and not any(slot.is_in_use() for slot in self.slots)
 
-    def _guard(self) -> None:
-        self.lent = False
-        for shard in self._shards.values():
-            guard_shard(shard)
+    def _guard(self, allowed: Callable[[], bool]) -> None:
+        if guard({slot.param: shard for slot, shard in self._shards.items()}, ShardedParameter, allowed):
+            self.lent = False
+            for slot in self.slots:
+                mark(slot.param, [slot])
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
     return (first.dtype, first.device) == (second.dtype, second.device) and torch.equal(first, second)
-
-
-def _references_to(param: Any) -> int:
-    return param._use_count()

@@ -133,8 +133,6 @@ class Shares:
             for name in (name for name in shard if is_segment(shard[name]) and holds_first_replica(state.ranks)):
                 self.pieces[f"{slot.name} {name}"] = Piece(state.layout.span(slot, name).start, [shard[name]])
         outlines = {name: theirs[name] for theirs in reversed(gather(outline)) for name in theirs}
-        if state.is_whole_here:
-            return state.state_dict()
         whole = {
             slot.param: {
                 name: self._stand_in(

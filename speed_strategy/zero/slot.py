@@ -4,7 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from speed_strategy.ops.stand_ins import has_aliases
 from speed_strategy.zero.layout import Layout
+
+
+def can_leave_its_storage(param: Parameter) -> bool:
+    return type(param) is Parameter and not _is_watched(param)
+
+
+def _is_watched(param: Parameter) -> bool:
+    """Whether anything else looks at the parameter's memory, or at its gradient while autograd computes it."""
+    return bool(param._backward_hooks or param._post_accumulate_grad_hooks) or has_aliases(param)
 
 
 class Slot:
@@ -22,6 +32,15 @@ class Slot:
         dense = torch.empty_like(param, device="meta")
         self.strides = dense.stride()
         self.contiguous = dense.is_contiguous()
+        self._references = 0
+
+    def count_references(self) -> None:
+        """Note how many in C++ refer to the parameter while only the engine uses it."""
+        self._references = self.param._use_count()  # type: ignore[attr-defined]
+
+    def is_in_use(self) -> bool:
+        """Autograd, TorchScript and an op under way refer to the parameter itself, and not to its storage."""
+        return _is_watched(self.param) or self.param._use_count() > self._references  # type: ignore[attr-defined]
 
     def require_unchanged(self) -> None:
         param = self.param

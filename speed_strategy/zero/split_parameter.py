@@ -1,13 +1,14 @@
 """The guard on a weight that is held in 16 bits.
 
-The user's `Parameter` keeps its identity, shape and fp32 dtype, but has no storage. The ops that autocast
+The user's `Parameter` keeps its identity, shape and fp32 dtype, but is a stand-in. The ops that autocast
 would cast it for get the 16-bit weight. Any other use of its values first brings the exact fp32 weight back.
 """
 
-from collections.abc import Callable, Iterator
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ from torch.utils._pytree import tree_leaves
 from speed_strategy.ops import linear_cross_entropy
 from speed_strategy.ops.casts import operand, operand_copy
 from speed_strategy.ops.metadata import METADATA
+from speed_strategy.ops.stand_ins import fill, vacate
+
+TakeGradient = Callable[[Tensor], bool]
 
 # Where each op takes its weight.
 WEIGHT_POSITION: dict[Any, int] = {
@@ -38,8 +42,8 @@ WEIGHT_POSITION: dict[Any, int] = {
     operand_copy: 0,
     linear_cross_entropy: 1,
 }
-WITHOUT_VALUES = METADATA | {Tensor.grad.__set__, Tensor.requires_grad.__set__, Tensor.requires_grad_}  # type: ignore[attr-defined, union-attr]
-_FROM_HALF = {Tensor.stride, Tensor.is_contiguous}
+WITHOUT_VALUES = METADATA | {Tensor.stride, Tensor.is_contiguous, Tensor.requires_grad_}
+WITHOUT_VALUES |= {Tensor.grad.__set__, Tensor.requires_grad.__set__}  # type: ignore[attr-defined, union-attr]
 
 
 @dataclass
@@ -47,24 +51,26 @@ class Split:
     """What stands behind a guarded parameter."""
 
     half: Tensor
+    device: torch.device
     embeds: bool
-    take_gradient: Callable[[Tensor], bool]
+    take_gradient: TakeGradient
     read: Callable[[], Tensor]
     restore: Callable[[str], None]
     # Has the current stream wait for the last update of `half`.
     await_update: Callable[[], object] = field(default=lambda: None, kw_only=True)
 
-    @cached_property
+    @functools.cached_property
     def device_type(self) -> str:
-        return self.half.device.type
+        return self.device.type
 
 
 class UseValue(torch.autograd.Function):
     """Links a guarded parameter to a tensor that has its values. A 16-bit gradient goes to the engine unwidened."""
 
     @staticmethod
-    def forward(ctx: Any, param: Tensor, value: Tensor, take_gradient: Callable[[Tensor], bool]) -> Tensor:
-        ctx.param, ctx.dtype, ctx.take_gradient = param, param.dtype, take_gradient
+    def forward(ctx: Any, param: Tensor, value: Tensor, take_gradient: TakeGradient | None) -> Tensor:
+        # A view that was kept here would keep its weight in use.
+        ctx.param, ctx.dtype, ctx.take_gradient = param if take_gradient else None, param.dtype, take_gradient
         return value.detach()
 
     @staticmethod
@@ -77,7 +83,7 @@ class UseValue(torch.autograd.Function):
 
 
 # `Function.apply` takes as long again to look for torch.func's transforms, which `is_transformed` has ruled out.
-use_value: Callable[[Tensor, Tensor, Callable[[Tensor], bool]], Tensor] = super(torch.autograd.Function, UseValue).apply  # type: ignore[misc]
+use_value: Callable[[Tensor, Tensor, TakeGradient | None], Tensor] = super(torch.autograd.Function, UseValue).apply  # type: ignore[misc]
 
 
 class SplitParameter(Parameter):
@@ -104,8 +110,9 @@ class SplitParameter(Parameter):
         kwargs = kwargs or {}
         position = WEIGHT_POSITION.get(func, len(args))
         if position < len(args) and type(args[position]) is SplitParameter:
-            split = args[position]._split
-            if _would_cast(func, split, kwargs):
+            # Another thread may have just removed the guard.
+            split = getattr(args[position], "_split", None)
+            if split is not None and _would_cast(func, split, kwargs):
                 split.await_update()
                 with torch._C.DisableTorchFunctionSubclass():
                     half = use_value(args[position], split.half, split.take_gradient)
@@ -113,48 +120,99 @@ class SplitParameter(Parameter):
         if func in WITHOUT_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if func in _FROM_HALF:
-            return func(args[0]._split.half, *args[1:], **kwargs)
-        _restore_all(func, (args, kwargs))
+        for leaf in tree_leaves((args, kwargs)):
+            restore(leaf, name_of(func))
         return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Parameter:
-        return Parameter(self._split.read(), self.requires_grad)
+        split = getattr(self, "_split", None)
+        return Parameter(self.data.clone() if split is None else split.read(), self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         copy = self.__deepcopy__({})
         vars(copy).update({name: value for name, value in vars(self).items() if name != "_split"})
         return copy.__reduce_ex__(protocol)
 
+    def detach(self) -> Tensor:
+        detached = Tensor.detach(self)
+        # For a subclass, `Parameter(weight)` asks this method for another tensor of the weight's type.
+        return Parameter(self) if sys._getframe(1).f_code is Parameter.__new__.__code__ else detached
+
     # torch doesn't route these two through __torch_function__.
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        self._split.restore("set_")
+        restore(self, "set_")
         return self.set_(*args, **kwargs)
 
     def as_subclass(self, cls: Any) -> Any:
-        self._split.restore("as_subclass")
+        restore(self, "as_subclass")
         return self.as_subclass(cls)
 
 
-def guard(name: str, param: Parameter, split: Split) -> None:
-    # A few callers pass by __torch_function__, such as torch.tensor() and C++ extensions. They must not get plausible
-    # values: they get an error where torch has a way to raise one, which is in its CUDA builds, and NaN elsewhere.
-    param.data = param.new_full((), torch.nan).expand(param.shape)
-    if hasattr(torch._C, "_set_storage_access_error_msg"):
-        torch._C._set_storage_access_error_msg(
-            param,
-            f"{name} is held in 16 bits, and this call reads its fp32 memory directly. Give it the weight's .clone() "
-            'or .detach(), or pass param_dtype="fp32" to keep all weights in fp32.',
-        )
-    vars(param)["_split"] = split
-    param.__class__ = SplitParameter
+def guard(
+    splits: Mapping[Parameter, Split],
+    cls: type[SplitParameter] = SplitParameter,
+    allowed: Callable[[], bool] = lambda: True,
+) -> bool:
+    """Take the parameters' memory away, if that is still `allowed` once no other thread can begin to use it."""
+    _restore_before_scripting()
+    for param, split in splits.items():
+        vars(param)["_split"] = split
+        param.__class__ = cls
+    goes_ahead = False
+    try:
+        with torch._C.DisableTorchFunctionSubclass():
+            goes_ahead = allowed()
+    finally:
+        for param, split in splits.items():
+            if goes_ahead:
+                fetch = functools.partial(_values_of, param)
+                vacate(param, split.half.shape, split.half.stride(), fetch, dtype=param.dtype, device=split.device)
+            else:
+                _make_ordinary(param)
+    return goes_ahead
 
 
 def unguard(param: Parameter, value: Tensor) -> None:
+    fill(param, value)
+    _make_ordinary(param)
+
+
+def restore(value: Any, use: str) -> None:
+    """Give a guarded parameter its memory back."""
+    if isinstance(value, SplitParameter) and (split := getattr(value, "_split", None)) is not None:
+        with unobserved():
+            split.restore(use)
+
+
+def name_of(func: Any) -> str:
+    # A property arrives as its getter or setter, bound to the descriptor.
+    return getattr(getattr(func, "__self__", func), "__name__", None) or str(func)
+
+
+def _make_ordinary(param: Parameter) -> None:
     param.__class__ = Parameter
     del vars(param)["_split"]
-    param.data = value
+
+
+def _values_of(param: Parameter) -> Tensor:
+    restore(param, "native code")
+    with torch._C.DisableTorchFunctionSubclass():
+        return param.data
+
+
+@functools.cache
+def _restore_before_scripting() -> None:
+    """TorchScript takes a module's parameters, and later saves their memory, without one call that they would see."""
+    create = torch.jit._recursive.create_script_module_impl
+
+    @functools.wraps(create)
+    def create_restored(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for value in (*module._parameters.values(), *vars(module).values()):
+            restore(value, "TorchScript")
+        return create(module, *args, **kwargs)
+
+    torch.jit._recursive.create_script_module_impl = create_restored  # type: ignore[assignment]
 
 
 def is_transformed() -> bool:
@@ -183,12 +241,3 @@ def _would_cast(func: Any, split: Split, kwargs: dict[str, Any]) -> bool:
     if func is F.embedding:
         return split.embeds and kwargs.get("max_norm") is None and not kwargs.get("sparse")
     return "out" not in kwargs
-
-
-def _restore_all(func: Any, arguments: Any) -> None:
-    # A property arrives as its getter or setter, bound to the descriptor.
-    use = getattr(getattr(func, "__self__", func), "__name__", None) or str(func)
-    for leaf in tree_leaves(arguments):
-        if isinstance(leaf, SplitParameter):
-            with unobserved():
-                leaf._split.restore(use)

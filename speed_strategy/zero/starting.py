@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero import buffers
-from speed_strategy.zero.building import allocate, initialise, make_writable, meta_tensors
+from speed_strategy.zero.building import allocate, initialise, meta_tensors
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.partition import require_same
 from speed_strategy.zero.placement import offloads
 from speed_strategy.zero.plan import ignored_names, shardable
 from speed_strategy.zero.scratch import Scratch, is_mapped
+from speed_strategy.zero.slot import can_leave_its_storage
 from speed_strategy.zero.substitution import substituted
-from speed_strategy.zero.weights import can_leave_its_storage
 
 # Smaller tensors share a broadcast.
 _SENT_ALONE = 2**16
@@ -45,7 +45,6 @@ def give_values(model: nn.Module, scratch: Scratch | None, initialises: bool) ->
     keep = scratch.spill_if_large if scratch else lambda values: values
     # The ranks' random streams stay alike.
     with torch.random.fork_rng(devices=[]), scratch.building() if scratch else nullcontext():
-        make_writable(model, keep)
         if initialises and meta_tensors(model):
             initialise(model, keep)
     for tensor in meta_tensors(model).values():

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.optimizer_state import ShardedState
@@ -13,6 +15,7 @@ from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import HOST
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.state_layout import State
+from speed_strategy.zero.state_view import hand_out
 
 
 class _ParkedState(Mapping):
@@ -20,7 +23,7 @@ class _ParkedState(Mapping):
 
     def __init__(self, parked: ShardedState, ranks: Ranks, peers: Peers) -> None:
         self.shards = dict(parked.current_shards())
-        self._ranks, self._peers, self._unsharded = ranks, peers, parked._unsharded
+        self._ranks, self._peers, self._unsharded = ranks, peers, parked.unsharded()
         self._layout = parked.layout
         self._slots = {slot.param: slot for slot in parked.slots}
         self._keys = {slot: peers.offer(partial(self._read, slot, ranks.rank)) for slot in parked.slots}
@@ -28,13 +31,16 @@ class _ParkedState(Mapping):
     def __getitem__(self, key: Any) -> State:
         if (slot := self._slots.get(key)) is None:
             return self._unsharded[key]
-        return self._layout.whole(slot, [self._read(slot, rank) for rank in self._layout.holders(slot)], HOST)
+        whole = self._layout.whole(slot, [self._read(slot, rank) for rank in self._layout.holders(slot)], HOST)
+        state = self._unsharded.pop(key, {})
+        hand_out(state, tree_map_only(Tensor, Tensor.clone, whole))
+        return state
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([*self._unsharded, *self._slots])
+        return iter([*self._unsharded | self._slots])
 
     def __len__(self) -> int:
-        return len(self._unsharded) + len(self._slots)
+        return len(self._unsharded | self._slots)
 
     def _read(self, slot: Slot, rank: int) -> State:
         return self.shards.get(slot, {}) if rank == self._ranks.rank else self._peers.read(self._keys[slot], rank)

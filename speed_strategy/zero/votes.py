@@ -66,7 +66,11 @@ class Votes:
     def close(self) -> None:
         """All ranks call this together. gloo can't send to itself, so each ends the next one's thread."""
         if self._thread is not None:
-            self._finish([self._group.send([_integers(_STOP)], self._others[0], _REMINDER)])
+            # If a failing rank has closed the connections, the thread ends with this rank's own.
+            try:
+                self._finish([self._group.send([_integers(_STOP)], self._others[0], _REMINDER)])
+            except RuntimeError:
+                return
             self._thread.join(self._timeout.total_seconds())
 
     def _join(self, values: Tensor) -> Any:

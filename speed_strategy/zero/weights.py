@@ -1,8 +1,6 @@
 """A bucket's weights: the user's own tensors, or a 16-bit copy on every rank plus a share of the rest."""
 
-import ctypes
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 
 import torch
@@ -16,28 +14,13 @@ from speed_strategy.zero.host_memory import HostMemory
 from speed_strategy.zero.layout import Layout
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.peers import Peers
-from speed_strategy.zero.placement import Held, Placement, load, store
+from speed_strategy.zero.placement import HOST, Held, Placement, load, store
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.split_parameter import Split, guard, unguard
 from speed_strategy.zero.transfer import Arrival, Transfer
 
 # Weights that are needed in fp32 twice within this many steps stay in fp32: converting costs more than it saves.
 _QUIET_STEPS = 8
-
-
-def can_leave_its_storage(param: Parameter) -> bool:
-    """Whether nothing else looks at the parameter's memory, or at its gradient while autograd computes it."""
-    if param._backward_hooks or param._post_accumulate_grad_hooks or type(param) is not Parameter:
-        return False
-    # One use is the parameter's, and one is this object's.
-    return _use_count(param.untyped_storage()) <= 2
-
-
-def _use_count(storage: torch.UntypedStorage) -> int:
-    if hasattr(torch._C, "_storage_Use_Count"):
-        return torch._C._storage_Use_Count(storage._cdata)
-    # torch 2.7 has that only in its CUDA builds. There the count follows the object's pointer to its virtual table.
-    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 class Weights:
@@ -58,6 +41,7 @@ class Weights:
         # Called when the memory that `keeps_place` vouches for comes or goes.
         self.on_move: Callable[[], None] = lambda: None
         self._key = peers.offer(lambda: {"share": self._extra})
+        self._half_key = peers.offer(lambda: {"share": self._own_half()})
 
     @property
     def split_here(self) -> bool:
@@ -85,7 +69,7 @@ class Weights:
         assert self._extra is not None
         extra = self._ranks.gather_shares(load(self._extra, self._ranks.device))
         if self.split_here:
-            self._unguard(self._join(extra, self._slots, self._ranks.device))
+            self.replace_by(self._join(extra, self._slots, self._ranks.device))
         self.free_share()
         if self._steps_since_restored < _QUIET_STEPS:
             self._stay_whole()
@@ -94,7 +78,7 @@ class Weights:
     def pinned_here(self) -> bool:
         """Whether the weights are due to be split again, but user code on this rank holds on to their memory."""
         due = self.half_dtype is not None and not self.split_here
-        return due and (self._pinned or not all(can_leave_its_storage(slot.param) for slot in self._slots))
+        return due and (self._pinned or any(type(s.param) is not Parameter or s.is_in_use() for s in self._slots))
 
     def pin(self, use: str) -> None:
         """Go back to fp32 for good."""
@@ -119,8 +103,8 @@ class Weights:
 
     def await_update(self) -> None:
         """Have the current stream wait for the last all-gather of split weights."""
-        if self._half is not None:
-            self._half.get()
+        if (half := self._half) is not None:
+            half.get()
 
     def share_update(self, stepped: Sequence[Slot]) -> Transfer:
         """Start giving every rank the elements that their owners have updated.
@@ -158,31 +142,41 @@ class Weights:
         return self._ranks.all_gather(buffer).followed_by(unpack)
 
     def read(self, device: torch.device, slots: Sequence[Slot] | None = None) -> dict[Slot, Tensor]:
-        """Copies of the fp32 weights of a split bucket, which stays split."""
-        return self._join(self._peers.read_shares(self._key, self._ranks.device), slots or self._slots, device)
+        """Copies of the fp32 weights. A split bucket stays split."""
+        with self._peers.lock:
+            if not self.split_here:
+                return {slot: slot.param.data.to(device, copy=True) for slot in slots or self._slots}
+            return self._join(self._peers.read_shares(self._key, self._ranks.device), slots or self._slots, device)
 
     def release(self, device: torch.device, memory: HostMemory | None) -> None:
         if memory is not None and self.split_everywhere and all(self._ranks.from_neighbours(self.split_here)):
             assert self._half is not None and self._extra is not None
             half = self._half.get()[self._layout.share(self._ranks.rank)]
             whole = memory.concatenate(join_master(half, load(self._extra, half.device)))
-            self._unguard({slot: whole.part(slot.span, slot.shape, slot.strides) for slot in self._slots})
+            self.replace_by({slot: whole.part(slot.span, slot.shape, slot.strides) for slot in self._slots})
         elif self.split_here:
-            self._unguard(self.read(device))
+            self.replace_by(self.read(device))
 
     def free_share(self) -> None:
         self._extra = None
         self.on_move()
 
-    def abandon(self) -> bool:
-        """Leave ordinary parameters without the other ranks' help. True if that lost low bits."""
-        if self._half is None:
-            return False
-        half = self._half.tensor
-        with suppress(RuntimeError):  # The last all-gather may have lost a rank, whose share is then a step old.
-            self._half.get()
-        self._unguard({slot: slot.view_in(half).float() for slot in self._splits})
-        return True
+    def rounded(self, slots: Sequence[Slot]) -> dict[Slot, Tensor]:
+        """The 16 bits that this rank has."""
+        assert self._half is not None
+        return {slot: slot.view_in(self._half.get()).to(HOST, slot.dtype) for slot in slots}
+
+    def fetch_halves(self) -> None:
+        """After a step that has failed, in place of its all-gather."""
+        self._flat.clear()
+        if self._half is not None:
+            halves = self._peers.read_shares(self._half_key, self._ranks.device, copy=True)
+            for share in map(self._layout.share, self._peers.left_out):
+                halves[share] = self._half.tensor[share]
+            self._half = Arrival(halves, Transfer())
+
+    def _own_half(self) -> Tensor | None:
+        return None if (half := self._half) is None else half.tensor[self._layout.share(self._ranks.rank)]
 
     def _flatten(self, slot: Slot) -> Tensor:
         if slot not in self._flat:
@@ -212,13 +206,16 @@ class Weights:
                 store(self._extra[slot.segment.in_share], extra[slot.segment.in_parameter])
             self._splits[slot] = Split(
                 half=slot.view_in(buffer).data,  # `.data` has a version counter of its own.
+                device=slot.device,
                 embeds=self._embeds,
                 take_gradient=partial(self._take_gradient, slot),
                 read=partial(self._read_one, slot),
                 restore=partial(self._restore_for_user, slot),
                 await_update=self.await_update,
             )
-            guard(slot.name, slot.param, self._splits[slot])
+        splits = {slot.param: split for slot, split in self._splits.items()}
+        if not guard(splits, allowed=lambda: not any(slot.is_in_use() for slot in self._slots)):
+            self.replace_by({})  # Another thread has just taken one, which counts as going back to fp32 here.
 
     def _join(self, extra: Tensor, slots: Sequence[Slot], device: torch.device) -> dict[Slot, Tensor]:
         assert self._half is not None
@@ -235,9 +232,10 @@ class Weights:
 
     def _restore_for_user(self, slot: Slot, use: str) -> None:
         self._restored_for = f"{slot.name}, by {use}"
-        self.release(self._ranks.device, None)
+        with self._peers.lock:
+            self.release(self._ranks.device, None)
 
-    def _unguard(self, values: dict[Slot, Tensor]) -> None:
+    def replace_by(self, values: dict[Slot, Tensor]) -> None:
         for slot, value in values.items():
             unguard(slot.param, value)
         self._half = None

@@ -22,20 +22,18 @@ from speed_strategy.zero.substitution import substituted
 
 
 def whole_state_dict(model: nn.Module, partition: Partition, writes: bool, scratch: Scratch | None) -> dict[str, Any]:
-    """A rank that `writes` no checkpoint gets meta tensors for sharded weights, and fetches split ones at their use."""
+    """A rank that `writes` no checkpoint fetches such weights only at their use."""
     whole: dict[Any, Any] = {}
     present, fetch = set(model.parameters()), weight_fetcher()
     for bucket in partition.all_buckets:
         if not bucket.weights.split_here or present.isdisjoint(slot.param for slot in bucket.slots):
             continue
-        if not isinstance(bucket.weights, ShardedWeights) and not writes:
+        if not writes:
             for slot in bucket.slots:
                 stand_in = fetching(slot.on_meta(), partial(fetch, bucket, slot))
                 whole[slot.param] = stand_in.as_parameter(slot.param.requires_grad)
             continue
-        if not writes:
-            values = {slot: slot.on_meta() for slot in bucket.slots}
-        elif isinstance(bucket.weights, ShardedWeights) and scratch is not None:
+        if isinstance(bucket.weights, ShardedWeights) and scratch is not None:
             values = {slot: scratch.spill(value) for slot, value in bucket.weights.peek().items()}
         else:
             values = bucket.weights.read(HOST)
@@ -64,12 +62,17 @@ def release_to_files(buckets: Sequence[ShardedWeights], scratch: Scratch, ranks:
             if shares_files and visible and not weights.lent:
                 files = zip(weights.slots, visible[0], strict=True)
                 weights.replace_by({slot: map_file(path, slot.on_meta(), shared=False) for slot, path in files})
-            elif not weights.lent:
-                weights.replace_by({slot: scratch.spill(value) for slot, value in weights.peek().items()})
+            release_to_own_files([weights], scratch)
             ranks.host_max([0])
         finally:
             for path in paths:
                 remove(path)
+
+
+def release_to_own_files(buckets: Sequence[ShardedWeights], scratch: Scratch) -> None:
+    """As `release_to_files`, without the other ranks' code."""
+    for weights in (weights for weights in buckets if not weights.lent):
+        weights.replace_by({slot: scratch.spill(value) for slot, value in weights.peek().items()})
 
 
 def _limits_private_memory() -> bool:

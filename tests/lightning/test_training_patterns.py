@@ -202,7 +202,7 @@ class ClipsOnShares(Task):
             self.seen.append(torch.nn.utils.clip_grad_norm_(self.model.blocks.parameters(), 0.2))
             self.seen.append(torch.nn.utils.clip_grad_norm_(self.parameters(), 0.3))
         self.seen.append(torch.norm(self.model.blocks[1].weight.grad, p=2))
-        self.fetched = [p.grad.value is not None for p in self.parameters() if isinstance(p.grad, LazyGrad)]
+        self.fetched = [type(p.grad) is not LazyGrad for p in self.parameters()]
 
 
 @pytest.mark.parametrize("task", [Norms, ClipsOnShares])

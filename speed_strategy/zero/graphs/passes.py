@@ -33,7 +33,7 @@ class Passes:
         for (param, stand_in), taken in zip(self._stand_ins.items(), self._halves[len(inputs) :], strict=True):
             if isinstance(param, SplitParameter):
                 own: Any = {"take_gradient": partial(_take, taken), "restore": _refuse, "await_update": lambda: None}
-                guard("A weight", stand_in, replace(param._split, **own))
+                guard({stand_in: replace(param._split, **own)})
 
     def forward(self, args: tuple, kwargs: dict[str, Any], given: Sequence[Tensor]) -> None:
         """The tensors in the arguments are `given`, and the inputs take their places."""

@@ -1,0 +1,110 @@
+"""How the ranks end a run in which one of them has raised, or has died.
+
+A failing rank stays, since the others need its shards. It tells them, and if they don't fail too, it closes the
+connections on which they will wait for it, so that they raise. Only the group that serves shards is left open.
+"""
+
+import logging
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from speed_strategy.zero.collectives import Ranks, close_connections, is_ours
+from speed_strategy.zero.peers import Peers
+
+# Seconds. Ranks that fail within the first count as failing together. The second is how long one waits for the rest.
+_GRACE, _PATIENCE = 3.0, 60.0
+_POLL = 0.25
+# What a rank says, in this order. It repeats each until it has heard the same from the others.
+_FAILED, _IMPATIENT, _READY, _LEAVING = range(4)
+_CUT_OFF, _TORN = 1, 2
+
+_log = logging.getLogger("speed_strategy")
+
+
+@dataclass(frozen=True)
+class Failure:
+    # Whether all ranks have failed at one step, with their connections intact. Only then may they run collectives.
+    together: bool
+    dead: frozenset[int]
+    # Whether some rank was in the middle of an update, so that the shards may be of different steps.
+    torn: bool
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.dead and not self.torn
+
+
+class RollCall:
+    def __init__(self, ranks: Ranks, peers: Peers) -> None:
+        self._ranks, self._peers = ranks, peers
+        self._others = set(range(ranks.world)) - {ranks.world_rank}
+        self._present: set[int] = set()
+        self._step: int | None = None
+        self._waiting_at: tuple[Any, int, float] | None = None
+        peers.on_message[_FAILED] = ranks.schedule.note_failure
+        peers.on_message[_IMPATIENT] = self._leave_a_hopeless_collective
+
+    def announce(self, step: int) -> None:
+        """It waits for no rank's code."""
+        if self._step is None:
+            self._step = step
+            self._peers.publish(for_good=True)
+            self._peers.tell(self._others, _FAILED, step)
+
+    def take(self, torn: bool) -> Failure:
+        """Follows `announce`."""
+        assert self._step is not None
+        peers, cut_off = self._peers, False
+        if peers.dead or self._wait(self._others, _FAILED, _FAILED, self._step, _GRACE) or peers.dead:
+            if not peers.heard[_FAILED] and not peers.dead:
+                # A launcher may end this process before Python prints the error.
+                _log.error(
+                    "speed: Rank %d has failed, and is stopping the others.", self._ranks.world_rank, exc_info=True
+                )
+            cut_off = True
+            self._ranks.cut_off()
+            self._wait(self._others, _FAILED, _IMPATIENT, 0, min(_PATIENCE, self._ranks.timeout.total_seconds()))
+        self._present = self._others & peers.heard[_FAILED].keys()
+        flags = _CUT_OFF * cut_off + _TORN * torn
+        peers.tell(self._others, _READY, flags)
+        late = self._wait(self._present, _READY, _READY, flags, self._ranks.timeout.total_seconds())
+        for theirs in peers.heard[_READY].copy().values():
+            flags |= theirs
+        steps = {self._step, *peers.heard[_FAILED].copy().values()}
+        together = not (flags & _CUT_OFF or late or peers.dead) and len(steps) == 1
+        return Failure(together, frozenset(peers.dead), bool(flags & _TORN))
+
+    def leave(self) -> bool:
+        """Wait until the others have taken what they need. Returns whether all ranks have come."""
+        self._peers.tell(self._others, _LEAVING, 0)
+        late = self._wait(self._present, _LEAVING, _LEAVING, 0, self._ranks.timeout.total_seconds())
+        return not late and self._others <= self._peers.heard[_LEAVING].keys()
+
+    def _wait(self, ranks: set[int], awaited: int, message: int, value: int, seconds: float) -> set[int]:
+        """Returns the live ranks that haven't said it. Repeating the message shows which have died."""
+        peers, start = self._peers, time.monotonic()
+        while missing := ranks - peers.dead - peers.heard[awaited].copy().keys():
+            # A rank that is reading shards may be saving them, in a handler of its own.
+            if time.monotonic() > max(start, peers.last_served if message == _IMPATIENT else 0) + seconds:
+                break
+            if not peers.news.wait(_POLL):
+                peers.tell(missing, message, value)
+            peers.news.clear()
+        return missing
+
+    def _leave_a_hopeless_collective(self) -> None:
+        """On the thread that serves. The user's groups are closed only if this rank is stuck in one of them."""
+        frame, now = sys._current_frames().get(self._ranks.schedule.thread), time.monotonic()
+        if frame is None or not frame.f_globals.get("__name__", "").startswith("torch.distributed"):
+            self._waiting_at = None
+        elif self._waiting_at is None or self._waiting_at[:2] != (frame, frame.f_lasti):
+            self._waiting_at = frame, frame.f_lasti, now
+        elif now - self._waiting_at[2] > _GRACE / 2:
+            self._waiting_at = None
+            for group in [*dist.distributed_c10d._world.pg_map]:
+                if not is_ours(group):
+                    close_connections(group)

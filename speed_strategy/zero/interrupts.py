@@ -1,0 +1,70 @@
+"""Puts Ctrl-C off while the engine's code runs, where it would leave half an update or half a message."""
+
+import _thread
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_ENGINE = __name__.rpartition(".")[0] + "."
+_RETRY_AFTER = 0.002
+
+
+def run_users(closure: Callable[..., T], **options: Any) -> T:
+    """Code that the engine calls through this is interrupted at once."""
+    return closure(**options)
+
+
+class Interrupts:
+    """It takes the place of Python's own handler, and of no other. A second Ctrl-C is never put off."""
+
+    def __init__(self) -> None:
+        self._timer: threading.Timer | None = None
+        self._retrying = False
+        self._handling: BaseException | None = None
+        self._active = threading.current_thread() is threading.main_thread()
+        if self._active and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, self)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        retry, self._retrying = self._retrying, False
+        if retry and self._timer is None:
+            return
+        if not retry and self._timer is None:
+            self._handling = sys.exc_info()[1]
+        # An error that has come since is ending the run, and must get as far as `forget`.
+        busy = _in_engine(frame) or sys.exc_info()[1] is not self._handling
+        if busy and self._active and (retry or self._timer is None):
+            self._timer = threading.Timer(_RETRY_AFTER, self._retry)
+            self._timer.daemon = True
+            self._timer.start()
+            return
+        self.forget()
+        signal.default_int_handler(number, frame)
+
+    def forget(self) -> None:
+        """Drop an interrupt that was put off."""
+        timer, self._timer, self._handling = self._timer, None, None
+        if timer is not None:
+            timer.cancel()
+
+    def close(self) -> None:
+        self._active = False
+        if signal.getsignal(signal.SIGINT) is self and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _retry(self) -> None:
+        self._retrying = True
+        _thread.interrupt_main()
+
+
+def _in_engine(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code is not run_users.__code__:
+        if frame.f_globals.get("__name__", "").startswith(_ENGINE):
+            return True
+        frame = frame.f_back
+    return False

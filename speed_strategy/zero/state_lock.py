@@ -1,0 +1,38 @@
+"""Lets user code read weights, gradients and optimizer state from threads of its own."""
+
+import threading
+from collections.abc import Callable
+
+from speed_strategy.zero.schedule import Schedule
+
+
+class StateLock:
+    """Held to fetch any of those, and by the engine while it changes them. It is never held around user code.
+
+    The engine takes it before the agreement that lets other ranks write to their shards, and keeps it until it has
+    published its own. So whoever holds it reads the shards of one step.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._condition = threading.Condition(threading.RLock())
+
+    def __enter__(self) -> None:
+        if not self.try_to_acquire():
+            # The holder may be reading from a rank that waits for a collective of this one's.
+            self._schedule.catch_up()
+            self._condition.acquire()
+
+    def release(self, *_: object) -> None:
+        self._condition.release()
+
+    __exit__ = release
+
+    def try_to_acquire(self) -> bool:
+        return self._condition.acquire(blocking=False)
+
+    def wait_for(self, condition: Callable[[], bool], seconds: float) -> None:
+        self._condition.wait_for(condition, seconds)
+
+    def notify(self) -> None:
+        self._condition.notify_all()
