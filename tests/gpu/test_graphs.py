@@ -5,9 +5,11 @@ import copy
 import ctypes
 import gc
 import itertools
+import logging
 import multiprocessing
 import os
 import random
+import sys
 import threading
 import time
 import weakref
@@ -15,7 +17,7 @@ from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
 
 import markupsafe
@@ -24,11 +26,14 @@ import pytest
 import tokenizers
 import torch
 import yaml
+from support.families import build
 from support.fitting import Task, assert_close, fit, outcome, speed, stage_3
 from support.gpus import accelerator, on_gpus
 from support.models import MLP, Llama
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DistributedSampler
 
 from speed_strategy.ops import rms_norm
 from speed_strategy.zero.graphs import block as graphs
@@ -126,7 +131,7 @@ def test_forward_that_a_replay_would_not_repeat_runs_eagerly(tmp_path):
 
     def run():
         sparse, clock = torch.eye(8).to_sparse(), ctypes.CDLL(None).clock
-        ticks, on_host = itertools.cycle([1, 2, 3]), torch.ones(())
+        ticks, on_host, now = itertools.cycle([1, 2, 3]), torch.ones(()), partial(time.time)
         for extra, why in [
             (lambda _, hidden: hidden * 2 if hidden.sum() > 0 else hidden, "waits for the GPU"),
             (lambda _, hidden: hidden + hidden[hidden > 0].mean(), "waits for the GPU"),
@@ -134,15 +139,18 @@ def test_forward_that_a_replay_would_not_repeat_runs_eagerly(tmp_path):
             (lambda _, hidden: hidden * 2 if np.random.rand() < 0.5 else hidden, "random numbers on the host"),
             (lambda _, hidden: hidden * 2 if torch.rand(()) < 0.5 else hidden, "on the host"),
             (lambda _, hidden: hidden * next(ticks), "when ticks changes"),
-            (
-                lambda _, hidden: hidden.clamp(max=1e6 + torch.cuda.memory_stats()["allocation.all.freed"]),
-                "other numbers",
-            ),
+            (lambda _, hidden: hidden.clamp(max=1e6 + id(hidden)), "other numbers"),
+            (lambda _, hidden: hidden * 2 if torch.cuda.memory_stats() else hidden, "memory.memory_stats"),
+            (lambda _, hidden: hidden * 2 if torch.initial_seed() else hidden, "calls torch.random.initial_seed"),
+            (lambda _, hidden: hidden * 2 if np.geterr() else hidden, "geterr"),
+            (lambda _, hidden: hidden * 2 if gc.get_threshold() else hidden, "calls gc.get_threshold"),
+            (lambda _, hidden: hidden * 2 if dict(os.environ.items()) else hidden, "all environment variables"),
             (lambda _, hidden: hidden * 2 if clock() < 0 else hidden, "when clock changes"),
             (lambda _, hidden: hidden * 2 if yaml._yaml.get_version() else hidden, "when get_version changes"),
             (lambda _, hidden: hidden * 2 if time.time() < 0 else hidden, "calls time.time"),
-            (lambda _, hidden: hidden * 2 if datetime.now().year < 0 else hidden, "calls datetime.now"),
-            (lambda _, hidden: hidden * 2 if os.path.exists(file) else hidden, "calls posix.stat"),
+            (lambda _, hidden: hidden * 2 if now() < 0 else hidden, "calls time.time"),
+            (lambda _, hidden: hidden * 2 if datetime.now().year < 0 else hidden, "calls datetime.datetime.now"),
+            (lambda _, hidden: hidden * 2 if os.path.exists(file) else hidden, "calls genericpath.exists"),
             (lambda _, hidden: hidden * float(Path(file).read_text()), "which a replay would leave out"),
             (lambda _, hidden: hidden * 2 if markupsafe.escape("<") else hidden, "calls markupsafe"),
             (lambda _, hidden: hidden * on_host.tolist(), "reads a tensor on the host"),
@@ -198,6 +206,59 @@ def test_change_of_an_environment_variable_is_followed(before, after):
             return compare(lambda: Changes(partial(Blocks, lambda _, hidden: hidden * float(os.getenv("GAIN", 1)))))
 
     assert on_gpus("one", run) == [(6, "")]
+
+
+def imports_sys():
+    import sys as imported
+
+    return len(imported.argv)
+
+
+def test_change_of_state_in_a_library_is_followed():
+    def run():
+        sampler, module = DistributedSampler(range(4), 1, 0), ModuleType("settings")
+        logger, table = logging.Logger("settings"), {}
+        look_up = table.get
+
+        def set_argv(number):
+            sys.argv[:] = ["-v"] * number
+
+        for read, write in [
+            (lambda: len(sys.argv), set_argv),
+            (imports_sys, set_argv),
+            (lambda: module.gain, partial(setattr, module, "gain")),
+            (lambda: sampler.epoch, sampler.set_epoch),
+            (lambda: logger.level, logger.setLevel),
+            (lambda: look_up("gain"), partial(table.__setitem__, "gain")),
+        ]:
+
+            class Changes(Counted):
+                def on_train_batch_start(self, _, index, write=write):
+                    write(2 if index >= 3 else 1)
+
+            model = partial(Blocks, lambda _, hidden, read=read: hidden / read())
+            with patch.object(sys, "argv", []):
+                assert compare(partial(Changes, model)) == (6, "")
+
+    on_gpus("one", run)
+
+
+def test_change_of_the_attention_kernel_is_noticed():
+    snapshot = Snapshot(Block(unchanged))
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert snapshot.change() == "one of torch's global settings"
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert", "qwen3", "gemma2", "phi3", "gpt_neox"])
+@pytest.mark.parametrize("fuse", [False, True])
+def test_blocks_of_transformers_are_captured(family, fuse):
+    class Family(Llama):
+        def __init__(self):
+            super().__init__()
+            self.llama = build(family, use_cache=False)
+
+    strategy = partial(speed, fuse=fuse)
+    assert on_gpus("one", lambda: compare(lambda: Counted(Family), strategy, max_steps=3)) == [(2, "")]
 
 
 def test_kernel_of_a_custom_op_may_call_anything():

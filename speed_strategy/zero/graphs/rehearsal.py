@@ -1,6 +1,5 @@
 """Watches an eager call of a block for anything that a replay would leave out."""
 
-import datetime
 import os
 import random
 import sys
@@ -18,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from speed_strategy.zero.graphs.calls import NotCapturable, without_finalizers
-from speed_strategy.zero.graphs.snapshot import Snapshot, is_library
+from speed_strategy.zero.graphs.libraries import compiled_name, is_library, is_repeatable
+from speed_strategy.zero.graphs.snapshot import Snapshot
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _WITHOUT_KERNELS = (torch.ops.aten.detach.default, torch.ops.aten.record_stream.default)
@@ -37,9 +37,8 @@ _EFFECTS = {
     "register_hook": "it puts a hook on a tensor",
     "retain_grad": "it retains a gradient",
 }
-# The standard library's compiled modules that reach outside Python.
-_CLOCKS_AND_FILES = {"time", "posix", "nt", "io", "_io"}
 _READ_ENVIRONMENT = os._Environ.__getitem__.__code__
+_LIST_ENVIRONMENT = os._Environ.__iter__.__code__
 
 
 class Rehearsal(TorchDispatchMode):
@@ -142,33 +141,28 @@ class Rehearsal(TorchDispatchMode):
         if frame.f_code is _READ_ENVIRONMENT:
             if type(name := frame.f_locals["key"]) is str and _called_by_the_model(frame):
                 self.snapshot.add_environment_variable(name)
-        elif not is_library(frame.f_globals.get("__name__")):
+        elif frame.f_code is _LIST_ENVIRONMENT and _called_by_the_model(frame):
+            raise NotCapturable("it goes through all environment variables")
+        elif not is_library(module := frame.f_globals.get("__name__")):
             self.snapshot.add_globals(frame)
-        elif effect := _EFFECTS.get(frame.f_code.co_name):
-            raise NotCapturable(effect)
+        else:
+            self._judge(f"{module}.{frame.f_code.co_name}", frame.f_back)
 
     def _see_compiled_call(self, caller: FrameType, function: Any) -> None:
-        if not self._in_op and (name := _opaque(function)) and _called_by_the_model(caller):
-            raise NotCapturable(f"it calls {name}, which a replay would leave out")
         if isinstance(getattr(function, "__self__", None), random.Random):
             raise NotCapturable(_DRAWS)
-        if effect := _EFFECTS.get(function.__name__):
+        self._judge(compiled_name(function), caller)
+
+    def _judge(self, name: str, caller: FrameType | None) -> None:
+        if effect := _EFFECTS.get(name.rpartition(".")[2]):
             raise NotCapturable(effect)
+        if caller and not (self._in_op or is_library(caller.f_globals.get("__name__")) or is_repeatable(name)):
+            raise NotCapturable(f"it calls {name}, which a replay would leave out")
 
     def _note(self, problem: str) -> None:
         self.problem = self.problem or problem
         if self._before is not None:
             raise NotCapturable(self.problem)
-
-
-def _opaque(function: Any) -> str | None:
-    """The name of a compiled function, if it may use a clock, a file or an extension's own state."""
-    if function.__module__ is None:
-        owner = function.__self__
-        return function.__qualname__ if isinstance(owner, type) and issubclass(owner, datetime.date) else None
-    # Some extensions give the module itself.
-    module = str(getattr(function.__module__, "__name__", function.__module__))
-    return f"{module}.{function.__name__}" if module in _CLOCKS_AND_FILES or not is_library(module) else None
 
 
 def _called_by_the_model(frame: FrameType) -> bool:

@@ -1,8 +1,11 @@
 """The Python state that a block's forward can see. A graph is valid for as long as that stays the same."""
 
+import dis
 import logging
 import operator
 import os
+import random
+import re
 import sys
 import weakref
 from collections import UserDict, UserList, deque
@@ -11,7 +14,16 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from itertools import chain
-from types import CellType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType, WrapperDescriptorType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import numpy as np
@@ -20,27 +32,29 @@ from torch import Tensor, nn
 from torch._C._dynamo.guards import GlobalStateGuard
 from torch.nn.modules import module as module_globals
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from speed_strategy.zero.graphs.calls import NotCapturable
+from speed_strategy.zero.graphs.libraries import compiled_name, is_library, is_repeatable
 
 # Every call compares them all.
 _MOST_VALUES = 20_000
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
-_LIBRARIES = {"torch", "speed_strategy", "numpy", *sys.stdlib_module_names}
-# torch's classes whose instances have state that user code changes.
-_STATEFUL = (nn.Module, Optimizer, LRScheduler, torch.distributions.Distribution)
+# The libraries' classes whose instances have state that user code changes or reads, and the modules that have more.
+_STATEFUL = (nn.Module, Optimizer)
+_STATEFUL_MODULE = re.compile(r"torch\.[a-z]|speed_strategy\.(?!fusion|ops|zero)")
+# These choose an op's kernels, and GlobalStateGuard leaves them out.
+_SETTINGS = (
+    torch._C._get_cudnn_allow_tf32, torch._C._get_cudnn_benchmark, torch._C._get_cudnn_deterministic,
+    torch._C._get_cudnn_enabled, torch._C._get_cudnn_sdp_enabled, torch._C._get_flash_sdp_enabled,
+    torch._C._get_math_sdp_enabled, torch._C._get_mem_efficient_sdp_enabled,
+)  # fmt: skip
 # The standard library's packages whose objects are constant or watched, and the exceptions among those and NumPy's.
 _TRANSPARENT = {
     "_abc", "_collections", "argparse", "builtins", "collections", "dataclasses", "datetime", "decimal", "enum",
     "fractions", "functools", "inspect", "operator", "pathlib", "re", "types", "typing",
 }  # fmt: skip
-_OPAQUE = (Iterator, UserDict, UserList, bytearray, memoryview, np.ndarray, np.random.Generator, np.random.RandomState)
-
-
-def is_library(module_name: str | None) -> bool:
-    """Whether this code keeps no state that a graph could depend on."""
-    return (module_name or "").partition(".")[0] in _LIBRARIES
+_OPAQUE = (Iterator, UserDict, UserList, bytearray, memoryview, np.ndarray)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 class _Variable:
@@ -67,12 +81,16 @@ class Snapshot:
         self._tensors: list[Tensor] = []
         self._places: list[Any] = []
         self._seen: dict[int, Any] = {}
+        self._modules: list[ModuleType] = []
+        self._globals: set[tuple[int, str]] = set()
         self._environment: set[str] = set()
         self._settings = GlobalStateGuard()
         global_hooks = [getattr(module_globals, f"_global_{kind}") for kind in _HOOKS]
         if any(global_hooks) or any(getattr(module, f"_{kind}") for module in block.modules() for kind in _HOOKS):
             raise NotCapturable("it has hooks")
         self._add(global_hooks, "the hooks of all modules")
+        for setting in _SETTINGS:
+            self._watch(_Variable(setting), ["one of torch's global settings"])
         self._add(block, "self")
 
     def add_globals(self, frame: FrameType) -> None:
@@ -80,14 +98,17 @@ class Snapshot:
         if id(frame.f_code) in self._seen:
             return
         self._seen[id(frame.f_code)] = frame.f_code
-        namespaces = [frame.f_globals]
+        # A string may be a name for getattr.
+        names = [*frame.f_code.co_names, *(each for each in frame.f_code.co_consts if type(each) is str)]
+        namespaces = [frame.f_globals, frame.f_builtins, *map(vars, (*self._modules, *_local_modules(frame)))]
         for namespace in namespaces:
-            for name in frame.f_code.co_names:
-                for value in (variable := _Variable(partial(operator.getitem, namespace, name))):
-                    if not isinstance(value, ModuleType):
-                        self._watch(variable, [name])
-                    elif not is_library(value.__name__) and all(vars(value) is not each for each in namespaces):
+            for name in filter(namespace.__contains__, names):
+                if isinstance(value := namespace[name], ModuleType):
+                    if all(vars(value) is not each for each in namespaces):
                         namespaces.append(vars(value))
+                elif (id(namespace), name) not in self._globals:
+                    self._globals.add((id(namespace), name))
+                    self._watch(_Variable(partial(operator.getitem, namespace, name)), [name])
 
     def add_environment_variable(self, name: str) -> None:
         if name not in self._environment:
@@ -119,7 +140,8 @@ class Snapshot:
             self._add(value, own_name)
 
     def _add(self, value: Any, name: str) -> None:
-        if id(value) in self._seen or isinstance(value, ModuleType | logging.Logger):
+        # The environment's variables are watched one by one, as they are read.
+        if id(value) in self._seen or value is os.environ:
             return
         self._seen[id(value)] = value
         kind = type(value)
@@ -128,6 +150,12 @@ class Snapshot:
                 raise NotCapturable(f"{name} is a sparse tensor, or of a class with its own kernels")
             self._tensors.append(value)
             self._places += _places([value])
+        elif isinstance(value, ModuleType):
+            self._modules.append(value)
+        elif isinstance(value, logging.Logger):
+            self._watch(_Variable(value.getEffectiveLevel), [f"the level of {name}"])
+        elif isinstance(value, _GENERATORS):
+            raise NotCapturable(f"{name} draws random numbers on the host")
         elif isinstance(value, dict):
             self._watch(value.values(), [f"{name}[{key!r}]" for key in value], name)
         elif isinstance(value, list | tuple | set | deque):
@@ -135,7 +163,13 @@ class Snapshot:
         elif isinstance(value, MethodType):
             self._add(value.__self__, name)
             self._add(value.__func__, name)
+        elif isinstance(value, BuiltinMethodType):
+            if value.__module__ is None:
+                self._add(value.__self__, name)
         elif isinstance(value, partial):
+            # A profile function doesn't hear of a call from C to C.
+            if isinstance(value.func, BuiltinMethodType) and not is_repeatable(called := compiled_name(value.func)):
+                raise NotCapturable(f"{name} calls {called}, which a replay would leave out")
             self._add((value.func, value.args, value.keywords), name)
         elif isinstance(value, weakref.ref):
             self._watch(_Variable(value), [name])
@@ -154,7 +188,7 @@ class Snapshot:
                     self._watch_attributes(base, base.__name__)
         elif _hides_state(kind):
             raise NotCapturable(f"there is no telling when {name} changes, since its type is {kind.__name__}")
-        elif isinstance(value, _STATEFUL) or kind.__name__.endswith("Namespace") or not is_library(kind.__module__):
+        elif _shows_state(kind):
             with suppress(TypeError):  # It has no __dict__.
                 self._watch_attributes(value, name)
             for slot in _slots(kind):
@@ -165,6 +199,23 @@ class Snapshot:
         attributes = vars(owner)
         name = name.replace("._modules['", ".").removesuffix("']") if isinstance(owner, nn.Module) else name
         self._watch(attributes.values(), [f"{name}.{key}" for key in attributes], f"an attribute of {name}")
+
+
+def _local_modules(frame: FrameType) -> list[ModuleType]:
+    """Those that the frame is given, and those that it is going to import."""
+    found: list[Any] = [*frame.f_locals.values()]
+    for each in dis.get_instructions(frame.f_code):
+        if each.opname == "IMPORT_NAME":
+            relative = f"{frame.f_globals.get('__package__')}.{each.argval}".rstrip(".")
+            found += map(sys.modules.get, (each.argval, each.argval.partition(".")[0], relative))
+    return [each for each in found if issubclass(type(each), ModuleType)]
+
+
+def _shows_state(kind: type) -> bool:
+    """Whether an instance's attributes are to be watched."""
+    if issubclass(kind, _STATEFUL) or kind.__name__.endswith("Namespace") or not is_library(kind.__module__):
+        return True
+    return _STATEFUL_MODULE.match(kind.__module__) is not None
 
 
 def _hides_state(kind: type) -> bool:
