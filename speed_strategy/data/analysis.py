@@ -14,7 +14,7 @@ import numpy as np
 from speed_strategy.config import unknown_name_message
 from speed_strategy.data.fingerprint import Fingerprint, to_numpy
 from speed_strategy.data.record import Record, checksum, ignoring_damage
-from speed_strategy.data.rows import IndexedDataset, narrowest, write_rows
+from speed_strategy.data.rows import AmbiguousDtypeError, IndexedDataset, narrowest, write_rows
 
 StrPath = str | os.PathLike[str]
 
@@ -182,7 +182,7 @@ def _existing_folder(save_path: StrPath, name: str, suffix: str) -> Path:
 
 def _open(folder: Path, suffixes: tuple[str, ...]) -> tuple[Record | None, list[IndexedDataset]]:
     record = Record.read(_path(folder, _RECORD))
-    files = [IndexedDataset(_path(folder, suffix)) for suffix in suffixes]
+    files = [_open_rows(_path(folder, suffix)) for suffix in suffixes]
     for suffix, file in zip(suffixes, files, strict=True):
         if record and record.checksums.get(suffix) != checksum(file.flat):
             raise ValueError(
@@ -190,6 +190,14 @@ def _open(folder: Path, suffixes: tuple[str, ...]) -> tuple[Record | None, list[
                 f"Run the analysis again. If DeepSpeed has written it since, delete {_path(folder, _RECORD).name}."
             )
     return record, files
+
+
+def _open_rows(prefix: Path) -> IndexedDataset:
+    try:
+        return IndexedDataset(prefix)
+    except AmbiguousDtypeError:
+        # No analyzer writes float32.
+        return IndexedDataset(prefix, np.uint32)
 
 
 def _publish(folder: Path, contents: dict[str, Any], fingerprint: Fingerprint | None, source: str | None) -> None:

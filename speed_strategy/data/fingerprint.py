@@ -70,12 +70,13 @@ def is_made_of_arrays(dataset: Any) -> bool:
     return bool(_arrays(dataset))
 
 
-def file_stamp(dataset: Any) -> list[tuple[int, int]] | None:
+def file_stamp(dataset: Any) -> list[tuple[int, int, int]] | None:
     """The sizes and times of a dataset's files, where they are too large to hash."""
     if type(dataset) is not IndexedDataset or _layout(dataset):
         return None
     files = (os.stat(f"{dataset.prefix}.{end}") for end in ("bin", "idx"))
-    return [(file.st_size, file.st_mtime_ns) for file in files]
+    # A copy or an archive may set the time of modification, but not the time of change.
+    return [(file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files]
 
 
 def hash_arrays(*arrays: np.ndarray | torch.Tensor) -> str:

@@ -36,12 +36,16 @@ _CHUNK = 1 << 16
 _REMEDY = "Copy it again, or make it anew."
 
 
+class AmbiguousDtypeError(ValueError):
+    pass
+
+
 class IndexedDataset(Dataset[torch.Tensor]):
     """The rows of `path.bin` and `path.idx`, memory-mapped. A sample is one row, as an int64 or float64 tensor.
 
     Args:
         path: Either file, or their path without the suffix.
-        dtype: Only for Megatron's float32 files, which can't be told from DeepSpeed's uint32 ones.
+        dtype: Only for a file that may hold Megatron's float32 or DeepSpeed's uint32, which have one code.
 
     Attributes:
         flat: All rows end to end, in the stored dtype.
@@ -68,6 +72,11 @@ class IndexedDataset(Dataset[torch.Tensor]):
             )
         self.flat: np.ndarray = content.view(fitting[0])
         self._check_offsets()
+        if len(fitting) > 1 and _may_be_floats(self.flat):
+            raise AmbiguousDtypeError(
+                f"{data} may hold Megatron's float32 or DeepSpeed's uint32, which have one dtype code. "
+                "Say which, with dtype=np.float32 or dtype=np.uint32."
+            )
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -136,6 +145,13 @@ def narrowest(values: np.ndarray, at_least: int = 0) -> np.ndarray:
     low, high = int(values.min(initial=0)), max(int(values.max(initial=0)), at_least)
     dtypes = (np.dtype(f"<{'i' if low < 0 else 'u'}{size}") for size in (1, 2, 4, 8))
     return values.astype(next(d for d in dtypes if np.iinfo(d).min <= low and high <= np.iinfo(d).max), copy=False)
+
+
+def _may_be_floats(flat: np.ndarray) -> bool:
+    """As an integer, every normal float32 is 2**23 or more."""
+    chunks = (flat[start : start + _CHUNK] for start in range(0, len(flat), _CHUNK))
+    first = next((chunk for chunk in chunks if chunk.any()), None)
+    return first is not None and bool((first[first > 0] >= 1 << 23).mean() > 0.5)
 
 
 def _read_index(path: Path) -> tuple[int, np.ndarray, np.ndarray]:

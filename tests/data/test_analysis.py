@@ -78,7 +78,7 @@ def test_format_1_knows_samples_of_mixed_fields():
 
 
 @pytest.mark.parametrize(
-    ("low", "high"), [(0, 3), (-9, 9), (0, 2**20), (-(2**31), 2**31), (2**40, 2**41), (-(2**63), 2**63 - 1)]
+    ("low", "high"), [(0, 3), (-9, 9), (0, 2**20), (0, 2**32), (-(2**31), 2**31), (2**40, 2**41), (-(2**63), 2**63 - 1)]
 )
 def test_integers_of_any_range_are_ordered_with_ties_by_id(tmp_path, low, high):
     random = np.random.default_rng(0)

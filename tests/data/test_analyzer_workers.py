@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import psutil
@@ -107,7 +108,7 @@ def test_a_failed_process_is_an_error_and_its_shards_are_kept(tmp_path, stop, er
     with pytest.raises(FileNotFoundError, match="unfinished"):
         open_metric(tmp_path, "m")
     seen = []
-    analyzer(tmp_path, doubling(seen)).run_map_reduce()
+    analyzer(tmp_path, doubling(seen), reuse=True).run_map_reduce()
     assert is_doubled(tmp_path)
     assert not {*range(5, 320, 20)} & {*seen}
 
@@ -125,7 +126,7 @@ def test_a_killed_analysis_takes_its_processes_along_and_resumes(tmp_path):
     process.join(30)
     assert process.exitcode == -signal.SIGKILL
     seen = []
-    analyzer(tmp_path, doubling(seen)).run_map_reduce()
+    analyzer(tmp_path, doubling(seen), reuse=True).run_map_reduce()
     assert is_doubled(tmp_path)
     assert not {*range(5, 320, 20)} & {*seen}
     try:
@@ -134,7 +135,7 @@ def test_a_killed_analysis_takes_its_processes_along_and_resumes(tmp_path):
         return
 
 
-@pytest.mark.parametrize(("reuse", "again"), [(None, 20), (True, 0), (False, 320)])
+@pytest.mark.parametrize(("reuse", "again"), [(True, 0), (False, 320)])
 def test_a_resumed_run_computes_what_is_left(tmp_path, reuse, again):
     stopped_at_325(tmp_path)
     seen = []
@@ -148,9 +149,40 @@ def test_a_resumed_run_computes_what_is_left(tmp_path, reuse, again):
 def test_the_shards_of_a_changed_function_are_not_used(tmp_path, threads):
     stopped_at_325(tmp_path)
     seen = []
-    analyzer(tmp_path, lambda batch: doubling(seen)(batch) + 1, num_threads=threads).run_map_reduce()
-    assert open_metric(tmp_path, "m").values.tolist() == list(range(1, 1280, 2))
+    changed = analyzer(tmp_path, lambda batch: doubling(seen)(batch) + (batch == 17), num_threads=threads)
+    with pytest.warns(UserWarning, match="starts again.*reuse=True"):
+        changed.run_map_reduce()
+    assert open_metric(tmp_path, "m").values.tolist() == [2 * number + (number == 17) for number in range(640)]
     assert bool(seen) == (threads == 1)
+
+
+@pytest.mark.parametrize("kind", ["list", "tokens", "large tokens"])
+def test_the_shards_of_a_changed_sample_are_not_used(tmp_path, monkeypatch, kind):
+    def run(rows):
+        if kind != "list":
+            rows = IndexedDataset(prefix := write_pair(tmp_path / "tokens", rows, "u2", 8))
+            for end in ("bin", "idx"):
+                os.utime(f"{prefix}.{end}", (0, 0))
+        metric = {"metric_names": ["m"], "metric_functions": [SequenceLength(pad_id=0)]}
+        return DataAnalyzer(rows, save_path=tmp_path, progress=False, **metric)
+
+    if kind == "large tokens":
+        monkeypatch.setattr(fingerprint, "_MOST_BYTES_HASHED", 100)
+    rows = [[1, 2] for _ in range(640)]
+    run(rows).run_map()
+    probed = fingerprint.Fingerprint.of(rows).positions
+    rows[next(place for place in range(15, 640, 10) if place not in probed)][1] = 0
+    with pytest.warns(UserWarning, match="starts again") if kind == "list" else nullcontext():
+        run(rows).run_map_reduce()
+    assert open_metric(tmp_path, "m").values.tolist() == np.count_nonzero(rows, axis=1).tolist()
+
+
+def test_a_built_in_metric_of_arrays_resumes_unasked(tmp_path):
+    options = {"metric_names": ["seqlen"], "save_path": tmp_path, "progress": False}
+    DataAnalyzer(padded(), num_workers=2, **options).run_map()
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.npz")}
+    DataAnalyzer(padded(), **options).run_map()
+    assert written and written == {path: path.stat().st_mtime_ns for path in written}
 
 
 def test_damaged_shards_are_computed_again_and_run_no_code(tmp_path):
@@ -164,7 +196,7 @@ def test_damaged_shards_are_computed_again_and_run_no_code(tmp_path):
     (folder / "2.npz").write_bytes((folder / "2.npz").read_bytes()[:200])
     (folder / "3.npz").write_bytes(bytes(500))
     np.savez(folder / "4.npz", result=np.array([Planted()]))
-    analyzer(tmp_path, doubling()).run_map_reduce()
+    analyzer(tmp_path, doubling(), reuse=True).run_map_reduce()
     assert is_doubled(tmp_path)
     assert not (tmp_path / "ran").exists()
 

@@ -35,6 +35,9 @@ def test_each_meaning_of_each_dtype_code_is_read(tmp_path, code, dtype):
 def test_megatron_float32_is_read_when_named(tmp_path):
     prefix = write_pair(tmp_path / "rows", [[0.5, 1.5]], "f4", 7)
     assert rows_of(pickle.loads(pickle.dumps(IndexedDataset(prefix, np.float32)))) == [[0.5, 1.5]]
+    with pytest.raises(ValueError, match="may hold Megatron's float32 or DeepSpeed's uint32"):
+        IndexedDataset(prefix)
+    assert rows_of(IndexedDataset(prefix, np.uint32)) == [[0x3F000000, 0x3FC00000]]
     with pytest.raises(ValueError, match="code 7, which never means"):
         IndexedDataset(prefix, np.int16)
 

@@ -13,7 +13,6 @@ from speed_strategy.data.metrics import TokenMetric
 
 _FEWEST_SHARDS = 64
 _LARGEST_SHARD = 1 << 16
-_SHARDS_RECHECKED = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,16 +29,6 @@ class Mapper:
 
     def positions(self, number: int) -> range:
         return range(number * self._shard_size, min((number + 1) * self._shard_size, self.samples))
-
-    def discard_if_changed(self, job: Job, numbers: Sequence[int], _: Advance) -> None:
-        """No one can tell from a function whether it was changed after a crash, so it is tried on a few batches."""
-        finished = [number for number in numbers if job.load(number) is not None]
-        for number in finished[:: max(1, -(-len(finished) // _SHARDS_RECHECKED))]:
-            shard = job.load(number)
-            result = self._evaluate([job], self.positions(number)[: self.batch_size])[0][0]
-            if shard is None or not _same(result, shard["first_batch"]):
-                job.discard(finished)
-                return
 
     def compute(self, work: Sequence[tuple[int, list[Job]]], advance: Advance) -> None:
         for number, jobs in work:
@@ -71,14 +60,12 @@ class Mapper:
             batch = positions[start : start + self.batch_size]
             values, ids = self._evaluate(jobs, batch)
             batch_ids.append(ids)
-            if start == 0:
-                first_batch = values
             for job, kept, value in zip(jobs, results, values, strict=True):
                 kept.append(job.join([kept.pop(), value]) if job.accumulates and kept else value)
             advance(len(batch))
         all_ids = _join_ids(batch_ids)
-        for job, kept, first in zip(jobs, results, first_batch, strict=True):
-            shard = {"result": job.join(kept), "first_batch": first}
+        for job, kept in zip(jobs, results, strict=True):
+            shard = {"result": job.join(kept), "source": np.array(job.source)}
             job.save(number, shard if all_ids is None or job.accumulates else shard | {"ids": all_ids})
 
     @property
@@ -107,12 +94,3 @@ def _join_ids(parts: Sequence[np.ndarray | None]) -> np.ndarray | None:
     if 0 < len(given) < len(parts):
         raise ValueError("Only some batches have an 'index', so two samples could get one id. Give it to all or none.")
     return np.concatenate(given) if given else None
-
-
-def _same(result: np.ndarray, stored: np.ndarray) -> bool:
-    if result.shape != stored.shape or result.dtype != stored.dtype:
-        return False
-    # Another device or number of threads rounds differently.
-    return (
-        np.allclose(result, stored, rtol=1e-5, atol=0) if result.dtype.kind == "f" else np.array_equal(result, stored)
-    )

@@ -1,6 +1,7 @@
 """Computes metrics over a dataset, once, into files that DeepSpeed also reads."""
 
 import hashlib
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, replace
@@ -68,7 +69,7 @@ class DataAnalyzer:
         fingerprint = self._fingerprint()
         jobs = self._left(self._jobs(fingerprint), fingerprint)
         self._count_alone(jobs)
-        self._map(jobs)
+        self._map(jobs, fingerprint)
 
     def run_reduce(self) -> None:
         """Join all workers' shards into the result. One process calls this, after all have run `run_map`."""
@@ -102,7 +103,7 @@ class DataAnalyzer:
                 locks.enter_context(FileLock(folder / ".lock"))
             jobs = self._left(jobs, fingerprint)
             self._count_alone(jobs)
-            self._map(jobs)
+            self._map(jobs, fingerprint)
             self._reduce(jobs, fingerprint)
         return [job.name for job in jobs]
 
@@ -130,7 +131,7 @@ class DataAnalyzer:
         jobs = [job for job in jobs if job.name in names]
         for job in filter(_lacks_counts, jobs):
             self._counter(job)._run_on_ranks(group)
-        on_all_ranks(lambda: worker._map(jobs), group)
+        on_all_ranks(lambda: worker._map(jobs, fingerprint), group)
         on_all_ranks(lambda: self._reduce(jobs, fingerprint) if worker.worker_id == 0 else None, group)
         return names
 
@@ -152,16 +153,16 @@ class DataAnalyzer:
         return jobs
 
     def _left(self, jobs: list[Job], fingerprint: Fingerprint) -> list[Job]:
-        """Unless told to, reuse only where nothing can have changed unseen: no user code, and all the data known."""
+        finished = {job.name for job in jobs if stored_source(self.save_path, job.name) == job.source}
+        return [job for job in jobs if not (job.name in finished and self._may_reuse(job, fingerprint))]
+
+    def _may_reuse(self, job: Job, fingerprint: Fingerprint) -> bool:
+        """Unless told to, only where nothing can have changed unseen: no user code, and all the data known."""
+        if self.reuse is not None:
+            return self.reuse
         known = fingerprint.content is not None or file_stamp(self.dataset) is not None
-        left = []
-        for job in jobs:
-            ours = isinstance(job.function, TokenMetric) and not job.function.runs_user_code()
-            certain = ours and self.collate_fn is None and known
-            same = stored_source(self.save_path, job.name) == job.source
-            if not (same and (certain if self.reuse is None else self.reuse)):
-                left.append(job)
-        return left
+        ours = isinstance(job.function, TokenMetric) and not job.function.runs_user_code()
+        return known and ours and self.collate_fn is None
 
     def _counter(self, job: Job) -> "DataAnalyzer":
         """The pass that comes before vocabulary rarity. Its result lies within that metric's folder."""
@@ -179,7 +180,7 @@ class DataAnalyzer:
                 )
             self._counter(job)._run_alone()
 
-    def _map(self, jobs: list[Job]) -> None:
+    def _map(self, jobs: list[Job], fingerprint: Fingerprint) -> None:
         jobs = [_with_counts(job) if _lacks_counts(job) else job for job in jobs]
         shards, workers = self._mapper.shards, self.num_workers
         share = shards[len(shards) * self.worker_id // workers : len(shards) * (self.worker_id + 1) // workers]
@@ -187,12 +188,18 @@ class DataAnalyzer:
         mine = [number for number in share if number % self.num_threads in threads]
         work: dict[int, list[Job]] = {}
         for job in jobs:
-            if self.reuse is False:
+            if not self._may_reuse(job, fingerprint):
+                if self.reuse is None and any(map(job.load, mine)):
+                    warnings.warn(
+                        f"The unfinished analysis of {job.name!r} starts again, since your code or data may have "
+                        "changed. If they haven't, reuse=True keeps the finished shards.",
+                        stacklevel=2,
+                    )
                 job.discard(mine)
-            elif self.reuse is None and job.folder.exists():
-                self._run([partial(self._mapper.discard_if_changed, job, mine)], lambda _: None)
             for number in mine:
-                if job.load(number) is None:
+                shard = job.load(number)
+                if shard is None or not (self.reuse or shard.get("source") == job.source):
+                    job.discard([number])
                     work.setdefault(number, []).append(job)
         if not work:
             return
