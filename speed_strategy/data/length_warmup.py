@@ -1,6 +1,7 @@
 """Shortens a batch's sequences to the step's length."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ class LengthWarmupOptions:
         if keys is not None and (isinstance(keys, str) or not isinstance(keys, Sequence) or not keys):
             raise TypeError(f"keys must be a list of the batch's keys or positions, but is {keys!r}.")
         self.keys = None if keys is None else tuple(keys)
+        # For each entry, whether it has been as long as the tokens, and whether it has been of another length.
+        self._matched: dict[tuple[int, Key], set[bool]] = defaultdict(set)
         for step in (1, *(last + 1 for last in self.schedule.until or ())):
             self.length(step)
 
@@ -48,6 +51,8 @@ class LengthWarmupOptions:
     def shorten(self, batch: Any, step: int) -> Any:
         """The batch for `step`. The one given is not changed."""
         tokens, length = self._tokens(batch), self.length(step)
+        if self.keys is None:
+            self._require_no_chance_match(batch, tokens, length)
         if tokens.shape[1] <= length:
             return batch
         if any(str(key).startswith("cu_seq") for key, _ in entries(batch)):
@@ -68,6 +73,25 @@ class LengthWarmupOptions:
                     stacklevel=2,
                 )
         return short
+
+    def _require_no_chance_match(self, batch: Any, tokens: torch.Tensor, length: int) -> None:
+        rows, width = tokens.shape[:2]
+        for place, (key, value) in enumerate(entries(batch)):
+            # A square mask is told by its last two sizes.
+            if (
+                not isinstance(value, torch.Tensor)
+                or value.ndim < 2
+                or value.shape[-2:] == (width, width) != value.shape
+            ):
+                continue
+            matched = self._matched[place, key]
+            if len(value) == rows and (value.shape[1] != width or width > length):
+                matched.add(value.shape[1] == width)
+            if len(matched) > 1:
+                raise ValueError(
+                    f"SequenceLengthWarmup can't tell whether to cut the batch's entry {key!r}, which is as long as "
+                    'the tokens only in some batches. Name the entries to cut, as in keys=["input_ids"].'
+                )
 
     def _tokens(self, batch: Any) -> torch.Tensor:
         found = {key for key, value in entries(batch) if isinstance(value, torch.Tensor) and value.ndim > 1}

@@ -77,6 +77,24 @@ def test_keys_say_which_entries_are_sequences():
     assert labels is one_hot and torch.equal(tokens, TOKENS[:, :3])
 
 
+@pytest.mark.parametrize("widths", [(5, 7), (7, 5)])
+def test_an_entry_that_is_as_long_as_the_tokens_by_chance_needs_keys(widths):
+    first, second = ({"input_ids": TOKENS, "labels": TOKENS[:, :width]} for width in widths)
+    guessing, told = (LengthWarmupOptions(lambda step: 3, keys=keys) for keys in (None, ["input_ids"]))
+    guessing.shorten(first, 1)
+    with pytest.raises(ValueError, match="whether to cut the batch's entry 'labels'"):
+        guessing.shorten(second, 2)
+    assert all(told.shorten(batch, 1)["labels"] is batch["labels"] for batch in (first, second))
+
+
+def test_batches_may_differ_in_length():
+    warmup = LengthWarmupOptions(lambda step: 3)
+    for width in (7, 1, 4, 2):
+        batch = {"input_ids": TOKENS[:, :width], "mask": torch.ones(2, 4, width, width), "class": torch.eye(2)}
+        short, kept = warmup.shorten(batch, 1), min(width, 3)
+        assert [value.shape for value in short.values()] == [(2, kept), (2, 4, kept, kept), (2, 2)]
+
+
 @pytest.mark.parametrize("mode", ["truncate", "reshape"])
 def test_the_mask_follows_input_ids_whatever_the_keys(mode):
     batch = {"input_ids": TOKENS, "attention_mask": (TOKENS > 2).long(), "labels": TOKENS}
