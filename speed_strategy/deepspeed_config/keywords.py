@@ -43,6 +43,8 @@ def split(options: Mapping[str, Any], config: ConfigLike | None) -> tuple[dict[s
     if config is not None:
         read, source.name = read_config(config)
         values = dict(read)
+    elif path := os.environ.get("PL_DEEPSPEED_CONFIG_PATH"):
+        source.notes.append(f"PL_DEEPSPEED_CONFIG_PATH isn't read: to train by that config, pass config={path!r}")
     own = _without_filled_defaults(options)
     source.ignored += [name for name in _TUNING if name in own]
     for key, (keyword, value) in _take_keys(own).items():

@@ -28,6 +28,13 @@ def translated(config):
     return configure({}, config)[1]
 
 
+def test_a_config_that_only_the_environment_names_is_reported(monkeypatch):
+    monkeypatch.setenv("PL_DEEPSPEED_CONFIG_PATH", "ds.json")
+    (line,) = translated(None).report()
+    assert "pass config='ds.json'" in line
+    assert not translated({}).report()
+
+
 @pytest.mark.parametrize(
     ("zero", "options"),
     [
