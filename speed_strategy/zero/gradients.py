@@ -130,21 +130,20 @@ class Gradients:
         self.items = [Gradient(slot) for slot in slots]
         self.dtype = torch.promote_types(slots[0].dtype, torch.float32)
 
-    def show(self, item: Gradient) -> None:
-        """Put a `LazyGrad` in `.grad`. Call this with torch function disabled."""
-        if item.lazy is None:
-            item.lazy, item.retired = item.retired, None
-        if item.lazy is None:
-            item.lazy = LazyGrad(item, partial(self._whole, item, item.slot.device))
-        item.slot.param._grad = item.lazy
+    def new_stand_in(self, item: Gradient) -> LazyGrad:
+        return LazyGrad(item, partial(self._whole, item, item.slot.device))
 
     def end_pass(self, last: bool) -> None:
-        for item, shown in zip(self.items, shown_in_grad(self.items), strict=True):
-            if item.users:
-                item.local, item.version = None, None if last or shown is None else shown._version
-            elif (item.local is not None or item.reduced) and (shown is None or shown is not item.lazy):
-                with torch._C.DisableTorchFunctionSubclass():
-                    self.show(item)
+        """Leave a `LazyGrad` in `.grad` for each gradient that is the engine's, also if only other ranks had one."""
+        with torch._C.DisableTorchFunctionSubclass():
+            for item in self.items:
+                if item.users:
+                    shown = item.slot.param._grad
+                    item.local, item.version = None, None if last or shown is None else shown._version
+                elif item.local is not None or item.reduced:
+                    if item.lazy is None:
+                        item.lazy = self.new_stand_in(item) if item.retired is None else item.retired
+                    item.slot.param._grad, item.retired = item.lazy, None
 
     def add(self, item: Gradient, grad: Tensor) -> None:
         if item.local is None:

@@ -101,7 +101,7 @@ class Reducer:
         self._accumulators = [_accumulator(item.slot.param) for _, item in self._items]
         for node, (bucket, item) in zip(self._accumulators, self._items, strict=True):
             self._hooks.append(node.register_prehook(partial(self._arriving, item)))
-            self._hooks.append(node.register_hook(partial(self._arrived, bucket, item)))
+            self._hooks.append(node.register_hook(partial(self._collect, bucket, item)))
         # A node keeps all its hooks of one kind in one dict.
         self._hook_tables = [hook.hooks_dict_ref() for hook in self._hooks]
 
@@ -116,7 +116,9 @@ class Reducer:
     def survey(self, reduces: bool = True) -> list[list[int]]:
         """Settle the gradients, and return what the other ranks must know of them before a pass that reduces."""
         settle(items := self._gradients)
-        self._watched = {items[index // 2].slot for index, hooks in enumerate(self._hook_tables) if len(hooks) > 1}
+        counts = [*map(len, self._hook_tables)]
+        crowded = enumerate(counts) if sum(counts) > len(counts) else ()
+        self._watched = {items[index // 2].slot for index, count in crowded if count > 1}
         with torch._C.DisableTorchFunctionSubclass():
             for bucket, item in self._items:
                 param = item.slot.param
@@ -183,7 +185,7 @@ class Reducer:
         assert current is not None
         for (bucket, item), shown in zip(self._items, shown_in_grad(self._gradients), strict=True):
             if not item.users and ((shown is not None and shown is not item.lazy) or item.slot in current.halves):
-                self._collect(current, bucket, item)
+                self._collect(bucket, item)
         if current.reduces:
             self._finish_reducing(current)
         current.sent.clear()
@@ -268,38 +270,32 @@ class Reducer:
             with torch._C.DisableTorchFunctionSubclass():
                 item.slot.param._grad = None
 
-    def _arrived(self, bucket: Bucket, item: Gradient, *_: Any) -> None:
-        current = self._pass
-        if current is None:
+    def _collect(self, bucket: Bucket, item: Gradient, *from_hook: Any) -> None:
+        if (current := self._pass) is None:
             return
-        self._collect(current, bucket, item)
-        if current.reduces:
-            current.arrivals[item.slot] = len(current.arrivals) + 1
-            current.awaited.get(bucket, set()).discard(item.slot)
-            self._send_queued(current, complete_only=True)
-
-    def _collect(self, current: _Pass, bucket: Bucket, item: Gradient) -> None:
         slot, param = item.slot, item.slot.param
         with torch._C.DisableTorchFunctionSubclass():
             grad = None if (shown := param._grad) is item.lazy else shown
             if slot in current.halves:
                 half = self._pop_half(slot)
                 grad = half if grad is None else grad.add_(half)
-            if grad is None:
-                return
-            if item.users:
+            if grad is not None and item.users:
                 param._grad = grad = grad.to(slot.dtype)
-            else:
-                bucket.gradients.show(item)
-        if not item.users:
+            elif grad is not None:
+                if item.lazy is None:
+                    item.lazy = bucket.gradients.new_stand_in(item) if item.retired is None else item.retired
+                param._grad, item.retired = item.lazy, None
+        if grad is not None and (not item.users or (current.reduces and current.last)):
+            if item.users:  # It is taken now, as DDP takes it: what later hooks do to the tensor isn't reduced.
+                item.local = None
             bucket.gradients.add(item, grad)
-        elif current.reduces and current.last:
-            # Now, as DDP does: what later hooks do to the user's tensor isn't reduced.
-            item.local = None
-            bucket.gradients.add(item, grad)
-        if current.reduces and (current.last or not item.users):
-            current.contributed.add(slot)
-            current.unsent.add(bucket)
+            if current.reduces:
+                current.contributed.add(slot)
+                current.unsent.add(bucket)
+        if current.reduces and from_hook:
+            current.arrivals[slot] = len(current.arrivals) + 1
+            current.awaited.get(bucket, set()).discard(slot)
+            self._send_queued(current, complete_only=True)
 
     def _pop_half(self, slot: Slot) -> Tensor:
         assert self._pass is not None
