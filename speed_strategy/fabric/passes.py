@@ -43,7 +43,7 @@ class Passes:
         """Call this again wherever the engine may have planned anew."""
         self.engine = engine
         if engine is not None:
-            engine.partition.reducer.before_stray_gradient = self._at_weight
+            engine.partition.reducer.watch_arrivals(self._at_weight)
 
     def broadcast_buffers(self, model: nn.Module) -> None:
         if self._engine.config.broadcast_buffers and self._engine.ranks.world > 1:

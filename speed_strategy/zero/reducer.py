@@ -91,19 +91,36 @@ class Reducer:
         self._hooks: list[Any] = []
         # Those whose accumulator user code has hooked. It must be given their gradients, and leave them in `.grad`.
         self._watched: set[Slot] = set()
-        # Called when a gradient comes and no pass is under way. It may begin one.
-        self.before_stray_gradient: Callable[[], None] = lambda: None
+        # Those with hooks of their own. These run within the accumulator, and may read `.grad`.
+        self._tensor_hooked: set[Slot] = set()
+        self._before_stray: Callable[[], None] = lambda: None
         for item in self._gradients:
             item.reading = partial(self._reading, item)
 
     def attach(self) -> None:
         # Autograd refers to its accumulators weakly. Their hooks run even if no gradient arrives through them.
         self._accumulators = [_accumulator(item.slot.param) for _, item in self._items]
-        for node, (bucket, item) in zip(self._accumulators, self._items, strict=True):
-            self._hooks.append(node.register_prehook(partial(self._arriving, item)))
-            self._hooks.append(node.register_hook(partial(self._collect, bucket, item)))
-        # A node keeps all its hooks of one kind in one dict.
-        self._hook_tables = [hook.hooks_dict_ref() for hook in self._hooks]
+        self._hooks = [
+            node.register_hook(partial(self._collect, bucket, item))
+            for node, (bucket, item) in zip(self._accumulators, self._items, strict=True)
+        ]
+        # A node keeps all its hooks of one kind in one dict, which stays when it is empty.
+        probes = [node.register_prehook(lambda _: None) for node in self._accumulators]
+        self._hook_tables: list[Any] = [
+            (a.hooks_dict_ref(), b.hooks_dict_ref()) for a, b in zip(probes, self._hooks, strict=True)
+        ]
+        for probe in probes:
+            probe.remove()
+
+    def watch_arrivals(self, before_stray: Callable[[], None] | None = None) -> None:
+        """Hook each accumulator before it runs, too. A step of one pass does without that.
+
+        `before_stray` is called when a gradient comes and no pass is under way. It may begin one.
+        """
+        self._before_stray = before_stray or self._before_stray
+        if len(self._hooks) == len(self._accumulators):
+            pairs = zip(self._accumulators, self._gradients, strict=True)
+            self._hooks += [node.register_prehook(partial(self._arriving, item)) for node, item in pairs]
 
     @property
     def active(self) -> bool:
@@ -116,14 +133,15 @@ class Reducer:
     def survey(self, reduces: bool = True) -> list[list[int]]:
         """Settle the gradients, and return what the other ranks must know of them before a pass that reduces."""
         settle(items := self._gradients)
-        counts = [*map(len, self._hook_tables)]
-        crowded = enumerate(counts) if sum(counts) > len(counts) else ()
-        self._watched = {items[index // 2].slot for index, count in crowded if count > 1}
+        ours = 1 + (len(self._hooks) > len(items))
+        tables = zip(items, self._hook_tables, strict=True)
+        self._watched = {item.slot for item, (before, after) in tables if len(before) + len(after) > ours}
         with torch._C.DisableTorchFunctionSubclass():
             for bucket, item in self._items:
                 param = item.slot.param
                 hooked = bool(param._post_accumulate_grad_hooks) or item.slot in self._watched
                 item.users = bucket.optimizer is None or hooked or (item.lazy is None and param._grad is not None)
+            self._tensor_hooked = {item.slot for item in items if item.slot.param._backward_hooks}
         summing = {bucket for bucket, item in self._items if item.local is not None or item.users}
         return [
             [item.users for item in items],
@@ -136,15 +154,19 @@ class Reducer:
     def begin(self, reduces: bool, last: bool, survey: list[list[int]]) -> None:
         """`last` is false for a micro-batch that more will follow. `survey` is the ranks' agreed one if `reduces`."""
         current = _Pass(reduces, last)
-        users, reduced, unreduced, wanted, summed = survey
+        (users, reduced, unreduced, wanted, summed), accumulates = survey, False
         for index, (bucket, item) in enumerate(self._items):
             # Shares add up to a gradient only if every rank has kept its own.
             item.users = bool(users[index] or (reduced[index] and unreduced[index]))
             if item.users:
                 item.hand_over()
+            elif item.lazy is not None:
+                accumulates = True
             if item.local is not None or (last and item.users and item.slot.param.grad is not None):
                 current.contributed.add(item.slot)
                 current.unsent.add(bucket)
+        if accumulates or self._tensor_hooked:
+            self.watch_arrivals()
         for bucket, sums in zip(self._buckets, summed, strict=True):
             if isinstance(bucket.gradients, ShardedGradients):
                 narrow = reduces and not sums and self._ranks.sends_16_bits
@@ -236,12 +258,12 @@ class Reducer:
         with self._peers.lock:
             if not self._ranks.schedule.computing:
                 self._peers.lock.wait_for(lambda: self._pass is None, self._ranks.timeout.total_seconds())
-            if self._pass is not None and item.lazy is not None and self._has_new_accumulator(item):
-                # `set_` has given the parameter a new accumulator, which has none of our hooks. `finish` takes its sum.
-                item.lazy.fetch, item.lazy = (
-                    partial(torch.zeros_like, item.slot.on_meta(), device=item.slot.device),
-                    None,
-                )
+            adding = getattr(torch._C._current_autograd_node(), "variable", None) is item.slot.param
+            if self._pass is not None and item.lazy is not None and adding and item.slot not in self._tensor_hooked:
+                # Autograd is adding to it: the gradient has come twice, or `set_` has made a new accumulator.
+                item.lazy.fetch = partial(torch.zeros_like, item.slot.on_meta(), device=item.slot.device)
+                item.lazy = None
+                self.watch_arrivals()
             elif self._pass is not None and self._pass.reduces:
                 raise RuntimeError(
                     f"{item.slot.name}.grad was used during backward, while it is being reduced. Use it after "
@@ -252,17 +274,12 @@ class Reducer:
                 settle([item])
                 item.users = True
 
-    def _has_new_accumulator(self, item: Gradient) -> bool:
-        """Whether that is what autograd is running."""
-        node = torch._C._current_autograd_node()
-        return getattr(node, "variable", None) is item.slot.param and node not in self._accumulators
-
     def _arriving(self, item: Gradient, grads: tuple[Tensor | None]) -> None:
         if self._pass is None:
-            self.before_stray_gradient()
+            self._before_stray()
         if self._pass is None or item.users or grads[0] is None:
             return
-        if torch.is_grad_enabled() and not self._pass.reduces:  # With create_graph, `.grad` is part of a graph.
+        if torch.is_grad_enabled() and not self._pass.reduces:
             item.hand_over()
             item.users = True
         elif item.lazy is not None:
@@ -279,6 +296,8 @@ class Reducer:
             if slot in current.halves:
                 half = self._pop_half(slot)
                 grad = half if grad is None else grad.add_(half)
+            if grad is not None and grad.requires_grad and not (current.reduces or item.users or item.lazy is not None):
+                item.users = True  # With create_graph, `.grad` is part of a graph.
             if grad is not None and item.users:
                 param._grad = grad = grad.to(slot.dtype)
             elif grad is not None:
