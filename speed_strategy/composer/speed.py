@@ -10,13 +10,12 @@ from typing import Any, TypeVar
 import torch
 from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
-from composer.utils import dist
 from torch import nn
 
 from speed_strategy.composer import optimizers, refusals
 from speed_strategy.composer.deepspeed import TrainerSettings
 from speed_strategy.composer.driver import SpeedDriver
-from speed_strategy.composer.state import SpeedState
+from speed_strategy.composer.state import SpeedState, is_first_rank
 from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import ConfigLike, configure
 from speed_strategy.hosts.interfaces import choose_interface_alone
@@ -72,7 +71,7 @@ class Speed(Algorithm):
             model = make_model()
         if not isinstance(model, nn.Module):
             raise TypeError(f"build needs a function that returns the model, but it returned {type(model).__name__}.")
-        give_values(model, scratch, initialises=dist.get_global_rank() == 0)
+        give_values(model, scratch, initialises=is_first_rank())
         # The Trainer moves the model to its device before any algorithm has a say.
         vars(model)["to"] = partial(_to_all_but_a_device, model)
         return model

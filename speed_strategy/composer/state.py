@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from speed_strategy.composer.driver import SpeedDriver
 
 
+def is_first_rank() -> bool:
+    """Composer takes a lone process's rank from RANK, whatever has set that."""
+    return dist.get_global_rank() == 0 or dist.get_world_size() == 1
+
+
 class SpeedState(State):
     """`adopt` gives one instance this class. Its checkpoints are those of plain Composer."""
 
@@ -64,7 +69,7 @@ class SpeedState(State):
             numbered = optimizer.state_dict()
         else:
             # Only the first rank writes the file.
-            numbered = sharded.state.state_dict() if dist.get_global_rank() == 0 else {}
+            numbered = sharded.state.state_dict() if is_first_rank() else {}
         return {type(optimizer).__qualname__: numbered and named_state.name(numbered, optimizer, self.bare_model)}
 
     def load_model_state(self, *args: Any, **kwargs: Any) -> None:

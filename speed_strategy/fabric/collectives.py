@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.strategies import DDPStrategy
 from torch import Tensor
 
+from speed_strategy.fabric.launching import LaunchingStrategy
 from speed_strategy.fabric.models import Models
 from speed_strategy.zero.agreement import Point
 from speed_strategy.zero.engine import Engine
 
 
-class MeetingStrategy(DDPStrategy):
+class MeetingStrategy(LaunchingStrategy):
     """These run on another process group than the engine's, so each side would wait for the other until the timeout."""
 
     _models: Models | None = None
@@ -40,7 +40,7 @@ class MeetingStrategy(DDPStrategy):
 
     @torch.compiler.disable
     def _meet(self, group: Any = None) -> None:
-        if self._models is None or self._engine is None or self._has_left or not dist.is_initialized():
+        if self._models is None or self._engine is None or self._has_left or self.is_alone or not dist.is_initialized():
             return
         if group in (None, dist.group.WORLD):
             self._models.partition().join_the_others(Point.COLLECTIVE)

@@ -4,29 +4,46 @@ import os
 from typing import Any
 
 import torch.distributed as dist
+from lightning.fabric import Fabric
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning.fabric.strategies import DDPStrategy
 from lightning.fabric.utilities.distributed import _init_dist_connection
+from torch import Tensor
 
+from speed_strategy.fabric.one_device import MayBeAlone, being_made, note_other_processes
 from speed_strategy.hosts import thread_count
 from speed_strategy.hosts.launchers import find_mpirun, in_batch_script
 from speed_strategy.hosts.meeting import meet
 
 
-class LaunchingStrategy(DDPStrategy):
+class LaunchingStrategy(MayBeAlone, DDPStrategy):
     @property
     def launcher(self) -> Any:
         return about_to_launch(self, super().launcher)
 
     def _configure_launcher(self) -> None:
-        check_launcher(self)
-        super()._configure_launcher()
+        if not self.is_alone:
+            check_launcher(self)
+            super()._configure_launcher()
+            return
+        note_other_processes()
+        if (fabric := being_made(Fabric.__init__)) is not None:
+            # Fabric insists on `launch` under every `DDPStrategy`. All that it does here is to choose the device.
+            fabric._validate_launched = self.setup_environment
+
+    def _set_world_ranks(self) -> None:
+        if not self.is_alone:
+            super()._set_world_ranks()
 
     def _setup_distributed(self) -> None:
-        self._set_world_ranks()
-        connect(self)
-        super()._setup_distributed()
+        if not self.is_alone:
+            self._set_world_ranks()
+            connect(self)
+            super()._setup_distributed()
+
+    def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        return tensor if self.is_alone else super().all_reduce(tensor, group, reduce_op)
 
 
 def about_to_launch(strategy: Any, launcher: Any) -> Any:

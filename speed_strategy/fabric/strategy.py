@@ -25,7 +25,6 @@ from speed_strategy.deepspeed_config.connectors import settle_precision
 from speed_strategy.fabric import deepspeed
 from speed_strategy.fabric.checkpoints import CheckpointingStrategy
 from speed_strategy.fabric.exiting import at_exit
-from speed_strategy.fabric.launching import LaunchingStrategy
 from speed_strategy.fabric.models import Models
 from speed_strategy.fabric.wrapper import SpeedModule
 from speed_strategy.memory.choosing import StageChooser
@@ -42,7 +41,7 @@ from speed_strategy.zero.scratch import is_mapped
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 
 
-class SpeedStrategy(CheckpointingStrategy, LaunchingStrategy):
+class SpeedStrategy(CheckpointingStrategy):
     """Trains what Fabric's `DDPStrategy` trains, to the same result, with ZeRO partitioning and fused kernels.
 
     `options` are the fields of `SpeedConfig`, such as `stage`. The other keywords are `DDPStrategy`'s.
@@ -92,10 +91,6 @@ class SpeedStrategy(CheckpointingStrategy, LaunchingStrategy):
     def register_strategies(cls, strategy_registry: Any) -> None:
         register_names(strategy_registry, cls)
 
-    @property
-    def distributed_sampler_kwargs(self) -> Any:
-        return super().distributed_sampler_kwargs if self.world_size > 1 else None
-
     # Starting and ending
 
     def _configure_launcher(self) -> None:
@@ -106,12 +101,7 @@ class SpeedStrategy(CheckpointingStrategy, LaunchingStrategy):
         deepspeed.check_loop(self._deepspeed, self.num_processes * self.num_nodes)
         check_run(self.config, self.root_device, self.precision.precision, self.num_processes * self.num_nodes)
         require_own_files(self.config, None if self._has_own_io() else self.checkpoint_io)
-        if self.num_processes * self.num_nodes > 1:
-            super()._configure_launcher()
-
-    def _setup_distributed(self) -> None:
-        if self.world_size > 1:
-            super()._setup_distributed()
+        super()._configure_launcher()
 
     def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager:
         return super().module_init_context(empty_init) if self._scratch() is None else self._in_files(bool(empty_init))

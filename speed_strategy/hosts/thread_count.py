@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import psutil
 import torch
 
+from speed_strategy.hosts.launchers import find_launch
 from speed_strategy.hosts.topology import Core, allowed_cpus, read_cores
 
 _COUNT = "OMP_NUM_THREADS"
@@ -22,6 +23,9 @@ _given = os.environ.get(_COUNT)
 
 def is_chosen(cores: Sequence[Core], ranks_on_host: int) -> bool:
     if any(os.environ.get(name, "").lower() not in _OFF for name in ("MKL_NUM_THREADS", *_PLACES)):
+        return True
+    # The launcher's other processes are jobs of their own, which need cores too.
+    if ranks_on_host == 1 and (launch := find_launch()) and launch.ranks_here > 1:
         return True
     if not (count := os.environ.get(_COUNT)):
         return _chosen_in_code(cores)

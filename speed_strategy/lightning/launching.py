@@ -2,21 +2,22 @@
 
 import ctypes
 import sys
-import traceback
 from typing import Any
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors import accelerator_connector
+from torch import Tensor
 
 from speed_strategy.fabric.launching import about_to_launch, check_launcher, connect
+from speed_strategy.fabric.one_device import MayBeAlone, being_made, note_other_processes
 from speed_strategy.lightning.resuming import resume_together
 
 _OMP_PAUSE_HARD = 2
 
 
-class LaunchingStrategy(DDPStrategy):
+class LaunchingStrategy(MayBeAlone, DDPStrategy):
     @property
     def launcher(self) -> Any:
         return about_to_launch(self, super().launcher)
@@ -24,6 +25,20 @@ class LaunchingStrategy(DDPStrategy):
     def _configure_launcher(self) -> None:
         check_launcher(self)
         super()._configure_launcher()
+
+    def _declare_one_device(self) -> None:
+        """Call while the Trainer is being made."""
+        note_other_processes()
+        self._layer_sync = None
+        if (connector := being_made(accelerator_connector._AcceleratorConnector._lazy_init_strategy)) is not None:
+            connector.__class__ = OneDeviceConnector
+
+    def set_world_ranks(self) -> None:
+        if not self.is_alone:
+            super().set_world_ranks()
+
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        return tensor if self.is_alone else super().reduce(tensor, group, reduce_op)
 
     def setup_distributed(self) -> None:
         self.set_world_ranks()
@@ -51,10 +66,3 @@ class OneDeviceConnector(accelerator_connector._AcceleratorConnector):
     @property
     def is_distributed(self) -> bool:
         return False
-
-
-def declare_one_device() -> None:
-    """Call while the Trainer is being made. Only the stack leads from a strategy to its connector before a fit."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is accelerator_connector._AcceleratorConnector._lazy_init_strategy.__code__:
-            frame.f_locals["self"].__class__ = OneDeviceConnector

@@ -120,9 +120,8 @@ class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
         external = self.cluster_environment.creates_processes_externally
         if self._start_method == "popen" and launching.in_notebook() and not external and hasattr(os, "fork"):
             self._start_method = "fork"
-        if self.num_processes * self.num_nodes == 1:
-            self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
-            launching.declare_one_device()
+        if self.is_alone:
+            self._declare_one_device()
         elif launching.in_notebook() and not external and not hasattr(os, "fork"):
             raise RuntimeError(
                 "A notebook starts several ranks by forking, which Windows can't. Set devices=1, or run a script."

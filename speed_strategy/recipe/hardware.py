@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from speed_strategy.hosts.launchers import find_launch
+from speed_strategy.hosts.launchers import find_launch, in_batch_script
 from speed_strategy.ops.widening import cpu_multiplies_bf16
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.schema import TrainerSection
@@ -29,7 +29,11 @@ def choose_hardware(options: TrainerSection, backend: str = "lightning") -> Hard
 
     devices = options.devices if isinstance(options.devices, int) else gpus or _CPU_RANKS
     num_nodes = 1
-    if launch := find_launch():
+    launch = find_launch()
+    # A job's script may run one device without srun, however many tasks the job has room for.
+    if launch and launch.launcher == "SLURM" and in_batch_script() and options.devices == 1 < launch.ranks_here:
+        launch = None
+    if launch:
         devices, num_nodes = launch.ranks_here, launch.ranks // launch.ranks_here
         if devices * num_nodes != launch.ranks:
             raise RecipeError(

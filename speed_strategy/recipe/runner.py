@@ -2,14 +2,16 @@
 
 import importlib.util
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities.rank_zero import rank_zero_module
+from lightning.pytorch.utilities.rank_zero import rank_zero_module, rank_zero_only
 
+from speed_strategy.hosts.launchers import find_launch
 from speed_strategy.recipe.checkpoints import CHECKPOINT, check_resumable, is_checkpoint
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.hardware import Hardware, choose_hardware
@@ -27,6 +29,8 @@ from speed_strategy.recipe.text import say
 def run(recipe: Recipe) -> None:
     _silence_libraries()
     hardware = choose_hardware(recipe.trainer, recipe.backend)
+    if hardware.devices * hardware.num_nodes == 1:
+        _forget_other_jobs()
     with blame("The trainer and speed sections cannot run as they are", "Correct one of them."):
         backend = _backend(recipe, hardware)
     start = find_start(recipe)
@@ -57,6 +61,14 @@ def run(recipe: Recipe) -> None:
     say(f"Checkpoint: {folder.path / CHECKPOINT}")
     if (sample := job.sample()) is not None:
         say(f"Sample:\n{sample}")
+
+
+def _forget_other_jobs() -> None:
+    """A run of one rank is its own first. Composer, DDP and loggers would go by variables that it has inherited."""
+    if (launch := find_launch()) is None or launch.launcher != "torchrun":
+        for name in "RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
+            os.environ.pop(name, None)
+    rank_zero_only.rank = 0
 
 
 @contextmanager

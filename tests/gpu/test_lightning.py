@@ -1,5 +1,6 @@
 """The strategy on GPUs, against Lightning's own strategies there."""
 
+import os
 import warnings
 
 import pytest
@@ -34,6 +35,24 @@ def test_stages_and_offload_match(layout, model, modes):
         return outcome(fit_on_gpu(Task(model), strategy, gradient_clip_val=0.5, accumulate_grad_batches=2))
 
     on_gpus(layout, lambda: assert_modes_match(train, speed, train(oracle()), modes))
+
+
+def test_one_gpu_is_the_one_asked_for_whatever_a_launcher_has_set(tmp_path):
+    class Placed(Task):
+        def on_train_start(self):
+            self.seen = [self.device.index, torch.cuda.current_device(), self.global_rank, self.trainer.world_size]
+
+    def run():
+        os.environ.update(TORCHELASTIC_RUN_ID="a", RANK="3", LOCAL_RANK="1", GROUP_RANK="1", NODE_RANK="1")
+        os.environ.update(WORLD_SIZE="4", LOCAL_WORLD_SIZE="2")
+        for index in sorted({0, torch.cuda.device_count() - 1}):
+            auto, ours = (fit_on_gpu(Placed(), each, accelerator="cuda", devices=[index]) for each in ("auto", speed()))
+            assert_close(outcome(ours), outcome(auto))
+            assert ours.seen == [index, index, 0, 1]
+            ours.trainer.save_checkpoint(tmp_path / f"{index}.ckpt")
+            assert torch.load(tmp_path / f"{index}.ckpt")["global_step"] == STEPS
+
+    on_gpus("one", run)
 
 
 def test_gradient_read_after_the_last_step_survives_teardown():
