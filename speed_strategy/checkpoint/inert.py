@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from speed_strategy.checkpoint.errors import parsing
+from speed_strategy.checkpoint.integrity import open_archive, require_intact
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.zero.deferred import Deferred, dense_like, flat
 
@@ -103,8 +104,9 @@ def load_pickle(location: Location) -> Any:
 
 
 def load_torch_file(location: Location) -> Any:
-    """Its tensors are `Deferred`."""
-    with parsing(location), location.open() as file, zipfile.ZipFile(file) as archive:
+    """Its tensors are `Deferred`. They are read in pieces, which have no checksums, so the file is checked first."""
+    require_intact(location)
+    with parsing(location), location.open() as file, open_archive(file) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         return _TensorUnpickler(io.BytesIO(archive.read(records["data.pkl"])), location, records).load()
 

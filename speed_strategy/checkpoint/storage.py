@@ -15,6 +15,7 @@ from torch import Tensor
 
 from speed_strategy.checkpoint.errors import CheckpointError, UnsafeCheckpointError, damaged, parsing
 from speed_strategy.checkpoint.inert import load_torch_file
+from speed_strategy.checkpoint.integrity import WHOLE, Part, require_intact
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.sharded_reading import open_folder
@@ -39,10 +40,13 @@ def _is_trainers_state(path: Path) -> bool:
 
 
 def load(
-    source: Location, weights_only: bool | None, stays: Callable[[Path], bool] = _is_trainers_state
+    source: Location, weights_only: bool | None, stays: Callable[[Path], bool] = _is_trainers_state, part: Part = WHOLE
 ) -> dict[str, Any]:
-    """A tensor that `stays` is in the files until it is copied, so that a rank reads only what it keeps."""
-    checkpoint = _open(source, partial(_load_file, weights_only=weights_only))
+    """A tensor that `stays` is in the files until it is copied, so that a rank reads only what it keeps.
+
+    Of a single file it also reads `part`, to check it. The other ranks must check the rest, and raise together.
+    """
+    checkpoint = _open(source, partial(_load_file, weights_only=weights_only, part=part))
     copies: dict[int, Tensor] = {}
 
     def keep(path: Path, tensor: Tensor) -> Tensor:
@@ -101,7 +105,8 @@ def _open(source: Location, read: Callable[[Location], Any]) -> dict[str, Any]:
     return checkpoint
 
 
-def _load_file(source: Location, weights_only: bool | None) -> Any:
+def _load_file(source: Location, weights_only: bool | None, part: Part) -> Any:
+    require_intact(source, part)
     with parsing(source), source.open() as file:
         # torch can't map the format that it had before 1.6. Windows would let no later save replace a mapped file.
         mapped = source.is_local and sys.platform != "win32" and zipfile.is_zipfile(file)

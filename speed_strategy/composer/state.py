@@ -1,13 +1,18 @@
 """The Trainer's `State`, where it wraps the model and where it saves and loads."""
 
+import sys
 import warnings
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from composer.core import State
 from composer.utils import dist
+from composer.utils.checkpoint import _restore_checkpoint
 from torch import nn
 
+from speed_strategy.checkpoint.draft import gather_objects
+from speed_strategy.checkpoint.integrity import require_intact_together
 from speed_strategy.composer import named_state
 from speed_strategy.composer.wrapper import SpeedDataParallel
 from speed_strategy.zero.optimizer_state import ShardedState
@@ -20,6 +25,11 @@ if TYPE_CHECKING:
 def is_first_rank() -> bool:
     """Composer takes a lone process's rank from RANK, whatever has set that."""
     return dist.get_global_rank() == 0 or dist.get_world_size() == 1
+
+
+def require_intact_on_all_ranks(path: str, name: str | None = None) -> None:
+    ranks = dist.get_world_size()
+    require_intact_together(path, dist.get_global_rank() if ranks > 1 else 0, partial(gather_objects, ranks), name)
 
 
 class SpeedState(State):
@@ -71,6 +81,16 @@ class SpeedState(State):
             # Only the first rank writes the file.
             numbered = sharded.state.state_dict() if is_first_rank() else {}
         return {type(optimizer).__qualname__: numbered and named_state.name(numbered, optimizer, self.bare_model)}
+
+    @property
+    def load_monolith_rank0_only(self) -> bool:
+        """All ranks look this up just before they read a checkpoint's file, downloaded and unpacked. No event has it."""
+        if (caller := sys._getframe(1)).f_code is _restore_checkpoint.__code__:
+            # That file is a temporary one, even for a local checkpoint. The user knows the path of the call before.
+            require_intact_on_all_ranks(
+                caller.f_locals["composer_states_filepath"], sys._getframe(2).f_locals.get("path")
+            )
+        return super().load_monolith_rank0_only
 
     def load_model_state(self, *args: Any, **kwargs: Any) -> None:
         with self._driver.writing_weights():

@@ -16,6 +16,7 @@ from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.background import Background
 from speed_strategy.checkpoint.draft import Draft, gather_objects
 from speed_strategy.checkpoint.errors import raising_together
+from speed_strategy.checkpoint.integrity import WHOLE, Part, checking_download, part_of, require_intact_if_local
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.trees import Path
 from speed_strategy.config import SpeedConfig
@@ -79,12 +80,14 @@ class CheckpointingStrategy(MeetingStrategy):
         # This is `load_raw`, which one rank may call alone. `load` ends in a barrier.
         if isinstance(state, nn.Module | Optimizer):
             together = self._engine is not None and self._engine.may_not_fit and self._is_set_up(state)
-            self._load_into(state, self._open(path, weights_only, partial(_stays, state)), strict, together)
+            part = self._part_of(path) if together else WHOLE
+            with self._raising_together() if together else nullcontext():
+                saved = self._open(path, weights_only, partial(_stays, state), part)
+            self._load_into(state, saved, strict, together)
             return {}
-        self._meet()
-        targets = dict(state or {})
+        targets, part = dict(state or {}), self._part_of(path)
         with self._raising_together():
-            checkpoint = self._open(path, weights_only, lambda at: _stays(targets.get(at[0]), at[1:]))
+            checkpoint = self._open(path, weights_only, lambda at: _stays(targets.get(at[0]), at[1:]), part)
             _validate_keys_for_strict_loading(targets.keys(), checkpoint.keys(), strict=strict)
         for name in (name for name in targets if name in checkpoint):
             if isinstance(targets[name], _Stateful):
@@ -105,12 +108,20 @@ class CheckpointingStrategy(MeetingStrategy):
             return not set(engine.model.parameters()).isdisjoint(target.parameters())
         return isinstance(target, Optimizer) and engine.shards(target)
 
-    def _open(self, path: _PATH, weights_only: bool | None, stays: Callable[[Path], bool]) -> dict[str, Any]:
+    def _part_of(self, path: _PATH) -> Part:
+        self._meet()
+        return part_of(path, self.global_rank, partial(gather_objects, self.world_size))
+
+    def _open(
+        self, path: _PATH, weights_only: bool | None, stays: Callable[[Path], bool], part: Part
+    ) -> dict[str, Any]:
         if str(path).startswith(("http://", "https://")):
-            # Lightning would trust a download.
-            return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only is not False)
+            with checking_download(str(path)):
+                # Lightning would trust a download.
+                return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only is not False)
         if self._has_own_io():
-            return storage.load(Location.of(path), weights_only, stays)
+            return storage.load(Location.of(path), weights_only, stays, part)
+        require_intact_if_local(path, part)
         return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)
 
     def _load_into(self, target: Any, saved: dict[str, Any], strict: bool, together: bool) -> None:

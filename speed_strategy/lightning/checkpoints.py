@@ -22,6 +22,7 @@ from speed_strategy.checkpoint.background import Background
 from speed_strategy.checkpoint.draft import Draft, gather_objects, require_own_files
 from speed_strategy.checkpoint.errors import raising_together
 from speed_strategy.checkpoint.frozen import FrozenWeights, aliases, excuse, hidden, require_same_base
+from speed_strategy.checkpoint.integrity import WHOLE, checking_download, part_of, require_intact_if_local
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.names import parameter_names, renumbered
 from speed_strategy.checkpoint.replacing import remove
@@ -142,15 +143,18 @@ class CheckpointingStrategy(DDPStrategy):
     def load_checkpoint(self, checkpoint_path: _PATH, weights_only: bool | None = None) -> dict[str, Any]:
         if self._background is not None:
             self._background.finish()
+        part = part_of(checkpoint_path, self.global_rank, self._gather) if self._resumes(checkpoint_path) else WHOLE
         with self._together(checkpoint_path):
             if str(checkpoint_path).startswith(("http://", "https://")):
-                # Lightning would trust a download.
-                return super().load_checkpoint(checkpoint_path, weights_only=weights_only is not False)
+                with checking_download(str(checkpoint_path)):
+                    # Lightning would trust a download.
+                    return super().load_checkpoint(checkpoint_path, weights_only=weights_only is not False)
             asynchronous = type(self.checkpoint_io) is AsyncCheckpointIO
             if self._has_own_io() or (asynchronous and Location.of(checkpoint_path).is_folder()):
-                checkpoint = storage.load(Location.of(checkpoint_path), weights_only)
+                checkpoint = storage.load(Location.of(checkpoint_path), weights_only, part=part)
                 self._unread.note(checkpoint)
                 return checkpoint
+            require_intact_if_local(checkpoint_path, part)
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -238,11 +242,13 @@ class CheckpointingStrategy(DDPStrategy):
         return gather_objects(self.world_size, value)
 
     def _together(self, source: object) -> AbstractContextManager[None]:
+        return raising_together(self._gather) if self._resumes(source) else nullcontext()
+
+    def _resumes(self, source: object) -> bool:
         """The Trainer resumes on all ranks, from a path and then from its contents. User code may load on one alone."""
         trainer = None if self.lightning_module is None else self.lightning_module._trainer
         if trainer is None or trainer.state.status != TrainerStatus.RUNNING:
-            return nullcontext()
+            return False
         connector = trainer._checkpoint_connector
         about_to_load = self._engine is None and not connector._loaded_checkpoint
-        resuming = source is (connector._ckpt_path if about_to_load else connector._loaded_checkpoint)
-        return raising_together(self._gather) if resuming else nullcontext()
+        return source is (connector._ckpt_path if about_to_load else connector._loaded_checkpoint)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.frozen import aliases
+from speed_strategy.checkpoint.integrity import NO_TENSORS
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import INDEX
 from speed_strategy.checkpoint.versions import notes_in
@@ -59,7 +60,8 @@ def read_saved(path: str) -> Saved:
         raise RecipeError(f"resume={path} is not a checkpoint, or is cut short. {remedy}")
     with blame(f"Cannot read resume={path}", remedy):
         try:
-            checkpoint = storage.load(Location.of(path), weights_only=True)
+            # The ranks check the tensors between them, once they are up.
+            checkpoint = storage.load(Location.of(path), weights_only=True, part=NO_TENSORS)
         except pickle.UnpicklingError as error:
             raise RecipeError(f"resume={path} holds objects that could run code when loaded. {remedy}") from error
     if not {"recipe", "global_step", "state_dict"} <= checkpoint.keys():

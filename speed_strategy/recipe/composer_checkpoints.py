@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.composer import named_state
+from speed_strategy.composer.state import require_intact_on_all_ranks
 from speed_strategy.recipe.progress import Progress
 
 # Where Lightning keeps the loss scale.
@@ -75,6 +76,7 @@ class Saver(CheckpointSaver):
 
 def resume(trainer: Trainer, optimizer: Optimizer, path: str) -> dict[str, Any]:
     """Returns the checkpoint."""
+    require_intact_on_all_ranks(path)
     state, checkpoint = trainer.state, torch.load(path, map_location="cpu", weights_only=True)
     own = checkpoint.get("state", {})
     # Given the saved algorithms, this would evaluate their stored text to add those that the recipe lacks.

@@ -2,11 +2,14 @@
 
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from transformers import PreTrainedModel
 
+from speed_strategy.checkpoint.draft import gather_objects
+from speed_strategy.checkpoint.integrity import require_intact_together
 from speed_strategy.lightning import Monitor, TokenDropping
 from speed_strategy.recipe.hardware import Hardware
 from speed_strategy.recipe.lightning_callbacks import Reporter, Saver, Terminator
@@ -20,6 +23,16 @@ from speed_strategy.recipe.training_data import TrainingData
 
 class _RunMonitor(Monitor):
     """Lightning would drop a plain one in favour of one from the module's `configure_callbacks`."""
+
+
+class _CheckpointCheck(Callback):
+    """For DDP, which would load a damaged file."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_intact_together(self._path, trainer.global_rank, partial(gather_objects, trainer.world_size))
 
 
 class LightningBackend:
@@ -57,6 +70,8 @@ class LightningBackend:
         """Start the other ranks and train."""
         monitor = _RunMonitor(every_n_steps=None, peak_flops=self._recipe.trainer.peak_flops)
         terminator = Terminator(progress, self._trainer)
+        if progress.resumes_from is not None and self._recipe.trainer.strategy == "ddp":
+            callbacks = _CheckpointCheck(progress.resumes_from), *callbacks
         self._trainer.callbacks += [monitor, terminator, Reporter(progress, monitor), *callbacks, Saver(progress)]  # type: ignore[attr-defined]
         with closing(terminator.termination):
             self._trainer.fit(task, **data, ckpt_path=progress.resumes_from, weights_only=True)

@@ -10,7 +10,10 @@ from composer.optim import DecoupledAdamW
 from support.composing import MixedPrecisionCPU, Task, fit, make_trainer, outcome, speed
 from support.fitting import assert_close
 from support.models import ConvNet, Llama
-from support.ranks import on_ranks
+from support.ranks import on_ranks, rank
+from support.saving import damage
+
+from speed_strategy import CheckpointError
 
 # An epoch has 6 batches, so this is in the middle of the second.
 MIDDLE = "ep1-ba8-rank0.pt"
@@ -150,3 +153,21 @@ def test_state_follows_names_and_a_wrong_optimizer_is_explained(tmp_path):
             make_trainer(Task(), [speed()], optimizer=adamw, load_path=str(tmp_path / "head" / MIDDLE))
 
     on_ranks(1, run)
+
+
+def test_a_damaged_file_is_refused_on_all_ranks(tmp_path):
+    def run():
+        fit(Task(), [speed()], max_duration="8ba", **saving(tmp_path))
+        if rank() == 0:
+            damage(tmp_path / MIDDLE, 0)
+        torch.distributed.barrier()
+        path = str(tmp_path / MIDDLE)
+        for options in (
+            {"load_path": path},
+            saving(tmp_path) | {"autoresume": True},
+            {"callbacks": LoadCheckpoint(path)},
+        ):
+            with pytest.raises(CheckpointError, match=r"rank0\.pt is damaged"):
+                make_trainer(Task(), [speed()], **options)
+
+    on_ranks(2, run)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import runs
 from support.fitting import assert_close
+from support.saving import damage
 
 COMPOSER = "backend=composer"
 VARIED = [
@@ -161,3 +162,18 @@ def test_stage_auto_trains_as_on_lightning(run):
     run("speed.stage=auto")
     run("speed.stage=auto", COMPOSER)
     assert_close(trained(2), trained(1))
+
+
+def test_a_damaged_checkpoint_is_refused(run, speed_run):
+    run(COMPOSER)
+    damage("runs/tiny-001/last.ckpt", 0)
+    status, _, error = speed_run(COMPOSER, "resume=runs/tiny-001", "trainer.max_steps=6")
+    assert status == 2 and "tiny-001/last.ckpt is damaged" in error
+
+
+def test_one_device_is_the_first_rank_whatever_it_has_inherited(run, monkeypatch):
+    run(COMPOSER)
+    for name in "RANK", "LOCAL_RANK", "NODE_RANK":
+        monkeypatch.setenv(name, "1")
+    run(COMPOSER)
+    assert_close(trained(2), trained(1), 0)

@@ -1,5 +1,9 @@
 """Stops a fit at a checkpoint, and resumes from one."""
 
+import os
+import struct
+import zipfile
+
 import lightning.pytorch as pl
 import torch
 
@@ -63,3 +67,12 @@ def assert_same_checkpoint(actual, expected):
     ]
     assert rest[0] == rest[1]
     torch.testing.assert_close(*tensors, rtol=0, atol=0, check_stride=True)
+
+
+def damage(path, index):
+    """Overwrites up to 4 KB of one tensor in a file of torch's, and nothing else."""
+    with zipfile.ZipFile(path) as archive, open(path, "r+b") as file:
+        record = [each for each in archive.infolist() if "/data/" in each.filename][index]
+        file.seek(record.header_offset + 26)
+        file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
+        file.write(b"\x01" * min(record.file_size, 4096))
