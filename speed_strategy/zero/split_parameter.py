@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 from speed_strategy.ops import linear_cross_entropy
 from speed_strategy.ops.casts import operand, operand_copy
 from speed_strategy.ops.metadata import METADATA
+from speed_strategy.spawning import keep_for_spawned_process
 
 # Where each op takes its weight.
 WEIGHT_POSITION: dict[Any, int] = {
@@ -124,6 +125,7 @@ class SplitParameter(Parameter):
     def __reduce_ex__(self, protocol: Any) -> Any:
         copy = self.__deepcopy__({})
         vars(copy).update({name: value for name, value in vars(self).items() if name != "_split"})
+        keep_for_spawned_process(copy)
         return copy.__reduce_ex__(protocol)
 
     # torch doesn't route these two through __torch_function__.
