@@ -1,6 +1,7 @@
 """Gives the user's DataLoader another order of samples, and keeps all else about it."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
@@ -116,6 +117,22 @@ class _Ids:
         return self.source()
 
 
+class _Epoch(Iterator[Any]):
+    def __init__(self, batches: Callable[[], Iterator[Any]]) -> None:
+        def start() -> Iterator[Any]:
+            yield from batches()
+
+        # A generator starts at its first batch. A trainer may call `iter` before it has loaded the checkpoint.
+        self._batches = start()
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __reduce__(self) -> Any:
+        """Lightning leaves a DataLoader's iterator out of a copy in the same way."""
+        return type(None), ()
+
+
 class StandIn:
     """What a trainer iterates in place of the user's loader, whose attributes it shows."""
 
@@ -126,8 +143,11 @@ class StandIn:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator starts at its first batch. A trainer may call `iter` before it has loaded the checkpoint.
-        yield from self._batches()
+        return _Epoch(self._batches)
+
+    def __reduce__(self) -> Any:
+        """A copy of the trainer, as a DataLoader's workers may be sent, has the user's loader."""
+        return operator.getitem, ([self.original], 0)
 
     def __getattr__(self, name: str) -> Any:
         if name == "original" or name.startswith("_"):
