@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,11 +66,12 @@ def aliases(model: nn.Module, names: Iterable[str]) -> set[str]:
 
 def excuse(model: nn.Module, names: set[str]) -> RemovableHandle:
     """Until the handle is removed, `load_state_dict` doesn't miss these."""
+    # No closure: a DataLoader's workers may be sent the model meanwhile.
+    return model.register_load_state_dict_post_hook(partial(_forget, names))
 
-    def forget(_: nn.Module, keys: Any) -> None:
-        keys.missing_keys[:] = [key for key in keys.missing_keys if key not in names]
 
-    return model.register_load_state_dict_post_hook(forget)
+def _forget(names: set[str], _: nn.Module, keys: Any) -> None:
+    keys.missing_keys[:] = [key for key in keys.missing_keys if key not in names]
 
 
 def require_same_base(model: nn.Module, left_out: Mapping[str, int], engine: Engine, gather: Gather) -> None:

@@ -27,6 +27,9 @@ class _DataAlgorithm(Algorithm):
     _progress: Progress | None = None
     _fit: "_Fit | None" = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fit": None}
+
     @property
     def tokens(self) -> int:
         """The tokens that the finished steps have trained on, over all ranks."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import torch
 from composer.algorithms import GradientClipping
@@ -56,6 +57,10 @@ class SpeedDriver(Callback):
         self._until = ""
         self._changes = ExitStack()
         self._pass = ExitStack()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the state has no engine, and so nothing to undo."""
+        return vars(self) | {"engine": None, "_until": "", "_changes": ExitStack(), "_pass": ExitStack()}
 
     def writing_weights(self) -> AbstractContextManager:
         return PagingOut() if self._config.stage in (3, "auto") and not self.engine else nullcontext()

@@ -23,6 +23,9 @@ class ShardedEMA(EMAOptions, Algorithm):
     _average: Average | None = None
     _state: State | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(("_average", "_state"))
+
     def match(self, event: Event, state: State) -> bool:
         if event in _SAVING:
             savers = (callback for callback in state.callbacks if isinstance(callback, CheckpointSaver))

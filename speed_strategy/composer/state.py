@@ -84,7 +84,7 @@ class SpeedState(State):
 
     @property
     def load_monolith_rank0_only(self) -> bool:
-        """All ranks look this up just before they read a checkpoint's file, downloaded and unpacked. No event has it."""
+        """All ranks look this up just before they read a checkpoint, downloaded and unpacked. No event has it."""
         if (caller := sys._getframe(1)).f_code is _restore_checkpoint.__code__:
             # That file is a temporary one, even for a local checkpoint. The user knows the path of the call before.
             require_intact_on_all_ranks(

@@ -62,7 +62,7 @@ class CheckpointingStrategy(DDPStrategy):
         """A DataLoader's workers are sent the trainer, if `collate_fn` is a method of a DataModule."""
         idle = object.__new__(type(self))
         idle._reset()
-        return vars(self) | vars(idle)
+        return super().__getstate__() | vars(idle)
 
     def _check_checkpoint_io(self) -> None:
         require_own_files(self.config, None if self._has_own_io() else self.checkpoint_io)

@@ -1,7 +1,8 @@
 """Curriculum, sequence-length warm-up and token-budget batching as callbacks."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from speed_strategy.data.progress import Progress
 from speed_strategy.data.token_budget import TokenBudgetOptions
 from speed_strategy.lightning.loops import has_borrowed_batch
 from speed_strategy.lightning.steps import steps_done
+from speed_strategy.overrides import overriding
 from speed_strategy.zero.engine import Engine
 
 
@@ -27,6 +29,10 @@ class _DataCallback(Callback):
     _progress: Progress | None = None
     _fit: "_Fit | None" = None
     _leads = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A DataLoader's workers may be sent the trainer."""
+        return vars(self) | {"_fit": None}
 
     @property
     def tokens(self) -> int:
@@ -219,15 +225,6 @@ class _Fit:
             self._trainer.lightning_module.log(name, torch.tensor(value, dtype=torch.float64), batch_size=1)
 
 
-@contextmanager
-def _wrapped(owner: Any, name: str, wrapper: Any) -> Iterator[None]:
+def _wrapped(owner: Any, name: str, wrapper: Any) -> AbstractContextManager[None]:
     """Meanwhile, calls of the method go to `wrapper`, with the method as its first argument."""
-    method, before = getattr(owner, name), vars(owner).get(name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
-    try:
-        yield
-    finally:
-        if before is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
+    return overriding(owner, **{name: partial(wrapper, getattr(owner, name))})

@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from lightning.pytorch.trainer.states import TrainerFn
 
 from speed_strategy.lightning.checkpoints import CheckpointingStrategy
-from speed_strategy.lightning.model_checkpoint import _overriding
+from speed_strategy.overrides import overriding
 from speed_strategy.zero import rewriting
 from speed_strategy.zero.average import AVERAGE, TRAINING, Average
 from speed_strategy.zero.average_options import EMAOptions
@@ -41,7 +41,7 @@ class ShardedEMA(EMAOptions, Callback):
         self._average, self._changes = Average(pl_module, self.use_buffers), ExitStack()
         # Callbacks don't hear of a checkpoint that has only weights.
         averaged = partial(self._averaged_state, trainer)
-        self._changes.enter_context(_overriding(trainer.strategy, lightning_module_state_dict=averaged))
+        self._changes.enter_context(overriding(trainer.strategy, lightning_module_state_dict=averaged))
         self._resume(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -74,7 +74,7 @@ class ShardedEMA(EMAOptions, Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         # ModelCheckpoint may be about to save, and the next fit or save must not find this one's average.
         if self._changes is not None:
-            self._changes.enter_context(_overriding(trainer.strategy, teardown=partial(self._tear_down, trainer)))
+            self._changes.enter_context(overriding(trainer.strategy, teardown=partial(self._tear_down, trainer)))
 
     def _tear_down(self, trainer: Trainer) -> None:
         self._end()

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -11,6 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from speed_strategy.checkpoint.background import Background
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import link
+from speed_strategy.overrides import overriding
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def following(trainer: pl.Trainer, background: Background | None) -> Iterator[No
         for callback in (each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)):
             if background is not None:
                 stack.enter_context(
-                    _overriding(callback, file_exists=partial(_exists, background, callback.file_exists))
+                    overriding(callback, file_exists=partial(_exists, background, callback.file_exists))
                 )
             if callback.save_last == "link":
                 stack.enter_context(_linking_first(callback, trainer, background))
@@ -57,31 +57,5 @@ def _linking_first(callback: ModelCheckpoint, trainer: pl.Trainer, background: B
                 remove(trainer, old)
         trainer.strategy.barrier()
 
-    with _overriding(callback, _remove_checkpoint=remove_unless_linked, _link_checkpoint=relink):
+    with overriding(callback, _remove_checkpoint=remove_unless_linked, _link_checkpoint=relink):
         yield
-
-
-class _Override:
-    """A copy or a pickle of the callback has the original method."""
-
-    def __init__(self, method: Callable[..., Any], original: Callable[..., Any]) -> None:
-        self._method, self._original = method, original
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._method(*args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        return partial, (self._original,)
-
-
-@contextmanager
-def _overriding(callback: object, **methods: Any) -> Iterator[None]:
-    attributes = vars(callback)
-    before = {name: attributes[name] for name in methods if name in attributes}
-    attributes.update({name: _Override(method, getattr(callback, name)) for name, method in methods.items()})
-    try:
-        yield
-    finally:
-        for name in methods:
-            del attributes[name]
-        attributes.update(before)

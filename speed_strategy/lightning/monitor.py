@@ -21,6 +21,10 @@ class Monitor(MonitorOptions, Callback):
     _step = _depth = 0
     _hooks: tuple[RemovableHandle, ...] = ()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A handle would take along all of its optimizer's hooks."""
+        return super().__getstate__() | {"_hooks": ()}
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         def log(metrics: dict[str, float], step: int) -> None:
             for logger in trainer.loggers:

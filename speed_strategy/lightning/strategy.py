@@ -85,6 +85,14 @@ class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
             start_method=usable_start_method(start_method),
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the plain model, with nothing to undo."""
+        state = super().__getstate__() | {"_fusion": FusionReport()}
+        # One rank can't read a state that has stayed sharded, and `test` may yet send the trainer to workers.
+        if self.world_size > 1 and any(map(ShardedState.parked_in, self._optimizers)):
+            state |= {"_optimizers": [], "lr_scheduler_configs": []}
+        return state
+
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
         register_names(strategy_registry, cls)

@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from speed_strategy.lightning import Monitor, SpeedStrategy
 from speed_strategy.lightning.steps import steps_done
+from speed_strategy.overrides import override
 from speed_strategy.recipe.checkpoints import STOPPED_KEY
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.requeueing import Requeueing
@@ -18,7 +19,13 @@ from speed_strategy.recipe.terminating import Termination
 from speed_strategy.zero.agreement import Point
 
 
-class Terminator(Callback):
+class RunCallback(Callback):
+    def __reduce__(self) -> Any:
+        """A DataLoader's workers may be sent the trainer. They have no part in the run's files and signals."""
+        return Callback, ()
+
+
+class Terminator(RunCallback):
     """It must come before the reporter and the saver."""
 
     def __init__(self, progress: Progress, trainer: Trainer) -> None:
@@ -28,7 +35,7 @@ class Terminator(Callback):
         self.termination.listen()
         # Lightning is about to put its own handler before that one. It would end the rank unsaved, or under DDP wait
         # in a broadcast that no other rank joins.
-        vars(trainer._signal_connector)["_sigterm_notifier_fn"] = lambda *_: None
+        override(trainer._signal_connector, _sigterm_notifier_fn=lambda *_: None)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if ends_step(trainer):
@@ -41,7 +48,7 @@ class Terminator(Callback):
             self.termination.leave()
 
 
-class Reporter(Callback):
+class Reporter(RunCallback):
     """It must come after the monitor."""
 
     def __init__(self, progress: Progress, monitor: Monitor) -> None:
@@ -77,7 +84,7 @@ class Reporter(Callback):
             self._progress.report_validation(steps_done(trainer), _logged(trainer))
 
 
-class EpochReporter(Checkpoint):
+class EpochReporter(RunCallback, Checkpoint):
     """It must come before the saver. Its base class has Lightning call it after the module's `on_train_epoch_end`."""
 
     def __init__(self, progress: Progress) -> None:
@@ -87,7 +94,7 @@ class EpochReporter(Checkpoint):
         self._progress.report_epoch(steps_done(trainer), _logged(trainer))
 
 
-class Saver(Checkpoint):
+class Saver(RunCallback, Checkpoint):
     """Saves once all that belongs to the step is done: its validation, and the end of its epoch."""
 
     def __init__(self, progress: Progress) -> None:

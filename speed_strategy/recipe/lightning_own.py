@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from speed_strategy.lightning.steps import steps_done
+from speed_strategy.overrides import override
 from speed_strategy.recipe import training
 from speed_strategy.recipe.checkpoints import STEP_KEY
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.lightning_backend import LightningBackend
-from speed_strategy.recipe.lightning_callbacks import EpochReporter, ends_step
+from speed_strategy.recipe.lightning_callbacks import EpochReporter, RunCallback, ends_step
 from speed_strategy.recipe.own_module import no_data, wrong_kind
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.replay import Replayable
@@ -69,12 +70,12 @@ class OwnLightningBackend(LightningBackend):
     def fit(self, task: LightningModule, progress: Progress, *callbacks: Callback, **data: Any) -> None:
         warnings.filterwarnings("ignore", message="You're resuming from a checkpoint that ended before the epoch")
         if schedules := not is_overridden("configure_optimizers", task):
-            vars(task)["configure_optimizers"] = lambda: training.build_optimizer(task, self._recipe, step=0)
+            override(task, configure_optimizers=lambda: training.build_optimizer(task, self._recipe, step=0))
         ours = _OwnSteps(self._recipe, progress, schedules), EpochReporter(progress)
         super().fit(task, progress, *ours, *callbacks, datamodule=self._datamodule)
 
 
-class _OwnSteps(Callback):
+class _OwnSteps(RunCallback):
     """The module keeps its own epochs. Steps decide when it is validated, and when it has finished."""
 
     def __init__(self, recipe: Recipe, progress: Progress, schedules: bool) -> None:
@@ -82,7 +83,7 @@ class _OwnSteps(Callback):
         self._recipe, self._progress, self._schedules = recipe, progress, schedules
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        vars(trainer.strategy)["process_dataloader"] = partial(self._replayable, trainer)
+        override(trainer.strategy, process_dataloader=partial(self._replayable, trainer))
 
     def _replayable(self, trainer: Trainer, loader: Any) -> Any:
         if not trainer.training:

@@ -9,6 +9,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 
 from speed_strategy.checkpoint.draft import gather_objects
+from speed_strategy.overrides import override
 
 
 class Requeueing:
@@ -31,5 +32,5 @@ class Requeueing:
 
     def save_and_requeue(self, path: Path) -> None:
         self._received = 0
-        vars(self._trainer._checkpoint_connector)["hpc_save_path"] = lambda _: path
+        override(self._trainer._checkpoint_connector, hpc_save_path=lambda _: path)
         _SignalConnector._slurm_sigusr_handler_fn(self._trainer._signal_connector, self._signal, None)  # type: ignore[arg-type]

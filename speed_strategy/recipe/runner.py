@@ -68,7 +68,7 @@ def _forget_other_jobs() -> None:
     if (launch := find_launch()) is None or launch.launcher != "torchrun":
         for name in "RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
             os.environ.pop(name, None)
-    rank_zero_only.rank = 0
+    rank_zero_only.rank = 0  # type: ignore[attr-defined]
 
 
 @contextmanager

@@ -211,3 +211,10 @@ def test_a_fault_in_the_user_s_code_keeps_its_traceback(run):
     Path("faulty_of_mine.py").write_text("import a_package_that_is_missing")
     with pytest.raises(ModuleNotFoundError, match="a_package_that_is_missing"):
         run("module.class_path=faulty_of_mine.Net")
+
+
+def test_the_trainer_pickles_and_trains_on_as_before(run):
+    for name in "Scheduled", "Pickling", "PicklingWithoutOptimizer":
+        status, _, error = run(f"module.class_path=support.own_modules:{name}", f"name={name}")
+        assert status == 0, error
+    assert weights("Pickling-001") == weights("Scheduled-001")

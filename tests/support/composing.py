@@ -71,6 +71,10 @@ class Watch(composer.Callback):
     def __init__(self, event, look):
         self.event, self.look, self.seen = event, look, []
 
+    def __reduce__(self):
+        """So that `look` can pickle the state."""
+        return composer.Callback, ()
+
     def run_event(self, event, state, logger):
         if event.value == self.event:
             self.seen.append(self.look(state))

@@ -1,5 +1,6 @@
 """Modules and data for recipes to name by import path."""
 
+import pickle
 import random
 
 import lightning.pytorch as pl
@@ -83,6 +84,17 @@ class Manual(Scheduled):
 
     def configure_optimizers(self):
         return [torch.optim.SGD(self.net[index].parameters(), 0.1, momentum=0.9) for index in (0, 2)]
+
+
+class Pickling(Scheduled):
+    """It does to the trainer what a spawned worker's start would."""
+
+    def on_train_batch_end(self, *_):
+        assert pickle.loads(pickle.dumps(self.trainer)).global_step == self.global_step
+
+
+class PicklingWithoutOptimizer(Pickling):
+    configure_optimizers = pl.LightningModule.configure_optimizers
 
 
 class Stopping(Scheduled):
