@@ -42,7 +42,7 @@ class TokenDropper:
         self._copies = 1
         self._micro_batches: list[MicroBatch] = []
         self._layer_tokens = torch.zeros((), dtype=torch.int64)
-        self._warned = False
+        self._warned = self._alone = False
 
     @property
     def layer_tokens(self) -> int:
@@ -57,10 +57,15 @@ class TokenDropper:
             )
         return int(count)
 
-    def attach(self, model: nn.Module, device: torch.device, replica: int = 0, copies: int = 1) -> None:
-        """Under tensor parallelism `copies` ranks make up one `replica`, and must keep the same tokens of its batch."""
+    def attach(
+        self, model: nn.Module, device: torch.device, replica: int = 0, copies: int = 1, alone: bool = False
+    ) -> None:
+        """Under tensor parallelism `copies` ranks make up one `replica`, and must keep the same tokens of its batch.
+
+        A process that trains `alone` may be in a process group all the same.
+        """
         self.detach()
-        self._replica, self._copies = replica, copies
+        self._replica, self._copies, self._alone = replica, copies, alone
         stack = list(find_stack(model, self._blocks).items())
         self._block_count, self._layer_tokens = len(stack), self._layer_tokens.to(device)
         for _, block in stack:
@@ -107,7 +112,7 @@ class TokenDropper:
             )
         processed = seen * self._block_count // len(self.layers) - sum(batch.dropped for batch in batches)
         added = torch.full_like(self._layer_tokens, processed)
-        if dist.is_initialized():
+        if dist.is_initialized() and not self._alone:
             dist.all_reduce(added)
         self._layer_tokens = self._layer_tokens + added // self._copies
         kept = torch.full_like(added, self._count_at(self._step))

@@ -21,7 +21,9 @@ class TokenDropping(TokenDroppingOptions, Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         copies = trainer.world_size // ranks["num_replicas"]
-        self._dropper.attach(pl_module, trainer.strategy.root_device, ranks["rank"], copies)
+        self._dropper.attach(
+            pl_module, trainer.strategy.root_device, ranks["rank"], copies, alone=trainer.world_size == 1
+        )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._steps_done = steps_done(trainer)
