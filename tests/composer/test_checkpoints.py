@@ -7,11 +7,12 @@ from composer import Trainer
 from composer.algorithms import EMA
 from composer.callbacks import LoadCheckpoint
 from composer.optim import DecoupledAdamW
-from support.composing import MixedPrecisionCPU, Task, fit, make_trainer, outcome, speed
+from support.composing import MixedPrecisionCPU, Task, Watch, fit, make_trainer, outcome, speed
 from support.fitting import assert_close
 from support.models import ConvNet, Llama
 from support.ranks import on_ranks, rank
 from support.saving import damage
+from torch.utils.data import DataLoader
 
 from speed_strategy import CheckpointError
 
@@ -171,3 +172,14 @@ def test_a_damaged_file_is_refused_on_all_ranks(tmp_path):
                 make_trainer(Task(), [speed()], **options)
 
     on_ranks(2, run)
+
+
+def test_a_lone_process_has_its_whole_state_whatever_its_rank_variable(monkeypatch):
+    def moments(algorithms):
+        watch = Watch("fit_end", lambda state: state.state_dict()["optimizers"]["DecoupledAdamW"]["state"])
+        task = Task()
+        fit(task, algorithms, callbacks=[watch], train_dataloader=DataLoader(task.dataset(), 16), max_duration="2ba")
+        return watch.seen
+
+    monkeypatch.setenv("RANK", "1")
+    assert_close(moments([speed()]), moments([]))

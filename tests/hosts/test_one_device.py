@@ -8,15 +8,17 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.fabric import Fabric
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
-from support.fitting import Task, adamw, assert_close, fit
-from support.models import MLP, ConvNet
+from support.fitting import Task, adamw, assert_close, assert_matches_ddp, fit
+from support.models import MLP, ConvNet, Llama
 from support.ranks import on_ranks, rank
 from support.recipes import recipe_file, speed_run  # noqa: F401
 from support.runs import weights
 from torch.utils.data import DataLoader
 
 from speed_strategy.hosts.thread_count import is_chosen
+from speed_strategy.lightning import TokenDropping
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "1"}
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "train", "SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "2"}
@@ -125,11 +127,24 @@ def test_a_process_group_of_the_scripts_is_left_alone(tmp_path):
     def run():
         for package in "lightning.pytorch", "lightning.fabric":
             assert_matches_auto(package, tmp_path / f"{package} {rank()}")
+        dropping = TokenDropping({"start": 4, "end": 12, "steps": 4, "multiple_of": 2})
+        fit(Task(lambda: Llama(layers=3)), "speed", devices=1, max_steps=1 + rank(), callbacks=[dropping])
         total = torch.ones(())
         dist.all_reduce(total)
         return total.item()
 
     assert on_ranks(2, run) == [2, 2]
+
+
+def test_one_device_on_each_of_two_nodes_trains_together():
+    def run():
+        os.environ.update(NODE_RANK=str(rank()), LOCAL_RANK="0")
+        assert_matches_ddp(Task, devices=1, num_nodes=2, max_steps=2)
+        fabric = Fabric(strategy="speed", accelerator="cpu", devices=1, num_nodes=2)
+        fabric.launch()
+        return fabric.all_gather(fabric.global_rank).tolist()
+
+    assert on_ranks(2, run) == [[0, 1], [0, 1]]
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs SLURM's signal")
