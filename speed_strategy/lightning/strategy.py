@@ -85,6 +85,14 @@ class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
             start_method=usable_start_method(start_method),
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the plain model, with nothing to undo."""
+        state = super().__getstate__() | {"_fusion": FusionReport()}
+        # One rank can't read a state that has stayed sharded, and `test` may yet send the trainer to workers.
+        if self.world_size > 1 and any(map(ShardedState.parked_in, self._optimizers)):
+            state |= {"_optimizers": [], "lr_scheduler_configs": []}
+        return state
+
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
         register_names(strategy_registry, cls)
@@ -120,9 +128,8 @@ class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
         external = self.cluster_environment.creates_processes_externally
         if self._start_method == "popen" and launching.in_notebook() and not external and hasattr(os, "fork"):
             self._start_method = "fork"
-        if self.num_processes * self.num_nodes == 1:
-            self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
-            launching.declare_one_device()
+        if self.is_alone:
+            self._declare_one_device()
         elif launching.in_notebook() and not external and not hasattr(os, "fork"):
             raise RuntimeError(
                 "A notebook starts several ranks by forking, which Windows can't. Set devices=1, or run a script."

@@ -26,6 +26,7 @@ from speed_strategy.ops.metadata import METADATA
 from speed_strategy.ops.stand_ins import fill, vacate
 
 TakeGradient = Callable[[Tensor], bool]
+from speed_strategy.spawning import keep_for_spawned_process
 
 # Where each op takes its weight.
 WEIGHT_POSITION: dict[Any, int] = {
@@ -131,6 +132,7 @@ class SplitParameter(Parameter):
     def __reduce_ex__(self, protocol: Any) -> Any:
         copy = self.__deepcopy__({})
         vars(copy).update({name: value for name, value in vars(self).items() if name != "_split"})
+        keep_for_spawned_process(copy)
         return copy.__reduce_ex__(protocol)
 
     def detach(self) -> Tensor:
