@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import sys
+import warnings
 import weakref
 import zipfile
 from collections.abc import Callable, Mapping
@@ -20,8 +21,9 @@ from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.sharded_reading import open_folder
 from speed_strategy.checkpoint.trees import Path, map_tensors
-from speed_strategy.checkpoint.versions import KEY, require_known
+from speed_strategy.checkpoint.versions import KEY, notes_in, require_known
 from speed_strategy.zero.deferred import Deferred, copy_of
+from speed_strategy.zero.salvage import Damage
 
 
 def save_file(checkpoint: dict[str, Any], target: Location) -> None:
@@ -102,6 +104,8 @@ def _open(source: Location, read: Callable[[Location], Any]) -> dict[str, Any]:
         raise damaged(source, f"it holds a {type(checkpoint).__name__}")
     if KEY in checkpoint:
         require_known(checkpoint[KEY], source)
+    if damage := notes_in(checkpoint, "weights_only"):
+        warnings.warn(f"{source} {Damage(**damage)}.", stacklevel=3)
     return checkpoint
 
 

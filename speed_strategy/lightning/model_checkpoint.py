@@ -46,6 +46,8 @@ def _linking_first(callback: ModelCheckpoint, trainer: pl.Trainer, background: B
 
     def relink(trainer: pl.Trainer, path: str, link_path: str) -> None:
         nonlocal linked
+        if getattr(trainer.strategy, "damage", None) is not None:  # The link stays at a checkpoint that can be resumed.
+            return
         linked, source, target = path, Location.of(path), Location.of(link_path)
         if trainer.is_global_zero and source != target:
             if background is None:

@@ -1,4 +1,4 @@
-"""Hosts that share no folder may find different checkpoints, or only some of them one."""
+"""Hosts that share no folder may find different checkpoints, and a run that has lost a rank has only weights."""
 
 from typing import Any
 
@@ -9,11 +9,19 @@ from lightning.pytorch.trainer.states import TrainerFn
 from speed_strategy.checkpoint.draft import gather_objects
 from speed_strategy.checkpoint.errors import CheckpointError
 from speed_strategy.hosts.topology import format_numbers
+from speed_strategy.overrides import overriding
 
 _REMEDY = "Only the first host writes a checkpoint file. Keep checkpoints in a folder that all hosts share."
 
 
 class CheckpointConnector(_CheckpointConnector):
+    def dump_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        strategy: Any = self.trainer.strategy
+        if not strategy.is_on_its_own() or strategy.damage is None:
+            return super().dump_checkpoint(*args, **kwargs)
+        with overriding(strategy, lightning_module_state_dict=strategy.surviving_state_dict):
+            return super().dump_checkpoint(weights_only=True)
+
     def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         paths = gather_objects(self.trainer.world_size, str(checkpoint_path or ""))
         if any(paths) and not all(paths):

@@ -1,6 +1,7 @@
 """`Trainer(strategy="speed")`."""
 
 import os
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -25,8 +26,8 @@ from speed_strategy.deepspeed_config import ConfigLike, configure
 from speed_strategy.deepspeed_config.connectors import settle_precision
 from speed_strategy.fusion import FusionReport, fuse_for
 from speed_strategy.lightning import launching, loops, precision
-from speed_strategy.lightning.checkpoints import CheckpointingStrategy
 from speed_strategy.lightning.deepspeed import TrainerSettings
+from speed_strategy.lightning.failures import FailingStrategy
 from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
 from speed_strategy.presets import register_names
@@ -35,12 +36,13 @@ from speed_strategy.strategy_checks import check_launching, check_run, usable_ba
 from speed_strategy.zero.absences import await_gradients
 from speed_strategy.zero.agreement import Point
 from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.interrupts import Interrupts
 from speed_strategy.zero.loss_scaling import make_scale
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.report import describe
 
 
-class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
+class SpeedStrategy(FailingStrategy, launching.LaunchingStrategy):
     """Trains what `DDPStrategy` trains, to the same result, with ZeRO partitioning and fused kernels.
 
     `options` are the fields of `SpeedConfig`, such as `stage`. The other keywords are `DDPStrategy`'s.
@@ -228,6 +230,7 @@ class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
 
     def on_exception(self, exception: BaseException) -> None:
         self._failed = True
+        self.is_on_its_own()
 
     def teardown(self) -> None:
         try:
@@ -239,8 +242,16 @@ class SpeedStrategy(CheckpointingStrategy, launching.LaunchingStrategy):
         self._fusion.undo()
         engine = self._engine
         self._use(None)
-        if engine is not None:
+        if engine is None:
+            return
+        try:
             engine.close(self._failed)
+        finally:
+            self._failure, self.damage = engine.failure, engine.damage
+            # Lightning is about to put back the handlers that it found, and the engine's was among them.
+            handlers = self._module.trainer._signal_connector._original_handlers
+            if isinstance(handlers.get(signal.SIGINT), Interrupts):
+                handlers[signal.SIGINT] = signal.default_int_handler
 
     def _release(self) -> None:
         self._stop()

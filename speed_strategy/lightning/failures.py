@@ -1,0 +1,93 @@
+"""What the strategy does once a run on several ranks has raised, so that `save_on_exception` still writes."""
+
+import logging
+from dataclasses import asdict, replace
+from typing import Any
+
+from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from speed_strategy.checkpoint import storage
+from speed_strategy.checkpoint.draft import Draft
+from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.versions import with_notes
+from speed_strategy.lightning.checkpoints import CheckpointingStrategy
+from speed_strategy.zero.failure import Failure
+from speed_strategy.zero.salvage import Damage, LostParameter
+from speed_strategy.zero.substitution import substituted
+
+_log = logging.getLogger("speed_strategy")
+
+
+class FailingStrategy(CheckpointingStrategy):
+    """Unless all ranks have failed at one step, each may now make other calls. So none is a collective any more.
+
+    The first rank writes a single file alone, and reads the shards from the others, which stay until it has ended.
+    """
+
+    # They last until the next call of the Trainer, since user code may save after it has caught the error.
+    _failure: Failure | None = None
+    damage: Damage | None = None
+
+    def setup_environment(self) -> None:
+        self._failure = self.damage = None
+        super().setup_environment()
+
+    def is_on_its_own(self) -> bool:
+        """Callbacks hear of an exception before the strategy does, so whatever they call first stops the others."""
+        if (engine := self._engine) is not None and self.world_size > 1 and self._module.trainer.interrupted:
+            self._failure, self.damage = engine.fail(self._module.global_step), engine.damage
+        return self.damage is not None or (self._failure is not None and not self._failure.together)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if not self.is_on_its_own():
+            super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return obj if self.is_on_its_own() else super().broadcast(obj, src)
+
+    def surviving_state_dict(self) -> dict[str, Any]:
+        lost = {param: None for param in self._module.parameters() if type(param) is LostParameter}
+        with substituted(self._module, lost):
+            return self._module.state_dict()
+
+    def _begin_checkpoint(self) -> None:
+        if self.is_on_its_own():
+            self._draft, self._left_out = self._new_draft(), {}
+        else:
+            super()._begin_checkpoint()
+
+    def _new_draft(self) -> Draft:
+        if not self.is_on_its_own():
+            return super()._new_draft()
+        config = replace(self.config, checkpoint="single", background_save=False)
+        return Draft(config, self._engine, self.global_rank, self.world_size)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
+        if not self.is_on_its_own():
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        self._draft, dead = None, self._failure.dead if self._failure else frozenset()
+        if not dead.issuperset(range(self.global_rank)):
+            return
+        target = Location.of(filepath)
+        if self._background is not None:
+            self._background.wait_for(target)
+        if self.damage is not None:
+            checkpoint = with_notes(checkpoint, weights_only=asdict(self.damage))
+            if target.exists() or target.name.startswith(self._names_of_last()):
+                # It must neither replace a checkpoint that can be resumed, nor be taken for the latest.
+                target = target.parent / f"weights-only-{target.name}"
+            _log.warning("speed: %s %s.", target, self.damage)
+        if self._has_own_io() and storage_options is None:
+            storage.save_file(checkpoint, target)
+        else:
+            self.checkpoint_io.save_checkpoint(checkpoint, str(target), storage_options=storage_options)
+
+    def remove_checkpoint(self, filepath: _PATH) -> None:
+        if self.damage is None:
+            super().remove_checkpoint(filepath)
+
+    def _names_of_last(self) -> tuple[str, ...]:
+        callbacks = (each for each in self._module.trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint))
+        return ModelCheckpoint.CHECKPOINT_NAME_LAST, *(callback.CHECKPOINT_NAME_LAST for callback in callbacks)
