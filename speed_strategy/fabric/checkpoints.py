@@ -67,7 +67,8 @@ class CheckpointingStrategy(MeetingStrategy):
         if self._draft is not None and (state := self._draft.optimizer_state(optimizer)) is not None:
             return state
         if (engine := self._engine) is not None and engine.shards(optimizer):
-            return engine.partition.sharded[optimizer].state.state_dict()
+            on_host = engine.may_not_fit or engine.partition.placement.offloads_state
+            return engine.partition.sharded[optimizer].state.live_state_dict(on_host)
         return super().get_optimizer_state(optimizer)
 
     # Loading

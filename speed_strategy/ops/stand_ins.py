@@ -147,6 +147,11 @@ def _source_of(tensor: Tensor) -> _Source | None:
     return getattr(storage_of(tensor), "_speed_source", None) if is_stand_in(tensor) else None
 
 
+def explain(error: BaseException | None) -> str | None:
+    """Builds of torch without CUDA can't be given words of ours for this error."""
+    return WAY_OUT if "Cannot access data pointer of Storage that is invalid" in str(error) else None
+
+
 def _hide_address(storage: torch.UntypedStorage) -> None:
     """Or else native code would follow a null pointer."""
     if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
@@ -186,7 +191,5 @@ def _register_kernels() -> list[torch.library.Library]:
     others.fallback(_run, _KEY_NAME)
     # torch can't call a fallback in Python under a dispatch mode, or beside a subclass that has `__torch_dispatch__`.
     for name in (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")):
-        # `_make_subclass` needs a result of `detach` that Python hasn't seen, so that op gives another stand-in.
-        kernel = torch.library.fallthrough_kernel if name == "aten::detach" else functools.partial(_run, name)
-        aten.m.impl(name, _KEY_NAME, kernel, False)  # type: ignore[union-attr]
+        aten.m.impl(name, _KEY_NAME, functools.partial(_run, name), False)  # type: ignore[union-attr]
     return [aten, others]

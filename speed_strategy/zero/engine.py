@@ -1,5 +1,6 @@
 """What a trainer's adapter talks to."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -316,6 +317,7 @@ class Engine:
                     partition.release(to_host=True, wait_for_readers=None)
                     return
             self.damage = salvage(partition, self._peers, self.ranks, failure, scratch)
+        warnings.warn(f"The model in memory {self.damage}. Resume from the last checkpoint.", stacklevel=2)
 
     def _before_compiling(self, *_: Any) -> None:
         """torch.compile can't trace the guard on a weight, and doesn't say which weights it will meet."""

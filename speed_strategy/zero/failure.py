@@ -52,13 +52,13 @@ class RollCall:
         """It waits for no rank's code."""
         if self._step is None:
             self._step = step
-            self._peers.publish(for_good=True)
             self._peers.tell(self._others, _FAILED, step)
 
     def take(self, torn: bool) -> Failure:
         """Follows `announce`."""
         assert self._step is not None
         peers, cut_off = self._peers, False
+        peers.publish(for_good=True)
         if peers.dead or self._wait(self._others, _FAILED, _FAILED, self._step, _GRACE) or peers.dead:
             if not peers.heard[_FAILED] and not peers.dead:
                 # A launcher may end this process before Python prints the error.

@@ -144,6 +144,9 @@ class Gradients:
                     if item.lazy is None:
                         item.lazy = self.new_stand_in(item) if item.retired is None else item.retired
                     item.slot.param._grad, item.retired = item.lazy, None
+                elif item.lazy is not None:
+                    lose(item.lazy, f"{item.slot.name}.grad was being reduced when its backward pass failed.")
+                    item.slot.param._grad = item.lazy = None
 
     def add(self, item: Gradient, grad: Tensor) -> None:
         if item.local is None:

@@ -102,7 +102,7 @@ class ShardedState:
         for slot, group in self._in_order() if self._whole else ():
             if slot in self._whole:
                 self._whole[slot] += 1
-                self._hand_out(slot, group)
+                self._hand_out(slot, group, self._device)
         if kept := [slot.name for slot, steps in self._whole.items() if steps > 2]:
             notice(
                 f"Your code keeps the optimizer's state for {kept[0]}, or a state dict that has it, so that is fetched "
@@ -110,7 +110,7 @@ class ShardedState:
                 once="held state",
             )
 
-    def fetch(self, view: StateView, keys: Iterable[Any] | None) -> None:
+    def fetch(self, view: StateView, keys: Iterable[Any] | None, device: torch.device | None = None) -> None:
         """Make these entries of the view whole, or all of them."""
         if view is not self._view:
             raise RuntimeError("This optimizer.state was replaced, and its values are gone. Keep a deepcopy of it.")
@@ -119,7 +119,7 @@ class ShardedState:
             return
         for slot, group in self._in_order():
             if slot in missing:
-                self._hand_out(slot, group)
+                self._hand_out(slot, group, device or self._device)
                 self._whole[slot] = 0
             if keys is None and slot.param in view.entries:  # In the optimizer's order.
                 view.entries[slot.param] = view.entries.pop(slot.param)
@@ -130,6 +130,13 @@ class ShardedState:
             self._follow()
             sharded = ((slot, group) for slot, group in self._in_order() if slot not in self._whole)
             return self.state_dict_with({slot.param: self._join(slot, group, HOST) for slot, group in sharded})
+
+    def live_state_dict(self, on_host: bool) -> dict[str, Any]:
+        """As the optimizer's own: its tensors are the state, and follow later steps."""
+        with self.lock:
+            self._follow()
+            self.fetch(self._view, None, HOST if on_host else None)
+            return self._optimizer.state_dict()
 
     def state_dict_with(self, joined: Mapping[Any, State]) -> dict[str, Any]:
         """The optimizer's own state dict, if this were the state of the parameters that aren't whole here."""
@@ -299,9 +306,9 @@ class ShardedState:
             self._view.entries.pop(slot.param, None)
             self._added |= {slot: added} if added else {}
 
-    def _hand_out(self, slot: Slot, group: Mapping[str, Any]) -> None:
+    def _hand_out(self, slot: Slot, group: Mapping[str, Any], device: torch.device) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            if fresh := self._join(slot, group, self._device):
+            if fresh := self._join(slot, group, device):
                 hand_out(self._view.entries.setdefault(slot.param, {}), fresh)
         if slot in self._added:
             self._view.entries.setdefault(slot.param, {}).update(self._added.pop(slot))

@@ -1,6 +1,5 @@
 """What is left of the weights when a rank has died with its shards."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,7 +80,6 @@ def salvage(partition: Partition, peers: Peers, ranks: Ranks, failure: Failure, 
         else:
             bucket.weights.replace_by({slot: scratch.spill(v) if scratch else v for slot, v in values.items()})
             damage.missing += [_mark_lost(slot) for slot in gone]
-    warnings.warn(f"The model in memory {damage}. Resume from the last checkpoint.", stacklevel=2)
     return damage
 
 

@@ -4,35 +4,37 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from speed_strategy.ops.stand_ins import laid_out, storage_of
-from speed_strategy.zero.slot import Slot
+
+if TYPE_CHECKING:
+    from speed_strategy.zero.sharded_parameter import Shard
 
 
 @dataclass(frozen=True)
 class _Contents:
-    slots: Sequence[Slot]
+    shards: Sequence["Shard"]
     starts: list[int]
     dtype: torch.dtype
 
 
 @dataclass(frozen=True)
 class _SavedWeight:
-    slot: Slot
+    shard: "Shard"
     dtype: torch.dtype
     # Size, strides and offset within the weight.
     layout: tuple[Any, ...]
     version: int
 
 
-def mark(tensor: Tensor, slots: Sequence[Slot]) -> None:
+def mark(tensor: Tensor, shards: Sequence["Shard"]) -> None:
     """Note that this tensor's storage holds these weights, laid out as in their bucket, or stands in for one."""
-    starts = [slot.span.start - slots[0].span.start for slot in slots]
-    vars(storage_of(tensor))["_speed_contents"] = _Contents(slots, starts, tensor.dtype)
+    starts = [shard.slot.span.start - shards[0].slot.span.start for shard in shards]
+    vars(storage_of(tensor))["_speed_contents"] = _Contents(shards, starts, tensor.dtype)
 
 
 def saving_references() -> AbstractContextManager:
@@ -52,9 +54,9 @@ def _pack(tensor: Tensor) -> Any:
             return tensor if keeps else tensor.detach(), tensor._version
         offset = int(tensor.storage_offset())
         index = bisect_right(contents.starts, offset) - 1
-        slot = contents.slots[index]
+        shard = contents.shards[index]
         layout = tensor.shape, tensor.stride(), offset - contents.starts[index]
-        return _SavedWeight(slot, tensor.dtype, layout, slot.param._version)
+        return _SavedWeight(shard, tensor.dtype, layout, shard.slot.param._version)
 
 
 def _contents_of(tensor: Tensor) -> _Contents | None:
@@ -67,11 +69,13 @@ def _unpack(saved: Any) -> Tensor:
         tensor, version = saved
         _require_version(tensor, version, f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
         return tensor
-    param: Any = saved.slot.param
-    _require_version(param, saved.version, saved.slot.name)
-    shard = getattr(param, "_split", None)
-    value = param.detach().to(saved.dtype) if shard is None else shard.value(saved.dtype)
-    return laid_out(saved.slot.flatten(value), saved.layout)
+    slot = saved.shard.slot
+    _require_version(slot.param, saved.version, slot.name)
+    # Autocast would have saved a copy, which a later write through `.data` doesn't reach. Nor does it reach the shares.
+    as_it_was = saved.dtype != slot.dtype and saved.shard.owner.has_share
+    shard: Any = saved.shard if as_it_was else getattr(slot.param, "_split", None)
+    value = slot.param.detach().to(saved.dtype) if shard is None else shard.value(saved.dtype)
+    return laid_out(slot.flatten(value), saved.layout)
 
 
 def _require_version(tensor: Tensor, version: int, name: str) -> None:

@@ -67,7 +67,7 @@ class Shard(Split):
         if dtype == self.half.dtype:
             return self.slot.view_in(self.gatherer.buffer(self.owner))
         value = (self.read() if self.is_split else self.value(self.half.dtype)).to(dtype)
-        mark(value, [self.slot])
+        mark(value, [self])
         return value
 
     @property

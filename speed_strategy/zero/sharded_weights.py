@@ -102,8 +102,12 @@ class ShardedWeights:
     def split_everywhere(self) -> bool:
         return not self._lent_anywhere
 
+    @property
+    def has_share(self) -> bool:
+        return self._share is not None
+
     def adopt(self, buffer: Tensor) -> None:
-        mark(buffer, self.slots)
+        mark(buffer, [*self._shards.values()])
 
     # Lending
 
@@ -242,8 +246,8 @@ class ShardedWeights:
     def _guard(self, allowed: Callable[[], bool]) -> None:
         if guard({slot.param: shard for slot, shard in self._shards.items()}, ShardedParameter, allowed):
             self.lent = False
-            for slot in self.slots:
-                mark(slot.param, [slot])
+            for slot, shard in self._shards.items():
+                mark(slot.param, [shard])
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -24,9 +24,9 @@ from speed_strategy.ops import linear_cross_entropy
 from speed_strategy.ops.casts import operand, operand_copy
 from speed_strategy.ops.metadata import METADATA
 from speed_strategy.ops.stand_ins import fill, vacate
+from speed_strategy.spawning import keep_for_spawned_process
 
 TakeGradient = Callable[[Tensor], bool]
-from speed_strategy.spawning import keep_for_spawned_process
 
 # Where each op takes its weight.
 WEIGHT_POSITION: dict[Any, int] = {
@@ -136,9 +136,10 @@ class SplitParameter(Parameter):
         return copy.__reduce_ex__(protocol)
 
     def detach(self) -> Tensor:
-        detached = Tensor.detach(self)
+        detached, caller = Tensor.detach(self), sys._getframe(1)
         # For a subclass, `Parameter(weight)` asks this method for another tensor of the weight's type.
-        return Parameter(self) if sys._getframe(1).f_code is Parameter.__new__.__code__ else detached
+        asked = caller.f_code is Parameter.__new__.__code__ and caller.f_locals["cls"] is Parameter
+        return Parameter(self) if asked else detached
 
     # torch doesn't route these two through __torch_function__.
 

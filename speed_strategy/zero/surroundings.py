@@ -11,6 +11,7 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.hosts.cores import Cores
 from speed_strategy.hosts.failures import explain
 from speed_strategy.hosts.roster import Roster
+from speed_strategy.ops import stand_ins
 from speed_strategy.ops.widening import cpu_multiplies_bf16, widened_products
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.notices import notice
@@ -52,6 +53,6 @@ class Surroundings:
     def restore(self, failed: bool) -> None:
         # A trainer ends a failed run as it handles the error, or else as the process exits.
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        if failed and (cause := explain(error, self.roster, self._ranks.timeout)):
+        if failed and (cause := explain(error, self.roster, self._ranks.timeout) or stand_ins.explain(error)):
             _log.error("speed: %s", cause)
         self._undo.close()

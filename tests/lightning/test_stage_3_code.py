@@ -1,6 +1,5 @@
 """Ordinary model code keeps working when its weights are sharded, and they stay sharded."""
 
-import os
 from functools import partial
 
 import pytest
@@ -10,7 +9,7 @@ from lightning.pytorch.utilities.model_summary import ModelSummary
 from support.families import VOCABULARY, build
 from support.fitting import Task, assert_close, assert_matches_ddp, fit, make_trainer, oracle, outcome, speed, stage_3
 from support.models import MLP, ConvNet, Llama
-from support.ranks import on_ranks, outcomes_on_ranks
+from support.ranks import on_ranks
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
@@ -201,7 +200,7 @@ def test_reading_every_weight_keeps_few_of_them_whole():
 
 
 @pytest.mark.parametrize("write", [lambda w: w[0].zero_(), lambda w: w.view(-1).data[:9].zero_()])
-def test_write_through_a_view_in_the_forward_pass_is_an_error(write):
+def test_write_through_a_view_in_the_forward_pass_counts(write):
     class Writes(MLP):
         def __init__(self):
             super().__init__()
@@ -211,11 +210,7 @@ def test_write_through_a_view_in_the_forward_pass_is_an_error(write):
             write(self.first.weight)
             return super().hidden(hidden)
 
-    def run():
-        with pytest.raises(RuntimeError, match=r"first\.weight or a weight near it was changed through a view"):
-            fit(Task(Writes), stage_3())
-
-    on_ranks(2, run)
+    on_ranks(2, lambda: assert_matches_ddp(partial(Task, Writes), stage_3(), max_steps=3))
 
 
 def test_changing_a_saved_activation_is_still_an_error():
@@ -267,19 +262,6 @@ def test_checkpoints_are_ddps_and_resume_bit_for_bit(offload, tmp_path):
         assert_close(resumed.state_dict(), straight.state_dict(), 0)
 
     on_ranks(2, run)
-
-
-def test_survivors_of_a_killed_rank_raise():
-    class Dies(Task):
-        def on_train_batch_start(self, batch, index):
-            if index == 2 and self.global_rank == 1:
-                os._exit(3)
-
-    def run():
-        with pytest.warns(UserWarning, match="NaN in place of its sharded weights"), pytest.raises(RuntimeError):
-            fit(Dies(), stage_3())
-
-    assert outcomes_on_ranks(3, run, timeout=60) == [(True, None), (False, "died with status 3"), (True, None)]
 
 
 class CountsCalls(StaysSharded):

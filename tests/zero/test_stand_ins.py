@@ -1,4 +1,4 @@
-"""A split weight and a lazy gradient answer every tensor call as the real tensor would."""
+"""Tensors that have no memory answer every call as the real tensor would, or raise."""
 
 import copy
 import pickle
@@ -8,9 +8,16 @@ from datetime import timedelta
 
 import pytest
 import torch
+from support.families import VOCABULARY, build
+from support.touching import as_data, doubled
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
+from speed_strategy import fuse
 from speed_strategy.config import SpeedConfig
+from speed_strategy.fusion.lazy_logits import LazyLogits
+from speed_strategy.ops import stand_ins
+from speed_strategy.zero.deferred import fetching
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.lazy_grad import LazyGrad
 from speed_strategy.zero.split_parameter import SplitParameter
@@ -34,14 +41,31 @@ def layer_after_backward(managed):
     engine.close(failed=False)
 
 
-def assign_to_data(tensor):
-    other = torch.zeros(4, 4)
-    other.data = tensor.data
-    return other
+def under_a_dispatch_mode(tensor):
+    with FlopCounterMode(display=False):
+        return torch.tensor(tensor)
+
+
+def with_torch_function_off(tensor):
+    with torch._C.DisableTorchFunction():
+        return tensor.data + tensor
+
+
+def as_data_and_written(tensor):
+    return as_data(tensor).mul_(2)
 
 
 USES = {
-    "Parameter": lambda t: nn.Parameter(t.data),
+    "Parameter": lambda t: (param := nn.Parameter(t), isinstance(param, nn.Parameter)),
+    "tensor": torch.tensor,
+    "as_tensor": lambda t: torch.as_tensor(t, dtype=torch.float64),
+    "asarray": lambda t: torch.asarray(t, copy=True),
+    "Tensor": torch.Tensor,
+    "Variable": lambda t: copy.deepcopy(torch.autograd.Variable(t)),
+    "scripted": lambda t: torch.jit.script(doubled)(t),
+    "under a dispatch mode": under_a_dispatch_mode,
+    "under inference mode": torch.inference_mode()(lambda t: as_data(t).clone()),
+    "with torch function off": with_torch_function_off,
     "deepcopy": copy.deepcopy,
     "copy": copy.copy,
     "pickle": lambda t: pickle.loads(pickle.dumps(t)),
@@ -52,7 +76,7 @@ USES = {
     "new_tensor": lambda t: torch.zeros(1).new_tensor(t),
     "aten": lambda t: torch.ops.aten.mul.Tensor(t, t),
     "foreach": lambda t: torch._foreach_norm([t])[0],
-    "data": assign_to_data,
+    "data": as_data_and_written,
     "as_subclass": lambda t: t.as_subclass(torch.Tensor),
     "set_": lambda t: t.set_(torch.ones(4, 4)),
     "iteration": list,
@@ -102,23 +126,33 @@ def test_no_tensor_call_sees_the_stand_in(pick):
     assert differing == {}
 
 
-def assign_as_data(tensor):
-    other = torch.zeros(4, 4)
-    other.data = tensor
-    return other + 1
+def lazy_logits():
+    model, tokens = build("llama"), torch.arange(3, VOCABULARY).repeat(2, 1)
+    expected = model(tokens).logits.detach()
+    fuse(model)
+    assert type(logits := model(tokens).logits) is LazyLogits
+    return logits, expected
 
 
-@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:torch.asarray")
-@pytest.mark.parametrize(
-    "use",
-    [torch.tensor, lambda t: torch.as_tensor(t, dtype=torch.float64), lambda t: torch.asarray(t, copy=True)],
-)
-def test_call_that_passes_by_the_guard_gets_no_plausible_values(use):
+def in_a_checkpoint():
+    expected = torch.randn(3, 4)
+    return fetching(expected, lambda: expected), expected
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("make", [lazy_logits, in_a_checkpoint])
+@pytest.mark.parametrize("use", [torch.tensor, as_data, lambda t: torch.jit.script(doubled)(t) / 2])
+def test_other_stand_ins_give_their_values_past_torch_function(use, make):
+    stand_in, expected = make()
+    torch.testing.assert_close(use(stand_in).detach(), expected)
+
+
+@pytest.mark.parametrize("method", ["data_ptr", "const_data_ptr"])
+def test_native_code_that_asks_for_an_address_gets_an_error_with_the_way_out(method):
     with layer_after_backward(managed=True) as layer:
-        assert torch.equal(use(layer.weight.grad).float(), layer.weight.grad)
-        for call in (use, assign_as_data):
-            if torch.version.cuda is None:
-                assert call(layer.weight).isnan().all()
-            else:
-                with pytest.raises(RuntimeError, match="weight is held in 16 bits"):
-                    call(layer.weight)
+        for tensor in layer.weight, layer.weight.grad, lazy_logits()[0], in_a_checkpoint()[0]:
+            # As C++ would, which knows no __torch_function__.
+            with torch._C.DisableTorchFunction(), pytest.raises(RuntimeError) as raised:
+                getattr(tensor, method, tensor.data_ptr)()
+            assert "Pass that code the tensor's .data" in (stand_ins.explain(raised.value) or str(raised.value))
+            assert tensor.data.data_ptr()

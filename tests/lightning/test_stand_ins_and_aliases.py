@@ -1,0 +1,142 @@
+"""Code that goes round __torch_function__, or keeps what it has been given, gets DDP's result.
+
+SPEED_DRAWS=1000 runs more drawn habits than CI does.
+"""
+
+import os
+
+import pytest
+import torch
+from support.fitting import Task, assert_close, fit, make_trainer, oracle, outcome, speed, stage_3
+from support.ranks import on_ranks
+from support.touching import (
+    HABITS,
+    Drawn,
+    Touches,
+    adds_optimizer_state,
+    assert_habit_matches_ddp,
+    keeps_optimizer_state,
+    under_fabric,
+)
+
+AT_ONCE = 10
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
+def test_habit_gives_ddps_result(habit, ranks):
+    on_ranks(ranks, lambda: assert_habit_matches_ddp(habit))
+
+
+@pytest.mark.thorough
+def test_habits_give_ddps_result_under_fabric():
+    on_ranks(2, lambda: [assert_habit_matches_ddp(habit, under_fabric, ["bf16-mixed"]) for habit in HABITS])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("first", range(0, int(os.environ.get("SPEED_DRAWS", 4 * AT_ONCE)), AT_ONCE))
+def test_drawn_reads_writes_and_aliases_give_ddps_result(first):
+    def run():
+        for seed in range(first, first + AT_ONCE):
+            options = {"accumulate_grad_batches": 1 + seed % 3 // 2, "gradient_clip_val": [None, 0.3][seed % 5 % 2]}
+            assert_habit_matches_ddp(Drawn(seed), precisions=[["32-true", "bf16-mixed"][seed % 2]], **options)
+
+    on_ranks((2, 2, 3, 1)[first // AT_ONCE % 4], run, 280)
+
+
+def test_to_torchscript_at_the_end_of_training(tmp_path):
+    class Exports(Task):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.Sequential(self.model.first, *self.model.blocks)
+
+        def forward(self, inputs):
+            return self.layers(inputs)
+
+        def on_train_end(self):
+            self.to_torchscript(path := tmp_path / f"{self.global_rank}.pt", "trace", torch.ones(1, 7))
+            self.seen.append(dict(torch.jit.load(path).state_dict()))
+
+    def run():
+        for strategy in speed(), stage_3():
+            task = fit(Exports(), strategy, max_steps=2, precision="bf16-mixed")
+            assert_close(task.seen, [dict(task.state_dict())], 0)
+
+    on_ranks(2, run)
+
+
+def test_state_that_is_kept_from_before_the_fit_or_across_unfreezing_stays_live():
+    class Keeps(Touches):
+        def configure_optimizers(self):
+            self.model.blocks[0].requires_grad_(False)
+            configured = super().configure_optimizers()
+            self.mapping = configured["optimizer"].state if self.keeps_mapping else {}
+            return configured
+
+        def on_train_batch_end(self, *_):
+            super().on_train_batch_end()
+            self.model.blocks[0].requires_grad_(self.global_step > 1)
+            self.run.note(self.mapping.get(self.model.first.bias, {}))
+
+    def run(strategy):
+        tasks = [Keeps(keeps_optimizer_state) for _ in range(2)]
+        for task, keeps in zip(tasks, (False, True), strict=True):
+            task.keeps_mapping, task.stands_for = keeps, range(2)
+        return [outcome(fit(task, strategy(), max_steps=4)) for task in tasks]
+
+    (expected,) = on_ranks(1, lambda: run(oracle))
+    for actual in on_ranks(2, lambda: run(stage_3)):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("kind", ["single", "sharded"])
+def test_state_that_user_code_adds_is_saved_and_resumed(kind, tmp_path):
+    def run():
+        trainer = make_trainer(speed(checkpoint=kind), max_steps=2)
+        task = Touches(adds_optimizer_state)
+        task.on_train_end = lambda: trainer.save_checkpoint(tmp_path / "added.ckpt")
+        trainer.fit(task)
+        resumed = fit(Touches(lambda run: None), stage_3(), tmp_path / "added.ckpt", max_steps=3)
+        before, after = (each.run.optimizer.state[each.run.weight] for each in (task, resumed))
+        assert (after["history"].tolist(), after["owner"], after["notes"]) == ([1, 1, 0, 0], 0, [0, 1])
+        assert torch.equal(after["anchor"], before["anchor"]) and after["step"] == 3
+
+    on_ranks(2, run)
+
+
+def test_state_that_is_let_go_of_is_sharded_again():
+    def habit(run):
+        if run.at("end", 0):
+            run.kept.moment = run.state["exp_avg"]
+        if run.at("end", 1):
+            del run.kept.moment
+        if run.at("end"):
+            run.note(len(run.optimizer.state.entries))
+
+    assert on_ranks(2, lambda: fit(Touches(habit), speed(), max_steps=3).seen) == [[(1,), (1,), (0,)]] * 2
+
+
+def test_replaced_optimizer_state_is_an_error_to_use():
+    def habit(run):
+        if run.at("end", 0):
+            run.kept.old, run.optimizer.state = run.optimizer.state, {}
+        if run.at("end", 1):
+            run.kept.old[run.weight]
+
+    with pytest.raises(RuntimeError, match=r"optimizer\.state was replaced"):
+        fit(Touches(habit), speed(), max_steps=2)
+
+
+def reads_a_gradient_in_backward(run):
+    if run.at("forward", 0):
+        hook = lambda _: run.note(run.model.head.weight.grad)  # noqa: E731
+        run.model.first.register_forward_hook(lambda _, __, output: output.register_hook(hook) and None)
+
+
+def test_gradient_that_is_read_during_backward_is_true_or_an_error():
+    def run():
+        with pytest.raises(RuntimeError, match=r"head\.weight\.grad was used during backward"):
+            fit(Touches(reads_a_gradient_in_backward), speed())
+
+    assert_habit_matches_ddp(reads_a_gradient_in_backward, accumulate_grad_batches=2)
+    on_ranks(2, run)
