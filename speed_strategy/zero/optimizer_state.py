@@ -32,7 +32,8 @@ class _WholeState(MutableMapping):
     @property
     def _whole(self) -> dict[Any, State]:
         if self.fetched is None:
-            self.fetched = self.owner.gather()
+            # Pickling for a worker moves a tensor's memory, so this has none that another rank may be reading.
+            self.fetched = self.owner.gather(copy=self.owner.ranks.size > 1)
         return self.fetched
 
     def __getitem__(self, key: Any) -> State:
@@ -290,13 +291,14 @@ class ShardedState:
                 )
         return cut
 
-    def gather(self, device: torch.device | None = None) -> dict[Any, State]:
+    def gather(self, device: torch.device | None = None, copy: bool = False) -> dict[Any, State]:
         device = device or self._device
         whole: dict[Any, State] = defaultdict(dict, self._unsharded)
         with torch.inference_mode(False):
             for slot, group in self._in_order():
                 step_device = device if group.get("fused") or group.get("capturable") else torch.device("cpu")
                 parts = [self._read(slot, rank) for rank in self.layout.holders(slot)]
+                parts = tree_map_only(Tensor, Tensor.clone, parts) if copy else parts
                 for name, value in self.layout.whole(slot, parts, device).items():
                     if isinstance(value, Tensor):
                         value = value.to(step_device if name in ("step", "mu_product") else device)

@@ -5,7 +5,7 @@ from functools import partial
 from unittest.mock import patch
 
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from support import curricula, weaving
 from support.fitting import Task, assert_close, fit, make_trainer, oracle, outcome, speed, stage_3
 from support.models import MLP, Llama
@@ -58,6 +58,21 @@ def test_a_spawned_worker_gets_the_trainer():
         assert_close(outcome(spawned), outcome(make(speed(), Spawning())), 0)
 
     on_ranks(1, run)
+
+
+def test_pickling_for_a_worker_leaves_in_place_what_other_ranks_may_be_reading():
+    def run():
+        moved = []
+
+        def look(trainer, *_):
+            copy_of(trainer.optimizers)
+            shards = trainer.strategy._engine.partition.sharded[trainer.optimizers[0]].state.shards
+            moved.extend(value.is_shared() for state in shards.values() for value in state.values())
+
+        fit(Task(), speed(), max_steps=1, callbacks=[LambdaCallback(on_train_batch_end=look)])
+        assert moved and not any(moved)
+
+    on_ranks(2, run)
 
 
 def test_the_trainer_of_a_large_model_pickles_without_the_state_that_has_stayed_sharded():
