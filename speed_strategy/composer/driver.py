@@ -176,7 +176,7 @@ class SpeedDriver(Callback):
         self._changes.close()
         self.state_on_host = next((o for o in engine.optimizers if engine.shards(o)), self.state_on_host)
         engine.close(failed)
-        if not engine.may_not_fit:
+        if not engine.may_not_fit and engine.damage is None:
             state.device.module_to_device(engine.model)
 
     # A micro-batch

@@ -46,6 +46,9 @@ class FailingStrategy(CheckpointingStrategy):
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         return obj if self.is_on_its_own() else super().broadcast(obj, src)
 
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return decision if self.is_on_its_own() else super().reduce_boolean_decision(decision, all)
+
     def surviving_state_dict(self) -> dict[str, Any]:
         lost = {param: None for param in self._module.parameters() if type(param) is LostParameter}
         with substituted(self._module, lost):

@@ -51,6 +51,7 @@ class _Bare(Tensor):
 def make_stand_in(cls: type[T], shape: Sequence[int], strides: Sequence[int], fetch: Fetch, **options: Any) -> T:
     """`cls` has a `__torch_dispatch__`. If `fetch` refers to the result, only `fill` or `lose` lets that be freed."""
     _register_kernels()
+    _intercept_torchscript()
     tensor = Tensor._make_wrapper_subclass(cls, shape, strides, _extra_dispatch_keys=_KEYS, **options)  # type: ignore[call-arg]
     storage = storage_of(tensor)
     vars(storage)["_speed_source"] = _Source(fetch, (shape, tuple(strides), 0))
@@ -177,10 +178,14 @@ def _offset_of_flags() -> int:
     return changed[0]
 
 
-def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
-    for leaf in tree_leaves((args, kwargs)):
+def _materialize_all(tree: Any) -> None:
+    for leaf in tree_leaves(tree):
         if isinstance(leaf, Tensor):
             materialize(leaf)
+
+
+def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
+    _materialize_all((args, kwargs))
     with torch._C.DisableTorchFunction():
         return (lookup_op(op) if isinstance(op, str) else op)(*args, **kwargs)
 
@@ -193,3 +198,23 @@ def _register_kernels() -> list[torch.library.Library]:
     for name in (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")):
         aten.m.impl(name, _KEY_NAME, functools.partial(_run, name), False)  # type: ignore[union-attr]
     return [aten, others]
+
+
+@functools.cache
+def _intercept_torchscript() -> None:
+    """Its fused kernels and `torch.jit.save` read memory without running an op, so it is given no stand-in."""
+
+    def materializing(function: Callable[..., Any], inputs: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            _materialize_all(inputs(args, kwargs))
+            return function(*args, **kwargs)
+
+        return call
+
+    for kind in torch._C.ScriptFunction, torch._C.ScriptMethod:
+        kind.__call__ = materializing(kind.__call__, lambda args, kwargs: (args[1:], kwargs))  # type: ignore[method-assign]
+    scripting: Any = torch.jit._recursive
+    scripting.create_script_module_impl = materializing(
+        scripting.create_script_module_impl, lambda args, _: [*vars(args[0]).values()]
+    )

@@ -72,11 +72,14 @@ class Peers:
         self._offers.clear()
 
     def publish(self, for_good: bool = False) -> None:
-        """Say that this rank's shares are written. A reader that is ahead of this rank waits for this call."""
+        """Say that this rank's shares are written. A reader that is ahead of this rank waits for this call.
+
+        A rank that has failed says so `for_good`, since it will catch up with no one.
+        """
         with self._published:
             if self._ranks.device.type == "cuda":
                 self.written = torch.cuda.current_stream(self._ranks.device).record_event()
-            self.version += 1
+            self.version += not for_good
             self._final |= for_good
             self._published.notify_all()
 

@@ -158,7 +158,6 @@ def guard(
     allowed: Callable[[], bool] = lambda: True,
 ) -> bool:
     """Take the parameters' memory away, if that is still `allowed` once no other thread can begin to use it."""
-    _restore_before_scripting()
     for param, split in splits.items():
         vars(param)["_split"] = split
         param.__class__ = cls
@@ -199,23 +198,9 @@ def _make_ordinary(param: Parameter) -> None:
 
 
 def _values_of(param: Parameter) -> Tensor:
-    restore(param, "native code")
+    restore(param, "TorchScript or native code")
     with torch._C.DisableTorchFunctionSubclass():
         return param.data
-
-
-@functools.cache
-def _restore_before_scripting() -> None:
-    """TorchScript takes a module's parameters, and later saves their memory, without one call that they would see."""
-    create = torch.jit._recursive.create_script_module_impl
-
-    @functools.wraps(create)
-    def create_restored(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        for value in (*module._parameters.values(), *vars(module).values()):
-            restore(value, "TorchScript")
-        return create(module, *args, **kwargs)
-
-    torch.jit._recursive.create_script_module_impl = create_restored  # type: ignore[assignment]
 
 
 def is_transformed() -> bool:

@@ -1,6 +1,5 @@
 """Ranks that fail together, or disagree."""
 
-
 import pytest
 import torch
 from support.fitting import CatchesFailures, Task, assert_close, every_stage, fit, make_trainer, oracle, speed

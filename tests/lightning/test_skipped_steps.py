@@ -33,6 +33,10 @@ class SkipsByHand(Task):
         if self.global_step in Poisoned.bad_steps:
             self.zero_grad()
 
+    def configure_gradient_clipping(self, *args, **kwargs):
+        if self.global_step not in Poisoned.bad_steps:
+            super().configure_gradient_clipping(*args, **kwargs)
+
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)

@@ -307,10 +307,29 @@ def test_local_sums_are_reduced_if_some_or_all_ranks_skip_the_pass_that_reduces(
     assert_matches_one_device(partial(SumsLocally, [[0, -1, 2, -1, -1, 5], [10, 11, 12, -1, 14, -1]]), max_epochs=1)
 
 
-def test_clipping_a_local_sum_in_place_of_the_gradient_is_refused():
+@pytest.mark.parametrize("optimizer", [adamw, whole])
+def test_clipping_a_local_sum_in_place_of_the_gradient_is_refused(optimizer):
     def run():
         with pytest.raises(RuntimeError, match="held only its own sum of micro-batches"):
-            fit(SumsLocally([[0, -1], [10, 11]], clip="torch's"), speed())
+            fit(SumsLocally([[0, -1], [10, 11]], MLP, optimizer, clip="torch's"), speed())
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_zeroing_between_two_passes_of_which_a_rank_leaves_out_one_is_refused(set_to_none):
+    class Zeroes(Manual):
+        def training_step(self, seeds):
+            if self.global_rank == 0:
+                self.manual_backward(self.loss([100]))
+            self.optimizers().zero_grad(set_to_none)
+            self.manual_backward(self.loss(seeds))
+            self.optimizers().step()
+
+    def run():
+        for strategy in every_stage():
+            with pytest.raises(RuntimeError, match="zeroed its gradients between two backward passes"):
+                fit(Zeroes([[0, 1], [10, 11]]), strategy)
 
     on_ranks(2, run)
 

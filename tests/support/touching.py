@@ -148,6 +148,10 @@ def doubled(tensor):
     return tensor * 2
 
 
+def capped(tensor):
+    return (tensor / 30).tanh() * 30
+
+
 def as_data(tensor):
     other = torch.empty(0, device=tensor.device)
     other.data = tensor

@@ -9,7 +9,8 @@ from datetime import timedelta
 import pytest
 import torch
 from support.families import VOCABULARY, build
-from support.touching import as_data, doubled
+from support.ranks import on_ranks
+from support.touching import as_data, capped, doubled
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -130,7 +131,8 @@ def lazy_logits():
     model, tokens = build("llama"), torch.arange(3, VOCABULARY).repeat(2, 1)
     expected = model(tokens).logits.detach()
     fuse(model)
-    assert type(logits := model(tokens).logits) is LazyLogits
+    logits = model(tokens).logits
+    assert type(logits) is LazyLogits
     return logits, expected
 
 
@@ -156,3 +158,18 @@ def test_native_code_that_asks_for_an_address_gets_an_error_with_the_way_out(met
                 getattr(tensor, method, tensor.data_ptr)()
             assert "Pass that code the tensor's .data" in (stand_ins.explain(raised.value) or str(raised.value))
             assert tensor.data.data_ptr()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_kernel_that_torchscript_has_fused_gets_values():
+    def run():
+        # On a GPU it fuses by default.
+        torch._C._jit_override_can_fuse_on_cpu(True)
+        torch._C._jit_set_te_must_use_llvm_cpu(False)
+        scripted = torch.jit.script(capped)
+        for _ in range(4):
+            with layer_after_backward(managed=True) as layer, torch.no_grad():
+                torch.testing.assert_close(scripted(layer.weight.grad), capped(layer.weight.grad))
+        assert "TensorExprGroup" in str(torch.jit.last_executed_optimized_graph())
+
+    on_ranks(1, run)
