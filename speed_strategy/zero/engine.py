@@ -28,7 +28,7 @@ from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.plan import ignored_names
 from speed_strategy.zero.recompute import Recomputed, recompute
 from speed_strategy.zero.replicated import Replicated
-from speed_strategy.zero.salvage import Damage, salvage
+from speed_strategy.zero.salvage import Damage, release_alone
 from speed_strategy.zero.saved_weights import saving_references
 from speed_strategy.zero.scratch import Scratch
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
@@ -39,7 +39,7 @@ from speed_strategy.zero.surroundings import Surroundings
 from speed_strategy.zero.unparking import unparking
 from speed_strategy.zero.updates import step_without_hooks
 from speed_strategy.zero.user_collectives import meeting_first
-from speed_strategy.zero.whole_weights import release_to_files, release_to_own_files, whole_state_dict
+from speed_strategy.zero.whole_weights import release_to_files, whole_state_dict
 
 
 class Engine:
@@ -168,7 +168,7 @@ class Engine:
         if self._partition is not None and not self.partition.reducer.active:
             self._begin_pass(last)
             # From the loss, so that it runs after the outermost pass and not after a nested, reentrant one.
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish_pass)
+            torch.autograd.Variable._execution_engine.queue_callback(self.partition.reducer.finish)
 
     @contextmanager
     def backward(self, losses: Iterable[Tensor], last: bool) -> Iterator[None]:
@@ -187,7 +187,7 @@ class Engine:
                 hook.remove()
         if self._passes == passes:  # The user's code made its gradients in some other way.
             self._begin_pass(last)
-            self._finish_pass()
+            self.partition.reducer.finish()
 
     def sharded(self, optimizer: Optimizer) -> ShardedOptimizer | None:
         """None for an optimizer that sees whole gradients and keeps whole state, and so needs no help."""
@@ -246,6 +246,8 @@ class Engine:
             if self._partition is not None and not failed:
                 self._partition.agreement.highest(Point.CLOSE)
                 self._peers.wait_for_readers()
+        if self.failure is None:
+            self.skips.finish()
 
     @contextmanager
     def _closing(self, failed: bool, exiting: bool = False) -> Iterator[None]:
@@ -302,22 +304,15 @@ class Engine:
             self._release(to_host=True)
 
     def _release_alone(self, failure: Failure) -> None:
-        """Read from the other ranks all that is left, and free nothing that they may yet read."""
         self._remove_patches()
-        if (partition := self._partition) is None:
-            return
-        scratch, self._partition = self._scratch_for_weights(), None
-        with self._peers.lock:
-            if failure.is_whole:
-                with suppress(RuntimeError):  # A rank may die even now.
-                    if self._is_large():
-                        partition.park()
-                    if scratch is not None:
-                        release_to_own_files(partition.sharded_weights, scratch)
-                    partition.release(to_host=True, wait_for_readers=None)
-                    return
-            self.damage = salvage(partition, self._peers, self.ranks, failure, scratch)
-        warnings.warn(f"The model in memory {self.damage}. Resume from the last checkpoint.", stacklevel=2)
+        partition, self._partition = self._partition, None
+        if partition is not None:
+            with self._peers.lock:
+                self.damage = release_alone(
+                    partition, self._peers, self.ranks, failure, self._is_large(), self._scratch_for_weights()
+                )
+            if self.damage is not None:
+                warnings.warn(f"The model in memory {self.damage}. Resume from the last checkpoint.", stacklevel=2)
 
     def _before_compiling(self, *_: Any) -> None:
         """torch.compile can't trace the guard on a weight, and doesn't say which weights it will meet."""
@@ -382,9 +377,6 @@ class Engine:
             self.partition.reducer.begin(True, last, survey)
         else:
             self.partition.reducer.begin(False, last, self.partition.reducer.survey(reduces=False))
-
-    def _finish_pass(self) -> None:
-        self.partition.reducer.finish()
 
     def _step_sharded(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         loss = None

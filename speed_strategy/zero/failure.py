@@ -8,6 +8,7 @@ import logging
 import sys
 import time
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -52,6 +53,8 @@ class RollCall:
         """It waits for no rank's code."""
         if self._step is None:
             self._step = step
+            # Or a host that is cut off would be waited for a second time.
+            self._peers.timeout = min(self._peers.timeout, timedelta(seconds=_PATIENCE))
             self._peers.tell(self._others, _FAILED, step)
 
     def take(self, torn: bool) -> Failure:
@@ -67,7 +70,7 @@ class RollCall:
                 )
             cut_off = True
             self._ranks.cut_off()
-            self._wait(self._others, _FAILED, _IMPATIENT, 0, min(_PATIENCE, self._ranks.timeout.total_seconds()))
+            self._wait(self._others, _FAILED, _IMPATIENT, 0, peers.timeout.total_seconds())
         self._present = self._others & peers.heard[_FAILED].keys()
         flags = _CUT_OFF * cut_off + _TORN * torn
         peers.tell(self._others, _READY, flags)

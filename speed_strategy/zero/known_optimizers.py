@@ -33,12 +33,18 @@ ELEMENTWISE: set[type[Optimizer]] = {
 # Those that need each parameter whole, but nothing of the others. Muon came with torch 2.9.
 _MUON = getattr(optim, "Muon", None)
 TENSORWISE: set[type[Optimizer]] = {kind for kind in (optim.Adafactor, _MUON) if kind is not None}
-# What all of those keep for a parameter. Anything else in their state is the user's.
-STATE_NAMES = frozenset([
-    "step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "mu_product", "momentum_buffer", "sum", "square_avg",
-    "grad_avg", "acc_delta", "eta", "mu", "ax", "prev", "step_size", "row_var", "col_var", "variance",
-    *EXTRA_KEYS.values(), *(moment.name for moment in MOMENTS),
-])  # fmt: skip
+# What those keep for a parameter, if it is not among Adam's names or SGD's.
+_STATE_NAMES: dict[type[Optimizer], tuple[str, ...]] = {
+    optim.Adadelta: ("square_avg", "acc_delta"),
+    optim.Adafactor: ("row_var", "col_var", "variance"),
+    optim.Adagrad: ("sum",),
+    FusedAdagrad: ("sum",),
+    optim.Adamax: ("exp_inf",),
+    optim.ASGD: ("eta", "mu", "ax"),
+    optim.NAdam: ("mu_product",),
+    optim.RMSprop: ("square_avg", "grad_avg"),
+    optim.Rprop: ("prev", "step_size"),
+}
 
 
 def register(kind: type[Optimizer], as_adam: ReadGroup | None = None) -> None:
@@ -50,6 +56,12 @@ def register(kind: type[Optimizer], as_adam: ReadGroup | None = None) -> None:
 
 def is_known(optimizer: Optimizer) -> bool:
     return type(optimizer) in ELEMENTWISE or type(optimizer) in TENSORWISE
+
+
+def state_names(optimizer: Optimizer) -> set[str]:
+    """Of a known optimizer. Anything else in a parameter's state is the user's."""
+    usual = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", *EXTRA_KEYS.values()}
+    return usual | {moment.name for moment in MOMENTS} | {*_STATE_NAMES.get(type(optimizer), ())}
 
 
 def is_ours(optimizer: Optimizer) -> bool:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.deferred import copy_of
 from speed_strategy.zero.host_memory import HostMemory
-from speed_strategy.zero.known_optimizers import STATE_NAMES, has_rule, is_known, is_ours, rule_of
+from speed_strategy.zero.known_optimizers import has_rule, is_known, is_ours, rule_of, state_names
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import HOST, Placement, put, store
@@ -52,7 +52,7 @@ class ShardedState:
         self._connect(peers)
         self.lock = peers.lock
         # None if any name may be the optimizer's.
-        self._names = set(STATE_NAMES) if is_known(optimizer) else None
+        self._names = state_names(optimizer) if is_known(optimizer) else None
         # What user code has added to the state of parameters that aren't whole. Each rank keeps its own, as it is.
         self._added: dict[Slot, State] = {}
         # The parameters whose state is whole, each with the number of steps for which it has been held.
@@ -294,13 +294,16 @@ class ShardedState:
                 self._take_back(self._slots[key])
 
     def _take_back(self, slot: Slot) -> None:
-        self.shards.pop(slot, None)  # They may be views of the entry's tensors.
+        if self.ranks.size == 1:  # They may be views of the entry's tensors.
+            self.shards.pop(slot, None)
         names = [*self._separate(self._view.entries.get(slot.param, {}))[0]]
         held = self._view.is_held(slot.param, names)
         own, added = self._separate(self._view.entries.get(slot.param, {}))
         # Other ranks read the shards, and must not see what user code writes here before they have written it too.
         if cut := self._cut(slot, own, copy=held and self.ranks.size > 1):
             self.shards[slot] = cut
+        else:
+            self.shards.pop(slot, None)
         if not held:
             del self._whole[slot]
             self._view.entries.pop(slot.param, None)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
-from speed_strategy.ops.stand_ins import as_they_are
+from speed_strategy.zero.accumulators import Accumulators, accumulator_of
 from speed_strategy.zero.agreement import Agreement, Point
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.collectives import Ranks
@@ -88,7 +88,7 @@ class Reducer:
         # Guesses, corrected by each pass. A wrong one costs overlap, never a result.
         self._order = list(reversed(buckets))
         self._expected = {item.slot for _, item in self._items}
-        self._hooks: list[Any] = []
+        self._accumulators = Accumulators([], [])
         # Those whose accumulator user code has hooked. It must be given their gradients, and leave them in `.grad`.
         self._watched: set[Slot] = set()
         # Those with hooks of their own. These run within the accumulator, and may read `.grad`.
@@ -98,19 +98,8 @@ class Reducer:
             item.reading = partial(self._reading, item)
 
     def attach(self) -> None:
-        # Autograd refers to its accumulators weakly. Their hooks run even if no gradient arrives through them.
-        self._accumulators = [_accumulator(item.slot.param) for _, item in self._items]
-        self._hooks = [
-            node.register_hook(partial(self._collect, bucket, item))
-            for node, (bucket, item) in zip(self._accumulators, self._items, strict=True)
-        ]
-        # A node keeps all its hooks of one kind in one dict, which stays when it is empty.
-        probes = [node.register_prehook(lambda _: None) for node in self._accumulators]
-        self._hook_tables: list[Any] = [
-            (a.hooks_dict_ref(), b.hooks_dict_ref()) for a, b in zip(probes, self._hooks, strict=True)
-        ]
-        for probe in probes:
-            probe.remove()
+        hooks = [partial(self._collect, bucket, item) for bucket, item in self._items]
+        self._accumulators = Accumulators([item.slot.param for item in self._gradients], hooks)
 
     def watch_arrivals(self, before_stray: Callable[[], None] | None = None) -> None:
         """Hook each accumulator before it runs, too. A step of one pass does without that.
@@ -118,24 +107,20 @@ class Reducer:
         `before_stray` is called when a gradient comes and no pass is under way. It may begin one.
         """
         self._before_stray = before_stray or self._before_stray
-        if len(self._hooks) == len(self._accumulators):
-            pairs = zip(self._accumulators, self._gradients, strict=True)
-            self._hooks += [node.register_prehook(partial(self._arriving, item)) for node, item in pairs]
+        if not self._accumulators.has_prehooks:
+            self._accumulators.add_prehooks([partial(self._arriving, item) for item in self._gradients])
 
     @property
     def active(self) -> bool:
         return self._pass is not None
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self._accumulators.close()
 
     def survey(self, reduces: bool = True) -> list[list[int]]:
         """Settle the gradients, and return what the other ranks must know of them before a pass that reduces."""
         settle(items := self._gradients)
-        ours = 1 + (len(self._hooks) > len(items))
-        tables = zip(items, self._hook_tables, strict=True)
-        self._watched = {item.slot for item, (before, after) in tables if len(before) + len(after) > ours}
+        self._watched = {items[index].slot for index in self._accumulators.hooked_by_others()}
         with torch._C.DisableTorchFunctionSubclass():
             for bucket, item in self._items:
                 param = item.slot.param
@@ -185,7 +170,7 @@ class Reducer:
     def discard(self) -> None:
         """Have the pass under way add nothing on this rank."""
         assert self._pass is not None
-        nodes = [*self._accumulators, *map(_accumulator, self._sparse)]
+        nodes = [*self._accumulators.nodes, *map(accumulator_of, self._sparse)]
         self._pass.discarding = [node.register_prehook(lambda _: (None,)) for node in nodes]
 
     def take_half(self, slot: Slot, grad: Tensor) -> bool:
@@ -397,11 +382,3 @@ def _wire_dtype(bucket: Bucket, narrow: bool) -> torch.dtype:
 def _stream_of(tensor: Tensor) -> _StreamId:
     """What `torch.cuda.current_stream` makes its result from, in a small part of the time."""
     return torch._C._cuda_getCurrentStream(tensor.get_device())
-
-
-def _accumulator(param: Parameter) -> torch.autograd.graph.Node:
-    with as_they_are():
-        trainable = param.requires_grad
-        node = torch.autograd.graph.get_gradient_edge(param.requires_grad_()).node
-        param.requires_grad_(trainable)
-    return node

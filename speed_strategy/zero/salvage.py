@@ -1,5 +1,6 @@
-"""What is left of the weights when a rank has died with its shards."""
+"""Leaves an ordinary model after a failure, with what is left of the weights if a rank has died with its shards."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ from speed_strategy.zero.sharded_weights import ShardedWeights
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.split_parameter import WITHOUT_VALUES
 from speed_strategy.zero.weights import Weights
+from speed_strategy.zero.whole_weights import release_to_own_files
 
 
 @dataclass
@@ -59,7 +61,22 @@ class LostParameter(Parameter):
         materialize(lost)  # It raises.
 
 
-def salvage(partition: Partition, peers: Peers, ranks: Ranks, failure: Failure, scratch: Scratch | None) -> Damage:
+def release_alone(
+    partition: Partition, peers: Peers, ranks: Ranks, failure: Failure, large: bool, scratch: Scratch | None
+) -> Damage | None:
+    """It needs none of the other ranks' code, and frees nothing that they may yet read."""
+    if failure.is_whole:
+        with suppress(RuntimeError):  # A rank may die even now.
+            if large:
+                partition.park()
+            if scratch is not None:
+                release_to_own_files(partition.sharded_weights, scratch)
+            partition.release(to_host=True, wait_for_readers=None)
+            return None
+    return _salvage(partition, peers, ranks, failure, scratch)
+
+
+def _salvage(partition: Partition, peers: Peers, ranks: Ranks, failure: Failure, scratch: Scratch | None) -> Damage:
     """Leave ordinary parameters, exact where all their owners can be read."""
     torn = failure.torn and not failure.dead
     damage = Damage("the run failed in the middle of an optimizer step" if torn else "a rank has died")

@@ -7,7 +7,7 @@ from speed_strategy.zero.schedule import Schedule
 
 
 class StateLock:
-    """Held to fetch any of those, and by the engine while it changes them. It is never held around user code.
+    """Held to fetch any of those, and by the engine while it changes them.
 
     The engine takes it before the agreement that lets other ranks write to their shards, and keeps it until it has
     published its own. So whoever holds it reads the shards of one step.

@@ -41,6 +41,8 @@ class Weights:
         # Called when the memory that `keeps_place` vouches for comes or goes.
         self.on_move: Callable[[], None] = lambda: None
         self._key = peers.offer(lambda: {"share": self._extra})
+        # Other ranks may read it after this one has gone back to fp32.
+        self._half_at_failure: Tensor | None = None
         self._half_key = peers.offer(lambda: {"share": self._own_half()})
 
     @property
@@ -170,13 +172,16 @@ class Weights:
         """After a step that has failed, in place of its all-gather."""
         self._flat.clear()
         if self._half is not None:
+            self._half_at_failure = self._own_half()
             halves = self._peers.read_shares(self._half_key, self._ranks.device, copy=True)
             for share in map(self._layout.share, self._peers.left_out):
                 halves[share] = self._half.tensor[share]
             self._half = Arrival(halves, Transfer())
 
     def _own_half(self) -> Tensor | None:
-        return None if (half := self._half) is None else half.tensor[self._layout.share(self._ranks.rank)]
+        return (
+            self._half_at_failure if (half := self._half) is None else half.tensor[self._layout.share(self._ranks.rank)]
+        )
 
     def _flatten(self, slot: Slot) -> Tensor:
         if slot not in self._flat:

@@ -78,7 +78,7 @@ def test_failing_rank_waits_only_so_long_for_one_that_is_stuck(tmp_path):
     def run():
         expected = fit(Task(), stage_3(), max_steps=2).state_dict()
         task = Fails("on_train_batch_start", [0, 1], act)
-        with quickly(), patch.object(failure, "_PATIENCE", 0.5), pytest.raises(KeyError):
+        with quickly(), patch.object(failure, "_PATIENCE", 2), pytest.raises(KeyError):
             fit(task, stage_3(), **saving(tmp_path))
         if rank() == 0:
             assert_close(torch.load(tmp_path / "step=2.ckpt")["state_dict"], expected, 0)

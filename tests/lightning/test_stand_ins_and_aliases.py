@@ -98,7 +98,7 @@ def test_state_that_user_code_adds_is_saved_and_resumed(kind, tmp_path):
         trainer.fit(task)
         resumed = fit(Touches(lambda run: None), stage_3(), tmp_path / "added.ckpt", max_steps=3)
         before, after = (each.run.optimizer.state[each.run.weight] for each in (task, resumed))
-        assert (after["history"].tolist(), after["owner"], after["notes"]) == ([1, 1, 0, 0], 0, [0, 1])
+        assert (after["sum"].tolist(), after["owner"], after["notes"]) == ([1, 1, 0, 0], 0, [0, 1])
         assert torch.equal(after["anchor"], before["anchor"]) and after["step"] == 3
 
     on_ranks(2, run)

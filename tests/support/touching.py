@@ -232,9 +232,9 @@ def keeps_a_state_dict_on_one_rank(run):
 
 def adds_optimizer_state(run):
     if run.at("end", 0):
-        run.state.update(history=torch.zeros(STEPS), anchor=run.weight.detach().clone(), owner=rank(), notes=[])
+        run.state.update(sum=torch.zeros(STEPS), anchor=run.weight.detach().clone(), owner=rank(), notes=[])
     if run.at("end"):
-        run.state["history"][run.step] = rank() + 1
+        run.state["sum"][run.step] = rank() + 1
         run.state["notes"].append(run.step)
         run.note(dict(run.state))
 
