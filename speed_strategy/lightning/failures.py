@@ -1,17 +1,22 @@
 """What the strategy does once a run on several ranks has raised, so that `save_on_exception` still writes."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
+import lightning.pytorch as pl
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer import call
 
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.draft import Draft
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.versions import with_notes
 from speed_strategy.lightning.checkpoints import CheckpointingStrategy
+from speed_strategy.overrides import overriding
 from speed_strategy.zero.failure import Failure
 from speed_strategy.zero.salvage import Damage, LostParameter
 from speed_strategy.zero.substitution import substituted
@@ -33,10 +38,28 @@ class FailingStrategy(CheckpointingStrategy):
         self._failure = self.damage = None
         super().setup_environment()
 
+    def _watch_for_failure(self) -> None:
+        """Lightning has no hook before the callbacks hear of an exception, and no teardown if one of them raises."""
+        if self.world_size > 1:
+            self._until_teardown.enter_context(overriding(call, _interrupt=partial(self._interrupt, call._interrupt)))
+
+    def _interrupt(self, lightnings: Callable[..., None], trainer: pl.Trainer, exception: BaseException) -> None:
+        if trainer.strategy is not self or (engine := self._engine) is None:
+            lightnings(trainer, exception)
+            return
+        # Lightning's metrics depend on these, and computing them may be a collective.
+        phase = 2 * trainer.training + (trainer._logger_connector._first_loop_iter is None)
+        self._failure, self.damage = engine.fail(4 * trainer.global_step + phase), engine.damage
+        if self.is_on_its_own() and trainer._results is not None:
+            trainer._results.clear()
+        try:
+            lightnings(trainer, exception)
+        except BaseException:
+            self.on_exception(exception)
+            trainer._teardown()
+            raise
+
     def is_on_its_own(self) -> bool:
-        """Callbacks hear of an exception before the strategy does, so whatever they call first stops the others."""
-        if (engine := self._engine) is not None and self.world_size > 1 and self._module.trainer.interrupted:
-            self._failure, self.damage = engine.fail(self._module.global_step), engine.damage
         return self.damage is not None or (self._failure is not None and not self._failure.together)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:

@@ -7,7 +7,7 @@ from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
 from lightning.pytorch.loops.optimization import _AutomaticOptimization
 from lightning.pytorch.tuner.lr_finder import _LRCallback
-from lightning.pytorch.utilities.exceptions import SIGTERMException, _TunerExitException
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from speed_strategy.checkpoint.draft import gather_objects
 from speed_strategy.lightning.stopping import SignalConnector, agree_to_stop, holding_sigterm
@@ -48,13 +48,10 @@ class FitLoop(_FitLoop):
     def run(self) -> None:
         signals: Any = self.trainer._signal_connector
         before, signals.defers = getattr(signals, "defers", False), isinstance(self.epoch_loop, EpochLoop)
+        interrupts = self.trainer.strategy._engine.interrupts  # type: ignore[attr-defined]
+        interrupts.will_be_agreed = lambda: signals.defers and self.trainer.training
         try:
             super().run()
-        except BaseException as error:
-            # Before the callbacks, which may take long. The Tuner ends its trial runs with an exception.
-            if not isinstance(error, _TunerExitException):
-                self.trainer.strategy._engine.announce_failure(self.trainer.global_step)  # type: ignore[attr-defined]
-            raise
         finally:
             signals.defers = before
 

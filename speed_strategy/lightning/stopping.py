@@ -34,7 +34,11 @@ def agree_to_stop(trainer: pl.Trainer, point: Point) -> bool:
     """Returns whether any rank has had SIGTERM."""
     signals: Any = trainer._signal_connector
     mine = [bool(trainer.should_stop), trainer.received_sigterm, getattr(signals, "requeue_signal", 0)]
-    stop, terminated, requeue = trainer.strategy._engine.agree(point, mine)  # type: ignore[attr-defined]
+    engine = trainer.strategy._engine  # type: ignore[attr-defined]
+    stop, terminated, requeue, interrupted = engine.agree(point, [*mine, engine.interrupts.pending])
+    if interrupted:
+        engine.interrupts.forget()
+        raise KeyboardInterrupt
     if stop:
         trainer.should_stop = True
     if terminated:

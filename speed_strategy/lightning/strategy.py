@@ -172,6 +172,7 @@ class SpeedStrategy(FailingStrategy, launching.LaunchingStrategy):
             self.model = self._layer_sync.apply(self.model)
         self.precision_plugin.convert_module(self.model)
         self._failed, self._buffers_due = False, True
+        self._watch_for_failure()
         chooser = StageChooser(self.config, self._gather) if self.config.stage == "auto" else None
         if chooser is None:
             engine = self._start(self.config)
@@ -230,7 +231,6 @@ class SpeedStrategy(FailingStrategy, launching.LaunchingStrategy):
 
     def on_exception(self, exception: BaseException) -> None:
         self._failed = True
-        self.is_on_its_own()
 
     def teardown(self) -> None:
         try:

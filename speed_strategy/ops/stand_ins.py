@@ -214,7 +214,17 @@ def _intercept_torchscript() -> None:
 
     for kind in torch._C.ScriptFunction, torch._C.ScriptMethod:
         kind.__call__ = materializing(kind.__call__, lambda args, kwargs: (args[1:], kwargs))  # type: ignore[method-assign]
+    # A module that was scripted earlier may hold parameters that have become stand-ins since.
+    for name in "save", "save_to_buffer":
+        save = getattr(torch._C.ScriptModule, name)
+        setattr(torch._C.ScriptModule, name, materializing(save, lambda args, _: _parameters_in(args[0])))
     scripting: Any = torch.jit._recursive
     scripting.create_script_module_impl = materializing(
         scripting.create_script_module_impl, lambda args, _: [*vars(args[0]).values()]
     )
+
+
+def _parameters_in(module: Any) -> list[Any]:
+    bindings: Any = torch._C
+    own = [value for _, value in bindings.ParameterDict(module).items()]
+    return [own, *(_parameters_in(child) for _, child in bindings.ModuleDict(module).items())]

@@ -78,8 +78,8 @@ class Engine:
         self._replicated = Replicated(self.ranks, self.skips)
         self._peers = Peers(self.ranks)
         self._roll_call = RollCall(self.ranks, self._peers)
-        self._interrupts = Interrupts()
-        self._watching.callback(self._interrupts.close)
+        self.interrupts = Interrupts()
+        self._watching.callback(self.interrupts.close)
         # How the run has failed, and what the model has lost by it.
         self.failure: Failure | None = None
         self.damage: Damage | None = None
@@ -215,15 +215,14 @@ class Engine:
         with self._peers.lock:
             return whole_state_dict(model, self.partition, self.ranks.is_first, self._scratch_for_weights())
 
-    def announce_failure(self, step: int = 0) -> None:
-        """Tell the other ranks that this one is failing, as early as that is known. It waits for none of them."""
-        self._interrupts.forget()
-        self._roll_call.announce(step)
+    def fail(self, position: int = 0) -> Failure:
+        """Stop the other ranks, and learn how they are. If state is lost, this makes the model an ordinary one.
 
-    def fail(self, step: int = 0) -> Failure:
-        """Stop the other ranks, and learn how they are. If state is lost, this makes the model an ordinary one."""
+        Ranks have failed together only if they give the same `position`.
+        """
         if self.failure is None:
-            self.announce_failure(step)
+            self.interrupts.forget()
+            self._roll_call.announce(position)
             if self._partition is not None:
                 self._partition.reducer.abandon()
             self.failure = self._roll_call.take(torn=self._updating and self.ranks.size > 1)
@@ -336,9 +335,10 @@ class Engine:
         """Follow what user code has done to the model or the optimizers, on any rank. Returns the agreed survey."""
         partition = self.partition
         in_vain = partition.reducer.sent_in_vain
+        changed = partition.outdated(self.optimizers) or (point is Point.STEP and partition.has_new_ties())
         (outdated, most, negated_fewest), restored, *agreed = partition.agreement.highest(
             point,
-            [partition.outdated(self.optimizers), in_vain, -in_vain],
+            [changed, in_vain, -in_vain],
             (bucket.weights.restored_here() for bucket in partition.buckets),
             *survey(partition),
         )

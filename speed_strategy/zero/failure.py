@@ -28,7 +28,7 @@ _log = logging.getLogger("speed_strategy")
 
 @dataclass(frozen=True)
 class Failure:
-    # Whether all ranks have failed at one step, with their connections intact. Only then may they run collectives.
+    # Whether all ranks have failed at one position, with their connections intact. Only then may they run collectives.
     together: bool
     dead: frozenset[int]
     # Whether some rank was in the middle of an update, so that the shards may be of different steps.
@@ -44,25 +44,23 @@ class RollCall:
         self._ranks, self._peers = ranks, peers
         self._others = set(range(ranks.world)) - {ranks.world_rank}
         self._present: set[int] = set()
-        self._step: int | None = None
+        self._position = 0
         self._waiting_at: tuple[Any, int, float] | None = None
         peers.on_message[_FAILED] = ranks.schedule.note_failure
         peers.on_message[_IMPATIENT] = self._leave_a_hopeless_collective
 
-    def announce(self, step: int) -> None:
+    def announce(self, position: int) -> None:
         """It waits for no rank's code."""
-        if self._step is None:
-            self._step = step
-            # Or a host that is cut off would be waited for a second time.
-            self._peers.timeout = min(self._peers.timeout, timedelta(seconds=_PATIENCE))
-            self._peers.tell(self._others, _FAILED, step)
+        self._position = position
+        # Or a host that is cut off would be waited for a second time.
+        self._peers.timeout = min(self._peers.timeout, timedelta(seconds=_PATIENCE))
+        self._peers.publish(for_good=True)
+        self._peers.tell(self._others, _FAILED, position)
 
     def take(self, torn: bool) -> Failure:
         """Follows `announce`."""
-        assert self._step is not None
         peers, cut_off = self._peers, False
-        peers.publish(for_good=True)
-        if peers.dead or self._wait(self._others, _FAILED, _FAILED, self._step, _GRACE) or peers.dead:
+        if peers.dead or self._wait(self._others, _FAILED, _FAILED, self._position, _GRACE) or peers.dead:
             if not peers.heard[_FAILED] and not peers.dead:
                 # A launcher may end this process before Python prints the error.
                 _log.error(
@@ -77,8 +75,8 @@ class RollCall:
         late = self._wait(self._present, _READY, _READY, flags, self._ranks.timeout.total_seconds())
         for theirs in peers.heard[_READY].copy().values():
             flags |= theirs
-        steps = {self._step, *peers.heard[_FAILED].copy().values()}
-        together = not (flags & _CUT_OFF or late or peers.dead) and len(steps) == 1
+        positions = {self._position, *peers.heard[_FAILED].copy().values()}
+        together = not (flags & _CUT_OFF or late or peers.dead) and len(positions) == 1
         return Failure(together, frozenset(peers.dead), bool(flags & _TORN))
 
     def leave(self) -> bool:

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _ENGINE = __name__.rpartition(".")[0] + "."
-_RETRY_AFTER = 0.002
+# Seconds.
+_RETRY_AFTER, _LONGEST_WAIT = 0.002, 10.0
 
 
 def run_users(closure: Callable[..., T], **options: Any) -> T:
@@ -24,6 +25,8 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._timer: threading.Timer | None = None
+        # Whether the ranks will soon agree on an interrupt that is `pending`, and so can all stop at one point.
+        self.will_be_agreed: Callable[[], bool] = lambda: False
         self._retrying = False
         self._handling: BaseException | None = None
         self._active = threading.current_thread() is threading.main_thread()
@@ -38,13 +41,18 @@ class Interrupts:
             self._handling = sys.exc_info()[1]
         # An error that has come since is ending the run, and must get as far as `forget`.
         busy = _in_engine(frame) or sys.exc_info()[1] is not self._handling
-        if busy and self._active and (retry or self._timer is None):
-            self._timer = threading.Timer(_RETRY_AFTER, self._retry)
+        waits = not retry and self.will_be_agreed()
+        if (busy or waits) and self._active and (retry or self._timer is None):
+            self._timer = threading.Timer(_LONGEST_WAIT if waits else _RETRY_AFTER, self._retry)
             self._timer.daemon = True
             self._timer.start()
             return
         self.forget()
         signal.default_int_handler(number, frame)
+
+    @property
+    def pending(self) -> bool:
+        return self._timer is not None
 
     def forget(self) -> None:
         """Drop an interrupt that was put off."""
@@ -53,9 +61,12 @@ class Interrupts:
             timer.cancel()
 
     def close(self) -> None:
-        self._active = False
+        self._active, self.will_be_agreed = False, lambda: False
         if signal.getsignal(signal.SIGINT) is self and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self.pending:
+            self.forget()
+            raise KeyboardInterrupt
 
     def _retry(self) -> None:
         self._retrying = True

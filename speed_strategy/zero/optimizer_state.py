@@ -15,6 +15,7 @@ from speed_strategy.zero.collectives import Ranks
 from speed_strategy.zero.deferred import copy_of
 from speed_strategy.zero.host_memory import HostMemory
 from speed_strategy.zero.known_optimizers import has_rule, is_known, is_ours, rule_of, state_names
+from speed_strategy.zero.lazy_state import LazyEntry
 from speed_strategy.zero.notices import notice
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import HOST, Placement, put, store
@@ -23,12 +24,14 @@ from speed_strategy.zero.state_layout import State, StateLayout, is_segment, mov
 from speed_strategy.zero.state_view import StateView, hand_out
 from speed_strategy.zero.whole_state import whole_states
 
+_REPLACED = "This part of optimizer.state was replaced, and its values are gone. Keep a deepcopy of it."
+
 
 class ShardedState:
     """This rank's part of each parameter's state, as a `StateLayout` cuts it.
 
-    State that user code has fetched is whole in the view. What it still holds at a step is sharded before the step, and
-    given the new values after it, so that it stays as live as under DDP.
+    State that user code has fetched is whole in the view. What it still holds at a step stays as live as under DDP: its
+    tensors become stand-ins or, if views look at their memory, are given the new values after each step.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class ShardedState:
         self._added: dict[Slot, State] = {}
         # The parameters whose state is whole, each with the number of steps for which it has been held.
         self._whole: dict[Slot, int] = {}
+        self._lazy: dict[Slot, LazyEntry] = {}
         self._view = StateView(self, defaultdict(dict))
         if not isinstance(optimizer.state, dict):
             self._take_one_by_one(optimizer.state)
@@ -91,7 +95,7 @@ class ShardedState:
 
     def settle(self) -> None:
         """Take back state that user code has fetched, replaced or loaded."""
-        self._follow()
+        self.follow()
         if self._whole:
             self.on_move()
         for slot in list(self._whole):
@@ -103,46 +107,47 @@ class ShardedState:
             if slot in self._whole:
                 self._whole[slot] += 1
                 self._hand_out(slot, group, self._device)
-        if kept := [slot.name for slot, steps in self._whole.items() if steps > 2]:
+        if kept := [
+            slot.name for slot, steps in self._whole.items() if steps > 2 and self._view.entries.get(slot.param)
+        ]:
             notice(
-                f"Your code keeps the optimizer's state for {kept[0]}, or a state dict that has it, so that is fetched "
-                "after every step. The results are the same; keep a clone to save the time and memory.",
+                f"Your code keeps a view of the optimizer's state for {kept[0]}, so that state is fetched after every "
+                "step. The results are the same; keep a clone to save the time and memory.",
                 once="held state",
             )
 
     def fetch(self, view: StateView, keys: Iterable[Any] | None, device: torch.device | None = None) -> None:
         """Make these entries of the view whole, or all of them."""
         if view is not self._view:
-            raise RuntimeError("This optimizer.state was replaced, and its values are gone. Keep a deepcopy of it.")
+            raise RuntimeError(_REPLACED)
         wanted = {*self._slots.values()} if keys is None else {self._slots[key] for key in keys if key in self._slots}
         if not (missing := wanted - self._whole.keys()):
             return
         for slot, group in self._in_order():
             if slot in missing:
                 self._hand_out(slot, group, device or self._device)
-                self._whole[slot] = 0
             if keys is None and slot.param in view.entries:  # In the optimizer's order.
                 view.entries[slot.param] = view.entries.pop(slot.param)
 
     def state_dict(self) -> dict[str, Any]:
         """What the optimizer would have written without sharding. Other ranks' segments are joined on the host."""
         with self.lock:
-            self._follow()
+            self.follow()
             sharded = ((slot, group) for slot, group in self._in_order() if slot not in self._whole)
             return self.state_dict_with({slot.param: self._join(slot, group, HOST) for slot, group in sharded})
 
     def live_state_dict(self, on_host: bool) -> dict[str, Any]:
         """As the optimizer's own: its tensors are the state, and follow later steps."""
         with self.lock:
-            self._follow()
+            self.follow()
             self.fetch(self._view, None, HOST if on_host else None)
             return self._optimizer.state_dict()
 
     def state_dict_with(self, joined: Mapping[Any, State]) -> dict[str, Any]:
         """The optimizer's own state dict, if this were the state of the parameters that aren't whole here."""
         with self.lock:
-            self._follow()
-            states = {key: state for key, state in self._view.entries.items() if key not in self._slots}
+            self.follow()
+            states = self.other_entries()
             for slot, _ in self._in_order():
                 state = self._view.entries.get(slot.param) if slot in self._whole else joined.get(slot.param)
                 if state or slot in self._added:
@@ -156,7 +161,7 @@ class ShardedState:
     def current_shards(self) -> dict[Slot, State]:
         """With what user code has changed since the last step."""
         with self.lock:
-            self._follow()
+            self.follow()
             entries = self._view.entries
             changed = {slot: self._cut(slot, self._separate(entries.get(slot.param, {}))[0]) for slot in self._whole}
             return {slot: state for slot, state in (self.shards | changed).items() if state}
@@ -167,11 +172,18 @@ class ShardedState:
             return self._view.entries[slot.param][name]
         return self.layout.join(slot, name, [self._read(slot, rank)[name] for rank in self.layout.holders(slot)], HOST)
 
-    def unsharded(self) -> dict[Any, State]:
-        """Give up all of a parked state that the shards lack, or that user code has."""
-        entries = {slot.param: added for slot, added in self._added.items()} | self._view.entries
-        self._view.entries, self._whole, self._added = defaultdict(dict), {}, {}
-        return entries
+    def other_entries(self) -> dict[Any, State]:
+        """Those that belong to no sharded parameter."""
+        return {key: state for key, state in self._view.entries.items() if key not in self._slots}
+
+    def give_up(self, slot: Slot, joined: State) -> State:
+        """A parameter's entry, for good. `joined` is what the ranks' shards make up."""
+        entry, added = self._view.entries.pop(slot.param, None), self._added.pop(slot, {})
+        if (lazy := self._lazy.pop(slot, None)) is not None:
+            lazy.fill(joined)
+        if entry is not None:
+            return entry
+        return {} if slot in self._whole else joined | added
 
     def keep(self, slot: Slot, whole: State) -> None:
         """Take a parameter's state back from a step that has had it whole."""
@@ -207,6 +219,7 @@ class ShardedState:
     def _load_whole(self, state_dict: dict[str, Any]) -> None:
         with self.lock:
             self._optimizer.load_state_dict(state_dict)
+            self._lose_lazy()
             self.settle()
             self._publish()
 
@@ -241,7 +254,8 @@ class ShardedState:
             optimizer.load_state_dict(state_dict | {"state": {key: state for key, state in cut.items() if state}})
             for param, segments in withheld.items():
                 optimizer.state[param].update(segments)
-            self._follow()
+            self._lose_lazy()
+            self.follow()
             self.on_move()
             self._whole.clear()
             for slot in self.slots:
@@ -251,7 +265,7 @@ class ShardedState:
             self._publish()
 
     def release(self, device: torch.device, memory: HostMemory | None) -> None:
-        self._follow()
+        self.follow()
         states: dict[Slot, State] = {}
         for slots in self._buckets if memory is not None else ():
             states |= whole_states(slots, self.shards, self.layout, memory)  # type: ignore[arg-type]
@@ -259,12 +273,11 @@ class ShardedState:
             states = {
                 slot: self._join(slot, group, device) for slot, group in self._in_order() if slot not in self._whole
             }
-        view, self._view = self._view, StateView(self, {})
         for slot, _ in self._in_order():
-            if slot in self._whole and slot.param in view.entries:
-                view.entries[slot.param] = view.entries.pop(slot.param)
-            elif slot not in self._whole and (state := states.get(slot, {}) | self._added.get(slot, {})):
-                view.entries[slot.param] = state
+            present = slot.param in self._view.entries
+            if (entry := self.give_up(slot, states.get(slot, {}))) or present:
+                self._view.entries[slot.param] = entry
+        view, self._view = self._view, StateView(self, {})
         view.owner, self._optimizer.state = None, view.entries  # type: ignore[assignment]
         # Lightning and Fabric move all state but `step`, which these optimizers need on the device.
         for slot, group in self._in_order():
@@ -276,13 +289,28 @@ class ShardedState:
         self.shards = {}
         self.on_move()
 
-    def _follow(self) -> None:
-        """User code may have replaced `optimizer.state`, as `load_state_dict` does."""
-        if self._optimizer.state is not self._view:  # type: ignore[comparison-overlap]
+    def follow(self) -> None:
+        """User code may have assigned to an entry, or replaced `optimizer.state`, as `load_state_dict` does."""
+        replaced = self._optimizer.state is not self._view  # type: ignore[comparison-overlap]
+        for slot, lazy in list(self._lazy.items()):
+            if replaced or not lazy.is_unchanged(self._view.entries.get(slot.param)):
+                self._wake(slot)
+        if replaced:
             state: Any = self._optimizer.state
             self._view = StateView(self, state if isinstance(state, dict) else defaultdict(dict, state))
             self._whole, self._added = dict.fromkeys(self.slots, 0), {}
             self._optimizer.state = self._view  # type: ignore[assignment]
+
+    def _wake(self, slot: Slot) -> None:
+        with self.lock:
+            if (lazy := self._lazy.get(slot)) is not None:
+                groups = (each for each in self._optimizer.param_groups if id(slot.param) in map(id, each["params"]))
+                self._hand_out(slot, next(groups, {}), lazy.device)
+
+    def _lose_lazy(self) -> None:
+        """When all ranks load, the others may already have replaced the shards that these stand for."""
+        while self._lazy:
+            self._lazy.popitem()[1].lose(_REPLACED)
 
     def _take_one_by_one(self, states: Mapping[Any, State]) -> None:
         """From a mapping that puts each entry together when it is asked for it."""
@@ -299,22 +327,28 @@ class ShardedState:
         names = [*self._separate(self._view.entries.get(slot.param, {}))[0]]
         held = self._view.is_held(slot.param, names)
         own, added = self._separate(self._view.entries.get(slot.param, {}))
-        # Other ranks read the shards, and must not see what user code writes here before they have written it too.
-        if cut := self._cut(slot, own, copy=held and self.ranks.size > 1):
+        if cut := self._cut(slot, own, copy=held):
             self.shards[slot] = cut
         else:
             self.shards.pop(slot, None)
         if not held:
-            del self._whole[slot]
             self._view.entries.pop(slot.param, None)
-            self._added |= {slot: added} if added else {}
+        elif lazy := LazyEntry.of(self._view.entries.get(slot.param, {}), names, partial(self._wake, slot)):
+            self._lazy[slot] = lazy
+        else:
+            return
+        del self._whole[slot]
+        self._added |= {slot: added} if added else {}
 
     def _hand_out(self, slot: Slot, group: Mapping[str, Any], device: torch.device) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            if fresh := self._join(slot, group, device):
-                hand_out(self._view.entries.setdefault(slot.param, {}), fresh)
-        if slot in self._added:
-            self._view.entries.setdefault(slot.param, {}).update(self._added.pop(slot))
+            fresh, added = self._join(slot, group, device), self._added.pop(slot, {})
+            if (lazy := self._lazy.pop(slot, None)) is not None:
+                lazy.fill(fresh)
+            elif fresh or added:
+                hand_out(entry := self._view.entries.setdefault(slot.param, {}), fresh)
+                entry.update(added)
+        self._whole.setdefault(slot, 0)
 
     def _separate(self, state: State) -> tuple[State, State]:
         """The optimizer's own values, and those that user code has added."""

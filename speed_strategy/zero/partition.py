@@ -22,7 +22,7 @@ from speed_strategy.zero.notices import notice
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import HOST, Placement
-from speed_strategy.zero.plan import Mode, Plan, make_plan, parameters_of, sharded_mode
+from speed_strategy.zero.plan import Mode, Plan, make_plan, parameters_of, sharded_mode, sharing_memory
 from speed_strategy.zero.portions import planned_portion
 from speed_strategy.zero.reducer import Reducer
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
@@ -79,6 +79,8 @@ class Partition:
         sparse, stores = list(plan.sparse.values()), self.placement.stores
         self.reducer = Reducer(self.buckets, sparse, ranks, peers, self.agreement, stores, in_flight)
         self._config = config
+        self._stepped = [slot for bucket in self.buckets if bucket.optimizer is not None for slot in bucket.slots]
+        self._addresses: list[int] = []
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
         self._optimizers, self._ranks, self._peers = optimizers or [], ranks, peers
 
@@ -107,6 +109,16 @@ class Partition:
 
     def outdated(self, optimizers: Sequence[Optimizer]) -> bool:
         return any(param.requires_grad for param in self.plan.frozen) or self._sign(optimizers) != self._signature
+
+    def has_new_ties(self) -> bool:
+        """Whether user code has made parameters share memory that are stepped in segments, as by assigning `.data`."""
+        ordinary = [slot.param for slot in self._stepped if type(slot.param) is nn.Parameter]
+        if (addresses := [*map(torch.Tensor.data_ptr, ordinary)]) == self._addresses:
+            return False
+        if sharing_memory({slot.name: slot.param for slot in self._stepped if type(slot.param) is nn.Parameter}):
+            return True
+        self._addresses = addresses
+        return False
 
     def rest(self) -> None:
         """Stop reading other ranks' shares, and let go of what can be gathered again."""

@@ -188,12 +188,15 @@ def _obstacles(
         elif param.is_complex() or (param.device != device and param not in sharded) or not _is_plain(param):
             found[param] = f"{names[param]} is not a plain real tensor on {device}"
         seen.add(param)
+    for first, second in sharing_memory(named):
+        found[named[first]] = found[named[second]] = f"{first} and {second} share memory"
+    return found
+
+
+def sharing_memory(named: dict[str, Parameter]) -> list[tuple[str, str]]:
     stored = {name: param for name, param in named.items() if _is_plain(param) and param.numel() and not param.is_meta}
     extents = sorted((*_extent(param), name) for name, param in stored.items())
-    for (_, stop, first), (start, _, second) in pairwise(extents):
-        if start < stop:
-            found[named[first]] = found[named[second]] = f"{first} and {second} share memory"
-    return found
+    return [(first, second) for (_, stop, first), (start, _, second) in pairwise(extents) if start < stop]
 
 
 def _is_plain(param: Parameter) -> bool:

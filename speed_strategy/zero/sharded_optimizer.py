@@ -93,6 +93,7 @@ class ShardedOptimizer:
 
     def survey(self) -> list[list[int]]:
         """What the other ranks must know before a step."""
+        self.state.follow()  # It may read their shards, which they write once they have agreed.
         return [
             [grad is not None for grad in shown_in_grad(self._items)],
             [bucket.weights.pinned_here() for bucket in self._buckets],

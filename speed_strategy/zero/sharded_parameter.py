@@ -4,13 +4,14 @@ Ops that are known only to read it get a view of the gathered bucket. For anythi
 A view of the weight is a stand-in as the weight is, so it never shows a gathered copy that has gone out of date.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from speed_strategy.ops.stand_ins import as_they_are, laid_out, layout_of, materialize, storage_of
 from speed_strategy.zero.gatherer import Gatherer
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 
 def _spellings(*names: str) -> frozenset[Any]:
-    return frozenset(getattr(space, name) for name in names for space in (torch, Tensor, F) if hasattr(space, name))
+    return frozenset(getattr(space, name) for name in names for space in (torch, Tensor) if hasattr(space, name))
 
 
 _CAST_BY_AUTOCAST = _spellings("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm") | (
@@ -41,9 +42,7 @@ _CAST_BY_AUTOCAST = _spellings("matmul", "__matmul__", "__rmatmul__", "mm", "bmm
 )
 _READING = (
     _CAST_BY_AUTOCAST
-    | _spellings(
-        "einsum", "add", "sub", "mul", "div", "__rsub__", "index_select", "gather", "grouped_mm", "_grouped_mm"
-    )
+    | _spellings("einsum", "add", "sub", "mul", "div", "__rsub__", "index_select", "gather")
     | {F.embedding, F.embedding_bag, F.layer_norm, F.rms_norm, F.bilinear, F.multi_head_attention_forward}
 )
 # These may return an alias. In a training step with gradients on, code that calls them is computing.
@@ -51,7 +50,12 @@ _VIEWING = {Tensor.T.__get__, Tensor.mT.__get__} | _spellings(  # type: ignore[a
     "t", "transpose", "permute", "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "narrow",
     "__getitem__", "chunk", "split", "unbind", "to", "float", "type_as", "contiguous",
 )  # fmt: skip
-_MAY_ALIAS = _VIEWING | {torch.einsum}
+# If one of these returns an alias, it has read no values.
+_ONLY_VIEWS_THEN = _VIEWING | _spellings("einsum", "detach", "movedim", "select", "view_as", "expand_as", "diagonal")
+# A view is given gathered values for any op. These are ops too, or are none though aten has their names.
+_OPERATORS = {f"__{name}__" for name in ("pow", "rpow", "rdiv", "truediv", "neg", "eq", "ne", "lt", "le", "gt", "ge")}
+_IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__"}
+_NO_OPS = {"backward", "grad", "retain_grad", "record_stream", "storage_offset", "is_set_to", "is_pinned", "tolist"}
 
 
 @dataclass
@@ -107,23 +111,32 @@ class ShardedView(Tensor):
 
 def _on_gathered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """NotImplemented if the call needs the weights to be lent."""
+    # The first way is for the ordinary step's calls, which would notice the cost of the second.
+    leaves, tree = (args, None) if func in _CAST_BY_AUTOCAST and not kwargs else tree_flatten((args, kwargs))
     shards: dict[int, Any] = {
-        index: getattr(arg, "_split", None) for index, arg in enumerate(args) if type(arg) in _GUARDED
+        i: getattr(leaf, "_split", None) for i, leaf in enumerate(leaves) if type(leaf) in _GUARDED
     }
     for index, shard in shards.items():
         if shard is None or shard.owner.lent:
             return NotImplemented
-        if not _only_reads(func, kwargs, shard, type(args[index]) is ShardedView):
+        reads = func in _READING or (func in _VIEWING and shard.gatherer.training and torch.is_grad_enabled())
+        reads = reads or (type(leaves[index]) is ShardedView and _is_pure_op(func, args, kwargs))
+        if not reads or not _can_serve(func, kwargs, shard):
             with unobserved():
                 shard.gatherer.before_lending(name_of(func))
             return NotImplemented
     if not shards:
         return NotImplemented
-    used = [_use(func, arg, shards[index]) if index in shards else arg for index, arg in enumerate(args)]
-    result = func(*used, **kwargs)
-    for index, shard in shards.items() if func in _MAY_ALIAS else ():
-        if views := [each for each in tree_leaves(result) if storage_of(each) is storage_of(used[index])]:
-            return _as_views(func, args, kwargs, shard) if views[0].dtype == shard.slot.dtype else NotImplemented
+    used = [_use(func, leaf, shards[index]) if index in shards else leaf for index, leaf in enumerate(leaves)]
+    if tree is None:
+        return func(*used)
+    given, named = tree_unflatten(used, tree)
+    result = func(*given, **named)
+    dense = [each for each in tree_leaves(result) if type(each) is Tensor and each.layout is torch.strided]
+    for index, shard in shards.items():
+        if views := [each for each in dense if not each.is_nested and storage_of(each) is storage_of(used[index])]:
+            only_views = func in _ONLY_VIEWS_THEN and views[0].dtype == shard.slot.dtype
+            return _as_views(func, args, kwargs, shard) if only_views else NotImplemented
     return result
 
 
@@ -139,9 +152,8 @@ def _as_views(func: Any, args: Any, kwargs: dict[str, Any], shard: Shard) -> Any
 _GUARDED = (ShardedParameter, ShardedView)
 
 
-def _only_reads(func: Any, kwargs: dict[str, Any], shard: Shard, of_view: bool) -> bool:
-    views = func in _VIEWING and shard.gatherer.training and torch.is_grad_enabled()
-    if not (func in _READING or views or (of_view and _is_pure_custom_op(func))) or not shard.gatherer.serves_here:
+def _can_serve(func: Any, kwargs: dict[str, Any], shard: Shard) -> bool:
+    if not shard.gatherer.serves_here:
         return False
     if is_transformed() or kwargs.get("out") is not None or kwargs.get("max_norm") is not None or kwargs.get("sparse"):
         return False
@@ -151,12 +163,21 @@ def _only_reads(func: Any, kwargs: dict[str, Any], shard: Shard, of_view: bool) 
     return not shard.is_split or _dtype_for(func, shard) == shard.half.dtype
 
 
-def _is_pure_custom_op(func: Any) -> bool:
-    """As the one that transformers gives its experts' transposed weights to."""
-    func = getattr(func, "default", func)
-    if not isinstance(func, torch._ops.OpOverload) or func.namespace in ("aten", "c10d"):
+def _is_pure_op(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this is one of torch's ops, or a custom one, that writes to no sharded weight and keeps none."""
+    if isinstance(op := getattr(func, "default", func), torch._ops.OpOverload):
+        return op.namespace != "c10d" and all(argument.alias_info is None for argument in op._schema.arguments)
+    name = getattr(func, "__name__", "")
+    if name in _OPERATORS or name in _NO_OPS or kwargs.get("inplace"):
+        return name in _OPERATORS
+    if name.endswith("_") and not (args and isinstance(args[0], Tensor) and type(args[0]) not in _GUARDED):
         return False
-    return all(argument.alias_info is None for argument in func._schema.arguments)
+    return name in _IN_PLACE_OPERATORS or getattr(F, name, None) is func or _is_aten(name)
+
+
+@functools.cache
+def _is_aten(name: str) -> bool:
+    return not name.startswith("__") and hasattr(torch.ops.aten, name)
 
 
 def _dtype_for(func: Any, shard: Shard) -> torch.dtype:

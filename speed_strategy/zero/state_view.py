@@ -6,17 +6,12 @@ from collections.abc import Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from speed_strategy.ops.stand_ins import has_aliases
 from speed_strategy.zero.state_layout import State
 
 if TYPE_CHECKING:
     from speed_strategy.zero.optimizer_state import ShardedState
-
-# The 0-dim tensors that came from `optimizer.state`. Any other is the step count of a loaded checkpoint, which torch
-# doesn't copy, and which is no reason to fetch a parameter's state in every step.
-_handed_out = WeakIdKeyDictionary()
 
 
 class StateView(MutableMapping):
@@ -85,7 +80,6 @@ class StateView(MutableMapping):
         return any(
             sys.getrefcount(state[name]) > 2 or state[name]._use_count() > 1 or has_aliases(state[name])
             for name in tensors
-            if state[name].ndim or state[name] in _handed_out
         )
 
 
@@ -97,8 +91,6 @@ def hand_out(state: State, fresh: State) -> None:
             state[name] = value
         elif old.data_ptr() != value.data_ptr():
             old.copy_(value)
-        if isinstance(value, Tensor) and not value.ndim:
-            _handed_out[state[name]] = None
 
 
 def _fits(value: Any, tensor: Tensor) -> bool:

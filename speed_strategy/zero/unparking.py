@@ -15,7 +15,6 @@ from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.placement import HOST
 from speed_strategy.zero.slot import Slot
 from speed_strategy.zero.state_layout import State
-from speed_strategy.zero.state_view import hand_out
 
 
 class _ParkedState(Mapping):
@@ -23,8 +22,8 @@ class _ParkedState(Mapping):
 
     def __init__(self, parked: ShardedState, ranks: Ranks, peers: Peers) -> None:
         self.shards = dict(parked.current_shards())
-        self._ranks, self._peers, self._unsharded = ranks, peers, parked.unsharded()
-        self._layout = parked.layout
+        self._ranks, self._peers, self._unsharded = ranks, peers, parked.other_entries()
+        self._parked, self._layout = parked, parked.layout
         self._slots = {slot.param: slot for slot in parked.slots}
         self._keys = {slot: peers.offer(partial(self._read, slot, ranks.rank)) for slot in parked.slots}
 
@@ -32,15 +31,13 @@ class _ParkedState(Mapping):
         if (slot := self._slots.get(key)) is None:
             return self._unsharded[key]
         whole = self._layout.whole(slot, [self._read(slot, rank) for rank in self._layout.holders(slot)], HOST)
-        state = self._unsharded.pop(key, {})
-        hand_out(state, tree_map_only(Tensor, Tensor.clone, whole))
-        return state
+        return self._parked.give_up(slot, tree_map_only(Tensor, Tensor.clone, whole))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([*self._unsharded | self._slots])
+        return iter([*self._unsharded, *self._slots])
 
     def __len__(self) -> int:
-        return len(self._unsharded | self._slots)
+        return len(self._unsharded) + len(self._slots)
 
     def _read(self, slot: Slot, rank: int) -> State:
         return self.shards.get(slot, {}) if rank == self._ranks.rank else self._peers.read(self._keys[slot], rank)

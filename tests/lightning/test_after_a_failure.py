@@ -21,7 +21,7 @@ from support.failing import (
 from support.fitting import Task, assert_close, fit, make_trainer, speed, stage_3
 from support.ranks import on_ranks, outcomes_on_ranks, rank
 
-from speed_strategy import SpeedStrategy
+from speed_strategy import CheckpointError, SpeedStrategy
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.zero import failure, sharded_optimizer, starting
@@ -32,7 +32,9 @@ KILLED = (False, "died with status -9")
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize(("hook", "ranks"), [*zip(HOOKS, [[1], [1], [0], [1]], strict=True), ("in backward", [0, 1])])
+@pytest.mark.parametrize(
+    ("hook", "ranks"), [*zip(HOOKS, [[1], [1], [0], [1], [1], [1]], strict=True), ("in backward", [0, 1])]
+)
 def test_weights_are_exact_and_saved_after_an_exception(stage, hook, ranks, tmp_path):
     on_ranks(2, lambda: assert_exact_after_an_exception(tmp_path, stage, hook, ranks))
 
@@ -114,7 +116,7 @@ def test_large_model_in_files_is_exact_after_an_exception(ranks):
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("ranks", [[0, 1], [1]])
-def test_ctrl_c_in_the_middle_of_an_update_lets_it_end(stage, ranks, tmp_path):
+def test_ctrl_c_stops_all_ranks_at_the_end_of_the_batch(stage, ranks, tmp_path):
     def interrupting(*args):
         if rank() in ranks and task.global_step == 2 and not sent:
             sent.append(signal.raise_signal(signal.SIGINT))
@@ -122,17 +124,12 @@ def test_ctrl_c_in_the_middle_of_an_update_lets_it_end(stage, ranks, tmp_path):
             raise AssertionError("The interrupt was lost.")
         launch(*args)
 
-    class Pauses(Task):
-        def on_train_batch_end(self, *_):
-            time.sleep(0.3 * len(sent))
-
-    launch, sent, task = sharded_optimizer.launch, [], Pauses()
+    launch, sent, task = sharded_optimizer.launch, [], Task()
 
     def run():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         expected = fit(Task(), STAGES[stage](), max_steps=3, precision="bf16-mixed").state_dict()
-        ending = SystemExit if rank() in ranks else RuntimeError
-        with quickly(), patch.object(sharded_optimizer, "launch", interrupting), pytest.raises(ending):
+        with quickly(), patch.object(sharded_optimizer, "launch", interrupting), pytest.raises(SystemExit):
             fit(task, STAGES[stage](), precision="bf16-mixed", **saving(tmp_path))
         assert_close(task.state_dict(), expected, 0)
         (path,) = tmp_path.iterdir()
@@ -140,6 +137,40 @@ def test_ctrl_c_in_the_middle_of_an_update_lets_it_end(stage, ranks, tmp_path):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
     on_ranks(2, run)
+
+
+def test_ctrl_c_on_one_device_lets_an_update_end():
+    def interrupting(*args):
+        signal.raise_signal(signal.SIGINT)
+        launch(*args)
+
+    class Pauses(Task):
+        def on_train_batch_end(self, *_):
+            for _ in range(3000):
+                time.sleep(0.01)
+
+    launch = sharded_optimizer.launch
+
+    def run():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        expected, task = fit(Task(), speed(), max_steps=1).state_dict(), Pauses()
+        with patch.object(sharded_optimizer, "launch", interrupting), pytest.raises(SystemExit):
+            fit(task, speed())
+        assert_close(task.state_dict(), expected, 0)
+
+    on_ranks(1, run)
+
+
+def test_error_in_the_save_after_an_error_still_leaves_exact_weights(tmp_path):
+    def run():
+        expected, task = fit(Task(), stage_3(), max_steps=2).state_dict(), Fails("in backward", [1])
+        with quickly(), pytest.raises([CheckpointError, KeyError][rank()]):
+            fit(task, stage_3(), **saving(tmp_path / "file" / "folder"))
+        assert task.trainer.strategy._engine is None
+        assert_close(task.state_dict(), expected, 0)
+
+    (tmp_path / "file").touch()
+    on_ranks(2, run, timeout=60)
 
 
 def test_failure_in_the_middle_of_an_update_leaves_each_weight_of_one_step_or_the_next(tmp_path):

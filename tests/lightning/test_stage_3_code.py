@@ -114,6 +114,22 @@ def test_frozen_weights_under_autocast_and_reentrant_checkpointing():
     on_ranks(2, run)
 
 
+def test_any_op_on_a_view_of_a_weight_leaves_it_sharded():
+    class Views(MLP):
+        def hidden(self, hidden):
+            first, second, third = (block.weight for block in self.blocks)
+            hidden = F.linear(hidden, weight=torch.cat(first.chunk(3)[::-1])) @ F.normalize(second.T, dim=0)
+            keys = third.expand(1, -1, -1)
+            attended = F.scaled_dot_product_attention(hidden[None], keys, keys**2)[0]
+            return attended.clone().add_(first[:8]) @ second.t().softmax(0).square()
+
+    class Checks(Task):
+        def on_before_backward(self, loss):
+            assert not at_stage_3(self) or whole(self) == []
+
+    on_ranks(2, lambda: assert_matches_ddp(partial(Checks, Views), stage_3(), max_steps=3))
+
+
 def test_ops_that_save_a_lent_weight():
     class Penalised(MLP):
         def __init__(self):

@@ -4,6 +4,7 @@ SPEED_DRAWS=1000 runs more drawn habits than CI does.
 """
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from support.touching import (
     keeps_optimizer_state,
     under_fabric,
 )
+
+from speed_strategy.ops.stand_ins import is_stand_in
 
 AT_ONCE = 10
 
@@ -104,16 +107,40 @@ def test_state_that_user_code_adds_is_saved_and_resumed(kind, tmp_path):
     on_ranks(2, run)
 
 
-def test_state_that_is_let_go_of_is_sharded_again():
+def test_kept_state_is_fetched_at_each_step_only_while_a_view_looks_at_it():
     def habit(run):
         if run.at("end", 0):
-            run.kept.moment = run.state["exp_avg"]
-        if run.at("end", 1):
-            del run.kept.moment
+            run.kept.checkpoint, run.kept.view = run.optimizer.state_dict(), run.state["exp_avg"][3:]
+        if run.at("end", 2):
+            del run.kept.view
         if run.at("end"):
-            run.note(len(run.optimizer.state.entries))
+            run.note(sum(not is_stand_in(entry["exp_avg"]) for entry in run.kept.checkpoint["state"].values()))
 
-    assert on_ranks(2, lambda: fit(Touches(habit), speed(), max_steps=3).seen) == [[(1,), (1,), (0,)]] * 2
+    assert on_ranks(2, lambda: fit(Touches(habit), speed(), max_steps=4).seen) == [[(11,), (1,), (1,), (0,)]] * 2
+
+
+def test_weights_that_are_tied_during_the_fit_match_or_are_refused():
+    def habit(run):
+        if run.at("start", 1):
+            run.model.blocks[0].weight.data = run.weight.data
+
+    def run():
+        assert_close(*(outcome(fit(Touches(habit), strategy, max_steps=4)) for strategy in (speed(), oracle())))
+        with pytest.raises(ValueError, match=r"blocks\.0\.weight and model\.blocks\.1\.weight share memory"):
+            fit(Touches(habit), stage_3())
+
+    on_ranks(2, run)
+
+
+def test_module_that_was_scripted_before_the_fit_saves_the_trained_weights(tmp_path):
+    def run():
+        for strategy in speed(), stage_3():
+            task, path = Touches(lambda run: None), tmp_path / f"{torch.distributed.get_rank()}.pt"
+            task.on_train_end = partial(torch.jit.save, torch.jit.script(task.model), path)
+            fit(task, strategy, max_steps=2, precision="bf16-mixed")
+            assert_close(dict(torch.jit.load(path).state_dict()), dict(task.model.state_dict()), 0)
+
+    on_ranks(2, run)
 
 
 def test_replaced_optimizer_state_is_an_error_to_use():

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
 
 from speed_strategy.zero import failure
 from support.fitting import Task, assert_close, fit, make_trainer, speed, stage_3
@@ -15,7 +16,10 @@ from support.ranks import rank
 
 STAGES = {2: speed, 3: stage_3}
 # Where a rank may fail, and how many steps have then been taken.
-HOOKS = {"on_train_batch_start": 2, "in backward": 2, "on_before_optimizer_step": 2, "on_train_batch_end": 3}
+HOOKS = {
+    "on_train_batch_start": 2, "in backward": 2, "on_before_optimizer_step": 2, "on_train_batch_end": 3,
+    "validation_step": 3, "on_train_epoch_end": 3,
+}  # fmt: skip
 quickly = partial(patch.object, failure, "_GRACE", 0.4)
 
 
@@ -50,8 +54,20 @@ class Fails(Task):
         self.at("on_before_optimizer_step")
 
     def on_train_batch_end(self, *_):
+        self.log("steps", float(self.global_step), on_step=False, on_epoch=True, sync_dist=True)
         self.at("on_train_batch_end")
         self.trainer.strategy.reduce(torch.ones(1, device=self.device))
+
+    def validation_step(self, _):
+        self.log("loss", self.loss(0), sync_dist=True, batch_size=1)
+        self.at("validation_step")
+
+    def val_dataloader(self):
+        return DataLoader(range(4)) if self.hook == "validation_step" else []
+
+    def on_train_epoch_end(self):
+        self.at("on_train_epoch_end")
+        self.all_gather(torch.ones(1))
 
 
 def saving(folder, **options):
@@ -66,7 +82,7 @@ def assert_exact_after_an_exception(folder, stage, hook, ranks, strategy_options
     state = expected.trainer.optimizers[0].state_dict()["state"]
     task = Fails(hook, ranks)
     with quickly(), pytest.raises(KeyError if rank() in ranks else RuntimeError):
-        fit(task, strategy(), **saving(folder), **options)
+        fit(task, strategy(), limit_train_batches=3, **saving(folder), **options)
     assert_close(task.state_dict(), expected.state_dict(), 0)
     assert_close(task.trainer.optimizers[0].state_dict()["state"], state, 0)
     saved = torch.load(folder / f"step={HOOKS[hook]}.ckpt", "cpu", weights_only=True)

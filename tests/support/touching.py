@@ -254,6 +254,19 @@ def writes_between_forward_and_backward(run):
         run.weight.data.neg_()
 
 
+def assigns_to_state_that_it_keeps(run):
+    if run.at("end", 0):
+        run.kept.entry, run.kept.saved = run.state, run.optimizer.state_dict()
+    if run.at("end", 1):
+        run.kept.entry["exp_avg"] = torch.full((33, 33), 0.1, device=run.weight.device)
+    if run.at("end", 2):
+        run.note(run.kept.entry["exp_avg"])
+        run.kept.loaded = copy.deepcopy(run.kept.saved)
+        run.optimizer.load_state_dict(run.kept.loaded)
+    if run.at("end", 3):
+        run.note(run.kept.entry, run.kept.saved["state"][0], run.kept.loaded["state"][1])
+
+
 def reads_from_a_thread(run):
     def read():
         while not run.kept.done.is_set():
@@ -278,7 +291,7 @@ HABITS = [
     anchors_weights, shares_weights_with_a_teacher, takes_gradients_as_data, exports_to_torchscript,
     calls_scripted_functions, saves_safetensors, hooks_an_accumulator, keeps_optimizer_state,
     keeps_a_state_dict_on_one_rank, adds_optimizer_state, writes_through_views_in_the_forward_pass,
-    writes_between_forward_and_backward, reads_from_a_thread,
+    writes_between_forward_and_backward, assigns_to_state_that_it_keeps, reads_from_a_thread,
 ]  # fmt: skip
 
 
