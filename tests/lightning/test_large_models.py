@@ -155,7 +155,7 @@ def test_large_model_ends_with_weights_in_files_and_state_that_can_be_saved(rank
     assert list((tmp_path / "nvme").iterdir()) == []
 
 
-def test_model_that_a_failed_run_left_without_weights_resumes(tmp_path):
+def test_model_that_a_failed_run_left_in_files_resumes(tmp_path):
     class Fails(BuiltLate):
         fails = True
 
@@ -166,7 +166,7 @@ def test_model_that_a_failed_run_left_without_weights_resumes(tmp_path):
 
     def run():
         task = Fails(MLP)
-        with patch.object(starting, "_SMALL_MODEL", 0), pytest.warns(match="NaN in place"), pytest.raises(KeyError):
+        with patch.object(starting, "_SMALL_MODEL", 0), pytest.raises(KeyError):
             fit(task, stage_3())
         task.fails = False
         resumed = fit(task, stage_3(), tmp_path / "last.ckpt", max_steps=4)

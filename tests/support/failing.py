@@ -43,7 +43,10 @@ class Fails(Task):
             self.action()
 
     def on_train_start(self):
-        watch = lambda _, __, output: output.register_hook(lambda _: self.at("in backward")) and None  # noqa: E731
+        def watch(module, inputs, output):
+            if output.requires_grad:
+                output.register_hook(lambda _: self.at("in backward"))
+
         self.model.blocks[0].register_forward_hook(watch)
 
     def on_train_batch_start(self, batch, index):

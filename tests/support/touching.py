@@ -277,11 +277,14 @@ def reads_from_a_thread(run):
             run.kept.done.wait(0.001)
         run.kept.ended = True
 
-    if run.at("start", 0) and rank() == 0:
+    # The oracle goes without: DDP shows another thread gradients that it has yet to write.
+    if rank() > 0 or isinstance(run.optimizer.state, dict):
+        return
+    if run.at("start", 0):
         run.kept.done, run.kept.finite, run.kept.ended = threading.Event(), True, False
         run.kept.thread = threading.Thread(target=read, daemon=True)
         run.kept.thread.start()
-    if run.at("end", STEPS - 1) and rank() == 0:
+    if run.at("end", STEPS - 1):
         run.kept.done.set()
         run.kept.thread.join()
         assert run.kept.finite and run.kept.ended
