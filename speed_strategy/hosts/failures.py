@@ -1,6 +1,7 @@
 """Says what an error of gloo's means, in terms of hosts and ranks. It names only source files and addresses."""
 
 import re
+from collections.abc import Sequence
 from datetime import timedelta
 
 from speed_strategy.hosts.roster import Roster
@@ -9,14 +10,16 @@ _CLOSED = re.compile(r"(?:closed by peer|Read error|writev?) \[([^\]]+)\]|Socket
 _SILENT = re.compile(r"timed out|timeout|No route to host|Network is unreachable", re.IGNORECASE)
 
 
-def explain(error: BaseException | None, roster: Roster, timeout: timedelta) -> str | None:
-    """None for an error that has nothing to do with the connection between ranks."""
+def explain(error: BaseException | None, roster: Roster, timeout: timedelta, failed: Sequence[int] = ()) -> str | None:
+    """None for an error that has nothing to do with the connection between ranks. `failed` ranks have said so."""
     text = str(error).partition(". This is typically caused")[0]
     if not isinstance(error, RuntimeError) or not re.search(
         r"gloo|pair closure|waiting for rank \d+, on this host", text
     ):
         return None
     me, others = f"Rank {roster.rank} on {roster.here.name}", [host for host in roster.ranks if host != roster.here]
+    if failed:
+        return f"{me} has lost rank {failed[0]}, which has failed. Its own log says why."
     if _SILENT.search(text):
         link = f"the link to {' or '.join(map(roster.describe, others))} is down, or " if others else ""
         return (

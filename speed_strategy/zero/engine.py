@@ -251,7 +251,7 @@ class Engine:
     @contextmanager
     def _closing(self, failed: bool, exiting: bool = False) -> Iterator[None]:
         """The block is the ordinary end of a run, which may fail too."""
-        self.surroundings.restore(failed)
+        self.surroundings.restore(failed, self._roll_call.failed_first)
         if self._before_compiling in compile_callbacks.start_callbacks:  # torch.compiler.reset() may have removed it.
             compile_callbacks.remove_start_callback(self._before_compiling)
         if self.graphs is not None and not exiting:

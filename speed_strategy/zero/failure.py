@@ -45,13 +45,21 @@ class RollCall:
         self._others = set(range(ranks.world)) - {ranks.world_rank}
         self._present: set[int] = set()
         self._position = 0
+        self._earlier: list[int] | None = None
         self._waiting_at: tuple[Any, int, float] | None = None
         peers.on_message[_FAILED] = ranks.schedule.note_failure
         peers.on_message[_IMPATIENT] = self._leave_a_hopeless_collective
 
+    @property
+    def failed_first(self) -> list[int]:
+        """The ranks that have failed before this one. If some rank has died, that is why, and none is given."""
+        earlier = sorted(self._peers.heard[_FAILED].copy()) if self._earlier is None else self._earlier
+        return [] if self._peers.dead else earlier
+
     def announce(self, position: int) -> None:
         """It waits for no rank's code."""
         self._position = position
+        self._earlier = self.failed_first
         # Or a host that is cut off would be waited for a second time.
         self._peers.timeout = min(self._peers.timeout, timedelta(seconds=_PATIENCE))
         self._peers.publish(for_good=True)

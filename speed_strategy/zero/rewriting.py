@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from speed_strategy.ops.master import split_master
+from speed_strategy.ops.stand_ins import lose, vacate
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.deferred import Deferred
 from speed_strategy.zero.engine import Engine
@@ -84,7 +85,9 @@ class _Sink(nn.Parameter):
     _write: Callable[[Tensor | None], None]
 
     def __new__(cls, slot: Slot, write: Callable[[Tensor | None], None]) -> "_Sink":
-        sink = Tensor._make_subclass(cls, torch.full((), torch.nan, dtype=slot.dtype, device=HOST).expand(slot.shape))
+        sink = Tensor._make_subclass(cls, torch.empty(0, dtype=slot.dtype, device=HOST))
+        vacate(sink, slot.shape, slot.strides, slot.on_meta, dtype=slot.dtype, device=HOST)
+        lose(sink, f"{slot.name} is being loaded shard by shard, so it can only be copied to. Use it after the load.")
         vars(sink).update(_slot=slot, _write=write)
         return sink
 

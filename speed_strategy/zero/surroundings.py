@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
@@ -50,9 +51,11 @@ class Surroundings:
             effect = "saves memory there but no time" if widens else "is several times slower there than fp32"
             notice(f'{which} has no bf16 instructions, so bf16 {effect}. For speed, use "32-true".', once="bf16")
 
-    def restore(self, failed: bool) -> None:
+    def restore(self, failed: bool, failed_first: Sequence[int]) -> None:
         # A trainer ends a failed run as it handles the error, or else as the process exits.
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        if failed and (cause := explain(error, self.roster, self._ranks.timeout) or stand_ins.explain(error)):
+        if failed and (
+            cause := explain(error, self.roster, self._ranks.timeout, failed_first) or stand_ins.explain(error)
+        ):
             _log.error("speed: %s", cause)
         self._undo.close()

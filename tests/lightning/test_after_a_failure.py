@@ -24,7 +24,7 @@ from support.ranks import on_ranks, outcomes_on_ranks, rank
 from speed_strategy import CheckpointError, SpeedStrategy
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.zero import failure, sharded_optimizer, starting
+from speed_strategy.zero import failure, sharded_optimizer, starting, surroundings
 from speed_strategy.zero.weights import Weights
 
 pytestmark = pytest.mark.thorough
@@ -55,6 +55,16 @@ def test_ranks_that_fail_together_save_shards_and_can_go_on(tmp_path):
         assert_close(resumed.state_dict(), fit(Task(), stage_3(), max_steps=4).state_dict(), 0)
 
     on_ranks(2, run)
+
+
+def test_rank_that_is_stopped_in_a_collective_of_its_own_says_by_whom():
+    def run():
+        with quickly(), patch.object(surroundings._log, "error") as log, pytest.raises((KeyError, RuntimeError)):
+            fit(Fails("on_train_batch_end", [1]), speed())
+        return [call.args[0] % call.args[1:] for call in log.call_args_list]
+
+    (stopped,), (failing,) = on_ranks(2, run)
+    assert "has lost rank 1, which has failed" in stopped and "Rank 1 has failed, and is stopping" in failing
 
 
 def test_rank_that_is_slow_to_fail_keeps_the_users_process_group():
