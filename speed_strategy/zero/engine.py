@@ -278,9 +278,11 @@ class Engine:
         self._peers.disconnect()
         if self._fetcher is not None:
             self._fetcher.close(together=everyone)
-        if everyone:
-            self._peers.close()
-            self.ranks.close()
+        # After a failure, a rank that came too late may not know that all have come.
+        with suppress(RuntimeError) if self.failure is not None else nullcontext():
+            if everyone:
+                self._peers.close()
+                self.ranks.close()
 
     def _is_large(self) -> bool:
         return ends_sharded(self.model, self.config, self._fetcher is not None)

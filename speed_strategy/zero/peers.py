@@ -167,6 +167,8 @@ class Peers:
         """End the threads, once no rank reads any more. gloo can't send to itself, so each rank ends the next one's."""
         self.disconnect()
         if (ranks := self._ranks).world > 1:
+            # The next rank may be of another shard group, or may have yet to hear from a third.
+            ranks.serving.barrier().wait(self.timeout)
             self._send(_integers(ranks.world_rank, _STOP, 0, 0), (ranks.world_rank + 1) % ranks.world, _REQUEST)
             self._thread.join(self.timeout.total_seconds())
 
