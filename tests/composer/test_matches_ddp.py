@@ -21,6 +21,7 @@ from support.models import ConvNet, Irregular, Llama
 from support.optimizers import unknown
 from support.ranks import on_ranks
 
+from speed_strategy.ops.stand_ins import is_stand_in
 from speed_strategy.zero.plan import Mode
 
 BOTH = ["stage 2", "stage 3"]
@@ -125,7 +126,7 @@ def test_gradient_clipping_matches_ddp(kind, threshold):
 
     def run():
         assert_matches_ddp(["stage 1", *BOTH, "stage 3"], others=others, device_train_microbatch_size=4)
-        watch = Watch("after_train_batch", lambda s: s.model.module.net.head.weight.grad.value is None)
+        watch = Watch("after_train_batch", lambda s: is_stand_in(s.model.module.net.head.weight.grad))
         if kind != "adaptive":
             fit(Task(), [speed(), *others()], callbacks=[watch], max_duration="2ba")
             assert watch.seen == [True, True], "no rank fetched a whole gradient"

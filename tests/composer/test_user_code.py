@@ -72,7 +72,8 @@ def test_weights_that_a_dead_rank_has_taken_along_raise():
             trainer.fit()
         with pytest.raises(RuntimeError):
             torch.tensor(task.net.blocks[0].weight)
-        with pytest.warns(UserWarning, match="weights missing, because a rank has died"):
+        # Composer's close ends with a barrier.
+        with pytest.warns(UserWarning, match="weights missing, because a rank has died"), pytest.raises(RuntimeError):
             trainer.close()
         with pytest.raises(RuntimeError, match="has no values"):
             task.state_dict()
