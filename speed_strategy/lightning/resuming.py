@@ -17,7 +17,7 @@ _REMEDY = "Only the first host writes a checkpoint file. Keep checkpoints in a f
 class CheckpointConnector(_CheckpointConnector):
     def dump_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         strategy: Any = self.trainer.strategy
-        if not strategy.is_on_its_own() or strategy.damage is None:
+        if strategy.damage is None:
             return super().dump_checkpoint(*args, **kwargs)
         with overriding(strategy, lightning_module_state_dict=strategy.surviving_state_dict):
             return super().dump_checkpoint(weights_only=True)

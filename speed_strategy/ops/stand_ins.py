@@ -96,6 +96,12 @@ def materialize(tensor: Tensor) -> None:
             tensor.data = values
 
 
+def materialize_all(tree: Any, kind: type[Tensor] = Tensor) -> None:
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, kind):
+            materialize(leaf)
+
+
 def is_stand_in(tensor: Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).has(_KEY)
 
@@ -178,14 +184,8 @@ def _offset_of_flags() -> int:
     return changed[0]
 
 
-def _materialize_all(tree: Any) -> None:
-    for leaf in tree_leaves(tree):
-        if isinstance(leaf, Tensor):
-            materialize(leaf)
-
-
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
-    _materialize_all((args, kwargs))
+    materialize_all((args, kwargs))
     with torch._C.DisableTorchFunction():
         return (lookup_op(op) if isinstance(op, str) else op)(*args, **kwargs)
 
@@ -207,7 +207,7 @@ def _intercept_torchscript() -> None:
     def materializing(function: Callable[..., Any], inputs: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            _materialize_all(inputs(args, kwargs))
+            materialize_all(inputs(args, kwargs))
             return function(*args, **kwargs)
 
         return call

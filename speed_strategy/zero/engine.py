@@ -222,6 +222,7 @@ class Engine:
         """
         if self.failure is None:
             self.interrupts.forget()
+            # First, since giving up a pass may wait for the other ranks.
             self._roll_call.announce(position)
             if self._partition is not None:
                 self._partition.reducer.abandon()

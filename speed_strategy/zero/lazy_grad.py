@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from speed_strategy.ops.metadata import METADATA
-from speed_strategy.ops.stand_ins import fill, materialize, storage_of, use_count, vacate
+from speed_strategy.ops.stand_ins import fill, materialize, materialize_all, storage_of, use_count, vacate
 from speed_strategy.zero.split_parameter import unobserved
 
 if TYPE_CHECKING:
@@ -48,9 +47,7 @@ class LazyGrad(Tensor):
             with item.reading():
                 if type(args[0]) is LazyGrad and (result := args[0]._from_shares(func, args[1:], kwargs)) is not None:
                     return result
-        for leaf in tree_leaves((args, kwargs)):
-            if type(leaf) is LazyGrad:
-                materialize(leaf)
+        materialize_all((args, kwargs), LazyGrad)
         return func(*args, **kwargs)
 
     # torch doesn't route these two through __torch_function__.

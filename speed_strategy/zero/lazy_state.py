@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from speed_strategy.ops.stand_ins import fill, has_aliases, lose, materialize, vacate
+from speed_strategy.ops.stand_ins import fill, has_aliases, lose, materialize, materialize_all, vacate
 from speed_strategy.zero.state_layout import State
 
 
@@ -16,9 +15,7 @@ class LazyState(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for leaf in tree_leaves((args, kwargs)):
-            if type(leaf) is LazyState:
-                materialize(leaf)
+        materialize_all((args, kwargs), LazyState)
         return func(*args, **kwargs or {})
 
 

@@ -267,9 +267,10 @@ class ShardedState:
     def release(self, device: torch.device, memory: HostMemory | None) -> None:
         self.follow()
         states: dict[Slot, State] = {}
-        for slots in self._buckets if memory is not None else ():
-            states |= whole_states(slots, self.shards, self.layout, memory)  # type: ignore[arg-type]
-        if memory is None:
+        if memory is not None:
+            for slots in self._buckets:
+                states |= whole_states(slots, self.shards, self.layout, memory)
+        else:
             states = {
                 slot: self._join(slot, group, device) for slot, group in self._in_order() if slot not in self._whole
             }
