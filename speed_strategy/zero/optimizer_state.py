@@ -343,7 +343,7 @@ class ShardedState:
 
     def _hand_out(self, slot: Slot, group: Mapping[str, Any], device: torch.device) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            fresh, added = self._join(slot, group, device), self._added.pop(slot, {})
+            fresh, added = self._join(slot, group, device, copy=True), self._added.pop(slot, {})
             if (lazy := self._lazy.pop(slot, None)) is not None:
                 lazy.fill(fresh)
             elif fresh or added:
@@ -393,14 +393,15 @@ class ShardedState:
                 )
         return cut
 
-    def _join(self, slot: Slot, group: Mapping[str, Any], device: torch.device) -> State:
+    def _join(self, slot: Slot, group: Mapping[str, Any], device: torch.device, copy: bool = False) -> State:
+        """Without `copy`, the result may share memory with shards that other ranks read."""
         step_device = device if group.get("fused") or group.get("capturable") else HOST
         with torch.inference_mode(False):
             holders = self.layout.holders(slot)
             whole = self.layout.whole(slot, [self._read(slot, rank) for rank in holders], device)
             for name, value in whole.items():
                 if isinstance(value, Tensor):
-                    shared = self.ranks.size > 1 and (len(holders) == 1 or not value.ndim)
+                    shared = copy and self.ranks.size > 1 and (len(holders) == 1 or not value.ndim)
                     # `.data` is no view, whose base would count as a holder.
                     whole[name] = value.to(step_device if name in ("step", "mu_product") else device, copy=shared).data
         if self._names is not None:
