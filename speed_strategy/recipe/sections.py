@@ -5,6 +5,7 @@ from typing import Any
 
 from speed_strategy.recipe.deepspeed_schedule import check_schedule
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.lora_options import checked_options
 from speed_strategy.recipe.ranges import at_least, one_of, positive, require
 
 PYTHON_DOCS = "builtin:python-docs"
@@ -12,14 +13,6 @@ BYTE_TOKENIZER = "builtin:bytes"
 CHATML = "builtin:chatml"
 NO_TEMPLATE = "builtin:none"
 OPTIMIZERS = ("adamw", "adam", "adamw_8bit", "lion", "lamb", "sgd", "adagrad")
-# The names are peft's.
-LORA_DEFAULTS: dict[str, Any] = {
-    "r": 16,
-    "lora_alpha": 32,
-    "lora_dropout": 0.0,
-    "target_modules": "all-linear",
-    "use_rslora": False,
-}
 
 
 @dataclass(kw_only=True)
@@ -44,19 +37,7 @@ class ModelSection:
     def _check_lora(self) -> None:
         if self.pretrained is None:
             raise RecipeError("model.lora adapts a trained model. Set model.pretrained, or add model.lora=null.")
-        for key in self.lora:
-            one_of("key of model.lora", key, tuple(LORA_DEFAULTS))
-        # A checkpoint's adapters must not depend on what a later version's defaults are.
-        self.lora = LORA_DEFAULTS | self.lora
-        rank, alpha, dropout, targets, rslora = self.lora.values()
-        require("model.lora.r", rank, type(rank) is int and rank >= 1, "a whole number from 1")
-        require("model.lora.lora_alpha", alpha, type(alpha) in (int, float), "a number")
-        positive("model.lora.lora_alpha", alpha)
-        valid = type(dropout) in (int, float) and 0 <= dropout < 1
-        require("model.lora.lora_dropout", dropout, valid, "at least 0 and below 1")
-        names = isinstance(targets, list) and bool(targets) and all(isinstance(name, str) for name in targets)
-        require("model.lora.target_modules", targets, names or targets == "all-linear", "all-linear or a list of names")
-        require("model.lora.use_rslora", rslora, isinstance(rslora, bool), "true or false")
+        self.lora = checked_options(self.lora)
 
 
 @dataclass(kw_only=True)
