@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from speed_strategy.checkpoint.errors import CheckpointError
 from speed_strategy.memory.choosing import NothingFits
-from speed_strategy.recipe import analyze, doctor, estimate, export, generate, import_deepspeed, listing, run
+from speed_strategy.recipe import analyze, doctor, estimate, export, generate, import_deepspeed, listing, preview, run
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.text import printable
 
 # Each module's `add_parser` adds a subcommand, and sets `handler` to the function that takes the parsed arguments.
-_COMMANDS = (run, generate, listing, estimate, analyze, export, import_deepspeed, doctor)
+_COMMANDS = (run, preview, generate, listing, estimate, analyze, export, import_deepspeed, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypedDict
 
-from speed_strategy.recipe.token_cache import Corpus
+from speed_strategy.recipe.token_cache import FORMAT, Corpus
 
 DATA_KEY = "data_record"
 
@@ -15,11 +15,13 @@ class DataRecord(TypedDict):
         files: In the order that they are read.
         hashes: Those of their contents.
         tokens: How many they gave.
+        format: That of the token cache. Another one may give other tokens for the same data.
     """
 
     files: list[str]
     hashes: list[str]
     tokens: int
+    format: int
 
 
 def record_of(corpora: Sequence[Corpus]) -> DataRecord:
@@ -28,13 +30,14 @@ def record_of(corpora: Sequence[Corpus]) -> DataRecord:
         files=[name for name, _ in sources],
         hashes=[digest for _, digest in sources],
         tokens=sum(len(corpus.ids) for corpus in corpora),
+        format=FORMAT,
     )
 
 
 def difference(old: DataRecord, new: DataRecord) -> str | None:
     """In words. A file may have been renamed or written again, as long as the same bytes come in the same order."""
     if old["hashes"] == new["hashes"]:
-        if old["tokens"] == new["tokens"]:
+        if old["tokens"] == new["tokens"] or old.get("format") != new["format"]:
             return None
         return (
             f"it gives {new['tokens']:,} tokens and gave {old['tokens']:,}, so the tokenizer, the chat template or "

@@ -1,10 +1,10 @@
 """The training text, a document at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from speed_strategy.recipe.data_files import BUILT_IN, is_json_lines
-from speed_strategy.recipe.json_lines import read_lines
+from speed_strategy.recipe.json_lines import Line, read_lines
 from speed_strategy.recipe.text import open_text, require_utf8
 
 # A document's text in parts, since a file may be one document and larger than memory. It has none if it is blank.
@@ -13,14 +13,18 @@ Document = Iterable[str]
 _BLOCK = 2**16
 
 
-def read_documents(files: Sequence[Path], text_field: str, key: str) -> Iterator[Document]:
+def read_documents(
+    files: Sequence[Path], text_field: str, key: str, check: Callable[[Line], None] = lambda line: None
+) -> Iterator[Document]:
     """Each line of a JSON-lines file is a document; any other file is one document."""
     for path in files:
         if path == BUILT_IN:
             yield from ([text] for text in _python_docs())
         elif is_json_lines(path):
-            texts = (line.text(text_field, "data.text_field") for line in read_lines(path, key))
-            yield from ([text] for text in texts if text.strip())
+            for line in read_lines(path, key):
+                check(line)
+                if (text := line.text(text_field, "data.text_field")).strip():
+                    yield [text]
         else:
             yield _stripped(_blocks(path, key))
 

@@ -8,6 +8,7 @@ import transformers
 
 from speed_strategy.recipe.analysis import analyze
 from speed_strategy.recipe.building import build_training_model
+from speed_strategy.recipe.examples import show_examples
 from speed_strategy.recipe.model import build_config, read_pretrained_config
 from speed_strategy.recipe.sampling import encode_prompt, end_tokens, generate
 from speed_strategy.recipe.schema import Recipe
@@ -17,6 +18,9 @@ from speed_strategy.recipe.techniques import metrics_of
 from speed_strategy.recipe.tokenizer import load_tokenizer
 from speed_strategy.recipe.training import check_token_dropping
 from speed_strategy.recipe.training_data import TrainingData
+
+# The characters of a prompt or an answer that a run shows.
+_SHOWN = 300
 
 
 class LanguageModelJob:
@@ -51,7 +55,9 @@ class LanguageModelJob:
             f"Model: {model.config.model_type}, {model.num_parameters():,} parameters"
             + (f", {model.num_parameters(only_trainable=True):,} of them trained" if recipe.model.lora else ""),
             f"Data: {self._sequences.describe()}, {per_step}",
+            *self._sequences.omitted,
             *([self._analysis.describe()] if self._analysis.metrics else []),
+            *show_examples(self._sequences, self._tokenizer, start=0, count=1, longest=_SHOWN),
         ]
 
     def results(self, validation: dict[str, float]) -> list[str]:

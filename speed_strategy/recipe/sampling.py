@@ -7,9 +7,11 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from speed_strategy.fusion import fuse
 from speed_strategy.recipe import dialogues
+from speed_strategy.recipe.chat_template import Template
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model import context_length, read_generation_config
 from speed_strategy.recipe.schema import TEMPERATURE, TOP_K
+from speed_strategy.recipe.template_check import CheckedTemplate
 from speed_strategy.recipe.tokenizer import Tokenizer
 
 # Dividing by less could overflow, and would pick the likeliest token anyway.
@@ -17,11 +19,10 @@ _COLDEST = 1e-6
 
 
 def encode_prompt(
-    key: str, text: str, template: str | None, tokenizer: Tokenizer, config: PreTrainedConfig
+    key: str, text: str, template: Template | None, tokenizer: Tokenizer, config: PreTrainedConfig
 ) -> list[int]:
     with blame(f"Cannot tokenise {key}", "Give it as UTF-8 text."):
-        # In training, a document starts after the end token of the one before.
-        ids = dialogues.encode_prompt(text, template, tokenizer) or [tokenizer.end_id]
+        ids = dialogues.encode_prompt(text, template, tokenizer)
     limit = context_length(config)
     if limit is not None and len(ids) >= limit:
         raise RecipeError(f"{key} has {len(ids)} tokens, but the model takes {limit}, the sample included. Shorten it.")
@@ -29,12 +30,12 @@ def encode_prompt(
 
 
 def end_tokens(
-    pretrained: str | None, template: str | None, tokenizer: Tokenizer, config: PreTrainedConfig
+    pretrained: str | None, template: Template | None, tokenizer: Tokenizer, config: PreTrainedConfig
 ) -> list[int]:
     """Those that end a sample: the tokenizer's, the model's, and the one that closes an answer in a chat."""
     with blame("Cannot tell which tokens end a sample", "Check the chat template and generation_config.json."):
         named = getattr(read_generation_config(pretrained) or config, "eos_token_id", None)
-        turn = None if template is None else dialogues.end_of_turn(template, tokenizer)
+        turn = None if template is None else CheckedTemplate(template, tokenizer).end_of_turn()
         ends = [tokenizer.end_id, turn, *(named if isinstance(named, list) else [named])]
         return [int(token) for token in ends if token is not None]
 

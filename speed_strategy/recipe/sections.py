@@ -50,6 +50,7 @@ class DataSection:
     messages_field: str = "messages"
     prompt_field: str = "prompt"
     response_field: str = "response"
+    ignore_fields: list[str] = field(default_factory=list)
     chat_template: str | None = None
     cache_dir: str | None = None
     tokenizer: str | None = None

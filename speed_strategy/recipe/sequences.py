@@ -6,14 +6,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from speed_strategy.recipe.chat_template import Template
 from speed_strategy.recipe.data_files import BUILT_IN, find_files, is_json_lines
 from speed_strategy.recipe.data_record import DataRecord, record_of
 from speed_strategy.recipe.dialogues import chat_template, encode_dialogues, holds_dialogues
 from speed_strategy.recipe.documents import read_documents
 from speed_strategy.recipe.encoding import Encoded, encode_documents
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.json_lines import Line
+from speed_strategy.recipe.omissions import Omissions
 from speed_strategy.recipe.packing import Rows, join_examples, pack
+from speed_strategy.recipe.records import unused_fields
 from speed_strategy.recipe.schema import Recipe
+from speed_strategy.recipe.tables import require_no_table
 from speed_strategy.recipe.token_cache import Corpus, cached_corpus
 from speed_strategy.recipe.tokenizer import Tokenizer
 
@@ -23,13 +28,13 @@ class Sequences:
     """
     Attributes:
         template: The chat template that the data went through, if any.
-        notes: What the user should know of how the data was cut.
+        omitted: Lines that say what was cut or left out.
     """
 
     train: Rows
     validation: Rows
-    template: str | None
-    notes: list[str]
+    template: Template | None
+    omitted: list[str]
 
     def record(self) -> DataRecord:
         train, validation = self.train.corpus, self.validation.corpus
@@ -37,8 +42,8 @@ class Sequences:
 
     def describe(self) -> str:
         text = f"{self.train.count_tokens():,} tokens for training"
-        if self.notes:
-            text += f" ({'; '.join(self.notes)})"
+        if self.train.corpus.targets is not None:
+            text += f" ({self.train.count_targets():,} in answers)"
         return f"{text} and {self.validation.count_tokens():,} for validation"
 
 
@@ -46,6 +51,7 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
     """Every rank calls this. Only one tokenises, and none if an earlier run has."""
     data, dialogues = recipe.data, holds_dialogues(recipe.data)
     template = chat_template(data.chat_template, tokenizer) if dialogues else None
+    omitted: list[str] = []
 
     def rows_of(files: list[Path], key: str, least: int) -> Rows:
         corpus = _corpus(recipe, files, key, tokenizer, dialogues, template)
@@ -65,6 +71,7 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
                 f"{name} is too short: it has {len(corpus.ids)} tokens, and {needed}. "
                 f"Give {key} more text, or lower data.sequence_length."
             )
+        omitted.extend(f"In {key}: {note}" for note in _omitted(rows, data.sequence_length))
         return rows
 
     files = find_files(data.path, "data.path")
@@ -74,12 +81,12 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
         train, validation = rows.span(0, len(rows) - held_out), rows.span(len(rows) - held_out, len(rows))
     else:
         held_files = find_files(data.validation_path, "data.validation_path")
+        train = rows_of(_without(files, held_files), "data.path", least=1)
         validation = rows_of(held_files, "data.validation_path", least=1)
-        train = rows = rows_of(_without(files, held_files), "data.path", least=1)
     if dialogues and data.packing:
         # Only after the split, or a small file would fill one sequence and leave none to hold out.
         train, validation = (join_examples(part, data.sequence_length) for part in (train, validation))
-    return Sequences(train, validation, template, _notes(rows, train))
+    return Sequences(train, validation, template, omitted)
 
 
 def _without(files: list[Path], held_out: list[Path]) -> list[Path]:
@@ -91,26 +98,34 @@ def _without(files: list[Path], held_out: list[Path]) -> list[Path]:
 
 
 def _corpus(
-    recipe: Recipe, files: list[Path], key: str, tokenizer: Tokenizer, dialogues: bool, template: str | None
+    recipe: Recipe, files: list[Path], key: str, tokenizer: Tokenizer, dialogues: bool, template: Template | None
 ) -> Corpus:
-    data = recipe.data
+    data, on_disk = recipe.data, [path for path in files if path != BUILT_IN]
 
-    def encode() -> Iterator[Encoded]:
+    def encode(omissions: Omissions) -> Iterator[Encoded]:
+        def check(line: Line) -> None:
+            omissions.add_fields(unused_fields(line, [data.text_field], data))
+
+        for path in on_disk:
+            require_no_table(path, key, by_contents=data.format == "auto" and not is_json_lines(path))
         if dialogues:
-            return encode_dialogues(files, data, template, tokenizer, key)
-        return encode_documents(read_documents(files, data.text_field, key), tokenizer)
+            return encode_dialogues(files, data, template, tokenizer, key, omissions)
+        return encode_documents(read_documents(files, data.text_field, key, check), tokenizer)
 
     kinds = [platform.python_version() if path == BUILT_IN else is_json_lines(path) for path in files]
-    fields = [data.messages_field, data.prompt_field, data.response_field, template] if dialogues else data.text_field
+    chats = [data.messages_field, data.prompt_field, data.response_field, template, tokenizer.escaped_in_chats]
+    fields = [data.ignore_fields, chats if dialogues else [data.text_field, data.format]]
     cache = Path(data.cache_dir or Path(recipe.output_dir, "tokens"))
-    on_disk = [path for path in files if path != BUILT_IN]
     return cached_corpus(cache, on_disk, [kinds, fields, tokenizer.identity()], tokenizer.vocab_size, encode)
 
 
-def _notes(rows: Rows, train: Rows) -> list[str]:
-    notes = [f"{train.count_targets():,} in answers"] if rows.corpus.targets is not None else []
+def _omitted(rows: Rows, length: int) -> list[str]:
+    corpus, notes = rows.corpus, []
+    examples, lost = f"of {len(corpus.ends):,} examples", len(corpus.ids) - rows.count_tokens()
     if rows.shortened:
-        notes.append(f"{rows.shortened:,} of {len(rows.corpus.ends):,} examples cut short")
+        notes.append(f"{rows.shortened:,} {examples} cut short")
     if rows.unanswered:
-        notes.append(f"{rows.unanswered:,} left out, whose answers start too late")
-    return notes
+        notes.append(f"{rows.unanswered:,} {examples} left out, whose answers start too late")
+    if lost:
+        notes.append(f"{lost:,} of {len(corpus.ids):,} tokens don't fit into sequences of {length:,}")
+    return notes + corpus.omissions.describe()

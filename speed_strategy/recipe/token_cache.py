@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,17 @@ from tqdm import tqdm
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.recipe.encoding import Encoded
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.omissions import Omissions
 from speed_strategy.recipe.text import reading
 
 # Raise this whenever the same input would give other files.
-_FORMAT = 2
+FORMAT = 3
 _CONTENTS = "contents.json"
 # The hash of a larger file is remembered for as long as its size and times stay the same.
 _ALWAYS_HASHED = 2**28
+
+# It adds to its argument what it passes over.
+Encoder = Callable[[Omissions], Iterable[Encoded]]
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,10 @@ class Corpus:
     ends: np.ndarray
     targets: np.ndarray | None
     sources: Sequence[tuple[str, str]] = ()
+    omissions: Omissions = field(default_factory=Omissions)
 
 
-def cached_corpus(
-    cache: Path, files: Sequence[Path], settings: Any, vocab_size: int, encode: Callable[[], Iterable[Encoded]]
-) -> Corpus:
+def cached_corpus(cache: Path, files: Sequence[Path], settings: Any, vocab_size: int, encode: Encoder) -> Corpus:
     """What `encode` makes of `files`. Of the processes that ask together, one calls it, and the others wait.
 
     `settings` is all else that the result depends on, as plain values.
@@ -52,7 +55,7 @@ def cached_corpus(
     with _explaining(cache):
         stamps = [_stamp(path) for path in files]
         contents = [_content_hash(path, stamp, cache) for path, stamp in zip(files, stamps, strict=True)]
-        folder = cache / _hash([_FORMAT, contents, settings])
+        folder = cache / _hash([FORMAT, contents, settings])
         sources = list(zip(map(os.path.abspath, files), contents, strict=True))
         # A finished folder is read without the lock, so it may be on a read-only disk.
         if (corpus := _open(folder, sources)) is not None:
@@ -61,7 +64,7 @@ def cached_corpus(
         with FileLock(folder.with_suffix(".lock")):
             if _open(folder, sources) is None:
                 with _replacing(folder) as unfinished:
-                    _write(unfinished, encode(), "<u2" if vocab_size <= 2**16 else "<i4")
+                    _write(unfinished, encode, "<u2" if vocab_size <= 2**16 else "<i4")
                     for path in (path for path, stamp in zip(files, stamps, strict=True) if _stamp(path) != stamp):
                         raise RecipeError(f"{path} changed while it was read. Run again once it is complete.")
         corpus = _open(folder, sources)
@@ -102,7 +105,7 @@ def _open(folder: Path, sources: Sequence[tuple[str, str]]) -> Corpus | None:
         ids, ends, targets = (_mapped(folder / f"{name}.bin", *contents[name]) for name in ("ids", "ends", "targets"))
     except (FileNotFoundError, ValueError):
         return None
-    return Corpus(ids, ends, targets if len(targets) else None, sources)
+    return Corpus(ids, ends, targets if len(targets) else None, sources, Omissions(**contents["omissions"]))
 
 
 def _mapped(path: Path, dtype: str, size: int) -> np.ndarray:
@@ -110,13 +113,13 @@ def _mapped(path: Path, dtype: str, size: int) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r", shape=size)) if size else np.empty(0, dtype)
 
 
-def _write(folder: Path, parts: Iterable[Encoded], id_type: str) -> None:
+def _write(folder: Path, encode: Encoder, id_type: str) -> None:
     dtypes = {"ids": id_type, "ends": "<i8", "targets": "?"}
-    sizes = dict.fromkeys(dtypes, 0)
+    sizes, omissions = dict.fromkeys(dtypes, 0), Omissions()
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in dtypes}
         shown = stack.enter_context(tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, disable=None))
-        for part in parts:
+        for part in encode(omissions):
             end = np.array([sizes["ids"] + len(part.ids)]) if part.ends_document else None
             for name, values in (("ids", part.ids), ("ends", end), ("targets", part.targets)):
                 if values is not None:
@@ -126,7 +129,8 @@ def _write(folder: Path, parts: Iterable[Encoded], id_type: str) -> None:
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())
-    (folder / _CONTENTS).write_text(json.dumps({name: [dtypes[name], sizes[name]] for name in dtypes}))
+    arrays = {name: [dtypes[name], sizes[name]] for name in dtypes}
+    (folder / _CONTENTS).write_text(json.dumps({**arrays, "omissions": asdict(omissions)}))
 
 
 @contextmanager

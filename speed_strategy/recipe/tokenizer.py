@@ -16,7 +16,11 @@ from speed_strategy.recipe.sections import BYTE_TOKENIZER
 class Tokenizer(Protocol):
     vocab_size: int
     end_id: int
-    chat_template: str | None
+    chat_template: str | dict[str, str] | None
+    # The tokens that were added to the vocabulary whole, such as those of a chat template.
+    added: dict[int, str]
+    # What transformers takes for plain text in a message, though it is a token in the template.
+    escaped_in_chats: list[str]
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with any start token but no end token."""
@@ -24,10 +28,10 @@ class Tokenizer(Protocol):
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         """As `encode` for each, on all cores."""
 
-    def encode_with_ends(self, text: str, adds_start: bool) -> tuple[list[int], list[int]]:
-        """The ids of `text`, and for each the number of characters up to its end."""
+    def encode_exactly(self, texts: list[str]) -> list[list[int]]:
+        """The ids of each, and no start or end token."""
 
-    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool, tools: Any = None) -> str:
+    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool, inputs: dict[str, Any]) -> str:
         """A conversation as text. The template runs in Jinja's sandbox."""
 
     def identity(self) -> str:
@@ -35,6 +39,9 @@ class Tokenizer(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens."""
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, special tokens and all."""
 
     def is_special(self, token: int) -> bool:
         """Whether it is a mark, such as the end token, and no piece of text."""
@@ -45,7 +52,11 @@ class ByteTokenizer:
 
     vocab_size = 257
     end_id = 256
-    chat_template: str | None = None
+
+    def __init__(self) -> None:
+        self.chat_template: str | dict[str, str] | None = None
+        self.added = {self.end_id: "<|end|>"}
+        self.escaped_in_chats: list[str] = []
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
@@ -53,18 +64,23 @@ class ByteTokenizer:
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         return [self.encode(text) for text in texts]
 
-    def encode_with_ends(self, text: str, adds_start: bool) -> tuple[list[int], list[int]]:
-        return self.encode(text), [end for end, char in enumerate(text, start=1) for _ in char.encode()]
+    def encode_exactly(self, texts: list[str]) -> list[list[int]]:
+        return self.encode_all(texts)
 
-    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool, tools: Any = None) -> str:
-        texts = render_jinja_template([messages], tools, chat_template=template, add_generation_prompt=opens_answer)[0]
-        return texts[0]
+    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool, inputs: dict[str, Any]) -> str:
+        messages = [{key: value for key, value in each.items() if value is not None} for each in messages]
+        texts = render_jinja_template([messages], chat_template=template, add_generation_prompt=opens_answer, **inputs)
+        return texts[0][0]
 
     def identity(self) -> str:
         return BYTE_TOKENIZER
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(token for token in ids if token < self.end_id).decode(errors="replace")
+
+    def spell(self, ids: Sequence[int]) -> str:
+        pieces = (self.added[token].encode() if token in self.added else bytes([token]) for token in ids)
+        return b"".join(pieces).decode(errors="replace")
 
     def is_special(self, token: int) -> bool:
         return token == self.end_id
@@ -84,8 +100,13 @@ class PretrainedTokenizer:
         if self._tokenizer.eos_token_id is None:
             raise RecipeError(f"The tokenizer of {key}={name} has no token to end a document with. {remedy}")
         self.end_id: int = self._tokenizer.eos_token_id
-        templates = self._tokenizer.chat_template
-        self.chat_template: str | None = templates.get("default") if isinstance(templates, dict) else templates
+        self.chat_template: str | dict[str, str] | None = self._tokenizer.chat_template
+        added = self._tokenizer.added_tokens_decoder
+        self.added: dict[int, str] = {token: added[token].content for token in added}
+        # `all_special_ids` has only those that the configuration names, and so lacks Llama 3's end of a turn.
+        self._special = {token for token in added if added[token].special}
+        escapes = getattr(self._tokenizer, "sanitize_control_tokens", False)
+        self.escaped_in_chats = [self.added[token] for token in sorted(self._special) if escapes]
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]
@@ -94,17 +115,12 @@ class PretrainedTokenizer:
         rows = self._tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
         return [ids[:-1] if ids[-1:] == [self.end_id] else ids for ids in rows]
 
-    def encode_with_ends(self, text: str, adds_start: bool) -> tuple[list[int], list[int]]:
-        if not self._tokenizer.is_fast:
-            raise RecipeError("Chats and responses need a tokenizer with a tokenizer.json. Set data.tokenizer to one.")
-        found = self._tokenizer(text, add_special_tokens=adds_start, return_offsets_mapping=True, verbose=False)
-        ids, ends = found["input_ids"], [end for _, end in found["offset_mapping"]]
-        # An end token that isn't in the text has no place in it.
-        return (ids[:-1], ends[:-1]) if (ids[-1:], ends[-1:]) == ([self.end_id], [0]) else (ids, ends)
+    def encode_exactly(self, texts: list[str]) -> list[list[int]]:
+        return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
-    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool, tools: Any = None) -> str:
-        apply = self._tokenizer.apply_chat_template
-        return str(apply(messages, tools, chat_template=template, add_generation_prompt=opens_answer, tokenize=False))
+    def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool, inputs: dict[str, Any]) -> str:
+        options: dict[str, Any] = {"chat_template": template, "add_generation_prompt": opens_answer, "tokenize": False}
+        return str(self._tokenizer.apply_chat_template(messages, **options, **inputs))
 
     def identity(self) -> str:
         tokenizer = self._tokenizer
@@ -118,10 +134,11 @@ class PretrainedTokenizer:
         known = [token for token in ids if token < self.vocab_size]
         return str(self._tokenizer.decode(known, skip_special_tokens=True))
 
+    def spell(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
     def is_special(self, token: int) -> bool:
-        # `all_special_ids` has only those that the configuration names, and so lacks Llama 3's end of a turn.
-        added = self._tokenizer.added_tokens_decoder
-        return token in added and added[token].special
+        return token in self._special
 
 
 def load_tokenizer(recipe: Recipe) -> Tokenizer:

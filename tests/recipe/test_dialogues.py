@@ -1,6 +1,5 @@
 """Chats and responses: only the answers are learnt."""
 
-import itertools
 import json
 import math
 import re
@@ -30,26 +29,6 @@ REWRITING = (
 )
 
 
-@pytest.fixture
-def marked(recipe_file):
-    """The training sequences as text, with what is learnt in brackets and the end token as $."""
-
-    def marked(lines, *overrides):
-        data = [with_lines(*lines, lines[-1]), LONG, "data.packing=false"]
-        recipe = load_recipe(recipe_file, [*data, "data.validation_fraction=0.001", *overrides])
-        tokenizer, texts = load_tokenizer(recipe), []
-        for row in sequences_of(recipe).train:
-            texts.append("")
-            pairs = zip(row["input_ids"].tolist(), row["labels"].tolist(), strict=True)
-            for learnt, run in itertools.groupby(pairs, lambda pair: pair[0] == pair[1]):
-                ids = [token for token, _ in run]
-                text = tokenizer.decode(ids) + "$" * ids.count(tokenizer.end_id)
-                texts[-1] += f"[{text}]" if learnt else text
-        return texts
-
-    return marked
-
-
 def test_only_the_assistant_s_turns_are_learnt(marked):
     chat = conversation("世?", "é!", "é!", "b", "unanswered")
     chat["messages"].insert(0, {"role": "system", "content": "s"})
@@ -76,9 +55,9 @@ def test_template_that_rewrites_earlier_turns_gives_an_example_for_each_answer(m
     assert texts == ["u:1;a:[hm|2;$]", "u:1;a:2;u:3;a:[so|4;$]", "u:5;a:[6;$]"]
 
 
-def test_tokenizer_s_own_template_is_used_and_a_token_goes_with_its_last_character(marked, chat_folder):
+def test_tokenizer_s_own_template_is_used_and_no_token_is_part_prompt_and_part_answer(marked, chat_folder):
     lines, tokenizer = [{"prompt": "The number", "response": "after 1"}], f"data.tokenizer={chat_folder}"
-    assert marked(lines, tokenizer) == ["The number is[ after 1.$]"]
+    assert marked(lines, tokenizer) == ["The number is [after 1.$]"]
     assert marked(lines, tokenizer, "data.chat_template=builtin:none") == ["The number[after 1$]"]
 
 
@@ -132,7 +111,7 @@ def test_packing_keeps_examples_whole_and_a_long_one_loses_its_end(marked):
     texts = [("a", "b"), ("cd", "e"), ("f", "g"), ("12345678", "h"), ("i", "123456789"), ("", "jk")]
     lines = [{"prompt": prompt, "response": response} for prompt, response in texts]
     packed = marked(lines, "data.sequence_length=8", "data.packing=true")
-    assert packed == ["a[b$]cd[e$]", "f[g$]", "i[1234567]", "j[k$]"]
+    assert packed == ["a[b$]cd[e$]", "f[g$]", "i[1234567]", "$[jk$]"]
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_damaged_or_unfinished_cache_is_written_again(load):
 def test_one_of_several_callers_tokenises_and_a_failure_leaves_nothing(recipe_file):
     calls = []
 
-    def encode():
+    def encode(omissions):
         calls.append(None)
         yield encoding.Encoded(np.array([70_000, 1]))
         time.sleep(0.2)
