@@ -23,6 +23,7 @@ class MicroBatch:
 
     count: int
     entropy: tuple[int, ...]
+    real: Tensor | None = None
     tokens: int = 0
     dropped: int = 0
 
@@ -111,7 +112,8 @@ class DroppingLayer:
         ]
         # A block that is given one table or mask for all sequences can't take one for each.
         shared = any("t" in layout and "b" not in layout for layout in layouts)
-        real = None if shared else real_tokens(arguments.get("attention_mask"), rows, length)
+        mask = arguments.get("attention_mask") if batch.real is None else batch.real
+        real = None if shared else real_tokens(mask, rows, length)
         seed = int(np.random.SeedSequence([*batch.entropy, self._number]).generate_state(1, np.uint64)[0])
         kept = KeptTokens(draw(seed, 1 if shared else rows, length, batch.count, real, hidden.device), rows, length)
         for name, value in following.items():

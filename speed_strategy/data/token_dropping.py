@@ -92,6 +92,9 @@ class TokenDropper:
         for layer in self.layers:
             layer.micro_batch = batch
 
+    def mark_tokens(self, mask: Tensor) -> None:
+        self._micro_batches[-1].real = mask
+
     def restart_step(self) -> None:
         self._micro_batches = []
 
@@ -151,6 +154,10 @@ class TokenDroppingOptions:
     def layer_tokens(self) -> int:
         """The tokens that each block has processed, summed over blocks, ranks and finished steps."""
         return self._dropper.layer_tokens
+
+    def mark_tokens(self, mask: Tensor) -> None:
+        """Before a forward pass that has padding but no `attention_mask`, give the mask that it would have had."""
+        self._dropper.mark_tokens(mask)
 
     def state_dict(self) -> dict[str, Any]:
         return {"layer_tokens": self.layer_tokens}

@@ -16,12 +16,12 @@ def collate(samples: Sequence[Sample], width: int | None = None) -> Batch:
     lengths = torch.tensor([len(sample["input_ids"]) for sample in samples])
     columns = torch.arange(width or int(lengths.max()))
     real = columns < lengths[:, None]
-    # To the model, padding after packed examples is one more of them.
-    padding: dict[str, torch.Tensor | int]
-    padding = {"input_ids": 0, "labels": IGNORED_LABEL, "position_ids": columns - lengths[:, None]}
+    # To the model, each token of padding after packed examples is one more of them. Rotary scaling may go by the highest
+    # position, so none is higher than a real one.
+    padding = {"input_ids": 0, "labels": IGNORED_LABEL, "position_ids": 0}
     batch = {"attention_mask": real}
     for key in samples[0]:
-        batch[key] = torch.zeros_like(real, dtype=torch.long).add_(padding[key])
+        batch[key] = torch.full_like(real, padding[key], dtype=torch.long)
         batch[key][real] = torch.cat([sample[key] for sample in samples])
     return batch
 
@@ -74,7 +74,6 @@ class ValidationBatches:
         for start in range(0, len(self.rows), size):
             own = range(start, min(start + size, len(self.rows)))[self.rank :: self.world_size]
             batch = collate([self.rows[index] for index in own or [start]])
-            del batch["attention_mask"]
             if not own:
                 # A forward pass may run collectives, so a rank that is out of rows runs one that counts for nothing.
                 batch["labels"].fill_(IGNORED_LABEL)

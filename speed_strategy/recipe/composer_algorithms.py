@@ -1,6 +1,7 @@
 """The recipe's `algorithms` list, as Composer's objects."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from composer import algorithms as shipped
@@ -12,6 +13,7 @@ from speed_strategy.recipe.composer_task import has_one_shape
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.techniques import SECTIONS
+from speed_strategy.recipe.training_data import TrainingData
 
 _USABLE = ("EMA", "GradientClipping", "LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "SAM", "SeqLengthWarmup", "SWA")
 _REFUSED = {
@@ -47,6 +49,20 @@ def build_algorithms(recipe: Recipe) -> list[Algorithm]:
     if recipe.trainer.gradient_clip_val and "GradientClipping" not in names:
         algorithms.append(shipped.GradientClipping("norm", recipe.trainer.gradient_clip_val))
     return algorithms
+
+
+def check_length_warmup(algorithms: Sequence[Algorithm], data: TrainingData) -> None:
+    for warmup in (each for each in algorithms if isinstance(each, shipped.SeqLengthWarmup)):
+        if data.layout.by_length:
+            raise RecipeError(
+                f"Composer's SeqLengthWarmup needs packed sequences, but {data.layout.by_length}. Remove it from "
+                "algorithms, and use the sequence_length_warmup section."
+            )
+        if data.is_chats and (not warmup.truncate or warmup.preserve_end_of_sequence):
+            raise RecipeError(
+                "With truncate=false or preserve_end_of_sequence=true, SeqLengthWarmup would part answers from their "
+                "prompts. Remove that option."
+            )
 
 
 def _build(name: str, options: dict[str, Any], usable: tuple[str, ...]) -> Algorithm:

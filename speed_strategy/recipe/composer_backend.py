@@ -20,14 +20,13 @@ from transformers import PreTrainedModel
 from speed_strategy import fabric
 from speed_strategy.composer import Monitor, Speed, refusals
 from speed_strategy.recipe import training
-from speed_strategy.recipe.composer_algorithms import build_algorithms
+from speed_strategy.recipe.composer_algorithms import build_algorithms, check_length_warmup
 from speed_strategy.recipe.composer_checkpoints import Saver, resume
-from speed_strategy.recipe.composer_task import ComposerLanguageModel, RecipeSteps, StepBatches
+from speed_strategy.recipe.composer_task import SECOND_PASS, ComposerLanguageModel, RecipeSteps, StepBatches
 from speed_strategy.recipe.errors import blame
 from speed_strategy.recipe.hardware import Hardware
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
-from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.strategy import speed_options
 from speed_strategy.recipe.terminating import Termination
 from speed_strategy.recipe.training_data import TrainingData
@@ -57,8 +56,9 @@ class ComposerBackend:
         )
         self.is_first = self._launcher.is_global_zero
 
-    def build_task(self, model: PreTrainedModel, sequences: Sequences, data: TrainingData) -> ComposerLanguageModel:
-        make = partial(ComposerLanguageModel, model, sequences, data)
+    def build_task(self, model: PreTrainedModel, data: TrainingData) -> ComposerLanguageModel:
+        check_length_warmup(self._algorithms, data)
+        make = partial(ComposerLanguageModel, model, data)
         # Or the Trainer would move the whole model to the device.
         return self._speed.build(make) if self._speed and self._speed.config.stage in (3, "auto") else make()
 
@@ -76,9 +76,9 @@ class ComposerBackend:
 
         recipe, launcher = self._recipe, self._launcher
         self._launch()
-        batches, optimizer = StepBatches(recipe), training.build_optimizer(task, recipe, step=0)
-        steps = RecipeSteps(recipe, task.data, batches, progress)
-        validation = training.validation_batches(recipe, task.sequences, launcher.global_rank, launcher.world_size)
+        batches, optimizer = StepBatches(recipe, task.data), training.build_optimizer(task, recipe, step=0)
+        steps = RecipeSteps(recipe, task, batches, progress)
+        validation = task.data.validation(launcher.global_rank, launcher.world_size)
         trainer = self._make_trainer(
             progress,
             [steps, Saver(progress, is_saved, entries, optimizer)],
@@ -166,7 +166,9 @@ class _Reporter(Callback):
         self._losses: list[dict[str, float]] = []
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        self._losses.append(state.total_loss_dict)
+        losses = dict(state.total_loss_dict)
+        losses["loss/train/total"] -= losses.pop(f"loss/train/{SECOND_PASS}", 0.0)
+        self._losses.append(losses)
         if not self._progress.reports(int(state.timestamp.batch)):
             return
         reading, device = self._monitor.read(), state.device.tensor_to_device(torch.empty(0)).device

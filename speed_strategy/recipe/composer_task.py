@@ -17,23 +17,28 @@ from speed_strategy.recipe.dropout import DropoutStream
 from speed_strategy.recipe.packing import IGNORED_LABEL
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
-from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.training_data import Batch, Epoch, TrainingData
+
+# SAM runs each step again at other weights, and Composer adds up the losses of both passes.
+SECOND_PASS = "second_pass"
 
 
 class ComposerLanguageModel(HuggingFaceModel):
-    def __init__(self, model: PreTrainedModel, sequences: Sequences, data: TrainingData) -> None:
+    def __init__(self, model: PreTrainedModel, data: TrainingData) -> None:
         super().__init__(model, eval_metrics=[Perplexity(ignore_index=IGNORED_LABEL).set_dtype(torch.float64)])
-        self.sequences, self.data = sequences, data
+        self.data = data
+        # The share of the step by which Composer multiplies this micro-batch's loss, inverted, and its passes so far.
+        self.parts, self.passes = 1.0, 0
 
     def forward(self, batch: Batch) -> Any:
-        return self.model(**batch, use_cache=False)
+        return self.model(**self.data.layout.traits.inputs(batch, training=True))
 
-    def loss(self, outputs: Any, batch: Batch) -> Tensor:
-        return training.loss_of(outputs, batch)
+    def loss(self, outputs: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
+        loss = self.data.objective.loss(outputs, batch, self.parts)
+        return {"total": loss, SECOND_PASS: loss.detach()} if self.passes else loss
 
     def eval_forward(self, batch: Batch, outputs: Any = None) -> Tensor:
-        return training.validation_logits(self.model, batch)
+        return self.model(**self.data.layout.traits.inputs(batch, training=False)).logits
 
     def update_metric(self, batch: Batch, outputs: Tensor, metric: Perplexity) -> None:
         training.update_perplexity(metric, outputs, batch)
@@ -45,10 +50,10 @@ class StepBatches:
     Where they may differ in shape, a batch is a list of them. Otherwise it is a dict, as Composer's algorithms expect.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, data: TrainingData) -> None:
         self.micro_batches: Epoch | None = None
         self._per_step, self._rows = recipe.trainer.accumulate_grad_batches, recipe.data.batch_size
-        self._joins = has_one_shape(recipe)
+        self._joins = has_one_shape(recipe) and not data.layout.by_length
         self.batch_size = self._rows * self._per_step
 
     def __len__(self) -> int:
@@ -59,15 +64,20 @@ class StepBatches:
             yield {key: torch.cat([part[key] for part in parts]) for key in parts[0]} if self._joins else list(parts)
 
     def spec(self) -> DataSpec:
-        if self._joins:
-            return DataSpec(self)
         return DataSpec(
             self,
-            split_batch=lambda batch, size: batch,
-            # Composer weighs micro-batches by this, and Lightning weighs them all alike.
-            get_num_samples_in_batch=lambda batch: self.batch_size if isinstance(batch, list) else self._rows,
-            get_num_tokens_in_batch=lambda batch: 0,
+            split_batch=None if self._joins else lambda batch, size: batch,
+            get_num_samples_in_batch=self.count_samples,
+            get_num_tokens_in_batch=lambda batch: sum(int(part["attention_mask"].sum()) for part in _parts(batch)),
         )
+
+    def count_samples(self, batch: Batch | list[Batch]) -> int:
+        """Composer weighs a micro-batch by this, over its mean for a step among the ranks. So all ranks must agree."""
+        return sum(len(part["input_ids"]) if self._joins else self._rows for part in _parts(batch))
+
+
+def _parts(batch: Batch | list[Batch]) -> list[Batch]:
+    return batch if isinstance(batch, list) else [batch]
 
 
 def has_one_shape(recipe: Recipe) -> bool:
@@ -75,8 +85,9 @@ def has_one_shape(recipe: Recipe) -> bool:
 
 
 class RecipeSteps(Callback):
-    def __init__(self, recipe: Recipe, data: TrainingData, batches: StepBatches, progress: Progress) -> None:
-        self._recipe, self._data, self._batches, self._progress = recipe, data, batches, progress
+    def __init__(self, recipe: Recipe, task: ComposerLanguageModel, batches: StepBatches, progress: Progress) -> None:
+        self._recipe, self._task, self._batches, self._progress = recipe, task, batches, progress
+        self._data, self._samples = task.data, 0
         self.stream = DropoutStream(recipe)
 
     def epoch_start(self, state: State, logger: Logger) -> None:
@@ -88,6 +99,16 @@ class RecipeSteps(Callback):
     def batch_start(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
         training.set_hyperparameters(state.optimizers[0], self._recipe, step, self._data.lr_scale)
+        # By now Composer's SeqLengthWarmup has cut the batch.
+        self._data.begin_step(_parts(state.batch), state.device.tensor_to_device(torch.empty(0)).device)
+        self._samples, self._task.passes = self._batches.count_samples(state.batch), 0
+
+    def before_forward(self, state: State, logger: Logger) -> None:
+        self._task.parts = self._samples / self._batches.count_samples(state.batch)
+        training.mark_padding(state.algorithms, state.batch)
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        self._task.passes += 1
 
     def eval_end(self, state: State, logger: Logger) -> None:
         step, perplexity = int(state.timestamp.batch), float(state.eval_metric_values["Perplexity"])

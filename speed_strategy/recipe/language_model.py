@@ -9,6 +9,7 @@ import transformers
 from speed_strategy.recipe.analysis import analyze
 from speed_strategy.recipe.building import build_training_model
 from speed_strategy.recipe.examples import show_examples
+from speed_strategy.recipe.layout import choose_layout
 from speed_strategy.recipe.model import build_config, read_pretrained_config
 from speed_strategy.recipe.sampling import encode_prompt, end_tokens, generate
 from speed_strategy.recipe.schema import Recipe
@@ -37,25 +38,20 @@ class LanguageModelJob:
         self._model = model = build_training_model(recipe, config, speed_options(recipe), backend.is_first)
         if recipe.token_dropping:
             check_token_dropping(recipe, model)
+        layout = choose_layout(recipe, model, self._sequences)
+        self._sequences = layout.arrange(self._sequences)
         self._analysis = analyze(self._sequences.train, metrics_of(recipe.techniques()), model, recipe.output_dir)
-        self.data = TrainingData(recipe, self._sequences, self._analysis.folder)
-        self.task = backend.build_task(model, self._sequences, self.data)
+        self.data = TrainingData(recipe, self._sequences, self._analysis.folder, layout)
+        self.task = backend.build_task(model, self.data)
 
     def describe(self, ranks: int) -> list[str]:
         recipe, model = self._recipe, self._model
-        batches = recipe.trainer.accumulate_grad_batches * ranks
-        if recipe.token_budget:
-            per_step = f"up to {batches * recipe.token_budget['max_tokens']:,} tokens a step"
-        else:
-            length = f"{'' if recipe.data.packing else 'up to '}{recipe.data.sequence_length}"
-            sequences = batches * recipe.data.batch_size
-            passes = sequences * recipe.trainer.max_steps / len(self._sequences.train)
-            per_step = f"{sequences} sequence{'s' * (sequences > 1)} of {length} a step, {passes:,.2f} passes in all"
         return [
             f"Model: {model.config.model_type}, {model.num_parameters():,} parameters"
             + (f", {model.num_parameters(only_trainable=True):,} of them trained" if recipe.model.lora else ""),
-            f"Data: {self._sequences.describe()}, {per_step}",
+            f"Data: {self._sequences.describe()}, {self.data.describe_steps(ranks)}",
             *self._sequences.omitted,
+            *self.data.notes,
             *([self._analysis.describe()] if self._analysis.metrics else []),
             *show_examples(self._sequences, self._tokenizer, start=0, count=1, longest=_SHOWN),
         ]

@@ -15,7 +15,6 @@ from speed_strategy.recipe.hardware import Hardware
 from speed_strategy.recipe.lightning_callbacks import Reporter, Saver, Terminator
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
-from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.strategy import build_strategy
 from speed_strategy.recipe.task import CausalLanguageModel
 from speed_strategy.recipe.training_data import TrainingData
@@ -63,8 +62,8 @@ class LightningBackend:
             "use_distributed_sampler": False,
         }
 
-    def build_task(self, model: PreTrainedModel, sequences: Sequences, data: TrainingData) -> CausalLanguageModel:
-        return CausalLanguageModel(model, sequences, data, self._recipe)
+    def build_task(self, model: PreTrainedModel, data: TrainingData) -> CausalLanguageModel:
+        return CausalLanguageModel(model, data, self._recipe)
 
     def fit(self, task: LightningModule, progress: Progress, *callbacks: Callback, **data: Any) -> None:
         """Start the other ranks and train."""

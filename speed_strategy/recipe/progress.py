@@ -75,7 +75,7 @@ class Progress:
         step, data = reading.step, self._data
         known = {"loss": loss, "lr": lr}
         if data is not None:
-            # The monitor would count padding, since a causal model's batches have no mask.
+            # The run's total has to come from the same count.
             reading = replace(reading, tokens=data.settle_tokens(device))
             known["tokens"] = data.tokens_seen
         self._tokens, self._seconds = self._tokens + reading.tokens, self._seconds + reading.elapsed

@@ -12,15 +12,13 @@ from speed_strategy.recipe.batching import ValidationBatches
 from speed_strategy.recipe.dropout import DropoutStream
 from speed_strategy.recipe.packing import IGNORED_LABEL
 from speed_strategy.recipe.schema import Recipe
-from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.training_data import Batch, Epoch, TrainingData
 
 
 class CausalLanguageModel(LightningModule):
-    def __init__(self, model: PreTrainedModel, sequences: Sequences, data: TrainingData, recipe: Recipe) -> None:
+    def __init__(self, model: PreTrainedModel, data: TrainingData, recipe: Recipe) -> None:
         super().__init__()
         self.model = model
-        self.sequences = sequences
         self.data = data
         self.recipe = recipe
         self.stream = DropoutStream(recipe)
@@ -34,16 +32,20 @@ class CausalLanguageModel(LightningModule):
         return self.data.epoch(self.global_step, self.global_rank, self.trainer.world_size)
 
     def val_dataloader(self) -> ValidationBatches:
-        return training.validation_batches(self.recipe, self.sequences, self.global_rank, self.trainer.world_size)
+        return self.data.validation(self.global_rank, self.trainer.world_size)
 
     def on_train_epoch_start(self) -> None:
         self.stream.start_epoch(self.global_step, self.global_rank, self.trainer.world_size)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         training.set_hyperparameters(self.trainer.optimizers[0], self.recipe, self.global_step, self.data.lr_scale)
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self.data.begin_step(self.data.step_batches, self.trainer.strategy.root_device)
+        training.mark_padding(self.trainer.callbacks, batch)  # type: ignore[attr-defined]
 
     def training_step(self, batch: Batch) -> torch.Tensor:
-        return training.loss_of(self.model(**batch, use_cache=False), batch)
+        outputs = self.model(**self.data.layout.traits.inputs(batch, training=True))
+        return self.data.objective.loss(outputs, batch, self.trainer.accumulate_grad_batches)
 
     def on_validation_epoch_start(self) -> None:
         # bf16-true converts the metric with the model, and bf16 can't count past 256.
@@ -51,7 +53,8 @@ class CausalLanguageModel(LightningModule):
         self.perplexity.reset()
 
     def validation_step(self, batch: Batch) -> None:
-        training.update_perplexity(self.perplexity, training.validation_logits(self.model, batch), batch)
+        outputs = self.model(**self.data.layout.traits.inputs(batch, training=False))
+        training.update_perplexity(self.perplexity, outputs.logits, batch)
 
     def on_validation_epoch_end(self) -> None:
         self.validation_perplexity = self.perplexity.compute().item()

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,16 +11,13 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from transformers import PreTrainedModel
 
-from speed_strategy.data.token_dropping import TokenDropper
+from speed_strategy.data.token_dropping import TokenDropper, TokenDroppingOptions
 from speed_strategy.ops import FusedAdamW8bit, FusedLAMB, FusedLion
-from speed_strategy.recipe.batching import ValidationBatches
 from speed_strategy.recipe.deepspeed_schedule import scheduled_lr
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.packing import IGNORED_LABEL
 from speed_strategy.recipe.resolved import resolved_values
 from speed_strategy.recipe.schedule import lr_fraction
 from speed_strategy.recipe.schema import Recipe
-from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.techniques import in_section
 from speed_strategy.recipe.training_data import Batch, TrainingData
 
@@ -71,19 +68,11 @@ def check_token_dropping(recipe: Recipe, model: PreTrainedModel) -> None:
             dropper.detach()
 
 
-def validation_batches(recipe: Recipe, sequences: Sequences, rank: int, world_size: int) -> ValidationBatches:
-    return ValidationBatches(
-        rows=sequences.validation, batch_size=recipe.data.batch_size, rank=rank, world_size=world_size
-    )
-
-
-def loss_of(outputs: Any, batch: Batch) -> torch.Tensor:
-    """A length warm-up may leave only prompts, and the mean over no tokens is NaN."""
-    return outputs.loss.where((batch["labels"][:, 1:] != IGNORED_LABEL).any(), 0.0)
-
-
-def validation_logits(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
-    return model(**{key: value for key, value in batch.items() if key != "labels"}, use_cache=False).logits
+def mark_padding(techniques: Iterable[object], batch: Batch) -> None:
+    """The model is given no mask, from which token dropping could tell the padding."""
+    for technique in techniques:
+        if isinstance(technique, TokenDroppingOptions):
+            technique.mark_tokens(batch["attention_mask"])
 
 
 def update_perplexity(metric: Metric, logits: torch.Tensor, batch: Batch) -> None:

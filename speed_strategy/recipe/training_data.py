@@ -1,6 +1,6 @@
 """The batches of each step, and how far a run has come through them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader
 from speed_strategy.data.feed import Feed
 from speed_strategy.data.progress import Progress
 from speed_strategy.data.schedule import Schedule
-from speed_strategy.recipe.batching import Batch, TrainingBatches, collate
+from speed_strategy.recipe.batching import Batch, TrainingBatches, ValidationBatches, collate
 from speed_strategy.recipe.data_record import DATA_KEY
+from speed_strategy.recipe.layout import Layout
+from speed_strategy.recipe.objective import Objective
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.sequences import Sequences
 from speed_strategy.recipe.techniques import build_options, in_section
@@ -36,16 +38,26 @@ class Epoch:
 class TrainingData:
     """Drives the `Feed` that the data callbacks and algorithms drive in a script.
 
-    Those would make a recipe's batches depend on the backend, since Composer loads a whole step as one batch. Nothing
-    is loaded ahead, so the counts and `lr_scale` are those of the step in hand.
+    Those would make a recipe's batches depend on the backend, since Composer loads a whole step as one batch. No
+    step is loaded ahead, so the counts and `lr_scale` are those of the step in hand.
     """
 
-    def __init__(self, recipe: Recipe, sequences: Sequences, analysis: Path) -> None:
+    def __init__(self, recipe: Recipe, sequences: Sequences, analysis: Path, layout: Layout | None = None) -> None:
+        """`sequences` are as the layout has arranged them."""
         self._recipe, self._rows, self._template = recipe, sequences.train, sequences.template
-        self.record = sequences.record()
-        self._techniques = [
-            build_options(name, section, analysis, recipe.seed) for name, section in recipe.techniques().items()
-        ]
+        self.record, self.layout, self._held_out = sequences.record(), layout or Layout(), sequences.validation
+        self.is_chats = self._rows.corpus.targets is not None
+        self.objective = Objective(self.layout.traits.adds_loss, self.is_chats or not recipe.data.packing)
+        self.step_batches: list[Batch] = []
+        self.notes = [f"Batching examples by length: {self.layout.by_length}"] if self.layout.by_length else []
+        sections = dict(recipe.techniques())
+        if self.is_chats and recipe.sequence_length_warmup.get("mode") == "reshape":
+            sections["sequence_length_warmup"] = recipe.sequence_length_warmup | {"mode": "truncate"}
+            self.notes.append("The length warm-up truncates chats, since reshaping would part answers from prompts")
+        techniques = {name: build_options(name, section, analysis, recipe.seed) for name, section in sections.items()}
+        if self.layout.by_length:
+            techniques["token_budget"] = self.layout.budget(recipe, self._rows)
+        self._techniques = list(techniques.values())
         self._position = Progress()
         self._sequences_seen = self.tokens_seen = self._own_tokens = 0
         # So that an empty pool or too small a budget is found before any rank starts.
@@ -57,8 +69,12 @@ class TrainingData:
         if feed.chooses_samples:
             pad = partial(collate, width=self._rows.width)
             loader = DataLoader(self._rows, self._recipe.data.batch_size, collate_fn=pad)  # type: ignore[arg-type, var-annotated]
-            feed.attach(loader, self._recipe.trainer.accumulate_grad_batches)
+            self._batches_in_a_pass = feed.attach(loader, self._recipe.trainer.accumulate_grad_batches)
         return feed
+
+    def validation(self, rank: int, world_size: int) -> ValidationBatches:
+        size = self.layout.validation_batch_size(self._recipe, self._held_out)
+        return ValidationBatches(rows=self._held_out, batch_size=size, rank=rank, world_size=world_size)
 
     def epoch(self, step: int, rank: int, world_size: int) -> Epoch:
         """An epoch here is the steps from one validation to the next, not a pass over the data.
@@ -85,16 +101,17 @@ class TrainingData:
             rank=rank,
             world_size=world_size,
         )
-        for number, whole in enumerate(feed.batches(count, accumulation) if feed.chooses_samples else shuffled, 1):
-            batch, (_, tokens) = feed.prepare(whole)
-            # A causal model can't see padding on the right anyway, and a mask would rule out its fastest attention.
-            if recipe.data.packing or not recipe.token_dropping:
-                del batch["attention_mask"]
-            self._own_tokens += tokens
-            self._sequences_seen += batch_size * world_size
-            if number % accumulation == 0:
-                feed.finish_step()
-            yield batch
+        source = feed.batches(count, accumulation) if feed.chooses_samples else iter(shuffled)
+        for _ in range(count // accumulation):
+            self.step_batches = [feed.prepare(next(source))[0] for _ in range(accumulation)]
+            self._sequences_seen += accumulation * batch_size * world_size
+            feed.finish_step()
+            yield from self.step_batches
+
+    def begin_step(self, micro_batches: Sequence[Batch], device: torch.device) -> None:
+        """All ranks must call this, with `step_batches` or what the trainer's algorithms have made of them."""
+        self._own_tokens += sum(int(batch["attention_mask"].sum()) for batch in micro_batches)
+        self.objective.begin_step(micro_batches, device, self._place[1])
 
     @property
     def lr_scale(self) -> float:
@@ -107,6 +124,19 @@ class TrainingData:
             torch.distributed.all_reduce(tokens)
         self.tokens_seen += int(tokens)
         return int(tokens)
+
+    def describe_steps(self, ranks: int) -> str:
+        """How much a step takes, for the start of a run."""
+        recipe, budget = self._recipe, self._feed.budget
+        accumulation, steps = recipe.trainer.accumulate_grad_batches, recipe.trainer.max_steps
+        if budget:
+            size = f"up to {accumulation * ranks * budget.max_tokens:,} tokens"
+            passes = steps / -(-self._batches_in_a_pass // (accumulation * ranks))
+        else:
+            count = accumulation * ranks * recipe.data.batch_size
+            length = f"{'' if recipe.data.packing else 'up to '}{recipe.data.sequence_length}"
+            size, passes = f"{count} sequence{'s' * (count > 1)} of {length}", steps * count / len(self._rows)
+        return f"{size} a step, {passes:,.2f} passes in all"
 
     def describe(self, step: int) -> list[str]:
         """What the schedules say at `step`."""

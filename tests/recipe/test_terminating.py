@@ -20,8 +20,8 @@ from support.runs import (
     weights,
 )
 
-from speed_strategy.recipe import training
 from speed_strategy.recipe.cli import main
+from speed_strategy.recipe.objective import Objective
 from speed_strategy.recipe.task import CausalLanguageModel
 
 
@@ -30,7 +30,7 @@ def test_it_is_saved_between_progress_lines_and_continues_to_the_same_weights(sp
     speed_run(*options, "name=whole")
     # In the steps 1, 3 and 5.
     for call in (2, 3, 4):
-        with terminated_in(training, "loss_of", call):
+        with terminated_in(Objective, "loss", call):
             speed_run(*options)
         assert "With resume=true" in capsys.readouterr().out
     assert speed_run(*options)[0] == 0

@@ -14,6 +14,7 @@ import yaml
 
 from speed_strategy.recipe import training
 from speed_strategy.recipe.cli import main
+from speed_strategy.recipe.objective import Objective
 from speed_strategy.recipe.progress import Progress
 from support.ranks import on_ranks, rank
 
@@ -101,7 +102,7 @@ def assert_ranks_continue_after_sigterm(folder, *overrides):
     def train():
         os.chdir(folder)
         assert main([*command, "name=whole"]) == 0
-        for place in ((training, "loss_of", 3), (training, "check_perplexity", 1)):
+        for place in ((Objective, "loss", 3), (training, "check_perplexity", 1)):
             with terminated_in(*place, here=rank() == 1):
                 main(command)
         assert main(command) == 0

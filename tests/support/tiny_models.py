@@ -13,7 +13,7 @@ _DEPTH = r"(num|n|num_hidden|decoder|encoder|num_decoder|num_encoder|conf_num_hi
 _SIZES = {
     _DEPTH: 2,
     r"(mamba_n|mamba_num)_heads": 8,
-    r"qk_head_dim": 16,
+    r"qk_head_dim|swa_head_dim|attention_head_dim": 16,
     r".*(head_dim|head_size|d_head|headdim|dim_head)|kv_channels|d_kv": 8,
     r"rotary_dim": 4,
     r".*(heads|n_head|query_groups)": 4,
@@ -33,6 +33,7 @@ _SIZES = {
 _SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
     "bailing_hybrid": {"num_experts": 16, "num_local_experts": 16, "n_routed_experts": 16},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "dory": {
         "num_hidden_layers": 3,
@@ -44,6 +45,7 @@ _SPECIAL = {
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "num_hidden_layers": 2},
+    "kolibri1_1": {"index_layers": None, "kv_source_layers": None},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2},
     "zamba2": {
@@ -120,15 +122,15 @@ def _shrunk(values, vocab_size):
             small[key] = [_size(key, item, vocab_size) for item in value]
         else:
             small[key] = _size(key, value, vocab_size)
-    if "is_decoder" in small:
-        small["is_decoder"] = True
-    return small
+    return small | {key: True for key in ("is_decoder", "causal") if key in small}
 
 
 def _size(key, value, vocab_size):
     if re.fullmatch(r".*_token_(id|index)", key) and value is not None:
         special = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
         return special.get(key, vocab_size - 1 - sum(key.encode()) % 16)
+    if type(value) is float and re.search(r"drop|jitter", key):
+        return 0.0
     if type(value) is not int:
         return _UNSET.get(key) if value is None else value
     if re.fullmatch(r"(decoder_|unpadded_)?vocab_size(_per_layer_input)?", key):
