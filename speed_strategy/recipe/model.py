@@ -4,20 +4,14 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from transformers import (
-    CONFIG_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    GenerationConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.modeling_rope_utils import RopeParameters
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.model_class import auto_class, freeze_towers
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.sections import ModelSection
 from speed_strategy.recipe.tokenizer import Tokenizer
@@ -41,7 +35,7 @@ def read_pretrained_config(section: ModelSection) -> PreTrainedConfig | None:
     remedy = "Give a model's name on the Hugging Face Hub, or a folder written by save_pretrained."
     with blame(f"Cannot load model.pretrained={section.pretrained}", remedy):
         config = AutoConfig.from_pretrained(section.pretrained, trust_remote_code=False)
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if auto_class(config) is None:
         raise RecipeError(
             f"model.pretrained={section.pretrained} is a {config.model_type}, which is no causal language model. "
             "Name one that is, such as a GPT-2 or a Llama."
@@ -65,7 +59,7 @@ def build_config(recipe: Recipe, pretrained: PreTrainedConfig | None, tokenizer:
     """Apply model.config to the pretrained configuration, or to the architecture's defaults."""
     options = dict(recipe.model.config)
     model_type = str(options.pop("model_type", pretrained and pretrained.model_type))
-    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if pretrained is None and model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         message = unknown_name_message("model.config.model_type", model_type, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
         raise RecipeError(message.partition(" Valid:")[0] + " Any causal language model of transformers will do.")
     with blame(f"model.config does not describe a valid {model_type}", _FIX_CONFIG):
@@ -85,17 +79,19 @@ def build_config(recipe: Recipe, pretrained: PreTrainedConfig | None, tokenizer:
 
 
 def build_model(section: ModelSection, config: PreTrainedConfig) -> PreTrainedModel:
-    """The model in fp32 on the CPU, in training mode."""
+    """The model in fp32 on the CPU, in training mode, with what text doesn't reach frozen."""
     model = from_config(config) if section.pretrained is None else _load_weights(section.pretrained, config)
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        _check_continues_text(model, f"model.pretrained={section.pretrained} is a {config.model_type}")
     # Sizes that don't fit each other often show only in a forward pass.
     with blame(f"The {config.model_type} that model.config describes cannot run", _FIX_CONFIG), torch.no_grad():
         model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
     return model.train()
 
 
-def from_config(config: PreTrainedConfig) -> PreTrainedModel:
+def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     with blame(f"Cannot build a {config.model_type} from model.config", _FIX_CONFIG):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        return freeze_towers(auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False))
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
@@ -106,7 +102,7 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 def _load_weights(name: str, config: PreTrainedConfig) -> PreTrainedModel:
     with blame(f"Cannot load the weights of model.pretrained={name}", "Check that it is a complete model."):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = auto_class(config).from_pretrained(
             name,
             config=config,
             dtype=torch.float32,
@@ -120,7 +116,17 @@ def _load_weights(name: str, config: PreTrainedConfig) -> PreTrainedModel:
             f"model.pretrained={name} lacks {len(untrained)} of the model's weights, or has them in another shape, "
             f"starting with {untrained[0]}. Remove from model.config the keys that change the model's size."
         )
-    return model
+    return freeze_towers(model)
+
+
+@torch.no_grad()
+def _check_continues_text(model: PreTrainedModel, subject: str) -> None:
+    """Some multimodal models need an image, and some let a prompt's tokens see those that follow."""
+    remedy = "Name a model that continues plain text."
+    with blame(f"{subject}, which cannot run on text alone", remedy):
+        first, second = model.eval()(input_ids=torch.tensor([[3, 4], [3, 5]]), use_cache=False).logits[:, 0]
+    if not torch.allclose(first, second, rtol=1e-3, atol=1e-3):
+        raise RecipeError(f"{subject}, whose tokens see those that follow them. {remedy}")
 
 
 def _check_keys(options: dict[str, Any], base: PreTrainedConfig, prefix: str) -> None:
