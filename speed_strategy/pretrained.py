@@ -2,66 +2,112 @@
 
 import json
 import os
+import re
+import sys
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from speed_strategy.checkpoint.safetensors_file import read_safetensors
 from speed_strategy.zero.building import allocate
+from speed_strategy.zero.deferred import blocks, copy_of
 
 
 @torch.no_grad()
 def load_safetensors(module: nn.Module, path: str | os.PathLike, *, strict: bool = True) -> None:
-    """Load a `.safetensors` file, or a folder as `save_pretrained` writes it, with one tensor in memory at a time.
+    """Load a `.safetensors` file, or a folder as `save_pretrained` writes it, with about a weight in memory at a time.
 
-    The module may be on the meta device. Tied weights need be in the files under only one of their names, and names
-    may lack a transformers model's `base_model_prefix`. Tensors that the module has no place for are ignored.
+    The module may be on the meta device. Tied weights need be in the files under only one of their names. For a
+    transformers model, tensors are renamed, fused and split as by `from_pretrained`. Tensors that the module has no
+    place for are ignored.
 
     Args:
         strict: Whether a weight that the files lack is an error. Otherwise it stays as it is.
     """
-    from safetensors import SafetensorError, safe_open
+    path = Path(path)
+    stored = _read(path) if path.is_file() else read_folder(lambda name: path / name)
+    if stored is None:
+        raise FileNotFoundError(
+            f"{path} is neither a safetensors file nor a folder with a model.safetensors or its index."
+        )
+    targets = {name: t for name, t in module.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+    weights, unused = _by_name(module, targets, stored)
+    if scales := [key for key in unused if ".weight_scale" in key]:
+        raise ValueError(f"{path} is quantized, and the module has no place for {scales[0]}. Use from_pretrained.")
+    sources = _sources(targets, weights, path)
+    optional = getattr(module, "_keys_to_ignore_on_load_missing", None) or ()
+    missing = [
+        name for name, t in targets.items() if t not in sources and not any(re.search(p, name) for p in optional)
+    ]
+    if strict and missing:
+        others = f", and has {unused[0]}, which the module lacks" if unused else ""
+        raise ValueError(
+            f"{path} lacks {missing[0]} and {len(missing) - 1} more{others}. "
+            "Build the module with the class and configuration that the files were saved from."
+        )
 
-    files, shapes = {}, {}
-    for file in _files(Path(path)):
-        try:
-            with safe_open(file, "pt") as opened:
-                for key in opened.keys():  # noqa: SIM118
-                    files[key], shapes[key] = file, tuple(opened.get_slice(key).get_shape())
-        except SafetensorError as error:
-            raise ValueError(f"{file} is not a whole safetensors file: {error}.") from error
-
-    prefix = f"{getattr(module, 'base_model_prefix', '')}."
-    targets = {name: t for name, t in module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
-    sources: dict[torch.Tensor, str] = {}
-    for name, tensor in targets.items():
-        if key := next((key for key in (name, name.removeprefix(prefix), prefix + name) if key in files), None):
-            if shapes[key] != tensor.shape:
-                raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {shapes[key]} in {files[key]}.")
-            sources.setdefault(tensor, key)
-    if strict and (missing := [name for name, tensor in targets.items() if tensor not in sources]):
-        raise ValueError(f"{path} lacks {missing[0]} and {len(missing) - 1} more. Pass strict=False to load the rest.")
-
-    places: dict[torch.Tensor, tuple[nn.Module, str]] = {
+    places: dict[Tensor, tuple[nn.Module, str]] = {
         param: (m, name) for m in module.modules() for name, param in m.named_parameters(recurse=False)
     }
-    for tensor, key in sources.items():
+    for tensor, source in sources.items():
         if tensor.is_meta:
             allocate(tensor)
             if tensor in places:
                 # In configure_model at stage 3, this moves it out of memory.
                 owner, name = places[tensor]
                 owner.register_parameter(name, tensor)  # type: ignore[arg-type]
-        # An open file keeps every page that was read from it in this process's memory.
-        with safe_open(files[key], "pt") as opened:
-            tensor.copy_(opened.get_tensor(key))
+        tensor.copy_(copy_of(weights[source]))
 
 
-def _files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if (index := path / "model.safetensors.index.json").is_file():
-        return sorted({path / name for name in json.loads(index.read_bytes())["weight_map"].values()})
-    if (single := path / "model.safetensors").is_file():
-        return [single]
-    raise FileNotFoundError(f"{path} is neither a safetensors file nor a folder with a model.safetensors or its index.")
+def read_folder(find: Callable[[str], Path | None]) -> dict[str, Tensor] | None:
+    """A pretrained model's tensors, which are read when used. `find` gives the path of a file of that model."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (single := find(name)) and single.is_file():
+            return _read(single)
+        if (index := find(f"{name}.index.json")) and index.is_file():
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            return {key: t for shard in shards for key, t in _read(find(shard) or Path(shard)).items()}
+    return None
+
+
+def _read(file: Path) -> dict[str, Tensor]:
+    if file.suffix == ".bin":
+        return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    return read_safetensors(file)
+
+
+def _by_name(module: Any, targets: dict[str, Tensor], stored: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
+    """The stored tensors under the module's names, and the keys that it has no place for."""
+    # Whoever has built a model of transformers 5 has imported this.
+    if "transformers.core_model_loading" in sys.modules:
+        from transformers import PreTrainedModel
+
+        from speed_strategy.weight_conversion import to_model_names
+
+        if isinstance(module, PreTrainedModel):
+            return to_model_names(module, stored)
+    prefix = f"{getattr(module, 'base_model_prefix', '')}."
+    # The last of a name's keys wins.
+    keys = {n: key for n in targets for key in (prefix + n, n.removeprefix(prefix), n) if key in stored}
+    return {name: stored[key] for name, key in keys.items()}, sorted(stored.keys() - keys.values())
+
+
+def _sources(targets: dict[str, Tensor], weights: dict[str, Tensor], path: Path) -> dict[Tensor, str]:
+    """For each of the module's tensors, the weight that fills it."""
+    sources: dict[Tensor, str] = {}
+    for name, weight in weights.items():
+        if (tensor := targets.get(name)) is None:
+            continue
+        if weight.shape != tensor.shape:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {tuple(weight.shape)} in {path}.")
+        first = sources.setdefault(tensor, name)
+        if first != name and not all(map(torch.equal, blocks(weights[first]), blocks(weight))):
+            raise ValueError(
+                f"{first} and {name} are tied in the module, but differ in {path}. "
+                "Build it untied, as with tie_word_embeddings=False."
+            )
+    return sources

@@ -1,15 +1,17 @@
-"""Writes safetensors a block at a time. The library's own writer would need every tensor in memory first."""
+"""Reads and writes safetensors a block at a time. The library's own writer would need every tensor in memory first."""
 
 import json
 import struct
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from speed_strategy.checkpoint.errors import CheckpointError
 from speed_strategy.checkpoint.location import Sink
-from speed_strategy.zero.deferred import blocks, copy_of
+from speed_strategy.zero.deferred import Deferred, blocks, copy_of
 from speed_strategy.zero.disk import as_bytes
 
 _DTYPES = {
@@ -18,6 +20,28 @@ _DTYPES = {
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
     torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8",
 }  # fmt: skip
+
+
+def read_safetensors(file: Path) -> dict[str, Tensor]:
+    """The tensors are read when used."""
+    from safetensors import SafetensorError, safe_open
+
+    def read(key: str, start: int, stop: int) -> Tensor:
+        # An open file keeps every page that was read from it in this process's memory.
+        with safe_open(file, "pt") as opened:
+            return opened.get_tensor(key).reshape(-1)[start:stop]
+
+    dtypes = {name: dtype for dtype, name in _DTYPES.items()}
+    tensors: dict[str, Tensor] = {}
+    try:
+        with safe_open(file, "pt") as opened:
+            for key in opened.keys():  # noqa: SIM118
+                entry = opened.get_slice(key)
+                dtype = dtypes.get(entry.get_dtype()) or opened.get_tensor(key).dtype
+                tensors[key] = Deferred(torch.empty(entry.get_shape(), dtype=dtype, device="meta"), partial(read, key))
+    except SafetensorError as error:
+        raise ValueError(f"{file} is not a whole safetensors file: {error}.") from error
+    return tensors
 
 
 def write_safetensors(tensors: Mapping[str, Tensor], sink: Sink) -> None:

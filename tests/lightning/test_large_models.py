@@ -16,6 +16,7 @@ from support.families import build
 from support.fitting import BEYOND_STAGE_2, Task, adamw, assert_close, fit, make_trainer, oracle, speed, stage_3
 from support.models import MLP, Llama
 from support.ranks import on_ranks, outcomes_on_ranks
+from support.tiny_models import tiny_model
 from torch import nn
 
 from speed_strategy import load_safetensors
@@ -102,6 +103,27 @@ def test_pretrained_weights_load_in_configure_model(how, tmp_path):
             model.llama = type(model.llama).from_pretrained(tmp_path).train()
         else:
             load_safetensors(model.llama, tmp_path)
+        return model
+
+    def run():
+        actual = fit(BuiltLate(loaded), stage_3(), max_steps=2)
+        assert_close(actual.state_dict(), fit(Task(lambda: saved), oracle(), max_steps=2).state_dict())
+
+    on_ranks(2, run)
+
+
+def test_experts_are_fused_as_they_load_in_configure_model(tmp_path):
+    def mixtral():
+        model = Llama()
+        model.llama = tiny_model("mixtral", model.llama.config.vocab_size).train()
+        return model
+
+    saved = mixtral()
+    saved.llama.save_pretrained(tmp_path)
+
+    def loaded():
+        model = on_meta(mixtral)
+        load_safetensors(model.llama, tmp_path)
         return model
 
     def run():
