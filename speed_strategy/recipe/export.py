@@ -38,7 +38,11 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         metavar="OUT",
         help="NAME.ckpt for all of it, NAME.safetensors for the weights, or a folder for the model of a recipe's run",
     )
-    parser.add_argument("--dtype", choices=_DTYPES, help="convert the floating-point weights (default: as stored)")
+    parser.add_argument(
+        "--dtype",
+        choices=_DTYPES,
+        help="convert the floating-point weights (default: as stored, or in a model's folder as its base has them)",
+    )
     parser.add_argument(
         "--strip-prefix", metavar="PREFIX", help="for safetensors: keep only names that start so, without that start"
     )
@@ -88,9 +92,7 @@ def _convert(weights: dict[str, Any], name_of_dtype: str | None) -> None:
     converted: dict[int, Deferred] = {}  # Tied weights stay tied.
     for name, tensor in ((name, unwrapped(value)) for name, value in weights.items()):
         if isinstance(tensor, Deferred) and tensor.is_floating_point():
-            like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
-            narrow = Deferred(like, lambda start, stop, tensor=tensor: tensor.span(start, stop).to(dtype))  # type: ignore[misc]
-            weights[name] = converted.setdefault(id(tensor), narrow)
+            weights[name] = converted.setdefault(id(tensor), tensor.cast(dtype))
 
 
 def _tensors(weights: dict[str, Any], prefix: str) -> dict[str, Tensor]:
@@ -112,13 +114,14 @@ def _write_folder(checkpoint: dict[str, Any], source: Location, out: Location, a
     if arguments.adapter and not checkpoint["recipe"]["model"].get("lora"):
         raise RecipeError(f"{source} is of a run without model.lora, so it has no adapter. Leave --adapter out.")
     # Importing transformers takes seconds.
+    from speed_strategy.recipe.language_model import silence_transformers
     from speed_strategy.recipe.merging import adapter, plain_weights
     from speed_strategy.recipe.pretrained_folder import write_adapter, write_pretrained
 
+    silence_transformers()
     if arguments.adapter:
         weights, config = adapter(checkpoint)
         _convert(weights, arguments.dtype)
         write_adapter(_tensors(weights, ""), config, checkpoint, out)
     else:
-        _convert(weights := plain_weights(checkpoint), arguments.dtype)
-        write_pretrained(_tensors(weights, ""), checkpoint, out)
+        write_pretrained(_tensors(plain_weights(checkpoint), ""), checkpoint, out, _DTYPES.get(arguments.dtype))

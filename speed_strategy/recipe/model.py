@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.model_class import auto_class, freeze_towers
+from speed_strategy.recipe.model_class import auto_class, freeze_towers, known_config
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.sections import ModelSection
 from speed_strategy.recipe.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ def read_pretrained_config(section: ModelSection) -> PreTrainedConfig | None:
     remedy = "Give a model's name on the Hugging Face Hub, or a folder written by save_pretrained."
     with blame(f"Cannot load model.pretrained={section.pretrained}", remedy):
         config = AutoConfig.from_pretrained(section.pretrained, trust_remote_code=False)
-    if auto_class(config) is None:
+    if auto_class(known_config(config)) is None:
         raise RecipeError(
             f"model.pretrained={section.pretrained} is a {config.model_type}, which is no causal language model. "
             "Name one that is, such as a GPT-2 or a Llama."
@@ -91,7 +91,13 @@ def build_model(section: ModelSection, config: PreTrainedConfig) -> PreTrainedMo
 
 def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     with blame(f"Cannot build a {config.model_type} from model.config", _FIX_CONFIG):
+        config = known_config(config)
         return freeze_towers(auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False))
+
+
+def stored_config(checkpoint: dict[str, Any]) -> PreTrainedConfig:
+    """The configuration of a vetted checkpoint's model. As in config.json, an infinity is stored in a wrapper."""
+    return AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(checkpoint["model_config"]))
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
@@ -102,6 +108,7 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 def _load_weights(name: str, config: PreTrainedConfig) -> PreTrainedModel:
     with blame(f"Cannot load the weights of model.pretrained={name}", "Check that it is a complete model."):
+        config = known_config(config)
         loaded: Any = auto_class(config).from_pretrained(
             name,
             config=config,
@@ -116,6 +123,9 @@ def _load_weights(name: str, config: PreTrainedConfig) -> PreTrainedModel:
             f"model.pretrained={name} lacks {len(untrained)} of the model's weights, or has them in another shape, "
             f"starting with {untrained[0]}. Remove from model.config the keys that change the model's size."
         )
+    # transformers doesn't tie weights that differ in the files, but leaves the configuration saying so.
+    if model.get_expanded_tied_weights_keys(all_submodels=True).keys() - model.all_tied_weights_keys.keys():
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return freeze_towers(model)
 
 

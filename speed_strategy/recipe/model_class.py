@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
@@ -20,6 +26,15 @@ def auto_class(config: PreTrainedConfig) -> Any:
         return AutoModelForMultimodalLM if is_multimodal else None
     is_another = config.architectures and causal not in config.architectures
     return AutoModelForMultimodalLM if is_multimodal and is_another else AutoModelForCausalLM
+
+
+def known_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """`AutoModelForCausalLM` builds some text classes only from the multimodal configuration that holds theirs."""
+    if auto_class(config) is None:
+        for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() & MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.keys():
+            if (whole := CONFIG_MAPPING[model_type]).sub_configs.get("text_config") is type(config):
+                return whole(text_config=config)
+    return config
 
 
 def freeze_towers(model: PreTrainedModel) -> PreTrainedModel:

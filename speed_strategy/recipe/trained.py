@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from speed_strategy.recipe.errors import blame
 from speed_strategy.recipe.language_model import silence_transformers
 from speed_strategy.recipe.merging import plain_weights
+from speed_strategy.recipe.model import from_config, stored_config
 from speed_strategy.recipe.sections import BYTE_TOKENIZER
 from speed_strategy.recipe.tokenizer import ByteTokenizer, PretrainedTokenizer, Tokenizer
 from speed_strategy.recipe.vetting import vetted
@@ -21,8 +22,7 @@ def load_trained(checkpoint: dict[str, Any], dtype: torch.dtype, device: str) ->
         recipe = checkpoint["recipe"]
         name = recipe["data"]["tokenizer"] or recipe["model"]["pretrained"] or BYTE_TOKENIZER
         tokenizer = ByteTokenizer() if name == BYTE_TOKENIZER else PretrainedTokenizer(name, "the run's data.tokenizer")
-        config = AutoConfig.for_model(**checkpoint["model_config"])
         with torch.device(device):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+            model = from_config(stored_config(checkpoint), dtype)
         model.load_state_dict(plain_weights(checkpoint))
     return model, tokenizer

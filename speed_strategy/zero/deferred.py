@@ -52,6 +52,11 @@ class Deferred(Tensor):
         self.fetched = self.whole()
         return self.fetched
 
+    def cast(self, dtype: torch.dtype) -> "Deferred":
+        """As `to`, but it reads nothing yet."""
+        like = torch.empty_strided(self.shape, self.stride(), dtype=dtype, device="meta")
+        return Deferred(like, lambda start, stop: self.span(start, stop).to(dtype))
+
     def as_parameter(self, requires_grad: bool) -> "Deferred":
         """What passes for a `Parameter`, and gives this object when it is detached."""
         param = Deferred(self, self.span, requires_grad)
