@@ -16,4 +16,4 @@ optimizer:
 
 speed:
   activation_checkpointing: true
-  save_frozen: false  # Checkpoints hold only the adapters. backend=composer needs speed.save_frozen=true.
+  save_frozen: false  # Checkpoints hold only what is trained.

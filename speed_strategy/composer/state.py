@@ -15,6 +15,7 @@ from speed_strategy.checkpoint.draft import gather_objects
 from speed_strategy.checkpoint.integrity import require_intact_together
 from speed_strategy.composer import named_state
 from speed_strategy.composer.wrapper import SpeedDataParallel
+from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.optimizer_state import ShardedState
 from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 
@@ -59,6 +60,10 @@ class SpeedState(State):
         for param in trainable or ():
             param.requires_grad_(True)
         self.__dict__["model"] = SpeedDataParallel(model) if trainable else model
+
+    @property
+    def engine(self) -> Engine | None:
+        return self._driver.engine
 
     @property
     def bare_model(self) -> nn.Module:

@@ -1,41 +1,66 @@
-"""LoRA, by peft. The model stays a transformers model, with some of its linear layers wrapped."""
+"""LoRA, by peft. The model stays a transformers model, with some of its layers wrapped."""
 
+import copy
 import importlib.util
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.lora_options import LORA_KEY
 
 ADAPTER = "default"
 
 
-def add_adapters(model: PreTrainedModel, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Freeze all but the new adapters. Returns the layers that have one, by name."""
+def require_peft() -> None:
     if importlib.util.find_spec("peft") is None:
         raise RecipeError("model.lora needs peft. Install it with: pip install peft")
+
+
+@contextmanager
+def asking_peft() -> Iterator[None]:
+    """Its warnings are about choices that the recipe has made."""
+    with blame("Cannot add the adapters of model.lora", "Correct its keys."), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="peft")
+        yield
+
+
+def peft_config(options: Mapping[str, Any]) -> Any:
+    """peft changes the lists and dicts that it is given."""
+    require_peft()
+    import peft
+
+    return peft.LoraConfig(**copy.deepcopy(dict(options)), task_type="CAUSAL_LM")
+
+
+def add_adapters(model: PreTrainedModel, options: Mapping[str, Any]) -> None:
+    """Freeze all but what `options` train. What was frozen stays so."""
+    require_peft()
     import peft
     from peft.tuners import lora
 
-    head = model.get_output_embeddings()
-    tied = getattr(head, "weight", None) is model.get_input_embeddings().weight
-    with blame("Cannot add the adapters of model.lora", "Set model.lora.target_modules to names of linear layers."):
-        transposed = any(isinstance(module, Conv1D) for module in model.modules())
-        config = peft.LoraConfig(**options, fan_in_fan_out=transposed, task_type="CAUSAL_LM")
-        peft.inject_adapter_in_model(config, model, ADAPTER)
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, lora.LoraLayer)}
-    for name, layer in layers.items():
-        # An export could not merge these into the weights.
-        if not isinstance(layer, lora.Linear) or (tied and layer.base_layer is head):
-            raise RecipeError(
-                f"model.lora.target_modules takes in {name}, which is no linear layer with a weight of its own. "
-                "List only such layers, as in [q_proj, v_proj]."
-            )
-    targets = options["target_modules"]
-    for target in targets if isinstance(targets, list) else ():
-        # peft complains only if no name at all is found.
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
-            raise RecipeError(f"model.lora.target_modules has {target!r}, but the model has no layer of that name.")
-    return layers
+    from speed_strategy.recipe.token_rows import prepare_rows
+
+    frozen = [param for param in model.parameters() if not param.requires_grad]
+    with asking_peft():
+        # An adapter on a bare parameter has no input to drop, and peft refuses to give only the others a dropout.
+        peft.inject_adapter_in_model(peft_config({**options, "lora_dropout": 0.0}), model, ADAPTER)
+    for layer in model.modules():
+        if isinstance(layer, lora.LoraLayer) and not isinstance(layer, lora.ParamWrapper) and options["lora_dropout"]:
+            layer.lora_dropout[ADAPTER] = nn.Dropout(options["lora_dropout"])
+    for param in frozen:
+        param.requires_grad_(False)
+    if copies := getattr(model.get_output_embeddings(), "modules_to_save", None):
+        # peft's copy of a tied head has these the wrong way round, and the fused loss finds a head by them.
+        copies[ADAPTER].out_features, copies[ADAPTER].in_features = copies[ADAPTER].weight.shape
+    prepare_rows(model)
+    vars(model)[LORA_KEY] = dict(options)
+
+
+def adapter_entries(model: PreTrainedModel) -> dict[str, Any]:
+    """For a checkpoint."""
+    return {LORA_KEY: vars(model)[LORA_KEY]} if LORA_KEY in vars(model) else {}

@@ -11,6 +11,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import configure
 from speed_strategy.recipe.adapters import add_adapters
+from speed_strategy.recipe.checkpoints import Saved
+from speed_strategy.recipe.lora_plan import LoraPlan, plan_lora
 from speed_strategy.recipe.model import build_config, build_model, from_config, read_pretrained_config
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.steps import recipe_steps
@@ -25,14 +27,22 @@ _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def build_training_model(
-    recipe: Recipe, config: PreTrainedConfig, speed: Mapping[str, Any] | None, is_first: bool
+    recipe: Recipe,
+    config: PreTrainedConfig,
+    speed: Mapping[str, Any] | None,
+    is_first: bool,
+    lora: LoraPlan | None = None,
+    saved: Saved | None = None,
 ) -> PreTrainedModel:
     """`speed` is the engine's options, or None under DDP."""
+    lora = lora or plan_lora(recipe.model, config)
     options = None if speed is None else configure(speed)[0]
     if options is None or options.stage not in (3, "auto"):
-        model = _adapted(build_model(recipe.model, config), recipe)
+        model = _adapted(build_model(recipe.model, config), lora)
     else:
-        model = _outside_memory(recipe, config, options, is_first)
+        model = _outside_memory(recipe, config, options, is_first, lora)
+    if saved is not None and not lora.options and saved.optimized == len(list(model.parameters())):
+        model.requires_grad_(True)  # The optimizer's state has a place for the towers.
     if options is not None:
         _check_blocks(model, options)
         if options.stage == "auto":
@@ -40,9 +50,16 @@ def build_training_model(
     return model
 
 
+def resumed_config(config: PreTrainedConfig, saved: Saved | None) -> PreTrainedConfig:
+    """A run that trained only the text part of a multimodal base goes on with that."""
+    text = config.get_text_config()
+    return text if saved is not None and saved.model_type == text.model_type != config.model_type else config
+
+
 def build_meta_model(recipe: Recipe) -> PreTrainedModel:
     """The model on the meta device. It reads neither weights nor data."""
-    return _on_meta(recipe, build_config(recipe, read_pretrained_config(recipe.model), load_tokenizer(recipe)))
+    config = build_config(recipe, read_pretrained_config(recipe.model), load_tokenizer(recipe))
+    return _on_meta(config, plan_lora(recipe.model, config))
 
 
 def _check_blocks(model: PreTrainedModel, options: SpeedConfig) -> None:
@@ -53,26 +70,28 @@ def _check_blocks(model: PreTrainedModel, options: SpeedConfig) -> None:
             block.remove()
 
 
-def _outside_memory(recipe: Recipe, config: PreTrainedConfig, options: SpeedConfig, is_first: bool) -> PreTrainedModel:
+def _outside_memory(
+    recipe: Recipe, config: PreTrainedConfig, options: SpeedConfig, is_first: bool, lora: LoraPlan
+) -> PreTrainedModel:
     """The first rank has in mapped files the values that any strategy would start from, and later sends them."""
     # Each rank makes sure for itself that an analysis is of these weights.
     if is_first or "loss" in metrics_of(recipe.techniques()):
         with Scratch(options).building(), _loading_one_weight_at_a_time():
-            return _adapted(build_model(recipe.model, config), recipe)
-    model = _on_meta(recipe, config)
+            return _adapted(build_model(recipe.model, config), lora)
+    model = _on_meta(config, lora)
     # Memory that is never written takes no room.
     give_values(model, None, initialises=False)
     return model
 
 
-def _on_meta(recipe: Recipe, config: PreTrainedConfig) -> PreTrainedModel:
+def _on_meta(config: PreTrainedConfig, lora: LoraPlan) -> PreTrainedModel:
     with torch.device("meta"):
-        return _adapted(from_config(config).train(), recipe)
+        return _adapted(from_config(config).train(), lora)
 
 
-def _adapted(model: PreTrainedModel, recipe: Recipe) -> PreTrainedModel:
-    if recipe.model.lora:
-        add_adapters(model, recipe.model.lora)
+def _adapted(model: PreTrainedModel, lora: LoraPlan) -> PreTrainedModel:
+    if lora.options:
+        add_adapters(model, lora.options)
     return model
 
 

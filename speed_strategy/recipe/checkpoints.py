@@ -5,6 +5,7 @@ import pickle
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -16,6 +17,7 @@ from speed_strategy.checkpoint.replacing import INDEX
 from speed_strategy.checkpoint.versions import notes_in
 from speed_strategy.recipe.data_record import DATA_KEY, DataRecord
 from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.lora_options import stored_options
 from speed_strategy.recipe.schema import Recipe
 
 CHECKPOINT = "last.ckpt"
@@ -36,6 +38,12 @@ class Saved:
     shapes: dict[str, tuple[int, ...]]
     left_out: tuple[str, ...]
     data: DataRecord | None
+    model_type: str | None
+    # How many parameters its optimizers have.
+    optimized: int
+    # The recipe's model.lora, and what the run made of it for peft.
+    lora_asked: dict[str, Any]
+    lora_given: dict[str, Any]
 
 
 def is_checkpoint(path: str | Path) -> bool:
@@ -66,6 +74,7 @@ def read_saved(path: str) -> Saved:
             raise RecipeError(f"resume={path} holds objects that could run code when loaded. {remedy}") from error
     if not {"recipe", "global_step", "state_dict"} <= checkpoint.keys():
         raise RecipeError(f"resume={path} was not written by `speed run`. {remedy}")
+    optimizers = checkpoint.get("optimizer_states", ())
     return Saved(
         path=path,
         step=checkpoint.get(STEP_KEY, checkpoint["global_step"]),
@@ -74,20 +83,26 @@ def read_saved(path: str) -> Saved:
         shapes=_shapes(checkpoint["state_dict"]),
         left_out=tuple(notes_in(checkpoint, "frozen") or ()),
         data=checkpoint.get(DATA_KEY),
+        model_type=checkpoint.get("model_config", {}).get("model_type"),
+        optimized=sum(len(group["params"]) for state in optimizers for group in state.get("param_groups", ())),
+        lora_asked=checkpoint["recipe"].get("model", {}).get("lora") or {},
+        lora_given=stored_options(checkpoint),
     )
 
 
 def check_resumable(saved: Saved, task: nn.Module, recipe: Recipe) -> None:
     """Refuse now a checkpoint that would fail, or train nothing, once the ranks are up."""
     path, max_steps = saved.path, recipe.trainer.max_steps
-    if recipe.backend != "lightning" or recipe.trainer.strategy == "ddp":
-        only = "which only a speed strategy on backend=lightning reads"
-        if not os.path.isfile(path):
-            raise RecipeError(
-                f"resume={path} is sharded, {only}. Make one file of it with `speed export`, and resume from that."
-            )
-        if saved.left_out:
-            raise RecipeError(f"resume={path} leaves out frozen weights, {only}. Resume with such a strategy.")
+    is_ddp = recipe.trainer.strategy == "ddp"
+    if (is_ddp or recipe.backend != "lightning") and not os.path.isfile(path):
+        raise RecipeError(
+            f"resume={path} is sharded, which only a speed strategy on backend=lightning reads. "
+            "Make one file of it with `speed export`, and resume from that."
+        )
+    if is_ddp and saved.left_out:
+        raise RecipeError(
+            f"resume={path} leaves out frozen weights, which DDP can't check. Use trainer.strategy=speed."
+        )
     if saved.step >= max_steps:
         raise RecipeError(
             f"resume={path} is already at step {saved.step}, and trainer.max_steps is {max_steps}. "

@@ -21,7 +21,7 @@ from speed_strategy import fabric
 from speed_strategy.composer import Monitor, Speed, refusals
 from speed_strategy.recipe import training
 from speed_strategy.recipe.composer_algorithms import build_algorithms, check_length_warmup
-from speed_strategy.recipe.composer_checkpoints import Saver, resume
+from speed_strategy.recipe.composer_checkpoints import LeftOut, Saver, resume
 from speed_strategy.recipe.composer_task import SECOND_PASS, ComposerLanguageModel, RecipeSteps, StepBatches
 from speed_strategy.recipe.errors import blame
 from speed_strategy.recipe.hardware import Hardware
@@ -42,7 +42,10 @@ class ComposerBackend:
         self._algorithms = build_algorithms(recipe)
         self._timeout = timedelta(seconds=recipe.trainer.timeout_seconds)
         self._speed: Speed | None = None
+        self._save_frozen = True
         if (options := speed_options(recipe)) is not None:
+            # A recipe writes its checkpoints itself.
+            self._save_frozen = options.pop("save_frozen", True)
             self._speed = Speed(**options, timeout=self._timeout)
             self._algorithms.append(self._speed)
             precision = _PRECISIONS[hardware.precision]
@@ -79,9 +82,10 @@ class ComposerBackend:
         batches, optimizer = StepBatches(recipe, task.data), training.build_optimizer(task, recipe, step=0)
         steps = RecipeSteps(recipe, task, batches, progress)
         validation = task.data.validation(launcher.global_rank, launcher.world_size)
+        frozen = LeftOut(task, self._save_frozen)
         trainer = self._make_trainer(
             progress,
-            [steps, Saver(progress, is_saved, entries, optimizer)],
+            [steps, Saver(progress, is_saved, entries, optimizer, frozen)],
             model=task,
             optimizers=optimizer,
             train_dataloader=batches.spec(),
@@ -92,7 +96,7 @@ class ComposerBackend:
         )
         with closing(trainer):
             if progress.resumes_from is not None:
-                checkpoint = resume(trainer, optimizer, progress.resumes_from)
+                checkpoint = resume(trainer, optimizer, progress.resumes_from, frozen)
                 task.data.resume(checkpoint)
                 steps.stream.resume(checkpoint)
                 del checkpoint  # Or it would stay in memory for the whole fit.

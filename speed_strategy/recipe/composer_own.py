@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from speed_strategy.recipe import training
 from speed_strategy.recipe.composer_backend import ComposerBackend
-from speed_strategy.recipe.composer_checkpoints import Saver, resume
+from speed_strategy.recipe.composer_checkpoints import LeftOut, Saver, resume
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.own_module import no_data, wrong_kind
 from speed_strategy.recipe.progress import Progress
@@ -51,7 +51,8 @@ class OwnComposerBackend(ComposerBackend):
         if not isinstance(size := getattr(batches, "batch_size", None), int):
             raise RecipeError("Composer needs train_dataloader to give one loader, with a batch_size.")
         optimizer = training.build_optimizer(task, recipe, step=0)
-        saver = Saver(progress, is_saved, lambda _: {"recipe": resolved_values(recipe)}, optimizer)
+        frozen = LeftOut(task, self._save_frozen)
+        saver = Saver(progress, is_saved, lambda _: {"recipe": resolved_values(recipe)}, optimizer, frozen)
         trainer = self._make_trainer(
             progress,
             [_OwnSteps(recipe, progress), saver],
@@ -63,7 +64,7 @@ class OwnComposerBackend(ComposerBackend):
         )
         with closing(trainer):
             if progress.resumes_from is not None:
-                resume(trainer, optimizer, progress.resumes_from)
+                resume(trainer, optimizer, progress.resumes_from, frozen)
             trainer.fit()
 
     def _set_up_data(self) -> None:

@@ -7,9 +7,11 @@ import torch
 import transformers
 
 from speed_strategy.recipe.analysis import analyze
-from speed_strategy.recipe.building import build_training_model
+from speed_strategy.recipe.building import build_training_model, resumed_config
+from speed_strategy.recipe.checkpoints import Saved
 from speed_strategy.recipe.examples import show_examples
 from speed_strategy.recipe.layout import choose_layout
+from speed_strategy.recipe.lora_plan import plan_lora
 from speed_strategy.recipe.model import build_config, read_pretrained_config
 from speed_strategy.recipe.sampling import encode_prompt, end_tokens, generate
 from speed_strategy.recipe.schema import Recipe
@@ -25,17 +27,19 @@ _SHOWN = 300
 
 
 class LanguageModelJob:
-    def __init__(self, recipe: Recipe, backend: Any) -> None:
+    def __init__(self, recipe: Recipe, backend: Any, saved: Saved | None = None) -> None:
         silence_transformers()
         self._recipe = recipe
         pretrained = read_pretrained_config(recipe.model)
         self._tokenizer = load_tokenizer(recipe)
-        config = build_config(recipe, pretrained, self._tokenizer)
+        config = resumed_config(build_config(recipe, pretrained, self._tokenizer), saved)
         self._sequences = load_sequences(recipe, self._tokenizer)
         template = self._sequences.template
         self._prompt = encode_prompt("sample.prompt", recipe.sample.prompt, template, self._tokenizer, config)
+        self._lora = plan_lora(recipe.model, config, self._sequences.train.corpus.ids, self._tokenizer.added, saved)
         torch.manual_seed(recipe.seed)
-        self._model = model = build_training_model(recipe, config, speed_options(recipe), backend.is_first)
+        speed = speed_options(recipe)
+        self._model = model = build_training_model(recipe, config, speed, backend.is_first, self._lora, saved)
         if recipe.token_dropping:
             check_token_dropping(recipe, model)
         layout = choose_layout(recipe, model, self._sequences)
@@ -49,6 +53,7 @@ class LanguageModelJob:
         return [
             f"Model: {model.config.model_type}, {model.num_parameters():,} parameters"
             + (f", {model.num_parameters(only_trainable=True):,} of them trained" if recipe.model.lora else ""),
+            *self._lora.lines,
             f"Data: {self._sequences.describe()}, {self.data.describe_steps(ranks)}",
             *self._sequences.omitted,
             *self.data.notes,

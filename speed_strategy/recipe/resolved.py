@@ -2,12 +2,12 @@
 
 import os
 import re
-from dataclasses import asdict
+from dataclasses import MISSING, asdict, fields
 from typing import Any
 
 import yaml  # type: ignore[import-untyped]
 
-from speed_strategy.recipe.keys import KEY_TYPES, NAME_OR_FOLDER_KEYS, PATH_KEYS
+from speed_strategy.recipe.keys import KEY_TYPES, NAME_OR_FOLDER_KEYS, PATH_KEYS, is_section
 from speed_strategy.recipe.schema import Recipe
 
 # These have no say in what is trained, or how.
@@ -37,18 +37,28 @@ def _absolute(value: Any, is_path: bool) -> Any:
 
 
 def first_difference(stored: dict[str, Any], values: dict[str, Any], prefix: str = "") -> str | None:
-    """The first key that matters and differs. A key that only this version has is no difference."""
-    for name, old in stored.items():
+    """The first key that matters and differs. One that only this version has counts as stored with its default."""
+    for name in {**stored, **values}:
         key, new = f"{prefix}{name}", values.get(name)
-        if key in _INCIDENTAL or old == new:
+        if key in _INCIDENTAL:
+            continue
+        if name not in stored and key not in KEY_TYPES:
+            return key
+        if (old := stored[name] if name in stored else _default(key)) == new:
             continue
         if not (isinstance(old, dict) and isinstance(new, dict)):
             return key
         if found := first_difference(old, new, f"{key}."):
             return found
-        if added := [f"{key}.{name}" for name in new if name not in old and f"{key}.{name}" not in KEY_TYPES]:
-            return added[0]
     return None
+
+
+def _default(key: str) -> Any:
+    if is_section(key):
+        return {}
+    parent, _, name = key.rpartition(".")
+    (field,) = (field for field in fields(KEY_TYPES.get(parent, Recipe)) if field.name == name)
+    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
 class _Dumper(yaml.SafeDumper):

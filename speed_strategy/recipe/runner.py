@@ -38,7 +38,7 @@ def run(recipe: Recipe) -> None:
         if backend.is_first:
             say(f"{start.folder} has finished, and stays as it is. For a new run, leave out resume=true.")
         return
-    job = (OwnModuleJob if recipe.module.class_path else LanguageModelJob)(recipe, backend)
+    job = OwnModuleJob(recipe, backend) if recipe.module.class_path else LanguageModelJob(recipe, backend, start.saved)
     if job.data is not None:
         start.require_same_data(job.data.record)
     if start.saved is not None:

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from speed_strategy.data.token_dropping import TokenDropper, TokenDroppingOptions
 from speed_strategy.ops import FusedAdamW8bit, FusedLAMB, FusedLion
+from speed_strategy.recipe.adapters import adapter_entries
 from speed_strategy.recipe.deepspeed_schedule import scheduled_lr
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.resolved import resolved_values
@@ -89,5 +90,6 @@ def checkpoint_entries(recipe: Recipe, model: PreTrainedModel, data: TrainingDat
     return {
         "recipe": resolved_values(recipe),
         "model_config": json.loads(model.config.to_json_string()),
+        **adapter_entries(model),
         **data.checkpoint_entries(),
     }

@@ -3,6 +3,7 @@
 from typing import Any
 
 from speed_strategy.recipe.errors import blame
+from speed_strategy.recipe.lora_options import stored_options
 from speed_strategy.recipe.sections import ModelSection
 
 # An implementation of attention or of experts may be a kernel on the Hub.
@@ -13,6 +14,7 @@ def vetted(checkpoint: dict[str, Any]) -> dict[str, Any]:
     with blame("The checkpoint's recipe is damaged", "Give a checkpoint that `speed run` wrote."):
         model = checkpoint["recipe"]["model"]
         ModelSection(pretrained=model["pretrained"], lora=dict(model.get("lora") or {}))
+        stored_options(checkpoint)
         return checkpoint | {"model_config": _without_code(checkpoint["model_config"])}
 
 

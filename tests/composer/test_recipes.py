@@ -122,7 +122,7 @@ def test_plain_composer_loads_a_run_s_weights(run):
         (["algorithms=[{GradientClipping: {clipping_type: nrom, clipping_threshold: 1}}]"], "Did you mean 'norm'"),
         (["algorithms=[SAM]", "trainer.devices=2", "speed.stage=3"], "remove SAM"),
         (["trainer.precision=bf16-mixed"], "Composer has no trainer.precision=bf16-mixed on the CPU"),
-        (["speed.save_frozen=false"], "for Lightning's checkpoints only"),
+        (["speed.checkpoint=sharded"], "for Lightning's checkpoints only"),
     ],
 )
 def test_bad_input_fails_in_one_line_before_anything_starts(speed_run, overrides, message):

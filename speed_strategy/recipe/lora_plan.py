@@ -1,0 +1,107 @@
+"""What a run adapts. Every rank works it out alike, and a resumed run takes it from its checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from speed_strategy.recipe.adapters import require_peft
+from speed_strategy.recipe.checkpoints import Saved
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.lora_options import ALL_LINEAR
+from speed_strategy.recipe.model import from_config
+from speed_strategy.recipe.sections import ModelSection
+from speed_strategy.recipe.unlearnt_tokens import unlearnt_tokens
+
+_ROWS = "trainable_token_indices"
+# They have no say in which parameters there are.
+_FREE_ON_RESUME = ("lora_alpha", "lora_dropout", "use_rslora")
+_MOST_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class LoraPlan:
+    """`options` are for `add_adapters`, and empty without model.lora. `lines` tell the user of them."""
+
+    options: dict[str, Any] = field(default_factory=dict)
+    lines: list[str] = field(default_factory=list)
+
+
+def plan_lora(
+    section: ModelSection,
+    config: PreTrainedConfig,
+    ids: np.ndarray | None = None,
+    added: Mapping[int, str] | None = None,
+    saved: Saved | None = None,
+) -> LoraPlan:
+    """`ids` are the training data's, and `added` the tokenizer's added tokens. Without them no weights are read."""
+    if not section.lora:
+        return LoraPlan()
+    require_peft()
+    from speed_strategy.recipe.lora_targets import spelt_out, stacked_experts
+
+    with torch.device("meta"):
+        model = from_config(config)
+    resumes = saved is not None and bool(saved.lora_given)
+    options = _resumed(section.lora, saved) if saved is not None and resumes else spelt_out(model, section.lora)
+    lines = []
+    if section.lora["target_modules"] == ALL_LINEAR and stacked_experts(model) and "target_parameters" not in options:
+        lines.append("With these keys of model.lora, the experts get no adapters.")
+    ends = _ends(model)
+    if _ROWS in section.lora:
+        _check_rows(model, section.lora[_ROWS], ends)
+    elif ids is not None and added and (layers := [name for name in ends if _takes_rows(name, model, options)]):
+        tokens = unlearnt_tokens(str(section.pretrained), model, ends, ids, added)
+        trained = {token for rows in options.get(_ROWS, {}).values() for token in rows}
+        if not resumes and tokens:
+            options[_ROWS], trained = dict.fromkeys(layers, tokens), set(tokens)
+        fates = f"in {' and '.join(layers)} are trained too", "stay frozen, as they were so far"
+        for chosen, fate in zip((trained, set(tokens) - trained), fates, strict=True):
+            if chosen:
+                lines.append(f"The base seems not to have learnt {_listed(chosen, added)}. Their rows {fate}.")
+    return LoraPlan(options, lines)
+
+
+def _resumed(asked: dict[str, Any], saved: Saved) -> dict[str, Any]:
+    for key in {**asked, **saved.lora_asked}:
+        if key not in _FREE_ON_RESUME and asked.get(key) != saved.lora_asked.get(key):
+            raise RecipeError(
+                f"resume={saved.path} is of another model: model.lora.{key} is {saved.lora_asked.get(key)} there and "
+                f"{asked.get(key)} in the recipe. Use the adapters of the run that wrote it."
+            )
+    return saved.lora_given | {key: asked[key] for key in _FREE_ON_RESUME}
+
+
+def _ends(model: PreTrainedModel) -> list[str]:
+    """The names of the embedding and the head."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    return [name for end in ends for name, module in model.named_modules() if module is end]
+
+
+def _takes_rows(layer: str, model: PreTrainedModel, options: Mapping[str, Any]) -> bool:
+    """Not if it is trained in another way, nor if peft, which goes by the ends of names, would wrap others too."""
+    whole = any(f"{layer}.".startswith(f"{name}.") for name in options.get("modules_to_save", ()))
+    is_ambiguous = any(name.endswith(f".{layer}") for name, _ in model.named_modules())
+    return not (whole or is_ambiguous or layer in options["target_modules"])
+
+
+def _check_rows(model: PreTrainedModel, rows: list[int] | dict[str, list[int]], ends: list[str]) -> None:
+    from speed_strategy.recipe.lora_targets import is_among, is_tied
+
+    by_layer, size = rows if isinstance(rows, dict) else {ends[0]: rows}, len(model.get_input_embeddings().weight)
+    for name, tokens in by_layer.items():
+        if not any(is_among(end, [name]) for end in ends):
+            raise RecipeError(f"model.lora.{_ROWS} has {name!r}. Name the layers {' and '.join(ends)}.")
+        if max(tokens, default=0) >= size:
+            raise RecipeError(f"model.lora.{_ROWS} has {max(tokens)}, but the model has {size} tokens. Remove it.")
+    if by_layer and is_tied(model):
+        if not is_among(ends[0], by_layer) or len(set(map(tuple, by_layer.values()))) > 1:
+            raise RecipeError(f"The embedding and the head share their rows. Give model.lora.{_ROWS} one list of ids.")
+
+
+def _listed(tokens: set[int], names: Mapping[int, str]) -> str:
+    shown = ", ".join(repr(names.get(token, token)) for token in sorted(tokens)[:_MOST_SHOWN])
+    return shown + (f" and {len(tokens) - _MOST_SHOWN} more" if len(tokens) > _MOST_SHOWN else "")
