@@ -25,7 +25,7 @@ from speed_strategy.zero.deferred import Deferred, copy_of, dense_like
 Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
-def to_model_names(model: PreTrainedModel, stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
+def to_model_names(model: Any, stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
     """The weights that `from_pretrained` makes of these tensors, and the keys that it has no place for.
 
     As there, the model remembers the conversions that applied, and is saved through their reverse.

@@ -62,7 +62,7 @@ def _read(name: str, checkpoint: dict[str, Any]) -> Base:
     if getattr(config, "quantization_config", None) or config.model_type != checkpoint["model_config"]["model_type"]:
         return Base(dtype=dtype)
     with torch.device("meta"):
-        model = from_config(stored_config(vetted(checkpoint | {"model_config": config.to_dict()})), dtype)
+        model: Any = from_config(stored_config(vetted(checkpoint | {"model_config": config.to_dict()})), dtype)
     weights, unused = to_model_names(model, stored)
     return Base(
         dtype=dtype,

@@ -16,8 +16,8 @@ def collate(samples: Sequence[Sample], width: int | None = None) -> Batch:
     lengths = torch.tensor([len(sample["input_ids"]) for sample in samples])
     columns = torch.arange(width or int(lengths.max()))
     real = columns < lengths[:, None]
-    # To the model, each token of padding after packed examples is one more of them. Rotary scaling may go by the highest
-    # position, so none is higher than a real one.
+    # To the model, each token of padding after packed examples is one more of them. Rotary scaling may go by the
+    # highest position, so none is higher than a real one.
     padding = {"input_ids": 0, "labels": IGNORED_LABEL, "position_ids": 0}
     batch = {"attention_mask": real}
     for key in samples[0]:

@@ -91,15 +91,15 @@ def _takes_rows(layer: str, model: PreTrainedModel, options: Mapping[str, Any]) 
 def _check_rows(model: PreTrainedModel, rows: list[int] | dict[str, list[int]], ends: list[str]) -> None:
     from speed_strategy.recipe.lora_targets import is_among, is_tied
 
-    by_layer, size = rows if isinstance(rows, dict) else {ends[0]: rows}, len(model.get_input_embeddings().weight)
+    by_layer, size = rows if isinstance(rows, dict) else {ends[0]: rows}, len(model.get_parameter(f"{ends[0]}.weight"))
     for name, tokens in by_layer.items():
         if not any(is_among(end, [name]) for end in ends):
             raise RecipeError(f"model.lora.{_ROWS} has {name!r}. Name the layers {' and '.join(ends)}.")
         if max(tokens, default=0) >= size:
             raise RecipeError(f"model.lora.{_ROWS} has {max(tokens)}, but the model has {size} tokens. Remove it.")
-    if by_layer and is_tied(model):
-        if not is_among(ends[0], by_layer) or len(set(map(tuple, by_layer.values()))) > 1:
-            raise RecipeError(f"The embedding and the head share their rows. Give model.lora.{_ROWS} one list of ids.")
+    differ = not is_among(ends[0], by_layer) or len(set(map(tuple, by_layer.values()))) > 1
+    if by_layer and differ and is_tied(model):
+        raise RecipeError(f"The embedding and the head share their rows. Give model.lora.{_ROWS} one list of ids.")
 
 
 def _listed(tokens: set[int], names: Mapping[int, str]) -> str:

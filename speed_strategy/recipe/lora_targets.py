@@ -22,16 +22,18 @@ _FILTERS = ("exclude_modules", "layers_to_transform", "layers_pattern")
 def spelt_out(model: PreTrainedModel, options: Mapping[str, Any]) -> dict[str, Any]:
     """`model` is on the meta device, so that every rank finds the same. What it has frozen, text doesn't reach."""
     chosen = {key: value for key, value in options.items() if key not in _FILTERS} | _whole_modules(model, options)
+    takes_all = options["target_modules"] == ALL_LINEAR
     with asking_peft():
-        config = peft_config({**options, **chosen})
+        # peft would refuse to narrow all-linear by layers_to_transform.
+        config = peft_config({**options, **chosen, "target_modules": [] if takes_all else options["target_modules"]})
         converted = copy.deepcopy(config)
-        if config.target_modules != ALL_LINEAR:
+        if not takes_all:
             # This gives `up_proj` or `w1` its meaning in a model that stacks its experts in one parameter.
             convert_peft_config_for_transformers(converted, model, None)
         elif config.target_parameters is None and not (config.use_dora or config.lora_bias):  # peft refuses those.
             converted.target_parameters = stacked_experts(model)
         parameters = _parameters(model, config, converted.target_parameters or ())
-        layers = _layers(model, config, parameters)
+        layers = _layers(model, config, parameters, takes_all)
     if not (layers or parameters):
         raise RecipeError(
             "Cannot add the adapters: model.lora selects no layer that text passes through. "
@@ -45,9 +47,9 @@ def spelt_out(model: PreTrainedModel, options: Mapping[str, Any]) -> dict[str, A
     return {key: value for key, value in chosen.items() if value not in ([], {})} | {"target_modules": layers}
 
 
-def _layers(model: PreTrainedModel, config: Any, parameters: list[str]) -> list[str]:
+def _layers(model: PreTrainedModel, config: Any, parameters: list[str], takes_all: bool) -> list[str]:
     layers = _reached(model)
-    if takes_all := config.target_modules == ALL_LINEAR:
+    if takes_all:
         head = model.get_output_embeddings()
         layers = {name: m for name, m in layers.items() if isinstance(m, nn.Linear | Conv1D) and m is not head}
         config = _targeting(config, layers)

@@ -33,7 +33,7 @@ def known_config(config: PreTrainedConfig) -> PreTrainedConfig:
     if auto_class(config) is None:
         for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() & MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.keys():
             if (whole := CONFIG_MAPPING[model_type]).sub_configs.get("text_config") is type(config):
-                return whole(text_config=config)
+                return whole(text_config=config)  # type: ignore[call-arg]
     return config
 
 

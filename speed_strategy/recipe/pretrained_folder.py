@@ -34,7 +34,7 @@ def write_pretrained(
     """`weights` have the names of the model in memory. Without a `dtype`, each gets that of the base's files."""
     remedy = "Use the version of transformers in the run's versions.yaml."
     with blame("Cannot build the checkpoint's model", remedy), torch.device("meta"):
-        model = from_config(stored_config(checkpoint))
+        model: Any = from_config(stored_config(checkpoint))
     base = read_base(checkpoint)
     weights = _to_save(model, weights)
     dtypes = _dtypes(model, weights, dtype or base.dtype) | ({} if dtype else base.dtypes)

@@ -68,7 +68,7 @@ class _Trial:
 
     def _adds_loss(self) -> bool:
         """A family that has a cross-entropy of its own may not even shift the labels, so its loss is never used."""
-        calls = []
+        calls: list[None] = []
 
         def nothing(*args: Any, **kwargs: Any) -> Tensor:
             calls.append(None)

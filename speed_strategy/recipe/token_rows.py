@@ -43,6 +43,8 @@ def _start_off_zero(rows: Tensor, matrix: Tensor) -> None:
 
 
 class _EmbeddingRows(TrainableTokensLayer):
+    ids: Tensor
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         is_trained, place = (x.unsqueeze(-1) == self.ids.to(x.device)).max(dim=-1)
         # Its own forward may scale or normalise. It would give a turn's end that is also the padding no gradient.
@@ -57,6 +59,9 @@ class _HeadRows(TrainableTokensLayer):
 
     So the head is still called as one linear layer, whose loss can be fused.
     """
+
+    ids: Tensor
+    base_layer: nn.Linear
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         ids, width = self.ids.to(x.device), x.shape[-1]

@@ -21,7 +21,7 @@ def unlearnt_tokens(
     pretrained: str, model: PreTrainedModel, layers: list[str], ids: np.ndarray, added: Iterable[int]
 ) -> list[int]:
     """`layers` name the embedding and the head in `model`, which needs no values."""
-    counts = np.zeros(size := len(model.get_input_embeddings().weight), dtype=np.int64)
+    counts = np.zeros(size := len(model.get_parameter(f"{layers[0]}.weight")), dtype=np.int64)
     for start in range(0, len(ids), _IDS_AT_ONCE):
         counts += np.bincount(ids[start : start + _IDS_AT_ONCE], minlength=size)
     candidates = [token for token in sorted(added) if counts[token]]

@@ -4,8 +4,11 @@ import re
 
 import pytest
 import torch
+from support.adapting import LORA, assert_exports_are, train, weights, write_base
 from support.fitting import assert_close
 from support.recipes import PAIRS, with_lines
+
+from speed_strategy.recipe.cli import main
 
 WARMUP = "sequence_length_warmup.schedule={values: [2, 32], until: [1]}"
 
@@ -25,3 +28,25 @@ def test_masked_prompts_train_alike_on_both_backends(speed_run, chat_folder, ove
         perplexities.append(float(re.search(r"Validation perplexity: (\S+)", output)[1]))
     assert perplexities[1] == pytest.approx(perplexities[0], abs=0.011)
     assert_close(*(torch.load(f"runs/tiny-00{n}/last.ckpt", weights_only=True)["state_dict"] for n in (1, 2)))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3"])
+def test_the_lora_recipe_runs_as_shipped_and_resumes(recipe_file, family):
+    write_base(family)
+    options = ["scheduler={name: constant, warmup_fraction: 0}", "trainer.validate_every_n_steps=1"]
+    options += ["model.lora.lora_dropout=0"]
+    train(*options)
+    train(*options, "backend=composer", "trainer.max_steps=1")
+    assert_exports_are(train(*options, "backend=composer", "resume=runs/lora-002"), "lora-003")
+    assert all("lora_" in name or "trainable_tokens" in name for name in weights("lora-003"))
+    assert_close(weights("lora-003"), weights("lora-001"))
+    assert_exports_are(train("backend=composer"), "lora-004")
+
+
+def test_adapters_are_not_resumed_on_a_base_that_has_changed(recipe_file, capsys):
+    base = write_base("llama")
+    train("backend=composer")
+    base.model.norm.weight.data += 1
+    base.save_pretrained("base")
+    assert main([*LORA, "backend=composer", "resume=runs/lora-001", "trainer.max_steps=3"]) != 0
+    assert "model.norm.weight" in capsys.readouterr().err

@@ -40,7 +40,7 @@ def checkpoint(number):
 def test_merged_export_and_adapter_are_the_trained_model(speed_run, recipe_file, base, overrides):
     status, output, error = speed_run(*LORA, *overrides)
     assert status == 0, error
-    assert main(["export", "runs/tiny-001/last.ckpt", "merged"]) == 0
+    assert main(["export", "runs/tiny-001/last.ckpt", "merged", "--dtype=fp32"]) == 0
     assert main(["export", "runs/tiny-001/last.ckpt", "adapter", "--adapter"]) == 0
     merged, report = AutoModelForCausalLM.from_pretrained("merged", output_loading_info=True)
     assert not any(report.values())
