@@ -18,7 +18,8 @@ def collate(samples: Sequence[Sample], width: int | None = None) -> Batch:
     real = columns < lengths[:, None]
     # To the model, each token of padding after packed examples is one more of them. Rotary scaling may go by the
     # highest position, so none is higher than a real one.
-    padding = {"input_ids": 0, "labels": IGNORED_LABEL, "position_ids": 0}
+    # Its token is one that is trained on anyway. A model may have a zero row for another, whose gradient is NaN.
+    padding = {"input_ids": int(samples[0]["input_ids"][0]), "labels": IGNORED_LABEL, "position_ids": 0}
     batch = {"attention_mask": real}
     for key in samples[0]:
         batch[key] = torch.full_like(real, padding[key], dtype=torch.long)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from composer import Trainer
-from composer.core import Callback, Evaluator, Event, State
+from composer.core import Algorithm, Callback, Evaluator, Event, State
 from composer.loggers import Logger
 from composer.utils import dist
 from lightning.fabric import Fabric
@@ -25,6 +25,7 @@ from speed_strategy.recipe.composer_checkpoints import LeftOut, Saver, resume
 from speed_strategy.recipe.composer_task import SECOND_PASS, ComposerLanguageModel, RecipeSteps, StepBatches
 from speed_strategy.recipe.errors import blame
 from speed_strategy.recipe.hardware import Hardware
+from speed_strategy.recipe.model import has_unused_parameters
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.strategy import speed_options
@@ -61,6 +62,8 @@ class ComposerBackend:
 
     def build_task(self, model: PreTrainedModel, data: TrainingData) -> ComposerLanguageModel:
         check_length_warmup(self._algorithms, data)
+        if self._speed is None and has_unused_parameters(model):
+            self._algorithms.append(_FindUnused())
         make = partial(ComposerLanguageModel, model, data)
         # Or the Trainer would move the whole model to the device.
         return self._speed.build(make) if self._speed and self._speed.config.stage in (3, "auto") else make()
@@ -135,6 +138,18 @@ class ComposerBackend:
                 WORLD_SIZE=str(launcher.world_size),
                 LOCAL_WORLD_SIZE=str(self._hardware.devices),
             )
+
+
+class _FindUnused(Algorithm):
+    """Composer takes this option of DDP only from an algorithm."""
+
+    find_unused_parameters = True
+
+    def match(self, event: Event, state: State) -> bool:
+        return False
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        pass
 
 
 class _Terminator(Callback):

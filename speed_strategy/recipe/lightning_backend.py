@@ -13,6 +13,7 @@ from speed_strategy.checkpoint.integrity import require_intact_together
 from speed_strategy.lightning import Monitor, TokenDropping
 from speed_strategy.recipe.hardware import Hardware
 from speed_strategy.recipe.lightning_callbacks import Reporter, Saver, Terminator
+from speed_strategy.recipe.model import has_unused_parameters
 from speed_strategy.recipe.progress import Progress
 from speed_strategy.recipe.schema import Recipe
 from speed_strategy.recipe.strategy import build_strategy
@@ -63,6 +64,8 @@ class LightningBackend:
         }
 
     def build_task(self, model: PreTrainedModel, data: TrainingData) -> CausalLanguageModel:
+        if self._recipe.trainer.strategy == "ddp":
+            self._trainer.strategy._ddp_kwargs["find_unused_parameters"] = has_unused_parameters(model)  # type: ignore[attr-defined]
         return CausalLanguageModel(model, data, self._recipe)
 
     def fit(self, task: LightningModule, progress: Progress, *callbacks: Callback, **data: Any) -> None:

@@ -95,6 +95,20 @@ def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) ->
         return freeze_towers(auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False))
 
 
+def has_unused_parameters(model: PreTrainedModel) -> bool:
+    """Whether a step may give a trained one no gradient, as with sparse attention's indexer. DDP must be told."""
+    with torch.enable_grad():
+        logits = model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False).logits
+    model.train()
+    nodes, pending = set(), [logits.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += (source for source, _ in node.next_functions)
+    reached = {node.variable for node in nodes if hasattr(node, "variable")}
+    return any(param.requires_grad and param not in reached for param in model.parameters())
+
+
 def stored_config(checkpoint: dict[str, Any]) -> PreTrainedConfig:
     """The configuration of a vetted checkpoint's model. As in config.json, an infinity is stored in a wrapper."""
     return AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(checkpoint["model_config"]))

@@ -44,4 +44,9 @@ def freeze_towers(model: PreTrainedModel) -> PreTrainedModel:
         trained = {parameter for part in text if part is not None for parameter in part.parameters()}
         for parameter in set(model.parameters()) - trained:
             parameter.requires_grad_(False)
+    # Some models have them inside the decoder.
+    towers = [getattr(model.config, name) for name in ("vision_config", "audio_config") if name in model.config]
+    for module in model.modules():
+        if type(getattr(module, "config", None)) in map(type, filter(None, towers)):
+            module.requires_grad_(False)
     return model

@@ -1,11 +1,13 @@
 """Fine-tuning recipes give Lightning's result on Composer."""
 
+import os
 import re
 
 import pytest
 import torch
 from support.adapting import LORA, assert_exports_are, train, weights, write_base
 from support.fitting import assert_close
+from support.ranks import on_ranks
 from support.recipes import PAIRS, with_lines
 
 from speed_strategy.recipe.cli import main
@@ -50,3 +52,16 @@ def test_adapters_are_not_resumed_on_a_base_that_has_changed(recipe_file, capsys
     base.save_pretrained("base")
     assert main([*LORA, "backend=composer", "resume=runs/lora-001", "trainer.max_steps=3"]) != 0
     assert "model.norm.weight" in capsys.readouterr().err
+
+
+def test_ddp_trains_a_base_with_layers_that_get_no_gradient(recipe_file, tmp_path):
+    write_base("deepseek_v32")
+
+    def run():
+        os.chdir(tmp_path)
+        for backend in ("composer", "lightning"):
+            options = ["trainer.devices=2", "trainer.strategy=ddp", "model.lora.lora_dropout=0"]
+            assert main([*LORA, *options, f"backend={backend}"]) == 0
+
+    on_ranks(2, run)
+    assert_close(weights("lora-001"), weights("lora-002"))

@@ -47,18 +47,21 @@ def test_losses_are_each_example_s_own_and_the_export_is_the_base_s(speed_run, f
     assert family not in (PACKED if by_length else BY_LENGTH)
     metrics = {name: value for row in rows("tiny-001") for name, value in row.items()}
     assert metrics["validation_loss"] == pytest.approx(expected, abs=2e-5)
-    assert metrics["loss"] == pytest.approx(expected, abs=2e-5)
+    if "a micro-batch to itself" in output:  # So the step has had one example.
+        assert any(metrics["loss"] == pytest.approx(mean_loss(base, [one]).item(), abs=2e-5) for one in UNEVEN)
+    else:
+        assert metrics["loss"] == pytest.approx(expected, abs=2e-5)
 
     assert main(["export", "runs/tiny-001", "exported"]) == 0
     assert_like_base("exported", "base")
     torch.testing.assert_close(tensors_in("exported"), tensors_in("base"), atol=1e-20, rtol=0)
     with torch.device("meta"):
-        loaded = type(base)(base.config)
+        loaded = type(base)(type(base.config).from_pretrained("base"))
     load_safetensors(loaded, "base")
     torch.testing.assert_close(dict(loaded.named_parameters()), dict(base.named_parameters()), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES if EVERY else ["bamba", "gpt2"])
+@pytest.mark.parametrize("family", FAMILIES if EVERY else ["bamba", "gpt2", "deepseek_v32", "gemma3n_text"])
 def test_adapters_are_exported_as_they_were_trained(recipe_file, family):
     if family in NOT_CAUSAL:
         pytest.skip("It is refused.")

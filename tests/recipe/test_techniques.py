@@ -45,13 +45,22 @@ def figure(output, label):
 class Script(LightningModule):
     """What a user would write in place of the recipe."""
 
+    learnt = 0
+
     def __init__(self, recipe, config):
         super().__init__()
         torch.manual_seed(recipe.seed)
         self.recipe, self.model = recipe, AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
 
     def training_step(self, batch):
-        return self.model(**batch, use_cache=False).loss
+        count = (batch["labels"][:, 1:] != -100).sum()
+        self.learnt += count
+        return self.model(**batch, use_cache=False).loss * count * self.trainer.accumulate_grad_batches
+
+    def on_before_optimizer_step(self, optimizer):
+        for param in self.parameters():
+            param.grad /= self.learnt
+        self.learnt = 0
 
     def configure_optimizers(self):
         return build_optimizer(self, self.recipe, 0)
@@ -140,7 +149,7 @@ def test_padding_is_not_validated(run, recipe_file):
     script.load_state_dict(checkpoint(1)["state_dict"])
     counts = [len(row["input_ids"]) - 1 for row in rows]
     assert len(set(counts)) > 1
-    total = sum(script.training_step(collate([row])).item() * count for row, count in zip(rows, counts, strict=True))
+    total = sum(script.model(**collate([row])).loss.item() * count for row, count in zip(rows, counts, strict=True))
     expected = math.exp(total / sum(counts))
     assert figure(output, "Validation perplexity") == pytest.approx(expected, abs=0.01)
 

@@ -7,11 +7,11 @@ from unittest.mock import patch
 
 import peft
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from speed_strategy.recipe import language_model
 from speed_strategy.recipe.cli import main
-from speed_strategy.recipe.model_class import auto_class
+from support.exports import class_of
 from support.tiny_models import tiny_model
 
 _STORED = Path(__file__).parents[1] / "recipe" / "fixtures" / "stored"
@@ -33,7 +33,7 @@ def write_base(model_type, unlearnt=(END,), **options):
 
 
 def load(folder):
-    return auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32)
+    return class_of(folder).from_pretrained(folder, dtype=torch.float32)
 
 
 def train(*overrides):

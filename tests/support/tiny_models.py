@@ -29,6 +29,14 @@ _SIZES = {
     r".*(max_position_embeddings|n_positions|n_ctx|max_seq_len)": 512,
     r".*(group_vocab|vocab_size_base)": 64,
 }
+_INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 8,
+    "indexer_budget": 512,
+    "indexer_compress_ratio": 4,
+}
+_WIDER_WINDOW_HEADS = {"swa_head_dim": 16, "swa_qk_nope_head_dim": 8, "swa_qk_rope_head_dim": 8}
 # What the names don't tell. A dict goes into the part of that name.
 _SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
@@ -45,7 +53,11 @@ _SPECIAL = {
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "num_hidden_layers": 2},
-    "kolibri1_1": {"index_layers": None, "kv_source_layers": None},
+    "qwen4_exp_text": _INDEXER,
+    "qwen4_exp": {"text_config": _INDEXER},
+    "dots3_note_text": _WIDER_WINDOW_HEADS,
+    "dots3_note": {"text_config": _WIDER_WINDOW_HEADS},
+    "kolibri1_1": {"head_dim": 16, "index_layers": None, "kv_source_layers": None},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2},
     "zamba2": {
@@ -53,6 +65,7 @@ _SPECIAL = {
         "num_hidden_layers": 2,
         "layers_block_type": ["mamba", "hybrid"],
         "mamba_headdim": 8,
+        "n_mamba_heads": 8,
     },
     "gemma3": {"vision_config": {"image_size": 32, "patch_size": 8}, "mm_tokens_per_image": 4},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
