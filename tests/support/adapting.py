@@ -1,6 +1,5 @@
 """Runs of the `lora` recipe on tiny bases, and their check against peft."""
 
-import json
 import shutil
 from pathlib import Path
 from unittest.mock import patch
@@ -48,14 +47,14 @@ def weights(run):
 
 
 @torch.no_grad()
-def assert_exports_are(model, run="lora-001"):
-    """Gives the adapter's configuration."""
+def assert_exports_are(model, run="lora-001", adapter=True):
     assert main(["export", f"runs/{run}", f"{run}-merged", "--dtype=fp32"]) == 0
     inputs = {"input_ids": torch.tensor([[TURN, 24, 22, 8, END, TURN, 4, 9, END, 5]]), "use_cache": False}
     expected, base = model.eval()(**inputs).logits, load("base")
     assert not torch.allclose(base(**inputs).logits, expected, atol=1e-4)
     torch.testing.assert_close(load(f"{run}-merged")(**inputs).logits, expected, atol=1e-5, rtol=1e-4)
+    if not adapter:
+        return
     assert main(["export", f"runs/{run}", f"{run}-adapter", "--adapter"]) == 0
     adapted = peft.PeftModel.from_pretrained(base, f"{run}-adapter")
     torch.testing.assert_close(adapted(**inputs).logits, expected, atol=1e-5, rtol=1e-4)
-    return json.loads(Path(f"{run}-adapter/adapter_config.json").read_text())

@@ -29,14 +29,8 @@ _SIZES = {
     r".*(max_position_embeddings|n_positions|n_ctx|max_seq_len)": 512,
     r".*(group_vocab|vocab_size_base)": 64,
 }
-_INDEXER = {
-    "indexer_n_heads": 4,
-    "indexer_kv_heads": 1,
-    "indexer_head_dim": 8,
-    "indexer_budget": 512,
-    "indexer_compress_ratio": 4,
-}
-_WIDER_WINDOW_HEADS = {"swa_head_dim": 16, "swa_qk_nope_head_dim": 8, "swa_qk_rope_head_dim": 8}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 8}
+_INDEXER |= {"indexer_budget": 512, "indexer_compress_ratio": 4}
 # What the names don't tell. A dict goes into the part of that name.
 _SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
@@ -55,8 +49,6 @@ _SPECIAL = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "num_hidden_layers": 2},
     "qwen4_exp_text": _INDEXER,
     "qwen4_exp": {"text_config": _INDEXER},
-    "dots3_note_text": _WIDER_WINDOW_HEADS,
-    "dots3_note": {"text_config": _WIDER_WINDOW_HEADS},
     "kolibri1_1": {"head_dim": 16, "index_layers": None, "kv_source_layers": None},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2},
@@ -127,6 +119,10 @@ def _shrunk(values, vocab_size):
         if key == "per_layer_config" and value:
             own = {int(layer): changes for layer, changes in value.items()}
             small[key] = {new: _shrunk(own[old], vocab_size) for new, old in enumerate(layers) if old in own}
+            for changes in (
+                changes for changes in small[key].values() if {"head_dim", "qk_nope_head_dim"} <= {*changes}
+            ):
+                changes["head_dim"] = 2 * changes["qk_nope_head_dim"]
         elif isinstance(value, dict) and key.endswith(("config", "coder")):
             small[key] = _shrunk(value, vocab_size)
         elif kinds and depth > 2 and key in ("num_hidden_layers", "num_layers"):
