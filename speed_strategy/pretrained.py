@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor, nn
 
 from speed_strategy.checkpoint.safetensors_file import read_safetensors
@@ -82,14 +83,14 @@ def _read(file: Path) -> dict[str, Tensor]:
 
 def _by_name(module: Any, targets: dict[str, Tensor], stored: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
     """The stored tensors under the module's names, and the keys that it has no place for."""
-    # Whoever has built a model of transformers 5 has imported this.
-    if "transformers.core_model_loading" in sys.modules:
-        from transformers import PreTrainedModel
-
+    if (
+        (transformers := sys.modules.get("transformers"))
+        and Version(transformers.__version__) >= Version("5.10")
+        and isinstance(module, transformers.PreTrainedModel)
+    ):
         from speed_strategy.weight_conversion import to_model_names
 
-        if isinstance(module, PreTrainedModel):
-            return to_model_names(module, stored)
+        return to_model_names(module, stored)
     prefix = f"{getattr(module, 'base_model_prefix', '')}."
     # The last of a name's keys wins.
     keys = {n: key for n in targets for key in (prefix + n, n.removeprefix(prefix), n) if key in stored}

@@ -1,7 +1,6 @@
 """LoRA, by peft. The model stays a transformers model, with some of its layers wrapped."""
 
 import copy
-import importlib.util
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,15 +9,11 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.errors import blame
 from speed_strategy.recipe.lora_options import LORA_KEY
+from speed_strategy.recipe.packages import require_package
 
 ADAPTER = "default"
-
-
-def require_peft() -> None:
-    if importlib.util.find_spec("peft") is None:
-        raise RecipeError("model.lora needs peft. Install it with: pip install peft")
 
 
 @contextmanager
@@ -31,7 +26,7 @@ def asking_peft() -> Iterator[None]:
 
 def peft_config(options: Mapping[str, Any]) -> Any:
     """peft changes the lists and dicts that it is given."""
-    require_peft()
+    require_package("peft", "model.lora")
     import peft
 
     return peft.LoraConfig(**copy.deepcopy(dict(options)), task_type="CAUSAL_LM")
@@ -39,7 +34,7 @@ def peft_config(options: Mapping[str, Any]) -> Any:
 
 def add_adapters(model: PreTrainedModel, options: Mapping[str, Any]) -> None:
     """Freeze all but what `options` train. What was frozen stays so."""
-    require_peft()
+    require_package("peft", "model.lora")
     import peft
     from peft.tuners import lora
 

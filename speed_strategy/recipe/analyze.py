@@ -2,7 +2,6 @@
 
 import argparse
 import filecmp
-import importlib.util
 import os
 import re
 import sys
@@ -26,6 +25,7 @@ from speed_strategy.recipe.data_files import find_files, is_json_lines
 from speed_strategy.recipe.documents import read_documents
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.histogram import describe_counts, describe_values
+from speed_strategy.recipe.packages import require_package
 from speed_strategy.recipe.sections import BYTE_TOKENIZER, PYTHON_DOCS, ModelSection
 from speed_strategy.recipe.text import say
 
@@ -136,14 +136,14 @@ def _stored(rows: list[np.ndarray], out: Path) -> IndexedDataset:
 
 
 def _tokenizer(arguments: argparse.Namespace) -> Any:
-    _require_transformers()
+    require_package("transformers", "An analysis of text, or with a model,")
     from speed_strategy.recipe.tokenizer import choose_tokenizer
 
     return choose_tokenizer(arguments.tokenizer, arguments.model)
 
 
 def _loss(arguments: argparse.Namespace) -> ModelLoss:
-    _require_transformers()
+    require_package("transformers", "An analysis of text, or with a model,")
     from speed_strategy.recipe.model import build_model, context_length, read_pretrained_config
 
     section = ModelSection(pretrained=arguments.model)
@@ -154,11 +154,6 @@ def _loss(arguments: argparse.Namespace) -> ModelLoss:
     if arguments.workers == 1 and torch.cuda.is_available():
         model.cuda()
     return ModelLoss(model, pad_id=arguments.pad_id, context_length=context_length(config))
-
-
-def _require_transformers() -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise RecipeError("Text and models need transformers. Install it with: pip install 'transformers>=5'")
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """`speed estimate`."""
 
 import argparse
-import importlib.util
 import sys
 from typing import Any
 
@@ -10,6 +9,7 @@ from omegaconf import MISSING
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.extending import find_recipe, read_values
 from speed_strategy.recipe.loading import load_recipe
+from speed_strategy.recipe.packages import require_package
 from speed_strategy.recipe.text import printable
 from speed_strategy.sizes import parse_size
 
@@ -38,8 +38,7 @@ def _estimate(arguments: argparse.Namespace) -> None:
     gpu, host = _size("--gpu-memory", arguments.gpu_memory), _size("--host-memory", arguments.host_memory)
     path = find_recipe(arguments.recipe)
     recipe = load_recipe(path, [*_stand_in_data(read_values(path)), *arguments.overrides])
-    if importlib.util.find_spec("transformers") is None:
-        raise RecipeError("`speed estimate` needs transformers. Install it with: pip install 'transformers>=5'")
+    require_package("transformers", "`speed estimate`")
 
     # Importing this takes seconds, which a mistake in the recipe shouldn't wait for.
     from speed_strategy.recipe.memory_table import Target, memory_table

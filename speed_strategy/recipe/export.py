@@ -17,6 +17,7 @@ from speed_strategy.checkpoint.versions import notes_in
 from speed_strategy.recipe.checkpoints import checkpoint_at
 from speed_strategy.recipe.converting import locate, new_output, reporting, tell
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.packages import require_package
 from speed_strategy.recipe.vetting import vetted
 from speed_strategy.zero.deferred import Deferred
 
@@ -113,6 +114,7 @@ def _write_folder(checkpoint: dict[str, Any], source: Location, out: Location, a
     checkpoint = vetted(checkpoint)
     if arguments.adapter and not checkpoint["recipe"]["model"].get("lora"):
         raise RecipeError(f"{source} is of a run without model.lora, so it has no adapter. Leave --adapter out.")
+    require_package("transformers", "An export to a folder")
     # Importing transformers takes seconds.
     from speed_strategy.recipe.language_model import silence_transformers
     from speed_strategy.recipe.merging import adapter, plain_weights

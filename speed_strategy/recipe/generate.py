@@ -1,7 +1,6 @@
 """`speed generate`."""
 
 import argparse
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from speed_strategy.checkpoint.storage import inspect
 from speed_strategy.recipe.checkpoints import checkpoint_at
 from speed_strategy.recipe.converting import locate, reporting
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.packages import require_package
 from speed_strategy.recipe.schema import TEMPERATURE, TOP_K, SampleSection
 from speed_strategy.recipe.text import say
 
@@ -49,8 +49,7 @@ def _generate(arguments: argparse.Namespace) -> None:
         raise RecipeError("--device is cuda, but torch finds no CUDA GPU. Use auto or cpu.")
     device = "cuda" if arguments.device != "cpu" and torch.cuda.is_available() else "cpu"
     checkpoint = _open(arguments.run)
-    if importlib.util.find_spec("transformers") is None:
-        raise RecipeError("`speed generate` needs transformers. Install it with: pip install 'transformers>=5'")
+    require_package("transformers", "`speed generate`")
 
     # Importing transformers takes seconds.
     from speed_strategy.recipe.sampling import encode_prompt, end_tokens, generate

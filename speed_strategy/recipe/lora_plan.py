@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from speed_strategy.recipe.adapters import require_peft
 from speed_strategy.recipe.checkpoints import Saved
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.lora_options import ALL_LINEAR
 from speed_strategy.recipe.model import from_config
+from speed_strategy.recipe.packages import require_package
 from speed_strategy.recipe.sections import ModelSection
 from speed_strategy.recipe.unlearnt_tokens import unlearnt_tokens
 
@@ -40,7 +40,7 @@ def plan_lora(
     """`ids` are the training data's, and `added` the tokenizer's added tokens. Without them no weights are read."""
     if not section.lora:
         return LoraPlan()
-    require_peft()
+    require_package("peft", "model.lora")
     from speed_strategy.recipe.lora_targets import spelt_out, stacked_experts
 
     with torch.device("meta"):

@@ -1,11 +1,11 @@
 """`speed preview`."""
 
 import argparse
-import importlib.util
 
 from speed_strategy.recipe.converting import reporting
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.loading import find_recipe, load_recipe
+from speed_strategy.recipe.packages import require_package
 from speed_strategy.recipe.text import say
 
 
@@ -29,8 +29,7 @@ def _preview(arguments: argparse.Namespace) -> None:
     recipe = load_recipe(find_recipe(arguments.recipe), arguments.overrides)
     if recipe.module.class_path:
         raise RecipeError("`speed preview` shows the files of data.path, and a module of your own loads its own data.")
-    if importlib.util.find_spec("transformers") is None:
-        raise RecipeError("`speed preview` needs transformers. Install it with: pip install 'transformers>=5'")
+    require_package("transformers", "`speed preview`")
 
     # Importing transformers takes seconds.
     from speed_strategy.recipe.examples import show_examples

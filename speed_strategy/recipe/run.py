@@ -1,12 +1,11 @@
 """`speed run`."""
 
 import argparse
-import importlib.util
 from contextlib import nullcontext
 
 from speed_strategy.recipe.converting import reporting
-from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.loading import builtin_recipes, find_recipe, load_recipe
+from speed_strategy.recipe.packages import require_package
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -21,8 +20,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     path = find_recipe(arguments.recipe)
     recipe = load_recipe(path, arguments.overrides)
-    if importlib.util.find_spec("transformers") is None:
-        raise RecipeError("`speed run` needs transformers. Install it with: pip install 'transformers>=5'")
+    require_package("transformers", "`speed run`")
 
     # Importing this takes seconds, which a mistake in the recipe shouldn't wait for.
     from speed_strategy.recipe.runner import run

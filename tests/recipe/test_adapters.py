@@ -4,6 +4,8 @@ import math
 import re
 import shutil
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import peft
 import pytest
@@ -15,6 +17,7 @@ from speed_strategy.recipe.batching import collate
 from speed_strategy.recipe.building import build_meta_model
 from speed_strategy.recipe.cli import main
 from speed_strategy.recipe.loading import load_recipe
+from speed_strategy.recipe.packages import OLDEST
 
 LORA = ["model={pretrained: base, lora: {r: 2, lora_alpha: 8}}", "sample.max_new_tokens=0"]
 
@@ -93,4 +96,13 @@ def test_unusable_targets_are_refused(speed_run, base, targets, message):
 def test_missing_peft_is_explained(speed_run, base, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     status, _, error = speed_run(*LORA)
-    assert status == 2 and "pip install peft" in error
+    assert status == 2 and "pip install 'peft>=" in error
+
+
+@pytest.mark.parametrize("name", OLDEST)
+def test_packages_older_than_the_extra_allows_are_refused(speed_run, base, monkeypatch, name):
+    assert f'"{name}>={OLDEST[name]}"' in (Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8")
+    version = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda asked: "0.9" if asked == name else version(asked))
+    status, _, error = speed_run(*LORA)
+    assert status == 2 and f"needs {name} {OLDEST[name]} or later" in error

@@ -49,7 +49,8 @@ _SPECIAL = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "num_hidden_layers": 2},
     "qwen4_exp_text": _INDEXER,
     "qwen4_exp": {"text_config": _INDEXER},
-    "kolibri1_1": {"head_dim": 16, "index_layers": None, "kv_source_layers": None},
+    "dots3_note_text": {"per_layer_config": None, "layer_types": ["indexed_attention"] * 3},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1, "index_layers": None, "kv_source_layers": None},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2},
     "zamba2": {
@@ -119,10 +120,6 @@ def _shrunk(values, vocab_size):
         if key == "per_layer_config" and value:
             own = {int(layer): changes for layer, changes in value.items()}
             small[key] = {new: _shrunk(own[old], vocab_size) for new, old in enumerate(layers) if old in own}
-            for changes in (
-                changes for changes in small[key].values() if {"head_dim", "qk_nope_head_dim"} <= {*changes}
-            ):
-                changes["head_dim"] = 2 * changes["qk_nope_head_dim"]
         elif isinstance(value, dict) and key.endswith(("config", "coder")):
             small[key] = _shrunk(value, vocab_size)
         elif kinds and depth > 2 and key in ("num_hidden_layers", "num_layers"):
