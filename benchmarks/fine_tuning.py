@@ -72,10 +72,13 @@ def main():
             (folder / file).write_text("\n".join(map(json.dumps, pairs)))
         for recipe in arguments.recipes:
             reported = fine_tune(recipe, arguments.steps, folder)
-            assert speed(["export", str(folder / f"{recipe}-001" / "last.ckpt"), str(folder / "export" / recipe)]) == 0
-            after = answer_loss(folder / "export" / recipe, held_out)
-            rows.append(f"| {recipe} | {before:.3f} | {reported:.3f} | {after:.3f} |")
-    print("| Recipe | Before | After, as the run reports it | After, the export in transformers |", *rows, sep="\n")
+            losses = [before, reported]
+            for options in (["--dtype=fp32"], []):
+                export = folder / "export" / f"{recipe}-{len(options)}"
+                assert speed(["export", str(folder / f"{recipe}-001"), str(export), *options]) == 0
+                losses.append(answer_loss(export, held_out))
+            rows.append(f"| {recipe} | {' | '.join(f'{loss:.3f}' for loss in losses)} |")
+    print("| Recipe | Before | As the run reports it | Export in fp32 | Export in the base's dtype |", *rows, sep="\n")
 
 
 if __name__ == "__main__":

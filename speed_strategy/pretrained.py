@@ -66,12 +66,25 @@ def load_safetensors(module: nn.Module, path: str | os.PathLike, *, strict: bool
 
 def read_folder(find: Callable[[str], Path | None]) -> dict[str, Tensor] | None:
     """A pretrained model's tensors, which are read when used. `find` gives the path of a file of that model."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (single := find(name)) and single.is_file():
-            return _read(single)
-        if (index := find(f"{name}.index.json")) and index.is_file():
+
+    def own(name: str) -> Path | None:
+        """The model's files choose some of the names, and must not reach others."""
+        if Path(name).anchor or ".." in Path(name).parts:
+            raise ValueError(f"The model's files name {name}, which is outside its folder.")
+        return file if (file := find(name)) and file.is_file() else None
+
+    def read(name: str) -> dict[str, Tensor]:
+        if (file := own(name)) is None:
+            raise FileNotFoundError(f"The model's files name {name}, which is missing.")
+        return _read(file)
+
+    named = json.loads(config.read_bytes()).get("transformers_weights") if (config := own("config.json")) else None
+    for name in [named.removesuffix(".index.json")] if named else ["model.safetensors", "pytorch_model.bin"]:
+        if own(name):
+            return read(name)
+        if index := own(f"{name}.index.json"):
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            return {key: t for shard in shards for key, t in _read(find(shard) or Path(shard)).items()}
+            return {key: tensor for shard in shards for key, tensor in read(shard).items()}
     return None
 
 

@@ -1,11 +1,12 @@
 """`load_safetensors`, against `from_pretrained`."""
 
+import json
 import weakref
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.exports import tensors_in
+from support.exports import config_in, tensors_in
 from support.tiny_models import tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -47,6 +48,14 @@ def test_a_multimodal_class_gets_its_tower(tmp_path):
 
 def test_more_than_ten_experts_keep_their_order(tmp_path):
     tiny_model("mixtral", num_local_experts=12).save_pretrained(tmp_path)
+    assert_loads_as_from_pretrained(tmp_path)
+
+
+def test_the_configuration_may_name_the_file(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "other.safetensors")
+    config = config_in(tmp_path) | {"transformers_weights": "other.safetensors"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     assert_loads_as_from_pretrained(tmp_path)
 
 

@@ -58,8 +58,10 @@ def _read(name: str, checkpoint: dict[str, Any]) -> Base:
         raise FileNotFoundError("it has no weights")
     floats = (tensor for tensor in stored.values() if tensor.is_floating_point() and tensor.itemsize > 1)
     dtype = config.dtype or max(floats, key=Tensor.numel).dtype
-    # The files don't match a run that dequantized them, or that trained only a multimodal base's text class.
-    if getattr(config, "quantization_config", None) or config.model_type != checkpoint["model_config"]["model_type"]:
+    if config.model_type != (trained := checkpoint["model_config"]["model_type"]):
+        tell(f"The run has only the {trained} of its {config.model_type}, so the export is of that, with no tower.")
+        return Base(dtype=dtype)
+    if getattr(config, "quantization_config", None):  # The run has dequantized what the files hold.
         return Base(dtype=dtype)
     with torch.device("meta"):
         model: Any = from_config(stored_config(vetted(checkpoint | {"model_config": config.to_dict()})), dtype)

@@ -77,6 +77,7 @@ def encode_dialogues(
             with blame(f"{line.where}: cannot make text of this line", _REMEDY):
                 turns, keys = _turns(line, conversation, checked, tokenizer)
                 yield from _examples(turns, tokenizer, adds_start=template is None)
+            unused += [f"chat_template_kwargs.{name}" for name in conversation.inputs if name not in str(template)]
             omissions.add_fields([*unused, *(f"{data.messages_field}.{name}" for name in keys)])
             omissions.trailing += len(conversation.messages) - 1 - conversation.answers[-1]
 

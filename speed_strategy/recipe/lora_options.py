@@ -78,8 +78,9 @@ _PASSED: dict[str, tuple[_Test, str]] = {
     ),
     "bias": (lambda value: value in ("none", "all", "lora_only"), "none, all or lora_only"),
     "init_lora_weights": (
-        lambda value: isinstance(value, bool) or value in ("gaussian", "orthogonal", "mica", "nora"),
-        "true, false, gaussian, orthogonal, mica or nora (peft's others change the base's weights, or need data)",
+        lambda value: isinstance(value, bool) or value in ("gaussian", "orthogonal", "nora"),
+        "true, false, gaussian, orthogonal or nora (peft's others change the base's weights, freeze some of their own, "
+        "or need data)",
     ),
     **dict.fromkeys(("use_rslora", "use_dora", "lora_bias", "ensure_weight_tying"), _FLAG),
 }

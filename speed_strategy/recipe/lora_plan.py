@@ -48,8 +48,9 @@ def plan_lora(
     resumes = saved is not None and bool(saved.lora_given)
     options = _resumed(section.lora, saved) if saved is not None and resumes else spelt_out(model, section.lora)
     lines = []
-    if section.lora["target_modules"] == ALL_LINEAR and stacked_experts(model) and "target_parameters" not in options:
-        lines.append("With these keys of model.lora, the experts get no adapters.")
+    takes_all = section.lora["target_modules"] == ALL_LINEAR
+    if takes_all and stacked_experts(model, dims=(2, 3)) and "target_parameters" not in options:
+        lines.append("The experts get no adapters in this run, and stay frozen.")
     ends = _ends(model)
     if _ROWS in section.lora:
         _check_rows(model, section.lora[_ROWS], ends)

@@ -66,11 +66,11 @@ def _layers(model: PreTrainedModel, config: Any, parameters: list[str], takes_al
     return found
 
 
-def stacked_experts(model: PreTrainedModel) -> list[str]:
-    """The linear layers of experts, where one parameter has those of all."""
+def stacked_experts(model: PreTrainedModel, dims: tuple[int, ...] = (3,)) -> list[str]:
+    """The linear layers of experts, where one parameter has those of all. peft needs a dimension for the experts."""
     holders = ((name, module) for name, module in model.named_modules() if "Expert" in type(module).__name__)
     named = (item for name, module in holders for item in module.named_parameters(name, recurse=False))
-    return [name for name, param in named if param.ndim == 3 and param.requires_grad]
+    return [name for name, param in named if param.ndim in dims and param.requires_grad]
 
 
 def _parameters(model: PreTrainedModel, config: Any, targets: Iterable[str]) -> list[str]:

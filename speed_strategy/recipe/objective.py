@@ -22,9 +22,8 @@ class Objective:
         count = torch.full((), sum(int(_count(batch)) for batch in micro_batches), device=device)
         if self._ranks_differ and world_size > 1:
             torch.distributed.all_reduce(count)
-            self._per_rank = count.clamp(min=1) / world_size
-        else:
-            self._per_rank = count.clamp(min=1)
+        # Under bf16-true, a quotient of integers would be a bf16.
+        self._per_rank = count.clamp(min=1).float() / (world_size if self._ranks_differ else 1)
 
     def loss(self, outputs: Any, batch: Batch, parts: float) -> Tensor:
         """For a trainer that divides it by `parts`, sums over micro-batches, and takes the mean over ranks.

@@ -50,6 +50,8 @@ def write_pretrained(
 
 
 def write_adapter(weights: dict[str, Tensor], config: bytes, checkpoint: dict[str, Any], out: Location) -> None:
+    if (model_type := checkpoint["model_config"]["model_type"]).endswith("_text"):
+        tell(f"The adapter is for a {model_type}, so load its base with AutoModelForCausalLM.")
     _write(out, "adapter_model.safetensors", weights, {**_text_files(checkpoint), "adapter_config.json": config})
 
 
@@ -78,6 +80,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 def _config(model: PreTrainedModel, checkpoint: dict[str, Any], dtype: torch.dtype) -> bytes:
     config = _with_dtype(checkpoint["model_config"] | {"dtype": None}, dtype)
+    config.pop("transformers_weights", None)  # The name of the base's file.
     # A base may name a class for which transformers uses another's code. Other programs go by that name.
     if set(config.get("architectures") or ()) <= set(dir(transformers)):
         config["architectures"] = [type(model).__name__]

@@ -1,6 +1,7 @@
 """What the fields of a record mean. Whatever has no meaning here is either named to the user or refused."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,8 @@ Message = dict[str, Any]
 REASONING = ("reasoning_content", "thinking", "reasoning")
 # The last three are some templates' names for a tool's result.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "observation", "environment")
+_ALIASES = {"function": "tool", "model": "assistant"}
+_PARTS = re.compile(r"(input_|output_)?(text|thinking|reasoning|image|audio|video|file)(_url)?")
 _MEDIA = {f"{kind}{end}" for kind in ("image", "audio", "video") for end in ("", "s", "_url", "_urls", "_path")}
 _SYSTEM = ("system", "system_prompt")
 _CALL_KEYS = {"name", "arguments", "id", "type"}
@@ -28,12 +31,14 @@ class Conversation:
         answers: Which of the messages are learnt.
         inputs: What else the template gets, such as `tools`.
         is_pair: Whether it was given as one prompt and its response, which need no template.
+        empty_as_text: Whether a message that only calls tools has an empty text, rather than none.
     """
 
     messages: list[Message]
     answers: list[int]
     inputs: dict[str, Any] = field(default_factory=dict)
     is_pair: bool = False
+    empty_as_text: bool = False
 
 
 def unused_fields(line: Line, used: Iterable[str], data: DataSection) -> list[str]:
@@ -61,7 +66,7 @@ def read_conversation(line: Line, data: DataSection) -> tuple[Conversation, list
         raise _no_messages(given, line, data)
     read = [_message(message, line, data) for message in given]
     for text in filter(None, map(fields.text, _SYSTEM)):
-        if not any((message["role"], message["content"]) == ("system", text) for message, _ in read):
+        if not any(each["role"] == "system" and each["content"].strip() == text.strip() for each, _ in read):
             read.insert(0, ({"role": "system", "content": text}, False))
     answers = [turn for turn, (_, learnt) in enumerate(read) if learnt and turn > 0]
     if not answers:
@@ -73,7 +78,8 @@ def read_conversation(line: Line, data: DataSection) -> tuple[Conversation, list
     lists = {"tools": tools, "documents": fields.objects("documents")}
     inputs = _object(fields.take("chat_template_kwargs") or {}, "'chat_template_kwargs'", line)
     inputs = {name: value for name, value in (*inputs.items(), *lists.items()) if value not in (None, [])}
-    conversation = Conversation([message for message, _ in read], answers, inputs, has_pair and len(given) == 2)
+    is_pair, empty_as_text = has_pair and len(given) == 2, any(each.get("content") == "" for each in given)
+    conversation = Conversation([message for message, _ in read], answers, inputs, is_pair, empty_as_text)
     return conversation, unused_fields(line, fields.used, data)
 
 
@@ -96,7 +102,7 @@ class _Fields:
         return value or ""
 
     def objects(self, name: str) -> list[dict[str, Any]]:
-        return _objects(self.take(name) or [], repr(name), self.line)
+        return _objects(self.take(name) or [], f"{name!r}, unless data.ignore_fields has it,", self.line)
 
 
 def _pair(fields: _Fields, data: DataSection) -> list[Message]:
@@ -106,7 +112,7 @@ def _pair(fields: _Fields, data: DataSection) -> list[Message]:
     fields.used |= {data.prompt_field, data.response_field}
     instruction, *more = map(fields.text, ("instruction", "input", "context"))
     # Some datasets have, beside these fields, a prompt that was made of them.
-    if not (instruction and all(part in prompt for part in (instruction, *more)) and data.prompt_field != "input"):
+    if data.prompt_field in ("instruction", "input") or not all(part in prompt for part in (instruction, *more)):
         prompt = "\n\n".join(filter(None, (instruction, prompt, *more)))
     history = fields.take("history") or []
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
@@ -126,18 +132,21 @@ def _message(given: Any, line: Line, data: DataSection) -> tuple[Message, bool]:
     message = {key: value for key, value in given.items() if not _is_empty(value) and key not in data.ignore_fields}
     unused_fields(Line(line.where, message), (), data)
     role = given["role"].strip().lower()
-    role = message["role"] = "tool" if role == "function" else role
+    role = message["role"] = _ALIASES.get(role, role)
     if role not in _ROLES:
         raise line.error(unknown_name_message("role", given["role"], _ROLES))
-    thoughts = [message.pop(key) for key in REASONING if key in message][:1]
-    content = message.get("content", "")
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+    thoughts = [message.pop(key) for key in REASONING if key in message]
+    thoughts = [each for place, each in enumerate(thoughts) if each not in thoughts[:place]]
+    content, is_result = message.get("content", ""), role in _ROLES[4:]
+    if is_result and not content and given.get("content", "") != "":
+        content = json.dumps(given["content"])  # A template may take 0, null or [] for no result.
+    if isinstance(content, list) and all(_is_part(part, is_result) for part in content):
         content = "".join(_part_text(part, thoughts, line) for part in content)
     calls = _objects(message.pop("tool_calls", []), "'tool_calls'", line)
     calls += [_object(message.pop("function_call"), "'function_call'", line)] if "function_call" in message else []
-    if not all(isinstance(text, str) for text in (*thoughts, *([] if role in _ROLES[4:] else [content]))):
+    if not all(isinstance(text, str) for text in (*thoughts, *([] if is_result else [content]))):
         raise _no_messages(given, line, data)
-    if given.get("content") is None and not (calls or thoughts):
+    if given.get("content") is None and not (calls or thoughts or content):
         raise _no_messages(given, line, data)
     message["content"] = content
     if thoughts:
@@ -145,6 +154,11 @@ def _message(given: Any, line: Line, data: DataSection) -> tuple[Message, bool]:
     if calls:
         message["tool_calls"] = [_call(call, line) for call in calls]
     return message, _has_weight(message.pop("weight", 1), line) and role == "assistant"
+
+
+def _is_part(value: Any, in_result: bool) -> bool:
+    """A tool's result may be a list of things that have types of their own."""
+    return isinstance(value, dict) and "type" in value and (not in_result or bool(_PARTS.fullmatch(str(value["type"]))))
 
 
 def _part_text(part: dict[str, Any], thoughts: list[Any], line: Line) -> str:

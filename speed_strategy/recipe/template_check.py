@@ -46,7 +46,8 @@ class CheckedTemplate:
 
     def _find_fit(self, outline: str) -> _Fit:
         marks, errors = _Marks(Conversation(**json.loads(outline))), []
-        for layout in _LAYOUTS:
+        # The record's own way comes first.
+        for layout in sorted(_LAYOUTS, key=lambda each: each.empty_as_text < marks.conversation.empty_as_text):
             writer = self._writer(layout, marks.conversation)
             try:
                 closing = Closing(writer)
@@ -72,10 +73,9 @@ class _Marks:
         if "tools" in inputs:
             inputs["tools"] = [self._tool(tool, number) for number, tool in enumerate(inputs["tools"], 1)]
         if "documents" in inputs:
-            marked = enumerate(inputs["documents"], 1)
-            inputs["documents"] = [each | {"text": self._new(f"document {number}")} for number, each in marked]
+            inputs["documents"] = [self._document(each, number) for number, each in enumerate(inputs["documents"], 1)]
         messages = [self._message(each, turn) for turn, each in enumerate(given.messages[: given.answers[-1] + 1])]
-        self.conversation = Conversation(messages, given.answers, inputs)
+        self.conversation = Conversation(messages, given.answers, inputs, empty_as_text=given.empty_as_text)
         self.outline = json.dumps(vars(self.conversation))
 
     def _new(self, what: str, turn: int = -1) -> str:
@@ -89,12 +89,17 @@ class _Marks:
         keys = filter(tool.get, ("name", "description"))
         return tool | {key: self._new(f"the definition of tool {number}") for key in keys}
 
+    def _document(self, document: dict[str, Any], number: int) -> dict[str, Any]:
+        longest = max(document, key=lambda key: len(str(document[key])), default="text")
+        return document | {"text" if "text" in document else longest: self._new(f"document {number}")}
+
     def _message(self, message: Message, turn: int) -> Message:
         name, content = f"message {turn + 1} ({message['role']})", message["content"]
         marked = dict(message)
         if content != "":
             mark = self._new(f"the text of {name}", turn)
-            marked["content"] = mark if isinstance(content, str) else {"result": mark}
+            result = [{"result": mark}] if isinstance(content, list) else {"result": mark}
+            marked["content"] = mark if isinstance(content, str) else result
         if REASONING[0] in message:
             marked |= dict.fromkeys(REASONING, self._new(f"the reasoning of {name}", turn))
         if "tool_calls" in message:

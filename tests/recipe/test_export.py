@@ -1,5 +1,6 @@
 """A recipe's run, exported for `from_pretrained`."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -152,6 +153,18 @@ def test_an_export_keeps_what_only_the_bases_files_have(speed_run):
     assert main(["export", "runs/tiny-001", "wide", "--dtype=fp32"]) == 0
     assert {tensor.dtype for tensor in tensors_in("wide").values()} == {torch.float32}
     assert config_in("wide")["text_config"]["dtype"] == config_in("wide")["dtype"] == "float32"
+
+
+@pytest.mark.parametrize("shard", ["private.safetensors", "../private.safetensors", "{}/private.safetensors"])
+def test_a_base_s_index_brings_no_other_file_into_an_export(speed_run, shard):
+    save_base("llama")
+    export_of_base(speed_run)
+    save_file({"secret.weight": torch.ones(2)}, "private.safetensors")
+    Path("base/model.safetensors").rename("base/first.safetensors")
+    shards = {"lm_head.weight": "first.safetensors", "secret.weight": shard.format(os.getcwd())}
+    Path("base/model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert main(["export", "runs/tiny-001", "later"]) == 0
+    assert tensors_in("later").keys() == tensors_in("exported").keys()
 
 
 def test_an_export_has_the_layout_of_its_base_where_transformers_reads_two(speed_run):

@@ -43,6 +43,8 @@ def test_ddp_adapts_only_what_text_reaches_in_a_multimodal_base(family):
         ("llama", "modules_to_save=[norm, lm_head]", "lm_head.modules_to_save"),
         ("gemma2", "modules_to_save=[embed_tokens]", "embed_tokens.modules_to_save"),
         ("llama", "target_modules=[embed_tokens, q_proj]", "lora_embedding_A"),
+        ("llama", "init_lora_weights=nora", "lora_B"),
+        ("llama", "init_lora_weights=orthogonal", "lora_B"),
         ("gpt2", "bias=all", "ln_f.bias"),
         ("mixtral", "target_parameters=[experts.down_proj]", "experts.lora_A"),
         ("qwen3_moe", "target_modules=[q_proj, gate_proj, up_proj]", "experts.lora_A"),
@@ -52,6 +54,14 @@ def test_peft_s_options_are_passed_on(family, option, name):
     write_base(family)
     assert_exports_are(train(f"model.lora.{option}"))
     assert any(name in key for key in weights("lora-001"))
+
+
+@pytest.mark.parametrize(("family", "option"), [("mixtral", "use_dora=true"), ("dbrx", "r=2")])
+def test_a_run_says_when_peft_cannot_adapt_the_experts(family, option, capsys):
+    write_base(family)
+    train(f"model.lora.{option}")
+    assert "The experts get no adapters" in capsys.readouterr().out
+    assert not any("experts" in name for name in weights("lora-001"))
 
 
 def test_ranks_and_blocks_can_be_chosen():

@@ -1,15 +1,18 @@
 """A step's loss is the mean over all its learnt tokens. tests/composer/test_recipe_objective.py has Composer's."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.pytorch.plugins import HalfPrecision
 from support.alone import UNEVEN, assert_step_follows, mean_loss, one_step_on, save_base
 from support.ranks import on_ranks
 
 from speed_strategy import ops
 from speed_strategy.data import dropping_layer
 from speed_strategy.recipe.cli import main
+from speed_strategy.recipe.objective import Objective
 
 TEXTS = [{"text": example["response"]} for example in UNEVEN]
 UNPACKED = "data.packing=false"
@@ -71,6 +74,14 @@ def test_a_length_warm_up_learns_the_answers_that_still_follow_their_prompts(run
     )
     assert ("truncates chats" in output) == (mode == "reshape")
     assert_step_follows("tiny-001", base, mean_loss(base, UNEVEN, length=8))
+
+
+def test_shares_of_a_step_are_not_rounded_to_the_model_s_dtype():
+    batches = [{"labels": torch.zeros(1, length, dtype=torch.long)} for length in (258, 11)]
+    objective, outputs = Objective(adds_loss=True, ranks_differ=True), SimpleNamespace(loss=torch.ones(()))
+    with HalfPrecision("bf16-true").forward_context():
+        objective.begin_step(batches, torch.device("cpu"), world_size=1)
+        assert objective.loss(outputs, batches[0], parts=1).item() == pytest.approx(257 / 267)
 
 
 def test_a_router_s_loss_is_trained_and_counts_no_padding(run):

@@ -1,6 +1,7 @@
 """Nothing in a record is dropped unsaid."""
 
 import gzip
+import json
 import re
 from pathlib import Path
 
@@ -34,6 +35,9 @@ def changed(chat, turn, **fields):
         ),
         ({"instruction": "Q", "context": "C", "response": "A"}, ALPACA[:1], "u:Q\n\nC;a:[A;$]"),
         ({"instruction": "Q", "input": "C", "prompt": "#Q#C", "response": "A"}, [], "u:#Q#C;a:[A;$]"),
+        ({"context": "C", "prompt": "C? Q", "response": "A"}, [], "u:C? Q;a:[A;$]"),
+        (changed(conversation("Q", "A"), 1, role="model"), [], "u:Q;a:[A;$]"),
+        (changed(conversation("S", "A"), 0, role="system") | {"system": "S\n"}, [], "s:S;a:[A;$]"),
         ({"prompt": "R", "response": "B", "history": [["Q", "A"]]}, [], "u:Q;a:[A;]u:R;a:[B;$]"),
         ({"prompt": "Q", "response": "A", "input": [1]}, ["data.ignore_fields=[input]"], "u:Q;a:[A;$]"),
         (conversation("Q", "A") | {"system_prompt": "S"}, [], "s:S;u:Q;a:[A;$]"),
@@ -72,13 +76,41 @@ def test_older_spellings_of_tools_give_the_same_tokens(marked):
     assert first == second
 
 
+def with_call(text, result):
+    question, answer = conversation("Q", "A")["messages"]
+    call = {"role": "assistant", "content": text, "tool_calls": [{"name": "tide"}]}
+    return {"messages": [question, call, {"role": "tool", "content": result}, answer]}
+
+
+@pytest.mark.parametrize("result", [[], {}, None, 0, [{"type": "cafe", "name": "Bar"}]], ids=str)
+def test_a_tool_s_result_may_be_any_json_value(marked, result):
+    given, as_text = marked([with_call(None, result), with_call(None, json.dumps(result))], CHATML)
+    assert given == as_text and f"tool\n{json.dumps(result)}<" in given
+
+
+def test_a_template_can_tell_an_empty_text_from_none(marked):
+    text = "{{ m.content if m.content is string else '-' }}{% for c in m.tool_calls %}{{ c.function.name }}{% endfor %}"
+    template = with_template(BRIEF.replace("{{ m.content }}", text))
+    assert marked([with_call("", "R"), with_call(None, "R")], template) == [
+        f"u:Q;a:[{call};]t:R;a:[A;$]" for call in ("tide", "-tide")
+    ]
+
+
+def test_a_document_whose_text_the_template_misses_is_refused(marked):
+    template = with_template("{% for d in documents %}{{ d.title }}{{ d.text }}{% endfor %}" + BRIEF)
+    assert marked([PAIRS[0] | {"documents": [{"title": "Tides", "text": "Up"}]}], template)[0].startswith("TidesUp")
+    with pytest.raises(RecipeError, match="leaves out document 1"):
+        marked([PAIRS[0] | {"documents": [{"title": "Tides", "contents": "Up and down"}]}], template)
+
+
 def test_reasoning_is_read_under_any_of_its_names(marked):
     parts = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "A"}]
     lines = [
         conversation("Q", parts),
         *(changed(conversation("Q", "A"), 1, **{key: "hm"}) for key in ("thinking", "reasoning")),
+        changed(conversation("Q", "A"), 1, reasoning_content="h", thinking="m", reasoning="h"),
     ]
-    assert [text.partition("[")[2] for text in marked(lines, CHATML)] == ["<think>\nhm\n</think>\nA<|im_end|>\n$]"] * 3
+    assert [text.partition("[")[2] for text in marked(lines, CHATML)] == ["<think>\nhm\n</think>\nA<|im_end|>\n$]"] * 4
 
 
 @pytest.mark.parametrize(
@@ -103,7 +135,7 @@ def test_reasoning_is_read_under_any_of_its_names(marked):
             "A tool call's arguments must be a JSON object",
         ),
         (changed(conversation("Q", "A"), 1, tool_calls=[{"name": "a", "parameters": {"b": 1}}]), "A tool call must be"),
-        (conversation("Q", "A") | {"tools": "tide"}, "'tools' must be a list of objects"),
+        (conversation("Q", "A") | {"tools": "tide"}, "'tools', unless data.ignore_fields has it, must be a list"),
         (PAIRS[0] | {"input": 3}, "'input' must be a string"),
         (PAIRS[0] | {"history": ["Q"]}, "'history' must be a list of [prompt, response]"),
     ],
@@ -129,6 +161,7 @@ def test_text_with_media_is_refused_unless_the_field_is_ignored(marked):
             changed(conversation("Q", "A"), 0, name="Ada", lang="en") | {"prompt": "Q"},
             ["fields not used: prompt, messages.name"],
         ),
+        (PAIRS[0] | {"chat_template_kwargs": {"thinkng": True}}, ["fields not used: chat_template_kwargs.thinkng"]),
         (conversation("Q", "A", "R"), ["3 messages left out, which no answer follows"]),
     ],
 )

@@ -104,4 +104,4 @@ def test_run_of_a_multimodal_bases_text_part_goes_on_with_that(speed, name):
     Path("base/config.json").write_text(whole)
     speed("run", name, *COMMANDS[name], "trainer.max_steps=2", f"resume=runs/{name}-002")
     assert checkpoint(f"runs/{name}-003")["model_config"]["model_type"] == "qwen3_5_text"
-    speed("export", f"runs/{name}-003", "exported")
+    assert "has only the qwen3_5_text of its qwen3_5" in speed("export", f"runs/{name}-003", "exported")

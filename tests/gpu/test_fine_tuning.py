@@ -1,0 +1,31 @@
+"""The `lora` recipe on GPUs: uneven answers, adapters on experts, and a token's rows."""
+
+import os
+
+import pytest
+import torch
+from support.adapting import LORA, weights, write_base
+from support.fitting import assert_close
+from support.gpus import needs_gpu, on_gpus
+
+from speed_strategy.recipe.cli import main
+
+pytestmark = [pytest.mark.gpu, needs_gpu, pytest.mark.thorough]
+
+
+def test_adapters_follow_ddp_on_the_cpu(tmp_path, monkeypatch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
+    monkeypatch.chdir(tmp_path)
+    write_base("qwen3_moe")
+    command = [*LORA, "model.lora.lora_dropout=0", "data.packing=false"]
+
+    def train():
+        os.chdir(tmp_path)
+        assert main([*command, "data.batch_size=2", "trainer.accelerator=cuda", "trainer.devices=2"]) == 0
+
+    on_gpus("nccl", train)
+    assert main([*command, "data.batch_size=4", "trainer.strategy=ddp"]) == 0
+    actual, expected = weights("lora-001"), weights("lora-002")
+    assert any("experts" in name for name in actual) and any("trainable_tokens" in name for name in actual)
+    assert_close({name: value.cpu() for name, value in actual.items()}, {name: expected[name] for name in actual}, 1e-4)
