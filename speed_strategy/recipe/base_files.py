@@ -52,10 +52,16 @@ def read_base(checkpoint: dict[str, Any]) -> Base:
         return Base()
 
 
-def _read(name: str, checkpoint: dict[str, Any]) -> Base:
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+def base_tensors(name: str) -> dict[str, Tensor]:
+    """Of a folder or a model on the Hub. They are read when used."""
     if (stored := read_folder(partial(_find, name))) is None:
         raise FileNotFoundError("it has no weights")
+    return stored
+
+
+def _read(name: str, checkpoint: dict[str, Any]) -> Base:
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    stored = base_tensors(name)
     floats = (tensor for tensor in stored.values() if tensor.is_floating_point() and tensor.itemsize > 1)
     dtype = config.dtype or max(floats, key=Tensor.numel).dtype
     if config.model_type != (trained := checkpoint["model_config"]["model_type"]):

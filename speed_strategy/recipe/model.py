@@ -92,7 +92,7 @@ def build_model(section: ModelSection, config: PreTrainedConfig) -> PreTrainedMo
 def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     with blame(f"Cannot build a {config.model_type} from model.config", _FIX_CONFIG):
         config = known_config(config)
-        return freeze_towers(auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False))
+        return _prepared(auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False))
 
 
 def has_unused_parameters(model: PreTrainedModel) -> bool:
@@ -127,6 +127,8 @@ def _load_weights(name: str, config: PreTrainedConfig) -> PreTrainedModel:
             name,
             config=config,
             dtype=torch.float32,
+            # Or on a GPU it would fetch code from the Hub at the first validation, and swap that in for layers.
+            use_kernels=False,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
@@ -140,6 +142,15 @@ def _load_weights(name: str, config: PreTrainedConfig) -> PreTrainedModel:
     # transformers doesn't tie weights that differ in the files, but leaves the configuration saying so.
     if model.get_expanded_tied_weights_keys(all_submodels=True).keys() - model.all_tied_weights_keys.keys():
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return _prepared(model)
+
+
+def _prepared(model: PreTrainedModel) -> PreTrainedModel:
+    # To choose a kernel for experts, transformers reads a property of the GPU that an older torch lacks.
+    can_choose = not torch.version.cuda or hasattr(torch._C._CudaDeviceProperties, "memory_clock_rate")
+    for module in () if can_choose else model.modules():
+        if getattr(config := getattr(module, "config", None), "_experts_implementation", None) == "auto":
+            config._experts_implementation = "grouped_mm"  # type: ignore[union-attr]
     return freeze_towers(model)
 
 

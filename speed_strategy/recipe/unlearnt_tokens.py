@@ -1,7 +1,6 @@
 """Finds the added tokens of the training data that a base never learnt, such as a chat template's marks."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -9,7 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from speed_strategy.recipe.base_files import base_tensors
 from speed_strategy.recipe.errors import blame
+from speed_strategy.weight_conversion import to_model_names
+from speed_strategy.zero.deferred import copy_of
 
 _IDS_AT_ONCE = 2**22
 _ROWS_AT_ONCE = 2**12
@@ -28,7 +30,8 @@ def unlearnt_tokens(
     if not candidates:
         return []
     common = [int(token) for token in np.argsort(-counts, kind="stable")[:_COMMON] if counts[token]]
-    found = torch.stack([looks_unlearnt(matrix, candidates, common) for matrix in _read(pretrained, model, layers)])
+    with blame(f"Cannot load the weights of model.pretrained={pretrained}", "Check that it is a complete model."):
+        found = torch.stack([looks_unlearnt(matrix, candidates, common) for matrix in _read(pretrained, model, layers)])
     return [token for token, is_unlearnt in zip(candidates, found.any(dim=0), strict=True) if is_unlearnt]
 
 
@@ -58,17 +61,8 @@ def looks_unlearnt(matrix: Tensor, candidates: list[int], common: list[int]) -> 
     )
 
 
-def _read(pretrained: str, model: PreTrainedModel, layers: list[str]) -> set[Tensor]:
+def _read(pretrained: str, model: PreTrainedModel, layers: list[str]) -> Iterator[Tensor]:
     """Only these layers' weights. Every rank reads them, since all must choose alike before they can talk."""
-    kind, wanted = type(model), {model.get_parameter(f"{layer}.weight") for layer in layers}
-    names = [name for name, param in model.named_parameters(remove_duplicate=False) if param in wanted]
-
-    def state_dict(self: PreTrainedModel, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        return {name: value for name, value in kind.state_dict(self, *args, **kwargs).items() if name in names}
-
-    # from_pretrained reads what the state dict has, and leaves the rest on the meta device.
-    changes = {"state_dict": state_dict, "device": torch.device("cpu"), "__module__": kind.__module__}
-    partly: Any = type(kind.__name__, (kind,), changes)
-    with blame(f"Cannot load the weights of model.pretrained={pretrained}", "Check that it is a complete model."):
-        loaded = partly.from_pretrained(pretrained, config=model.config, dtype="auto", ignore_mismatched_sizes=True)
-    return {loaded.get_parameter(name) for name in names}
+    weights, _ = to_model_names(model, base_tensors(pretrained))
+    # The files have tied weights under one name.
+    return (copy_of(weights[name]) for layer in layers if (name := f"{layer}.weight") in weights)

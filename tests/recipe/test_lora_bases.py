@@ -64,6 +64,11 @@ def test_a_run_says_when_peft_cannot_adapt_the_experts(family, option, capsys):
     assert not any("experts" in name for name in weights("lora-001"))
 
 
+def test_no_kernel_is_fetched_from_the_hub():
+    write_base("llama")
+    assert not train().use_kernels
+
+
 def test_ranks_and_blocks_can_be_chosen():
     write_base("llama", unlearnt=())
     assert_exports_are(train("model.lora={r: 2, rank_pattern: {v_proj: 3}, layers_to_transform: [1]}"))

@@ -86,6 +86,12 @@ def _scaled_mm(left, right, left_scale, right_scale, bias=None, result_scale=Non
     return (result if bias is None else result + bias).to(out_dtype)
 
 
+@_body("histc")
+def _histc(input, bins=100, min=0, max=0):
+    """The CPU's kernel takes no integers."""
+    return torch.histc(input.double(), bins, min, max, out=input.new_empty(bins, dtype=torch.float64)).to(input.dtype)
+
+
 # SyncBatchNorm's ops. The second dimension has the channels, and statistics are in fp32.
 
 
