@@ -1,6 +1,6 @@
 """A transformers causal language model from the recipe's model section."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -97,16 +97,17 @@ def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) ->
 
 def has_unused_parameters(model: PreTrainedModel) -> bool:
     """Whether a step may give a trained one no gradient, as with sparse attention's indexer. DDP must be told."""
-    with torch.enable_grad():
-        logits = model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False).logits
-    model.train()
-    nodes, pending = set(), [logits.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            pending += (source for source, _ in node.next_functions)
-    reached = {node.variable for node in nodes if hasattr(node, "variable")}
-    return any(param.requires_grad and param not in reached for param in model.parameters())
+    unused = {param for param in model.parameters() if param.requires_grad}
+
+    def note(param: Any) -> None:
+        unused.discard(param)
+        param.grad = None
+
+    with ExitStack() as hooks, torch.random.fork_rng(devices=[]), torch.enable_grad():
+        for param in unused:
+            hooks.enter_context(param.register_post_accumulate_grad_hook(note))
+        model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False).logits.sum().backward()
+    return bool(unused)
 
 
 def stored_config(checkpoint: dict[str, Any]) -> PreTrainedConfig:

@@ -64,5 +64,7 @@ def looks_unlearnt(matrix: Tensor, candidates: list[int], common: list[int]) -> 
 def _read(pretrained: str, model: PreTrainedModel, layers: list[str]) -> Iterator[Tensor]:
     """Only these layers' weights. Every rank reads them, since all must choose alike before they can talk."""
     weights, _ = to_model_names(model, base_tensors(pretrained))
-    # The files have tied weights under one name.
-    return (copy_of(weights[name]) for layer in layers if (name := f"{layer}.weight") in weights)
+    # The files have tied weights under any one of their names.
+    wanted = {model.get_parameter(f"{layer}.weight") for layer in layers}
+    names = (name for name, param in model.named_parameters(remove_duplicate=False) if param in wanted)
+    return (copy_of(weights[name]) for name in names if name in weights)

@@ -31,6 +31,7 @@ _SIZES = {
 }
 _INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 8}
 _INDEXER |= {"indexer_budget": 512, "indexer_compress_ratio": 4}
+_NO_WINDOWS = {"per_layer_config": None, "layer_types": ["indexed_attention"] * 3}
 # What the names don't tell. A dict goes into the part of that name.
 _SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
@@ -49,7 +50,8 @@ _SPECIAL = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "num_hidden_layers": 2},
     "qwen4_exp_text": _INDEXER,
     "qwen4_exp": {"text_config": _INDEXER},
-    "dots3_note_text": {"per_layer_config": None, "layer_types": ["indexed_attention"] * 3},
+    "dots3_note_text": _NO_WINDOWS,
+    "dots3_note": {"text_config": _NO_WINDOWS},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 1, "index_layers": None, "kv_source_layers": None},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2},
