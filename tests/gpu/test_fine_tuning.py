@@ -20,12 +20,13 @@ def test_adapters_follow_ddp_on_the_cpu(tmp_path, monkeypatch):
     write_base("qwen3_moe")
     command = [*LORA, "model.lora.lora_dropout=0", "data.packing=false"]
 
-    def train():
+    def train(*overrides):
         os.chdir(tmp_path)
-        assert main([*command, "data.batch_size=2", "trainer.accelerator=cuda", "trainer.devices=2"]) == 0
+        assert main([*command, *overrides]) == 0
 
-    on_gpus("nccl", train)
-    assert main([*command, "data.batch_size=4", "trainer.strategy=ddp"]) == 0
+    on_gpus("nccl", lambda: train("data.batch_size=2", "trainer.accelerator=cuda", "trainer.devices=2"))
+    # In this process, DDP would keep its port from later tests.
+    on_gpus("one", lambda: train("data.batch_size=4", "trainer.strategy=ddp"))
     actual, expected = weights("lora-001"), weights("lora-002")
     assert any("experts" in name for name in actual) and any("trainable_tokens" in name for name in actual)
     assert_close({name: value.cpu() for name, value in actual.items()}, {name: expected[name] for name in actual}, 1e-4)
