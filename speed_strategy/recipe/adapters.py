@@ -26,7 +26,6 @@ def asking_peft() -> Iterator[None]:
 
 def peft_config(options: Mapping[str, Any]) -> Any:
     """peft changes the lists and dicts that it is given."""
-    require_package("peft", "model.lora")
     import peft
 
     return peft.LoraConfig(**copy.deepcopy(dict(options)), task_type="CAUSAL_LM")

@@ -148,10 +148,10 @@ def _load_weights(name: str, config: PreTrainedConfig) -> PreTrainedModel:
 
 def _prepared(model: PreTrainedModel) -> PreTrainedModel:
     # To choose a kernel for experts, transformers reads a property of the GPU that an older torch lacks.
-    can_choose = not torch.version.cuda or hasattr(torch._C._CudaDeviceProperties, "memory_clock_rate")
-    for module in () if can_choose else model.modules():
-        if getattr(config := getattr(module, "config", None), "_experts_implementation", None) == "auto":
-            config._experts_implementation = "grouped_mm"  # type: ignore[union-attr]
+    if torch.version.cuda and not hasattr(torch._C._CudaDeviceProperties, "memory_clock_rate"):
+        for config in (getattr(module, "config", None) for module in model.modules()):
+            if getattr(config, "_experts_implementation", None) == "auto":
+                config._experts_implementation = "grouped_mm"  # type: ignore[union-attr]
     return freeze_towers(model)
 
 

@@ -92,38 +92,26 @@ def test_checkpoint_loads_into_a_meta_model(tmp_path):
     on_ranks(2, run)
 
 
-@pytest.mark.parametrize("how", ["from_pretrained", "load_safetensors"])
-def test_pretrained_weights_load_in_configure_model(how, tmp_path):
-    saved = Llama()
+def mixtral():
+    """Its files have a tensor for each expert, which are fused as they load."""
+    model = Llama()
+    model.llama = tiny_model("mixtral", model.llama.config.vocab_size).train()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "how"), [(Llama, "from_pretrained"), (Llama, "load_safetensors"), (mixtral, "load_safetensors")]
+)
+def test_pretrained_weights_load_in_configure_model(make, how, tmp_path):
+    saved = make()
     saved.llama.save_pretrained(tmp_path, max_shard_size="20KB")
 
     def loaded():
-        model = on_meta(Llama)
+        model = on_meta(make)
         if how == "from_pretrained":
             model.llama = type(model.llama).from_pretrained(tmp_path).train()
         else:
             load_safetensors(model.llama, tmp_path)
-        return model
-
-    def run():
-        actual = fit(BuiltLate(loaded), stage_3(), max_steps=2)
-        assert_close(actual.state_dict(), fit(Task(lambda: saved), oracle(), max_steps=2).state_dict())
-
-    on_ranks(2, run)
-
-
-def test_experts_are_fused_as_they_load_in_configure_model(tmp_path):
-    def mixtral():
-        model = Llama()
-        model.llama = tiny_model("mixtral", model.llama.config.vocab_size).train()
-        return model
-
-    saved = mixtral()
-    saved.llama.save_pretrained(tmp_path)
-
-    def loaded():
-        model = on_meta(mixtral)
-        load_safetensors(model.llama, tmp_path)
         return model
 
     def run():
