@@ -6,7 +6,7 @@ import traceback
 
 def main() -> int:
     try:
-        from speed_strategy.recipe import cli
+        from speed_strategy.cli import main as cli
     except Exception as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         package = frame.f_globals["__name__"].partition(".")[0]

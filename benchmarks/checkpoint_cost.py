@@ -20,7 +20,7 @@ import lightning.pytorch as pl
 import torch.distributed as dist
 from checkpoint_ranks import KINDS, RANKS, Task, context, fit, run
 
-from speed_strategy.recipe.cli import main as speed
+from speed_strategy.cli.main import main as speed
 
 WIDTH = 1000
 

@@ -23,7 +23,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.checkpoint.sharded_writing import Save
+from speed_strategy.checkpoint.sharded.writing import Save
 
 MODEL = 4, 512
 

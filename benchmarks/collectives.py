@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from speed_strategy.ops.accumulate import sum_into
-from speed_strategy.zero.collectives import Ranks, _all_gather, _reduce_scatter
+from speed_strategy.zero.comm.groups import Ranks, _all_gather, _reduce_scatter
 
 Pair = tuple[Callable[[], object], Callable[[], object]]
 

@@ -23,7 +23,7 @@ import yaml
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from speed_strategy.recipe import cli, runner  # noqa: F401  The ranks are forked, and so share this import.
+from speed_strategy.cli import main as cli
 
 RANKS, TOLERANCE = 2, 0.1
 RECIPE = """

@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from speed_strategy.recipe.cli import main as speed
-from speed_strategy.recipe.json_lines import read_lines
+from speed_strategy.cli.main import main as speed
+from speed_strategy.recipe.data.json_records import read_lines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 FUNCTION = re.compile(r"^\.\. function:: (.{5,60})\n\n   ([A-Z][^.:]{20,160}\.)\s", re.MULTILINE)

@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from speed_strategy.recipe.json_lines import read_lines
-from speed_strategy.recipe.loading import find_recipe, load_recipe
-from speed_strategy.recipe.sequences import load_sequences
-from speed_strategy.recipe.tokenizer import load_tokenizer
+from speed_strategy.recipe.config.load import find_recipe, load_recipe
+from speed_strategy.recipe.data.json_records import read_lines
+from speed_strategy.recipe.data.sequences import load_sequences
+from speed_strategy.recipe.data.tokenizer import load_tokenizer
 
 
 def measured(work):

@@ -18,7 +18,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from speed_strategy import SpeedStrategy
-from speed_strategy.ops.widening import widened_products
+from speed_strategy.ops.cpu_bf16 import widened_products
 
 VOCABULARY = 8192
 SIZES = {

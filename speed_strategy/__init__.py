@@ -5,11 +5,11 @@ from lightning.pytorch.strategies import StrategyRegistry as _registry
 
 from speed_strategy import fabric, twins
 from speed_strategy.checkpoint.errors import CheckpointError
+from speed_strategy.checkpoint.pretrained import load_safetensors
 from speed_strategy.fusion import FusionReport, fuse
 from speed_strategy.lightning import SpeedStrategy
-from speed_strategy.pretrained import load_safetensors
-from speed_strategy.zero.gathering import gathered
-from speed_strategy.zero.lazy_grad import full_grad
+from speed_strategy.zero.grads.lazy_grad import full_grad
+from speed_strategy.zero.params.sharded_parameter import gathered
 
 SpeedStrategy.register_strategies(_registry)
 fabric.SpeedStrategy.register_strategies(_fabric_registry)

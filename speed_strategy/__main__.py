@@ -2,7 +2,7 @@
 
 import sys
 
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -11,8 +11,8 @@ from support.tiny_models import tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from speed_strategy import load_safetensors
-from speed_strategy.weight_conversion import to_file_names
-from speed_strategy.zero.deferred import Deferred, blocks
+from speed_strategy.checkpoint.pretrained import to_file_names
+from speed_strategy.zero.state_dict.lazy_tensor import Deferred, blocks
 
 
 def loaded(folder, auto=AutoModelForCausalLM):

@@ -23,7 +23,7 @@ def test_trainer_matches_ddp_and_resumes(tmp_path):
         import pytorch_lightning as pl
         from speed_strategy.pytorch_lightning import SpeedStrategy
 
-        from speed_strategy.zero.split_parameter import SplitParameter
+        from speed_strategy.zero.params.split_parameter import SplitParameter
 
         class Task(pl.LightningModule):
             def __init__(self):

@@ -1,4 +1,4 @@
-// AdamW on moments that are stored in 8 bits. speed_strategy/ops/block_codes.py defines the format.
+// AdamW on moments that are stored in 8 bits. speed_strategy/ops/optim/block_codes.py defines the format.
 #pragma once
 #include "common/adamw.h"
 

@@ -10,7 +10,7 @@ struct Softmax {
   float maximum, sum;
 };
 
-// speed_strategy/ops/loss_kernel.py writes this struct.
+// speed_strategy/ops/loss/cross_entropy.py writes this struct.
 struct LossRows {
   const void* logits;
   const i64* target;

@@ -1,4 +1,4 @@
-// An fp32 master held as a 16-bit weight plus an extra. speed_strategy/ops/master.py defines the two formats.
+// An fp32 master held as a 16-bit weight plus an extra. speed_strategy/ops/optim/master_weights.py defines the two formats.
 #pragma once
 #include "common/numeric.h"
 

@@ -1,10 +1,10 @@
-// A tensor seen as rows. speed_strategy/ops/matrices.py writes these structs.
+// A tensor seen as rows. speed_strategy/ops/core/tensors.py writes these structs.
 #pragma once
 #include "common/numeric.h"
 
 namespace SPEED_TARGET {
 
-// The order of KERNEL_DTYPES in speed_strategy/ops/tensors.py.
+// The order of KERNEL_DTYPES in speed_strategy/ops/core/tensors.py.
 enum ElementType : i64 { kF32, kBf16, kF16 };
 
 // The elements of a row are adjacent. A vector is a matrix of one row, and a tensor that is absent has null data.

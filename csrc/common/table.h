@@ -1,4 +1,4 @@
-// Many tensors in one call. speed_strategy/ops/table.py writes these structs.
+// Many tensors in one call. speed_strategy/ops/core/table.py writes these structs.
 #pragma once
 #include "common/numeric.h"
 

@@ -21,7 +21,7 @@ SPEED_INLINE float signed_scale(const Options& options, const float* grad_scale)
 // In this order of arguments a NaN passes through, as it does in torch.clamp.
 SPEED_INLINE float clamped(float g, float limit) { return smaller(larger(g, -limit), limit); }
 
-// The columns are in the order of `tables` in speed_strategy/ops/update.py.
+// The columns are in the order of `tables` in speed_strategy/ops/optim/update.py.
 template <class Rule, class Weight, class Grad, class Moment, class... Extra>
 struct Update {
   using Options = typename Rule::Options;

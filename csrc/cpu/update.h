@@ -26,7 +26,7 @@ void update(i64 threads, const Table<Op::kColumns>& table, const typename Op::Op
   using Op_##name = Loop<Rule, __VA_ARGS__>;        \
   KERNEL(name, Op_##name)
 
-// MASTER_FORMATS in speed_strategy/ops/update.py.
+// MASTER_FORMATS in speed_strategy/ops/optim/update.py.
 #define SPEED_MASTER_FORMATS(KERNEL, name, Loop, Rule)                             \
   SPEED_FORMAT(KERNEL, name##_f32_f32_f32, Loop, Rule, f32, f32, f32)              \
   SPEED_FORMAT(KERNEL, name##_bf16_bf16_f32_i16, Loop, Rule, bf16, bf16, f32, i16) \

@@ -16,7 +16,7 @@ using namespace gpu;
 // A block casts square tiles, in two halves. A thread's part of a half is kRows rows of kColumns columns. Then each
 // half of a warp writes 128 adjacent bytes, in either copy.
 constexpr int kTile = 128, kRows = 4, kColumns = 8, kLanes = kTile / kColumns, kHalf = kTile / 2;
-constexpr int kRowMultiple = 16;  // ALIGNMENT in speed_strategy/ops/fp8_cast.py.
+constexpr int kRowMultiple = 16;  // ALIGNMENT in speed_strategy/ops/fp8/cast.py.
 static_assert(kLanes * kHalf / kRows == kThreads);
 
 // Either copy may be null.

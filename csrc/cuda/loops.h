@@ -13,7 +13,7 @@ namespace gpu {
 
 constexpr int kThreads = 256;  // THREADS in speed_strategy/ops/native/cuda.py.
 constexpr int kWarp = 32;
-constexpr int kTableWords = 480;  // _TABLE_WORDS in speed_strategy/ops/table.py.
+constexpr int kTableWords = 480;  // _TABLE_WORDS in speed_strategy/ops/core/table.py.
 
 // Passed by value: a launch may carry 4 KiB of arguments, so the pointers need no copy to the device of their own.
 template <int N>

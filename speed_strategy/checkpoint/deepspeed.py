@@ -7,8 +7,8 @@ from torch import Tensor
 
 from speed_strategy.checkpoint.deepspeed_files import Files, joined, read_files
 from speed_strategy.checkpoint.errors import parsing
-from speed_strategy.checkpoint.inert import fields, unwrapped
 from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.restricted_unpickler import fields, unwrapped
 from speed_strategy.checkpoint.versions import with_notes
 
 # What DeepSpeed itself puts in a model file. The rest is the caller's, such as Lightning's loops and callbacks.

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from speed_strategy.checkpoint.errors import CheckpointError, parsing
-from speed_strategy.checkpoint.inert import Opaque, load_torch_file, unwrapped
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.zero.deferred import Deferred
+from speed_strategy.checkpoint.restricted_unpickler import Opaque, load_torch_file, unwrapped
+from speed_strategy.zero.state_dict.lazy_tensor import Deferred
 
 _OPTIMIZER_FILE = re.compile(r"((?:bf16_)?zero_pp_rank_)\d+_mp_rank_00_optim_states\.pt")
 _UNSUPPORTED = {

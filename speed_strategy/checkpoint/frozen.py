@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from speed_strategy.checkpoint.errors import CheckpointError
-from speed_strategy.zero.deferred import BLOCK, blocks
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.shares import checksum, holds_first_replica, is_replicated, weight_piece
-from speed_strategy.zero.substitution import substituted
+from speed_strategy.zero.params.substitution import substituted
+from speed_strategy.zero.state_dict.lazy_tensor import BLOCK, blocks
+from speed_strategy.zero.state_dict.sharded import checksum, holds_first_replica, is_replicated, weight_piece
 
 Gather = Callable[[Any], list[Any]]
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from speed_strategy.checkpoint.errors import CheckpointError
 from speed_strategy.checkpoint.location import Sink
-from speed_strategy.zero.deferred import Deferred, blocks, copy_of
-from speed_strategy.zero.disk import as_bytes
+from speed_strategy.zero.offload.placement import as_bytes
+from speed_strategy.zero.state_dict.lazy_tensor import Deferred, blocks, copy_of
 
 _DTYPES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",

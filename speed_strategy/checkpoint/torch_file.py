@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speed_strategy.checkpoint.inert import Opaque, OpaqueStorage, opaque_class
 from speed_strategy.checkpoint.location import Sink
-from speed_strategy.zero.deferred import blocks, dense_like
-from speed_strategy.zero.disk import as_bytes
+from speed_strategy.checkpoint.restricted_unpickler import Opaque, OpaqueStorage, opaque_class
+from speed_strategy.zero.offload.placement import as_bytes
+from speed_strategy.zero.state_dict.lazy_tensor import blocks, dense_like
 
 # The record of a file's first tensor.
 FIRST_TENSOR = "archive/data/0"

@@ -9,13 +9,13 @@ from composer.loggers import Logger
 from composer.optim import DecoupledSGDW
 from composer.utils import dist
 
+from speed_strategy._logging import notice
 from speed_strategy.composer.data_algorithms import Curriculum, SequenceLengthWarmup
 from speed_strategy.composer.token_dropping import TokenDropping
 from speed_strategy.deepspeed_config import Translation
 from speed_strategy.deepspeed_config.precision import MIXED
 from speed_strategy.deepspeed_config.scaler import GradScaler
 from speed_strategy.deepspeed_config.scheduler import ConfigScheduler
-from speed_strategy.zero.notices import notice
 
 _MIXED = {"fp16": Precision.AMP_FP16, "bf16": Precision.AMP_BF16}
 

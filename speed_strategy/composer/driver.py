@@ -17,7 +17,8 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from speed_strategy.checkpoint.draft import gather_objects
+from speed_strategy._logging import notice
+from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.composer import optimizers, refusals
 from speed_strategy.composer.clipping import clipping_shares
 from speed_strategy.composer.scaling import scaling_shares
@@ -28,12 +29,11 @@ from speed_strategy.fusion import FusionReport, fuse_for
 from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
 from speed_strategy.overrides import overriding
-from speed_strategy.zero import starting
-from speed_strategy.zero.collectives import Ranks
+from speed_strategy.runtime.report import describe
+from speed_strategy.zero.comm.groups import Ranks
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.notices import notice
-from speed_strategy.zero.report import describe
-from speed_strategy.zero.scratch import PagingOut
+from speed_strategy.zero.offload.mmap_weights import PagingOut
+from speed_strategy.zero.params import init
 
 _AUTOCAST = {Precision.AMP_BF16: torch.bfloat16, Precision.AMP_FP16: torch.float16}
 
@@ -76,7 +76,7 @@ class SpeedDriver(Callback):
         if dist.get_world_size() > 1:
             # Now and never again, as under DDP: later, each rank has batch statistics of its own.
             with closing(Ranks(state.device._device, dist.get_world_size(), self._timeout_for(state))) as ranks:
-                starting.start(state.model, self._config, ranks, move=lambda: None, broadcast=True)
+                init.start(state.model, self._config, ranks, move=lambda: None, broadcast=True)
             state.forestall_ddp()
 
     def fit_start(self, state: SpeedState, logger: Logger) -> None:
@@ -132,7 +132,7 @@ class SpeedDriver(Callback):
             config, explanation = chooser.choose(_workload(state, until == "fit_end")), chooser.explanation
             refusals.check_state(state, config)
             # Only the first rank has the values of weights in files, and only sharding would send them.
-            unsent = chooser.in_files and not starting.shards_weights(config, device, dist.get_world_size())
+            unsent = chooser.in_files and not init.shards_weights(config, device, dist.get_world_size())
         engine = self.engine = Engine(
             model,
             config,

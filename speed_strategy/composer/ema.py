@@ -7,8 +7,7 @@ from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
 
 from speed_strategy.composer.state import SpeedState
-from speed_strategy.zero.average import AVERAGE, TRAINING, Average
-from speed_strategy.zero.average_options import EMAOptions
+from speed_strategy.runtime.ema import AVERAGE, TRAINING, Average, EMAOptions
 from speed_strategy.zero.engine import Engine
 
 _SAVING = (Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT, Event.ITERATION_CHECKPOINT)

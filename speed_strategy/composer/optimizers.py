@@ -8,14 +8,14 @@ from composer.optim import DecoupledAdamW, DecoupledSGDW
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from speed_strategy.ops.adamw import AdamOptions
-from speed_strategy.zero import known_optimizers
+from speed_strategy.ops.optim.adamw import AdamOptions
+from speed_strategy.zero.optim import registry
 
 
 def register() -> None:
     """Say what Composer's own optimizers compute."""
-    known_optimizers.register(DecoupledSGDW)
-    known_optimizers.register(DecoupledAdamW, as_adam=_read_group)
+    registry.register(DecoupledSGDW)
+    registry.register(DecoupledAdamW, as_adam=_read_group)
 
 
 def drop(optimizers: Sequence[Optimizer], removed: set[Parameter]) -> None:

@@ -9,8 +9,8 @@ from composer.core import Algorithm, State
 from composer.utils import dist
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.zero.placement import offloads
-from speed_strategy.zero.starting import shards_weights
+from speed_strategy.zero.offload.placement import offloads
+from speed_strategy.zero.params.init import shards_weights
 
 _LIGHTNING_ONLY = {
     "checkpoint": "Composer writes one file, which holds the whole state",

@@ -8,7 +8,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from speed_strategy.overrides import overriding
-from speed_strategy.zero import loss_scaling
+from speed_strategy.runtime import grad_scaler
 from speed_strategy.zero.engine import Engine
 
 
@@ -26,7 +26,7 @@ def scaling_shares(scaler: GradScaler, optimizer: Optimizer, engine: Engine) -> 
         if (sharded := engine.sharded(optimizer)) is None:
             stock.unscale_(scaler, optimizer)
         else:
-            loss_scaling.unscale(scaler, sharded, engine.ranks.device)
+            grad_scaler.unscale(scaler, sharded, engine.ranks.device)
 
     def step(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         with engine.around_closure():
@@ -39,7 +39,7 @@ def scaling_shares(scaler: GradScaler, optimizer: Optimizer, engine: Engine) -> 
     def update(*args: Any, **kwargs: Any) -> None:
         stock.update(scaler, *args, **kwargs)
         if whole_at_scale:
-            loss_scaling.report_skip(engine, optimizer, scaler, whole_at_scale.pop())
+            grad_scaler.report_skip(engine, optimizer, scaler, whole_at_scale.pop())
 
     # With this mark, Composer hands `step` the micro-batches as a closure, as it does in the other precisions.
     with (

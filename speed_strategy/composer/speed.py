@@ -19,8 +19,8 @@ from speed_strategy.composer.state import SpeedState, is_first_rank
 from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import ConfigLike, configure
 from speed_strategy.hosts.interfaces import choose_interface_alone
-from speed_strategy.zero.scratch import Scratch
-from speed_strategy.zero.starting import give_values
+from speed_strategy.zero.offload.mmap_weights import Scratch
+from speed_strategy.zero.params.init import give_values
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -11,13 +11,13 @@ from composer.utils import dist
 from composer.utils.checkpoint import _restore_checkpoint
 from torch import nn
 
-from speed_strategy.checkpoint.draft import gather_objects
+from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.checkpoint.integrity import require_intact_together
 from speed_strategy.composer import named_state
 from speed_strategy.composer.wrapper import SpeedDataParallel
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.optimizer_state import ShardedState
-from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.optim.state import ShardedState
 
 if TYPE_CHECKING:
     from speed_strategy.composer.driver import SpeedDriver

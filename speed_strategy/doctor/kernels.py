@@ -6,7 +6,7 @@ import torch
 
 from speed_strategy.doctor.finding import FAIL, OK, Finding
 from speed_strategy.ops import backend
-from speed_strategy.ops.verification import verify_ops
+from speed_strategy.ops.core.verification import verify_ops
 
 REINSTALL = "reinstall speed-strategy with pip's --no-cache-dir"
 

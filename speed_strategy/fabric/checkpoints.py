@@ -13,19 +13,19 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from speed_strategy.checkpoint import storage
-from speed_strategy.checkpoint.background import Background
-from speed_strategy.checkpoint.draft import Draft, gather_objects
+from speed_strategy.checkpoint.builder import Draft, gather_objects
 from speed_strategy.checkpoint.errors import raising_together
 from speed_strategy.checkpoint.integrity import WHOLE, Part, checking_download, part_of, require_intact_if_local
 from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.sharded.background import Background
 from speed_strategy.checkpoint.trees import Path
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fabric.collectives import MeetingStrategy
 from speed_strategy.fabric.wrapper import SpeedModule
-from speed_strategy.zero import rewriting
-from speed_strategy.zero.deferred import copy_of
-from speed_strategy.zero.scratch import Scratch
-from speed_strategy.zero.starting import give_values, shards_weights
+from speed_strategy.zero.offload.mmap_weights import Scratch
+from speed_strategy.zero.params.init import give_values, shards_weights
+from speed_strategy.zero.state_dict import load as rewriting
+from speed_strategy.zero.state_dict.lazy_tensor import copy_of
 
 
 class CheckpointingStrategy(MeetingStrategy):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from speed_strategy.fabric.launching import LaunchingStrategy
 from speed_strategy.fabric.models import Models
-from speed_strategy.zero.agreement import Point
+from speed_strategy.zero.comm.control import Point
 from speed_strategy.zero.engine import Engine
 
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from speed_strategy.fabric.passes import Passes
 from speed_strategy.fusion import FusionReport, fuse_for
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.optimizer_state import ShardedState
+from speed_strategy.zero.optim.state import ShardedState
 from speed_strategy.zero.plan import ignored_names, parameters_of
 
 MakeEngine = Callable[[nn.Module, Sequence[Optimizer]], Engine]

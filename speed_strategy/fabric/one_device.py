@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from speed_strategy._logging import notice
 from speed_strategy.hosts.launchers import find_launch
 from speed_strategy.overrides import overriding
-from speed_strategy.zero.notices import notice
 
 # It goes before either package's `DDPStrategy`.
 _Strategy: Any = object

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from speed_strategy.fusion.lazy_logits import source_of
-from speed_strategy.zero.absences import await_gradients
-from speed_strategy.zero.agreement import Point
+from speed_strategy.zero.comm.control import Point
 from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.join import await_gradients
 from speed_strategy.zero.plan import ignored_names
 
 

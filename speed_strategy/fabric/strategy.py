@@ -18,8 +18,8 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from speed_strategy.checkpoint.background import Background
-from speed_strategy.checkpoint.draft import gather_objects, require_own_files
+from speed_strategy.checkpoint.builder import gather_objects, require_own_files
+from speed_strategy.checkpoint.sharded.background import Background
 from speed_strategy.deepspeed_config import ConfigLike, configure
 from speed_strategy.deepspeed_config.connectors import settle_precision
 from speed_strategy.fabric import deepspeed
@@ -30,15 +30,15 @@ from speed_strategy.fabric.wrapper import SpeedModule
 from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
 from speed_strategy.presets import register_names
+from speed_strategy.runtime import grad_scaler
+from speed_strategy.runtime.report import describe
 from speed_strategy.strategy_checks import check_launching, check_run, usable_backend, usable_start_method
-from speed_strategy.zero import loss_scaling
-from speed_strategy.zero.agreement import Point
-from speed_strategy.zero.building import meta_tensors
+from speed_strategy.zero.comm.control import Point
 from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.offload.mmap_weights import is_mapped
+from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.params.init import meta_tensors
 from speed_strategy.zero.plan import parameters_of
-from speed_strategy.zero.report import describe
-from speed_strategy.zero.scratch import is_mapped
-from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
 
 
 class SpeedStrategy(CheckpointingStrategy):
@@ -223,7 +223,7 @@ class SpeedStrategy(CheckpointingStrategy):
         else:
             scale = scaler.get_scale()
             output = super().optimizer_step(optimizer)
-            loss_scaling.report_skip(engine, optimizer, scaler, scale)
+            grad_scaler.report_skip(engine, optimizer, scaler, scale)
         self._models.partition()
         return output
 
@@ -242,7 +242,7 @@ class SpeedStrategy(CheckpointingStrategy):
         if self.world_size == 1 or self._models is None or engine is None or optimizer not in engine.optimizers:
             return
         if (scaler := self._scaler) is not None:
-            loss_scaling.make_scale(scaler, self.root_device)
+            grad_scaler.make_scale(scaler, self.root_device)
         self._models.partition().join_the_others(point, optimizer)
 
     def clip_gradients_norm(
@@ -290,7 +290,7 @@ class SpeedStrategy(CheckpointingStrategy):
         if engine is None or not plain or (sharded := engine.sharded(optimizer)) is None:
             return None
         if scaler is not None and id(optimizer) not in scaler._per_optimizer_states:
-            loss_scaling.unscale(scaler, sharded, engine.ranks.device)
+            grad_scaler.unscale(scaler, sharded, engine.ranks.device)
         return sharded
 
 

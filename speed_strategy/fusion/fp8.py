@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from speed_strategy.fusion import patch
 from speed_strategy.fusion.head import find_heads
 from speed_strategy.fusion.report import FusionReport
-from speed_strategy.ops.casts import autocast_dtype, is_linear_layer
-from speed_strategy.ops.fp8_cast import ALIGNMENT
-from speed_strategy.ops.fp8_linear import fp8_linear
-from speed_strategy.ops.fp8_products import Fp8Products
-from speed_strategy.ops.library import is_compiled, needs_reference
+from speed_strategy.ops.core.autocast import autocast_dtype, is_linear_layer
+from speed_strategy.ops.core.library import is_compiled, needs_reference
+from speed_strategy.ops.fp8.cast import ALIGNMENT
+from speed_strategy.ops.fp8.linear import Fp8Products, fp8_linear
 
 # A cast takes time for each element, and a product saves time for each multiplication. Below these the casts win.
 FEWEST_FEATURES = 512

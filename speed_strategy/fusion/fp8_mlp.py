@@ -13,7 +13,7 @@ from speed_strategy.fusion.activations import KERNEL_KINDS, Activation
 from speed_strategy.fusion.fp8 import Fp8Layer, suitable_width
 from speed_strategy.fusion.tracing import trace
 from speed_strategy.ops.activation_kernel import SILU
-from speed_strategy.ops.fp8_linear import fp8_gated_mlp
+from speed_strategy.ops.fp8.linear import fp8_gated_mlp
 
 
 def with_fp8_mlp(fusion: patch.Fusion, module: nn.Module, activations: Mapping[nn.Module, Activation]) -> patch.Fusion:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from speed_strategy.fusion.lazy_logits import Product
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import NotFusable
-from speed_strategy.ops.casts import autocast_dtype, operand_copy
-from speed_strategy.ops.library import has_saved_tensor_hooks, needs_reference
+from speed_strategy.ops.core.autocast import autocast_dtype, operand_copy
+from speed_strategy.ops.core.library import has_saved_tensor_hooks, needs_reference
 
 
 def find_heads(model: nn.Module) -> set[nn.Module]:

@@ -13,10 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from speed_strategy import ops
 from speed_strategy.fusion.logit_views import View
-from speed_strategy.ops.casts import autocast_dtype
-from speed_strategy.ops.library import without_autocast
-from speed_strategy.ops.metadata import METADATA
-from speed_strategy.ops.stand_ins import make_stand_in
+from speed_strategy.ops.core.autocast import autocast_dtype
+from speed_strategy.ops.core.library import without_autocast
+from speed_strategy.ops.core.stand_ins import METADATA, make_stand_in
 
 _LOSS_SIGNATURE = inspect.signature(F.cross_entropy)
 _WATCHING_GRADIENTS = (Tensor.retain_grad, Tensor.register_hook)

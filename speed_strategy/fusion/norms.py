@@ -22,7 +22,7 @@ from speed_strategy.fusion.probe import (
 )
 from speed_strategy.fusion.readers import Readers
 from speed_strategy.fusion.sizes import alike, pays, pays_against_one_kernel
-from speed_strategy.ops.casts import autocast_dtype
+from speed_strategy.ops.core.autocast import autocast_dtype
 from speed_strategy.ops.norm import norm
 
 _OTHER_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LocalResponseNorm)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 
-from speed_strategy.ops.tensors import KERNEL_DTYPES
+from speed_strategy.ops.core.tensors import KERNEL_DTYPES
 
 _FUSION = "_speed_fusion"
 _PLAIN_TYPES = (Tensor, nn.Parameter)

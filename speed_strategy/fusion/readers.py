@@ -20,7 +20,7 @@ from torch import nn
 
 from speed_strategy.fusion.patch import unobserved
 from speed_strategy.fusion.tracing import REWRITTEN
-from speed_strategy.ops.casts import is_linear_layer
+from speed_strategy.ops.core.autocast import is_linear_layer
 
 _SAME_IN_EVERY_DTYPE = ("shape", "size", "dim", "ndim", "device")
 _BETWEEN_CALLER_AND_NORM = ("speed_strategy.fusion.", "torch.nn.modules.module")

@@ -18,7 +18,7 @@ from speed_strategy.fusion.decorated import copy_of, with_innermost
 from speed_strategy.fusion.patch import Fusion, is_plain
 from speed_strategy.fusion.probe import NotFusable, agree, normal, observe
 from speed_strategy.fusion.sizes import pays
-from speed_strategy.ops.casts import autocast_dtype
+from speed_strategy.ops.core.autocast import autocast_dtype
 
 
 class _Globals(dict):

@@ -18,25 +18,25 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from speed_strategy.checkpoint import storage
-from speed_strategy.checkpoint.background import Background
-from speed_strategy.checkpoint.draft import Draft, gather_objects, require_own_files
+from speed_strategy.checkpoint.builder import Draft, gather_objects, require_own_files
 from speed_strategy.checkpoint.errors import raising_together
 from speed_strategy.checkpoint.frozen import FrozenWeights, aliases, excuse, hidden, require_same_base
 from speed_strategy.checkpoint.integrity import WHOLE, checking_download, part_of, require_intact_if_local
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.names import parameter_names, renumbered
 from speed_strategy.checkpoint.replacing import remove
-from speed_strategy.checkpoint.sharded_writing import Save
+from speed_strategy.checkpoint.sharded.background import Background
+from speed_strategy.checkpoint.sharded.writing import Save
 from speed_strategy.checkpoint.versions import notes_in, with_notes
 from speed_strategy.config import SpeedConfig
 from speed_strategy.lightning.model_checkpoint import following
-from speed_strategy.zero.deferred import copy_of
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.scratch import Scratch
-from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
-from speed_strategy.zero.shares import Shares
-from speed_strategy.zero.starting import give_values, shards_weights
-from speed_strategy.zero.whole_weights import sent_by_first_rank
+from speed_strategy.zero.offload.mmap_weights import Scratch
+from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.params.init import give_values, shards_weights
+from speed_strategy.zero.state_dict.full import sent_by_first_rank
+from speed_strategy.zero.state_dict.lazy_tensor import copy_of
+from speed_strategy.zero.state_dict.sharded import Shares
 
 
 class CheckpointingStrategy(DDPStrategy):

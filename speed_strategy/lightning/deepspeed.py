@@ -12,12 +12,12 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from speed_strategy._logging import notice
 from speed_strategy.deepspeed_config import Translation
 from speed_strategy.deepspeed_config.scheduler import ConfigScheduler
 from speed_strategy.lightning.data_callbacks import Curriculum, SequenceLengthWarmup
 from speed_strategy.lightning.token_dropping import TokenDropping
 from speed_strategy.overrides import overriding
-from speed_strategy.zero.notices import notice
 
 
 class TrainerSettings:

@@ -11,10 +11,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from speed_strategy.lightning.checkpoints import CheckpointingStrategy
 from speed_strategy.overrides import overriding
-from speed_strategy.zero import rewriting
-from speed_strategy.zero.average import AVERAGE, TRAINING, Average
-from speed_strategy.zero.average_options import EMAOptions
+from speed_strategy.runtime.ema import AVERAGE, TRAINING, Average, EMAOptions
 from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.state_dict import load
 
 
 class ShardedEMA(EMAOptions, Callback):
@@ -136,7 +135,7 @@ class ShardedEMA(EMAOptions, Callback):
         if engine is None:
             module.load_state_dict(checkpoint["current_model_state"], strict=False)
         else:
-            rewriting.load_state_dict(engine, module, checkpoint["current_model_state"], strict=False)
+            load.load_state_dict(engine, module, checkpoint["current_model_state"], strict=False)
 
 
 def _engine(trainer: Trainer) -> Engine | None:

@@ -12,14 +12,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer import call
 
 from speed_strategy.checkpoint import storage
-from speed_strategy.checkpoint.draft import Draft
+from speed_strategy.checkpoint.builder import Draft
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.versions import with_notes
 from speed_strategy.lightning.checkpoints import CheckpointingStrategy
 from speed_strategy.overrides import overriding
 from speed_strategy.zero.failure import Failure
+from speed_strategy.zero.params.substitution import substituted
 from speed_strategy.zero.salvage import Damage, LostParameter
-from speed_strategy.zero.substitution import substituted
 
 _log = logging.getLogger("speed_strategy")
 

@@ -9,9 +9,9 @@ from lightning.pytorch.loops.optimization import _AutomaticOptimization
 from lightning.pytorch.tuner.lr_finder import _LRCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from speed_strategy.checkpoint.draft import gather_objects
+from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.lightning.stopping import SignalConnector, agree_to_stop, holding_sigterm
-from speed_strategy.zero.agreement import Point
+from speed_strategy.zero.comm.control import Point
 from speed_strategy.zero.engine import Engine
 
 

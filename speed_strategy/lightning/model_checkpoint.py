@@ -7,9 +7,9 @@ from functools import partial
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from speed_strategy.checkpoint.background import Background
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import link
+from speed_strategy.checkpoint.sharded.background import Background
 from speed_strategy.overrides import overriding
 
 

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.plugins import precision as stock
 from lightning.pytorch.utilities import GradClipAlgorithmType
 
-from speed_strategy.zero import loss_scaling
+from speed_strategy.runtime import grad_scaler
 from speed_strategy.zero.engine import Engine
 
 
@@ -56,7 +56,7 @@ class MixedPrecision(Precision, stock.MixedPrecision):
         sharded = self.engine.sharded(optimizer)
         if sharded is None:
             return self._step_replicated(optimizer, model, result, **kwargs)
-        loss_scaling.unscale(self.scaler, sharded, self.engine.ranks.device)
+        grad_scaler.unscale(self.scaler, sharded, self.engine.ranks.device)
         self._after_closure(model, optimizer)
         output = optimizer.step(**kwargs)
         self.scaler.update()
@@ -66,7 +66,7 @@ class MixedPrecision(Precision, stock.MixedPrecision):
         assert self.scaler is not None and self.engine is not None
         scale = self.scaler.get_scale()
         output = super().optimizer_step(optimizer, model, lambda: result, **kwargs)
-        loss_scaling.report_skip(self.engine, optimizer, self.scaler, scale)
+        grad_scaler.report_skip(self.engine, optimizer, self.scaler, scale)
         return output
 
 

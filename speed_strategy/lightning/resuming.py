@@ -6,7 +6,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.states import TrainerFn
 
-from speed_strategy.checkpoint.draft import gather_objects
+from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.checkpoint.errors import CheckpointError
 from speed_strategy.hosts.topology import format_numbers
 from speed_strategy.overrides import overriding

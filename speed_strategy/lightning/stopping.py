@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from speed_strategy.zero.agreement import Point
+from speed_strategy.zero.comm.control import Point
 
 
 class SignalConnector(_SignalConnector):

@@ -31,15 +31,15 @@ from speed_strategy.lightning.failures import FailingStrategy
 from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
 from speed_strategy.presets import register_names
+from speed_strategy.runtime.grad_scaler import make_scale
+from speed_strategy.runtime.report import describe
 from speed_strategy.signatures import listing_options
 from speed_strategy.strategy_checks import check_launching, check_run, usable_backend, usable_start_method
-from speed_strategy.zero.absences import await_gradients
-from speed_strategy.zero.agreement import Point
+from speed_strategy.zero.comm.control import Point
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.interrupts import Interrupts
-from speed_strategy.zero.loss_scaling import make_scale
-from speed_strategy.zero.optimizer_state import ShardedState
-from speed_strategy.zero.report import describe
+from speed_strategy.zero.join import await_gradients
+from speed_strategy.zero.optim.state import ShardedState
 
 
 class SpeedStrategy(FailingStrategy, launching.LaunchingStrategy):

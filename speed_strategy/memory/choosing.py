@@ -18,8 +18,8 @@ from speed_strategy.memory.steps import steps_of
 from speed_strategy.memory.trace import Trace, Untraceable
 from speed_strategy.memory.workload import Workload
 from speed_strategy.sizes import format_size, parse_size
-from speed_strategy.zero.scratch import is_mapped
-from speed_strategy.zero.starting import require_shapes, shards_weights
+from speed_strategy.zero.offload.mmap_weights import is_mapped
+from speed_strategy.zero.params.init import require_shapes, shards_weights
 
 # Of a rank's memory, where no batch is known.
 _FOR_ACTIVATIONS = 1 / 3

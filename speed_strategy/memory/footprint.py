@@ -8,10 +8,10 @@ from speed_strategy.memory.holdings import Holdings
 from speed_strategy.memory.trace import Moment, Trace, trace
 from speed_strategy.memory.transit import GradientBuffers, gathered
 from speed_strategy.memory.workload import Workload
-from speed_strategy.zero.host_memory import shares_files
+from speed_strategy.zero.offload.host_memory import shares_files
+from speed_strategy.zero.offload.pipeline import JOB_SIZE
+from speed_strategy.zero.params.init import ends_sharded
 from speed_strategy.zero.plan import Mode
-from speed_strategy.zero.starting import ends_sharded
-from speed_strategy.zero.streaming import JOB_SIZE
 
 # Fitted to benchmarks/estimate.py, for CPU ranks: the matrix libraries' buffers, and the part of the temporaries
 # freed between saved activations that glibc fails to use again.

@@ -16,14 +16,20 @@ from torch.utils._pytree import tree_leaves
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import fuse, patch, sizes
+from speed_strategy.memory.allocation_tracer import Hollow
 from speed_strategy.memory.doubles import doubled, size_of
-from speed_strategy.memory.hollow import Hollow
 from speed_strategy.memory.workload import Workload
-from speed_strategy.ops.head_chunks import default_chunk_size
-from speed_strategy.ops.head_products import Method, choose_method, class_slices, piece_rows, products_reach_fp32
-from speed_strategy.zero.gatherer import in_backward
-from speed_strategy.zero.recompute import recompute
-from speed_strategy.zero.split_parameter import Split, guard, unguard
+from speed_strategy.ops.loss.linear_chunks import (
+    Method,
+    choose_method,
+    class_slices,
+    default_chunk_size,
+    piece_rows,
+    products_reach_fp32,
+)
+from speed_strategy.zero.activation_checkpointing import recompute
+from speed_strategy.zero.params.prefetch import in_backward
+from speed_strategy.zero.params.split_parameter import Split, guard, unguard
 
 _SMALL_BUFFER = 2**16
 

@@ -8,7 +8,7 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.memory.holdings import Holdings, Sized
 from speed_strategy.memory.trace import Moment
 from speed_strategy.memory.workload import Workload
-from speed_strategy.zero.collectives import all_to_all_pays
+from speed_strategy.zero.comm.groups import all_to_all_pays
 from speed_strategy.zero.partition import reductions_in_flight
 
 

@@ -17,7 +17,7 @@ from speed_strategy.monitor.flops import ModelFlops, device_peak
 from speed_strategy.monitor.memory import peak_memory
 from speed_strategy.monitor.reading import Reading
 from speed_strategy.monitor.timeline import Clock, Phase, Timeline
-from speed_strategy.zero import waits
+from speed_strategy.zero import profiling
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Meter:
         # Stretches that have ended on the host, each with all ranks' figures and the event after which they are in.
         self._ended: deque[tuple[_Stretch, Tensor, Any]] = deque()
         self._observing = ExitStack()
-        self._observing.enter_context(waits.observing(self._waiting))
+        self._observing.enter_context(profiling.observing(self._waiting))
 
     def close(self) -> None:
         self._observing.close()

@@ -1,18 +1,18 @@
 """Fused operations on native CUDA and CPU kernels."""
 
 from speed_strategy.ops.activation import bias_gelu, geglu, swiglu
-from speed_strategy.ops.adagrad import FusedAdagrad
-from speed_strategy.ops.adamw_8bit import FusedAdamW8bit
-from speed_strategy.ops.cross_entropy import CrossEntropyLoss, cross_entropy
-from speed_strategy.ops.fused_adamw import FusedAdamW
-from speed_strategy.ops.grad_norm import grad_norm
-from speed_strategy.ops.lamb import FusedLAMB
-from speed_strategy.ops.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
-from speed_strategy.ops.lion import FusedLion
+from speed_strategy.ops.loss.cross_entropy import CrossEntropyLoss, cross_entropy
+from speed_strategy.ops.loss.linear import LinearCrossEntropyLoss, linear_cross_entropy
 from speed_strategy.ops.modules import LayerNorm, RMSNorm
 from speed_strategy.ops.norm import layer_norm, rms_norm
+from speed_strategy.ops.optim.adagrad import FusedAdagrad
+from speed_strategy.ops.optim.adamw import FusedAdamW
+from speed_strategy.ops.optim.adamw_8bit import FusedAdamW8bit
+from speed_strategy.ops.optim.grad_norm import grad_norm
+from speed_strategy.ops.optim.lamb import FusedLAMB
+from speed_strategy.ops.optim.lion import FusedLion
+from speed_strategy.ops.optim.sgd import FusedSGD
 from speed_strategy.ops.rotation import rotary
-from speed_strategy.ops.sgd import FusedSGD
 
 __all__ = [
     "CrossEntropyLoss",

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.backend import CudaOp, Op
-from speed_strategy.ops.matrices import divide_up, pack_width
+from speed_strategy.ops.core.table import checked_pointers
+from speed_strategy.ops.core.tensors import KERNEL_DTYPES, divide_up, pack_width, pieces, sample
 from speed_strategy.ops.native.cpu import CpuKernel
 from speed_strategy.ops.native.cuda import THREADS, CudaModule
-from speed_strategy.ops.table import checked_pointers
-from speed_strategy.ops.tensors import KERNEL_DTYPES, pieces, sample
 
 # kChunk and kMostSources in csrc/cuda/sum_into.cu.
 _CUDA_CHUNK = 8 * THREADS

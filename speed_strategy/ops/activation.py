@@ -6,9 +6,16 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU, reference, run_backward, run_forward
-from speed_strategy.ops.checks import check_last_dimension, check_shape, check_tensors
-from speed_strategy.ops.library import define, is_transformed, needs_reference, reference_gradients
-from speed_strategy.ops.matrices import new_like
+from speed_strategy.ops.core.library import (
+    check_last_dimension,
+    check_shape,
+    check_tensors,
+    define,
+    is_transformed,
+    needs_reference,
+    reference_gradients,
+)
+from speed_strategy.ops.core.tensors import new_like
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

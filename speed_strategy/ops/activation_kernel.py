@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from speed_strategy.ops.backend import CudaOp, Op
-from speed_strategy.ops.matrices import (
+from speed_strategy.ops.core.plans import Plan, planned
+from speed_strategy.ops.core.tensors import (
     aligned,
     as_matrices,
     as_rows,
@@ -19,14 +20,14 @@ from speed_strategy.ops.matrices import (
     divide_up,
     pack_width,
     run_plan,
+    sample,
     sum_scratch,
+    widened,
     words,
 )
 from speed_strategy.ops.native.cpu import CpuKernel
 from speed_strategy.ops.native.cuda import THREADS, WARP, CudaModule
 from speed_strategy.ops.native.interface import Variant
-from speed_strategy.ops.plans import Plan, planned
-from speed_strategy.ops.tensors import sample, widened
 
 # The order of Activation in csrc/common/activation.h.
 SILU, GELU, GELU_TANH = range(3)

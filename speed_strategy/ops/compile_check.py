@@ -8,9 +8,9 @@ import re
 import sys
 from collections.abc import Sequence
 
+from speed_strategy.ops.core.verification import all_ops
 from speed_strategy.ops.native.interface import KernelError, template_arguments
 from speed_strategy.ops.native.source import Source
-from speed_strategy.ops.verification import all_ops
 
 
 def compile_strictly(source: Source, architecture: str) -> int:

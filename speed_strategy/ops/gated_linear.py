@@ -12,7 +12,7 @@ from torch import Tensor
 
 from speed_strategy.ops.activation import ACTIVATION, ACTIVATION_BACKWARD
 from speed_strategy.ops.activation_kernel import reference
-from speed_strategy.ops.library import is_transformed, reference_gradients
+from speed_strategy.ops.core.library import is_transformed, reference_gradients
 
 
 def gated_linear(gate: Tensor, up: Tensor, weight: Tensor, kind: int) -> Tensor:

@@ -5,11 +5,17 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from speed_strategy.ops.checks import check_last_dimension, check_shape, check_tensors
-from speed_strategy.ops.library import define, is_transformed, needs_reference, reference_gradients
-from speed_strategy.ops.matrices import new_like
+from speed_strategy.ops.core.library import (
+    check_last_dimension,
+    check_shape,
+    check_tensors,
+    define,
+    is_transformed,
+    needs_reference,
+    reference_gradients,
+)
+from speed_strategy.ops.core.tensors import KERNEL_DTYPES, new_like
 from speed_strategy.ops.norm_kernel import reference, run_backward, run_forward
-from speed_strategy.ops.tensors import KERNEL_DTYPES
 
 
 @overload

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.backend import CudaOp, Op
-from speed_strategy.ops.matrices import (
+from speed_strategy.ops.core.plans import Plan, planned
+from speed_strategy.ops.core.tensors import (
     aligned,
     as_matrices,
     as_rows,
@@ -18,13 +19,13 @@ from speed_strategy.ops.matrices import (
     divide_up,
     pack_width,
     run_plan,
+    sample,
     sum_scratch,
+    widened,
 )
 from speed_strategy.ops.native.cpu import CpuKernel
 from speed_strategy.ops.native.cuda import THREADS, WARP, CudaModule
 from speed_strategy.ops.native.interface import Variant
-from speed_strategy.ops.plans import Plan, planned
-from speed_strategy.ops.tensors import sample, widened
 
 # Elements of a row in one GPU thread. The first keeps enough loads in flight; past the second, registers run out.
 _PER_THREAD = 16

@@ -6,8 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speed_strategy.ops.checks import check_shape, check_tensors
-from speed_strategy.ops.library import define, is_transformed, needs_reference, reference_gradients
+from speed_strategy.ops.core.library import (
+    check_shape,
+    check_tensors,
+    define,
+    is_transformed,
+    needs_reference,
+    reference_gradients,
+)
 from speed_strategy.ops.rotation_kernel import reference, run_rotation
 
 

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.backend import CudaOp, Op
-from speed_strategy.ops.matrices import TYPE_CODES, divide_up, pack_width, words
+from speed_strategy.ops.core.plans import Plan, planned
+from speed_strategy.ops.core.tensors import TYPE_CODES, divide_up, pack_width, sample, widened, words
 from speed_strategy.ops.native.cpu import CpuKernel
 from speed_strategy.ops.native.cuda import THREADS, CudaModule
 from speed_strategy.ops.native.interface import Variant
-from speed_strategy.ops.plans import Plan, planned
-from speed_strategy.ops.tensors import sample, widened
 
 _HEADS_PER_THREAD = 4
 

@@ -1,16 +1,15 @@
 """Parameters that are reduced, stepped and gathered together."""
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.gatherer import Gatherer
-from speed_strategy.zero.gradients import Gradients, ShardedGradients
-from speed_strategy.zero.layout import Layout
-from speed_strategy.zero.peers import Peers
-from speed_strategy.zero.placement import Placement
+from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.grads.gradients import Gradients, ShardedGradients
+from speed_strategy.zero.layout import Layout, Slot
+from speed_strategy.zero.offload.placement import Placement
+from speed_strategy.zero.params.prefetch import Gatherer
+from speed_strategy.zero.params.replicated import Weights
+from speed_strategy.zero.params.sharded import ShardedWeights
 from speed_strategy.zero.plan import BucketPlan
-from speed_strategy.zero.sharded_weights import ShardedWeights
-from speed_strategy.zero.slot import Slot
-from speed_strategy.zero.weights import Weights
 
 
 class Bucket:

@@ -14,32 +14,31 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.zero import buffers
-from speed_strategy.zero.absences import await_gradients, copy_gradients
-from speed_strategy.zero.agreement import Point, UnevenPasses
-from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.activation_checkpointing import Recomputed, recompute
+from speed_strategy.zero.comm.control import Point, UnevenPasses
+from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.comm.user_collectives import meeting_first
+from speed_strategy.zero.cpu_runtime import Surroundings
 from speed_strategy.zero.failure import Failure, RollCall
-from speed_strategy.zero.fetching import Fetcher
 from speed_strategy.zero.graphs import GraphedBlocks
 from speed_strategy.zero.interrupts import Interrupts, run_users
-from speed_strategy.zero.labels import label
+from speed_strategy.zero.join import await_gradients, copy_gradients
+from speed_strategy.zero.offload import buffer_pool
+from speed_strategy.zero.offload.mmap_weights import Scratch
+from speed_strategy.zero.optim.adopt import unparking
+from speed_strategy.zero.optim.native_step import step_without_hooks
+from speed_strategy.zero.optim.replicated import Replicated, SkipMonitor
+from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.optim.step_patch import StepPatch
+from speed_strategy.zero.params.init import choose_sharded, ends_sharded, shards_weights, start
+from speed_strategy.zero.params.prefetch import Fetcher
+from speed_strategy.zero.params.saved_weights import saving_references
 from speed_strategy.zero.partition import Partition, Sharding
-from speed_strategy.zero.peers import Peers
 from speed_strategy.zero.plan import ignored_names
-from speed_strategy.zero.recompute import Recomputed, recompute
-from speed_strategy.zero.replicated import Replicated
+from speed_strategy.zero.profiling import label
 from speed_strategy.zero.salvage import Damage, release_alone
-from speed_strategy.zero.saved_weights import saving_references
-from speed_strategy.zero.scratch import Scratch
-from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
-from speed_strategy.zero.skips import SkipMonitor
-from speed_strategy.zero.starting import choose_sharded, ends_sharded, shards_weights, start
-from speed_strategy.zero.step_patch import StepPatch
-from speed_strategy.zero.surroundings import Surroundings
-from speed_strategy.zero.unparking import unparking
-from speed_strategy.zero.updates import step_without_hooks
-from speed_strategy.zero.user_collectives import meeting_first
-from speed_strategy.zero.whole_weights import release_to_files, whole_state_dict
+from speed_strategy.zero.state_dict.full import release_to_files, whole_state_dict
 
 
 class Engine:
@@ -259,7 +258,7 @@ class Engine:
             self.graphs.remove()
         while self._recomputed:
             self._recomputed.pop().remove()
-        buffers.empty_pool()
+        buffer_pool.empty_pool()
         with self._watching:
             try:
                 yield
@@ -272,7 +271,7 @@ class Engine:
                 if failed:
                     self._release_alone(self.fail())
                 self._disconnect(everyone=not failed or (self._roll_call.leave() and self.fail().is_whole))
-                buffers.empty_pool()
+                buffer_pool.empty_pool()
 
     def _disconnect(self, everyone: bool) -> None:
         """Groups can be closed only if `everyone` does so."""

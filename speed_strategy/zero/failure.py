@@ -13,8 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from speed_strategy.zero.collectives import Ranks, close_connections, is_ours
-from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.comm.groups import Ranks, close_connections, is_ours
+from speed_strategy.zero.comm.shard_server import Peers
 
 # Seconds. Ranks that fail within the first count as failing together. The second is how long one waits for the rest.
 _GRACE, _PATIENCE = 3.0, 60.0

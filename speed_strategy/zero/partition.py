@@ -8,26 +8,25 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from speed_strategy._logging import notice
 from speed_strategy.config import SpeedConfig
-from speed_strategy.zero import heap
-from speed_strategy.zero.agreement import Agreement
 from speed_strategy.zero.bucket import Bucket
-from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.fetching import Fetcher
-from speed_strategy.zero.gatherer import Gatherer
-from speed_strategy.zero.gradients import Gradients, settle
-from speed_strategy.zero.host_memory import HostMemory
-from speed_strategy.zero.known_optimizers import is_known
-from speed_strategy.zero.notices import notice
-from speed_strategy.zero.optimizer_state import ShardedState
-from speed_strategy.zero.peers import Peers
-from speed_strategy.zero.placement import HOST, Placement
+from speed_strategy.zero.comm.control import Agreement
+from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.grads.gradients import Gradients, settle
+from speed_strategy.zero.grads.reducer import Reducer
+from speed_strategy.zero.memory_use import planned_portion
+from speed_strategy.zero.offload import buffer_pool
+from speed_strategy.zero.offload.host_memory import HostMemory
+from speed_strategy.zero.offload.placement import HOST, Placement
+from speed_strategy.zero.optim.registry import is_known
+from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.optim.state import ShardedState
+from speed_strategy.zero.params.prefetch import Fetcher, Gatherer
+from speed_strategy.zero.params.replicated import Weights
+from speed_strategy.zero.params.sharded import ShardedWeights
 from speed_strategy.zero.plan import Mode, Plan, make_plan, parameters_of, sharded_mode, sharing_memory
-from speed_strategy.zero.portions import planned_portion
-from speed_strategy.zero.reducer import Reducer
-from speed_strategy.zero.sharded_optimizer import ShardedOptimizer
-from speed_strategy.zero.sharded_weights import ShardedWeights
-from speed_strategy.zero.weights import Weights
 
 
 @dataclass
@@ -105,7 +104,7 @@ class Partition:
             )
         self._signature = self._sign(self._optimizers)
         self._peers.publish()
-        heap.trim()
+        buffer_pool.trim()
 
     def outdated(self, optimizers: Sequence[Optimizer]) -> bool:
         return any(param.requires_grad for param in self.plan.frozen) or self._sign(optimizers) != self._signature
@@ -155,7 +154,7 @@ class Partition:
             [bucket.gradients for bucket in self.buckets],
         ]
         for holders in stages:
-            heap.trim()
+            buffer_pool.trim()
             for holder in holders:
                 with torch.inference_mode(False):
                     holder.release(HOST if to_host else self._ranks.device, memory)

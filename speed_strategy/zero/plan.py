@@ -13,10 +13,10 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.ops.casts import is_linear_layer
-from speed_strategy.ops.library import is_compiled
-from speed_strategy.zero.known_optimizers import TENSORWISE, has_kernel, is_known
-from speed_strategy.zero.slot import can_leave_its_storage
+from speed_strategy.ops.core.autocast import is_linear_layer
+from speed_strategy.ops.core.library import is_compiled
+from speed_strategy.zero.layout import can_leave_its_storage
+from speed_strategy.zero.optim.registry import TENSORWISE, has_kernel, is_known
 from speed_strategy.zero.units import number_parameters
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -9,18 +9,18 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves
 
-from speed_strategy.ops.stand_ins import fill, lose, materialize, vacate
-from speed_strategy.zero.collectives import Ranks
+from speed_strategy.ops.core.stand_ins import fill, lose, materialize, vacate
+from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.shard_server import Peers
 from speed_strategy.zero.failure import Failure
+from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.offload.mmap_weights import Scratch
+from speed_strategy.zero.offload.placement import HOST
+from speed_strategy.zero.params.replicated import Weights
+from speed_strategy.zero.params.sharded import ShardedWeights
+from speed_strategy.zero.params.split_parameter import WITHOUT_VALUES
 from speed_strategy.zero.partition import Partition
-from speed_strategy.zero.peers import Peers
-from speed_strategy.zero.placement import HOST
-from speed_strategy.zero.scratch import Scratch
-from speed_strategy.zero.sharded_weights import ShardedWeights
-from speed_strategy.zero.slot import Slot
-from speed_strategy.zero.split_parameter import WITHOUT_VALUES
-from speed_strategy.zero.weights import Weights
-from speed_strategy.zero.whole_weights import release_to_own_files
+from speed_strategy.zero.state_dict.full import release_to_own_files
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from speed_strategy.zero.schedule import Schedule
+from speed_strategy.zero.comm.schedule import Schedule
 
 
 class StateLock:

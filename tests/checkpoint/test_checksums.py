@@ -20,7 +20,7 @@ from support.saving import assert_identical, contents, damage, write
 from speed_strategy import CheckpointError
 from speed_strategy.checkpoint.integrity import NO_TENSORS, WHOLE, Part, part_of, require_intact
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 DEEPSPEED = Path(__file__).parent / "fixtures" / "deepspeed"
 

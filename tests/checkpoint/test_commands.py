@@ -16,7 +16,7 @@ from support.saving import KINDS, assert_identical, assert_same_checkpoint, cont
 from support.stored import Tiny, TinyTask, two_groups
 
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 DEEPSPEED = Path(__file__).parent / "fixtures" / "deepspeed"
 RANKS = {"stage-1": 2, "stage-2": 3, "stage-2-fp16": 2, "stage-3": 2, "stage-3-bf16": 3, "cpu-adam": 2}
@@ -74,16 +74,16 @@ def test_an_export_resumes_under_ddp(speed, saved, tmp_path):
 @pytest.mark.parametrize("out", ["out.ckpt", "out.safetensors"])
 @pytest.mark.parametrize("kind", ["single", "sharded"])
 def test_an_export_reads_a_block_at_a_time(speed, monkeypatch, tmp_path, kind, out):
-    from speed_strategy.checkpoint import sharded_writing
-    from speed_strategy.zero import deferred
+    from speed_strategy.checkpoint.sharded import writing
+    from speed_strategy.zero.state_dict import lazy_tensor
 
     def run():
-        sharded_writing.BLOCK = 1000
+        writing.BLOCK = 1000
         write(tmp_path / "saved", Task(lambda: Llama(128, 1)), stage_3(**KINDS[kind]), step=1)
 
     on_ranks(1, run)
     sizes, read = [], Location.read
-    monkeypatch.setattr(deferred, "BLOCK", 1000)
+    monkeypatch.setattr(lazy_tensor, "BLOCK", 1000)
     monkeypatch.setattr(Location, "read", lambda self, start, size: sizes.append(size) or read(self, start, size))
     speed("export", "saved", out)
     assert 4000 <= max(sizes) < 5000

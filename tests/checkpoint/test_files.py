@@ -16,11 +16,11 @@ from support.saving import assert_identical
 from torch.testing._internal.two_tensor import TwoTensor
 
 from speed_strategy import CheckpointError
-from speed_strategy.checkpoint.boxes import boxes
-from speed_strategy.checkpoint.inert import Opaque, load_pickle, load_torch_file, unwrapped
 from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.restricted_unpickler import Opaque, load_pickle, load_torch_file, unwrapped
+from speed_strategy.checkpoint.sharded.writing import boxes
 from speed_strategy.checkpoint.torch_file import write_torch_file
-from speed_strategy.zero import deferred
+from speed_strategy.zero.state_dict import lazy_tensor
 
 
 def test_boxes_make_up_any_run_in_any_layout():
@@ -61,7 +61,7 @@ def copied(tmp_path, tree):
 
 @pytest.mark.parametrize("mmap", [False, True])
 def test_tensors_of_any_layout_and_dtype_pass_through(tmp_path, monkeypatch, mmap):
-    monkeypatch.setattr(deferred, "BLOCK", 7)
+    monkeypatch.setattr(lazy_tensor, "BLOCK", 7)
     given = tensors()
     loaded = torch.load(copied(tmp_path, given | {"tied": given["plain"].detach()}), weights_only=True, mmap=mmap)
     assert loaded.pop("tied") is loaded["plain"]

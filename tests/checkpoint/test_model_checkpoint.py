@@ -27,7 +27,7 @@ from support.saving import (
     write,
 )
 
-from speed_strategy.checkpoint.sharded_writing import Save
+from speed_strategy.checkpoint.sharded.writing import Save
 
 KEEPERS = {
     "latest": {"save_last": True},

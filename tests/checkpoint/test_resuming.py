@@ -21,7 +21,7 @@ from support.saving import (
 )
 
 from speed_strategy.ops import FusedAdamW
-from speed_strategy.zero.deferred import Deferred
+from speed_strategy.zero.state_dict.lazy_tensor import Deferred
 
 MATRIX = ["speed_stage_1", "speed", "stage 3", "stage 3, all in a file"]
 
@@ -212,10 +212,10 @@ def test_saving_and_evaluating_after_the_fit(large):
             self.seen.append(self.loss(99).item())
 
     def run():
-        from speed_strategy.zero import starting
+        from speed_strategy.zero.params import init
 
         # A large model's optimizer state stays sharded.
-        starting._SMALL_MODEL = 0 if large else starting._SMALL_MODEL
+        init._SMALL_MODEL = 0 if large else init._SMALL_MODEL
         for kind, options in ("single", {}), ("sharded", BACKGROUND):
             fit(Evaluated(), stage_3(**options), max_steps=3).trainer.save_checkpoint(kind)
         assert_same_checkpoint(contents("sharded"), torch.load("single"))

@@ -13,7 +13,7 @@ from support.ranks import on_ranks
 from support.saving import SHARDED, assert_identical, assert_same_checkpoint, contents, strategy, trained, write
 from support.stored import TinyTask
 
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 STORED = Path(__file__).parent / "fixtures" / "format_1"
 NAMES = ["single", "sharded", "single-without-frozen", "sharded-without-frozen"]

@@ -21,7 +21,7 @@ from support.models import ConvNet, Irregular, Llama
 from support.optimizers import unknown
 from support.ranks import on_ranks
 
-from speed_strategy.ops.stand_ins import is_stand_in
+from speed_strategy.ops.core.stand_ins import is_stand_in
 from speed_strategy.zero.plan import Mode
 
 BOTH = ["stage 2", "stage 3"]

@@ -4,7 +4,7 @@ from support.composing import Task, Watch, fit, loader, logged, speed
 from support.ranks import on_ranks
 
 from speed_strategy.composer import Monitor
-from speed_strategy.zero import waits
+from speed_strategy.zero import profiling
 
 # With two micro-batches.
 EXPECTED = {"data": 1, "forward": 20, "backward": 200, "communication": 0, "optimizer": 1000}
@@ -46,7 +46,7 @@ def test_each_phase_gets_its_own_time_and_evaluation_and_saving_none(with_speed,
         "speed/tokens_per_second": pytest.approx([16 / 1.221] * 3),
         "speed/mfu": pytest.approx([16 / 1.221 / 20] * 3),
     }
-    assert not waits._observers
+    assert not profiling._observers
 
 
 def test_ddp_s_wait_is_communication():

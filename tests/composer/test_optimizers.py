@@ -7,7 +7,7 @@ from support.optimizers import PAIRS, Orthogonal, adafactor, grouped
 from support.ranks import on_ranks
 
 from speed_strategy.ops import FusedAdamW8bit
-from speed_strategy.zero import starting
+from speed_strategy.zero.params import init
 from speed_strategy.zero.plan import Mode
 
 SAVED = "ep0-ba4-rank0.pt"
@@ -43,7 +43,7 @@ def test_optimizer_that_needs_whole_tensors_matches_ddp_resumes_and_trains_on(op
         assert_close(trained(fit(Task(), [speed(tensorwise_optimizer=True)], optimizer=optimizer, **saving)), expected)
         assert watch.seen[0] == [Mode.TENSORWISE]
         stage_3 = [speed("stage 3", tensorwise_optimizer=True)]
-        with patch.object(starting, "_SMALL_MODEL", 0):  # The state stays sharded between the fits.
+        with patch.object(init, "_SMALL_MODEL", 0):  # The state stays sharded between the fits.
             resumed = fit(Task(), stage_3, optimizer=optimizer, load_path=str(tmp_path / SAVED), max_duration="6ba")
         resumed.fit(duration="4ba")
         assert_close(trained(resumed), expected)

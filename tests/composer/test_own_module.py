@@ -8,8 +8,8 @@ from support import composing, own_modules  # noqa: F401
 from support.ranks import on_ranks
 from support.runs import curve, interrupted_at, rows, starts, terminated_in, weights
 
-from speed_strategy.recipe import training
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
+from speed_strategy.recipe.run import step as training
 
 COMPOSER = [
     "backend=composer",

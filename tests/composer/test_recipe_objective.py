@@ -7,7 +7,7 @@ from support.alone import UNEVEN, assert_step_follows, mean_loss, one_step_on, s
 from support.ranks import on_ranks
 from support.runs import rows
 
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 COMPOSER = ["backend=composer", "data.batch_size=1"]
 TWO_PARTS = "trainer.accumulate_grad_batches=2"

@@ -10,7 +10,7 @@ from support.fitting import assert_close
 from support.ranks import on_ranks
 from support.recipes import PAIRS, with_lines
 
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 WARMUP = "sequence_length_warmup.schedule={values: [2, 32], until: [1]}"
 

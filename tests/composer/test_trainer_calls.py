@@ -31,8 +31,8 @@ from support.ranks import on_ranks, outcomes_on_ranks, rank
 from torch import nn
 
 from speed_strategy.composer import Speed
-from speed_strategy.zero import starting
-from speed_strategy.zero.scratch import is_mapped
+from speed_strategy.zero.offload.mmap_weights import is_mapped
+from speed_strategy.zero.params import init
 
 BOTH = ["stage 2", "stage 3"]
 
@@ -264,7 +264,7 @@ def test_large_model_never_reaches_the_device_whole_and_trains_on_after_a_fit(tm
     def run():
         expected = use(Task(Llama), [])
         ours = speed("stage 3, all in a file", nvme_path=tmp_path / "nvme")
-        with patch.object(starting, "_SMALL_MODEL", 0):
+        with patch.object(init, "_SMALL_MODEL", 0):
             task = ours.build(lambda: Task(Llama))
             assert is_mapped(task.net.llama.lm_head.weight)
             assert_close(use(task, [ours], device=Device()), expected)

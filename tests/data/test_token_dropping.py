@@ -19,7 +19,7 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.data.blocks import find_stack
 from speed_strategy.data.token_dropping import TokenDropper
 from speed_strategy.fusion import sizes
-from speed_strategy.zero.recompute import recompute
+from speed_strategy.zero.activation_checkpointing import recompute
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "bert", "gemma2", "phi3", "cohere", "granite", "gpt_neox"]
 # Windows shorter than the sequences, and no dropout, which would differ with the number of tokens.

@@ -12,12 +12,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from speed_strategy.cli.main import main
 from speed_strategy.doctor import cuda, examination, host, kernels, packages
 from speed_strategy.doctor.finding import FAIL, NOTE, OK
 from speed_strategy.ops import backend
+from speed_strategy.ops.core.verification import all_ops
 from speed_strategy.ops.native.cpu import CpuKernel, library_path
-from speed_strategy.ops.verification import all_ops
-from speed_strategy.recipe.cli import main
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from support.weaving import launched, set_up, speed, state_of, train
 
 from speed_strategy import CheckpointError
 from speed_strategy.ops import FusedAdamW8bit, FusedLAMB
-from speed_strategy.zero.split_parameter import SplitParameter
+from speed_strategy.zero.params.split_parameter import SplitParameter
 
 SHARDED = {"checkpoint": "sharded"}
 

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 
 import speed_strategy
 from speed_strategy.presets import PRESETS
-from speed_strategy.zero.sharded_parameter import ShardedParameter
-from speed_strategy.zero.split_parameter import SplitParameter
+from speed_strategy.zero.params.sharded_parameter import ShardedParameter
+from speed_strategy.zero.params.split_parameter import SplitParameter
 
 
 def plain(kind=MLP, make_optimizer=adamw, **options):

@@ -16,7 +16,7 @@ from support.models import MLP
 from support.ranks import rank
 from torch import nn
 
-from speed_strategy.zero import schedule
+from speed_strategy.zero.comm import schedule
 
 pytestmark = [pytest.mark.gpu, needs_simulator]
 

@@ -8,7 +8,7 @@ from support.adapting import LORA, weights, write_base
 from support.fitting import assert_close
 from support.gpus import needs_gpu, on_gpus
 
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 pytestmark = [pytest.mark.gpu, needs_gpu, pytest.mark.thorough]
 

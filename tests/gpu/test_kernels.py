@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.gpus import needs_gpu
 
-from speed_strategy.ops.verification import verify_ops
+from speed_strategy.ops.core.verification import verify_ops
 
 pytestmark = [needs_gpu, pytest.mark.thorough]
 

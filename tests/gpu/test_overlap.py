@@ -15,7 +15,8 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 
-from speed_strategy.zero import collectives, streaming
+from speed_strategy.zero.comm import groups
+from speed_strategy.zero.offload import pipeline
 
 pytestmark = [pytest.mark.gpu, needs_simulator]
 
@@ -83,7 +84,7 @@ class HoldsUpAnAllGather(Task):
     def on_train_start(self):
         self.holding, self.issued, self.counts = ExitStack(), 0, []
         self.model.first.register_forward_hook(self.after_first_layer)
-        all_gather = collectives.Ranks.all_gather
+        all_gather = groups.Ranks.all_gather
 
         def held(*args):
             self.issued += 1
@@ -91,7 +92,7 @@ class HoldsUpAnAllGather(Task):
                 self.holding.enter_context(probes.stalled_collectives())
             return all_gather(*args)
 
-        self.patch = mock.patch.object(collectives.Ranks, "all_gather", held)
+        self.patch = mock.patch.object(groups.Ranks, "all_gather", held)
         self.patch.start()
 
     def on_train_end(self):
@@ -124,7 +125,7 @@ def test_a_forward_pass_starts_while_later_weights_are_on_their_way():
 @pytest.mark.parametrize("mode", [{}, {"stage": 3, "min_sharded_size": 40, "offload_parameters": True}])
 def test_offload_copies_through_pinned_memory_and_blocks_no_more_for_a_larger_model(mode):
     def run():
-        streaming.JOB_SIZE = 256
+        pipeline.JOB_SIZE = 256
         shallow, deep = (trained(Recorded(model), speed(offload_optimizer=True, **mode)) for model in (MLP, Deep))
         assert len(deep.logged.copies) > len(shallow.logged.copies)
         assert all(copy.pinned or copy.bytes <= 8 for copy in deep.logged.copies)
@@ -136,7 +137,7 @@ def test_offload_copies_through_pinned_memory_and_blocks_no_more_for_a_larger_mo
 
 def test_the_next_batch_is_on_its_way_while_the_cpu_steps_one():
     def run():
-        streaming.JOB_SIZE, requested = 256, []
+        pipeline.JOB_SIZE, requested = 256, []
 
         def double(values):
             requested.append(sum(not copy.to_device for copy in log.copies))
@@ -144,7 +145,7 @@ def test_the_next_batch_is_on_its_way_while_the_cpu_steps_one():
 
         tensor = torch.arange(1024.0, device="cuda")
         with probes.recording() as log:
-            streaming.stream([streaming.Job([], [part], double) for part in tensor.split(128)], tensor.device)
+            pipeline.stream([pipeline.Job([], [part], double) for part in tensor.split(128)], tensor.device)
         assert requested == [4, 4, 6, 6, 8, 8, 8, 8]
         assert [wait.kind for wait in log.waits] == ["event"] * 4
         assert tensor.tolist() == [*range(0, 2048, 2)]
@@ -155,7 +156,7 @@ def test_the_next_batch_is_on_its_way_while_the_cpu_steps_one():
 def test_gradients_are_reduce_scattered_in_fp32_where_an_all_to_all_would_send_more():
     def run():
         near = trained(Recorded(), speed())
-        collectives.all_to_all_pays = lambda hosts: False
+        groups.all_to_all_pays = lambda hosts: False
         far = trained(Recorded(), speed())
         all_to_all = {"all_to_all", "send", "recv"}
         assert all_to_all & {call.name for call in near.logged.collectives}

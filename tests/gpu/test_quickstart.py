@@ -11,7 +11,7 @@ from support.fitting import assert_close
 from support.gpus import needs_gpu, on_gpus
 from support.runs import rows
 
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 pytestmark = [pytest.mark.gpu, needs_gpu, pytest.mark.thorough]
 

@@ -20,7 +20,7 @@ from support.weaving import batch, launched, set_up, speed, train
 from torch import nn
 from torch.backends.mkldnn import flags as onednn_flags
 
-from speed_strategy.zero.transfer import Arrival, Transfer
+from speed_strategy.zero.comm.streams import Arrival, Transfer
 
 SIMULATE = Path(__file__).with_name("simulate.py")
 

@@ -15,10 +15,11 @@ from support.models import MLP
 from support.ranks import on_ranks, rank
 from torch.utils.data import DataLoader
 
+from speed_strategy import _logging
 from speed_strategy.hosts import cores, thread_count
 from speed_strategy.hosts.roster import Roster
 from speed_strategy.hosts.topology import Core, allowed_cpus, read_cores
-from speed_strategy.zero import notices, surroundings
+from speed_strategy.zero import cpu_runtime
 
 CORES = read_cores(allowed_cpus())
 binds = pytest.mark.skipif(
@@ -183,8 +184,8 @@ def test_the_users_count_is_told_from_a_default(monkeypatch, inherited, launcher
     [("bf16-mixed", False, 1), ("bf16-true", False, 1), ("32-true", False, 0), ("bf16-mixed", True, 0)],
 )
 def test_bf16_without_its_instructions_is_warned_of_once(monkeypatch, caplog, precision, has_bf16, warnings):
-    monkeypatch.setattr(surroundings, "cpu_multiplies_bf16", lambda: has_bf16)
-    monkeypatch.setattr(notices, "_given", set())
+    monkeypatch.setattr(cpu_runtime, "cpu_multiplies_bf16", lambda: has_bf16)
+    monkeypatch.setattr(_logging, "_given", set())
     for _ in range(2):
         fit(Task(), speed(), max_steps=1, precision=precision)
     found = [record for record in caplog.records if "no bf16 instructions, so bf16 saves memory" in record.getMessage()]

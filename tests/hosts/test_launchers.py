@@ -14,7 +14,7 @@ from support.fitting import assert_close
 from support.ranks import on_ranks
 from support.recipes import TEXT, TINY_RECIPE
 
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 pytestmark = pytest.mark.thorough
 ARGUMENTS = ["run", "tiny.yaml", "trainer.devices=auto", "sample.max_new_tokens=0"]

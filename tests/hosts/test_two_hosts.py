@@ -19,7 +19,7 @@ from support.ranks import on_ranks
 
 from speed_strategy import CheckpointError
 from speed_strategy.hosts.meeting import name_attempt
-from speed_strategy.zero.report import describe
+from speed_strategy.runtime.report import describe
 
 TIMEOUT = timedelta(seconds=6)
 

@@ -12,8 +12,8 @@ from support.ranks import on_ranks
 from support.saving import KINDS, SameBatches, SaveAt, assert_identical, strategy, trained, write
 
 from speed_strategy.ops import FusedAdamW8bit
-from speed_strategy.zero import streaming
-from speed_strategy.zero.report import model_state_bytes
+from speed_strategy.runtime.report import model_state_bytes
+from speed_strategy.zero.offload import pipeline
 
 SETUPS = ["speed_stage_1", "speed_stage_2", "stage 2, state in a file", "stage 3", "stage 3, all in a file"]
 IN_A_FILE = SETUPS[-1]
@@ -27,7 +27,7 @@ def test_has_ddps_bits_at_every_stage(model):
         options = {"max_steps": 5, "gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}
         expected = outcome(fit(Task(model, eight_bit), strategy("ddp"), **options))
         for setup in SETUPS:
-            with patch.object(streaming, "JOB_SIZE", 128):
+            with patch.object(pipeline, "JOB_SIZE", 128):
                 task = fit(Task(model, eight_bit), strategy(setup), **options)
             assert_identical({setup: outcome(task)}, {setup: expected})
 

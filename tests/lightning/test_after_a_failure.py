@@ -24,8 +24,10 @@ from support.ranks import on_ranks, outcomes_on_ranks, rank
 from speed_strategy import CheckpointError, SpeedStrategy
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.zero import failure, sharded_optimizer, starting, surroundings
-from speed_strategy.zero.weights import Weights
+from speed_strategy.zero import cpu_runtime, failure
+from speed_strategy.zero.optim import sharded_optimizer
+from speed_strategy.zero.params import init
+from speed_strategy.zero.params.replicated import Weights
 
 pytestmark = pytest.mark.thorough
 KILLED = (False, "died with status -9")
@@ -59,7 +61,7 @@ def test_ranks_that_fail_together_save_shards_and_can_go_on(tmp_path):
 
 def test_rank_that_is_stopped_in_a_collective_of_its_own_says_by_whom():
     def run():
-        with quickly(), patch.object(surroundings._log, "error") as log, pytest.raises((KeyError, RuntimeError)):
+        with quickly(), patch.object(cpu_runtime._log, "error") as log, pytest.raises((KeyError, RuntimeError)):
             fit(Fails("on_train_batch_end", [1]), speed())
         return [call.args[0] % call.args[1:] for call in log.call_args_list]
 
@@ -113,7 +115,7 @@ def test_large_model_in_files_is_exact_after_an_exception(ranks):
         return task
 
     def run():
-        starting._SMALL_MODEL = 0
+        init._SMALL_MODEL = 0
         expected = fit(built_late(Task()), stage_3(), max_steps=2).state_dict()
         task = built_late(Fails("on_before_optimizer_step", ranks))
         with quickly(), pytest.raises((KeyError, RuntimeError)):

@@ -9,7 +9,7 @@ from support.ranks import on_ranks, rank
 from support.squeezing import AUTO, too_large_below_stage_3
 
 from speed_strategy.memory.choosing import NothingFits
-from speed_strategy.zero.scratch import is_mapped
+from speed_strategy.zero.offload.mmap_weights import is_mapped
 
 
 class Watched(Task):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from speed_strategy.lightning import ShardedEMA
 from speed_strategy.ops import FusedAdamW8bit, FusedLAMB
-from speed_strategy.zero.split_parameter import SplitParameter
+from speed_strategy.zero.params.split_parameter import SplitParameter
 
 OPTIONS = {"max_steps": 6, "val_check_interval": 2, "num_sanity_val_steps": 0}
 IN_A_FILE = BEYOND_STAGE_2["stage 3, all in a file"]

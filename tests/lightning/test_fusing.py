@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from speed_strategy import fuse
 from speed_strategy.fusion.patch import installed
 from speed_strategy.ops import linear_cross_entropy
-from speed_strategy.zero.split_parameter import SplitParameter
+from speed_strategy.zero.params.split_parameter import SplitParameter
 
 
 class Family(nn.Module):

@@ -20,7 +20,7 @@ from support.tiny_models import tiny_model
 from torch import nn
 
 from speed_strategy import load_safetensors
-from speed_strategy.zero import starting
+from speed_strategy.zero.params import init
 
 IN_A_FILE = BEYOND_STAGE_2["stage 3, all in a file"]
 
@@ -149,7 +149,7 @@ def test_bad_safetensors_are_refused_before_anything_is_changed(tmp_path):
 def test_large_model_ends_with_weights_in_files_and_state_that_can_be_saved(ranks, tmp_path):
     def run():
         expected = fit(BuiltLate(Llama), oracle(), max_steps=3)
-        with patch.object(starting, "_SMALL_MODEL", 0):
+        with patch.object(init, "_SMALL_MODEL", 0):
             task = fit(BuiltLate(Llama), speed(**IN_A_FILE | {"nvme_path": tmp_path / "nvme"}), max_steps=3)
             task.trainer.save_checkpoint(tmp_path / "end.ckpt")
             assert any("nvme/speed-" in region.path for region in psutil.Process().memory_maps())
@@ -176,7 +176,7 @@ def test_model_that_a_failed_run_left_in_files_resumes(tmp_path):
 
     def run():
         task = Fails(MLP)
-        with patch.object(starting, "_SMALL_MODEL", 0), pytest.raises(KeyError):
+        with patch.object(init, "_SMALL_MODEL", 0), pytest.raises(KeyError):
             fit(task, stage_3())
         task.fails = False
         resumed = fit(task, stage_3(), tmp_path / "last.ckpt", max_steps=4)

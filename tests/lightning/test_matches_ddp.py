@@ -178,7 +178,7 @@ def test_parameters_that_share_memory():
 def test_collectives_of_the_gpu_path_give_the_same_result():
     def run():
         direct = fit(Task(), speed(), precision="bf16-mixed")
-        with patch("speed_strategy.zero.collectives._POINT_TO_POINT", ()):
+        with patch("speed_strategy.zero.comm.groups._POINT_TO_POINT", ()):
             assert_matches_ddp(Task, gradient_clip_val=0.5)
             assert_close(fit(Task(), speed(), precision="bf16-mixed").state_dict(), direct.state_dict())
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from speed_strategy.lightning import Monitor
 from speed_strategy.monitor.meter import Meter
 from speed_strategy.monitor.timeline import Phase
-from speed_strategy.zero import waits
+from speed_strategy.zero import profiling
 
 
 class Costly(pl.LightningModule):
@@ -38,7 +38,7 @@ class Costly(pl.LightningModule):
         return self.clock.costly(self.net(batch["input_ids"]).sum(), forward=10, backward=100)
 
     def validation_step(self, batch):
-        with waits.waiting():
+        with profiling.waiting():
             self.clock.spend(1e6)
 
     def configure_optimizers(self):
@@ -58,7 +58,7 @@ def test_each_phase_gets_its_own_time_and_validation_none(strategy, monkeypatch,
         assert float(row["speed/tokens_per_second"]) == pytest.approx(16 / 1.222)
         assert float(row["speed/mfu"]) == pytest.approx(16 / 1.222 * 6 * 32 / 1000)
         assert 0.05 < float(row["speed/peak_memory_gib"]) < 64
-    assert not waits._observers
+    assert not profiling._observers
 
 
 def test_saving_is_no_part_of_a_step(monkeypatch, tmp_path):
@@ -135,4 +135,4 @@ def test_a_failed_fit_leaves_nothing_watching(monkeypatch):
     task.on_train_batch_end = lambda *_: 1 / 0
     with pytest.raises(ZeroDivisionError):
         fit(task, "speed", callbacks=[monitor], limit_val_batches=0)
-    assert not waits._observers
+    assert not profiling._observers

@@ -12,7 +12,7 @@ from support.ranks import on_ranks
 from support.saving import KINDS, SameBatches, assert_identical, strategy, trained, write
 
 from speed_strategy.ops import FusedSGD
-from speed_strategy.zero import streaming
+from speed_strategy.zero.offload import pipeline
 from speed_strategy.zero.plan import Mode
 
 SETUPS = ["speed_stage_1", "speed_stage_2", "stage 2, state in a file", "stage 3", "stage 3, all in a file"]
@@ -94,7 +94,7 @@ def test_lambs_norms_cover_all_pieces_of_an_offloaded_tensor():
     def run():
         ours, theirs = map(grouped, PAIRS["LAMB"])
         expected = trained(fit(Task(MLP, theirs), strategy("ddp"), max_steps=3))
-        with patch.object(streaming, "JOB_SIZE", 128):
+        with patch.object(pipeline, "JOB_SIZE", 128):
             assert_close(trained(fit(Task(MLP, ours), strategy(IN_A_FILE), max_steps=3)), expected)
 
     on_ranks(2, run)

@@ -14,7 +14,7 @@ from support.ranks import on_ranks
 from support.saving import BACKGROUND, SaveAt
 
 import speed_strategy.lightning as adapter
-from speed_strategy.zero import starting
+from speed_strategy.zero.params import init
 
 
 def validated(strategy, data, model=Llama, **options):
@@ -77,7 +77,7 @@ def test_pickling_for_a_worker_leaves_in_place_what_other_ranks_may_be_reading()
 
 def test_the_trainer_of_a_large_model_pickles_without_the_state_that_has_stayed_sharded():
     def run():
-        with patch.object(starting, "_SMALL_MODEL", 0):
+        with patch.object(init, "_SMALL_MODEL", 0):
             task = fit(Task(), stage_3(), max_steps=2)
         twin = copy_of(task.trainer)
         assert_close(twin.lightning_module.state_dict(), task.state_dict(), 0)

@@ -10,7 +10,8 @@ from support.models import MLP, ConvNet, Irregular, Llama, Recomputed, Recurrent
 from support.optimizers import unknown
 from support.ranks import on_ranks
 
-from speed_strategy.zero import collectives, streaming
+from speed_strategy.zero.comm import groups
+from speed_strategy.zero.offload import pipeline
 
 USUAL = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
 
@@ -27,7 +28,7 @@ def assert_all_match(make_task, strategies, **options):
 @pytest.mark.parametrize(("model", "ranks"), [(Llama, 2), (Irregular, 1), (Irregular, 3), (ConvNet, 3), (Recurrent, 2)])
 def test_twenty_steps_in_every_mode(model, ranks):
     def run():
-        with patch.object(streaming, "JOB_SIZE", 500):
+        with patch.object(pipeline, "JOB_SIZE", 500):
             assert_all_match(partial(Task, model), BEYOND_STAGE_2, **USUAL)
 
     on_ranks(ranks, run)
@@ -91,7 +92,7 @@ def test_offload_gives_the_same_bits_as_none():
     def run():
         options = {"precision": "bf16-mixed", "max_steps": 5, "accumulate_grad_batches": 2}
         offloaded = speed(**BEYOND_STAGE_2["stage 3, all in a file"])
-        with patch.object(streaming, "JOB_SIZE", 300):
+        with patch.object(pipeline, "JOB_SIZE", 300):
             assert_close(*(outcome(fit(Task(Llama), s, **options)) for s in (offloaded, stage_3())), 0)
 
     on_ranks(2, run)
@@ -115,7 +116,7 @@ def test_gathering_by_collectives_as_on_a_gpu(model):
             self.trainer.strategy.barrier()
 
     def run():
-        with patch.object(collectives, "_POINT_TO_POINT", ()):
+        with patch.object(groups, "_POINT_TO_POINT", ()):
             assert_matches_ddp(partial(AlsoAlone, model), stage_3(), max_steps=4, **USUAL)
 
     on_ranks(3, run)

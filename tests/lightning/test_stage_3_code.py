@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from speed_strategy import SpeedStrategy, gathered
-from speed_strategy.zero.sharded_parameter import ShardedParameter
+from speed_strategy.zero.params.sharded_parameter import ShardedParameter
 
 
 def whole(module):

@@ -20,7 +20,7 @@ from support.touching import (
     under_fabric,
 )
 
-from speed_strategy.ops.stand_ins import is_stand_in
+from speed_strategy.ops.core.stand_ins import is_stand_in
 
 AT_ONCE = 10
 

@@ -23,7 +23,7 @@ from support.ranks import on_ranks, rank
 from torch import nn
 
 from speed_strategy import full_grad
-from speed_strategy.zero.lazy_grad import LazyGrad
+from speed_strategy.zero.grads.lazy_grad import LazyGrad
 
 
 def assert_all_match_ddp(make_task, strategies, tolerance=1e-5, **options):

@@ -11,7 +11,8 @@ from support.optimizers import Orthogonal, adafactor, grouped, off_the_ties
 from support.ranks import on_ranks, rank
 from support.saving import KINDS, SameBatches, assert_identical, strategy, trained, write
 
-from speed_strategy.zero import starting, tensorwise_updates
+from speed_strategy.zero.optim import tensorwise_step
+from speed_strategy.zero.params import init
 
 SETUPS = ["speed_stage_1", "speed_stage_2", "stage 2, state in a file", "stage 3", "stage 3, all in a file"]
 IN_A_FILE = SETUPS[-1]
@@ -52,7 +53,7 @@ def test_muon_matches_ddp_at_every_stage_and_each_matrix_has_one_rank():
     def run():
         expected = outcome(fit(WithMuon(), strategy("ddp"), max_steps=10))
         for setup in SETUPS:
-            with patch.object(tensorwise_updates, "_ROUND", 1000 if "3" in setup else 10_000):
+            with patch.object(tensorwise_step, "_ROUND", 1000 if "3" in setup else 10_000):
                 task = fit(WithMuon(), strategy(setup), max_steps=10)
             assert_close({setup: outcome(task)}, {setup: expected})
         return task.kept, {name: param.numel() for name, param in task.named_parameters() if param.ndim == 2}
@@ -150,7 +151,7 @@ def test_state_may_be_read_on_one_rank_and_stay_sharded_after_the_fit():
 
     def run():
         expected = fit(Reading(MLP, adafactor), strategy("ddp"), max_steps=4)
-        with patch.object(starting, "_SMALL_MODEL", 0):
+        with patch.object(init, "_SMALL_MODEL", 0):
             task = fit(Reading(MLP, adafactor), strategy("stage 3"), max_steps=4)
         task.trainer.save_checkpoint("after")
         assert_close(task.seen, expected.seen)

@@ -12,7 +12,7 @@ from speed_strategy.monitor import flops, timeline
 from speed_strategy.monitor.memory import peak_memory
 from speed_strategy.monitor.meter import Meter
 from speed_strategy.monitor.timeline import Phase
-from speed_strategy.zero.waits import waiting
+from speed_strategy.zero.profiling import waiting
 
 CPU = torch.device("cpu")
 

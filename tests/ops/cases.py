@@ -7,10 +7,10 @@ from collections import namedtuple
 import pytest
 import torch
 
-from speed_strategy.ops.adamw import ADAMW, AdamOptions
-from speed_strategy.ops.master import join_master, split_master
 from speed_strategy.ops.native.interface import template_arguments
-from speed_strategy.ops.update import Entry, update
+from speed_strategy.ops.optim.adamw import ADAMW, AdamOptions
+from speed_strategy.ops.optim.master_weights import join_master, split_master
+from speed_strategy.ops.optim.update import Entry, update
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 OPTIONS = AdamOptions(lr=0.01, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1, decoupled=True, maximize=False)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from ops.emulator import EmulatedGpu
 
-from speed_strategy.ops import backend, plans
+from speed_strategy.ops import backend
+from speed_strategy.ops.core import plans
 from speed_strategy.ops.native.cuda import CudaLibrary
 
 _UNCACHED_NATIVE = backend._native.__wrapped__

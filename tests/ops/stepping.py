@@ -7,7 +7,7 @@ import torch
 from ops.cases import BF16, F16, F32
 from torch.nn import Parameter
 
-from speed_strategy.ops.master import join_master
+from speed_strategy.ops.optim.master_weights import join_master
 
 each_dtype = pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=["fp32", "bf16", "fp16"])
 each_half = pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "fp16"])

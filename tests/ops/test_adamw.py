@@ -19,7 +19,7 @@ from ops.cases import (
     untouched_zeros,
 )
 
-from speed_strategy.ops.adamw import ADAMW
+from speed_strategy.ops.optim.adamw import ADAMW
 
 FP32 = (F32, F32, F32)
 

@@ -8,9 +8,9 @@ from ops.stepping import each_dtype, make_parameters, masters, parameters_of, th
 from torch.nn import Parameter
 
 from speed_strategy.ops import FusedAdamW, FusedAdamW8bit
-from speed_strategy.ops.adamw_8bit import ADAMW_8BIT, Adam8bitOptions
-from speed_strategy.ops.master import join_master, split_master
-from speed_strategy.ops.update import Entry, update
+from speed_strategy.ops.optim.adamw_8bit import ADAMW_8BIT, Adam8bitOptions
+from speed_strategy.ops.optim.master_weights import join_master, split_master
+from speed_strategy.ops.optim.update import Entry, update
 
 LEVELS = {"exp_avg": 127, "exp_avg_root": 255}
 

@@ -5,9 +5,9 @@ import torch
 
 from speed_strategy.ops import FusedAdamW
 from speed_strategy.ops.backend import FallbackWarning, describe_kernels
-from speed_strategy.ops.grad_norm import sum_of_squares
 from speed_strategy.ops.native.cuda import CudaLibrary
 from speed_strategy.ops.native.interface import KernelError
+from speed_strategy.ops.optim.grad_norm import sum_of_squares
 
 ONES = [torch.ones(5)]
 

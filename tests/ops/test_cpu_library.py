@@ -12,12 +12,12 @@ from torch.nn import Parameter
 
 from speed_strategy.ops import FusedAdamW8bit
 from speed_strategy.ops.accumulate import sum_into
-from speed_strategy.ops.adamw import ADAMW
 from speed_strategy.ops.backend import describe_kernels
-from speed_strategy.ops.grad_norm import sum_of_squares
 from speed_strategy.ops.native import cpu
 from speed_strategy.ops.native.cpu import CpuLibrary
 from speed_strategy.ops.native.interface import KernelError
+from speed_strategy.ops.optim.adamw import ADAMW
+from speed_strategy.ops.optim.grad_norm import sum_of_squares
 
 
 def run_every_kernel(numel, threads=1):

@@ -10,8 +10,8 @@ from ops.losses import ALL_OPTIONS, OPTION_SETS, REDUCTIONS, each_dtype, labels,
 from torch.utils.checkpoint import checkpoint
 
 from speed_strategy.ops import CrossEntropyLoss, cross_entropy
-from speed_strategy.ops.loss import LossOptions, check_labels
-from speed_strategy.ops.loss_kernel import LossRows, run_loss_kernel
+from speed_strategy.ops.loss.cross_entropy import LossRows, run_loss_kernel
+from speed_strategy.ops.loss.options import LossOptions, check_labels
 from speed_strategy.ops.native.cpu import CpuLibrary
 
 

@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from speed_strategy import ops
-from speed_strategy.ops import fp8_products
 from speed_strategy.ops.activation_kernel import GELU_TANH, SILU
-from speed_strategy.ops.fp8_cast import E4M3, E5M2, quantize
-from speed_strategy.ops.fp8_linear import fp8_gated_mlp, fp8_linear
-from speed_strategy.ops.fp8_products import Fp8Products
+from speed_strategy.ops.fp8 import linear as fp8_products
+from speed_strategy.ops.fp8.cast import E4M3, E5M2, quantize
+from speed_strategy.ops.fp8.linear import Fp8Products, fp8_gated_mlp, fp8_linear
 
 every_format = pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=["e4m3", "e5m2"])
 # There is no CPU kernel.

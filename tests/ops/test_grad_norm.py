@@ -3,7 +3,7 @@ import torch
 from ops.cases import BF16, F16, F32, placed, untouched_zeros
 
 from speed_strategy.ops import grad_norm
-from speed_strategy.ops.grad_norm import sum_of_squares
+from speed_strategy.ops.optim.grad_norm import sum_of_squares
 
 
 def test_mixed_tensors_sum_as_in_float64(device):

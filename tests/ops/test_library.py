@@ -3,7 +3,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from speed_strategy.ops.library import define, needs_reference, reference_gradients
+from speed_strategy.ops.core.library import define, needs_reference, reference_gradients
 
 
 def _backward(ctx, grad):

@@ -10,9 +10,10 @@ from ops.losses import ALL_OPTIONS, OPTION_SETS, REDUCTIONS, each_dtype, labels,
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from speed_strategy.ops import LinearCrossEntropyLoss, head_chunks, head_products, linear_cross_entropy
-from speed_strategy.ops.head_products import Method
-from speed_strategy.ops.loss import LossOptions
+from speed_strategy.ops import LinearCrossEntropyLoss, linear_cross_entropy
+from speed_strategy.ops.loss import linear_chunks
+from speed_strategy.ops.loss.linear_chunks import Method
+from speed_strategy.ops.loss.options import LossOptions
 
 aten = torch.ops.aten
 GPU = torch.device("cuda")
@@ -53,13 +54,13 @@ class Work(TorchDispatchMode):
 @pytest.fixture
 def work(monkeypatch):
     """A mode that was entered outside a registered op is switched off inside it, so enter it there."""
-    mode, run_all = Work(), head_chunks._run_all
+    mode, run_all = Work(), linear_chunks._run_all
 
     def watched(*arguments):
         with mode:
             return run_all(*arguments)
 
-    monkeypatch.setattr(head_chunks, "_run_all", watched)
+    monkeypatch.setattr(linear_chunks, "_run_all", watched)
     return mode
 
 
@@ -91,12 +92,12 @@ def use_method(request, monkeypatch):
     def use(method):
         if method in (Method.ACCUMULATE, Method.ADD_FP32):
             request.getfixturevalue("out_dtype_on_cpu")
-        slices = head_products.class_slices
-        monkeypatch.setattr(head_products, "choose_method", lambda device, dtype: method)
-        monkeypatch.setattr(head_products, "products_reach_fp32", lambda device: method is not Method.ADD_16_BIT)
-        monkeypatch.setattr(head_products, "class_slices", lambda classes, _, method: slices(classes, GPU, method))
-        monkeypatch.setattr(head_products, "_WIDENED_CLASSES", 32)
-        monkeypatch.setattr(head_products, "_CPU_PIECE", 1)
+        slices = linear_chunks.class_slices
+        monkeypatch.setattr(linear_chunks, "choose_method", lambda device, dtype: method)
+        monkeypatch.setattr(linear_chunks, "products_reach_fp32", lambda device: method is not Method.ADD_16_BIT)
+        monkeypatch.setattr(linear_chunks, "class_slices", lambda classes, _, method: slices(classes, GPU, method))
+        monkeypatch.setattr(linear_chunks, "_WIDENED_CLASSES", 32)
+        monkeypatch.setattr(linear_chunks, "_CPU_PIECE", 1)
 
     return use
 
@@ -124,7 +125,7 @@ def test_each_way_of_multiplying_is_accurate(use_method, method, dtype):
 )
 def test_probe_finds_what_out_dtype_can_do(out_dtype_on_cpu, refuse, method):
     out_dtype_on_cpu.update(refuse)
-    assert head_products.probe_out_dtype.__wrapped__(torch.device("cpu"), BF16) is method
+    assert linear_chunks.probe_out_dtype.__wrapped__(torch.device("cpu"), BF16) is method
 
 
 def test_weight_gradient_does_not_saturate_over_many_chunks():
@@ -190,7 +191,7 @@ def test_inference_makes_one_product_and_saves_nothing(work, mode):
 def test_ignored_tokens_that_are_not_skipped_add_nothing(device):
     input, weight, target, bias = head((12,), device=device)
     upstream = torch.randn(12, device=device)
-    actual = head_chunks._run_all(
+    actual = linear_chunks._run_all(
         input.detach(), weight.detach(), bias.detach(), target, upstream, [True] * 3, 5, LossOptions()
     )
     (losses,), grads, _ = outputs_and_gradients(both(reduction="none")[1], [input, weight, target, bias], [upstream])
@@ -198,7 +199,9 @@ def test_ignored_tokens_that_are_not_skipped_add_nothing(device):
 
 
 def test_default_chunks_are_large_and_even():
-    sizes = [head_chunks.default_chunk_size(*shape, GPU) for shape in [(8192, 128256), (16384, 50257), (2100, 262144)]]
+    sizes = [
+        linear_chunks.default_chunk_size(*shape, GPU) for shape in [(8192, 128256), (16384, 50257), (2100, 262144)]
+    ]
     assert sizes == [2048, 4096, 1152]
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from ops.cases import BF16, F16, F32, adam_step, assert_same_bits, every_kind_of_float, make_entry, master_of, options
 
-from speed_strategy.ops.master import EXTRA_DTYPES, join_master, split_master
+from speed_strategy.ops.optim.master_weights import EXTRA_DTYPES, join_master, split_master
 
 each_dtype = pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "fp16"])
 

@@ -21,8 +21,8 @@ from support.optimizers import PAIRS, Lamb
 from torch.nn import Parameter
 
 from speed_strategy.ops import FusedAdagrad, FusedLAMB, FusedLion, FusedSGD
-from speed_strategy.ops.master import join_master, split_master
-from speed_strategy.ops.update import Entry, update
+from speed_strategy.ops.optim.master_weights import join_master, split_master
+from speed_strategy.ops.optim.update import Entry, update
 
 each_optimizer = pytest.mark.parametrize("name", PAIRS)
 torchs = pytest.mark.parametrize("name", ["SGD momentum", "Adagrad"])

@@ -7,8 +7,9 @@ from ops.accuracy import outputs_and_gradients
 from ops.test_composition import each_function, listed, make
 from torch.nn import functional
 
-from speed_strategy.ops import plans, rms_norm
+from speed_strategy.ops import rms_norm
 from speed_strategy.ops.backend import Op
+from speed_strategy.ops.core import plans
 
 each_kernel = pytest.mark.parametrize("device", ["cpu", "emulated", "cuda"], indirect=True)
 

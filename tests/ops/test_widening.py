@@ -11,14 +11,14 @@ from support.ranks import on_ranks
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
-from speed_strategy.ops import widening
-from speed_strategy.ops.widening import widened_products
+from speed_strategy.ops import cpu_bf16
+from speed_strategy.ops.cpu_bf16 import widened_products
 
 
 @pytest.fixture(autouse=True)
 def without_bf16_instructions(monkeypatch):
-    monkeypatch.setattr(widening, "cpu_multiplies_bf16", lambda: False)
-    monkeypatch.setattr(widening, "_TILE", 100)
+    monkeypatch.setattr(cpu_bf16, "cpu_multiplies_bf16", lambda: False)
+    monkeypatch.setattr(cpu_bf16, "_TILE", 100)
 
 
 def causal(query, key, value):
@@ -61,8 +61,8 @@ def count_widened(function):
 @pytest.mark.parametrize("case", CASES)
 def test_results_are_laid_out_as_torchs_and_are_no_further_from_exact(case, monkeypatch):
     exact, plain = (results(*CASES[case], dtype) for dtype in (torch.float64, torch.bfloat16))
-    wide, seen = widening._wide, []
-    monkeypatch.setattr(widening, "_wide", lambda value: seen.append(1) or wide(value))
+    wide, seen = cpu_bf16._wide, []
+    monkeypatch.setattr(cpu_bf16, "_wide", lambda value: seen.append(1) or wide(value))
     with widened_products():
         ours = results(*CASES[case], torch.bfloat16)
     assert seen
@@ -91,7 +91,7 @@ def test_it_ends_with_its_last_user_and_leaves_other_products_alone():
 
 def test_a_thread_that_keeps_multiplying_outlives_its_end():
     def run():
-        widening.cpu_multiplies_bf16 = lambda: False
+        cpu_bf16.cpu_multiplies_bf16 = lambda: False
         small, large, stop = torch.ones(8, 8), torch.ones(99, 99, dtype=torch.bfloat16), threading.Event()
 
         def multiply():
@@ -102,7 +102,7 @@ def test_a_thread_that_keeps_multiplying_outlives_its_end():
             thread = pool.submit(multiply)
             for _ in range(60):
                 with widened_products():
-                    while not widening._callers:
+                    while not cpu_bf16._callers:
                         time.sleep(0.001)
                     time.sleep(0.001)
             stop.set()

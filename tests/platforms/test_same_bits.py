@@ -14,8 +14,8 @@ import torch
 
 from speed_strategy import ops
 from speed_strategy.ops.accumulate import sum_into
-from speed_strategy.ops.grad_norm import sum_of_squares
-from speed_strategy.zero.disk import as_bytes
+from speed_strategy.ops.optim.grad_norm import sum_of_squares
+from speed_strategy.zero.offload.placement import as_bytes
 
 DIGESTS = Path(__file__).with_name("digests.json")
 ROWS, WIDTH = 11, 646

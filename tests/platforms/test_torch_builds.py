@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from speed_strategy import SpeedStrategy, fabric
-from speed_strategy.zero.slot import can_leave_its_storage
+from speed_strategy.zero.layout import can_leave_its_storage
 
 
 def test_aliases_are_seen_without_the_counter_of_cuda_builds(monkeypatch):

@@ -25,7 +25,7 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.data import DataAnalyzer, IndexedDataset, open_metric
 from speed_strategy.monitor.memory import peak_memory
 from speed_strategy.ops.backend import describe_kernels
-from speed_strategy.zero.scratch import Scratch, map_file, page_out, remove
+from speed_strategy.zero.offload.mmap_weights import Scratch, map_file, page_out, remove
 
 pytestmark = pytest.mark.thorough
 

@@ -13,10 +13,10 @@ import torch
 from support.recipes import sequences_of
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from speed_strategy.recipe.batching import collate
-from speed_strategy.recipe.building import build_meta_model
-from speed_strategy.recipe.cli import main
-from speed_strategy.recipe.loading import load_recipe
+from speed_strategy.cli.main import main
+from speed_strategy.recipe.config.load import load_recipe
+from speed_strategy.recipe.data.batches import collate
+from speed_strategy.recipe.model.build import build_meta_model
 from speed_strategy.recipe.packages import OLDEST
 
 LORA = ["model={pretrained: base, lora: {r: 2, lora_alpha: 8}}", "sample.max_new_tokens=0"]

@@ -9,9 +9,9 @@ import torch
 from support.analyses import DEEPSPEED, ROWS, contents, write_pair
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from speed_strategy.cli.analyze import describe_values
+from speed_strategy.cli.main import main
 from speed_strategy.data import IndexedDataset, SequenceLength, open_metric
-from speed_strategy.recipe.cli import main
-from speed_strategy.recipe.histogram import describe_values
 
 TEXTS = ["The number after 1 is 2.", "Grüße", "The number after 10 is 11. " * 4 + "The"]
 SAVED_AS = {

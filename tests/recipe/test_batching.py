@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from speed_strategy.recipe.batching import TrainingBatches, ValidationBatches
-from speed_strategy.recipe.packing import IGNORED_LABEL, pack
-from speed_strategy.recipe.token_cache import Corpus
+from speed_strategy.recipe.data.batches import TrainingBatches, ValidationBatches
+from speed_strategy.recipe.data.cache import Corpus
+from speed_strategy.recipe.data.packing import IGNORED_LABEL, pack
 
 ROWS = pack(Corpus(np.arange(7), np.array([7]), None), length=1, joins=True)
 

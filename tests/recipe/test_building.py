@@ -8,12 +8,12 @@ import torch
 from support.ranks import on_ranks
 from support.recipes import PAIRS, with_lines
 
-from speed_strategy.recipe.building import build_training_model
-from speed_strategy.recipe.cli import main
-from speed_strategy.recipe.loading import load_recipe
-from speed_strategy.recipe.model import build_config, read_pretrained_config
-from speed_strategy.recipe.tokenizer import load_tokenizer
-from speed_strategy.zero.scratch import is_mapped
+from speed_strategy.cli.main import main
+from speed_strategy.recipe.config.load import load_recipe
+from speed_strategy.recipe.data.tokenizer import load_tokenizer
+from speed_strategy.recipe.model.build import build_training_model
+from speed_strategy.recipe.model.causal_lm import build_config, read_pretrained_config
+from speed_strategy.zero.offload.mmap_weights import is_mapped
 
 
 @pytest.mark.parametrize("pretrained", [False, True])

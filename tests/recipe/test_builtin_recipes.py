@@ -6,9 +6,9 @@ import re
 import pytest
 from support.recipes import shrunk
 
-from speed_strategy.recipe.building import build_meta_model
-from speed_strategy.recipe.cli import main
-from speed_strategy.recipe.loading import builtin_recipes, find_recipe, load_recipe
+from speed_strategy.cli.main import main
+from speed_strategy.recipe.config.load import builtin_recipes, find_recipe, load_recipe
+from speed_strategy.recipe.model.build import build_meta_model
 
 
 @pytest.mark.parametrize("name", builtin_recipes())

@@ -7,9 +7,9 @@ import torch
 import yaml
 from support.deepspeed_configs import ALL_AUTO, FRACTIONS, LEGACY_CURRICULUM, RAMP, STATED, curriculum, random_ltd
 
+from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.loading import load_recipe
-from speed_strategy.recipe.training import build_optimizer
+from speed_strategy.recipe.run.step import build_optimizer
 
 RECIPE = """\
 model: {config: {model_type: llama}}

@@ -11,14 +11,14 @@ from support.recipes import PAIRS, SECTIONS, conversation, sequences_of, with_li
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from speed_strategy.recipe.analysis import analyze
-from speed_strategy.recipe.batching import collate
-from speed_strategy.recipe.dialogues import encode_prompt
+from speed_strategy.recipe.config.load import load_recipe
+from speed_strategy.recipe.config.techniques import metrics_of
+from speed_strategy.recipe.data.analysis import analyze
+from speed_strategy.recipe.data.batches import collate
+from speed_strategy.recipe.data.chat.dialogues import encode_prompt
+from speed_strategy.recipe.data.loader import TrainingData
+from speed_strategy.recipe.data.tokenizer import load_tokenizer
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.loading import load_recipe
-from speed_strategy.recipe.techniques import metrics_of
-from speed_strategy.recipe.tokenizer import load_tokenizer
-from speed_strategy.recipe.training_data import TrainingData
 
 LONG = "data.sequence_length=200"
 CHATML = "data.chat_template=builtin:chatml"

@@ -5,12 +5,12 @@ import tracemalloc
 
 import pytest
 
-from speed_strategy.recipe import json_array
-from speed_strategy.recipe.data_files import find_files
-from speed_strategy.recipe.documents import read_documents
+from speed_strategy.recipe.config.sections import PYTHON_DOCS
+from speed_strategy.recipe.data import json_records
+from speed_strategy.recipe.data.documents import read_documents
+from speed_strategy.recipe.data.files import find_files
+from speed_strategy.recipe.data.json_records import read_lines
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.json_lines import read_lines
-from speed_strategy.recipe.sections import PYTHON_DOCS
 
 SAVED_AS = {
     "clean": lambda text: text.encode(),
@@ -90,7 +90,7 @@ def test_array_gives_its_records_wherever_a_block_ends(tmp_path, monkeypatch, op
     records, path = [record, {"id": 1}, record], tmp_path / "a.json.gz"
     path.write_bytes(gzip.compress((text := json.dumps(records, **options)).encode("utf-8-sig")))
     for size in range(1, len(text) + 2):
-        monkeypatch.setattr(json_array, "_BLOCK", size)
+        monkeypatch.setattr(json_records, "_BLOCK", size)
         assert [line.fields for line in read_lines(path, "data.path")] == records
 
 
@@ -111,7 +111,7 @@ def test_array_gives_its_records_wherever_a_block_ends(tmp_path, monkeypatch, op
     ],
 )
 def test_fault_in_an_array_is_named_with_its_place(tmp_path, monkeypatch, block, rest, message):
-    monkeypatch.setattr(json_array, "_BLOCK", block)
+    monkeypatch.setattr(json_records, "_BLOCK", block)
     (tmp_path / "a.json").write_bytes(b'[\r\n {"text": "fine"}' + rest)
     with pytest.raises(RecipeError, match=re.escape(f"a.json, {message}")):
         read(tmp_path / "a.json")

@@ -3,7 +3,7 @@ import re
 import pytest
 from transformers import LlamaConfig
 
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 SIZES = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA_7B = [f"model.config.{key}={value}" for key, value in (SIZES | {"vocab_size": 32000}).items()]

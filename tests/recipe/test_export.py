@@ -13,8 +13,8 @@ from support.recipes import PAIRS, with_lines
 from support.tiny_models import tiny_config, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
-from speed_strategy.recipe.cli import main
-from speed_strategy.recipe.tokenizer import ByteTokenizer
+from speed_strategy.cli.main import main
+from speed_strategy.recipe.data.tokenizer import ByteTokenizer
 
 QUICK = ("data.tokenizer=builtin:bytes", "trainer.max_steps=2", "sample.max_new_tokens=0")
 

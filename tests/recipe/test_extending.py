@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from speed_strategy.recipe.config.load import find_recipe, load_recipe
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.loading import find_recipe, load_recipe
 
 
 def write(name, text):

@@ -12,7 +12,7 @@ from support.runs import rows
 from support.tiny_models import FAMILIES
 
 from speed_strategy import load_safetensors
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 EVERY = os.environ.get("ALL_FAMILIES")
 PACKED = ["llama", "gpt2", "mixtral", "gemma3"]

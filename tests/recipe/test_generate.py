@@ -8,7 +8,7 @@ from support.recipes import PAIRS, shrunk, with_lines
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GPT2LMHeadModel
 
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 from speed_strategy.recipe.text import printable
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from speed_strategy.recipe.config.load import KEY_TYPES, builtin_recipes, find_recipe, load_recipe
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.loading import KEY_TYPES, builtin_recipes, find_recipe, load_recipe
 
 REPOSITORY = Path(__file__).parents[2]
 

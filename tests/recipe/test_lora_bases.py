@@ -9,8 +9,8 @@ from support.ranks import on_ranks
 from transformers import AutoTokenizer
 
 from speed_strategy import ops
-from speed_strategy.recipe.cli import main
-from speed_strategy.recipe.unlearnt_tokens import looks_unlearnt
+from speed_strategy.cli.main import main
+from speed_strategy.recipe.model.lora.plan import looks_unlearnt
 
 pytestmark = pytest.mark.usefixtures("recipe_file")
 

@@ -10,9 +10,9 @@ from support.alone import UNEVEN, assert_step_follows, mean_loss, one_step_on, s
 from support.ranks import on_ranks
 
 from speed_strategy import ops
+from speed_strategy.cli.main import main
 from speed_strategy.data import dropping_layer
-from speed_strategy.recipe.cli import main
-from speed_strategy.recipe.objective import Objective
+from speed_strategy.recipe.data.loader import Objective
 
 TEXTS = [{"text": example["response"]} for example in UNEVEN]
 UNPACKED = "data.packing=false"

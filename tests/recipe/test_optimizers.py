@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from speed_strategy.recipe.loading import load_recipe
-from speed_strategy.recipe.sections import OPTIMIZERS
-from speed_strategy.recipe.training import build_optimizer
+from speed_strategy.recipe.config.load import load_recipe
+from speed_strategy.recipe.config.sections import OPTIMIZERS
+from speed_strategy.recipe.run.step import build_optimizer
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "adamw"])

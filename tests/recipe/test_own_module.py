@@ -8,8 +8,8 @@ from support import own_modules
 from support.ranks import on_ranks
 from support.runs import curve, interrupted_at, rows, weights
 
-from speed_strategy.recipe.cli import main
-from speed_strategy.recipe.replay import Replayable
+from speed_strategy.cli.main import main
+from speed_strategy.recipe.data.replay import Replayable
 
 
 @pytest.fixture

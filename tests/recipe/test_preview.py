@@ -8,7 +8,7 @@ import pytest
 from support.chats import CHATML, save_tokenizer, with_template
 from support.recipes import conversation, with_lines
 
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 
 @pytest.fixture

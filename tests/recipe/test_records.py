@@ -9,8 +9,8 @@ import pytest
 from support.chats import CHATML, with_template
 from support.recipes import PAIRS, TEXT, conversation, sequences_of, with_lines
 
+from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.loading import load_recipe
 
 BRIEF = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
 ALPACA = ["data.prompt_field=instruction", "data.response_field=output"]

@@ -9,9 +9,9 @@ import torch
 from support.recipes import sequences_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from speed_strategy.recipe.batching import TrainingBatches, collate
-from speed_strategy.recipe.loading import find_recipe, load_recipe
-from speed_strategy.recipe.strategy import build_strategy
+from speed_strategy.recipe.config.load import find_recipe, load_recipe
+from speed_strategy.recipe.data.batches import TrainingBatches, collate
+from speed_strategy.recipe.run.hardware import build_strategy
 
 
 def load_checkpoint(run):

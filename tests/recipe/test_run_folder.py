@@ -18,12 +18,15 @@ from support.recipes import PAIRS, SECTIONS, TEXT, shrunk, with_lines, with_sect
 from support.runs import INTERVALS, curve, doing_at, interrupted_at, rows, starts, weights
 
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.recipe import metrics_file, plot, run_folder, runner
-from speed_strategy.recipe.cli import main
-from speed_strategy.recipe.loading import load_recipe
-from speed_strategy.recipe.metrics_file import MetricsFile
-from speed_strategy.recipe.resolved import resolved_values, to_yaml
-from speed_strategy.recipe.task import CausalLanguageModel
+from speed_strategy.cli.main import main
+from speed_strategy.recipe.backends.lightning_task import CausalLanguageModel
+from speed_strategy.recipe.config.load import load_recipe
+from speed_strategy.recipe.config.resolved import resolved_values, to_yaml
+from speed_strategy.recipe.run import folder as metrics_file
+from speed_strategy.recipe.run import folder as run_folder
+from speed_strategy.recipe.run import plot
+from speed_strategy.recipe.run import train as runner
+from speed_strategy.recipe.run.folder import MetricsFile
 
 SVG = "{http://www.w3.org/2000/svg}"
 

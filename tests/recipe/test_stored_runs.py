@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from support.tiny_models import tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
 
 STORED = Path(__file__).parent / "fixtures" / "stored"
 COMMANDS = json.loads((STORED / "commands.json").read_text())

@@ -9,11 +9,11 @@ from support.chats import CHATML, TEMPLATES, save_tokenizer, with_template
 from support.recipes import conversation, sequences_of, with_lines
 from transformers import AutoTokenizer
 
-from speed_strategy.recipe.dialogues import encode_prompt
+from speed_strategy.recipe.config.load import load_recipe
+from speed_strategy.recipe.data.chat.dialogues import encode_prompt
+from speed_strategy.recipe.data.chat.template_check import CheckedTemplate
+from speed_strategy.recipe.data.tokenizer import choose_tokenizer, load_tokenizer
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.loading import load_recipe
-from speed_strategy.recipe.template_check import CheckedTemplate
-from speed_strategy.recipe.tokenizer import choose_tokenizer, load_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "When."}}]
 EACH = "{% for m in messages %}{{ m.role[0] }}:"

@@ -8,8 +8,8 @@ import peft
 import torch
 from transformers import AutoTokenizer
 
-from speed_strategy.recipe import language_model
-from speed_strategy.recipe.cli import main
+from speed_strategy.cli.main import main
+from speed_strategy.recipe.run import language_model
 from support.exports import class_of
 from support.tiny_models import tiny_model
 

@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from speed_strategy.recipe.loading import load_recipe
-from speed_strategy.recipe.tokenizer import load_tokenizer
+from speed_strategy.recipe.config.load import load_recipe
+from speed_strategy.recipe.data.tokenizer import load_tokenizer
 from support.recipes import sequences_of, with_lines
 
 CHATML = "data.chat_template=builtin:chatml"

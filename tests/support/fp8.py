@@ -7,19 +7,19 @@ import torch
 from torch import nn
 
 from speed_strategy.fusion import fp8
-from speed_strategy.ops import fp8_products
+from speed_strategy.ops.fp8 import linear
 
 
 @contextmanager
 def small_layers_in_fp8():
     """Gives a list that grows with each fp8 product, so that a test can't pass by falling back."""
-    products, product = [], fp8_products._product
+    products, product = [], linear._product
 
     def counted(left, *arguments, **options):
         products.append(left.shape)
         return product(left, *arguments, **options)
 
-    with patch.multiple(fp8, FEWEST_FEATURES=32, FEWEST_TOKENS=8), patch.object(fp8_products, "_product", counted):
+    with patch.multiple(fp8, FEWEST_FEATURES=32, FEWEST_TOKENS=8), patch.object(linear, "_product", counted):
         yield products
 
 

@@ -12,7 +12,7 @@ from lightning.fabric.strategies import DDPStrategy as FabricDDPStrategy
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.strategies import DDPStrategy
 
-from speed_strategy.zero import streaming
+from speed_strategy.zero.offload import pipeline
 from support.fitting import BEYOND_STAGE_2, STAGES, assert_close
 from support.models import MLP
 from support.ranks import on_ranks, rank
@@ -59,7 +59,7 @@ def assert_modes_match(train, speed, expected, modes=MODES, tolerance=1e-5):
     """`train` takes what `speed` makes of a mode's options, and returns what is compared."""
     for mode in modes:
         # So that even a small model's offloaded step has reads and writes under way beside it.
-        with patch.object(streaming, "JOB_SIZE", 1024):
+        with patch.object(pipeline, "JOB_SIZE", 1024):
             actual = train(speed(**MODES[mode]))
         try:
             assert_close(actual, expected, tolerance)

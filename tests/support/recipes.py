@@ -8,10 +8,10 @@ import pytest
 import torch.distributed as dist
 from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
-from speed_strategy.recipe.cli import main
-from speed_strategy.recipe.extending import find_recipe, read_values
-from speed_strategy.recipe.sequences import load_sequences
-from speed_strategy.recipe.tokenizer import load_tokenizer
+from speed_strategy.cli.main import main
+from speed_strategy.recipe.config.extends import find_recipe, read_values
+from speed_strategy.recipe.data.sequences import load_sequences
+from speed_strategy.recipe.data.tokenizer import load_tokenizer
 
 TINY_RECIPE = """\
 model:

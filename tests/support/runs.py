@@ -12,10 +12,10 @@ import pytest
 import torch
 import yaml
 
-from speed_strategy.recipe import training
-from speed_strategy.recipe.cli import main
-from speed_strategy.recipe.objective import Objective
-from speed_strategy.recipe.progress import Progress
+from speed_strategy.cli.main import main
+from speed_strategy.recipe.data.loader import Objective
+from speed_strategy.recipe.run import step as training
+from speed_strategy.recipe.run.progress import Progress
 from support.ranks import on_ranks, rank
 
 # Checkpoints at steps 3, 5, 6 and 7, and dropout.

@@ -10,7 +10,7 @@ import torch
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.trees import map_tensors
-from speed_strategy.zero.deferred import copy_of
+from speed_strategy.zero.state_dict.lazy_tensor import copy_of
 from support.fitting import BEYOND_STAGE_2, STAGES, Task, fit, oracle, speed
 
 SETUPS = STAGES | BEYOND_STAGE_2

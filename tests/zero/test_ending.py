@@ -17,9 +17,9 @@ from support.models import MLP
 from support.ranks import on_ranks, rank
 from torch import nn
 
-from speed_strategy.zero import host_memory
-from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.peers import Peers
+from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.offload import host_memory
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the shared memory")
 

@@ -4,7 +4,7 @@ import psutil
 import torch
 from support.ranks import on_ranks
 
-from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.comm.groups import Ranks
 
 
 def test_groups_that_close_right_after_a_collective_neither_hang_nor_leave_threads():

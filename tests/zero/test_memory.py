@@ -12,7 +12,7 @@ from support.ranks import on_ranks
 from torch import nn
 from torch.profiler import profile
 
-from speed_strategy.zero.collectives import Ranks
+from speed_strategy.zero.comm.groups import Ranks
 
 WIDTH, LAYERS = 192, 24
 PARAMETERS = WIDTH * WIDTH * LAYERS

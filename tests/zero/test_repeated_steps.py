@@ -15,8 +15,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops import FusedLAMB
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.split_parameter import SplitParameter
-from speed_strategy.zero.update_plan import UpdatePlan
+from speed_strategy.zero.optim.fused_step import UpdatePlan
+from speed_strategy.zero.params.split_parameter import SplitParameter
 
 
 class Run:

@@ -14,9 +14,9 @@ import torch
 from support.fitting import CatchesFailures, Task, assert_close, every_stage, fit, oracle, outcome, speed
 from support.ranks import on_ranks, outcomes_on_ranks, rank
 
-from speed_strategy.zero import collectives, linking
-from speed_strategy.zero.collectives import Ranks
-from speed_strategy.zero.routes import relayed_by
+from speed_strategy.zero.comm import groups, shm
+from speed_strategy.zero.comm.cpu_collectives import relayed_by
+from speed_strategy.zero.comm.groups import Ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere ranks use gloo")
 
@@ -145,9 +145,9 @@ def test_ranks_share_memory_though_that_takes_more_descriptors_than_their_soft_l
         def link(*args):
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 3, hard))
-            return linking.link(*args)
+            return shm.link(*args)
 
-        collectives.link = link
+        groups.link = link
         return connect("aa").hosts
 
     assert on_ranks(2, run) == [[[0, 1]]] * 2

@@ -17,11 +17,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from speed_strategy import fuse
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion.lazy_logits import LazyLogits
-from speed_strategy.ops import stand_ins
-from speed_strategy.zero.deferred import fetching
+from speed_strategy.ops.core import stand_ins
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.lazy_grad import LazyGrad
-from speed_strategy.zero.split_parameter import SplitParameter
+from speed_strategy.zero.grads.lazy_grad import LazyGrad
+from speed_strategy.zero.params.split_parameter import SplitParameter
+from speed_strategy.zero.state_dict.lazy_tensor import fetching
 
 
 @contextmanager

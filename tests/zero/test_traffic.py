@@ -6,7 +6,7 @@ from support.fitting import Task, fit, speed
 from support.models import MLP, Irregular
 from support.ranks import on_ranks
 
-from speed_strategy.zero.collectives import all_to_all_pays
+from speed_strategy.zero.comm.groups import all_to_all_pays
 
 
 class Logged(Task):

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from speed_strategy._logging import notice
 from speed_strategy.config import SpeedConfig
-from speed_strategy.ops.casts import autocast_dtype
+from speed_strategy.ops.core.autocast import autocast_dtype
 from speed_strategy.zero.graphs.calls import NotCapturable, output_tensors, require_ordinary_modes, signature
 from speed_strategy.zero.graphs.graph import Graph
 from speed_strategy.zero.graphs.rehearsal import Rehearsal
 from speed_strategy.zero.graphs.snapshot import Snapshot
-from speed_strategy.zero.notices import notice
 from speed_strategy.zero.units import find_units
 
 # For one block. Each graph keeps its activations for the whole fit, and a rehearsal is slower than an eager call.

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speed_strategy.ops.library import has_saved_tensor_hooks
-from speed_strategy.zero.split_parameter import is_transformed
+from speed_strategy.ops.core.library import has_saved_tensor_hooks
+from speed_strategy.zero.params.split_parameter import is_transformed
 
 _CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 

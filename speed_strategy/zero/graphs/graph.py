@@ -14,7 +14,7 @@ from speed_strategy.zero.graphs.calls import NotCapturable, without_finalizers
 from speed_strategy.zero.graphs.passes import Passes
 from speed_strategy.zero.graphs.rehearsal import Rehearsal
 from speed_strategy.zero.graphs.snapshot import as_stored
-from speed_strategy.zero.split_parameter import SplitParameter
+from speed_strategy.zero.params.split_parameter import SplitParameter
 
 
 class _Lease:

@@ -12,8 +12,8 @@ from torch.nn import Parameter
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from speed_strategy.zero.graphs.calls import NotCapturable, output_tensors
-from speed_strategy.zero.split_parameter import SplitParameter, guard
-from speed_strategy.zero.substitution import substituted
+from speed_strategy.zero.params.split_parameter import SplitParameter, guard
+from speed_strategy.zero.params.substitution import substituted
 
 
 class Passes:

@@ -1,0 +1,1 @@
+"""The sharded checkpoint: a folder in which each rank writes its own shards."""

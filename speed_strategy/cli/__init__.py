@@ -1,0 +1,1 @@
+"""The `speed` command, with a file for each subcommand."""

@@ -1,0 +1,1 @@
+"""What all ops are built on."""

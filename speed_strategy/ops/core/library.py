@@ -1,0 +1,249 @@
+"""Checks of the public functions' arguments. A kernel trusts the shapes that it is given.
+
+MERGED: Registers ops with torch's dispatcher, so that autograd, torch.compile and dispatch modes know them.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from speed_strategy.ops.core.tensors import KERNEL_DTYPES
+
+
+def check_tensors(function: str, **tensors: Tensor | None) -> None:
+    """All are floating-point, dense and on the first one's device."""
+    first = None
+    for name, tensor in tensors.items():
+        if tensor is None and first is not None:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{function} needs a tensor as {name}, but got {type(tensor).__name__}.")
+        if not tensor.dtype.is_floating_point:
+            raise TypeError(f"{function} needs a floating-point {name}, but it is {tensor.dtype}. Cast it first.")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{function} needs a dense {name}, but it is sparse or nested. Convert it first.")
+        if first is None:
+            first, device = name, tensor.device
+        elif tensor.device != device:
+            raise ValueError(
+                f"{function} got {first} on {device} but {name} on {tensor.device}. Move them to one device."
+            )
+
+
+def check_shape(function: str, name: str, tensor: Tensor | None, shape: Sequence[int], meaning: str) -> None:
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"{function} needs {name} of shape {list(shape)}, {meaning}, but got {list(tensor.shape)}.")
+
+
+def check_last_dimension(function: str, input: Tensor, **vectors: Tensor | None) -> None:
+    """Each of `vectors` has one value for each place in the last dimension of `input`."""
+    shape = input.shape
+    if not shape:
+        raise ValueError(f"{function} works along the last dimension, but input has none. Add one with unsqueeze.")
+    for name, vector in vectors.items():
+        if vector is not None:
+            check_shape(function, name, vector, (shape[-1],), "the last dimension of input")
+
+
+NAMESPACE = "speed_strategy"
+
+_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# The dispatch keys that a thread has on when nothing is watching it.
+_KEYS, _KEY = torch._C.DispatchKeySet, torch._C.DispatchKey
+_USUAL_KEYS = _KEYS(_KEY.BackendSelect).raw_repr() | _KEYS(_KEY.ADInplaceOrView).raw_repr()
+
+_dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # type: ignore[attr-defined]
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+
+
+def define(
+    schema: str,
+    *,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    setup_context: Callable[[Any, tuple, Any], None] | None = None,
+    backward: Callable[..., tuple] | None = None,
+) -> Callable[..., Any]:
+    """Define `torch.ops.speed_strategy.NAME`, and return the cheapest way to call it, with positional arguments.
+
+    Args:
+        schema: Such as "scale(Tensor input, float by) -> Tensor". Give no defaults: the dispatcher drops arguments
+            that equal theirs. The op may neither change nor return an input, nor take a list of tensors.
+        kernel: Computes the op for real tensors on any device.
+        fake: Returns empty tensors with the shapes, strides and dtypes of the kernel's. In a tuple, both may give
+            None for an output that wasn't asked for. A caller may then get an empty tensor in its place.
+        setup_context, backward: As in `torch.autograd.Function`. An op without them never records a graph.
+    """
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # Where a compiled function gives up and runs eagerly, Dynamo would otherwise try to trace the launch code.
+    registered = torch.compiler.disable(_without_nones(kernel))
+    _LIBRARY.impl(name, registered, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{NAMESPACE}::{name}", _without_nones(fake), lib=_LIBRARY)
+    op = getattr(getattr(torch.ops, NAMESPACE), name).default
+    tensors = [index for index, argument in enumerate(op._schema.arguments) if "Tensor" in str(argument.type)]
+
+    def below_autograd(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return (registered if _is_ordinary(arguments, tensors) else op)(*arguments)
+
+    def differentiable(compute: Callable[..., Any]) -> Any:
+        # A forward that takes ctx spares `apply` from binding the signature on every call.
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            output = compute(*arguments)
+            assert setup_context is not None
+            setup_context(ctx, arguments, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)} if backward else {}
+        return type(f"Speed{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+
+    function = differentiable(below_autograd)
+
+    def with_autograd(*arguments: Any) -> Any:
+        if backward is not None and torch.is_grad_enabled() and _any_requires_grad(arguments, tensors):
+            return function.apply(*arguments)
+        return below_autograd(*arguments)
+
+    _LIBRARY.impl(name, with_autograd, "Autograd")
+
+    # Function's own `apply` adds only what torch.func needs, and that costs as much as the launch.
+    record = super(torch.autograd.Function, differentiable(kernel)).apply if backward else below_autograd  # type: ignore[misc]
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return op(*arguments)
+        if _dynamo_callback() is not None or not _is_ordinary(arguments, tensors):
+            # The dispatcher would only come back to this.
+            return with_autograd(*arguments)
+        if torch.is_grad_enabled() and _any_requires_grad(arguments, tensors):
+            return record(*arguments)
+        return kernel(*arguments)
+
+    return call
+
+
+def _any_requires_grad(arguments: Sequence[Any], tensors: Sequence[int]) -> bool:
+    for index in tensors:  # noqa: SIM110 (A generator would cost more than the comparisons.)
+        if arguments[index] is not None and arguments[index].requires_grad:
+            return True
+    return False
+
+
+def _is_ordinary(arguments: Sequence[Any], tensors: Sequence[int]) -> bool:
+    """Whether the dispatcher would only pass the call on to the kernel, which doubles the cost of a small one.
+
+    Dispatch modes, tracers and torch.func all add a key to the thread. `tensors` are the places of those arguments.
+    """
+    if torch._C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS:
+        return False
+    if torch.autograd._profiler_enabled() or forward_ad._current_level >= 0:
+        return False
+    for index in tensors:
+        tensor = arguments[index]
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES
+            or tensor.is_neg()
+            or tensor._is_zerotensor()
+            # One that has outlived a transform of torch.func is still wrapped, and has no memory of its own.
+            or _unwrap_if_dead(tensor) is not tensor
+        ):
+            return False
+    return True
+
+
+def _without_nones(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Not all of torch's tracers take a None as an op's output."""
+
+    def filled(*arguments: Any) -> Any:
+        outputs = function(*arguments)
+        if not isinstance(outputs, tuple):
+            return outputs
+        return tuple([arguments[0].new_empty(0) if output is None else output for output in outputs])
+
+    return filled
+
+
+def needs_reference(*tensors: Tensor | None) -> bool:
+    """Whether a public function should run its plain-torch reference on these tensors instead of its registered op.
+
+    That is so for dtypes with no kernel, meta tensors, subclasses such as DTensor, torch.func and forward-mode AD.
+    """
+    if is_transformed():
+        return True
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if tensor.dtype not in KERNEL_DTYPES or tensor.is_meta:
+            return True
+        kind = type(tensor)
+        if kind not in _PLAIN_TYPES and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return True
+    return False
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode AD is at work. Either may wrap a backward whose forward ran without it."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether something, such as checkpointing, takes over the tensors that autograd saves."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    # Checkpointing and CUDA graphs stand where `Module.compile` puts its call, and have that call as `inner`.
+    call = module._compiled_call_impl
+    return "_orig_mod" in module._modules or getattr(call, "inner", call) is not None
+
+
+def reference_gradients(
+    reference: Callable[..., Tensor | tuple[Tensor, ...]],
+    arguments: Sequence[Any],
+    grad_outputs: Sequence[Tensor | None],
+    needed: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    """The gradient of `reference(*arguments)` for each argument that is `needed`, and None for the others.
+
+    A backward calls this when `torch.is_grad_enabled()`, which means `create_graph=True`: unlike a kernel's, these
+    gradients can be differentiated again.
+    """
+    create_graph = torch.is_grad_enabled()
+    device = next(argument.device for argument in arguments if isinstance(argument, Tensor))
+    with torch.enable_grad(), without_autocast(device):
+        # Aliases keep the derivatives partial when one argument is, or was computed from, another.
+        aliases = [_alias(argument) if need else argument for argument, need in zip(arguments, needed, strict=True)]
+        result = reference(*aliases)
+        outputs = (result,) if isinstance(result, Tensor) else result
+        pairs = [
+            (out, grad)
+            for out, grad in zip(outputs, grad_outputs, strict=True)
+            if grad is not None and out.requires_grad
+        ]
+        wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need]
+        if not pairs or not wanted:
+            return (None,) * len(needed)
+        used, upstream = zip(*pairs, strict=True)
+        grads = iter(torch.autograd.grad(used, wanted, upstream, create_graph=create_graph, allow_unused=True))
+    return tuple(next(grads) if need else None for need in needed)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
+    """A context in which torch's ops on this device keep the dtypes that they are given."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()

@@ -1,0 +1,1 @@
+"""The fused optimizers, and the reductions over their gradients."""

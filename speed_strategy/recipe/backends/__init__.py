@@ -1,0 +1,1 @@
+"""A recipe's run on Lightning and on Composer."""

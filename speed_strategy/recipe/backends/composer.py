@@ -1,0 +1,209 @@
+"""`backend=composer`."""
+
+import logging
+import os
+import warnings
+from contextlib import closing
+from datetime import timedelta
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+from composer import Trainer
+from composer.core import Algorithm, Callback, Evaluator, Event, State
+from composer.loggers import Logger
+from composer.utils import dist
+from lightning.fabric import Fabric
+from transformers import PreTrainedModel
+
+from speed_strategy import fabric
+from speed_strategy.composer import Monitor, Speed, refusals
+from speed_strategy.recipe.backends.composer_checkpoints import LeftOut, Saver, resume
+from speed_strategy.recipe.backends.composer_task import (
+    SECOND_PASS,
+    ComposerLanguageModel,
+    RecipeSteps,
+    StepBatches,
+    build_algorithms,
+    check_length_warmup,
+)
+from speed_strategy.recipe.config.schema import Recipe
+from speed_strategy.recipe.data.loader import TrainingData
+from speed_strategy.recipe.errors import blame
+from speed_strategy.recipe.model.causal_lm import has_unused_parameters
+from speed_strategy.recipe.run import step as training
+from speed_strategy.recipe.run.hardware import Hardware, speed_options
+from speed_strategy.recipe.run.preemption import Termination
+from speed_strategy.recipe.run.progress import Progress
+
+_PRECISIONS = {"32-true": "fp32", "bf16-mixed": "amp_bf16", "16-mixed": "amp_fp16"}
+
+
+class ComposerBackend:
+    def __init__(self, recipe: Recipe, hardware: Hardware) -> None:
+        _silence_composer()
+        self._recipe, self._hardware = recipe, hardware
+        ranks = hardware.devices * hardware.num_nodes
+        self._algorithms = build_algorithms(recipe)
+        self._timeout = timedelta(seconds=recipe.trainer.timeout_seconds)
+        self._speed: Speed | None = None
+        self._save_frozen = True
+        if (options := speed_options(recipe)) is not None:
+            # A recipe writes its checkpoints itself.
+            self._save_frozen = options.pop("save_frozen", True)
+            self._speed = Speed(**options, timeout=self._timeout)
+            self._algorithms.append(self._speed)
+            precision = _PRECISIONS[hardware.precision]
+            refusals.check_run(self._speed.config, self._algorithms, precision, hardware.accelerator, ranks)
+        # Composer's launcher is a command of its own. Fabric's starts the other ranks from this one, as Lightning does.
+        self._launcher = Fabric(
+            accelerator=hardware.accelerator,
+            devices=hardware.devices,
+            num_nodes=hardware.num_nodes,
+            strategy=fabric.SpeedStrategy(timeout=self._timeout) if ranks > 1 else "auto",
+        )
+        self.is_first = self._launcher.is_global_zero
+
+    def build_task(self, model: PreTrainedModel, data: TrainingData) -> ComposerLanguageModel:
+        check_length_warmup(self._algorithms, data)
+        if self._speed is None and has_unused_parameters(model):
+            self._algorithms.append(_FindUnused())
+        make = partial(ComposerLanguageModel, model, data)
+        # Or the Trainer would move the whole model to the device.
+        return self._speed.build(make) if self._speed and self._speed.config.stage in (3, "auto") else make()
+
+    def fit(self, task: Any, progress: Progress) -> None:
+        """Start the other ranks and train."""
+
+        def is_saved(state: State, event: Event) -> bool:
+            step = int(state.timestamp.batch)
+            after = Event.EPOCH_CHECKPOINT if progress.validates(step) else Event.BATCH_CHECKPOINT
+            return event == after and progress.saves(step)
+
+        def entries(step: int) -> dict[str, Any]:
+            random = steps.stream.checkpoint_entries(step, launcher.world_size)
+            return training.checkpoint_entries(recipe, task.model, task.data) | random
+
+        recipe, launcher = self._recipe, self._launcher
+        self._launch()
+        batches, optimizer = StepBatches(recipe, task.data), training.build_optimizer(task, recipe, step=0)
+        steps = RecipeSteps(recipe, task, batches, progress)
+        validation = task.data.validation(launcher.global_rank, launcher.world_size)
+        frozen = LeftOut(task, self._save_frozen)
+        trainer = self._make_trainer(
+            progress,
+            [steps, Saver(progress, is_saved, entries, optimizer, frozen)],
+            model=task,
+            optimizers=optimizer,
+            train_dataloader=batches.spec(),
+            eval_dataloader=Evaluator(
+                label="validation", dataloader=validation, eval_interval=lambda _, event: event == Event.EPOCH_END
+            ),
+            device_train_microbatch_size=recipe.data.batch_size,
+        )
+        with closing(trainer):
+            if progress.resumes_from is not None:
+                checkpoint = resume(trainer, optimizer, progress.resumes_from, frozen)
+                task.data.resume(checkpoint)
+                steps.stream.resume(checkpoint)
+                del checkpoint  # Or it would stay in memory for the whole fit.
+                # The rest of an interrupted epoch is loaded as one of its own.
+                state = trainer.state
+                state.timestamp = state.timestamp.copy(batch_in_epoch=0, sample_in_epoch=0, token_in_epoch=0)
+            trainer.fit()
+
+    def _make_trainer(self, progress: Progress, callbacks: list[Callback], **task: Any) -> Trainer:
+        recipe = self._recipe
+        monitor = Monitor(every_n_steps=None, peak_flops=recipe.trainer.peak_flops)
+        with blame("Composer cannot train the model with these algorithms", "Correct the algorithms list."):
+            return Trainer(
+                **task,
+                algorithms=[*self._algorithms, monitor],
+                callbacks=[_Terminator(progress, self._launcher), _Reporter(progress, monitor), *callbacks],
+                max_duration=f"{recipe.trainer.max_steps}ba",
+                device="gpu" if self._hardware.accelerator == "cuda" else "cpu",
+                precision=_PRECISIONS[self._hardware.precision],
+                dist_timeout=recipe.trainer.timeout_seconds,
+                # Composer adds the rank to it.
+                seed=recipe.seed % 2**31,
+                run_name="recipe",
+                spin_dataloaders=False,
+                progress_bar=False,
+            )
+
+    def _launch(self) -> None:
+        launcher = self._launcher
+        if launcher.world_size > 1:
+            launcher.launch()
+            os.environ.update(
+                RANK=str(launcher.global_rank),
+                LOCAL_RANK=str(launcher.local_rank),
+                NODE_RANK=str(launcher.node_rank),
+                WORLD_SIZE=str(launcher.world_size),
+                LOCAL_WORLD_SIZE=str(self._hardware.devices),
+            )
+
+
+class _FindUnused(Algorithm):
+    """Composer takes this option of DDP only from an algorithm."""
+
+    find_unused_parameters = True
+
+    def match(self, event: Event, state: State) -> bool:
+        return False
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        pass
+
+
+class _Terminator(Callback):
+    """It must come before the reporter."""
+
+    def __init__(self, progress: Progress, launcher: Fabric) -> None:
+        self._termination = Termination(progress, partial(_on_any_rank, launcher.device), launcher.strategy.launcher)
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self._termination.listen()
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        self._termination.end_step(int(state.timestamp.batch))
+
+    def after_dataloader(self, state: State, logger: Logger) -> None:
+        if self._termination.is_due():
+            self._termination.leave()
+
+    def close(self, state: State, logger: Logger) -> None:
+        self._termination.close()
+
+
+def _on_any_rank(device: torch.device, flag: bool) -> bool:
+    """A GPU has nothing left to do here: Composer has just read the step's loss from it."""
+    flags = torch.tensor(int(flag), device=device)
+    dist.all_reduce(flags, "MAX")
+    return bool(flags)
+
+
+class _Reporter(Callback):
+    def __init__(self, progress: Progress, monitor: Monitor) -> None:
+        self._progress, self._monitor = progress, monitor
+        self._losses: list[dict[str, float]] = []
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        losses = dict(state.total_loss_dict)
+        losses["loss/train/total"] -= losses.pop(f"loss/train/{SECOND_PASS}", 0.0)
+        self._losses.append(losses)
+        if not self._progress.reports(int(state.timestamp.batch)):
+            return
+        reading, device = self._monitor.read(), state.device.tensor_to_device(torch.empty(0)).device
+        assert reading is not None
+        means = {name: fmean(step[name] for step in self._losses if name in step) for name in self._losses[-1]}
+        self._losses = []
+        loss, lr = means.pop("loss/train/total"), state.optimizers[0].param_groups[0]["lr"]
+        self._progress.report_steps(reading, loss, lr, device, means)
+
+
+def _silence_composer() -> None:
+    """Drop advice on code that the user of a recipe didn't write and can't change."""
+    logging.getLogger("composer.models").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", message=".*(GradScaler|has known issues|Cannot split tensor)")

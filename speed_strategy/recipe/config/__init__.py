@@ -1,0 +1,1 @@
+"""From a recipe's YAML and overrides to a validated `Recipe`."""

@@ -1,0 +1,172 @@
+"""A recipe's name or path, and its overrides, to a validated `Recipe`."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any, cast, get_origin
+
+from omegaconf import MISSING, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from speed_strategy.recipe.config.deepspeed import apply_deepspeed
+from speed_strategy.recipe.config.extends import builtin_recipes, find_recipe, read_values
+from speed_strategy.recipe.config.keys import (
+    FILES_KEYS,
+    KEY_TYPES,
+    NAME_OR_FOLDER_KEYS,
+    PATH_KEYS,
+    is_section,
+    unknown_key_message,
+    unknown_keys,
+)
+from speed_strategy.recipe.config.schema import Recipe
+from speed_strategy.recipe.config.techniques import SECTIONS
+from speed_strategy.recipe.config.yaml_reader import parse_yaml
+from speed_strategy.recipe.errors import RecipeError
+
+__all__ = ["KEY_TYPES", "builtin_recipes", "find_recipe", "load_recipe"]
+
+_TEXT_TYPES = (str, str | None, bool | str | None)
+_TYPE_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    float | None: "a number or null",
+    int | None: "a whole number or null",
+    int | str: "auto or a whole number",
+    list[float]: "a list of numbers",
+    list[Any]: "a list",
+}
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Read the recipe at `path`, apply `key=value` overrides in order, and validate the result."""
+    values = read_values(path)
+    for override in overrides:
+        _apply_override(values, override)
+    apply_deepspeed(values)
+    for names in unknown_keys(values):
+        raise RecipeError(unknown_key_message(names))
+    _check_section(values)
+    return _build(values)
+
+
+def _apply_override(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not all(key.split(".")):
+        raise RecipeError(f"The override {override!r} is not of the form key=value, as in trainer.max_steps=20.")
+    value: Any
+    if key in FILES_KEYS and text != "null":
+        is_list = text.startswith("[") and text.endswith("]")
+        value = parse_yaml(text, f"The override {override!r}") if is_list else os.path.expanduser(text)
+    elif key == "speed.config" and text != "null" and not text.startswith("{"):
+        value = text
+    elif key == "resume" and text.lower() in ("true", "false"):
+        value = text.lower() == "true"
+    elif KEY_TYPES.get(key) in _TEXT_TYPES and (text != "null" or KEY_TYPES[key] is str):
+        # The shell has already taken the quotes off, so YAML would cut `Note: see #1` to pieces.
+        value = os.path.expanduser(text) if key in (*PATH_KEYS, *NAME_OR_FOLDER_KEYS) else text
+    else:
+        value = parse_yaml(text, f"The override {override!r}")
+    *parents, name = key.split(".")
+    for depth, parent in enumerate(parents, start=1):
+        if values.get(parent) is None:
+            values[parent] = {}
+        values = values[parent]
+        if not isinstance(values, dict):
+            raise RecipeError(f"Cannot set {key}: {'.'.join(parents[:depth])} is {values!r}, which has no keys.")
+    values[name] = value
+
+
+def _check_section(values: dict[str, Any], prefix: str = "") -> None:
+    """Catch what omegaconf would accept silently, or report badly. Empty sections become `{}`."""
+    for name, value in values.items():
+        key = prefix + name
+        expected = KEY_TYPES[key]
+        if value == MISSING:
+            raise RecipeError(_missing_message(key))
+        if expected in (int, int | str, int | None) or key in ("speed", "model.lora", *SECTIONS):
+            value = values[name] = _with_whole_numbers(value)
+        if key in FILES_KEYS:
+            _check_paths(key, value)
+        elif is_section(key):
+            if value is None:
+                value = values[name] = {}
+            if not isinstance(value, dict):
+                raise RecipeError(f"{key} must be a section with keys of its own, but is {value!r}.")
+            if is_dataclass(expected):
+                _check_section(value, key + ".")
+        elif expected in _TEXT_TYPES:
+            if (value == "" and key != "sample.prompt") or (value is None and expected is str):
+                raise RecipeError(f"{key} is empty. Give it a value, or leave it out.")
+            if not isinstance(value, expected):
+                raise RecipeError(f"{key} must be text, but is {value!r}. If that is the text, put it in quotes.")
+        elif expected is bool:
+            if not isinstance(value, bool):
+                raise RecipeError(_wrong_type_message(key, value))
+        elif value is None and expected == list[Any]:
+            values[name] = []
+        elif isinstance(value, bool | dict) or isinstance(value, list) != (get_origin(expected) is list):
+            raise RecipeError(_wrong_type_message(key, value))
+
+
+def _with_whole_numbers(value: Any) -> Any:
+    """People write a size as 5e8, which YAML reads as a float."""
+    if isinstance(value, dict):
+        return {key: _with_whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_whole_numbers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value
+
+
+def _check_paths(key: str, value: Any) -> None:
+    if value is None and key != "data.path":
+        return
+    paths = value if isinstance(value, list) else [value]
+    if not paths or "" in paths or None in paths:
+        raise RecipeError(f"{key} is empty. Give it a value, or leave it out.")
+    if not all(isinstance(path, str) for path in paths):
+        raise RecipeError(
+            f"{key} must be a path or a list of them, but is {value!r}. If that is one, put it in quotes."
+        )
+
+
+def _build(values: dict[str, Any]) -> Recipe:
+    config = OmegaConf.structured(Recipe)
+    for key, expected in KEY_TYPES.items():
+        if is_dataclass(expected):
+            config[key] = OmegaConf.structured(expected)
+            continue
+        parent, _, name = key.rpartition(".")
+        section = values.get(parent, {}) if parent else values
+        if name in section:
+            try:
+                OmegaConf.update(config, key, _without_interpolation(section[name]), merge=False)
+                # A value with `${` in it has its type checked only when it is read.
+                OmegaConf.to_container(config, resolve=True)
+            except (OmegaConfBaseException, OverflowError) as error:
+                raise RecipeError(_wrong_type_message(key, section[name])) from error
+    if missing := OmegaConf.missing_keys(config):
+        raise RecipeError(_missing_message(min(missing)))
+    return cast(Recipe, OmegaConf.to_object(config))
+
+
+def _without_interpolation(value: Any) -> Any:
+    """Escape `${`, so that text stays text and a recipe can't read the environment."""
+    if isinstance(value, dict):
+        return {key: _without_interpolation(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_interpolation(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return value
+
+
+def _wrong_type_message(key: str, value: object) -> str:
+    return f"{key} must be {_TYPE_NAMES.get(KEY_TYPES[key], 'made of plain YAML values')}, but is {value!r}."
+
+
+def _missing_message(key: str) -> str:
+    return f"{key} has no value. Set it in the recipe, or add {key}=VALUE to the command."

@@ -1,0 +1,236 @@
+"""What the reading of a dataset passes over. It is kept with the tokens, so that every run can say it.
+
+MERGED: Tokenised documents in memory-mapped files, written once for each content and tokenizer.
+
+MERGED: What a checkpoint keeps of a run's data, so that `resume=true` notices when that has changed.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from speed_strategy.checkpoint.location import Location
+from speed_strategy.recipe.data.tokenizer import Encoded
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.text import reading
+
+# Some files have keys of their own in each record.
+_MOST_FIELDS = 30
+
+
+@dataclass
+class Omissions:
+    """
+    Attributes:
+        fields: Those that have no part in any example.
+        trailing: The messages that come after the last answer of their conversation.
+    """
+
+    fields: list[str] = field(default_factory=list)
+    trailing: int = 0
+
+    def add_fields(self, names: Iterable[str]) -> None:
+        self.fields += [name for name in names if name not in self.fields]
+        del self.fields[_MOST_FIELDS + 1 :]
+
+    def describe(self) -> list[str]:
+        names = ", ".join(name[:40] for name in self.fields[:_MOST_FIELDS])
+        lines = [f"fields not used: {names}{', and more' * (len(self.fields) > _MOST_FIELDS)}"] if names else []
+        if count := self.trailing:
+            lines.append(f"{count:,} message{'s' * (count > 1)} left out, which no answer follows")
+        return lines
+
+
+# Raise this whenever the same input would give other files.
+FORMAT = 3
+_CONTENTS = "contents.json"
+# The hash of a larger file is remembered for as long as its size and times stay the same.
+_ALWAYS_HASHED = 2**28
+
+# It adds to its argument what it passes over.
+Encoder = Callable[[Omissions], Iterable[Encoded]]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """
+    Attributes:
+        ids: All documents, end to end.
+        ends: Where in `ids` each document ends.
+        targets: Which of `ids` the model learns to predict. None for all.
+        sources: Each file that they were made of, with the hash of its contents.
+    """
+
+    ids: np.ndarray
+    ends: np.ndarray
+    targets: np.ndarray | None
+    sources: Sequence[tuple[str, str]] = ()
+    omissions: Omissions = field(default_factory=Omissions)
+
+
+def cached_corpus(cache: Path, files: Sequence[Path], settings: Any, vocab_size: int, encode: Encoder) -> Corpus:
+    """What `encode` makes of `files`. Of the processes that ask together, one calls it, and the others wait.
+
+    `settings` is all else that the result depends on, as plain values.
+    """
+    with _explaining(cache):
+        stamps = [_stamp(path) for path in files]
+        contents = [_content_hash(path, stamp, cache) for path, stamp in zip(files, stamps, strict=True)]
+        folder = cache / _hash([FORMAT, contents, settings])
+        sources = list(zip(map(os.path.abspath, files), contents, strict=True))
+        # A finished folder is read without the lock, so it may be on a read-only disk.
+        if (corpus := _open(folder, sources)) is not None:
+            return corpus
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if _open(folder, sources) is None:
+                with _replacing(folder) as unfinished:
+                    _write(unfinished, encode, "<u2" if vocab_size <= 2**16 else "<i4")
+                    for path in (path for path, stamp in zip(files, stamps, strict=True) if _stamp(path) != stamp):
+                        raise RecipeError(f"{path} changed while it was read. Run again once it is complete.")
+        corpus = _open(folder, sources)
+        assert corpus is not None
+        return corpus
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    with reading(path, "the data"):
+        status = path.stat()
+    if not path.is_file():
+        raise RecipeError(f"{path} is no ordinary file, and the data is read more than once. Save it to a file.")
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _content_hash(path: Path, stamp: tuple[int, int, int], cache: Path) -> str:
+    digest, note = hashlib.sha256(), cache / "hashes" / _hash([str(path.resolve()), stamp])
+    if note.is_file() and len(known := note.read_text("ascii", "replace")) == 2 * digest.digest_size:
+        return known
+    with reading(path, "the data"), path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    if stamp[0] > _ALWAYS_HASHED:
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(digest.hexdigest())
+    return digest.hexdigest()
+
+
+def _open(folder: Path, sources: Sequence[tuple[str, str]]) -> Corpus | None:
+    """None if the folder is absent, or a file in it has been lost or cut short."""
+    try:
+        contents = json.loads((folder / _CONTENTS).read_bytes())
+        ids, ends, targets = (_mapped(folder / f"{name}.bin", *contents[name]) for name in ("ids", "ends", "targets"))
+    except (FileNotFoundError, ValueError):
+        return None
+    return Corpus(ids, ends, targets if len(targets) else None, sources, Omissions(**contents["omissions"]))
+
+
+def _mapped(path: Path, dtype: str, size: int) -> np.ndarray:
+    # An empty file can't be mapped. A plain array over the mapping is several times quicker to slice than a memmap.
+    return np.asarray(np.memmap(path, dtype, "r", shape=size)) if size else np.empty(0, dtype)
+
+
+def _write(folder: Path, encode: Encoder, id_type: str) -> None:
+    dtypes = {"ids": id_type, "ends": "<i8", "targets": "?"}
+    sizes, omissions = dict.fromkeys(dtypes, 0), Omissions()
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in dtypes}
+        shown = stack.enter_context(tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, disable=None))
+        for part in encode(omissions):
+            end = np.array([sizes["ids"] + len(part.ids)]) if part.ends_document else None
+            for name, values in (("ids", part.ids), ("ends", end), ("targets", part.targets)):
+                if values is not None:
+                    files[name].write(values.astype(dtypes[name]).data)
+                    sizes[name] += len(values)
+            shown.update(len(part.ids))
+        for file in files.values():
+            file.flush()
+            os.fsync(file.fileno())
+    arrays = {name: [dtypes[name], sizes[name]] for name in dtypes}
+    (folder / _CONTENTS).write_text(json.dumps({**arrays, "omissions": asdict(omissions)}))
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
+    """Under the lock, what is there already was left by a process that died, or is damaged."""
+    unfinished = folder.with_suffix(".unfinished")
+    for path in (folder, unfinished):
+        shutil.rmtree(path, ignore_errors=True)
+    unfinished.mkdir()
+    try:
+        yield unfinished
+        Location.of(unfinished).move_to(Location.of(folder))
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+@contextmanager
+def _explaining(cache: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, NotImplementedError) as error:  # filelock raises the second where a disk has no locks.
+        raise RecipeError(
+            f"Cannot keep the tokens in {cache}: {getattr(error, 'strerror', None) or error}. "
+            "Set output_dir to a writable folder, or data.cache_dir to one."
+        ) from error
+
+
+DATA_KEY = "data_record"
+
+
+class DataRecord(TypedDict):
+    """The cache's own name wouldn't do: a new version of transformers may change that, and no token.
+
+    Attributes:
+        files: In the order that they are read.
+        hashes: Those of their contents.
+        tokens: How many they gave.
+        format: That of the token cache. Another one may give other tokens for the same data.
+    """
+
+    files: list[str]
+    hashes: list[str]
+    tokens: int
+    format: int
+
+
+def record_of(corpora: Sequence[Corpus]) -> DataRecord:
+    sources = [source for corpus in corpora for source in corpus.sources]
+    return DataRecord(
+        files=[name for name, _ in sources],
+        hashes=[digest for _, digest in sources],
+        tokens=sum(len(corpus.ids) for corpus in corpora),
+        format=FORMAT,
+    )
+
+
+def difference(old: DataRecord, new: DataRecord) -> str | None:
+    """In words. A file may have been renamed or written again, as long as the same bytes come in the same order."""
+    if old["hashes"] == new["hashes"]:
+        if old["tokens"] == new["tokens"] or old.get("format") != new["format"]:
+            return None
+        return (
+            f"it gives {new['tokens']:,} tokens and gave {old['tokens']:,}, so the tokenizer, the chat template or "
+            "the built-in text is another"
+        )
+    before, now = (dict(zip(record["files"], record["hashes"], strict=True)) for record in (old, new))
+    changes = [
+        *(f"{name} has other contents" for name in now if before.get(name, now[name]) != now[name]),
+        *(f"{name} is new" for name in now if name not in before),
+        *(f"{name} is gone" for name in before if name not in now),
+    ] or ["its files come in another order"]
+    return changes[0] + (f", among {len(changes):,} differences" if len(changes) > 1 else "")

@@ -1,0 +1,144 @@
+"""Conversations, and prompts with responses, to token ids of which only the answers are targets."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from speed_strategy.recipe.config.sections import CHATML, NO_TEMPLATE, DataSection
+from speed_strategy.recipe.data.cache import Omissions
+from speed_strategy.recipe.data.chat.records import Conversation, read_conversation
+from speed_strategy.recipe.data.chat.template import Mismatch, Template, Turn
+from speed_strategy.recipe.data.chat.template_check import CheckedTemplate
+from speed_strategy.recipe.data.files import find_files, is_json_lines
+from speed_strategy.recipe.data.json_records import Line, read_lines
+from speed_strategy.recipe.data.tokenizer import Encoded, Tokenizer
+from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.text import read_text
+
+# The characters before a place that are taken to decide how the text after it is tokenised.
+_CONTEXT = 256
+_REMEDY = (
+    f"Change the record, list a field in data.ignore_fields, or set data.chat_template to another, such as {CHATML}."
+)
+
+
+def holds_dialogues(data: DataSection) -> bool:
+    """What data.format says, or else the first line of data.path."""
+    if data.format != "auto":
+        return data.format == "chat"
+    path = find_files(data.path, "data.path")[0]
+    if not is_json_lines(path) or (line := next(read_lines(path, "data.path"), None)) is None:
+        return False
+    defaults, keys = DataSection(), ("messages_field", "prompt_field", "response_field")
+    if any(getattr(data, key) != getattr(defaults, key) for key in keys):
+        return True
+    return data.text_field not in line.fields and any(getattr(data, key) in line.fields for key in keys)
+
+
+def chat_template(name: str | None, tokenizer: Tokenizer) -> Template | None:
+    """The Jinja text that data.chat_template stands for."""
+    if name is None:
+        return tokenizer.chat_template
+    if name == NO_TEMPLATE:
+        return None
+    if name != CHATML:
+        return read_text(Path(name), "data.chat_template")
+    # A model that has always seen a start token does poorly without one.
+    has_start = [tokenizer.encode("a")] != tokenizer.encode_exactly(["a"])
+    return "{{ bos_token }}" * has_start + read_text(Path(__file__).with_name("chatml.jinja"), CHATML)
+
+
+def encode_prompt(text: str, template: Template | None, tokenizer: Tokenizer) -> list[int]:
+    """The ids after which a model that was trained with `template` answers `text`."""
+    if template is not None:
+        text = CheckedTemplate(template, tokenizer).prompt(text)
+    return _prompt_ids(text, tokenizer, adds_start=template is None)
+
+
+def encode_dialogues(
+    files: Sequence[Path],
+    data: DataSection,
+    template: Template | None,
+    tokenizer: Tokenizer,
+    key: str,
+    omissions: Omissions,
+) -> Iterator[Encoded]:
+    checked = None if template is None else CheckedTemplate(template, tokenizer)
+    for path in files:
+        if not is_json_lines(path):
+            raise RecipeError(
+                f"{key} has chats or responses, which come as JSON, but {path} is no .jsonl or .json file."
+            )
+        for line in read_lines(path, key):
+            conversation, unused = read_conversation(line, data)
+            with blame(f"{line.where}: cannot make text of this line", _REMEDY):
+                turns, keys = _turns(line, conversation, checked, tokenizer)
+                yield from _examples(turns, tokenizer, adds_start=template is None)
+            unused += [f"chat_template_kwargs.{name}" for name in conversation.inputs if name not in str(template)]
+            omissions.add_fields([*unused, *(f"{data.messages_field}.{name}" for name in keys)])
+            omissions.trailing += len(conversation.messages) - 1 - conversation.answers[-1]
+
+
+def _turns(
+    line: Line, conversation: Conversation, template: CheckedTemplate | None, tokenizer: Tokenizer
+) -> tuple[list[Turn], list[str]]:
+    everything = line.require_characters(json.dumps(vars(conversation), ensure_ascii=False))
+    if template is None:
+        *before, answer = conversation.messages
+        if not conversation.is_pair or conversation.inputs:
+            raise line.error(
+                f"A conversation needs a chat template. Set data.chat_template to {CHATML} or a Jinja file."
+            )
+        return [Turn("\n\n".join(message["content"] for message in before), answer["content"])], []
+    for token in tokenizer.escaped_in_chats:
+        if token in everything:
+            raise line.error(f"A message has {token}, which this tokenizer would escape in use. Remove it.")
+    try:
+        return template.turns(conversation)
+    except Mismatch as error:
+        raise line.error(f"The chat template {error}. {_REMEDY}") from error
+
+
+def _examples(turns: list[Turn], tokenizer: Tokenizer, adds_start: bool) -> Iterator[Encoded]:
+    """Each answer follows the very tokens that its prompt has in use. Turns share an example while that holds."""
+    text = ""
+    ids: list[int] = []
+    targets: list[bool] = []
+    learnt: list[int] = []
+    for prompt, answer in turns:
+        more = _following(text, prompt[len(text) :], tokenizer) if text and prompt.startswith(text) else None
+        if more is None:
+            if ids:
+                yield _ended(ids, targets, learnt, tokenizer)
+            ids, targets, more = [], [], _prompt_ids(prompt, tokenizer, adds_start)
+        following = _following(prompt, answer, tokenizer)
+        # Where they can't be tokenised together, a token would be part prompt and part answer.
+        text, learnt = ("", _apart(answer, tokenizer)) if following is None else (prompt + answer, following)
+        ids += more + learnt
+        targets += [False] * len(more) + [True] * len(learnt)
+    yield _ended(ids, targets, learnt, tokenizer)
+
+
+def _prompt_ids(prompt: str, tokenizer: Tokenizer, adds_start: bool) -> list[int]:
+    """A template writes the start token itself. A text without a prompt follows the end of another."""
+    return (tokenizer.encode(prompt) if adds_start else tokenizer.encode_exactly([prompt])[0]) or [tokenizer.end_id]
+
+
+def _following(before: str, text: str, tokenizer: Tokenizer) -> list[int] | None:
+    """The ids that `text` adds to those of `before`. None if it changes them."""
+    alone, together = tokenizer.encode_exactly([before[-_CONTEXT:], before[-_CONTEXT:] + text])
+    return together[len(alone) :] if together[: len(alone)] == alone else None
+
+
+def _apart(text: str, tokenizer: Tokenizer) -> list[int]:
+    """Some tokenizers put a space before a text, so it is tokenised after something that it doesn't join."""
+    found = (_following(before, text, tokenizer) for before in ("\n", "0", ".", ""))
+    return next(ids for ids in found if ids is not None)
+
+
+def _ended(ids: list[int], targets: list[bool], last_answer: list[int], tokenizer: Tokenizer) -> Encoded:
+    # Without an end token the model would never learn to stop.
+    end = [] if tokenizer.end_id in last_answer else [tokenizer.end_id]
+    return Encoded(np.array(ids + end, np.int32), np.array(targets + [True] * len(end)))

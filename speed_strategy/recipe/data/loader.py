@@ -1,0 +1,207 @@
+"""A step's loss: the mean over all its learnt tokens, however they are split among micro-batches and ranks.
+
+MERGED: The batches of each step, and how far a run has come through them.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from speed_strategy.data.feed import Feed
+from speed_strategy.data.progress import Progress
+from speed_strategy.data.schedule import Schedule
+from speed_strategy.recipe.config.schema import Recipe
+from speed_strategy.recipe.config.techniques import build_options, in_section
+from speed_strategy.recipe.data.batches import Batch, TrainingBatches, ValidationBatches, collate
+from speed_strategy.recipe.data.cache import DATA_KEY
+from speed_strategy.recipe.data.packing import IGNORED_LABEL
+from speed_strategy.recipe.data.sequences import Sequences
+from speed_strategy.recipe.model.batch_layout import Layout
+
+
+class Objective:
+    def __init__(self, adds_loss: bool, ranks_differ: bool) -> None:
+        """Ranks learn equal numbers of tokens only from packed text."""
+        self._adds_loss, self._ranks_differ = adds_loss, ranks_differ
+        self._per_rank = torch.ones(())
+
+    def begin_step(self, micro_batches: Sequence[Batch], device: torch.device, world_size: int) -> None:
+        """All ranks must call this, with batches on the host. The sum stays on the device, so nothing waits for it."""
+        count = torch.full((), sum(int(_count(batch)) for batch in micro_batches), device=device)
+        if self._ranks_differ and world_size > 1:
+            torch.distributed.all_reduce(count)
+        # Under bf16-true, a quotient of integers would be a bf16.
+        self._per_rank = count.clamp(min=1).float() / (world_size if self._ranks_differ else 1)
+
+    def loss(self, outputs: Any, batch: Batch, parts: float) -> Tensor:
+        """For a trainer that divides it by `parts`, sums over micro-batches, and takes the mean over ranks.
+
+        What the model adds to the cross-entropy weighs as the micro-batch's tokens do.
+        """
+        if self._adds_loss:
+            mean = outputs.loss
+        else:
+            # Shifting the logits would copy them. A fused head sees through these calls, and never makes them all.
+            targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED_LABEL)
+            mean = F.cross_entropy(outputs.logits.float().flatten(0, 1), targets.flatten(), ignore_index=IGNORED_LABEL)
+        count = _count(batch)
+        # A length warm-up may leave only prompts, and the mean over no tokens is NaN.
+        return mean.where(count > 0, 0.0) * (count * parts / self._per_rank)
+
+
+def _count(batch: Batch) -> Tensor:
+    return (batch["labels"][:, 1:] != IGNORED_LABEL).sum()
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One rank's micro-batches from one validation to the next. They can be read once."""
+
+    count: int
+    batches: Iterator[Batch]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.batches
+
+
+class TrainingData:
+    """Drives the `Feed` that the data callbacks and algorithms drive in a script.
+
+    Those would make a recipe's batches depend on the backend, since Composer loads a whole step as one batch. No
+    step is loaded ahead, so the counts and `lr_scale` are those of the step in hand.
+    """
+
+    def __init__(self, recipe: Recipe, sequences: Sequences, analysis: Path, layout: Layout | None = None) -> None:
+        """`sequences` are as the layout has arranged them."""
+        self._recipe, self._rows, self._template = recipe, sequences.train, sequences.template
+        self.record, self.layout, self._held_out = sequences.record(), layout or Layout(), sequences.validation
+        self.is_chats = self._rows.corpus.targets is not None
+        self.objective = Objective(self.layout.traits.adds_loss, self.is_chats or not recipe.data.packing)
+        self.step_batches: list[Batch] = []
+        self.notes = [f"Batching examples by length: {self.layout.by_length}"] if self.layout.by_length else []
+        sections = dict(recipe.techniques())
+        if self.is_chats and recipe.sequence_length_warmup.get("mode") == "reshape":
+            sections["sequence_length_warmup"] = recipe.sequence_length_warmup | {"mode": "truncate"}
+            self.notes.append("The length warm-up truncates chats, since reshaping would part answers from prompts")
+        techniques = {name: build_options(name, section, analysis, recipe.seed) for name, section in sections.items()}
+        if self.layout.by_length:
+            techniques["token_budget"] = self.layout.budget(recipe, self._rows)
+        self._techniques = list(techniques.values())
+        self._position = Progress()
+        self._sequences_seen = self.tokens_seen = self._own_tokens = 0
+        # So that an empty pool or too small a budget is found before any rank starts.
+        with in_section(" or ".join(name for name in ("curriculum", "token_budget") if getattr(recipe, name))):
+            self._feed, self._place = self._new_feed(0, 1), (0, 1)
+
+    def _new_feed(self, rank: int, world_size: int) -> Feed:
+        feed = Feed(self._techniques, self._position, rank, world_size, world_size)
+        if feed.chooses_samples:
+            pad = partial(collate, width=self._rows.width)
+            loader = DataLoader(self._rows, self._recipe.data.batch_size, collate_fn=pad)  # type: ignore[arg-type, var-annotated]
+            self._batches_in_a_pass = feed.attach(loader, self._recipe.trainer.accumulate_grad_batches)
+        return feed
+
+    def validation(self, rank: int, world_size: int) -> ValidationBatches:
+        size = self.layout.validation_batch_size(self._recipe, self._held_out)
+        return ValidationBatches(rows=self._held_out, batch_size=size, rank=rank, world_size=world_size)
+
+    def epoch(self, step: int, rank: int, world_size: int) -> Epoch:
+        """An epoch here is the steps from one validation to the next, not a pass over the data.
+
+        So the last step is always validated. After a resume, the first epoch is the rest of the interrupted one.
+        """
+        if self._place != (rank, world_size):
+            self._feed, self._place = self._new_feed(rank, world_size), (rank, world_size)
+        options = self._recipe.trainer
+        steps = min(options.validate_every_n_steps - step % options.validate_every_n_steps, options.max_steps - step)
+        count = steps * options.accumulate_grad_batches
+        return Epoch(count, self._batches(step, count))
+
+    def _batches(self, step: int, count: int) -> Iterator[Batch]:
+        recipe, feed, (rank, world_size) = self._recipe, self._feed, self._place
+        accumulation, batch_size = recipe.trainer.accumulate_grad_batches, recipe.data.batch_size
+        self._position.step = step
+        shuffled = TrainingBatches(
+            rows=self._rows,
+            seed=recipe.seed,
+            start=self._sequences_seen,
+            count=count,
+            batch_size=batch_size,
+            rank=rank,
+            world_size=world_size,
+        )
+        source = feed.batches(count, accumulation) if feed.chooses_samples else iter(shuffled)
+        for _ in range(count // accumulation):
+            self.step_batches = [feed.prepare(next(source))[0] for _ in range(accumulation)]
+            self._sequences_seen += accumulation * batch_size * world_size
+            feed.finish_step()
+            yield from self.step_batches
+
+    def begin_step(self, micro_batches: Sequence[Batch], device: torch.device) -> None:
+        """All ranks must call this, with `step_batches` or what the trainer's algorithms have made of them."""
+        self._own_tokens += sum(int(batch["attention_mask"].sum()) for batch in micro_batches)
+        self.objective.begin_step(micro_batches, device, self._place[1])
+
+    @property
+    def lr_scale(self) -> float:
+        return self._feed.lr_scale()
+
+    def settle_tokens(self, device: torch.device) -> int:
+        """Add the tokens since the last call to `tokens_seen`, and return them. All ranks must call this."""
+        tokens, self._own_tokens = torch.tensor(self._own_tokens, device=device), 0
+        if self._place[1] > 1:
+            torch.distributed.all_reduce(tokens)
+        self.tokens_seen += int(tokens)
+        return int(tokens)
+
+    def describe_steps(self, ranks: int) -> str:
+        """How much a step takes, for the start of a run."""
+        recipe, budget = self._recipe, self._feed.budget
+        accumulation, steps = recipe.trainer.accumulate_grad_batches, recipe.trainer.max_steps
+        if budget:
+            size = f"up to {accumulation * ranks * budget.max_tokens:,} tokens"
+            passes = steps / -(-self._batches_in_a_pass // (accumulation * ranks))
+        else:
+            count = accumulation * ranks * recipe.data.batch_size
+            length = f"{'' if recipe.data.packing else 'up to '}{recipe.data.sequence_length}"
+            size, passes = f"{count} sequence{'s' * (count > 1)} of {length}", steps * count / len(self._rows)
+        return f"{size} a step, {passes:,.2f} passes in all"
+
+    def describe(self, step: int) -> list[str]:
+        """What the schedules say at `step`."""
+        feed, longest, parts = self._feed, self._recipe.data.sequence_length, []
+        if feed.curriculum:
+            for name, value in feed.curriculum.difficulties(step).items():
+                parts.append(f"{name} {value:g}{'%' if name in feed.curriculum.by_percentile else ''}")
+        if feed.warmup:
+            parts.append(f"length {min(feed.warmup.length(step), longest)}")
+        if dropping := self._recipe.token_dropping:
+            parts.append(f"kept {min(int(Schedule.of(dropping['schedule'])(step)), longest)}")
+        return parts
+
+    def checkpoint_entries(self) -> dict[str, Any]:
+        return {
+            "sequences_seen": self._sequences_seen,
+            "tokens_seen": self.tokens_seen,
+            "data_position": self._position.state_dict(),
+            "chat_template": self._template,
+            DATA_KEY: self.record,
+        }
+
+    def resume(self, checkpoint: dict[str, Any]) -> None:
+        self._sequences_seen = checkpoint["sequences_seen"]
+        if "data_position" in checkpoint:
+            self.tokens_seen = checkpoint["tokens_seen"]
+            self._position.load_state_dict(checkpoint["data_position"])
+        else:
+            self.tokens_seen = self._sequences_seen * checkpoint["recipe"]["data"]["sequence_length"]

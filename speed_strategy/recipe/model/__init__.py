@@ -1,0 +1,1 @@
+"""Builds, probes and exports a recipe's transformers model."""

@@ -1,0 +1,1 @@
+"""What a run does on either trainer."""

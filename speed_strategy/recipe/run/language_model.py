@@ -1,0 +1,79 @@
+"""The built-in task, a causal language model: what is made before a fit, and what is said before and after."""
+
+import sys
+from typing import Any
+
+import torch
+import transformers
+
+from speed_strategy.recipe.config.schema import Recipe
+from speed_strategy.recipe.config.techniques import metrics_of
+from speed_strategy.recipe.data.analysis import analyze
+from speed_strategy.recipe.data.examples import show_examples
+from speed_strategy.recipe.data.loader import TrainingData
+from speed_strategy.recipe.data.sequences import load_sequences
+from speed_strategy.recipe.data.tokenizer import load_tokenizer
+from speed_strategy.recipe.model.batch_layout import choose_layout
+from speed_strategy.recipe.model.build import build_training_model, resumed_config
+from speed_strategy.recipe.model.causal_lm import build_config, read_pretrained_config
+from speed_strategy.recipe.model.generate import encode_prompt, end_tokens, generate
+from speed_strategy.recipe.model.lora.plan import plan_lora
+from speed_strategy.recipe.run.checkpoints import Saved
+from speed_strategy.recipe.run.hardware import speed_options
+from speed_strategy.recipe.run.step import check_token_dropping
+
+# The characters of a prompt or an answer that a run shows.
+_SHOWN = 300
+
+
+class LanguageModelJob:
+    def __init__(self, recipe: Recipe, backend: Any, saved: Saved | None = None) -> None:
+        silence_transformers()
+        self._recipe = recipe
+        pretrained = read_pretrained_config(recipe.model)
+        self._tokenizer = load_tokenizer(recipe)
+        config = resumed_config(build_config(recipe, pretrained, self._tokenizer), saved)
+        self._sequences = load_sequences(recipe, self._tokenizer)
+        template = self._sequences.template
+        self._prompt = encode_prompt("sample.prompt", recipe.sample.prompt, template, self._tokenizer, config)
+        self._lora = plan_lora(recipe.model, config, self._sequences.train.corpus.ids, self._tokenizer.added, saved)
+        torch.manual_seed(recipe.seed)
+        speed = speed_options(recipe)
+        self._model = model = build_training_model(recipe, config, speed, backend.is_first, self._lora, saved)
+        if recipe.token_dropping:
+            check_token_dropping(recipe, model)
+        layout = choose_layout(recipe, model, self._sequences)
+        self._sequences = layout.arrange(self._sequences)
+        self._analysis = analyze(self._sequences.train, metrics_of(recipe.techniques()), model, recipe.output_dir)
+        self.data = TrainingData(recipe, self._sequences, self._analysis.folder, layout)
+        self.task = backend.build_task(model, self.data)
+
+    def describe(self, ranks: int) -> list[str]:
+        recipe, model = self._recipe, self._model
+        return [
+            f"Model: {model.config.model_type}, {model.num_parameters():,} parameters"
+            + (f", {model.num_parameters(only_trainable=True):,} of them trained" if recipe.model.lora else ""),
+            *self._lora.lines,
+            f"Data: {self._sequences.describe()}, {self.data.describe_steps(ranks)}",
+            *self._sequences.omitted,
+            *self.data.notes,
+            *([self._analysis.describe()] if self._analysis.metrics else []),
+            *show_examples(self._sequences, self._tokenizer, start=0, count=1, longest=_SHOWN),
+        ]
+
+    def results(self, validation: dict[str, float]) -> list[str]:
+        perplexity = validation["validation_perplexity"]
+        return [f"Validation perplexity: {perplexity:.2f}", f"Tokens trained on: {self.data.tokens_seen:,}"]
+
+    def sample(self) -> str | None:
+        if not (count := self._recipe.sample.max_new_tokens):
+            return None
+        ends = end_tokens(self._recipe.model.pretrained, self._sequences.template, self._tokenizer, self._model.config)
+        torch.manual_seed(self._recipe.seed)
+        return generate(self._model.cpu().float(), self._tokenizer, self._prompt, ends, count)
+
+
+def silence_transformers() -> None:
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()

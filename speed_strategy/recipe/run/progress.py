@@ -1,0 +1,123 @@
+"""When a run reports, validates and saves, and its reports: plain lines, and rows of metrics."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+
+from speed_strategy.checkpoint.builder import gather_objects
+from speed_strategy.monitor import Reading
+from speed_strategy.recipe.config.schema import TrainerSection
+from speed_strategy.recipe.data.loader import TrainingData
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.run.checkpoints import CHECKPOINT
+from speed_strategy.recipe.run.folder import RunFolder
+from speed_strategy.recipe.run.resume import Start
+from speed_strategy.recipe.text import say
+
+_LINES_PER_RUN = 15
+_MOST_STEPS_PER_LINE = 20
+_OUR_COLUMNS = ("loss", "lr", "tokens_per_second")
+
+
+class Progress:
+    """Only the first rank has the `folder`. The user's own module has no `data`."""
+
+    def __init__(self, options: TrainerSection, start: Start, folder: RunFolder | None, data: TrainingData | None):
+        self.resumes_from = None if start.saved is None else start.saved.path
+        self.validation: dict[str, float] = {}
+        self._options, self._first_step, self._folder, self._data = options, start.step, folder, data
+        self._tokens, self._seconds, self._diverged = 0, 0.0, False
+        self._also_saved: int | None = None
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self._tokens / self._seconds if self._seconds else 0.0
+
+    def save_also(self, step: int) -> None:
+        """All ranks must call this, before the step is reported."""
+        self._also_saved = step
+
+    # Apart from that one step, these follow from the step alone, so that a resumed run has an unbroken one's rows.
+
+    def validates(self, step: int) -> bool:
+        return self._options.validates(step)
+
+    def saves(self, step: int) -> bool:
+        interval = self._options.checkpoint_every_n_steps
+        return self.validates(step) or step == self._also_saved or (interval is not None and step % interval == 0)
+
+    def reports(self, step: int) -> bool:
+        usual = min(max(self._options.max_steps // _LINES_PER_RUN, 1), _MOST_STEPS_PER_LINE)
+        return step == 1 or step % (self._options.log_every_n_steps or usual) == 0 or self.saves(step)
+
+    def is_early(self, step: int) -> bool:
+        return step < self._options.max_steps
+
+    def meet(self, world_size: int) -> Path:
+        """The checkpoint's path. All ranks must call this, before any of them loads a checkpoint."""
+        found = gather_objects(world_size, (self._folder and self._folder.path, self._first_step))
+        for rank, (_, step) in enumerate(found):
+            if step != found[0][1]:
+                raise RecipeError(
+                    f"Rank 0 would start from step {found[0][1]}, and rank {rank} from step {step}. "
+                    "To resume on several machines, set output_dir to a folder that they all share."
+                )
+        return found[0][0] / CHECKPOINT
+
+    def report_steps(
+        self, reading: Reading, loss: float | None, lr: float | None, device: torch.device, own: Mapping[str, float]
+    ) -> None:
+        """All ranks must call this. `own` is what the user's module has logged."""
+        step, data = reading.step, self._data
+        known = {"loss": loss, "lr": lr}
+        if data is not None:
+            # The run's total has to come from the same count.
+            reading = replace(reading, tokens=data.settle_tokens(device))
+            known["tokens"] = data.tokens_seen
+        self._tokens, self._seconds = self._tokens + reading.tokens, self._seconds + reading.elapsed
+        self._diverged = loss is not None and not math.isfinite(loss)
+        metrics = {name: value for name, value in known.items() if value is not None} | reading.metrics()
+        parts = [
+            f"{name} {metrics[name]:{form}}" for name, form in (("loss", "6.3f"), ("lr", ".2e")) if name in metrics
+        ]
+        parts += data.describe(step) if data else []
+        left = timedelta(seconds=round((self._options.max_steps - step) * reading.elapsed / reading.steps))
+        parts += [f"{metrics.get('tokens_per_second', 0):9,.0f} tokens/s", f"{left} left"]
+        self._report(step, "  ".join(parts), metrics | {name: own[name] for name in own if name not in metrics})
+
+    def report_epoch(self, step: int, own: Mapping[str, float]) -> None:
+        """It prints no line, since an epoch may be only a few steps."""
+        if self._folder is not None and own:
+            self._folder.record(step, {f"{name}_epoch" if name in _OUR_COLUMNS else name: own[name] for name in own})
+
+    def report_perplexity(self, step: int, perplexity: float) -> None:
+        self.validation = {"validation_loss": math.log(perplexity), "validation_perplexity": perplexity}
+        self._report(step, f"validation perplexity {perplexity:.2f}", self.validation)
+
+    def report_validation(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.validation = dict(metrics)
+        self._report(step, "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()) or "validated", metrics)
+
+    def prepare_to_save(self, step: int, model: torch.nn.Module) -> bool:
+        """False if the checkpoint would replace a sound one with one that may be useless. All ranks must call this."""
+        if self._folder is not None:
+            self._folder.bring_up_to_date()
+        # A language model that gets this far has passed its validation.
+        sound = not self._diverged or (self._data is not None and self.validates(step))
+        # The engine skips a step whose gradients aren't finite. DDP takes it, and the loss shows that a step late.
+        if sound and (self._options.strategy != "ddp" or all(p.isfinite().all() for p in model.parameters())):
+            return True
+        if step == self._options.max_steps:
+            raise RecipeError(f"Training diverged by step {step}: the loss or a weight is not finite. Lower the lr.")
+        self._report(step, "not saved, since the loss or a weight is not finite", {})
+        return False
+
+    def _report(self, step: int, text: str, metrics: Mapping[str, float]) -> None:
+        if self._folder is not None:
+            self._folder.record(step, metrics)
+            last = self._options.max_steps
+            say(f"step {step:>{len(str(last))}}/{last}  {text}")

@@ -1,0 +1,1 @@
+"""One run, for any trainer."""

@@ -1,0 +1,231 @@
+"""The options of `ShardedEMA`, which are the same in both trainers.
+
+MERGED: An exponential moving average of a model, of which each rank keeps what it owns of the weights.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from speed_strategy.ops.optim.master_weights import join_master
+from speed_strategy.zero.bucket import Bucket
+from speed_strategy.zero.ema_storage import Kept, Values, slots_of, wide
+from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.offload.pipeline import Job, spans, stream
+from speed_strategy.zero.offload.placement import Held, load, put
+from speed_strategy.zero.state_dict.lazy_tensor import Deferred
+from speed_strategy.zero.state_dict.load import rewriting
+from speed_strategy.zero.state_dict.sharded import Shares, weight_piece
+
+
+class EMAOptions:
+    def __init__(
+        self,
+        *,
+        decay: float = 0.999,
+        update_every_n_steps: int = 1,
+        update_starting_at_step: int = 0,
+        use_buffers: bool = True,
+    ) -> None:
+        """Steps count from zero. docs/ema.md describes each option."""
+        for name, value, kinds, least in (
+            ("decay", decay, (float, int), 0),
+            ("update_every_n_steps", update_every_n_steps, (int,), 1),
+            ("update_starting_at_step", update_starting_at_step, (int,), 0),
+            ("use_buffers", use_buffers, (bool,), 0),
+        ):
+            if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
+                raise TypeError(f"{name} must be of type {kinds[0].__name__}, but is {value!r}.")
+            if not value >= least:
+                raise ValueError(f"{name} must be at least {least}, but is {value}.")
+        if decay > 1:
+            raise ValueError(f"decay must be at most 1, but is {decay}.")
+        self.decay, self.use_buffers = float(decay), use_buffers
+        self.update_every_n_steps, self.update_starting_at_step = update_every_n_steps, update_starting_at_step
+
+    def _is_due(self, step: int) -> bool:
+        return step >= self.update_starting_at_step and step % self.update_every_n_steps == 0
+
+
+AVERAGE, TRAINING = "average", "training"
+
+
+class Average:
+    """The model holds the tensors of one role, and this those of the other. Without an engine they are whole.
+
+    A weight that has never been trained is its own average. All ranks call the methods together, unless one says not.
+    """
+
+    def __init__(self, model: nn.Module, use_buffers: bool) -> None:
+        self.model = model
+        self.count = 0
+        self.in_model = TRAINING
+        self._use_buffers = use_buffers
+        self._kept = Kept((AVERAGE, TRAINING))
+
+    def __reduce__(self) -> Any:
+        """A copy of whatever refers to this has none."""
+        return type(None), ()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._kept.values[AVERAGE if self.in_model == TRAINING else TRAINING])
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def admit(self, engine: Engine | None, also: Iterable[str] = ()) -> None:
+        """Start the averages of tensors that are new or newly trained, before a step. One rank may call this alone."""
+        averages, wanted = self._kept.values[AVERAGE], set(also)
+        new = {
+            name: tensor
+            for name, tensor in self._tensors().items()
+            if name not in averages
+            if name in wanted or not isinstance(tensor, nn.Parameter) or tensor.requires_grad or tensor.grad is not None
+        }
+        slots = slots_of(engine) if new else {}
+        averages.update({name: _copy(tensor, slots.get(tensor), engine) for name, tensor in new.items()})
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def update(self, engine: Engine | None, decay: float) -> None:
+        """Call this after a step. The first call copies the model."""
+        self.put_in_model(engine, TRAINING)
+        tensors = self._follow(engine)
+        slots, jobs, pairs = slots_of(engine), [], []
+        for name, values in self._kept.values[AVERAGE].items():
+            if (tensor := tensors.get(name)) is None or (held := values.held) is None:
+                continue
+            if not isinstance(tensor, nn.Parameter):
+                values.held = _blend_buffer(load(held, tensor.device), tensor, decay)
+                continue
+            parts = [tensor.detach()] if values.slot is None else _parts(*slots[tensor])
+            if engine is not None and values.slot is not None and engine.partition.placement.offloads_state:
+                blend = partial(_blend, decay)
+                jobs += [Job([part[span] for part in parts], [held[span]], blend) for span in spans(held.numel())]
+            elif len(parts) > 1 or parts[0].dtype != held.dtype:
+                _blend(decay, *parts, held)
+            else:
+                pairs.append((held, parts[0]))
+        if pairs:
+            torch._foreach_lerp_(*map(list, zip(*pairs, strict=True)), 1 - decay)  # type: ignore[call-overload]
+        if engine is not None and jobs:
+            stream(jobs, engine.ranks.device)
+        self.admit(engine)
+        self.count += 1
+        if engine is not None:
+            engine.peers.publish()
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def put_in_model(self, engine: Engine | None, role: str) -> None:
+        """The weights stay split and sharded, and come back bit for bit."""
+        if role == self.in_model or not self.count:
+            return
+        with nullcontext() if engine is None else rewriting(engine) as write:
+            tensors, slots = self._follow(engine), slots_of(engine)
+            coming, leaving = self._kept.values[role], self._kept.values[self.in_model]
+            for name in list(coming):
+                values = coming[name]
+                if (tensor := tensors.get(name)) is None:
+                    continue
+                if name not in leaving:
+                    leaving[name] = _copy(tensor, slots.get(tensor), engine)
+                if write is not None and engine is not None and values.slot is not None:
+                    write(*slots[tensor], None if values.held is None else load(values.held, engine.ranks.device))
+                elif isinstance(values.held, Tensor) and values.held.shape == tensor.shape:
+                    tensor.data.copy_(values.held)
+                # A 16-bit tensor has only a rounded copy of its average.
+                if role == TRAINING or wide(tensor.dtype) == tensor.dtype:
+                    del coming[name]
+        torch.clear_autocast_cache()
+        self.in_model = role
+
+    # Checkpoints
+
+    @contextmanager
+    def showing(self, role: str, shares: Shares | None) -> Iterator[None]:
+        """The model's `state_dict()` has this role's tensors. The first rank may do this alone, without `shares`."""
+        tensors = self._tensors()
+        shown = {tensors[n]: self._kept.to_save(role, n, shares) for n in self._kept.values[role] if n in tensors}
+        tables: list[Any] = [table for m in self.model.modules() for table in (m._parameters, m._buffers)]
+        places = [(table, key, tensor) for table in tables for key, tensor in table.items() if tensor in shown]
+        try:
+            for table, key, tensor in places:
+                table[key] = _as_parameter(shown[tensor]) if isinstance(tensor, nn.Parameter) else shown[tensor]
+            yield
+        finally:
+            for table, key, tensor in places:
+                table[key] = tensor
+
+    def state_dict(self, engine: Engine | None) -> dict[str, Any]:
+        """All that the model doesn't hold. Only the first rank gets the values."""
+        if engine is not None:
+            self.follow(engine)
+        with self._kept.reachable(engine, self.model):
+            kept = {r: {n: self._kept.to_save(r, n, None) for n in names} for r, names in self._kept.values.items()}
+        return {"count": self.count, "in_model": self.in_model, **kept}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """One rank may call this alone. Nothing is read until `follow`."""
+        self.count, self.in_model = state["count"], state["in_model"]
+        for role in self._kept.values:
+            self._kept.load(role, state[role])
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def follow(self, engine: Engine | None) -> None:
+        self._follow(engine)
+
+    def _follow(self, engine: Engine | None) -> dict[str, Tensor]:
+        self._kept.follow(engine, self.model, tensors := self._tensors())
+        return tensors
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """A buffer that no checkpoint holds is a constant or a cache."""
+        tensors: dict[str, Tensor] = dict(self.model.named_parameters())
+        for name, buffer in self.model.named_buffers() if self._use_buffers else ():
+            owner, _, own_name = name.rpartition(".")
+            if own_name not in self.model.get_submodule(owner)._non_persistent_buffers_set:
+                tensors[name] = buffer
+        return tensors
+
+
+def _parts(bucket: Bucket, slot: Slot) -> list[Held]:
+    piece = weight_piece(bucket, slot)
+    assert piece is not None
+    return piece.parts
+
+
+def _copy(tensor: Tensor, place: tuple[Bucket, Slot] | None, engine: Engine | None) -> Values:
+    if place is None or engine is None:
+        return Values(None, tensor.detach().to(wide(tensor.dtype), copy=True))
+    if (slot := place[1]).segment is None:
+        return Values(slot, None)
+    exact = _exact(*(load(part, engine.ranks.device) for part in _parts(*place)))
+    return Values(slot, put(engine.partition.placement.state, exact))
+
+
+def _exact(*parts: Tensor) -> Tensor:
+    return join_master(*parts) if len(parts) > 1 else parts[0].to(wide(parts[0].dtype))
+
+
+def _blend(decay: float, *tensors: Any) -> None:
+    *parts, average = tensors
+    average.lerp_(_exact(*parts), 1 - decay)
+
+
+def _blend_buffer(average: Tensor, buffer: Tensor, decay: float) -> Tensor:
+    """Counters are copied. Constants stay exact, infinite ones too."""
+    current = buffer.detach().to(wide(buffer.dtype), copy=True)
+    if not buffer.is_floating_point() or buffer.is_sparse or average.shape != buffer.shape:
+        return current
+    return torch.where(average == current, current, decay * average + (1 - decay) * current)
+
+
+def _as_parameter(tensor: Tensor) -> Tensor:
+    return tensor.as_parameter(False) if isinstance(tensor, Deferred) else nn.Parameter(tensor, requires_grad=False)

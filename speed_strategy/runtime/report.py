@@ -1,0 +1,65 @@
+"""The lines printed at the start of a fit."""
+
+from speed_strategy.ops.backend import describe_kernels
+from speed_strategy.sizes import format_size
+from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.memory_use import portion
+from speed_strategy.zero.optim.registry import state_bytes
+
+
+def model_state_bytes(engine: Engine, accumulating: bool) -> tuple[int, int, int]:
+    """Weights, gradients and optimizer state on one rank: on its device, offloaded, and under DDP."""
+    ranks, config, partition = engine.ranks, engine.config, engine.partition
+    moments = {param: size for o in engine.optimizers for param, size in (state_bytes(o) or {}).items()}
+    buckets = [*zip(partition.plan.buckets, (b.weights.half_dtype for b in partition.all_buckets), strict=True)]
+    held = portion(buckets, moments, ranks.size, partition.reduces)
+    keeps_gradients = not partition.reduces or config.stage == 1 or (accumulating and config.accumulate_locally)
+    ours = ddp = sum(param.numel() * param.element_size() for param in engine.model.parameters())
+    for bucket, half in (each for each in buckets if each[0].trained):
+        gradients = sum(param.numel() * param.element_size() for param in bucket.params.values())
+        own_moments = sum(moments.get(param, 0) for param in bucket.params.values())
+        # DDP holds each gradient twice: in `.grad` and in its buckets.
+        ddp += own_moments + gradients * min(ranks.world, 2)
+        ours += own_moments
+        if bucket.optimizer is None or keeps_gradients:
+            ours += gradients if accumulating or half is None else bucket.size * half.itemsize
+    away = held.offloaded(partition.placement.offloads_state, partition.placement.offloads_shares)
+    return ours - held.spared + held.state + held.shares - away, away, ddp
+
+
+def describe(engine: Engine, precision: str, accumulating: bool) -> list[str]:
+    ranks, partition = engine.ranks, engine.partition
+    split = sum(slot.shape.numel() for b in partition.all_buckets if b.weights.half_dtype for slot in b.slots)
+    total = sum(param.numel() for param in engine.model.parameters())
+    ours, away, ddp = model_state_bytes(engine, accumulating)
+    steps = "; ".join(f"{type(optimizer).__name__}: {mode.value}" for optimizer, mode in partition.plan.modes.items())
+    uncounted = [type(optimizer).__name__ for optimizer in engine.optimizers if state_bytes(optimizer) is None]
+    return [
+        f"stage {engine.config.stage} on {ranks.world} {ranks.device.type} rank{'s' * (ranks.world > 1)}"
+        + (f" in groups of {ranks.size}" if ranks.size < ranks.world else "")
+        + f", {precision}"
+        + (f", {split / total:.0%} of weights held in 16 bits" if split else ""),
+        f"kernels: {describe_kernels(ranks.device)}; {steps}",
+        f"model state per rank: {format_size(ours)}"
+        + (f" and {format_size(away)} in {engine.config.nvme_path or 'host memory'}" if away else "")
+        + f", against {format_size(ddp)} under DDP"
+        + (f" (not counting the state of {', '.join(uncounted)})" if uncounted else ""),
+        *([f"CUDA graphs: {len(engine.graphs.blocks)} blocks"] if engine.graphs and engine.graphs.blocks else []),
+        *_describe_hosts(engine),
+    ]
+
+
+def _describe_hosts(engine: Engine) -> list[str]:
+    ranks, cores, hosts = engine.ranks, engine.surroundings.cores, len(engine.surroundings.roster.ranks)
+    lines = [f"cores{' of the first host' * (hosts > 1)}: {cores.description}"] if cores else []
+    if ranks.world > 1 and ranks.device.type == "cpu":
+        route = "gloo"
+        if len(ranks.hosts) < ranks.size:
+            alone = ranks.shares_memory and ranks.size == ranks.world
+            route = "shared memory" if alone else "shared memory where they can, and gloo otherwise"
+            if hosts > 1:
+                route = f"shared memory on each of {hosts} hosts, and gloo between them"
+        elif hosts > 1:
+            route = f"gloo, on {hosts} hosts"
+        lines.append(f"ranks talk through {route}")
+    return lines

@@ -1,0 +1,1 @@
+"""Process groups, collectives and the other ways in which ranks talk."""

@@ -1,0 +1,79 @@
+"""The points in a step at which ranks compare notes."""
+
+from collections.abc import Iterable
+from enum import Enum
+from itertools import islice
+
+from speed_strategy.zero.comm.groups import Ranks
+
+
+class Point(Enum):
+    EPOCH_START = "starting an epoch"
+    BATCH_START = "starting a batch"
+    BUFFERS = "starting a forward pass that broadcasts buffers"
+    BACKWARD_START = "starting a backward pass"
+    MICRO_BACKWARD_START = "starting a backward pass that more will follow"
+    BACKWARD_END = "ending a backward pass"
+    CLIP = "clipping gradients"
+    BEFORE_STEP = "about to step an optimizer"
+    STEP = "stepping an optimizer"
+    LAST_PASS_DONE = "leaving training_step"
+    BATCH_END = "ending a batch"
+    EPOCH_END = "ending an epoch"
+    CHANGE = "changing which parameters it trains"
+    COLLECTIVE = "in a collective of Fabric's, such as barrier, all_reduce or save"
+    CLOSE = "ending the run"
+
+
+_STARTS = {Point.BACKWARD_START, Point.MICRO_BACKWARD_START}
+# A rank at one of these has no backward pass left to run, and can take part in the others'.
+_WAITING = {Point.CLIP, Point.BEFORE_STEP, Point.LAST_PASS_DONE, Point.BUFFERS, Point.COLLECTIVE}
+# Room for the points whose messages don't grow with the model.
+_LEAST_WIDTH = 8
+
+
+class UnevenPasses(Exception):
+    """Some ranks are starting a backward pass, and the others have none left to run. All of them raise this."""
+
+    def __init__(self, last: bool) -> None:
+        self.last = last
+
+
+def out_of_step(first: str, second: str) -> RuntimeError:
+    return RuntimeError(
+        f"The ranks are out of step: one is {first} while another is {second}. Every rank must clip and step the "
+        "same optimizers in each batch. For a rank to skip a batch under Lightning, return None from training_step; "
+        "with manual optimization, leave out only manual_backward. Under Fabric, leave out only the backward pass, "
+        "and give all ranks the same number of batches."
+    )
+
+
+class Agreement:
+    """Messages have one width at every point, so that ranks at different points get an error and not a hang."""
+
+    def __init__(self, ranks: Ranks, width: int) -> None:
+        self._ranks = ranks
+        self._width = len(Point) + max(width, _LEAST_WIDTH)
+
+    def highest(self, point: Point, *columns: Iterable[int]) -> list[list[int]]:
+        """Each column's highest values over all ranks. For flags, that is whether any rank has set them."""
+        lists = [list(column) for column in columns]
+        if self._ranks.world == 1:
+            return lists
+        message = [int(other is point) for other in Point] + [value for column in lists for value in column]
+        assert len(message) <= self._width
+        with self._ranks.schedule.on_host():
+            values = iter(self._ranks.host_max(message + [0] * (self._width - len(message))))
+        points = [other for other in Point if next(values)]
+        if len(points) == 1:
+            return [list(islice(values, len(column))) for column in lists]
+        running = [other for other in points if other not in _WAITING]
+        if len(running) == 1 and running[0] in _STARTS:
+            raise UnevenPasses(last=running[0] is Point.BACKWARD_START)
+        if set(running) == _STARTS:
+            raise RuntimeError(
+                "The ranks are out of step: one is at the last micro-batch's backward pass while another is at an "
+                "earlier one's, and this strategy reduces every micro-batch. Run the same micro-batches on all ranks, "
+                "or pass accumulate_locally=True, which keeps whole gradients."
+            )
+        raise out_of_step(points[0].value, points[-1].value)

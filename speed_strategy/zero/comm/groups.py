@@ -1,0 +1,259 @@
+"""All that the engine sends between ranks in step, and the differences between back ends and torch versions."""
+
+import socket
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from speed_strategy.zero.comm.cpu_collectives import Finish, Routes
+from speed_strategy.zero.comm.schedule import Schedule, Votes
+from speed_strategy.zero.comm.shm import Links, link
+from speed_strategy.zero.comm.streams import Transfer
+from speed_strategy.zero.offload import buffer_pool
+from speed_strategy.zero.profiling import labelled, waiting
+
+# torch 2.13 deprecates the `_tensor` names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+_BROADCAST_BYTES = 2**26
+# gloo's reduce-scatter and all-gather take several times as long as sending each share.
+_POINT_TO_POINT = {"cpu"}
+
+_ours: weakref.WeakSet = weakref.WeakSet()
+
+
+def new_group(members: list[list[int]], timeout: timedelta, backend: str | None) -> Any:
+    """The group, of these, that this rank is in."""
+    group, _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
+    # On torch 2.7 a group is freed with the GIL held, and waits for gloo's threads, which may need the GIL to let go of
+    # a tensor. A back end that outlives its group is freed without the GIL.
+    backends = [group._get_backend(device) for device in group._device_types]
+    weakref.finalize(group, backends.clear).atexit = False
+    _ours.add(group)
+    return group
+
+
+def is_ours(group: Any) -> bool:
+    return group in _ours
+
+
+def close_connections(group: Any) -> None:
+    """Have every rank that waits on a gloo group raise, now or later. gloo does that when a receive times out."""
+    for backend in {group._get_backend(device) for device in group._device_types}:
+        # With several network interfaces, each has the tags of one remainder.
+        for tag in range(2**29, 2**29 + 8) if backend.name() == "gloo" else ():
+            with suppress(RuntimeError):
+                backend.recv_anysource([torch.empty(1, device="cpu")], tag).wait(timedelta(milliseconds=1))
+
+
+def all_to_all_pays(hosts: Iterable[Hashable]) -> bool:
+    """Whether no host sends more in a 16-bit all-to-all than in an fp32 ring. Each rank names its host."""
+    counts = Counter(hosts)
+    size = counts.total()
+    return all(2 * local * (size - local) <= 4 * (size - 1) for local in counts.values())
+
+
+class Ranks:
+    """The engine's own process groups, apart from the user's collectives. A single rank has none.
+
+    State is sharded over `size` ranks, of which this is number `rank`. With a `shard_size`, the `world` holds several
+    such groups, each with a replica of it. `data` carries tensors within the group. `control`, over the world, and
+    `neighbours`, over the group, are gloo on the host, so that ranks can talk without waiting for a GPU. So is
+    `serving`, over the world, which `Peers` has to itself.
+
+    CPU ranks of the group that are on one of its `hosts` also share memory: `replies` are the mailboxes of `Peers`.
+    GPU ranks follow a `schedule`. A caller of `all_gather`, `gather_shares` or `exchange` has met the others there, or
+    at an agreement, and has run no user code since.
+    """
+
+    def __init__(self, device: torch.device, world_size: int, timeout: timedelta, shard_size: int | None = None):
+        self.device, self.timeout = device, timeout
+        self.world, self.size = world_size, shard_size or world_size
+        self.world_rank = dist.get_rank() if world_size > 1 else 0
+        self.rank = self.world_rank % self.size
+        self.is_first = self.world_rank == 0
+        self.others = [(self.rank + step) % self.size for step in range(1, self.size)]
+        self.point_to_point = device.type in _POINT_TO_POINT
+        self._groups: list[Any] = []
+        everyone = [list(range(world_size))]
+        self._everyone, self.control = self._new_group(everyone, None), self._new_group(everyone, "gloo")
+        self.data, self.neighbours, self.replicas = self._everyone, self.control, None
+        if self.size < world_size:
+            groups = [everyone[0][first : first + self.size] for first in range(0, world_size, self.size)]
+            self.data, self.neighbours = self._new_group(groups, None), self._new_group(groups, "gloo")
+            self.replicas = self._new_group([everyone[0][rank :: self.size] for rank in range(self.size)], None)
+        self.serving = self._new_group(everyone, "gloo")
+        self._messages, self.replies = Links(), Links()
+        self.hosts = [[rank] for rank in range(self.size)]
+        if self.point_to_point and self.size > 1:
+            self.hosts = link(self.rank, self.size, [self._messages, self.replies], self.from_neighbours, timeout)
+        self._routes = Routes(self.rank, self.hosts, self._messages)
+        by_collectives = self.size > 1 and not self.point_to_point
+        # The whole world votes, since sums over replicas must keep their place among the other collectives too.
+        self.schedule = Schedule(Votes(self._new_group(everyone, "gloo"), timeout) if by_collectives else None, timeout)
+        # Whether 16-bit gradients travel as they are. If not, `reduce_scatter` should be given them in fp32.
+        self.sends_16_bits = not by_collectives or all_to_all_pays(self.from_neighbours(socket.gethostname()))
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether all ranks of the group do."""
+        return self.point_to_point and self.size > 1 and len(self.hosts) == 1
+
+    def from_neighbours(self, value: Any) -> list[Any]:
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.neighbours)
+        return values
+
+    def _new_group(self, members: list[list[int]], backend: str | None) -> Any:
+        if len(members[0]) == 1:
+            return None
+        group = new_group(members, self.timeout, backend)
+        self._groups.append(group)
+        return group
+
+    def cut_off(self) -> None:
+        """Have the ranks that wait for this one in the engine raise. They can still read its shards."""
+        self._messages.close()
+        for group in (group for group in self._groups if group is not self.serving):
+            close_connections(group)
+
+    def close(self) -> None:
+        self.schedule.close()
+        self._messages.close()
+        self.replies.close()
+        while self._groups:
+            dist.destroy_process_group(self._groups.pop())
+        # A group's threads end with its last reference, and one that outlives Python can abort the process.
+        self._everyone = self.control = self.data = self.neighbours = self.replicas = self.serving = None
+
+    def outgoing(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """An uninitialised buffer that `reduce_scatter` needn't copy. It must not be written to after that call."""
+        if self._messages.outbox is None:
+            return buffer_pool.empty(numel, dtype, self.device)
+        return self._messages.outbox.empty(numel * dtype.itemsize).view(dtype)
+
+    @labelled("reduce_scatter")
+    def reduce_scatter(self, buffer: Tensor, finish: Finish) -> Transfer:
+        """Hand `finish` tensors whose sum is this rank's share of the sum of every rank's `buffer`.
+
+        16-bit shares are never summed in 16 bits. `finish` must not keep the tensors, or write to them.
+        """
+        if self.point_to_point or self.size == 1:
+            return self._routes.reduce_scatter(buffer, finish, self.data)
+        shares = buffer.view(self.size, -1)
+        if buffer.dtype in (torch.float32, torch.float64):
+            parts = [torch.empty_like(shares[0])]
+            works = [_reduce_scatter(parts[0], buffer, group=self.data, async_op=True)]
+        else:
+            received = torch.empty_like(buffer)
+            parts = list(received.view(self.size, -1))
+            works = [
+                dist.all_to_all_single(
+                    received.view(torch.uint8), buffer.view(torch.uint8), group=self.data, async_op=True
+                )
+            ]
+        return Transfer(works, lambda: finish(parts))
+
+    def give_up_reducing(self) -> None:
+        """A rank of this host that has started more reductions than this one gets `GaveUp`, and doesn't wait."""
+        for rank, inbox in self._messages.inboxes.items():
+            assert self._messages.outbox is not None
+            self._messages.outbox.give_up(rank)
+            inbox.expect(0)  # If it gives up at the same point, both go on.
+
+    @labelled("all_reduce")
+    def sum_replicas(self, share: Tensor, then: Callable[[], None]) -> Transfer:
+        return Transfer([dist.all_reduce(share, group=self.replicas, async_op=True)], then)
+
+    @labelled("all_gather")
+    def all_gather(self, buffer: Tensor) -> Transfer:
+        """Fill in the other ranks' shares of `buffer`, in place."""
+        if self.size == 1:
+            return Transfer()
+        if self.point_to_point:
+            return self._routes.all_gather(buffer, self.data)
+        raw = buffer.view(torch.uint8)
+        return Transfer([_all_gather(raw, raw.view(self.size, -1)[self.rank], group=self.data, async_op=True)])
+
+    @labelled("all_gather")
+    def pass_around(self, pieces: dict[int, list[Tensor]]) -> Transfer:
+        """An all-gather of flat tensors that needn't be neighbours, where the group `shares_memory`."""
+        return self._routes.pass_around(pieces)
+
+    @labelled("send_and_receive")
+    def exchange(self, sent: Sequence[tuple[int, Tensor]], received: Sequence[tuple[int, Tensor]]) -> None:
+        """Send flat tensors to some ranks, and fill others from some. Two ranks list what they share in one order."""
+        on_gpu = any(tensor.is_cuda for _, tensor in (*sent, *received))
+        if on_gpu and self.data is not None and dist.get_backend(self.data) == "gloo":
+            # GPUs without NCCL, as on Windows: gloo sends only host memory.
+            staged = [(rank, torch.empty_like(tensor, device="cpu")) for rank, tensor in received]
+            self.exchange([(rank, tensor.cpu()) for rank, tensor in sent], staged)
+            for (_, target), (_, source) in zip(received, staged, strict=True):
+                target.copy_(source)
+            return
+        own = ([tensor for rank, tensor in each if rank == self.rank] for each in (sent, received))
+        for source, target in zip(*own, strict=True):
+            if source.data_ptr() != target.data_ptr():
+                target.copy_(source)
+        operations = [
+            dist.P2POp(operation, tensor.view(torch.uint8), group=self.data, group_peer=rank)
+            for operation, tensors in ((dist.irecv, received), (dist.isend, sent))
+            for rank, tensor in tensors
+            if rank != self.rank and tensor.numel()
+        ]
+        Transfer(dist.batch_isend_irecv(operations) if operations else []).wait()
+
+    def gather_shares(self, share: Tensor) -> Tensor:
+        """Every rank's `share`, end to end."""
+        whole = share.new_empty(self.size, share.numel())
+        whole[self.rank] = share
+        self.all_gather(whole.view(-1)).wait()
+        return whole.view(-1)
+
+    @labelled("all_reduce")
+    def sum(self, value: Tensor, everywhere: bool = False) -> Tensor:
+        """Over the ranks that share the state, or over the world."""
+        if (group := self._everyone if everywhere else self.data) is not None:
+            value = value.clone()
+            self.schedule.meet()
+            with waiting():
+                dist.all_reduce(value, group=group)
+        return value
+
+    @labelled("broadcast")
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Give every rank the values of rank 0, as DDP does."""
+        detached = [tensor.detach() for tensor in tensors]
+        if self.world > 1 and detached:
+            self.schedule.meet()
+            with waiting():
+                dist._broadcast_coalesced(self._everyone, detached, _BROADCAST_BYTES, 0)
+
+    @labelled("agree")
+    def host_max(self, values: Sequence[int]) -> list[int]:
+        if self.world == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.int32, device="cpu")
+        with waiting():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
+        return tensor.tolist()
+
+    def host_broadcast(self, value: Any, source: int) -> Any:
+        values = [value]
+        dist.broadcast_object_list(values, source, self.control)
+        return values[0]
+
+    def host_gather(self, value: Any) -> list[Any]:
+        if self.world == 1:
+            return [value]
+        values = [None] * self.world
+        dist.all_gather_object(values, value, group=self.control)
+        return values

@@ -1,0 +1,357 @@
+"""Rounds of voting on the host, which can end without the help of a rank that is busy with other things.
+
+MERGED: Has GPU ranks queue the same collectives in the same order, whatever their code does.
+
+A queued collective that waits for a rank can hold up every CUDA call in its process, since loading a kernel or freeing
+memory waits for running kernels. If that rank is waiting to read a shard from this process, neither goes on. So:
+
+1. A rank queues a collective only once all ranks have agreed to, on the host, and only from the thread that computes.
+2. A rank that reads from others, or waits long for them, first queues all that it has agreed to. That also frees a rank
+   whose NCCL call is blocked on the host, as it is until the ranks have connected.
+
+Ranks agree on a whole *run* of collectives where they can: the reductions of a backward pass, or at stage 3 all that a
+pass has asked for twice in a row. Otherwise they vote on each.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from speed_strategy.zero.comm.streams import Transfer
+from speed_strategy.zero.profiling import FOREVER, labelled, waiting
+
+# gloo numbers its own messages from zero.
+_REMINDER, _COMPARING = range(2**30, 2**30 + 2)
+_STOP = -1
+
+
+class Votes:
+    """A round is one all-reduce over a gloo group, which gives the highest of each value.
+
+    A rank that loses patience reminds the others. On each that has yet to vote, a thread casts the `absent` vote. That
+    thread sleeps until then, and makes no CUDA call.
+    """
+
+    def __init__(self, group: Any, timeout: timedelta) -> None:
+        self._group, self._timeout = group, timeout
+        self._others = [(group.rank() + step) % group.size() for step in range(1, group.size())]
+        self._round = 0
+        self._casting = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def start(self, absent: Callable[[], Sequence[int]]) -> None:
+        self._thread = threading.Thread(target=self._answer, args=(absent,), name="speed-strategy-votes", daemon=True)
+        self._thread.start()
+
+    @labelled("vote")
+    def cast(self, values: Sequence[int], patience: float | None) -> list[int]:
+        """`patience` is in seconds. With None, the round ends when all ranks have come, or another loses patience."""
+        outcome = _integers(*values)
+        with self._casting:
+            number, work = self._round, self._join(outcome)
+        with waiting():
+            if patience is not None:
+                with suppress(RuntimeError):  # A time-out leaves the work running. Any other error comes again below.
+                    work.wait(timedelta(seconds=patience))
+                if not work.is_completed():
+                    self._finish([self._group.send([_integers(number)], rank, _REMINDER) for rank in self._others])
+            work.wait()
+        return outcome.tolist()
+
+    def start_comparing(self, others: Sequence[int], value: int, turn: int) -> Callable[[], int]:
+        """Exchange a value with some of the others, outside the rounds. The result waits, and gives the highest."""
+        theirs = {rank: _integers(0) for rank in others}
+        works = [self._group.recv([received], rank, _COMPARING + turn) for rank, received in theirs.items()]
+        works += [self._group.send([_integers(value)], rank, _COMPARING + turn) for rank in others]
+
+        def highest() -> int:
+            self._finish(works)
+            return max([value, *map(int, theirs.values())])
+
+        return highest
+
+    def close(self) -> None:
+        """All ranks call this together. gloo can't send to itself, so each ends the next one's thread."""
+        if self._thread is not None:
+            # If a failing rank has closed the connections, the thread ends with this rank's own.
+            try:
+                self._finish([self._group.send([_integers(_STOP)], self._others[0], _REMINDER)])
+            except RuntimeError:
+                return
+            self._thread.join(self._timeout.total_seconds())
+
+    def _join(self, values: Tensor) -> Any:
+        self._round += 1
+        return self._group.allreduce([values], dist.ReduceOp.MAX)
+
+    def _finish(self, works: Sequence[Any]) -> None:
+        for work in works:
+            work.wait(self._timeout)
+
+    def _answer(self, absent: Callable[[], Sequence[int]]) -> None:
+        # A broken connection means that a rank has died. The computing thread reports it at its next collective.
+        with suppress(RuntimeError):
+            while True:
+                self._group.recv_anysource([number := _integers(0)], _REMINDER).wait(FOREVER)
+                if number == _STOP:
+                    return
+                with self._casting:
+                    works = [self._join(_integers(*absent()))] if number == self._round else []
+                self._finish(works)
+
+
+def _integers(*values: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
+
+
+# What a rank may want. A positive number is the key of a bucket to all-gather, and the user's collectives count down
+# from the last of these.
+_REDUCE, _CANCEL, _MEET = 0, -1, -2
+_KEYS = 2**31
+# Seconds that a rank waits for a vote before it does without the others, and does after it has had to once.
+_PATIENCE, _IMPATIENCE = 2.0, 0.01
+# A reduction that is put off holds a whole bucket.
+_PATIENCE_TO_REDUCE = 60.0
+
+
+class _Vote(NamedTuple):
+    absent: int = 0
+    # Whether the engine is waiting for the other ranks.
+    meeting: int = 0
+    # How many collectives the rank has queued: the user's, and those of this schedule.
+    users: int = 0
+    issued: int = 0
+    cancels: int = 0
+    # The earliest request of its pass is highest, so a rank that has fallen behind catches up.
+    gather: int = 0
+    # Each with its negation, which shows whether all ranks have said the same.
+    want: int = 0
+    negated_want: int = 0
+    run: int = 0
+    negated_run: int = 0
+
+    @property
+    def unanimous(self) -> bool:
+        return not self.absent and self.want == -self.negated_want
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Schedule:
+    """Without `votes`, as on CPUs and on one rank, everything is issued at once."""
+
+    def __init__(self, votes: Votes | None, timeout: timedelta) -> None:
+        self.votes, self._timeout = votes, timeout
+        # Each starts a collective: the all-gather with this key, and the next reduction of the pass under way.
+        self.start_gather: Callable[[int], Transfer] | None = None
+        self.start_reduction: Callable[[], None] | None = None
+        self._learns = False
+        self.thread = threading.get_ident()
+        self._agreed: deque[int] = deque()
+        self._issued = self._users = 0
+        self._meeting = self._others_wait = False
+        self._impatient: set[bool] = set()
+        # What this rank has wanted in this run. Then by how a run began: the last such, and whether it was a repeat.
+        self._wanted: list[int] = []
+        self._beginning: Any = None
+        self._runs: dict[Any, tuple[list[int], bool]] = {}
+
+    def start(self) -> None:
+        if self.votes is not None:
+            self.votes.start(self._absent)
+
+    def close(self) -> None:
+        votes, self.votes, self.start_gather = self.votes, None, None
+        if votes is not None:
+            votes.close()
+
+    @property
+    def computing(self) -> bool:
+        """Whether this is the thread that trains, or autograd's."""
+        return threading.get_ident() == self.thread or in_backward()
+
+    # The engine's collectives
+
+    def gather(self, key: int) -> Transfer | None:
+        """None if some rank is away, so that the shards must be read from their owners."""
+        return self._issue(key) if self.computing else None
+
+    def reduce(self) -> bool:
+        """False if the reduction must be put off."""
+        return self._issue(_REDUCE) is not None
+
+    def agree_to_reduce(self, count: int) -> None:
+        """The ranks have just agreed on a pass's buckets. That is its whole run, unless it also all-gathers."""
+        if self.votes is not None and self.start_gather is None:
+            self._agreed.extend([_REDUCE] * count)
+
+    def catch_up(self) -> None:
+        """Queue all that is agreed. A bucket that is reduced too early is sent again at the end of its pass."""
+        while self._agreed and self.computing:
+            self._start_next().wait()
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Surround a training pass. Only there is a run agreed ahead, since only there is its end known."""
+        self.end_run()
+        before, self._learns = self._learns, True
+        try:
+            yield
+        except BaseException:
+            self.abandon_run()
+            raise
+        finally:
+            self._learns = before
+        self.end_run()
+
+    def abandon_run(self) -> None:
+        """After a failure, which may be another rank's death."""
+        with suppress(RuntimeError):
+            self.end_run()
+        with suppress(RuntimeError):
+            if self._others_wait:
+                self.catch_up()
+        self._agreed.clear()
+
+    def note_failure(self) -> None:
+        """Another rank has failed, and lives. It has queued all that is still agreed, and will vote no more."""
+        self._others_wait = True
+
+    def end_run(self) -> None:
+        if self._beginning is not None:
+            last, _ = self._runs.get(self._beginning, ([], False))
+            self._runs[self._beginning] = self._wanted, self._wanted == last
+        self._wanted, self._beginning = [], None
+        if self._agreed:
+            self._vote(_CANCEL, _PATIENCE)
+
+    def forget_runs(self) -> None:
+        """Their keys mean nothing once the buckets are planned anew."""
+        self._runs.clear()
+        self._wanted, self._beginning = [], None
+
+    def meet(self) -> None:
+        """Wait until all ranks are about to queue the same collective, and gather for the others meanwhile."""
+        while self.votes is not None:
+            if self._vote(_MEET, _PATIENCE if self._agreed else None).unanimous:
+                return
+
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        """Surround a collective on the host, at a point in the step where no run may go on."""
+        self.end_run()
+        if self.start_gather is not None:
+            self.meet()
+        self._meeting = True
+        try:
+            yield
+        finally:
+            self._meeting = False
+
+    # The user's collectives
+
+    def meet_for_user(self) -> None:
+        """As `meet`. But a collective on a GPU doesn't block, so ranks may queue it at different points of the step."""
+        patience, deadline = _PATIENCE, time.monotonic() + self._timeout.total_seconds()
+        while self.votes is not None and time.monotonic() < deadline:
+            outcome = self._vote(_MEET - 1 - self._users, patience)
+            if outcome.unanimous or outcome.users > self._users or (outcome.meeting and not outcome.gather):
+                break
+            patience = min(2 * patience, _PATIENCE_TO_REDUCE) if outcome.absent else patience
+        self._users += 1
+
+    def meet_some_for_user(self, others: Sequence[int]) -> None:
+        """Wait for the other ranks of a smaller group, and then queue as much as any of them has."""
+        assert self.votes is not None
+        with ThreadPoolExecutor(1) as thread:  # gloo closes its connections if a wait for a message times out.
+            arrive = self.votes.start_comparing(others, 0, turn=0)
+            arrived = thread.submit(arrive) if self._agreed else None
+            late = arrived is not None and not wait([arrived], _PATIENCE).done
+            count = self._issued + late * len(self._agreed)
+            highest = self.votes.start_comparing(others, count, turn=1)
+            self._issue_until(count)
+            arrive() if arrived is None else arrived.result()
+        self._issue_until(highest())
+
+    # Voting
+
+    def _issue(self, want: int) -> Transfer | None:
+        if self.votes is None:
+            return self._start(want)
+        run, reduces = self._expect(want), want == _REDUCE
+        while want not in self._agreed:
+            patience = _IMPATIENCE if reduces in self._impatient else _PATIENCE_TO_REDUCE if reduces else _PATIENCE
+            outcome = self._vote(want, patience, run)
+            if outcome.absent:
+                self._impatient.add(reduces)
+            if outcome.absent or not (outcome.gather or outcome.unanimous):
+                return None
+        while self._agreed[0] != want:
+            self._start_next().wait()
+        return self._start_next()
+
+    def _expect(self, want: int) -> list[int]:
+        """The run that this request begins, if that has been the same twice in a row."""
+        self._wanted.append(want)
+        if len(self._wanted) > 1 or not self._learns:
+            return []
+        self._beginning = in_backward(), self.start_reduction is not None, want
+        run, repeated = self._runs.get(self._beginning, ([], False))
+        return run if repeated else []
+
+    def _vote(self, want: int, patience: float | None, run: Sequence[int] = ()) -> _Vote:
+        """Do what one round decides, as every rank does. If that is what this rank wants, it is left agreed."""
+        assert self.votes is not None
+        gather = (_KEYS - len(self._wanted)) * _KEYS + want if want > 0 else 0
+        digest = hash(tuple(run)) % 2**62 if run else 0
+        mine = _Vote(0, want == _MEET, self._users, self._issued, want == _CANCEL, gather, want, -want, digest, -digest)
+        outcome = _Vote(*self.votes.cast(mine, patience))
+        if outcome.absent:
+            self.catch_up()
+            return outcome
+        self._impatient.clear()
+        self._issue_until(outcome.issued)
+        if outcome.cancels:
+            self._agreed.clear()
+        if run and outcome.run == -outcome.negated_run:
+            self._agreed.extend(run)
+        elif outcome.gather or (outcome.unanimous and want == _REDUCE):
+            self._agreed.appendleft(outcome.gather % _KEYS if outcome.gather else _REDUCE)
+            if self._agreed[0] != want:
+                self._start_next().wait()
+        return outcome
+
+    def _absent(self) -> _Vote:
+        # Two ranks that had both stopped waiting might never meet again.
+        self._impatient.clear()
+        return _Vote(absent=True, meeting=self._meeting, users=self._users)
+
+    def _issue_until(self, count: int) -> None:
+        while self._issued < count:
+            self._start_next().wait()
+
+    def _start_next(self) -> Transfer:
+        """If this fails, as for want of memory, the collective is still owed to the others."""
+        transfer = self._start(self._agreed[0])
+        self._agreed.popleft()
+        self._issued += 1
+        return transfer
+
+    def _start(self, collective: int) -> Transfer:
+        if collective != _REDUCE:
+            assert self.start_gather is not None
+            return self.start_gather(collective)
+        assert self.start_reduction is not None
+        self.start_reduction()
+        return Transfer()

@@ -1,0 +1,273 @@
+"""Reading another rank's share without that rank's code taking part.
+
+Code written for DDP reads weights, gradients and optimizer state on one rank alone, to log or to save them. A
+collective would hang there, so each rank runs a thread that answers requests. What it hands out cannot change
+under the reader: shares are written only after a collective that the reader has yet to join.
+
+On a GPU the thread makes CUDA calls. `schedule` sees to it that they never wait for a collective that needs the reader.
+"""
+
+import io
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.streams import side_stream, use_device
+from speed_strategy.zero.offload import buffer_pool
+from speed_strategy.zero.offload.placement import HOST, Held, load, load_into
+from speed_strategy.zero.profiling import FOREVER, labelled
+from speed_strategy.zero.state_lock import StateLock
+
+Offer = Callable[[], dict[str, Any]]
+
+# gloo numbers its own messages from zero.
+_REQUEST, _REPLY, _LEAVE = range(2**30, 2**30 + 3)
+# In place of a key. Messages count down from the second.
+_STOP, _MESSAGE = -1, -2
+_ELSEWHERE = "it is at another point of the run, or can't read its own."
+
+
+class Peers:
+    def __init__(self, ranks: Ranks) -> None:
+        self.timeout = ranks.timeout
+        self._ranks = ranks
+        self._offers: dict[int, Offer] = {}
+        self._next_key = 0
+        self.version = 0
+        self.written: torch.cuda.Event | None = None
+        self._published = threading.Condition()
+        self._reading = threading.Lock()
+        self.lock = StateLock(ranks.schedule)
+        self._process: int | None = os.getpid()
+        self._thread = threading.Thread(target=self._serve, name="speed-strategy-peers", daemon=True)
+        self._first = ranks.world_rank - ranks.rank
+        # For a run that fails. These ranks are counted over the world, and each message has a value from each.
+        self.dead: set[int] = set()
+        self.heard: dict[int, dict[int, int]] = defaultdict(dict)
+        self.on_message: dict[int, Callable[[], None]] = {}
+        self.news = threading.Event()
+        self.last_served = 0.0
+        # Ranks of the group whose shares `read_shares` leaves as zeros.
+        self.left_out: set[int] = set()
+        self._final = False
+        if ranks.world > 1:
+            self._thread.start()
+
+    def offer(self, offer: Offer) -> int:
+        """Make something readable. Ranks make their offers in one order, so the key means the same to all."""
+        self._next_key += 1
+        self._offers[self._next_key] = offer
+        return self._next_key
+
+    def withdraw_offers(self) -> None:
+        self._offers.clear()
+
+    def publish(self, for_good: bool = False) -> None:
+        """Say that this rank's shares are written. A reader that is ahead of this rank waits for this call.
+
+        A rank that has failed says so `for_good`, since it will catch up with no one.
+        """
+        with self._published:
+            if self._ranks.device.type == "cuda":
+                self.written = torch.cuda.current_stream(self._ranks.device).record_event()
+            self.version += not for_good
+            self._final |= for_good
+            self._published.notify_all()
+
+    def offered(self, key: int) -> dict[str, Any]:
+        return self._offers[key]()
+
+    def require_connection(self) -> None:
+        if self._process != os.getpid():
+            raise RuntimeError(
+                "This needs values that other ranks hold, which are out of reach in a forked process and after "
+                "a failed run. Give workers a copy.deepcopy of the model; after a failure, use the last checkpoint."
+            )
+
+    @labelled("read_shards")
+    def read(self, key: int, rank: int) -> dict[str, Any]:
+        """What another rank offers under `key`. Its tensors arrive on the CPU."""
+        self._prepare_to_read()
+        with self._reading:
+            owner = self._first + rank
+            self._send(_integers(self._ranks.world_rank, key, self.version, 0), owner, _REQUEST)
+            length = self._receive(_integers(0), owner, _REPLY)
+            header = self._receive(torch.empty(int(length), dtype=torch.uint8, device="cpu"), owner, _REPLY)
+            reply = torch.load(io.BytesIO(header.numpy().data), weights_only=True)
+            if isinstance(reply, str):
+                raise RuntimeError(f"Rank {rank} could not hand over its share: {reply}")
+            return {
+                name: self._receive(torch.empty_like(value, device="cpu"), owner, _REPLY)
+                if isinstance(value, Tensor)
+                else value
+                for name, value in reply.items()
+            }
+
+    @labelled("read_shards")
+    def read_shares(self, key: int, device: torch.device, copy: bool = False) -> Tensor:
+        """Every rank's `share` under `key`, end to end. Without `copy`, on one rank it may be the share itself."""
+        mine, ranks = self.offered(key)["share"], self._ranks
+        if ranks.size == 1 and not copy:
+            return load(mine, device)
+        self._prepare_to_read()
+        whole = buffer_pool.empty(ranks.size * mine.numel(), mine.dtype, HOST).view(ranks.size, -1)
+        raw, answered = whole.view(torch.uint8), torch.ones(ranks.size, 1, dtype=torch.int64, device=HOST)
+        request, errors = _integers(ranks.world_rank, key, self.version, raw.shape[1]), list[RuntimeError]()
+        with self._reading:
+            # Be ready for every answer before waiting for any: each owner's thread serves one reader at a time.
+            answers = {}
+            for rank in self.left_out:
+                whole[rank] = 0
+            for rank in (rank for rank in ranks.others if rank not in self.left_out):
+                with _noting(errors):
+                    inbox, owner = ranks.replies.inboxes.get(rank), self._first + rank
+                    parts = [answered[rank]] if inbox else [answered[rank], raw[rank]]
+                    works = [ranks.serving.recv([part], owner, _REPLY) for part in parts]
+                    works.append(ranks.serving.send([request], owner, _REQUEST))
+                    answers[rank] = works, inbox.expect(raw.shape[1]) if inbox else None
+            load_into(whole[ranks.rank], mine)
+            for rank, (works, delivery) in answers.items():
+                with _noting(errors):
+                    for work in works:
+                        work.wait(self.timeout)
+                    if delivery is not None:
+                        delivery.wait(self.timeout)
+                        raw[rank] = delivery.data
+        if errors:
+            raise errors[0]
+        if not answered.all():
+            raise RuntimeError(f"Another rank could not hand over its share: {_ELSEWHERE}")
+        return whole.view(-1).to(device).data  # With a version counter that starts at zero.
+
+    def tell(self, ranks: Iterable[int], message: int, value: int) -> None:
+        """Their threads note it in `heard`. Those that can't be reached are `dead`."""
+        for rank in set(ranks) - self.dead:
+            try:
+                self._send(_integers(self._ranks.world_rank, _MESSAGE - message, value, 0), rank, _REQUEST)
+            except RuntimeError:
+                self.dead.add(rank)
+
+    def wait_for_readers(self) -> None:
+        """A barrier within `timeout`. gloo's own ignores a short timeout on all ranks but one."""
+        control, others = self._ranks.neighbours, self._ranks.others
+        works = [control.recv([_integers(0)], rank, _LEAVE) for rank in others]
+        for work in works + [control.send([_integers(0)], rank, _LEAVE) for rank in others]:
+            work.wait(self.timeout)
+
+    def close(self) -> None:
+        """End the threads, once no rank reads any more. gloo can't send to itself, so each rank ends the next one's."""
+        self.disconnect()
+        if (ranks := self._ranks).world > 1:
+            # The next rank may be of another shard group, or may have yet to hear from a third.
+            ranks.serving.barrier().wait(self.timeout)
+            self._send(_integers(ranks.world_rank, _STOP, 0, 0), (ranks.world_rank + 1) % ranks.world, _REQUEST)
+            self._thread.join(self.timeout.total_seconds())
+
+    def disconnect(self) -> None:
+        self._process = None
+
+    def _prepare_to_read(self) -> None:
+        self.require_connection()
+        self._ranks.schedule.catch_up()
+
+    def _serve(self) -> None:
+        use_device(self._ranks.device)
+        # A broken connection means that a rank has died. The main thread reports it at its next collective.
+        with suppress(RuntimeError):
+            while True:
+                request = _integers(0, 0, 0, 0)
+                self._ranks.serving.recv_anysource([request], _REQUEST).wait(FOREVER)
+                rank, key, version, share_bytes = request.tolist()
+                if key == _STOP:
+                    return
+                if key <= _MESSAGE:
+                    self.heard[_MESSAGE - key][rank] = version
+                    self.on_message.get(_MESSAGE - key, lambda: None)()
+                    self.news.set()
+                    continue
+                with suppress(RuntimeError):  # Other ranks may read on when this reader has died.
+                    self._answer(rank, self._on_host(key, version), share_bytes)
+                self.last_served = time.monotonic()
+
+    def _answer(self, rank: int, values: dict[str, Any] | None, share_bytes: int) -> None:
+        if share_bytes:
+            self._send(_integers(values is not None), rank, _REPLY)
+            self._send_share(values["share"] if values else torch.zeros(share_bytes, dtype=torch.uint8), rank)
+        else:
+            self._send_with_outline(values, rank)
+
+    def _on_host(self, key: int, version: int) -> dict[str, Any] | None:
+        try:
+            with self._after_write(version) as ready:
+                offered = self.offered(key)
+                if not ready or offered.get("share", 0) is None:
+                    return None
+                return {k: load(v, HOST).detach() if isinstance(v, Held) else v for k, v in offered.items()}
+        except (KeyError, OSError, RuntimeError):  # The reader raises, where silence would leave it waiting.
+            return None
+
+    def _send_share(self, share: Tensor, rank: int) -> None:
+        links = self._ranks.replies
+        if links.outbox is not None and rank - self._first in links.inboxes:
+            links.outbox.send(share.view(torch.uint8), [rank - self._first])
+        else:
+            self._send(share, rank, _REPLY)
+
+    def _send_with_outline(self, values: dict[str, Any] | None, rank: int) -> None:
+        header = io.BytesIO()
+        torch.save(_ELSEWHERE if values is None else {name: _outline(v) for name, v in values.items()}, header)
+        self._send(_integers(header.tell()), rank, _REPLY)
+        self._send(torch.frombuffer(header.getbuffer(), dtype=torch.uint8), rank, _REPLY)
+        for value in (values or {}).values():
+            if isinstance(value, Tensor):
+                self._send(value, rank, _REPLY)
+
+    @contextmanager
+    def _after_write(self, version: int) -> Iterator[bool]:
+        """Gives whether this rank has come as far as the reader."""
+        with self._published:
+            ready = self._published.wait_for(
+                lambda: self._final or self.version >= version, self.timeout.total_seconds()
+            )
+        if self.written is None:
+            yield ready
+            return
+        # Not the compute stream, where the reader would wait for all that this rank has queued since.
+        stream = side_stream(self._ranks.device, "answering")
+        stream.wait_event(self.written)
+        with torch.cuda.stream(stream):
+            yield ready
+
+    def _send(self, tensor: Tensor, rank: int, tag: int) -> None:
+        if tensor.numel():
+            self._ranks.serving.send([tensor.reshape(-1).view(torch.uint8)], rank, tag).wait(self.timeout)
+
+    def _receive(self, tensor: Tensor, rank: int, tag: int) -> Tensor:
+        if tensor.numel():
+            self._ranks.serving.recv([tensor.view(-1).view(torch.uint8)], rank, tag).wait(self.timeout)
+        return tensor
+
+
+@contextmanager
+def _noting(errors: list[RuntimeError]) -> Iterator[None]:
+    """The other ranks' answers must still be taken, or a later read would get them."""
+    try:
+        yield
+    except RuntimeError as error:
+        errors.append(error)
+
+
+def _integers(*values: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
+
+
+def _outline(value: Any) -> Any:
+    return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, Tensor) else value

@@ -1,0 +1,93 @@
+"""The engine's CUDA streams, besides the user's and NCCL's.
+
+MERGED: Communication under way.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from speed_strategy.zero.profiling import waiting
+
+
+@functools.cache
+def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """torch hands out streams from a small pool in turn, so a new one may be the very one that NCCL is waiting on.
+
+    NCCL draws from the pool of ordinary priority, and each purpose draws just once from the other.
+    """
+    return torch.cuda.Stream(device, priority=-1)
+
+
+@contextmanager
+def beside_compute(device: torch.device, purpose: str) -> Iterator[list[torch.cuda.Event]]:
+    """The block's work follows what the current stream has been given, and overlaps what it is given next.
+
+    Afterwards the list has an event for the end of that work, unless the device is a CPU.
+    """
+    ended: list[torch.cuda.Event] = []
+    if device.type != "cuda":
+        yield ended
+        return
+    stream = side_stream(device, purpose)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        yield ended
+    ended.append(stream.record_event())
+
+
+def use_device(device: torch.device) -> None:
+    """A new thread starts on GPU 0, and would open a context there."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+@dataclass
+class Transfer:
+    """`then` runs when the `works` have ended, and may start more."""
+
+    works: list[Any] = field(default_factory=list)
+    then: Callable[[], "Transfer | None"] = lambda: None
+
+    def advance(self) -> "Transfer | None":
+        if self.works:
+            with waiting():
+                for work in self.works:
+                    work.wait()
+        return self.then()
+
+    def wait(self) -> None:
+        if (following := self.advance()) is not None:
+            following.wait()
+
+    def followed_by(self, last: Callable[[], None]) -> "Transfer":
+        def then() -> Transfer | None:
+            if (following := self.then()) is not None:
+                return following.followed_by(last)
+            last()
+            return None
+
+        return Transfer(self.works, then)
+
+
+class Arrival:
+    """A tensor that a transfer is filling. Each stream waits for that when it first uses the tensor, and no sooner."""
+
+    def __init__(self, tensor: Tensor, transfer: Transfer) -> None:
+        self.tensor, self._transfer = tensor, transfer
+        self._index = tensor.device.index if tensor.is_cuda else None
+        self._streams: set[int | None] = set()
+
+    def get(self) -> Tensor:
+        stream = None if self._index is None else torch._C._cuda_getCurrentRawStream(self._index)
+        if stream not in self._streams:
+            self._transfer.wait()
+            if stream is not None:
+                self.tensor.record_stream(torch.cuda.current_stream(self._index))
+            self._streams.add(stream)
+        return self.tensor

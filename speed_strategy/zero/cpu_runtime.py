@@ -1,0 +1,61 @@
+"""What an engine changes in its process for as long as it lives, and what it knows of the hosts."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from speed_strategy._logging import notice
+from speed_strategy.config import SpeedConfig
+from speed_strategy.hosts.cores import Cores
+from speed_strategy.hosts.failures import explain
+from speed_strategy.hosts.roster import Roster
+from speed_strategy.ops.core import stand_ins
+from speed_strategy.ops.cpu_bf16 import cpu_multiplies_bf16, widened_products
+from speed_strategy.zero.comm.groups import Ranks
+
+_log = logging.getLogger("speed_strategy")
+
+
+class Surroundings:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._undo = ExitStack()
+        self.roster = Roster(ranks.world_rank, ranks.host_gather)
+        self.cores: Cores | None = None
+
+    def prepare(self, model: nn.Module, config: SpeedConfig, autocast_dtype: torch.dtype | None) -> None:
+        """All ranks call this together. `stage="auto"` makes a new engine for each mode, so `config` is final."""
+        if self._ranks.device.type == "cpu":
+            self._prepare_cpu(model, autocast_dtype, widens=config.fuse)
+        elif config.offload_optimizer:
+            # Binding could put a rank on the far side of the host from its GPU, and would confine spawned workers.
+            self._divide_cores(bind=False)
+
+    def _divide_cores(self, bind: bool) -> None:
+        self.cores = Cores(self.roster, self._ranks.host_gather, bind)
+        self._undo.callback(self.cores.release)
+
+    def _prepare_cpu(self, model: nn.Module, autocast_dtype: torch.dtype | None, widens: bool) -> None:
+        self._divide_cores(bind=True)
+        lacking = self._ranks.host_gather(not cpu_multiplies_bf16())
+        if autocast_dtype != torch.bfloat16 and not any(param.dtype == torch.bfloat16 for param in model.parameters()):
+            return
+        if widens:
+            self._undo.enter_context(widened_products())
+        if names := [host.name for host, ranks in self.roster.ranks.items() if lacking[ranks[0]]]:
+            which = "This CPU" if len(self.roster.ranks) == 1 else f"The CPU of {', '.join(names)}"
+            effect = "saves memory there but no time" if widens else "is several times slower there than fp32"
+            notice(f'{which} has no bf16 instructions, so bf16 {effect}. For speed, use "32-true".', once="bf16")
+
+    def restore(self, failed: bool, failed_first: Sequence[int]) -> None:
+        # A trainer ends a failed run as it handles the error, or else as the process exits.
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        if failed and (
+            cause := explain(error, self.roster, self._ranks.timeout, failed_first) or stand_ins.explain(error)
+        ):
+            _log.error("speed: %s", cause)
+        self._undo.close()

@@ -1,0 +1,1 @@
+"""Reduces gradients during backward, and keeps each rank's shard of them."""

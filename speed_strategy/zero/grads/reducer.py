@@ -1,0 +1,424 @@
+"""The engine's hooks on autograd's gradient accumulators, and whether user code has any there.
+
+MERGED: Takes gradients from autograd and reduces them while backward goes on.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.utils.hooks import RemovableHandle
+
+from speed_strategy.ops.core.stand_ins import as_they_are
+from speed_strategy.zero.bucket import Bucket
+from speed_strategy.zero.comm.control import Agreement, Point
+from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.comm.shm import GaveUp
+from speed_strategy.zero.comm.streams import Transfer
+from speed_strategy.zero.grads.gradients import Gradient, ShardedGradients, add_into, settle, shown_in_grad
+from speed_strategy.zero.grads.lazy_grad import LazyGrad
+from speed_strategy.zero.grads.norms import GradientNorms
+from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.offload.placement import Stores
+from speed_strategy.zero.profiling import labelled
+
+
+class Accumulators:
+    """Autograd refers to them weakly. Their hooks run even if no gradient arrives through them."""
+
+    def __init__(self, params: Sequence[Parameter], after: Sequence[Callable[..., None]]) -> None:
+        self.nodes = [accumulator_of(param) for param in params]
+        self._hooks = [node.register_hook(hook) for node, hook in zip(self.nodes, after, strict=True)]
+        self.has_prehooks = False
+        # A node keeps all its hooks of one kind in one dict, which stays when it is empty.
+        probes = [node.register_prehook(lambda _: None) for node in self.nodes]
+        self._tables: list[Any] = [
+            (before.hooks_dict_ref(), hook.hooks_dict_ref()) for before, hook in zip(probes, self._hooks, strict=True)
+        ]
+        for probe in probes:
+            probe.remove()
+
+    def add_prehooks(self, before: Sequence[Callable[..., None]]) -> None:
+        self.has_prehooks = True
+        self._hooks += [node.register_prehook(hook) for node, hook in zip(self.nodes, before, strict=True)]
+
+    def hooked_by_others(self) -> list[int]:
+        ours = 1 + self.has_prehooks
+        return [index for index, (before, after) in enumerate(self._tables) if len(before) + len(after) > ours]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+def accumulator_of(param: Parameter) -> torch.autograd.graph.Node:
+    with as_they_are():
+        trainable = param.requires_grad
+        node = torch.autograd.graph.get_gradient_edge(param.requires_grad_()).node
+        param.requires_grad_(trainable)
+    return node
+
+
+_StreamId = tuple[int, int, int]
+
+
+@dataclass
+class _Pass:
+    """One backward pass."""
+
+    reduces: bool
+    last: bool
+    # Buckets yet to be sent, in the order that all ranks follow, and the gradients that each waits for.
+    queue: deque[Bucket] = field(default_factory=deque)
+    awaited: dict[Bucket, set[Slot]] = field(default_factory=dict)
+    sent: set[Bucket] = field(default_factory=set)
+    transfers: deque[Transfer] = field(default_factory=deque)
+    between_replicas: deque[Transfer] = field(default_factory=deque)
+    # Gradients that this rank has a part in, and the buckets where that part hasn't been sent.
+    contributed: set[Slot] = field(default_factory=set)
+    unsent: set[Bucket] = field(default_factory=set)
+    arrivals: dict[Slot, int] = field(default_factory=dict)
+    # Each with the stream that makes it, as `_stream_of` names it.
+    halves: dict[Slot, tuple[Tensor, _StreamId | None]] = field(default_factory=dict)
+    # While there are any, the gradients that arrive are dropped.
+    discarding: list[RemovableHandle] = field(default_factory=list)
+
+    def wait(self, leave: int) -> None:
+        while len(self.transfers) > leave:
+            if (following := self.transfers.popleft().advance()) is not None:
+                self.between_replicas.append(following)
+        while len(self.between_replicas) > leave:
+            self.between_replicas.popleft().wait()
+
+
+class Reducer:
+    def __init__(
+        self,
+        buckets: Sequence[Bucket],
+        sparse: Sequence[Parameter],
+        ranks: Ranks,
+        peers: Peers,
+        agreement: Agreement,
+        stores: Stores,
+        in_flight: int,
+    ) -> None:
+        """`in_flight` reductions are under way at once. Each holds a whole bucket."""
+        self._in_flight = in_flight
+        self.passes = 0
+        self._buckets = buckets
+        self._sparse = sparse
+        self._ranks, self._peers = ranks, peers
+        self._agreement = agreement
+        self._stores = stores
+        self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
+        self._gradients = [item for _, item in self._items]
+        sharded = [bucket.gradients for bucket in buckets if isinstance(bucket.gradients, ShardedGradients)]
+        self._norms = GradientNorms(sharded, ranks, peers)
+        self._pass: _Pass | None = None
+        # Of passes that have failed: how many buckets they sent, and what is still under way.
+        self.sent_in_vain = 0
+        self._stranded: list[Transfer] = []
+        # Guesses, corrected by each pass. A wrong one costs overlap, never a result.
+        self._order = list(reversed(buckets))
+        self._expected = {item.slot for _, item in self._items}
+        self._accumulators = Accumulators([], [])
+        # Those whose accumulator user code has hooked. It must be given their gradients, and leave them in `.grad`.
+        self._watched: set[Slot] = set()
+        # Those with hooks of their own. These run within the accumulator, and may read `.grad`.
+        self._tensor_hooked: set[Slot] = set()
+        self._before_stray: Callable[[], None] = lambda: None
+        for item in self._gradients:
+            item.reading = partial(self._reading, item)
+
+    def attach(self) -> None:
+        hooks = [partial(self._collect, bucket, item) for bucket, item in self._items]
+        self._accumulators = Accumulators([item.slot.param for item in self._gradients], hooks)
+
+    def watch_arrivals(self, before_stray: Callable[[], None] | None = None) -> None:
+        """Hook each accumulator before it runs, too. A step of one pass does without that.
+
+        `before_stray` is called when a gradient comes and no pass is under way. It may begin one.
+        """
+        self._before_stray = before_stray or self._before_stray
+        if not self._accumulators.has_prehooks:
+            self._accumulators.add_prehooks([partial(self._arriving, item) for item in self._gradients])
+
+    @property
+    def active(self) -> bool:
+        return self._pass is not None
+
+    def close(self) -> None:
+        self._accumulators.close()
+
+    def survey(self, reduces: bool = True) -> list[list[int]]:
+        """Settle the gradients, and return what the other ranks must know of them before a pass that reduces."""
+        settle(items := self._gradients)
+        self._watched = {items[index].slot for index in self._accumulators.hooked_by_others()}
+        with torch._C.DisableTorchFunctionSubclass():
+            for bucket, item in self._items:
+                param = item.slot.param
+                hooked = bool(param._post_accumulate_grad_hooks) or item.slot in self._watched
+                item.users = bucket.optimizer is None or hooked or (item.lazy is None and param._grad is not None)
+            self._tensor_hooked = {item.slot for item in items if item.slot.param._backward_hooks}
+        summing = {bucket for bucket, item in self._items if item.local is not None or item.users}
+        return [
+            [item.users for item in items],
+            [item.reduced for item in items],
+            [not item.reduced for item in items],
+            [reduces and bool(self._awaited(bucket)) for bucket in self._buckets],
+            [bucket in summing for bucket in self._buckets],
+        ]
+
+    def begin(self, reduces: bool, last: bool, survey: list[list[int]]) -> None:
+        """`last` is false for a micro-batch that more will follow. `survey` is the ranks' agreed one if `reduces`."""
+        current = _Pass(reduces, last)
+        (users, reduced, unreduced, wanted, summed), accumulates = survey, False
+        for index, (bucket, item) in enumerate(self._items):
+            # Shares add up to a gradient only if every rank has kept its own.
+            item.users = bool(users[index] or (reduced[index] and unreduced[index]))
+            if item.users:
+                item.hand_over()
+            elif item.lazy is not None:
+                accumulates = True
+            if item.local is not None or (last and item.users and item.slot.param.grad is not None):
+                current.contributed.add(item.slot)
+                current.unsent.add(bucket)
+        if accumulates or self._tensor_hooked:
+            self.watch_arrivals()
+        for bucket, sums in zip(self._buckets, summed, strict=True):
+            if isinstance(bucket.gradients, ShardedGradients):
+                narrow = reduces and not sums and self._ranks.sends_16_bits
+                bucket.gradients.begin_pass(_wire_dtype(bucket, narrow))
+        if reduces:
+            current.awaited = {b: self._awaited(b) for b, want in zip(self._buckets, wanted, strict=True) if want}
+            current.queue.extend(bucket for bucket in self._order if bucket in current.awaited)
+            schedule = self._ranks.schedule
+            if any(item.users and shared for (_, item), shared in zip(self._items, reduced, strict=True)):
+                schedule.meet()  # Some rank may still be reading the shares of a gradient that it is handing over.
+            schedule.start_reduction = partial(self._send_next, current)
+            schedule.agree_to_reduce(len(current.queue))
+        self.passes += 1
+        self._pass = current
+
+    def discard(self) -> None:
+        """Have the pass under way add nothing on this rank."""
+        assert self._pass is not None
+        nodes = [*self._accumulators.nodes, *map(accumulator_of, self._sparse)]
+        self._pass.discarding = [node.register_prehook(lambda _: (None,)) for node in nodes]
+
+    def take_half(self, slot: Slot, grad: Tensor) -> bool:
+        """Accept the 16-bit gradient of one use of a split weight. Several uses are summed in fp32."""
+        if self._pass is None:
+            return False
+        if self._pass.discarding:
+            return True
+        if slot in self._watched:
+            return False
+        if slot in self._pass.halves:
+            grad = add_into(self._pop_half(slot).float(), grad)
+        self._pass.halves[slot] = grad, _stream_of(grad) if grad.is_cuda else None
+        return True
+
+    @labelled("finish_backward")
+    def finish(self) -> None:
+        current = self._pass
+        assert current is not None
+        for (bucket, item), shown in zip(self._items, shown_in_grad(self._gradients), strict=True):
+            if not item.users and ((shown is not None and shown is not item.lazy) or item.slot in current.halves):
+                self._collect(bucket, item)
+        if current.reduces:
+            self._finish_reducing(current)
+        current.sent.clear()
+        self._leave(written=current.reduces)
+
+    def abandon(self) -> None:
+        """Leave a failed pass, if there is one, with the gradients so far in `.grad`."""
+        if self._pass is not None and self._pass.reduces:
+            self._ranks.give_up_reducing()
+            self._ranks.schedule.abandon_run()
+        self._leave(written=False)
+
+    def _leave(self, written: bool) -> None:
+        if (current := self._pass) is not None:
+            for hook in current.discarding:
+                hook.remove()
+            self.sent_in_vain += len(current.sent)
+            self._stranded += [*current.between_replicas, *current.transfers]
+        with self._peers.lock:
+            self._pass = self._ranks.schedule.start_reduction = None
+            for bucket in self._buckets if current is not None else ():
+                bucket.gradients.end_pass(current.last)  # type: ignore[union-attr]
+            if written:
+                self._peers.publish()
+            self._peers.lock.notify()
+
+    def recover(self, fewest: int, most: int) -> None:
+        """Go on after failed passes, given the range of `sent_in_vain` over the ranks."""
+        if fewest != most:
+            raise RuntimeError(
+                "A backward pass has failed at different points on different ranks, so their reductions no longer "
+                "match. Resume from the last checkpoint."
+            )
+        # To the end, oldest first: ranks on hosts of different sizes are at different stages of the same reduction.
+        for transfer in self._stranded:
+            transfer.wait()
+        self.sent_in_vain, self._stranded = 0, []
+
+    def _has_failed(self) -> bool:
+        return self.sent_in_vain > 0
+
+    def _awaited(self, bucket: Bucket) -> set[Slot]:
+        with torch._C.DisableTorchFunctionSubclass():
+            return {slot for slot in bucket.slots if slot in self._expected and slot.param.requires_grad}
+
+    @contextmanager
+    def _reading(self, item: Gradient) -> Iterator[None]:
+        with self._peers.lock:
+            if not self._ranks.schedule.computing:
+                self._peers.lock.wait_for(lambda: self._pass is None, self._ranks.timeout.total_seconds())
+            adding = getattr(torch._C._current_autograd_node(), "variable", None) is item.slot.param
+            if self._pass is not None and item.lazy is not None and adding and item.slot not in self._tensor_hooked:
+                # Autograd is adding to it: the gradient has come twice, or `set_` has made a new accumulator.
+                item.lazy.fetch = partial(torch.zeros_like, item.slot.on_meta(), device=item.slot.device)
+                item.lazy = None
+                self.watch_arrivals()
+            elif self._pass is not None and self._pass.reduces:
+                raise RuntimeError(
+                    f"{item.slot.name}.grad was used during backward, while it is being reduced. Use it after "
+                    "backward, or give the parameter a register_post_accumulate_grad_hook, which keeps it whole."
+                )
+            yield
+            if self._pass is not None and item.lazy is not None and type(item.lazy) is not LazyGrad:
+                settle([item])
+                item.users = True
+
+    def _arriving(self, item: Gradient, grads: tuple[Tensor | None]) -> None:
+        if self._pass is None:
+            self._before_stray()
+        if self._pass is None or item.users or grads[0] is None:
+            return
+        if torch.is_grad_enabled() and not self._pass.reduces:
+            item.hand_over()
+            item.users = True
+        elif item.lazy is not None:
+            # Or autograd would add to it.
+            with torch._C.DisableTorchFunctionSubclass():
+                item.slot.param._grad = None
+
+    def _collect(self, bucket: Bucket, item: Gradient, *from_hook: Any) -> None:
+        if (current := self._pass) is None:
+            return
+        slot, param = item.slot, item.slot.param
+        with torch._C.DisableTorchFunctionSubclass():
+            grad = None if (shown := param._grad) is item.lazy else shown
+            if slot in current.halves:
+                half = self._pop_half(slot)
+                grad = half if grad is None else grad.add_(half)
+            if grad is not None and grad.requires_grad and not (current.reduces or item.users or item.lazy is not None):
+                item.users = True  # With create_graph, `.grad` is part of a graph.
+            if grad is not None and item.users:
+                param._grad = grad = grad.to(slot.dtype)
+            elif grad is not None:
+                if item.lazy is None:
+                    item.lazy = bucket.gradients.new_stand_in(item) if item.retired is None else item.retired
+                param._grad, item.retired = item.lazy, None
+        if grad is not None and (not item.users or (current.reduces and current.last)):
+            if item.users:  # It is taken now, as DDP takes it: what later hooks do to the tensor isn't reduced.
+                item.local = None
+            bucket.gradients.add(item, grad)
+            if current.reduces:
+                current.contributed.add(slot)
+                current.unsent.add(bucket)
+        if current.reduces and from_hook:
+            current.arrivals[slot] = len(current.arrivals) + 1
+            current.awaited.get(bucket, set()).discard(slot)
+            self._send_queued(current, complete_only=True)
+
+    def _pop_half(self, slot: Slot) -> Tensor:
+        assert self._pass is not None
+        half, producer = self._pass.halves.pop(slot)
+        # Autograd orders streams only for the gradients that pass through it.
+        if producer is not None and producer != _stream_of(half):
+            stream, (number, index, kind) = torch.cuda.current_stream(half.device), producer
+            stream.wait_stream(torch.cuda.Stream(stream_id=number, device_index=index, device_type=kind))
+            half.record_stream(stream)
+        return half
+
+    def _send_queued(self, current: _Pass, complete_only: bool) -> None:
+        try:
+            while current.queue and not (complete_only and current.awaited[current.queue[0]]):
+                if not self._ranks.schedule.reduce():
+                    return
+        except GaveUp:  # The pass has failed on another rank. The next agreement raises, and on all of them.
+            current.queue.clear()
+
+    def _send_next(self, current: _Pass) -> None:
+        # A run that was learnt from a pass with more buckets has too many reductions, and on all ranks.
+        if current.queue:
+            self._send(current, current.queue[0])
+            current.queue.popleft()
+
+    @torch.no_grad()
+    def _send(self, current: _Pass, bucket: Bucket) -> None:
+        assert isinstance(bucket.gradients, ShardedGradients)
+        current.wait(leave=self._in_flight - 1)
+        current.transfers.append(bucket.gradients.reduce(current.last, bucket in current.sent, self._has_failed))
+        current.sent.add(bucket)
+        current.unsent.discard(bucket)
+
+    @torch.no_grad()
+    def _finish_reducing(self, current: _Pass) -> None:
+        self._send_queued(current, complete_only=False)
+        sharded = [(b, b.gradients) for b in self._buckets if isinstance(b.gradients, ShardedGradients)]
+        contributed, arrivals, unsent, read, (norms_read,) = self._agreement.highest(
+            Point.BACKWARD_END,
+            (item.slot in current.contributed for _, item in self._items),
+            (current.arrivals.get(item.slot, 0) for _, item in self._items),
+            (bucket in current.unsent for bucket in self._buckets),
+            (gradients.was_read for _, gradients in sharded),
+            [self._norms.was_read],
+        )
+        # Reductions that were put off, and gradients that came late, twice or unexpectedly, on any rank.
+        for bucket, late in zip(self._buckets, unsent, strict=True):
+            if late or bucket in current.queue:
+                self._send(current, bucket)
+        current.wait(leave=0)
+        self._stores.finish()
+
+        slots = [item.slot for item in self._gradients]
+        present = {slot for slot, anywhere in zip(slots, contributed, strict=True) if anywhere}
+        for (bucket, gradients), was_read in zip(sharded, read, strict=True):
+            gradients.end_reduction(present, current.last, bool(was_read) and bucket in current.sent)
+        self._norms.after_reduction(current.last, bool(norms_read))
+        if current.last:
+            self._reduce_sparse()
+        arrival = dict(zip(slots, arrivals, strict=True))
+        self._expected = {slot for slot in slots if arrival[slot]}
+        self._order.sort(key=lambda bucket: max(arrival[slot] for slot in bucket.slots))
+
+    def _reduce_sparse(self) -> None:
+        for param in self._sparse:
+            mine = None if param.grad is None else param.grad.cpu()
+            grads = [grad for grad in self._ranks.host_gather(mine) if grad is not None]
+            if grads:
+                param.grad = (sum(grads[1:], grads[0]) / self._ranks.world).to(param.device)
+
+
+def _wire_dtype(bucket: Bucket, narrow: bool) -> torch.dtype:
+    """A split weight's gradient may travel in its 16 bits, but a sum of micro-batches may not."""
+    half = bucket.weights.half_dtype
+    if half is not None and bucket.weights.split_everywhere and narrow:
+        return half
+    return bucket.slots[0].dtype
+
+
+def _stream_of(tensor: Tensor) -> _StreamId:
+    """What `torch.cuda.current_stream` makes its result from, in a small part of the time."""
+    return torch._C._cuda_getCurrentStream(tensor.get_device())

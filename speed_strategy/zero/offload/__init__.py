@@ -1,0 +1,1 @@
+"""Memory off the device: on the host, and in files."""

@@ -1,0 +1,61 @@
+"""Short-lived flat buffers. On the CPU they come from a pool of mappings.
+
+malloc either maps each large block afresh, at a page fault every 4 KiB, or leaves holes between smaller ones that
+come to several times the memory in use. CUDA's allocator has a pool already.
+
+MERGED: The C library's heap, which keeps the memory of freed CPU tensors for later ones.
+"""
+
+import ctypes
+import mmap
+import sys
+import threading
+import weakref
+
+import numpy
+import torch
+from torch import Tensor
+
+_POOLED_FROM = 2**19
+
+_free: list[mmap.mmap] = []
+_taking = threading.Lock()
+
+
+def empty(numel: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
+    """Uninitialised. Its memory is used again once no tensor refers to it."""
+    size = numel * dtype.itemsize
+    if device.type != "cpu" or pinned or size < _POOLED_FROM:
+        return torch.empty(numel, dtype=dtype, device=device, pin_memory=pinned)
+    block = _take(size)
+    lease = numpy.frombuffer(block, numpy.uint8, size)
+    weakref.finalize(lease, _free.append, block).atexit = False
+    return torch.frombuffer(lease, dtype=dtype)  # type: ignore[arg-type]
+
+
+def empty_pool() -> None:
+    with _taking:
+        _free.clear()
+
+
+def _take(size: int) -> mmap.mmap:
+    with _taking:
+        if fitting := [block for block in _free if size <= len(block) <= 2 * size]:
+            _free.remove(block := min(fitting, key=len))
+            return block
+        # Giving as much back keeps the pool within what has been in use at one time.
+        released = 0
+        while _free and released < size:
+            released += len(_free.pop(0))
+    # Windows charges a copy-on-write mapping twice, and has no fork that could share another kind.
+    return mmap.mmap(-1, size, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
+
+
+# glibc maps larger blocks one by one, and unmaps them when they are freed.
+LARGEST_BLOCK = 2**25
+
+
+def trim() -> None:
+    """Give the system what is free. This is for when tensors have gone that no others of their sizes will follow."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)

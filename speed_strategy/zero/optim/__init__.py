@@ -1,0 +1,1 @@
+"""Steps the user's optimizers on shards, and keeps their state."""

@@ -1,0 +1,169 @@
+"""Which rank keeps which part of an optimizer's state, and how the parts make up a whole.
+
+MERGED: Puts an optimizer's state together at the end of a fit, with a few collectives for each bucket.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from speed_strategy.ops.optim import block_codes
+from speed_strategy.zero.layout import Slot, choose_keepers
+from speed_strategy.zero.offload.host_memory import HostMemory
+from speed_strategy.zero.offload.placement import HOST, FileTensor, Held, load
+from speed_strategy.zero.state_dict.lazy_tensor import Deferred, copy_of, flat_as
+
+State = dict[str, Any]
+
+# What torch's optimizers keep once for each parameter. A 0-dim parameter's shape can't tell them from the rest.
+_SCALARS = ("step", "mu_product", "eta", "mu")
+# The state that has a value for each block of a parameter's elements.
+_BLOCKED = {moment.name: moment for moment in block_codes.MOMENTS if moment.block > 1}
+# The key of a dict that holds a tensor of a shape of its own, so that it isn't taken for a segment.
+_AS_IS = "as is"
+
+
+def is_segment(value: Any) -> bool:
+    return isinstance(value, FileTensor) or (isinstance(value, Tensor) and value.ndim > 0)
+
+
+def unboxed(value: Any) -> Any:
+    return value[_AS_IS] if isinstance(value, dict) and _AS_IS in value else value
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """Anything but a segment, with its tensors on `device`."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
+
+
+class StateLayout:
+    """State is cut as its parameter is. If `tensorwise`, each parameter's is instead whole on one rank, its keeper.
+
+    Either way a rank holds tensors that are shaped like their parameter as flat segments.
+    """
+
+    def __init__(self, slots: Sequence[Slot], rank: int, size: int, tensorwise: bool) -> None:
+        self.keepers: dict[Slot, int] = {}
+        self._rank = rank
+        if tensorwise:
+            held = [{owner: _length(each.in_parameter) for owner, each in slot.segments.items()} for slot in slots]
+            self.keepers = dict(zip(slots, choose_keepers(held, size), strict=True))
+
+    def holders(self, slot: Slot) -> list[int]:
+        return [self.keepers[slot]] if slot in self.keepers else list(slot.segments)
+
+    def span(self, slot: Slot, name: str) -> slice:
+        """This rank's part of one of a parameter's tensors, if it is among the holders."""
+        span = slice(0, slot.shape.numel()) if slot in self.keepers else slot.segments[self._rank].in_parameter
+        return _BLOCKED[name].span(span) if name in _BLOCKED else span
+
+    def on_meta(self, slot: Slot, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        if name in _BLOCKED:
+            return torch.empty(_BLOCKED[name].numel(slot.shape.numel()), dtype=dtype, device="meta")
+        return slot.on_meta(dtype)
+
+    def form(self, slot: Slot, name: str) -> tuple[torch.Size, tuple[int, ...]]:
+        """The shape and strides of `on_meta`, without the cost of making it."""
+        return (self.on_meta(slot, name).shape, (1,)) if name in _BLOCKED else (slot.shape, slot.strides)
+
+    def cut(self, slot: Slot, state: State, copy: bool) -> State:
+        """This rank's part of a whole state. With `copy`, it shares no memory with that, and depends on no file."""
+        cut: State = {}
+        holds = self._rank in self.holders(slot)
+        for name, value in state.items():
+            is_array = isinstance(value, Tensor) and (value.ndim > 0 or not (slot.shape or name in _SCALARS))
+            fits = is_array and value.shape == self.on_meta(slot, name).shape
+            if is_array and not fits and slot not in self.keepers:
+                raise ValueError(
+                    f"The optimizer's {name} for {slot.name} has shape {tuple(value.shape)}, but the parameter has "
+                    f"shape {tuple(slot.shape)}. Either the state is another model's, or the optimizer isn't "
+                    "element-wise."
+                )
+            if holds and fits:
+                cut[name] = self._segment(slot, name, value, copy)
+            elif holds:
+                value = tree_map_only(Tensor, copy_of, value) if copy else value
+                cut[name] = {_AS_IS: value} if is_array else value
+        return cut
+
+    def join(self, slot: Slot, name: str, segments: Sequence[Any], device: torch.device) -> Tensor:
+        """One whole tensor, from the segments of all its holders."""
+        like, pieces = self.on_meta(slot, name), [load(segment, device) for segment in segments]
+        return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).as_strided(like.shape, like.stride())
+
+    def whole(self, slot: Slot, parts: Sequence[Mapping[str, Any]], device: torch.device) -> State:
+        """The inverse of `cut`. Tensors that are 0-dim in the parts stay where they are."""
+        whole = {}
+        for name, first in parts[0].items():
+            if is_segment(first):
+                whole[name] = self.join(slot, name, [part[name] for part in parts], device)
+            else:
+                whole[name] = first if isinstance(first, Tensor) else moved(unboxed(first), device)
+        return whole
+
+    def _segment(self, slot: Slot, name: str, value: Tensor, copy: bool) -> Tensor:
+        span, like = self.span(slot, name), self.on_meta(slot, name)
+        if isinstance(value, Deferred) and value.stride() == like.stride():
+            return value.span(span.start, span.stop)
+        segment = flat_as(like, value.whole() if isinstance(value, Deferred) else value)[span]
+        # A segment must not keep the whole tensor alive.
+        return segment.clone() if copy or len(self.holders(slot)) > 1 else segment
+
+
+def _length(span: slice) -> int:
+    return span.stop - span.start
+
+
+class _Piece(NamedTuple):
+    """Stands for a tensor. Those of one name and dtype travel together. A 0-dim one has no `numel`."""
+
+    dtype: torch.dtype
+    numel: int | None
+
+
+def whole_states(
+    slots: Sequence[Slot], shards: Mapping[Slot, State], layout: StateLayout, memory: HostMemory
+) -> dict[Slot, State]:
+    """For the `slots` of one bucket. There each tensor's segments are neighbours once the ranks' are end to end."""
+    rank, outline = memory.ranks.rank, {}
+    pieces: dict[tuple[str, torch.dtype], list[Held]] = defaultdict(list)
+    for index, slot in enumerate(slots):
+        entries: dict[str, Any] = {}
+        for name, value in shards.get(slot, {}).items():
+            if is_segment(value):
+                entries[name] = _Piece(value.dtype, value.numel())
+                pieces[name, value.dtype].append(value)
+            elif layout.holders(slot)[0] == rank and isinstance(value, Tensor):
+                entries[name] = _Piece(value.dtype, None)
+                pieces[name, value.dtype].append(value.reshape(1))
+            elif layout.holders(slot)[0] == rank:
+                entries[name] = moved(unboxed(value), HOST)
+        outline[index] = entries
+    outlines = memory.ranks.from_neighbours({index: entries for index, entries in outline.items() if entries})
+    listed = [(slots[i], *entry) for theirs in outlines for i, entries in theirs.items() for entry in entries.items()]
+    kinds = dict.fromkeys((name, value.dtype) for _, name, value in listed if isinstance(value, _Piece))
+    wholes = {kind: memory.concatenate(_packed(pieces[kind], kind[1])) for kind in kinds}
+
+    states: dict[Slot, State] = defaultdict(dict)
+    starts = dict.fromkeys(kinds, 0)
+    for slot, name, value in listed:
+        if not isinstance(value, _Piece):
+            states[slot][name] = value
+            continue
+        start = starts[name, value.dtype]
+        starts[name, value.dtype] += 1 if value.numel is None else value.numel
+        if name not in states[slot]:
+            shape, strides = (torch.Size(), ()) if value.numel is None else layout.form(slot, name)
+            states[slot][name] = wholes[name, value.dtype].part(slice(start, start + shape.numel()), shape, strides)
+    return states
+
+
+def _packed(pieces: Sequence[Held], dtype: torch.dtype) -> Tensor:
+    if not pieces:
+        return torch.empty(0, dtype=dtype, device=HOST)
+    device = pieces[0].device if isinstance(pieces[0], Tensor) else HOST
+    return torch.cat([load(piece, device) for piece in pieces])

@@ -1,0 +1,1 @@
+"""Where a bucket's weights are, and the parameter classes that guard them."""

@@ -1,0 +1,192 @@
+"""Gives values to a model that was built on the meta device.
+
+MERGED: Gets a model ready to be partitioned: with values, on its device, and the same on every rank.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from speed_strategy._logging import notice
+from speed_strategy.config import SpeedConfig
+from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.layout import can_leave_its_storage
+from speed_strategy.zero.offload import buffer_pool
+from speed_strategy.zero.offload.mmap_weights import Scratch, is_mapped
+from speed_strategy.zero.offload.placement import HOST, offloads
+from speed_strategy.zero.params.substitution import substituted
+from speed_strategy.zero.partition import require_same
+from speed_strategy.zero.plan import ignored_names, shardable
+
+
+def meta_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {name: t for name, t in (*model.named_parameters(), *model.named_buffers()) if t.is_meta}
+
+
+def allocate(tensor: Tensor, keep: Callable[[Tensor], Tensor] = lambda values: values) -> None:
+    """Give a meta tensor uninitialised memory on the host. It stays the same object, so ties hold."""
+    values = keep(torch.empty_like(tensor, device=HOST))
+    if isinstance(tensor, nn.Parameter):
+        values = nn.Parameter(values, tensor.requires_grad)
+    vars(values).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, values)
+
+
+@torch.no_grad()
+def initialise(model: nn.Module, keep: Callable[[Tensor], Tensor]) -> None:
+    """Run the model's own initialisation on its meta tensors, and on no others."""
+    missing = meta_tensors(model)
+    for tensor in missing.values():
+        allocate(tensor, lambda values: keep(values).fill_(torch.nan if values.is_floating_point() else 0))
+    notice(
+        f"{len(missing)} tensors on the meta device get their modules' default initialisation. What the model's "
+        "constructor did to them is not repeated."
+    )
+    wanted = set(missing.values())
+    places: list[Any] = [
+        (own, name, t) for m in model.modules() for own in (m._parameters, m._buffers) for name, t in own.items()
+    ]
+    versions = {tensor: tensor._version for tensor in wanted}
+    try:
+        # Initialisers write to all of a module's tensors, so those that have values are hidden behind meta ones.
+        for own, name, tensor in places:
+            if tensor is not None and tensor not in wanted:
+                twin = torch.empty_like(tensor, device="meta")
+                own[name] = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
+        for module, initialiser in _initialisers(model):
+            if not wanted.isdisjoint((*module.parameters(), *module.buffers())):
+                initialiser()
+        # PEFT starts one matrix of each pair at zero, in place of its layer's own initialisation.
+        for layer in (m for m in model.modules() if hasattr(m, "reset_lora_parameters")):
+            for adapter in {*layer.lora_A, *layer.lora_embedding_A}:  # type: ignore[misc]
+                layer.reset_lora_parameters(adapter, True)  # type: ignore[operator]
+    finally:
+        for own, name, tensor in places:
+            if tensor not in wanted:
+                own[name] = tensor
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor in wanted and tensor.numel() and _is_unset(tensor, versions[tensor]):
+            raise ValueError(
+                f"{name} is on the meta device, and nothing gives it values. Give its module a reset_parameters() "
+                "that does, load it with speed_strategy.load_safetensors, or build the model in configure_model."
+            )
+
+
+def _is_unset(tensor: Tensor, version: int) -> bool:
+    return bool(tensor.max().isnan()) if tensor.is_floating_point() else tensor._version == version
+
+
+def _initialisers(module: Any) -> Iterator[tuple[nn.Module, Callable[[], Any]]]:
+    """Children come first, as when a model is constructed."""
+    if hasattr(module, "initialize_weights") and hasattr(module, "_init_weights"):  # A model of transformers.
+        for member in (*module.modules(), *module.parameters(), *module.buffers()):
+            vars(member).pop("_is_hf_initialized", None)
+        yield module, module.initialize_weights
+        return
+    for child in module.children():
+        yield from _initialisers(child)
+    for name in ("reset_parameters", "_reset_parameters"):
+        if callable(getattr(module, name, None)):
+            yield module, getattr(module, name)
+            return
+
+
+# Smaller tensors share a broadcast.
+_SENT_ALONE = 2**16
+# Stage 3 and NVMe offload are for models that don't fit. Past this many parameters, they end without assuming that.
+_SMALL_MODEL = 2**22
+
+
+def shards_weights(config: SpeedConfig, device: torch.device, world_size: int) -> bool:
+    """With one rank to share among and nowhere else to put the weights, stage 3 is stage 2.
+
+    Until stage="auto" has chosen, this says whether it may choose to shard them.
+    """
+    several = (config.shard_size or world_size) > 1
+    elsewhere = False not in (config.offload_optimizer, config.offload_parameters) and offloads(config, device)
+    return config.stage in (3, "auto") and (several or elsewhere)
+
+
+def ends_sharded(model: nn.Module, config: SpeedConfig, sharded_weights: bool) -> bool:
+    """Whether a fit drops its gradients, and leaves the optimizers' state in shares."""
+    frugal = sharded_weights or config.nvme_path is not None
+    return frugal and sum(param.numel() for param in model.parameters()) > _SMALL_MODEL
+
+
+def give_values(model: nn.Module, scratch: Scratch | None, initialises: bool) -> None:
+    """Move a model's meta tensors to the host. A rank that `initialises` none must be sent them."""
+    keep = scratch.spill_if_large if scratch else lambda values: values
+    # The ranks' random streams stay alike.
+    with torch.random.fork_rng(devices=[]), scratch.building() if scratch else nullcontext():
+        if initialises and meta_tensors(model):
+            initialise(model, keep)
+    for tensor in meta_tensors(model).values():
+        allocate(tensor)
+
+
+def require_shapes(model: nn.Module) -> None:
+    ignored = ignored_names(model)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor) and name not in ignored:
+            raise ValueError(f"{name} has no shape yet. Run one forward pass before fit(), as DDP also needs.")
+
+
+def start(model: nn.Module, config: SpeedConfig, ranks: Ranks, move: Callable[[], object], broadcast: bool) -> bool:
+    """`move` puts the model on its device. Weights that will be sharded are spared that.
+
+    Returns whether those are in files, as they are if no rank may have the memory for them. Only the first rank's
+    values count then, and it sends them as they are sharded.
+    """
+    ignored = ignored_names(model)
+    require_shapes(model)
+    sharded = shards_weights(config, ranks.device, ranks.world)
+    give_values(model, Scratch(config) if sharded else None, ranks.is_first)
+    large = shardable(model, config) if sharded else []
+    spared = set(large)
+    with substituted(model, dict.fromkeys(large)):
+        move()
+
+    named = [(n, t) for n, t in (*model.named_parameters(), *model.named_buffers()) if n not in ignored]
+    require_same(ranks, [f"has {name} of shape {tuple(t.shape)} and {t.dtype}" for name, t in named])
+    (in_files,) = ranks.host_max([any(map(is_mapped, large))])
+    if broadcast:
+        _broadcast([tensor for _, tensor in named if not (in_files and tensor in spared)], ranks)
+    return bool(in_files)
+
+
+def choose_sharded(model: nn.Module, config: SpeedConfig, ranks: Ranks, synchronised: bool) -> set[nn.Parameter]:
+    """Large weights that user code on any rank has aliased or hooked go to the device whole after all."""
+    large = shardable(model, config)
+    watched = ranks.host_max([not can_leave_its_storage(param) for param in large]) if large else []
+    if any(watched):
+        notice(
+            f"{sum(watched)} of {len(large)} large weights stay whole on every rank, since other code has hooked them "
+            "or refers to their memory, as a state_dict() that is kept does.",
+            once="watched",
+        )
+    for param in (param for param, anywhere in zip(large, watched, strict=True) if anywhere):
+        if param.device != ranks.device:
+            param.data = param.data.to(ranks.device)
+        if not synchronised:
+            ranks.broadcast([param])
+    return {param for param, anywhere in zip(large, watched, strict=True) if not anywhere}
+
+
+def _broadcast(tensors: list[Tensor], ranks: Ranks) -> None:
+    """Through copies: gloo's thread holds on to what it sent for a moment, which would look like a user's alias."""
+    if ranks.world == 1:
+        return
+    small = [tensor.detach() for tensor in tensors if tensor.numel() < _SENT_ALONE]
+    copies = [tensor.to(ranks.device, copy=True) for tensor in small]
+    ranks.broadcast(copies)
+    for tensor, values in () if ranks.is_first else zip(small, copies, strict=True):
+        if not torch.equal(tensor, values.to(tensor.device)):  # An expanded buffer can't be written to.
+            tensor.data.copy_(values)
+    for tensor in (tensor.data for tensor in tensors if tensor.numel() >= _SENT_ALONE):
+        values = buffer_pool.empty(tensor.numel(), tensor.dtype, ranks.device).view(tensor.shape).copy_(tensor)
+        ranks.broadcast([values])
+        if not ranks.is_first:
+            tensor.copy_(values)

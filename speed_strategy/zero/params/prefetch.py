@@ -1,0 +1,208 @@
+"""Brings a bucket's shares together at stage 3. Ranks may run different units, in different orders, or none at all.
+
+MERGED: Decides which sharded weights are in memory: the unit in use, and the one that is expected next.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.schedule import Schedule, in_backward
+from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.comm.streams import Arrival, Transfer, beside_compute
+from speed_strategy.zero.offload.placement import start_loading
+from speed_strategy.zero.params.split_parameter import unobserved
+from speed_strategy.zero.profiling import waiting
+from speed_strategy.zero.state_lock import StateLock
+
+
+@dataclass
+class Fetch:
+    """Without a `source`, the shares are read from their owners once they are needed."""
+
+    key: int
+    source: "Future[Tensor] | _Gather | None"
+
+
+@dataclass(kw_only=True)
+class _Gather(Transfer):
+    whole: Tensor
+
+
+class Fetcher:
+    """CPUs ask each owner for its share, from a thread. GPUs all-gather, in the order of their `Schedule`."""
+
+    def __init__(self, ranks: Ranks, peers: Peers) -> None:
+        self._ranks, self._peers = ranks, peers
+        self._worker = ThreadPoolExecutor(1, "speed-strategy-fetch") if ranks.point_to_point else None
+        self._units: deque[torch.cuda.Event] = deque()
+        if self._worker is None:
+            ranks.schedule.start_gather = self._all_gather
+
+    def start(self, key: int) -> Fetch:
+        """Fetch what the ranks offer as "share" under `key`, end to end."""
+        self._peers.require_connection()
+        if self._worker is not None:
+            return Fetch(key, self._worker.submit(self._read, key))
+        gather = self._ranks.schedule.gather(key)
+        assert gather is None or isinstance(gather, _Gather)
+        return Fetch(key, gather)
+
+    def finish(self, fetch: Fetch) -> Arrival:
+        if isinstance(fetch.source, _Gather):
+            return Arrival(fetch.source.whole, fetch.source)
+        whole = self._read(fetch.key) if fetch.source is None else fetch.source.result()
+        return Arrival(whole, Transfer())
+
+    def drop(self, fetch: Fetch) -> None:
+        """The share may be overwritten after this, and the buffer used again."""
+        if isinstance(fetch.source, _Gather):
+            fetch.source.wait()
+        elif fetch.source is not None:
+            fetch.source.result()
+
+    def begin_unit(self, first: bool) -> None:
+        """Wait for the unit before last. A host further ahead would take buffers faster than the GPU gives them up."""
+        if self._ranks.device.type == "cuda":
+            if first:
+                self._units.clear()
+            self._units.append(torch.cuda.current_stream(self._ranks.device).record_event())
+            if len(self._units) > 1:
+                self._units.popleft().synchronize()
+
+    def close(self, together: bool) -> None:
+        if self._worker is not None:
+            self._worker.shutdown(wait=together)
+
+    def _read(self, key: int) -> Tensor:
+        with unobserved(), torch.inference_mode(False):
+            return self._peers.read_shares(key, self._ranks.device, copy=True)
+
+    def _all_gather(self, key: int) -> _Gather:
+        share, ranks = self._peers.offered(key)["share"], self._ranks
+        with unobserved(), torch.inference_mode(False):
+            whole = torch.empty(ranks.size * share.numel(), dtype=share.dtype, device=ranks.device)
+            # An offloaded share's copy overlaps the unit in use. NCCL's stream waits for it, and the unit for both.
+            with beside_compute(ranks.device, "to device") as copied:
+                start_loading(whole.view(ranks.size, -1)[ranks.rank], share)
+                works = ranks.all_gather(whole).works
+            return _Gather([*copied, *works], whole=whole.data)  # With a version counter that starts at zero.
+
+
+if TYPE_CHECKING:
+    from speed_strategy.zero.params.sharded import ShardedWeights
+
+# Lent buckets that keep a copy to be compared with. A loop over parameters lets go of one only at the next.
+_LENT_COPIES = 2
+_GIVING_ADDRESSES = ("data_ptr", "const_data_ptr", "untyped_storage", "storage")
+
+
+class Gatherer:
+    """It follows the uses of weights, not the calls of modules, so any code may use any weight.
+
+    Memory is freed by dropping references, never under a tensor that someone still holds.
+    """
+
+    def __init__(self, fetcher: Fetcher, schedule: Schedule, lock: StateLock, keep: bool) -> None:
+        self.fetcher, self._schedule, self._lock = fetcher, schedule, lock
+        self.training = False
+        self._keep = keep
+        self._units: dict[int, list[ShardedWeights]] = defaultdict(list)
+        self._resident: dict[int, dict[ShardedWeights, Fetch | Arrival]] = {}
+        self._previous: int | None = None
+        self._current: int | None = None
+        # What came after each two units last time. Two, since backward meets the same units in another order.
+        self._successors: dict[tuple[bool, int | None, int | None], int | None] = {}
+        self._lent: list[ShardedWeights] = []
+        self._gave_address = False
+
+    @property
+    def serves_here(self) -> bool:
+        """Other threads are lent the weights, so that they don't disturb the order of the units."""
+        return self._schedule.computing
+
+    def add(self, weights: "ShardedWeights") -> None:
+        self._units[weights.unit].append(weights)
+
+    def buffer(self, weights: "ShardedWeights") -> Tensor:
+        """The bucket's gathered weights, for reading."""
+        if weights.unit != self._current:
+            self._move_to(weights.unit)
+        fetches = self._resident[weights.unit]
+        found = fetches.get(weights)
+        if not isinstance(found, Arrival):
+            with waiting():
+                found = fetches[weights] = self.fetcher.finish(found or self.fetcher.start(weights.key))
+            weights.adopt(found.tensor)
+        return found.get()
+
+    @contextmanager
+    def in_training(self) -> Iterator[None]:
+        before, self.training = self.training, True
+        try:
+            with self._schedule.learning():
+                yield
+        finally:
+            self.training = before
+
+    def reset(self) -> None:
+        """End a pass, with no fetch under way and nothing in memory."""
+        self._successors[self.training, self._previous, self._current] = None
+        self._previous = self._current = None
+        for unit in list(self._resident):
+            self._evict(unit)
+
+    def note_lending(self, weights: "ShardedWeights") -> None:
+        self._lent.append(weights)
+        for earlier in self._lent[-_LENT_COPIES - 1 : -_LENT_COPIES]:
+            earlier.forget_lent_values()
+
+    def reclaim(self) -> None:
+        """Shard again the buckets that user code has only read, and has let go of."""
+        # In backward, autograd.grad may be waiting for a real gradient of one.
+        if self._lent and not in_backward() and self.serves_here and self._lock.try_to_acquire():
+            try:
+                self._lent = [weights for weights in self._lent if not weights.reclaim()]
+            finally:
+                self._gave_address = False
+                self._lock.release()
+
+    def before_lending(self, use: str) -> None:
+        """Make room. But code that collects addresses, as safetensors does, needs each to stay valid and distinct."""
+        self._gave_address |= use in _GIVING_ADDRESSES
+        if not self._gave_address:
+            self.reclaim()
+
+    def _move_to(self, unit: int) -> None:
+        self.reclaim()
+        self.fetcher.begin_unit(first=self._current is None)
+        self._successors[self.training, self._previous, self._current] = unit
+        self._previous, self._current = self._current, unit
+        backward = in_backward()
+        expected = self._successors.get((self.training, self._previous, unit), unit - 1 if backward else unit + 1)
+        if not (self._keep and self.training):
+            unwanted = [other for other in self._resident if other not in (unit, expected)]
+        else:
+            unwanted = [other for other in self._resident if backward and other == self._previous != expected]
+        for other in unwanted:
+            self._evict(other)
+        for wanted in (unit, expected):
+            if wanted is not None and wanted in self._units and wanted not in self._resident:
+                self._resident[wanted] = {w: self.fetcher.start(w.key) for w in self._units[wanted] if not w.lent}
+
+    def _evict(self, unit: int) -> None:
+        for weights, found in self._resident.pop(unit).items():
+            if not isinstance(found, Arrival):
+                self.fetcher.drop(found)
+            elif found.tensor._version:
+                raise RuntimeError(
+                    f"{weights.slots[0].name} or a weight near it was changed through the copy that autograd had "
+                    "saved, and at stage 3 that change would be lost. Change the parameter itself."
+                )

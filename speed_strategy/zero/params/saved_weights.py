@@ -1,0 +1,88 @@
+"""Keeps autograd from holding gathered weights between forward and backward. It saves where to find them instead."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from speed_strategy.ops.core.stand_ins import laid_out, storage_of
+
+if TYPE_CHECKING:
+    from speed_strategy.zero.params.sharded_parameter import Shard
+
+
+@dataclass(frozen=True)
+class _Contents:
+    shards: Sequence["Shard"]
+    starts: list[int]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class _SavedWeight:
+    shard: "Shard"
+    dtype: torch.dtype
+    # Size, strides and offset within the weight.
+    layout: tuple[Any, ...]
+    version: int
+
+
+def mark(tensor: Tensor, shards: Sequence["Shard"]) -> None:
+    """Note that this tensor's storage holds these weights, laid out as in their bucket, or stands in for one."""
+    starts = [shard.slot.span.start - shards[0].slot.span.start for shard in shards]
+    vars(storage_of(tensor))["_speed_contents"] = _Contents(shards, starts, tensor.dtype)
+
+
+def saving_references() -> AbstractContextManager:
+    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+
+
+@torch.compiler.disable
+def _pack(tensor: Tensor) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        contents = None
+        if tensor.layout == torch.strided and not tensor.is_nested and torch._C._has_storage(tensor):
+            contents = _contents_of(tensor)
+        if contents is None or contents.dtype != tensor.dtype:
+            # With its grad_fn, an output would be in a reference cycle with the node that saves it. And a lent
+            # parameter keeps its values only while something refers to their storage.
+            keeps = tensor.is_leaf and type(tensor) is not nn.Parameter
+            return tensor if keeps else tensor.detach(), tensor._version
+        offset = int(tensor.storage_offset())
+        index = bisect_right(contents.starts, offset) - 1
+        shard = contents.shards[index]
+        layout = tensor.shape, tensor.stride(), offset - contents.starts[index]
+        return _SavedWeight(shard, tensor.dtype, layout, shard.slot.param._version)
+
+
+def _contents_of(tensor: Tensor) -> _Contents | None:
+    return getattr(tensor.untyped_storage(), "_speed_contents", None)
+
+
+@torch.compiler.disable
+def _unpack(saved: Any) -> Tensor:
+    if not isinstance(saved, _SavedWeight):
+        tensor, version = saved
+        _require_version(tensor, version, f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
+        return tensor
+    slot = saved.shard.slot
+    _require_version(slot.param, saved.version, slot.name)
+    # Autocast would have saved a copy, which a later write through `.data` doesn't reach. Nor does it reach the shares.
+    as_it_was = saved.dtype != slot.dtype and saved.shard.owner.has_share
+    shard: Any = saved.shard if as_it_was else getattr(slot.param, "_split", None)
+    value = slot.param.detach().to(saved.dtype) if shard is None else shard.value(saved.dtype)
+    return laid_out(slot.flatten(value), saved.layout)
+
+
+def _require_version(tensor: Tensor, version: int, name: str) -> None:
+    """torch leaves this check to whoever takes over its saved tensors."""
+    with torch._C.DisableTorchFunctionSubclass():
+        if tensor._version != version:
+            raise RuntimeError(
+                f"One of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"{name} is at version {tensor._version}, but was saved at version {version}."
+            )

@@ -1,0 +1,230 @@
+"""The guard on a weight that is held in 16 bits.
+
+The user's `Parameter` keeps its identity, shape and fp32 dtype, but is a stand-in. The ops that autocast
+would cast it for get the 16-bit weight. Any other use of its values first brings the exact fp32 weight back.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from speed_strategy.ops import linear_cross_entropy
+from speed_strategy.ops.core.autocast import operand, operand_copy
+from speed_strategy.ops.core.stand_ins import METADATA, fill, vacate
+from speed_strategy.spawning import keep_for_spawned_process
+
+TakeGradient = Callable[[Tensor], bool]
+
+# Where each op takes its weight.
+WEIGHT_POSITION: dict[Any, int] = {
+    F.linear: 1,
+    F.conv1d: 1,
+    F.conv2d: 1,
+    F.conv3d: 1,
+    F.conv_transpose1d: 1,
+    F.conv_transpose2d: 1,
+    F.conv_transpose3d: 1,
+    F.embedding: 1,
+    torch.addmm: 2,
+    operand: 0,
+    operand_copy: 0,
+    linear_cross_entropy: 1,
+}
+WITHOUT_VALUES = METADATA | {Tensor.stride, Tensor.is_contiguous, Tensor.requires_grad_}
+WITHOUT_VALUES |= {Tensor.grad.__set__, Tensor.requires_grad.__set__}  # type: ignore[attr-defined, union-attr]
+
+
+@dataclass
+class Split:
+    """What stands behind a guarded parameter."""
+
+    half: Tensor
+    device: torch.device
+    embeds: bool
+    take_gradient: TakeGradient
+    read: Callable[[], Tensor]
+    restore: Callable[[str], None]
+    # Has the current stream wait for the last update of `half`.
+    await_update: Callable[[], object] = field(default=lambda: None, kw_only=True)
+
+    @functools.cached_property
+    def device_type(self) -> str:
+        return self.device.type
+
+
+class UseValue(torch.autograd.Function):
+    """Links a guarded parameter to a tensor that has its values. A 16-bit gradient goes to the engine unwidened."""
+
+    @staticmethod
+    def forward(ctx: Any, param: Tensor, value: Tensor, take_gradient: TakeGradient | None) -> Tensor:
+        # A view that was kept here would keep its weight in use.
+        ctx.param, ctx.dtype, ctx.take_gradient = param if take_gradient else None, param.dtype, take_gradient
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
+        # Hooks on the parameter, and autograd.grad with respect to it, remove the guard: they need a real gradient.
+        narrow = grad.itemsize < ctx.dtype.itemsize and isinstance(ctx.param, SplitParameter)
+        if narrow and not torch.is_grad_enabled() and ctx.take_gradient(grad):
+            return None, None, None
+        return grad.to(ctx.dtype), None, None
+
+
+# `Function.apply` takes as long again to look for torch.func's transforms, which `is_transformed` has ruled out.
+use_value: Callable[[Tensor, Tensor, TakeGradient | None], Tensor] = super(torch.autograd.Function, UseValue).apply  # type: ignore[misc]
+
+
+class SplitParameter(Parameter):
+    _split: Split
+
+    # zero_grad uses this for every weight in every step, and the way through __torch_function__ is slow.
+
+    @property
+    def grad(self) -> Tensor | None:
+        with torch._C.DisableTorchFunctionSubclass():
+            return self._grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            self._grad = value
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        position = WEIGHT_POSITION.get(func, len(args))
+        if position < len(args) and type(args[position]) is SplitParameter:
+            # Another thread may have just removed the guard.
+            split = getattr(args[position], "_split", None)
+            if split is not None and _would_cast(func, split, kwargs):
+                split.await_update()
+                with torch._C.DisableTorchFunctionSubclass():
+                    half = use_value(args[position], split.half, split.take_gradient)
+                return func(*args[:position], half, *args[position + 1 :], **kwargs)
+        if func in WITHOUT_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        for leaf in tree_leaves((args, kwargs)):
+            restore(leaf, name_of(func))
+        return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Parameter:
+        split = getattr(self, "_split", None)
+        return Parameter(self.data.clone() if split is None else split.read(), self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        copy = self.__deepcopy__({})
+        vars(copy).update({name: value for name, value in vars(self).items() if name != "_split"})
+        keep_for_spawned_process(copy)
+        return copy.__reduce_ex__(protocol)
+
+    def detach(self) -> Tensor:
+        detached, caller = Tensor.detach(self), sys._getframe(1)
+        # For a subclass, `Parameter(weight)` asks this method for another tensor of the weight's type.
+        asked = caller.f_code is Parameter.__new__.__code__ and caller.f_locals["cls"] is Parameter
+        return Parameter(self) if asked else detached
+
+    # torch doesn't route these two through __torch_function__.
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        restore(self, "set_")
+        return self.set_(*args, **kwargs)
+
+    def as_subclass(self, cls: Any) -> Any:
+        restore(self, "as_subclass")
+        return self.as_subclass(cls)
+
+
+def guard(
+    splits: Mapping[Parameter, Split],
+    cls: type[SplitParameter] = SplitParameter,
+    allowed: Callable[[], bool] = lambda: True,
+) -> bool:
+    """Take the parameters' memory away, if that is still `allowed` once no other thread can begin to use it."""
+    for param, split in splits.items():
+        vars(param)["_split"] = split
+        param.__class__ = cls
+    goes_ahead = False
+    try:
+        with torch._C.DisableTorchFunctionSubclass():
+            goes_ahead = allowed()
+    finally:
+        for param, split in splits.items():
+            if goes_ahead:
+                fetch = functools.partial(_values_of, param)
+                vacate(param, split.half.shape, split.half.stride(), fetch, dtype=param.dtype, device=split.device)
+            else:
+                _make_ordinary(param)
+    return goes_ahead
+
+
+def unguard(param: Parameter, value: Tensor) -> None:
+    fill(param, value)
+    _make_ordinary(param)
+
+
+def restore(value: Any, use: str) -> None:
+    """Give a guarded parameter its memory back."""
+    if isinstance(value, SplitParameter) and (split := getattr(value, "_split", None)) is not None:
+        with unobserved():
+            split.restore(use)
+
+
+def name_of(func: Any) -> str:
+    # A property arrives as its getter or setter, bound to the descriptor.
+    return getattr(getattr(func, "__self__", func), "__name__", None) or str(func)
+
+
+def _make_ordinary(param: Parameter) -> None:
+    param.__class__ = Parameter
+    del vars(param)["_split"]
+
+
+def _values_of(param: Parameter) -> Tensor:
+    restore(param, "TorchScript or native code")
+    with torch._C.DisableTorchFunctionSubclass():
+        return param.data
+
+
+def is_transformed() -> bool:
+    """Whether a tracer or torch.func is looking on. They need the real weight."""
+    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Fetching a weight is no part of the computation that the user's code is tracing or transforming."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with temporarily_clear_interpreter_stack(), _disable_current_modes():
+            yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def _would_cast(func: Any, split: Split, kwargs: dict[str, Any]) -> bool:
+    device = split.device_type
+    if is_transformed():
+        return False
+    if not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) != split.half.dtype:
+        return False
+    if func is F.embedding:
+        return split.embeds and kwargs.get("max_norm") is None and not kwargs.get("sparse")
+    return "out" not in kwargs

@@ -1,0 +1,105 @@
+"""Gives weights new values between two steps, each rank its own share, so that they stay split and sharded."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from speed_strategy.ops.core.stand_ins import lose, vacate
+from speed_strategy.ops.optim.master_weights import split_master
+from speed_strategy.zero.bucket import Bucket
+from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.offload.placement import HOST, store
+from speed_strategy.zero.params.sharded import ShardedWeights
+from speed_strategy.zero.params.substitution import substituted
+from speed_strategy.zero.state_dict.lazy_tensor import Deferred
+
+# Takes this rank's elements of a weight, or None where it owns none.
+Write = Callable[[Bucket, Slot, Tensor | None], None]
+
+
+@contextmanager
+def rewriting(engine: Engine) -> Iterator[Write]:
+    """All ranks enter this together, and write the same slots in the same order. It may plan again on entry."""
+    with engine.peers.lock:
+        yield from _rewrite(engine)
+
+
+def _rewrite(engine: Engine) -> Iterator[Write]:
+    # Planning needs autograd's accumulators, and validation runs without.
+    with torch.inference_mode(False), torch.enable_grad():
+        engine.catch_up()
+    partition = engine.partition
+    written: dict[Bucket, dict[Slot, None]] = defaultdict(dict)
+
+    def write(bucket: Bucket, slot: Slot, values: Tensor | None) -> None:
+        written[bucket][slot] = None
+        if values is None:
+            return
+        weight, extra = bucket.weights.owned(slot)
+        values = values.to(slot.dtype)
+        if extra is not None:
+            values, rest = split_master(values, weight.dtype)
+            store(extra, rest)
+        store(weight, values)
+
+    with torch.inference_mode(False), torch.no_grad():
+        partition.before_writing()
+        yield write
+        engine.ranks.schedule.meet()
+        for bucket, slots in written.items():
+            bucket.weights.share_update(list(slots)).wait()
+        engine.peers.publish()
+        for weights in partition.sharded_weights:
+            weights.after_step()
+        torch.clear_autocast_cache()
+
+
+def load_state_dict(engine: Engine, module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+    """`module.load_state_dict`, reading only this rank's part of split and sharded weights. It takes all ranks."""
+    present, sinks, failure = set(module.parameters()), {}, None
+    with rewriting(engine) as write:
+        for bucket in engine.partition.all_buckets:
+            in_shares = bucket.weights.split_here or isinstance(bucket.weights, ShardedWeights)
+            for slot in (slot for slot in bucket.slots if in_shares and slot.param in present):
+                write(bucket, slot, None)
+                sinks[slot.param] = _Sink(slot, partial(write, bucket, slot))
+        try:
+            with substituted(module, sinks):
+                module.load_state_dict(state_dict, strict=strict)
+        except Exception as error:  # The other ranks may have no error, and then wait for this one's shares.
+            failure = error
+    if failure is not None:
+        raise failure
+
+
+class _Sink(nn.Parameter):
+    """Stands in for a weight, and passes on this rank's part of what is copied to it."""
+
+    _slot: Slot
+    _write: Callable[[Tensor | None], None]
+
+    def __new__(cls, slot: Slot, write: Callable[[Tensor | None], None]) -> "_Sink":
+        sink = Tensor._make_subclass(cls, torch.empty(0, dtype=slot.dtype, device=HOST))
+        vacate(sink, slot.shape, slot.strides, slot.on_meta, dtype=slot.dtype, device=HOST)
+        lose(sink, f"{slot.name} is being loaded shard by shard, so it can only be copied to. Use it after the load.")
+        vars(sink).update(_slot=slot, _write=write)
+        return sink
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def copy_(self, values: Tensor, non_blocking: bool = False) -> "_Sink":  # type: ignore[override]
+        slot = self._slot
+        if slot.segment is None:
+            self._write(None)
+        elif isinstance(values, Deferred) and values.stride() == slot.strides:
+            self._write(values.span(slot.segment.in_parameter.start, slot.segment.in_parameter.stop))
+        else:
+            self._write(slot.owned(values.whole() if isinstance(values, Deferred) else values))
+        return self
