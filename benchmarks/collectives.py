@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from speed_strategy.ops.accumulate import sum_into
-from speed_strategy.zero.comm.groups import Ranks, _all_gather, _reduce_scatter
+from speed_strategy.zero.comm.groups import ProcessGroups, _all_gather, _reduce_scatter
 
 Pair = tuple[Callable[[], object], Callable[[], object]]
 
@@ -24,7 +24,7 @@ def gloos_own(numel: int) -> Pair:
     return lambda: _reduce_scatter(share, whole), lambda: _all_gather(whole, share)
 
 
-def ours(numel: int, ranks: Ranks) -> Pair:
+def ours(numel: int, ranks: ProcessGroups) -> Pair:
     gradients, whole = ranks.outgoing(numel, torch.float32).fill_(1), torch.ones(numel)
     share = torch.ones(numel // ranks.size)
     return (
@@ -50,7 +50,7 @@ def main() -> None:
     numel = options.mib * 2**18 // size * size
     for name, setting in (("speed over gloo", "0"), ("speed in shared memory", "1")):
         os.environ["SPEED_SHARED_MEMORY"] = setting
-        groups[name] = Ranks(torch.device("cpu"), size, timedelta(minutes=1))
+        groups[name] = ProcessGroups(torch.device("cpu"), size, timedelta(minutes=1))
     contenders = {"gloo's own": gloos_own(numel)} | {name: ours(numel, ranks) for name, ranks in groups.items()}
     rounds = [{name: [*map(timed, pair)] for name, pair in contenders.items()} for _ in range(options.rounds)]
     medians = {name: [statistics.median(each[name][i] for each in rounds) for i in range(2)] for name in contenders}

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from speed_strategy import load_safetensors
 from speed_strategy.checkpoint.pretrained import to_file_names
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred, blocks
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, blocks
 
 
 def loaded(folder, auto=AutoModelForCausalLM):
@@ -100,7 +100,7 @@ def test_a_conversion_reads_each_weight_once_and_lets_go_of_it():
             read.append(weakref.ref(values.untyped_storage()))
             return values
 
-        return Deferred(weight, span)
+        return LazyTensor(weight, span)
 
     tensors = to_file_names(model, {name: deferred(weight) for name, weight in model.state_dict().items()})
     assert not read

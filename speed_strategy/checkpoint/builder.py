@@ -13,7 +13,7 @@ from speed_strategy.checkpoint.sharded.writing import Save
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.optim.state import ShardedState
-from speed_strategy.zero.state_dict.sharded import Shares
+from speed_strategy.zero.state_dict.sharded import ShardedStateDict
 
 
 def gather_objects(world_size: int, value: Any) -> list[Any]:
@@ -33,41 +33,41 @@ def require_own_files(config: SpeedConfig, plugin: object | None) -> None:
         )
 
 
-class Draft:
+class StateDictBuilder:
     """One checkpoint in the making. All ranks make the same calls."""
 
     def __init__(self, config: SpeedConfig, engine: Engine | None, rank: int, world_size: int) -> None:
         # None for a single file.
-        self.shares = Shares() if config.checkpoint == "sharded" else None
+        self.shards = ShardedStateDict() if config.checkpoint == "sharded" else None
         self._engine, self._rank, self._world_size = engine, rank, world_size
         self._gather = partial(gather_objects, world_size)
 
     def model_state(self, model: nn.Module) -> dict[str, Any]:
         if (engine := self._engine) is None:
             return model.state_dict()
-        if self.shares is not None:
-            return self.shares.model_state_dict(model, engine.partition, engine.ranks)
+        if self.shards is not None:
+            return self.shards.model_state_dict(model, engine.partition, engine.ranks)
         return engine.model_state_dict(model)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any] | None:
         """None for an optimizer whose state is whole."""
-        parked = ShardedState.parked_in(optimizer)
+        left_sharded = ShardedState.left_sharded_in(optimizer)
         sharded = self._engine.partition.sharded.get(optimizer) if self._engine else None
-        state = parked or (sharded.state if sharded else None)
+        state = left_sharded or (sharded.state if sharded else None)
         if state is None:
             return None
-        if self.shares is not None:
-            return self.shares.optimizer_state_dict(state, self._gather)
-        if parked:
-            return parked.parked_state_dict()
+        if self.shards is not None:
+            return self.shards.optimizer_state_dict(state, self._gather)
+        if left_sharded:
+            return left_sharded.left_sharded_state_dict()
         # Only the first rank writes the file.
         return state.state_dict() if self._rank == 0 else {}
 
     def plan_folder(
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], options: Any, broadcast: Callable[[Any], Any]
     ) -> Save:
-        assert self.shares is not None
+        assert self.shards is not None
         if options is not None:
             raise TypeError('checkpoint="sharded" takes no storage_options. Set them in fsspec\'s configuration.')
-        self.shares.compare_replicas(self._rank, self._gather)
-        return Save.plan(checkpoint, path, self.shares, self._rank, self._world_size, broadcast)
+        self.shards.compare_replicas(self._rank, self._gather)
+        return Save.plan(checkpoint, path, self.shards, self._rank, self._world_size, broadcast)

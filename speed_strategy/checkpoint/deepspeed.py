@@ -55,17 +55,17 @@ def open_deepspeed(folder: Location, prefix: str, note: Callable[[str], None]) -
 
 def _weights(files: Files, masters: dict[str, Tensor], note: Callable[[str], None]) -> dict[str, Any]:
     model = files.models[0]
-    whole = dict(masters)
+    full = dict(masters)
     for name, shape in (model.get("frozen_param_shapes") or {}).items():
         fragments = [unwrapped(each["frozen_param_fragments"][name]) for each in files.models]
-        whole[name] = joined([(fragment, 0, fragment.numel()) for fragment in fragments], shape)
+        full[name] = joined([(fragment, 0, fragment.numel()) for fragment in fragments], shape)
     for alias, name in (model.get("shared_params") or {}).items():
-        if name in whole:
-            whole[alias] = whole[name]
-    weights = {name: unwrapped(value) for name, value in model["module"].items()} | whole
+        if name in full:
+            full[alias] = full[name]
+    weights = {name: unwrapped(value) for name, value in model["module"].items()} | full
     # Stage 3 has an empty tensor in each parameter's place.
     hollow = [name for name, value in weights.items() if isinstance(value, Tensor) and value.shape == (0,)]
-    if absent := [name for name in hollow if files.stage == 3 and name not in {*whole, *model["buffer_names"]}]:
+    if absent := [name for name in hollow if files.stage == 3 and name not in {*full, *model["buffer_names"]}]:
         note(f"{files.folder} has no values for {len(absent)} frozen weights, such as {absent[0]}. They are left out.")
     return {name: value for name, value in weights.items() if name not in absent}
 

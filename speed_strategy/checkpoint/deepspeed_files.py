@@ -13,7 +13,7 @@ from torch import Tensor
 from speed_strategy.checkpoint.errors import CheckpointError, parsing
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.restricted_unpickler import Opaque, load_torch_file, unwrapped
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
 
 _OPTIMIZER_FILE = re.compile(r"((?:bf16_)?zero_pp_rank_)\d+_mp_rank_00_optim_states\.pt")
 _UNSUPPORTED = {
@@ -23,7 +23,7 @@ _UNSUPPORTED = {
 }
 
 # Elements of a flat tensor, from a start up to a stop.
-Run = tuple[Deferred, int, int]
+Run = tuple[LazyTensor, int, int]
 
 
 class Trained(NamedTuple):
@@ -92,7 +92,7 @@ class Files:
         return spans
 
 
-def joined(runs: Sequence[Run], shape: Sequence[int]) -> Deferred:
+def joined(runs: Sequence[Run], shape: Sequence[int]) -> LazyTensor:
     """The runs end to end. What is left over is padding."""
     like = torch.empty(shape, dtype=runs[0][0].dtype, device="meta")
     runs = [run for run in runs if run[2] > run[1]]
@@ -107,7 +107,7 @@ def joined(runs: Sequence[Run], shape: Sequence[int]) -> Deferred:
             at += high - low
         return torch.cat(parts)
 
-    return Deferred(like, read)
+    return LazyTensor(like, read)
 
 
 def read_files(folder: Location) -> Files:

@@ -92,12 +92,12 @@ def checksums(model: nn.Module, names: list[str], engine: Engine | None, gather:
     parts: dict[str, int] = {}
     for bucket in engine.partition.all_buckets if engine else ():
         assert engine is not None
-        for slot in (slot for slot in bucket.slots if slot.name in params and not is_replicated(bucket)):
-            del params[slot.name]
-            parts[slot.name] = 0
-            if holds_first_replica(engine.ranks) and (piece := weight_piece(bucket, slot)) is not None:
+        for info in (info for info in bucket.infos if info.name in params and not is_replicated(bucket)):
+            del params[info.name]
+            parts[info.name] = 0
+            if holds_first_replica(engine.ranks) and (piece := weight_piece(bucket, info)) is not None:
                 end = piece.start + len(piece)
-                parts[slot.name] = checksum(
+                parts[info.name] = checksum(
                     piece.read(at, min(at + BLOCK, end)) for at in range(piece.start, end, BLOCK)
                 )
     everyone = gather((parts, _local_checksums(params)))

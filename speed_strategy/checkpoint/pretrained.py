@@ -32,7 +32,7 @@ from transformers.core_model_loading import (
 
 from speed_strategy.checkpoint.safetensors_file import read_safetensors
 from speed_strategy.zero.params.init import allocate
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred, blocks, copy_of, dense_like
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, blocks, copy_of, dense_like
 
 Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
@@ -101,7 +101,7 @@ def _when_read(groups: list[tuple[Convert, dict[str, Tensor]]]) -> dict[str, Ten
         return converted(index)[key].view(-1)[start:stop]
 
     return {
-        key: Deferred(like.new_empty(like.shape), partial(read, index, key))
+        key: LazyTensor(like.new_empty(like.shape), partial(read, index, key))
         for index, (convert, group) in enumerate(groups)
         for key, like in convert({name: dense_like(tensor) for name, tensor in group.items()}).items()
     }

@@ -16,7 +16,7 @@ from torch import Tensor
 from speed_strategy.checkpoint.errors import parsing
 from speed_strategy.checkpoint.integrity import open_archive, require_intact
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred, dense_like, flat
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, dense_like, flat
 
 _PLAIN = {
     "collections.OrderedDict": OrderedDict,
@@ -104,7 +104,7 @@ def load_pickle(location: Location) -> Any:
 
 
 def load_torch_file(location: Location) -> Any:
-    """Its tensors are `Deferred`. They are read in pieces, which have no checksums, so the file is checked first."""
+    """Its tensors are `LazyTensor`. They are read in pieces, which have no checksums, so the file is checked first."""
     require_intact(location)
     with parsing(location), location.open() as file, open_archive(file) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
@@ -140,7 +140,7 @@ class _TensorUnpickler(_Unpickler):
     def __init__(self, file: IO[bytes], location: Location, records: dict[str, zipfile.ZipInfo]) -> None:
         super().__init__(file)
         self._location, self._records = location, records
-        self._tensors: dict[tuple[Any, ...], Deferred] = {}
+        self._tensors: dict[tuple[Any, ...], LazyTensor] = {}
         self._storages: dict[str, OpaqueStorage] = {}
 
     def persistent_load(self, identifier: Any) -> OpaqueStorage:
@@ -164,7 +164,7 @@ class _TensorUnpickler(_Unpickler):
                 return lambda dtype, shape, strides, _: torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         return super().find_class(module, name)
 
-    def _tensor(self, name: str, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> Deferred:
+    def _tensor(self, name: str, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> LazyTensor:
         """Tied weights become one object."""
         key = name, dtype, offset, tuple(shape), tuple(strides)
         if key not in self._tensors:
@@ -173,7 +173,7 @@ class _TensorUnpickler(_Unpickler):
                 raise ValueError(f"a tensor of shape {tuple(shape)} doesn't fit in its record {name}")
             if record.compress_type != zipfile.ZIP_STORED:
                 raise ValueError("it has been compressed, which torch.save doesn't do")
-            self._tensors[key] = Deferred(dense_like(stored), partial(_read, self._location, record, offset, stored))
+            self._tensors[key] = LazyTensor(dense_like(stored), partial(_read, self._location, record, offset, stored))
         return self._tensors[key]
 
 

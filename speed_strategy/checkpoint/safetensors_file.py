@@ -12,7 +12,7 @@ from torch import Tensor
 from speed_strategy.checkpoint.errors import CheckpointError
 from speed_strategy.checkpoint.location import Sink
 from speed_strategy.zero.offload.placement import as_bytes
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred, blocks, copy_of
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, blocks, copy_of
 
 _DTYPES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
@@ -38,7 +38,9 @@ def read_safetensors(file: Path) -> dict[str, Tensor]:
             for key in opened.keys():  # noqa: SIM118
                 entry = opened.get_slice(key)
                 dtype = dtypes.get(entry.get_dtype()) or opened.get_tensor(key).dtype
-                tensors[key] = Deferred(torch.empty(entry.get_shape(), dtype=dtype, device="meta"), partial(read, key))
+                tensors[key] = LazyTensor(
+                    torch.empty(entry.get_shape(), dtype=dtype, device="meta"), partial(read, key)
+                )
     except SafetensorError as error:
         raise ValueError(f"{file} is not a whole safetensors file: {error}.") from error
     return tensors

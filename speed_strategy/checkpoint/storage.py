@@ -23,7 +23,7 @@ from speed_strategy.checkpoint.sharded.reading import open_folder
 from speed_strategy.checkpoint.trees import Path, map_tensors
 from speed_strategy.checkpoint.versions import KEY, notes_in, require_known
 from speed_strategy.zero.salvage import Damage
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred, copy_of
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, copy_of
 
 
 def save_file(checkpoint: dict[str, Any], target: Location) -> None:
@@ -63,11 +63,11 @@ class Unread:
     """The tensors that `load` has left in a folder, which a later save may replace."""
 
     def __init__(self) -> None:
-        self._tensors: list[weakref.ref[Deferred]] = []
+        self._tensors: list[weakref.ref[LazyTensor]] = []
 
     def note(self, checkpoint: dict[str, Any]) -> None:
         def refer(_: Path, tensor: Tensor) -> Tensor:
-            if isinstance(tensor, Deferred):
+            if isinstance(tensor, LazyTensor):
                 self._tensors.append(weakref.ref(tensor))
             return tensor
 
@@ -83,7 +83,7 @@ class Unread:
 
 
 def inspect(source: Location) -> dict[str, Any]:
-    """Every tensor is `Deferred`, and every object of another's class `Opaque`."""
+    """Every tensor is `LazyTensor`, and every object of another's class `Opaque`."""
     return _open(source, load_torch_file)
 
 

@@ -19,7 +19,7 @@ from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.vetting import vetted
 from speed_strategy.recipe.packages import require_package
 from speed_strategy.recipe.run.checkpoints import checkpoint_at
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
 
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -90,9 +90,9 @@ def _convert(weights: dict[str, Any], name_of_dtype: str | None) -> None:
     if name_of_dtype is None:
         return
     dtype = _DTYPES[name_of_dtype]
-    converted: dict[int, Deferred] = {}  # Tied weights stay tied.
+    converted: dict[int, LazyTensor] = {}  # Tied weights stay tied.
     for name, tensor in ((name, unwrapped(value)) for name, value in weights.items()):
-        if isinstance(tensor, Deferred) and tensor.is_floating_point():
+        if isinstance(tensor, LazyTensor) and tensor.is_floating_point():
             weights[name] = converted.setdefault(id(tensor), tensor.cast(dtype))
 
 
@@ -100,7 +100,7 @@ def _tensors(weights: dict[str, Any], prefix: str) -> dict[str, Tensor]:
     chosen = {name.removeprefix(prefix): unwrapped(value) for name, value in weights.items() if name.startswith(prefix)}
     if not chosen and weights:
         raise RecipeError(f"No weight's name starts with {prefix!r}. The first is {next(iter(weights))}.")
-    if others := [name for name, value in chosen.items() if not isinstance(value, Deferred)]:
+    if others := [name for name, value in chosen.items() if not isinstance(value, LazyTensor)]:
         tell(f"safetensors holds only dense tensors, so the export leaves out {', '.join(others)}.")
     return {name: value for name, value in chosen.items() if name not in others}
 

@@ -13,7 +13,7 @@ from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.plan import parameters_of
 
 
-def clipping_shares(algorithm: GradientClipping, engine: Engine) -> AbstractContextManager:
+def clipping_shards(algorithm: GradientClipping, engine: Engine) -> AbstractContextManager:
     return overriding(algorithm, apply=partial(_apply, algorithm, algorithm.apply, engine))
 
 

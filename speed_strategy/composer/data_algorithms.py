@@ -144,14 +144,14 @@ class _Fit:
             state.set_dataloader(self._stand_in.original, state.dataloader_label, self._limit)
 
     def start_batch(self, state: State) -> None:
-        whole = state.batch
-        state.batch, counts = self._feed.prepare(whole)
+        full = state.batch
+        state.batch, counts = self._feed.prepare(full)
         key = self._feed.main_key
-        before, after = sequences(whole, key), sequences(state.batch, key)
+        before, after = sequences(full, key), sequences(state.batch, key)
         sizes = [0 if tokens is None else tokens.shape[0] * tokens.shape[1] for tokens in (before, after)]
         rows = counts[0] if after is None else len(after)
         ways = self._ways_to_split(state, rows) if self._rows_vary else []
-        local = torch.tensor([*counts, *sizes, count_tokens(whole, key), count_tokens(state.batch, key), *ways])
+        local = torch.tensor([*counts, *sizes, count_tokens(full, key), count_tokens(state.batch, key), *ways])
         totals = state.device.tensor_to_device(local)
         dist.all_reduce(totals)
         self._totals = totals.tolist()

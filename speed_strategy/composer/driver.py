@@ -20,8 +20,8 @@ from torch.utils._pytree import tree_leaves
 from speed_strategy._logging import notice
 from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.composer import optimizers, refusals
-from speed_strategy.composer.clipping import clipping_shares
-from speed_strategy.composer.scaling import scaling_shares
+from speed_strategy.composer.clipping import clipping_shards
+from speed_strategy.composer.scaling import scaling_shards
 from speed_strategy.composer.state import SpeedState
 from speed_strategy.composer.wrapper import SpeedDataParallel
 from speed_strategy.config import SpeedConfig
@@ -30,7 +30,7 @@ from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
 from speed_strategy.overrides import overriding
 from speed_strategy.runtime.report import describe
-from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.offload.mmap_weights import PagingOut
 from speed_strategy.zero.params import init
@@ -75,7 +75,7 @@ class SpeedDriver(Callback):
         refusals.check_state(state, self._config)
         if dist.get_world_size() > 1:
             # Now and never again, as under DDP: later, each rank has batch statistics of its own.
-            with closing(Ranks(state.device._device, dist.get_world_size(), self._timeout_for(state))) as ranks:
+            with closing(ProcessGroups(state.device._device, dist.get_world_size(), self._timeout_for(state))) as ranks:
                 init.start(state.model, self._config, ranks, move=lambda: None, broadcast=True)
             state.forestall_ddp()
 
@@ -163,10 +163,10 @@ class SpeedDriver(Callback):
         if waiting is not None and not engine.shards(waiting):
             waiting.load_state_dict(waiting.state_dict())  # This moves it to the parameters.
         if state.precision == Precision.AMP_FP16:
-            self._changes.enter_context(scaling_shares(state.scaler, optimizer, engine))
+            self._changes.enter_context(scaling_shards(state.scaler, optimizer, engine))
         for algorithm in state.algorithms:
             if type(algorithm) is GradientClipping:
-                self._changes.enter_context(clipping_shares(algorithm, engine))
+                self._changes.enter_context(clipping_shards(algorithm, engine))
 
     def _stop(self, state: SpeedState, failed: bool = False) -> None:
         engine, self.engine, self._until = self.engine, None, ""

@@ -13,7 +13,7 @@ from speed_strategy.zero.engine import Engine
 
 
 @contextmanager
-def scaling_shares(scaler: GradScaler, optimizer: Optimizer, engine: Engine) -> Iterator[None]:
+def scaling_shards(scaler: GradScaler, optimizer: Optimizer, engine: Engine) -> Iterator[None]:
     """The scaler stays the same object, with the same name in checkpoints."""
     if getattr(optimizer, "_step_supports_amp_closure", False):
         # It steps with a scaler of Composer's own, which works on `.grad`.

@@ -19,7 +19,7 @@ from speed_strategy.composer.state import SpeedState, is_first_rank
 from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import ConfigLike, configure
 from speed_strategy.hosts.interfaces import choose_interface_alone
-from speed_strategy.zero.offload.mmap_weights import Scratch
+from speed_strategy.zero.offload.mmap_weights import MmapWeights
 from speed_strategy.zero.params.init import give_values
 
 M = TypeVar("M", bound=nn.Module)
@@ -66,12 +66,12 @@ class Speed(Algorithm):
             raise TypeError("build takes a function that makes the model, as in speed.build(lambda: MyModel()).")
         if self.config.stage in (1, 2):
             raise ValueError(f"build needs stage=3, but stage={self.config.stage}, where every rank has all weights.")
-        scratch = Scratch(self.config)
-        with scratch.building():
+        mmap = MmapWeights(self.config)
+        with mmap.building():
             model = make_model()
         if not isinstance(model, nn.Module):
             raise TypeError(f"build needs a function that returns the model, but it returned {type(model).__name__}.")
-        give_values(model, scratch, initialises=is_first_rank())
+        give_values(model, mmap, initialises=is_first_rank())
         # The Trainer moves the model to its device before any algorithm has a say.
         vars(model)["to"] = partial(_to_all_but_a_device, model)
         return model

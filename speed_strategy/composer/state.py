@@ -73,13 +73,13 @@ class SpeedState(State):
         if (engine := self._driver.engine) is None:
             return super().get_model_state_dict()
         prefix = "module." if self.model is not self.bare_model else ""
-        whole = engine.model_state_dict(self.model)
-        return {named_state.plain_name(name.removeprefix(prefix)): value for name, value in whole.items()}
+        full = engine.model_state_dict(self.model)
+        return {named_state.plain_name(name.removeprefix(prefix)): value for name, value in full.items()}
 
     def get_optim_state_dict(self) -> dict[str, Any]:
         (optimizer,) = self.optimizers
-        if (parked := ShardedState.parked_in(optimizer)) is not None:
-            numbered = parked.parked_state_dict()
+        if (left_sharded := ShardedState.left_sharded_in(optimizer)) is not None:
+            numbered = left_sharded.left_sharded_state_dict()
         elif (sharded := self._sharded()) is None:
             numbered = optimizer.state_dict()
         else:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from speed_strategy.checkpoint import storage
-from speed_strategy.checkpoint.builder import Draft, gather_objects
+from speed_strategy.checkpoint.builder import StateDictBuilder, gather_objects
 from speed_strategy.checkpoint.errors import raising_together
 from speed_strategy.checkpoint.integrity import WHOLE, Part, checking_download, part_of, require_intact_if_local
 from speed_strategy.checkpoint.location import Location
@@ -22,7 +22,7 @@ from speed_strategy.checkpoint.trees import Path
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fabric.collectives import MeetingStrategy
 from speed_strategy.fabric.wrapper import SpeedModule
-from speed_strategy.zero.offload.mmap_weights import Scratch
+from speed_strategy.zero.offload.mmap_weights import MmapWeights
 from speed_strategy.zero.params.init import give_values, shards_weights
 from speed_strategy.zero.state_dict import load as rewriting
 from speed_strategy.zero.state_dict.lazy_tensor import copy_of
@@ -32,7 +32,7 @@ class CheckpointingStrategy(MeetingStrategy):
     config: SpeedConfig
     _background: Background | None = None
     # Set while a save collects state dicts.
-    _draft: Draft | None = None
+    _builder: StateDictBuilder | None = None
     _saves = 0
 
     # Saving
@@ -46,13 +46,13 @@ class CheckpointingStrategy(MeetingStrategy):
     ) -> None:
         if self.config.checkpoint == "sharded":
             self._meet()
-        draft = self._draft = Draft(self.config, self._engine, self.global_rank, self.world_size)
+        builder = self._builder = StateDictBuilder(self.config, self._engine, self.global_rank, self.world_size)
         try:
             checkpoint = self._convert_stateful_objects_in_state(state, filter or {})
         finally:
-            self._draft = None
+            self._builder = None
         if self.config.checkpoint == "sharded":
-            save, self._saves = draft.plan_folder(checkpoint, path, storage_options, self.broadcast), self._saves + 1
+            save, self._saves = builder.plan_folder(checkpoint, path, storage_options, self.broadcast), self._saves + 1
             save.write() if self._background is None else self._background.write(save, self._saves)
         elif self.is_global_zero and self._has_own_io() and storage_options is None:
             storage.save_file(checkpoint, Location.of(path))
@@ -60,11 +60,11 @@ class CheckpointingStrategy(MeetingStrategy):
             self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        return _bare(module).state_dict() if self._draft is None else self._draft.model_state(_bare(module))
+        return _bare(module).state_dict() if self._builder is None else self._builder.model_state(_bare(module))
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """This is also `optimizer.state_dict()`, which one rank may call alone."""
-        if self._draft is not None and (state := self._draft.optimizer_state(optimizer)) is not None:
+        if self._builder is not None and (state := self._builder.optimizer_state(optimizer)) is not None:
             return state
         if (engine := self._engine) is not None and engine.shards(optimizer):
             on_host = engine.may_not_fit or engine.partition.placement.offloads_state
@@ -131,7 +131,7 @@ class CheckpointingStrategy(MeetingStrategy):
             rewriting.load_state_dict(engine, _bare(target), saved, strict)
         elif isinstance(target, nn.Module):
             # Loading into a meta tensor would do nothing.
-            give_values(target, self._scratch(), initialises=True)
+            give_values(target, self._mmap(), initialises=True)
             with self._building():
                 _bare(target).load_state_dict(saved, strict=strict)
         elif isinstance(target, Optimizer) and engine is not None and together:
@@ -146,11 +146,11 @@ class CheckpointingStrategy(MeetingStrategy):
     def _has_own_io(self) -> bool:
         return type(self.checkpoint_io) is TorchCheckpointIO
 
-    def _scratch(self) -> Scratch | None:
-        return Scratch(self.config) if shards_weights(self.config, self.root_device, self.world_size) else None
+    def _mmap(self) -> MmapWeights | None:
+        return MmapWeights(self.config) if shards_weights(self.config, self.root_device, self.world_size) else None
 
     def _building(self) -> AbstractContextManager:
-        return nullcontext() if (scratch := self._scratch()) is None else scratch.building()
+        return nullcontext() if (mmap := self._mmap()) is None else mmap.building()
 
     def _raising_together(self) -> AbstractContextManager[None]:
         return raising_together(partial(gather_objects, self.world_size))

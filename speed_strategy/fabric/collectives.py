@@ -8,7 +8,7 @@ from torch import Tensor
 
 from speed_strategy.fabric.launching import LaunchingStrategy
 from speed_strategy.fabric.models import Models
-from speed_strategy.zero.comm.control import Point
+from speed_strategy.zero.comm.control import SyncPoint
 from speed_strategy.zero.engine import Engine
 
 
@@ -43,4 +43,4 @@ class MeetingStrategy(LaunchingStrategy):
         if self._models is None or self._engine is None or self._has_left or self.is_alone or not dist.is_initialized():
             return
         if group in (None, dist.group.WORLD):
-            self._models.partition().join_the_others(Point.COLLECTIVE)
+            self._models.partition().join_the_others(SyncPoint.COLLECTIVE)

@@ -69,7 +69,9 @@ class Models:
         self._stop()
         if engine is not None and not engine.may_not_fit:
             engine.model.to(engine.ranks.device)
-            _optimizers_to_device([o for o in self._optimizers if not ShardedState.parked_in(o)], engine.ranks.device)
+            _optimizers_to_device(
+                [o for o in self._optimizers if not ShardedState.left_sharded_in(o)], engine.ranks.device
+            )
         self._models, self._optimizers = [], []
 
     def _optimizers_of(self, model: nn.Module) -> list[Optimizer]:
@@ -110,7 +112,7 @@ class Models:
 
 def _together(models: Sequence[nn.Module]) -> nn.Module:
     named = {f"model_{index}": model for index, model in enumerate(models)}
-    whole = nn.ModuleDict(named)
+    full = nn.ModuleDict(named)
     ignored = [f"{prefix}.{name}" for prefix, model in named.items() for name in ignored_names(model)]
-    vars(whole)["_ddp_params_and_buffers_to_ignore"] = ignored
-    return whole
+    vars(full)["_ddp_params_and_buffers_to_ignore"] = ignored
+    return full

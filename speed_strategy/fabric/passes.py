@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from speed_strategy.fusion.lazy_logits import source_of
-from speed_strategy.zero.comm.control import Point
+from speed_strategy.zero.comm.control import SyncPoint
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.join import await_gradients
 from speed_strategy.zero.plan import ignored_names
@@ -50,10 +50,10 @@ class Passes:
             ignored = ignored_names(model)
             # Through `.data`, since an earlier forward pass may have saved a buffer for its backward pass.
             if buffers := [buffer.data for name, buffer in model.named_buffers() if name not in ignored]:
-                self.join_the_others(Point.BUFFERS)
+                self.join_the_others(SyncPoint.BUFFERS)
                 self._engine.ranks.broadcast(buffers)
 
-    def join_the_others(self, point: Point, optimizer: Optimizer | None = None) -> None:
+    def join_the_others(self, point: SyncPoint, optimizer: Optimizer | None = None) -> None:
         """Contribute zero to the backward passes that this rank has left out."""
         passes = self._engine._passes
         await_gradients(self._engine, point, optimizer)

@@ -33,7 +33,7 @@ from speed_strategy.presets import register_names
 from speed_strategy.runtime import grad_scaler
 from speed_strategy.runtime.report import describe
 from speed_strategy.strategy_checks import check_launching, check_run, usable_backend, usable_start_method
-from speed_strategy.zero.comm.control import Point
+from speed_strategy.zero.comm.control import SyncPoint
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.offload.mmap_weights import is_mapped
 from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
@@ -104,7 +104,7 @@ class SpeedStrategy(CheckpointingStrategy):
         super()._configure_launcher()
 
     def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager:
-        return super().module_init_context(empty_init) if self._scratch() is None else self._in_files(bool(empty_init))
+        return super().module_init_context(empty_init) if self._mmap() is None else self._in_files(bool(empty_init))
 
     @contextmanager
     def _in_files(self, empty: bool) -> Iterator[None]:
@@ -114,7 +114,7 @@ class SpeedStrategy(CheckpointingStrategy):
     def module_to_device(self, module: nn.Module) -> None:
         """The engine moves a model that has no values yet, or that may not fit."""
         dense = (param for param in module.parameters() if type(param) is nn.Parameter and not param.is_sparse)
-        if not meta_tensors(module) and (self._scratch() is None or not any(map(is_mapped, dense))):
+        if not meta_tensors(module) and (self._mmap() is None or not any(map(is_mapped, dense))):
             super().module_to_device(module)
 
     def configure_optimizers(
@@ -146,7 +146,7 @@ class SpeedStrategy(CheckpointingStrategy):
         models = self._models
         models.add(module, optimizers)
         # Sharding waits for the optimizers or the first forward pass, since doing it again gathers the weights.
-        if (engine := models.engine) is not None and (optimizers or self._scratch() is None):
+        if (engine := models.engine) is not None and (optimizers or self._mmap() is None):
             models.partition()
             if not set(optimizers).isdisjoint(engine.optimizers):
                 lines = [*self._chooser.explanation] if self._chooser else []
@@ -181,7 +181,7 @@ class SpeedStrategy(CheckpointingStrategy):
 
     def _wrap(self, module: nn.Module, models: Models) -> nn.Module:
         """Around a wrapper, Fabric refuses methods such as `generate` that it allows on one device."""
-        if self.world_size == 1 and self._scratch() is None:
+        if self.world_size == 1 and self._mmap() is None:
             return module
         return SpeedModule(module, models, several_ranks=self.world_size > 1)
 
@@ -235,9 +235,9 @@ class SpeedStrategy(CheckpointingStrategy):
     def _before_step(self, optimizer: Optimizer) -> None:
         if norm := self._deepspeed.clipping:
             self._clip_by_norm(nn.Module(), optimizer, norm, 2.0, error_if_nonfinite=False)
-        self._await_gradients(Point.BEFORE_STEP, optimizer)
+        self._await_gradients(SyncPoint.BEFORE_STEP, optimizer)
 
-    def _await_gradients(self, point: Point, optimizer: Optimizer) -> None:
+    def _await_gradients(self, point: SyncPoint, optimizer: Optimizer) -> None:
         engine = self._engine
         if self.world_size == 1 or self._models is None or engine is None or optimizer not in engine.optimizers:
             return
@@ -259,7 +259,7 @@ class SpeedStrategy(CheckpointingStrategy):
     def _clip_by_norm(
         self, module: nn.Module, optimizer: Optimizer, max_norm: float, norm_type: float, error_if_nonfinite: bool
     ) -> Tensor:
-        self._await_gradients(Point.CLIP, optimizer)
+        self._await_gradients(SyncPoint.CLIP, optimizer)
         if float(norm_type) != 2 or (sharded := self._unscaled(optimizer)) is None:
             return super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
         norm = sharded.clip_by_norm(max_norm).to(parameters_of(optimizer)[0].dtype)
@@ -272,7 +272,7 @@ class SpeedStrategy(CheckpointingStrategy):
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
         self._deepspeed.check_clipping(None, "your loop calls clip_gradients too")
-        self._await_gradients(Point.CLIP, optimizer)
+        self._await_gradients(SyncPoint.CLIP, optimizer)
         if (sharded := self._unscaled(optimizer)) is None:
             super().clip_gradients_value(module, optimizer, clip_val)
         else:

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from speed_strategy.checkpoint import storage
-from speed_strategy.checkpoint.builder import Draft, gather_objects, require_own_files
+from speed_strategy.checkpoint.builder import StateDictBuilder, gather_objects, require_own_files
 from speed_strategy.checkpoint.errors import raising_together
 from speed_strategy.checkpoint.frozen import FrozenWeights, aliases, excuse, hidden, require_same_base
 from speed_strategy.checkpoint.integrity import WHOLE, checking_download, part_of, require_intact_if_local
@@ -31,12 +31,12 @@ from speed_strategy.checkpoint.versions import notes_in, with_notes
 from speed_strategy.config import SpeedConfig
 from speed_strategy.lightning.model_checkpoint import following
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.offload.mmap_weights import Scratch
+from speed_strategy.zero.offload.mmap_weights import MmapWeights
 from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.params.init import give_values, shards_weights
 from speed_strategy.zero.state_dict.full import sent_by_first_rank
 from speed_strategy.zero.state_dict.lazy_tensor import copy_of
-from speed_strategy.zero.state_dict.sharded import Shares
+from speed_strategy.zero.state_dict.sharded import ShardedStateDict
 
 
 class CheckpointingStrategy(DDPStrategy):
@@ -51,7 +51,7 @@ class CheckpointingStrategy(DDPStrategy):
     def _reset(self) -> None:
         """What lasts for one call of the Trainer."""
         # The next save takes these over from the making of its checkpoint.
-        self._draft: Draft | None = None
+        self._builder: StateDictBuilder | None = None
         self._left_out: dict[str, int] = {}
         self._to_verify: dict[str, int] = {}
         self._unread = storage.Unread()
@@ -91,31 +91,36 @@ class CheckpointingStrategy(DDPStrategy):
 
     def _begin_checkpoint(self) -> None:
         engine = self._engine
-        self._draft = self._new_draft()
+        self._builder = self._new_builder()
         self._left_out = {} if self.config.save_frozen else self._frozen_weights().unchanged(engine, self._gather)
 
-    def _model_state(self, showing: Callable[[Shares | None], AbstractContextManager]) -> dict[str, Any]:
+    def _model_state(self, showing: Callable[[ShardedStateDict | None], AbstractContextManager]) -> dict[str, Any]:
         """`showing` may give the model other tensors meanwhile."""
-        assert self._draft is not None
-        with hidden(self._module, self._left_out), showing(self._draft.shares):
-            return self._draft.model_state(self._module)
+        assert self._builder is not None
+        with hidden(self._module, self._left_out), showing(self._builder.shards):
+            return self._builder.model_state(self._module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         optimizer = getattr(optimizer, "_optimizer", optimizer)
-        self._draft = self._draft or self._new_draft()
-        state = self._draft.optimizer_state(optimizer)
+        self._builder = self._builder or self._new_builder()
+        state = self._builder.optimizer_state(optimizer)
         return super().optimizer_state(optimizer) if state is None else state
 
-    def _new_draft(self) -> Draft:
-        return Draft(self.config, self._engine, self.global_rank, self.world_size)
+    def _new_builder(self) -> StateDictBuilder:
+        return StateDictBuilder(self.config, self._engine, self.global_rank, self.world_size)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
-        draft, left_out, self._draft, self._left_out = self._draft or self._new_draft(), self._left_out, None, {}
+        builder, left_out, self._builder, self._left_out = (
+            self._builder or self._new_builder(),
+            self._left_out,
+            None,
+            {},
+        )
         if self.config.checkpoint == "sharded":
             optimizers = self.optimizers if "optimizer_states" in checkpoint else []
             names = [parameter_names(self._module, optimizer) for optimizer in optimizers]
             checkpoint = with_notes(checkpoint, parameters=names, frozen=left_out)
-            self._save_sharded(draft.plan_folder(checkpoint, filepath, storage_options, self.broadcast))
+            self._save_sharded(builder.plan_folder(checkpoint, filepath, storage_options, self.broadcast))
         elif not self._has_own_io() or storage_options is not None:
             super().save_checkpoint(with_notes(checkpoint, frozen=left_out), filepath, storage_options)
         elif self.is_global_zero:
@@ -169,10 +174,10 @@ class CheckpointingStrategy(DDPStrategy):
             if left_out := notes_in(checkpoint, "frozen"):
                 state_dict = self._expect_left_out(checkpoint, left_out, strict, stack)
             if self._engine is None:
-                scratch = self._scratch()
-                unread = sent_by_first_rank(module, self.config) if scratch and not self.is_global_zero else []
+                mmap = self._mmap()
+                unread = sent_by_first_rank(module, self.config) if mmap and not self.is_global_zero else []
                 # Loading into a meta tensor would do nothing.
-                give_values(module, scratch, self.is_global_zero)
+                give_values(module, mmap, self.is_global_zero)
                 state_dict = storage.skipping(state_dict, {name: module.get_parameter(name) for name in unread})
                 stack.enter_context(self.model_sharded_context())
                 if not self.config.save_frozen and self.is_global_zero:
@@ -203,18 +208,18 @@ class CheckpointingStrategy(DDPStrategy):
                 if (sharded := self._sharded(optimizer)) is not None:
                     loads.append(sharded.state.prepare_to_load(state))
                 else:
-                    loads.append(partial(self._load_whole, optimizer, tree_map_only(Tensor, copy_of, state)))
+                    loads.append(partial(self._load_full, optimizer, tree_map_only(Tensor, copy_of, state)))
         for load in loads:
             load()
 
-    def _load_whole(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+    def _load_full(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         optimizer.load_state_dict(state)
         _optimizers_to_device([optimizer], self.root_device)
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
-        scratch = self._scratch()
-        with scratch.building() if scratch else nullcontext():
+        mmap = self._mmap()
+        with mmap.building() if mmap else nullcontext():
             yield
 
     # What both need
@@ -227,8 +232,8 @@ class CheckpointingStrategy(DDPStrategy):
     def _has_own_io(self) -> bool:
         return type(self.checkpoint_io) is TorchCheckpointIO
 
-    def _scratch(self) -> Scratch | None:
-        return Scratch(self.config) if shards_weights(self.config, self.root_device, self.world_size) else None
+    def _mmap(self) -> MmapWeights | None:
+        return MmapWeights(self.config) if shards_weights(self.config, self.root_device, self.world_size) else None
 
     def _sharded(self, optimizer: Optimizer) -> ShardedOptimizer | None:
         return self._engine.partition.sharded.get(optimizer) if self._engine else None

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer import call
 
 from speed_strategy.checkpoint import storage
-from speed_strategy.checkpoint.builder import Draft
+from speed_strategy.checkpoint.builder import StateDictBuilder
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.versions import with_notes
 from speed_strategy.lightning.checkpoints import CheckpointingStrategy
@@ -79,21 +79,21 @@ class FailingStrategy(CheckpointingStrategy):
 
     def _begin_checkpoint(self) -> None:
         if self.is_on_its_own():
-            self._draft, self._left_out = self._new_draft(), {}
+            self._builder, self._left_out = self._new_builder(), {}
         else:
             super()._begin_checkpoint()
 
-    def _new_draft(self) -> Draft:
+    def _new_builder(self) -> StateDictBuilder:
         if not self.is_on_its_own():
-            return super()._new_draft()
+            return super()._new_builder()
         config = replace(self.config, checkpoint="single", background_save=False)
-        return Draft(config, self._engine, self.global_rank, self.world_size)
+        return StateDictBuilder(config, self._engine, self.global_rank, self.world_size)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None) -> None:
         if not self.is_on_its_own():
             super().save_checkpoint(checkpoint, filepath, storage_options)
             return
-        self._draft, dead = None, self._failure.dead if self._failure else frozenset()
+        self._builder, dead = None, self._failure.dead if self._failure else frozenset()
         if not dead.issuperset(range(self.global_rank)):
             return
         target = Location.of(filepath)

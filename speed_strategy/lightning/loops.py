@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.lightning.stopping import SignalConnector, agree_to_stop, holding_sigterm
-from speed_strategy.zero.comm.control import Point
+from speed_strategy.zero.comm.control import SyncPoint
 from speed_strategy.zero.engine import Engine
 
 
@@ -57,16 +57,16 @@ class FitLoop(_FitLoop):
 
     def on_run_start(self) -> None:
         super().on_run_start()
-        agree_to_stop(self.trainer, Point.EPOCH_START)
+        agree_to_stop(self.trainer, SyncPoint.EPOCH_START)
 
     def on_advance_start(self) -> None:
         super().on_advance_start()
-        agree_to_stop(self.trainer, Point.EPOCH_START)
+        agree_to_stop(self.trainer, SyncPoint.EPOCH_START)
 
     def on_advance_end(self) -> None:
         with holding_sigterm(self.trainer):
             super().on_advance_end()
-        if agree_to_stop(self.trainer, Point.EPOCH_END):
+        if agree_to_stop(self.trainer, SyncPoint.EPOCH_END):
             raise SIGTERMException
 
 
@@ -88,7 +88,7 @@ class _EvenFetcher:
         batch = None if fetched is None else fetched[0]
         more = fetched is not None and not fetcher.done
         facts = [fetched is not None, more, batch is None, -1 if batch is None else engine.ranks.world_rank]
-        any_fetched, any_more, any_lacks, lender = engine.agree(Point.BATCH_START, facts)
+        any_fetched, any_more, any_lacks, lender = engine.agree(SyncPoint.BATCH_START, facts)
         if not any_fetched:
             raise StopIteration
         self.done, engine.counts_gradients = not any_more, batch is not None
@@ -107,7 +107,7 @@ class EpochLoop(_TrainingEpochLoop):
 
     def run(self, data_fetcher: _DataFetcher) -> None:
         super().run(data_fetcher)
-        agree_to_stop(self.trainer, Point.EPOCH_END)
+        agree_to_stop(self.trainer, SyncPoint.EPOCH_END)
 
     def advance(self, data_fetcher: Any) -> None:
         if isinstance(data_fetcher, _PrefetchDataFetcher):
@@ -118,18 +118,18 @@ class EpochLoop(_TrainingEpochLoop):
             self._engine.counts_gradients = True
 
     def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
-        terminated = agree_to_stop(self.trainer, Point.BATCH_END)
+        terminated = agree_to_stop(self.trainer, SyncPoint.BATCH_END)
         with holding_sigterm(self.trainer):
             super().on_advance_end(data_fetcher)
         if self._validates:
-            terminated = agree_to_stop(self.trainer, Point.BATCH_END)
+            terminated = agree_to_stop(self.trainer, SyncPoint.BATCH_END)
         if terminated and not self._is_training_done:
             raise SIGTERMException
 
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
         self._validates = super()._should_check_val_fx(data_fetcher)
         if getattr(self.trainer, "_val_check_time_interval", None) is not None:  # Each rank goes by its own clock.
-            self._validates = any(self._engine.agree(Point.BATCH_END, [self._validates]))
+            self._validates = any(self._engine.agree(SyncPoint.BATCH_END, [self._validates]))
         return self._validates
 
     def _broadcast_sigterm_tensor(self) -> None:
@@ -144,5 +144,5 @@ class AutomaticOptimization(_AutomaticOptimization):
         skipped = trainer.strategy._skipped
         # `lr_find` runs a collective only on the ranks that have outputs.
         if any(isinstance(callback, _LRCallback) for callback in trainer.callbacks):
-            (skipped,) = trainer.strategy._engine.agree(Point.BATCH_END, [skipped])
+            (skipped,) = trainer.strategy._engine.agree(SyncPoint.BATCH_END, [skipped])
         return {} if skipped else outputs

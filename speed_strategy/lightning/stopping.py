@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from speed_strategy.zero.comm.control import Point
+from speed_strategy.zero.comm.control import SyncPoint
 
 
 class SignalConnector(_SignalConnector):
@@ -30,7 +30,7 @@ class SignalConnector(_SignalConnector):
             super()._slurm_sigusr_handler_fn(signum, frame)
 
 
-def agree_to_stop(trainer: pl.Trainer, point: Point) -> bool:
+def agree_to_stop(trainer: pl.Trainer, point: SyncPoint) -> bool:
     """Returns whether any rank has had SIGTERM."""
     signals: Any = trainer._signal_connector
     mine = [bool(trainer.should_stop), trainer.received_sigterm, getattr(signals, "requeue_signal", 0)]
@@ -44,7 +44,7 @@ def agree_to_stop(trainer: pl.Trainer, point: Point) -> bool:
     if terminated:
         signals.received_sigterm = True
     # From a checkpoint that is saved between epochs, Lightning may leave one out.
-    if requeue and point is Point.BATCH_END:
+    if requeue and point is SyncPoint.BATCH_END:
         _SignalConnector._slurm_sigusr_handler_fn(signals, requeue, None)  # type: ignore[arg-type]
         signals.requeue_signal = 0
     return bool(terminated)

@@ -35,7 +35,7 @@ from speed_strategy.runtime.grad_scaler import make_scale
 from speed_strategy.runtime.report import describe
 from speed_strategy.signatures import listing_options
 from speed_strategy.strategy_checks import check_launching, check_run, usable_backend, usable_start_method
-from speed_strategy.zero.comm.control import Point
+from speed_strategy.zero.comm.control import SyncPoint
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.interrupts import Interrupts
 from speed_strategy.zero.join import await_gradients
@@ -91,7 +91,7 @@ class SpeedStrategy(FailingStrategy, launching.LaunchingStrategy):
         """A copy has the plain model, with nothing to undo."""
         state = super().__getstate__() | {"_fusion": FusionReport()}
         # One rank can't read a state that has stayed sharded, and `test` may yet send the trainer to workers.
-        if self.world_size > 1 and any(map(ShardedState.parked_in, self._optimizers)):
+        if self.world_size > 1 and any(map(ShardedState.left_sharded_in, self._optimizers)):
             state |= {"_optimizers": [], "lr_scheduler_configs": []}
         return state
 
@@ -256,7 +256,10 @@ class SpeedStrategy(FailingStrategy, launching.LaunchingStrategy):
     def _release(self) -> None:
         self._stop()
         # Lightning would gather a state that has stayed sharded, to move it to the host.
-        optimizers, self._optimizers = self._optimizers, [o for o in self._optimizers if not ShardedState.parked_in(o)]
+        optimizers, self._optimizers = (
+            self._optimizers,
+            [o for o in self._optimizers if not ShardedState.left_sharded_in(o)],
+        )
         try:
             super().teardown()
         finally:
@@ -277,7 +280,7 @@ class SpeedStrategy(FailingStrategy, launching.LaunchingStrategy):
         with self._engine.forward():
             output = super().training_step(*args, **kwargs)
         if self._engine.passes_may_differ:
-            await_gradients(self._engine, Point.LAST_PASS_DONE, None)
+            await_gradients(self._engine, SyncPoint.LAST_PASS_DONE, None)
         self._skipped = output is None and automatic and several
         # Backward from this loss takes part in the other ranks' reductions, and adds nothing to them.
         return torch.zeros((), device=self.root_device, requires_grad=True) if self._skipped else output
@@ -292,7 +295,7 @@ class SpeedStrategy(FailingStrategy, launching.LaunchingStrategy):
         def with_the_others() -> Any:
             loss = closure()
             # A scaler leaves out the step if there is no loss, which all ranks must do or none.
-            return loss if await_gradients(engine, Point.BEFORE_STEP, optimizer, not self._skipped) else None
+            return loss if await_gradients(engine, SyncPoint.BEFORE_STEP, optimizer, not self._skipped) else None
 
         return super().optimizer_step(optimizer, with_the_others, *args, **kwargs)
 

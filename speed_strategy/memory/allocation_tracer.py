@@ -50,7 +50,7 @@ class _Argument(NamedTuple):
     position: int
 
 
-class Hollow(TorchDispatchMode):
+class AllocationTracer(TorchDispatchMode):
     """Gives ops hollow results, and counts in `live` the bytes that real ones would hold.
 
     `in_heap` counts those of them that malloc would take from its heap, and `freed` all that have gone back there.

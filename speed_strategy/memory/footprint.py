@@ -101,7 +101,7 @@ def _on_gpu(
     on_disk = config.nvme_path is not None
     training = held.on_device + assumed + step.peak
     # Below stage 3, the whole model is on the device before any weight is split.
-    starting = 0 if held.shards_weights else held.weights + held.shares
+    starting = 0 if held.shards_weights else held.weights + held.shards
     resting = _streamed(held) * held.offloads_state + held.offloaded * (not on_disk)
     moments = _copied_moments(held, workload, config)
     return Footprint(
@@ -131,8 +131,8 @@ def _on_cpu(
         for phase in (step, validation)
     )
     training += holes
-    shares = held.gradients // held.group * (held.reduces and not held.offloads_shares)
-    starting = held.weights * _starts_in_memory(held, workload) + shares
+    shards = held.gradients // held.group * (held.reduces and not held.offloads_shards)
+    starting = held.weights * _starts_in_memory(held, workload) + shards
     # Shared memory is given back last.
     ending = _ending(held, workload, config) + max(step.gradients) * (held.group > 1)
     return Footprint(
@@ -165,13 +165,13 @@ def _stepping(held: Holdings) -> int:
 
 def _streamed(held: Holdings) -> int:
     """Three batches of an offloaded step, at up to 18 bytes an element."""
-    return 18 * min(3 * JOB_SIZE, sum(bucket.layout.share_size for bucket in held.buckets if bucket.mode))
+    return 18 * min(3 * JOB_SIZE, sum(bucket.layout.shard_numel for bucket in held.buckets if bucket.mode))
 
 
 def _sharing(held: Holdings) -> int:
     """Updated weights that are the user's own tensors are gathered through two packed copies."""
-    whole = [b for b in held.buckets if b.mode and not b.plan.sharded and not b.is_split and held.group > 1]
-    sizes = [bucket.weights for bucket in whole]
+    full = [b for b in held.buckets if b.mode and not b.plan.sharded and not b.is_split and held.group > 1]
+    sizes = [bucket.weights for bucket in full]
     return max(map(sum, zip(sizes, [*sizes[1:], 0], strict=False)), default=0)
 
 
@@ -188,17 +188,17 @@ def _ending(held: Holdings, workload: Workload, config: SpeedConfig) -> int:
     """
     on_cpu, on_disk = workload.device.type == "cpu", config.nvme_path is not None
     sharers = min(workload.local_ranks, held.group) if shares_files() else 1
-    whole = held.weights - held.guarded + held.guarded // sharers
+    full = held.weights - held.guarded + held.guarded // sharers
     if ends_sharded(workload.model, config, held.shards_weights):
         in_files = held.shards_weights and (workload.in_files or on_disk)
         weights = sum(bucket.weights for bucket in held.buckets if bucket.plan.sharded) // held.group
-        shares = weights * (not on_disk if held.offloads_shares else on_cpu)
+        shards = weights * (not on_disk if held.offloads_shards else on_cpu)
         joining = max((2 * b.elements * b.width for b in held.buckets if b.plan.sharded), default=0)
-        return (0 if in_files else whole) + shares + joining + held.state * (not on_disk)
+        return (0 if in_files else full) + shards + joining + held.state * (not on_disk)
     # The state's shares are freed before the gradients are put together. A last validation has dropped those.
     if any(bucket.plan.trained and bucket.mode is None for bucket in held.buckets):
         sharers = 1
     copied = held.moments // sharers if held.group > 1 else _copied_moments(held, workload, config)
     state = held.moments // held.group * (on_cpu or held.offloads_state) + copied
     gradients = 0 if workload.steps and workload.steps.validation else held.gradients
-    return whole + max(state, (held.moments + gradients) // sharers) + held.shares * on_cpu
+    return full + max(state, (held.moments + gradients) // sharers) + held.shards * on_cpu

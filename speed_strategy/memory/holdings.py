@@ -58,7 +58,7 @@ class Holdings:
         self.shards_weights = shards_weights(config, device, workload.world_size)
         self.reduces = workload.world_size > 1 or self.shards_weights
         self.offloads_state = bool(config.offload_optimizer) and offloads(config, device)
-        self.offloads_shares = bool(config.offload_parameters) and offloads(config, device)
+        self.offloads_shards = bool(config.offload_parameters) and offloads(config, device)
         half = None if config.param_dtype == "fp32" else workload.autocast_dtype
         with doubled(model, lambda tensor: torch.empty_like(tensor, device=_META)) as doubles:
             given = workload.optimizers
@@ -90,9 +90,9 @@ class Holdings:
         held = portion(
             ((b.plan, half if b.is_split else None) for b in self.buckets), moments, self.group, self.reduces
         )
-        self.state, self.shares = held.state, held.shares
-        self.offloaded = held.offloaded(self.offloads_state, self.offloads_shares)
-        self.on_device = self.weights + self.moments - held.spared + held.state + held.shares - self.offloaded
+        self.state, self.shards = held.state, held.shards
+        self.offloaded = held.offloaded(self.offloads_state, self.offloads_shards)
+        self.on_device = self.weights + self.moments - held.spared + held.state + held.shards - self.offloaded
 
     def _sized(self, plan: BucketPlan, mode: Mode | None, restored: Collection[str]) -> Sized:
         width = next(iter(plan.params.values())).itemsize

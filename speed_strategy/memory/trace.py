@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import fuse, patch, sizes
-from speed_strategy.memory.allocation_tracer import Hollow
+from speed_strategy.memory.allocation_tracer import AllocationTracer
 from speed_strategy.memory.doubles import doubled, size_of
 from speed_strategy.memory.workload import Workload
 from speed_strategy.ops.loss.linear_chunks import (
@@ -62,7 +62,7 @@ def trace(workload: Workload, config: SpeedConfig, split: Collection[str]) -> Tr
     """Run the workload's steps on hollow tensors, fused and recomputed, with the `split` weights in 16 bits."""
     if (steps := workload.steps) is None:
         return Trace(_in_order(workload), [], set())
-    model, hollow = workload.model, Hollow()
+    model, hollow = workload.model, AllocationTracer()
     with (
         _own_random_streams(workload.device),
         torch.inference_mode(False),
@@ -104,7 +104,7 @@ def _in_order(workload: Workload) -> list[Moment]:
 
 
 class _Recorder:
-    def __init__(self, hollow: Hollow, workload: Workload, embeds: bool, split: Collection[str]) -> None:
+    def __init__(self, hollow: AllocationTracer, workload: Workload, embeds: bool, split: Collection[str]) -> None:
         self.restored: set[str] = set()
         self._hollow, self._workload = hollow, workload
         self._moments: list[Moment] = []
@@ -119,11 +119,11 @@ class _Recorder:
                 self._accumulators.append(node := get_gradient_edge(param).node)
                 node.register_prehook(partial(self._arrived, name))
             if name in split:
-                whole, half = param.data, hollow.like(param, workload.autocast_dtype)
+                full, half = param.data, hollow.like(param, workload.autocast_dtype)
                 vars(half.untyped_storage())["_speed_name"] = name
-                restore = partial(self._restore, name, param, whole)
+                restore = partial(self._restore, name, param, full)
                 take = partial(self._take_half, name)
-                guard({param: Split(half, param.device, embeds, take, whole.clone, restore)})
+                guard({param: Split(half, param.device, embeds, take, full.clone, restore)})
 
     def record(self, step: Callable[[], Any], backward: bool) -> list[Moment]:
         self._moments, dtype = [], self._workload.autocast_dtype
@@ -160,9 +160,9 @@ class _Recorder:
         self._halves.pop(name, None)
         return (None,)
 
-    def _restore(self, name: str, param: nn.Parameter, whole: Tensor, _: str) -> None:
+    def _restore(self, name: str, param: nn.Parameter, full: Tensor, _: str) -> None:
         self.restored.add(name)
-        unguard(param, whole)
+        unguard(param, full)
 
 
 class _AsOnGpu(TorchFunctionMode):
@@ -201,7 +201,7 @@ def _workspace(op: Any, arguments: Sequence[Any], device: torch.device) -> int:
     return size + product * features * dtype.itemsize
 
 
-def _double(hollow: Hollow, tensor: Tensor) -> Tensor:
+def _double(hollow: AllocationTracer, tensor: Tensor) -> Tensor:
     """Small buffers keep their values, since they may be indices or switches."""
     if isinstance(tensor, nn.Parameter) or tensor.is_meta or tensor.numel() > _SMALL_BUFFER:
         return hollow.like(tensor)

@@ -82,7 +82,7 @@ class GradientBuffers:
             buffers = 0 if self._sums or self._config.stage == 1 else sum(map(self._size, (*filling, *sent)))
             received = [*map(self._received, sent)]
             # A group's sum is then added up with the other replicas'.
-            buffers += replicas * sum(b.layout.share_size * max(b.width, 4) for b in [*sent][-in_flight:])
+            buffers += replicas * sum(b.layout.shard_numel * max(b.width, 4) for b in [*sent][-in_flight:])
             # A CPU rank maps the others' parts while it sums them. At stage 1 it also sends copies.
             yield always + buffers + sum(received[-1:] if shared and self._config.stage != 1 else received)
             if bucket is not None:

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from speed_strategy.ops.optim.master_weights import join_master
 from speed_strategy.zero.bucket import Bucket
-from speed_strategy.zero.ema_storage import Kept, Values, slots_of, wide
+from speed_strategy.zero.ema_storage import EMAStorage, Values, infos_of, wide
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.pipeline import Job, spans, stream
 from speed_strategy.zero.offload.placement import Held, load, put
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
 from speed_strategy.zero.state_dict.load import rewriting
-from speed_strategy.zero.state_dict.sharded import Shares, weight_piece
+from speed_strategy.zero.state_dict.sharded import ShardedStateDict, weight_piece
 
 
 class EMAOptions:
@@ -66,7 +66,7 @@ class Average:
         self.count = 0
         self.in_model = TRAINING
         self._use_buffers = use_buffers
-        self._kept = Kept((AVERAGE, TRAINING))
+        self._kept = EMAStorage((AVERAGE, TRAINING))
 
     def __reduce__(self) -> Any:
         """A copy of whatever refers to this has none."""
@@ -87,8 +87,8 @@ class Average:
             if name not in averages
             if name in wanted or not isinstance(tensor, nn.Parameter) or tensor.requires_grad or tensor.grad is not None
         }
-        slots = slots_of(engine) if new else {}
-        averages.update({name: _copy(tensor, slots.get(tensor), engine) for name, tensor in new.items()})
+        infos = infos_of(engine) if new else {}
+        averages.update({name: _copy(tensor, infos.get(tensor), engine) for name, tensor in new.items()})
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -96,15 +96,15 @@ class Average:
         """Call this after a step. The first call copies the model."""
         self.put_in_model(engine, TRAINING)
         tensors = self._follow(engine)
-        slots, jobs, pairs = slots_of(engine), [], []
+        infos, jobs, pairs = infos_of(engine), [], []
         for name, values in self._kept.values[AVERAGE].items():
             if (tensor := tensors.get(name)) is None or (held := values.held) is None:
                 continue
             if not isinstance(tensor, nn.Parameter):
                 values.held = _blend_buffer(load(held, tensor.device), tensor, decay)
                 continue
-            parts = [tensor.detach()] if values.slot is None else _parts(*slots[tensor])
-            if engine is not None and values.slot is not None and engine.partition.placement.offloads_state:
+            parts = [tensor.detach()] if values.info is None else _parts(*infos[tensor])
+            if engine is not None and values.info is not None and engine.partition.placement.offloads_state:
                 blend = partial(_blend, decay)
                 jobs += [Job([part[span] for part in parts], [held[span]], blend) for span in spans(held.numel())]
             elif len(parts) > 1 or parts[0].dtype != held.dtype:
@@ -118,7 +118,7 @@ class Average:
         self.admit(engine)
         self.count += 1
         if engine is not None:
-            engine.peers.publish()
+            engine.shard_server.publish()
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -127,16 +127,16 @@ class Average:
         if role == self.in_model or not self.count:
             return
         with nullcontext() if engine is None else rewriting(engine) as write:
-            tensors, slots = self._follow(engine), slots_of(engine)
+            tensors, infos = self._follow(engine), infos_of(engine)
             coming, leaving = self._kept.values[role], self._kept.values[self.in_model]
             for name in list(coming):
                 values = coming[name]
                 if (tensor := tensors.get(name)) is None:
                     continue
                 if name not in leaving:
-                    leaving[name] = _copy(tensor, slots.get(tensor), engine)
-                if write is not None and engine is not None and values.slot is not None:
-                    write(*slots[tensor], None if values.held is None else load(values.held, engine.ranks.device))
+                    leaving[name] = _copy(tensor, infos.get(tensor), engine)
+                if write is not None and engine is not None and values.info is not None:
+                    write(*infos[tensor], None if values.held is None else load(values.held, engine.ranks.device))
                 elif isinstance(values.held, Tensor) and values.held.shape == tensor.shape:
                     tensor.data.copy_(values.held)
                 # A 16-bit tensor has only a rounded copy of its average.
@@ -148,10 +148,10 @@ class Average:
     # Checkpoints
 
     @contextmanager
-    def showing(self, role: str, shares: Shares | None) -> Iterator[None]:
-        """The model's `state_dict()` has this role's tensors. The first rank may do this alone, without `shares`."""
+    def showing(self, role: str, shards: ShardedStateDict | None) -> Iterator[None]:
+        """The model's `state_dict()` has this role's tensors. The first rank may do this alone, without `shards`."""
         tensors = self._tensors()
-        shown = {tensors[n]: self._kept.to_save(role, n, shares) for n in self._kept.values[role] if n in tensors}
+        shown = {tensors[n]: self._kept.to_save(role, n, shards) for n in self._kept.values[role] if n in tensors}
         tables: list[Any] = [table for m in self.model.modules() for table in (m._parameters, m._buffers)]
         places = [(table, key, tensor) for table in tables for key, tensor in table.items() if tensor in shown]
         try:
@@ -195,19 +195,19 @@ class Average:
         return tensors
 
 
-def _parts(bucket: Bucket, slot: Slot) -> list[Held]:
-    piece = weight_piece(bucket, slot)
+def _parts(bucket: Bucket, info: ParamInfo) -> list[Held]:
+    piece = weight_piece(bucket, info)
     assert piece is not None
     return piece.parts
 
 
-def _copy(tensor: Tensor, place: tuple[Bucket, Slot] | None, engine: Engine | None) -> Values:
+def _copy(tensor: Tensor, place: tuple[Bucket, ParamInfo] | None, engine: Engine | None) -> Values:
     if place is None or engine is None:
         return Values(None, tensor.detach().to(wide(tensor.dtype), copy=True))
-    if (slot := place[1]).segment is None:
-        return Values(slot, None)
+    if (info := place[1]).segment is None:
+        return Values(info, None)
     exact = _exact(*(load(part, engine.ranks.device) for part in _parts(*place)))
-    return Values(slot, put(engine.partition.placement.state, exact))
+    return Values(info, put(engine.partition.placement.state, exact))
 
 
 def _exact(*parts: Tensor) -> Tensor:
@@ -228,4 +228,4 @@ def _blend_buffer(average: Tensor, buffer: Tensor, decay: float) -> Tensor:
 
 
 def _as_parameter(tensor: Tensor) -> Tensor:
-    return tensor.as_parameter(False) if isinstance(tensor, Deferred) else nn.Parameter(tensor, requires_grad=False)
+    return tensor.as_parameter(False) if isinstance(tensor, LazyTensor) else nn.Parameter(tensor, requires_grad=False)

@@ -23,13 +23,13 @@ def model_state_bytes(engine: Engine, accumulating: bool) -> tuple[int, int, int
         ours += own_moments
         if bucket.optimizer is None or keeps_gradients:
             ours += gradients if accumulating or half is None else bucket.size * half.itemsize
-    away = held.offloaded(partition.placement.offloads_state, partition.placement.offloads_shares)
-    return ours - held.spared + held.state + held.shares - away, away, ddp
+    away = held.offloaded(partition.placement.offloads_state, partition.placement.offloads_shards)
+    return ours - held.spared + held.state + held.shards - away, away, ddp
 
 
 def describe(engine: Engine, precision: str, accumulating: bool) -> list[str]:
     ranks, partition = engine.ranks, engine.partition
-    split = sum(slot.shape.numel() for b in partition.all_buckets if b.weights.half_dtype for slot in b.slots)
+    split = sum(info.shape.numel() for b in partition.all_buckets if b.weights.half_dtype for info in b.infos)
     total = sum(param.numel() for param in engine.model.parameters())
     ours, away, ddp = model_state_bytes(engine, accumulating)
     steps = "; ".join(f"{type(optimizer).__name__}: {mode.value}" for optimizer, mode in partition.plan.modes.items())
@@ -50,7 +50,7 @@ def describe(engine: Engine, precision: str, accumulating: bool) -> list[str]:
 
 
 def _describe_hosts(engine: Engine) -> list[str]:
-    ranks, cores, hosts = engine.ranks, engine.surroundings.cores, len(engine.surroundings.roster.ranks)
+    ranks, cores, hosts = engine.ranks, engine.cpu_runtime.cores, len(engine.cpu_runtime.roster.ranks)
     lines = [f"cores{' of the first host' * (hosts > 1)}: {cores.description}"] if cores else []
     if ranks.world > 1 and ranks.device.type == "cpu":
         route = "gloo"

@@ -1,10 +1,10 @@
 """Parameters that are reduced, stepped and gathered together."""
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.zero.comm.groups import Ranks
-from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.grads.gradients import Gradients, ShardedGradients
-from speed_strategy.zero.layout import Layout, Slot
+from speed_strategy.zero.layout import Layout, ParamInfo
 from speed_strategy.zero.offload.placement import Placement
 from speed_strategy.zero.params.prefetch import Gatherer
 from speed_strategy.zero.params.replicated import Weights
@@ -17,24 +17,24 @@ class Bucket:
         self,
         plan: BucketPlan,
         config: SpeedConfig,
-        ranks: Ranks,
-        peers: Peers,
+        ranks: ProcessGroups,
+        shard_server: ShardServer,
         placement: Placement,
         gatherer: Gatherer | None,
     ) -> None:
         self.optimizer, self.trained = plan.optimizer, plan.trained
         self.layout = layout = Layout([param.numel() for param in plan.params.values()], ranks.size)
-        self.slots = [
-            Slot(name, param, layout, index, ranks.rank, ranks.device if plan.sharded else param.device)
+        self.infos = [
+            ParamInfo(name, param, layout, index, ranks.rank, ranks.device if plan.sharded else param.device)
             for index, (name, param) in enumerate(plan.params.items())
         ]
         self.weights = (
-            ShardedWeights(self.slots, layout, ranks, peers, placement, gatherer, plan.unit)
+            ShardedWeights(self.infos, layout, ranks, shard_server, placement, gatherer, plan.unit)
             if gatherer is not None and plan.sharded
-            else Weights(self.slots, layout, ranks, peers, placement)
+            else Weights(self.infos, layout, ranks, shard_server, placement)
         )
         self.gradients = (
-            ShardedGradients(self.slots, layout, ranks, peers, placement, keep_buffer=config.stage == 1)
+            ShardedGradients(self.infos, layout, ranks, shard_server, placement, keep_buffer=config.stage == 1)
             if plan.trained and (ranks.world > 1 or gatherer is not None)
-            else Gradients(self.slots)
+            else Gradients(self.infos)
         )

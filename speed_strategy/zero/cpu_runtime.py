@@ -15,13 +15,13 @@ from speed_strategy.hosts.failures import explain
 from speed_strategy.hosts.roster import Roster
 from speed_strategy.ops.core import stand_ins
 from speed_strategy.ops.cpu_bf16 import cpu_multiplies_bf16, widened_products
-from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.groups import ProcessGroups
 
 _log = logging.getLogger("speed_strategy")
 
 
-class Surroundings:
-    def __init__(self, ranks: Ranks) -> None:
+class CpuRuntime:
+    def __init__(self, ranks: ProcessGroups) -> None:
         self._ranks = ranks
         self._undo = ExitStack()
         self.roster = Roster(ranks.world_rank, ranks.host_gather)

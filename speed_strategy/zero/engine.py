@@ -15,18 +15,18 @@ from torch.utils.hooks import RemovableHandle
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.activation_checkpointing import Recomputed, recompute
-from speed_strategy.zero.comm.control import Point, UnevenPasses
-from speed_strategy.zero.comm.groups import Ranks
-from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.comm.control import SyncPoint, UnevenPasses
+from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.comm.user_collectives import meeting_first
-from speed_strategy.zero.cpu_runtime import Surroundings
+from speed_strategy.zero.cpu_runtime import CpuRuntime
 from speed_strategy.zero.failure import Failure, RollCall
 from speed_strategy.zero.graphs import GraphedBlocks
 from speed_strategy.zero.interrupts import Interrupts, run_users
 from speed_strategy.zero.join import await_gradients, copy_gradients
 from speed_strategy.zero.offload import buffer_pool
-from speed_strategy.zero.offload.mmap_weights import Scratch
-from speed_strategy.zero.optim.adopt import unparking
+from speed_strategy.zero.offload.mmap_weights import MmapWeights
+from speed_strategy.zero.optim.adopt import adopting_sharded_state
 from speed_strategy.zero.optim.native_step import step_without_hooks
 from speed_strategy.zero.optim.replicated import Replicated, SkipMonitor
 from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
@@ -38,7 +38,7 @@ from speed_strategy.zero.partition import Partition, Sharding
 from speed_strategy.zero.plan import ignored_names
 from speed_strategy.zero.profiling import label
 from speed_strategy.zero.salvage import Damage, release_alone
-from speed_strategy.zero.state_dict.full import release_to_files, whole_state_dict
+from speed_strategy.zero.state_dict.full import full_state_dict, release_to_files
 
 
 class Engine:
@@ -68,15 +68,15 @@ class Engine:
         # Whether user code on this rank has run a pass that reduces, since the ranks were last about to step.
         self.has_run_own_pass = False
         self.skips = SkipMonitor(config.max_skipped_steps)
-        self.ranks = Ranks(device, world_size, timeout, config.shard_size)
+        self.ranks = ProcessGroups(device, world_size, timeout, config.shard_size)
         self._watching = ExitStack()
         self._watching.enter_context(meeting_first(self.ranks))
-        self.surroundings = Surroundings(self.ranks)
+        self.cpu_runtime = CpuRuntime(self.ranks)
         self._autocast_dtype = autocast_dtype
         self._half_dtype = None if config.param_dtype == "fp32" else autocast_dtype
         self._replicated = Replicated(self.ranks, self.skips)
-        self._peers = Peers(self.ranks)
-        self._roll_call = RollCall(self.ranks, self._peers)
+        self._shard_server = ShardServer(self.ranks)
+        self._roll_call = RollCall(self.ranks, self._shard_server)
         self.interrupts = Interrupts()
         self._watching.callback(self.interrupts.close)
         # How the run has failed, and what the model has lost by it.
@@ -85,7 +85,7 @@ class Engine:
         self._updating = False
         self._partition: Partition | None = None
         self._patches: list[StepPatch] = []
-        self._fetcher = Fetcher(self.ranks, self._peers) if shards_weights(config, device, world_size) else None
+        self._fetcher = Fetcher(self.ranks, self._shard_server) if shards_weights(config, device, world_size) else None
         self._recomputed: list[Recomputed] = []
         self.graphs: GraphedBlocks | None = None
         self._in_files = self._partitioned_before = False
@@ -103,8 +103,8 @@ class Engine:
         return self._partition
 
     @property
-    def peers(self) -> Peers:
-        return self._peers
+    def shard_server(self) -> ShardServer:
+        return self._shard_server
 
     @property
     def may_not_fit(self) -> bool:
@@ -113,7 +113,7 @@ class Engine:
 
     def start(self, move_model: Callable[[], object], broadcast: bool = True) -> None:
         """Put the model on its device, and if asked, give it the weights and buffers of rank 0."""
-        self.surroundings.prepare(self.model, self.config, self._autocast_dtype)
+        self.cpu_runtime.prepare(self.model, self.config, self._autocast_dtype)
         self._in_files = start(self.model, self.config, self.ranks, move_model, broadcast)
         self._recomputed = recompute(self.model, self.config)
 
@@ -126,9 +126,9 @@ class Engine:
             sharding = Sharding(params, self._fetcher)
         self._partitioned_before = True
         self._partition = Partition(
-            self.model, optimizers, self.config, self._half_dtype, self.ranks, self._peers, sharding
+            self.model, optimizers, self.config, self._half_dtype, self.ranks, self._shard_server, sharding
         )
-        with unparking(self.optimizers, self.ranks, self._peers):
+        with adopting_sharded_state(self.optimizers, self.ranks, self._shard_server):
             self._partition.start(self._half_dtype, self.config.param_dtype == "bf16", from_first_rank)
         for optimizer in self.optimizers:
             sharded = optimizer in self._partition.sharded
@@ -137,9 +137,9 @@ class Engine:
         if self.config.cuda_graphs and self.optimizers and self.graphs is None:
             self.graphs = GraphedBlocks(self.model, self.config, self.ranks.device, sharding is not None)
 
-    def agree(self, point: Point, values: Iterable[int]) -> list[int]:
+    def agree(self, point: SyncPoint, values: Iterable[int]) -> list[int]:
         """The highest of each over the ranks, which must all be at this point. It doesn't wait for a GPU."""
-        return self.partition.agreement.highest(point, values)[0]
+        return self.partition.control.highest(point, values)[0]
 
     def broadcast_buffers(self) -> None:
         if self.config.broadcast_buffers and self.ranks.world > 1:
@@ -191,16 +191,16 @@ class Engine:
     def sharded(self, optimizer: Optimizer) -> ShardedOptimizer | None:
         """None for an optimizer that sees whole gradients and keeps whole state, and so needs no help."""
         if self.passes_may_differ:
-            await_gradients(self, Point.CLIP, optimizer)
+            await_gradients(self, SyncPoint.CLIP, optimizer)
         if self.partition.outdated(self.optimizers):
             self.catch_up()
         return self.partition.sharded.get(optimizer)
 
     def catch_up(self) -> None:
         """Follow what user code has changed. All ranks call this together, so none is still reading shares after it."""
-        with self._peers.lock:
+        with self._shard_server.lock:
             self.partition.rest()
-            self._catch_up(Point.CHANGE, lambda _: [])
+            self._catch_up(SyncPoint.CHANGE, lambda _: [])
 
     def shards(self, optimizer: Optimizer) -> bool:
         return self._partition is not None and optimizer in self._partition.sharded
@@ -211,8 +211,8 @@ class Engine:
         Only the first rank gets their values. The others get stand-ins.
         """
         model = self.model if wrapper is None else wrapper
-        with self._peers.lock:
-            return whole_state_dict(model, self.partition, self.ranks.is_first, self._scratch_for_weights())
+        with self._shard_server.lock:
+            return full_state_dict(model, self.partition, self.ranks.is_first, self._mmap_for_weights())
 
     def fail(self, position: int = 0) -> Failure:
         """Stop the other ranks, and learn how they are. If state is lost, this makes the model an ordinary one.
@@ -243,15 +243,15 @@ class Engine:
         # User code may have destroyed the process groups, and another rank may have died.
         with suppress(RuntimeError, ValueError), self._closing(failed, exiting=True):
             if self._partition is not None and not failed:
-                self._partition.agreement.highest(Point.CLOSE)
-                self._peers.wait_for_readers()
+                self._partition.control.highest(SyncPoint.CLOSE)
+                self._shard_server.wait_for_readers()
         if self.failure is None:
             self.skips.finish()
 
     @contextmanager
     def _closing(self, failed: bool, exiting: bool = False) -> Iterator[None]:
         """The block is the ordinary end of a run, which may fail too."""
-        self.surroundings.restore(failed, self._roll_call.failed_first)
+        self.cpu_runtime.restore(failed, self._roll_call.failed_first)
         if self._before_compiling in compile_callbacks.start_callbacks:  # torch.compiler.reset() may have removed it.
             compile_callbacks.remove_start_callback(self._before_compiling)
         if self.graphs is not None and not exiting:
@@ -275,32 +275,32 @@ class Engine:
 
     def _disconnect(self, everyone: bool) -> None:
         """Groups can be closed only if `everyone` does so."""
-        self._peers.disconnect()
+        self._shard_server.disconnect()
         if self._fetcher is not None:
             self._fetcher.close(together=everyone)
         # After a failure, a rank that came too late may not know that all have come.
         with suppress(RuntimeError) if self.failure is not None else nullcontext():
             if everyone:
-                self._peers.close()
+                self._shard_server.close()
                 self.ranks.close()
 
     def _is_large(self) -> bool:
         return ends_sharded(self.model, self.config, self._fetcher is not None)
 
-    def _scratch_for_weights(self) -> Scratch | None:
+    def _mmap_for_weights(self) -> MmapWeights | None:
         """Where whole weights go if they may not fit in memory."""
         may_not_fit = self._is_large() and (self._in_files or self.config.nvme_path is not None)
-        return Scratch(self.config) if may_not_fit else None
+        return MmapWeights(self.config) if may_not_fit else None
 
     def _release_together(self) -> None:
-        with self._peers.lock:
+        with self._shard_server.lock:
             if (partition := self._partition) is not None:
                 partition.rest()
-                partition.agreement.highest(Point.CLOSE)
+                partition.control.highest(SyncPoint.CLOSE)
                 if self._is_large():
-                    partition.park()
-                if partition.sharded_weights and (scratch := self._scratch_for_weights()) is not None:
-                    release_to_files(partition.sharded_weights, scratch, self.ranks)
+                    partition.leave_sharded()
+                if partition.sharded_weights and (mmap := self._mmap_for_weights()) is not None:
+                    release_to_files(partition.sharded_weights, mmap, self.ranks)
                 del partition
             self._release(to_host=True)
 
@@ -308,9 +308,9 @@ class Engine:
         self._remove_patches()
         partition, self._partition = self._partition, None
         if partition is not None:
-            with self._peers.lock:
+            with self._shard_server.lock:
                 self.damage = release_alone(
-                    partition, self._peers, self.ranks, failure, self._is_large(), self._scratch_for_weights()
+                    partition, self._shard_server, self.ranks, failure, self._is_large(), self._mmap_for_weights()
                 )
             if self.damage is not None:
                 warnings.warn(f"The model in memory {self.damage}. Resume from the last checkpoint.", stacklevel=2)
@@ -323,9 +323,9 @@ class Engine:
     def _release(self, to_host: bool) -> None:
         self._remove_patches()
         if self._partition is not None:
-            self._partition.release(to_host, self._peers.wait_for_readers)
-        self._peers.wait_for_readers()
-        self._peers.withdraw_offers()
+            self._partition.release(to_host, self._shard_server.wait_for_readers)
+        self._shard_server.wait_for_readers()
+        self._shard_server.withdraw_offers()
         self.ranks.schedule.forget_runs()
         self._partition = None
 
@@ -333,12 +333,12 @@ class Engine:
         while self._patches:
             self._patches.pop().remove()
 
-    def _catch_up(self, point: Point, survey: Callable[[Partition], list[list[int]]]) -> list[list[int]]:
+    def _catch_up(self, point: SyncPoint, survey: Callable[[Partition], list[list[int]]]) -> list[list[int]]:
         """Follow what user code has done to the model or the optimizers, on any rank. Returns the agreed survey."""
         partition = self.partition
         in_vain = partition.reducer.sent_in_vain
-        changed = partition.outdated(self.optimizers) or (point is Point.STEP and partition.has_new_ties())
-        (outdated, most, negated_fewest), restored, *agreed = partition.agreement.highest(
+        changed = partition.outdated(self.optimizers) or (point is SyncPoint.STEP and partition.has_new_ties())
+        (outdated, most, negated_fewest), restored, *agreed = partition.control.highest(
             point,
             [changed, in_vain, -in_vain],
             (bucket.weights.restored_here() for bucket in partition.buckets),
@@ -347,7 +347,7 @@ class Engine:
         partition.reducer.recover(-negated_fewest, most)
         if outdated:
             partition.rest()
-            partition.agreement.highest(Point.CHANGE)
+            partition.control.highest(SyncPoint.CHANGE)
             del partition
             self._release(to_host=False)
             self.partition_for(self.optimizers)
@@ -359,7 +359,7 @@ class Engine:
 
     @torch.no_grad()
     def _begin_pass(self, last: bool) -> None:
-        with self._peers.lock:
+        with self._shard_server.lock:
             self._begin_reducer(last)
         self._passes += 1
         self.accumulating = not last
@@ -369,7 +369,7 @@ class Engine:
 
     def _begin_reducer(self, last: bool) -> None:
         if self.partition.reduces and (last or not self.config.accumulate_locally):
-            point = Point.BACKWARD_START if last else Point.MICRO_BACKWARD_START
+            point = SyncPoint.BACKWARD_START if last else SyncPoint.MICRO_BACKWARD_START
             survey = None
             while survey is None:
                 try:
@@ -385,14 +385,14 @@ class Engine:
         if closure is not None:
             with torch.enable_grad(), self.around_closure():
                 loss = run_users(closure)
-        with self._peers.lock:
+        with self._shard_server.lock:
             self._update(optimizer)
         return loss
 
     def _update(self, optimizer: Optimizer) -> None:
         self.partition.rest()
         (negated_verdicts,), *survey = self._catch_up(
-            Point.STEP,
+            SyncPoint.STEP,
             lambda p: [[-self.skips.arrived()], *(p.sharded[optimizer].survey() if optimizer in p.sharded else [])],
         )
         self.skips.read(-negated_verdicts)

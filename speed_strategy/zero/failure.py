@@ -13,8 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from speed_strategy.zero.comm.groups import Ranks, close_connections, is_ours
-from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.comm.groups import ProcessGroups, close_connections, is_ours
+from speed_strategy.zero.comm.shard_server import ShardServer
 
 # Seconds. Ranks that fail within the first count as failing together. The second is how long one waits for the rest.
 _GRACE, _PATIENCE = 3.0, 60.0
@@ -40,69 +40,69 @@ class Failure:
 
 
 class RollCall:
-    def __init__(self, ranks: Ranks, peers: Peers) -> None:
-        self._ranks, self._peers = ranks, peers
+    def __init__(self, ranks: ProcessGroups, shard_server: ShardServer) -> None:
+        self._ranks, self._shard_server = ranks, shard_server
         self._others = set(range(ranks.world)) - {ranks.world_rank}
         self._present: set[int] = set()
         self._position = 0
         self._earlier: list[int] | None = None
         self._waiting_at: tuple[Any, int, float] | None = None
-        peers.on_message[_FAILED] = ranks.schedule.note_failure
-        peers.on_message[_IMPATIENT] = self._leave_a_hopeless_collective
+        shard_server.on_message[_FAILED] = ranks.schedule.note_failure
+        shard_server.on_message[_IMPATIENT] = self._leave_a_hopeless_collective
 
     @property
     def failed_first(self) -> list[int]:
         """The ranks that have failed before this one. If some rank has died, that is why, and none is given."""
-        earlier = sorted(self._peers.heard[_FAILED].copy()) if self._earlier is None else self._earlier
-        return [] if self._peers.dead else earlier
+        earlier = sorted(self._shard_server.heard[_FAILED].copy()) if self._earlier is None else self._earlier
+        return [] if self._shard_server.dead else earlier
 
     def announce(self, position: int) -> None:
         """It waits for no rank's code."""
         self._position = position
         self._earlier = self.failed_first
         # Or a host that is cut off would be waited for a second time.
-        self._peers.timeout = min(self._peers.timeout, timedelta(seconds=_PATIENCE))
-        self._peers.publish(for_good=True)
-        self._peers.tell(self._others, _FAILED, position)
+        self._shard_server.timeout = min(self._shard_server.timeout, timedelta(seconds=_PATIENCE))
+        self._shard_server.publish(for_good=True)
+        self._shard_server.tell(self._others, _FAILED, position)
 
     def take(self, torn: bool) -> Failure:
         """Follows `announce`."""
-        peers, cut_off = self._peers, False
-        if peers.dead or self._wait(self._others, _FAILED, _FAILED, self._position, _GRACE) or peers.dead:
-            if not peers.heard[_FAILED] and not peers.dead:
+        shard_server, cut_off = self._shard_server, False
+        if shard_server.dead or self._wait(self._others, _FAILED, _FAILED, self._position, _GRACE) or shard_server.dead:
+            if not shard_server.heard[_FAILED] and not shard_server.dead:
                 # A launcher may end this process before Python prints the error.
                 _log.error(
                     "speed: Rank %d has failed, and is stopping the others.", self._ranks.world_rank, exc_info=True
                 )
             cut_off = True
             self._ranks.cut_off()
-            self._wait(self._others, _FAILED, _IMPATIENT, 0, peers.timeout.total_seconds())
-        self._present = self._others & peers.heard[_FAILED].keys()
+            self._wait(self._others, _FAILED, _IMPATIENT, 0, shard_server.timeout.total_seconds())
+        self._present = self._others & shard_server.heard[_FAILED].keys()
         flags = _CUT_OFF * cut_off + _TORN * torn
-        peers.tell(self._others, _READY, flags)
+        shard_server.tell(self._others, _READY, flags)
         late = self._wait(self._present, _READY, _READY, flags, self._ranks.timeout.total_seconds())
-        for theirs in peers.heard[_READY].copy().values():
+        for theirs in shard_server.heard[_READY].copy().values():
             flags |= theirs
-        positions = {self._position, *peers.heard[_FAILED].copy().values()}
-        together = not (flags & _CUT_OFF or late or peers.dead) and len(positions) == 1
-        return Failure(together, frozenset(peers.dead), bool(flags & _TORN))
+        positions = {self._position, *shard_server.heard[_FAILED].copy().values()}
+        together = not (flags & _CUT_OFF or late or shard_server.dead) and len(positions) == 1
+        return Failure(together, frozenset(shard_server.dead), bool(flags & _TORN))
 
     def leave(self) -> bool:
         """Wait until the others have taken what they need. Returns whether all ranks have come."""
-        self._peers.tell(self._others, _LEAVING, 0)
+        self._shard_server.tell(self._others, _LEAVING, 0)
         late = self._wait(self._present, _LEAVING, _LEAVING, 0, self._ranks.timeout.total_seconds())
-        return not late and self._others <= self._peers.heard[_LEAVING].keys()
+        return not late and self._others <= self._shard_server.heard[_LEAVING].keys()
 
     def _wait(self, ranks: set[int], awaited: int, message: int, value: int, seconds: float) -> set[int]:
         """Returns the live ranks that haven't said it. Repeating the message shows which have died."""
-        peers, start = self._peers, time.monotonic()
-        while missing := ranks - peers.dead - peers.heard[awaited].copy().keys():
+        shard_server, start = self._shard_server, time.monotonic()
+        while missing := ranks - shard_server.dead - shard_server.heard[awaited].copy().keys():
             # A rank that is reading shards may be saving them, in a handler of its own.
-            if time.monotonic() > max(start, peers.last_served if message == _IMPATIENT else 0) + seconds:
+            if time.monotonic() > max(start, shard_server.last_served if message == _IMPATIENT else 0) + seconds:
                 break
-            if not peers.news.wait(_POLL):
-                peers.tell(missing, message, value)
-            peers.news.clear()
+            if not shard_server.news.wait(_POLL):
+                shard_server.tell(missing, message, value)
+            shard_server.news.clear()
         return missing
 
     def _leave_a_hopeless_collective(self) -> None:

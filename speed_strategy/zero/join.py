@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from speed_strategy.zero.comm.control import Point, UnevenPasses, out_of_step
+from speed_strategy.zero.comm.control import SyncPoint, UnevenPasses, out_of_step
 from speed_strategy.zero.grads.lazy_grad import LazyGrad
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _ABSENT, _ENGINES, _USERS = range(3)
 
 
-def await_gradients(engine: "Engine", point: Point, optimizer: Optimizer | None, has_loss: bool = True) -> bool:
+def await_gradients(engine: "Engine", point: SyncPoint, optimizer: Optimizer | None, has_loss: bool = True) -> bool:
     """Take part in the passes that only other ranks run. Returns whether any rank `has_loss`."""
     index = next((index for index, known in enumerate(engine.optimizers) if known is optimizer), -1)
     joined = False
@@ -35,7 +35,7 @@ def await_gradients(engine: "Engine", point: Point, optimizer: Optimizer | None,
         raise out_of_step(f"at optimizer {-negated_lowest}", f"at optimizer {highest}")
     if any_joined:
         copy_gradients(engine, joined)
-    if point in (Point.BEFORE_STEP, Point.LAST_PASS_DONE):
+    if point in (SyncPoint.BEFORE_STEP, SyncPoint.LAST_PASS_DONE):
         engine.has_run_own_pass = False
     if accumulating and optimizer is not None and engine.shards(optimizer):
         # No rank has run the pass that reduces, and each would step its share with its own sum.
@@ -51,7 +51,7 @@ def copy_gradients(engine: "Engine", joined: bool) -> None:
     The code of a rank that joins has run ahead: it may have clipped too early, or found no gradient to clip.
     """
     ranks, partition = engine.ranks, engine.partition
-    params = [slot.param for bucket in partition.buckets for slot in bucket.slots] + [*partition.plan.sparse.values()]
+    params = [info.param for bucket in partition.buckets for info in bucket.infos] + [*partition.plan.sparse.values()]
     kinds = [_kind(param.grad) for param in params]
     used = joined and any(item.was_used for bucket in partition.buckets for item in bucket.gradients.items)
     facts = [engine.accumulating, used, -1 if joined else ranks.world_rank, *kinds, *(-kind for kind in kinds)]

@@ -22,7 +22,7 @@ class Segment:
     """The run of one parameter's elements that one rank owns."""
 
     in_parameter: slice
-    in_share: slice
+    in_shard: slice
     in_buffer: slice
 
 
@@ -35,27 +35,27 @@ class Layout:
         for size in sizes:
             self.spans.append(slice(end, end + size))
             end = _round_up(end + size, ALIGNMENT)
-        self.share_size = _round_up(max(end, 1), ALIGNMENT * world_size) // world_size
-        self.size = self.share_size * world_size
+        self.shard_numel = _round_up(max(end, 1), ALIGNMENT * world_size) // world_size
+        self.size = self.shard_numel * world_size
         self._world_size = world_size
 
-    def share(self, rank: int) -> slice:
-        return slice(rank * self.share_size, (rank + 1) * self.share_size)
+    def shard(self, rank: int) -> slice:
+        return slice(rank * self.shard_numel, (rank + 1) * self.shard_numel)
 
     def owners(self, index: int) -> range:
         """The ranks that own part of a parameter. An empty one has an owner too, to keep its step count."""
         span = self.spans[index]
-        first = min(span.start // self.share_size, self._world_size - 1)
-        return range(first, max(first, (span.stop - 1) // self.share_size) + 1)
+        first = min(span.start // self.shard_numel, self._world_size - 1)
+        return range(first, max(first, (span.stop - 1) // self.shard_numel) + 1)
 
     def segment(self, index: int, rank: int) -> Segment | None:
         if rank not in self.owners(index):
             return None
-        span, share = self.spans[index], self.share(rank)
-        start, stop = max(span.start, share.start), min(span.stop, share.stop)
+        span, shard = self.spans[index], self.shard(rank)
+        start, stop = max(span.start, shard.start), min(span.stop, shard.stop)
         return Segment(
             in_parameter=slice(start - span.start, stop - span.start),
-            in_share=slice(start - share.start, stop - share.start),
+            in_shard=slice(start - shard.start, stop - shard.start),
             in_buffer=slice(start, stop),
         )
 
@@ -88,7 +88,7 @@ def _is_watched(param: Parameter) -> bool:
     return bool(param._backward_hooks or param._post_accumulate_grad_hooks) or has_aliases(param)
 
 
-class Slot:
+class ParamInfo:
     """Elements are numbered in the parameter's memory order, so that a `channels_last` weight flattens to a view."""
 
     def __init__(self, name: str, param: Parameter, layout: Layout, index: int, rank: int, device: torch.device):

@@ -6,38 +6,38 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from speed_strategy.ops.optim.master_weights import EXTRA_DTYPES
+from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES
 from speed_strategy.zero.optim.registry import state_bytes
 from speed_strategy.zero.plan import BucketPlan, Plan, parameters_of
 
 
 class Portion(NamedTuple):
-    """Bytes on one rank. `state` and `shares` are what `Placement` calls so, and may keep off the device."""
+    """Bytes on one rank. `state` and `shards` are what `Placement` calls so, and may keep off the device."""
 
     # Of the whole weights and moments that DDP would hold, what a rank does without.
     spared: int
     state: int
-    shares: int
+    shards: int
 
-    def offloaded(self, state: bool, shares: bool) -> int:
-        return self.state * state + self.shares * shares
+    def offloaded(self, state: bool, shards: bool) -> int:
+        return self.state * state + self.shards * shards
 
 
 def portion(
     buckets: Iterable[tuple[BucketPlan, torch.dtype | None]], moments: Mapping[Tensor, int], group: int, reduces: bool
 ) -> Portion:
     """Each bucket comes with the dtype that its weights are split to, if they are."""
-    spared = state = shares = 0
+    spared = state = shards = 0
     for bucket, half in buckets:
         width = next(iter(bucket.params.values())).element_size()
         weights = bucket.size * (width if half is None else half.itemsize)
         spared += bucket.size * width - weights * (not bucket.sharded)
-        state += 0 if half is None else bucket.size * EXTRA_DTYPES[half].itemsize
-        shares += weights * bucket.sharded + bucket.size * max(width, 4) * (bucket.trained and reduces)
+        state += 0 if half is None else bucket.size * REMAINDER_DTYPES[half].itemsize
+        shards += weights * bucket.sharded + bucket.size * max(width, 4) * (bucket.trained and reduces)
         if bucket.optimizer is not None:
             own = sum(moments.get(param, 0) for param in bucket.params.values())
             spared, state = spared + own, state + own
-    return Portion(spared, state // group, shares // group)
+    return Portion(spared, state // group, shards // group)
 
 
 def planned_portion(plan: Plan, half: torch.dtype | None, group: int, reduces: bool) -> Portion:

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from speed_strategy._logging import notice
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.bucket import Bucket
-from speed_strategy.zero.comm.control import Agreement
-from speed_strategy.zero.comm.groups import Ranks
-from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.comm.control import ControlAllReduce
+from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.grads.gradients import Gradients, settle
 from speed_strategy.zero.grads.reducer import Reducer
 from speed_strategy.zero.memory_use import planned_portion
@@ -46,8 +46,8 @@ class Partition:
         optimizers: Sequence[Optimizer] | None,
         config: SpeedConfig,
         half_dtype: torch.dtype | None,
-        ranks: Ranks,
-        peers: Peers,
+        ranks: ProcessGroups,
+        shard_server: ShardServer,
         sharding: Sharding | None,
     ) -> None:
         sharded_params = sharding.params if sharding else set()
@@ -61,27 +61,27 @@ class Partition:
         if ranks.size > 1 or self.placement.offloads_state:
             _explain_replication(plan)
         self.gatherer = (
-            Gatherer(sharding.fetcher, ranks.schedule, peers.lock, config.keep_gathered) if sharding else None
+            Gatherer(sharding.fetcher, ranks.schedule, shard_server.lock, config.keep_gathered) if sharding else None
         )
-        self.all_buckets = [Bucket(b, config, ranks, peers, self.placement, self.gatherer) for b in plan.buckets]
+        self.all_buckets = [Bucket(b, config, ranks, shard_server, self.placement, self.gatherer) for b in plan.buckets]
         self.buckets = [bucket for bucket in self.all_buckets if bucket.trained]
         self.sharded_weights = [b.weights for b in self.all_buckets if isinstance(b.weights, ShardedWeights)]
         require_same(ranks, [f"holds its linear weights in {half_dtype or 'their own dtype'}"])
         require_same(ranks, [
-            f"{'trains' if bucket.trained else 'shards'} {slot.name} (strides {slot.strides}) in bucket {index}"
+            f"{'trains' if bucket.trained else 'shards'} {info.name} (strides {info.strides}) in bucket {index}"
             for index, bucket in enumerate(self.all_buckets)
-            for slot in bucket.slots
+            for info in bucket.infos
         ])  # fmt: skip
-        slots = sum(len(bucket.slots) for bucket in self.buckets)
-        self.agreement = Agreement(ranks, width=3 * slots + 3 * len(self.buckets) + 3)
+        infos = sum(len(bucket.infos) for bucket in self.buckets)
+        self.control = ControlAllReduce(ranks, width=3 * infos + 3 * len(self.buckets) + 3)
         in_flight = reductions_in_flight(sharding is not None, ranks.shares_memory, ranks.replicas is not None)
         sparse, stores = list(plan.sparse.values()), self.placement.stores
-        self.reducer = Reducer(self.buckets, sparse, ranks, peers, self.agreement, stores, in_flight)
+        self.reducer = Reducer(self.buckets, sparse, ranks, shard_server, self.control, stores, in_flight)
         self._config = config
-        self._stepped = [slot for bucket in self.buckets if bucket.optimizer is not None for slot in bucket.slots]
+        self._stepped = [info for bucket in self.buckets if bucket.optimizer is not None for info in bucket.infos]
         self._addresses: list[int] = []
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
-        self._optimizers, self._ranks, self._peers = optimizers or [], ranks, peers
+        self._optimizers, self._ranks, self._shard_server = optimizers or [], ranks, shard_server
 
     def start(self, half_dtype: torch.dtype | None, embeds: bool, from_first_rank: bool) -> None:
         """Change the model and the optimizers. If this fails halfway, `release` undoes what was done."""
@@ -92,18 +92,24 @@ class Partition:
                 bucket.weights.start(dtype, embeds, self.reducer.take_half, from_first_rank)
         # After sharding has moved parameters to the device, which gives them new accumulators.
         self.reducer.attach()
-        for slot in (slot for bucket in self.all_buckets for slot in bucket.slots):
-            slot.count_references()
+        for info in (info for bucket in self.all_buckets for info in bucket.infos):
+            info.count_references()
         for bucket, plan in planned:
             if isinstance(bucket.weights, Weights) and plan.split and half_dtype is not None:
                 bucket.weights.start_splitting(half_dtype, embeds, self.reducer.take_half)
         for optimizer in (optimizer for optimizer, mode in self.plan.modes.items() if mode is not Mode.REPLICATED):
             buckets = [bucket for bucket in self.buckets if bucket.optimizer is optimizer]
             self.sharded[optimizer] = ShardedOptimizer(
-                optimizer, self.plan.modes[optimizer], buckets, self.reducer, self._ranks, self._peers, self.placement
+                optimizer,
+                self.plan.modes[optimizer],
+                buckets,
+                self.reducer,
+                self._ranks,
+                self._shard_server,
+                self.placement,
             )
         self._signature = self._sign(self._optimizers)
-        self._peers.publish()
+        self._shard_server.publish()
         buffer_pool.trim()
 
     def outdated(self, optimizers: Sequence[Optimizer]) -> bool:
@@ -111,10 +117,10 @@ class Partition:
 
     def has_new_ties(self) -> bool:
         """Whether user code has made parameters share memory that are stepped in segments, as by assigning `.data`."""
-        ordinary = [slot.param for slot in self._stepped if type(slot.param) is nn.Parameter]
+        ordinary = [info.param for info in self._stepped if type(info.param) is nn.Parameter]
         if (addresses := [*map(torch.Tensor.data_ptr, ordinary)]) == self._addresses:
             return False
-        if sharing_memory({slot.name: slot.param for slot in self._stepped if type(slot.param) is nn.Parameter}):
+        if sharing_memory({info.name: info.param for info in self._stepped if type(info.param) is nn.Parameter}):
             return True
         self._addresses = addresses
         return False
@@ -123,22 +129,22 @@ class Partition:
         """Stop reading other ranks' shares, and let go of what can be gathered again."""
         if self.gatherer is not None:
             self.gatherer.reset()
-            self.gatherer.reclaim()
+            self.gatherer.reshard()
 
     def before_writing(self) -> None:
         """The ranks have just agreed, so none is reading the shares. This rank's GPU may be, if they are offloaded."""
-        if self.placement.offloads_shares and self._ranks.device.type == "cuda":
+        if self.placement.offloads_shards and self._ranks.device.type == "cuda":
             torch.cuda.current_stream(self._ranks.device).synchronize()
         for weights in self.sharded_weights:
             weights.before_step()
 
-    def park(self) -> None:
+    def leave_sharded(self) -> None:
         """Drop the gradients, and leave the optimizers' state sharded for good."""
         for bucket in self.buckets:
             bucket.gradients.drop()
-            bucket.gradients.free_share()
+            bucket.gradients.free_shard()
         while self.sharded:
-            self.sharded.popitem()[1].state.park()
+            self.sharded.popitem()[1].state.leave_sharded()
 
     def release(self, to_host: bool, wait_for_readers: Callable[[], None] | None) -> None:
         """Leave an ordinary model and ordinary optimizers. With a barrier, shares are freed as that goes on."""
@@ -161,7 +167,7 @@ class Partition:
             if wait_for_readers is not None:
                 wait_for_readers()
                 for holder in holders:
-                    holder.free_share()
+                    holder.free_shard()
 
     def _sign(self, optimizers: Sequence[Optimizer]) -> list[Any]:
         with torch._C.DisableTorchFunctionSubclass():
@@ -206,7 +212,7 @@ def _explain_replication(plan: Plan) -> None:
         notice(message, once=message)
 
 
-def require_same(ranks: Ranks, facts: list[str]) -> None:
+def require_same(ranks: ProcessGroups, facts: list[str]) -> None:
     """Raise on all ranks unless they state the same facts about their models."""
     first, *others = ranks.host_gather(facts)
     for rank, theirs in enumerate(others, start=1):

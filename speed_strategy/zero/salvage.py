@@ -10,11 +10,11 @@ from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves
 
 from speed_strategy.ops.core.stand_ins import fill, lose, materialize, vacate
-from speed_strategy.zero.comm.groups import Ranks
-from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.failure import Failure
-from speed_strategy.zero.layout import Slot
-from speed_strategy.zero.offload.mmap_weights import Scratch
+from speed_strategy.zero.layout import ParamInfo
+from speed_strategy.zero.offload.mmap_weights import MmapWeights
 from speed_strategy.zero.offload.placement import HOST
 from speed_strategy.zero.params.replicated import Weights
 from speed_strategy.zero.params.sharded import ShardedWeights
@@ -62,58 +62,65 @@ class LostParameter(Parameter):
 
 
 def release_alone(
-    partition: Partition, peers: Peers, ranks: Ranks, failure: Failure, large: bool, scratch: Scratch | None
+    partition: Partition,
+    shard_server: ShardServer,
+    ranks: ProcessGroups,
+    failure: Failure,
+    large: bool,
+    mmap: MmapWeights | None,
 ) -> Damage | None:
     """It needs none of the other ranks' code, and frees nothing that they may yet read."""
     if failure.is_whole:
         with suppress(RuntimeError):  # A rank may die even now.
             if large:
-                partition.park()
-            if scratch is not None:
-                release_to_own_files(partition.sharded_weights, scratch)
+                partition.leave_sharded()
+            if mmap is not None:
+                release_to_own_files(partition.sharded_weights, mmap)
             partition.release(to_host=True, wait_for_readers=None)
             return None
-    return _salvage(partition, peers, ranks, failure, scratch)
+    return _salvage(partition, shard_server, ranks, failure, mmap)
 
 
-def _salvage(partition: Partition, peers: Peers, ranks: Ranks, failure: Failure, scratch: Scratch | None) -> Damage:
+def _salvage(
+    partition: Partition, shard_server: ShardServer, ranks: ProcessGroups, failure: Failure, mmap: MmapWeights | None
+) -> Damage:
     """Leave ordinary parameters, exact where all their owners can be read."""
     torn = failure.torn and not failure.dead
     damage = Damage("the run failed in the middle of an optimizer step" if torn else "a rank has died")
-    peers.left_out = {rank for rank in ranks.others if ranks.world_rank - ranks.rank + rank in failure.dead}
+    shard_server.left_out = {rank for rank in ranks.others if ranks.world_rank - ranks.rank + rank in failure.dead}
     partition.reducer.close()
-    partition.park()
+    partition.leave_sharded()
     for bucket in (bucket for bucket in partition.all_buckets if bucket.weights.split_here):
         try:
             exact = _read(bucket.weights, failure.torn)
         except RuntimeError:  # Another has gone since.
-            peers.left_out = set(ranks.others)
+            shard_server.left_out = set(ranks.others)
             exact = _read(bucket.weights, failure.torn)
-        values = {slot: value for slot, value in exact.items() if peers.left_out.isdisjoint(slot.segments)}
-        gone = [slot for slot in bucket.slots if slot not in values]
+        values = {info: value for info, value in exact.items() if shard_server.left_out.isdisjoint(info.segments)}
+        gone = [info for info in bucket.infos if info not in values]
         if isinstance(bucket.weights, Weights):
             bucket.weights.replace_by(bucket.weights.rounded(gone) | values)
-            damage.rounded += [slot.name for slot in gone]
+            damage.rounded += [info.name for info in gone]
         else:
-            bucket.weights.replace_by({slot: scratch.spill(v) if scratch else v for slot, v in values.items()})
-            damage.missing += [_mark_lost(slot) for slot in gone]
+            bucket.weights.replace_by({info: mmap.spill(v) if mmap else v for info, v in values.items()})
+            damage.missing += [_mark_lost(info) for info in gone]
     return damage
 
 
-def _read(weights: Weights | ShardedWeights, torn: bool) -> dict[Slot, Tensor]:
+def _read(weights: Weights | ShardedWeights, torn: bool) -> dict[ParamInfo, Tensor]:
     if torn and isinstance(weights, Weights):
         weights.fetch_halves()
     return weights.read(HOST)
 
 
-def _mark_lost(slot: Slot) -> str:
+def _mark_lost(info: ParamInfo) -> str:
     reason = (
-        f"{slot.name} has no values: part of it was on a rank that has died. Resume from the last checkpoint, or load "
+        f"{info.name} has no values: part of it was on a rank that has died. Resume from the last checkpoint, or load "
         "weights into the model."
     )
-    lose(slot.param, reason)  # For the views that user code has of it.
-    vacate(slot.param, slot.shape, slot.strides, slot.on_meta, dtype=slot.dtype, device=HOST)
-    lose(slot.param, reason)
-    del vars(slot.param)["_split"]
-    slot.param.__class__ = LostParameter
-    return slot.name
+    lose(info.param, reason)  # For the views that user code has of it.
+    vacate(info.param, info.shape, info.strides, info.on_meta, dtype=info.dtype, device=HOST)
+    lose(info.param, reason)
+    del vars(info.param)["_split"]
+    info.param.__class__ = LostParameter
+    return info.name

@@ -21,7 +21,7 @@ from support.saving import (
 )
 
 from speed_strategy.ops import FusedAdamW
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
 
 MATRIX = ["speed_stage_1", "speed", "stage 3", "stage 3, all in a file"]
 
@@ -293,8 +293,8 @@ def test_weights_that_a_hook_keeps_outlive_their_folder_and_no_others_are_kept()
     def run():
         write("saved", Task(), stage_3(**SHARDED))
         expected = contents("saved")["state_dict"]["model.first.weight"]
-        resolved, resolve = [], Deferred.resolve
-        Deferred.resolve = lambda self: resolved.append(self.fetched is None and self.shape) or resolve(self)
+        resolved, resolve = [], LazyTensor.resolve
+        LazyTensor.resolve = lambda self: resolved.append(self.fetched is None and self.shape) or resolve(self)
         task = fit(Keeps(), stage_3(**SHARDED), "saved", max_steps=4, callbacks=[SaveAt("saved", 4)])
         assert [shape for shape in resolved if shape] == [expected.shape]
         assert torch.equal(task.kept, expected)

@@ -84,7 +84,7 @@ class HoldsUpAnAllGather(Task):
     def on_train_start(self):
         self.holding, self.issued, self.counts = ExitStack(), 0, []
         self.model.first.register_forward_hook(self.after_first_layer)
-        all_gather = groups.Ranks.all_gather
+        all_gather = groups.ProcessGroups.all_gather
 
         def held(*args):
             self.issued += 1
@@ -92,7 +92,7 @@ class HoldsUpAnAllGather(Task):
                 self.holding.enter_context(probes.stalled_collectives())
             return all_gather(*args)
 
-        self.patch = mock.patch.object(groups.Ranks, "all_gather", held)
+        self.patch = mock.patch.object(groups.ProcessGroups, "all_gather", held)
         self.patch.start()
 
     def on_train_end(self):

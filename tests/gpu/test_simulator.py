@@ -20,7 +20,7 @@ from support.weaving import batch, launched, set_up, speed, train
 from torch import nn
 from torch.backends.mkldnn import flags as onednn_flags
 
-from speed_strategy.zero.comm.streams import Arrival, Transfer
+from speed_strategy.zero.comm.streams import Arrival, AsyncWork
 
 SIMULATE = Path(__file__).with_name("simulate.py")
 
@@ -70,7 +70,7 @@ def test_the_engine_fails_without_its_wait_for_a_collective():
                 time.sleep(0.01)
         return model(*batch(model, 3)).item()
 
-    on_gpus("nccl", lambda: assert_needs((dist.Work, "wait", Transfer.advance), step_with_late_collectives, "speed"))
+    on_gpus("nccl", lambda: assert_needs((dist.Work, "wait", AsyncWork.advance), step_with_late_collectives, "speed"))
 
 
 class EndsOnASideStream(nn.Module):

@@ -88,7 +88,7 @@ def test_a_split_parameter_takes_about_8_bytes():
         def on_train_batch_end(self, *_):
             engine = self.trainer.strategy._engine
             (bucket,), (sharded,) = engine.partition.buckets, engine.partition.sharded.values()
-            (slot,), (gradient,) = bucket.slots, bucket.gradients.items
+            (slot,), (gradient,) = bucket.infos, bucket.gradients.items
             tensors = [*bucket.weights.owned(slot), gradient.local, *sharded.state.shards[slot].values()]
             self.seen = [sum(each.nbytes for each in tensors if each.ndim), model_state_bytes(engine, False)[0]]
 

@@ -18,12 +18,12 @@ OPTIONS = AdamOptions(lr=0.01, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.
 each_format = pytest.mark.parametrize("variant", ADAMW.variants, ids=lambda v: "-".join(template_arguments(v)))
 
 
-AdamTensors = namedtuple("AdamTensors", "weight grad exp_avg exp_avg_sq step extra", defaults=[None])
+AdamTensors = namedtuple("AdamTensors", "weight grad exp_avg exp_avg_sq step remainder", defaults=[None])
 
 
 def adam_step(groups, **edits):
     def entries(rows):
-        return [Entry(row.weight, row.grad, row._asdict(), row.extra) for row in rows]
+        return [Entry(row.weight, row.grad, row._asdict(), row.remainder) for row in rows]
 
     update([(rule, entries(rows)) for rule, rows in groups], **edits)
 
@@ -45,11 +45,11 @@ def margins(tensor):
 
 
 def make_entry(variant, numel, device="cpu", *, offsets=(0,) * 5, step=0, master=None):
-    weight_dtype, grad_dtype, moment_dtype, *has_extra = variant
+    weight_dtype, grad_dtype, moment_dtype, *has_remainder = variant
     master = torch.randn(numel) if master is None else master
-    weight, *extra = split_master(master, weight_dtype) if has_extra else [master.to(weight_dtype)]
+    weight, *remainder = split_master(master, weight_dtype) if has_remainder else [master.to(weight_dtype)]
     moments = [torch.randn(numel) / 10, torch.rand(numel) + 0.1] if step else [torch.zeros(numel)] * 2
-    tensors = [weight, torch.randn(numel).to(grad_dtype), *(moment.to(moment_dtype) for moment in moments), *extra]
+    tensors = [weight, torch.randn(numel).to(grad_dtype), *(moment.to(moment_dtype) for moment in moments), *remainder]
     tensors = [placed(tensor, offset, device) for tensor, offset in zip(tensors, offsets, strict=False)]
     return AdamTensors(*tensors[:4], torch.tensor(float(step), device=device), *tensors[4:])
 
@@ -59,7 +59,7 @@ def clone_entry(entry):
 
 
 def master_of(entry):
-    return entry.weight if entry.extra is None else join_master(entry.weight, entry.extra)
+    return entry.weight if entry.remainder is None else join_master(entry.weight, entry.remainder)
 
 
 def every_kind_of_float(random_count=50_000):

@@ -130,7 +130,7 @@ def test_skip_leaves_everything_untouched(device, skip):
         ({"step": torch.zeros(0)}, ValueError, "step must .* have 1 elements"),
         ({"step": torch.tensor(0)}, TypeError, r"no format with .*step=torch\.int64"),
         ({"grad": torch.zeros(10, dtype=BF16)}, TypeError, r"no format with .*grad=torch\.bfloat16"),
-        ({"extra": torch.zeros(10)}, TypeError, r"no format with .*extra=torch\.float32"),
+        ({"remainder": torch.zeros(10)}, TypeError, r"no format with .*remainder=torch\.float32"),
     ],
 )
 def test_bad_entry_is_refused_before_anything_changes(change, error, message):

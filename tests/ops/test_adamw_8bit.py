@@ -32,7 +32,7 @@ def assert_codes_round(state, name, exact):
 @pytest.mark.parametrize("decoupled", [True, False])
 def test_step_is_torchs_from_the_decoded_moments_at_any_length_and_alignment(device, decoupled):
     draw, entries, expected = random.Random(0), [], []
-    for weight_dtype, grad_dtype, _, *has_extra in ADAMW_8BIT.variants:
+    for weight_dtype, grad_dtype, _, *has_remainder in ADAMW_8BIT.variants:
         for numel, spread in (0, 1), (1, 1), (67, 9), (4096 + 1090, 1), (4096 + 63, 9):
             master, grad, blocks = torch.randn(numel), torch.randn(numel).to(grad_dtype), -(-numel // 64)
             state = {
@@ -52,7 +52,7 @@ def test_step_is_torchs_from_the_decoded_moments_at_any_length_and_alignment(dev
             def place(tensor, spread=spread):
                 return placed(tensor, draw.randrange(spread), device)
 
-            half, *extra = map(place, split_master(master, weight_dtype) if has_extra else [master])
+            half, *extra = map(place, split_master(master, weight_dtype) if has_remainder else [master])
             state = {key: place(value) for key, value in state.items()} | {"step": torch.tensor(3.0, device=device)}
             entries.append(Entry(half, place(grad), state, *extra))
 

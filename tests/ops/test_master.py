@@ -2,7 +2,7 @@ import pytest
 import torch
 from ops.cases import BF16, F16, F32, adam_step, assert_same_bits, every_kind_of_float, make_entry, master_of, options
 
-from speed_strategy.ops.optim.master_weights import EXTRA_DTYPES, join_master, split_master
+from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES, join_master, split_master
 
 each_dtype = pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "fp16"])
 
@@ -10,10 +10,10 @@ each_dtype = pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "fp16"])
 @each_dtype
 def test_every_kind_of_value_round_trips(dtype):
     master = every_kind_of_float(random_count=2_000_000)
-    weight, extra = split_master(master, dtype)
-    assert (weight.dtype, extra.dtype) == (dtype, EXTRA_DTYPES[dtype])
+    weight, remainder = split_master(master, dtype)
+    assert (weight.dtype, remainder.dtype) == (dtype, REMAINDER_DTYPES[dtype])
     assert torch.equal(weight.isnan(), master.isnan())
-    assert_same_bits(join_master(weight, extra), master)
+    assert_same_bits(join_master(weight, remainder), master)
 
 
 def test_bf16_weight_is_torchs_cast_except_that_ties_round_away_from_zero():
@@ -36,13 +36,13 @@ def test_weight_written_after_the_split_wins(dtype):
 @pytest.mark.parametrize("shape", [(), (0, 3), (3, 4, 5)])
 def test_shapes_are_kept_and_memory_is_not_shared(dtype, shape):
     master = torch.randn(shape[::-1]).permute(*[list(reversed(range(len(shape))))]).requires_grad_()
-    weight, extra = split_master(master, dtype)
-    joined = join_master(weight, extra)
+    weight, remainder = split_master(master, dtype)
+    joined = join_master(weight, remainder)
     assert torch.equal(joined, master)
     joined += 1
-    assert torch.equal(join_master(weight, extra), master)
-    extra += 1
-    assert not master.numel() or not torch.equal(extra.float(), master)
+    assert torch.equal(join_master(weight, remainder), master)
+    remainder += 1
+    assert not master.numel() or not torch.equal(remainder.float(), master)
 
 
 def test_mismatched_arguments_are_refused():
@@ -53,17 +53,17 @@ def test_mismatched_arguments_are_refused():
 
 
 @each_dtype
-@pytest.mark.parametrize("stale", [False, True], ids=["own extra", "stale extra"])
+@pytest.mark.parametrize("stale", [False, True], ids=["own remainder", "stale remainder"])
 def test_kernels_join_and_split_as_plain_torch_does(device, dtype, stale):
     master = every_kind_of_float()
-    entry = make_entry((dtype, dtype, F32, EXTRA_DTYPES[dtype]), len(master), device, master=master)
+    entry = make_entry((dtype, dtype, F32, REMAINDER_DTYPES[dtype]), len(master), device, master=master)
     entry.grad.zero_()
     if stale:
-        entry.extra.copy_(entry.extra[torch.randperm(len(master))])
-    weight, extra = split_master(master_of(entry), dtype)
+        entry.remainder.copy_(entry.remainder[torch.randperm(len(master))])
+    weight, remainder = split_master(master_of(entry), dtype)
     adam_step([(options(weight_decay=0), [entry])])
     assert_same_bits(entry.weight, weight)
-    assert_same_bits(entry.extra, extra)
+    assert_same_bits(entry.remainder, remainder)
 
 
 @each_dtype

@@ -56,7 +56,7 @@ def test_every_format_matches_float64_at_any_length_and_alignment(device, name):
     draw, (ours, theirs) = random.Random(0), PAIRS[name]
     rule = (optimizer := ours([torch.zeros(1)]))._rule(optimizer.defaults)
     entries, expected = [], []
-    for weight_dtype, grad_dtype, dtype, *has_extra in rule.op.variants:
+    for weight_dtype, grad_dtype, dtype, *has_remainder in rule.op.variants:
         for numel, spread in (0, 1), (7, 9), (4097, 1), (4097, 9):
             master, grad = torch.randn(numel).to(dtype), torch.randn(numel).to(grad_dtype)
             state = {moment.name: (torch.rand(numel) + 0.1).to(dtype) for moment in rule.moments(dtype)}
@@ -70,7 +70,7 @@ def test_every_format_matches_float64_at_any_length_and_alignment(device, name):
             def place(tensor, spread=spread):
                 return placed(tensor, draw.randrange(spread), device) if tensor.dim() else tensor.to(device)
 
-            weight, *extra = map(place, split_master(master, weight_dtype) if has_extra else [master])
+            weight, *extra = map(place, split_master(master, weight_dtype) if has_remainder else [master])
             entries.append(Entry(weight, place(grad), {key: place(value) for key, value in state.items()}, *extra))
 
     update([(rule, entries)], grad_scale=torch.tensor(0.5, device=device), grad_limit=0.7)

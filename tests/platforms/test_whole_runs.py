@@ -25,7 +25,7 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.data import DataAnalyzer, IndexedDataset, open_metric
 from speed_strategy.monitor.memory import peak_memory
 from speed_strategy.ops.backend import describe_kernels
-from speed_strategy.zero.offload.mmap_weights import Scratch, map_file, page_out, remove
+from speed_strategy.zero.offload.mmap_weights import MmapWeights, map_file, page_out, remove
 
 pytestmark = pytest.mark.thorough
 
@@ -106,7 +106,10 @@ def test_parent_of_a_file_at_the_top_is_the_root():
 
 
 def test_mapped_weights_keep_their_values_and_leave_no_file():
-    scratch, values = Scratch(SpeedConfig(stage=3, offload_optimizer=True, nvme_path="nvme")), torch.randn(300, 70).t()
+    scratch, values = (
+        MmapWeights(SpeedConfig(stage=3, offload_optimizer=True, nvme_path="nvme")),
+        torch.randn(300, 70).t(),
+    )
     spilled = [scratch.spill(values).mul_(2), scratch.spill(values[:0].contiguous())]
     page_out(spilled[0])
     path = scratch.write(values)

@@ -17,8 +17,8 @@ from support.models import MLP
 from support.ranks import on_ranks, rank
 from torch import nn
 
-from speed_strategy.zero.comm.groups import Ranks
-from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.offload import host_memory
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the shared memory")
@@ -94,7 +94,12 @@ class ManySmall(MLP):
 class CountsMessages(Task):
     def on_train_end(self):
         self.messages = Counter()
-        for owner, name in (Ranks, "from_neighbours"), (Ranks, "all_gather"), (Peers, "read"), (Peers, "read_shares"):
+        for owner, name in (
+            (ProcessGroups, "from_neighbours"),
+            (ProcessGroups, "all_gather"),
+            (ShardServer, "read"),
+            (ShardServer, "read_shards"),
+        ):
             setattr(owner, name, self.counted(name, getattr(owner, name)))
 
     def counted(self, name, method):
@@ -119,7 +124,7 @@ def test_ending_takes_no_more_messages_for_more_tensors():
 def test_only_the_rank_that_writes_a_single_file_puts_the_weights_together(tmp_path):
     class Saves(Task):
         def on_train_end(self):
-            with patch.object(Peers, "read_shares", autospec=True, side_effect=Peers.read_shares) as read:
+            with patch.object(ShardServer, "read_shards", autospec=True, side_effect=ShardServer.read_shards) as read:
                 self.trainer.save_checkpoint(tmp_path / "last.ckpt")
             self.reads = read.call_count
 

@@ -4,14 +4,14 @@ import psutil
 import torch
 from support.ranks import on_ranks
 
-from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.groups import ProcessGroups
 
 
 def test_groups_that_close_right_after_a_collective_neither_hang_nor_leave_threads():
     def run():
         before = psutil.Process().num_threads()
         for _ in range(80):
-            ranks = Ranks(torch.device("cpu"), 2, timedelta(seconds=20))
+            ranks = ProcessGroups(torch.device("cpu"), 2, timedelta(seconds=20))
             ranks.host_max([1])
             ranks.close()
         return psutil.Process().num_threads() - before

@@ -18,9 +18,9 @@ def test_every_element_has_exactly_one_owner(seed):
         assert [i for segment in segments.values() for i in range(size)[segment.in_parameter]] == list(range(size))
         for rank, segment in segments.items():
             in_buffer = range(layout.size)[segment.in_buffer]
-            assert in_buffer == range(layout.size)[layout.share(rank)][segment.in_share]
+            assert in_buffer == range(layout.size)[layout.shard(rank)][segment.in_shard]
             assert in_buffer == range(layout.size)[layout.spans[index]][segment.in_parameter]
-            assert segment.in_share.start % ALIGNMENT == segment.in_parameter.start % ALIGNMENT == 0
+            assert segment.in_shard.start % ALIGNMENT == segment.in_parameter.start % ALIGNMENT == 0
             places += in_buffer
     assert len(places) == len(set(places))
     assert layout.size <= sum(sizes) + ALIGNMENT * (len(sizes) + ranks)
@@ -36,7 +36,7 @@ def test_sizes_past_32_bits():
 def test_keepers_share_the_work_evenly_though_every_block_is_cut_alike(world_size):
     sizes = [4096, 1024, 1024, 4096, 11_000, 11_000, 11_000, 0]
     layout = Layout(sizes, world_size)
-    spans = [{rank: layout.segment(index, rank).in_share for rank in layout.owners(index)} for index in range(8)]
+    spans = [{rank: layout.segment(index, rank).in_shard for rank in layout.owners(index)} for index in range(8)]
     keepers = choose_keepers([{rank: s.stop - s.start for rank, s in each.items()} for each in spans] * 40, world_size)
     loads = [sum(size for size, k in zip(sizes * 40, keepers, strict=True) if k == rank) for rank in range(world_size)]
     assert max(loads) <= sum(loads) / world_size + max(sizes)

@@ -12,7 +12,7 @@ from support.ranks import on_ranks
 from torch import nn
 from torch.profiler import profile
 
-from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.groups import ProcessGroups
 
 WIDTH, LAYERS = 192, 24
 PARAMETERS = WIDTH * WIDTH * LAYERS
@@ -44,7 +44,7 @@ class WithSharedMemory(Marked):
 def peak_bytes_per_parameter(strategy, **options):
     """The peak of live tensor memory in the third step, and the shared memory that the system has given the rank."""
     # The profiler misses what gloo's own thread frees, as it may the buffer of the first broadcast.
-    with profile(profile_memory=True) as profiler, patch.object(Ranks, "broadcast", lambda *_: None):
+    with profile(profile_memory=True) as profiler, patch.object(ProcessGroups, "broadcast", lambda *_: None):
         task = WithSharedMemory(Stack, lambda model: torch.optim.AdamW(model.parameters()))
         fit(task, strategy, max_steps=3, gradient_clip_val=1.0, **options)
     return (marked_peak(profiler) + task.shared) / PARAMETERS

@@ -16,14 +16,14 @@ from support.ranks import on_ranks, outcomes_on_ranks, rank
 
 from speed_strategy.zero.comm import groups, shm
 from speed_strategy.zero.comm.cpu_collectives import relayed_by
-from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.groups import ProcessGroups
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere ranks use gloo")
 
 
 def connect(names, seconds=30):
     socket.gethostname = lambda: names[rank()]
-    return Ranks(torch.device("cpu"), len(names), timedelta(seconds=seconds))
+    return ProcessGroups(torch.device("cpu"), len(names), timedelta(seconds=seconds))
 
 
 def values_of(owner, size, dtype, turn):
@@ -48,7 +48,7 @@ def check_collectives(ranks):
             while len(started) > (turn < 5):
                 started[0][0].wait()
                 torch.testing.assert_close(*started.pop(0)[1:], atol=1e-6, rtol=1e-6)
-            whole = ranks.gather_shares(everyone[ranks.rank][:share])
+            whole = ranks.gather_shards(everyone[ranks.rank][:share])
             assert torch.equal(whole, torch.cat([each[:share] for each in everyone]))
 
 
@@ -174,7 +174,7 @@ def test_letting_go_of_many_messages_does_not_wait_for_their_sender():
         read.clear()
         for _ in range(5):
             ranks.host_max([0])
-            ranks.gather_shares(torch.ones(64))
+            ranks.gather_shards(torch.ones(64))
         return len(ranks._messages.outbox._taken)
 
     assert max(on_ranks(2, run, timeout=60)) <= 2
@@ -236,7 +236,7 @@ def test_a_killed_rank_is_an_error_at_once_though_its_worker_lives_on():
                 os._exit(0)
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(RuntimeError, match="rank 1, on this host, has died"):
-            ranks.gather_shares(torch.ones(64))
+            ranks.gather_shards(torch.ones(64))
 
     assert outcomes_on_ranks(2, run, timeout=60) == [(True, None), (False, "died with status -9")]
 
@@ -248,7 +248,7 @@ def test_waiting_for_a_silent_rank_sleeps_and_times_out():
             ranks._messages.inboxes[1]._timeout = timedelta(seconds=1)
             before = time.thread_time()
             with pytest.raises(RuntimeError, match="Timed out after 0:00:01 waiting for rank 1"):
-                ranks.gather_shares(torch.ones(64))
+                ranks.gather_shards(torch.ones(64))
             assert time.thread_time() - before < 0.5
         ranks.host_max([0])
 
@@ -258,7 +258,7 @@ def test_waiting_for_a_silent_rank_sleeps_and_times_out():
 def test_what_a_rank_sent_before_it_closed_still_arrives():
     def run():
         ranks = connect("aa")
-        ranks.gather_shares(torch.ones(64))
+        ranks.gather_shards(torch.ones(64))
         whole = torch.full((128,), float(rank()))
         transfer = ranks.all_gather(whole)
         if rank() == 1:

@@ -22,7 +22,7 @@ from speed_strategy.checkpoint.torch_file import FIRST_TENSOR
 from speed_strategy.checkpoint.trees import map_tensors
 from speed_strategy.checkpoint.versions import KEY, require_known
 from speed_strategy.zero.offload.placement import as_bytes
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred, dense_like
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, dense_like
 
 
 class _Place(NamedTuple):
@@ -38,7 +38,7 @@ class _Chunk(NamedTuple):
 
 
 def open_folder(folder: Location, load: Callable[[Location], Any]) -> dict[str, Any]:
-    """The checkpoint, with `Deferred` tensors. `load` reads the file that holds all else."""
+    """The checkpoint, with `LazyTensor` tensors. `load` reads the file that holds all else."""
     if not (folder / INDEX).exists():
         raise CheckpointError(
             f"{folder} is no sharded checkpoint: it has no {INDEX}. If it is a copy, copy hidden files too. "
@@ -58,7 +58,7 @@ def open_folder(folder: Location, load: Callable[[Location], Any]) -> dict[str, 
         tensors = {}
         for name, like in skeleton["stored"].items():
             chunks = _chunks(name, like, fields(index["state_dict_metadata"][name])["chunks"], places)
-            tensors[id(like)] = Deferred(like, _Reader(folder, name, like.dtype, chunks))
+            tensors[id(like)] = LazyTensor(like, _Reader(folder, name, like.dtype, chunks))
         return map_tensors(skeleton["checkpoint"], lambda _, tensor: tensors.get(id(tensor), tensor))
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from speed_strategy.checkpoint.trees import Path, map_tensors
 from speed_strategy.checkpoint.versions import FORMAT, KEY, notes_in
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred, dense_like, flat
-from speed_strategy.zero.state_dict.sharded import Piece, Shares, memory_of
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, dense_like, flat
+from speed_strategy.zero.state_dict.sharded import Piece, ShardedStateDict, memory_of
 
 
 class Form(NamedTuple):
@@ -33,13 +33,13 @@ class Outline:
     paths: dict[str, Path] = field(default_factory=dict)
 
 
-def outline_of(checkpoint: dict[str, Any], shares: Shares) -> Outline:
+def outline_of(checkpoint: dict[str, Any], shards: ShardedStateDict) -> Outline:
     outline, names = Outline(), notes_in(checkpoint, "parameters") or []
     seen: dict[Any, tuple[Form, Tensor]] = {}
 
     def take(path: Path, tensor: Tensor) -> Tensor:
-        label = shares.label_of(tensor)
-        if label is None and isinstance(tensor, Deferred):
+        label = shards.label_of(tensor)
+        if label is None and isinstance(tensor, LazyTensor):
             tensor = tensor.resolve()
         if label is None and not _is_plain(tensor):
             return tensor

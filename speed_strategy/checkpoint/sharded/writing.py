@@ -40,7 +40,7 @@ from speed_strategy.checkpoint.sharded.skeleton import Form, Outline, outline_of
 from speed_strategy.checkpoint.torch_file import write_torch_file
 from speed_strategy.checkpoint.versions import KEY
 from speed_strategy.zero.state_dict.lazy_tensor import BLOCK
-from speed_strategy.zero.state_dict.sharded import Piece, Shares
+from speed_strategy.zero.state_dict.sharded import Piece, ShardedStateDict
 
 
 class Box(NamedTuple):
@@ -90,16 +90,16 @@ class Save:
         cls,
         checkpoint: dict[str, Any],
         path: str | os.PathLike[str],
-        shares: Shares,
+        shards: ShardedStateDict,
         rank: int,
         world: int,
         broadcast: Callable[[Any], Any],
     ) -> "Save":
         """The first rank's checkpoint and path count, as under DDP. All ranks call this together."""
-        outline = outline_of(checkpoint, shares) if rank == 0 else None
+        outline = outline_of(checkpoint, shards) if rank == 0 else None
         told = os.fspath(path), new_token(), outline.shared if outline else {}
         url, token, shared = broadcast(told) if world > 1 else told
-        pieces = {shared[label]: piece for label, piece in shares.pieces.items() if label in shared}
+        pieces = {shared[label]: piece for label, piece in shards.pieces.items() if label in shared}
         return cls(Location.of(url), token, rank, world, pieces | (outline.own if outline else {}), outline)
 
     def write(self, group: Any = None) -> None:

@@ -16,7 +16,7 @@ from speed_strategy.data.analyzer.options import MetricSpec
 from speed_strategy.data.fingerprint import to_numpy
 from speed_strategy.data.metrics import TokenCounts
 
-Shard = dict[str, np.ndarray]
+ShardHandle = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class Job(MetricSpec):
     def join(self, results: Iterable[np.ndarray]) -> np.ndarray:
         return reduce(self._add, results) if self.accumulates else np.concatenate(list(results))
 
-    def save(self, number: int, shard: Shard) -> None:
+    def save(self, number: int, shard: ShardHandle) -> None:
         """A shard that exists is finished."""
         self.folder.mkdir(parents=True, exist_ok=True)
         partial = self.folder / f"{number}.{os.getpid()}.partial"
@@ -64,7 +64,7 @@ class Job(MetricSpec):
             np.savez(file, **shard)  # type: ignore[arg-type]
         partial.replace(self._path(number))
 
-    def load(self, number: int) -> Shard | None:
+    def load(self, number: int) -> ShardHandle | None:
         """None if it is missing, or damaged, as a power cut may leave it."""
         try:
             with open(self._path(number), "rb") as file, np.load(file) as arrays:

@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from speed_strategy.ops.core.tensors import memory_order
 from speed_strategy.ops.optim.grad_norm import add_up, sum_of_squares
-from speed_strategy.ops.optim.rule import EXTRA_KEYS, Moment, Rule
+from speed_strategy.ops.optim.rule import REMAINDER_KEYS, Moment, Rule
 from speed_strategy.ops.optim.update import Entry, update
 
 Groups = Sequence[tuple[Rule, Sequence[Entry]]]
@@ -137,7 +137,7 @@ class FusedOptimizer(Optimizer):
             tensors = [view.contiguous() for view in views]
             copies += [(view, copy) for view, copy in zip(views[1:], tensors[1:], strict=True) if view is not copy]
         state = state | dict(zip(names, tensors[2:], strict=True))
-        return Entry(tensors[1], tensors[0], state, tensors[-1] if parameter.dtype in EXTRA_KEYS else None)
+        return Entry(tensors[1], tensors[0], state, tensors[-1] if parameter.dtype in REMAINDER_KEYS else None)
 
     def _check_options(self, group: Mapping[str, Any]) -> None:
         for name in (name for name in _NUMBERS if name in group):

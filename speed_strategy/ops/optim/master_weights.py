@@ -9,7 +9,7 @@ from torch import Tensor
 
 from speed_strategy.ops.core.tensors import pieces
 
-EXTRA_DTYPES = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
+REMAINDER_DTYPES = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
 
 _MAGNITUDE = (1 << 31) - 1
 _INFINITY = 0x7F80_0000
@@ -21,7 +21,7 @@ def split_master(master: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
     A bf16 weight rounds ties away from zero: rounding them to even can't be undone from 16 more bits.
     """
-    if master.dtype != torch.float32 or dtype not in EXTRA_DTYPES:
+    if master.dtype != torch.float32 or dtype not in REMAINDER_DTYPES:
         raise TypeError(
             f"Can't split a {master.dtype} master into a {dtype} weight. "
             "Pass a torch.float32 master, and torch.bfloat16 or torch.float16."
@@ -30,32 +30,32 @@ def split_master(master: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if dtype == torch.float16:
         return master.half(), master.clone()
 
-    weight, extra = torch.empty_like(master, dtype=dtype), torch.empty_like(master, dtype=torch.int16)
-    values, high, low = master.view(-1), weight.view(-1).view(torch.int16), extra.view(-1)
+    weight, remainder = torch.empty_like(master, dtype=dtype), torch.empty_like(master, dtype=torch.int16)
+    values, high, low = master.view(-1), weight.view(-1).view(torch.int16), remainder.view(-1)
     for piece in pieces(master):
         # Rounding could carry a NaN's payload into the sign bit and leave a zero.
         bits = values[piece].view(torch.int32).masked_fill(values[piece].isnan(), _NAN)
         rounded = (bits + 0x8000) >> 16
         high[piece] = rounded
         low[piece] = bits - (rounded << 16)
-    return weight, extra
+    return weight, remainder
 
 
-def join_master(weight: Tensor, extra: Tensor) -> Tensor:
+def join_master(weight: Tensor, remainder: Tensor) -> Tensor:
     """Return the master as a new contiguous fp32 tensor.
 
     The weight has the last word: if it was overwritten after the split, the result rounds to its new value.
     """
-    if EXTRA_DTYPES.get(weight.dtype) != extra.dtype or weight.shape != extra.shape:
+    if REMAINDER_DTYPES.get(weight.dtype) != remainder.dtype or weight.shape != remainder.shape:
         raise TypeError(
-            f"Can't join a {weight.dtype} weight of shape {tuple(weight.shape)} with a {extra.dtype} extra of shape "
-            f"{tuple(extra.shape)}. Pass the pair that split_master returned."
+            f"Can't join a {weight.dtype} weight of shape {tuple(weight.shape)} with a {remainder.dtype} extra of shape "
+            f"{tuple(remainder.shape)}. Pass the pair that split_master returned."
         )
     join = _join_remainder if weight.dtype == torch.bfloat16 else _join_whole
     master = weight.new_empty(weight.shape, dtype=torch.float32)
-    values, weights, extras = master.view(-1), weight.detach().reshape(-1), extra.detach().reshape(-1)
+    values, weights, remainders = master.view(-1), weight.detach().reshape(-1), remainder.detach().reshape(-1)
     for piece in pieces(master):
-        values[piece] = join(weights[piece], extras[piece])
+        values[piece] = join(weights[piece], remainders[piece])
     return master
 
 

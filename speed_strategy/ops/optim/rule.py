@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.backend import Op
-from speed_strategy.ops.optim.master_weights import EXTRA_DTYPES
+from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES
 
 # Where an optimizer that keeps masters has what completes a 16-bit weight.
-EXTRA_KEYS = {torch.bfloat16: "master_remainder", torch.float16: "master_weight"}
+REMAINDER_KEYS = {torch.bfloat16: "master_remainder", torch.float16: "master_weight"}
 
 
 class Moment(NamedTuple):
@@ -78,10 +78,10 @@ class Rule:
 
     def arrays(self, dtype: torch.dtype, masters: bool) -> Sequence[Moment]:
         """The state for a parameter of this dtype, but for its step count. torch's optimizers keep no `masters`."""
-        if not masters or dtype not in EXTRA_KEYS:
+        if not masters or dtype not in REMAINDER_KEYS:
             return self.moments(dtype)
         # Zeros stand for a master equal to the weight, in both formats: see join_master.
-        return (*self.moments(torch.float32), Moment(EXTRA_KEYS[dtype], EXTRA_DTYPES[dtype]))
+        return (*self.moments(torch.float32), Moment(REMAINDER_KEYS[dtype], REMAINDER_DTYPES[dtype]))
 
     def converted(self, saved: Mapping[str, Any], like: Tensor) -> Mapping[str, Any]:
         """The whole saved state of a parameter laid out as `like`, in this rule's form if it has another."""
@@ -89,7 +89,9 @@ class Rule:
 
     def applicable(self, saved: Mapping[str, Any], dtype: torch.dtype, masters: bool) -> dict[str, Any]:
         """What of a parameter's saved state this rule carries on from. No tensor's values are read."""
-        found = {name: value for name, value in saved.items() if value is not None and name not in EXTRA_KEYS.values()}
+        found = {
+            name: value for name, value in saved.items() if value is not None and name not in REMAINDER_KEYS.values()
+        }
         names = ["step"] * ("step" in self.scalars) + [moment.name for moment in self.moments(dtype)]
         if found and not found.keys() >= set(names):
             raise ValueError(
@@ -98,7 +100,7 @@ class Rule:
             )
         kept = {name: found[name] for name in names if found}
         # An extra that has passed through one of torch's optimizers was cast there, and means nothing any more.
-        if masters and (key := EXTRA_KEYS.get(dtype, "")) in saved and saved[key].dtype == EXTRA_DTYPES[dtype]:
+        if masters and (key := REMAINDER_KEYS.get(dtype, "")) in saved and saved[key].dtype == REMAINDER_DTYPES[dtype]:
             kept[key] = saved[key]
         return kept
 

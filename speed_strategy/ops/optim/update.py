@@ -16,7 +16,7 @@ from speed_strategy.ops.core.tensors import pieces, sample
 from speed_strategy.ops.native.cpu import CpuKernel
 from speed_strategy.ops.native.cuda import CudaModule
 from speed_strategy.ops.native.interface import Variant
-from speed_strategy.ops.optim.master_weights import EXTRA_DTYPES, join_master, split_master
+from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES, join_master, split_master
 from speed_strategy.ops.optim.rule import Rule
 
 _CPU_CHUNK = 1 << 16
@@ -27,24 +27,28 @@ _RATES = 4
 # The dtypes of the weight, the gradient, the moments and, if there is one, the extra.
 MASTER_FORMATS: list[Variant] = [
     (torch.float32, torch.float32, torch.float32),
-    *((dtype, grad, torch.float32, extra) for dtype, extra in EXTRA_DTYPES.items() for grad in (dtype, torch.float32)),
+    *(
+        (dtype, grad, torch.float32, remainder)
+        for dtype, remainder in REMAINDER_DTYPES.items()
+        for grad in (dtype, torch.float32)
+    ),
 ]
 # A rule that stands in for one of torch's optimizers also meets 16-bit weights with no master.
-TORCH_FORMATS = MASTER_FORMATS + [(dtype, grad, dtype) for dtype in EXTRA_DTYPES for grad in (dtype, torch.float32)]
+TORCH_FORMATS = MASTER_FORMATS + [(dtype, grad, dtype) for dtype in REMAINDER_DTYPES for grad in (dtype, torch.float32)]
 _DOUBLE_FORMATS = [(torch.float64, grad, torch.float64) for grad in (torch.float64, torch.float32)]
 
 
 class Entry(NamedTuple):
     """A parameter, or any slice of one, as contiguous tensors. `state` has the rule's moments and scalars by name.
 
-    `grad` is fp32 or has the weight's dtype. A 16-bit weight either has an `extra` from `split_master` and fp32
+    `grad` is fp32 or has the weight's dtype. A 16-bit weight either has an `remainder` from `split_master` and fp32
     moments, or, as in torch, no extra and moments of its own dtype.
     """
 
     weight: Tensor
     grad: Tensor
     state: Mapping[str, Tensor]
-    extra: Tensor | None = None
+    remainder: Tensor | None = None
 
 
 class Launch(NamedTuple):
@@ -103,24 +107,24 @@ def check_scalars(device: torch.device, **scalars: Tensor | None) -> None:
 def tables(rule: Rule, entries: Sequence[Entry], device: torch.device) -> Iterator[tuple[Variant, TensorTable, list]]:
     """Sort entries into one table for each format. Each comes with the positions of its rows in `entries`."""
     by_dtypes = defaultdict(list)
-    for position, (weight, grad, _, extra) in enumerate(entries):
-        by_dtypes[weight.dtype, grad.dtype, None if extra is None else extra.dtype].append(position)
+    for position, (weight, grad, _, remainder) in enumerate(entries):
+        by_dtypes[weight.dtype, grad.dtype, None if remainder is None else remainder.dtype].append(position)
 
-    for (weight_dtype, grad_dtype, extra_dtype), positions in by_dtypes.items():
-        dtype = weight_dtype if extra_dtype is None else torch.float32
-        variant = (weight_dtype, grad_dtype, dtype, *filter(None, [extra_dtype]))
+    for (weight_dtype, grad_dtype, remainder_dtype), positions in by_dtypes.items():
+        dtype = weight_dtype if remainder_dtype is None else torch.float32
+        variant = (weight_dtype, grad_dtype, dtype, *filter(None, [remainder_dtype]))
         if variant not in rule.op.variants and variant not in _DOUBLE_FORMATS:
-            raise _no_format(rule, f"weight={weight_dtype}, grad={grad_dtype}, extra={extra_dtype}")
-        weights, grads, states, extras = zip(*(entries[position] for position in positions), strict=True)
+            raise _no_format(rule, f"weight={weight_dtype}, grad={grad_dtype}, remainder={remainder_dtype}")
+        weights, grads, states, remainders = zip(*(entries[position] for position in positions), strict=True)
         columns: dict[str, Sequence[Tensor]] = {"weight": weights, "grad": grads}
         moments = rule.moments(dtype)
         dtypes = {moment.name: moment.dtype for moment in moments} | dict.fromkeys(rule.scalars, torch.float32)
         for name, wanted in dtypes.items():
             columns[name] = [state[name] for state in states]
             if others := {tensor.dtype for tensor in columns[name]} - {wanted}:
-                raise _no_format(rule, f"weight={weight_dtype}, extra={extra_dtype}, {name}={others.pop()}")
-        if extra_dtype is not None:
-            columns["extra"] = extras
+                raise _no_format(rule, f"weight={weight_dtype}, remainder={remainder_dtype}, {name}={others.pop()}")
+        if remainder_dtype is not None:
+            columns["remainder"] = remainders
         blocks = {moment.name: moment.block for moment in moments}
         yield variant, TensorTable(columns, device, rule.scalars, blocks), positions
 
@@ -136,9 +140,9 @@ def read_pieces(
     dtype = torch.promote_types(row["weight"].dtype, torch.float32)
     moments = rule.moments(dtype)
     for piece in pieces(row["weight"]):
-        views = {name: row[name].view(-1)[piece] for name in ("weight", "grad", "extra") if name in row}
+        views = {name: row[name].view(-1)[piece] for name in ("weight", "grad", "remainder") if name in row}
         views |= {moment.name: row[moment.name].view(-1)[moment.span(piece)] for moment in moments}
-        w = join_master(views["weight"], views["extra"]) if "extra" in views else views["weight"].to(dtype)
+        w = join_master(views["weight"], views["remainder"]) if "remainder" in views else views["weight"].to(dtype)
         g = views["grad"].to(dtype)
         g = (g if grad_scale is None else g * grad_scale).clamp(-grad_limit, grad_limit)
         g = -g if rule.maximize else g
@@ -163,9 +167,9 @@ def _reference(
             w, *moments = rule.reference(w, g, state | scalars)
             for name, value in zip(state, moments, strict=True):
                 store(views[name], value)
-            if "extra" in views:
+            if "remainder" in views:
                 w, rest = split_master(w, views["weight"].dtype)
-                store(views["extra"], rest)
+                store(views["remainder"], rest)
             store(views["weight"], w)
 
 
@@ -190,16 +194,16 @@ def _cuda(
 
 def example_table(rule: Rule, variant: Any, device: torch.device, numel: int = _CUDA_CHUNK + 1003) -> TensorTable:
     """An aligned and an unaligned row, with fixed values."""
-    weight_dtype, grad_dtype, moment_dtype, *has_extra = variant
+    weight_dtype, grad_dtype, moment_dtype, *has_remainder = variant
     entries = []
     for offset in (0, 1):
         weight = sample(numel, moment_dtype, device, seed=0, offset=offset)
-        weight, extra = split_master(weight, weight_dtype) if has_extra else (weight, None)
+        weight, remainder = split_master(weight, weight_dtype) if has_remainder else (weight, None)
         state = {name: torch.full((), 1 + 3 * offset, dtype=torch.float32, device=device) for name in rule.scalars}
         for seed, moment in enumerate(rule.moments(moment_dtype), start=2):
             values = sample(moment.numel(numel), torch.float32, device, seed=seed).abs_().add_(0.5)
             state[moment.name] = (values if moment.dtype.is_floating_point else values * 20).to(moment.dtype)
-        entries.append(Entry(weight, sample(numel, grad_dtype, device, seed=1, offset=offset), state, extra))
+        entries.append(Entry(weight, sample(numel, grad_dtype, device, seed=1, offset=offset), state, remainder))
     ((_, table, _),) = tables(rule, entries, device)
     return table
 
@@ -211,8 +215,8 @@ def _example(rule: Rule, run: Callable[..., None], variant: Any, device: torch.d
         scalars = torch.tensor([0.5, skip], dtype=torch.float32, device=device)
         run(table, rule, scalars[0], limit, scalars[1])
         for row in table.named_rows():
-            if "extra" in row:
-                row["weight"] = join_master(row["weight"], row.pop("extra"))
+            if "remainder" in row:
+                row["weight"] = join_master(row["weight"], row.pop("remainder"))
             # A GPU's fused multiply-adds may tip a value into the next code. This makes a code a tolerable error.
             results += [each if each.is_floating_point() else each * 6e-6 for each in row.values()]
     return results

@@ -15,7 +15,7 @@ from speed_strategy.recipe.backends.lightning_task import CausalLanguageModel
 from speed_strategy.recipe.run.checkpoints import STOPPED_KEY
 from speed_strategy.recipe.run.preemption import Requeueing, Termination
 from speed_strategy.recipe.run.progress import Progress
-from speed_strategy.zero.comm.control import Point
+from speed_strategy.zero.comm.control import SyncPoint
 
 
 class RunCallback(Callback):
@@ -148,7 +148,7 @@ def ends_step(trainer: Trainer) -> bool:
 def _on_any_rank(trainer: Trainer, flag: bool) -> bool:
     if isinstance(strategy := trainer.strategy, SpeedStrategy):
         assert strategy._engine is not None
-        return any(strategy._engine.agree(Point.BATCH_END, [flag]))
+        return any(strategy._engine.agree(SyncPoint.BATCH_END, [flag]))
     # Under DDP, Lightning waits for the GPU before each batch anyway.
     return strategy.reduce_boolean_decision(flag, all=False)
 

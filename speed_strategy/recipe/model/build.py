@@ -24,7 +24,7 @@ from speed_strategy.recipe.model.lora.adapters import add_adapters
 from speed_strategy.recipe.model.lora.plan import LoraPlan, plan_lora
 from speed_strategy.recipe.run.checkpoints import Saved
 from speed_strategy.zero.activation_checkpointing import recompute
-from speed_strategy.zero.offload.mmap_weights import Scratch
+from speed_strategy.zero.offload.mmap_weights import MmapWeights
 from speed_strategy.zero.params.init import give_values
 from speed_strategy.zero.units import find_units
 
@@ -109,7 +109,7 @@ def _outside_memory(
     """The first rank has in mapped files the values that any strategy would start from, and later sends them."""
     # Each rank makes sure for itself that an analysis is of these weights.
     if is_first or "loss" in metrics_of(recipe.techniques()):
-        with Scratch(options).building(), _loading_one_weight_at_a_time():
+        with MmapWeights(options).building(), _loading_one_weight_at_a_time():
             return _adapted(build_model(recipe.model, config), lora)
     model = _on_meta(config, lora)
     # Memory that is never written takes no room.

@@ -25,7 +25,7 @@ from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.base_files import read_base
 from speed_strategy.recipe.model.causal_lm import from_config, read_generation_config, stored_config
 from speed_strategy.recipe.model.generate import end_tokens
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
 
 
 def write_pretrained(
@@ -75,7 +75,7 @@ def _dtypes(model: PreTrainedModel, weights: dict[str, Tensor], dtype: torch.dty
 def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     if dtype is None or not tensor.is_floating_point():
         return tensor
-    return tensor.cast(dtype) if isinstance(tensor, Deferred) else tensor.to(dtype)
+    return tensor.cast(dtype) if isinstance(tensor, LazyTensor) else tensor.to(dtype)
 
 
 def _config(model: PreTrainedModel, checkpoint: dict[str, Any], dtype: torch.dtype) -> bytes:

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from enum import Enum
 from itertools import islice
 
-from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.groups import ProcessGroups
 
 
-class Point(Enum):
+class SyncPoint(Enum):
     EPOCH_START = "starting an epoch"
     BATCH_START = "starting a batch"
     BUFFERS = "starting a forward pass that broadcasts buffers"
@@ -25,9 +25,9 @@ class Point(Enum):
     CLOSE = "ending the run"
 
 
-_STARTS = {Point.BACKWARD_START, Point.MICRO_BACKWARD_START}
+_STARTS = {SyncPoint.BACKWARD_START, SyncPoint.MICRO_BACKWARD_START}
 # A rank at one of these has no backward pass left to run, and can take part in the others'.
-_WAITING = {Point.CLIP, Point.BEFORE_STEP, Point.LAST_PASS_DONE, Point.BUFFERS, Point.COLLECTIVE}
+_WAITING = {SyncPoint.CLIP, SyncPoint.BEFORE_STEP, SyncPoint.LAST_PASS_DONE, SyncPoint.BUFFERS, SyncPoint.COLLECTIVE}
 # Room for the points whose messages don't grow with the model.
 _LEAST_WIDTH = 8
 
@@ -48,28 +48,28 @@ def out_of_step(first: str, second: str) -> RuntimeError:
     )
 
 
-class Agreement:
+class ControlAllReduce:
     """Messages have one width at every point, so that ranks at different points get an error and not a hang."""
 
-    def __init__(self, ranks: Ranks, width: int) -> None:
+    def __init__(self, ranks: ProcessGroups, width: int) -> None:
         self._ranks = ranks
-        self._width = len(Point) + max(width, _LEAST_WIDTH)
+        self._width = len(SyncPoint) + max(width, _LEAST_WIDTH)
 
-    def highest(self, point: Point, *columns: Iterable[int]) -> list[list[int]]:
+    def highest(self, point: SyncPoint, *columns: Iterable[int]) -> list[list[int]]:
         """Each column's highest values over all ranks. For flags, that is whether any rank has set them."""
         lists = [list(column) for column in columns]
         if self._ranks.world == 1:
             return lists
-        message = [int(other is point) for other in Point] + [value for column in lists for value in column]
+        message = [int(other is point) for other in SyncPoint] + [value for column in lists for value in column]
         assert len(message) <= self._width
         with self._ranks.schedule.on_host():
             values = iter(self._ranks.host_max(message + [0] * (self._width - len(message))))
-        points = [other for other in Point if next(values)]
+        points = [other for other in SyncPoint if next(values)]
         if len(points) == 1:
             return [list(islice(values, len(column))) for column in lists]
         running = [other for other in points if other not in _WAITING]
         if len(running) == 1 and running[0] in _STARTS:
-            raise UnevenPasses(last=running[0] is Point.BACKWARD_START)
+            raise UnevenPasses(last=running[0] is SyncPoint.BACKWARD_START)
         if set(running) == _STARTS:
             raise RuntimeError(
                 "The ranks are out of step: one is at the last micro-batch's backward pass while another is at an "

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from speed_strategy.ops.accumulate import sum_into
 from speed_strategy.zero.comm.shm import Links
-from speed_strategy.zero.comm.streams import Transfer
+from speed_strategy.zero.comm.streams import AsyncWork
 from speed_strategy.zero.offload import buffer_pool
 
-Finish = Callable[[Sequence[Tensor]], Transfer | None]
+Finish = Callable[[Sequence[Tensor]], AsyncWork | None]
 
 # A host of one rank starts a sum earlier than the others do, so the two kinds of message may come in either order.
-_SUM, _SHARE = 1, 2
+_SUM, _SHARD = 1, 2
 
 
 def relayed_by(hosts: Sequence[Sequence[int]]) -> dict[int, list[int]]:
@@ -45,50 +45,50 @@ class Routes:
         }
         self._one_host = len(hosts) == 1
 
-    def reduce_scatter(self, buffer: Tensor, finish: Finish, group: Any) -> Transfer:
-        shares, mine = buffer.view(self._size, -1), self._relayed[self._rank]
+    def reduce_scatter(self, buffer: Tensor, finish: Finish, group: Any) -> AsyncWork:
+        shards, mine = buffer.view(self._size, -1), self._relayed[self._rank]
         for other in self._near:
             for owner in self._relayed[other]:
-                self._post(shares[owner], [other])
+                self._post(shards[owner], [other])
         inboxes = self._links.inboxes
-        arriving = {(other, owner): inboxes[other].expect(shares[0].nbytes) for other in self._near for owner in mine}
+        arriving = {(other, owner): inboxes[other].expect(shards[0].nbytes) for other in self._near for owner in mine}
 
         def parts_for(owner: int) -> list[Tensor]:
             return [
-                shares[owner] if other == self._rank else arriving[other, owner].data.view(buffer.dtype)
+                shards[owner] if other == self._rank else arriving[other, owner].data.view(buffer.dtype)
                 for other in self._host
             ]
 
-        def between_hosts() -> Transfer:
+        def between_hosts() -> AsyncWork:
             wide = torch.promote_types(buffer.dtype, torch.float32)
             theirs = {
-                relay: buffer_pool.empty(shares.shape[1], buffer.dtype if ranks == 1 else wide, buffer.device)
+                relay: buffer_pool.empty(shards.shape[1], buffer.dtype if ranks == 1 else wide, buffer.device)
                 for relay, ranks in self._relays.items()
             }
             works = [group.recv([_raw(part)], relay, _SUM) for relay, part in theirs.items()]
             works += [group.send([_raw(_summed(parts_for(owner), wide))], owner, _SUM) for owner in self._clients]
             parts = sorted({**theirs, self._rank: _summed(parts_for(self._rank), wide)}.items())
-            return Transfer(works, lambda: finish([part for _, part in parts]))
+            return AsyncWork(works, lambda: finish([part for _, part in parts]))
 
         if not self._near:
             return between_hosts()
         if self._one_host:
-            return Transfer([*arriving.values()], lambda: finish(parts_for(self._rank)))
-        return Transfer([*arriving.values()], between_hosts)
+            return AsyncWork([*arriving.values()], lambda: finish(parts_for(self._rank)))
+        return AsyncWork([*arriving.values()], between_hosts)
 
-    def all_gather(self, buffer: Tensor, group: Any) -> Transfer:
-        shares = _raw(buffer).view(self._size, -1)
+    def all_gather(self, buffer: Tensor, group: Any) -> AsyncWork:
+        shards = _raw(buffer).view(self._size, -1)
 
-        def within_host() -> Transfer:
-            return self.pass_around({rank: [shares[owner] for owner in self._relayed[rank]] for rank in self._host})
+        def within_host() -> AsyncWork:
+            return self.pass_around({rank: [shards[owner] for owner in self._relayed[rank]] for rank in self._host})
 
         if self._one_host:
             return within_host()
-        works = [group.recv([shares[owner]], owner, _SHARE) for owner in self._clients]
-        works += [group.send([shares[self._rank]], relay, _SHARE) for relay in self._relays]
-        return Transfer(works, within_host if self._near else lambda: None)
+        works = [group.recv([shards[owner]], owner, _SHARD) for owner in self._clients]
+        works += [group.send([shards[self._rank]], relay, _SHARD) for relay in self._relays]
+        return AsyncWork(works, within_host if self._near else lambda: None)
 
-    def pass_around(self, pieces: dict[int, list[Tensor]]) -> Transfer:
+    def pass_around(self, pieces: dict[int, list[Tensor]]) -> AsyncWork:
         """Give the flat tensors listed for each rank of this host the values that they have on that rank."""
         sizes = {rank: [piece.nbytes for piece in pieces[rank]] for rank in self._host}
         if total := sum(sizes[self._rank]):
@@ -104,7 +104,7 @@ class Routes:
                 for piece, values in zip(pieces[other], delivery.data.split(sizes[other]), strict=True):
                     piece.copy_(values.view(piece.dtype))
 
-        return Transfer([*arriving.values()], unpack)
+        return AsyncWork([*arriving.values()], unpack)
 
     def _post(self, tensor: Tensor, ranks: list[int]) -> None:
         assert self._links.outbox is not None

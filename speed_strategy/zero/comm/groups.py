@@ -15,7 +15,7 @@ from torch import Tensor
 from speed_strategy.zero.comm.cpu_collectives import Finish, Routes
 from speed_strategy.zero.comm.schedule import Schedule, Votes
 from speed_strategy.zero.comm.shm import Links, link
-from speed_strategy.zero.comm.streams import Transfer
+from speed_strategy.zero.comm.streams import AsyncWork
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.profiling import labelled, waiting
 
@@ -61,16 +61,16 @@ def all_to_all_pays(hosts: Iterable[Hashable]) -> bool:
     return all(2 * local * (size - local) <= 4 * (size - 1) for local in counts.values())
 
 
-class Ranks:
+class ProcessGroups:
     """The engine's own process groups, apart from the user's collectives. A single rank has none.
 
     State is sharded over `size` ranks, of which this is number `rank`. With a `shard_size`, the `world` holds several
     such groups, each with a replica of it. `data` carries tensors within the group. `control`, over the world, and
     `neighbours`, over the group, are gloo on the host, so that ranks can talk without waiting for a GPU. So is
-    `serving`, over the world, which `Peers` has to itself.
+    `serving`, over the world, which `ShardServer` has to itself.
 
-    CPU ranks of the group that are on one of its `hosts` also share memory: `replies` are the mailboxes of `Peers`.
-    GPU ranks follow a `schedule`. A caller of `all_gather`, `gather_shares` or `exchange` has met the others there, or
+    CPU ranks of the group that are on one of its `hosts` also share memory: `replies` are the mailboxes of `ShardServer`.
+    GPU ranks follow a `schedule`. A caller of `all_gather`, `gather_shards` or `exchange` has met the others there, or
     at an agreement, and has run no user code since.
     """
 
@@ -141,16 +141,16 @@ class Ranks:
         return self._messages.outbox.empty(numel * dtype.itemsize).view(dtype)
 
     @labelled("reduce_scatter")
-    def reduce_scatter(self, buffer: Tensor, finish: Finish) -> Transfer:
+    def reduce_scatter(self, buffer: Tensor, finish: Finish) -> AsyncWork:
         """Hand `finish` tensors whose sum is this rank's share of the sum of every rank's `buffer`.
 
         16-bit shares are never summed in 16 bits. `finish` must not keep the tensors, or write to them.
         """
         if self.point_to_point or self.size == 1:
             return self._routes.reduce_scatter(buffer, finish, self.data)
-        shares = buffer.view(self.size, -1)
+        shards = buffer.view(self.size, -1)
         if buffer.dtype in (torch.float32, torch.float64):
-            parts = [torch.empty_like(shares[0])]
+            parts = [torch.empty_like(shards[0])]
             works = [_reduce_scatter(parts[0], buffer, group=self.data, async_op=True)]
         else:
             received = torch.empty_like(buffer)
@@ -160,7 +160,7 @@ class Ranks:
                     received.view(torch.uint8), buffer.view(torch.uint8), group=self.data, async_op=True
                 )
             ]
-        return Transfer(works, lambda: finish(parts))
+        return AsyncWork(works, lambda: finish(parts))
 
     def give_up_reducing(self) -> None:
         """A rank of this host that has started more reductions than this one gets `GaveUp`, and doesn't wait."""
@@ -170,21 +170,21 @@ class Ranks:
             inbox.expect(0)  # If it gives up at the same point, both go on.
 
     @labelled("all_reduce")
-    def sum_replicas(self, share: Tensor, then: Callable[[], None]) -> Transfer:
-        return Transfer([dist.all_reduce(share, group=self.replicas, async_op=True)], then)
+    def sum_replicas(self, shard: Tensor, then: Callable[[], None]) -> AsyncWork:
+        return AsyncWork([dist.all_reduce(shard, group=self.replicas, async_op=True)], then)
 
     @labelled("all_gather")
-    def all_gather(self, buffer: Tensor) -> Transfer:
+    def all_gather(self, buffer: Tensor) -> AsyncWork:
         """Fill in the other ranks' shares of `buffer`, in place."""
         if self.size == 1:
-            return Transfer()
+            return AsyncWork()
         if self.point_to_point:
             return self._routes.all_gather(buffer, self.data)
         raw = buffer.view(torch.uint8)
-        return Transfer([_all_gather(raw, raw.view(self.size, -1)[self.rank], group=self.data, async_op=True)])
+        return AsyncWork([_all_gather(raw, raw.view(self.size, -1)[self.rank], group=self.data, async_op=True)])
 
     @labelled("all_gather")
-    def pass_around(self, pieces: dict[int, list[Tensor]]) -> Transfer:
+    def pass_around(self, pieces: dict[int, list[Tensor]]) -> AsyncWork:
         """An all-gather of flat tensors that needn't be neighbours, where the group `shares_memory`."""
         return self._routes.pass_around(pieces)
 
@@ -209,14 +209,14 @@ class Ranks:
             for rank, tensor in tensors
             if rank != self.rank and tensor.numel()
         ]
-        Transfer(dist.batch_isend_irecv(operations) if operations else []).wait()
+        AsyncWork(dist.batch_isend_irecv(operations) if operations else []).wait()
 
-    def gather_shares(self, share: Tensor) -> Tensor:
-        """Every rank's `share`, end to end."""
-        whole = share.new_empty(self.size, share.numel())
-        whole[self.rank] = share
-        self.all_gather(whole.view(-1)).wait()
-        return whole.view(-1)
+    def gather_shards(self, shard: Tensor) -> Tensor:
+        """Every rank's `shard`, end to end."""
+        full = shard.new_empty(self.size, shard.numel())
+        full[self.rank] = shard
+        self.all_gather(full.view(-1)).wait()
+        return full.view(-1)
 
     @labelled("all_reduce")
     def sum(self, value: Tensor, everywhere: bool = False) -> Tensor:

@@ -26,7 +26,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from speed_strategy.zero.comm.streams import Transfer
+from speed_strategy.zero.comm.streams import AsyncWork
 from speed_strategy.zero.profiling import FOREVER, labelled, waiting
 
 # gloo numbers its own messages from zero.
@@ -154,7 +154,7 @@ class Schedule:
     def __init__(self, votes: Votes | None, timeout: timedelta) -> None:
         self.votes, self._timeout = votes, timeout
         # Each starts a collective: the all-gather with this key, and the next reduction of the pass under way.
-        self.start_gather: Callable[[int], Transfer] | None = None
+        self.start_gather: Callable[[int], AsyncWork] | None = None
         self.start_reduction: Callable[[], None] | None = None
         self._learns = False
         self.thread = threading.get_ident()
@@ -183,7 +183,7 @@ class Schedule:
 
     # The engine's collectives
 
-    def gather(self, key: int) -> Transfer | None:
+    def gather(self, key: int) -> AsyncWork | None:
         """None if some rank is away, so that the shards must be read from their owners."""
         return self._issue(key) if self.computing else None
 
@@ -286,7 +286,7 @@ class Schedule:
 
     # Voting
 
-    def _issue(self, want: int) -> Transfer | None:
+    def _issue(self, want: int) -> AsyncWork | None:
         if self.votes is None:
             return self._start(want)
         run, reduces = self._expect(want), want == _REDUCE
@@ -341,17 +341,17 @@ class Schedule:
         while self._issued < count:
             self._start_next().wait()
 
-    def _start_next(self) -> Transfer:
+    def _start_next(self) -> AsyncWork:
         """If this fails, as for want of memory, the collective is still owed to the others."""
-        transfer = self._start(self._agreed[0])
+        work = self._start(self._agreed[0])
         self._agreed.popleft()
         self._issued += 1
-        return transfer
+        return work
 
-    def _start(self, collective: int) -> Transfer:
+    def _start(self, collective: int) -> AsyncWork:
         if collective != _REDUCE:
             assert self.start_gather is not None
             return self.start_gather(collective)
         assert self.start_reduction is not None
         self.start_reduction()
-        return Transfer()
+        return AsyncWork()

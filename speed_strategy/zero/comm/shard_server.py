@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.streams import side_stream, use_device
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.placement import HOST, Held, load, load_into
@@ -35,8 +35,8 @@ _STOP, _MESSAGE = -1, -2
 _ELSEWHERE = "it is at another point of the run, or can't read its own."
 
 
-class Peers:
-    def __init__(self, ranks: Ranks) -> None:
+class ShardServer:
+    def __init__(self, ranks: ProcessGroups) -> None:
         self.timeout = ranks.timeout
         self._ranks = ranks
         self._offers: dict[int, Offer] = {}
@@ -55,7 +55,7 @@ class Peers:
         self.on_message: dict[int, Callable[[], None]] = {}
         self.news = threading.Event()
         self.last_served = 0.0
-        # Ranks of the group whose shares `read_shares` leaves as zeros.
+        # Ranks of the group whose shares `read_shards` leaves as zeros.
         self.left_out: set[int] = set()
         self._final = False
         if ranks.world > 1:
@@ -112,20 +112,20 @@ class Peers:
             }
 
     @labelled("read_shards")
-    def read_shares(self, key: int, device: torch.device, copy: bool = False) -> Tensor:
-        """Every rank's `share` under `key`, end to end. Without `copy`, on one rank it may be the share itself."""
-        mine, ranks = self.offered(key)["share"], self._ranks
+    def read_shards(self, key: int, device: torch.device, copy: bool = False) -> Tensor:
+        """Every rank's `shard` under `key`, end to end. Without `copy`, on one rank it may be the share itself."""
+        mine, ranks = self.offered(key)["shard"], self._ranks
         if ranks.size == 1 and not copy:
             return load(mine, device)
         self._prepare_to_read()
-        whole = buffer_pool.empty(ranks.size * mine.numel(), mine.dtype, HOST).view(ranks.size, -1)
-        raw, answered = whole.view(torch.uint8), torch.ones(ranks.size, 1, dtype=torch.int64, device=HOST)
+        full = buffer_pool.empty(ranks.size * mine.numel(), mine.dtype, HOST).view(ranks.size, -1)
+        raw, answered = full.view(torch.uint8), torch.ones(ranks.size, 1, dtype=torch.int64, device=HOST)
         request, errors = _integers(ranks.world_rank, key, self.version, raw.shape[1]), list[RuntimeError]()
         with self._reading:
             # Be ready for every answer before waiting for any: each owner's thread serves one reader at a time.
             answers = {}
             for rank in self.left_out:
-                whole[rank] = 0
+                full[rank] = 0
             for rank in (rank for rank in ranks.others if rank not in self.left_out):
                 with _noting(errors):
                     inbox, owner = ranks.replies.inboxes.get(rank), self._first + rank
@@ -133,7 +133,7 @@ class Peers:
                     works = [ranks.serving.recv([part], owner, _REPLY) for part in parts]
                     works.append(ranks.serving.send([request], owner, _REQUEST))
                     answers[rank] = works, inbox.expect(raw.shape[1]) if inbox else None
-            load_into(whole[ranks.rank], mine)
+            load_into(full[ranks.rank], mine)
             for rank, (works, delivery) in answers.items():
                 with _noting(errors):
                     for work in works:
@@ -145,7 +145,7 @@ class Peers:
             raise errors[0]
         if not answered.all():
             raise RuntimeError(f"Another rank could not hand over its share: {_ELSEWHERE}")
-        return whole.view(-1).to(device).data  # With a version counter that starts at zero.
+        return full.view(-1).to(device).data  # With a version counter that starts at zero.
 
     def tell(self, ranks: Iterable[int], message: int, value: int) -> None:
         """Their threads note it in `heard`. Those that can't be reached are `dead`."""
@@ -185,7 +185,7 @@ class Peers:
             while True:
                 request = _integers(0, 0, 0, 0)
                 self._ranks.serving.recv_anysource([request], _REQUEST).wait(FOREVER)
-                rank, key, version, share_bytes = request.tolist()
+                rank, key, version, shard_bytes = request.tolist()
                 if key == _STOP:
                     return
                 if key <= _MESSAGE:
@@ -194,13 +194,13 @@ class Peers:
                     self.news.set()
                     continue
                 with suppress(RuntimeError):  # Other ranks may read on when this reader has died.
-                    self._answer(rank, self._on_host(key, version), share_bytes)
+                    self._answer(rank, self._on_host(key, version), shard_bytes)
                 self.last_served = time.monotonic()
 
-    def _answer(self, rank: int, values: dict[str, Any] | None, share_bytes: int) -> None:
-        if share_bytes:
+    def _answer(self, rank: int, values: dict[str, Any] | None, shard_bytes: int) -> None:
+        if shard_bytes:
             self._send(_integers(values is not None), rank, _REPLY)
-            self._send_share(values["share"] if values else torch.zeros(share_bytes, dtype=torch.uint8), rank)
+            self._send_shard(values["shard"] if values else torch.zeros(shard_bytes, dtype=torch.uint8), rank)
         else:
             self._send_with_outline(values, rank)
 
@@ -208,18 +208,18 @@ class Peers:
         try:
             with self._after_write(version) as ready:
                 offered = self.offered(key)
-                if not ready or offered.get("share", 0) is None:
+                if not ready or offered.get("shard", 0) is None:
                     return None
                 return {k: load(v, HOST).detach() if isinstance(v, Held) else v for k, v in offered.items()}
         except (KeyError, OSError, RuntimeError):  # The reader raises, where silence would leave it waiting.
             return None
 
-    def _send_share(self, share: Tensor, rank: int) -> None:
+    def _send_shard(self, shard: Tensor, rank: int) -> None:
         links = self._ranks.replies
         if links.outbox is not None and rank - self._first in links.inboxes:
-            links.outbox.send(share.view(torch.uint8), [rank - self._first])
+            links.outbox.send(shard.view(torch.uint8), [rank - self._first])
         else:
-            self._send(share, rank, _REPLY)
+            self._send(shard, rank, _REPLY)
 
     def _send_with_outline(self, values: dict[str, Any] | None, rank: int) -> None:
         header = io.BytesIO()

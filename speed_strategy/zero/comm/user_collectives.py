@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from speed_strategy.zero.comm.groups import Ranks, is_ours
+from speed_strategy.zero.comm.groups import ProcessGroups, is_ours
 
 _COLLECTIVES = (
     "allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_", "barrier", "gather_", "scatter_",
@@ -28,7 +28,7 @@ _libraries: list[torch.library.Library] = []
 
 
 @contextmanager
-def meeting_first(ranks: Ranks) -> Iterator[None]:
+def meeting_first(ranks: ProcessGroups) -> Iterator[None]:
     """No other thread may be in a c10d op as this begins or ends, since it changes the dispatcher's table."""
     if ranks.schedule.votes is None:
         yield
@@ -62,7 +62,7 @@ def _kernel(op: Any, collective: bool) -> Callable[..., Any]:
     return kernel
 
 
-def _meet(ranks: Ranks, world: weakref.ref, keys: Any, group: Any, collective: bool) -> None:
+def _meet(ranks: ProcessGroups, world: weakref.ref, keys: Any, group: Any, collective: bool) -> None:
     schedule = ranks.schedule
     if not schedule.computing or schedule.votes is None or world() is not dist.group.WORLD:
         return

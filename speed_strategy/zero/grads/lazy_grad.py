@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from speed_strategy.zero.grads.gradients import Gradient
 
 _NORMS = (Tensor.norm, torch.norm, torch.linalg.vector_norm)
-_ON_SHARES = {*_NORMS, Tensor.mul_}
+_ON_SHARDS = {*_NORMS, Tensor.mul_}
 
 
 class LazyGrad(Tensor):
@@ -37,10 +37,10 @@ class LazyGrad(Tensor):
     _storage: torch.UntypedStorage
 
     def __new__(cls, item: "Gradient", fetch: Callable[[], Tensor]) -> "LazyGrad":
-        slot = item.slot
+        info = item.info
         with torch.inference_mode(False):
-            grad = Tensor._make_subclass(cls, torch.empty(0, dtype=slot.dtype, device=slot.device))
-        vacate(grad, slot.shape, slot.strides, partial(_resolve, grad, item), dtype=slot.dtype, device=slot.device)
+            grad = Tensor._make_subclass(cls, torch.empty(0, dtype=info.dtype, device=info.device))
+        vacate(grad, info.shape, info.strides, partial(_resolve, grad, item), dtype=info.dtype, device=info.device)
         grad.fetch, grad.gradient, grad.scaled, grad._storage = fetch, item, False, storage_of(grad)
         return grad
 
@@ -50,9 +50,9 @@ class LazyGrad(Tensor):
         if func in METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if func in _ON_SHARES and args and (item := getattr(args[0], "gradient", None)) is not None:
+        if func in _ON_SHARDS and args and (item := getattr(args[0], "gradient", None)) is not None:
             with item.reading():
-                if type(args[0]) is LazyGrad and (result := args[0]._from_shares(func, args[1:], kwargs)) is not None:
+                if type(args[0]) is LazyGrad and (result := args[0]._from_shards(func, args[1:], kwargs)) is not None:
                     return result
         materialize_all((args, kwargs), LazyGrad)
         return func(*args, **kwargs)
@@ -67,7 +67,7 @@ class LazyGrad(Tensor):
         materialize(self)
         return self.as_subclass(cls)
 
-    def _from_shares(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def _from_shards(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """The result of the calls that `clip_grad_norm_` makes."""
         if (norms := self.gradient.norms) is None:
             return None

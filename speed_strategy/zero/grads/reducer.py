@@ -17,15 +17,15 @@ from torch.utils.hooks import RemovableHandle
 
 from speed_strategy.ops.core.stand_ins import as_they_are
 from speed_strategy.zero.bucket import Bucket
-from speed_strategy.zero.comm.control import Agreement, Point
-from speed_strategy.zero.comm.groups import Ranks
-from speed_strategy.zero.comm.shard_server import Peers
+from speed_strategy.zero.comm.control import ControlAllReduce, SyncPoint
+from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.comm.shm import GaveUp
-from speed_strategy.zero.comm.streams import Transfer
+from speed_strategy.zero.comm.streams import AsyncWork
 from speed_strategy.zero.grads.gradients import Gradient, ShardedGradients, add_into, settle, shown_in_grad
 from speed_strategy.zero.grads.lazy_grad import LazyGrad
 from speed_strategy.zero.grads.norms import GradientNorms
-from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import Stores
 from speed_strategy.zero.profiling import labelled
 
@@ -77,22 +77,22 @@ class _Pass:
     last: bool
     # Buckets yet to be sent, in the order that all ranks follow, and the gradients that each waits for.
     queue: deque[Bucket] = field(default_factory=deque)
-    awaited: dict[Bucket, set[Slot]] = field(default_factory=dict)
+    awaited: dict[Bucket, set[ParamInfo]] = field(default_factory=dict)
     sent: set[Bucket] = field(default_factory=set)
-    transfers: deque[Transfer] = field(default_factory=deque)
-    between_replicas: deque[Transfer] = field(default_factory=deque)
+    works: deque[AsyncWork] = field(default_factory=deque)
+    between_replicas: deque[AsyncWork] = field(default_factory=deque)
     # Gradients that this rank has a part in, and the buckets where that part hasn't been sent.
-    contributed: set[Slot] = field(default_factory=set)
+    contributed: set[ParamInfo] = field(default_factory=set)
     unsent: set[Bucket] = field(default_factory=set)
-    arrivals: dict[Slot, int] = field(default_factory=dict)
+    arrivals: dict[ParamInfo, int] = field(default_factory=dict)
     # Each with the stream that makes it, as `_stream_of` names it.
-    halves: dict[Slot, tuple[Tensor, _StreamId | None]] = field(default_factory=dict)
+    halves: dict[ParamInfo, tuple[Tensor, _StreamId | None]] = field(default_factory=dict)
     # While there are any, the gradients that arrive are dropped.
     discarding: list[RemovableHandle] = field(default_factory=list)
 
     def wait(self, leave: int) -> None:
-        while len(self.transfers) > leave:
-            if (following := self.transfers.popleft().advance()) is not None:
+        while len(self.works) > leave:
+            if (following := self.works.popleft().advance()) is not None:
                 self.between_replicas.append(following)
         while len(self.between_replicas) > leave:
             self.between_replicas.popleft().wait()
@@ -103,9 +103,9 @@ class Reducer:
         self,
         buckets: Sequence[Bucket],
         sparse: Sequence[Parameter],
-        ranks: Ranks,
-        peers: Peers,
-        agreement: Agreement,
+        ranks: ProcessGroups,
+        shard_server: ShardServer,
+        control: ControlAllReduce,
         stores: Stores,
         in_flight: int,
     ) -> None:
@@ -114,32 +114,32 @@ class Reducer:
         self.passes = 0
         self._buckets = buckets
         self._sparse = sparse
-        self._ranks, self._peers = ranks, peers
-        self._agreement = agreement
+        self._ranks, self._shard_server = ranks, shard_server
+        self._control = control
         self._stores = stores
         self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
         self._gradients = [item for _, item in self._items]
         sharded = [bucket.gradients for bucket in buckets if isinstance(bucket.gradients, ShardedGradients)]
-        self._norms = GradientNorms(sharded, ranks, peers)
+        self._norms = GradientNorms(sharded, ranks, shard_server)
         self._pass: _Pass | None = None
         # Of passes that have failed: how many buckets they sent, and what is still under way.
         self.sent_in_vain = 0
-        self._stranded: list[Transfer] = []
+        self._stranded: list[AsyncWork] = []
         # Guesses, corrected by each pass. A wrong one costs overlap, never a result.
         self._order = list(reversed(buckets))
-        self._expected = {item.slot for _, item in self._items}
+        self._expected = {item.info for _, item in self._items}
         self._accumulators = Accumulators([], [])
         # Those whose accumulator user code has hooked. It must be given their gradients, and leave them in `.grad`.
-        self._watched: set[Slot] = set()
+        self._watched: set[ParamInfo] = set()
         # Those with hooks of their own. These run within the accumulator, and may read `.grad`.
-        self._tensor_hooked: set[Slot] = set()
+        self._tensor_hooked: set[ParamInfo] = set()
         self._before_stray: Callable[[], None] = lambda: None
         for item in self._gradients:
             item.reading = partial(self._reading, item)
 
     def attach(self) -> None:
         hooks = [partial(self._collect, bucket, item) for bucket, item in self._items]
-        self._accumulators = Accumulators([item.slot.param for item in self._gradients], hooks)
+        self._accumulators = Accumulators([item.info.param for item in self._gradients], hooks)
 
     def watch_arrivals(self, before_stray: Callable[[], None] | None = None) -> None:
         """Hook each accumulator before it runs, too. A step of one pass does without that.
@@ -160,13 +160,13 @@ class Reducer:
     def survey(self, reduces: bool = True) -> list[list[int]]:
         """Settle the gradients, and return what the other ranks must know of them before a pass that reduces."""
         settle(items := self._gradients)
-        self._watched = {items[index].slot for index in self._accumulators.hooked_by_others()}
+        self._watched = {items[index].info for index in self._accumulators.hooked_by_others()}
         with torch._C.DisableTorchFunctionSubclass():
             for bucket, item in self._items:
-                param = item.slot.param
-                hooked = bool(param._post_accumulate_grad_hooks) or item.slot in self._watched
+                param = item.info.param
+                hooked = bool(param._post_accumulate_grad_hooks) or item.info in self._watched
                 item.users = bucket.optimizer is None or hooked or (item.lazy is None and param._grad is not None)
-            self._tensor_hooked = {item.slot for item in items if item.slot.param._backward_hooks}
+            self._tensor_hooked = {item.info for item in items if item.info.param._backward_hooks}
         summing = {bucket for bucket, item in self._items if item.local is not None or item.users}
         return [
             [item.users for item in items],
@@ -187,8 +187,8 @@ class Reducer:
                 item.hand_over()
             elif item.lazy is not None:
                 accumulates = True
-            if item.local is not None or (last and item.users and item.slot.param.grad is not None):
-                current.contributed.add(item.slot)
+            if item.local is not None or (last and item.users and item.info.param.grad is not None):
+                current.contributed.add(item.info)
                 current.unsent.add(bucket)
         if accumulates or self._tensor_hooked:
             self.watch_arrivals()
@@ -213,17 +213,17 @@ class Reducer:
         nodes = [*self._accumulators.nodes, *map(accumulator_of, self._sparse)]
         self._pass.discarding = [node.register_prehook(lambda _: (None,)) for node in nodes]
 
-    def take_half(self, slot: Slot, grad: Tensor) -> bool:
+    def take_half(self, info: ParamInfo, grad: Tensor) -> bool:
         """Accept the 16-bit gradient of one use of a split weight. Several uses are summed in fp32."""
         if self._pass is None:
             return False
         if self._pass.discarding:
             return True
-        if slot in self._watched:
+        if info in self._watched:
             return False
-        if slot in self._pass.halves:
-            grad = add_into(self._pop_half(slot).float(), grad)
-        self._pass.halves[slot] = grad, _stream_of(grad) if grad.is_cuda else None
+        if info in self._pass.halves:
+            grad = add_into(self._pop_half(info).float(), grad)
+        self._pass.halves[info] = grad, _stream_of(grad) if grad.is_cuda else None
         return True
 
     @labelled("finish_backward")
@@ -231,7 +231,7 @@ class Reducer:
         current = self._pass
         assert current is not None
         for (bucket, item), shown in zip(self._items, shown_in_grad(self._gradients), strict=True):
-            if not item.users and ((shown is not None and shown is not item.lazy) or item.slot in current.halves):
+            if not item.users and ((shown is not None and shown is not item.lazy) or item.info in current.halves):
                 self._collect(bucket, item)
         if current.reduces:
             self._finish_reducing(current)
@@ -250,14 +250,14 @@ class Reducer:
             for hook in current.discarding:
                 hook.remove()
             self.sent_in_vain += len(current.sent)
-            self._stranded += [*current.between_replicas, *current.transfers]
-        with self._peers.lock:
+            self._stranded += [*current.between_replicas, *current.works]
+        with self._shard_server.lock:
             self._pass = self._ranks.schedule.start_reduction = None
             for bucket in self._buckets if current is not None else ():
                 bucket.gradients.end_pass(current.last)  # type: ignore[union-attr]
             if written:
-                self._peers.publish()
-            self._peers.lock.notify()
+                self._shard_server.publish()
+            self._shard_server.lock.notify()
 
     def recover(self, fewest: int, most: int) -> None:
         """Go on after failed passes, given the range of `sent_in_vain` over the ranks."""
@@ -267,31 +267,31 @@ class Reducer:
                 "match. Resume from the last checkpoint."
             )
         # To the end, oldest first: ranks on hosts of different sizes are at different stages of the same reduction.
-        for transfer in self._stranded:
-            transfer.wait()
+        for work in self._stranded:
+            work.wait()
         self.sent_in_vain, self._stranded = 0, []
 
     def _has_failed(self) -> bool:
         return self.sent_in_vain > 0
 
-    def _awaited(self, bucket: Bucket) -> set[Slot]:
+    def _awaited(self, bucket: Bucket) -> set[ParamInfo]:
         with torch._C.DisableTorchFunctionSubclass():
-            return {slot for slot in bucket.slots if slot in self._expected and slot.param.requires_grad}
+            return {info for info in bucket.infos if info in self._expected and info.param.requires_grad}
 
     @contextmanager
     def _reading(self, item: Gradient) -> Iterator[None]:
-        with self._peers.lock:
+        with self._shard_server.lock:
             if not self._ranks.schedule.computing:
-                self._peers.lock.wait_for(lambda: self._pass is None, self._ranks.timeout.total_seconds())
-            adding = getattr(torch._C._current_autograd_node(), "variable", None) is item.slot.param
-            if self._pass is not None and item.lazy is not None and adding and item.slot not in self._tensor_hooked:
+                self._shard_server.lock.wait_for(lambda: self._pass is None, self._ranks.timeout.total_seconds())
+            adding = getattr(torch._C._current_autograd_node(), "variable", None) is item.info.param
+            if self._pass is not None and item.lazy is not None and adding and item.info not in self._tensor_hooked:
                 # Autograd is adding to it: the gradient has come twice, or `set_` has made a new accumulator.
-                item.lazy.fetch = partial(torch.zeros_like, item.slot.on_meta(), device=item.slot.device)
+                item.lazy.fetch = partial(torch.zeros_like, item.info.on_meta(), device=item.info.device)
                 item.lazy = None
                 self.watch_arrivals()
             elif self._pass is not None and self._pass.reduces:
                 raise RuntimeError(
-                    f"{item.slot.name}.grad was used during backward, while it is being reduced. Use it after "
+                    f"{item.info.name}.grad was used during backward, while it is being reduced. Use it after "
                     "backward, or give the parameter a register_post_accumulate_grad_hook, which keeps it whole."
                 )
             yield
@@ -310,21 +310,21 @@ class Reducer:
         elif item.lazy is not None:
             # Or autograd would add to it.
             with torch._C.DisableTorchFunctionSubclass():
-                item.slot.param._grad = None
+                item.info.param._grad = None
 
     def _collect(self, bucket: Bucket, item: Gradient, *from_hook: Any) -> None:
         if (current := self._pass) is None:
             return
-        slot, param = item.slot, item.slot.param
+        info, param = item.info, item.info.param
         with torch._C.DisableTorchFunctionSubclass():
             grad = None if (shown := param._grad) is item.lazy else shown
-            if slot in current.halves:
-                half = self._pop_half(slot)
+            if info in current.halves:
+                half = self._pop_half(info)
                 grad = half if grad is None else grad.add_(half)
             if grad is not None and grad.requires_grad and not (current.reduces or item.users or item.lazy is not None):
                 item.users = True  # With create_graph, `.grad` is part of a graph.
             if grad is not None and item.users:
-                param._grad = grad = grad.to(slot.dtype)
+                param._grad = grad = grad.to(info.dtype)
             elif grad is not None:
                 if item.lazy is None:
                     item.lazy = bucket.gradients.new_stand_in(item) if item.retired is None else item.retired
@@ -334,16 +334,16 @@ class Reducer:
                 item.local = None
             bucket.gradients.add(item, grad)
             if current.reduces:
-                current.contributed.add(slot)
+                current.contributed.add(info)
                 current.unsent.add(bucket)
         if current.reduces and from_hook:
-            current.arrivals[slot] = len(current.arrivals) + 1
-            current.awaited.get(bucket, set()).discard(slot)
+            current.arrivals[info] = len(current.arrivals) + 1
+            current.awaited.get(bucket, set()).discard(info)
             self._send_queued(current, complete_only=True)
 
-    def _pop_half(self, slot: Slot) -> Tensor:
+    def _pop_half(self, info: ParamInfo) -> Tensor:
         assert self._pass is not None
-        half, producer = self._pass.halves.pop(slot)
+        half, producer = self._pass.halves.pop(info)
         # Autograd orders streams only for the gradients that pass through it.
         if producer is not None and producer != _stream_of(half):
             stream, (number, index, kind) = torch.cuda.current_stream(half.device), producer
@@ -369,7 +369,7 @@ class Reducer:
     def _send(self, current: _Pass, bucket: Bucket) -> None:
         assert isinstance(bucket.gradients, ShardedGradients)
         current.wait(leave=self._in_flight - 1)
-        current.transfers.append(bucket.gradients.reduce(current.last, bucket in current.sent, self._has_failed))
+        current.works.append(bucket.gradients.reduce(current.last, bucket in current.sent, self._has_failed))
         current.sent.add(bucket)
         current.unsent.discard(bucket)
 
@@ -377,10 +377,10 @@ class Reducer:
     def _finish_reducing(self, current: _Pass) -> None:
         self._send_queued(current, complete_only=False)
         sharded = [(b, b.gradients) for b in self._buckets if isinstance(b.gradients, ShardedGradients)]
-        contributed, arrivals, unsent, read, (norms_read,) = self._agreement.highest(
-            Point.BACKWARD_END,
-            (item.slot in current.contributed for _, item in self._items),
-            (current.arrivals.get(item.slot, 0) for _, item in self._items),
+        contributed, arrivals, unsent, read, (norms_read,) = self._control.highest(
+            SyncPoint.BACKWARD_END,
+            (item.info in current.contributed for _, item in self._items),
+            (current.arrivals.get(item.info, 0) for _, item in self._items),
             (bucket in current.unsent for bucket in self._buckets),
             (gradients.was_read for _, gradients in sharded),
             [self._norms.was_read],
@@ -392,16 +392,16 @@ class Reducer:
         current.wait(leave=0)
         self._stores.finish()
 
-        slots = [item.slot for item in self._gradients]
-        present = {slot for slot, anywhere in zip(slots, contributed, strict=True) if anywhere}
+        infos = [item.info for item in self._gradients]
+        present = {info for info, anywhere in zip(infos, contributed, strict=True) if anywhere}
         for (bucket, gradients), was_read in zip(sharded, read, strict=True):
             gradients.end_reduction(present, current.last, bool(was_read) and bucket in current.sent)
         self._norms.after_reduction(current.last, bool(norms_read))
         if current.last:
             self._reduce_sparse()
-        arrival = dict(zip(slots, arrivals, strict=True))
-        self._expected = {slot for slot in slots if arrival[slot]}
-        self._order.sort(key=lambda bucket: max(arrival[slot] for slot in bucket.slots))
+        arrival = dict(zip(infos, arrivals, strict=True))
+        self._expected = {info for info in infos if arrival[info]}
+        self._order.sort(key=lambda bucket: max(arrival[info] for info in bucket.infos))
 
     def _reduce_sparse(self) -> None:
         for param in self._sparse:
@@ -416,7 +416,7 @@ def _wire_dtype(bucket: Bucket, narrow: bool) -> torch.dtype:
     half = bucket.weights.half_dtype
     if half is not None and bucket.weights.split_everywhere and narrow:
         return half
-    return bucket.slots[0].dtype
+    return bucket.infos[0].dtype
 
 
 def _stream_of(tensor: Tensor) -> _StreamId:

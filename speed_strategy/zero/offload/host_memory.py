@@ -14,7 +14,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.offload.placement import HOST, Held, load_into
 
 # Bytes. Each rank has its own copy of less.
@@ -23,7 +23,7 @@ _SHARED_FROM = 2**20
 _STEP = 2**24
 
 
-class Whole:
+class FullTensor:
     """Every rank's share, end to end."""
 
     def __init__(self, flat: Tensor, shared: bool) -> None:
@@ -41,7 +41,7 @@ class Whole:
 class HostMemory:
     """All ranks of a shard group make one together, and call it together."""
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: ProcessGroups) -> None:
         self.ranks = ranks
         with _nameless_file() as file:
             files = ranks.from_neighbours((socket.gethostname(), file))
@@ -51,35 +51,35 @@ class HostMemory:
         # The ranks that map the files of one of them, which is `first`.
         self._first, self._near = first, [rank for rank, theirs in enumerate(firsts) if theirs == first]
 
-    def concatenate(self, share: Held) -> Whole:
+    def concatenate(self, shard: Held) -> FullTensor:
         """The shares have one dtype, and may differ in length."""
         ranks = self.ranks
         with _nameless_file() as file:
-            lengths, files = zip(*ranks.from_neighbours((share.numel(), file)), strict=True)
+            lengths, files = zip(*ranks.from_neighbours((shard.numel(), file)), strict=True)
             total = sum(lengths)
-            large = total * share.dtype.itemsize >= _SHARED_FROM
+            large = total * shard.dtype.itemsize >= _SHARED_FROM
             if shared := large and len(self._near) > 1:
                 path, _ = files[self._first]
-                written, flat = (torch.from_file(path, s, total, dtype=share.dtype, device=HOST) for s in (True, False))
+                written, flat = (torch.from_file(path, s, total, dtype=shard.dtype, device=HOST) for s in (True, False))
             else:
-                written = flat = torch.empty(total, dtype=share.dtype, device=HOST)
+                written = flat = torch.empty(total, dtype=shard.dtype, device=HOST)
             rows = [written[end - length : end] for end, length in zip(accumulate(lengths), lengths, strict=True)]
             if shared and len(self._near) == ranks.size:
-                load_into(rows[ranks.rank], share)
+                load_into(rows[ranks.rank], shard)
             else:
-                self._all_gather(share, rows, self._near if shared else [ranks.rank])
+                self._all_gather(shard, rows, self._near if shared else [ranks.rank])
             if large:
                 ranks.from_neighbours(None)
-        return Whole(flat, shared)
+        return FullTensor(flat, shared)
 
-    def _all_gather(self, share: Held, rows: list[Tensor], writers: list[int]) -> None:
+    def _all_gather(self, shard: Held, rows: list[Tensor], writers: list[int]) -> None:
         """Through the device, whose links are the fast ones. The `writers` divide the rows among them."""
-        ranks, step, longest = self.ranks, _STEP // share.dtype.itemsize, max(map(len, rows))
+        ranks, step, longest = self.ranks, _STEP // shard.dtype.itemsize, max(map(len, rows))
         for start in range(0, longest, step):
             span = slice(start, start + step)
-            buffer = torch.empty(ranks.size, min(step, longest - start), dtype=share.dtype, device=ranks.device)
+            buffer = torch.empty(ranks.size, min(step, longest - start), dtype=shard.dtype, device=ranks.device)
             if length := len(rows[ranks.rank][span]):
-                load_into(buffer[ranks.rank, :length], share[span])
+                load_into(buffer[ranks.rank, :length], shard[span])
             ranks.all_gather(buffer.view(-1)).wait()
             for rank in range(writers.index(ranks.rank), ranks.size, len(writers)):
                 rows[rank][span] = buffer[rank, : len(rows[rank][span])]

@@ -23,7 +23,7 @@ from speed_strategy.ops.core.stand_ins import METADATA
 from speed_strategy.zero.offload.placement import HOST, as_bytes, explaining
 
 
-class Scratch:
+class MmapWeights:
     def __init__(self, config: SpeedConfig) -> None:
         self._folder = config.nvme_path or tempfile.gettempdir()
         self._smallest = config.min_sharded_size

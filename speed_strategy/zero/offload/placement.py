@@ -68,7 +68,7 @@ class Disk:
             tensor.write(torch.zeros(numel, dtype=dtype, device="cpu"))
         return tensor
 
-    def transfer(self, offset: int, memory: memoryview, write: bool) -> None:
+    def work(self, offset: int, memory: memoryview, write: bool) -> None:
         with self._lock, explaining(self._folder, max(self._needed, self._end)):
             self._file.seek(offset)
             while memory:
@@ -107,11 +107,11 @@ class FileTensor:
 
     def read_into(self, out: Tensor) -> None:
         assert (out.numel(), out.dtype) == (self._numel, self.dtype)
-        self._disk.transfer(self._offset, as_bytes(out), write=False)
+        self._disk.work(self._offset, as_bytes(out), write=False)
 
     def write(self, values: Tensor) -> None:
         assert (values.numel(), values.dtype) == (self._numel, self.dtype)
-        self._disk.transfer(self._offset, as_bytes(values), write=True)
+        self._disk.work(self._offset, as_bytes(values), write=True)
 
 
 HOST = torch.device("cpu")
@@ -138,15 +138,15 @@ def offloads(config: SpeedConfig, device: torch.device) -> bool:
 
 
 class Placement:
-    """`state` holds the optimizers' state and the masters' extras; `shares`, sharded weights and gradients."""
+    """`state` holds the optimizers' state and the masters' extras; `shards`, sharded weights and gradients."""
 
     def __init__(self, config: SpeedConfig, device: torch.device, bytes_offloaded: int) -> None:
         self.offloads_state = bool(config.offload_optimizer) and offloads(config, device)
-        self.offloads_shares = bool(config.offload_parameters) and offloads(config, device)
+        self.offloads_shards = bool(config.offload_parameters) and offloads(config, device)
         disk = None if config.nvme_path is None else Disk(config.nvme_path, bytes_offloaded)
         # Only the CPU reads the state, and torch rounds each pinned allocation up to a power of two.
         self.state: Place = (disk or Memory(HOST)) if self.offloads_state else Memory(device)
-        self.shares: Place = (disk or Memory(HOST, pinned=True)) if self.offloads_shares else Memory(device)
+        self.shards: Place = (disk or Memory(HOST, pinned=True)) if self.offloads_shards else Memory(device)
         self.stores = Stores()
 
 

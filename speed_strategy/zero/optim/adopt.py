@@ -9,55 +9,61 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from speed_strategy.zero.comm.groups import Ranks
-from speed_strategy.zero.comm.shard_server import Peers
-from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.comm.shard_server import ShardServer
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import HOST
 from speed_strategy.zero.optim.state import ShardedState
 from speed_strategy.zero.optim.state_layout import State
 
 
-class _ParkedState(Mapping):
+class _LeftShardedState(Mapping):
     """Each look-up puts one parameter's state together, and keeps nothing. The new layout may differ from the old."""
 
-    def __init__(self, parked: ShardedState, ranks: Ranks, peers: Peers) -> None:
-        self.shards = dict(parked.current_shards())
-        self._ranks, self._peers, self._unsharded = ranks, peers, parked.other_entries()
-        self._parked, self._layout = parked, parked.layout
-        self._slots = {slot.param: slot for slot in parked.slots}
-        self._keys = {slot: peers.offer(partial(self._read, slot, ranks.rank)) for slot in parked.slots}
+    def __init__(self, left_sharded: ShardedState, ranks: ProcessGroups, shard_server: ShardServer) -> None:
+        self.shards = dict(left_sharded.current_shards())
+        self._ranks, self._shard_server, self._unsharded = ranks, shard_server, left_sharded.other_entries()
+        self._left_sharded, self._layout = left_sharded, left_sharded.layout
+        self._infos = {info.param: info for info in left_sharded.infos}
+        self._keys = {info: shard_server.offer(partial(self._read, info, ranks.rank)) for info in left_sharded.infos}
 
     def __getitem__(self, key: Any) -> State:
-        if (slot := self._slots.get(key)) is None:
+        if (info := self._infos.get(key)) is None:
             return self._unsharded[key]
-        whole = self._layout.whole(slot, [self._read(slot, rank) for rank in self._layout.holders(slot)], HOST)
-        return self._parked.give_up(slot, tree_map_only(Tensor, Tensor.clone, whole))
+        full = self._layout.full(info, [self._read(info, rank) for rank in self._layout.holders(info)], HOST)
+        return self._left_sharded.give_up(info, tree_map_only(Tensor, Tensor.clone, full))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([*self._unsharded, *self._slots])
+        return iter([*self._unsharded, *self._infos])
 
     def __len__(self) -> int:
-        return len(self._unsharded) + len(self._slots)
+        return len(self._unsharded) + len(self._infos)
 
-    def _read(self, slot: Slot, rank: int) -> State:
-        return self.shards.get(slot, {}) if rank == self._ranks.rank else self._peers.read(self._keys[slot], rank)
+    def _read(self, info: ParamInfo, rank: int) -> State:
+        return (
+            self.shards.get(info, {}) if rank == self._ranks.rank else self._shard_server.read(self._keys[info], rank)
+        )
 
 
 @contextmanager
-def unparking(optimizers: Sequence[Optimizer], ranks: Ranks, peers: Peers) -> Iterator[None]:
+def adopting_sharded_state(
+    optimizers: Sequence[Optimizer], ranks: ProcessGroups, shard_server: ShardServer
+) -> Iterator[None]:
     """Surround the making of new shards, on all ranks."""
-    parked = {optimizer: state for optimizer in optimizers if (state := ShardedState.parked_in(optimizer)) is not None}
-    if not parked:
+    left_sharded = {
+        optimizer: state for optimizer in optimizers if (state := ShardedState.left_sharded_in(optimizer)) is not None
+    }
+    if not left_sharded:
         yield
         return
-    before = {optimizer: optimizer.state for optimizer in parked}
-    views = {optimizer: _ParkedState(state, ranks, peers) for optimizer, state in parked.items()}
-    peers.publish()
+    before = {optimizer: optimizer.state for optimizer in left_sharded}
+    views = {optimizer: _LeftShardedState(state, ranks, shard_server) for optimizer, state in left_sharded.items()}
+    shard_server.publish()
     try:
         for optimizer, view in views.items():
             optimizer.state = view  # type: ignore[assignment]
         yield
-        peers.wait_for_readers()
+        shard_server.wait_for_readers()
     finally:
         for optimizer, view in views.items():
             view.shards.clear()

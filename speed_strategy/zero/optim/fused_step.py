@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 from speed_strategy.ops.core.table import TensorTable
 from speed_strategy.ops.native.interface import Variant
 from speed_strategy.ops.optim.lamb import LambOptions, lamb_squares, trust_ratios
-from speed_strategy.ops.optim.rule import EXTRA_KEYS, Moment, Rule
+from speed_strategy.ops.optim.rule import REMAINDER_KEYS, Moment, Rule
 from speed_strategy.ops.optim.update import Entry, Launch, tables, update
 from speed_strategy.zero.bucket import Bucket
-from speed_strategy.zero.comm.groups import Ranks
-from speed_strategy.zero.grads.gradients import Edit, Gradient
-from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.grads.gradients import Gradient, PendingScale
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.pipeline import Job, spans, stream
 from speed_strategy.zero.offload.placement import HOST, Held, Place, load, put
 from speed_strategy.zero.optim.native_step import Owned, on_host
@@ -40,24 +40,24 @@ class Task:
     trust: Tensor | None = None
 
     @property
-    def extra(self) -> Held | None:
+    def remainder(self) -> Held | None:
         """The engine has a split weight's, and our optimizers' state a 16-bit parameter's."""
-        key = EXTRA_KEYS.get(self.part.slot.dtype)
-        return self.state[key] if self.arrays and self.arrays[-1].name == key else self.part.extra
+        key = REMAINDER_KEYS.get(self.part.info.dtype)
+        return self.state[key] if self.arrays and self.arrays[-1].name == key else self.part.remainder
 
 
 def tasks_of(
-    optimizer: Optimizer, owned: Mapping[Tensor, Owned], shards: dict[Slot, State], place: Place
+    optimizer: Optimizer, owned: Mapping[Tensor, Owned], shards: dict[ParamInfo, State], place: Place
 ) -> list[Task]:
     """State that is missing from `shards` is made in `place`."""
     tasks, masters = [], is_ours(optimizer)
     for group in optimizer.param_groups:
         rule = rule_of(optimizer, group)
         for part in (owned[param] for param in group["params"] if param in owned):
-            arrays, state = rule.arrays(part.slot.dtype, masters), shards.get(part.slot, {})
+            arrays, state = rule.arrays(part.info.dtype, masters), shards.get(part.info, {})
             if any(getattr(state.get(array.name), "dtype", None) != array.dtype for array in arrays):
-                kept = rule.applicable(state, part.slot.dtype, masters)
-                state = shards[part.slot] = {"step": kept.get("step", 0.0)} if "step" in rule.scalars else {}
+                kept = rule.applicable(state, part.info.dtype, masters)
+                state = shards[part.info] = {"step": kept.get("step", 0.0)} if "step" in rule.scalars else {}
                 state |= {array.name: _array(array, kept.get(array.name), part, place) for array in arrays}
             tasks.append(Task(part, rule, arrays, state))
     return tasks
@@ -72,43 +72,43 @@ def _array(array: Moment, kept: Held | None, part: Owned, place: Place) -> Held:
     return place.zeros(numel, array.dtype)
 
 
-def measure_trust(tasks: Sequence[Task], slots: Sequence[Slot], ranks: Ranks, offloaded: bool) -> None:
-    """For LAMB, whose norms are sums over each parameter's owners. All ranks call this together, with all `slots`."""
+def measure_trust(tasks: Sequence[Task], infos: Sequence[ParamInfo], ranks: ProcessGroups, offloaded: bool) -> None:
+    """For LAMB, whose norms are sums over each parameter's owners. All ranks call this together, with all `infos`."""
     adapted = [task for task in tasks if isinstance(task.rule, LambOptions)]
     device = HOST if offloaded else ranks.device
     squares = _offloaded_squares(adapted, ranks.device) if offloaded else _squares(adapted)
     none = torch.zeros(2, dtype=torch.float64, device=device)
-    totals = ranks.sum(torch.stack([none, *(squares.get(slot, none) for slot in slots)]).to(ranks.device))
-    ratios = dict(zip(slots, trust_ratios(totals[1:]).to(device), strict=True))
+    totals = ranks.sum(torch.stack([none, *(squares.get(info, none) for info in infos)]).to(ranks.device))
+    ratios = dict(zip(infos, trust_ratios(totals[1:]).to(device), strict=True))
     for task in adapted:
-        task.trust = ratios[task.part.slot]
+        task.trust = ratios[task.part.info]
 
 
-def _squares(tasks: Sequence[Task]) -> dict[Slot, Tensor]:
-    squares: dict[Slot, Tensor] = {}
-    for (edit, rule), alike in by_launch(tasks).items():
-        rows = lamb_squares(rule, [entry_of(task) for task in alike], edit.scale, edit.limit)
-        squares.update(zip((task.part.slot for task in alike), rows, strict=True))
+def _squares(tasks: Sequence[Task]) -> dict[ParamInfo, Tensor]:
+    squares: dict[ParamInfo, Tensor] = {}
+    for (pending, rule), alike in by_launch(tasks).items():
+        rows = lamb_squares(rule, [entry_of(task) for task in alike], pending.scale, pending.limit)
+        squares.update(zip((task.part.info for task in alike), rows, strict=True))
     return squares
 
 
-def _offloaded_squares(tasks: Sequence[Task], device: torch.device) -> dict[Slot, Tensor]:
-    squares = {task.part.slot: torch.zeros(2, dtype=torch.float64, device=HOST) for task in tasks}
-    edits = on_host(task.part.edit for task in tasks)
+def _offloaded_squares(tasks: Sequence[Task], device: torch.device) -> dict[ParamInfo, Tensor]:
+    squares = {task.part.info: torch.zeros(2, dtype=torch.float64, device=HOST) for task in tasks}
+    pendings = on_host(task.part.pending for task in tasks)
 
     def add(task: Task, names: list[str], *values: Tensor) -> None:
-        entry, edit = _piece_entry({"step": float(task.state["step"])}, names, *values), edits[task.part.edit]
-        squares[task.part.slot] += lamb_squares(task.rule, [entry], edit.scale, edit.limit)[0]
+        entry, pending = _piece_entry({"step": float(task.state["step"])}, names, *values), pendings[task.part.pending]
+        squares[task.part.info] += lamb_squares(task.rule, [entry], pending.scale, pending.limit)[0]
 
     pieces = ((task, grad, held) for task in tasks for grad, held in _pieces(task))
     stream([Job([grad, *held.values()], [], partial(add, task, list(held))) for task, grad, held in pieces], device)
     return squares
 
 
-def by_launch(tasks: Sequence[Task]) -> dict[tuple[Edit, Rule], list[Task]]:
+def by_launch(tasks: Sequence[Task]) -> dict[tuple[PendingScale, Rule], list[Task]]:
     alike = defaultdict(list)
     for task in tasks:
-        alike[task.part.edit, task.rule].append(task)
+        alike[task.part.pending, task.rule].append(task)
     return alike
 
 
@@ -120,16 +120,16 @@ def entry_of(task: Task) -> Entry:
         if not isinstance(step, Tensor) or step.device != device or step.dtype != torch.float32:
             state["step"] = torch.full((), float(step), dtype=torch.float32, device=device)
     state = state if task.trust is None else state | {"trust": task.trust}
-    return Entry(part.weight, part.grad, state, task.extra)  # type: ignore[arg-type]
+    return Entry(part.weight, part.grad, state, task.remainder)  # type: ignore[arg-type]
 
 
 def offloaded_fused_update(tasks: Sequence[Task], device: torch.device) -> None:
-    edits, jobs = on_host(task.part.edit for task in tasks), []
+    pendings, jobs = on_host(task.part.pending for task in tasks), []
     for task in tasks:
         state: State = task.state | {"trust": task.trust}
         scalars = {name: float(state[name]) for name in task.rule.scalars}
         for grad, held in _pieces(task):
-            run = partial(_step_piece, task.rule, edits[task.part.edit], scalars, list(held))
+            run = partial(_step_piece, task.rule, pendings[task.part.pending], scalars, list(held))
             jobs.append(Job([grad], list(held.values()), run))
         if "step" in scalars:
             task.state["step"] = _scalar(scalars["step"] + 1)
@@ -138,20 +138,22 @@ def offloaded_fused_update(tasks: Sequence[Task], device: torch.device) -> None:
 
 def _pieces(task: Task) -> Iterator[tuple[Held, dict[str, Held]]]:
     """A run of the gradient, and of all else by name."""
-    part, extra = task.part, task.extra
-    moments = [array for array in task.arrays if array.name not in EXTRA_KEYS.values()]
+    part, remainder = task.part, task.remainder
+    moments = [array for array in task.arrays if array.name not in REMAINDER_KEYS.values()]
     for span in spans(part.weight.numel()):
         held = {"weight": part.weight[span]} | {each.name: task.state[each.name][each.span(span)] for each in moments}
-        yield part.grad[span], held if extra is None else held | {"extra": extra[span]}
+        yield part.grad[span], held if remainder is None else held | {"remainder": remainder[span]}
 
 
 def _piece_entry(scalars: dict[str, float], names: list[str], grad: Tensor, *values: Tensor) -> Entry:
     named = dict(zip(names, values, strict=True)) | {name: _scalar(value) for name, value in scalars.items()}
-    return Entry(named["weight"], grad, named, named.get("extra"))
+    return Entry(named["weight"], grad, named, named.get("remainder"))
 
 
-def _step_piece(rule: Rule, edit: Edit, scalars: dict[str, float], names: list[str], *values: Tensor) -> None:
-    update([(rule, [_piece_entry(scalars, names, *values)])], grad_scale=edit.scale, grad_limit=edit.limit)
+def _step_piece(
+    rule: Rule, pending: PendingScale, scalars: dict[str, float], names: list[str], *values: Tensor
+) -> None:
+    update([(rule, [_piece_entry(scalars, names, *values)])], grad_scale=pending.scale, grad_limit=pending.limit)
 
 
 def _scalar(value: float) -> Tensor:
@@ -174,13 +176,13 @@ class _Table:
     # Where its rows are among a step's gradients.
     positions: list[int]
     # Whose weights to fill in, unless all of them keep their place.
-    weights: list[tuple[Bucket, Slot]]
+    weights: list[tuple[Bucket, ParamInfo]]
 
 
 class UpdatePlan:
     """The owners of the tensors in the tables call `forget` when they replace any, so that none is kept alive."""
 
-    def __init__(self, optimizer: Optimizer, bucket_of: Mapping[Slot, Bucket]) -> None:
+    def __init__(self, optimizer: Optimizer, bucket_of: Mapping[ParamInfo, Bucket]) -> None:
         self._optimizer, self._bucket_of = optimizer, bucket_of
         self._tables: list[_Table] = []
         self._made_for: object = None
@@ -199,7 +201,7 @@ class UpdatePlan:
             rounds,
             items,
             [grad.dtype for grad in grads],
-            _numbered([item.edit for item in items]),
+            _numbered([item.pending for item in items]),
             [list(map(id, group["params"])) for group in groups],
             _numbered(rules),
             [(rule.op, rule.moments(torch.float32)) for rule in rules],
@@ -211,37 +213,37 @@ class UpdatePlan:
         for each in self._tables:
             columns: dict[str, list] = {"grad": [grads[position] for position in each.positions]}
             if each.weights:
-                columns["weight"] = [bucket.weights.owned(slot)[0] for bucket, slot in each.weights]
-            table, edit = each.table.filled(columns), items[each.positions[0]].edit
-            launches[each.round].append(Launch(rules[each.group], each.variant, table, edit.scale, edit.limit))
+                columns["weight"] = [bucket.weights.owned(info)[0] for bucket, info in each.weights]
+            table, pending = each.table.filled(columns), items[each.positions[0]].pending
+            launches[each.round].append(Launch(rules[each.group], each.variant, table, pending.scale, pending.limit))
         return launches
 
     def _make(
         self, rounds: Sequence[Round], items: Sequence[Gradient], grads: Sequence[Tensor], make_tasks: MakeTasks
     ) -> list[_Table]:
         owned: dict[Tensor, Owned] = {
-            item.slot.param: Owned(item.slot, *self._bucket_of[item.slot].weights.owned(item.slot), grad, item.edit)
+            item.info.param: Owned(item.info, *self._bucket_of[item.info].weights.owned(item.info), grad, item.pending)
             for item, grad in zip(items, grads, strict=True)
         }
-        tasks = {task.part.slot: task for task in make_tasks(owned)}
-        position_of = {item.slot: position for position, item in enumerate(items)}
+        tasks = {task.part.info: task for task in make_tasks(owned)}
+        position_of = {item.info: position for position, item in enumerate(items)}
         groups = enumerate(self._optimizer.param_groups)
         group_of = {id(param): index for index, group in groups for param in group["params"]}
         made = []
         for number, buckets in enumerate(rounds):
-            some = [tasks[slot] for bucket in buckets for slot in bucket.slots if slot in tasks]
+            some = [tasks[info] for bucket in buckets for info in bucket.infos if info in tasks]
             for (_, rule), alike in by_launch(some).items():
                 entries = [entry_of(task) for task in alike]
                 for variant, table, rows in tables(rule, entries, entries[0].weight.device):
-                    slots = [alike[row].part.slot for row in rows]
-                    weights = [(self._bucket_of[slot], slot) for slot in slots]
+                    infos = [alike[row].part.info for row in rows]
+                    weights = [(self._bucket_of[info], info) for info in infos]
                     table.vacate("grad")
                     if all(bucket.weights.keeps_place for bucket, _ in weights):
                         weights = []
                     else:
                         table.vacate("weight")
-                    positions = [position_of[slot] for slot in slots]
-                    made.append(_Table(number, group_of[id(slots[0].param)], variant, table, positions, weights))
+                    positions = [position_of[info] for info in infos]
+                    made.append(_Table(number, group_of[id(infos[0].param)], variant, table, positions, weights))
         return made
 
 

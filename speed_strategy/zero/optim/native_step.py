@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from speed_strategy.ops.optim.base import FusedOptimizer
-from speed_strategy.zero.grads.gradients import Edit
-from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.grads.gradients import PendingScale
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import HOST
 from speed_strategy.zero.optim.state_layout import State
 
@@ -25,26 +25,29 @@ _BESIDE_WEIGHT_IF_FUSED = (*_BESIDE_WEIGHT, "step", "mu_product")
 class Owned(Generic[T]):
     """This rank's elements of one parameter that has a gradient."""
 
-    slot: Slot
+    info: ParamInfo
     weight: T
-    extra: T | None
+    remainder: T | None
     grad: T
-    edit: Edit
+    pending: PendingScale
 
 
-def on_host(edits: Iterable[Edit]) -> dict[Edit, Edit]:
-    return {edit: Edit(None if edit.scale is None else edit.scale.to(HOST), edit.limit) for edit in set(edits)}
+def on_host(pendings: Iterable[PendingScale]) -> dict[PendingScale, PendingScale]:
+    return {
+        pending: PendingScale(None if pending.scale is None else pending.scale.to(HOST), pending.limit)
+        for pending in set(pendings)
+    }
 
 
-def elementwise_update(optimizer: Optimizer, owned: Mapping[Tensor, Owned], shards: dict[Slot, State]) -> None:
+def elementwise_update(optimizer: Optimizer, owned: Mapping[Tensor, Owned], shards: dict[ParamInfo, State]) -> None:
     """Show the optimizer this rank's segments as if they were its parameters, for the length of one step."""
     shown = {
         # A copy, since other ranks may yet read the share, and some optimizers write to gradients.
-        param: (part.weight, part.edit.apply_(part.grad.clone()).to(part.weight.dtype), shards.get(part.slot, {}))
+        param: (part.weight, part.pending.apply_(part.grad.clone()).to(part.weight.dtype), shards.get(part.info, {}))
         for param, part in owned.items()
     }
     step_on(optimizer, shown)
-    shards.update({owned[param].slot: state for param, (_, _, state) in shown.items() if state})
+    shards.update({owned[param].info: state for param, (_, _, state) in shown.items() if state})
 
 
 def step_on(optimizer: Optimizer, stand_ins: Mapping[Tensor, tuple[Tensor, Tensor, State]]) -> None:

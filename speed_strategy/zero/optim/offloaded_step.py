@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from speed_strategy.ops.optim.grad_norm import sum_of_squares
-from speed_strategy.zero.grads.gradients import Edit
-from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.grads.gradients import PendingScale
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.pipeline import Job, spans, stream
 from speed_strategy.zero.offload.placement import HOST, Held, Place, load, put, store
 from speed_strategy.zero.optim.native_step import Owned, elementwise_update, on_host
@@ -30,21 +30,23 @@ def held_sum_of_squares(tensors: list[Held], device: torch.device) -> Tensor:
 
 
 def offloaded_elementwise_update(
-    optimizer: Optimizer, owned: Mapping[Tensor, Owned[Held]], shards: dict[Slot, State], place: Place
+    optimizer: Optimizer, owned: Mapping[Tensor, Owned[Held]], shards: dict[ParamInfo, State], place: Place
 ) -> None:
     """The optimizer's own step, called once for each parameter."""
-    edits = on_host(part.edit for part in owned.values())
+    pendings = on_host(part.pending for part in owned.values())
     with _options_for_the_cpu(optimizer):
         for param, part in owned.items():
-            _update_one(optimizer, param, part, edits[part.edit], shards.setdefault(part.slot, {}), place)
+            _update_one(optimizer, param, part, pendings[part.pending], shards.setdefault(part.info, {}), place)
 
 
-def _update_one(optimizer: Optimizer, param: Tensor, part: Owned[Held], edit: Edit, kept: State, place: Place) -> None:
-    loaded = {part.slot: {k: load(v, HOST) if is_segment(v) or isinstance(v, Tensor) else v for k, v in kept.items()}}
+def _update_one(
+    optimizer: Optimizer, param: Tensor, part: Owned[Held], pending: PendingScale, kept: State, place: Place
+) -> None:
+    loaded = {part.info: {k: load(v, HOST) if is_segment(v) or isinstance(v, Tensor) else v for k, v in kept.items()}}
     weight = load(part.weight, HOST)
-    elementwise_update(optimizer, {param: Owned(part.slot, weight, None, load(part.grad, HOST), edit)}, loaded)
+    elementwise_update(optimizer, {param: Owned(part.info, weight, None, load(part.grad, HOST), pending)}, loaded)
     store(part.weight, weight)
-    for name, value in loaded[part.slot].items():
+    for name, value in loaded[part.info].items():
         if is_segment(value) and is_segment(kept.get(name)):
             store(kept[name], value)
         else:

@@ -12,7 +12,7 @@ from speed_strategy.ops.core.tensors import KERNEL_DTYPES
 from speed_strategy.ops.optim.adagrad import AdagradOptions
 from speed_strategy.ops.optim.adamw import AdamOptions
 from speed_strategy.ops.optim.block_codes import MOMENTS
-from speed_strategy.ops.optim.rule import EXTRA_KEYS, Rule
+from speed_strategy.ops.optim.rule import REMAINDER_KEYS, Rule
 from speed_strategy.ops.optim.sgd import SgdOptions
 
 ReadGroup = Callable[[Mapping[str, Any]], Rule]
@@ -60,7 +60,7 @@ def is_known(optimizer: Optimizer) -> bool:
 
 def state_names(optimizer: Optimizer) -> set[str]:
     """Of a known optimizer. Anything else in a parameter's state is the user's."""
-    usual = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", *EXTRA_KEYS.values()}
+    usual = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", *REMAINDER_KEYS.values()}
     return usual | {moment.name for moment in MOMENTS} | {*_STATE_NAMES.get(type(optimizer), ())}
 
 

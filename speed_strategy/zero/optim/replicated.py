@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from speed_strategy._logging import notice
 from speed_strategy.ops.optim.grad_norm import sum_of_squares
-from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.grads.lazy_grad import full_grad
 from speed_strategy.zero.interrupts import run_users
 from speed_strategy.zero.plan import parameters_of
@@ -108,7 +108,7 @@ class _NotFinite(Exception):
 
 @dataclass
 class Replicated:
-    ranks: Ranks
+    ranks: ProcessGroups
     skips: SkipMonitor
 
     def step(

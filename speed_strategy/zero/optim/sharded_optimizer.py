@@ -14,20 +14,20 @@ from speed_strategy.ops.optim.base import FusedOptimizer
 from speed_strategy.ops.optim.grad_norm import add_up, sum_of_squares
 from speed_strategy.ops.optim.update import launch
 from speed_strategy.zero.bucket import Bucket
-from speed_strategy.zero.comm.groups import Ranks
-from speed_strategy.zero.comm.shard_server import Peers
-from speed_strategy.zero.comm.streams import Transfer
+from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.comm.shard_server import ShardServer
+from speed_strategy.zero.comm.streams import AsyncWork
 from speed_strategy.zero.grads.gradients import (
-    NO_EDIT,
-    Edit,
+    NOTHING_PENDING,
     Gradient,
+    PendingScale,
     ShardedGradients,
     owned_parts,
     settle,
     shown_in_grad,
 )
 from speed_strategy.zero.grads.reducer import Reducer
-from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import Held, Placement
 from speed_strategy.zero.optim.fused_step import Task, UpdatePlan, measure_trust, offloaded_fused_update, tasks_of
 from speed_strategy.zero.optim.native_step import Owned, elementwise_update
@@ -42,7 +42,7 @@ _IN_FLIGHT = 2
 
 
 class ShardedOptimizer:
-    """Unscaling and clipping only note an `Edit`, which the update applies as it reads each gradient."""
+    """Unscaling and clipping only note an `PendingScale`, which the update applies as it reads each gradient."""
 
     def __init__(
         self,
@@ -50,19 +50,19 @@ class ShardedOptimizer:
         mode: Mode,
         buckets: Sequence[Bucket],
         reducer: Reducer,
-        ranks: Ranks,
-        peers: Peers,
+        ranks: ProcessGroups,
+        shard_server: ShardServer,
         placement: Placement,
     ) -> None:
         self.optimizer, self.mode = optimizer, mode
-        slots = [bucket.slots for bucket in buckets]
-        self.state = ShardedState(optimizer, slots, ranks, peers, placement, tensorwise=mode is Mode.TENSORWISE)
+        infos = [bucket.infos for bucket in buckets]
+        self.state = ShardedState(optimizer, infos, ranks, shard_server, placement, tensorwise=mode is Mode.TENSORWISE)
         self._placement = placement
-        self._buckets, self._reducer, self._ranks, self._peers = buckets, reducer, ranks, peers
+        self._buckets, self._reducer, self._ranks, self._shard_server = buckets, reducer, ranks, shard_server
         self._items = [item for bucket in buckets for item in bucket.gradients.items]
         # Those of which this rank owns a part.
-        self._mine = [item for item in self._items if item.slot.segment is not None]
-        self._bucket_of = {slot: bucket for bucket in buckets for slot in bucket.slots}
+        self._mine = [item for item in self._items if item.info.segment is not None]
+        self._bucket_of = {info: bucket for bucket in buckets for info in bucket.infos}
         self._reduces = any(isinstance(bucket.gradients, ShardedGradients) for bucket in buckets)
         self._plan = UpdatePlan(optimizer, self._bucket_of)
         self.state.on_move = self._plan.forget
@@ -74,12 +74,12 @@ class ShardedOptimizer:
 
     @torch.no_grad()
     def unscale(self, inverse_scale: Tensor) -> None:
-        self._edit(Edit(scale=inverse_scale))
+        self._pending(PendingScale(scale=inverse_scale))
 
     @torch.no_grad()
     def check_finite(self) -> Tensor:
         """Whether the gradients aren't finite. If so the step is skipped, whatever is done to them meanwhile."""
-        with self._peers.lock:
+        with self._shard_server.lock:
             overflowed = ~self._sum_of_squares().isfinite()
         self._overflowed = overflowed if self._overflowed is None else overflowed | self._overflowed
         return self._overflowed
@@ -88,15 +88,15 @@ class ShardedOptimizer:
     @torch.no_grad()
     def clip_by_norm(self, limit: float) -> Tensor:
         """Returns the norm before clipping."""
-        with self._peers.lock:
+        with self._shard_server.lock:
             self._make_linear()
             norm = self._sum_of_squares().sqrt()
-            self._note(Edit(scale=(limit / (norm + 1e-6)).clamp(max=1.0).float()))
+            self._note(PendingScale(scale=(limit / (norm + 1e-6)).clamp(max=1.0).float()))
         return norm
 
     @torch.no_grad()
     def clip_by_value(self, limit: float) -> None:
-        self._edit(Edit(limit=limit))
+        self._pending(PendingScale(limit=limit))
 
     def survey(self) -> list[list[int]]:
         """What the other ranks must know before a step."""
@@ -120,32 +120,32 @@ class ShardedOptimizer:
         skip, self._overflowed = self.check_finite(), None
         self.state.settle()
 
-        stepped: dict[Bucket, list[Slot]] = defaultdict(list)
+        stepped: dict[Bucket, list[ParamInfo]] = defaultdict(list)
         for item, anywhere in zip(self._items, present, strict=True):
             if anywhere:
-                stepped[self._bucket_of[item.slot]].append(item.slot)
-        transfers: deque[Transfer] = deque()
+                stepped[self._bucket_of[item.info]].append(item.info)
+        works: deque[AsyncWork] = deque()
         for bucket in self._update(skip, stepped):
-            if len(transfers) >= _IN_FLIGHT:
-                transfers.popleft().wait()
-            transfers.append(bucket.weights.share_update(stepped[bucket]))
-        for transfer in transfers:
-            transfer.wait()
+            if len(works) >= _IN_FLIGHT:
+                works.popleft().wait()
+            works.append(bucket.weights.share_update(stepped[bucket]))
+        for work in works:
+            work.wait()
         for bucket, is_pinned in zip(self._buckets, pinned, strict=True):
             bucket.weights.end_step(bool(is_pinned))
-        self._peers.publish()
+        self._shard_server.publish()
         self.state.refresh()
         return skip, by_scaler is not None
 
-    def _update(self, skip: Tensor, stepped: dict[Bucket, list[Slot]]) -> Iterator[Bucket]:
+    def _update(self, skip: Tensor, stepped: dict[Bucket, list[ParamInfo]]) -> Iterator[Bucket]:
         """Gives each bucket once its update is queued. Only the fused kernel can skip without the host knowing."""
         # The step ends with waiting for the weights that aren't split, so their all-gathers go first.
         buckets = sorted(stepped, key=lambda bucket: bucket.weights.split_everywhere)
-        slots = [slot for each in stepped.values() for slot in each]
+        infos = [info for each in stepped.values() for info in each]
         if self.mode is not Mode.FUSED or self._placement.offloads_state:
             with label("update"):
                 if not skip:
-                    self._update_at_once(slots)
+                    self._update_at_once(infos)
             yield from buckets
             return
         # On GPUs each of those all-gathers overlaps the update of the next bucket.
@@ -156,13 +156,13 @@ class ShardedOptimizer:
             bucket.weights.await_update()
         if isinstance(self.optimizer, FusedLAMB):
             self._plan.forget()  # Its tasks have this step's trust ratios.
-        launches = self._plan.launches(rounds, *self._gradients(), partial(self._tasks, slots))
+        launches = self._plan.launches(rounds, *self._gradients(), partial(self._tasks, infos))
         for some, theirs in zip(rounds, launches, strict=True):
             with label("update"):
                 launch(theirs, skip.float())
             yield from some
 
-    def _update_at_once(self, stepped: Sequence[Slot]) -> None:
+    def _update_at_once(self, stepped: Sequence[ParamInfo]) -> None:
         if self.mode is Mode.FUSED:
             offloaded_fused_update(self._tasks(stepped, self._owned()), self._ranks.device)
         elif self.mode is Mode.TENSORWISE:
@@ -172,7 +172,7 @@ class ShardedOptimizer:
         else:
             elementwise_update(self.optimizer, self._owned(), self.state.shards)
 
-    def _tasks(self, stepped: Sequence[Slot], owned: Mapping[Tensor, Owned]) -> list[Task]:
+    def _tasks(self, stepped: Sequence[ParamInfo], owned: Mapping[Tensor, Owned]) -> list[Task]:
         tasks = tasks_of(self.optimizer, owned, self.state.shards, self._placement.state)
         if isinstance(self.optimizer, FusedLAMB):
             measure_trust(tasks, stepped, self._ranks, self._placement.offloads_state)
@@ -188,50 +188,50 @@ class ShardedOptimizer:
     def _make_linear(self) -> None:
         """An edit scales and then clamps, so a clamp has to be carried out before anything follows it."""
         for item in self._items:
-            if item.edit.limit is not None:
+            if item.pending.limit is not None:
                 settle([item])
                 item.hand_over()
 
-    def _edit(self, edit: Edit) -> None:
-        with self._peers.lock:
+    def _pending(self, pending: PendingScale) -> None:
+        with self._shard_server.lock:
             self._make_linear()
             self._settle()
-            self._note(edit)
+            self._note(pending)
 
-    def _note(self, edit: Edit) -> None:
+    def _note(self, pending: PendingScale) -> None:
         """The gradients are settled, and none has a clamp waiting."""
-        combined = {NO_EDIT: edit}
+        combined = {NOTHING_PENDING: pending}
         for item in self._items:
             if item.lazy is None:
-                if (grad := item.slot.param.grad) is not None:
-                    edit.apply_(grad)
+                if (grad := item.info.param.grad) is not None:
+                    pending.apply_(grad)
                 continue
-            if item.edit not in combined:
-                assert item.edit.scale is not None
-                scale = item.edit.scale if edit.scale is None else item.edit.scale * edit.scale
-                combined[item.edit] = replace(edit, scale=scale)
-            item.edit = combined[item.edit]
+            if item.pending not in combined:
+                assert item.pending.scale is not None
+                scale = item.pending.scale if pending.scale is None else item.pending.scale * pending.scale
+                combined[item.pending] = replace(pending, scale=scale)
+            item.pending = combined[item.pending]
 
     def _sum_of_squares(self) -> Tensor:
         """Over all ranks. Gradients that only the engine holds can't change between passes, so they are read once."""
         self._settle()
         if self._squares_pass != self._reducer.passes:
             self._squares, self._squares_pass = {}, self._reducer.passes
-        by_edit: dict[Edit, list[Gradient]] = defaultdict(list)
+        by_pending: dict[PendingScale, list[Gradient]] = defaultdict(list)
         users = []
         for item in self._mine:
             if item.lazy is not None:
-                by_edit[item.edit].append(item)
-            elif (grad := item.slot.param.grad) is not None:
-                users.append(item.slot.owned(grad))
+                by_pending[item.pending].append(item)
+            elif (grad := item.info.param.grad) is not None:
+                users.append(item.info.owned(grad))
         sums = [sum_of_squares(users)] if users else []
-        for edit, members in by_edit.items():
+        for pending, members in by_pending.items():
             if (key := tuple(members)) not in self._squares:
                 self._squares[key] = held_sum_of_squares(owned_parts(members), self._ranks.device)
             squares = self._squares[key]
-            squares = squares if edit.scale is None else squares * edit.scale.double().square()
+            squares = squares if pending.scale is None else squares * pending.scale.double().square()
             # A clamp makes infinities finite, and leaves NaN. Only that is asked of such a sum: see `_make_linear`.
-            sums.append(squares if edit.limit is None else squares.clamp(max=edit.limit))
+            sums.append(squares if pending.limit is None else squares.clamp(max=pending.limit))
         total = add_up(sums) if sums else torch.zeros((), dtype=torch.float64, device=self._ranks.device)
         return self._ranks.sum(total)
 
@@ -240,29 +240,29 @@ class ShardedOptimizer:
         items = [item for item in self._mine if item.lazy is not None]
         grads = owned_parts(items)
         for item in self._mine:
-            if item.lazy is None and (grad := item.slot.param.grad) is not None:
+            if item.lazy is None and (grad := item.info.param.grad) is not None:
                 items.append(item)
-                grads.append(item.slot.owned(grad))
+                grads.append(item.info.owned(grad))
         # A weight may have gone back to fp32 since backward.
-        whole = {slot for bucket in self._buckets if not bucket.weights.keeps_place for slot in bucket.slots}
+        full = {info for bucket in self._buckets if not bucket.weights.keeps_place for info in bucket.infos}
         return items, [
-            grad.to(item.slot.dtype) if item.slot in whole and grad.itemsize < item.slot.dtype.itemsize else grad
+            grad.to(item.info.dtype) if item.info in full and grad.itemsize < item.info.dtype.itemsize else grad
             for item, grad in zip(items, grads, strict=True)
         ]
 
-    def _owned(self, needed: Container[Slot] = ()) -> dict[Tensor, Owned]:
+    def _owned(self, needed: Container[ParamInfo] = ()) -> dict[Tensor, Owned]:
         """A parameter that is `needed` but has lost its gradient on this rank gets zeros."""
         owned: dict[Tensor, Owned] = {}
         for item in self._mine:
-            slot = item.slot
-            if (shown := slot.param.grad) is None and slot not in needed:
+            info = item.info
+            if (shown := info.param.grad) is None and info not in needed:
                 continue
-            weight, extra = self._bucket_of[slot].weights.owned(slot)
+            weight, remainder = self._bucket_of[info].weights.owned(info)
             if shown is None:
-                grad: Held = torch.zeros(weight.numel(), dtype=slot.dtype, device=slot.device)
+                grad: Held = torch.zeros(weight.numel(), dtype=info.dtype, device=info.device)
             else:
-                grad = slot.owned(shown) if item.lazy is None else item.owned()
+                grad = info.owned(shown) if item.lazy is None else item.owned()
             if isinstance(grad, Tensor) and grad.itemsize < weight.dtype.itemsize:
                 grad = grad.to(weight.dtype)  # The weight has gone back to fp32 since backward.
-            owned[slot.param] = Owned(slot, weight, extra, grad, item.edit)
+            owned[info.param] = Owned(info, weight, remainder, grad, item.pending)
         return owned

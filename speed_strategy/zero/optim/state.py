@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from speed_strategy._logging import notice
-from speed_strategy.zero.comm.groups import Ranks
-from speed_strategy.zero.comm.shard_server import Peers
-from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.comm.shard_server import ShardServer
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.host_memory import HostMemory
 from speed_strategy.zero.offload.placement import HOST, Placement, put, store
 from speed_strategy.zero.optim.registry import has_rule, is_known, is_ours, rule_of, state_names
-from speed_strategy.zero.optim.state_layout import State, StateLayout, is_segment, moved, whole_states
+from speed_strategy.zero.optim.state_layout import State, StateLayout, full_states, is_segment, moved
 from speed_strategy.zero.optim.state_view import LazyEntry, StateView, hand_out
 from speed_strategy.zero.state_dict.lazy_tensor import copy_of
 
@@ -35,78 +35,80 @@ class ShardedState:
     def __init__(
         self,
         optimizer: Optimizer,
-        buckets: Sequence[Sequence[Slot]],
-        ranks: Ranks,
-        peers: Peers,
+        buckets: Sequence[Sequence[ParamInfo]],
+        ranks: ProcessGroups,
+        shard_server: ShardServer,
         placement: Placement,
         tensorwise: bool,
     ) -> None:
-        self.shards: dict[Slot, State] = {}
+        self.shards: dict[ParamInfo, State] = {}
         # Called when `shards` gets other tensors, unless by a step.
         self.on_move: Callable[[], None] = lambda: None
-        self.slots = slots = [*chain(*buckets)]
+        self.infos = infos = [*chain(*buckets)]
         self.ranks, self._buckets = ranks, buckets
-        self.layout = StateLayout(slots, ranks.rank, ranks.size, tensorwise)
+        self.layout = StateLayout(infos, ranks.rank, ranks.size, tensorwise)
         self._optimizer, self._device, self._placement = optimizer, ranks.device, placement
-        self._slots = {slot.param: slot for slot in slots}
-        self._peers: Peers | None = None
-        self._connect(peers)
-        self.lock = peers.lock
+        self._infos = {info.param: info for info in infos}
+        self._shard_server: ShardServer | None = None
+        self._connect(shard_server)
+        self.lock = shard_server.lock
         # None if any name may be the optimizer's.
         self._names = state_names(optimizer) if is_known(optimizer) else None
         # What user code has added to the state of parameters that aren't whole. Each rank keeps its own, as it is.
-        self._added: dict[Slot, State] = {}
+        self._added: dict[ParamInfo, State] = {}
         # The parameters whose state is whole, each with the number of steps for which it has been held.
-        self._whole: dict[Slot, int] = {}
-        self._lazy: dict[Slot, LazyEntry] = {}
+        self._full: dict[ParamInfo, int] = {}
+        self._lazy: dict[ParamInfo, LazyEntry] = {}
         self._view = StateView(self, defaultdict(dict))
         if not isinstance(optimizer.state, dict):
             self._take_one_by_one(optimizer.state)
         self.settle()
 
     @staticmethod
-    def parked_in(optimizer: Optimizer) -> "ShardedState | None":
+    def left_sharded_in(optimizer: Optimizer) -> "ShardedState | None":
         state: Any = optimizer.state
-        return state.owner if isinstance(state, StateView) and state.owner and state.owner._peers is None else None
+        return (
+            state.owner if isinstance(state, StateView) and state.owner and state.owner._shard_server is None else None
+        )
 
-    def park(self) -> None:
+    def leave_sharded(self) -> None:
         """Stay sharded, off the device, after the fit."""
         self.settle()
         self.on_move()
         for state in self.shards.values():
             state.update(moved(state, HOST))
-        self._peers, self._device, self.on_move = None, HOST, lambda: None
+        self._shard_server, self._device, self.on_move = None, HOST, lambda: None
 
-    def parked_state_dict(self) -> dict[str, Any]:
+    def left_sharded_state_dict(self) -> dict[str, Any]:
         """The state dict on the first rank, and nothing on the others. All ranks call this together."""
-        ranks = Ranks(HOST, self.ranks.world, self.ranks.timeout, self.ranks.size)
-        self._connect(peers := Peers(ranks))
+        ranks = ProcessGroups(HOST, self.ranks.world, self.ranks.timeout, self.ranks.size)
+        self._connect(shard_server := ShardServer(ranks))
         try:
-            peers.publish()
+            shard_server.publish()
             state_dict = self.state_dict() if ranks.is_first else {}
         finally:
-            self._peers = None
-        peers.wait_for_readers()
-        peers.close()
+            self._shard_server = None
+        shard_server.wait_for_readers()
+        shard_server.close()
         ranks.close()
         return state_dict
 
     def settle(self) -> None:
         """Take back state that user code has fetched, replaced or loaded."""
         self.follow()
-        if self._whole:
+        if self._full:
             self.on_move()
-        for slot in list(self._whole):
-            self._take_back(slot)
+        for info in list(self._full):
+            self._take_back(info)
 
     def refresh(self) -> None:
         """After a step that has been published."""
-        for slot, group in self._in_order() if self._whole else ():
-            if slot in self._whole:
-                self._whole[slot] += 1
-                self._hand_out(slot, group, self._device)
+        for info, group in self._in_order() if self._full else ():
+            if info in self._full:
+                self._full[info] += 1
+                self._hand_out(info, group, self._device)
         if kept := [
-            slot.name for slot, steps in self._whole.items() if steps > 2 and self._view.entries.get(slot.param)
+            info.name for info, steps in self._full.items() if steps > 2 and self._view.entries.get(info.param)
         ]:
             notice(
                 f"Your code keeps a view of the optimizer's state for {kept[0]}, so that state is fetched after every "
@@ -118,21 +120,21 @@ class ShardedState:
         """Make these entries of the view whole, or all of them."""
         if view is not self._view:
             raise RuntimeError(_REPLACED)
-        wanted = {*self._slots.values()} if keys is None else {self._slots[key] for key in keys if key in self._slots}
-        if not (missing := wanted - self._whole.keys()):
+        wanted = {*self._infos.values()} if keys is None else {self._infos[key] for key in keys if key in self._infos}
+        if not (missing := wanted - self._full.keys()):
             return
-        for slot, group in self._in_order():
-            if slot in missing:
-                self._hand_out(slot, group, device or self._device)
-            if keys is None and slot.param in view.entries:  # In the optimizer's order.
-                view.entries[slot.param] = view.entries.pop(slot.param)
+        for info, group in self._in_order():
+            if info in missing:
+                self._hand_out(info, group, device or self._device)
+            if keys is None and info.param in view.entries:  # In the optimizer's order.
+                view.entries[info.param] = view.entries.pop(info.param)
 
     def state_dict(self) -> dict[str, Any]:
         """What the optimizer would have written without sharding. Other ranks' segments are joined on the host."""
         with self.lock:
             self.follow()
-            sharded = ((slot, group) for slot, group in self._in_order() if slot not in self._whole)
-            return self.state_dict_with({slot.param: self._join(slot, group, HOST) for slot, group in sharded})
+            sharded = ((info, group) for info, group in self._in_order() if info not in self._full)
+            return self.state_dict_with({info.param: self._join(info, group, HOST) for info, group in sharded})
 
     def live_state_dict(self, on_host: bool) -> dict[str, Any]:
         """As the optimizer's own: its tensors are the state, and follow later steps."""
@@ -146,52 +148,52 @@ class ShardedState:
         with self.lock:
             self.follow()
             states = self.other_entries()
-            for slot, _ in self._in_order():
-                state = self._view.entries.get(slot.param) if slot in self._whole else joined.get(slot.param)
-                if state or slot in self._added:
-                    states[slot.param] = (state or {}) | self._added.get(slot, {})
+            for info, _ in self._in_order():
+                state = self._view.entries.get(info.param) if info in self._full else joined.get(info.param)
+                if state or info in self._added:
+                    states[info.param] = (state or {}) | self._added.get(info, {})
             self._optimizer.state = defaultdict(dict, states)
             try:
                 return self._optimizer.state_dict()
             finally:
                 self._optimizer.state = self._view  # type: ignore[assignment]
 
-    def current_shards(self) -> dict[Slot, State]:
+    def current_shards(self) -> dict[ParamInfo, State]:
         """With what user code has changed since the last step."""
         with self.lock:
             self.follow()
             entries = self._view.entries
-            changed = {slot: self._cut(slot, self._separate(entries.get(slot.param, {}))[0]) for slot in self._whole}
-            return {slot: state for slot, state in (self.shards | changed).items() if state}
+            changed = {info: self._cut(info, self._separate(entries.get(info.param, {}))[0]) for info in self._full}
+            return {info: state for info, state in (self.shards | changed).items() if state}
 
-    def read_whole(self, slot: Slot, name: str) -> Tensor:
+    def read_full(self, info: ParamInfo, name: str) -> Tensor:
         """One element-wise value. No collective is involved."""
-        if slot in self._whole:
-            return self._view.entries[slot.param][name]
-        return self.layout.join(slot, name, [self._read(slot, rank)[name] for rank in self.layout.holders(slot)], HOST)
+        if info in self._full:
+            return self._view.entries[info.param][name]
+        return self.layout.join(info, name, [self._read(info, rank)[name] for rank in self.layout.holders(info)], HOST)
 
     def other_entries(self) -> dict[Any, State]:
         """Those that belong to no sharded parameter."""
-        return {key: state for key, state in self._view.entries.items() if key not in self._slots}
+        return {key: state for key, state in self._view.entries.items() if key not in self._infos}
 
-    def give_up(self, slot: Slot, joined: State) -> State:
+    def give_up(self, info: ParamInfo, joined: State) -> State:
         """A parameter's entry, for good. `joined` is what the ranks' shards make up."""
-        entry, added = self._view.entries.pop(slot.param, None), self._added.pop(slot, {})
-        if (lazy := self._lazy.pop(slot, None)) is not None:
+        entry, added = self._view.entries.pop(info.param, None), self._added.pop(info, {})
+        if (lazy := self._lazy.pop(info, None)) is not None:
             lazy.fill(joined)
         if entry is not None:
             return entry
-        return {} if slot in self._whole else joined | added
+        return {} if info in self._full else joined | added
 
-    def keep(self, slot: Slot, whole: State) -> None:
+    def keep(self, info: ParamInfo, full: State) -> None:
         """Take a parameter's state back from a step that has had it whole."""
-        before, state = self.shards.get(slot, {}), self.layout.cut(slot, whole, copy=False)
+        before, state = self.shards.get(info, {}), self.layout.cut(info, full, copy=False)
         for name, value in state.items():
             if self._placement.offloads_state and is_segment(value):
                 reusable = is_segment(before.get(name)) and before[name].dtype == value.dtype
                 state[name] = before[name] if reusable else self._placement.state.zeros(value.numel(), value.dtype)
                 store(state[name], value)
-        self.shards[slot] = state
+        self.shards[info] = state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a whole state dict, reading only this rank's segments. What is kept is a copy."""
@@ -206,7 +208,7 @@ class ShardedState:
         param_of = dict(zip(chain(*saved), chain(*own), strict=False))
         # Any loader explains a difference in the groups.
         if [*map(len, saved)] != [*map(len, own)] or not self._loads_segments():
-            return partial(self._load_whole, tree_map_only(Tensor, copy_of, state_dict))
+            return partial(self._load_full, tree_map_only(Tensor, copy_of, state_dict))
         group_of = {key: group for group in state_dict["param_groups"] for key in group["params"]}
         cut = {
             key: self._copy_part(param_of.get(key), self._applicable(param_of.get(key), group_of.get(key), state))
@@ -214,7 +216,7 @@ class ShardedState:
         }
         return partial(self._load_segments, state_dict, cut, param_of)
 
-    def _load_whole(self, state_dict: dict[str, Any]) -> None:
+    def _load_full(self, state_dict: dict[str, Any]) -> None:
         with self.lock:
             self._optimizer.load_state_dict(state_dict)
             self._lose_lazy()
@@ -222,8 +224,8 @@ class ShardedState:
             self._publish()
 
     def _publish(self) -> None:
-        assert self._peers is not None
-        self._peers.publish()
+        assert self._shard_server is not None
+        self._shard_server.publish()
 
     def _loads_segments(self) -> bool:
         """A loader of the optimizer's own may want whole tensors."""
@@ -232,10 +234,10 @@ class ShardedState:
     def _applicable(self, param: Any, group: Any, state: State) -> State:
         """What our optimizers' loader would make of a saved state. torch's Adam gets 8-bit moments in fp32 too."""
         optimizer = self._optimizer
-        if not has_rule(optimizer) or param not in self._slots:
+        if not has_rule(optimizer) or param not in self._infos:
             return state
         rule = rule_of(optimizer, optimizer.defaults | group)
-        converted = dict(rule.converted(state, self._slots[param].on_meta()))
+        converted = dict(rule.converted(state, self._infos[param].on_meta()))
         return rule.applicable(converted, param.dtype, masters=True) if is_ours(optimizer) else converted
 
     def _load_segments(self, state_dict: dict[str, Any], cut: dict[Any, State], param_of: dict[Any, Tensor]) -> None:
@@ -246,7 +248,7 @@ class ShardedState:
                 name: state.pop(name) for name in self._separate(state)[0] if ours or is_segment(state[name])
             }
             for key, state in cut.items()
-            if (ours or self._placement.offloads_state) and state and param_of.get(key) in self._slots
+            if (ours or self._placement.offloads_state) and state and param_of.get(key) in self._infos
         }
         with self.lock:
             optimizer.load_state_dict(state_dict | {"state": {key: state for key, state in cut.items() if state}})
@@ -255,56 +257,56 @@ class ShardedState:
             self._lose_lazy()
             self.follow()
             self.on_move()
-            self._whole.clear()
-            for slot in self.slots:
-                self.shards[slot], added = self._separate(self._view.entries.pop(slot.param, {}))
-                self._added |= {slot: added} if added else {}
-            self.shards = {slot: state for slot, state in self.shards.items() if state}
+            self._full.clear()
+            for info in self.infos:
+                self.shards[info], added = self._separate(self._view.entries.pop(info.param, {}))
+                self._added |= {info: added} if added else {}
+            self.shards = {info: state for info, state in self.shards.items() if state}
             self._publish()
 
     def release(self, device: torch.device, memory: HostMemory | None) -> None:
         self.follow()
-        states: dict[Slot, State] = {}
+        states: dict[ParamInfo, State] = {}
         if memory is not None:
-            for slots in self._buckets:
-                states |= whole_states(slots, self.shards, self.layout, memory)
+            for infos in self._buckets:
+                states |= full_states(infos, self.shards, self.layout, memory)
         else:
             states = {
-                slot: self._join(slot, group, device) for slot, group in self._in_order() if slot not in self._whole
+                info: self._join(info, group, device) for info, group in self._in_order() if info not in self._full
             }
-        for slot, _ in self._in_order():
-            present = slot.param in self._view.entries
-            if (entry := self.give_up(slot, states.get(slot, {}))) or present:
-                self._view.entries[slot.param] = entry
+        for info, _ in self._in_order():
+            present = info.param in self._view.entries
+            if (entry := self.give_up(info, states.get(info, {}))) or present:
+                self._view.entries[info.param] = entry
         view, self._view = self._view, StateView(self, {})
         view.owner, self._optimizer.state = None, view.entries  # type: ignore[assignment]
         # Lightning and Fabric move all state but `step`, which these optimizers need on the device.
-        for slot, group in self._in_order():
-            state = self._optimizer.state.get(slot.param, {})
+        for info, group in self._in_order():
+            state = self._optimizer.state.get(info.param, {})
             if (group.get("fused") or group.get("capturable")) and isinstance(state.get("step"), Tensor):
                 state["step"] = state["step"].to(self._device)
 
-    def free_share(self) -> None:
+    def free_shard(self) -> None:
         self.shards = {}
         self.on_move()
 
     def follow(self) -> None:
         """User code may have assigned to an entry, or replaced `optimizer.state`, as `load_state_dict` does."""
         replaced = self._optimizer.state is not self._view  # type: ignore[comparison-overlap]
-        for slot, lazy in list(self._lazy.items()):
-            if replaced or not lazy.is_unchanged(self._view.entries.get(slot.param)):
-                self._wake(slot)
+        for info, lazy in list(self._lazy.items()):
+            if replaced or not lazy.is_unchanged(self._view.entries.get(info.param)):
+                self._wake(info)
         if replaced:
             state: Any = self._optimizer.state
             self._view = StateView(self, state if isinstance(state, dict) else defaultdict(dict, state))
-            self._whole, self._added = dict.fromkeys(self.slots, 0), {}
+            self._full, self._added = dict.fromkeys(self.infos, 0), {}
             self._optimizer.state = self._view  # type: ignore[assignment]
 
-    def _wake(self, slot: Slot) -> None:
+    def _wake(self, info: ParamInfo) -> None:
         with self.lock:
-            if (lazy := self._lazy.get(slot)) is not None:
-                groups = (each for each in self._optimizer.param_groups if id(slot.param) in map(id, each["params"]))
-                self._hand_out(slot, next(groups, {}), lazy.device)
+            if (lazy := self._lazy.get(info)) is not None:
+                groups = (each for each in self._optimizer.param_groups if id(info.param) in map(id, each["params"]))
+                self._hand_out(info, next(groups, {}), lazy.device)
 
     def _lose_lazy(self) -> None:
         """When all ranks load, the others may already have replaced the shards that these stand for."""
@@ -316,97 +318,97 @@ class ShardedState:
         self._optimizer.state = self._view  # type: ignore[assignment]
         for key in states:
             self._view.entries[key] = states[key]
-            if key in self._slots:
-                self._whole[self._slots[key]] = 0
-                self._take_back(self._slots[key])
+            if key in self._infos:
+                self._full[self._infos[key]] = 0
+                self._take_back(self._infos[key])
 
-    def _take_back(self, slot: Slot) -> None:
+    def _take_back(self, info: ParamInfo) -> None:
         if self.ranks.size == 1:  # They may be views of the entry's tensors.
-            self.shards.pop(slot, None)
-        names = [*self._separate(self._view.entries.get(slot.param, {}))[0]]
-        held = self._view.is_held(slot.param, names)
-        own, added = self._separate(self._view.entries.get(slot.param, {}))
-        if cut := self._cut(slot, own, copy=held):
-            self.shards[slot] = cut
+            self.shards.pop(info, None)
+        names = [*self._separate(self._view.entries.get(info.param, {}))[0]]
+        held = self._view.is_held(info.param, names)
+        own, added = self._separate(self._view.entries.get(info.param, {}))
+        if cut := self._cut(info, own, copy=held):
+            self.shards[info] = cut
         else:
-            self.shards.pop(slot, None)
+            self.shards.pop(info, None)
         if not held:
-            self._view.entries.pop(slot.param, None)
-        elif lazy := LazyEntry.of(self._view.entries.get(slot.param, {}), names, partial(self._wake, slot)):
-            self._lazy[slot] = lazy
+            self._view.entries.pop(info.param, None)
+        elif lazy := LazyEntry.of(self._view.entries.get(info.param, {}), names, partial(self._wake, info)):
+            self._lazy[info] = lazy
         else:
             return
-        del self._whole[slot]
-        self._added |= {slot: added} if added else {}
+        del self._full[info]
+        self._added |= {info: added} if added else {}
 
-    def _hand_out(self, slot: Slot, group: Mapping[str, Any], device: torch.device) -> None:
+    def _hand_out(self, info: ParamInfo, group: Mapping[str, Any], device: torch.device) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            fresh, added = self._join(slot, group, device, copy=True), self._added.pop(slot, {})
-            if (lazy := self._lazy.pop(slot, None)) is not None:
+            fresh, added = self._join(info, group, device, copy=True), self._added.pop(info, {})
+            if (lazy := self._lazy.pop(info, None)) is not None:
                 lazy.fill(fresh)
             elif fresh or added:
-                hand_out(entry := self._view.entries.setdefault(slot.param, {}), fresh)
+                hand_out(entry := self._view.entries.setdefault(info.param, {}), fresh)
                 entry.update(added)
-        self._whole.setdefault(slot, 0)
+        self._full.setdefault(info, 0)
 
     def _separate(self, state: State) -> tuple[State, State]:
         """The optimizer's own values, and those that user code has added."""
         own = {name: value for name, value in state.items() if self._names is None or name in self._names}
         return own, {name: value for name, value in state.items() if name not in own}
 
-    def _connect(self, peers: Peers) -> None:
-        self._peers = peers
-        self._keys = {slot: peers.offer(partial(self._offer, slot)) for slot in self._slots.values()}
+    def _connect(self, shard_server: ShardServer) -> None:
+        self._shard_server = shard_server
+        self._keys = {info: shard_server.offer(partial(self._offer, info)) for info in self._infos.values()}
 
-    def _offer(self, slot: Slot) -> State:
+    def _offer(self, info: ParamInfo) -> State:
         """Peers copies a tensor to the host, but not one inside a list or a dict."""
-        state = self.shards.get(slot, {})
+        state = self.shards.get(info, {})
         return {name: value if isinstance(value, Tensor) else moved(value, HOST) for name, value in state.items()}
 
-    def _read(self, slot: Slot, rank: int) -> State:
+    def _read(self, info: ParamInfo, rank: int) -> State:
         if rank == self.ranks.rank:
-            return self._offer(slot)
-        if self._peers is None:
+            return self._offer(info)
+        if self._shard_server is None:
             raise RuntimeError(
                 "The optimizer's state has stayed sharded, as it does after a failed run, and for a large model at "
                 "stage 3 or with NVMe offload. Use it in a hook such as on_train_end, or call "
                 "trainer.save_checkpoint on all ranks."
             )
-        return self._peers.read(self._keys[slot], rank)
+        return self._shard_server.read(self._keys[info], rank)
 
     def _copy_part(self, key: Any, saved: State) -> State:
-        if (slot := self._slots.get(key)) is None:
+        if (info := self._infos.get(key)) is None:
             return tree_map_only(Tensor, copy_of, saved)
         own, added = self._separate(saved)
-        return self._cut(slot, own, copy=True) | tree_map_only(Tensor, copy_of, added)
+        return self._cut(info, own, copy=True) | tree_map_only(Tensor, copy_of, added)
 
-    def _cut(self, slot: Slot, state: State, copy: bool = False) -> State:
-        cut = self.layout.cut(slot, state, copy)
+    def _cut(self, info: ParamInfo, state: State, copy: bool = False) -> State:
+        cut = self.layout.cut(info, state, copy)
         for name in (name for name in cut if is_segment(cut[name])):
             if not self._placement.offloads_state:
                 cut[name] = cut[name].to(self._device)
             else:
                 cut[name] = put(
-                    self._placement.state, cut[name] if is_ours(self._optimizer) else cut[name].to(slot.dtype)
+                    self._placement.state, cut[name] if is_ours(self._optimizer) else cut[name].to(info.dtype)
                 )
         return cut
 
-    def _join(self, slot: Slot, group: Mapping[str, Any], device: torch.device, copy: bool = False) -> State:
+    def _join(self, info: ParamInfo, group: Mapping[str, Any], device: torch.device, copy: bool = False) -> State:
         """Without `copy`, the result may share memory with shards that other ranks read."""
         step_device = device if group.get("fused") or group.get("capturable") else HOST
         with torch.inference_mode(False):
-            holders = self.layout.holders(slot)
-            whole = self.layout.whole(slot, [self._read(slot, rank) for rank in holders], device)
-            for name, value in whole.items():
+            holders = self.layout.holders(info)
+            full = self.layout.full(info, [self._read(info, rank) for rank in holders], device)
+            for name, value in full.items():
                 if isinstance(value, Tensor):
                     shared = copy and self.ranks.size > 1 and (len(holders) == 1 or not value.ndim)
                     # `.data` is no view, whose base would count as a holder.
-                    whole[name] = value.to(step_device if name in ("step", "mu_product") else device, copy=shared).data
+                    full[name] = value.to(step_device if name in ("step", "mu_product") else device, copy=shared).data
         if self._names is not None:
-            self._names.update(whole)
-        return whole
+            self._names.update(full)
+        return full
 
-    def _in_order(self) -> list[tuple[Slot, dict[str, Any]]]:
+    def _in_order(self) -> list[tuple[ParamInfo, dict[str, Any]]]:
         """Each with its group, in the optimizer's order. A parameter that has left its group keeps its state."""
         groups = {param: group for group in self._optimizer.param_groups for param in group["params"]}
-        return [(self._slots[param], groups.get(param, {})) for param in groups | self._slots if param in self._slots]
+        return [(self._infos[param], groups.get(param, {})) for param in groups | self._infos if param in self._infos]

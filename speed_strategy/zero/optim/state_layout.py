@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from speed_strategy.ops.optim import block_codes
-from speed_strategy.zero.layout import Slot, choose_keepers
+from speed_strategy.zero.layout import ParamInfo, choose_keepers
 from speed_strategy.zero.offload.host_memory import HostMemory
 from speed_strategy.zero.offload.placement import HOST, FileTensor, Held, load
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred, copy_of, flat_as
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, copy_of, flat_as
 
 State = dict[str, Any]
 
@@ -46,72 +46,72 @@ class StateLayout:
     Either way a rank holds tensors that are shaped like their parameter as flat segments.
     """
 
-    def __init__(self, slots: Sequence[Slot], rank: int, size: int, tensorwise: bool) -> None:
-        self.keepers: dict[Slot, int] = {}
+    def __init__(self, infos: Sequence[ParamInfo], rank: int, size: int, tensorwise: bool) -> None:
+        self.keepers: dict[ParamInfo, int] = {}
         self._rank = rank
         if tensorwise:
-            held = [{owner: _length(each.in_parameter) for owner, each in slot.segments.items()} for slot in slots]
-            self.keepers = dict(zip(slots, choose_keepers(held, size), strict=True))
+            held = [{owner: _length(each.in_parameter) for owner, each in info.segments.items()} for info in infos]
+            self.keepers = dict(zip(infos, choose_keepers(held, size), strict=True))
 
-    def holders(self, slot: Slot) -> list[int]:
-        return [self.keepers[slot]] if slot in self.keepers else list(slot.segments)
+    def holders(self, info: ParamInfo) -> list[int]:
+        return [self.keepers[info]] if info in self.keepers else list(info.segments)
 
-    def span(self, slot: Slot, name: str) -> slice:
+    def span(self, info: ParamInfo, name: str) -> slice:
         """This rank's part of one of a parameter's tensors, if it is among the holders."""
-        span = slice(0, slot.shape.numel()) if slot in self.keepers else slot.segments[self._rank].in_parameter
+        span = slice(0, info.shape.numel()) if info in self.keepers else info.segments[self._rank].in_parameter
         return _BLOCKED[name].span(span) if name in _BLOCKED else span
 
-    def on_meta(self, slot: Slot, name: str, dtype: torch.dtype | None = None) -> Tensor:
+    def on_meta(self, info: ParamInfo, name: str, dtype: torch.dtype | None = None) -> Tensor:
         if name in _BLOCKED:
-            return torch.empty(_BLOCKED[name].numel(slot.shape.numel()), dtype=dtype, device="meta")
-        return slot.on_meta(dtype)
+            return torch.empty(_BLOCKED[name].numel(info.shape.numel()), dtype=dtype, device="meta")
+        return info.on_meta(dtype)
 
-    def form(self, slot: Slot, name: str) -> tuple[torch.Size, tuple[int, ...]]:
+    def form(self, info: ParamInfo, name: str) -> tuple[torch.Size, tuple[int, ...]]:
         """The shape and strides of `on_meta`, without the cost of making it."""
-        return (self.on_meta(slot, name).shape, (1,)) if name in _BLOCKED else (slot.shape, slot.strides)
+        return (self.on_meta(info, name).shape, (1,)) if name in _BLOCKED else (info.shape, info.strides)
 
-    def cut(self, slot: Slot, state: State, copy: bool) -> State:
+    def cut(self, info: ParamInfo, state: State, copy: bool) -> State:
         """This rank's part of a whole state. With `copy`, it shares no memory with that, and depends on no file."""
         cut: State = {}
-        holds = self._rank in self.holders(slot)
+        holds = self._rank in self.holders(info)
         for name, value in state.items():
-            is_array = isinstance(value, Tensor) and (value.ndim > 0 or not (slot.shape or name in _SCALARS))
-            fits = is_array and value.shape == self.on_meta(slot, name).shape
-            if is_array and not fits and slot not in self.keepers:
+            is_array = isinstance(value, Tensor) and (value.ndim > 0 or not (info.shape or name in _SCALARS))
+            fits = is_array and value.shape == self.on_meta(info, name).shape
+            if is_array and not fits and info not in self.keepers:
                 raise ValueError(
-                    f"The optimizer's {name} for {slot.name} has shape {tuple(value.shape)}, but the parameter has "
-                    f"shape {tuple(slot.shape)}. Either the state is another model's, or the optimizer isn't "
+                    f"The optimizer's {name} for {info.name} has shape {tuple(value.shape)}, but the parameter has "
+                    f"shape {tuple(info.shape)}. Either the state is another model's, or the optimizer isn't "
                     "element-wise."
                 )
             if holds and fits:
-                cut[name] = self._segment(slot, name, value, copy)
+                cut[name] = self._segment(info, name, value, copy)
             elif holds:
                 value = tree_map_only(Tensor, copy_of, value) if copy else value
                 cut[name] = {_AS_IS: value} if is_array else value
         return cut
 
-    def join(self, slot: Slot, name: str, segments: Sequence[Any], device: torch.device) -> Tensor:
+    def join(self, info: ParamInfo, name: str, segments: Sequence[Any], device: torch.device) -> Tensor:
         """One whole tensor, from the segments of all its holders."""
-        like, pieces = self.on_meta(slot, name), [load(segment, device) for segment in segments]
+        like, pieces = self.on_meta(info, name), [load(segment, device) for segment in segments]
         return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).as_strided(like.shape, like.stride())
 
-    def whole(self, slot: Slot, parts: Sequence[Mapping[str, Any]], device: torch.device) -> State:
+    def full(self, info: ParamInfo, parts: Sequence[Mapping[str, Any]], device: torch.device) -> State:
         """The inverse of `cut`. Tensors that are 0-dim in the parts stay where they are."""
-        whole = {}
+        full = {}
         for name, first in parts[0].items():
             if is_segment(first):
-                whole[name] = self.join(slot, name, [part[name] for part in parts], device)
+                full[name] = self.join(info, name, [part[name] for part in parts], device)
             else:
-                whole[name] = first if isinstance(first, Tensor) else moved(unboxed(first), device)
-        return whole
+                full[name] = first if isinstance(first, Tensor) else moved(unboxed(first), device)
+        return full
 
-    def _segment(self, slot: Slot, name: str, value: Tensor, copy: bool) -> Tensor:
-        span, like = self.span(slot, name), self.on_meta(slot, name)
-        if isinstance(value, Deferred) and value.stride() == like.stride():
+    def _segment(self, info: ParamInfo, name: str, value: Tensor, copy: bool) -> Tensor:
+        span, like = self.span(info, name), self.on_meta(info, name)
+        if isinstance(value, LazyTensor) and value.stride() == like.stride():
             return value.span(span.start, span.stop)
-        segment = flat_as(like, value.whole() if isinstance(value, Deferred) else value)[span]
+        segment = flat_as(like, value.full() if isinstance(value, LazyTensor) else value)[span]
         # A segment must not keep the whole tensor alive.
-        return segment.clone() if copy or len(self.holders(slot)) > 1 else segment
+        return segment.clone() if copy or len(self.holders(info)) > 1 else segment
 
 
 def _length(span: slice) -> int:
@@ -125,40 +125,40 @@ class _Piece(NamedTuple):
     numel: int | None
 
 
-def whole_states(
-    slots: Sequence[Slot], shards: Mapping[Slot, State], layout: StateLayout, memory: HostMemory
-) -> dict[Slot, State]:
-    """For the `slots` of one bucket. There each tensor's segments are neighbours once the ranks' are end to end."""
+def full_states(
+    infos: Sequence[ParamInfo], shards: Mapping[ParamInfo, State], layout: StateLayout, memory: HostMemory
+) -> dict[ParamInfo, State]:
+    """For the `infos` of one bucket. There each tensor's segments are neighbours once the ranks' are end to end."""
     rank, outline = memory.ranks.rank, {}
     pieces: dict[tuple[str, torch.dtype], list[Held]] = defaultdict(list)
-    for index, slot in enumerate(slots):
+    for index, info in enumerate(infos):
         entries: dict[str, Any] = {}
-        for name, value in shards.get(slot, {}).items():
+        for name, value in shards.get(info, {}).items():
             if is_segment(value):
                 entries[name] = _Piece(value.dtype, value.numel())
                 pieces[name, value.dtype].append(value)
-            elif layout.holders(slot)[0] == rank and isinstance(value, Tensor):
+            elif layout.holders(info)[0] == rank and isinstance(value, Tensor):
                 entries[name] = _Piece(value.dtype, None)
                 pieces[name, value.dtype].append(value.reshape(1))
-            elif layout.holders(slot)[0] == rank:
+            elif layout.holders(info)[0] == rank:
                 entries[name] = moved(unboxed(value), HOST)
         outline[index] = entries
     outlines = memory.ranks.from_neighbours({index: entries for index, entries in outline.items() if entries})
-    listed = [(slots[i], *entry) for theirs in outlines for i, entries in theirs.items() for entry in entries.items()]
+    listed = [(infos[i], *entry) for theirs in outlines for i, entries in theirs.items() for entry in entries.items()]
     kinds = dict.fromkeys((name, value.dtype) for _, name, value in listed if isinstance(value, _Piece))
-    wholes = {kind: memory.concatenate(_packed(pieces[kind], kind[1])) for kind in kinds}
+    fulls = {kind: memory.concatenate(_packed(pieces[kind], kind[1])) for kind in kinds}
 
-    states: dict[Slot, State] = defaultdict(dict)
+    states: dict[ParamInfo, State] = defaultdict(dict)
     starts = dict.fromkeys(kinds, 0)
-    for slot, name, value in listed:
+    for info, name, value in listed:
         if not isinstance(value, _Piece):
-            states[slot][name] = value
+            states[info][name] = value
             continue
         start = starts[name, value.dtype]
         starts[name, value.dtype] += 1 if value.numel is None else value.numel
-        if name not in states[slot]:
-            shape, strides = (torch.Size(), ()) if value.numel is None else layout.form(slot, name)
-            states[slot][name] = wholes[name, value.dtype].part(slice(start, start + shape.numel()), shape, strides)
+        if name not in states[info]:
+            shape, strides = (torch.Size(), ()) if value.numel is None else layout.form(info, name)
+            states[info][name] = fulls[name, value.dtype].part(slice(start, start + shape.numel()), shape, strides)
     return states
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from speed_strategy.ops.optim.master_weights import join_master, split_master
-from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.placement import load, store
 from speed_strategy.zero.optim.native_step import Owned, step_on
@@ -24,65 +24,67 @@ _ROUND = 2**22
 
 
 def tensorwise_update(
-    optimizer: Optimizer, slots: Sequence[Slot], owned: Mapping[Tensor, Owned], state: ShardedState
+    optimizer: Optimizer, infos: Sequence[ParamInfo], owned: Mapping[Tensor, Owned], state: ShardedState
 ) -> None:
-    """All ranks call this together, with the same `slots`: the parameters that have a gradient."""
+    """All ranks call this together, with the same `infos`: the parameters that have a gradient."""
     # A class that the user has vouched for may count the calls of its step.
-    for some in _rounds(slots, state.layout.keepers) if type(optimizer) in TENSORWISE else [slots]:
-        _update(optimizer, some, {slot: owned[slot.param] for slot in some if slot.segment is not None}, state)
+    for some in _rounds(infos, state.layout.keepers) if type(optimizer) in TENSORWISE else [infos]:
+        _update(optimizer, some, {info: owned[info.param] for info in some if info.segment is not None}, state)
 
 
-def _rounds(slots: Sequence[Slot], keepers: Mapping[Slot, int]) -> list[list[Slot]]:
+def _rounds(infos: Sequence[ParamInfo], keepers: Mapping[ParamInfo, int]) -> list[list[ParamInfo]]:
     """Largest first, so that the keepers have like work in each round."""
     rounds, done = defaultdict(list), defaultdict[int, int](int)
-    for slot in sorted(slots, key=lambda slot: -slot.shape.numel()):
-        rounds[done[keepers[slot]] // _ROUND].append(slot)
-        done[keepers[slot]] += slot.shape.numel()
+    for info in sorted(infos, key=lambda info: -info.shape.numel()):
+        rounds[done[keepers[info]] // _ROUND].append(info)
+        done[keepers[info]] += info.shape.numel()
     return [rounds[index] for index in sorted(rounds)]
 
 
-def _update(optimizer: Optimizer, slots: Sequence[Slot], parts: Mapping[Slot, Owned], state: ShardedState) -> None:
+def _update(
+    optimizer: Optimizer, infos: Sequence[ParamInfo], parts: Mapping[ParamInfo, Owned], state: ShardedState
+) -> None:
     ranks, keepers = state.ranks, state.layout.keepers
-    masters = {slot: _master(part, ranks.device) for slot, part in parts.items()}
-    kept = [slot for slot in slots if keepers[slot] == ranks.rank]
+    masters = {info: _master(part, ranks.device) for info, part in parts.items()}
+    kept = [info for info in infos if keepers[info] == ranks.rank]
 
-    def to_keepers(segments: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
-        wholes = {
-            slot: segments[slot]
-            if list(slot.segments) == [ranks.rank]
-            else buffer_pool.empty(slot.shape.numel(), slot.dtype, ranks.device)
-            for slot in kept
+    def to_keepers(segments: Mapping[ParamInfo, Tensor]) -> dict[ParamInfo, Tensor]:
+        fulls = {
+            info: segments[info]
+            if list(info.segments) == [ranks.rank]
+            else buffer_pool.empty(info.shape.numel(), info.dtype, ranks.device)
+            for info in kept
         }
-        ranks.exchange([(keepers[slot], segment) for slot, segment in segments.items()], _by_owner(wholes))
-        return wholes
+        ranks.exchange([(keepers[info], segment) for info, segment in segments.items()], _by_owner(fulls))
+        return fulls
 
     weights = to_keepers(masters)
-    grads = to_keepers({slot: _gradient(part, ranks.device) for slot, part in parts.items()})
-    states = {slot: state.layout.whole(slot, [state.shards.get(slot, {})], ranks.device) for slot in kept}
+    grads = to_keepers({info: _gradient(part, ranks.device) for info, part in parts.items()})
+    states = {info: state.layout.full(info, [state.shards.get(info, {})], ranks.device) for info in kept}
     step_on(optimizer, {s.param: (s.unflatten(weights[s]), s.unflatten(grads[s]), states[s]) for s in kept})
-    for slot in kept:
-        state.keep(slot, states[slot])
+    for info in kept:
+        state.keep(info, states[info])
 
-    ranks.exchange(_by_owner(weights), [(keepers[slot], master) for slot, master in masters.items()])
-    for slot, part in parts.items():
-        if part.extra is None:
-            store(part.weight, masters[slot])
+    ranks.exchange(_by_owner(weights), [(keepers[info], master) for info, master in masters.items()])
+    for info, part in parts.items():
+        if part.remainder is None:
+            store(part.weight, masters[info])
         else:
-            half, extra = split_master(masters[slot], part.weight.dtype)
+            half, remainder = split_master(masters[info], part.weight.dtype)
             store(part.weight, half)
-            store(part.extra, extra)
+            store(part.remainder, remainder)
 
 
-def _by_owner(wholes: Mapping[Slot, Tensor]) -> list[tuple[int, Tensor]]:
-    return [(rank, whole[each.in_parameter]) for slot, whole in wholes.items() for rank, each in slot.segments.items()]
+def _by_owner(fulls: Mapping[ParamInfo, Tensor]) -> list[tuple[int, Tensor]]:
+    return [(rank, full[each.in_parameter]) for info, full in fulls.items() for rank, each in info.segments.items()]
 
 
 def _master(part: Owned, device: torch.device) -> Tensor:
     weight = load(part.weight, device)
-    return weight if part.extra is None else join_master(weight, load(part.extra, device))
+    return weight if part.remainder is None else join_master(weight, load(part.remainder, device))
 
 
 def _gradient(part: Owned, device: torch.device) -> Tensor:
     """A copy, since other ranks may yet read the share, and some optimizers write to gradients."""
-    wide = torch.promote_types(part.slot.dtype, torch.float32)
-    return part.edit.apply_(load(part.grad, device).to(wide, copy=True)).to(part.slot.dtype)
+    wide = torch.promote_types(part.info.dtype, torch.float32)
+    return part.pending.apply_(load(part.grad, device).to(wide, copy=True)).to(part.info.dtype)

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from speed_strategy._logging import notice
 from speed_strategy.config import SpeedConfig
-from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.layout import can_leave_its_storage
 from speed_strategy.zero.offload import buffer_pool
-from speed_strategy.zero.offload.mmap_weights import Scratch, is_mapped
+from speed_strategy.zero.offload.mmap_weights import MmapWeights, is_mapped
 from speed_strategy.zero.offload.placement import HOST, offloads
 from speed_strategy.zero.params.substitution import substituted
 from speed_strategy.zero.partition import require_same
@@ -116,11 +116,11 @@ def ends_sharded(model: nn.Module, config: SpeedConfig, sharded_weights: bool) -
     return frugal and sum(param.numel() for param in model.parameters()) > _SMALL_MODEL
 
 
-def give_values(model: nn.Module, scratch: Scratch | None, initialises: bool) -> None:
+def give_values(model: nn.Module, mmap: MmapWeights | None, initialises: bool) -> None:
     """Move a model's meta tensors to the host. A rank that `initialises` none must be sent them."""
-    keep = scratch.spill_if_large if scratch else lambda values: values
+    keep = mmap.spill_if_large if mmap else lambda values: values
     # The ranks' random streams stay alike.
-    with torch.random.fork_rng(devices=[]), scratch.building() if scratch else nullcontext():
+    with torch.random.fork_rng(devices=[]), mmap.building() if mmap else nullcontext():
         if initialises and meta_tensors(model):
             initialise(model, keep)
     for tensor in meta_tensors(model).values():
@@ -134,7 +134,9 @@ def require_shapes(model: nn.Module) -> None:
             raise ValueError(f"{name} has no shape yet. Run one forward pass before fit(), as DDP also needs.")
 
 
-def start(model: nn.Module, config: SpeedConfig, ranks: Ranks, move: Callable[[], object], broadcast: bool) -> bool:
+def start(
+    model: nn.Module, config: SpeedConfig, ranks: ProcessGroups, move: Callable[[], object], broadcast: bool
+) -> bool:
     """`move` puts the model on its device. Weights that will be sharded are spared that.
 
     Returns whether those are in files, as they are if no rank may have the memory for them. Only the first rank's
@@ -143,7 +145,7 @@ def start(model: nn.Module, config: SpeedConfig, ranks: Ranks, move: Callable[[]
     ignored = ignored_names(model)
     require_shapes(model)
     sharded = shards_weights(config, ranks.device, ranks.world)
-    give_values(model, Scratch(config) if sharded else None, ranks.is_first)
+    give_values(model, MmapWeights(config) if sharded else None, ranks.is_first)
     large = shardable(model, config) if sharded else []
     spared = set(large)
     with substituted(model, dict.fromkeys(large)):
@@ -157,7 +159,9 @@ def start(model: nn.Module, config: SpeedConfig, ranks: Ranks, move: Callable[[]
     return bool(in_files)
 
 
-def choose_sharded(model: nn.Module, config: SpeedConfig, ranks: Ranks, synchronised: bool) -> set[nn.Parameter]:
+def choose_sharded(
+    model: nn.Module, config: SpeedConfig, ranks: ProcessGroups, synchronised: bool
+) -> set[nn.Parameter]:
     """Large weights that user code on any rank has aliased or hooked go to the device whole after all."""
     large = shardable(model, config)
     watched = ranks.host_max([not can_leave_its_storage(param) for param in large]) if large else []
@@ -175,7 +179,7 @@ def choose_sharded(model: nn.Module, config: SpeedConfig, ranks: Ranks, synchron
     return {param for param, anywhere in zip(large, watched, strict=True) if not anywhere}
 
 
-def _broadcast(tensors: list[Tensor], ranks: Ranks) -> None:
+def _broadcast(tensors: list[Tensor], ranks: ProcessGroups) -> None:
     """Through copies: gloo's thread holds on to what it sent for a moment, which would look like a user's alias."""
     if ranks.world == 1:
         return

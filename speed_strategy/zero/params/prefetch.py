@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from speed_strategy.zero.comm.groups import Ranks
+from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.schedule import Schedule, in_backward
-from speed_strategy.zero.comm.shard_server import Peers
-from speed_strategy.zero.comm.streams import Arrival, Transfer, beside_compute
+from speed_strategy.zero.comm.shard_server import ShardServer
+from speed_strategy.zero.comm.streams import Arrival, AsyncWork, beside_compute
 from speed_strategy.zero.offload.placement import start_loading
 from speed_strategy.zero.params.split_parameter import unobserved
 from speed_strategy.zero.profiling import waiting
@@ -32,23 +32,23 @@ class Fetch:
 
 
 @dataclass(kw_only=True)
-class _Gather(Transfer):
-    whole: Tensor
+class _Gather(AsyncWork):
+    full: Tensor
 
 
 class Fetcher:
     """CPUs ask each owner for its share, from a thread. GPUs all-gather, in the order of their `Schedule`."""
 
-    def __init__(self, ranks: Ranks, peers: Peers) -> None:
-        self._ranks, self._peers = ranks, peers
+    def __init__(self, ranks: ProcessGroups, shard_server: ShardServer) -> None:
+        self._ranks, self._shard_server = ranks, shard_server
         self._worker = ThreadPoolExecutor(1, "speed-strategy-fetch") if ranks.point_to_point else None
         self._units: deque[torch.cuda.Event] = deque()
         if self._worker is None:
             ranks.schedule.start_gather = self._all_gather
 
     def start(self, key: int) -> Fetch:
-        """Fetch what the ranks offer as "share" under `key`, end to end."""
-        self._peers.require_connection()
+        """Fetch what the ranks offer as "shard" under `key`, end to end."""
+        self._shard_server.require_connection()
         if self._worker is not None:
             return Fetch(key, self._worker.submit(self._read, key))
         gather = self._ranks.schedule.gather(key)
@@ -57,9 +57,9 @@ class Fetcher:
 
     def finish(self, fetch: Fetch) -> Arrival:
         if isinstance(fetch.source, _Gather):
-            return Arrival(fetch.source.whole, fetch.source)
-        whole = self._read(fetch.key) if fetch.source is None else fetch.source.result()
-        return Arrival(whole, Transfer())
+            return Arrival(fetch.source.full, fetch.source)
+        full = self._read(fetch.key) if fetch.source is None else fetch.source.result()
+        return Arrival(full, AsyncWork())
 
     def drop(self, fetch: Fetch) -> None:
         """The share may be overwritten after this, and the buffer used again."""
@@ -83,24 +83,24 @@ class Fetcher:
 
     def _read(self, key: int) -> Tensor:
         with unobserved(), torch.inference_mode(False):
-            return self._peers.read_shares(key, self._ranks.device, copy=True)
+            return self._shard_server.read_shards(key, self._ranks.device, copy=True)
 
     def _all_gather(self, key: int) -> _Gather:
-        share, ranks = self._peers.offered(key)["share"], self._ranks
+        shard, ranks = self._shard_server.offered(key)["shard"], self._ranks
         with unobserved(), torch.inference_mode(False):
-            whole = torch.empty(ranks.size * share.numel(), dtype=share.dtype, device=ranks.device)
+            full = torch.empty(ranks.size * shard.numel(), dtype=shard.dtype, device=ranks.device)
             # An offloaded share's copy overlaps the unit in use. NCCL's stream waits for it, and the unit for both.
             with beside_compute(ranks.device, "to device") as copied:
-                start_loading(whole.view(ranks.size, -1)[ranks.rank], share)
-                works = ranks.all_gather(whole).works
-            return _Gather([*copied, *works], whole=whole.data)  # With a version counter that starts at zero.
+                start_loading(full.view(ranks.size, -1)[ranks.rank], shard)
+                works = ranks.all_gather(full).works
+            return _Gather([*copied, *works], full=full.data)  # With a version counter that starts at zero.
 
 
 if TYPE_CHECKING:
     from speed_strategy.zero.params.sharded import ShardedWeights
 
 # Lent buckets that keep a copy to be compared with. A loop over parameters lets go of one only at the next.
-_LENT_COPIES = 2
+_UNSHARDED_COPIES = 2
 _GIVING_ADDRESSES = ("data_ptr", "const_data_ptr", "untyped_storage", "storage")
 
 
@@ -120,7 +120,7 @@ class Gatherer:
         self._current: int | None = None
         # What came after each two units last time. Two, since backward meets the same units in another order.
         self._successors: dict[tuple[bool, int | None, int | None], int | None] = {}
-        self._lent: list[ShardedWeights] = []
+        self._unsharded: list[ShardedWeights] = []
         self._gave_address = False
 
     @property
@@ -160,16 +160,16 @@ class Gatherer:
             self._evict(unit)
 
     def note_lending(self, weights: "ShardedWeights") -> None:
-        self._lent.append(weights)
-        for earlier in self._lent[-_LENT_COPIES - 1 : -_LENT_COPIES]:
-            earlier.forget_lent_values()
+        self._unsharded.append(weights)
+        for earlier in self._unsharded[-_UNSHARDED_COPIES - 1 : -_UNSHARDED_COPIES]:
+            earlier.forget_unsharded_values()
 
-    def reclaim(self) -> None:
+    def reshard(self) -> None:
         """Shard again the buckets that user code has only read, and has let go of."""
         # In backward, autograd.grad may be waiting for a real gradient of one.
-        if self._lent and not in_backward() and self.serves_here and self._lock.try_to_acquire():
+        if self._unsharded and not in_backward() and self.serves_here and self._lock.try_to_acquire():
             try:
-                self._lent = [weights for weights in self._lent if not weights.reclaim()]
+                self._unsharded = [weights for weights in self._unsharded if not weights.reshard()]
             finally:
                 self._gave_address = False
                 self._lock.release()
@@ -178,10 +178,10 @@ class Gatherer:
         """Make room. But code that collects addresses, as safetensors does, needs each to stay valid and distinct."""
         self._gave_address |= use in _GIVING_ADDRESSES
         if not self._gave_address:
-            self.reclaim()
+            self.reshard()
 
     def _move_to(self, unit: int) -> None:
-        self.reclaim()
+        self.reshard()
         self.fetcher.begin_unit(first=self._current is None)
         self._successors[self.training, self._previous, self._current] = unit
         self._previous, self._current = self._current, unit
@@ -195,7 +195,7 @@ class Gatherer:
             self._evict(other)
         for wanted in (unit, expected):
             if wanted is not None and wanted in self._units and wanted not in self._resident:
-                self._resident[wanted] = {w: self.fetcher.start(w.key) for w in self._units[wanted] if not w.lent}
+                self._resident[wanted] = {w: self.fetcher.start(w.key) for w in self._units[wanted] if not w.unsharded}
 
     def _evict(self, unit: int) -> None:
         for weights, found in self._resident.pop(unit).items():
@@ -203,6 +203,6 @@ class Gatherer:
                 self.fetcher.drop(found)
             elif found.tensor._version:
                 raise RuntimeError(
-                    f"{weights.slots[0].name} or a weight near it was changed through the copy that autograd had "
+                    f"{weights.infos[0].name} or a weight near it was changed through the copy that autograd had "
                     "saved, and at stage 3 that change would be lost. Change the parameter itself."
                 )

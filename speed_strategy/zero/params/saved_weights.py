@@ -12,28 +12,28 @@ from torch import Tensor, nn
 from speed_strategy.ops.core.stand_ins import laid_out, storage_of
 
 if TYPE_CHECKING:
-    from speed_strategy.zero.params.sharded_parameter import Shard
+    from speed_strategy.zero.params.sharded_parameter import ShardHandle
 
 
 @dataclass(frozen=True)
 class _Contents:
-    shards: Sequence["Shard"]
+    shards: Sequence["ShardHandle"]
     starts: list[int]
     dtype: torch.dtype
 
 
 @dataclass(frozen=True)
 class _SavedWeight:
-    shard: "Shard"
+    shard: "ShardHandle"
     dtype: torch.dtype
     # Size, strides and offset within the weight.
     layout: tuple[Any, ...]
     version: int
 
 
-def mark(tensor: Tensor, shards: Sequence["Shard"]) -> None:
+def mark(tensor: Tensor, shards: Sequence["ShardHandle"]) -> None:
     """Note that this tensor's storage holds these weights, laid out as in their bucket, or stands in for one."""
-    starts = [shard.slot.span.start - shards[0].slot.span.start for shard in shards]
+    starts = [shard.info.span.start - shards[0].info.span.start for shard in shards]
     vars(storage_of(tensor))["_speed_contents"] = _Contents(shards, starts, tensor.dtype)
 
 
@@ -56,7 +56,7 @@ def _pack(tensor: Tensor) -> Any:
         index = bisect_right(contents.starts, offset) - 1
         shard = contents.shards[index]
         layout = tensor.shape, tensor.stride(), offset - contents.starts[index]
-        return _SavedWeight(shard, tensor.dtype, layout, shard.slot.param._version)
+        return _SavedWeight(shard, tensor.dtype, layout, shard.info.param._version)
 
 
 def _contents_of(tensor: Tensor) -> _Contents | None:
@@ -69,13 +69,13 @@ def _unpack(saved: Any) -> Tensor:
         tensor, version = saved
         _require_version(tensor, version, f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
         return tensor
-    slot = saved.shard.slot
-    _require_version(slot.param, saved.version, slot.name)
+    info = saved.shard.info
+    _require_version(info.param, saved.version, info.name)
     # Autocast would have saved a copy, which a later write through `.data` doesn't reach. Nor does it reach the shares.
-    as_it_was = saved.dtype != slot.dtype and saved.shard.owner.has_share
-    shard: Any = saved.shard if as_it_was else getattr(slot.param, "_split", None)
-    value = slot.param.detach().to(saved.dtype) if shard is None else shard.value(saved.dtype)
-    return laid_out(slot.flatten(value), saved.layout)
+    as_it_was = saved.dtype != info.dtype and saved.shard.owner.has_shard
+    shard: Any = saved.shard if as_it_was else getattr(info.param, "_split", None)
+    value = info.param.detach().to(saved.dtype) if shard is None else shard.value(saved.dtype)
+    return laid_out(info.flatten(value), saved.layout)
 
 
 def _require_version(tensor: Tensor, version: int, name: str) -> None:

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from speed_strategy.ops.core.stand_ins import as_they_are, laid_out, layout_of, materialize, storage_of
 from speed_strategy.zero.comm.schedule import in_backward
-from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.params.prefetch import Gatherer
 from speed_strategy.zero.params.saved_weights import mark
 from speed_strategy.zero.params.split_parameter import (
@@ -63,28 +63,28 @@ _NO_OPS = {"backward", "grad", "retain_grad", "record_stream", "storage_offset",
 
 
 @dataclass
-class Shard(Split):
+class ShardHandle(Split):
     """Here `half` has only the strides and dtype of the gathered weight."""
 
-    slot: Slot
+    info: ParamInfo
     owner: "ShardedWeights"
     gatherer: Gatherer
 
     def value(self, dtype: torch.dtype) -> Tensor:
         """The weight in this dtype, without a graph. Autograd won't keep it: see `saved_weights`."""
         if dtype == self.half.dtype:
-            return self.slot.view_in(self.gatherer.buffer(self.owner))
+            return self.info.view_in(self.gatherer.buffer(self.owner))
         value = (self.read() if self.is_split else self.value(self.half.dtype)).to(dtype)
         mark(value, [self])
         return value
 
     @property
     def is_split(self) -> bool:
-        return self.half.dtype != self.slot.dtype
+        return self.half.dtype != self.info.dtype
 
 
 class ShardedParameter(SplitParameter):
-    _split: Shard
+    _split: ShardHandle
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -96,7 +96,7 @@ class ShardedParameter(SplitParameter):
 class ShardedView(Tensor):
     """Once it is used for more than reading, it is an ordinary view of the whole weight."""
 
-    _split: Shard
+    _split: ShardHandle
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -121,7 +121,7 @@ def _on_gathered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         i: getattr(leaf, "_split", None) for i, leaf in enumerate(leaves) if type(leaf) in _GUARDED
     }
     for index, shard in shards.items():
-        if shard is None or shard.owner.lent:
+        if shard is None or shard.owner.unsharded:
             return NotImplemented
         reads = func in _READING or (func in _VIEWING and shard.gatherer.training and torch.is_grad_enabled())
         reads = reads or (type(leaves[index]) is ShardedView and _is_pure_op(func, args, kwargs))
@@ -139,12 +139,12 @@ def _on_gathered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     dense = [each for each in tree_leaves(result) if type(each) is Tensor and each.layout is torch.strided]
     for index, shard in shards.items():
         if views := [each for each in dense if not each.is_nested and storage_of(each) is storage_of(used[index])]:
-            only_views = func in _ONLY_VIEWS_THEN and views[0].dtype == shard.slot.dtype
+            only_views = func in _ONLY_VIEWS_THEN and views[0].dtype == shard.info.dtype
             return _as_views(func, args, kwargs, shard) if only_views else NotImplemented
     return result
 
 
-def _as_views(func: Any, args: Any, kwargs: dict[str, Any], shard: Shard) -> Any:
+def _as_views(func: Any, args: Any, kwargs: dict[str, Any], shard: ShardHandle) -> Any:
     with as_they_are():
         result = func(*args, **kwargs)
     for view in (leaf for leaf in tree_leaves(result) if type(leaf) is Tensor):
@@ -156,7 +156,7 @@ def _as_views(func: Any, args: Any, kwargs: dict[str, Any], shard: Shard) -> Any
 _GUARDED = (ShardedParameter, ShardedView)
 
 
-def _can_serve(func: Any, kwargs: dict[str, Any], shard: Shard) -> bool:
+def _can_serve(func: Any, kwargs: dict[str, Any], shard: ShardHandle) -> bool:
     if not shard.gatherer.serves_here:
         return False
     if is_transformed() or kwargs.get("out") is not None or kwargs.get("max_norm") is not None or kwargs.get("sparse"):
@@ -184,18 +184,18 @@ def _is_aten(name: str) -> bool:
     return not name.startswith("__") and hasattr(torch.ops.aten, name)
 
 
-def _dtype_for(func: Any, shard: Shard) -> torch.dtype:
-    device = shard.slot.device.type
+def _dtype_for(func: Any, shard: ShardHandle) -> torch.dtype:
+    device = shard.info.device.type
     casts = func in _CAST_BY_AUTOCAST or (func is F.embedding and shard.embeds and shard.is_split)
-    if casts and torch.is_autocast_enabled(device) and shard.slot.dtype != torch.float64:
+    if casts and torch.is_autocast_enabled(device) and shard.info.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
-    return shard.slot.dtype
+    return shard.info.dtype
 
 
-def _use(func: Any, guarded: Tensor, shard: Shard) -> Tensor:
+def _use(func: Any, guarded: Tensor, shard: ShardHandle) -> Tensor:
     value = shard.value(_dtype_for(func, shard))
     with torch._C.DisableTorchFunctionSubclass():
-        if guarded is shard.slot.param:
+        if guarded is shard.info.param:
             return use_value(guarded, value, shard.take_gradient)
         return use_value(guarded, laid_out(value, layout_of(guarded)), None)
 
@@ -209,15 +209,15 @@ def gathered(module: nn.Module) -> Iterator[None]:
     if not isinstance(module, nn.Module):
         raise TypeError(f"gathered needs a torch.nn.Module, but got {type(module).__name__}.")
     shards = (getattr(param, "_split", None) for param in module.parameters())
-    owners = dict.fromkeys(shard.owner for shard in shards if isinstance(shard, Shard))
+    owners = dict.fromkeys(shard.owner for shard in shards if isinstance(shard, ShardHandle))
     for weights in owners:
         weights.holds += 1
     try:
         for weights in owners:
-            weights.lend()
+            weights.unshard()
         yield
     finally:
         for weights in owners:
             weights.holds -= 1
         for gatherer in {weights.gatherer for weights in owners}:
-            gatherer.reclaim()
+            gatherer.reshard()

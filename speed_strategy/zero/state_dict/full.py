@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.zero.comm.groups import Ranks
-from speed_strategy.zero.offload.mmap_weights import Scratch, is_mapped, map_file, remove
+from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.offload.mmap_weights import MmapWeights, is_mapped, map_file, remove
 from speed_strategy.zero.offload.placement import HOST
 from speed_strategy.zero.params.sharded import ShardedWeights
 from speed_strategy.zero.params.substitution import substituted
@@ -21,24 +21,24 @@ from speed_strategy.zero.state_dict.lazy_tensor import fetching
 from speed_strategy.zero.state_dict.sharded import weight_fetcher
 
 
-def whole_state_dict(model: nn.Module, partition: Partition, writes: bool, scratch: Scratch | None) -> dict[str, Any]:
+def full_state_dict(model: nn.Module, partition: Partition, writes: bool, mmap: MmapWeights | None) -> dict[str, Any]:
     """A rank that `writes` no checkpoint fetches such weights only at their use."""
-    whole: dict[Any, Any] = {}
+    full: dict[Any, Any] = {}
     present, fetch = set(model.parameters()), weight_fetcher()
     for bucket in partition.all_buckets:
-        if not bucket.weights.split_here or present.isdisjoint(slot.param for slot in bucket.slots):
+        if not bucket.weights.split_here or present.isdisjoint(info.param for info in bucket.infos):
             continue
         if not writes:
-            for slot in bucket.slots:
-                stand_in = fetching(slot.on_meta(), partial(fetch, bucket, slot))
-                whole[slot.param] = stand_in.as_parameter(slot.param.requires_grad)
+            for info in bucket.infos:
+                stand_in = fetching(info.on_meta(), partial(fetch, bucket, info))
+                full[info.param] = stand_in.as_parameter(info.param.requires_grad)
             continue
-        if isinstance(bucket.weights, ShardedWeights) and scratch is not None:
-            values = {slot: scratch.spill(value) for slot, value in bucket.weights.peek().items()}
+        if isinstance(bucket.weights, ShardedWeights) and mmap is not None:
+            values = {info: mmap.spill(value) for info, value in bucket.weights.peek().items()}
         else:
             values = bucket.weights.read(HOST)
-        whole.update({slot.param: nn.Parameter(value, slot.param.requires_grad) for slot, value in values.items()})
-    with substituted(model, whole):
+        full.update({info.param: nn.Parameter(value, info.param.requires_grad) for info, value in values.items()})
+    with substituted(model, full):
         return model.state_dict()
 
 
@@ -48,7 +48,7 @@ def sent_by_first_rank(model: nn.Module, config: SpeedConfig) -> list[str]:
     return [name for name, param in model.named_parameters(remove_duplicate=False) if param in large]
 
 
-def release_to_files(buckets: Sequence[ShardedWeights], scratch: Scratch, ranks: Ranks) -> None:
+def release_to_files(buckets: Sequence[ShardedWeights], mmap: MmapWeights, ranks: ProcessGroups) -> None:
     """One rank on each host writes the files, and all map them. All ranks call this together."""
     hosts = ranks.host_gather(platform.node())
     host = hosts[ranks.world_rank]
@@ -56,23 +56,23 @@ def release_to_files(buckets: Sequence[ShardedWeights], scratch: Scratch, ranks:
     for weights in buckets:
         paths: list[str] = []
         try:
-            if shares_files and hosts.index(host) == ranks.world_rank and not weights.lent:
-                paths.extend(scratch.write(value) for value in weights.peek().values())
+            if shares_files and hosts.index(host) == ranks.world_rank and not weights.unsharded:
+                paths.extend(mmap.write(value) for value in weights.peek().values())
             visible = [theirs for theirs in ranks.host_gather(paths) if theirs and os.path.exists(theirs[0])]
-            if shares_files and visible and not weights.lent:
-                files = zip(weights.slots, visible[0], strict=True)
-                weights.replace_by({slot: map_file(path, slot.on_meta(), shared=False) for slot, path in files})
-            release_to_own_files([weights], scratch)
+            if shares_files and visible and not weights.unsharded:
+                files = zip(weights.infos, visible[0], strict=True)
+                weights.replace_by({info: map_file(path, info.on_meta(), shared=False) for info, path in files})
+            release_to_own_files([weights], mmap)
             ranks.host_max([0])
         finally:
             for path in paths:
                 remove(path)
 
 
-def release_to_own_files(buckets: Sequence[ShardedWeights], scratch: Scratch) -> None:
+def release_to_own_files(buckets: Sequence[ShardedWeights], mmap: MmapWeights) -> None:
     """As `release_to_files`, without the other ranks' code."""
-    for weights in (weights for weights in buckets if not weights.lent):
-        weights.replace_by({slot: scratch.spill(value) for slot, value in weights.peek().items()})
+    for weights in (weights for weights in buckets if not weights.unsharded):
+        weights.replace_by({info: mmap.spill(value) for info, value in weights.peek().items()})
 
 
 def _limits_private_memory() -> bool:

@@ -17,7 +17,7 @@ BLOCK = 2**22
 _WITHOUT_VALUES = METADATA | {Tensor.stride, Tensor.is_contiguous, Tensor.nbytes.__get__}  # type: ignore[attr-defined]
 
 
-class Deferred(Tensor):
+class LazyTensor(Tensor):
     """A dense host tensor without storage. It gets its values, and keeps them, if user code does more than copy it.
 
     `read(start, stop)` gives a new flat tensor of those elements, numbered in memory order.
@@ -26,7 +26,7 @@ class Deferred(Tensor):
     fetched: Tensor | None
     _read: Callable[[int, int], Tensor]
 
-    def __new__(cls, like: Tensor, read: Callable[[int, int], Tensor], requires_grad: bool = False) -> "Deferred":
+    def __new__(cls, like: Tensor, read: Callable[[int, int], Tensor], requires_grad: bool = False) -> "LazyTensor":
         options = {"dtype": like.dtype, "device": HOST, "requires_grad": requires_grad}
         with torch.inference_mode(False):
             tensor = make_stand_in(cls, like.shape, like.stride(), lambda: itself().resolve(), **options)
@@ -40,7 +40,7 @@ class Deferred(Tensor):
                 return flat(self.fetched)[start:stop].clone()
             return self._read(start, stop) if stop > start else torch.empty(0, dtype=self.dtype, device=HOST)
 
-    def whole(self) -> Tensor:
+    def full(self) -> Tensor:
         """The values, which this object doesn't keep."""
         if self.fetched is not None:
             return self.fetched
@@ -48,17 +48,17 @@ class Deferred(Tensor):
             return self.span(0, self.numel()).as_strided(self.shape, self.stride()).data
 
     def resolve(self) -> Tensor:
-        self.fetched = self.whole()
+        self.fetched = self.full()
         return self.fetched
 
-    def cast(self, dtype: torch.dtype) -> "Deferred":
+    def cast(self, dtype: torch.dtype) -> "LazyTensor":
         """As `to`, but it reads nothing yet."""
         like = torch.empty_strided(self.shape, self.stride(), dtype=dtype, device="meta")
-        return Deferred(like, lambda start, stop: self.span(start, stop).to(dtype))
+        return LazyTensor(like, lambda start, stop: self.span(start, stop).to(dtype))
 
-    def as_parameter(self, requires_grad: bool) -> "Deferred":
+    def as_parameter(self, requires_grad: bool) -> "LazyTensor":
         """What passes for a `Parameter`, and gives this object when it is detached."""
-        param = Deferred(self, self.span, requires_grad)
+        param = LazyTensor(self, self.span, requires_grad)
         vars(param).update(_is_param=True, _detached=self)
         return param
 
@@ -66,29 +66,29 @@ class Deferred(Tensor):
         return self.resolve().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.whole() if self.fetched is None else self.fetched.clone()
+        return self.full() if self.fetched is None else self.fetched.clone()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and isinstance(args[0], Deferred):
+        if args and isinstance(args[0], LazyTensor):
             if func is Tensor.detach:
                 return vars(args[0]).get("_detached", args[0])
             if func in _WITHOUT_VALUES and args[0].fetched is None:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **(kwargs or {}))
-        elif func is Tensor.copy_ and len(args) > 1 and isinstance(args[1], Deferred):
-            return func(args[0], args[1].whole(), *args[2:], **(kwargs or {}))
+        elif func is Tensor.copy_ and len(args) > 1 and isinstance(args[1], LazyTensor):
+            return func(args[0], args[1].full(), *args[2:], **(kwargs or {}))
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Deferred, Deferred.resolve, (args, kwargs or {}))
+        args, kwargs = tree_map_only(LazyTensor, LazyTensor.resolve, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def fetching(like: Tensor, fetch: Callable[[], Tensor]) -> Deferred:
+def fetching(like: Tensor, fetch: Callable[[], Tensor]) -> LazyTensor:
     """For a tensor that can only be had whole."""
-    return Deferred(like, lambda start, stop: flat_as(like, fetch())[start:stop].to(HOST, copy=True))
+    return LazyTensor(like, lambda start, stop: flat_as(like, fetch())[start:stop].to(HOST, copy=True))
 
 
 def dense_like(tensor: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ def flat_as(like: Tensor, tensor: Tensor) -> Tensor:
 
 def blocks(tensor: Tensor) -> Iterator[Tensor]:
     """`flat(tensor)` in bounded pieces."""
-    if isinstance(tensor, Deferred):
+    if isinstance(tensor, LazyTensor):
         size = tensor.numel()
         return (tensor.span(start, min(start + BLOCK, size)) for start in range(0, size, BLOCK))
     return iter(flat(tensor).split(BLOCK))
@@ -120,7 +120,7 @@ def blocks(tensor: Tensor) -> Iterator[Tensor]:
 
 def copy_of(tensor: Tensor) -> Tensor:
     """An ordinary tensor that depends on no file."""
-    if isinstance(tensor, Deferred):
-        return tensor.whole()
+    if isinstance(tensor, LazyTensor):
+        return tensor.full()
     with torch.inference_mode(False):
         return tensor.clone() if type(tensor) is Tensor and not tensor.requires_grad else tensor

@@ -13,20 +13,20 @@ from speed_strategy.ops.core.stand_ins import lose, vacate
 from speed_strategy.ops.optim.master_weights import split_master
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import HOST, store
 from speed_strategy.zero.params.sharded import ShardedWeights
 from speed_strategy.zero.params.substitution import substituted
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
 
 # Takes this rank's elements of a weight, or None where it owns none.
-Write = Callable[[Bucket, Slot, Tensor | None], None]
+Write = Callable[[Bucket, ParamInfo, Tensor | None], None]
 
 
 @contextmanager
 def rewriting(engine: Engine) -> Iterator[Write]:
     """All ranks enter this together, and write the same slots in the same order. It may plan again on entry."""
-    with engine.peers.lock:
+    with engine.shard_server.lock:
         yield from _rewrite(engine)
 
 
@@ -35,26 +35,26 @@ def _rewrite(engine: Engine) -> Iterator[Write]:
     with torch.inference_mode(False), torch.enable_grad():
         engine.catch_up()
     partition = engine.partition
-    written: dict[Bucket, dict[Slot, None]] = defaultdict(dict)
+    written: dict[Bucket, dict[ParamInfo, None]] = defaultdict(dict)
 
-    def write(bucket: Bucket, slot: Slot, values: Tensor | None) -> None:
-        written[bucket][slot] = None
+    def write(bucket: Bucket, info: ParamInfo, values: Tensor | None) -> None:
+        written[bucket][info] = None
         if values is None:
             return
-        weight, extra = bucket.weights.owned(slot)
-        values = values.to(slot.dtype)
-        if extra is not None:
+        weight, remainder = bucket.weights.owned(info)
+        values = values.to(info.dtype)
+        if remainder is not None:
             values, rest = split_master(values, weight.dtype)
-            store(extra, rest)
+            store(remainder, rest)
         store(weight, values)
 
     with torch.inference_mode(False), torch.no_grad():
         partition.before_writing()
         yield write
         engine.ranks.schedule.meet()
-        for bucket, slots in written.items():
-            bucket.weights.share_update(list(slots)).wait()
-        engine.peers.publish()
+        for bucket, infos in written.items():
+            bucket.weights.share_update(list(infos)).wait()
+        engine.shard_server.publish()
         for weights in partition.sharded_weights:
             weights.after_step()
         torch.clear_autocast_cache()
@@ -65,10 +65,10 @@ def load_state_dict(engine: Engine, module: nn.Module, state_dict: Mapping[str, 
     present, sinks, failure = set(module.parameters()), {}, None
     with rewriting(engine) as write:
         for bucket in engine.partition.all_buckets:
-            in_shares = bucket.weights.split_here or isinstance(bucket.weights, ShardedWeights)
-            for slot in (slot for slot in bucket.slots if in_shares and slot.param in present):
-                write(bucket, slot, None)
-                sinks[slot.param] = _Sink(slot, partial(write, bucket, slot))
+            in_shards = bucket.weights.split_here or isinstance(bucket.weights, ShardedWeights)
+            for info in (info for info in bucket.infos if in_shards and info.param in present):
+                write(bucket, info, None)
+                sinks[info.param] = _Sink(info, partial(write, bucket, info))
         try:
             with substituted(module, sinks):
                 module.load_state_dict(state_dict, strict=strict)
@@ -81,25 +81,25 @@ def load_state_dict(engine: Engine, module: nn.Module, state_dict: Mapping[str, 
 class _Sink(nn.Parameter):
     """Stands in for a weight, and passes on this rank's part of what is copied to it."""
 
-    _slot: Slot
+    _info: ParamInfo
     _write: Callable[[Tensor | None], None]
 
-    def __new__(cls, slot: Slot, write: Callable[[Tensor | None], None]) -> "_Sink":
-        sink = Tensor._make_subclass(cls, torch.empty(0, dtype=slot.dtype, device=HOST))
-        vacate(sink, slot.shape, slot.strides, slot.on_meta, dtype=slot.dtype, device=HOST)
-        lose(sink, f"{slot.name} is being loaded shard by shard, so it can only be copied to. Use it after the load.")
-        vars(sink).update(_slot=slot, _write=write)
+    def __new__(cls, info: ParamInfo, write: Callable[[Tensor | None], None]) -> "_Sink":
+        sink = Tensor._make_subclass(cls, torch.empty(0, dtype=info.dtype, device=HOST))
+        vacate(sink, info.shape, info.strides, info.on_meta, dtype=info.dtype, device=HOST)
+        lose(sink, f"{info.name} is being loaded shard by shard, so it can only be copied to. Use it after the load.")
+        vars(sink).update(_info=info, _write=write)
         return sink
 
     def __init__(self, *_: Any) -> None:
         pass
 
     def copy_(self, values: Tensor, non_blocking: bool = False) -> "_Sink":  # type: ignore[override]
-        slot = self._slot
-        if slot.segment is None:
+        info = self._info
+        if info.segment is None:
             self._write(None)
-        elif isinstance(values, Deferred) and values.stride() == slot.strides:
-            self._write(values.span(slot.segment.in_parameter.start, slot.segment.in_parameter.stop))
+        elif isinstance(values, LazyTensor) and values.stride() == info.strides:
+            self._write(values.span(info.segment.in_parameter.start, info.segment.in_parameter.stop))
         else:
-            self._write(slot.owned(values.whole() if isinstance(values, Deferred) else values))
+            self._write(info.owned(values.full() if isinstance(values, LazyTensor) else values))
         return self

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from speed_strategy.ops.optim.master_weights import join_master
 from speed_strategy.zero.bucket import Bucket
-from speed_strategy.zero.comm.groups import Ranks
-from speed_strategy.zero.layout import Slot
+from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import HOST, Held, load
 from speed_strategy.zero.optim.state import ShardedState
 from speed_strategy.zero.optim.state_layout import State, is_segment, moved, unboxed
 from speed_strategy.zero.params.sharded import ShardedWeights
 from speed_strategy.zero.params.substitution import substituted
 from speed_strategy.zero.partition import Partition
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred, fetching
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, fetching
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 # Elements summed at a time: on a CPU, few enough to stay in its cache.
@@ -46,22 +46,22 @@ def is_replicated(bucket: Bucket) -> bool:
     return bucket.weights.half_dtype is None and not isinstance(bucket.weights, ShardedWeights)
 
 
-def weight_piece(bucket: Bucket, slot: Slot, as_shared: bool = False) -> Piece | None:
+def weight_piece(bucket: Bucket, info: ParamInfo, as_shared: bool = False) -> Piece | None:
     """`as_shared` gives what other ranks would be handed, and not what user code has been lent here."""
-    if slot.segment is None:
+    if info.segment is None:
         return None
     shared = bucket.weights.split_here or (as_shared and isinstance(bucket.weights, ShardedWeights))
-    parts = bucket.weights.owned(slot) if shared else (slot.owned(slot.param.data),)
-    return Piece(slot.segment.in_parameter.start, [part for part in parts if part is not None])
+    parts = bucket.weights.owned(info) if shared else (info.owned(info.param.data),)
+    return Piece(info.segment.in_parameter.start, [part for part in parts if part is not None])
 
 
-def weight_fetcher() -> Callable[[Bucket, Slot], Tensor]:
+def weight_fetcher() -> Callable[[Bucket, ParamInfo], Tensor]:
     """Gives a weight's exact values. It keeps the bucket that it read last, so it serves one state dict."""
     read_bucket = lru_cache(maxsize=1)(lambda bucket: bucket.weights.read(HOST))
-    return lambda bucket, slot: read_bucket(bucket)[slot] if bucket.weights.split_here else slot.param.data
+    return lambda bucket, info: read_bucket(bucket)[info] if bucket.weights.split_here else info.param.data
 
 
-def holds_first_replica(ranks: Ranks) -> bool:
+def holds_first_replica(ranks: ProcessGroups) -> bool:
     return ranks.world_rank < ranks.size
 
 
@@ -77,79 +77,79 @@ def memory_of(tensor: Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-class Shares:
+class ShardedStateDict:
     """Serves one save. A tensor has the same label on all ranks. Where ranks differ, the first one's values count."""
 
     def __init__(self) -> None:
         self.pieces: dict[str, Piece] = {}
-        self._stand_ins: dict[int, tuple[str, Deferred]] = {}
-        self._replicated: list[Slot] = []
+        self._stand_ins: dict[int, tuple[str, LazyTensor]] = {}
+        self._replicated: list[ParamInfo] = []
         self._agreed: dict[Hashable, str] = {}
 
     def label_of(self, tensor: Tensor) -> str | None:
         """None unless the ranks' pieces make up this tensor. They may not, once user code has had its values."""
         if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad:
             return self._agreed.get(memory_of(tensor))
-        label, deferred = self._stand_ins.get(id(tensor), (None, None))
-        return label if deferred is not None and deferred.fetched is None else None
+        label, lazy = self._stand_ins.get(id(tensor), (None, None))
+        return label if lazy is not None and lazy.fetched is None else None
 
     def compare_replicas(self, rank: int, gather: Callable[[Any], list[Any]]) -> None:
         """User code may have changed a weight on the first rank alone. All ranks call this together."""
 
-        def sums(slot: Slot) -> dict[int, int]:
-            values = slot.flatten(slot.param.data)
+        def sums(info: ParamInfo) -> dict[int, int]:
+            values = info.flatten(info.param.data)
             spans = {
-                owner: each.in_parameter for owner, each in slot.segments.items() if owner > 0 and rank in (0, owner)
+                owner: each.in_parameter for owner, each in info.segments.items() if owner > 0 and rank in (0, owner)
             }
             return {owner: checksum([values[span]]) for owner, span in spans.items()}
 
-        everyone = gather({slot.name: sums(slot) for slot in self._replicated})
-        for slot in self._replicated if rank == 0 else ():
-            if all(everyone[owner].get(slot.name) == {owner: bits} for owner, bits in everyone[0][slot.name].items()):
-                self._agreed[memory_of(slot.param.data)] = slot.name
+        everyone = gather({info.name: sums(info) for info in self._replicated})
+        for info in self._replicated if rank == 0 else ():
+            if all(everyone[owner].get(info.name) == {owner: bits} for owner, bits in everyone[0][info.name].items()):
+                self._agreed[memory_of(info.param.data)] = info.name
 
-    def model_state_dict(self, model: nn.Module, partition: Partition, ranks: Ranks) -> dict[str, Any]:
+    def model_state_dict(self, model: nn.Module, partition: Partition, ranks: ProcessGroups) -> dict[str, Any]:
         fetch = weight_fetcher()
         stand_ins: dict[Any, Any] = {}
-        for bucket, slot in ((each, slot) for each in partition.all_buckets for slot in each.slots):
+        for bucket, info in ((each, info) for each in partition.all_buckets for info in each.infos):
             weights = bucket.weights
             if weights.split_here:
-                tensor = self._stand_in(slot.name, slot.on_meta(), partial(fetch, bucket, slot))
-                stand_ins[slot.param] = tensor.as_parameter(slot.param.requires_grad)
-            elif is_replicated(bucket) and type(slot.param) is nn.Parameter and _is_dense(slot):
-                self._replicated.append(slot)
+                tensor = self._stand_in(info.name, info.on_meta(), partial(fetch, bucket, info))
+                stand_ins[info.param] = tensor.as_parameter(info.param.requires_grad)
+            elif is_replicated(bucket) and type(info.param) is nn.Parameter and _is_dense(info):
+                self._replicated.append(info)
             elif is_replicated(bucket):
                 continue
-            if holds_first_replica(ranks) and (piece := weight_piece(bucket, slot, as_shared=True)) is not None:
-                self.pieces[slot.name] = piece
+            if holds_first_replica(ranks) and (piece := weight_piece(bucket, info, as_shared=True)) is not None:
+                self.pieces[info.name] = piece
         with substituted(model, stand_ins):
             return model.state_dict()
 
     def optimizer_state_dict(self, state: ShardedState, gather: Callable[[Any], list[Any]]) -> dict[str, Any]:
         """All ranks call this together. `gather` gives every rank's argument."""
         outline: dict[str, State] = {}
-        for slot, shard in state.current_shards().items():
-            outline[slot.name] = {name: _outline(value) for name, value in shard.items()}
+        for info, shard in state.current_shards().items():
+            outline[info.name] = {name: _outline(value) for name, value in shard.items()}
             for name in (name for name in shard if is_segment(shard[name]) and holds_first_replica(state.ranks)):
-                self.pieces[f"{slot.name} {name}"] = Piece(state.layout.span(slot, name).start, [shard[name]])
+                self.pieces[f"{info.name} {name}"] = Piece(state.layout.span(info, name).start, [shard[name]])
         outlines = {name: theirs[name] for theirs in reversed(gather(outline)) for name in theirs}
-        whole = {
-            slot.param: {
+        full = {
+            info.param: {
                 name: self._stand_in(
-                    f"{slot.name} {name}",
-                    state.layout.on_meta(slot, name, value.dtype),
-                    partial(state.read_whole, slot, name),
+                    f"{info.name} {name}",
+                    state.layout.on_meta(info, name, value.dtype),
+                    partial(state.read_full, info, name),
                 )
                 if isinstance(value, _Elements)
                 else value
-                for name, value in outlines[slot.name].items()
+                for name, value in outlines[info.name].items()
             }
-            for slot in state.slots
-            if slot.name in outlines
+            for info in state.infos
+            if info.name in outlines
         }
-        return state.state_dict_with(whole)
+        return state.state_dict_with(full)
 
-    def _stand_in(self, label: str, like: Tensor, fetch: Callable[[], Tensor]) -> Deferred:
+    def _stand_in(self, label: str, like: Tensor, fetch: Callable[[], Tensor]) -> LazyTensor:
         tensor = fetching(like, fetch)
         self._stand_ins[id(tensor)] = label, tensor
         return tensor
@@ -166,5 +166,5 @@ def _outline(value: Any) -> Any:
     return moved(unboxed(value), HOST)
 
 
-def _is_dense(slot: Slot) -> bool:
-    return slot.param.shape == slot.shape and slot.param.stride() == slot.strides
+def _is_dense(info: ParamInfo) -> bool:
+    return info.param.shape == info.shape and info.param.stride() == info.strides

@@ -17,7 +17,7 @@ from speed_strategy.recipe.config.sections import ModelSection
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.causal_lm import build_model, from_config, stored_config
 from speed_strategy.recipe.model.lora.adapters import ADAPTER, add_adapters, peft_config
-from speed_strategy.zero.state_dict.lazy_tensor import Deferred, blocks, copy_of, flat
+from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, blocks, copy_of, flat
 from speed_strategy.zero.state_dict.sharded import checksum
 
 
@@ -47,7 +47,9 @@ def plain_weights(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
     for name in _wrappers(model):
         for key, tensor in ((key, tensor) for key, tensor in plain.items() if key.startswith(f"{name}.")):
             like = found[id(tensor)]
-            found[id(tensor)] = _deferred(like, partial(merged_weight, name, key.removeprefix(f"{name}."), like.dtype))
+            found[id(tensor)] = _lazy_tensor(
+                like, partial(merged_weight, name, key.removeprefix(f"{name}."), like.dtype)
+            )
     return {name: found[id(tensor)] for name, tensor in plain.items()}
 
 
@@ -134,10 +136,10 @@ def _base_weights(
                 f"The checkpoint leaves out frozen weights, and {name} has changed since the run: {key} has "
                 "other values. Put back the model that the run started from."
             )
-    deferred = {key: _deferred(base[key], base[key].detach) for key in names.values()}
-    return {key: deferred[plain_name] for key, plain_name in plain_names.items()}
+    lazy = {key: _lazy_tensor(base[key], base[key].detach) for key in names.values()}
+    return {key: lazy[plain_name] for key, plain_name in plain_names.items()}
 
 
-def _deferred(like: Tensor, make: Callable[[], Tensor]) -> Deferred:
+def _lazy_tensor(like: Tensor, make: Callable[[], Tensor]) -> LazyTensor:
     like = torch.empty(like.shape, dtype=like.dtype, device="meta")
-    return Deferred(like, lambda start, stop: flat(make().contiguous())[start:stop].clone())
+    return LazyTensor(like, lambda start, stop: flat(make().contiguous())[start:stop].clone())
