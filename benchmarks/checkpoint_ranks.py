@@ -25,7 +25,7 @@ RANKS = 2
 
 # Ranks fork from a server that has done the imports.
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["speed_strategy", "torch._dynamo"])
+context.set_forkserver_preload(["speed_strategy.lightning", "torch._dynamo"])
 
 
 class Task(pl.LightningModule):

@@ -6,18 +6,14 @@ Those have the code of `lightning.pytorch` and `lightning.fabric`, but classes a
 """
 
 import ast
-import importlib
 import sys
 from collections.abc import Sequence
-from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
-
-from speed_strategy.presets import register_names
 
 _REGISTRIES = {"pytorch_lightning": "StrategyRegistry", "lightning_fabric": "STRATEGY_REGISTRY"}
 _TWINS = {
@@ -29,21 +25,7 @@ _RENAMED = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "light
 
 
 def install() -> None:
-    """Register the strategy's names with each standalone package, now or when it is imported."""
     sys.meta_path.insert(0, _Finder())
-    for package in _REGISTRIES.keys() & sys.modules.keys():
-        _register(package)
-
-
-def _register(package: str) -> None:
-    # Early versions have no registry. They must go on working beside this package.
-    registry = getattr(sys.modules.get(f"{package}.strategies"), _REGISTRIES[package], None)
-    if registry is not None:
-        register_names(registry, partial(_make_strategy, package))
-
-
-def _make_strategy(package: str, **options: Any) -> Any:
-    return importlib.import_module(f"speed_strategy.{package}").SpeedStrategy(**options)
 
 
 def _renamed(module: str, names: dict[str, str]) -> str:
@@ -56,8 +38,6 @@ class _Finder(MetaPathFinder):
         self._asking_others: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name in _REGISTRIES and name not in self._asking_others:
-            return self._registering_spec(name)
         if (original := _renamed(name, _ORIGINALS)) == name:
             return None
         stem = Path(__file__).parents[1].joinpath(*original.split("."))

@@ -29,7 +29,6 @@ from speed_strategy.fabric.models import Models
 from speed_strategy.fabric.wrapper import SpeedModule
 from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
-from speed_strategy.presets import register_names
 from speed_strategy.runtime import grad_scaler
 from speed_strategy.runtime.report import describe
 from speed_strategy.strategy_checks import check_launching, check_run, usable_backend, usable_start_method
@@ -86,10 +85,6 @@ class SpeedStrategy(CheckpointingStrategy):
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model or an optimizer that was set up has a copy of the strategy, which has set nothing up."""
         return vars(self) | dict.fromkeys(("_models", "_background", "_cancel_exit"))
-
-    @classmethod
-    def register_strategies(cls, strategy_registry: Any) -> None:
-        register_names(strategy_registry, cls)
 
     # Starting and ending
 

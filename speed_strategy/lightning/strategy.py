@@ -30,7 +30,6 @@ from speed_strategy.lightning.deepspeed import TrainerSettings
 from speed_strategy.lightning.failures import FailingStrategy
 from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
-from speed_strategy.presets import register_names
 from speed_strategy.runtime.grad_scaler import make_scale
 from speed_strategy.runtime.report import describe
 from speed_strategy.signatures import listing_options
@@ -94,10 +93,6 @@ class SpeedStrategy(FailingStrategy, launching.LaunchingStrategy):
         if self.world_size > 1 and any(map(ShardedState.left_sharded_in, self._optimizers)):
             state |= {"_optimizers": [], "lr_scheduler_configs": []}
         return state
-
-    @classmethod
-    def register_strategies(cls, strategy_registry: Any) -> None:
-        register_names(strategy_registry, cls)
 
     @property
     def precision_plugin(self) -> Precision:

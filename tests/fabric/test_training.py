@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import speed_strategy
-from speed_strategy.presets import PRESETS
+from speed_strategy.registry import PRESETS
 from speed_strategy.zero.params.sharded_parameter import ShardedParameter
 from speed_strategy.zero.params.split_parameter import SplitParameter
 

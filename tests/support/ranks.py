@@ -17,7 +17,14 @@ import torch.distributed as dist
 
 _context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 _context.set_forkserver_preload(
-    ["speed_strategy", "torch._dynamo", "pytest", "peft", "transformers.models.llama.modeling_llama", "composer"]
+    [
+        "speed_strategy.lightning",
+        "torch._dynamo",
+        "pytest",
+        "peft",
+        "transformers.models.llama.modeling_llama",
+        "composer",
+    ]
 )
 
 
