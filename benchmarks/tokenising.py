@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from speed_strategy.recipe.config.load import find_recipe, load_recipe
+from speed_strategy.recipe.config.builtin import find_recipe
+from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.data.json_records import read_lines
 from speed_strategy.recipe.data.sequences import load_sequences
 from speed_strategy.recipe.data.tokenizer import load_tokenizer

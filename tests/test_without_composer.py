@@ -10,7 +10,7 @@ class Hidden:
             raise ModuleNotFoundError(name=name)
 
 sys.meta_path.insert(0, Hidden)
-import speed_strategy.cli.main
+import speed_strategy.recipe.train
 print("imported")
 import speed_strategy.composer
 """

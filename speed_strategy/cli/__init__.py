@@ -1,1 +1,1 @@
-"""The `speed` command, with a file for each subcommand."""
+"""The `speed` command. `arguments` parses the command line, and each subcommand is the `main` of its own file."""

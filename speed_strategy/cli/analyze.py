@@ -1,7 +1,4 @@
-"""A metric's distribution, in plain characters that any terminal or log can show.
-
-MERGED: `speed analyze`.
-"""
+"""`speed analyze`."""
 
 import argparse
 import filecmp
@@ -11,7 +8,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,82 +15,23 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from speed_strategy.config import unknown_name_message
+from speed_strategy.cli.common import reporting
+from speed_strategy.cli.histogram import describe_counts, describe_values
 from speed_strategy.data.analysis import open_metric, open_total
 from speed_strategy.data.analyzer import DataAnalyzer
 from speed_strategy.data.analyzer.workers import DeadWorkerError
 from speed_strategy.data.metrics import BUILT_IN, ModelLoss, TokenCounts
 from speed_strategy.data.rows import IndexedDataset, narrowest, write_rows
-from speed_strategy.recipe.config.sections import BYTE_TOKENIZER, PYTHON_DOCS, ModelSection
+from speed_strategy.recipe.config.builtin import PYTHON_DOCS
+from speed_strategy.recipe.config.sections import ModelSection
 from speed_strategy.recipe.data.documents import read_documents
 from speed_strategy.recipe.data.files import find_files, is_json_lines
-from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.packages import require_package
+from speed_strategy.recipe.errors import RecipeError, require_package
 from speed_strategy.recipe.text import say
-
-_PERCENTILES = (0, 1, 5, 10, 25, 50, 75, 90, 95, 99, 100)
-_BARS = 12
-_WIDTH = 48
-
-
-def describe_values(ascending: np.ndarray) -> str:
-    """Percentile p is the least value that p% of the samples don't exceed."""
-    titles = [{0: "min", 100: "max"}.get(percent, f"{percent}%") for percent in _PERCENTILES]
-    ranks = [max(-(-len(ascending) * percent // 100), 1) for percent in _PERCENTILES]
-    values = [ascending[rank - 1].item() for rank in ranks]
-    shown = _written(values)
-    cells = [shown[value] for value in values]
-    width = max(map(len, [*titles, *cells])) + 2
-    table = ["".join(text.rjust(width) for text in row) for row in (titles, cells)]
-    return "\n".join([*table, "", *_bars(*_bins(ascending))])
-
-
-def describe_counts(counts: np.ndarray) -> str:
-    commonest = [token for token in np.argsort(-counts, kind="stable")[:_BARS] if counts[token]]
-    title = f"  {counts.sum():,} tokens, {np.count_nonzero(counts):,} distinct. The commonest ids:"
-    return "\n".join([title, *_bars([str(token) for token in commonest], counts[commonest].tolist())])
-
-
-def _bins(ascending: np.ndarray) -> tuple[list[str], list[int]]:
-    """Bins of one width. A long tail would squeeze all else into the first, so the top 1% then shares the last."""
-    low, bulk, high = (ascending[rank].item() for rank in (0, (len(ascending) - 1) * 99 // 100, -1))
-    top = bulk if high - bulk > bulk - low > 0 else high
-    if isinstance(low, int):
-        step = (top - low) // _BARS + 1
-        starts = [*range(low, top + 1, step)]
-        if starts[-1] + step <= high:
-            starts.append(starts[-1] + step)
-        ends = [*(start - 1 for start in starts[1:]), high]
-    else:
-        starts = np.unique(np.linspace(low, top, _BARS + 1)[: None if top < high else -1]).tolist()
-        ends = [*starts[1:], high]
-    edges = [*np.searchsorted(ascending, starts).tolist(), len(ascending)]
-    shown = _written([*starts, *ends])
-    labels = [shown[a] if a == b else f"{shown[a]} to {shown[b]}" for a, b in zip(starts, ends, strict=True)]
-    return labels, [after - before for before, after in pairwise(edges)]
-
-
-def _bars(labels: list[str], counts: list[int]) -> list[str]:
-    width, most = max(map(len, labels), default=0), max(counts, default=1)
-    return [
-        f"  {label:>{width}} |{'#' * -(-count * _WIDTH // most):<{_WIDTH}} {count:,}"
-        for label, count in zip(labels, counts, strict=True)
-    ]
-
-
-def _written(numbers: list[float]) -> dict[float, str]:
-    """Floats get four digits, or as many as tell them apart."""
-    for digits in range(4, 18):
-        texts = {number: f"{number:,}" if isinstance(number, int) else f"{number:.{digits}g}" for number in numbers}
-        if len(set(texts.values())) == len(texts):
-            break
-    return texts
-
 
 _TOKENS = "analyzed_tokens"
 _LOSS = "loss"
-_METRICS = (*BUILT_IN, _LOSS)
-# The readers are the recipes', and name recipe keys.
+# The recipes' readers name recipe keys in their errors. These flags take their place.
 _FLAGS = {
     "data.path": "DATA",
     "data.text_field": "--text-field",
@@ -103,26 +40,8 @@ _FLAGS = {
 }
 
 
-def add_parser(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser(
-        "analyze",
-        help="measure each sample of a dataset",
-        description="Compute metrics for each sample of a dataset, store them, and show how they are distributed.",
-    )
-    add = parser.add_argument
-    add("data", metavar="DATA", help=f"text or JSON with a sample a line, a Megatron .bin or .idx, or {PYTHON_DOCS}")
-    add("--metric", metavar="NAME", action="append", required=True, help=f"{', '.join(_METRICS)}; may be repeated")
-    add("--out", metavar="DIR", type=Path, required=True, help="where the analysis goes")
-    add("--text-field", metavar="KEY", default="text", help="the key of a JSON line's text (default: text)")
-    add("--tokenizer", metavar="NAME", help=f"a tokenizer's name or folder (default: --model's, or {BYTE_TOKENIZER})")
-    add("--model", metavar="NAME", help="the name or folder of the language model whose loss is measured")
-    add("--pad-id", metavar="ID", type=int, help="a token that doesn't count")
-    add("--workers", metavar="N", type=int, default=1, help="processes to use (default: 1)")
-    add("--overwrite", action="store_true", help="compute again what is finished")
-    parser.set_defaults(handler=_analyze)
-
-
-def _analyze(arguments: argparse.Namespace) -> None:
+@reporting()
+def main(arguments: argparse.Namespace) -> None:
     names = list(dict.fromkeys(arguments.metric))
     _check(arguments, names)
     out, pad_id = arguments.out, arguments.pad_id
@@ -149,9 +68,6 @@ def _analyze(arguments: argparse.Namespace) -> None:
 
 
 def _check(arguments: argparse.Namespace, names: list[str]) -> None:
-    for name in names:
-        if name not in _METRICS:
-            raise RecipeError(unknown_name_message("metric", name, _METRICS))
     if _LOSS in names and arguments.model is None:
         raise RecipeError("--metric loss needs a language model. Give its name or folder as --model.")
     if arguments.workers < 1:
@@ -189,7 +105,7 @@ def _stored(rows: list[np.ndarray], out: Path) -> IndexedDataset:
     with tempfile.TemporaryDirectory(prefix="unfinished-", dir=out) as staging:
         write_rows(Path(staging, _TOKENS), narrowest(np.concatenate(rows)), np.array([len(row) for row in rows]))
         for path in Path(staging).iterdir():
-            # A large file is known again by its time.
+            # Keep an identical file, since the analyzer recognises a large one by its modification time.
             if not ((out / path.name).exists() and filecmp.cmp(path, out / path.name, shallow=False)):
                 path.replace(out / path.name)
     dataset = IndexedDataset(out / _TOKENS)

@@ -4,7 +4,6 @@ import argparse
 import posixpath
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from speed_strategy.checkpoint.location import Location
@@ -14,47 +13,18 @@ from speed_strategy.checkpoint.safetensors_file import write_safetensors
 from speed_strategy.checkpoint.storage import inspect
 from speed_strategy.checkpoint.torch_file import write_torch_file
 from speed_strategy.checkpoint.versions import notes_in
-from speed_strategy.recipe.converting import locate, new_output, reporting, tell
-from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.cli.common import DTYPES, locate, new_output, reporting
+from speed_strategy.recipe.errors import RecipeError, require_package
 from speed_strategy.recipe.model.vetting import vetted
-from speed_strategy.recipe.packages import require_package
 from speed_strategy.recipe.run.checkpoints import checkpoint_at
+from speed_strategy.recipe.text import say
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
 
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth")
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def add_parser(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser(
-        "export",
-        help="turn a checkpoint into one file, or a folder for from_pretrained",
-        description="Turn a checkpoint of either kind into one file, or into a folder for from_pretrained.",
-    )
-    parser.add_argument(
-        "checkpoint", metavar="CHECKPOINT", help="a file, a sharded folder or a run, as a path or a URL"
-    )
-    parser.add_argument(
-        "out",
-        metavar="OUT",
-        help="NAME.ckpt for all of it, NAME.safetensors for the weights, or a folder for the model of a recipe's run",
-    )
-    parser.add_argument(
-        "--dtype",
-        choices=_DTYPES,
-        help="convert the floating-point weights (default: as stored, or in a model's folder as its base has them)",
-    )
-    parser.add_argument(
-        "--strip-prefix", metavar="PREFIX", help="for safetensors: keep only names that start so, without that start"
-    )
-    parser.add_argument(
-        "--adapter", action="store_true", help="for a LoRA run's folder: write peft's adapter, not the merged model"
-    )
-    parser.set_defaults(handler=_export)
-
-
-@reporting()
-def _export(arguments: argparse.Namespace) -> None:
+@reporting(OSError)
+def main(arguments: argparse.Namespace) -> None:
     source, suffix = checkpoint_at(locate(arguments.checkpoint)), posixpath.splitext(arguments.out)[1].lower()
     is_folder = suffix not in (*_TORCH_SUFFIXES, ".safetensors")
     out = new_output(arguments.out, may_be_empty_folder=is_folder)
@@ -69,13 +39,13 @@ def _export(arguments: argparse.Namespace) -> None:
     else:
         _convert(weights, arguments.dtype)
         if left_out := notes_in(checkpoint, "frozen"):
-            tell(f"{source} leaves out {len(left_out)} frozen weights, and so does the export.")
+            say(f"{source} leaves out {len(left_out)} frozen weights, and so does the export.")
         with replacing(out) as sink:
             if suffix in _TORCH_SUFFIXES:
                 write_torch_file(checkpoint, sink)
             else:
                 write_safetensors(_tensors(weights, arguments.strip_prefix or ""), sink)
-    tell(f"Wrote {out}")
+    say(f"Wrote {out}")
 
 
 def _weights_in(checkpoint: dict[str, Any], source: Location) -> dict[str, Any]:
@@ -89,7 +59,7 @@ def _weights_in(checkpoint: dict[str, Any], source: Location) -> dict[str, Any]:
 def _convert(weights: dict[str, Any], name_of_dtype: str | None) -> None:
     if name_of_dtype is None:
         return
-    dtype = _DTYPES[name_of_dtype]
+    dtype = DTYPES[name_of_dtype]
     converted: dict[int, LazyTensor] = {}  # Tied weights stay tied.
     for name, tensor in ((name, unwrapped(value)) for name, value in weights.items()):
         if isinstance(tensor, LazyTensor) and tensor.is_floating_point():
@@ -101,7 +71,7 @@ def _tensors(weights: dict[str, Any], prefix: str) -> dict[str, Tensor]:
     if not chosen and weights:
         raise RecipeError(f"No weight's name starts with {prefix!r}. The first is {next(iter(weights))}.")
     if others := [name for name, value in chosen.items() if not isinstance(value, LazyTensor)]:
-        tell(f"safetensors holds only dense tensors, so the export leaves out {', '.join(others)}.")
+        say(f"safetensors holds only dense tensors, so the export leaves out {', '.join(others)}.")
     return {name: value for name, value in chosen.items() if name not in others}
 
 
@@ -126,4 +96,4 @@ def _write_folder(checkpoint: dict[str, Any], source: Location, out: Location, a
         _convert(weights, arguments.dtype)
         write_adapter(_tensors(weights, ""), config, checkpoint, out)
     else:
-        write_pretrained(_tensors(plain_weights(checkpoint), ""), checkpoint, out, _DTYPES.get(arguments.dtype))
+        write_pretrained(_tensors(plain_weights(checkpoint), ""), checkpoint, out, DTYPES.get(arguments.dtype))

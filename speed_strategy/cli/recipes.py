@@ -3,19 +3,11 @@
 import argparse
 
 from speed_strategy.config import unknown_name_message
-from speed_strategy.recipe.config.load import builtin_recipes
+from speed_strategy.recipe.config.builtin import builtin_recipes
 from speed_strategy.recipe.errors import RecipeError
 
 
-def add_parser(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser(
-        "recipes", help="list the built-in recipes", description="List the built-in recipes, or print one."
-    )
-    parser.add_argument("name", metavar="NAME", nargs="?", help="print this recipe's file")
-    parser.set_defaults(handler=_show)
-
-
-def _show(arguments: argparse.Namespace) -> None:
+def main(arguments: argparse.Namespace) -> None:
     texts = {name: path.read_text(encoding="utf-8") for name, path in builtin_recipes().items()}
     if arguments.name is None:
         width = max(map(len, texts))

@@ -1,31 +1,21 @@
 """`speed run`."""
 
 import argparse
-from contextlib import nullcontext
 
-from speed_strategy.recipe.config.load import builtin_recipes, find_recipe, load_recipe
-from speed_strategy.recipe.converting import reporting
-from speed_strategy.recipe.packages import require_package
-
-
-def add_parser(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser("run", help="train a recipe", description="Train a recipe, in a folder under ./runs.")
-    parser.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(builtin_recipes())}")
-    parser.add_argument(
-        "overrides", metavar="key=value", nargs="*", default=[], help="a change to the recipe: trainer.max_steps=20"
-    )
-    parser.set_defaults(handler=_run)
+from speed_strategy.cli.common import reporting
+from speed_strategy.memory.choosing import NothingFits
+from speed_strategy.recipe.config.load import load_recipe
+from speed_strategy.recipe.errors import require_package
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    path = find_recipe(arguments.recipe)
-    recipe = load_recipe(path, arguments.overrides)
+def main(arguments: argparse.Namespace) -> None:
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    recipe.name = recipe.name or arguments.recipe.stem
     require_package("transformers", "`speed run`")
 
-    # Importing this takes seconds, which a mistake in the recipe shouldn't wait for.
-    from speed_strategy.recipe.run.train import run
+    # Importing a trainer takes seconds, which a mistake in the recipe shouldn't wait for.
+    from speed_strategy.recipe.train import run
 
-    recipe.name = recipe.name or path.stem
-    # An error in the user's own code keeps its traceback.
-    with nullcontext() if recipe.module.class_path else reporting():
+    # An OSError in the user's own code keeps its traceback.
+    with reporting(NothingFits) if recipe.module.class_path else reporting(NothingFits, OSError):
         run(recipe)

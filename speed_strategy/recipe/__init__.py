@@ -1,1 +1,1 @@
-"""The `speed` command. Its public surface is the command line and the recipe keys, in docs/recipes.md."""
+"""Training from a YAML recipe. Its public surface is the `speed` command and the recipe keys."""

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TextIO
 
 from speed_strategy.recipe.errors import RecipeError
 
@@ -44,8 +44,9 @@ def reading(path: Path, what: str) -> Iterator[None]:
         raise RecipeError(f"Cannot read {what} at {path}: {reason}. Give the path of a readable file.") from error
 
 
-def say(text: str) -> None:
-    print(printable(text, sys.stdout.encoding), flush=True)
+def say(text: str, file: TextIO | None = None) -> None:
+    file = file or sys.stdout
+    print(printable(text, file.encoding), file=file, flush=True)
 
 
 def printable(text: str, encoding: str | None) -> str:

@@ -81,7 +81,7 @@ def test_checks_that_give_no_answer_are_ended(monkeypatch):
 
 def test_a_torch_that_does_not_import_is_explained(tmp_path):
     (tmp_path / "torch.py").write_text("raise OSError('libcudnn.so.9: cannot open shared object file')")
-    command = [sys.executable, "-c", "import sys, _speed_command; sys.exit(_speed_command.main())", "doctor"]
+    command = [sys.executable, "-m", "speed_strategy", "doctor"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 1 and "Traceback" not in result.stderr

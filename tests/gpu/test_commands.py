@@ -150,12 +150,12 @@ def test_the_kernels_come_first_and_then_each_file_in_turn(monkeypatch):
 
 
 def test_a_job_imports_the_installed_package_and_not_the_clones(tmp_path, monkeypatch):
-    (tmp_path / "_speed_command").mkdir()
-    (tmp_path / "_speed_command/__init__.py").touch()
+    (tmp_path / "speed_strategy").mkdir()
+    (tmp_path / "speed_strategy/__init__.py").touch()
     monkeypatch.chdir(jobs.TESTS.parent)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     # -S leaves out the hook of an editable install.
-    command = jobs.Command([sys.executable, "-S", "-c", "import _speed_command; print(_speed_command.__file__)"])
+    command = jobs.Command([sys.executable, "-S", "-c", "import speed_strategy; print(speed_strategy.__file__)"])
     assert jobs.Limits(Namespace(limit=math.inf, job_limit=math.inf)).run_one(command).output.startswith(str(tmp_path))
 
 

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from speed_strategy.cli.main import main
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.data.batches import collate
+from speed_strategy.recipe.errors import OLDEST
 from speed_strategy.recipe.model.build import build_meta_model
-from speed_strategy.recipe.packages import OLDEST
 
 LORA = ["model={pretrained: base, lora: {r: 2, lora_alpha: 8}}", "sample.max_new_tokens=0"]
 

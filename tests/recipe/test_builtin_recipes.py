@@ -7,7 +7,8 @@ import pytest
 from support.recipes import shrunk
 
 from speed_strategy.cli.main import main
-from speed_strategy.recipe.config.load import builtin_recipes, find_recipe, load_recipe
+from speed_strategy.recipe.config.builtin import builtin_recipes, find_recipe
+from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.model.build import build_meta_model
 
 

@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from speed_strategy.recipe.config.sections import PYTHON_DOCS
+from speed_strategy.recipe.config.builtin import PYTHON_DOCS
 from speed_strategy.recipe.data import json_records
 from speed_strategy.recipe.data.documents import read_documents
 from speed_strategy.recipe.data.files import find_files

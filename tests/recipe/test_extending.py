@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from speed_strategy.recipe.config.load import find_recipe, load_recipe
+from speed_strategy.recipe.config.builtin import find_recipe
+from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.errors import RecipeError
 
 

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from speed_strategy.recipe.config.load import KEY_TYPES, builtin_recipes, find_recipe, load_recipe
+from speed_strategy.recipe.config.builtin import builtin_recipes, find_recipe
+from speed_strategy.recipe.config.keys import KEY_TYPES
+from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.errors import RecipeError
 
 REPOSITORY = Path(__file__).parents[2]

@@ -19,13 +19,13 @@ from support.runs import INTERVALS, curve, doing_at, interrupted_at, rows, start
 
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.cli.main import main
+from speed_strategy.recipe import train as runner
 from speed_strategy.recipe.backends.lightning_task import CausalLanguageModel
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.config.resolved import resolved_values, to_yaml
 from speed_strategy.recipe.run import folder as metrics_file
 from speed_strategy.recipe.run import folder as run_folder
 from speed_strategy.recipe.run import plot
-from speed_strategy.recipe.run import train as runner
 from speed_strategy.recipe.run.folder import MetricsFile
 
 SVG = "{http://www.w3.org/2000/svg}"

@@ -18,7 +18,8 @@ from speed_strategy.data.analysis import open_metric
 from speed_strategy.data.fingerprint import hash_arrays
 from speed_strategy.data.metrics import VocabularyRarity
 from speed_strategy.lightning import Curriculum, SequenceLengthWarmup, TokenBudget, TokenDropping
-from speed_strategy.recipe.config.load import find_recipe, load_recipe
+from speed_strategy.recipe.config.builtin import find_recipe
+from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.data.analysis import analyze
 from speed_strategy.recipe.data.batches import collate
 from speed_strategy.recipe.run.step import build_optimizer

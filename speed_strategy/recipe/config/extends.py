@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from speed_strategy.config import unknown_name_message
+from speed_strategy.recipe.config.builtin import find_recipe
 from speed_strategy.recipe.config.keys import (
     FILES_KEYS,
     NAME_OR_FOLDER_KEYS,
@@ -20,24 +20,6 @@ from speed_strategy.recipe.config.yaml_reader import line_of, read_yaml
 from speed_strategy.recipe.errors import RecipeError
 
 _MOST_FILES = 16
-
-
-def builtin_recipes() -> dict[str, Path]:
-    """The recipes that ship with the package, by name."""
-    here = Path(__file__).parents[1]
-    # A wheel holds a copy of the repository's recipes folder; an editable install runs from the repository.
-    folder = here / "builtin" if (here / "builtin").is_dir() else here.parents[1] / "recipes"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def find_recipe(name: str, folder: Path = Path()) -> Path:
-    """The file that `name` stands for: itself if there is one in `folder`, or else a built-in recipe."""
-    if os.path.isfile(path := folder / os.path.expanduser(name)):
-        return path
-    builtin = builtin_recipes()
-    if name in builtin:
-        return builtin[name]
-    raise RecipeError(f"There is no recipe file at {path}. {unknown_name_message('built-in recipe', name, builtin)}")
 
 
 def read_values(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:

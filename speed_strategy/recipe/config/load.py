@@ -11,7 +11,7 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from speed_strategy.recipe.config.deepspeed import apply_deepspeed
-from speed_strategy.recipe.config.extends import builtin_recipes, find_recipe, read_values
+from speed_strategy.recipe.config.extends import read_values
 from speed_strategy.recipe.config.keys import (
     FILES_KEYS,
     KEY_TYPES,
@@ -25,8 +25,6 @@ from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import SECTIONS
 from speed_strategy.recipe.config.yaml_reader import parse_yaml
 from speed_strategy.recipe.errors import RecipeError
-
-__all__ = ["KEY_TYPES", "builtin_recipes", "find_recipe", "load_recipe"]
 
 _TEXT_TYPES = (str, str | None, bool | str | None)
 _TYPE_NAMES = {

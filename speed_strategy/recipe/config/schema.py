@@ -7,14 +7,13 @@ from typing import Any
 from omegaconf import MISSING
 
 from speed_strategy.deepspeed_config import configure
+from speed_strategy.recipe.config.builtin import MAX_NEW_TOKENS
 from speed_strategy.recipe.config.ranges import at_least, one_of, require
 from speed_strategy.recipe.config.sections import DataSection, ModelSection, OptimizerSection, SchedulerSection
 from speed_strategy.recipe.config.techniques import SECTIONS, Sections, check_sections, metrics_of
 from speed_strategy.recipe.errors import RecipeError
 
 OBJECT_SECTIONS = ("module", "datamodule", "logger")
-# How a sample is drawn.
-TEMPERATURE, TOP_K = 0.7, 40
 
 
 @dataclass(kw_only=True)
@@ -55,7 +54,7 @@ class TrainerSection:
 @dataclass(kw_only=True)
 class SampleSection:
     prompt: str = ""
-    max_new_tokens: int = 100
+    max_new_tokens: int = MAX_NEW_TOKENS
 
     def __post_init__(self) -> None:
         at_least("sample.max_new_tokens", self.max_new_tokens, 0)

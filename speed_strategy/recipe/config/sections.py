@@ -3,15 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from speed_strategy.recipe.config.builtin import CHATML, NO_TEMPLATE
 from speed_strategy.recipe.config.deepspeed_schedule import check_schedule
 from speed_strategy.recipe.config.lora import checked_options
 from speed_strategy.recipe.config.ranges import at_least, one_of, positive, require
 from speed_strategy.recipe.errors import RecipeError
 
-PYTHON_DOCS = "builtin:python-docs"
-BYTE_TOKENIZER = "builtin:bytes"
-CHATML = "builtin:chatml"
-NO_TEMPLATE = "builtin:none"
 OPTIMIZERS = ("adamw", "adam", "adamw_8bit", "lion", "lamb", "sgd", "adagrad")
 
 

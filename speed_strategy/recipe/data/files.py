@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from speed_strategy.config import unknown_name_message
-from speed_strategy.recipe.config.sections import PYTHON_DOCS
+from speed_strategy.recipe.config.builtin import PYTHON_DOCS
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.text import open_text, reading
 

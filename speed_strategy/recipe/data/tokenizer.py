@@ -14,8 +14,8 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from speed_strategy.config import unknown_name_message
+from speed_strategy.recipe.config.builtin import BYTE_TOKENIZER
 from speed_strategy.recipe.config.schema import Recipe
-from speed_strategy.recipe.config.sections import BYTE_TOKENIZER
 from speed_strategy.recipe.data.documents import Document
 from speed_strategy.recipe.errors import RecipeError, blame
 

@@ -11,10 +11,10 @@ from transformers import AutoConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from speed_strategy.checkpoint.pretrained import read_folder, to_model_names
-from speed_strategy.recipe.converting import tell
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.causal_lm import from_config, stored_config
 from speed_strategy.recipe.model.vetting import vetted
+from speed_strategy.recipe.text import say
 
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -47,7 +47,7 @@ def read_base(checkpoint: dict[str, Any]) -> Base:
         with blame(f"The run's base, {name}, can't be read from here", remedy):
             return _read(name, checkpoint)
     except RecipeError as error:
-        tell(str(error))
+        say(str(error))
         return Base()
 
 
@@ -64,7 +64,7 @@ def _read(name: str, checkpoint: dict[str, Any]) -> Base:
     floats = (tensor for tensor in stored.values() if tensor.is_floating_point() and tensor.itemsize > 1)
     dtype = config.dtype or max(floats, key=Tensor.numel).dtype
     if config.model_type != (trained := checkpoint["model_config"]["model_type"]):
-        tell(f"The run has only the {trained} of its {config.model_type}, so the export is of that, with no tower.")
+        say(f"The run has only the {trained} of its {config.model_type}, so the export is of that, with no tower.")
         return Base(dtype=dtype)
     if getattr(config, "quantization_config", None):  # The run has dequantized what the files hold.
         return Base(dtype=dtype)

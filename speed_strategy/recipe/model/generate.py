@@ -6,7 +6,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from speed_strategy.fusion import fuse
-from speed_strategy.recipe.config.schema import TEMPERATURE, TOP_K
+from speed_strategy.recipe.config.builtin import TEMPERATURE, TOP_K
 from speed_strategy.recipe.data.chat import dialogues
 from speed_strategy.recipe.data.chat.template import Template
 from speed_strategy.recipe.data.chat.template_check import CheckedTemplate

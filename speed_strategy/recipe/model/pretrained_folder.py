@@ -18,13 +18,13 @@ from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.pretrained import to_file_names
 from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.safetensors_file import write_safetensors
-from speed_strategy.recipe.config.sections import BYTE_TOKENIZER
-from speed_strategy.recipe.converting import tell
+from speed_strategy.recipe.config.builtin import BYTE_TOKENIZER
 from speed_strategy.recipe.data.tokenizer import ByteTokenizer, PretrainedTokenizer
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.base_files import read_base
 from speed_strategy.recipe.model.causal_lm import from_config, read_generation_config, stored_config
 from speed_strategy.recipe.model.generate import end_tokens
+from speed_strategy.recipe.text import say
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
 
 
@@ -41,7 +41,7 @@ def write_pretrained(
     model._weight_conversions = base.conversions
     tensors = to_file_names(model, {name: _cast(weight, dtypes.get(name)) for name, weight in weights.items()})
     if unbuilt := {key: _cast(tensor, dtype) for key, tensor in base.unbuilt.items() if key not in tensors}:
-        tell(f"{len(unbuilt)} tensors that transformers doesn't load, such as {min(unbuilt)}, are the base's own.")
+        say(f"{len(unbuilt)} tensors that transformers doesn't load, such as {min(unbuilt)}, are the base's own.")
     dtype = dtype or base.dtype or next(tensor.dtype for tensor in weights.values() if tensor.is_floating_point())
     files = base.processor_files | _text_files(checkpoint) | {"config.json": _config(model, checkpoint, dtype)}
     if checkpoint.get("chat_template"):  # A processor would take this file before the run's template.
@@ -51,7 +51,7 @@ def write_pretrained(
 
 def write_adapter(weights: dict[str, Tensor], config: bytes, checkpoint: dict[str, Any], out: Location) -> None:
     if (model_type := checkpoint["model_config"]["model_type"]).endswith("_text"):
-        tell(f"The adapter is for a {model_type}, so load its base with AutoModelForCausalLM.")
+        say(f"The adapter is for a {model_type}, so load its base with AutoModelForCausalLM.")
     _write(out, "adapter_model.safetensors", weights, {**_text_files(checkpoint), "adapter_config.json": config})
 
 
@@ -110,7 +110,7 @@ def _text_files(checkpoint: dict[str, Any]) -> dict[str, bytes]:
     try:
         tokenizer = ByteTokenizer() if name == BYTE_TOKENIZER else PretrainedTokenizer(name, "data.tokenizer")
     except RecipeError:
-        tell(f"The run's tokenizer, {name}, can't be loaded from here, so the export has none, nor its end tokens.")
+        say(f"The run's tokenizer, {name}, can't be loaded from here, so the export has none, nor its end tokens.")
         files = {}
     else:
         ends = list(dict.fromkeys(end_tokens(pretrained, template, tokenizer, config)))

@@ -33,7 +33,7 @@ from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.run import plot
 from speed_strategy.recipe.run.hardware import Hardware
 from speed_strategy.recipe.run.resume import RECIPE, Start, numbered_folders, require_unchanged
-from speed_strategy.recipe.text import printable, read_text
+from speed_strategy.recipe.text import read_text, say
 
 
 def own_loggers(recipe: Recipe) -> list[Logger]:
@@ -166,8 +166,7 @@ class RunFolder:
             yield
         except (OSError, CheckpointError) as error:
             if not self._warned:
-                message = f"speed: {error} (training goes on, and the file is written once it can be)"
-                print(printable(message, sys.stderr.encoding), file=sys.stderr)
+                say(f"speed: {error} (training goes on, and the file is written once it can be)", sys.stderr)
             self._warned = True
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from speed_strategy.recipe.config.sections import BYTE_TOKENIZER
+from speed_strategy.recipe.config.builtin import BYTE_TOKENIZER
 from speed_strategy.recipe.data.tokenizer import ByteTokenizer, PretrainedTokenizer, Tokenizer
 from speed_strategy.recipe.errors import blame
 from speed_strategy.recipe.model.causal_lm import from_config, stored_config

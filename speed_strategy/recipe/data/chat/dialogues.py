@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from speed_strategy.recipe.config.sections import CHATML, NO_TEMPLATE, DataSection
+from speed_strategy.recipe.config.builtin import CHATML, NO_TEMPLATE
+from speed_strategy.recipe.config.sections import DataSection
 from speed_strategy.recipe.data.cache import Omissions
 from speed_strategy.recipe.data.chat.records import Conversation, read_conversation
 from speed_strategy.recipe.data.chat.template import Mismatch, Template, Turn

@@ -23,8 +23,7 @@ from transformers import PreTrainedModel
 from speed_strategy.ops.core.autocast import operand
 from speed_strategy.overrides import overriding
 from speed_strategy.recipe.config.lora import LORA_KEY
-from speed_strategy.recipe.errors import blame
-from speed_strategy.recipe.packages import require_package
+from speed_strategy.recipe.errors import blame, require_package
 
 # Matrix products are quickest on multiples of this.
 _ALIGNMENT = 8

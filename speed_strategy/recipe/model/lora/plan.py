@@ -16,10 +16,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from speed_strategy.checkpoint.pretrained import to_model_names
 from speed_strategy.recipe.config.lora import ALL_LINEAR
 from speed_strategy.recipe.config.sections import ModelSection
-from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.errors import RecipeError, blame, require_package
 from speed_strategy.recipe.model.base_files import base_tensors
 from speed_strategy.recipe.model.causal_lm import from_config
-from speed_strategy.recipe.packages import require_package
 from speed_strategy.recipe.run.checkpoints import Saved
 from speed_strategy.zero.state_dict.lazy_tensor import copy_of
 

@@ -16,10 +16,9 @@ from speed_strategy.recipe.backends.lightning import LightningBackend
 from speed_strategy.recipe.backends.lightning_custom import OwnLightningBackend
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.run.checkpoints import CHECKPOINT, check_resumable, is_checkpoint
+from speed_strategy.recipe.run.checkpoints import CHECKPOINT, Saved, check_resumable, is_checkpoint
 from speed_strategy.recipe.run.folder import RunFolder
 from speed_strategy.recipe.run.hardware import Hardware, choose_hardware
-from speed_strategy.recipe.run.language_model import LanguageModelJob
 from speed_strategy.recipe.run.own_module import OwnModuleJob
 from speed_strategy.recipe.run.progress import Progress
 from speed_strategy.recipe.run.resume import find_start
@@ -38,7 +37,7 @@ def run(recipe: Recipe) -> None:
         if backend.is_first:
             say(f"{start.folder} has finished, and stays as it is. For a new run, leave out resume=true.")
         return
-    job = OwnModuleJob(recipe, backend) if recipe.module.class_path else LanguageModelJob(recipe, backend, start.saved)
+    job = _job(recipe, backend, start.saved)
     if job.data is not None:
         start.require_same_data(job.data.record)
     if start.saved is not None:
@@ -92,6 +91,14 @@ def _backend(recipe: Recipe, hardware: Hardware) -> Any:
     return (OwnComposerBackend if recipe.module.class_path else ComposerBackend)(recipe, hardware)
 
 
+def _job(recipe: Recipe, backend: Any, saved: Saved | None) -> Any:
+    if recipe.module.class_path:
+        return OwnModuleJob(recipe, backend)
+    from speed_strategy.recipe.run.language_model import LanguageModelJob
+
+    return LanguageModelJob(recipe, backend, saved)
+
+
 def _describe(recipe: Recipe, hardware: Hardware, ranks: int) -> list[str]:
     lines = [
         f"Ranks: {ranks} on {hardware.accelerator}, {hardware.precision}, strategy {recipe.trainer.strategy}"
@@ -115,4 +122,4 @@ def _silence_libraries() -> None:
 
 
 def _is_ours_or_a_warning(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.WARNING or Path(record.pathname).is_relative_to(Path(__file__).parents[2])
+    return record.levelno >= logging.WARNING or Path(record.pathname).is_relative_to(Path(__file__).parents[1])

@@ -1,20 +1,23 @@
-"""What the commands that convert checkpoints share."""
+"""What several commands do with their arguments and errors."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import torch
 
 from speed_strategy.checkpoint.errors import CheckpointError
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.text import printable
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @contextmanager
-def reporting() -> Iterator[None]:
+def reporting(*kinds: type[Exception]) -> Iterator[None]:
+    """Show a `CheckpointError`, or an error of these kinds, without a traceback."""
     try:
         yield
-    except (CheckpointError, OSError) as error:
+    except (CheckpointError, *kinds) as error:
         raise RecipeError(str(error)) from error
 
 
@@ -28,7 +31,3 @@ def new_output(url: str, may_be_empty_folder: bool = False) -> Location:
     if out.exists() and not (may_be_empty_folder and out.is_folder() and not out.sizes()):
         raise RecipeError(f"{out} exists already. Remove it, or choose another name.")
     return out
-
-
-def tell(message: str) -> None:
-    print(printable(message, sys.stdout.encoding))
