@@ -26,6 +26,9 @@ from speed_strategy.composer.state import SpeedState
 from speed_strategy.composer.wrapper import SpeedDataParallel
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import FusionReport, fuse_for
+from speed_strategy.hosts import environment
+from speed_strategy.hosts.interfaces import gloo_variables
+from speed_strategy.hosts.launchers import composer_variables
 from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
 from speed_strategy.overrides import overriding
@@ -78,6 +81,7 @@ class SpeedDriver(Callback):
             with closing(ProcessGroups(state.device._device, dist.get_world_size(), self._timeout_for(state))) as ranks:
                 init.start(state.model, self._config, ranks, move=lambda: None, broadcast=True)
             state.forestall_ddp()
+        environment.restore()
 
     def fit_start(self, state: SpeedState, logger: Logger) -> None:
         self._stop(state)  # If an earlier call has raised, which Composer tells no one.
@@ -142,6 +146,7 @@ class SpeedDriver(Callback):
             timeout=self._timeout_for(state),
         )
         self._until, engine.around_closure = until, self._ending_passes
+        self._changes.enter_context(environment.setting(**gloo_variables(), **composer_variables()))
         try:
             engine.start(partial(state.device.module_to_device, model), broadcast=unsent)
             fusion = fuse_for(model, config, device)

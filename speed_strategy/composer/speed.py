@@ -1,6 +1,5 @@
 """`Trainer(algorithms=[Speed()])`."""
 
-import os
 from collections.abc import Callable
 from dataclasses import fields
 from datetime import timedelta
@@ -18,7 +17,9 @@ from speed_strategy.composer.driver import SpeedDriver
 from speed_strategy.composer.state import SpeedState, is_first_rank
 from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import ConfigLike, configure
-from speed_strategy.hosts.interfaces import choose_interface_alone
+from speed_strategy.hosts import environment
+from speed_strategy.hosts.interfaces import choose_interface_alone, gloo_variables
+from speed_strategy.hosts.launchers import composer_variables
 from speed_strategy.zero.offload.mmap_weights import MmapWeights
 from speed_strategy.zero.params.init import give_values
 
@@ -50,7 +51,9 @@ class Speed(Algorithm):
         self._timeout = timeout
         self._before_surgery: set[nn.Parameter] = set()
         optimizers.register()
+        # The Trainer makes the default process group before any algorithm runs.
         choose_interface_alone()
+        environment.set_for_run(**gloo_variables())
 
     def __repr__(self) -> str:
         plain = SpeedConfig(stage=self.config.stage)
@@ -95,9 +98,7 @@ class Speed(Algorithm):
             raise ValueError("algorithms has Speed twice. Keep one, with all the options.")
         refusals.check_trainer(state)
         self._settings.at_init(state, logger)
-        # torchrun has another name for this, without which Composer can't load a checkpoint.
-        if "GROUP_RANK" in os.environ:
-            os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
+        environment.set_for_run(**gloo_variables(), **composer_variables())
         if getattr(vars(state.model).get("to"), "func", None) is _to_all_but_a_device:
             del state.model.to
         driver = SpeedDriver(self.config, self._timeout, type(self).__qualname__, self._before_surgery)

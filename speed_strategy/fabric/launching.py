@@ -1,6 +1,7 @@
 """How the ranks find each other. The Trainer's strategy shares this with Fabric's."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from speed_strategy.fabric.one_device import MayBeAlone, being_made, note_other_processes
 from speed_strategy.hosts import thread_count
+from speed_strategy.hosts.environment import set_for_run
+from speed_strategy.hosts.interfaces import gloo_variables
 from speed_strategy.hosts.launchers import find_mpirun, in_batch_script
 from speed_strategy.hosts.meeting import meet
 
@@ -49,8 +52,13 @@ class LaunchingStrategy(MayBeAlone, DDPStrategy):
 def about_to_launch(strategy: Any, launcher: Any) -> Any:
     """Lightning looks up its launcher just before it uses it, and calls nothing else of a strategy's then."""
     if launcher is not None and strategy.root_device.type == "cpu":
-        thread_count.keep_chosen()
+        vars(launcher).setdefault("launch", partial(_launch_keeping_threads, launcher))
     return launcher
+
+
+def _launch_keeping_threads(launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with thread_count.keeping_chosen():
+        return type(launcher).launch(launcher, *args, **kwargs)
 
 
 def check_launcher(strategy: Any) -> None:
@@ -73,11 +81,14 @@ def check_launcher(strategy: Any) -> None:
 def connect(strategy: Any) -> None:
     """Make the process group, unless Lightning's launcher has started all ranks, and so on this host."""
     environment, device = strategy.cluster_environment, strategy.root_device
+    # Lightning and the user's code may make gloo groups at any time in a run, also in a second one.
+    set_for_run(**gloo_variables())
     if dist.is_initialized() or (strategy.num_nodes == 1 and type(environment) is LightningEnvironment):
         return
     timeout = strategy._timeout or default_pg_timeout
     place = environment.global_rank(), environment.world_size()
     store = meet(environment.main_address, environment.main_port, *place, timeout)
+    set_for_run(**gloo_variables())
     _init_dist_connection(
         environment,
         strategy._get_process_group_backend(),

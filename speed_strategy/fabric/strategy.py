@@ -27,6 +27,7 @@ from speed_strategy.fabric.checkpoints import CheckpointingStrategy
 from speed_strategy.fabric.exiting import at_exit
 from speed_strategy.fabric.models import Models
 from speed_strategy.fabric.wrapper import SpeedModule
+from speed_strategy.hosts import environment
 from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
 from speed_strategy.runtime import grad_scaler
@@ -184,6 +185,7 @@ class SpeedStrategy(CheckpointingStrategy):
         """Leave ordinary models and optimizers. A script needn't call this; if it does, it must on all ranks."""
         models, background, cancel_exit = self._models, self._background, self._cancel_exit
         self._models = self._background = self._cancel_exit = None
+        environment.restore()
         if models is not None and cancel_exit is not None:
             cancel_exit()
             models.close()

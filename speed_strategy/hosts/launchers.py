@@ -35,3 +35,9 @@ def find_mpirun() -> Launch | None:
 def in_batch_script() -> bool:
     """Whether SLURM has started this job's script, and no `srun` this process."""
     return {"SLURM_JOB_ID", "SLURMD_NODENAME"} <= os.environ.keys() and "SLURM_STEP_ID" not in os.environ
+
+
+def composer_variables() -> dict[str, str]:
+    """What torchrun leaves out of the environment: Composer can't load a checkpoint without `NODE_RANK`."""
+    lacking = "GROUP_RANK" in os.environ and "NODE_RANK" not in os.environ
+    return {"NODE_RANK": os.environ["GROUP_RANK"]} if lacking else {}

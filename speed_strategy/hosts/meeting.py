@@ -7,15 +7,16 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from speed_strategy.hosts import environment
 from speed_strategy.hosts.interfaces import choose_interface, outside_address
 
 _POLL_SECONDS = 0.01
 
 
 def meet(address: str, port: int, rank: int, world: int, timeout: timedelta) -> dist.Store:
-    """The store for `init_process_group`, with nothing in it from an earlier attempt. It readies gloo too."""
-    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-    store, _, _ = next(dist.rendezvous("env://", rank, world, timeout=timeout))
+    """A store for `init_process_group`, with nothing in it from an earlier attempt. Also chooses gloo's interface."""
+    with environment.setting(MASTER_ADDR=address, MASTER_PORT=str(port)):
+        store, _, _ = next(dist.rendezvous("env://", rank, world, timeout=timeout))
     store.set_timeout(timeout)
     # torchrun keeps its store over a restart, and gloo would call the addresses of ranks that are dead.
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":

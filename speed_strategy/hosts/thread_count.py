@@ -1,11 +1,13 @@
 """Tells a thread count that the user chose from one that torch, Lightning or torchrun came up with."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import psutil
 import torch
 
+from speed_strategy.hosts import environment
 from speed_strategy.hosts.launchers import find_launch
 from speed_strategy.hosts.topology import Core, allowed_cpus, read_cores
 
@@ -41,11 +43,19 @@ def ceiling() -> int | None:
     return None if os.environ.get(_COUNT) or _under_mpi() else torch.get_num_threads()
 
 
-def keep_chosen() -> None:
-    """Call before Lightning launches, which overrides `torch.set_num_threads` unless the variable is set."""
+@contextmanager
+def keeping_chosen() -> Iterator[None]:
+    """Wrap Lightning's launch, which overrides `torch.set_num_threads` unless the variable is set."""
     global _given
-    if _COUNT not in os.environ and _chosen_in_code(read_cores(allowed_cpus())):
-        _given = os.environ[_COUNT] = str(torch.get_num_threads())
+    if _COUNT in os.environ or not _chosen_in_code(read_cores(allowed_cpus())):
+        yield
+        return
+    before, _given = _given, str(torch.get_num_threads())
+    try:
+        with environment.setting(**{_COUNT: _given}):
+            yield
+    finally:
+        _given = before
 
 
 def _chosen_in_code(cores: Sequence[Core]) -> bool:

@@ -25,6 +25,7 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import ConfigLike, configure
 from speed_strategy.deepspeed_config.connectors import settle_precision
 from speed_strategy.fusion import FusionReport, fuse_for
+from speed_strategy.hosts import environment
 from speed_strategy.lightning import launching, loops, precision
 from speed_strategy.lightning.deepspeed import TrainerSettings
 from speed_strategy.lightning.failures import FailingStrategy
@@ -231,6 +232,7 @@ class SpeedStrategy(FailingStrategy, launching.LaunchingStrategy):
         try:
             self._release()
         finally:
+            environment.restore()
             self._end_checkpoints()
 
     def _stop(self) -> None:

@@ -1,4 +1,4 @@
-"""Composer's share of docs/cpu.md and docs/clusters.md."""
+"""Composer's part of docs/cpu.md and docs/clusters.md."""
 
 import os
 import sys
@@ -15,6 +15,7 @@ from speed_strategy.hosts import cores, thread_count
 from speed_strategy.hosts.topology import Core
 
 SCRIPT = """
+import os
 import torch
 from composer.utils import dist
 from support.composing import Task, fit, speed
@@ -22,6 +23,7 @@ from support.composing import Task, fit, speed
 algorithm = speed("stage 3")
 dist.initialize_dist("cpu")
 torch.save(fit(Task(), [algorithm]).state.model.state_dict(), f"{dist.get_global_rank()}.pt")
+assert "GLOO_SOCKET_IFNAME" not in os.environ
 """
 
 
@@ -41,6 +43,24 @@ def test_ranks_share_the_threads_that_each_would_take():
         return seen, torch.get_num_threads()
 
     assert on_ranks(2, run) == [([2], 4)] * 2
+
+
+def test_node_rank_is_set_under_torchrun_only_while_the_trainer_loads_or_fits(tmp_path):
+    class Watching(Callback):
+        def batch_end(self, state, logger):
+            assert os.environ["NODE_RANK"] == "0"
+
+    def run():
+        os.environ["GROUP_RANK"] = os.environ.pop("NODE_RANK")
+        fit(Task(), [], max_duration="1ba").close()
+        left_by_ddp = dict(os.environ)
+        fit(Task(), [speed()], callbacks=Watching(), max_duration="1ba", save_folder=str(tmp_path)).close()
+        assert dict(os.environ) == left_by_ddp
+        resumed = fit(Task(), [speed()], max_duration="2ba", load_path=str(tmp_path / "latest-rank0.pt"))
+        assert dict(os.environ) == left_by_ddp
+        return resumed.state.timestamp.batch.value
+
+    assert on_ranks(2, run) == [2, 2]
 
 
 def test_composers_launcher_on_two_hosts_matches_ddp_on_one(tmp_path):

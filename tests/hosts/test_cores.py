@@ -100,8 +100,10 @@ def test_a_count_set_in_code_outlasts_lightnings_launcher():
         as_if_nothing_were_set(len(CORES))
         before = allowed_cpus()
         torch.set_num_threads(len(CORES) + 1)
-        seen = fit(Watched(), speed(), max_steps=1).seen
-        assert seen == [(len(CORES) + 1, before), f"{len(CORES) + 1} threads per rank, as you have set"]
+        for _ in range(2):
+            seen = fit(Watched(), speed(), max_steps=1).seen
+            assert seen == [(len(CORES) + 1, before), f"{len(CORES) + 1} threads per rank, as you have set"]
+            assert "OMP_NUM_THREADS" not in os.environ
 
     on_ranks(2, run)
 

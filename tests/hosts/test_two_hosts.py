@@ -29,6 +29,8 @@ class Placed(Task):
 
     def on_train_start(self):
         self.seen = describe(self.trainer.strategy._engine, "", False)
+        self.interface = os.environ["GLOO_SOCKET_IFNAME"]
+        torch.distributed.barrier(torch.distributed.new_group(backend="gloo"))
 
 
 def fit_on_two(task, strategy, **options):
@@ -47,7 +49,8 @@ def test_two_hosts_match_ddp_on_one(hosts, ranks_each, route):
         strategies = speed("speed_stage_1"), speed(), stage_3(), stage_3(shard_size=ranks_each)
         tasks = [fit_on_two(Placed(), strategy, gradient_clip_val=0.5) for strategy in strategies]
         assert tasks[1].seen[-1] == f"ranks talk through {route}"
-        assert os.environ["GLOO_SOCKET_IFNAME"] == "cable"
+        assert [task.interface for task in tasks] == ["cable"] * 4
+        assert "GLOO_SOCKET_IFNAME" not in os.environ
         return [task.state_dict() for task in tasks]
 
     expected = on_ranks(2 * ranks_each, lambda: fit(Task(), oracle(), max_steps=6, gradient_clip_val=0.5).state_dict())
@@ -67,6 +70,7 @@ def test_fabric_matches_ddp_on_one_host(hosts):
             optimizer.step()
             optimizer.zero_grad()
         fabric.strategy.teardown()
+        assert "GLOO_SOCKET_IFNAME" not in os.environ
         return bare.state_dict()
 
     expected = on_ranks(2, lambda: train(devices=2, strategy="ddp"))

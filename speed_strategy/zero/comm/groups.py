@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from speed_strategy.hosts import environment
+from speed_strategy.hosts.interfaces import gloo_variables
 from speed_strategy.zero.comm.cpu_collectives import Finish, Routes
 from speed_strategy.zero.comm.schedule import Schedule, Votes
 from speed_strategy.zero.comm.shm import Links, link
@@ -32,7 +34,8 @@ _ours: weakref.WeakSet = weakref.WeakSet()
 
 def new_group(members: list[list[int]], timeout: timedelta, backend: str | None) -> Any:
     """The group, of these, that this rank is in."""
-    group, _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
+    with environment.setting(**gloo_variables()):
+        group, _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
     # On torch 2.7 a group is freed with the GIL held, and waits for gloo's threads, which may need the GIL to let go of
     # a tensor. A back end that outlives its group is freed without the GIL.
     backends = [group._get_backend(device) for device in group._device_types]

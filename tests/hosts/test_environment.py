@@ -1,0 +1,59 @@
+"""A fit leaves no environment variable that the same fit under Lightning's own strategy doesn't leave."""
+
+import os
+from contextlib import nullcontext
+
+import pytest
+import torch
+from support.fitting import Task, fit, oracle, speed
+from support.hosts import on_hosts
+from support.ranks import on_ranks
+
+from speed_strategy.hosts import environment
+
+
+def changes_by(function):
+    before = dict(os.environ)
+    function()
+    return {name: os.environ.get(name) for name, _ in before.items() ^ os.environ.items()}
+
+
+class Failing(Task):
+    def on_train_batch_end(self, *_):
+        raise KeyError
+
+
+@pytest.mark.parametrize(("world", "fails"), [(1, False), (2, False), (2, True)])
+def test_a_fit_with_threads_set_in_code_leaves_no_more_than_lightning_does(world, fails):
+    def train(strategy):
+        with pytest.raises(KeyError) if fails else nullcontext():
+            fit(Failing() if fails else Task(), strategy, max_steps=1)
+
+    def changes(make_strategy):
+        os.environ.pop("OMP_NUM_THREADS", None)
+        torch.set_num_threads(os.cpu_count() + 1)
+        return changes_by(lambda: train(make_strategy()))
+
+    for ours, lightnings in zip(*(on_ranks(world, lambda s=s: changes(s)) for s in (speed, oracle)), strict=True):
+        assert ours.items() <= lightnings.items()
+
+
+def test_a_fit_on_two_hosts_leaves_what_ddp_does(hosts):
+    def run():
+        ours = changes_by(lambda: fit(Task(), speed(), num_nodes=2, devices=1, max_steps=1))
+        # DDP can use the default group that the first fit has left, though it could not have made it.
+        return ours, changes_by(lambda: fit(Task(), "ddp", num_nodes=2, devices=1, max_steps=1))
+
+    for ours, lightnings in on_hosts(hosts, 1, run):
+        assert ours == lightnings
+
+
+def test_variables_are_put_back_as_they_were(monkeypatch):
+    monkeypatch.setenv("SPEED_TEST_SET", "old")
+    monkeypatch.setenv("SPEED_TEST_EMPTY", "")
+    before = dict(os.environ)
+    environment.set_for_run(SPEED_TEST_SET="new", SPEED_TEST_EMPTY="new", SPEED_TEST_UNSET="new")
+    environment.set_for_run(SPEED_TEST_UNSET="newer")
+    assert [os.environ[f"SPEED_TEST_{name}"] for name in ("SET", "EMPTY", "UNSET")] == ["new", "new", "newer"]
+    environment.restore()
+    assert dict(os.environ) == before
