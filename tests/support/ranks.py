@@ -15,8 +15,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-_context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-_context.set_forkserver_preload(
+context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+context.set_forkserver_preload(
     [
         "speed_strategy.lightning",
         "torch._dynamo",
@@ -43,12 +43,9 @@ def on_ranks(size, function, timeout=120, backend="gloo"):
 
 def outcomes_on_ranks(size, function, timeout=120, backend="gloo"):
     """For each rank, True and its result, or False and what went wrong."""
-    for name, module in list(sys.modules.items()):
-        if name.rpartition(".")[2].startswith("test_") and name.startswith("tests."):
-            cloudpickle.register_pickle_by_value(module)
-    payload = cloudpickle.dumps(function)
+    payload = pickled(function)
     with tempfile.TemporaryDirectory() as folder:
-        processes = [_context.Process(target=_main, args=(payload, i, size, folder, backend)) for i in range(size)]
+        processes = [context.Process(target=_main, args=(payload, i, size, folder, backend)) for i in range(size)]
         deadline = time.monotonic() + timeout
         for process in processes:
             process.start()
@@ -57,7 +54,7 @@ def outcomes_on_ranks(size, function, timeout=120, backend="gloo"):
                 wait([process.sentinel], max(0, deadline - time.monotonic()))
             results = [Path(folder, str(index)) for index in range(size)]
             return [
-                cloudpickle.loads(path.read_bytes()) if path.exists() else (False, _describe(process))
+                cloudpickle.loads(path.read_bytes()) if path.exists() else (False, describe(process))
                 for path, process in zip(results, processes, strict=True)
             ]
         finally:
@@ -66,12 +63,19 @@ def outcomes_on_ranks(size, function, timeout=120, backend="gloo"):
                 process.join()
 
 
-def _describe(process):
+def pickled(function):
+    for name, module in list(sys.modules.items()):
+        if name.rpartition(".")[2].startswith("test_") and name.startswith("tests."):
+            cloudpickle.register_pickle_by_value(module)
+    return cloudpickle.dumps(function)
+
+
+def describe(process):
     process.join(1)
     return "hung" if process.is_alive() else f"died with status {process.exitcode}"
 
 
-def _main(payload, index, size, folder, backend):
+def join_group(index, size, folder, backend):
     torch.set_num_threads(1)
     os.chdir(folder)
     if size > 1:
@@ -81,6 +85,10 @@ def _main(payload, index, size, folder, backend):
         os.environ.update(RANK=str(index), NODE_RANK="0", WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
         store = Path(folder, "store").as_uri()
         dist.init_process_group(backend, store, timedelta(seconds=60), world_size=size, rank=index)
+
+
+def _main(payload, index, size, folder, backend):
+    join_group(index, size, folder, backend)
     try:
         outcome = True, cloudpickle.loads(payload)()
     except BaseException:
