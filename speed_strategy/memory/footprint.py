@@ -9,7 +9,7 @@ from speed_strategy.memory.trace import Moment, Trace, trace
 from speed_strategy.memory.transit import GradientBuffers, gathered
 from speed_strategy.memory.workload import Workload
 from speed_strategy.zero.offload.host_memory import shares_files
-from speed_strategy.zero.offload.pipeline import JOB_SIZE
+from speed_strategy.zero.offload.pipeline import CHUNK_SIZE
 from speed_strategy.zero.params.init import ends_sharded
 from speed_strategy.zero.plan import Mode
 
@@ -165,7 +165,7 @@ def _stepping(held: Holdings) -> int:
 
 def _streamed(held: Holdings) -> int:
     """Three batches of an offloaded step, at up to 18 bytes an element."""
-    return 18 * min(3 * JOB_SIZE, sum(bucket.layout.shard_numel for bucket in held.buckets if bucket.mode))
+    return 18 * min(3 * CHUNK_SIZE, sum(bucket.layout.shard_numel for bucket in held.buckets if bucket.mode))
 
 
 def _sharing(held: Holdings) -> int:

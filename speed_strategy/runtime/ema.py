@@ -16,7 +16,7 @@ from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.ema_storage import EMAStorage, Values, infos_of, wide
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.layout import ParamInfo
-from speed_strategy.zero.offload.pipeline import Job, spans, stream
+from speed_strategy.zero.offload.pipeline import Chunk, spans, stream
 from speed_strategy.zero.offload.placement import Held, load, put
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
 from speed_strategy.zero.state_dict.load import rewriting
@@ -96,7 +96,7 @@ class Average:
         """Call this after a step. The first call copies the model."""
         self.put_in_model(engine, TRAINING)
         tensors = self._follow(engine)
-        infos, jobs, pairs = infos_of(engine), [], []
+        infos, chunks, pairs = infos_of(engine), [], []
         for name, values in self._kept.values[AVERAGE].items():
             if (tensor := tensors.get(name)) is None or (held := values.held) is None:
                 continue
@@ -106,15 +106,15 @@ class Average:
             parts = [tensor.detach()] if values.info is None else _parts(*infos[tensor])
             if engine is not None and values.info is not None and engine.partition.placement.offloads_state:
                 blend = partial(_blend, decay)
-                jobs += [Job([part[span] for part in parts], [held[span]], blend) for span in spans(held.numel())]
+                chunks += [Chunk([part[span] for part in parts], [held[span]], blend) for span in spans(held.numel())]
             elif len(parts) > 1 or parts[0].dtype != held.dtype:
                 _blend(decay, *parts, held)
             else:
                 pairs.append((held, parts[0]))
         if pairs:
             torch._foreach_lerp_(*map(list, zip(*pairs, strict=True)), 1 - decay)  # type: ignore[call-overload]
-        if engine is not None and jobs:
-            stream(jobs, engine.ranks.device)
+        if engine is not None and chunks:
+            stream(chunks, engine.ranks.device)
         self.admit(engine)
         self.count += 1
         if engine is not None:

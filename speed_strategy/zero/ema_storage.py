@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.comm.groups import ProcessGroups
-from speed_strategy.zero.comm.shard_server import ShardServer
+from speed_strategy.zero.comm.shard_server import ShardServer, reconnected
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import HOST, Held, load, put
@@ -39,7 +39,7 @@ class EMAStorage:
     def __init__(self, roles: tuple[str, ...]) -> None:
         self.values: dict[str, dict[str, Values]] = {role: {} for role in roles}
         # The partition that the values are cut for, or this object while they are whole.
-        self._cut_for: weakref.ref | None = None
+        self._sharded_for: weakref.ref | None = None
         self._ranks: ProcessGroups | None = None
         self._shard_server: ShardServer | None = None
         self._keys: dict[tuple[str, str], int] = {}
@@ -47,20 +47,20 @@ class EMAStorage:
     def load(self, role: str, tensors: dict[str, Tensor]) -> None:
         """They may stay in their files until `follow`."""
         self.values[role] = {name: Values(None, tensor) for name, tensor in tensors.items()}
-        self._cut_for = None
+        self._sharded_for = None
 
     def follow(self, engine: Engine | None, model: nn.Module, tensors: dict[str, Tensor]) -> None:
         """Cut the values up as this engine does now, or make them whole. All ranks call this together."""
         layout = self if engine is None else engine.partition
-        if self._cut_for is not None and self._cut_for() is layout:
+        if self._sharded_for is not None and self._sharded_for() is layout:
             return
         infos = {param: info for param, (_, info) in infos_of(engine).items()}
         if engine is not None:
             self._connect(engine.ranks, engine.shard_server, model)
         with self.reachable(engine, model):
-            cut = {
+            resharded = {
                 role: {
-                    name: self._cut(role, name, tensors[name], infos.get(tensors[name]), engine)
+                    name: self._shard(role, name, tensors[name], infos.get(tensors[name]), engine)
                     for name in values
                     if name in tensors
                 }
@@ -68,23 +68,20 @@ class EMAStorage:
             }
         if engine is not None:
             engine.shard_server.wait_for_readers()
-        self.values, self._cut_for = cut, weakref.ref(layout)
+        self.values, self._sharded_for = resharded, weakref.ref(layout)
         if engine is not None:
             engine.shard_server.publish()
 
     @contextmanager
     def reachable(self, engine: Engine | None, model: nn.Module) -> Iterator[None]:
         """Surround calls of `full`. After the engine has ended, all ranks must do so together."""
-        is_cut = any(each.info is not None for values in self.values.values() for each in values.values())
-        if engine is not None or self._ranks is None or not is_cut:
+        is_sharded = any(each.info is not None for values in self.values.values() for each in values.values())
+        if engine is not None or self._ranks is None or not is_sharded:
             yield
             return
-        ranks = ProcessGroups(HOST, self._ranks.world, self._ranks.timeout, self._ranks.size)
-        self._connect(ranks, shard_server := ShardServer(ranks), model)
-        yield
-        shard_server.wait_for_readers()
-        shard_server.close()
-        ranks.close()
+        with reconnected(self._ranks) as (ranks, shard_server):
+            self._connect(ranks, shard_server, model)
+            yield
 
     def full(self, role: str, name: str) -> Tensor:
         """No collective is involved."""
@@ -123,7 +120,7 @@ class EMAStorage:
             return {}
         return {"start": values.info.segment.in_parameter.start, "held": values.held}
 
-    def _cut(self, role: str, name: str, like: Tensor, info: ParamInfo | None, engine: Engine | None) -> Values:
+    def _shard(self, role: str, name: str, like: Tensor, info: ParamInfo | None, engine: Engine | None) -> Values:
         if info is not None and info.segment is None:
             return Values(info, None)
         full, dtype = self.full(role, name), wide(like.dtype)

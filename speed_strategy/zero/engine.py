@@ -28,8 +28,9 @@ from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.mmap_weights import MmapWeights
 from speed_strategy.zero.optim.adopt import adopting_sharded_state
 from speed_strategy.zero.optim.native_step import step_without_hooks
-from speed_strategy.zero.optim.replicated import Replicated, SkipMonitor
+from speed_strategy.zero.optim.replicated import Replicated
 from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
+from speed_strategy.zero.optim.skips import SkipMonitor
 from speed_strategy.zero.optim.step_patch import StepPatch
 from speed_strategy.zero.params.init import choose_sharded, ends_sharded, shards_weights, start
 from speed_strategy.zero.params.prefetch import Fetcher
@@ -226,7 +227,7 @@ class Engine:
             if self._partition is not None:
                 self._partition.reducer.abandon()
             self.failure = self._roll_call.take(torn=self._updating and self.ranks.size > 1)
-            if not self.failure.is_whole:
+            if not self.failure.is_intact:
                 self._release_alone(self.failure)
         return self.failure
 
@@ -270,7 +271,7 @@ class Engine:
                     self._partition = None
                 if failed:
                     self._release_alone(self.fail())
-                self._disconnect(everyone=not failed or (self._roll_call.leave() and self.fail().is_whole))
+                self._disconnect(everyone=not failed or (self._roll_call.leave() and self.fail().is_intact))
                 buffer_pool.empty_pool()
 
     def _disconnect(self, everyone: bool) -> None:
@@ -318,7 +319,7 @@ class Engine:
     def _before_compiling(self, *_: Any) -> None:
         """torch.compile can't trace the guard on a weight, and doesn't say which weights it will meet."""
         for bucket in self._partition.all_buckets if self._partition is not None else ():
-            bucket.weights.pin("torch.compile")
+            bucket.weights.keep_unsharded("torch.compile")
 
     def _release(self, to_host: bool) -> None:
         self._remove_patches()

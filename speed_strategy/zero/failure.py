@@ -13,7 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from speed_strategy.zero.comm.groups import ProcessGroups, close_connections, is_ours
+from speed_strategy.zero.comm.gloo import close_connections
+from speed_strategy.zero.comm.groups import ProcessGroups, is_ours
 from speed_strategy.zero.comm.shard_server import ShardServer
 
 # Seconds. Ranks that fail within the first count as failing together. The second is how long one waits for the rest.
@@ -35,7 +36,7 @@ class Failure:
     torn: bool
 
     @property
-    def is_whole(self) -> bool:
+    def is_intact(self) -> bool:
         return not self.dead and not self.torn
 
 

@@ -14,7 +14,8 @@ from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.comm.control import ControlAllReduce
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.shard_server import ShardServer
-from speed_strategy.zero.grads.gradients import Gradients, settle
+from speed_strategy.zero.grads.gradients import Gradients
+from speed_strategy.zero.grads.lazy_grad import settle
 from speed_strategy.zero.grads.reducer import Reducer
 from speed_strategy.zero.memory_use import planned_portion
 from speed_strategy.zero.offload import buffer_pool
@@ -72,8 +73,8 @@ class Partition:
             for index, bucket in enumerate(self.all_buckets)
             for info in bucket.infos
         ])  # fmt: skip
-        infos = sum(len(bucket.infos) for bucket in self.buckets)
-        self.control = ControlAllReduce(ranks, width=3 * infos + 3 * len(self.buckets) + 3)
+        trained = sum(len(bucket.infos) for bucket in self.buckets)
+        self.control = ControlAllReduce(ranks, width=3 * trained + 3 * len(self.buckets) + 3)
         in_flight = reductions_in_flight(sharding is not None, ranks.shares_memory, ranks.replicas is not None)
         sparse, stores = list(plan.sparse.values()), self.placement.stores
         self.reducer = Reducer(self.buckets, sparse, ranks, shard_server, self.control, stores, in_flight)

@@ -67,11 +67,11 @@ def shardable(model: nn.Module, config: SpeedConfig) -> list[Parameter]:
     # cuDNN reads a recurrent layer's weights by address, and TorchScript passes by the guard.
     kinds = nn.RNNBase | torch.jit.ScriptModule
     special = (m for m in model.modules() if isinstance(m, kinds) or _has_sparse_gradients(m))
-    full = {param for module in special for param in module.parameters()}
+    left_out = {param for module in special for param in module.parameters()}
     return [
         param
         for name, param in model.named_parameters()
-        if name not in ignored and param not in full and not nn.parameter.is_lazy(param)
+        if name not in ignored and param not in left_out and not nn.parameter.is_lazy(param)
         if param.numel() >= config.min_sharded_size and param.is_floating_point() and _is_plain(param)
     ]
 

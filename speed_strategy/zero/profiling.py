@@ -5,7 +5,6 @@ MERGED: Where the engine says that it is waiting for other ranks, so that a moni
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from datetime import timedelta
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -13,13 +12,15 @@ from torch.autograd import profiler
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Observer = Callable[[], AbstractContextManager[None]]
 
-_UNLABELLED = nullcontext()
+_NOTHING = nullcontext()
+_observers: list[Observer] = []
 
 
 def label(name: str) -> AbstractContextManager:
     """`record_function` takes microseconds even when no profiler is running."""
-    return profiler.record_function(f"speed::{name}") if profiler._is_profiler_enabled else _UNLABELLED
+    return profiler.record_function(f"speed::{name}") if profiler._is_profiler_enabled else _NOTHING
 
 
 def labelled(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -34,18 +35,9 @@ def labelled(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return decorate
 
 
-Observer = Callable[[], AbstractContextManager[None]]
-
-# For a thread that sleeps until it is asked for something. gloo takes no wait without a time-out.
-FOREVER = timedelta(days=3650)
-
-_UNOBSERVED = nullcontext()
-_observers: list[Observer] = []
-
-
 def waiting() -> AbstractContextManager[None]:
     """For a block in which the host, or the compute stream, can do nothing until data arrives. Blocks may nest."""
-    return _observed() if _observers else _UNOBSERVED
+    return _observed() if _observers else _NOTHING
 
 
 @contextmanager

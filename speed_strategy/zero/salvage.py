@@ -67,22 +67,26 @@ def release_alone(
     ranks: ProcessGroups,
     failure: Failure,
     large: bool,
-    mmap: MmapWeights | None,
+    mmap_weights: MmapWeights | None,
 ) -> Damage | None:
     """It needs none of the other ranks' code, and frees nothing that they may yet read."""
-    if failure.is_whole:
+    if failure.is_intact:
         with suppress(RuntimeError):  # A rank may die even now.
             if large:
                 partition.leave_sharded()
-            if mmap is not None:
-                release_to_own_files(partition.sharded_weights, mmap)
+            if mmap_weights is not None:
+                release_to_own_files(partition.sharded_weights, mmap_weights)
             partition.release(to_host=True, wait_for_readers=None)
             return None
-    return _salvage(partition, shard_server, ranks, failure, mmap)
+    return _salvage(partition, shard_server, ranks, failure, mmap_weights)
 
 
 def _salvage(
-    partition: Partition, shard_server: ShardServer, ranks: ProcessGroups, failure: Failure, mmap: MmapWeights | None
+    partition: Partition,
+    shard_server: ShardServer,
+    ranks: ProcessGroups,
+    failure: Failure,
+    mmap_weights: MmapWeights | None,
 ) -> Damage:
     """Leave ordinary parameters, exact where all their owners can be read."""
     torn = failure.torn and not failure.dead
@@ -102,7 +106,9 @@ def _salvage(
             bucket.weights.replace_by(bucket.weights.rounded(gone) | values)
             damage.rounded += [info.name for info in gone]
         else:
-            bucket.weights.replace_by({info: mmap.spill(v) if mmap else v for info, v in values.items()})
+            bucket.weights.replace_by(
+                {info: mmap_weights.spill(v) if mmap_weights else v for info, v in values.items()}
+            )
             damage.missing += [_mark_lost(info) for info in gone]
     return damage
 

@@ -22,14 +22,14 @@ def select_modules(model: nn.Module, names: Sequence[str], option: str) -> list[
 
 def find_units(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
     """The named modules, or else the repeated blocks. None is inside another."""
-    return [module for module, full in _walk(model, _named(model, names)) if full]
+    return [module for module, is_unit in _walk(model, _named(model, names)) if is_unit]
 
 
 def number_parameters(model: nn.Module, names: Sequence[str]) -> dict[Parameter, int]:
     """Number each parameter by its unit, or by its own module if it is in none."""
     numbers: dict[Parameter, int] = {}
-    for number, (module, full) in enumerate(_walk(model, _named(model, names))):
-        for param in module.parameters(recurse=full):
+    for number, (module, is_unit) in enumerate(_walk(model, _named(model, names))):
+        for param in module.parameters(recurse=is_unit):
             numbers.setdefault(param, number)
     return numbers
 

@@ -125,7 +125,7 @@ def test_a_forward_pass_starts_while_later_weights_are_on_their_way():
 @pytest.mark.parametrize("mode", [{}, {"stage": 3, "min_sharded_size": 40, "offload_parameters": True}])
 def test_offload_copies_through_pinned_memory_and_blocks_no_more_for_a_larger_model(mode):
     def run():
-        pipeline.JOB_SIZE = 256
+        pipeline.CHUNK_SIZE = 256
         shallow, deep = (trained(Recorded(model), speed(offload_optimizer=True, **mode)) for model in (MLP, Deep))
         assert len(deep.logged.copies) > len(shallow.logged.copies)
         assert all(copy.pinned or copy.bytes <= 8 for copy in deep.logged.copies)
@@ -137,7 +137,7 @@ def test_offload_copies_through_pinned_memory_and_blocks_no_more_for_a_larger_mo
 
 def test_the_next_batch_is_on_its_way_while_the_cpu_steps_one():
     def run():
-        pipeline.JOB_SIZE, requested = 256, []
+        pipeline.CHUNK_SIZE, requested = 256, []
 
         def double(values):
             requested.append(sum(not copy.to_device for copy in log.copies))
@@ -145,7 +145,7 @@ def test_the_next_batch_is_on_its_way_while_the_cpu_steps_one():
 
         tensor = torch.arange(1024.0, device="cuda")
         with probes.recording() as log:
-            pipeline.stream([pipeline.Job([], [part], double) for part in tensor.split(128)], tensor.device)
+            pipeline.stream([pipeline.Chunk([], [part], double) for part in tensor.split(128)], tensor.device)
         assert requested == [4, 4, 6, 6, 8, 8, 8, 8]
         assert [wait.kind for wait in log.waits] == ["event"] * 4
         assert tensor.tolist() == [*range(0, 2048, 2)]

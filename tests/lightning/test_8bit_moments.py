@@ -27,7 +27,7 @@ def test_has_ddps_bits_at_every_stage(model):
         options = {"max_steps": 5, "gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}
         expected = outcome(fit(Task(model, eight_bit), strategy("ddp"), **options))
         for setup in SETUPS:
-            with patch.object(pipeline, "JOB_SIZE", 128):
+            with patch.object(pipeline, "CHUNK_SIZE", 128):
                 task = fit(Task(model, eight_bit), strategy(setup), **options)
             assert_identical({setup: outcome(task)}, {setup: expected})
 

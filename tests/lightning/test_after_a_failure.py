@@ -188,17 +188,17 @@ def test_error_in_the_save_after_an_error_still_leaves_exact_weights(tmp_path):
 def test_failure_in_the_middle_of_an_update_leaves_each_weight_of_one_step_or_the_next(tmp_path):
     def run():
         before, after = (fit(Task(), speed(), max_steps=n, precision="bf16-mixed").state_dict() for n in (2, 3))
-        task, share_update = Task(), Weights.share_update
+        task, distribute_update = Task(), Weights.distribute_update
 
         def failing(weights, stepped):
             if rank() == 1 and task.global_step == 2:
                 raise MemoryError
-            return share_update(weights, stepped)
+            return distribute_update(weights, stepped)
 
         warns = pytest.warns(UserWarning, match="no optimizer state, because the run failed in the middle")
         with (
             quickly(),
-            patch.object(Weights, "share_update", failing),
+            patch.object(Weights, "distribute_update", failing),
             warns,
             pytest.raises((MemoryError, RuntimeError)),
         ):

@@ -94,7 +94,7 @@ def test_lambs_norms_cover_all_pieces_of_an_offloaded_tensor():
     def run():
         ours, theirs = map(grouped, PAIRS["LAMB"])
         expected = trained(fit(Task(MLP, theirs), strategy("ddp"), max_steps=3))
-        with patch.object(pipeline, "JOB_SIZE", 128):
+        with patch.object(pipeline, "CHUNK_SIZE", 128):
             assert_close(trained(fit(Task(MLP, ours), strategy(IN_A_FILE), max_steps=3)), expected)
 
     on_ranks(2, run)

@@ -28,7 +28,7 @@ def assert_all_match(make_task, strategies, **options):
 @pytest.mark.parametrize(("model", "ranks"), [(Llama, 2), (Irregular, 1), (Irregular, 3), (ConvNet, 3), (Recurrent, 2)])
 def test_twenty_steps_in_every_mode(model, ranks):
     def run():
-        with patch.object(pipeline, "JOB_SIZE", 500):
+        with patch.object(pipeline, "CHUNK_SIZE", 500):
             assert_all_match(partial(Task, model), BEYOND_STAGE_2, **USUAL)
 
     on_ranks(ranks, run)
@@ -92,7 +92,7 @@ def test_offload_gives_the_same_bits_as_none():
     def run():
         options = {"precision": "bf16-mixed", "max_steps": 5, "accumulate_grad_batches": 2}
         offloaded = speed(**BEYOND_STAGE_2["stage 3, all in a file"])
-        with patch.object(pipeline, "JOB_SIZE", 300):
+        with patch.object(pipeline, "CHUNK_SIZE", 300):
             assert_close(*(outcome(fit(Task(Llama), s, **options)) for s in (offloaded, stage_3())), 0)
 
     on_ranks(2, run)

@@ -59,7 +59,7 @@ def assert_modes_match(train, speed, expected, modes=MODES, tolerance=1e-5):
     """`train` takes what `speed` makes of a mode's options, and returns what is compared."""
     for mode in modes:
         # So that even a small model's offloaded step has reads and writes under way beside it.
-        with patch.object(pipeline, "JOB_SIZE", 1024):
+        with patch.object(pipeline, "CHUNK_SIZE", 1024):
             actual = train(speed(**MODES[mode]))
         try:
             assert_close(actual, expected, tolerance)

@@ -95,7 +95,7 @@ class CountsMessages(Task):
     def on_train_end(self):
         self.messages = Counter()
         for owner, name in (
-            (ProcessGroups, "from_neighbours"),
+            (ProcessGroups, "group_gather"),
             (ProcessGroups, "all_gather"),
             (ShardServer, "read"),
             (ShardServer, "read_shards"),

@@ -153,6 +153,51 @@ def test_ranks_share_memory_though_that_takes_more_descriptors_than_their_soft_l
     assert on_ranks(2, run) == [[[0, 1]]] * 2
 
 
+def descriptor_limit(soft=None):
+    import resource
+
+    if soft is not None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def test_the_descriptor_limit_is_put_back_when_the_last_links_close():
+    def run():
+        descriptor_limit(300)
+        first, second = connect("aa"), connect("aa")
+        raised = descriptor_limit()
+        first.close()
+        assert descriptor_limit() == raised > 300
+        second.close()
+        assert descriptor_limit() == 300
+
+        on_two_hosts = connect("ab")
+        assert descriptor_limit() == 300
+        on_two_hosts.close()
+
+    on_ranks(2, run)
+
+
+def test_a_descriptor_limit_that_user_code_sets_while_links_are_open_is_kept():
+    def run():
+        descriptor_limit(300)
+        ranks = connect("aa")
+        descriptor_limit(900)
+        ranks.close()
+        assert descriptor_limit() == 900
+
+        descriptor_limit(300)
+        first = connect("aa")
+        descriptor_limit(400)
+        second = connect("aa")
+        assert descriptor_limit() > 400
+        first.close()
+        second.close()
+        assert descriptor_limit() == 400
+
+    on_ranks(2, run)
+
+
 def test_a_rank_that_gets_far_ahead_of_its_reader_waits_for_it():
     def run():
         ranks, values = connect("aa"), torch.arange(2000.0) * (rank() == 0)

@@ -65,10 +65,10 @@ class Routes:
                 relay: buffer_pool.empty(shards.shape[1], buffer.dtype if ranks == 1 else wide, buffer.device)
                 for relay, ranks in self._relays.items()
             }
-            works = [group.recv([_raw(part)], relay, _SUM) for relay, part in theirs.items()]
-            works += [group.send([_raw(_summed(parts_for(owner), wide))], owner, _SUM) for owner in self._clients]
+            transfers = [group.recv([_raw(part)], relay, _SUM) for relay, part in theirs.items()]
+            transfers += [group.send([_raw(_summed(parts_for(owner), wide))], owner, _SUM) for owner in self._clients]
             parts = sorted({**theirs, self._rank: _summed(parts_for(self._rank), wide)}.items())
-            return AsyncWork(works, lambda: finish([part for _, part in parts]))
+            return AsyncWork(transfers, lambda: finish([part for _, part in parts]))
 
         if not self._near:
             return between_hosts()
@@ -84,9 +84,9 @@ class Routes:
 
         if self._one_host:
             return within_host()
-        works = [group.recv([shards[owner]], owner, _SHARD) for owner in self._clients]
-        works += [group.send([shards[self._rank]], relay, _SHARD) for relay in self._relays]
-        return AsyncWork(works, within_host if self._near else lambda: None)
+        transfers = [group.recv([shards[owner]], owner, _SHARD) for owner in self._clients]
+        transfers += [group.send([shards[self._rank]], relay, _SHARD) for relay in self._relays]
+        return AsyncWork(transfers, within_host if self._near else lambda: None)
 
     def pass_around(self, pieces: dict[int, list[Tensor]]) -> AsyncWork:
         """Give the flat tensors listed for each rank of this host the values that they have on that rank."""

@@ -4,7 +4,6 @@ import socket
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from speed_strategy.hosts import environment
 from speed_strategy.hosts.interfaces import gloo_variables
 from speed_strategy.zero.comm.cpu_collectives import Finish, Routes
+from speed_strategy.zero.comm.gloo import close_connections
 from speed_strategy.zero.comm.schedule import Schedule, Votes
 from speed_strategy.zero.comm.shm import Links, link
 from speed_strategy.zero.comm.streams import AsyncWork
@@ -48,15 +48,6 @@ def is_ours(group: Any) -> bool:
     return group in _ours
 
 
-def close_connections(group: Any) -> None:
-    """Have every rank that waits on a gloo group raise, now or later. gloo does that when a receive times out."""
-    for backend in {group._get_backend(device) for device in group._device_types}:
-        # With several network interfaces, each has the tags of one remainder.
-        for tag in range(2**29, 2**29 + 8) if backend.name() == "gloo" else ():
-            with suppress(RuntimeError):
-                backend.recv_anysource([torch.empty(1, device="cpu")], tag).wait(timedelta(milliseconds=1))
-
-
 def all_to_all_pays(hosts: Iterable[Hashable]) -> bool:
     """Whether no host sends more in a 16-bit all-to-all than in an fp32 ring. Each rank names its host."""
     counts = Counter(hosts)
@@ -69,7 +60,7 @@ class ProcessGroups:
 
     State is sharded over `size` ranks, of which this is number `rank`. With a `shard_size`, the `world` holds several
     such groups, each with a replica of it. `data` carries tensors within the group. `control`, over the world, and
-    `neighbours`, over the group, are gloo on the host, so that ranks can talk without waiting for a GPU. So is
+    `shard_control`, over the group, are gloo on the host, so that ranks can talk without waiting for a GPU. So is
     `serving`, over the world, which `ShardServer` has to itself.
 
     CPU ranks of the group that are on one of its `hosts` also share memory: `replies` are the mailboxes of `ShardServer`.
@@ -88,31 +79,31 @@ class ProcessGroups:
         self._groups: list[Any] = []
         everyone = [list(range(world_size))]
         self._everyone, self.control = self._new_group(everyone, None), self._new_group(everyone, "gloo")
-        self.data, self.neighbours, self.replicas = self._everyone, self.control, None
+        self.data, self.shard_control, self.replicas = self._everyone, self.control, None
         if self.size < world_size:
             groups = [everyone[0][first : first + self.size] for first in range(0, world_size, self.size)]
-            self.data, self.neighbours = self._new_group(groups, None), self._new_group(groups, "gloo")
+            self.data, self.shard_control = self._new_group(groups, None), self._new_group(groups, "gloo")
             self.replicas = self._new_group([everyone[0][rank :: self.size] for rank in range(self.size)], None)
         self.serving = self._new_group(everyone, "gloo")
         self._messages, self.replies = Links(), Links()
         self.hosts = [[rank] for rank in range(self.size)]
         if self.point_to_point and self.size > 1:
-            self.hosts = link(self.rank, self.size, [self._messages, self.replies], self.from_neighbours, timeout)
+            self.hosts = link(self.rank, self.size, [self._messages, self.replies], self.group_gather, timeout)
         self._routes = Routes(self.rank, self.hosts, self._messages)
         by_collectives = self.size > 1 and not self.point_to_point
         # The whole world votes, since sums over replicas must keep their place among the other collectives too.
         self.schedule = Schedule(Votes(self._new_group(everyone, "gloo"), timeout) if by_collectives else None, timeout)
         # Whether 16-bit gradients travel as they are. If not, `reduce_scatter` should be given them in fp32.
-        self.sends_16_bits = not by_collectives or all_to_all_pays(self.from_neighbours(socket.gethostname()))
+        self.sends_16_bits = not by_collectives or all_to_all_pays(self.group_gather(socket.gethostname()))
 
     @property
     def shares_memory(self) -> bool:
         """Whether all ranks of the group do."""
         return self.point_to_point and self.size > 1 and len(self.hosts) == 1
 
-    def from_neighbours(self, value: Any) -> list[Any]:
+    def group_gather(self, value: Any) -> list[Any]:
         values = [None] * self.size
-        dist.all_gather_object(values, value, group=self.neighbours)
+        dist.all_gather_object(values, value, group=self.shard_control)
         return values
 
     def _new_group(self, members: list[list[int]], backend: str | None) -> Any:
@@ -135,7 +126,7 @@ class ProcessGroups:
         while self._groups:
             dist.destroy_process_group(self._groups.pop())
         # A group's threads end with its last reference, and one that outlives Python can abort the process.
-        self._everyone = self.control = self.data = self.neighbours = self.replicas = self.serving = None
+        self._everyone = self.control = self.data = self.shard_control = self.replicas = self.serving = None
 
     def outgoing(self, numel: int, dtype: torch.dtype) -> Tensor:
         """An uninitialised buffer that `reduce_scatter` needn't copy. It must not be written to after that call."""
@@ -154,16 +145,16 @@ class ProcessGroups:
         shards = buffer.view(self.size, -1)
         if buffer.dtype in (torch.float32, torch.float64):
             parts = [torch.empty_like(shards[0])]
-            works = [_reduce_scatter(parts[0], buffer, group=self.data, async_op=True)]
+            transfers = [_reduce_scatter(parts[0], buffer, group=self.data, async_op=True)]
         else:
             received = torch.empty_like(buffer)
             parts = list(received.view(self.size, -1))
-            works = [
+            transfers = [
                 dist.all_to_all_single(
                     received.view(torch.uint8), buffer.view(torch.uint8), group=self.data, async_op=True
                 )
             ]
-        return AsyncWork(works, lambda: finish(parts))
+        return AsyncWork(transfers, lambda: finish(parts))
 
     def give_up_reducing(self) -> None:
         """A rank of this host that has started more reductions than this one gets `GaveUp`, and doesn't wait."""

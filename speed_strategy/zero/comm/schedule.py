@@ -26,12 +26,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from speed_strategy.zero.comm.gloo import FIRST_TAG, FOREVER, integers
 from speed_strategy.zero.comm.streams import AsyncWork
-from speed_strategy.zero.profiling import FOREVER, labelled, waiting
+from speed_strategy.zero.profiling import labelled, waiting
 
-# gloo numbers its own messages from zero.
-_REMINDER, _COMPARING = range(2**30, 2**30 + 2)
+# Message tags.
+_REMINDER, _COMPARING = range(FIRST_TAG, FIRST_TAG + 2)
 _STOP = -1
+
+# What a rank may want. A positive number is the key of a bucket to all-gather, and the user's collectives count down
+# from the last of these.
+_REDUCE, _CANCEL, _MEET = 0, -1, -2
+_KEYS = 2**31
+# Seconds that a rank waits for a vote before it does without the others, and does after it has had to once.
+_PATIENCE, _IMPATIENCE = 2.0, 0.01
+# A reduction that is put off holds a whole bucket.
+_PATIENCE_TO_REDUCE = 60.0
 
 
 class Votes:
@@ -55,7 +65,7 @@ class Votes:
     @labelled("vote")
     def cast(self, values: Sequence[int], patience: float | None) -> list[int]:
         """`patience` is in seconds. With None, the round ends when all ranks have come, or another loses patience."""
-        outcome = _integers(*values)
+        outcome = integers(*values)
         with self._casting:
             number, work = self._round, self._join(outcome)
         with waiting():
@@ -63,18 +73,18 @@ class Votes:
                 with suppress(RuntimeError):  # A time-out leaves the work running. Any other error comes again below.
                     work.wait(timedelta(seconds=patience))
                 if not work.is_completed():
-                    self._finish([self._group.send([_integers(number)], rank, _REMINDER) for rank in self._others])
+                    self._finish([self._group.send([integers(number)], rank, _REMINDER) for rank in self._others])
             work.wait()
         return outcome.tolist()
 
     def start_comparing(self, others: Sequence[int], value: int, turn: int) -> Callable[[], int]:
         """Exchange a value with some of the others, outside the rounds. The result waits, and gives the highest."""
-        theirs = {rank: _integers(0) for rank in others}
-        works = [self._group.recv([received], rank, _COMPARING + turn) for rank, received in theirs.items()]
-        works += [self._group.send([_integers(value)], rank, _COMPARING + turn) for rank in others]
+        theirs = {rank: integers(0) for rank in others}
+        transfers = [self._group.recv([received], rank, _COMPARING + turn) for rank, received in theirs.items()]
+        transfers += [self._group.send([integers(value)], rank, _COMPARING + turn) for rank in others]
 
         def highest() -> int:
-            self._finish(works)
+            self._finish(transfers)
             return max([value, *map(int, theirs.values())])
 
         return highest
@@ -84,7 +94,7 @@ class Votes:
         if self._thread is not None:
             # If a failing rank has closed the connections, the thread ends with this rank's own.
             try:
-                self._finish([self._group.send([_integers(_STOP)], self._others[0], _REMINDER)])
+                self._finish([self._group.send([integers(_STOP)], self._others[0], _REMINDER)])
             except RuntimeError:
                 return
             self._thread.join(self._timeout.total_seconds())
@@ -93,34 +103,20 @@ class Votes:
         self._round += 1
         return self._group.allreduce([values], dist.ReduceOp.MAX)
 
-    def _finish(self, works: Sequence[Any]) -> None:
-        for work in works:
+    def _finish(self, transfers: Sequence[Any]) -> None:
+        for work in transfers:
             work.wait(self._timeout)
 
     def _answer(self, absent: Callable[[], Sequence[int]]) -> None:
         # A broken connection means that a rank has died. The computing thread reports it at its next collective.
         with suppress(RuntimeError):
             while True:
-                self._group.recv_anysource([number := _integers(0)], _REMINDER).wait(FOREVER)
+                self._group.recv_anysource([number := integers(0)], _REMINDER).wait(FOREVER)
                 if number == _STOP:
                     return
                 with self._casting:
-                    works = [self._join(_integers(*absent()))] if number == self._round else []
-                self._finish(works)
-
-
-def _integers(*values: int) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64, device="cpu")
-
-
-# What a rank may want. A positive number is the key of a bucket to all-gather, and the user's collectives count down
-# from the last of these.
-_REDUCE, _CANCEL, _MEET = 0, -1, -2
-_KEYS = 2**31
-# Seconds that a rank waits for a vote before it does without the others, and does after it has had to once.
-_PATIENCE, _IMPATIENCE = 2.0, 0.01
-# A reduction that is put off holds a whole bucket.
-_PATIENCE_TO_REDUCE = 60.0
+                    transfers = [self._join(integers(*absent()))] if number == self._round else []
+                self._finish(transfers)
 
 
 class _Vote(NamedTuple):

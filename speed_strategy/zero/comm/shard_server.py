@@ -19,17 +19,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from speed_strategy.zero.comm.gloo import FIRST_TAG, FOREVER, integers
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.streams import side_stream, use_device
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.placement import HOST, Held, load, load_into
-from speed_strategy.zero.profiling import FOREVER, labelled
+from speed_strategy.zero.profiling import labelled
 from speed_strategy.zero.state_lock import StateLock
 
 Offer = Callable[[], dict[str, Any]]
 
-# gloo numbers its own messages from zero.
-_REQUEST, _REPLY, _LEAVE = range(2**30, 2**30 + 3)
+# Message tags.
+_REQUEST, _REPLY, _LEAVE = range(FIRST_TAG, FIRST_TAG + 3)
 # In place of a key. Messages count down from the second.
 _STOP, _MESSAGE = -1, -2
 _ELSEWHERE = "it is at another point of the run, or can't read its own."
@@ -47,7 +48,7 @@ class ShardServer:
         self._reading = threading.Lock()
         self.lock = StateLock(ranks.schedule)
         self._process: int | None = os.getpid()
-        self._thread = threading.Thread(target=self._serve, name="speed-strategy-peers", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="speed-strategy-shard-server", daemon=True)
         self._first = ranks.world_rank - ranks.rank
         # For a run that fails. These ranks are counted over the world, and each message has a value from each.
         self.dead: set[int] = set()
@@ -98,8 +99,8 @@ class ShardServer:
         self._prepare_to_read()
         with self._reading:
             owner = self._first + rank
-            self._send(_integers(self._ranks.world_rank, key, self.version, 0), owner, _REQUEST)
-            length = self._receive(_integers(0), owner, _REPLY)
+            self._send(integers(self._ranks.world_rank, key, self.version, 0), owner, _REQUEST)
+            length = self._receive(integers(0), owner, _REPLY)
             header = self._receive(torch.empty(int(length), dtype=torch.uint8, device="cpu"), owner, _REPLY)
             reply = torch.load(io.BytesIO(header.numpy().data), weights_only=True)
             if isinstance(reply, str):
@@ -120,7 +121,7 @@ class ShardServer:
         self._prepare_to_read()
         full = buffer_pool.empty(ranks.size * mine.numel(), mine.dtype, HOST).view(ranks.size, -1)
         raw, answered = full.view(torch.uint8), torch.ones(ranks.size, 1, dtype=torch.int64, device=HOST)
-        request, errors = _integers(ranks.world_rank, key, self.version, raw.shape[1]), list[RuntimeError]()
+        request, errors = integers(ranks.world_rank, key, self.version, raw.shape[1]), list[RuntimeError]()
         with self._reading:
             # Be ready for every answer before waiting for any: each owner's thread serves one reader at a time.
             answers = {}
@@ -130,13 +131,13 @@ class ShardServer:
                 with _noting(errors):
                     inbox, owner = ranks.replies.inboxes.get(rank), self._first + rank
                     parts = [answered[rank]] if inbox else [answered[rank], raw[rank]]
-                    works = [ranks.serving.recv([part], owner, _REPLY) for part in parts]
-                    works.append(ranks.serving.send([request], owner, _REQUEST))
-                    answers[rank] = works, inbox.expect(raw.shape[1]) if inbox else None
+                    transfers = [ranks.serving.recv([part], owner, _REPLY) for part in parts]
+                    transfers.append(ranks.serving.send([request], owner, _REQUEST))
+                    answers[rank] = transfers, inbox.expect(raw.shape[1]) if inbox else None
             load_into(full[ranks.rank], mine)
-            for rank, (works, delivery) in answers.items():
+            for rank, (transfers, delivery) in answers.items():
                 with _noting(errors):
-                    for work in works:
+                    for work in transfers:
                         work.wait(self.timeout)
                     if delivery is not None:
                         delivery.wait(self.timeout)
@@ -151,15 +152,15 @@ class ShardServer:
         """Their threads note it in `heard`. Those that can't be reached are `dead`."""
         for rank in set(ranks) - self.dead:
             try:
-                self._send(_integers(self._ranks.world_rank, _MESSAGE - message, value, 0), rank, _REQUEST)
+                self._send(integers(self._ranks.world_rank, _MESSAGE - message, value, 0), rank, _REQUEST)
             except RuntimeError:
                 self.dead.add(rank)
 
     def wait_for_readers(self) -> None:
         """A barrier within `timeout`. gloo's own ignores a short timeout on all ranks but one."""
-        control, others = self._ranks.neighbours, self._ranks.others
-        works = [control.recv([_integers(0)], rank, _LEAVE) for rank in others]
-        for work in works + [control.send([_integers(0)], rank, _LEAVE) for rank in others]:
+        control, others = self._ranks.shard_control, self._ranks.others
+        transfers = [control.recv([integers(0)], rank, _LEAVE) for rank in others]
+        for work in transfers + [control.send([integers(0)], rank, _LEAVE) for rank in others]:
             work.wait(self.timeout)
 
     def close(self) -> None:
@@ -168,7 +169,7 @@ class ShardServer:
         if (ranks := self._ranks).world > 1:
             # The next rank may be of another shard group, or may have yet to hear from a third.
             ranks.serving.barrier().wait(self.timeout)
-            self._send(_integers(ranks.world_rank, _STOP, 0, 0), (ranks.world_rank + 1) % ranks.world, _REQUEST)
+            self._send(integers(ranks.world_rank, _STOP, 0, 0), (ranks.world_rank + 1) % ranks.world, _REQUEST)
             self._thread.join(self.timeout.total_seconds())
 
     def disconnect(self) -> None:
@@ -183,7 +184,7 @@ class ShardServer:
         # A broken connection means that a rank has died. The main thread reports it at its next collective.
         with suppress(RuntimeError):
             while True:
-                request = _integers(0, 0, 0, 0)
+                request = integers(0, 0, 0, 0)
                 self._ranks.serving.recv_anysource([request], _REQUEST).wait(FOREVER)
                 rank, key, version, shard_bytes = request.tolist()
                 if key == _STOP:
@@ -199,7 +200,7 @@ class ShardServer:
 
     def _answer(self, rank: int, values: dict[str, Any] | None, shard_bytes: int) -> None:
         if shard_bytes:
-            self._send(_integers(values is not None), rank, _REPLY)
+            self._send(integers(values is not None), rank, _REPLY)
             self._send_shard(values["shard"] if values else torch.zeros(shard_bytes, dtype=torch.uint8), rank)
         else:
             self._send_with_outline(values, rank)
@@ -224,7 +225,7 @@ class ShardServer:
     def _send_with_outline(self, values: dict[str, Any] | None, rank: int) -> None:
         header = io.BytesIO()
         torch.save(_ELSEWHERE if values is None else {name: _outline(v) for name, v in values.items()}, header)
-        self._send(_integers(header.tell()), rank, _REPLY)
+        self._send(integers(header.tell()), rank, _REPLY)
         self._send(torch.frombuffer(header.getbuffer(), dtype=torch.uint8), rank, _REPLY)
         for value in (values or {}).values():
             if isinstance(value, Tensor):
@@ -257,16 +258,23 @@ class ShardServer:
 
 
 @contextmanager
+def reconnected(closed: ProcessGroups) -> Iterator[tuple[ProcessGroups, ShardServer]]:
+    """New CPU groups and a server, to read shards that have outlived their fit. All ranks enter this together."""
+    ranks = ProcessGroups(HOST, closed.world, closed.timeout, closed.size)
+    shard_server = ShardServer(ranks)
+    yield ranks, shard_server
+    shard_server.wait_for_readers()
+    shard_server.close()
+    ranks.close()
+
+
+@contextmanager
 def _noting(errors: list[RuntimeError]) -> Iterator[None]:
     """The other ranks' answers must still be taken, or a later read would get them."""
     try:
         yield
     except RuntimeError as error:
         errors.append(error)
-
-
-def _integers(*values: int) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64, device="cpu")
 
 
 def _outline(value: Any) -> Any:

@@ -28,9 +28,12 @@ import torch
 from torch import Tensor
 
 from speed_strategy._logging import notice
+from speed_strategy.zero.comm import descriptor_limit
 
-_NOTICE = struct.Struct("qq")  # A message's offset and length.
+_HEADER = struct.Struct("qq")  # A message's offset and length.
 _RECEIPT = struct.Struct("q")  # Its number.
+_GREETING = struct.Struct("16sqq")  # The listener's secret, the caller's rank, and which of its outboxes this is.
+_CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 _GAVE_UP = -1  # In place of a length.
 # User code may have made SIGPIPE fatal.
 _NO_SIGNAL = socket.MSG_NOSIGNAL if sys.platform == "linux" else 0
@@ -106,13 +109,13 @@ class Outbox:
             data = self.empty(data.numel()).copy_(data)
         for rank in ranks:
             self._unread[rank][next(self._numbers[rank])] = data
-            self._notify(rank, _NOTICE.pack(data.data_ptr() - self._address, data.numel()))
+            self._send_header(rank, _HEADER.pack(data.data_ptr() - self._address, data.numel()))
 
     def give_up(self, rank: int) -> None:
         """Send, as one message, that no more of the present series will come."""
         next(self._numbers[rank])
         with suppress(RuntimeError):  # A dead reader is reported by whatever next needs it.
-            self._notify(rank, _NOTICE.pack(0, _GAVE_UP))
+            self._send_header(rank, _HEADER.pack(0, _GAVE_UP))
 
     def close(self) -> None:
         """Readers can still read what has been sent."""
@@ -122,12 +125,12 @@ class Outbox:
         self.file.close()
         del self._memory
 
-    def _notify(self, rank: int, notice: bytes) -> None:
+    def _send_header(self, rank: int, header: bytes) -> None:
         try:
-            self._readers[rank].send(notice, _NO_SIGNAL)
+            self._readers[rank].send(header, _NO_SIGNAL)
         except BlockingIOError:
             _wait_for(rank, self._readers[rank], self._timeout, to_send=True)
-            self._notify(rank, notice)
+            self._send_header(rank, header)
         except OSError as error:
             raise _died(rank) from error
 
@@ -149,7 +152,7 @@ class Inbox:
         _sockets.add(connection)
         self._owed: deque[int] = deque()
         self._expected, self._arrived = itertools.count(), 0
-        self._notices: dict[int, tuple[int, int]] = {}
+        self._headers: dict[int, tuple[int, int]] = {}
 
     def expect(self, size: int) -> "Delivery":
         """Claim the next message."""
@@ -158,9 +161,9 @@ class Inbox:
     def take(self, number: int, size: int, timeout: timedelta | None) -> Tensor:
         assert sys.platform == "linux"
         while self._arrived <= number:
-            self._notices[self._arrived] = self._next_notice(timeout or self._timeout)
+            self._headers[self._arrived] = self._next_header(timeout or self._timeout)
             self._arrived += 1
-        offset, length = self._notices.pop(number)
+        offset, length = self._headers.pop(number)
         if length == _GAVE_UP:
             raise GaveUp(f"The ranks are out of step: a backward pass has failed on rank {self._rank}, but not here.")
         if length != size:
@@ -177,16 +180,16 @@ class Inbox:
         self._connection.close()
         self._file.close()
 
-    def _next_notice(self, timeout: timedelta) -> tuple[int, int]:
+    def _next_header(self, timeout: timedelta) -> tuple[int, int]:
         _wait_for(self._rank, self._connection, timeout, to_send=False)
         try:
-            notice = self._connection.recv(_NOTICE.size)
+            header = self._connection.recv(_HEADER.size)
         except ConnectionResetError:
-            # A sender that closed with receipts unread. This comes once, ahead of the notices that it had sent.
-            return self._next_notice(timeout)
-        if not notice:
+            # A sender that closed with receipts unread. This comes once, ahead of the headers that it had sent.
+            return self._next_header(timeout)
+        if not header:
             raise _died(self._rank)
-        return _NOTICE.unpack(notice)
+        return _HEADER.unpack(header)
 
 
 class Delivery:
@@ -214,16 +217,18 @@ def _send_receipts(connection: socket.socket, owed: deque[int], number: int) -> 
         pass
 
 
-_GREETING = struct.Struct("16sqq")  # The listener's secret, the caller's rank, and which of its outboxes this is.
-_CREDENTIALS = struct.Struct("iII")  # Process, user and group.
-
-
 @dataclass
 class Links:
     """This rank's mailboxes for one purpose. Alone on its host, it has none."""
 
     outbox: Outbox | None = None
     inboxes: dict[int, Inbox] = field(default_factory=dict)
+    _restore_limit: Callable[[], object] = lambda: None
+
+    def allow_descriptors(self, count: int) -> None:
+        """Raise the limit on open files until the last mailbox is closed, or this object is collected."""
+        descriptor_limit.claim(count)
+        self._restore_limit = weakref.finalize(self, descriptor_limit.release)
 
     def keep_only(self, ranks: list[int]) -> None:
         for rank in self.inboxes.keys() - ranks:
@@ -231,6 +236,8 @@ class Links:
         if self.outbox is not None and not self.inboxes:
             self.outbox.close()
             self.outbox = None
+        if not self.inboxes:
+            self._restore_limit()
 
     def close(self) -> None:
         self.keep_only([])
@@ -247,7 +254,10 @@ def link(
         listener, secret = None, secrets.token_bytes(16)
         if sys.platform == "linux" and os.environ.get("SPEED_SHARED_MEMORY") != "0":
             with _or_gloo():
-                _allow_descriptors(size, len(links))
+                # The limit also counts descriptors in transit between all of a user's processes, so 24 ranks would
+                # pass the usual 1024.
+                for each in links:
+                    each.allow_descriptors(len(links) * size**2 + 16 * size + 512)
                 listener = stack.enter_context(_listen(size * len(links)))
         cards = gather((socket.gethostname(), listener.getsockname(), secret) if listener else None)
         others = [other for other, card in enumerate(cards) if card and listener and other != rank]
@@ -275,12 +285,6 @@ def _or_gloo() -> Iterator[None]:
 
 
 if sys.platform == "linux":
-    import resource
-
-    def _allow_descriptors(ranks: int, links: int) -> None:
-        """The limit also counts those in transit between all of a user's processes: 24 ranks pass the usual 1024."""
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, links * ranks**2 + 16 * ranks + 512), hard), hard))
 
     def _listen(callers: int) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

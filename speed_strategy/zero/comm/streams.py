@@ -49,15 +49,15 @@ def use_device(device: torch.device) -> None:
 
 @dataclass
 class AsyncWork:
-    """`then` runs when the `works` have ended, and may start more."""
+    """`then` runs when the `transfers` have ended, and may start more."""
 
-    works: list[Any] = field(default_factory=list)
+    transfers: list[Any] = field(default_factory=list)
     then: Callable[[], "AsyncWork | None"] = lambda: None
 
     def advance(self) -> "AsyncWork | None":
-        if self.works:
+        if self.transfers:
             with waiting():
-                for work in self.works:
+                for work in self.transfers:
                     work.wait()
         return self.then()
 
@@ -72,7 +72,7 @@ class AsyncWork:
             last()
             return None
 
-        return AsyncWork(self.works, then)
+        return AsyncWork(self.transfers, then)
 
 
 class Arrival:

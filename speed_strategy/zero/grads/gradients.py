@@ -6,10 +6,7 @@ ordinary whole tensor, which the engine reads and writes in place just as DDP wo
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,107 +16,13 @@ from speed_strategy.ops.core.stand_ins import lose, materialize
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.comm.streams import AsyncWork
-from speed_strategy.zero.grads.lazy_grad import LazyGrad, can_show_again
+from speed_strategy.zero.grads.lazy_grad import NOTHING_PENDING, Gradient, LazyGrad, settle
 from speed_strategy.zero.layout import Layout, ParamInfo
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.host_memory import HostMemory
-from speed_strategy.zero.offload.placement import Held, Placement, is_on, load, start_loading
+from speed_strategy.zero.offload.placement import Placement, is_on, load, start_loading
 
-if TYPE_CHECKING:
-    from speed_strategy.zero.grads.norms import GradientNorms
-
-
-@dataclass(frozen=True, eq=False)
-class PendingScale:
-    """Unscaling and clipping that wait for the optimizer's pass over the gradient."""
-
-    scale: Tensor | None = None
-    limit: float | None = None
-
-    def apply_(self, grad: Tensor) -> Tensor:
-        if self.scale is not None:
-            grad.mul_(self.scale.to(grad.device))
-        if self.limit is not None:
-            grad.clamp_(-self.limit, self.limit)
-        return grad
-
-
-NOTHING_PENDING = PendingScale()
 _DROPPED = "This gradient was dropped when the run ended. Clone it while training goes on."
-
-
-class Gradient:
-    """The state of one parameter's gradient."""
-
-    def __init__(self, info: ParamInfo) -> None:
-        self.info = info
-        self.lazy: LazyGrad | None = None
-        # The last one, to be shown again: making one takes longer than the rest of a parameter's step.
-        self.retired: LazyGrad | None = None
-        self.local: Tensor | None = None
-        # This rank's elements in the reduced share, where there is one.
-        self.segment: Held | None = None
-        self.reduced = False
-        self.pending = NOTHING_PENDING
-        self.users = False
-        self.norms: GradientNorms | None = None
-        # Surrounds each use of the `LazyGrad`.
-        self.reading: Callable[[], AbstractContextManager] = nullcontext
-        # Of the user's tensor, after a backward pass that more will follow.
-        self.version: int | None = None
-
-    @property
-    def was_used(self) -> bool:
-        """Whether user code may have changed it since such a pass."""
-        if self.lazy is not None:
-            return type(self.lazy) is not LazyGrad or self.lazy.scaled
-        grad = self.info.param.grad
-        return grad is not None and self.version is not None and grad._version != self.version
-
-    def owned(self) -> Held:
-        """This rank's elements of a gradient that is the engine's, before its edit."""
-        if self.segment is not None:
-            return self.segment
-        assert self.local is not None
-        return self.info.flatten(self.local)
-
-    def hand_over(self) -> None:
-        """Make a settled gradient the user's."""
-        if self.lazy is not None:
-            materialize(self.lazy)
-            settle([self])
-
-
-def shown_in_grad(items: Sequence[Gradient]) -> list[Tensor | None]:
-    """What is in each `.grad`. `_grad` is torch's own descriptor, which costs no call of a guarded parameter's."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return [item.info.param._grad for item in items]
-
-
-def settle(items: Sequence[Gradient]) -> None:
-    """Catch up with what user code has done to `.grad`."""
-    for item, shown in zip(items, shown_in_grad(items), strict=True):
-        if type(shown) is LazyGrad:
-            if shown is item.lazy:
-                continue
-            materialize(shown)
-        if item.lazy is not None:
-            if can_show_again(item):
-                item.retired, item.lazy.scaled = item.lazy, False
-            else:
-                # Code that put the gradient aside before zero_grad may still use it, as it could under DDP.
-                materialize(item.lazy)
-        item.lazy, item.local, item.reduced, item.pending = None, None, False, NOTHING_PENDING
-
-
-def owned_parts(items: Sequence[Gradient]) -> list[Any]:
-    """`owned` of each, but in any contiguous shape, which saves making a view."""
-    return [
-        item.local.contiguous()
-        if item.local is not None and item.segment is None and item.info.contiguous
-        else item.owned()
-        for item in items
-    ]
 
 
 class Gradients:
@@ -136,7 +39,7 @@ class Gradients:
         """Leave a `LazyGrad` in `.grad` for each gradient that is the engine's, also if only other ranks had one."""
         with torch._C.DisableTorchFunctionSubclass():
             for item in self.items:
-                if item.users:
+                if item.user_owned:
                     shown = item.info.param._grad
                     item.local, item.version = None, None if last or shown is None else shown._version
                 elif item.local is not None or item.reduced:
@@ -233,7 +136,7 @@ class ShardedGradients(Gradients):
                 other.local = None if other.local is None else other.info.view_in(self._buffer)
         add_into(item.info.view_in(self._buffer), grad.detach())
 
-    def reduce(self, include_users: bool, again: bool, in_vain: Callable[[], bool]) -> AsyncWork:
+    def reduce(self, include_user_owned: bool, again: bool, in_vain: Callable[[], bool]) -> AsyncWork:
         """Start adding the mean of the ranks' local sums to the shares. `again` is for a pass's second round.
 
         A mean that arrives `in_vain`, after its pass has failed, is dropped.
@@ -242,13 +145,13 @@ class ShardedGradients(Gradients):
         for item in self.items:
             if item.local is None:
                 view, grad = item.info.view_in(buffer), item.info.param.grad
-                if item.users and include_users and grad is not None:
+                if item.user_owned and include_user_owned and grad is not None:
                     view.copy_(grad.detach())
                 else:
                     view.zero_()
             item.local = None
         self._buffer = None
-        kept = [not item.users and (item.reduced or again) for item in self.items]
+        kept = [not item.user_owned and (item.reduced or again) for item in self.items]
 
         def add(parts: Sequence[Tensor]) -> None:
             if not in_vain():
@@ -269,15 +172,15 @@ class ShardedGradients(Gradients):
     def end_reduction(self, present: set[ParamInfo], last: bool, was_read: bool) -> None:
         """`present` has the gradients that any rank had a part in; `was_read`, whether any read the last ones."""
         self._holds_partial_mean = not last
-        users = [item.info for item in self.items if item.users and item.info in present]
+        user_owned = [item.info for item in self.items if item.user_owned and item.info in present]
         for item in self.items:
-            item.reduced = not item.users and (item.reduced or item.info in present)
-        if not last or not (users or was_read):
+            item.reduced = not item.user_owned and (item.reduced or item.info in present)
+        if not last or not (user_owned or was_read):
             return
         # Code that read the last gradients will probably read these, and one collective is quicker than requests.
         gathered = self._ranks.gather_shards(load(self._shard, self._ranks.device))
         self._gathered, self.was_read = gathered if was_read else None, False
-        for info in users:
+        for info in user_owned:
             if info.param.grad is None:
                 info.param.grad = info.view_in(gathered).to(info.dtype, copy=True)
             else:
@@ -297,9 +200,12 @@ class ShardedGradients(Gradients):
     def _gather_in(self, memory: HostMemory) -> dict[Gradient, Tensor]:
         """The gradients that are in the shares alone, unless user code has made the ranks' differ."""
         items = [item for item in self.items if item.lazy is not None and item.reduced and item.local is None]
-        pendings = {e: (None if e.scale is None else float(e.scale).hex(), e.limit) for e in {i.pending for i in items}}
-        mine = [(item.info.name, pendings[item.pending]) for item in items]
-        if any(theirs != mine for theirs in self._ranks.from_neighbours(mine)) or not items:
+        described = {
+            pending: (None if pending.scale is None else float(pending.scale).hex(), pending.limit)
+            for pending in {item.pending for item in items}
+        }
+        mine = [(item.info.name, described[item.pending]) for item in items]
+        if any(theirs != mine for theirs in self._ranks.group_gather(mine)) or not items:
             return {}
         shard = load(self._shard, self._ranks.device).clone()
         for item in (item for item in items if item.info.segment is not None and item.pending is not NOTHING_PENDING):

@@ -2,9 +2,11 @@
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,25 +20,86 @@ from speed_strategy.ops.core.stand_ins import (
     use_count,
     vacate,
 )
+from speed_strategy.zero.layout import ParamInfo
+from speed_strategy.zero.offload.placement import Held
 from speed_strategy.zero.params.split_parameter import unobserved
-
-if TYPE_CHECKING:
-    from speed_strategy.zero.grads.gradients import Gradient
 
 _NORMS = (Tensor.norm, torch.norm, torch.linalg.vector_norm)
 _ON_SHARDS = {*_NORMS, Tensor.mul_}
+
+
+@dataclass(frozen=True, eq=False)
+class PendingScale:
+    """Unscaling and clipping that wait for the optimizer's pass over the gradient."""
+
+    scale: Tensor | None = None
+    limit: float | None = None
+
+    def apply_(self, grad: Tensor) -> Tensor:
+        if self.scale is not None:
+            grad.mul_(self.scale.to(grad.device))
+        if self.limit is not None:
+            grad.clamp_(-self.limit, self.limit)
+        return grad
+
+
+NOTHING_PENDING = PendingScale()
+
+
+class Gradient:
+    """The state of one parameter's gradient."""
+
+    def __init__(self, info: ParamInfo) -> None:
+        self.info = info
+        self.lazy: LazyGrad | None = None
+        # The last one, to be shown again: making one takes longer than the rest of a parameter's step.
+        self.retired: LazyGrad | None = None
+        self.local: Tensor | None = None
+        # This rank's elements in the reduced share, where there is one.
+        self.segment: Held | None = None
+        self.reduced = False
+        self.pending = NOTHING_PENDING
+        self.user_owned = False
+        # `GradientNorms` sets these two. They give None and False if the full gradient is needed.
+        self.norm_from_shards: Callable[[], Tensor | None] = lambda: None
+        self.scale_shards: Callable[[Tensor], bool] = lambda factor: False
+        # Surrounds each use of the `LazyGrad`.
+        self.reading: Callable[[], AbstractContextManager] = nullcontext
+        # Of the user's tensor, after a backward pass that more will follow.
+        self.version: int | None = None
+
+    @property
+    def was_used(self) -> bool:
+        """Whether user code may have changed it since such a pass."""
+        if self.lazy is not None:
+            return type(self.lazy) is not LazyGrad or self.lazy.scaled
+        grad = self.info.param.grad
+        return grad is not None and self.version is not None and grad._version != self.version
+
+    def owned(self) -> Held:
+        """This rank's elements of a gradient that is the engine's, before its edit."""
+        if self.segment is not None:
+            return self.segment
+        assert self.local is not None
+        return self.info.flatten(self.local)
+
+    def hand_over(self) -> None:
+        """Make a settled gradient the user's."""
+        if self.lazy is not None:
+            materialize(self.lazy)
+            settle([self])
 
 
 class LazyGrad(Tensor):
     """At first use it becomes, in place, an ordinary tensor: the whole gradient that DDP would have left there."""
 
     fetch: Callable[[], Tensor]
-    gradient: "Gradient"
+    gradient: Gradient
     # Whether user code has scaled it.
     scaled: bool
     _storage: torch.UntypedStorage
 
-    def __new__(cls, item: "Gradient", fetch: Callable[[], Tensor]) -> "LazyGrad":
+    def __new__(cls, item: Gradient, fetch: Callable[[], Tensor]) -> "LazyGrad":
         info = item.info
         with torch.inference_mode(False):
             grad = Tensor._make_subclass(cls, torch.empty(0, dtype=info.dtype, device=info.device))
@@ -69,13 +132,11 @@ class LazyGrad(Tensor):
 
     def _from_shards(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """The result of the calls that `clip_grad_norm_` makes."""
-        if (norms := self.gradient.norms) is None:
-            return None
         if func in _NORMS and len(args) <= 1:
             options = {"p": args[0]} | kwargs if args else kwargs
             if all(_is_default(name, value) for name, value in options.items()):
-                return norms.norm(self.gradient)
-        elif func is Tensor.mul_ and len(args) == 1 and _is_factor(args[0]) and norms.scale(self.gradient, args[0]):
+                return self.gradient.norm_from_shards()
+        elif func is Tensor.mul_ and len(args) == 1 and _is_factor(args[0]) and self.gradient.scale_shards(args[0]):
             self.scaled = True
             return self
         return None
@@ -84,7 +145,39 @@ class LazyGrad(Tensor):
 _FIELDS = [*LazyGrad.__annotations__]
 
 
-def can_show_again(item: "Gradient") -> bool:
+def shown_in_grad(items: Sequence[Gradient]) -> list[Tensor | None]:
+    """What is in each `.grad`. `_grad` is torch's own descriptor, which costs no call of a guarded parameter's."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return [item.info.param._grad for item in items]
+
+
+def settle(items: Sequence[Gradient]) -> None:
+    """Catch up with what user code has done to `.grad`."""
+    for item, shown in zip(items, shown_in_grad(items), strict=True):
+        if type(shown) is LazyGrad:
+            if shown is item.lazy:
+                continue
+            materialize(shown)
+        if item.lazy is not None:
+            if _can_show_again(item):
+                item.retired, item.lazy.scaled = item.lazy, False
+            else:
+                # Code that put the gradient aside before zero_grad may still use it, as it could under DDP.
+                materialize(item.lazy)
+        item.lazy, item.local, item.reduced, item.pending = None, None, False, NOTHING_PENDING
+
+
+def owned_parts(items: Sequence[Gradient]) -> list[Any]:
+    """`owned` of each, but in any contiguous shape, which saves making a view."""
+    return [
+        item.local.contiguous()
+        if item.local is not None and item.segment is None and item.info.contiguous
+        else item.owned()
+        for item in items
+    ]
+
+
+def _can_show_again(item: Gradient) -> bool:
     """Whether nothing but `item` refers to its `LazyGrad`, and user code has left no trace on it."""
     # The references are the item's, the storage's and the argument. `_use_count` has those from C++, such as a `.grad`.
     alone = sys.getrefcount(item.lazy) == 3 and not weakref.getweakrefcount(item.lazy)
@@ -94,7 +187,7 @@ def can_show_again(item: "Gradient") -> bool:
     return lazy._use_count() == 1 and use_count(lazy._storage) == 2 and len(vars(lazy)) == len(_FIELDS)  # type: ignore[attr-defined]
 
 
-def _resolve(grad: Any, item: "Gradient") -> Tensor:
+def _resolve(grad: Any, item: Gradient) -> Tensor:
     with item.reading():
         if type(grad) is LazyGrad:
             with torch.inference_mode(False), torch.no_grad(), unobserved():

@@ -1,13 +1,15 @@
 """The 2-norm of each sharded gradient, for user code that wants no more of it than that."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.shard_server import ShardServer
-from speed_strategy.zero.grads.gradients import Gradient, PendingScale, ShardedGradients
+from speed_strategy.zero.grads.gradients import ShardedGradients
+from speed_strategy.zero.grads.lazy_grad import Gradient, PendingScale
 from speed_strategy.zero.offload.placement import load
 
 
@@ -19,21 +21,21 @@ class GradientNorms:
         self._items = [item for gradients in buckets for item in gradients.items]
         self._indices = {item: index for index, item in enumerate(self._items)}
         self._ranks, self._shard_server = ranks, shard_server
-        self._full_means = False
+        self._holds_final_mean = False
         self._norms: Tensor | None = None
         self._factor: tuple[Tensor, int] | None = None
         self._scaled: dict[PendingScale, PendingScale] = {}
         self._key = shard_server.offer(lambda: {"shard": self._squares()})
         for item in self._items:
-            item.norms = self
+            item.norm_from_shards, item.scale_shards = partial(self._norm, item), partial(self._scale, item)
 
     def after_reduction(self, last: bool, was_read: bool) -> None:
         """All ranks call this together. Code that read the last norms will probably read these."""
-        self._full_means, self._norms, self._factor = last, None, None
+        self._holds_final_mean, self._norms, self._factor = last, None, None
         if last and was_read:
             self._norms, self.was_read = self._ranks.sum(self._squares()).sqrt(), False
 
-    def norm(self, item: Gradient) -> Tensor | None:
+    def _norm(self, item: Gradient) -> Tensor | None:
         """None if the shares alone can't tell."""
         if not self._is_in_shards(item):
             return None
@@ -44,7 +46,7 @@ class GradientNorms:
         norm = self._norms[self._indices[item]]
         return (norm if item.pending.scale is None else norm * item.pending.scale.abs()).to(item.info.dtype, copy=True)
 
-    def scale(self, item: Gradient, factor: Tensor) -> bool:
+    def _scale(self, item: Gradient, factor: Tensor) -> bool:
         """Multiply by a 0-dim tensor, if that can wait. Gradients that share an edit are updated in one launch."""
         if not self._is_in_shards(item) or factor.is_inference():
             return False
@@ -60,16 +62,18 @@ class GradientNorms:
 
     def _is_in_shards(self, item: Gradient) -> bool:
         plain = item.pending.limit is None and item.info.dtype == torch.float32
-        return self._full_means and item.reduced and item.local is None and plain
+        return self._holds_final_mean and item.reduced and item.local is None and plain
 
     @torch.no_grad()
     def _squares(self) -> Tensor:
         """Of this rank's part of each gradient, before its edit."""
         device = self._ranks.device
         nothing = torch.zeros((), device=device)
-        norms = [nothing if item.info.segment is None else _norm(load(item.owned(), device)) for item in self._items]
+        norms = [
+            nothing if item.info.segment is None else _vector_norm(load(item.owned(), device)) for item in self._items
+        ]
         return torch.stack([nothing, *norms])[1:].double().square()
 
 
-def _norm(values: Tensor) -> Tensor:
+def _vector_norm(values: Tensor) -> Tensor:
     return torch.linalg.vector_norm(values).float()

@@ -15,56 +15,19 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
-from speed_strategy.ops.core.stand_ins import as_they_are
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.comm.control import ControlAllReduce, SyncPoint
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.comm.shm import GaveUp
 from speed_strategy.zero.comm.streams import AsyncWork
-from speed_strategy.zero.grads.gradients import Gradient, ShardedGradients, add_into, settle, shown_in_grad
-from speed_strategy.zero.grads.lazy_grad import LazyGrad
+from speed_strategy.zero.grads.accumulators import Accumulators, accumulator_of
+from speed_strategy.zero.grads.gradients import ShardedGradients, add_into
+from speed_strategy.zero.grads.lazy_grad import Gradient, LazyGrad, settle, shown_in_grad
 from speed_strategy.zero.grads.norms import GradientNorms
 from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import Stores
 from speed_strategy.zero.profiling import labelled
-
-
-class Accumulators:
-    """Autograd refers to them weakly. Their hooks run even if no gradient arrives through them."""
-
-    def __init__(self, params: Sequence[Parameter], after: Sequence[Callable[..., None]]) -> None:
-        self.nodes = [accumulator_of(param) for param in params]
-        self._hooks = [node.register_hook(hook) for node, hook in zip(self.nodes, after, strict=True)]
-        self.has_prehooks = False
-        # A node keeps all its hooks of one kind in one dict, which stays when it is empty.
-        probes = [node.register_prehook(lambda _: None) for node in self.nodes]
-        self._tables: list[Any] = [
-            (before.hooks_dict_ref(), hook.hooks_dict_ref()) for before, hook in zip(probes, self._hooks, strict=True)
-        ]
-        for probe in probes:
-            probe.remove()
-
-    def add_prehooks(self, before: Sequence[Callable[..., None]]) -> None:
-        self.has_prehooks = True
-        self._hooks += [node.register_prehook(hook) for node, hook in zip(self.nodes, before, strict=True)]
-
-    def hooked_by_others(self) -> list[int]:
-        ours = 1 + self.has_prehooks
-        return [index for index, (before, after) in enumerate(self._tables) if len(before) + len(after) > ours]
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-
-def accumulator_of(param: Parameter) -> torch.autograd.graph.Node:
-    with as_they_are():
-        trainable = param.requires_grad
-        node = torch.autograd.graph.get_gradient_edge(param.requires_grad_()).node
-        param.requires_grad_(trainable)
-    return node
-
 
 _StreamId = tuple[int, int, int]
 
@@ -79,7 +42,7 @@ class _Pass:
     queue: deque[Bucket] = field(default_factory=deque)
     awaited: dict[Bucket, set[ParamInfo]] = field(default_factory=dict)
     sent: set[Bucket] = field(default_factory=set)
-    works: deque[AsyncWork] = field(default_factory=deque)
+    reductions: deque[AsyncWork] = field(default_factory=deque)
     between_replicas: deque[AsyncWork] = field(default_factory=deque)
     # Gradients that this rank has a part in, and the buckets where that part hasn't been sent.
     contributed: set[ParamInfo] = field(default_factory=set)
@@ -91,8 +54,8 @@ class _Pass:
     discarding: list[RemovableHandle] = field(default_factory=list)
 
     def wait(self, leave: int) -> None:
-        while len(self.works) > leave:
-            if (following := self.works.popleft().advance()) is not None:
+        while len(self.reductions) > leave:
+            if (following := self.reductions.popleft().advance()) is not None:
                 self.between_replicas.append(following)
         while len(self.between_replicas) > leave:
             self.between_replicas.popleft().wait()
@@ -165,11 +128,11 @@ class Reducer:
             for bucket, item in self._items:
                 param = item.info.param
                 hooked = bool(param._post_accumulate_grad_hooks) or item.info in self._watched
-                item.users = bucket.optimizer is None or hooked or (item.lazy is None and param._grad is not None)
+                item.user_owned = bucket.optimizer is None or hooked or (item.lazy is None and param._grad is not None)
             self._tensor_hooked = {item.info for item in items if item.info.param._backward_hooks}
-        summing = {bucket for bucket, item in self._items if item.local is not None or item.users}
+        summing = {bucket for bucket, item in self._items if item.local is not None or item.user_owned}
         return [
-            [item.users for item in items],
+            [item.user_owned for item in items],
             [item.reduced for item in items],
             [not item.reduced for item in items],
             [reduces and bool(self._awaited(bucket)) for bucket in self._buckets],
@@ -179,15 +142,15 @@ class Reducer:
     def begin(self, reduces: bool, last: bool, survey: list[list[int]]) -> None:
         """`last` is false for a micro-batch that more will follow. `survey` is the ranks' agreed one if `reduces`."""
         current = _Pass(reduces, last)
-        (users, reduced, unreduced, wanted, summed), accumulates = survey, False
+        (user_owned, reduced, unreduced, wanted, summed), accumulates = survey, False
         for index, (bucket, item) in enumerate(self._items):
             # Shares add up to a gradient only if every rank has kept its own.
-            item.users = bool(users[index] or (reduced[index] and unreduced[index]))
-            if item.users:
+            item.user_owned = bool(user_owned[index] or (reduced[index] and unreduced[index]))
+            if item.user_owned:
                 item.hand_over()
             elif item.lazy is not None:
                 accumulates = True
-            if item.local is not None or (last and item.users and item.info.param.grad is not None):
+            if item.local is not None or (last and item.user_owned and item.info.param.grad is not None):
                 current.contributed.add(item.info)
                 current.unsent.add(bucket)
         if accumulates or self._tensor_hooked:
@@ -200,7 +163,7 @@ class Reducer:
             current.awaited = {b: self._awaited(b) for b, want in zip(self._buckets, wanted, strict=True) if want}
             current.queue.extend(bucket for bucket in self._order if bucket in current.awaited)
             schedule = self._ranks.schedule
-            if any(item.users and shared for (_, item), shared in zip(self._items, reduced, strict=True)):
+            if any(item.user_owned and in_shards for (_, item), in_shards in zip(self._items, reduced, strict=True)):
                 schedule.meet()  # Some rank may still be reading the shares of a gradient that it is handing over.
             schedule.start_reduction = partial(self._send_next, current)
             schedule.agree_to_reduce(len(current.queue))
@@ -231,7 +194,7 @@ class Reducer:
         current = self._pass
         assert current is not None
         for (bucket, item), shown in zip(self._items, shown_in_grad(self._gradients), strict=True):
-            if not item.users and ((shown is not None and shown is not item.lazy) or item.info in current.halves):
+            if not item.user_owned and ((shown is not None and shown is not item.lazy) or item.info in current.halves):
                 self._collect(bucket, item)
         if current.reduces:
             self._finish_reducing(current)
@@ -250,7 +213,7 @@ class Reducer:
             for hook in current.discarding:
                 hook.remove()
             self.sent_in_vain += len(current.sent)
-            self._stranded += [*current.between_replicas, *current.works]
+            self._stranded += [*current.between_replicas, *current.reductions]
         with self._shard_server.lock:
             self._pass = self._ranks.schedule.start_reduction = None
             for bucket in self._buckets if current is not None else ():
@@ -297,16 +260,16 @@ class Reducer:
             yield
             if self._pass is not None and item.lazy is not None and type(item.lazy) is not LazyGrad:
                 settle([item])
-                item.users = True
+                item.user_owned = True
 
     def _arriving(self, item: Gradient, grads: tuple[Tensor | None]) -> None:
         if self._pass is None:
             self._before_stray()
-        if self._pass is None or item.users or grads[0] is None:
+        if self._pass is None or item.user_owned or grads[0] is None:
             return
         if torch.is_grad_enabled() and not self._pass.reduces:
             item.hand_over()
-            item.users = True
+            item.user_owned = True
         elif item.lazy is not None:
             # Or autograd would add to it.
             with torch._C.DisableTorchFunctionSubclass():
@@ -321,16 +284,20 @@ class Reducer:
             if info in current.halves:
                 half = self._pop_half(info)
                 grad = half if grad is None else grad.add_(half)
-            if grad is not None and grad.requires_grad and not (current.reduces or item.users or item.lazy is not None):
-                item.users = True  # With create_graph, `.grad` is part of a graph.
-            if grad is not None and item.users:
+            if (
+                grad is not None
+                and grad.requires_grad
+                and not (current.reduces or item.user_owned or item.lazy is not None)
+            ):
+                item.user_owned = True  # With create_graph, `.grad` is part of a graph.
+            if grad is not None and item.user_owned:
                 param._grad = grad = grad.to(info.dtype)
             elif grad is not None:
                 if item.lazy is None:
                     item.lazy = bucket.gradients.new_stand_in(item) if item.retired is None else item.retired
                 param._grad, item.retired = item.lazy, None
-        if grad is not None and (not item.users or (current.reduces and current.last)):
-            if item.users:  # It is taken now, as DDP takes it: what later hooks do to the tensor isn't reduced.
+        if grad is not None and (not item.user_owned or (current.reduces and current.last)):
+            if item.user_owned:  # It is taken now, as DDP takes it: what later hooks do to the tensor isn't reduced.
                 item.local = None
             bucket.gradients.add(item, grad)
             if current.reduces:
@@ -369,7 +336,7 @@ class Reducer:
     def _send(self, current: _Pass, bucket: Bucket) -> None:
         assert isinstance(bucket.gradients, ShardedGradients)
         current.wait(leave=self._in_flight - 1)
-        current.works.append(bucket.gradients.reduce(current.last, bucket in current.sent, self._has_failed))
+        current.reductions.append(bucket.gradients.reduce(current.last, bucket in current.sent, self._has_failed))
         current.sent.add(bucket)
         current.unsent.discard(bucket)
 

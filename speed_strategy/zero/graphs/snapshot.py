@@ -191,8 +191,8 @@ class Snapshot:
         elif _shows_state(kind):
             with suppress(TypeError):  # It has no __dict__.
                 self._watch_attributes(value, name)
-            for info in _infos(kind):
-                self._watch(_Variable(partial(info.__get__, value)), [f"{name}.{info.__name__}"])
+            for slot in _slots(kind):
+                self._watch(_Variable(partial(slot.__get__, value)), [f"{name}.{slot.__name__}"])
             self._add(kind, name)
 
     def _watch_attributes(self, owner: Any, name: str) -> None:
@@ -235,7 +235,7 @@ def _is_written_in_c(kind: type) -> bool:
     return getattr(new, "__self__", None) is kind or any(each.__objclass__ is kind for each in operators)
 
 
-def _infos(kind: type) -> list[MemberDescriptorType]:
+def _slots(kind: type) -> list[MemberDescriptorType]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
     return [member for member in members if isinstance(member, MemberDescriptorType)]
 

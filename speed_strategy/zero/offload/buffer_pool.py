@@ -16,7 +16,10 @@ import numpy
 import torch
 from torch import Tensor
 
+# Bytes. Smaller buffers come from malloc.
 _POOLED_FROM = 2**19
+# glibc maps larger blocks one by one, and unmaps them when they are freed.
+LARGEST_BLOCK = 2**25
 
 _free: list[mmap.mmap] = []
 _taking = threading.Lock()
@@ -49,10 +52,6 @@ def _take(size: int) -> mmap.mmap:
             released += len(_free.pop(0))
     # Windows charges a copy-on-write mapping twice, and has no fork that could share another kind.
     return mmap.mmap(-1, size, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
-
-
-# glibc maps larger blocks one by one, and unmaps them when they are freed.
-LARGEST_BLOCK = 2**25
 
 
 def trim() -> None:

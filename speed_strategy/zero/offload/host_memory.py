@@ -23,7 +23,7 @@ _SHARED_FROM = 2**20
 _STEP = 2**24
 
 
-class FullTensor:
+class GatheredShards:
     """Every rank's share, end to end."""
 
     def __init__(self, flat: Tensor, shared: bool) -> None:
@@ -44,18 +44,18 @@ class HostMemory:
     def __init__(self, ranks: ProcessGroups) -> None:
         self.ranks = ranks
         with _nameless_file() as file:
-            files = ranks.from_neighbours((socket.gethostname(), file))
+            files = ranks.group_gather((socket.gethostname(), file))
             here = (rank for rank, (host, other) in enumerate(files) if host == files[ranks.rank][0] and other)
             first = next((rank for rank in here if file and _is_reachable(*files[rank][1])), ranks.rank)
-            firsts = ranks.from_neighbours(first)
+            firsts = ranks.group_gather(first)
         # The ranks that map the files of one of them, which is `first`.
         self._first, self._near = first, [rank for rank, theirs in enumerate(firsts) if theirs == first]
 
-    def concatenate(self, shard: Held) -> FullTensor:
+    def concatenate(self, shard: Held) -> GatheredShards:
         """The shares have one dtype, and may differ in length."""
         ranks = self.ranks
         with _nameless_file() as file:
-            lengths, files = zip(*ranks.from_neighbours((shard.numel(), file)), strict=True)
+            lengths, files = zip(*ranks.group_gather((shard.numel(), file)), strict=True)
             total = sum(lengths)
             large = total * shard.dtype.itemsize >= _SHARED_FROM
             if shared := large and len(self._near) > 1:
@@ -69,8 +69,8 @@ class HostMemory:
             else:
                 self._all_gather(shard, rows, self._near if shared else [ranks.rank])
             if large:
-                ranks.from_neighbours(None)
-        return FullTensor(flat, shared)
+                ranks.group_gather(None)
+        return GatheredShards(flat, shared)
 
     def _all_gather(self, shard: Held, rows: list[Tensor], writers: list[int]) -> None:
         """Through the device, whose links are the fast ones. The `writers` divide the rows among them."""

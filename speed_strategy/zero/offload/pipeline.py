@@ -15,11 +15,11 @@ from speed_strategy.zero.offload.placement import HOST, FileTensor, Held, is_on
 from speed_strategy.zero.profiling import labelled
 
 # Elements in a job, and in a batch of smaller ones. Three batches are in memory at once, at up to 18 bytes an element.
-JOB_SIZE = 2**20
+CHUNK_SIZE = 2**20
 
 
 @dataclass
-class Job:
+class Chunk:
     """`run` gets the read-only tensors and then the others, on the host. The others are written back."""
 
     read_only: Sequence[Held]
@@ -33,18 +33,18 @@ class Job:
 
 def spans(numel: int) -> Iterator[slice]:
     """An empty tensor has one too."""
-    return (slice(start, min(start + JOB_SIZE, numel)) for start in range(0, max(numel, 1), JOB_SIZE))
+    return (slice(start, min(start + CHUNK_SIZE, numel)) for start in range(0, max(numel, 1), CHUNK_SIZE))
 
 
 @labelled("offloaded")
-def stream(jobs: Sequence[Job], device: torch.device) -> None:
+def stream(chunks: Sequence[Chunk], device: torch.device) -> None:
     """`device` is the rank's. The jobs see its work so far, and its later work sees what they have written."""
-    batches = list(_batches(jobs))
+    batches = list(_batches(chunks))
     with _Lane(device, "to host") as reading, _Lane(device, "to device") as writing:
 
-        def read(batch: Sequence[Job]) -> tuple[list[list[Tensor]], _Copies]:
-            staged = [[_room_for(held, device) for held in job.tensors] for job in batch]
-            return staged, reading.copy([*zip(chain(*staged), chain(*(job.tensors for job in batch)), strict=True)])
+        def read(batch: Sequence[Chunk]) -> tuple[list[list[Tensor]], _Copies]:
+            staged = [[_room_for(held, device) for held in chunk.tensors] for chunk in batch]
+            return staged, reading.copy([*zip(chain(*staged), chain(*(chunk.tensors for chunk in batch)), strict=True)])
 
         ahead, behind = [read(batch) for batch in batches[:1]], _Copies()
         for index, batch in enumerate(batches):
@@ -52,9 +52,9 @@ def stream(jobs: Sequence[Job], device: torch.device) -> None:
             staged, arriving = ahead.pop(0)
             arriving.wait()
             results: list[tuple[Held, Held]] = []
-            for job, values in zip(batch, staged, strict=True):
-                job.run(*values)
-                results += zip(job.written, values[len(job.read_only) :], strict=True)
+            for chunk, values in zip(batch, staged, strict=True):
+                chunk.run(*values)
+                results += zip(chunk.written, values[len(chunk.read_only) :], strict=True)
             # torch keeps a pinned buffer until its copy has run, so only a file's write is waited for.
             behind.wait_for_files()
             behind = writing.copy(results)
@@ -120,15 +120,15 @@ def _copy_files(pairs: Sequence[tuple[Held, Held]]) -> None:
             target.write(source)
 
 
-def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    batch: list[Job] = []
+def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+    batch: list[Chunk] = []
     size = 0
-    for job in jobs:
-        numel = max(held.numel() for held in job.tensors)
-        if batch and size + numel > JOB_SIZE:
+    for chunk in chunks:
+        numel = max(held.numel() for held in chunk.tensors)
+        if batch and size + numel > CHUNK_SIZE:
             yield batch
             batch, size = [], 0
-        batch.append(job)
+        batch.append(chunk)
         size += numel
     if batch:
         yield batch

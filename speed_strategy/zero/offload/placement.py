@@ -18,9 +18,11 @@ import torch
 from torch import Tensor
 
 from speed_strategy.config import SpeedConfig
+from speed_strategy.ops.optim.master_weights import split_master
 from speed_strategy.zero.comm.streams import beside_compute
 from speed_strategy.zero.offload import buffer_pool
 
+HOST = torch.device("cpu")
 _BLOCK = 4096
 
 
@@ -68,7 +70,7 @@ class Disk:
             tensor.write(torch.zeros(numel, dtype=dtype, device="cpu"))
         return tensor
 
-    def work(self, offset: int, memory: memoryview, write: bool) -> None:
+    def transfer(self, offset: int, memory: memoryview, write: bool) -> None:
         with self._lock, explaining(self._folder, max(self._needed, self._end)):
             self._file.seek(offset)
             while memory:
@@ -107,14 +109,12 @@ class FileTensor:
 
     def read_into(self, out: Tensor) -> None:
         assert (out.numel(), out.dtype) == (self._numel, self.dtype)
-        self._disk.work(self._offset, as_bytes(out), write=False)
+        self._disk.transfer(self._offset, as_bytes(out), write=False)
 
     def write(self, values: Tensor) -> None:
         assert (values.numel(), values.dtype) == (self._numel, self.dtype)
-        self._disk.work(self._offset, as_bytes(values), write=True)
+        self._disk.transfer(self._offset, as_bytes(values), write=True)
 
-
-HOST = torch.device("cpu")
 
 # A flat tensor, wherever it is kept. Slices of it are views.
 Held = Tensor | FileTensor
@@ -210,6 +210,14 @@ def store(held: Held, values: Tensor) -> None:
         held.write(values.to(HOST))
     elif values is not held:
         held.copy_(values)
+
+
+def store_master(weight: Held, remainder: Held | None, values: Tensor) -> None:
+    """Store exact values in a weight, or in its 16-bit half and the master remainder if it is split."""
+    if remainder is not None:
+        values, rest = split_master(values, weight.dtype)
+        store(remainder, rest)
+    store(weight, values)
 
 
 def put(place: Place, values: Tensor) -> Held:

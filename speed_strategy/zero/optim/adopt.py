@@ -22,22 +22,22 @@ class _LeftShardedState(Mapping):
 
     def __init__(self, left_sharded: ShardedState, ranks: ProcessGroups, shard_server: ShardServer) -> None:
         self.shards = dict(left_sharded.current_shards())
-        self._ranks, self._shard_server, self._unsharded = ranks, shard_server, left_sharded.other_entries()
+        self._ranks, self._shard_server, self._other_entries = ranks, shard_server, left_sharded.other_entries()
         self._left_sharded, self._layout = left_sharded, left_sharded.layout
         self._infos = {info.param: info for info in left_sharded.infos}
         self._keys = {info: shard_server.offer(partial(self._read, info, ranks.rank)) for info in left_sharded.infos}
 
     def __getitem__(self, key: Any) -> State:
         if (info := self._infos.get(key)) is None:
-            return self._unsharded[key]
+            return self._other_entries[key]
         full = self._layout.full(info, [self._read(info, rank) for rank in self._layout.holders(info)], HOST)
         return self._left_sharded.give_up(info, tree_map_only(Tensor, Tensor.clone, full))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([*self._unsharded, *self._infos])
+        return iter([*self._other_entries, *self._infos])
 
     def __len__(self) -> int:
-        return len(self._unsharded) + len(self._infos)
+        return len(self._other_entries) + len(self._infos)
 
     def _read(self, info: ParamInfo, rank: int) -> State:
         return (

@@ -19,13 +19,17 @@ from speed_strategy.ops.optim.rule import REMAINDER_KEYS, Moment, Rule
 from speed_strategy.ops.optim.update import Entry, Launch, tables, update
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.comm.groups import ProcessGroups
-from speed_strategy.zero.grads.gradients import Gradient, PendingScale
+from speed_strategy.zero.grads.lazy_grad import Gradient, PendingScale
 from speed_strategy.zero.layout import ParamInfo
-from speed_strategy.zero.offload.pipeline import Job, spans, stream
+from speed_strategy.zero.offload.pipeline import Chunk, spans, stream
 from speed_strategy.zero.offload.placement import HOST, Held, Place, load, put
 from speed_strategy.zero.optim.native_step import Owned, on_host
 from speed_strategy.zero.optim.registry import is_ours, rule_of
 from speed_strategy.zero.optim.state_layout import State
+
+# The buckets that are updated together, before their weights are sent.
+_Round = Sequence[Bucket]
+_MakeTasks = Callable[[Mapping[Tensor, Owned]], Sequence["Task"]]
 
 
 @dataclass
@@ -86,33 +90,36 @@ def measure_trust(tasks: Sequence[Task], infos: Sequence[ParamInfo], ranks: Proc
 
 def _squares(tasks: Sequence[Task]) -> dict[ParamInfo, Tensor]:
     squares: dict[ParamInfo, Tensor] = {}
-    for (pending, rule), alike in by_launch(tasks).items():
-        rows = lamb_squares(rule, [entry_of(task) for task in alike], pending.scale, pending.limit)
+    for (pending, rule), alike in _by_launch(tasks).items():
+        rows = lamb_squares(rule, [_entry_of(task) for task in alike], pending.scale, pending.limit)
         squares.update(zip((task.part.info for task in alike), rows, strict=True))
     return squares
 
 
 def _offloaded_squares(tasks: Sequence[Task], device: torch.device) -> dict[ParamInfo, Tensor]:
     squares = {task.part.info: torch.zeros(2, dtype=torch.float64, device=HOST) for task in tasks}
-    pendings = on_host(task.part.pending for task in tasks)
+    host_scales = on_host(task.part.pending for task in tasks)
 
     def add(task: Task, names: list[str], *values: Tensor) -> None:
-        entry, pending = _piece_entry({"step": float(task.state["step"])}, names, *values), pendings[task.part.pending]
+        entry, pending = (
+            _piece_entry({"step": float(task.state["step"])}, names, *values),
+            host_scales[task.part.pending],
+        )
         squares[task.part.info] += lamb_squares(task.rule, [entry], pending.scale, pending.limit)[0]
 
     pieces = ((task, grad, held) for task in tasks for grad, held in _pieces(task))
-    stream([Job([grad, *held.values()], [], partial(add, task, list(held))) for task, grad, held in pieces], device)
+    stream([Chunk([grad, *held.values()], [], partial(add, task, list(held))) for task, grad, held in pieces], device)
     return squares
 
 
-def by_launch(tasks: Sequence[Task]) -> dict[tuple[PendingScale, Rule], list[Task]]:
+def _by_launch(tasks: Sequence[Task]) -> dict[tuple[PendingScale, Rule], list[Task]]:
     alike = defaultdict(list)
     for task in tasks:
         alike[task.part.pending, task.rule].append(task)
     return alike
 
 
-def entry_of(task: Task) -> Entry:
+def _entry_of(task: Task) -> Entry:
     part, state = task.part, task.state
     # torch's optimizers count on the host. The kernel counts on the device, since only the device knows of a skip.
     if "step" in task.rule.scalars:
@@ -124,16 +131,16 @@ def entry_of(task: Task) -> Entry:
 
 
 def offloaded_fused_update(tasks: Sequence[Task], device: torch.device) -> None:
-    pendings, jobs = on_host(task.part.pending for task in tasks), []
+    host_scales, chunks = on_host(task.part.pending for task in tasks), []
     for task in tasks:
         state: State = task.state | {"trust": task.trust}
         scalars = {name: float(state[name]) for name in task.rule.scalars}
         for grad, held in _pieces(task):
-            run = partial(_step_piece, task.rule, pendings[task.part.pending], scalars, list(held))
-            jobs.append(Job([grad], list(held.values()), run))
+            run = partial(_step_piece, task.rule, host_scales[task.part.pending], scalars, list(held))
+            chunks.append(Chunk([grad], list(held.values()), run))
         if "step" in scalars:
             task.state["step"] = _scalar(scalars["step"] + 1)
-    stream(jobs, device)
+    stream(chunks, device)
 
 
 def _pieces(task: Task) -> Iterator[tuple[Held, dict[str, Held]]]:
@@ -158,11 +165,6 @@ def _step_piece(
 
 def _scalar(value: float) -> Tensor:
     return torch.tensor(value, dtype=torch.float32, device=HOST)
-
-
-# The buckets that are updated together, before their weights are sent.
-Round = Sequence[Bucket]
-MakeTasks = Callable[[Mapping[Tensor, Owned]], Sequence[Task]]
 
 
 @dataclass
@@ -191,7 +193,7 @@ class UpdatePlan:
         self._tables, self._made_for = [], None
 
     def launches(
-        self, rounds: Sequence[Round], items: Sequence[Gradient], grads: Sequence[Tensor], make_tasks: MakeTasks
+        self, rounds: Sequence[_Round], items: Sequence[Gradient], grads: Sequence[Tensor], make_tasks: _MakeTasks
     ) -> list[list[Launch]]:
         """For each round. `grads` has this rank's elements of each of `items`."""
         groups = self._optimizer.param_groups
@@ -219,7 +221,7 @@ class UpdatePlan:
         return launches
 
     def _make(
-        self, rounds: Sequence[Round], items: Sequence[Gradient], grads: Sequence[Tensor], make_tasks: MakeTasks
+        self, rounds: Sequence[_Round], items: Sequence[Gradient], grads: Sequence[Tensor], make_tasks: _MakeTasks
     ) -> list[_Table]:
         owned: dict[Tensor, Owned] = {
             item.info.param: Owned(item.info, *self._bucket_of[item.info].weights.owned(item.info), grad, item.pending)
@@ -232,8 +234,8 @@ class UpdatePlan:
         made = []
         for number, buckets in enumerate(rounds):
             some = [tasks[info] for bucket in buckets for info in bucket.infos if info in tasks]
-            for (_, rule), alike in by_launch(some).items():
-                entries = [entry_of(task) for task in alike]
+            for (_, rule), alike in _by_launch(some).items():
+                entries = [_entry_of(task) for task in alike]
                 for variant, table, rows in tables(rule, entries, entries[0].weight.device):
                     infos = [alike[row].part.info for row in rows]
                     weights = [(self._bucket_of[info], info) for info in infos]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from speed_strategy.ops.optim.base import FusedOptimizer
-from speed_strategy.zero.grads.gradients import PendingScale
+from speed_strategy.zero.grads.lazy_grad import PendingScale
 from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import HOST
 from speed_strategy.zero.optim.state_layout import State
@@ -32,10 +32,10 @@ class Owned(Generic[T]):
     pending: PendingScale
 
 
-def on_host(pendings: Iterable[PendingScale]) -> dict[PendingScale, PendingScale]:
+def on_host(scales: Iterable[PendingScale]) -> dict[PendingScale, PendingScale]:
     return {
         pending: PendingScale(None if pending.scale is None else pending.scale.to(HOST), pending.limit)
-        for pending in set(pendings)
+        for pending in set(scales)
     }
 
 

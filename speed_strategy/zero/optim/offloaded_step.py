@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from speed_strategy.ops.optim.grad_norm import sum_of_squares
-from speed_strategy.zero.grads.gradients import PendingScale
+from speed_strategy.zero.grads.lazy_grad import PendingScale
 from speed_strategy.zero.layout import ParamInfo
-from speed_strategy.zero.offload.pipeline import Job, spans, stream
+from speed_strategy.zero.offload.pipeline import Chunk, spans, stream
 from speed_strategy.zero.offload.placement import HOST, Held, Place, load, put, store
 from speed_strategy.zero.optim.native_step import Owned, elementwise_update, on_host
 from speed_strategy.zero.optim.state_layout import State, is_segment
@@ -25,7 +25,7 @@ def held_sum_of_squares(tensors: list[Held], device: torch.device) -> Tensor:
     def add(values: Tensor) -> None:
         total.add_(sum_of_squares([values]))
 
-    stream([Job([tensor[span]], [], add) for tensor in tensors for span in spans(tensor.numel())], device)
+    stream([Chunk([tensor[span]], [], add) for tensor in tensors for span in spans(tensor.numel())], device)
     return total.to(device)
 
 
@@ -33,10 +33,10 @@ def offloaded_elementwise_update(
     optimizer: Optimizer, owned: Mapping[Tensor, Owned[Held]], shards: dict[ParamInfo, State], place: Place
 ) -> None:
     """The optimizer's own step, called once for each parameter."""
-    pendings = on_host(part.pending for part in owned.values())
+    host_scales = on_host(part.pending for part in owned.values())
     with _options_for_the_cpu(optimizer):
         for param, part in owned.items():
-            _update_one(optimizer, param, part, pendings[part.pending], shards.setdefault(part.info, {}), place)
+            _update_one(optimizer, param, part, host_scales[part.pending], shards.setdefault(part.info, {}), place)
 
 
 def _update_one(

@@ -17,11 +17,11 @@ from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.comm.streams import AsyncWork
-from speed_strategy.zero.grads.gradients import (
+from speed_strategy.zero.grads.gradients import ShardedGradients
+from speed_strategy.zero.grads.lazy_grad import (
     NOTHING_PENDING,
     Gradient,
     PendingScale,
-    ShardedGradients,
     owned_parts,
     settle,
     shown_in_grad,
@@ -74,7 +74,7 @@ class ShardedOptimizer:
 
     @torch.no_grad()
     def unscale(self, inverse_scale: Tensor) -> None:
-        self._pending(PendingScale(scale=inverse_scale))
+        self._defer(PendingScale(scale=inverse_scale))
 
     @torch.no_grad()
     def check_finite(self) -> Tensor:
@@ -96,14 +96,14 @@ class ShardedOptimizer:
 
     @torch.no_grad()
     def clip_by_value(self, limit: float) -> None:
-        self._pending(PendingScale(limit=limit))
+        self._defer(PendingScale(limit=limit))
 
     def survey(self) -> list[list[int]]:
         """What the other ranks must know before a step."""
         self.state.follow()  # It may read their shards, which they write once they have agreed.
         return [
             [grad is not None for grad in shown_in_grad(self._items)],
-            [bucket.weights.pinned_here() for bucket in self._buckets],
+            [bucket.weights.must_stay_unsharded() for bucket in self._buckets],
         ]
 
     @labelled("step")
@@ -113,7 +113,7 @@ class ShardedOptimizer:
 
         The ranks have just agreed on `survey`, so none is still reading this one's weights or state.
         """
-        present, pinned = survey
+        present, must_stay = survey
         if isinstance(self.optimizer, FusedOptimizer) and self.optimizer.max_grad_norm is not None:
             self.clip_by_norm(self.optimizer.max_grad_norm)
         by_scaler = self._overflowed
@@ -124,15 +124,15 @@ class ShardedOptimizer:
         for item, anywhere in zip(self._items, present, strict=True):
             if anywhere:
                 stepped[self._bucket_of[item.info]].append(item.info)
-        works: deque[AsyncWork] = deque()
+        all_gathers: deque[AsyncWork] = deque()
         for bucket in self._update(skip, stepped):
-            if len(works) >= _IN_FLIGHT:
-                works.popleft().wait()
-            works.append(bucket.weights.share_update(stepped[bucket]))
-        for work in works:
+            if len(all_gathers) >= _IN_FLIGHT:
+                all_gathers.popleft().wait()
+            all_gathers.append(bucket.weights.distribute_update(stepped[bucket]))
+        for work in all_gathers:
             work.wait()
-        for bucket, is_pinned in zip(self._buckets, pinned, strict=True):
-            bucket.weights.end_step(bool(is_pinned))
+        for bucket, stays in zip(self._buckets, must_stay, strict=True):
+            bucket.weights.end_step(bool(stays))
         self._shard_server.publish()
         self.state.refresh()
         return skip, by_scaler is not None
@@ -192,7 +192,7 @@ class ShardedOptimizer:
                 settle([item])
                 item.hand_over()
 
-    def _pending(self, pending: PendingScale) -> None:
+    def _defer(self, pending: PendingScale) -> None:
         with self._shard_server.lock:
             self._make_linear()
             self._settle()
@@ -244,9 +244,9 @@ class ShardedOptimizer:
                 items.append(item)
                 grads.append(item.info.owned(grad))
         # A weight may have gone back to fp32 since backward.
-        full = {info for bucket in self._buckets if not bucket.weights.keeps_place for info in bucket.infos}
+        movable = {info for bucket in self._buckets if not bucket.weights.keeps_place for info in bucket.infos}
         return items, [
-            grad.to(item.info.dtype) if item.info in full and grad.itemsize < item.info.dtype.itemsize else grad
+            grad.to(item.info.dtype) if item.info in movable and grad.itemsize < item.info.dtype.itemsize else grad
             for item, grad in zip(items, grads, strict=True)
         ]
 

@@ -13,13 +13,15 @@ from torch.utils._pytree import tree_map_only
 
 from speed_strategy._logging import notice
 from speed_strategy.zero.comm.groups import ProcessGroups
-from speed_strategy.zero.comm.shard_server import ShardServer
+from speed_strategy.zero.comm.shard_server import ShardServer, reconnected
 from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.host_memory import HostMemory
 from speed_strategy.zero.offload.placement import HOST, Placement, put, store
+from speed_strategy.zero.optim.full_state import full_states
+from speed_strategy.zero.optim.lazy_state import LazyEntry
 from speed_strategy.zero.optim.registry import has_rule, is_known, is_ours, rule_of, state_names
-from speed_strategy.zero.optim.state_layout import State, StateLayout, full_states, is_segment, moved
-from speed_strategy.zero.optim.state_view import LazyEntry, StateView, hand_out
+from speed_strategy.zero.optim.state_layout import State, StateLayout, is_segment, moved
+from speed_strategy.zero.optim.state_view import StateView, hand_out
 from speed_strategy.zero.state_dict.lazy_tensor import copy_of
 
 _REPLACED = "This part of optimizer.state was replaced, and its values are gone. Keep a deepcopy of it."
@@ -57,7 +59,7 @@ class ShardedState:
         # What user code has added to the state of parameters that aren't whole. Each rank keeps its own, as it is.
         self._added: dict[ParamInfo, State] = {}
         # The parameters whose state is whole, each with the number of steps for which it has been held.
-        self._full: dict[ParamInfo, int] = {}
+        self._unsharded: dict[ParamInfo, int] = {}
         self._lazy: dict[ParamInfo, LazyEntry] = {}
         self._view = StateView(self, defaultdict(dict))
         if not isinstance(optimizer.state, dict):
@@ -67,9 +69,8 @@ class ShardedState:
     @staticmethod
     def left_sharded_in(optimizer: Optimizer) -> "ShardedState | None":
         state: Any = optimizer.state
-        return (
-            state.owner if isinstance(state, StateView) and state.owner and state.owner._shard_server is None else None
-        )
+        owner = state.owner if isinstance(state, StateView) else None
+        return owner if isinstance(owner, ShardedState) and owner._shard_server is None else None
 
     def leave_sharded(self) -> None:
         """Stay sharded, off the device, after the fit."""
@@ -81,34 +82,30 @@ class ShardedState:
 
     def left_sharded_state_dict(self) -> dict[str, Any]:
         """The state dict on the first rank, and nothing on the others. All ranks call this together."""
-        ranks = ProcessGroups(HOST, self.ranks.world, self.ranks.timeout, self.ranks.size)
-        self._connect(shard_server := ShardServer(ranks))
-        try:
-            shard_server.publish()
-            state_dict = self.state_dict() if ranks.is_first else {}
-        finally:
-            self._shard_server = None
-        shard_server.wait_for_readers()
-        shard_server.close()
-        ranks.close()
-        return state_dict
+        with reconnected(self.ranks) as (ranks, shard_server):
+            self._connect(shard_server)
+            try:
+                shard_server.publish()
+                return self.state_dict() if ranks.is_first else {}
+            finally:
+                self._shard_server = None
 
     def settle(self) -> None:
         """Take back state that user code has fetched, replaced or loaded."""
         self.follow()
-        if self._full:
+        if self._unsharded:
             self.on_move()
-        for info in list(self._full):
+        for info in list(self._unsharded):
             self._take_back(info)
 
     def refresh(self) -> None:
         """After a step that has been published."""
-        for info, group in self._in_order() if self._full else ():
-            if info in self._full:
-                self._full[info] += 1
+        for info, group in self._in_order() if self._unsharded else ():
+            if info in self._unsharded:
+                self._unsharded[info] += 1
                 self._hand_out(info, group, self._device)
         if kept := [
-            info.name for info, steps in self._full.items() if steps > 2 and self._view.entries.get(info.param)
+            info.name for info, steps in self._unsharded.items() if steps > 2 and self._view.entries.get(info.param)
         ]:
             notice(
                 f"Your code keeps a view of the optimizer's state for {kept[0]}, so that state is fetched after every "
@@ -121,7 +118,7 @@ class ShardedState:
         if view is not self._view:
             raise RuntimeError(_REPLACED)
         wanted = {*self._infos.values()} if keys is None else {self._infos[key] for key in keys if key in self._infos}
-        if not (missing := wanted - self._full.keys()):
+        if not (missing := wanted - self._unsharded.keys()):
             return
         for info, group in self._in_order():
             if info in missing:
@@ -133,7 +130,7 @@ class ShardedState:
         """What the optimizer would have written without sharding. Other ranks' segments are joined on the host."""
         with self.lock:
             self.follow()
-            sharded = ((info, group) for info, group in self._in_order() if info not in self._full)
+            sharded = ((info, group) for info, group in self._in_order() if info not in self._unsharded)
             return self.state_dict_with({info.param: self._join(info, group, HOST) for info, group in sharded})
 
     def live_state_dict(self, on_host: bool) -> dict[str, Any]:
@@ -149,7 +146,7 @@ class ShardedState:
             self.follow()
             states = self.other_entries()
             for info, _ in self._in_order():
-                state = self._view.entries.get(info.param) if info in self._full else joined.get(info.param)
+                state = self._view.entries.get(info.param) if info in self._unsharded else joined.get(info.param)
                 if state or info in self._added:
                     states[info.param] = (state or {}) | self._added.get(info, {})
             self._optimizer.state = defaultdict(dict, states)
@@ -163,12 +160,14 @@ class ShardedState:
         with self.lock:
             self.follow()
             entries = self._view.entries
-            changed = {info: self._cut(info, self._separate(entries.get(info.param, {}))[0]) for info in self._full}
+            changed = {
+                info: self._shard(info, self._separate(entries.get(info.param, {}))[0]) for info in self._unsharded
+            }
             return {info: state for info, state in (self.shards | changed).items() if state}
 
     def read_full(self, info: ParamInfo, name: str) -> Tensor:
         """One element-wise value. No collective is involved."""
-        if info in self._full:
+        if info in self._unsharded:
             return self._view.entries[info.param][name]
         return self.layout.join(info, name, [self._read(info, rank)[name] for rank in self.layout.holders(info)], HOST)
 
@@ -183,11 +182,11 @@ class ShardedState:
             lazy.fill(joined)
         if entry is not None:
             return entry
-        return {} if info in self._full else joined | added
+        return {} if info in self._unsharded else joined | added
 
     def keep(self, info: ParamInfo, full: State) -> None:
         """Take a parameter's state back from a step that has had it whole."""
-        before, state = self.shards.get(info, {}), self.layout.cut(info, full, copy=False)
+        before, state = self.shards.get(info, {}), self.layout.shard(info, full, copy=False)
         for name, value in state.items():
             if self._placement.offloads_state and is_segment(value):
                 reusable = is_segment(before.get(name)) and before[name].dtype == value.dtype
@@ -210,11 +209,11 @@ class ShardedState:
         if [*map(len, saved)] != [*map(len, own)] or not self._loads_segments():
             return partial(self._load_full, tree_map_only(Tensor, copy_of, state_dict))
         group_of = {key: group for group in state_dict["param_groups"] for key in group["params"]}
-        cut = {
+        local = {
             key: self._copy_part(param_of.get(key), self._applicable(param_of.get(key), group_of.get(key), state))
             for key, state in state_dict["state"].items()
         }
-        return partial(self._load_segments, state_dict, cut, param_of)
+        return partial(self._load_segments, state_dict, local, param_of)
 
     def _load_full(self, state_dict: dict[str, Any]) -> None:
         with self.lock:
@@ -240,24 +239,24 @@ class ShardedState:
         converted = dict(rule.converted(state, self._infos[param].on_meta()))
         return rule.applicable(converted, param.dtype, masters=True) if is_ours(optimizer) else converted
 
-    def _load_segments(self, state_dict: dict[str, Any], cut: dict[Any, State], param_of: dict[Any, Tensor]) -> None:
+    def _load_segments(self, state_dict: dict[str, Any], local: dict[Any, State], param_of: dict[Any, Tensor]) -> None:
         optimizer, ours = self._optimizer, is_ours(self._optimizer)
         # Our loader takes only whole tensors, and torch's would move offloaded segments to the device.
         withheld = {
             param_of[key]: {
                 name: state.pop(name) for name in self._separate(state)[0] if ours or is_segment(state[name])
             }
-            for key, state in cut.items()
+            for key, state in local.items()
             if (ours or self._placement.offloads_state) and state and param_of.get(key) in self._infos
         }
         with self.lock:
-            optimizer.load_state_dict(state_dict | {"state": {key: state for key, state in cut.items() if state}})
+            optimizer.load_state_dict(state_dict | {"state": {key: state for key, state in local.items() if state}})
             for param, segments in withheld.items():
                 optimizer.state[param].update(segments)
             self._lose_lazy()
             self.follow()
             self.on_move()
-            self._full.clear()
+            self._unsharded.clear()
             for info in self.infos:
                 self.shards[info], added = self._separate(self._view.entries.pop(info.param, {}))
                 self._added |= {info: added} if added else {}
@@ -272,7 +271,7 @@ class ShardedState:
                 states |= full_states(infos, self.shards, self.layout, memory)
         else:
             states = {
-                info: self._join(info, group, device) for info, group in self._in_order() if info not in self._full
+                info: self._join(info, group, device) for info, group in self._in_order() if info not in self._unsharded
             }
         for info, _ in self._in_order():
             present = info.param in self._view.entries
@@ -299,7 +298,7 @@ class ShardedState:
         if replaced:
             state: Any = self._optimizer.state
             self._view = StateView(self, state if isinstance(state, dict) else defaultdict(dict, state))
-            self._full, self._added = dict.fromkeys(self.infos, 0), {}
+            self._unsharded, self._added = dict.fromkeys(self.infos, 0), {}
             self._optimizer.state = self._view  # type: ignore[assignment]
 
     def _wake(self, info: ParamInfo) -> None:
@@ -319,7 +318,7 @@ class ShardedState:
         for key in states:
             self._view.entries[key] = states[key]
             if key in self._infos:
-                self._full[self._infos[key]] = 0
+                self._unsharded[self._infos[key]] = 0
                 self._take_back(self._infos[key])
 
     def _take_back(self, info: ParamInfo) -> None:
@@ -328,8 +327,8 @@ class ShardedState:
         names = [*self._separate(self._view.entries.get(info.param, {}))[0]]
         held = self._view.is_held(info.param, names)
         own, added = self._separate(self._view.entries.get(info.param, {}))
-        if cut := self._cut(info, own, copy=held):
-            self.shards[info] = cut
+        if local := self._shard(info, own, copy=held):
+            self.shards[info] = local
         else:
             self.shards.pop(info, None)
         if not held:
@@ -338,7 +337,7 @@ class ShardedState:
             self._lazy[info] = lazy
         else:
             return
-        del self._full[info]
+        del self._unsharded[info]
         self._added |= {info: added} if added else {}
 
     def _hand_out(self, info: ParamInfo, group: Mapping[str, Any], device: torch.device) -> None:
@@ -349,7 +348,7 @@ class ShardedState:
             elif fresh or added:
                 hand_out(entry := self._view.entries.setdefault(info.param, {}), fresh)
                 entry.update(added)
-        self._full.setdefault(info, 0)
+        self._unsharded.setdefault(info, 0)
 
     def _separate(self, state: State) -> tuple[State, State]:
         """The optimizer's own values, and those that user code has added."""
@@ -380,18 +379,18 @@ class ShardedState:
         if (info := self._infos.get(key)) is None:
             return tree_map_only(Tensor, copy_of, saved)
         own, added = self._separate(saved)
-        return self._cut(info, own, copy=True) | tree_map_only(Tensor, copy_of, added)
+        return self._shard(info, own, copy=True) | tree_map_only(Tensor, copy_of, added)
 
-    def _cut(self, info: ParamInfo, state: State, copy: bool = False) -> State:
-        cut = self.layout.cut(info, state, copy)
-        for name in (name for name in cut if is_segment(cut[name])):
+    def _shard(self, info: ParamInfo, state: State, copy: bool = False) -> State:
+        local = self.layout.shard(info, state, copy)
+        for name in (name for name in local if is_segment(local[name])):
             if not self._placement.offloads_state:
-                cut[name] = cut[name].to(self._device)
+                local[name] = local[name].to(self._device)
             else:
-                cut[name] = put(
-                    self._placement.state, cut[name] if is_ours(self._optimizer) else cut[name].to(info.dtype)
+                local[name] = put(
+                    self._placement.state, local[name] if is_ours(self._optimizer) else local[name].to(info.dtype)
                 )
-        return cut
+        return local
 
     def _join(self, info: ParamInfo, group: Mapping[str, Any], device: torch.device, copy: bool = False) -> State:
         """Without `copy`, the result may share memory with shards that other ranks read."""

@@ -3,9 +3,8 @@
 MERGED: Puts an optimizer's state together at the end of a fit, with a few collectives for each bucket.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from speed_strategy.ops.optim import block_codes
 from speed_strategy.zero.layout import ParamInfo, choose_keepers
-from speed_strategy.zero.offload.host_memory import HostMemory
-from speed_strategy.zero.offload.placement import HOST, FileTensor, Held, load
+from speed_strategy.zero.offload.placement import FileTensor, load
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, copy_of, flat_as
 
 State = dict[str, Any]
@@ -70,9 +68,9 @@ class StateLayout:
         """The shape and strides of `on_meta`, without the cost of making it."""
         return (self.on_meta(info, name).shape, (1,)) if name in _BLOCKED else (info.shape, info.strides)
 
-    def cut(self, info: ParamInfo, state: State, copy: bool) -> State:
+    def shard(self, info: ParamInfo, state: State, copy: bool) -> State:
         """This rank's part of a whole state. With `copy`, it shares no memory with that, and depends on no file."""
-        cut: State = {}
+        local: State = {}
         holds = self._rank in self.holders(info)
         for name, value in state.items():
             is_array = isinstance(value, Tensor) and (value.ndim > 0 or not (info.shape or name in _SCALARS))
@@ -84,11 +82,11 @@ class StateLayout:
                     "element-wise."
                 )
             if holds and fits:
-                cut[name] = self._segment(info, name, value, copy)
+                local[name] = self._segment(info, name, value, copy)
             elif holds:
                 value = tree_map_only(Tensor, copy_of, value) if copy else value
-                cut[name] = {_AS_IS: value} if is_array else value
-        return cut
+                local[name] = {_AS_IS: value} if is_array else value
+        return local
 
     def join(self, info: ParamInfo, name: str, segments: Sequence[Any], device: torch.device) -> Tensor:
         """One whole tensor, from the segments of all its holders."""
@@ -96,7 +94,7 @@ class StateLayout:
         return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).as_strided(like.shape, like.stride())
 
     def full(self, info: ParamInfo, parts: Sequence[Mapping[str, Any]], device: torch.device) -> State:
-        """The inverse of `cut`. Tensors that are 0-dim in the parts stay where they are."""
+        """The inverse of `shard`. Tensors that are 0-dim in the parts stay where they are."""
         full = {}
         for name, first in parts[0].items():
             if is_segment(first):
@@ -116,54 +114,3 @@ class StateLayout:
 
 def _length(span: slice) -> int:
     return span.stop - span.start
-
-
-class _Piece(NamedTuple):
-    """Stands for a tensor. Those of one name and dtype travel together. A 0-dim one has no `numel`."""
-
-    dtype: torch.dtype
-    numel: int | None
-
-
-def full_states(
-    infos: Sequence[ParamInfo], shards: Mapping[ParamInfo, State], layout: StateLayout, memory: HostMemory
-) -> dict[ParamInfo, State]:
-    """For the `infos` of one bucket. There each tensor's segments are neighbours once the ranks' are end to end."""
-    rank, outline = memory.ranks.rank, {}
-    pieces: dict[tuple[str, torch.dtype], list[Held]] = defaultdict(list)
-    for index, info in enumerate(infos):
-        entries: dict[str, Any] = {}
-        for name, value in shards.get(info, {}).items():
-            if is_segment(value):
-                entries[name] = _Piece(value.dtype, value.numel())
-                pieces[name, value.dtype].append(value)
-            elif layout.holders(info)[0] == rank and isinstance(value, Tensor):
-                entries[name] = _Piece(value.dtype, None)
-                pieces[name, value.dtype].append(value.reshape(1))
-            elif layout.holders(info)[0] == rank:
-                entries[name] = moved(unboxed(value), HOST)
-        outline[index] = entries
-    outlines = memory.ranks.from_neighbours({index: entries for index, entries in outline.items() if entries})
-    listed = [(infos[i], *entry) for theirs in outlines for i, entries in theirs.items() for entry in entries.items()]
-    kinds = dict.fromkeys((name, value.dtype) for _, name, value in listed if isinstance(value, _Piece))
-    fulls = {kind: memory.concatenate(_packed(pieces[kind], kind[1])) for kind in kinds}
-
-    states: dict[ParamInfo, State] = defaultdict(dict)
-    starts = dict.fromkeys(kinds, 0)
-    for info, name, value in listed:
-        if not isinstance(value, _Piece):
-            states[info][name] = value
-            continue
-        start = starts[name, value.dtype]
-        starts[name, value.dtype] += 1 if value.numel is None else value.numel
-        if name not in states[info]:
-            shape, strides = (torch.Size(), ()) if value.numel is None else layout.form(info, name)
-            states[info][name] = fulls[name, value.dtype].part(slice(start, start + shape.numel()), shape, strides)
-    return states
-
-
-def _packed(pieces: Sequence[Held], dtype: torch.dtype) -> Tensor:
-    if not pieces:
-        return torch.empty(0, dtype=dtype, device=HOST)
-    device = pieces[0].device if isinstance(pieces[0], Tensor) else HOST
-    return torch.cat([load(piece, device) for piece in pieces])

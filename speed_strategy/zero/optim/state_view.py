@@ -5,78 +5,22 @@ MERGED: What stands in `optimizer.state` while the state is sharded.
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, MutableMapping
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from speed_strategy.ops.core.stand_ins import fill, has_aliases, lose, materialize, materialize_all, vacate
+from speed_strategy.ops.core.stand_ins import has_aliases
 from speed_strategy.zero.optim.state_layout import State
+from speed_strategy.zero.state_lock import StateLock
 
 
-class LazyState(Tensor):
-    """At first use it is an ordinary tensor again, with the values that the state has then."""
+class StateOwner(Protocol):
+    """What a `StateView` needs of the `ShardedState` behind it."""
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        materialize_all((args, kwargs), LazyState)
-        return func(*args, **kwargs or {})
+    lock: StateLock
 
-
-class LazyEntry:
-    """One parameter's entry, whose tensors cost no memory and no time until one of them is used."""
-
-    def __init__(self, entry: State, tensors: dict[str, Tensor]) -> None:
-        self.entry, self._tensors, self._items = entry, tensors, dict(entry)
-        self.device = max(tensors.values(), key=Tensor.dim).device
-
-    @classmethod
-    def of(cls, entry: State, names: list[str], wake: Callable[[], None]) -> "LazyEntry | None":
-        """None if these values can't be stand-ins, as when a view looks at one. `wake` must lead to `fill`."""
-        tensors = {name: entry[name] for name in names}
-        if not tensors or any(type(value) is not Tensor or value.requires_grad for value in tensors.values()):
-            return None
-        lazy = cls(entry, tensors)
-        layouts = {name: (t.shape, t.stride(), {"dtype": t.dtype, "device": t.device}) for name, t in tensors.items()}
-        for tensor in tensors.values():  # First, so that no other thread begins to use one after the check.
-            tensor.__class__ = LazyState
-        if any(tensor._use_count() > 1 or has_aliases(tensor) for tensor in tensors.values()):  # type: ignore[attr-defined]
-            for tensor in tensors.values():
-                tensor.__class__ = Tensor
-            return None
-        for name, (shape, strides, options) in layouts.items():
-            vacate(tensors[name], shape, strides, partial(_woken, tensors[name], wake), **options)
-        return lazy
-
-    def is_unchanged(self, current: State | None) -> bool:
-        """Whether `current` is still this entry, and user code has assigned nothing to it."""
-        entry, items = self.entry, self._items
-        return current is entry and entry.keys() == items.keys() and all(entry[name] is items[name] for name in items)
-
-    def fill(self, values: State) -> None:
-        for name, value in values.items():
-            if (tensor := self._tensors.pop(name, None)) is not None:
-                fill(tensor, value)
-                tensor.__class__ = Tensor
-            else:
-                self.entry.setdefault(name, value)
-        self.lose("The optimizer no longer has this state. Keep a clone of it.")
-
-    def lose(self, reason: str) -> None:
-        for tensor in self._tensors.values():
-            lose(tensor, reason)
-
-
-def _woken(tensor: Tensor, wake: Callable[[], None]) -> Tensor:
-    wake()
-    if type(tensor) is LazyState:
-        materialize(tensor)  # It has been lost meanwhile, and raises.
-    return tensor
-
-
-if TYPE_CHECKING:
-    from speed_strategy.zero.optim.state import ShardedState
+    def fetch(self, view: "StateView", keys: Iterable[Any] | None) -> None: ...
 
 
 class StateView(MutableMapping):
@@ -85,8 +29,8 @@ class StateView(MutableMapping):
     `entries` has what is whole, and all that belongs to no sharded parameter. Without an `owner` it is complete.
     """
 
-    def __init__(self, owner: "ShardedState", entries: dict[Any, State]) -> None:
-        self.owner: ShardedState | None = owner
+    def __init__(self, owner: StateOwner, entries: dict[Any, State]) -> None:
+        self.owner: StateOwner | None = owner
         self.entries = entries
 
     def __getitem__(self, key: Any) -> State:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from speed_strategy.ops.optim.master_weights import join_master, split_master
+from speed_strategy.ops.optim.master_weights import join_master
 from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload import buffer_pool
-from speed_strategy.zero.offload.placement import load, store
+from speed_strategy.zero.offload.placement import load, store_master
 from speed_strategy.zero.optim.native_step import Owned, step_on
 from speed_strategy.zero.optim.registry import TENSORWISE
 from speed_strategy.zero.optim.state import ShardedState
@@ -49,34 +49,32 @@ def _update(
     kept = [info for info in infos if keepers[info] == ranks.rank]
 
     def to_keepers(segments: Mapping[ParamInfo, Tensor]) -> dict[ParamInfo, Tensor]:
-        fulls = {
+        tensors = {
             info: segments[info]
             if list(info.segments) == [ranks.rank]
             else buffer_pool.empty(info.shape.numel(), info.dtype, ranks.device)
             for info in kept
         }
-        ranks.exchange([(keepers[info], segment) for info, segment in segments.items()], _by_owner(fulls))
-        return fulls
+        ranks.exchange([(keepers[info], segment) for info, segment in segments.items()], _by_owner(tensors))
+        return tensors
 
     weights = to_keepers(masters)
     grads = to_keepers({info: _gradient(part, ranks.device) for info, part in parts.items()})
     states = {info: state.layout.full(info, [state.shards.get(info, {})], ranks.device) for info in kept}
-    step_on(optimizer, {s.param: (s.unflatten(weights[s]), s.unflatten(grads[s]), states[s]) for s in kept})
+    step_on(
+        optimizer,
+        {info.param: (info.unflatten(weights[info]), info.unflatten(grads[info]), states[info]) for info in kept},
+    )
     for info in kept:
         state.keep(info, states[info])
 
     ranks.exchange(_by_owner(weights), [(keepers[info], master) for info, master in masters.items()])
     for info, part in parts.items():
-        if part.remainder is None:
-            store(part.weight, masters[info])
-        else:
-            half, remainder = split_master(masters[info], part.weight.dtype)
-            store(part.weight, half)
-            store(part.remainder, remainder)
+        store_master(part.weight, part.remainder, masters[info])
 
 
-def _by_owner(fulls: Mapping[ParamInfo, Tensor]) -> list[tuple[int, Tensor]]:
-    return [(rank, full[each.in_parameter]) for info, full in fulls.items() for rank, each in info.segments.items()]
+def _by_owner(tensors: Mapping[ParamInfo, Tensor]) -> list[tuple[int, Tensor]]:
+    return [(rank, full[each.in_parameter]) for info, full in tensors.items() for rank, each in info.segments.items()]
 
 
 def _master(part: Owned, device: torch.device) -> Tensor:

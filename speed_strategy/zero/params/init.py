@@ -21,6 +21,11 @@ from speed_strategy.zero.params.substitution import substituted
 from speed_strategy.zero.partition import require_same
 from speed_strategy.zero.plan import ignored_names, shardable
 
+# Smaller tensors share a broadcast.
+_SENT_ALONE = 2**16
+# Stage 3 and NVMe offload are for models that don't fit. Past this many parameters, they end without assuming that.
+_SMALL_MODEL = 2**22
+
 
 def meta_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: t for name, t in (*model.named_parameters(), *model.named_buffers()) if t.is_meta}
@@ -54,8 +59,8 @@ def initialise(model: nn.Module, keep: Callable[[Tensor], Tensor]) -> None:
         # Initialisers write to all of a module's tensors, so those that have values are hidden behind meta ones.
         for own, name, tensor in places:
             if tensor is not None and tensor not in wanted:
-                twin = torch.empty_like(tensor, device="meta")
-                own[name] = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
+                placeholder = torch.empty_like(tensor, device="meta")
+                own[name] = nn.Parameter(placeholder, False) if isinstance(tensor, nn.Parameter) else placeholder
         for module, initialiser in _initialisers(model):
             if not wanted.isdisjoint((*module.parameters(), *module.buffers())):
                 initialiser()
@@ -94,12 +99,6 @@ def _initialisers(module: Any) -> Iterator[tuple[nn.Module, Callable[[], Any]]]:
             return
 
 
-# Smaller tensors share a broadcast.
-_SENT_ALONE = 2**16
-# Stage 3 and NVMe offload are for models that don't fit. Past this many parameters, they end without assuming that.
-_SMALL_MODEL = 2**22
-
-
 def shards_weights(config: SpeedConfig, device: torch.device, world_size: int) -> bool:
     """With one rank to share among and nowhere else to put the weights, stage 3 is stage 2.
 
@@ -116,11 +115,11 @@ def ends_sharded(model: nn.Module, config: SpeedConfig, sharded_weights: bool) -
     return frugal and sum(param.numel() for param in model.parameters()) > _SMALL_MODEL
 
 
-def give_values(model: nn.Module, mmap: MmapWeights | None, initialises: bool) -> None:
+def give_values(model: nn.Module, mmap_weights: MmapWeights | None, initialises: bool) -> None:
     """Move a model's meta tensors to the host. A rank that `initialises` none must be sent them."""
-    keep = mmap.spill_if_large if mmap else lambda values: values
+    keep = mmap_weights.spill_if_large if mmap_weights else lambda values: values
     # The ranks' random streams stay alike.
-    with torch.random.fork_rng(devices=[]), mmap.building() if mmap else nullcontext():
+    with torch.random.fork_rng(devices=[]), mmap_weights.building() if mmap_weights else nullcontext():
         if initialises and meta_tensors(model):
             initialise(model, keep)
     for tensor in meta_tensors(model).values():

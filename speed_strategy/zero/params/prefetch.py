@@ -4,11 +4,11 @@ MERGED: Decides which sharded weights are in memory: the unit in use, and the on
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,10 +17,15 @@ from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.schedule import Schedule, in_backward
 from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.comm.streams import Arrival, AsyncWork, beside_compute
+from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import start_loading
 from speed_strategy.zero.params.split_parameter import unobserved
 from speed_strategy.zero.profiling import waiting
 from speed_strategy.zero.state_lock import StateLock
+
+# Lent buckets that keep a copy to be compared with. A loop over parameters lets go of one only at the next.
+_REFERENCE_COPIES = 2
+_GIVING_ADDRESSES = ("data_ptr", "const_data_ptr", "untyped_storage", "storage")
 
 
 @dataclass
@@ -92,16 +97,29 @@ class Fetcher:
             # An offloaded share's copy overlaps the unit in use. NCCL's stream waits for it, and the unit for both.
             with beside_compute(ranks.device, "to device") as copied:
                 start_loading(full.view(ranks.size, -1)[ranks.rank], shard)
-                works = ranks.all_gather(full).works
-            return _Gather([*copied, *works], full=full.data)  # With a version counter that starts at zero.
+                transfers = ranks.all_gather(full).transfers
+            return _Gather([*copied, *transfers], full=full.data)  # With a version counter that starts at zero.
 
 
-if TYPE_CHECKING:
-    from speed_strategy.zero.params.sharded import ShardedWeights
+class ShardedBucket(Protocol):
+    """What the gatherer and the guards on parameters need of `ShardedWeights`."""
 
-# Lent buckets that keep a copy to be compared with. A loop over parameters lets go of one only at the next.
-_UNSHARDED_COPIES = 2
-_GIVING_ADDRESSES = ("data_ptr", "const_data_ptr", "untyped_storage", "storage")
+    infos: Sequence[ParamInfo]
+    unit: int
+    key: int
+    unsharded: bool
+    holds: int
+
+    @property
+    def has_shard(self) -> bool: ...
+
+    def adopt(self, buffer: Tensor) -> None: ...
+
+    def unshard(self) -> None: ...
+
+    def reshard(self) -> bool: ...
+
+    def drop_reference_copy(self) -> None: ...
 
 
 class Gatherer:
@@ -114,13 +132,13 @@ class Gatherer:
         self.fetcher, self._schedule, self._lock = fetcher, schedule, lock
         self.training = False
         self._keep = keep
-        self._units: dict[int, list[ShardedWeights]] = defaultdict(list)
-        self._resident: dict[int, dict[ShardedWeights, Fetch | Arrival]] = {}
+        self._units: dict[int, list[ShardedBucket]] = defaultdict(list)
+        self._resident: dict[int, dict[ShardedBucket, Fetch | Arrival]] = {}
         self._previous: int | None = None
         self._current: int | None = None
         # What came after each two units last time. Two, since backward meets the same units in another order.
         self._successors: dict[tuple[bool, int | None, int | None], int | None] = {}
-        self._unsharded: list[ShardedWeights] = []
+        self._unsharded: list[ShardedBucket] = []
         self._gave_address = False
 
     @property
@@ -128,10 +146,10 @@ class Gatherer:
         """Other threads are lent the weights, so that they don't disturb the order of the units."""
         return self._schedule.computing
 
-    def add(self, weights: "ShardedWeights") -> None:
+    def add(self, weights: ShardedBucket) -> None:
         self._units[weights.unit].append(weights)
 
-    def buffer(self, weights: "ShardedWeights") -> Tensor:
+    def buffer(self, weights: ShardedBucket) -> Tensor:
         """The bucket's gathered weights, for reading."""
         if weights.unit != self._current:
             self._move_to(weights.unit)
@@ -159,10 +177,10 @@ class Gatherer:
         for unit in list(self._resident):
             self._evict(unit)
 
-    def note_lending(self, weights: "ShardedWeights") -> None:
+    def note_unsharded(self, weights: ShardedBucket) -> None:
         self._unsharded.append(weights)
-        for earlier in self._unsharded[-_UNSHARDED_COPIES - 1 : -_UNSHARDED_COPIES]:
-            earlier.forget_unsharded_values()
+        for earlier in self._unsharded[-_REFERENCE_COPIES - 1 : -_REFERENCE_COPIES]:
+            earlier.drop_reference_copy()
 
     def reshard(self) -> None:
         """Shard again the buckets that user code has only read, and has let go of."""
@@ -174,7 +192,7 @@ class Gatherer:
                 self._gave_address = False
                 self._lock.release()
 
-    def before_lending(self, use: str) -> None:
+    def before_unsharding(self, use: str) -> None:
         """Make room. But code that collects addresses, as safetensors does, needs each to stay valid and distinct."""
         self._gave_address |= use in _GIVING_ADDRESSES
         if not self._gave_address:

@@ -43,7 +43,7 @@ class Weights:
         self._flat: dict[ParamInfo, Tensor] = {}
         self._steps_since_restored = _QUIET_STEPS
         self._restored_for = ""
-        self._pinned = False
+        self._kept_unsharded = False
         # Called when the memory that `keeps_place` vouches for comes or goes.
         self.on_move: Callable[[], None] = lambda: None
         self._key = shard_server.offer(lambda: {"shard": self._remainder})
@@ -85,26 +85,28 @@ class Weights:
             self._stay_unsharded()
         self._steps_since_restored = 0
 
-    def pinned_here(self) -> bool:
+    def must_stay_unsharded(self) -> bool:
         """Whether the weights are due to be split again, but user code on this rank holds on to their memory."""
         due = self.half_dtype is not None and not self.split_here
-        return due and (self._pinned or any(type(s.param) is not Parameter or s.is_in_use() for s in self._infos))
+        return due and (
+            self._kept_unsharded or any(type(info.param) is not Parameter or info.is_in_use() for info in self._infos)
+        )
 
-    def pin(self, use: str) -> None:
+    def keep_unsharded(self, use: str) -> None:
         """Go back to fp32 for good."""
         if self.half_dtype is not None:
-            self._pinned = True
+            self._kept_unsharded = True
             self._restore_for_user(self._infos[0], use)
 
-    def end_step(self, pinned: bool) -> None:
+    def end_step(self, stay_unsharded: bool) -> None:
         self._steps_since_restored += 1
-        if pinned:
+        if stay_unsharded:
             self._stay_unsharded()
         elif self.half_dtype is not None and not self.split_here:
             self._split()
 
     def owned(self, info: ParamInfo) -> tuple[Held, Held | None]:
-        """This rank's elements of a weight and of what completes its master, to update before `share_update`."""
+        """This rank's elements of a weight and of what completes its master, to update before `distribute_update`."""
         assert info.segment is not None
         if self._half is not None and self._remainder is not None:
             return self._half.get()[info.segment.in_buffer], self._remainder[info.segment.in_shard]
@@ -116,12 +118,14 @@ class Weights:
         if (half := self._half) is not None:
             half.get()
 
-    def share_update(self, stepped: Sequence[ParamInfo]) -> AsyncWork:
+    def distribute_update(self, stepped: Sequence[ParamInfo]) -> AsyncWork:
         """Start giving every rank the elements that their owners have updated.
 
         On a GPU, the result leaves split weights out. Their first use waits, so they overlap the next forward pass.
         """
-        torch.autograd.graph.increment_version([self._splits[s].half if self._splits else s.param for s in stepped])
+        torch.autograd.graph.increment_version(
+            [self._splits[info].half if self._splits else info.param for info in stepped]
+        )
         if self._ranks.size == 1:
             self._write_back()
             return AsyncWork()
@@ -133,7 +137,11 @@ class Weights:
             return AsyncWork()
         if self._ranks.shares_memory:
             pieces = {
-                rank: [self._flatten(s)[s.segments[rank].in_parameter] for s in self._infos if rank in s.segments]
+                rank: [
+                    self._flatten(info)[info.segments[rank].in_parameter]
+                    for info in self._infos
+                    if rank in info.segments
+                ]
                 for rank in range(self._ranks.size)
             }
             return self._ranks.pass_around(pieces).followed_by(self._write_back)
@@ -161,7 +169,7 @@ class Weights:
             )
 
     def release(self, device: torch.device, memory: HostMemory | None) -> None:
-        if memory is not None and self.split_everywhere and all(self._ranks.from_neighbours(self.split_here)):
+        if memory is not None and self.split_everywhere and all(self._ranks.group_gather(self.split_here)):
             assert self._half is not None and self._remainder is not None
             half = self._half.get()[self._layout.shard(self._ranks.rank)]
             full = memory.concatenate(join_master(half, load(self._remainder, half.device)))

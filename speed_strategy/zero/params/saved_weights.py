@@ -1,40 +1,24 @@
 """Keeps autograd from holding gathered weights between forward and backward. It saves where to find them instead."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from speed_strategy.ops.core.stand_ins import laid_out, storage_of
-
-if TYPE_CHECKING:
-    from speed_strategy.zero.params.sharded_parameter import ShardHandle
-
-
-@dataclass(frozen=True)
-class _Contents:
-    shards: Sequence["ShardHandle"]
-    starts: list[int]
-    dtype: torch.dtype
+from speed_strategy.ops.core.stand_ins import laid_out
+from speed_strategy.zero.params.handle import ShardHandle, contents_of
 
 
 @dataclass(frozen=True)
 class _SavedWeight:
-    shard: "ShardHandle"
+    handle: ShardHandle
     dtype: torch.dtype
     # Size, strides and offset within the weight.
     layout: tuple[Any, ...]
     version: int
-
-
-def mark(tensor: Tensor, shards: Sequence["ShardHandle"]) -> None:
-    """Note that this tensor's storage holds these weights, laid out as in their bucket, or stands in for one."""
-    starts = [shard.info.span.start - shards[0].info.span.start for shard in shards]
-    vars(storage_of(tensor))["_speed_contents"] = _Contents(shards, starts, tensor.dtype)
 
 
 def saving_references() -> AbstractContextManager:
@@ -46,7 +30,7 @@ def _pack(tensor: Tensor) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         contents = None
         if tensor.layout == torch.strided and not tensor.is_nested and torch._C._has_storage(tensor):
-            contents = _contents_of(tensor)
+            contents = contents_of(tensor)
         if contents is None or contents.dtype != tensor.dtype:
             # With its grad_fn, an output would be in a reference cycle with the node that saves it. And a lent
             # parameter keeps its values only while something refers to their storage.
@@ -54,13 +38,9 @@ def _pack(tensor: Tensor) -> Any:
             return tensor if keeps else tensor.detach(), tensor._version
         offset = int(tensor.storage_offset())
         index = bisect_right(contents.starts, offset) - 1
-        shard = contents.shards[index]
+        handle = contents.handles[index]
         layout = tensor.shape, tensor.stride(), offset - contents.starts[index]
-        return _SavedWeight(shard, tensor.dtype, layout, shard.info.param._version)
-
-
-def _contents_of(tensor: Tensor) -> _Contents | None:
-    return getattr(tensor.untyped_storage(), "_speed_contents", None)
+        return _SavedWeight(handle, tensor.dtype, layout, handle.info.param._version)
 
 
 @torch.compiler.disable
@@ -69,12 +49,12 @@ def _unpack(saved: Any) -> Tensor:
         tensor, version = saved
         _require_version(tensor, version, f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
         return tensor
-    info = saved.shard.info
+    info = saved.handle.info
     _require_version(info.param, saved.version, info.name)
     # Autocast would have saved a copy, which a later write through `.data` doesn't reach. Nor does it reach the shares.
-    as_it_was = saved.dtype != info.dtype and saved.shard.owner.has_shard
-    shard: Any = saved.shard if as_it_was else getattr(info.param, "_split", None)
-    value = info.param.detach().to(saved.dtype) if shard is None else shard.value(saved.dtype)
+    as_it_was = saved.dtype != info.dtype and saved.handle.owner.has_shard
+    handle: ShardHandle | None = saved.handle if as_it_was else getattr(info.param, "_split", None)
+    value = info.param.detach().to(saved.dtype) if handle is None else handle.value(saved.dtype)
     return laid_out(info.flatten(value), saved.layout)
 
 

@@ -8,17 +8,17 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from speed_strategy._logging import notice
-from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES, join_master, split_master
+from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES, join_master
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.comm.streams import AsyncWork
 from speed_strategy.zero.layout import Layout, ParamInfo
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.host_memory import HostMemory
-from speed_strategy.zero.offload.placement import HOST, Held, Placement, load, store
+from speed_strategy.zero.offload.placement import HOST, Held, Placement, load, store_master
+from speed_strategy.zero.params.handle import ShardHandle, mark
 from speed_strategy.zero.params.prefetch import Gatherer
-from speed_strategy.zero.params.saved_weights import mark
-from speed_strategy.zero.params.sharded_parameter import ShardedParameter, ShardHandle
+from speed_strategy.zero.params.sharded_parameter import ShardedParameter
 from speed_strategy.zero.params.split_parameter import guard, unguard
 
 
@@ -51,8 +51,8 @@ class ShardedWeights:
         self._remainder: Held | None = None
         self.key = shard_server.offer(lambda: {"shard": self._shard})
         self._remainder_key = shard_server.offer(lambda: {"shard": self._remainder})
-        self._shards: dict[ParamInfo, ShardHandle] = {}
-        self._as_unsharded: Tensor | None = None
+        self._handles: dict[ParamInfo, ShardHandle] = {}
+        self._reference_copy: Tensor | None = None
         self._maybe_unchanged = False
         self._unsharded_anywhere = False
         self._stepped: Sequence[ParamInfo] = ()
@@ -80,7 +80,7 @@ class ShardedWeights:
             if from_first_rank:
                 ranks.broadcast([flat])
             self._keep_shard_of(info, flat)
-            self._shards[info] = ShardHandle(
+            self._handles[info] = ShardHandle(
                 half=info.on_meta(dtype),
                 device=info.device,
                 embeds=embeds,
@@ -106,7 +106,7 @@ class ShardedWeights:
         return self._shard is not None
 
     def adopt(self, buffer: Tensor) -> None:
-        mark(buffer, [*self._shards.values()])
+        mark(buffer, [*self._handles.values()])
 
     # Lending
 
@@ -114,12 +114,12 @@ class ShardedWeights:
         with self._shard_server.lock:
             if self.unsharded:
                 return
-            self._as_unsharded = self._fetch_exact()
+            self._reference_copy = self._fetch_exact()
             with torch.inference_mode(False):
                 for info in self.infos:
-                    unguard(info.param, info.view_in(self._as_unsharded).clone())
+                    unguard(info.param, info.view_in(self._reference_copy).clone())
             self.unsharded, self._maybe_unchanged = True, True
-            self.gatherer.note_lending(self)
+            self.gatherer.note_unsharded(self)
 
     def reshard(self) -> bool:
         """Shard a lent bucket that is unchanged and unused. False if that may yet become possible."""
@@ -127,15 +127,17 @@ class ShardedWeights:
             return True
         if not self._unused():
             return False
-        as_unsharded = self._fetch_exact() if self._as_unsharded is None else self._as_unsharded
-        self._as_unsharded, self._maybe_unchanged = None, False
-        self._guard(lambda: self._unused() and all(_same(s.param.data, s.view_in(as_unsharded)) for s in self.infos))
+        reference = self._fetch_exact() if self._reference_copy is None else self._reference_copy
+        self._reference_copy, self._maybe_unchanged = None, False
+        self._guard(
+            lambda: self._unused() and all(_same(info.param.data, info.view_in(reference)) for info in self.infos)
+        )
         return True
 
-    def forget_unsharded_values(self) -> None:
-        self._as_unsharded = None
+    def drop_reference_copy(self) -> None:
+        self._reference_copy = None
 
-    def pin(self, use: str) -> None:
+    def keep_unsharded(self, use: str) -> None:
         notice(f"{use} needs whole weights, so they are no longer sharded: this takes stage 2's memory.", once=use)
         self.unshard()
         self.holds += 1
@@ -146,14 +148,14 @@ class ShardedWeights:
     def restore_everywhere(self) -> None:
         self._unsharded_anywhere = True
 
-    def pinned_here(self) -> bool:
+    def must_stay_unsharded(self) -> bool:
         return False
 
     # A step
 
     def before_step(self) -> None:
         """The ranks have just agreed, so none is reading the shares."""
-        self._as_unsharded, self._maybe_unchanged = None, False
+        self._reference_copy, self._maybe_unchanged = None, False
         for info in self.infos if self.unsharded else ():
             info.require_unchanged()
             self._keep_shard_of(info, info.flatten(info.param.data))
@@ -166,12 +168,12 @@ class ShardedWeights:
     def await_update(self) -> None:
         pass
 
-    def share_update(self, stepped: Sequence[ParamInfo]) -> AsyncWork:
+    def distribute_update(self, stepped: Sequence[ParamInfo]) -> AsyncWork:
         self._stepped = stepped
         torch.autograd.graph.increment_version([info.param for info in stepped])
         return AsyncWork()
 
-    def end_step(self, pinned: bool) -> None:
+    def end_step(self, stay_unsharded: bool) -> None:
         pass
 
     def after_step(self) -> None:
@@ -200,7 +202,7 @@ class ShardedWeights:
         return {info: info.view_in(exact) for info in self.infos}
 
     def release(self, device: torch.device, memory: HostMemory | None) -> None:
-        if memory is not None and not all(self._ranks.from_neighbours(self.unsharded)):
+        if memory is not None and not all(self._ranks.group_gather(self.unsharded)):
             assert self._shard is not None
             shard = load(self._shard, self._ranks.device)
             if self._remainder is not None:
@@ -214,7 +216,7 @@ class ShardedWeights:
     def replace_by(self, values: dict[ParamInfo, Tensor]) -> None:
         for info, value in values.items():
             unguard(info.param, value)
-        self.unsharded, self._as_unsharded, self._maybe_unchanged = True, None, False
+        self.unsharded, self._reference_copy, self._maybe_unchanged = True, None, False
 
     def free_shard(self) -> None:
         self._shard = self._remainder = None
@@ -222,11 +224,7 @@ class ShardedWeights:
 
     def _keep_shard_of(self, info: ParamInfo, flat: Tensor) -> None:
         if info.segment is not None:
-            values, (shard, remainder) = flat[info.segment.in_parameter], self.owned(info)
-            if self.half_dtype is not None and remainder is not None:
-                values, rest = split_master(values, self.half_dtype)
-                store(remainder, rest)
-            store(shard, values)
+            store_master(*self.owned(info), flat[info.segment.in_parameter])
 
     def _fetch_exact(self) -> Tensor:
         fetcher = self.gatherer.fetcher
@@ -243,10 +241,10 @@ class ShardedWeights:
         return ordinary and not self.holds and not any(info.is_in_use() for info in self.infos)
 
     def _guard(self, allowed: Callable[[], bool]) -> None:
-        if guard({info.param: shard for info, shard in self._shards.items()}, ShardedParameter, allowed):
+        if guard({info.param: handle for info, handle in self._handles.items()}, ShardedParameter, allowed):
             self.unsharded = False
-            for info, shard in self._shards.items():
-                mark(info.param, [shard])
+            for info, handle in self._handles.items():
+                mark(info.param, [handle])
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -9,8 +9,7 @@ MERGED: `gathered`.
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,22 +18,16 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from speed_strategy.ops.core.stand_ins import as_they_are, laid_out, layout_of, materialize, storage_of
 from speed_strategy.zero.comm.schedule import in_backward
-from speed_strategy.zero.layout import ParamInfo
-from speed_strategy.zero.params.prefetch import Gatherer
-from speed_strategy.zero.params.saved_weights import mark
+from speed_strategy.zero.params.handle import ShardHandle
 from speed_strategy.zero.params.split_parameter import (
     WEIGHT_POSITION,
     WITHOUT_VALUES,
-    Split,
     SplitParameter,
     is_transformed,
     name_of,
     unobserved,
     use_value,
 )
-
-if TYPE_CHECKING:
-    from speed_strategy.zero.params.sharded import ShardedWeights
 
 
 def _spellings(*names: str) -> frozenset[Any]:
@@ -60,27 +53,6 @@ _ONLY_VIEWS_THEN = _VIEWING | _spellings("einsum", "detach", "movedim", "select"
 _OPERATORS = {f"__{name}__" for name in ("pow", "rpow", "rdiv", "truediv", "neg", "eq", "ne", "lt", "le", "gt", "ge")}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__"}
 _NO_OPS = {"backward", "grad", "retain_grad", "record_stream", "storage_offset", "is_set_to", "is_pinned", "tolist"}
-
-
-@dataclass
-class ShardHandle(Split):
-    """Here `half` has only the strides and dtype of the gathered weight."""
-
-    info: ParamInfo
-    owner: "ShardedWeights"
-    gatherer: Gatherer
-
-    def value(self, dtype: torch.dtype) -> Tensor:
-        """The weight in this dtype, without a graph. Autograd won't keep it: see `saved_weights`."""
-        if dtype == self.half.dtype:
-            return self.info.view_in(self.gatherer.buffer(self.owner))
-        value = (self.read() if self.is_split else self.value(self.half.dtype)).to(dtype)
-        mark(value, [self])
-        return value
-
-    @property
-    def is_split(self) -> bool:
-        return self.half.dtype != self.info.dtype
 
 
 class ShardedParameter(SplitParameter):
@@ -113,58 +85,58 @@ class ShardedView(Tensor):
         return func(*args, **kwargs)
 
 
+_GUARDED = (ShardedParameter, ShardedView)
+
+
 def _on_gathered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """NotImplemented if the call needs the weights to be lent."""
     # The first way is for the ordinary step's calls, which would notice the cost of the second.
     leaves, tree = (args, None) if func in _CAST_BY_AUTOCAST and not kwargs else tree_flatten((args, kwargs))
-    shards: dict[int, Any] = {
+    handles: dict[int, Any] = {
         i: getattr(leaf, "_split", None) for i, leaf in enumerate(leaves) if type(leaf) in _GUARDED
     }
-    for index, shard in shards.items():
-        if shard is None or shard.owner.unsharded:
+    for index, handle in handles.items():
+        if handle is None or handle.owner.unsharded:
             return NotImplemented
-        reads = func in _READING or (func in _VIEWING and shard.gatherer.training and torch.is_grad_enabled())
+        reads = func in _READING or (func in _VIEWING and handle.gatherer.training and torch.is_grad_enabled())
         reads = reads or (type(leaves[index]) is ShardedView and _is_pure_op(func, args, kwargs))
-        if not reads or not _can_serve(func, kwargs, shard):
+        if not reads or not _can_serve(func, kwargs, handle):
             with unobserved():
-                shard.gatherer.before_lending(name_of(func))
+                handle.gatherer.before_unsharding(name_of(func))
             return NotImplemented
-    if not shards:
+    if not handles:
         return NotImplemented
-    used = [_use(func, leaf, shards[index]) if index in shards else leaf for index, leaf in enumerate(leaves)]
+    used = [_use(func, leaf, handles[index]) if index in handles else leaf for index, leaf in enumerate(leaves)]
     if tree is None:
         return func(*used)
     given, named = tree_unflatten(used, tree)
     result = func(*given, **named)
     dense = [each for each in tree_leaves(result) if type(each) is Tensor and each.layout is torch.strided]
-    for index, shard in shards.items():
+    for index, handle in handles.items():
         if views := [each for each in dense if not each.is_nested and storage_of(each) is storage_of(used[index])]:
-            only_views = func in _ONLY_VIEWS_THEN and views[0].dtype == shard.info.dtype
-            return _as_views(func, args, kwargs, shard) if only_views else NotImplemented
+            only_views = func in _ONLY_VIEWS_THEN and views[0].dtype == handle.info.dtype
+            return _as_views(func, args, kwargs, handle) if only_views else NotImplemented
     return result
 
 
-def _as_views(func: Any, args: Any, kwargs: dict[str, Any], shard: ShardHandle) -> Any:
+def _as_views(func: Any, args: Any, kwargs: dict[str, Any], handle: ShardHandle) -> Any:
     with as_they_are():
         result = func(*args, **kwargs)
     for view in (leaf for leaf in tree_leaves(result) if type(leaf) is Tensor):
-        vars(view)["_split"] = shard
+        vars(view)["_split"] = handle
         view.__class__ = ShardedView
     return result
 
 
-_GUARDED = (ShardedParameter, ShardedView)
-
-
-def _can_serve(func: Any, kwargs: dict[str, Any], shard: ShardHandle) -> bool:
-    if not shard.gatherer.serves_here:
+def _can_serve(func: Any, kwargs: dict[str, Any], handle: ShardHandle) -> bool:
+    if not handle.gatherer.serves_here:
         return False
     if is_transformed() or kwargs.get("out") is not None or kwargs.get("max_norm") is not None or kwargs.get("sparse"):
         return False
     # A custom Function that checkpointing is running again: that would save the stand-in behind its weight.
     if not torch._C._is_fwd_grad_enabled() and in_backward():
         return False
-    return not shard.is_split or _dtype_for(func, shard) == shard.half.dtype
+    return not handle.is_split or _dtype_for(func, handle) == handle.half.dtype
 
 
 def _is_pure_op(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -184,19 +156,19 @@ def _is_aten(name: str) -> bool:
     return not name.startswith("__") and hasattr(torch.ops.aten, name)
 
 
-def _dtype_for(func: Any, shard: ShardHandle) -> torch.dtype:
-    device = shard.info.device.type
-    casts = func in _CAST_BY_AUTOCAST or (func is F.embedding and shard.embeds and shard.is_split)
-    if casts and torch.is_autocast_enabled(device) and shard.info.dtype != torch.float64:
+def _dtype_for(func: Any, handle: ShardHandle) -> torch.dtype:
+    device = handle.info.device.type
+    casts = func in _CAST_BY_AUTOCAST or (func is F.embedding and handle.embeds and handle.is_split)
+    if casts and torch.is_autocast_enabled(device) and handle.info.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
-    return shard.info.dtype
+    return handle.info.dtype
 
 
-def _use(func: Any, guarded: Tensor, shard: ShardHandle) -> Tensor:
-    value = shard.value(_dtype_for(func, shard))
+def _use(func: Any, guarded: Tensor, handle: ShardHandle) -> Tensor:
+    value = handle.value(_dtype_for(func, handle))
     with torch._C.DisableTorchFunctionSubclass():
-        if guarded is shard.info.param:
-            return use_value(guarded, value, shard.take_gradient)
+        if guarded is handle.info.param:
+            return use_value(guarded, value, handle.take_gradient)
         return use_value(guarded, laid_out(value, layout_of(guarded)), None)
 
 
@@ -208,8 +180,8 @@ def gathered(module: nn.Module) -> Iterator[None]:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"gathered needs a torch.nn.Module, but got {type(module).__name__}.")
-    shards = (getattr(param, "_split", None) for param in module.parameters())
-    owners = dict.fromkeys(shard.owner for shard in shards if isinstance(shard, ShardHandle))
+    handles = (getattr(param, "_split", None) for param in module.parameters())
+    owners = {handle.owner: handle.gatherer for handle in handles if isinstance(handle, ShardHandle)}
     for weights in owners:
         weights.holds += 1
     try:
@@ -219,5 +191,5 @@ def gathered(module: nn.Module) -> Iterator[None]:
     finally:
         for weights in owners:
             weights.holds -= 1
-        for gatherer in {weights.gatherer for weights in owners}:
+        for gatherer in set(owners.values()):
             gatherer.reshard()

@@ -21,7 +21,9 @@ from speed_strategy.zero.state_dict.lazy_tensor import fetching
 from speed_strategy.zero.state_dict.sharded import weight_fetcher
 
 
-def full_state_dict(model: nn.Module, partition: Partition, writes: bool, mmap: MmapWeights | None) -> dict[str, Any]:
+def full_state_dict(
+    model: nn.Module, partition: Partition, writes: bool, mmap_weights: MmapWeights | None
+) -> dict[str, Any]:
     """A rank that `writes` no checkpoint fetches such weights only at their use."""
     full: dict[Any, Any] = {}
     present, fetch = set(model.parameters()), weight_fetcher()
@@ -33,8 +35,8 @@ def full_state_dict(model: nn.Module, partition: Partition, writes: bool, mmap: 
                 stand_in = fetching(info.on_meta(), partial(fetch, bucket, info))
                 full[info.param] = stand_in.as_parameter(info.param.requires_grad)
             continue
-        if isinstance(bucket.weights, ShardedWeights) and mmap is not None:
-            values = {info: mmap.spill(value) for info, value in bucket.weights.peek().items()}
+        if isinstance(bucket.weights, ShardedWeights) and mmap_weights is not None:
+            values = {info: mmap_weights.spill(value) for info, value in bucket.weights.peek().items()}
         else:
             values = bucket.weights.read(HOST)
         full.update({info.param: nn.Parameter(value, info.param.requires_grad) for info, value in values.items()})
@@ -48,7 +50,7 @@ def sent_by_first_rank(model: nn.Module, config: SpeedConfig) -> list[str]:
     return [name for name, param in model.named_parameters(remove_duplicate=False) if param in large]
 
 
-def release_to_files(buckets: Sequence[ShardedWeights], mmap: MmapWeights, ranks: ProcessGroups) -> None:
+def release_to_files(buckets: Sequence[ShardedWeights], mmap_weights: MmapWeights, ranks: ProcessGroups) -> None:
     """One rank on each host writes the files, and all map them. All ranks call this together."""
     hosts = ranks.host_gather(platform.node())
     host = hosts[ranks.world_rank]
@@ -57,22 +59,22 @@ def release_to_files(buckets: Sequence[ShardedWeights], mmap: MmapWeights, ranks
         paths: list[str] = []
         try:
             if shares_files and hosts.index(host) == ranks.world_rank and not weights.unsharded:
-                paths.extend(mmap.write(value) for value in weights.peek().values())
+                paths.extend(mmap_weights.write(value) for value in weights.peek().values())
             visible = [theirs for theirs in ranks.host_gather(paths) if theirs and os.path.exists(theirs[0])]
             if shares_files and visible and not weights.unsharded:
                 files = zip(weights.infos, visible[0], strict=True)
                 weights.replace_by({info: map_file(path, info.on_meta(), shared=False) for info, path in files})
-            release_to_own_files([weights], mmap)
+            release_to_own_files([weights], mmap_weights)
             ranks.host_max([0])
         finally:
             for path in paths:
                 remove(path)
 
 
-def release_to_own_files(buckets: Sequence[ShardedWeights], mmap: MmapWeights) -> None:
+def release_to_own_files(buckets: Sequence[ShardedWeights], mmap_weights: MmapWeights) -> None:
     """As `release_to_files`, without the other ranks' code."""
     for weights in (weights for weights in buckets if not weights.unsharded):
-        weights.replace_by({info: mmap.spill(value) for info, value in weights.peek().items()})
+        weights.replace_by({info: mmap_weights.spill(value) for info, value in weights.peek().items()})
 
 
 def _limits_private_memory() -> bool:

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from speed_strategy.ops.core.stand_ins import lose, vacate
-from speed_strategy.ops.optim.master_weights import split_master
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.layout import ParamInfo
-from speed_strategy.zero.offload.placement import HOST, store
+from speed_strategy.zero.offload.placement import HOST, store_master
 from speed_strategy.zero.params.sharded import ShardedWeights
 from speed_strategy.zero.params.substitution import substituted
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
@@ -39,21 +38,15 @@ def _rewrite(engine: Engine) -> Iterator[Write]:
 
     def write(bucket: Bucket, info: ParamInfo, values: Tensor | None) -> None:
         written[bucket][info] = None
-        if values is None:
-            return
-        weight, remainder = bucket.weights.owned(info)
-        values = values.to(info.dtype)
-        if remainder is not None:
-            values, rest = split_master(values, weight.dtype)
-            store(remainder, rest)
-        store(weight, values)
+        if values is not None:
+            store_master(*bucket.weights.owned(info), values.to(info.dtype))
 
     with torch.inference_mode(False), torch.no_grad():
         partition.before_writing()
         yield write
         engine.ranks.schedule.meet()
         for bucket, infos in written.items():
-            bucket.weights.share_update(list(infos)).wait()
+            bucket.weights.distribute_update(list(infos)).wait()
         engine.shard_server.publish()
         for weights in partition.sharded_weights:
             weights.after_step()

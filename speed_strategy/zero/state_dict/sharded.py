@@ -46,12 +46,12 @@ def is_replicated(bucket: Bucket) -> bool:
     return bucket.weights.half_dtype is None and not isinstance(bucket.weights, ShardedWeights)
 
 
-def weight_piece(bucket: Bucket, info: ParamInfo, as_shared: bool = False) -> Piece | None:
-    """`as_shared` gives what other ranks would be handed, and not what user code has been lent here."""
+def weight_piece(bucket: Bucket, info: ParamInfo, from_shard: bool = False) -> Piece | None:
+    """`from_shard` gives what other ranks would be handed, and not what user code has been lent here."""
     if info.segment is None:
         return None
-    shared = bucket.weights.split_here or (as_shared and isinstance(bucket.weights, ShardedWeights))
-    parts = bucket.weights.owned(info) if shared else (info.owned(info.param.data),)
+    in_shard = bucket.weights.split_here or (from_shard and isinstance(bucket.weights, ShardedWeights))
+    parts = bucket.weights.owned(info) if in_shard else (info.owned(info.param.data),)
     return Piece(info.segment.in_parameter.start, [part for part in parts if part is not None])
 
 
@@ -120,7 +120,7 @@ class ShardedStateDict:
                 self._replicated.append(info)
             elif is_replicated(bucket):
                 continue
-            if holds_first_replica(ranks) and (piece := weight_piece(bucket, info, as_shared=True)) is not None:
+            if holds_first_replica(ranks) and (piece := weight_piece(bucket, info, from_shard=True)) is not None:
                 self.pieces[info.name] = piece
         with substituted(model, stand_ins):
             return model.state_dict()
@@ -128,10 +128,10 @@ class ShardedStateDict:
     def optimizer_state_dict(self, state: ShardedState, gather: Callable[[Any], list[Any]]) -> dict[str, Any]:
         """All ranks call this together. `gather` gives every rank's argument."""
         outline: dict[str, State] = {}
-        for info, shard in state.current_shards().items():
-            outline[info.name] = {name: _outline(value) for name, value in shard.items()}
-            for name in (name for name in shard if is_segment(shard[name]) and holds_first_replica(state.ranks)):
-                self.pieces[f"{info.name} {name}"] = Piece(state.layout.span(info, name).start, [shard[name]])
+        for info, local in state.current_shards().items():
+            outline[info.name] = {name: _outline(value) for name, value in local.items()}
+            for name in (name for name in local if is_segment(local[name]) and holds_first_replica(state.ranks)):
+                self.pieces[f"{info.name} {name}"] = Piece(state.layout.span(info, name).start, [local[name]])
         outlines = {name: theirs[name] for theirs in reversed(gather(outline)) for name in theirs}
         full = {
             info.param: {
