@@ -20,16 +20,16 @@ Pair = tuple[Callable[[], object], Callable[[], object]]
 
 
 def gloos_own(numel: int) -> Pair:
-    whole, share = torch.ones(numel), torch.ones(numel // dist.get_world_size())
-    return lambda: _reduce_scatter(share, whole), lambda: _all_gather(whole, share)
+    full, shard = torch.ones(numel), torch.ones(numel // dist.get_world_size())
+    return lambda: _reduce_scatter(shard, full), lambda: _all_gather(full, shard)
 
 
 def ours(numel: int, ranks: ProcessGroups) -> Pair:
-    gradients, whole = ranks.outgoing(numel, torch.float32).fill_(1), torch.ones(numel)
-    share = torch.ones(numel // ranks.size)
+    gradients, full = ranks.outgoing(numel, torch.float32).fill_(1), torch.ones(numel)
+    shard = torch.ones(numel // ranks.size)
     return (
-        lambda: ranks.reduce_scatter(gradients, lambda parts: sum_into(share, parts)).wait(),
-        lambda: ranks.all_gather(whole).wait(),
+        lambda: ranks.reduce_scatter(gradients, lambda parts: sum_into(shard, parts)).wait(),
+        lambda: ranks.all_gather(full).wait(),
     )
 
 

@@ -11,7 +11,7 @@ from support.tiny_models import tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from speed_strategy import load_safetensors
-from speed_strategy.checkpoint.pretrained import to_file_names
+from speed_strategy.checkpoint.weight_conversion import to_file_names
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, blocks
 
 

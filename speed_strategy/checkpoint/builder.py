@@ -1,4 +1,4 @@
-"""What the Trainer's strategy and Fabric's have in common in a save and a load."""
+"""Builds a checkpoint's state dicts: full ones for a single file, or each rank's shards for a folder."""
 
 import os
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def require_own_files(config: SpeedConfig, plugin: object | None) -> None:
 
 
 class StateDictBuilder:
-    """One checkpoint in the making. All ranks make the same calls."""
+    """Collects the state dicts of one checkpoint. All ranks must make the same calls."""
 
     def __init__(self, config: SpeedConfig, engine: Engine | None, rank: int, world_size: int) -> None:
         # None for a single file.
@@ -50,7 +50,7 @@ class StateDictBuilder:
         return engine.model_state_dict(model)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any] | None:
-        """None for an optimizer whose state is whole."""
+        """None if the optimizer's state is not sharded, so that its own `state_dict` serves."""
         left_sharded = ShardedState.left_sharded_in(optimizer)
         sharded = self._engine.partition.sharded.get(optimizer) if self._engine else None
         state = left_sharded or (sharded.state if sharded else None)

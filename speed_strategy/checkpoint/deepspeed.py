@@ -1,4 +1,4 @@
-"""Turns a folder of DeepSpeed's ZeRO into a Lightning checkpoint whose tensors are read on demand."""
+"""Turns a DeepSpeed ZeRO checkpoint into a Lightning checkpoint whose tensors are read on demand."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ _LIGHTNING = "2.6.0"
 
 
 def open_deepspeed(folder: Location, prefix: str, note: Callable[[str], None]) -> dict[str, Any]:
-    """`prefix` goes before every weight's name. `note` is told what can't be carried over."""
+    """`prefix` goes before every weight's name. `note` is called with a message for whatever can't be imported."""
     files = read_files(folder)
     with parsing(files.folder):
         model, trained = files.models[0], files.trained()
@@ -64,8 +64,8 @@ def _weights(files: Files, masters: dict[str, Tensor], note: Callable[[str], Non
             full[alias] = full[name]
     weights = {name: unwrapped(value) for name, value in model["module"].items()} | full
     # Stage 3 has an empty tensor in each parameter's place.
-    hollow = [name for name, value in weights.items() if isinstance(value, Tensor) and value.shape == (0,)]
-    if absent := [name for name in hollow if files.stage == 3 and name not in {*full, *model["buffer_names"]}]:
+    empty = [name for name, value in weights.items() if isinstance(value, Tensor) and value.shape == (0,)]
+    if absent := [name for name in empty if files.stage == 3 and name not in {*full, *model["buffer_names"]}]:
         note(f"{files.folder} has no values for {len(absent)} frozen weights, such as {absent[0]}. They are left out.")
     return {name: value for name, value in weights.items() if name not in absent}
 
@@ -80,7 +80,7 @@ def _decay_rule(model: dict[str, Any]) -> dict[str, bool]:
 
 
 def _progress(model: dict[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
-    """For a run outside Lightning. Its next batch is an epoch's first."""
+    """Lightning's loop state for a run that didn't use Lightning. It resumes at the start of an epoch."""
     steps, scheduler = model["global_steps"], model.get("lr_scheduler")
     of_torch = isinstance(scheduler, dict) and "last_epoch" in scheduler
     if scheduler and not of_torch:

@@ -22,7 +22,7 @@ _UNSUPPORTED = {
     r"^offloaded_tensors$": "NVMe offload, which keeps the optimizer's state in other files",
 }
 
-# Elements of a flat tensor, from a start up to a stop.
+# A flat tensor, and the start and stop of a range of its elements.
 Run = tuple[LazyTensor, int, int]
 
 
@@ -85,7 +85,7 @@ class Files:
             if self.stage == 3:  # Each parameter is cut into equal parts.
                 size = -(-size // len(sizes))
                 spans[name] = [(start, start + size)] * len(sizes)
-            else:  # The parameters lie end to end, and that is cut.
+            else:  # The parameters are concatenated, and the result is cut into partitions.
                 ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
                 spans[name] = [(max(start - low, 0), min(start + size, high) - low) for low, high in ends]
             start += size + padding
@@ -93,7 +93,7 @@ class Files:
 
 
 def joined(runs: Sequence[Run], shape: Sequence[int]) -> LazyTensor:
-    """The runs end to end. What is left over is padding."""
+    """Concatenate the ranges into a lazy tensor of this shape. Elements beyond it are padding."""
     like = torch.empty(shape, dtype=runs[0][0].dtype, device="meta")
     runs = [run for run in runs if run[2] > run[1]]
     if sum(stop - start for _, start, stop in runs) < like.numel() or any(run[2] > run[0].numel() for run in runs):

@@ -10,7 +10,7 @@ class CheckpointError(RuntimeError):
 
 
 class UnsafeCheckpointError(CheckpointError, pickle.UnpicklingError):
-    """Also what torch.load raises, which code written for DDP may catch."""
+    """It is also an `UnpicklingError`, which torch.load raises and code written for DDP may catch."""
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def damaged(path: object, cause: object) -> CheckpointError:
 
 @contextmanager
 def parsing(path: object) -> Iterator[None]:
-    """Damaged bytes can make a parser raise nearly anything."""
+    """Turn any error into a `CheckpointError`: damaged bytes can make a parser raise nearly anything."""
     try:
         yield
     except (CheckpointError, MemoryError):

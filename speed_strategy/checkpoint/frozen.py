@@ -19,7 +19,10 @@ Gather = Callable[[Any], list[Any]]
 
 
 class FrozenWeights:
-    """Follows one model. `requires_grad` isn't enough: an averaged copy or a layer frozen later has changed."""
+    """Tracks which of a model's frozen weights still have the values that it was built with.
+
+    `requires_grad` isn't enough: an averaged copy, or a layer that was frozen during training, has other values.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -28,14 +31,14 @@ class FrozenWeights:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Surround the loading of a checkpoint, before the first `start`."""
+        """Wrap the loading of a checkpoint before the first `start`, to note which weights it overwrites."""
         before = _local_checksums(dict(self.model.named_parameters())) if self._as_built is None else {}
         yield
         after = _local_checksums({name: param for name, param in self.model.named_parameters() if name in before})
         self._overwritten |= {name for name, bits in after.items() if bits != before[name]}
 
     def start(self, engine: Engine, gather: Gather) -> None:
-        """All ranks call this together."""
+        """Record the checksums of the weights as built, once. All ranks call this together."""
         if self._as_built is None:
             overwritten = gather(self._overwritten)[0]
             names = [name for name, _ in self.model.named_parameters() if name not in overwritten]
@@ -51,21 +54,21 @@ class FrozenWeights:
 
 @contextmanager
 def hidden(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
-    """State dicts leave these parameters out."""
+    """Leave these parameters out of the state dicts that are made in the block."""
     params = dict(model.named_parameters())
     with substituted(model, {params[name]: None for name in names if name in params}):
         yield
 
 
 def aliases(model: nn.Module, names: Iterable[str]) -> set[str]:
-    """With the other names of those that are tied."""
+    """The given names, and all other names that the same parameters have through tying."""
     params = dict(model.named_parameters(remove_duplicate=False))
     meant = {params[name] for name in names if name in params}
     return {name for name, param in params.items() if param in meant}
 
 
 def excuse(model: nn.Module, names: set[str]) -> RemovableHandle:
-    """Until the handle is removed, `load_state_dict` doesn't miss these."""
+    """Keep `load_state_dict` from reporting these names as missing, until the handle is removed."""
     # No closure: a DataLoader's workers may be sent the model meanwhile.
     return model.register_load_state_dict_post_hook(partial(_forget, names))
 
@@ -75,7 +78,7 @@ def _forget(names: set[str], _: nn.Module, keys: Any) -> None:
 
 
 def require_same_base(model: nn.Module, left_out: Mapping[str, int], engine: Engine, gather: Gather) -> None:
-    """All ranks call this together."""
+    """Raise unless the model has the weights that a checkpoint left out. All ranks call this together."""
     found = checksums(model, list(left_out), engine, gather)
     for name in (name for name in left_out if found.get(name) != left_out[name]):
         raise CheckpointError(
@@ -86,7 +89,7 @@ def require_same_base(model: nn.Module, left_out: Mapping[str, int], engine: Eng
 
 
 def checksums(model: nn.Module, names: list[str], engine: Engine | None, gather: Gather) -> dict[str, int]:
-    """The sum of a weight's bits, which doesn't depend on how it is cut up. A whole weight is the first rank's."""
+    """The sum of each weight's bits, which doesn't depend on sharding. For an unsharded weight, rank 0's counts."""
     params = dict(model.named_parameters())
     params = {name: params[name] for name in names if name in params}
     parts: dict[str, int] = {}

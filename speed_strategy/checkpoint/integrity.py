@@ -1,4 +1,4 @@
-"""Checks a file of torch.save's against the CRCs of its zip records, which torch.load ignores."""
+"""Checks a file that torch.save wrote against the CRCs of its zip records, which torch.load ignores."""
 
 import os
 import posixpath
@@ -14,14 +14,14 @@ from speed_strategy.checkpoint.errors import parsing, raising_together
 from speed_strategy.checkpoint.location import Location
 
 _BLOCK = 2**22
-# By these first bytes, torch tells its format from the one before 1.6, which has no checksums.
+# torch recognises its zip format by these first bytes. Its legacy format has no checksums.
 _ZIP = b"PK\x03\x04"
 
 Gather = Callable[[Any], list[Any]]
 
 
 class Part(NamedTuple):
-    """Which of a file's tensors to check, if `readers` ranks divide them. Every part has the other records too."""
+    """Which of a file's tensors to check, if `readers` ranks divide them. All other records are in every part."""
 
     reader: int
     readers: int
@@ -32,11 +32,11 @@ NO_TENSORS = Part(-1, 1)
 
 
 def part_of(path: str | os.PathLike[str], rank: int, gather: Gather) -> Part:
-    """All ranks call this together. Those that see one file divide it, and a host's own copy is another file."""
+    """This rank's part: ranks that see the same file divide it. All ranks call this together."""
     try:
         status = os.stat(path)
         mine: tuple[Any, ...] = str(path), status.st_ino, status.st_size, status.st_ctime_ns
-    except (OSError, ValueError):  # It is in a store, or the load will say what is wrong.
+    except (OSError, ValueError):  # It is in an object store, or else loading it will report the error.
         mine = (str(path),)
     everyone = gather(mine)
     return Part(everyone[:rank].count(mine), everyone.count(mine))
@@ -51,7 +51,7 @@ def open_archive(file: IO[bytes]) -> zipfile.ZipFile:
 
 
 def require_intact(source: Location, part: Part = WHOLE, name: object = None) -> None:
-    """The error calls the file `name`, if there is one."""
+    """Raise `CheckpointError` if a checksum is wrong. `name` replaces the path in the message."""
     with parsing(name or source), source.open() as file:
         if file.read(len(_ZIP)) != _ZIP:
             return
@@ -64,13 +64,13 @@ def require_intact(source: Location, part: Part = WHOLE, name: object = None) ->
 
 
 def require_intact_if_local(path: str | os.PathLike[str], part: Part, name: object = None) -> None:
-    """For a path that other code is about to load, and may have its own meaning for."""
+    """Check the path if it is a local file. Other code is about to load it, and may accept other kinds of path."""
     if os.path.isfile(path):
         require_intact(Location.of(path), part, name)
 
 
 def require_intact_together(path: str | os.PathLike[str], rank: int, gather: Gather, name: object = None) -> None:
-    """The same, where all ranks are about to load. They all raise or none does."""
+    """Check a local file that all ranks are about to load. Either all of them raise, or none does."""
     part = part_of(path, rank, gather)
     with raising_together(gather):
         require_intact_if_local(path, part, name)
@@ -78,7 +78,7 @@ def require_intact_together(path: str | os.PathLike[str], rank: int, gather: Gat
 
 @contextmanager
 def checking_download(url: str) -> Iterator[None]:
-    """Surround a load through torch.hub. It keeps the file, and would load a damaged one again the next time."""
+    """Wrap a load through torch.hub, which caches the file and would load a damaged one again the next time."""
     kept = os.path.join(torch.hub.get_dir(), "checkpoints", posixpath.basename(urlparse(url).path))
     try:
         yield
@@ -88,7 +88,7 @@ def checking_download(url: str) -> Iterator[None]:
 
 
 def _records_in(part: Part, records: list[zipfile.ZipInfo]) -> list[zipfile.ZipInfo]:
-    """Each reader gets one stretch of the file, of about equal length."""
+    """Each reader gets one contiguous range of the file, of about equal length."""
     length = max((record.header_offset + record.compress_size for record in records), default=0) + 1
 
     def is_mine(record: zipfile.ZipInfo) -> bool:

@@ -53,12 +53,12 @@ class Location:
         return os.path.lexists(self.path) if self.is_local else self.fs.exists(self.path)
 
     def sizes(self) -> dict[str, int]:
-        """The names in a folder, each with its bytes. Other ranks may just have written them."""
+        """The size of each entry in a folder. It isn't cached, since other ranks may just have written them."""
         self.fs.invalidate_cache(self.path)
         if not self.is_folder():
             return {}
         if self.is_local:
-            # Entries of other runs may go while this looks.
+            # Another run may delete an entry meanwhile.
             return {name: _size(os.path.join(self.path, name)) for name in os.listdir(self.path)}
         return {posixpath.basename(item["name"].rstrip("/")): item["size"] for item in self.fs.ls(self.path, True)}
 
@@ -73,7 +73,7 @@ class Location:
 
     @contextmanager
     def create(self) -> Iterator["Sink"]:
-        """A file that is on the disk when the block has ended. A store shows it only then."""
+        """Write a file, and sync it to disk at the end of the block. An object store shows it only then."""
         self.fs.makedirs(self.parent.path, exist_ok=True)
         with self.fs.open(self.path, "wb") as file:
             sink = Sink(file)
@@ -88,7 +88,7 @@ class Location:
                 os.fsync(file.fileno())
 
     def sync(self) -> None:
-        """Put a local folder's list of names on the disk, where the system has a way to."""
+        """Sync a local folder's entries to disk, if the system supports that."""
         if self.is_local:
             with suppress(OSError):
                 handle = os.open(self.path, os.O_RDONLY)
@@ -105,7 +105,7 @@ class Location:
             self.fs.mv(self.path, target.path, recursive=self.is_folder())
 
     def delete(self) -> None:
-        """A link goes, and not what it points to."""
+        """Delete a file or a folder. For a link, delete the link and not its target."""
         with suppress(FileNotFoundError):
             if self.is_link():
                 os.unlink(self.path)
@@ -123,7 +123,7 @@ class Location:
 
 
 class Sink:
-    """Counts the bytes that it passes on, and remembers why it couldn't."""
+    """A file wrapper that counts the bytes written, and remembers the first error."""
 
     def __init__(self, file: Any) -> None:
         self._file, self._written = file, 0

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 
 def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[str]:
-    """In the order in which its state dict numbers them. Empty if it has a parameter from elsewhere."""
+    """The optimizer's parameter names, in the order of its state dict. Empty if any is not the model's."""
     names = {param: name for name, param in model.named_parameters()}
     params = [param for group in optimizer.param_groups for param in group["params"]]
     return [names[param] for param in params] if all(param in names for param in params) else []
@@ -17,7 +17,10 @@ def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[str]:
 def renumbered(
     state_dict: dict[str, Any], saved: Sequence[str], model: nn.Module, optimizer: Optimizer
 ) -> dict[str, Any]:
-    """Unchanged, to be matched by position, if the model has been renamed or has other groups."""
+    """Renumber a saved optimizer state dict, whose parameters had the names `saved`, for this optimizer.
+
+    If the model has other names or groups, the state dict is returned unchanged, and so is matched by position.
+    """
     live, groups = parameter_names(model, optimizer), state_dict["param_groups"]
     numbers = [number for group in groups for number in group["params"]]
     # DeepSpeed drops the groups in which nothing is trained.

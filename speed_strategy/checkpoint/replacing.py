@@ -1,4 +1,4 @@
-"""Puts a new checkpoint in an old one's place, so that a kill at any moment leaves one of them whole."""
+"""Replaces a checkpoint atomically: a kill at any moment leaves the old or the new one intact."""
 
 import hashlib
 import os
@@ -20,7 +20,7 @@ INDEX = ".metadata"
 SHARDS = "shards-"
 _PARTIAL = ".partial-"
 _PARTIAL_NAME = re.compile(r"\.partial-[0-9a-f]{12}-[0-9a-f]{12}")
-# Seconds without a write.
+# A partial save that nothing has written to for this many seconds is deleted.
 _ABANDONED_AFTER = 3600
 
 
@@ -29,12 +29,12 @@ def new_token() -> str:
 
 
 def partial_of(target: Location, token: str = "") -> Location:
-    """Not named after the target: Lightning finds the latest checkpoint by parts of its name."""
+    """The temporary path of a save. It hides the target's name, by which Lightning finds the latest checkpoint."""
     return target.parent / f"{_PARTIAL}{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}-{token}"
 
 
 def clear_partials(target: Location) -> None:
-    """Remove what killed saves have left: to this path, and long ago to others beside it."""
+    """Remove what killed saves to this path have left, and abandoned saves to other paths in its folder."""
     prefix = partial_of(target).name
     for name in filter(_PARTIAL_NAME.fullmatch, target.parent.sizes()):
         if name.startswith(prefix) or _is_abandoned(target.parent / name):
@@ -66,14 +66,14 @@ def require_replaceable(target: Location) -> None:
 
 @contextmanager
 def replacing(target: Location) -> Iterator[Sink]:
-    """A file that takes the target's name once it is whole."""
+    """Write a temporary file, which replaces the target once it is complete."""
     with staged(target) as partial, partial.create() as sink:
         yield sink
 
 
 @contextmanager
 def staged(target: Location) -> Iterator[Location]:
-    """A place for a file or a link that takes the target's name when the block has ended."""
+    """Yield a temporary path for a file or a link, which replaces the target at the end of the block."""
     partial = partial_of(target, new_token())
     with writing(target):
         require_replaceable(target)
@@ -95,13 +95,13 @@ def put_in_place(partial: Location, target: Location) -> None:
 
 
 def beside(target: Location) -> Location:
-    """A name for the moment in which a whole checkpoint can't have its own. `ckpt_path="last"` still finds it."""
+    """A name for a complete checkpoint while it can't have its own. `ckpt_path="last"` still finds it there."""
     stem, suffix = posixpath.splitext(target.name)
     return target.parent / f"{stem}-moving-{new_token()}{suffix}"
 
 
 def remove(target: Location) -> None:
-    """A checkpoint is gone at once, or whole."""
+    """Delete a checkpoint so that a kill leaves it either intact or gone."""
     if target.is_local and target.is_folder() and not target.is_link():
         target.move_to(target := partial_of(target, new_token()))
     elif not target.is_local and target.is_folder():

@@ -1,4 +1,4 @@
-"""Reads pickles and torch.save files without importing or calling anything that they name, and tensors on demand."""
+"""Reads pickles and torch.save files without importing or calling anything that they name. Tensors are lazy."""
 
 import copyreg
 import io
@@ -31,7 +31,7 @@ _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_paramet
 
 
 class Opaque:
-    """Stands for an object of another's class, or for a function's result. It is written back as it was read."""
+    """Stands for an object of a class that isn't imported, or a function's result. It is saved as it was read."""
 
     module = name = ""
     args: tuple[Any, ...]
@@ -73,7 +73,7 @@ def fields(value: Any) -> dict[str, Any]:
 
 @dataclass(eq=False)
 class OpaqueStorage:
-    """It is written back only where it makes up something other than a plain tensor."""
+    """A stored storage. It is saved again only if it backs something other than a plain tensor."""
 
     kind: Any
     size: int
@@ -104,7 +104,7 @@ def load_pickle(location: Location) -> Any:
 
 
 def load_torch_file(location: Location) -> Any:
-    """Its tensors are `LazyTensor`. They are read in pieces, which have no checksums, so the file is checked first."""
+    """Load a file with lazy tensors. Their partial reads can't be verified, so the file's checksums come first."""
     require_intact(location)
     with parsing(location), location.open() as file, open_archive(file) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}

@@ -23,7 +23,7 @@ _DTYPES = {
 
 
 def read_safetensors(file: Path) -> dict[str, Tensor]:
-    """The tensors are read when used."""
+    """The file's tensors, as lazy tensors."""
     from safetensors import SafetensorError, safe_open
 
     def read(key: str, start: int, stop: int) -> Tensor:
@@ -42,13 +42,13 @@ def read_safetensors(file: Path) -> dict[str, Tensor]:
                     torch.empty(entry.get_shape(), dtype=dtype, device="meta"), partial(read, key)
                 )
     except SafetensorError as error:
-        raise ValueError(f"{file} is not a whole safetensors file: {error}.") from error
+        raise ValueError(f"{file} is not a complete safetensors file: {error}.") from error
     return tensors
 
 
 def write_safetensors(tensors: Mapping[str, Tensor], sink: Sink) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    # The format allows no gaps, so this is what aligns them.
+    # The format allows no padding. Writing the widest dtypes first keeps every tensor aligned.
     names, end = sorted(tensors, key=lambda name: -tensors[name].itemsize), 0
     for name in names:
         tensor = tensors[name]

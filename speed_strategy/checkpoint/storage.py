@@ -9,7 +9,7 @@ import weakref
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ from speed_strategy.checkpoint.trees import Path, map_tensors
 from speed_strategy.checkpoint.versions import KEY, notes_in, require_known
 from speed_strategy.zero.salvage import Damage
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, copy_of
+
+_LEGACY_START = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
 
 def save_file(checkpoint: dict[str, Any], target: Location) -> None:
@@ -44,9 +46,9 @@ def _is_trainers_state(path: Path) -> bool:
 def load(
     source: Location, weights_only: bool | None, stays: Callable[[Path], bool] = _is_trainers_state, part: Part = WHOLE
 ) -> dict[str, Any]:
-    """A tensor that `stays` is in the files until it is copied, so that a rank reads only what it keeps.
+    """Open a checkpoint. Tensors whose path `stays` accepts are lazy or mapped, so a rank reads only what it keeps.
 
-    Of a single file it also reads `part`, to check it. The other ranks must check the rest, and raise together.
+    For a single file, this verifies the checksums of `part`. The other ranks must verify the rest, and raise together.
     """
     checkpoint = _open(source, partial(_load_file, weights_only=weights_only, part=part))
     copies: dict[int, Tensor] = {}
@@ -60,7 +62,7 @@ def load(
 
 
 class Unread:
-    """The tensors that `load` has left in a folder, which a later save may replace."""
+    """Tracks the lazy tensors that `load` returned, so they can be read before a save replaces their folder."""
 
     def __init__(self) -> None:
         self._tensors: list[weakref.ref[LazyTensor]] = []
@@ -83,7 +85,7 @@ class Unread:
 
 
 def inspect(source: Location) -> dict[str, Any]:
-    """Every tensor is `LazyTensor`, and every object of another's class `Opaque`."""
+    """Open a checkpoint without running its code: tensors are `LazyTensor`, and objects of other classes `Opaque`."""
     return _open(source, load_torch_file)
 
 
@@ -112,7 +114,7 @@ def _open(source: Location, read: Callable[[Location], Any]) -> dict[str, Any]:
 def _load_file(source: Location, weights_only: bool | None, part: Part) -> Any:
     require_intact(source, part)
     with parsing(source), source.open() as file:
-        # torch can't map the format that it had before 1.6. Windows would let no later save replace a mapped file.
+        # torch can't map its legacy format. On Windows, no later save could replace a mapped file.
         mapped = source.is_local and sys.platform != "win32" and zipfile.is_zipfile(file)
         file.seek(0)
         try:
@@ -120,6 +122,16 @@ def _load_file(source: Location, weights_only: bool | None, part: Part) -> Any:
         except (ImportError, AttributeError) as error:
             raise CheckpointError(f"{source} holds an object whose class can't be imported: {error}") from error
         except pickle.UnpicklingError as error:
-            if "GLOBAL" not in str(error):
+            if "GLOBAL" in str(error):
+                cause = "holds objects that could run code when loaded"
+            elif "zipfile format" in str(error) and _is_legacy(file):
+                cause = "is in torch's legacy format, which this torch loads only with weights_only=False"
+            else:
                 raise
-            raise UnsafeCheckpointError(f"{source} holds objects that could run code when loaded. {error}") from None
+            raise UnsafeCheckpointError(f"{source} {cause}. {error}") from None
+
+
+def _is_legacy(file: BinaryIO) -> bool:
+    """Recent versions of torch give any file that is no zip archive the same error, even a damaged one."""
+    file.seek(0)
+    return file.read(len(_LEGACY_START)) == _LEGACY_START

@@ -23,7 +23,7 @@ _ALIGNMENT = 64
 
 
 def write_torch_file(tree: Any, sink: Sink) -> None:
-    """Its tensors are on the host, or `LazyTensor`."""
+    """The tree's tensors must be CPU tensors or lazy tensors."""
     pickled, sink = io.BytesIO(), Sink(sink)
     pickler = _Pickler(pickled)
     pickler.dump(tree)

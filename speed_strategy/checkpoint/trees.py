@@ -11,7 +11,7 @@ Path = tuple[Any, ...]
 
 
 def map_tensors(tree: Any, change: Callable[[Path, Tensor], Any], path: Path = ()) -> Any:
-    """New dicts, lists and tuples around the changed tensors. Other objects stay as they are, unopened."""
+    """Copy the dicts, lists and tuples, with `change` applied to each tensor. Other objects aren't looked into."""
     if isinstance(tree, Tensor):
         return change(path, tree)
     if type(tree) in (dict, OrderedDict):

@@ -6,8 +6,8 @@ from typing import Any
 from speed_strategy.checkpoint.errors import CheckpointError
 
 FORMAT = 1
-# In a checkpoint: the names of the optimizers' parameters, the frozen weights that were left out, and what a dead
-# rank has taken along.
+# In a checkpoint: the names of the optimizers' parameters, the frozen weights that were left out, and what was
+# lost with a dead rank.
 # In a sharded folder's index: the item that holds all but the tensors.
 KEY = "speed_strategy"
 

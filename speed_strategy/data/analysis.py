@@ -1,11 +1,15 @@
 """A metric's folder, in DeepSpeed's layout: writing it, and opening it with its contents checked."""
 
+import json
 import os
 import re
 import sys
 import tempfile
 import warnings
-from dataclasses import dataclass, field
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +17,11 @@ import numpy as np
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.data.fingerprint import Fingerprint, to_numpy
-from speed_strategy.data.record import Record, checksum, ignoring_damage
 from speed_strategy.data.rows import AmbiguousDtypeError, IndexedDataset, narrowest, write_rows
 
 StrPath = str | os.PathLike[str]
 
+FORMAT_VERSION = 1
 _RECORD = "analysis.json"
 _TOTAL = "metric_value"
 _PER_SAMPLE = ("sample_to_metric", "index_to_metric", "index_to_sample", "index_to_sample_percentile_merged")
@@ -42,7 +46,7 @@ class Metric:
     reordered: bool = field(repr=False)
 
     def check(self, dataset: Any) -> None:
-        """Raise ValueError if this is the analysis of another dataset. DeepSpeed's tell only their length."""
+        """Raise ValueError if this is the analysis of another dataset. For DeepSpeed's, only the length is known."""
         if len(dataset) != len(self.values):
             cause: str | None = f"it covers {len(self.values):,} samples, and this dataset has {len(dataset):,}"
         else:
@@ -52,6 +56,60 @@ class Metric:
             raise ValueError(
                 f"The analysis in {self.folder} is of a different dataset: {cause}. Analyse this dataset{other_way}."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Record:
+    """The one file that we add to DeepSpeed's: what was analysed, and the checksums of the results.
+
+    Attributes:
+        source: A hash of the dataset and the metric's settings, by which a second run knows its own result.
+        dataset: The fingerprint of the dataset that the ids index.
+        checksums: The CRC-32 of each `.bin` file, by the end of its name.
+    """
+
+    source: str | None
+    dataset: Fingerprint | None
+    checksums: dict[str, int]
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, path: Path) -> "_Record | None":
+        """None if there is none, as in DeepSpeed's analyses."""
+        try:
+            fields = json.loads(path.read_text(encoding="utf-8-sig"))
+            if fields["format_version"] <= FORMAT_VERSION:
+                dataset = fields["dataset"] and Fingerprint(**fields["dataset"])
+                return cls(source=fields["source"], dataset=dataset, checksums=dict(fields["checksums"]))
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is truncated or damaged ({error!r}). Run the analysis again.") from error
+        raise NewerFormatError(
+            f"{path} has format version {fields['format_version']}, but this speed-strategy reads only up to "
+            f"{FORMAT_VERSION}. Upgrade speed-strategy, or analyse into another folder."
+        )
+
+
+class NewerFormatError(ValueError):
+    """An analysis in a newer format. Unlike a damaged one, it is never overwritten."""
+
+
+@contextmanager
+def _ignoring_damage() -> Iterator[None]:
+    """Ignore a damaged or missing analysis, which is about to be computed again."""
+    try:
+        yield
+    except NewerFormatError:
+        raise
+    except (ValueError, FileNotFoundError):
+        pass
+
+
+def checksum(flat: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(flat).data)
 
 
 def open_metric(save_path: StrPath, name: str) -> Metric:
@@ -134,8 +192,8 @@ def write_total(save_path: StrPath, name: str, total: np.ndarray, *, source: str
 def stored_source(save_path: StrPath, name: str) -> str | None:
     """What the analysis there was made from, if it is ours and undamaged."""
     folder = metric_folder(save_path, name)
-    with ignoring_damage():
-        record = Record.read(_path(folder, _RECORD))
+    with _ignoring_damage():
+        record = _Record.read(_path(folder, _RECORD))
         if record:
             _open(folder, tuple(record.checksums))
             return record.source
@@ -166,7 +224,7 @@ def _existing_folder(save_path: StrPath, name: str, suffix: str) -> Path:
     if _path(folder, f"{suffix}.idx").exists():
         return folder
     # A later format may have other files.
-    Record.read(_path(folder, _RECORD))
+    _Record.read(_path(folder, _RECORD))
     if suffix != _TOTAL and _path(folder, f"{_TOTAL}.idx").exists():
         raise ValueError(f"Metric {name!r} in {save_path} is a sum over the dataset, with no value for each sample.")
     if suffix == _TOTAL and _path(folder, f"{_PER_SAMPLE[0]}.idx").exists():
@@ -180,8 +238,8 @@ def _existing_folder(save_path: StrPath, name: str, suffix: str) -> Path:
     raise FileNotFoundError(f"{save_path} holds no analysis of {name!r}. {remedy}")
 
 
-def _open(folder: Path, suffixes: tuple[str, ...]) -> tuple[Record | None, list[IndexedDataset]]:
-    record = Record.read(_path(folder, _RECORD))
+def _open(folder: Path, suffixes: tuple[str, ...]) -> tuple[_Record | None, list[IndexedDataset]]:
+    record = _Record.read(_path(folder, _RECORD))
     files = [_open_rows(_path(folder, suffix)) for suffix in suffixes]
     for suffix, file in zip(suffixes, files, strict=True):
         if record and record.checksums.get(suffix) != checksum(file.flat):
@@ -201,15 +259,15 @@ def _open_rows(prefix: Path) -> IndexedDataset:
 
 
 def _publish(folder: Path, contents: dict[str, Any], fingerprint: Fingerprint | None, source: str | None) -> None:
-    with ignoring_damage():
-        Record.read(_path(folder, _RECORD))
+    with _ignoring_damage():
+        _Record.read(_path(folder, _RECORD))
     folder.mkdir(parents=True, exist_ok=True)
     _require_closed(folder)
     checksums = {suffix: checksum(flat) for suffix, (flat, _) in contents.items()}
     with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as staging:
         for suffix, (flat, lengths) in contents.items():
             write_rows(Path(staging, suffix), flat, lengths)
-        Record(source=source, dataset=fingerprint, checksums=checksums).write(Path(staging, _RECORD))
+        _Record(source=source, dataset=fingerprint, checksums=checksums).write(Path(staging, _RECORD))
         # The record goes first: after a kill between two renames, its checksums expose the mixture.
         for suffix in (_RECORD, *(f"{suffix}.{end}" for suffix in contents for end in ("bin", "idx"))):
             Path(staging, suffix).replace(_path(folder, suffix))

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from speed_strategy.data.analysis import checksum
 from speed_strategy.data.order import Analysis, Cursor, Draw, checked_analysis, metric_values, shuffle_keys
-from speed_strategy.data.record import checksum
 from speed_strategy.data.schedule import Schedule, ScheduleLike, checked_count
 
-# A pass's number, and some admitted samples' shuffle keys and ids.
+# Consecutive admitted samples: the number of their pass over the data, their shuffle keys and their ids.
 Run = tuple[int, np.ndarray, np.ndarray]
 
 
@@ -116,14 +116,14 @@ class CurriculumOrder:
             if not len(self._within(self._counts(step))):
                 raise self._empty_pool(step)
 
-    def draw(self, cursor: Cursor, step: int, shares: int) -> Draw:
-        wanted, runs = shares * self._batch_size, []
+    def draw(self, cursor: Cursor, step: int, num_batches: int) -> Draw:
+        wanted, runs = num_batches * self._batch_size, []
         stream = self.admitted(cursor, step)
         while wanted > 0:
             runs.append(next(stream))
             wanted -= len(runs[-1][2])
-        ids, cursor = take(runs, shares * self._batch_size)
-        return Draw(np.split(ids, shares), cursor)
+        ids, cursor = take(runs, num_batches * self._batch_size)
+        return Draw(np.split(ids, num_batches), cursor)
 
     def admitted(self, cursor: Cursor, step: int) -> Iterator[Run]:
         """The samples that `step` admits, from `cursor` on, without end."""

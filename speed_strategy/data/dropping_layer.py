@@ -1,5 +1,6 @@
 """The pair of hooks that shows one block a selection of its tokens."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-from speed_strategy.data.blocks import check_attention, declared_arguments
 from speed_strategy.data.kept_tokens import KeptTokens, draw, layout_of, real_tokens
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 @dataclass(eq=False)
@@ -41,17 +42,17 @@ def _is_for_gradients() -> bool:
 
 
 class DroppingLayer:
-    """Hooks, unlike a new forward, leave room for `fuse`, and work on either side of any checkpointing."""
+    """Uses hooks, which unlike a replaced forward work with `fuse`, and inside or outside activation checkpointing."""
 
-    # What a copy or a pickle of the model gets, since it must not drop tokens.
+    # A copy or a pickle of the model gets these defaults, since it must not drop tokens.
     micro_batch: MicroBatch | None = None
     _running: tuple[KeptTokens, Tensor] | None = None
     _handles: Sequence[RemovableHandle] = ()
 
     def __init__(self, name: str, block: nn.Module, number: int, layouts: dict[str, tuple[str, ...]]) -> None:
-        check_attention(name, block)
+        _check_attention(name, block)
         self._name, self._number, self._layouts = name, number, layouts
-        self._positional, self._declared = declared_arguments(block)
+        self._positional, self._declared = _declared_arguments(block)
         self._first = self._positional[0] if self._positional else "argument 0"
         self._sequence_first = layouts.get(self._first, ("b",))[0].startswith("t")
         if getattr(getattr(block, "self_attn", None), "batch_first", True) is False and not self._sequence_first:
@@ -60,7 +61,7 @@ class DroppingLayer:
                 f'Tell TokenDropping so, with layouts={{"{self._first}": "tb."}}.'
             )
         self._recomputed_in = -1
-        # Innermost, so that other hooks, such as those behind output_hidden_states, get whole results.
+        # Innermost, so that other hooks, such as those behind output_hidden_states, get full-length results.
         self._handles = [
             block.register_forward_pre_hook(self._before, with_kwargs=True),
             block.register_forward_hook(self._after, prepend=True, always_call=True),
@@ -169,8 +170,8 @@ class DroppingLayer:
                 f"Dropped tokens can't pass {self._name} unchanged, since its result isn't a tensor with the shape "
                 "of its input, or a tuple that starts with one. Leave it out of TokenDropping's `layers`."
             )
-        whole = self._swapped(kept.put_hidden(hidden, self._swapped(selection)))
-        return type(result)([whole, *result[1:]]) if is_sequence else whole
+        full = self._swapped(kept.put_hidden(hidden, self._swapped(selection)))
+        return type(result)([full, *result[1:]]) if is_sequence else full
 
 
 def remove_left_over(block: nn.Module) -> None:
@@ -182,3 +183,24 @@ def remove_left_over(block: nn.Module) -> None:
 
 def _tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _declared_arguments(block: nn.Module) -> tuple[list[str], set[str] | None]:
+    """The names of the block's positional arguments, and of all that it declares: None if it declares none."""
+    parameters = list(inspect.signature(type(block).forward).parameters.values())[1:]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if not named and len(children := list(block.children())) == 1:
+        # A wrapper that checkpoints, shards or compiles the real block.
+        return _declared_arguments(children[0])
+    return [p.name for p in named if p.kind in _POSITIONAL], {p.name for p in named} or None
+
+
+def _check_attention(name: str, block: nn.Module) -> None:
+    """Flash attention finds documents and windows by counting tokens, so it would be silently wrong on a selection."""
+    for module in block.modules():
+        kind = getattr(getattr(module, "config", None), "_attn_implementation", None)
+        if isinstance(kind, str) and kind not in ("sdpa", "eager"):
+            raise ValueError(
+                f"TokenDropping can't make the masks of {kind} follow the kept tokens in {name}. "
+                'Load the model with attn_implementation="sdpa".'
+            )

@@ -43,8 +43,8 @@ class Feed:
         self.progress, self._rank, self._replicas, self._world_size = progress, rank, replicas, world_size
         self._samples = self._tokens = 0
         self._built_for: tuple[Any, int] = (None, 0)
-        self._easy: CurriculumOrder | None = None
-        self._packs: BudgetOrder | None = None
+        self._curriculum_order: CurriculumOrder | None = None
+        self._budget_order: BudgetOrder | None = None
         self._loader: ReorderedLoader | None = None
         self._current: _Planned | None = None
         self._epoch_is_a_pass = self._warned = False
@@ -58,20 +58,20 @@ class Feed:
         batches = plain_batch_sampler(loader, "Curriculum" if self.curriculum else "TokenBudget")
         dataset = loader.dataset
         if self._built_for[0] is not dataset or self._built_for[1] != batches.batch_size:
-            self._packs = BudgetOrder(self.budget, loader) if self.budget else None
-            if self.curriculum and self._packs:
-                self._easy = self._packs.curriculum_order(self.curriculum, loader)
+            self._budget_order = BudgetOrder(self.budget, loader) if self.budget else None
+            if self.curriculum and self._budget_order:
+                self._curriculum_order = self._budget_order.curriculum_order(self.curriculum, loader)
             elif self.curriculum:
-                self._easy = CurriculumOrder(self.curriculum, loader, batches.batch_size)
+                self._curriculum_order = CurriculumOrder(self.curriculum, loader, batches.batch_size)
             self._built_for = dataset, batches.batch_size
         if isinstance(batches.sampler, DistributedSampler):
             self._rank, self._replicas = batches.sampler.rank, batches.sampler.num_replicas
         self._require_ranks_alike()
         self._loader = ReorderedLoader(loader)
         # RandomSampler(num_samples=) is how a user sets the length of an epoch.
-        if self._packs and getattr(batches.sampler, "_num_samples", None) is None:
-            self._epoch_is_a_pass = self._easy is None
-            return self._packs.steps_left(Cursor(), accumulation * self._replicas) * accumulation
+        if self._budget_order and getattr(batches.sampler, "_num_samples", None) is None:
+            self._epoch_is_a_pass = self._curriculum_order is None
+            return self._budget_order.steps_left(Cursor(), accumulation * self._replicas) * accumulation
         self._epoch_is_a_pass = False
         return -(-len(batches) // accumulation) * accumulation
 
@@ -79,7 +79,7 @@ class Feed:
         """Each rank works out the whole order and takes its part. With different inputs, they would overlap or hang."""
         if self._world_size == 1 or not dist.is_initialized():
             return
-        orders = [order for order in (self._easy, self._packs) if order]
+        orders = [order for order in (self._curriculum_order, self._budget_order) if order]
         views: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(views, "; ".join(f"{order.identity}, checksum {order.checksum}" for order in orders))
         if other := next((rank for rank, view in enumerate(views) if view != views[0]), None):
@@ -97,7 +97,7 @@ class Feed:
         assert self._loader is not None
         start, first_step = self._cursor(accumulation), self.progress.step + 1
         if self._epoch_is_a_pass and self.progress.epoch == [count, accumulation, count] and start.offset:
-            # The last epoch was not a whole pass. Going on with that would leave every later one astride two.
+            # The last epoch was not a whole pass. Continuing it would make every later epoch span two passes.
             start = Cursor(start.lap + 1, 0)
         planned: deque[_Planned] = deque()
 
@@ -114,15 +114,15 @@ class Feed:
             self._current = planned.popleft()
             yield batch
 
-    def _draw(self, cursor: Cursor, step: int, shares: int) -> Draw:
-        if self._packs and self._easy:
-            return self._packs.draw_admitted(self._easy, cursor, step, shares)
-        order = self._easy or self._packs
+    def _draw(self, cursor: Cursor, step: int, num_batches: int) -> Draw:
+        if self._budget_order and self._curriculum_order:
+            return self._budget_order.draw_admitted(self._curriculum_order, cursor, step, num_batches)
+        order = self._curriculum_order or self._budget_order
         assert order is not None
-        return order.draw(cursor, step, shares)
+        return order.draw(cursor, step, num_batches)
 
     def _cursor(self, accumulation: int) -> Cursor:
-        order, progress = self._easy or self._packs, self.progress
+        order, progress = self._curriculum_order or self._budget_order, self.progress
         assert order is not None
         if progress.order != order.identity:
             if progress.order:
@@ -132,22 +132,22 @@ class Feed:
                     stacklevel=2,
                 )
                 progress.lap, progress.offset = progress.lap + 1, 0
-            elif self._easy:
+            elif self._curriculum_order:
                 progress.lap, progress.offset = self._after_steps(progress.step, accumulation * self._replicas)
             progress.order = order.identity
         return Cursor(progress.lap, progress.offset)
 
-    def _after_steps(self, steps: int, shares: int) -> Cursor:
+    def _after_steps(self, steps: int, num_batches: int) -> Cursor:
         """The order follows from the seed and the step. A stored position only saves drawing the steps again."""
         cursor = Cursor()
         for step in trange(1, steps + 1, desc="Finding the curriculum's position", delay=2, disable=self._rank > 0):
-            cursor = self._draw(cursor, step, shares).cursor
+            cursor = self._draw(cursor, step, num_batches).cursor
         return cursor
 
     def place_in_epoch(self, done: int, count: int, accumulation: int, unlimited: int) -> int:
-        """Of the epoch's `count` batches, those that lie behind, for a checkpoint that had `done` behind it.
+        """How many of the epoch's `count` batches to skip, for a checkpoint that was saved after `done` batches.
 
-        That is the start of a step: a checkpoint doesn't hold the gradients of an unfinished one.
+        The result is the start of a step: a checkpoint doesn't hold the gradients of an unfinished one.
         """
         before, self.progress.epoch = self.progress.epoch, [count, accumulation, unlimited]
         if not before or not done:
@@ -155,8 +155,10 @@ class Feed:
         if done >= before[0]:
             return count
         steps, steps_done = -(-count // accumulation), done // before[1]
-        if self._packs and self._epoch_is_a_pass and count == unlimited and before != self.progress.epoch:
-            steps_done = steps - self._packs.steps_left(self._cursor(accumulation), accumulation * self._replicas)
+        if self._budget_order and self._epoch_is_a_pass and count == unlimited and before != self.progress.epoch:
+            steps_done = steps - self._budget_order.steps_left(
+                self._cursor(accumulation), accumulation * self._replicas
+            )
         else:
             steps_done = steps_done * steps // -(-before[0] // before[1])
         return steps_done * accumulation
@@ -173,20 +175,20 @@ class Feed:
     def prepare(self, batch: Any) -> tuple[Any, list[int]]:
         """The batch to train on, and this rank's samples and tokens in it."""
         key = self.main_key
-        whole = sequences(batch, key)
-        samples = len(self._current.ids) if self._current else 0 if whole is None else len(whole)
-        masked = whole is not None and padding_mask(batch, whole) is not None
+        full = sequences(batch, key)
+        samples = len(self._current.ids) if self._current else 0 if full is None else len(full)
+        masked = full is not None and padding_mask(batch, full) is not None
         if self.warmup:
             batch = self.warmup.shorten(batch, self.step)
         # A curriculum alone may be of images or features, which have no tokens.
-        if whole is None or not (self.warmup or self.budget or (whole.ndim == 2 and not whole.is_floating_point())):
+        if full is None or not (self.warmup or self.budget or (full.ndim == 2 and not full.is_floating_point())):
             return batch, [samples, 0]
         tokens = count_tokens(batch, key)
-        if self.budget and self._packs and self._current:
-            self._check_budget(whole.shape[0] * whole.shape[1], self.budget.max_tokens)
-            if not masked and len(whole) == samples:
+        if self.budget and self._budget_order and self._current:
+            self._check_budget(full.shape[0] * full.shape[1], self.budget.max_tokens)
+            if not masked and len(full) == samples:
                 # With no mask to tell, the lengths say what is padding. Samples joined into one row have none.
-                lengths = self._packs.lengths[self._current.ids].astype(np.int64)
+                lengths = self._budget_order.lengths[self._current.ids].astype(np.int64)
                 tokens = min(tokens, int(np.minimum(lengths, tokens // samples).sum()))
         return batch, [samples, tokens]
 

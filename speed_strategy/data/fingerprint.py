@@ -21,7 +21,8 @@ _MOST_BYTES_HASHED = 1 << 30
 
 @dataclass(frozen=True, kw_only=True)
 class Fingerprint:
-    """
+    """Identifies a dataset. Its repr is hashed into stored results, so its name and fields can't change.
+
     Attributes:
         positions: Where the dataset was probed.
         probes: For each of those samples, a hash of each field that is not random.
@@ -50,7 +51,7 @@ class Fingerprint:
         return cls(samples=count, positions=positions, probes=probes, layout=layout, content=content)
 
     def moved_to(self, ids: np.ndarray) -> "Fingerprint":
-        """That of the dataset in which each sample lies at its id."""
+        """The fingerprint of the dataset in which each sample's position is its id."""
         return replace(self, positions=ids[self.positions].tolist(), layout=None, content=None)
 
     def difference(self, dataset: Any) -> str | None:

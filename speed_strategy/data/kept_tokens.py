@@ -66,7 +66,7 @@ class KeptTokens:
     def __init__(self, positions: Tensor, rows: int, length: int) -> None:
         self._positions, self._rows, self._length = positions, rows, length
         starts = torch.arange(0, rows * length, length, device=positions.device)
-        # Whole rows of a matrix are copied several times as fast as `gather` copies elements.
+        # Copying rows with `index_select` is several times as fast as copying elements with `gather`.
         self._flat = (positions + starts[:, None]).flatten()
 
     def take_hidden(self, hidden: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class LengthWarmupOptions:
 
         Args:
             schedule: The length at each step.
-            mode: "truncate" keeps each sequence's start; "reshape" makes a row of each whole piece of it.
+            mode: "truncate" keeps each sequence's start; "reshape" makes a row of each complete piece of it.
             keys: The batch's entries to cut, by key or position. By default, every tensor whose first two sizes
                 are those of `input_ids`, or of the first tensor that has two.
         """
@@ -134,12 +134,12 @@ class _Cut:
             # An entry may have one row that stands for all, as position_ids often has.
             shared = len(value) == 1 and (key == "position_ids" or "mask" in str(key) or self._keys is not None)
             if len(value) == self._count or shared:
-                whole = value.expand(self._count, *value.shape[1:])
+                full = value.expand(self._count, *value.shape[1:])
                 if self._is_square_mask(key, value):
-                    blocks = whole[rows[:, None, None], ..., columns[:, :, None], columns[:, None, :]]
+                    blocks = full[rows[:, None, None], ..., columns[:, :, None], columns[:, None, :]]
                     return blocks.movedim((1, 2), (-2, -1)).contiguous()
                 if value.shape[1] == self._width:
-                    return whole[rows[:, None], columns]
+                    return full[rows[:, None], columns]
             if self._keys is not None:
                 raise ValueError(
                     f"SequenceLengthWarmup's keys name {key!r}, whose shape {list(value.shape)} doesn't start with the "
@@ -154,7 +154,7 @@ class _Cut:
         return "mask" in str(key) or value.dtype == torch.bool or value.shape[1] != self._width
 
     def _repeated(self, value: Any) -> Any:
-        """What belongs to a whole sample, such as its class, goes with each of its pieces."""
+        """What belongs to an entire sample, such as its class, goes with each of its pieces."""
         if isinstance(value, torch.Tensor | np.ndarray):
             return value[self._rows.numpy()] if value.ndim and len(value) == self._count else value
         if isinstance(value, list | tuple) and len(value) == self._count:

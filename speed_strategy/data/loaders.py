@@ -134,7 +134,7 @@ class _Epoch(Iterator[Any]):
 
 
 class StandIn:
-    """What a trainer iterates in place of the user's loader, whose attributes it shows."""
+    """What a trainer iterates in place of the user's loader. Attribute lookups go to that loader."""
 
     def __init__(self, original: DataLoader, length: int, batches: Callable[[], Iterator[Any]]) -> None:
         self.original, self._length, self._batches = original, length, batches

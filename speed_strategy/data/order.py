@@ -17,7 +17,7 @@ Analysis = str | os.PathLike[str] | Mapping[str, Any]
 
 
 class Cursor(NamedTuple):
-    """A position in an endless series of shuffled passes. It means the same at any world size and batch size."""
+    """A position in an endless series of shuffled passes, or laps. It is the same at any world size and batch size."""
 
     lap: int = 0
     offset: int = 0
@@ -73,18 +73,18 @@ def _levels(dataset: Any) -> list[Any]:
 
 
 def _analysed_level(metric: Metric | None, name: str, count: int, dataset: Any) -> int:
-    *subsets, whole = _levels(dataset)
+    *subsets, base = _levels(dataset)
     fingerprint = metric and metric.fingerprint
     for level, subset in enumerate(subsets):
         # A Subset of full length was itself analysed, unless the fingerprint says otherwise.
         if len(subset) == count and not (fingerprint and fingerprint.difference(subset)):
             return level
     if metric:
-        metric.check(whole)
-    elif len(whole) != count:
+        metric.check(base)
+    elif len(base) != count:
         raise ValueError(
             f"Metric {name!r} is of a different dataset: it has {count:,} values, and this dataset has "
-            f"{len(whole):,} samples."
+            f"{len(base):,} samples."
         )
     return len(subsets)
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from speed_strategy.config import unknown_name_message
+from speed_strategy.data.analysis import checksum
 from speed_strategy.data.curriculum import CurriculumOptions, CurriculumOrder, take
 from speed_strategy.data.order import Analysis, Cursor, Draw, checked_analysis, metric_values, shuffle_keys
-from speed_strategy.data.record import checksum
 from speed_strategy.data.schedule import checked_count
 
 _LR_POWERS = {"linear": 1.0, "sqrt": 0.5}
@@ -94,23 +94,23 @@ class BudgetOrder:
         self._lap = -1
         self._ids = self._edges = np.empty(0, np.int64)
 
-    def steps_left(self, cursor: Cursor, shares: int) -> int:
-        """In the cursor's pass."""
+    def steps_left(self, cursor: Cursor, num_batches: int) -> int:
+        """The steps left in the cursor's pass, with `num_batches` packs in each step."""
         if not cursor.offset:
-            return -(-(len(self._sorted_edges) - 1) // shares)
+            return -(-(len(self._sorted_edges) - 1) // num_batches)
         self._shuffle(cursor.lap)
-        return -(-(len(self._edges) - int(self._edges.searchsorted(cursor.offset, "right"))) // shares)
+        return -(-(len(self._edges) - int(self._edges.searchsorted(cursor.offset, "right"))) // num_batches)
 
-    def draw(self, cursor: Cursor, step: int, shares: int) -> Draw:
+    def draw(self, cursor: Cursor, step: int, num_batches: int) -> Draw:
         lap, start = cursor
         self._shuffle(lap)
         total, first = len(self._ids), int(self._edges.searchsorted(start, "right"))
-        ends = self._edges[first : first + shares].tolist()
-        # The pass's last step has too few packs, and splits them. Leave it a sample for each share, if that can be.
-        spare = total - (self.steps_left(cursor, shares) - 1) * shares
-        end = min(ends[-1], max(spare, start + shares))
+        ends = self._edges[first : first + num_batches].tolist()
+        # The pass's last step has too few packs, and splits them. Leave it a sample for each batch, if possible.
+        spare = total - (self.steps_left(cursor, num_batches) - 1) * num_batches
+        end = min(ends[-1], max(spare, start + num_batches))
         packs = [self._ids[a:b] for a, b in pairwise([start, *(edge for edge in ends if edge < end), end])]
-        while len(packs) < shares:
+        while len(packs) < num_batches:
             largest = max(range(len(packs)), key=lambda index: len(packs[index]))
             if len(packs[largest]) > 1:
                 packs[largest : largest + 1] = np.array_split(packs[largest], 2)
@@ -120,16 +120,16 @@ class BudgetOrder:
         return Draw(packs, Cursor(lap, end) if end < total else Cursor(lap + 1, 0))
 
     def curriculum_order(self, options: CurriculumOptions, data: Any) -> CurriculumOrder:
-        """One whose passes go pack by pack, so that its next samples are of like length if it skips few."""
+        """A curriculum that goes pack by pack, so that consecutive samples have similar lengths if it skips few."""
         order = CurriculumOrder(options, data, 1, _PackKeys(self._padded, self._by_length(0), self._sorted_edges))
         order.identity += f", in {self.identity}"
         return order
 
-    def draw_admitted(self, curriculum: CurriculumOrder, cursor: Cursor, step: int, shares: int) -> Draw:
-        """As many of the curriculum's next samples as fit in `shares` packs."""
+    def draw_admitted(self, curriculum: CurriculumOrder, cursor: Cursor, step: int, num_batches: int) -> Draw:
+        """As many of the curriculum's next samples as fit in `num_batches` packs."""
         runs, samples, tokens, stream = [], 0, 0, curriculum.admitted(cursor, step)
         most = self._options.max_batch_size or self._options.max_tokens
-        while tokens <= shares * self._options.max_tokens and samples <= shares * most:
+        while tokens <= num_batches * self._options.max_tokens and samples <= num_batches * most:
             runs.append(next(stream))
             samples += len(runs[-1][2])
             tokens += int(self._padded[runs[-1][2]].sum())
@@ -139,7 +139,7 @@ class BudgetOrder:
             return len(self._edges_of(np.sort(lengths[:count])[::-1])) - 1
 
         # One more sample needs at most one more pack, so the longest run that fits needs all of them.
-        ids, cursor = take(runs, bisect.bisect_right(range(1, len(lengths) + 1), shares, key=packs_for))
+        ids, cursor = take(runs, bisect.bisect_right(range(1, len(lengths) + 1), num_batches, key=packs_for))
         ids = self._longest_first(ids)
         return Draw(np.split(ids, self._edges_of(self._padded[ids])[1:-1]), cursor)
 
@@ -186,7 +186,7 @@ class _PackKeys:
         places = self._places[ids].astype(np.uint64)
         tie = self._ties.searchsorted(places, "right") - 1
         first, count = self._ties[tie], self._ties[tie + 1] - self._ties[tie]
-        # Each pass permutes samples of one length anew: a power of a prime shares no factor with their count.
+        # Each pass permutes samples of one length anew: a power of a prime num_batches no factor with their count.
         strides = np.zeros(len(self._ties), np.uint64)
         for index in np.flatnonzero(np.bincount(tie)):
             strides[index] = pow(_PRIME, lap, int(self._ties[index + 1] - self._ties[index]))

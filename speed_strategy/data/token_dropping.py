@@ -1,4 +1,4 @@
-"""Random layerwise token dropping, as both trainers' adapters drive it."""
+"""Random layerwise token dropping: finds the transformer blocks that drop tokens, and follows the schedule."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from speed_strategy.data.blocks import choose_layers, find_stack
+from speed_strategy.config import unknown_name_message
 from speed_strategy.data.dropping_layer import DroppingLayer, MicroBatch, remove_left_over
 from speed_strategy.data.kept_tokens import checked_layouts
 from speed_strategy.data.schedule import Schedule, ScheduleLike, checked_count
+from speed_strategy.zero.units import find_units
 
 
 class TokenDropper:
@@ -30,7 +31,7 @@ class TokenDropper:
         self._schedule = Schedule.of(schedule)
         for step in (1, *(last + 1 for last in self._schedule.until or ())):
             self._count_at(step)
-        if layers is not None and not (isinstance(layers, Sequence) and layers and all(map(_is_whole, layers))):
+        if layers is not None and not (isinstance(layers, Sequence) and layers and all(map(_is_integer, layers))):
             raise TypeError(f"TokenDropping's layers must be a list of block numbers, but is {layers!r}.")
         if not isinstance(blocks, str | None):
             raise TypeError(f'TokenDropping\'s blocks must be a name such as "model.layers", but is {blocks!r}.')
@@ -71,7 +72,7 @@ class TokenDropper:
         for _, block in stack:
             remove_left_over(block)
         try:
-            for number in choose_layers(len(stack), self._chosen):
+            for number in _choose_layers(len(stack), self._chosen):
                 self.layers.append(DroppingLayer(*stack[number], number, self._layouts))
         except ValueError:
             self.detach()
@@ -166,5 +167,57 @@ class TokenDroppingOptions:
         self._dropper.resume(state_dict["layer_tokens"])
 
 
-def _is_whole(value: Any) -> bool:
+def _is_integer(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def find_stack(model: nn.Module, name: str | None) -> dict[str, nn.Module]:
+    """The blocks, by name, of the container whose name ends in `name`, or else of the only one that is trained."""
+    names = {module: own for own, module in model.named_modules()}
+    if name is None:
+        stacks: dict[str, dict[str, nn.Module]] = {}
+        for unit in find_units(model, ()):
+            # The layers of an MLP head repeat too, but have no children.
+            if next(unit.children(), None) is not None:
+                stacks.setdefault(names[unit].rpartition(".")[0], {})[names[unit]] = unit
+        stacks = {own: blocks for own, blocks in stacks.items() if any(map(_is_trained, blocks.values()))} or stacks
+        if not stacks:
+            raise ValueError(
+                "TokenDropping found no repeated blocks in the model. Name the module that holds them, "
+                'as in blocks="model.layers".'
+            )
+    else:
+        # Wrappers such as DDP and torch.compile put names of their own in front.
+        stacks = {
+            own: {f"{own}.{key}": block for key, block in module.named_children()}
+            for module, own in names.items()
+            if f".{own}".endswith(f".{name}")
+        }
+        if not stacks:
+            lists = [own for module, own in names.items() if isinstance(module, nn.ModuleList | nn.Sequential)]
+            raise ValueError(f"In TokenDropping's blocks: {unknown_name_message('module', name, lists)}")
+    if len(stacks) > 1:
+        raise ValueError(
+            f"TokenDropping found several stacks of blocks: {', '.join(stacks)}. "
+            f'Choose one, as in blocks="{next(iter(stacks))}".'
+        )
+    return next(iter(stacks.values()))
+
+
+def _is_trained(block: nn.Module) -> bool:
+    return any(param.requires_grad for param in block.parameters())
+
+
+def _choose_layers(count: int, layers: Sequence[int] | None) -> list[int]:
+    """The numbers, from 0, of the blocks that drop tokens."""
+    if layers is None:
+        if count < 3:
+            raise ValueError(
+                f"TokenDropping spares the first and the last block, and the model has only {count}. "
+                "Say which drop tokens, as in layers=[0]."
+            )
+        return list(range(1, count - 1))
+    for layer in layers:
+        if not -count <= layer < count:
+            raise ValueError(f"TokenDropping's layers has {layer}, but the model has {count} blocks, numbered from 0.")
+    return sorted({layer % count for layer in layers})

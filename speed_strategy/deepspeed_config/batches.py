@@ -1,4 +1,4 @@
-"""The three keys whose product with the ranks is a step's batch."""
+"""The three batch-size keys: total = micro-batch * accumulation * world size."""
 
 from dataclasses import dataclass
 

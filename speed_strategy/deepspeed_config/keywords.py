@@ -32,7 +32,7 @@ KEYWORDS = (*_KEYS, *_DEVICES, *_TUNING, "zero_optimization", "exclude_frozen_pa
 def configure(
     options: Mapping[str, Any], config: ConfigLike | None = None, also_valid: Iterable[str] = ()
 ) -> tuple[SpeedConfig, Translation]:
-    """What a front end's keywords come to. `also_valid` names its own, for suggestions."""
+    """Turn an adapter's keywords and config into options. `also_valid` names its other keywords, for suggestions."""
     options, translation = split(options, config)
     return SpeedConfig.from_options(translation.options(options), [*also_valid, *KEYWORDS]), translation
 

@@ -1,4 +1,4 @@
-"""A config's file to plain values."""
+"""Reads a config's JSON file, with errors that give the line."""
 
 import json
 import os

@@ -67,7 +67,7 @@ class SchedulerSpec:
 
     @property
     def is_all_auto(self) -> bool:
-        """Then the user's own scheduler can stand for it."""
+        """Whether every parameter is "auto", so that the user's own scheduler may replace it."""
         return bool(self.auto) and not self.params
 
     def give_way_to(self, owner: str) -> None:

@@ -20,7 +20,7 @@ class Source:
     name: str = "the DeepSpeed config"
     # False if there are only keywords.
     has_config: bool = True
-    # For the keys that were given as keywords, those.
+    # Maps each key that was given as a keyword to that keyword.
     keywords: dict[str, str] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -106,13 +106,13 @@ class Section:
         return value
 
     def ignore(self, *names: str) -> None:
-        """These change no result."""
+        """Accept keys that change no result, and report them as ignored."""
         self._asked.update(names)
         keys = [self.key(name) for name in names if name in self.values]
         self.source.ignored += [self.source.keywords.get(key, key) for key in keys]
 
     def refuse(self, name: str, remedy: str = "Remove it.", unless: Sequence[Any] = (False,)) -> None:
-        """This would change results, `unless` it has one of those values or is a section that is turned off."""
+        """Raise for a key that would change results, unless its value is in `unless` or it is a disabled section."""
         value = self.get(name)
         if isinstance(value, Mapping) and "enabled" in value:
             value = Section(value, self.source, self.key(name)).flag("enabled")
@@ -121,7 +121,7 @@ class Section:
             raise self.error(name, f"is {shown}, which would change results and which speed lacks. {remedy}")
 
     def skip(self) -> None:
-        """For a section that is turned off."""
+        """Accept all keys without a report, for a section that is turned off."""
         self._asked.update(self.values)
 
     def refuse_unknown_keys(self) -> None:

@@ -17,7 +17,7 @@ class Technique(NamedTuple):
 
 
 def read_techniques(config: Section) -> dict[str, Technique]:
-    """By the name of the class, which both trainers have."""
+    """The techniques by class name, which is the same for both trainers."""
     found: dict[str, Technique] = {}
     if legacy := _enabled(config.section("curriculum_learning")):
         legacy.text("curriculum_type", ("seqlen",))

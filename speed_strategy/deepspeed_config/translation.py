@@ -1,4 +1,4 @@
-"""A whole config, in our terms."""
+"""Translates a DeepSpeed config into our options, and reports what was ignored."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _LACKING = (
 
 @dataclass(frozen=True, kw_only=True)
 class Translation:
-    """What is None or empty is left to the trainer."""
+    """A translated config. Whatever is None or empty is left to the trainer."""
 
     source: Source
     settings: dict[str, Setting]

@@ -60,7 +60,7 @@ def read_zero(config: Section) -> dict[str, Setting]:
     for name, (option, least) in sizes.items():
         size = zero.count(name, least)
         if size is not None and (size > 0 or option != "shard_size"):
-            # DeepSpeed keeps a parameter of just the threshold's size whole.
+            # DeepSpeed leaves a parameter of exactly the threshold's size unsharded.
             settings[option] = Setting(size + (option == "min_sharded_size"), zero.key(name), size)
     return settings | _read_offload(zero, stage)
 

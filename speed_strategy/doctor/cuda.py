@@ -42,7 +42,7 @@ def devices() -> Iterator[Finding]:
 
 
 def compiler() -> Iterator[Finding]:
-    """Without a GPU these only matter later, as on the login node of a cluster."""
+    """Without a GPU, as on the login node of a cluster, a problem here is only a note."""
     if torch.version.cuda is None:
         return
     major, missing = torch.version.cuda.split(".")[0], FAIL if torch.cuda.is_available() else NOTE
@@ -72,7 +72,7 @@ def compiler() -> Iterator[Finding]:
 
 
 def _driver_version() -> tuple[int, int] | None:
-    """Asked directly, since cuda-bindings may be missing too."""
+    """Ask the driver through ctypes, since cuda-bindings may be missing too."""
     version = ctypes.c_int()
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

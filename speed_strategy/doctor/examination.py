@@ -11,7 +11,7 @@ from speed_strategy.doctor import cuda, host, kernels, packages
 from speed_strategy.doctor.finding import FAIL, Finding, reason
 
 _DRIVER = "see what `nvidia-smi` says"
-# Each with what to do if it doesn't even end.
+# Each check, with the advice to give if it raises, crashes or hangs.
 CHECKS: dict[str, tuple[Callable[[], Iterator[Finding]], str]] = {
     "versions": (packages.versions, "run `pip check`"),
     "extras": (packages.extras, "run `pip check`"),
@@ -24,7 +24,7 @@ CHECKS: dict[str, tuple[Callable[[], Iterator[Finding]], str]] = {
     "ops on cuda": (kernels.on_gpus, _DRIVER),
 }
 _SECONDS = 300
-# Libraries print too.
+# Marks our lines in the child's output, to which libraries print too.
 _MARK = "speed doctor: "
 _END = "end"
 

@@ -1,4 +1,4 @@
-"""Keeps this process on some logical CPUs for a while. Only on Linux, whose scheduler moves ranks between nodes."""
+"""Binds this process to some logical CPUs for a while. Only on Linux, which moves ranks between NUMA nodes."""
 
 import os
 import sys
@@ -29,7 +29,7 @@ def bound_to(cpus: frozenset[int]) -> Iterator[None]:
 
 
 def _move(processes: Iterable[psutil.Process], old: frozenset[int], new: frozenset[int]) -> None:
-    """Each thread has CPUs of its own. One that other code has placed stays there."""
+    """Change the affinity of each thread from `old` to `new`. A thread that other code has placed is left alone."""
     if sys.platform != "linux":
         return
     for process in processes:

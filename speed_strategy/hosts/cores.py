@@ -24,7 +24,7 @@ class _Rank:
 
 
 class Cores:
-    """All ranks make one together. A host on which the user has set any rank's threads is left as it is."""
+    """All ranks must create it together. If the user has set any rank's thread count, its host is left alone."""
 
     def __init__(self, roster: Roster, gather: Callable[[Any], list[Any]], bind: bool = True) -> None:
         self._undo = ExitStack()

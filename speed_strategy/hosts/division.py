@@ -35,7 +35,7 @@ class Division:
 
 
 def divide(ranks: Sequence[Allowance]) -> Division:
-    """The shares take in every core, however few the threads: so jobs that share a host don't crowd its first ones."""
+    """Assign every core to a rank, however few the threads, so that two jobs on a host don't crowd its first cores."""
     cores = ranks[0].cores
     # A launcher has placed ranks whose cores differ. A rank bound to efficiency cores would hold up the others.
     binds = all(rank.can_bind and rank.cores == cores for rank in ranks) and len({core.kind for core in cores}) == 1
@@ -54,7 +54,7 @@ def divide(ranks: Sequence[Allowance]) -> Division:
 
 
 def _split(cores: Sequence[Core], count: int, least: int) -> list[Sequence[Core]]:
-    """Into runs of at least `least`, cut between nodes where that can be done."""
+    """Split the cores into `count` ranges of at least `least`, at the borders of NUMA nodes where possible."""
     total = len(cores)
     cuts = [
         (min(cut // before, (total - cut) // (count - before)), cut, before)

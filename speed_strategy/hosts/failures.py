@@ -1,4 +1,4 @@
-"""Says what an error of gloo's means, in terms of hosts and ranks. It names only source files and addresses."""
+"""Explains gloo's errors in terms of hosts and ranks. Its own messages name only source files and addresses."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _SILENT = re.compile(r"timed out|timeout|No route to host|Network is unreachable
 
 
 def explain(error: BaseException | None, roster: Roster, timeout: timedelta, failed: Sequence[int] = ()) -> str | None:
-    """None for an error that has nothing to do with the connection between ranks. `failed` ranks have said so."""
+    """None for an error that isn't about the connection between ranks. `failed` lists ranks that reported failing."""
     text = str(error).partition(". This is typically caused")[0]
     if not isinstance(error, RuntimeError) or not re.search(
         r"gloo|pair closure|waiting for rank \d+, on this host", text

@@ -1,4 +1,4 @@
-"""Brings the ranks together before they make their process group."""
+"""The rendezvous of ranks on several hosts, before they make their process group."""
 
 import os
 import secrets

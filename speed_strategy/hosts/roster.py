@@ -32,13 +32,13 @@ class Host:
 
 
 class Roster:
-    """All ranks make one together."""
+    """The ranks of each host. All ranks must create it together."""
 
     def __init__(self, rank: int, gather: Callable[[Any], list[Any]]) -> None:
         self.rank = rank
         self.ranks: dict[Host, list[int]] = {}
         everyone: list[Host] = gather(Host.here())
-        # Addresses may come and go between two ranks' looks at them.
+        # Two ranks of one host may have seen different addresses, so only the name and boot id identify it.
         hosts = {(host.name, host.boot): host for host in everyone}
         for index, host in enumerate(everyone):
             self.ranks.setdefault(hosts[host.name, host.boot], []).append(index)

@@ -1,6 +1,6 @@
-"""Runs torch code for its allocations alone.
+"""Runs torch code to count its allocations, without making them.
 
-A hollow tensor is an ordinary CPU tensor over pages that nothing writes to, so it takes no memory and reads as zeros.
+Ops return placeholders: ordinary CPU tensors over pages that nothing writes to, which take no memory and read as zeros.
 Meta and fake tensors won't do: the fused ops and transformers take other paths for them, and they have no `item()`.
 """
 
@@ -21,7 +21,7 @@ _META, _CPU = torch.device("meta"), torch.device("cpu")
 _REAL_FLOATS, _REAL_INTEGERS = 2**16, 2**24
 
 
-class _Blank(NamedTuple):
+class _Spec(NamedTuple):
     """A tensor without its values."""
 
     shape: tuple[int, ...]
@@ -29,7 +29,7 @@ class _Blank(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "_Blank":
+    def of(cls, tensor: Tensor) -> "_Spec":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     def on_meta(self) -> Tensor:
@@ -51,7 +51,7 @@ class _Argument(NamedTuple):
 
 
 class AllocationTracer(TorchDispatchMode):
-    """Gives ops hollow results, and counts in `live` the bytes that real ones would hold.
+    """Makes ops return placeholders, and counts in `live` the bytes that real results would hold.
 
     `in_heap` counts those of them that malloc would take from its heap, and `freed` all that have gone back there.
     It writes to no tensor that was made outside it, and advances no generator that an op is given.
@@ -66,8 +66,8 @@ class AllocationTracer(TorchDispatchMode):
         self._results: dict[Any, Any] = {}
 
     def like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """A hollow tensor that isn't counted. Call this outside the mode."""
-        return self._make(_Blank.of(torch.empty_like(tensor, dtype=dtype, device=_META)))
+        """A placeholder that isn't counted. Call this outside the mode."""
+        return self._make(_Spec.of(torch.empty_like(tensor, dtype=dtype, device=_META)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not Tensor for kind in types):
@@ -86,30 +86,30 @@ class AllocationTracer(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             if (key := (func, _key(args), _key(list(kwargs.items())))) not in self._results:
                 self._results[key] = _on_meta(func, leaves, structure)
-            foreseen = self._results[key]
-            if foreseen is None or _is_computed(func, leaves, foreseen[0]):
+            predicted = self._results[key]
+            if predicted is None or _is_computed(func, leaves, predicted[0]):
                 result = func(*args, **kwargs)
             else:
-                made = [self._result(each, leaves) for each in foreseen[0]]
-                result = tree_unflatten(made, foreseen[1])
+                made = [self._result(each, leaves) for each in predicted[0]]
+                result = tree_unflatten(made, predicted[1])
             self._count(result, tensors)
             self.after_op(func, leaves)
         return result
 
-    def _result(self, foreseen: Any, arguments: list[Any]) -> Any:
-        if isinstance(foreseen, _Argument):
-            return arguments[foreseen.position]
-        return self._make(foreseen) if isinstance(foreseen, _Blank) else foreseen
+    def _result(self, predicted: Any, arguments: list[Any]) -> Any:
+        if isinstance(predicted, _Argument):
+            return arguments[predicted.position]
+        return self._make(predicted) if isinstance(predicted, _Spec) else predicted
 
-    def _make(self, blank: _Blank) -> Tensor:
-        if 0 in blank.shape:
-            return torch.empty(blank.shape, dtype=blank.dtype, device=_CPU)
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(blank.shape, blank.strides, strict=True))
-        if (size := extent * blank.dtype.itemsize) > len(self._pages):
+    def _make(self, spec: _Spec) -> Tensor:
+        if 0 in spec.shape:
+            return torch.empty(spec.shape, dtype=spec.dtype, device=_CPU)
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
+        if (size := extent * spec.dtype.itemsize) > len(self._pages):
             self._pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         storage = torch.frombuffer(self._pages, dtype=torch.uint8, count=size).untyped_storage()
-        vars(storage)["_speed_hollow"] = True
-        return torch.empty(0, dtype=blank.dtype, device=_CPU).set_(storage, 0, blank.shape, blank.strides)
+        vars(storage)["_speed_placeholder"] = True
+        return torch.empty(0, dtype=spec.dtype, device=_CPU).set_(storage, 0, spec.shape, spec.strides)
 
     def _count(self, result: Any, arguments: Sequence[Tensor]) -> None:
         given = {id(_storage(tensor)) for tensor in arguments}
@@ -133,11 +133,11 @@ def _storage(tensor: Tensor) -> torch.UntypedStorage:
 def _key(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_key, value))
-    return _Blank.of(value) if isinstance(value, Tensor) and not value.is_sparse else (type(value), value)
+    return _Spec.of(value) if isinstance(value, Tensor) and not value.is_sparse else (type(value), value)
 
 
-def _is_hollow(value: Any) -> bool:
-    return isinstance(value, Tensor) and hasattr(_storage(value), "_speed_hollow")
+def _is_placeholder(value: Any) -> bool:
+    return isinstance(value, Tensor) and hasattr(_storage(value), "_speed_placeholder")
 
 
 def _is_computed(func: Any, arguments: Sequence[Any], results: Sequence[Any]) -> bool:
@@ -145,17 +145,17 @@ def _is_computed(func: Any, arguments: Sequence[Any], results: Sequence[Any]) ->
         return False
     if func._schema.is_mutable:
         written = [arguments[result.position] for result in results if isinstance(result, _Argument)]
-        return bool(written) and all(hasattr(_storage(t), "_speed_counted") and not _is_hollow(t) for t in written)
-    hollow = any(map(_is_hollow, arguments))
-    blanks = [result for result in results if isinstance(result, _Blank)]
+        return bool(written) and all(hasattr(_storage(t), "_speed_counted") and not _is_placeholder(t) for t in written)
+    reads_placeholder = any(map(_is_placeholder, arguments))
+    specs = [result for result in results if isinstance(result, _Spec)]
     # Indices into zeros are still valid ones, so a mixture of experts routes its tokens.
-    return all(blank.is_small for blank in blanks) and (not hollow or any(blank.is_integer for blank in blanks))
+    return all(spec.is_small for spec in specs) and (not reads_placeholder or any(spec.is_integer for spec in specs))
 
 
 def _on_meta(func: Any, leaves: list[Any], structure: Any) -> tuple[list[Any], Any] | None:
-    """The op's results, blank, and their structure. None if it has to run: they depend on values, or are views."""
+    """The specs of the op's results, and their structure. None if the results depend on values, or are views."""
     try:
-        given = [_Blank.of(leaf).on_meta() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        given = [_Spec.of(leaf).on_meta() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         args, kwargs = tree_unflatten(given, structure)
         if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
             kwargs["device"] = _META
@@ -166,14 +166,14 @@ def _on_meta(func: Any, leaves: list[Any], structure: Any) -> tuple[list[Any], A
         return None
     positions = {id(leaf): index for index, leaf in enumerate(given) if isinstance(leaf, Tensor)}
     storages = {leaf.untyped_storage()._cdata for leaf in given if isinstance(leaf, Tensor)}
-    foreseen: list[Any] = []
+    predicted: list[Any] = []
     for result in results:
         if not isinstance(result, Tensor):
-            foreseen.append(result)
+            predicted.append(result)
         elif id(result) in positions:
-            foreseen.append(_Argument(positions[id(result)]))
+            predicted.append(_Argument(positions[id(result)]))
         elif result.is_sparse or result.untyped_storage()._cdata in storages:
             return None
         else:
-            foreseen.append(_Blank.of(result))
-    return foreseen, shape
+            predicted.append(_Spec.of(result))
+    return predicted, shape

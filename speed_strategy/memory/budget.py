@@ -24,7 +24,7 @@ _CGROUPS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """Bytes for each rank. None is no limit. `sharers` ranks may lend each other their parts of the host's memory."""
+    """Bytes for each rank. None is no limit. `sharers` ranks pool their host memory, so one may use more to save."""
 
     device: int
     host: int | None = None
@@ -46,7 +46,7 @@ class Budget:
 
 
 def free_on_gpu(device: torch.device) -> int:
-    """With what torch's allocator has reserved and isn't using."""
+    """Free bytes, including what torch's allocator has reserved and isn't using."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
@@ -61,7 +61,7 @@ def free_on_disk(folder: str) -> int:
 
 
 def room_in_cgroups(root: Path) -> Iterator[int]:
-    """Under each limit of this process's groups and their parents, as containers and SLURM set them."""
+    """The free bytes under each limit of this process's cgroups and their parents, as containers and SLURM set."""
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text(encoding="utf-8").splitlines() if memberships.exists() else ():
         _, controller, group = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""`stage="auto"`."""
+"""Chooses the stage and offloading for `stage="auto"`: the fastest mode that fits in memory."""
 
 import platform
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from speed_strategy.sizes import format_size, parse_size
 from speed_strategy.zero.offload.mmap_weights import is_mapped
 from speed_strategy.zero.params.init import require_shapes, shards_weights
 
-# Of a rank's memory, where no batch is known.
+# The fraction of a rank's memory that is reserved for activations when no batch is known.
 _FOR_ACTIVATIONS = 1 / 3
 
 
@@ -36,13 +36,13 @@ class StageChooser:
         self.explanation: list[str] = []
         self._config, self._gather = config, gather
         self._budget: Budget | None = None
-        # A trace runs the user's code, so the choice takes over the guess's unless the model has changed.
+        # Tracing runs the user's code, so `choose` reuses the traces of `guess` unless the model has changed.
         self._traces: dict[tuple, dict[tuple, Trace]] = {}
-        # Whether the weights were on the meta device or in files, where only the first rank's values count.
+        # Whether the weights were on the meta device or memory-mapped, so that only rank 0 has their values.
         self.in_files = False
 
     def guess(self, workload: Workload) -> SpeedConfig:
-        """A mode to start in while the optimizers aren't known. It is chosen as if for AdamW, and always is one."""
+        """A mode to start in before the optimizers are known. It assumes AdamW, and returns one even if none fits."""
         trained = [param for param in workload.model.parameters() if param.requires_grad]
         try:
             return self.choose(replace(workload, optimizers=[torch.optim.AdamW(trained)] if trained else []))
@@ -53,9 +53,11 @@ class StageChooser:
         """The fastest mode that fits on every rank."""
         model, configs = workload.model, list(modes(self._config, workload))
         require_shapes(model)
-        # Before any rank starts to allocate, and so only once.
+        # Measure only once, before any rank has started to allocate.
         budget = self._budget = self._budget or self._measure(workload)
-        self.in_files = any(self._gather(any(param.is_meta or _is_in_file(param) for param in model.parameters())))
+        self.in_files = any(
+            self._gather(any(param.is_meta or _is_memory_mapped(param) for param in model.parameters()))
+        )
         workload = replace(workload, local_ranks=budget.sharers, in_files=self.in_files, steps=steps_of(model))
         form = (id(model), *((name, size_of(p), p.requires_grad) for name, p in model.named_parameters()))
         try:
@@ -75,7 +77,7 @@ class StageChooser:
         model, device, config = workload.model, workload.device, self._config
         sharers, on_cpu = self._gather(platform.node()).count(platform.node()), device.type == "cpu"
         states = [o.state for o in workload.optimizers or () if isinstance(o.state, dict)]
-        tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if not _is_in_file(tensor)]
+        tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if not _is_memory_mapped(tensor)]
         tensors += [leaf for leaf in tree_leaves([[*state.values()] for state in states]) if torch.is_tensor(leaf)]
         host = free_on_host() // sharers + sum(size_of(tensor) for tensor in tensors if tensor.is_cpu)
         if config.memory_limit is not None:
@@ -84,8 +86,8 @@ class StageChooser:
             own = host if on_cpu else free_on_gpu(device) + sum(size_of(t) for t in tensors if t.is_cuda)
         disk = 0 if config.nvme_path is None else free_on_disk(config.nvme_path) // sharers
         own, host, disk, sharers = map(min, zip(*self._gather((own, host, disk, sharers)), strict=True))
-        lending = 1 if on_cpu and config.memory_limit is not None else sharers
-        return Budget(device=own, host=None if on_cpu else host, disk=disk, on_cpu=on_cpu, sharers=lending)
+        pooled = 1 if on_cpu and config.memory_limit is not None else sharers
+        return Budget(device=own, host=None if on_cpu else host, disk=disk, on_cpu=on_cpu, sharers=pooled)
 
     def _explain(self, verdicts: Sequence[Verdict], assumed: str, budget: Budget) -> list[str]:
         index, given = _first_fit(verdicts), self._config.memory_limit is not None
@@ -104,14 +106,14 @@ class StageChooser:
 
 
 def _prepared(workload: Workload, config: SpeedConfig) -> SpeedConfig:
-    """Weights are built in files in case they will be sharded. Left there, each step would be written to disk."""
+    """Copy memory-mapped weights into memory unless they will be sharded, or each step would be written to disk."""
     if workload.device.type == "cpu" and not shards_weights(config, workload.device, workload.world_size):
-        for param in filter(_is_in_file, workload.model.parameters()):
+        for param in filter(_is_memory_mapped, workload.model.parameters()):
             param.data = param.data.clone()
     return config
 
 
-def _is_in_file(tensor: torch.Tensor) -> bool:
+def _is_memory_mapped(tensor: torch.Tensor) -> bool:
     return type(tensor) is nn.Parameter and tensor.layout == torch.strided and is_mapped(tensor)
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for a model's tensors and optimizers, so that an estimate changes nothing of the user's."""
+"""Doubles, or stand-ins, for a model's tensors and optimizers, so that an estimate leaves the originals alone."""
 
 import copy
 import random

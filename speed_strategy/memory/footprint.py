@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.memory.holdings import Holdings
-from speed_strategy.memory.trace import Moment, Trace, trace
-from speed_strategy.memory.transit import GradientBuffers, gathered
+from speed_strategy.memory.trace import Trace, TraceEvent, trace
+from speed_strategy.memory.transit import GradientBuffers, unsharded_bytes
 from speed_strategy.memory.workload import Workload
 from speed_strategy.zero.offload.host_memory import shares_files
 from speed_strategy.zero.offload.pipeline import CHUNK_SIZE
@@ -25,7 +25,7 @@ class Footprint:
     """Bytes on one rank. On a CPU the host is the device, and `host` is 0.
 
     Attributes:
-        state: Weights, optimizer state and shares of gradients, which are on the device throughout.
+        state: Weights, optimizer state and gradient shards, which are on the device throughout.
         tensors: The most in live tensors during a training step, with activations and what is in transit.
         training: That, and on a CPU what the allocators and libraries hold besides.
         device, host: The most at any time: at the start, in training or validation, or at the end.
@@ -45,15 +45,15 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Phase:
-    """At each moment, what autograd holds, and the bytes that the engine has in transit."""
+    """At each event of a trace, what autograd holds, and the bytes that the engine has in transit."""
 
-    moments: Sequence[Moment]
+    events: Sequence[TraceEvent]
     gradients: Sequence[int]
     weights: Sequence[int]
 
     @property
     def peak(self) -> int:
-        live = (moment.live for moment in self.moments)
+        live = (event.live for event in self.events)
         return max(map(sum, zip(live, self.gradients, self.weights, strict=True)), default=0)
 
 
@@ -61,7 +61,7 @@ class Estimator:
     """It traces the model once for each set of weights that is held in 16 bits."""
 
     def __init__(self, workload: Workload, traces: dict[tuple, Trace] | None = None) -> None:
-        """`traces` is where it keeps them. Estimators of the same model and steps may share it."""
+        """`traces` is a cache, which estimators of the same model and steps may share."""
         self.workload = workload
         self._traces = {} if traces is None else traces
 
@@ -77,13 +77,13 @@ class Estimator:
             held = Holdings(workload, config, traced.restored)
             traced = self._trace(held, config)
         gradients = GradientBuffers(held, workload, config)
-        weights = gathered(traced.training, held, config.keep_gathered)
+        weights = unsharded_bytes(traced.training, held, config.keep_gathered)
         step = Phase(
-            [*traced.training, Moment(_stepping(held), backward=False)],
-            [*gradients.along(traced.training), gradients.kept + _sharing(held)],
+            [*traced.training, TraceEvent(_step_temporaries(held), backward=False)],
+            [*gradients.along(traced.training), gradients.kept + _all_gather_buffers(held)],
             [*weights, 0],
         )
-        reading = [*gathered(traced.validation, held, keep=False)]
+        reading = [*unsharded_bytes(traced.validation, held, keep=False)]
         validation = Phase(traced.validation, [gradients.kept] * len(reading), reading)
         combine = _on_cpu if workload.device.type == "cpu" else _on_gpu
         return combine(held, workload, config, step, validation, activations)
@@ -100,16 +100,16 @@ def _on_gpu(
 ) -> Footprint:
     on_disk = config.nvme_path is not None
     training = held.on_device + assumed + step.peak
-    # Below stage 3, the whole model is on the device before any weight is split.
+    # Below stage 3, the full model is on the device before any weight is split.
     starting = 0 if held.shards_weights else held.weights + held.shards
-    resting = _streamed(held) * held.offloads_state + held.offloaded * (not on_disk)
+    resting = _offload_buffers(held) * held.offloads_state + held.offloaded * (not on_disk)
     moments = _copied_moments(held, workload, config)
     return Footprint(
         state=held.on_device,
         tensors=training,
         training=training,
         device=max(starting, training, held.on_device + validation.peak),
-        host=max(held.weights * _starts_in_memory(held, workload), resting, _ending(held, workload, config)),
+        host=max(held.weights * _starts_in_memory(held, workload), resting, _at_teardown(held, workload, config)),
         saving=resting + held.weights + moments if _saves_single_file(workload, config) else 0,
         resting=resting,
         disk=held.offloaded * on_disk,
@@ -121,27 +121,27 @@ def _on_cpu(
 ) -> Footprint:
     """The engine's pools of buffers and malloc's heap each stay as large as they have been, and share nothing."""
     resting = _LIBRARIES + held.on_device + max(step.gradients) + max(step.weights)
-    # A share on its way to another rank.
+    # A shard on its way to another rank.
     resting += max((b.weights // held.group for b in held.buckets if b.plan.sharded and held.group > 1), default=0)
-    resting += _streamed(held) * held.offloads_state
-    fullest = max(step.moments, key=lambda moment: moment.in_heap)
+    resting += _offload_buffers(held) * held.offloads_state
+    fullest = max(step.events, key=lambda event: event.in_heap)
     heap, holes = fullest.in_heap, int(min(_HOLES * fullest.freed, _MOST_HOLES * fullest.in_heap))
     training, validating = (
-        resting + max((m.live + max(0, heap - m.in_heap) for m in phase.moments), default=0)
+        resting + max((e.live + max(0, heap - e.in_heap) for e in phase.events), default=0)
         for phase in (step, validation)
     )
     training += holes
     shards = held.gradients // held.group * (held.reduces and not held.offloads_shards)
     starting = held.weights * _starts_in_memory(held, workload) + shards
     # Shared memory is given back last.
-    ending = _ending(held, workload, config) + max(step.gradients) * (held.group > 1)
+    ending = _at_teardown(held, workload, config) + max(step.gradients) * (held.group > 1)
     return Footprint(
         state=held.on_device,
         tensors=held.on_device + assumed + step.peak,
         training=training + assumed,
         device=max(_LIBRARIES + starting, training + assumed, validating, _LIBRARIES + ending),
         host=0,
-        saving=resting + held.guarded + held.moments if _saves_single_file(workload, config) else 0,
+        saving=resting + held.engine_weights + held.moments if _saves_single_file(workload, config) else 0,
         resting=resting,
         disk=held.offloaded,
     )
@@ -155,7 +155,7 @@ def _starts_in_memory(held: Holdings, workload: Workload) -> bool:
     return not (workload.in_files and held.shards_weights)
 
 
-def _stepping(held: Holdings) -> int:
+def _step_temporaries(held: Holdings) -> int:
     """An optimizer's own step has a copy of the gradients, or a temporary of their size."""
     if held.offloads_state:
         return 0
@@ -163,39 +163,39 @@ def _stepping(held: Holdings) -> int:
     return sum(bucket.elements * bucket.width // (1 if bucket.mode is None else held.group) for bucket in own)
 
 
-def _streamed(held: Holdings) -> int:
+def _offload_buffers(held: Holdings) -> int:
     """Three batches of an offloaded step, at up to 18 bytes an element."""
     return 18 * min(3 * CHUNK_SIZE, sum(bucket.layout.shard_numel for bucket in held.buckets if bucket.mode))
 
 
-def _sharing(held: Holdings) -> int:
-    """Updated weights that are the user's own tensors are gathered through two packed copies."""
+def _all_gather_buffers(held: Holdings) -> int:
+    """Updated weights that are the user's own tensors are all-gathered through two packed copies."""
     full = [b for b in held.buckets if b.mode and not b.plan.sharded and not b.is_split and held.group > 1]
     sizes = [bucket.weights for bucket in full]
     return max(map(sum, zip(sizes, [*sizes[1:], 0], strict=False)), default=0)
 
 
 def _copied_moments(held: Holdings, workload: Workload, config: SpeedConfig) -> int:
-    """What putting the optimizers' state together adds to the host, where some of it may be already."""
+    """What gathering the optimizers' state adds to the host, where some of it may be already."""
     on_host = config.nvme_path is None and (workload.device.type == "cpu" or held.offloads_state)
-    return held.moments - held.uncut * on_host
+    return held.moments - held.single_owner_moments * on_host
 
 
-def _ending(held: Holdings, workload: Workload, config: SpeedConfig) -> int:
-    """The end of a fit leaves whole weights on the host, and unless it ends sharded, whole state and gradients.
+def _at_teardown(held: Holdings, workload: Workload, config: SpeedConfig) -> int:
+    """The end of a fit leaves full weights on the host, and unless it ends sharded, full state and gradients.
 
-    What was sharded is put together once for the ranks that have a host and a shard group in common.
+    What was sharded is gathered once for the ranks that have a host and a shard group in common.
     """
     on_cpu, on_disk = workload.device.type == "cpu", config.nvme_path is not None
     sharers = min(workload.local_ranks, held.group) if shares_files() else 1
-    full = held.weights - held.guarded + held.guarded // sharers
+    full = held.weights - held.engine_weights + held.engine_weights // sharers
     if ends_sharded(workload.model, config, held.shards_weights):
         in_files = held.shards_weights and (workload.in_files or on_disk)
         weights = sum(bucket.weights for bucket in held.buckets if bucket.plan.sharded) // held.group
         shards = weights * (not on_disk if held.offloads_shards else on_cpu)
         joining = max((2 * b.elements * b.width for b in held.buckets if b.plan.sharded), default=0)
         return (0 if in_files else full) + shards + joining + held.state * (not on_disk)
-    # The state's shares are freed before the gradients are put together. A last validation has dropped those.
+    # The state's shards are freed before the gradients are gathered. A last validation has dropped those.
     if any(bucket.plan.trained and bucket.mode is None for bucket in held.buckets):
         sharers = 1
     copied = held.moments // sharers if held.group > 1 else _copied_moments(held, workload, config)

@@ -1,4 +1,4 @@
-"""What a rank holds for a whole fit under some options, read from the plan that the engine would make."""
+"""What a rank holds throughout a fit under some options, worked out from the plan that the engine would make."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -25,13 +25,13 @@ _PROBE_SHAPE = (256, 256)
 
 
 @dataclass(frozen=True, eq=False)
-class Sized:
+class SizedBucket:
     """A bucket's plan, and its sizes."""
 
     plan: BucketPlan
     mode: Mode | None
     layout: Layout
-    # Bytes an element: of the user's parameters, and as the engine holds the weights.
+    # Bytes per element, in the user's parameters and in the engine's copy of the weights.
     width: int
     held_width: int
 
@@ -49,7 +49,7 @@ class Sized:
 
 
 class Holdings:
-    """All in bytes. `refusal` is the engine's, if it won't step the optimizers under these options."""
+    """Sizes in bytes. `refusal` is the engine's error message, if it can't step the optimizers under these options."""
 
     def __init__(self, workload: Workload, config: SpeedConfig, restored: Collection[str] = ()) -> None:
         """`restored` names weights that go back to fp32, and take their buckets with them."""
@@ -79,14 +79,16 @@ class Holdings:
         moments: Counter[Tensor] = Counter()
         for optimizer in plan.modes:
             moments.update(_state_bytes(optimizer))
-        # Whole, as under DDP.
+        # Full sizes, as under DDP.
         self.weights = sum(map(size_of, doubles.values()))
         self.moments = moments.total()
         self.gradients = sum(each.plan.size * each.width for each in self.buckets if each.plan.trained)
-        # The weights that aren't the user's own tensors, and so are put together for a checkpoint.
-        self.guarded = sum(b.plan.size * b.width for b in self.buckets if b.is_split or b.plan.sharded)
-        # The moments of parameters that are one rank's alone, on a rank. Putting the state together doesn't copy them.
-        self.uncut = sum(_uncut(bucket, moments) for bucket in self.buckets if bucket.mode) // self.group
+        # The weights that aren't the user's own tensors, and so are gathered for a checkpoint.
+        self.engine_weights = sum(b.plan.size * b.width for b in self.buckets if b.is_split or b.plan.sharded)
+        # A rank's moments of parameters that lie within one shard. Gathering the state doesn't copy those.
+        self.single_owner_moments = (
+            sum(_single_owner_moments(bucket, moments) for bucket in self.buckets if bucket.mode) // self.group
+        )
         held = portion(
             ((b.plan, half if b.is_split else None) for b in self.buckets), moments, self.group, self.reduces
         )
@@ -94,19 +96,19 @@ class Holdings:
         self.offloaded = held.offloaded(self.offloads_state, self.offloads_shards)
         self.on_device = self.weights + self.moments - held.spared + held.state + held.shards - self.offloaded
 
-    def _sized(self, plan: BucketPlan, mode: Mode | None, restored: Collection[str]) -> Sized:
+    def _sized(self, plan: BucketPlan, mode: Mode | None, restored: Collection[str]) -> SizedBucket:
         width = next(iter(plan.params.values())).itemsize
         layout = Layout([param.numel() for param in plan.params.values()], self.group)
         split = plan.split and plan.params.keys().isdisjoint(restored)
-        return Sized(plan, mode, layout, width, 2 if split else width)
+        return SizedBucket(plan, mode, layout, width, 2 if split else width)
 
 
-def _uncut(bucket: Sized, moments: Counter[Tensor]) -> int:
+def _single_owner_moments(bucket: SizedBucket, moments: Counter[Tensor]) -> int:
     return sum(moments[p] for i, p in enumerate(bucket.plan.params.values()) if len(bucket.layout.owners(i)) == 1)
 
 
 def _state_bytes(optimizer: Optimizer) -> dict[Tensor, int]:
-    """One of torch's that has no kernel takes a step on a probe. An unknown one is taken to have two moments."""
+    """A torch optimizer with no fused kernel is measured by a trial step. An unknown one is assumed to be like Adam."""
     if (known := state_bytes(optimizer)) is not None:
         return known
     params, tensors = parameters_of(optimizer), 2.0

@@ -9,7 +9,7 @@ from speed_strategy.memory.budget import Budget
 from speed_strategy.memory.footprint import Estimator, Footprint
 from speed_strategy.memory.workload import Workload
 
-# A stage, and how much is offloaded: nothing, the optimizer's state, or all shares. Gathering weights costs less time
+# A stage, and how much is offloaded: nothing, the optimizer's state, or all shards. Gathering weights costs less time
 # than a step on the CPU. Stage 1 is no faster than stage 2, and is listed for comparison.
 _RESIDENT = [(2, 0), (1, 0), (3, 0)]
 _OFFLOADED = [(2, 1), (3, 1), (3, 2)]
@@ -34,9 +34,9 @@ def judge(estimator: Estimator, config: SpeedConfig, budget: Budget, activations
 
 
 def modes(config: SpeedConfig, workload: Workload) -> Iterator[SpeedConfig]:
-    """Those that agree with the options that a config with stage="auto" has fixed."""
+    """The modes that agree with the options that a config with stage="auto" has fixed."""
     places: list[tuple[str | None, list[tuple[int, int]]]] = [(None, _RESIDENT)]
-    # A CPU rank's memory is the host's already. And who asks for offload and names a folder, means that folder.
+    # Offloading to the host gains a CPU rank nothing. A user who asks for offload and gives nvme_path wants the disk.
     asked = bool(config.offload_optimizer or config.offload_parameters)
     if config.nvme_path is None or not asked:
         places += [(None, _OFFLOADED)] * (workload.device.type != "cpu" or asked)

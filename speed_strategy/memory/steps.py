@@ -28,7 +28,7 @@ class Steps:
 
 
 def steps_of(model: nn.Module) -> Steps | None:
-    """Those that are attached, or else a forward pass on the `example_input_array`, as Lightning's summary runs it."""
+    """The attached steps, or else a forward pass on the `example_input_array`, as Lightning's summary runs it."""
     for module in model.modules():
         if (steps := vars(module).get("_speed_steps")) is not None:
             return steps

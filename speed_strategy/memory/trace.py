@@ -1,4 +1,4 @@
-"""Follows a model through forward and backward: the bytes that are live, and when each weight is wanted."""
+"""Traces a model's forward and backward pass: the bytes that are live, and when each weight is used."""
 
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -35,11 +35,11 @@ _SMALL_BUFFER = 2**16
 
 
 class Untraceable(RuntimeError):
-    """The model's code has failed on hollow tensors."""
+    """The model's code has failed on placeholder tensors."""
 
 
-class Moment(NamedTuple):
-    """`live` counts activations and the gradients that autograd holds, and nothing that the engine does."""
+class TraceEvent(NamedTuple):
+    """The state after one op. `live` counts activations and autograd's gradients, but not the engine's buffers."""
 
     live: int
     backward: bool
@@ -52,26 +52,26 @@ class Moment(NamedTuple):
 
 
 class Trace(NamedTuple):
-    training: list[Moment]
-    validation: list[Moment]
+    training: list[TraceEvent]
+    validation: list[TraceEvent]
     # The weights that were to be split, but that the model reads in fp32.
     restored: set[str]
 
 
 def trace(workload: Workload, config: SpeedConfig, split: Collection[str]) -> Trace:
-    """Run the workload's steps on hollow tensors, fused and recomputed, with the `split` weights in 16 bits."""
+    """Run the workload's steps on placeholders, with fusion and activation checkpointing, and `split` in 16 bits."""
     if (steps := workload.steps) is None:
         return Trace(_in_order(workload), [], set())
-    model, hollow = workload.model, AllocationTracer()
+    model, tracer = workload.model, AllocationTracer()
     with (
         _own_random_streams(workload.device),
         torch.inference_mode(False),
         torch.device("cpu"),
         torch.compiler.set_stance("force_eager"),
-        doubled(model, partial(_double, hollow)),
+        doubled(model, partial(_double, tracer)),
     ):
-        recorder = _Recorder(hollow, workload, config.param_dtype == "bf16", split)
-        for module in model.modules():  # A fusion that is in place would learn from the trace.
+        recorder = _Recorder(tracer, workload, config.param_dtype == "bf16", split)
+        for module in model.modules():  # Undo existing fusion, whose state the trace would change.
             patch.remove(module)
             vars(module).pop("_compiled_call_impl", None)
             # Forward hooks may be part of the model, as in pruning. These would only report gradients of zero.
@@ -92,25 +92,25 @@ def trace(workload: Workload, config: SpeedConfig, split: Collection[str]) -> Tr
     return Trace(training, validation, recorder.restored)
 
 
-def _in_order(workload: Workload) -> list[Moment]:
+def _in_order(workload: Workload) -> list[TraceEvent]:
     """Without a batch: no activations, and each weight used once, in the order of the model's parameters."""
     named = list(workload.model.named_parameters())
-    moments = [Moment(0, False, (name,)) for name, _ in named]
+    events = [TraceEvent(0, False, (name,)) for name, _ in named]
     for name, param in reversed(named) if workload.optimizers is not None else ():
-        moments.append(
-            Moment(size_of(param) * param.requires_grad, True, (name,), name if param.requires_grad else None)
+        events.append(
+            TraceEvent(size_of(param) * param.requires_grad, True, (name,), name if param.requires_grad else None)
         )
-    return moments
+    return events
 
 
 class _Recorder:
-    def __init__(self, hollow: AllocationTracer, workload: Workload, embeds: bool, split: Collection[str]) -> None:
+    def __init__(self, tracer: AllocationTracer, workload: Workload, embeds: bool, split: Collection[str]) -> None:
         self.restored: set[str] = set()
-        self._hollow, self._workload = hollow, workload
-        self._moments: list[Moment] = []
+        self._tracer, self._workload = tracer, workload
+        self._events: list[TraceEvent] = []
         self._halves: dict[str, Tensor] = {}
         self._accumulators = []
-        hollow.after_op = self._after_op
+        tracer.after_op = self._after_op
         for name, param in workload.model.named_parameters():
             if param.layout != torch.strided:
                 continue
@@ -119,16 +119,16 @@ class _Recorder:
                 self._accumulators.append(node := get_gradient_edge(param).node)
                 node.register_prehook(partial(self._arrived, name))
             if name in split:
-                full, half = param.data, hollow.like(param, workload.autocast_dtype)
+                full, half = param.data, tracer.like(param, workload.autocast_dtype)
                 vars(half.untyped_storage())["_speed_name"] = name
                 restore = partial(self._restore, name, param, full)
                 take = partial(self._take_half, name)
                 guard({param: Split(half, param.device, embeds, take, full.clone, restore)})
 
-    def record(self, step: Callable[[], Any], backward: bool) -> list[Moment]:
-        self._moments, dtype = [], self._workload.autocast_dtype
+    def record(self, step: Callable[[], Any], backward: bool) -> list[TraceEvent]:
+        self._events, dtype = [], self._workload.autocast_dtype
         with ExitStack() as stack, torch.set_grad_enabled(backward):
-            stack.enter_context(self._hollow)
+            stack.enter_context(self._tracer)
             if self._workload.device.type == "cuda":
                 stack.enter_context(_AsOnGpu())
                 stack.enter_context(sizes.as_on_gpu())
@@ -139,24 +139,24 @@ class _Recorder:
             if losses:
                 # Given tensors, backward would leave the function mode, and so recompute in another way.
                 torch.autograd.backward([*map(get_gradient_edge, losses)], [*map(torch.ones_like, losses)])
-        return self._moments
+        return self._events
 
     def _after_op(self, op: Any, arguments: Sequence[Any]) -> None:
         backward = in_backward()
-        # Autograd sums two gradients in place, except while a dispatch mode is looking on.
+        # Autograd sums two gradients in place, except while a dispatch mode is active.
         if backward and op is torch.ops.aten.add.Tensor:
             return
         dense = (each for each in arguments if isinstance(each, Tensor) and each.layout == torch.strided)
         used = tuple(name for each in dense if (name := getattr(each.untyped_storage(), "_speed_name", None)))
-        live = self._hollow.live + _workspace(op, arguments, self._workload.device)
-        self._moments.append(Moment(live, backward, used, None, self._hollow.in_heap, self._hollow.freed))
+        live = self._tracer.live + _workspace(op, arguments, self._workload.device)
+        self._events.append(TraceEvent(live, backward, used, None, self._tracer.in_heap, self._tracer.freed))
 
     def _take_half(self, name: str, grad: Tensor) -> bool:
         self._halves[name] = grad if name not in self._halves else self._halves[name].float()
         return True
 
     def _arrived(self, name: str, _: Any) -> tuple[None]:
-        self._moments.append(Moment(self._hollow.live, True, (), name, self._hollow.in_heap, self._hollow.freed))
+        self._events.append(TraceEvent(self._tracer.live, True, (), name, self._tracer.in_heap, self._tracer.freed))
         self._halves.pop(name, None)
         return (None,)
 
@@ -166,7 +166,7 @@ class _Recorder:
 
 
 class _AsOnGpu(TorchFunctionMode):
-    """Where CUDA's kernels keep less for backward than the CPU's."""
+    """Imitates the CUDA kernels that save less for backward than the CPU's do."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -201,10 +201,10 @@ def _workspace(op: Any, arguments: Sequence[Any], device: torch.device) -> int:
     return size + product * features * dtype.itemsize
 
 
-def _double(hollow: AllocationTracer, tensor: Tensor) -> Tensor:
+def _double(tracer: AllocationTracer, tensor: Tensor) -> Tensor:
     """Small buffers keep their values, since they may be indices or switches."""
     if isinstance(tensor, nn.Parameter) or tensor.is_meta or tensor.numel() > _SMALL_BUFFER:
-        return hollow.like(tensor)
+        return tracer.like(tensor)
     return tensor.detach().to("cpu", copy=True)
 
 

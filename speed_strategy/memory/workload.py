@@ -19,7 +19,7 @@ class Workload:
         local_ranks: How many ranks each host has.
         steps: None if no batch is known.
         saves: Whether it writes checkpoints.
-        in_files: Whether stage 3 gets the model in mapped files, and not in memory.
+        in_files: Whether stage 3 gets the model with memory-mapped weights.
     """
 
     model: nn.Module

@@ -24,7 +24,7 @@ _PEAKS = {
 
 
 def listed_peak(name: str, dtype: torch.dtype) -> float | None:
-    """Of a GPU with this name, unless it is a slice of one."""
+    """The published FLOP/s of a GPU with this name. None for an unknown one or a MIG slice."""
     peaks = next((peaks for pattern, peaks in _PEAKS.items() if re.search(rf"\b({pattern})\b", name)), None)
     if peaks is None or "MIG" in name or dtype.itemsize > 4:
         return None

@@ -21,7 +21,9 @@ from speed_strategy.zero import profiling
 
 
 @dataclass
-class _Stretch:
+class _Interval:
+    """The steps that one reading covers."""
+
     timeline: Timeline = field(default_factory=Timeline)
     last_step: int = 0
     steps: int = 0
@@ -51,9 +53,9 @@ class Meter:
         self._model_flops: ModelFlops | None = None
         self._clock = Clock(device)
         self._phase: Phase | None = None
-        self._stretch = _Stretch()
-        # Stretches that have ended on the host, each with all ranks' figures and the event after which they are in.
-        self._ended: deque[tuple[_Stretch, Tensor, Any]] = deque()
+        self._interval = _Interval()
+        # Intervals that have ended on the host, each with all ranks' figures and the event that marks their arrival.
+        self._ended: deque[tuple[_Interval, Tensor, Any]] = deque()
         self._observing = ExitStack()
         self._observing.enter_context(profiling.observing(self._waiting))
 
@@ -61,14 +63,14 @@ class Meter:
         self._observing.close()
 
     def enter(self, phase: Phase | None) -> None:
-        """None stops the clock, for what is no part of a step."""
+        """Start timing a phase. None stops the clock, for work that is not part of a step."""
         if phase is not self._phase:
             self._phase = phase
-            self._stretch.timeline.mark(phase, self._clock.now())
+            self._interval.timeline.mark(phase, self._clock.now())
 
     def stop_since_batch(self) -> None:
-        """For what turns out to be no part of a step only once it is under way."""
-        self._stretch.timeline.void_since_batch()
+        """Stop the clock as of the last batch's end, for work that turns out not to be part of a step."""
+        self._interval.timeline.void_since_batch()
         self.enter(None)
 
     @contextmanager
@@ -91,54 +93,54 @@ class Meter:
                 leaf.register_hook(queue)
 
     def count(self, batch: Any) -> None:
-        stretch = self._stretch
-        stretch.tokens = stretch.tokens + self._count_tokens(batch)
+        interval = self._interval
+        interval.tokens = interval.tokens + self._count_tokens(batch)
         if (ids := _token_ids(batch)) is not None:
-            stretch.positions += ids.shape[0] * ids.shape[1]
-            stretch.squared_lengths += ids.shape[0] * ids.shape[1] ** 2
+            interval.positions += ids.shape[0] * ids.shape[1]
+            interval.squared_lengths += ids.shape[0] * ids.shape[1] ** 2
 
     def end_step(self, step: int) -> None:
         """All ranks must call this, with the number of steps that are now done."""
-        self._stretch.last_step = step
-        self._stretch.steps += 1
-        self._stretch.timeline.add_up()
+        self._interval.last_step = step
+        self._interval.steps += 1
+        self._interval.timeline.add_up()
         if self._every_n_steps and step % self._every_n_steps == 0:
-            self._end_stretch()
+            self._end_interval()
         self._report_finished()
 
     def read(self) -> None:
-        if self._stretch.steps:
-            self._end_stretch()
+        if self._interval.steps:
+            self._end_interval()
         if self._ended:
             self._ended[-1][2].synchronize()
         self._report_finished()
 
-    def _end_stretch(self) -> None:
-        stretch, phase = self._stretch, self._phase
+    def _end_interval(self) -> None:
+        interval, phase = self._interval, self._phase
         self.enter(None)
         # A row for each rank. `fill_` takes a number without a copy from the host, which would wait.
         figures = torch.zeros(self._world_size, 3, dtype=torch.int64, device=self._device)
         own = figures[dist.get_rank() if self._world_size > 1 else 0]
-        for column, value in enumerate((stretch.tokens, peak_memory(self._device), int(self._peak_flops or 0))):
+        for column, value in enumerate((interval.tokens, peak_memory(self._device), int(self._peak_flops or 0))):
             own[column].fill_(value)
         if self._world_size > 1:
             dist.all_reduce(figures)
-        self._ended.append((stretch, figures.to("cpu", non_blocking=self._device.type == "cuda"), self._clock.now()))
-        self._stretch = _Stretch()
+        self._ended.append((interval, figures.to("cpu", non_blocking=self._device.type == "cuda"), self._clock.now()))
+        self._interval = _Interval()
         self.enter(phase)
 
     def _report_finished(self) -> None:
         while self._ended and self._ended[0][2].query():
-            stretch, figures, _ = self._ended.popleft()
-            stretch.timeline.add_up()
+            interval, figures, _ = self._ended.popleft()
+            interval.timeline.add_up()
             tokens, memory, peaks = figures.T.tolist()
             self._model_flops = self._model_flops or ModelFlops(self._model)
-            length = stretch.squared_lengths / max(stretch.positions, 1)
+            length = interval.squared_lengths / max(interval.positions, 1)
             reading = Reading(
-                step=stretch.last_step,
-                steps=stretch.steps,
+                step=interval.last_step,
+                steps=interval.steps,
                 tokens=sum(tokens),
-                seconds=stretch.timeline.seconds,
+                seconds=interval.timeline.seconds,
                 peak_memory=max(memory),
                 flops_per_token=self._flops_per_token or self._model_flops.per_token(length),
                 peak_flops=sum(peaks) if all(peaks) else None,

@@ -12,7 +12,8 @@ from speed_strategy.monitor.timeline import Phase
 
 
 class MonitorOptions:
-    """
+    """The base class of both trainers' monitors.
+
     Args:
         every_n_steps: The steps that a reading covers. With None, only `read` and the end of a fit take one.
         count_tokens: Gives the tokens in one of this rank's batches, as a number or a tensor.
@@ -49,7 +50,7 @@ class MonitorOptions:
         self.latest: Reading | None = None
 
     def read(self) -> Reading | None:
-        """End the reading under way, and wait for the device to give `latest`. All ranks must call this."""
+        """End the current reading, wait for the device, and return it. All ranks must call this."""
         if self._meter is not None:
             self._meter.read()
         return self.latest

@@ -1,4 +1,4 @@
-"""What a stretch of training steps has cost."""
+"""The time, tokens and memory of some consecutive training steps."""
 
 from dataclasses import dataclass
 

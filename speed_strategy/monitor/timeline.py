@@ -34,7 +34,7 @@ class HostEvent:
 
 class Clock:
     def __init__(self, device: torch.device) -> None:
-        # Whichever stream is current later: a side stream that waits holds nothing up.
+        # Always time the compute stream, whichever is current later: a side stream's waits don't delay the step.
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def now(self) -> Any:
@@ -44,7 +44,7 @@ class Clock:
 
 
 class Timeline:
-    """Each mark ends one phase and begins another. Time in the phase None counts for nothing."""
+    """Each mark ends one phase and begins another. Time in the phase None isn't counted."""
 
     def __init__(self) -> None:
         self.seconds = {phase.value: 0.0 for phase in Phase}
@@ -54,14 +54,14 @@ class Timeline:
         self._marks.append((phase, event))
 
     def void_since_batch(self) -> None:
-        """The time since the last batch ended counts for nothing."""
+        """Discard the time since the last batch ended."""
         for index in reversed(range(len(self._marks))):
             if self._marks[index][0] not in (None, Phase.DATA, Phase.COMMUNICATION):
                 break
             self._marks[index] = None, self._marks[index][1]
 
     def add_up(self) -> None:
-        """Move to `seconds` what the device has got through. This never waits."""
+        """Add the phases that the device has finished to `seconds`. This never waits for the device."""
         while len(self._marks) > 1 and self._marks[1][1].query():
             phase, start = self._marks.popleft()
             if phase is not None:

@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import pickle
 import shutil
 import threading
 import zipfile
@@ -18,6 +19,7 @@ from support.recipes import recipe_file, speed_run  # noqa: F401
 from support.saving import assert_identical, contents, damage, write
 
 from speed_strategy import CheckpointError
+from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.integrity import NO_TENSORS, WHOLE, Part, part_of, require_intact
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.cli.main import main
@@ -149,9 +151,24 @@ def test_files_without_checksums_open(saved, tmp_path):
     save_without_crcs(checkpoint, tmp_path / "without.ckpt")
     assert main(["export", str(tmp_path / "without.ckpt"), str(tmp_path / "exported.ckpt")]) == 0
     expected = fit(Task(), speed(), saved / "intact.ckpt", max_steps=4).state_dict()
-    torch.save(checkpoint, tmp_path / "old.ckpt", _use_new_zipfile_serialization=False)
-    for name in "without.ckpt", "exported.ckpt", "old.ckpt":
+    for name in "without.ckpt", "exported.ckpt":
         assert_identical(fit(Task(), speed(), tmp_path / name, max_steps=4).state_dict(), expected)
+
+
+def test_torchs_legacy_format_opens_whenever_torch_opens_it(tmp_path):
+    checkpoint, path = {"weight": torch.arange(4)}, tmp_path / "old.ckpt"
+    torch.save(checkpoint, path, _use_new_zipfile_serialization=False)
+    assert_identical(storage.load(Location.of(path), weights_only=False), checkpoint)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(pickle.UnpicklingError, match="is in torch's legacy format"):
+            storage.load(Location.of(path), weights_only=True)
+    else:
+        assert_identical(storage.load(Location.of(path), weights_only=True), checkpoint)
+    path.write_bytes(b"no checkpoint")
+    with pytest.raises(CheckpointError, match="is damaged"):
+        storage.load(Location.of(path), weights_only=True)
 
 
 def test_a_damaged_header_is_refused_even_without_checksums(tmp_path):

@@ -16,8 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from speed_strategy import fuse
 from speed_strategy.config import SpeedConfig
-from speed_strategy.data.blocks import find_stack
-from speed_strategy.data.token_dropping import TokenDropper
+from speed_strategy.data.token_dropping import TokenDropper, find_stack
 from speed_strategy.fusion import sizes
 from speed_strategy.zero.activation_checkpointing import recompute
 

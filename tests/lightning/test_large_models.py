@@ -140,7 +140,7 @@ def test_bad_safetensors_are_refused_before_anything_is_changed(tmp_path):
     with pytest.raises(ValueError, match=r"bias has shape \(3,\), but \(4,\) in"):
         load_safetensors(layer, file)
     file.write_bytes(file.read_bytes()[:-1])
-    with pytest.raises(ValueError, match=r"model\.safetensors is not a whole safetensors file"):
+    with pytest.raises(ValueError, match=r"model\.safetensors is not a complete safetensors file"):
         load_safetensors(layer, file)
     assert_close(layer.state_dict(), before, 0)
 

@@ -1,4 +1,4 @@
-"""Writes sharded checkpoints from a thread, out of copies of the pieces."""
+"""Writes sharded checkpoints in a background thread, from copies of the shards."""
 
 import dataclasses
 import logging
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from speed_strategy.checkpoint.errors import CheckpointError, not_written
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.checkpoint.sharded.skeleton import Form
+from speed_strategy.checkpoint.sharded.skeleton import TensorSpec
 from speed_strategy.checkpoint.sharded.writing import Save
 from speed_strategy.zero.comm.groups import new_group
 from speed_strategy.zero.offload.placement import HOST, Held, load_into
@@ -33,7 +33,7 @@ class _Job:
 
 
 class Background:
-    """Jobs run in the order given. All ranks make this together, and give it the same saves."""
+    """Runs saves in order. All ranks must create it together, and submit the same saves."""
 
     def __init__(self, world: int, timeout: timedelta) -> None:
         # Collectives from two threads can't share a group.
@@ -87,7 +87,7 @@ class Background:
                 raise
             raise explained from error
 
-    def _copy(self, save: Save) -> dict[Form, Piece]:
+    def _copy(self, save: Save) -> dict[TensorSpec, Piece]:
         used = 0
 
         def room(held: Held) -> int:
@@ -105,4 +105,4 @@ class Background:
             if self._buffers[self._saves].numel() < size:
                 self._buffers[self._saves] = torch.empty(size, dtype=torch.uint8, device=HOST)
             buffer = self._buffers[self._saves]
-            return {form: Piece(piece.start, [*map(copy, piece.parts)]) for form, piece in save.pieces.items()}
+            return {spec: Piece(piece.start, [*map(copy, piece.parts)]) for spec, piece in save.pieces.items()}

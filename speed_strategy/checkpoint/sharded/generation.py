@@ -1,4 +1,4 @@
-"""One save's files in a sharded folder, and the step that makes them the checkpoint."""
+"""A generation is the subfolder that one save writes. Committing it makes it the folder's checkpoint."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from speed_strategy.checkpoint.replacing import (
 
 
 class Generation:
-    """Its methods are the first rank's. All ranks write to the subfolder `name` of the folder that `prepare` gives."""
+    """Only rank 0 calls its methods. All ranks write to the subfolder `name` of the folder that `prepare` returns."""
 
     def __init__(self, target: Location, token: str) -> None:
         self.name, self._target, self._token = f"{SHARDS}{token}", target, token
@@ -31,13 +31,13 @@ class Generation:
         if not (target / INDEX).exists():  # Other files in a sharded folder stay.
             require_replaceable(target)
         clear_partials(target)
-        if not target.is_local:  # A store can't rename a folder.
+        if not target.is_local:  # An object store can't rename a folder.
             if target.fs.isfile(target.path):
                 target.move_to(aside := beside(target))
                 self._aside = aside
             self._root = target
         elif target.is_folder() and not _is_link_to_neighbour(target):
-            # Inside, since it may be on a disk of its own.
+            # Stage inside the target, which may be a mount point: a rename can't cross file systems.
             self._root = partial_of(target / SHARDS, self._token)
             clear_partials(target / SHARDS)
         else:
@@ -80,5 +80,5 @@ class Generation:
 
 
 def _is_link_to_neighbour(target: Location) -> bool:
-    """As `last.ckpt` is. Writing through that would change the other checkpoint."""
+    """Whether it links to a checkpoint nearby, as `last.ckpt` does. Writing through it would change that one."""
     return target.is_link() and Path(target.path).resolve().is_relative_to(Path(target.parent.path).resolve())

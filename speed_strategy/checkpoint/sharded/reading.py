@@ -38,7 +38,7 @@ class _Chunk(NamedTuple):
 
 
 def open_folder(folder: Location, load: Callable[[Location], Any]) -> dict[str, Any]:
-    """The checkpoint, with `LazyTensor` tensors. `load` reads the file that holds all else."""
+    """The checkpoint, with lazy tensors. `load` reads the skeleton, which holds everything else."""
     if not (folder / INDEX).exists():
         raise CheckpointError(
             f"{folder} is no sharded checkpoint: it has no {INDEX}. If it is a copy, copy hidden files too. "
@@ -109,7 +109,7 @@ class _Reader:
         return values
 
     def _read(self, chunk: _Chunk) -> bytes:
-        """Whole, so that zipfile can check its CRC."""
+        """Read the entire chunk, so that zipfile can check its CRC."""
         file = self._folder / chunk.place.file
         with parsing(f"{file}, where it holds {self._name},"):
             data = zipfile.ZipFile(io.BytesIO(file.read(chunk.place.offset, chunk.place.length))).read(FIRST_TENSOR)

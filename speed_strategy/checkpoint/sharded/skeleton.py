@@ -1,4 +1,4 @@
-"""Parts the first rank's checkpoint into named tensors and a skeleton of all the rest."""
+"""Splits rank 0's checkpoint into named tensors and a skeleton, which is everything else."""
 
 import io
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, dense_like, f
 from speed_strategy.zero.state_dict.sharded import Piece, ShardedStateDict, memory_of
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """A stored tensor, without its values."""
 
     name: str
@@ -23,19 +23,21 @@ class Form(NamedTuple):
 
 
 @dataclass
-class Outline:
+class SaveLayout:
+    """What a sharded folder will hold, and who writes each tensor."""
+
     skeleton: bytes = b""
-    # Tensors that the ranks hold in pieces, by label, and those that the first rank writes alone.
-    shared: dict[str, Form] = field(default_factory=dict)
-    own: dict[Form, Piece] = field(default_factory=dict)
+    # The sharded tensors, by label, and the tensors that rank 0 writes alone.
+    sharded: dict[str, TensorSpec] = field(default_factory=dict)
+    unsharded: dict[TensorSpec, Piece] = field(default_factory=dict)
     # Every name, those of tied weights too.
-    forms: dict[str, Form] = field(default_factory=dict)
+    specs: dict[str, TensorSpec] = field(default_factory=dict)
     paths: dict[str, Path] = field(default_factory=dict)
 
 
-def outline_of(checkpoint: dict[str, Any], shards: ShardedStateDict) -> Outline:
-    outline, names = Outline(), notes_in(checkpoint, "parameters") or []
-    seen: dict[Any, tuple[Form, Tensor]] = {}
+def layout_of(checkpoint: dict[str, Any], shards: ShardedStateDict) -> SaveLayout:
+    layout, names = SaveLayout(), notes_in(checkpoint, "parameters") or []
+    seen: dict[Any, tuple[TensorSpec, Tensor]] = {}
 
     def take(path: Path, tensor: Tensor) -> Tensor:
         label = shards.label_of(tensor)
@@ -45,36 +47,36 @@ def outline_of(checkpoint: dict[str, Any], shards: ShardedStateDict) -> Outline:
             return tensor
         path = _by_name(path, names)
         name = ".".join(map(str, path))
-        while name in outline.forms or name == KEY:
+        while name in layout.specs or name == KEY:
             name += "'"
         identity = label or memory_of(tensor)
         if identity not in seen:
             like = dense_like(tensor)
-            seen[identity] = (form := Form(name, like.shape, like.stride(), like.dtype)), like
+            seen[identity] = (spec := TensorSpec(name, like.shape, like.stride(), like.dtype)), like
             if label is None:
-                outline.own[form] = Piece(0, [flat(tensor)])
+                layout.unsharded[spec] = Piece(0, [flat(tensor)])
             else:
-                outline.shared[label] = form
-        outline.forms[name], like = seen[identity]
-        outline.paths[name] = tuple(step if path[0] == "optimizer_states" else str(step) for step in path)
+                layout.sharded[label] = spec
+        layout.specs[name], like = seen[identity]
+        layout.paths[name] = tuple(step if path[0] == "optimizer_states" else str(step) for step in path)
         return like
 
     tree, skeleton = map_tensors(checkpoint, take), io.BytesIO()
-    stored = {form.name: like for form, like in seen.values()}
+    stored = {spec.name: like for spec, like in seen.values()}
     torch.save({"format": FORMAT, "checkpoint": tree, "stored": stored}, skeleton)
-    outline.skeleton = skeleton.getvalue()
-    return outline
+    layout.skeleton = skeleton.getvalue()
+    return layout
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """The rest, such as sparse, quantised and empty tensors, torch.save stores in the skeleton."""
+    """Whether it is stored in chunks. Sparse, quantised, empty and other special tensors stay in the skeleton."""
     special = tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not special and not tensor.requires_grad
     return plain and tensor.numel() > 0
 
 
 def _by_name(path: Path, names: list[list[str]]) -> Path:
-    """An optimizer's state dict numbers its parameters."""
+    """In a path into an optimizer's state, replace the parameter's number by its name."""
     match path:
         case ("optimizer_states", int(optimizer), "state", int(number), *rest) if optimizer < len(names):
             if number < len(names[optimizer]):

@@ -1,8 +1,8 @@
-"""Cuts a run of a tensor's elements into the rectangular chunks that torch.distributed.checkpoint stores.
+"""Writes a sharded folder through torch.distributed.checkpoint. Each rank writes its own shards.
 
-MERGED: Writes a sharded folder through torch.distributed.checkpoint, each rank its own pieces.
+A shard is a flat range of a tensor's elements, so it is first cut into the rectangular chunks that the format stores.
 
-A save has a subfolder of its own. The index, which names that subfolder, is replaced last and in one step.
+Each save has a subfolder of its own. The index, which names that subfolder, is replaced last and in one step.
 """
 
 import dataclasses
@@ -36,15 +36,17 @@ from speed_strategy.checkpoint.errors import CheckpointError, not_written
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import new_token
 from speed_strategy.checkpoint.sharded.generation import Generation
-from speed_strategy.checkpoint.sharded.skeleton import Form, Outline, outline_of
+from speed_strategy.checkpoint.sharded.skeleton import SaveLayout, TensorSpec, layout_of
 from speed_strategy.checkpoint.torch_file import write_torch_file
 from speed_strategy.checkpoint.versions import KEY
 from speed_strategy.zero.state_dict.lazy_tensor import BLOCK
 from speed_strategy.zero.state_dict.sharded import Piece, ShardedStateDict
 
+_SKELETON = "skeleton.pt"
+
 
 class Box(NamedTuple):
-    """Its elements are `start` up to `stop` in the tensor's memory order."""
+    """A rectangular chunk of a tensor, which holds the elements `start` to `stop` in memory order."""
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -53,7 +55,7 @@ class Box(NamedTuple):
 
 
 def boxes(shape: Sequence[int], strides: Sequence[int], start: int, stop: int, limit: int) -> Iterator[Box]:
-    """Few boxes, of at most `limit` elements, that make up the run. The strides are dense."""
+    """Cut the range into few boxes of at most `limit` elements. The strides must be dense."""
     axes = sorted((axis for axis in range(len(shape)) if shape[axis] > 1), key=lambda axis: -strides[axis])
     while start < stop:
         offsets, sizes = [0] * len(shape), [1] * len(shape)
@@ -71,19 +73,16 @@ def boxes(shape: Sequence[int], strides: Sequence[int], start: int, stop: int, l
         start += math.prod(sizes)
 
 
-_SKELETON = "skeleton.pt"
-
-
 @dataclass
 class Save:
-    """One rank's part. Only the first rank has an outline."""
+    """One rank's part of a save. Only rank 0 has the layout."""
 
     target: Location
     token: str
     rank: int
     world: int
-    pieces: dict[Form, Piece]
-    outline: Outline | None
+    pieces: dict[TensorSpec, Piece]
+    layout: SaveLayout | None
 
     @classmethod
     def plan(
@@ -95,12 +94,12 @@ class Save:
         world: int,
         broadcast: Callable[[Any], Any],
     ) -> "Save":
-        """The first rank's checkpoint and path count, as under DDP. All ranks call this together."""
-        outline = outline_of(checkpoint, shards) if rank == 0 else None
-        told = os.fspath(path), new_token(), outline.shared if outline else {}
-        url, token, shared = broadcast(told) if world > 1 else told
-        pieces = {shared[label]: piece for label, piece in shards.pieces.items() if label in shared}
-        return cls(Location.of(url), token, rank, world, pieces | (outline.own if outline else {}), outline)
+        """All ranks call this together. As under DDP, only rank 0's checkpoint and path are used."""
+        layout = layout_of(checkpoint, shards) if rank == 0 else None
+        told = os.fspath(path), new_token(), layout.sharded if layout else {}
+        url, token, sharded = broadcast(told) if world > 1 else told
+        pieces = {sharded[label]: piece for label, piece in shards.pieces.items() if label in sharded}
+        return cls(Location.of(url), token, rank, world, pieces | (layout.unsharded if layout else {}), layout)
 
     def write(self, group: Any = None) -> None:
         """All ranks call this together, and all raise if one fails."""
@@ -115,7 +114,7 @@ class Save:
                 raise error from None
             raise not_written(self.target, f"on rank {rank}, {error}") from error
         finally:
-            if self.outline is not None:
+            if self.layout is not None:
                 with suppress(OSError):
                     generation.discard()
 
@@ -123,42 +122,42 @@ class Save:
 class _Planner(SavePlanner):
     def __init__(self, save: Save) -> None:
         self._save = save
-        self._chunks: dict[MetadataIndex, tuple[Form, Box]] = {}
+        self._chunks: dict[MetadataIndex, tuple[TensorSpec, Box]] = {}
 
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
         pass
 
     def create_local_plan(self) -> SavePlan:
         items = []
-        for form, piece in self._save.pieces.items():
-            for box in boxes(form.shape, form.strides, piece.start, piece.start + len(piece), BLOCK):
+        for spec, piece in self._save.pieces.items():
+            for box in boxes(spec.shape, spec.strides, piece.start, piece.start + len(piece), BLOCK):
                 chunk = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
-                index = MetadataIndex(form.name, chunk.offsets)
-                self._chunks[index] = form, box
-                data = TensorWriteData(chunk, TensorProperties(form.dtype), form.shape)
+                index = MetadataIndex(spec.name, chunk.offsets)
+                self._chunks[index] = spec, box
+                data = TensorWriteData(chunk, TensorProperties(spec.dtype), spec.shape)
                 items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return SavePlan(items)
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        outline = self._save.outline
-        assert outline is not None
-        chunks: dict[str, list[ChunkStorageMetadata]] = {form.name: [] for form in outline.forms.values()}
+        layout = self._save.layout
+        assert layout is not None
+        chunks: dict[str, list[ChunkStorageMetadata]] = {spec.name: [] for spec in layout.specs.values()}
         for item in (item for plan in all_plans for item in plan.items):
             assert item.tensor_data is not None
             chunks[item.index.fqn].append(item.tensor_data.chunk)
         items: dict[str, Any] = {KEY: BytesStorageMetadata()}
-        for name, form in outline.forms.items():
-            if sum(math.prod(chunk.sizes) for chunk in chunks[form.name]) != form.shape.numel():
-                raise not_written(self._save.target, f"the ranks' pieces don't make up {name}")
-            items[name] = TensorStorageMetadata(TensorProperties(form.dtype), form.shape, chunks[form.name])
-        return all_plans, Metadata(items, planner_data=outline.paths)
+        for name, spec in layout.specs.items():
+            if sum(math.prod(chunk.sizes) for chunk in chunks[spec.name]) != spec.shape.numel():
+                raise not_written(self._save.target, f"the ranks' shards don't make up {name}")
+            items[name] = TensorStorageMetadata(TensorProperties(spec.dtype), spec.shape, chunks[spec.name])
+        return all_plans, Metadata(items, planner_data=layout.paths)
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
         return new_plan
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        form, box = self._chunks[write_item.index]
-        return self._save.pieces[form].read(box.start, box.stop).as_strided(box.sizes, form.strides)
+        spec, box = self._chunks[write_item.index]
+        return self._save.pieces[spec].read(box.start, box.stop).as_strided(box.sizes, spec.strides)
 
 
 class _Writer(StorageWriter):
@@ -195,19 +194,19 @@ class _Writer(StorageWriter):
                     start = sink.tell()
                     write_torch_file(planner.resolve_data(item), sink)
                     results.append(_result(item.index, name, start, sink.tell()))
-        if self._save.outline is not None:
+        if self._save.layout is not None:
             with (root / (name := f"{self._generation.name}/{_SKELETON}")).create() as sink:
-                results.append(_result(MetadataIndex(KEY), name, 0, sink.write(self._save.outline.skeleton)))
+                results.append(_result(MetadataIndex(KEY), name, 0, sink.write(self._save.layout.skeleton)))
         future: Future[list[WriteResult]] = Future()
         future.set_result(results)
         return future
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        assert self._save.outline is not None
+        assert self._save.layout is not None
         places = {result.index: result.storage_data for theirs in results for result in theirs}
-        for name, form in self._save.outline.forms.items():
-            for chunk in metadata.state_dict_metadata[name].chunks if name != form.name else ():  # type: ignore[union-attr]
-                places[MetadataIndex(name, chunk.offsets)] = places[MetadataIndex(form.name, chunk.offsets)]
+        for name, spec in self._save.layout.specs.items():
+            for chunk in metadata.state_dict_metadata[name].chunks if name != spec.name else ():  # type: ignore[union-attr]
+                places[MetadataIndex(name, chunk.offsets)] = places[MetadataIndex(spec.name, chunk.offsets)]
         index = pickle.dumps(dataclasses.replace(metadata, storage_data=places))
         self._generation.commit(index, _file_sizes(places.values()))
 

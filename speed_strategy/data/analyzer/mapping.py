@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from speed_strategy.data.analyzer.batches import Batches, ids_in
-from speed_strategy.data.analyzer.shards import Job
+from speed_strategy.data.analyzer.shards import MetricJob
 from speed_strategy.data.analyzer.workers import Advance
 from speed_strategy.data.metrics import TokenMetric
 
@@ -30,11 +30,11 @@ class Mapper:
     def positions(self, number: int) -> range:
         return range(number * self._shard_size, min((number + 1) * self._shard_size, self.samples))
 
-    def compute(self, work: Sequence[tuple[int, list[Job]]], advance: Advance) -> None:
+    def compute(self, work: Sequence[tuple[int, list[MetricJob]]], advance: Advance) -> None:
         for number, jobs in work:
             self._compute_shard(number, jobs, advance)
 
-    def gather(self, job: Job) -> tuple[np.ndarray, np.ndarray | None]:
+    def gather(self, job: MetricJob) -> tuple[np.ndarray, np.ndarray | None]:
         """The whole dataset's result, and the ids if the batches gave any."""
         ids = []
 
@@ -52,7 +52,7 @@ class Mapper:
 
         return job.join(results()), _join_ids(ids)
 
-    def _compute_shard(self, number: int, jobs: Sequence[Job], advance: Advance) -> None:
+    def _compute_shard(self, number: int, jobs: Sequence[MetricJob], advance: Advance) -> None:
         positions = self.positions(number)
         results: list[list[np.ndarray]] = [[] for _ in jobs]
         batch_ids = []
@@ -72,7 +72,7 @@ class Mapper:
     def _shard_size(self) -> int:
         return max(1, even_shard_size(self.samples) // self.batch_size) * self.batch_size
 
-    def _evaluate(self, jobs: Sequence[Job], batch: range) -> tuple[list[np.ndarray], np.ndarray | None]:
+    def _evaluate(self, jobs: Sequence[MetricJob], batch: range) -> tuple[list[np.ndarray], np.ndarray | None]:
         start, stop = batch.start, batch.stop
         read: dict[bool, Any] = {}
         results, ids = [], None

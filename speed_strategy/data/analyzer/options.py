@@ -63,7 +63,7 @@ def count_samples(dataset: Any) -> int:
     return len(dataset)
 
 
-def require_whole(key: str, value: Any, least: int, below: int | None = None) -> None:
+def require_integer(key: str, value: Any, least: int, below: int | None = None) -> None:
     if not isinstance(value, Integral) or int(value) < least or (below is not None and int(value) >= below):
         limit = "" if below is None else f" to {below - 1}"
         raise ValueError(f"{key} must be a whole number from {least}{limit}, but is {value!r}.")

@@ -15,8 +15,8 @@ from tqdm import tqdm
 from speed_strategy.data.analysis import StrPath, metric_folder, open_total, stored_source, write_metric, write_total
 from speed_strategy.data.analyzer.batches import Batches, as_sample_ids
 from speed_strategy.data.analyzer.mapping import Mapper, even_shard_size
-from speed_strategy.data.analyzer.options import count_samples, read_metric_lists, require_whole
-from speed_strategy.data.analyzer.shards import Job
+from speed_strategy.data.analyzer.options import count_samples, read_metric_lists, require_integer
+from speed_strategy.data.analyzer.shards import MetricJob
 from speed_strategy.data.analyzer.workers import Advance, Task, on_all_ranks, run_in_processes
 from speed_strategy.data.fingerprint import Fingerprint, file_stamp, hash_arrays, is_made_of_arrays
 from speed_strategy.data.metrics import TokenCounts, TokenMetric, VocabularyRarity
@@ -53,12 +53,12 @@ class DataAnalyzer:
         built_in = all(isinstance(spec.function, TokenMetric) for spec in self._specs)
         default = min(_BUILT_IN_BATCH, even_shard_size(samples)) if built_in and self.collate_fn is None else 1
         batch_size = default if self.batch_size is None else self.batch_size
-        require_whole("batch_size", batch_size, 1)
-        require_whole("num_workers", self.num_workers, 1)
-        require_whole("num_threads", self.num_threads, 1)
-        require_whole("worker_id", self.worker_id, 0, below=self.num_workers)
+        require_integer("batch_size", batch_size, 1)
+        require_integer("num_workers", self.num_workers, 1)
+        require_integer("num_threads", self.num_threads, 1)
+        require_integer("worker_id", self.worker_id, 0, below=self.num_workers)
         for thread in self.specific_threads:
-            require_whole("Each of specific_threads", thread, 0, below=self.num_threads)
+            require_integer("Each of specific_threads", thread, 0, below=self.num_threads)
         self._ids = (
             None if self.sample_indices is None else as_sample_ids(self.sample_indices, samples, "sample_indices")
         )
@@ -67,14 +67,14 @@ class DataAnalyzer:
     def run_map(self) -> None:
         """Compute those of this worker's shards that aren't finished."""
         fingerprint = self._fingerprint()
-        jobs = self._left(self._jobs(fingerprint), fingerprint)
+        jobs = self._remaining(self._jobs(fingerprint), fingerprint)
         self._count_alone(jobs)
         self._map(jobs, fingerprint)
 
     def run_reduce(self) -> None:
         """Join all workers' shards into the result. One process calls this, after all have run `run_map`."""
         fingerprint = self._fingerprint()
-        jobs = self._left(self._jobs(fingerprint), fingerprint)
+        jobs = self._remaining(self._jobs(fingerprint), fingerprint)
         # With a result and no shards, this is a second call.
         jobs = [job for job in jobs if job.folder.exists() or stored_source(self.save_path, job.name) != job.source]
         self._reduce(jobs, fingerprint)
@@ -95,13 +95,13 @@ class DataAnalyzer:
 
     def _run_alone(self) -> list[str]:
         fingerprint = self._fingerprint()
-        jobs = self._left(self._jobs(fingerprint), fingerprint)
+        jobs = self._remaining(self._jobs(fingerprint), fingerprint)
         with ExitStack() as locks:
             # Every rank of a job may come here. Those that wait then find the result, where it can be reused.
             for folder in sorted(job.folder.parent for job in jobs):
                 folder.mkdir(parents=True, exist_ok=True)
                 locks.enter_context(FileLock(folder / ".lock"))
-            jobs = self._left(jobs, fingerprint)
+            jobs = self._remaining(jobs, fingerprint)
             self._count_alone(jobs)
             self._map(jobs, fingerprint)
             self._reduce(jobs, fingerprint)
@@ -113,20 +113,20 @@ class DataAnalyzer:
             raise ValueError(f"num_workers is {self.num_workers}, but the process group has {size} ranks. Use {size}.")
         worker = replace(self, num_workers=size, worker_id=dist.get_rank(group))
         fingerprint: Any = None
-        jobs: list[Job] = []
+        jobs: list[MetricJob] = []
 
         def plan() -> tuple[list[str], list[str]]:
             nonlocal fingerprint, jobs
             fingerprint = self._fingerprint()
             jobs = self._jobs(fingerprint)
-            return [job.folder.name for job in jobs], [job.name for job in self._left(jobs, fingerprint)]
+            return [job.folder.name for job in jobs], [job.name for job in self._remaining(jobs, fingerprint)]
 
         plans = on_all_ranks(plan, group)
         keys, names = plans[0]
         if others := [rank for rank, (other, _) in enumerate(plans) if other != keys]:
             raise ValueError(
                 f"Ranks 0 and {others[0]} have different datasets, metrics or batch sizes. "
-                "Give every rank the whole dataset: the analyzer shares it out."
+                "Give every rank the whole dataset: the analyzer divides it among them."
             )
         jobs = [job for job in jobs if job.name in names]
         for job in filter(_lacks_counts, jobs):
@@ -141,7 +141,7 @@ class DataAnalyzer:
             return Fingerprint.of(self.dataset)
         return run_in_processes([partial(_fingerprint_of, self.dataset)], lambda _: None)[0]
 
-    def _jobs(self, fingerprint: Fingerprint) -> list[Job]:
+    def _jobs(self, fingerprint: Fingerprint) -> list[MetricJob]:
         data = fingerprint, self._ids is not None and hash_arrays(self._ids), self.collate_fn is None
         jobs = []
         for spec in self._specs:
@@ -149,28 +149,28 @@ class DataAnalyzer:
             key = _hash(data, settings, spec.accumulates)
             # Each machine may have its own copy of the files, so their times can't be in the shared folder's name.
             folder = metric_folder(self.save_path, spec.name) / f"shards-{_hash(key, self._mapper.batch_size)}"
-            jobs.append(Job(**vars(spec), source=_hash(key, file_stamp(self.dataset)), folder=folder))
+            jobs.append(MetricJob(**vars(spec), source=_hash(key, file_stamp(self.dataset)), folder=folder))
         return jobs
 
-    def _left(self, jobs: list[Job], fingerprint: Fingerprint) -> list[Job]:
+    def _remaining(self, jobs: list[MetricJob], fingerprint: Fingerprint) -> list[MetricJob]:
         finished = {job.name for job in jobs if stored_source(self.save_path, job.name) == job.source}
         return [job for job in jobs if not (job.name in finished and self._may_reuse(job, fingerprint))]
 
-    def _may_reuse(self, job: Job, fingerprint: Fingerprint) -> bool:
-        """Unless told to, only where nothing can have changed unseen: no user code, and all the data known."""
+    def _may_reuse(self, job: MetricJob, fingerprint: Fingerprint) -> bool:
+        """By default, reuse only if nothing can have changed unnoticed: no user code runs, and all data is hashed."""
         if self.reuse is not None:
             return self.reuse
         known = fingerprint.content is not None or file_stamp(self.dataset) is not None
         ours = isinstance(job.function, TokenMetric) and not job.function.runs_user_code()
         return known and ours and self.collate_fn is None
 
-    def _counter(self, job: Job) -> "DataAnalyzer":
+    def _counter(self, job: MetricJob) -> "DataAnalyzer":
         """The pass that comes before vocabulary rarity. Its result lies within that metric's folder."""
         counts = TokenCounts(pad_id=cast(TokenMetric, job.function).pad_id)
         lists: Any = {"metric_names": [_COUNTS], "metric_functions": [counts], "metric_types": (), "metric_dtypes": ()}
         return replace(self, save_path=job.folder.parent, specific_threads=(), **lists)
 
-    def _count_alone(self, jobs: list[Job]) -> None:
+    def _count_alone(self, jobs: list[MetricJob]) -> None:
         for job in filter(_lacks_counts, jobs):
             if self.num_workers > 1:
                 raise ValueError(
@@ -180,13 +180,13 @@ class DataAnalyzer:
                 )
             self._counter(job)._run_alone()
 
-    def _map(self, jobs: list[Job], fingerprint: Fingerprint) -> None:
+    def _map(self, jobs: list[MetricJob], fingerprint: Fingerprint) -> None:
         jobs = [_with_counts(job) if _lacks_counts(job) else job for job in jobs]
         shards, workers = self._mapper.shards, self.num_workers
-        share = shards[len(shards) * self.worker_id // workers : len(shards) * (self.worker_id + 1) // workers]
+        assigned = shards[len(shards) * self.worker_id // workers : len(shards) * (self.worker_id + 1) // workers]
         threads = self.specific_threads or range(self.num_threads)
-        mine = [number for number in share if number % self.num_threads in threads]
-        work: dict[int, list[Job]] = {}
+        mine = [number for number in assigned if number % self.num_threads in threads]
+        work: dict[int, list[MetricJob]] = {}
         for job in jobs:
             if not self._may_reuse(job, fingerprint):
                 if self.reuse is None and any(map(job.load, mine)):
@@ -220,7 +220,7 @@ class DataAnalyzer:
         else:
             run_in_processes(tasks, advance)
 
-    def _reduce(self, jobs: list[Job], fingerprint: Fingerprint) -> None:
+    def _reduce(self, jobs: list[MetricJob], fingerprint: Fingerprint) -> None:
         for job in jobs:
             result, ids = self._mapper.gather(job)
             if job.accumulates:
@@ -237,11 +237,11 @@ def _fingerprint_of(dataset: Any, _: Advance) -> Fingerprint:
     return Fingerprint.of(dataset)
 
 
-def _lacks_counts(job: Job) -> bool:
+def _lacks_counts(job: MetricJob) -> bool:
     return isinstance(job.function, VocabularyRarity) and job.function.costs is None
 
 
-def _with_counts(job: Job) -> Job:
+def _with_counts(job: MetricJob) -> MetricJob:
     counts = open_total(job.folder.parent, _COUNTS)
     return replace(job, function=VocabularyRarity(counts, pad_id=cast(TokenMetric, job.function).pad_id))
 

@@ -1,4 +1,4 @@
-"""One metric's results on the way: checked batch by batch, stored shard by shard, and joined at the end."""
+"""One metric's partial results: checked batch by batch, stored shard by shard, and joined at the end."""
 
 import os
 import shutil
@@ -16,12 +16,13 @@ from speed_strategy.data.analyzer.options import MetricSpec
 from speed_strategy.data.fingerprint import to_numpy
 from speed_strategy.data.metrics import TokenCounts
 
-ShardHandle = dict[str, np.ndarray]
+ShardArrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(MetricSpec):
-    """
+class MetricJob(MetricSpec):
+    """The computation of one metric. Here a shard is a range of consecutive samples, whose result is one file.
+
     Attributes:
         source: A hash of what the result depends on, as far as that is known.
         folder: Where its shards are.
@@ -56,15 +57,15 @@ class Job(MetricSpec):
     def join(self, results: Iterable[np.ndarray]) -> np.ndarray:
         return reduce(self._add, results) if self.accumulates else np.concatenate(list(results))
 
-    def save(self, number: int, shard: ShardHandle) -> None:
-        """A shard that exists is finished."""
+    def save(self, number: int, shard: ShardArrays) -> None:
+        """Write atomically, so that a shard's file exists only once it is complete."""
         self.folder.mkdir(parents=True, exist_ok=True)
         partial = self.folder / f"{number}.{os.getpid()}.partial"
         with open(partial, "wb") as file:
             np.savez(file, **shard)  # type: ignore[arg-type]
         partial.replace(self._path(number))
 
-    def load(self, number: int) -> ShardHandle | None:
+    def load(self, number: int) -> ShardArrays | None:
         """None if it is missing, or damaged, as a power cut may leave it."""
         try:
             with open(self._path(number), "rb") as file, np.load(file) as arrays:

@@ -15,9 +15,9 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.checkpoint.pretrained import to_file_names
 from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.safetensors_file import write_safetensors
+from speed_strategy.checkpoint.weight_conversion import to_file_names
 from speed_strategy.recipe.config.builtin import BYTE_TOKENIZER
 from speed_strategy.recipe.data.tokenizer import ByteTokenizer, PretrainedTokenizer
 from speed_strategy.recipe.errors import RecipeError, blame

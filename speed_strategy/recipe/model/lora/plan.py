@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from speed_strategy.checkpoint.pretrained import to_model_names
+from speed_strategy.checkpoint.weight_conversion import to_model_names
 from speed_strategy.recipe.config.lora import ALL_LINEAR
 from speed_strategy.recipe.config.sections import ModelSection
 from speed_strategy.recipe.errors import RecipeError, blame, require_package
