@@ -5,6 +5,9 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support.forking import forked_python  # noqa: E402
+from support.startup import freeze_imports, let_threads_finish_their_turn, scan_entry_points_once  # noqa: E402
+
 # The bound is twice torch's largest error on the same draws, and torch draws and rounds otherwise on Arm.
 _PAST_THE_BOUND_ON_ARM = (
     "test_activation.py::test_random_shapes_and_dtypes_are_as_accurate_as_torch[swiglu-cpu]",
@@ -15,6 +18,22 @@ _PAST_THE_BOUND_ON_ARM = (
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the tests that would skip for want of a GPU")
+
+
+def pytest_configure():
+    let_threads_finish_their_turn()
+
+
+def pytest_collection_finish():
+    scan_entry_points_once()
+    freeze_imports()
+
+
+@pytest.fixture
+def python():
+    """Use it in place of `sys.executable`, unless a new interpreter is what the test is about."""
+    with forked_python() as path:
+        yield path
 
 
 @pytest.hookimpl(wrapper=True)
@@ -33,14 +52,7 @@ def pytest_itemcollected(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Three ranks repeat what two show of torch, and the CUDA emulator and the recipes show little of it."""
     for item in items:
         on_cuda = hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda"
         if on_cuda or any(mark.kwargs.get("reason") == "needs a GPU" for mark in item.iter_markers("skipif")):
             item.add_marker("gpu")
-    # The one version that runs Composer's tests in CI leaves out the thorough ones.
-    for item in (item for item in items if item.path.parent.name != "composer"):
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        repeats = parameters.get("ranks") == 3 or getattr(parameters.get("model"), "__name__", "") == "Recurrent"
-        if repeats or parameters.get("device") == "emulated" or item.path.parent.name == "recipe":
-            item.add_marker("thorough")

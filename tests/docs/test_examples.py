@@ -18,8 +18,8 @@ def case(name):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", [case(name) for name in sorted(PAGES) if examples(name)])
-def test_examples_run(name, tmp_path):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+def test_examples_run(name, tmp_path, python):
+    path = os.pathsep.join([str(Path(python).parent), str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1"}
     for file, overrides, language, text in examples(name):
         if file:
@@ -30,7 +30,7 @@ def test_examples_run(name, tmp_path):
             continue
         if language == "python":
             (tmp_path / "example.py").write_text(text, encoding="utf-8")
-            command = [sys.executable, "example.py"]
+            command = [python, "example.py"]
         else:
             lines = [re.sub(r"\s+# .*", "", line) for line in text.replace("\\\n", "").splitlines()]
             script = "\n".join(f"{line} {overrides}" if "speed run" in line else line for line in lines)

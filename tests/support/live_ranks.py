@@ -5,6 +5,7 @@ A test that changes anything else for good, or that leaves the ranks out of step
 """
 
 import atexit
+import multiprocessing
 import os
 import tempfile
 import threading
@@ -17,7 +18,8 @@ import cloudpickle
 import pytest
 import torch
 
-from support.ranks import context, describe, join_group, pickled
+from support.forking import start_process
+from support.ranks import describe, join_group, pickled
 
 # In pytest's process: the ranks for each file, size and back end.
 _pools = {}
@@ -58,11 +60,9 @@ class _Pool:
     def __init__(self, size, backend):
         self.folder, self.processes, self.pipes = tempfile.TemporaryDirectory(), [], []
         for index in range(size):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, index, size, self.folder.name, backend))
+            ours, theirs = multiprocessing.Pipe()
             with theirs:
-                process.start()
-            self.processes.append(process)
+                self.processes.append(start_process(_serve, theirs, index, size, self.folder.name, backend))
             self.pipes.append(ours)
 
     def run(self, test, function, timeout):

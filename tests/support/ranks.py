@@ -1,6 +1,5 @@
 """Runs a function on real ranks. They fork from a server that has done the slow imports, so each test gets new ones."""
 
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -15,17 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-context.set_forkserver_preload(
-    [
-        "speed_strategy.lightning",
-        "torch._dynamo",
-        "pytest",
-        "peft",
-        "transformers.models.llama.modeling_llama",
-        "composer",
-    ]
-)
+from support.forking import start_process
 
 
 def rank():
@@ -45,10 +34,8 @@ def outcomes_on_ranks(size, function, timeout=120, backend="gloo"):
     """For each rank, True and its result, or False and what went wrong."""
     payload = pickled(function)
     with tempfile.TemporaryDirectory() as folder:
-        processes = [context.Process(target=_main, args=(payload, i, size, folder, backend)) for i in range(size)]
+        processes = [start_process(_main, payload, index, size, folder, backend) for index in range(size)]
         deadline = time.monotonic() + timeout
-        for process in processes:
-            process.start()
         try:
             for process in processes:
                 wait([process.sentinel], max(0, deadline - time.monotonic()))
