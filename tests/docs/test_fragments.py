@@ -1,11 +1,12 @@
 """Runs each page's unmarked Python, in order, among the names that a reader's own code would have."""
 
 from functools import partial
+from pathlib import Path
 
 import lightning
 import pytest
 import torch
-from support.pages import HAS_COMPOSER, PAGES, fragments, needs_composer
+from support.pages import HAS_COMPOSER, PAGES, examples, fragments, needs_composer
 from support.ranks import on_ranks
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -35,6 +36,10 @@ class Language(lightning.LightningModule):
         return DataLoader(texts(), collate_fn=pad)
 
 
+class WithoutOptimizer(Language):
+    configure_optimizers = lightning.LightningModule.configure_optimizers
+
+
 def texts():
     return [{"input_ids": torch.arange(4 + index % 37)} for index in range(200)]
 
@@ -61,12 +66,17 @@ def setting(page):
         "loss": outputs.loss, "logits": outputs.logits, "hidden": outputs.hidden_states[-1], "pad": pad,
         "dataset": texts(), "images": TensorDataset(torch.rand(9, 3, 4, 4), torch.arange(9)),
     }  # fmt: skip
-    if page in ("checkpoints.md", "data-efficiency.md"):
-        names |= {"model": Language(model), "path": "start.ckpt", "trainer": Trainer(strategy="speed")}
+    names["module"] = Language(model)
+    for file, _, _, text in examples(page):
+        if file:
+            Path(file).write_text(text, encoding="utf-8")
+    if page == "docs/guides/checkpoints.md":
+        names |= {"model": names["module"], "path": "start.ckpt", "trainer": Trainer(strategy="speed")}
         first = Trainer(strategy="speed")
         first.fit(names["model"])
         first.save_checkpoint("start.ckpt")
-    if page == "deepspeed.md":
+    if page == "docs/guides/deepspeed.md":
+        names["module"] = WithoutOptimizer(model)
         strategy = speed_strategy.fabric.SpeedStrategy(config={"optimizer": {"type": "AdamW"}})
         names["fabric"] = names["Fabric"](strategy=strategy)
         names["fabric"].launch()

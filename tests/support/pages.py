@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # Looking for the module would find the folder tests/composer.
 HAS_COMPOSER = any(importlib.metadata.distributions(name="mosaicml"))
-PAGES = {page.name: page for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
+PAGES = {page.relative_to(ROOT).as_posix(): page for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))}
 _BLOCK = re.compile(r"^(<!-- example(?:: (.+?)| \+ (.+?))? -->\n+)?```(\w*)\n((?:.*\n)*?)```$", re.MULTILINE)
 
 
