@@ -1,4 +1,4 @@
-"""The option `activation_checkpointing`."""
+"""Implements the option `activation_checkpointing`: chosen modules run their forward again during backward."""
 
 import copy
 from collections.abc import Callable
@@ -15,7 +15,10 @@ from speed_strategy.zero.units import find_units, select_modules
 
 
 class Recomputed:
-    """Stands where `Module.compile` puts a module's call, which copies and pickles leave out."""
+    """Checkpoints a module's call.
+
+    It is installed where `Module.compile` puts a compiled call, so copies and pickles of the module leave it out.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -32,7 +35,8 @@ class Recomputed:
         call = self.inner or self._module._call_impl
         if not torch.is_grad_enabled():
             return call(*args, **kwargs)
-        # The repeat must start from what the first run saw, and must change no statistic, counter or KV cache again.
+        # The recomputation must see what the first run saw, and must not update a statistic, a counter or a KV cache a
+        # second time.
         modules = list(self._module.modules())
         attributes = [_attributes_to_repeat_with(vars(module)) for module in modules]
         arguments = _with_copied_caches((args, kwargs))
@@ -65,7 +69,7 @@ def _attributes_to_repeat_with(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_copied_caches(value: Any) -> Any:
-    """transformers' caches grow by rebinding their tensors, so a copy may share those."""
+    """A shallow copy of a transformers cache is enough, since caches grow by rebinding their tensors."""
     if type(value) in (list, tuple):
         return type(value)(map(_with_copied_caches, value))
     if type(value) is dict:

@@ -1,4 +1,4 @@
-"""Parameters that are reduced, stepped and gathered together."""
+"""A bucket is a group of parameters that are reduced, stepped and gathered together."""
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.comm.groups import ProcessGroups

@@ -1,4 +1,4 @@
-"""What an engine changes in its process for as long as it lives, and what it knows of the hosts."""
+"""Sets CPU threads, core binding and bf16 kernels for the length of a fit, and restores them afterwards."""
 
 import logging
 import sys
@@ -52,6 +52,7 @@ class CpuRuntime:
             notice(f'{which} has no bf16 instructions, so bf16 {effect}. For speed, use "32-true".', once="bf16")
 
     def restore(self, failed: bool, failed_first: Sequence[int]) -> None:
+        """Undo the settings. If the run has `failed`, first log the likely cause."""
         # A trainer ends a failed run as it handles the error, or else as the process exits.
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         if failed and (

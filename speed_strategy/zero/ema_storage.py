@@ -1,4 +1,4 @@
-"""Second values for a model's tensors, cut up as the engine cuts its weights."""
+"""Stores the EMA's copies of a model's tensors, sharded the way the engine shards its weights."""
 
 import weakref
 from collections.abc import Iterator
@@ -22,35 +22,35 @@ from speed_strategy.zero.state_dict.sharded import Piece, ShardedStateDict, hold
 
 @dataclass
 class Values:
-    """With a slot, this rank's segment, if it owns one. Without, the whole tensor."""
+    """With an `info`, `held` is this rank's segment, or None if it owns none. Without, it is the full tensor."""
 
     info: ParamInfo | None
     held: Held | None
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    """An average in 16 bits would soon stop moving."""
+    """At least fp32, since an average in 16 bits would soon stop moving."""
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
 class EMAStorage:
-    """Values by a role and a tensor's name. Other ranks read them, so write only where the weights may be written."""
+    """Values by role and tensor name. Other ranks read them, so write them only when weights may be written."""
 
     def __init__(self, roles: tuple[str, ...]) -> None:
         self.values: dict[str, dict[str, Values]] = {role: {} for role in roles}
-        # The partition that the values are cut for, or this object while they are whole.
+        # The partition that the values are sharded for, or this object while they are unsharded.
         self._sharded_for: weakref.ref | None = None
         self._ranks: ProcessGroups | None = None
         self._shard_server: ShardServer | None = None
         self._keys: dict[tuple[str, str], int] = {}
 
     def load(self, role: str, tensors: dict[str, Tensor]) -> None:
-        """They may stay in their files until `follow`."""
+        """The tensors may stay in their files until `follow` is called."""
         self.values[role] = {name: Values(None, tensor) for name, tensor in tensors.items()}
         self._sharded_for = None
 
     def follow(self, engine: Engine | None, model: nn.Module, tensors: dict[str, Tensor]) -> None:
-        """Cut the values up as this engine does now, or make them whole. All ranks call this together."""
+        """Shard the values as `engine` now does, or unshard them if it is None. All ranks call this together."""
         layout = self if engine is None else engine.partition
         if self._sharded_for is not None and self._sharded_for() is layout:
             return
@@ -84,7 +84,7 @@ class EMAStorage:
             yield
 
     def full(self, role: str, name: str) -> Tensor:
-        """No collective is involved."""
+        """The full tensor, read from its owners without a collective."""
         values = self.values[role][name]
         if values.info is None:
             assert isinstance(values.held, Tensor)

@@ -1,7 +1,8 @@
-"""How the ranks end a run in which one of them has raised, or has died.
+"""Ends a run in which a rank has raised an exception or has died.
 
-A failing rank stays, since the others need its shards. It tells them, and if they don't fail too, it closes the
-connections on which they will wait for it, so that they raise. Only the group that serves shards is left open.
+A failing rank stays alive, since the others need its shards. It tells them that it has failed. If they don't fail too,
+it closes the connections on which they would wait for it, so that they raise. Only the shard server's group is left
+open.
 """
 
 import logging
@@ -17,11 +18,13 @@ from speed_strategy.zero.comm.gloo import close_connections
 from speed_strategy.zero.comm.groups import ProcessGroups, is_ours
 from speed_strategy.zero.comm.shard_server import ShardServer
 
-# Seconds. Ranks that fail within the first count as failing together. The second is how long one waits for the rest.
+# In seconds. Ranks that fail within `_GRACE` of each other count as failing together. `_PATIENCE` is how long a failed
+# rank waits for the rest.
 _GRACE, _PATIENCE = 3.0, 60.0
 _POLL = 0.25
-# What a rank says, in this order. It repeats each until it has heard the same from the others.
+# The messages that a failing rank sends, in this order. It repeats each until the others have sent it too.
 _FAILED, _IMPATIENT, _READY, _LEAVING = range(4)
+# Flags in the value of `_READY`.
 _CUT_OFF, _TORN = 1, 2
 
 _log = logging.getLogger("speed_strategy")
@@ -41,6 +44,8 @@ class Failure:
 
 
 class RollCall:
+    """Finds out, through the shard server's messages, which other ranks have failed or died."""
+
     def __init__(self, ranks: ProcessGroups, shard_server: ShardServer) -> None:
         self._ranks, self._shard_server = ranks, shard_server
         self._others = set(range(ranks.world)) - {ranks.world_rank}
@@ -53,21 +58,21 @@ class RollCall:
 
     @property
     def failed_first(self) -> list[int]:
-        """The ranks that have failed before this one. If some rank has died, that is why, and none is given."""
+        """The ranks that failed before this one. Empty if a rank has died, since its death is then the cause."""
         earlier = sorted(self._shard_server.heard[_FAILED].copy()) if self._earlier is None else self._earlier
         return [] if self._shard_server.dead else earlier
 
     def announce(self, position: int) -> None:
-        """It waits for no rank's code."""
+        """Tell the other ranks that this one has failed. Only their server threads take part."""
         self._position = position
         self._earlier = self.failed_first
-        # Or a host that is cut off would be waited for a second time.
+        # Without a shorter timeout, an unreachable host would be waited for in full a second time.
         self._shard_server.timeout = min(self._shard_server.timeout, timedelta(seconds=_PATIENCE))
         self._shard_server.publish(for_good=True)
         self._shard_server.tell(self._others, _FAILED, position)
 
     def take(self, torn: bool) -> Failure:
-        """Follows `announce`."""
+        """After `announce`, wait for the other ranks to fail too, and force them to if they don't."""
         shard_server, cut_off = self._shard_server, False
         if shard_server.dead or self._wait(self._others, _FAILED, _FAILED, self._position, _GRACE) or shard_server.dead:
             if not shard_server.heard[_FAILED] and not shard_server.dead:
@@ -95,7 +100,10 @@ class RollCall:
         return not late and self._others <= self._shard_server.heard[_LEAVING].keys()
 
     def _wait(self, ranks: set[int], awaited: int, message: int, value: int, seconds: float) -> set[int]:
-        """Returns the live ranks that haven't said it. Repeating the message shows which have died."""
+        """Wait for `awaited` from `ranks`, and return the live ones that haven't sent it.
+
+        Meanwhile `message` is sent again and again, since a send that fails shows that a rank has died.
+        """
         shard_server, start = self._shard_server, time.monotonic()
         while missing := ranks - shard_server.dead - shard_server.heard[awaited].copy().keys():
             # A rank that is reading shards may be saving them, in a handler of its own.
@@ -107,7 +115,7 @@ class RollCall:
         return missing
 
     def _leave_a_hopeless_collective(self) -> None:
-        """On the thread that serves. The user's groups are closed only if this rank is stuck in one of them."""
+        """Close the user's process groups if this rank is stuck in one. This runs on the shard server's thread."""
         frame, now = sys._current_frames().get(self._ranks.schedule.thread), time.monotonic()
         if frame is None or not frame.f_globals.get("__name__", "").startswith("torch.distributed"):
             self._waiting_at = None

@@ -1,4 +1,4 @@
-"""Puts Ctrl-C off while the engine's code runs, where it would leave half an update or half a message."""
+"""Delays Ctrl-C while the engine's code runs, where it would leave an update or a message half done."""
 
 import _thread
 import signal
@@ -16,16 +16,17 @@ _RETRY_AFTER, _LONGEST_WAIT = 0.002, 10.0
 
 
 def run_users(closure: Callable[..., T], **options: Any) -> T:
-    """Code that the engine calls through this is interrupted at once."""
+    """Call user code from the engine. Ctrl-C is not delayed inside this call."""
     return closure(**options)
 
 
 class Interrupts:
-    """It takes the place of Python's own handler, and of no other. A second Ctrl-C is never put off."""
+    """The SIGINT handler. It replaces only Python's default one, and never delays a second Ctrl-C."""
 
     def __init__(self) -> None:
+        # A timer thread that raises a delayed interrupt again. Nothing waits for it, and `forget` cancels it.
         self._timer: threading.Timer | None = None
-        # Whether the ranks will soon agree on an interrupt that is `pending`, and so can all stop at one point.
+        # Whether the ranks will soon all-reduce `pending`, and so can all stop at the same point.
         self.will_be_agreed: Callable[[], bool] = lambda: False
         self._retrying = False
         self._handling: BaseException | None = None
@@ -39,7 +40,7 @@ class Interrupts:
             return
         if not retry and self._timer is None:
             self._handling = sys.exc_info()[1]
-        # An error that has come since is ending the run, and must get as far as `forget`.
+        # An exception that was raised since the interrupt is ending the run, and must get as far as `forget`.
         busy = _in_engine(frame) or sys.exc_info()[1] is not self._handling
         waits = not retry and self.will_be_agreed()
         if (busy or waits) and self._active and (retry or self._timer is None):
@@ -55,7 +56,7 @@ class Interrupts:
         return self._timer is not None
 
     def forget(self) -> None:
-        """Drop an interrupt that was put off."""
+        """Drop an interrupt that was delayed."""
         timer, self._timer, self._handling = self._timer, None, None
         if timer is not None:
             timer.cancel()

@@ -1,7 +1,4 @@
-"""Which rank owns which elements of which parameter. Pure arithmetic.
-
-MERGED: A parameter's place in its bucket.
-"""
+"""Says which rank owns which elements of each parameter in a bucket. Nothing here communicates."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,14 +9,14 @@ from torch.nn import Parameter
 
 from speed_strategy.ops.core.stand_ins import has_aliases
 
-# In elements. Parameters and shares start on this boundary, so that kernels can use their widest loads, and
-# no block of 8-bit moments is cut.
+# In elements. Parameters and shards start on this boundary, so that kernels can use their widest loads and no block of
+# 8-bit moments spans two ranks.
 ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
 class Segment:
-    """The run of one parameter's elements that one rank owns."""
+    """The consecutive elements of one parameter that one rank owns."""
 
     in_parameter: slice
     in_shard: slice
@@ -27,7 +24,7 @@ class Segment:
 
 
 class Layout:
-    """Parameters placed end to end in one buffer, which is cut into equal shares, one for each rank."""
+    """Parameters placed end to end in one flat buffer, which is divided into equal shards, one for each rank."""
 
     def __init__(self, sizes: Sequence[int], world_size: int) -> None:
         self.spans: list[slice] = []
@@ -89,7 +86,10 @@ def _is_watched(param: Parameter) -> bool:
 
 
 class ParamInfo:
-    """Elements are numbered in the parameter's memory order, so that a `channels_last` weight flattens to a view."""
+    """A parameter's shape and dtype, and its place in its bucket.
+
+    Elements are numbered in the parameter's memory order, so that a `channels_last` weight flattens to a view.
+    """
 
     def __init__(self, name: str, param: Parameter, layout: Layout, index: int, rank: int, device: torch.device):
         self.name = name
@@ -106,11 +106,11 @@ class ParamInfo:
         self._references = 0
 
     def count_references(self) -> None:
-        """Note how many in C++ refer to the parameter while only the engine uses it."""
+        """Record the parameter's C++ reference count while only the engine uses it."""
         self._references = self.param._use_count()  # type: ignore[attr-defined]
 
     def is_in_use(self) -> bool:
-        """Autograd, TorchScript and an op under way refer to the parameter itself, and not to its storage."""
+        """Whether other code holds the parameter. Autograd, TorchScript and running ops raise its reference count."""
         return _is_watched(self.param) or self.param._use_count() > self._references  # type: ignore[attr-defined]
 
     def require_unchanged(self) -> None:

@@ -1,4 +1,4 @@
-"""How many bytes of the weights and the optimizers' state a plan leaves to each rank."""
+"""Counts the bytes of weights, gradients and optimizer state that a plan leaves on each rank."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -12,9 +12,9 @@ from speed_strategy.zero.plan import BucketPlan, Plan, parameters_of
 
 
 class Portion(NamedTuple):
-    """Bytes on one rank. `state` and `shards` are what `Placement` calls so, and may keep off the device."""
+    """Bytes on one rank. `state` and `shards` mean what they do in `Placement`, which may offload them."""
 
-    # Of the whole weights and moments that DDP would hold, what a rank does without.
+    # The bytes of full weights and moments that DDP would hold on each rank, and that this plan doesn't.
     spared: int
     state: int
     shards: int

@@ -1,4 +1,4 @@
-"""One model and its optimizers, laid out over the ranks."""
+"""A partition is one model and its optimizers, sharded over the ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ from speed_strategy.zero.plan import Mode, Plan, make_plan, parameters_of, shard
 
 @dataclass
 class Sharding:
-    """What stage 3 shards, and how it is brought back."""
+    """The parameters that stage 3 shards, and the fetcher that gathers them."""
 
     params: set[nn.Parameter]
     fetcher: Fetcher
@@ -117,7 +117,7 @@ class Partition:
         return any(param.requires_grad for param in self.plan.frozen) or self._sign(optimizers) != self._signature
 
     def has_new_ties(self) -> bool:
-        """Whether user code has made parameters share memory that are stepped in segments, as by assigning `.data`."""
+        """Whether user code has made sharded optimizers' parameters share memory, as by assigning `.data`."""
         ordinary = [info.param for info in self._stepped if type(info.param) is nn.Parameter]
         if (addresses := [*map(torch.Tensor.data_ptr, ordinary)]) == self._addresses:
             return False
@@ -127,13 +127,14 @@ class Partition:
         return False
 
     def rest(self) -> None:
-        """Stop reading other ranks' shares, and let go of what can be gathered again."""
+        """Finish all fetches of other ranks' shards, and free the weights that can be gathered again."""
         if self.gatherer is not None:
             self.gatherer.reset()
             self.gatherer.reshard()
 
     def before_writing(self) -> None:
-        """The ranks have just agreed, so none is reading the shares. This rank's GPU may be, if they are offloaded."""
+        """Prepare to write the shards. The ranks have just passed a sync point, so none is reading them."""
+        # This rank's GPU may still be copying offloaded shards.
         if self.placement.offloads_shards and self._ranks.device.type == "cuda":
             torch.cuda.current_stream(self._ranks.device).synchronize()
         for weights in self.sharded_weights:
@@ -148,7 +149,7 @@ class Partition:
             self.sharded.popitem()[1].state.leave_sharded()
 
     def release(self, to_host: bool, wait_for_readers: Callable[[], None] | None) -> None:
-        """Leave an ordinary model and ordinary optimizers. With a barrier, shares are freed as that goes on."""
+        """Leave an ordinary model and ordinary optimizers. Given `wait_for_readers`, free the shards on the way."""
         self.reducer.close()
         together = wait_for_readers is not None and self._ranks.size > 1
         memory = HostMemory(self._ranks) if together and to_host else None
@@ -171,6 +172,7 @@ class Partition:
                     holder.free_shard()
 
     def _sign(self, optimizers: Sequence[Optimizer]) -> list[Any]:
+        """A value that changes when an optimizer's parameters or its mode do."""
         with torch._C.DisableTorchFunctionSubclass():
             return [
                 (o, [*map(id, parameters_of(o))], o in self.sharded and sharded_mode(o, self._config))
@@ -179,10 +181,11 @@ class Partition:
 
 
 def reductions_in_flight(shards_weights: bool, shares_memory: bool, replicas: bool) -> int:
-    """Stage 3 is chosen for memory, and one reduction still overlaps the next unit's backward.
+    """How many gradient reductions may be under way at once.
 
-    In shared memory a reduction is all there once it is sent, so a second gains nothing. But replicas wait for each
-    other at the same turn, which they couldn't if only some groups shared memory.
+    Stage 3 is chosen to save memory, and one reduction still overlaps the next unit's backward. In shared memory a
+    reduction has arrived as soon as it is sent, so a second gains nothing. But replicas must wait for each other at the
+    same bucket, which they couldn't do if only some shard groups shared memory.
     """
     return 1 if shards_weights or (shares_memory and not replicas) else 2
 
@@ -201,7 +204,7 @@ def require_steppable(plan: Plan, sharded: set[nn.Parameter], offloads: bool) ->
             way_out = "Give the sparse embeddings an optimizer of their own, or" if any(sparse) else "Otherwise"
             raise ValueError(
                 f"{'Offloading' if offloads else 'Stage 3'} steps each parameter in pieces, which {name} doesn't "
-                f"allow: {reason}. {way_out} use stage 2 without offload, which keeps its state whole."
+                f"allow: {reason}. {way_out} use stage 2 without offload, which keeps its state unsharded."
             )
 
 
@@ -209,7 +212,7 @@ def _explain_replication(plan: Plan) -> None:
     for optimizer, reason in plan.reasons.items():
         if set(plan.sparse.values()).issuperset(parameters_of(optimizer)):
             reason = "its gradients are sparse"
-        message = f"{type(optimizer).__name__} keeps its whole state on every rank, as under DDP: {reason}."
+        message = f"{type(optimizer).__name__} keeps its full state on every rank, as under DDP: {reason}."
         notice(message, once=message)
 
 

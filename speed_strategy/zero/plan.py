@@ -1,4 +1,7 @@
-"""Decides how each optimizer is stepped, which weights are split, and which parameters travel together."""
+"""Decides how each optimizer is stepped, which weights are split, and which parameters form each bucket.
+
+A split weight is an fp32 weight that is stored as a 16-bit half, for compute, and a sharded master remainder.
+"""
 
 import math
 from collections import Counter
@@ -20,7 +23,7 @@ from speed_strategy.zero.optim.registry import TENSORWISE, has_kernel, is_known
 from speed_strategy.zero.units import number_parameters
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-# A bucket is cut inside a unit once it is this many times `bucket_size`.
+# A bucket ends inside a unit once it is this many times `bucket_size`.
 _LARGEST_BUCKET = 32
 
 
@@ -33,13 +36,13 @@ class Mode(Enum):
 
 @dataclass
 class BucketPlan:
-    optimizer: Optimizer | None  # None: the user keeps whole gradients, as under DDP.
+    optimizer: Optimizer | None  # None: the user keeps full gradients, as under DDP.
     split: bool
     sharded: bool
     trained: bool
     params: dict[str, Parameter] = field(default_factory=dict)
     size: int = 0
-    # Sharded buckets with one number are gathered together.
+    # Sharded buckets with the same number are gathered together.
     unit: int = 0
 
 
@@ -64,7 +67,7 @@ def parameters_of(optimizer: Optimizer) -> list[Parameter]:
 def shardable(model: nn.Module, config: SpeedConfig) -> list[Parameter]:
     """The parameters that stage 3 shards, unless other code turns out to be watching their memory."""
     ignored = ignored_names(model)
-    # cuDNN reads a recurrent layer's weights by address, and TorchScript passes by the guard.
+    # cuDNN reads a recurrent layer's weights by address, and TorchScript bypasses the guard.
     kinds = nn.RNNBase | torch.jit.ScriptModule
     special = (m for m in model.modules() if isinstance(m, kinds) or _has_sparse_gradients(m))
     left_out = {param for module in special for param in module.parameters()}
@@ -128,7 +131,7 @@ def make_plan(
 
 
 def _merge_small_units(units: dict[Parameter, int], config: SpeedConfig) -> dict[Parameter, int]:
-    """Number the units from zero. Neighbours that fit in one bucket share a number, unless the user named them."""
+    """Number the units from zero. Adjacent ones that fit in one bucket get one number, unless the user named them."""
     sizes: Counter[int] = Counter()
     for param, unit in units.items():
         sizes[unit] += param.numel()
@@ -155,7 +158,7 @@ def _why_replicated(
 ) -> str | None:
     if not (is_known(optimizer) or config.elementwise_optimizer or config.tensorwise_optimizer):
         return (
-            "it may need whole tensors or global statistics. If it updates each element on its own, pass "
+            "it may need full tensors or global statistics. If it updates each element on its own, pass "
             "elementwise_optimizer=True, or if each tensor on its own, tensorwise_optimizer=True"
         )
     step = vars(optimizer).get("step")
@@ -209,7 +212,7 @@ def _extent(param: Parameter) -> tuple[int, int]:
 
 
 def _castable(model: nn.Module, embeddings: bool) -> set[Parameter]:
-    """The weights that only layers known to cast them refer to."""
+    """The weights that are used only by layers that autocast is known to cast them for."""
     castable: set[Parameter] = set()
     other: set[Parameter] = set()
     for module in model.modules():

@@ -1,7 +1,4 @@
-"""Names the engine's phases and collectives in torch's profiler.
-
-MERGED: Where the engine says that it is waiting for other ranks, so that a monitor can time that.
-"""
+"""Labels the engine's phases for torch's profiler, and tells monitors when it waits for other ranks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -19,7 +16,7 @@ _observers: list[Observer] = []
 
 
 def label(name: str) -> AbstractContextManager:
-    """`record_function` takes microseconds even when no profiler is running."""
+    """A profiler range. It is skipped when no profiler runs, since `record_function` takes microseconds even then."""
     return profiler.record_function(f"speed::{name}") if profiler._is_profiler_enabled else _NOTHING
 
 
@@ -36,7 +33,7 @@ def labelled(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 
 
 def waiting() -> AbstractContextManager[None]:
-    """For a block in which the host, or the compute stream, can do nothing until data arrives. Blocks may nest."""
+    """Mark a block in which the host or the compute stream can only wait for data. Blocks may nest."""
     return _observed() if _observers else _NOTHING
 
 

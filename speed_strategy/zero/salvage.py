@@ -1,4 +1,4 @@
-"""Leaves an ordinary model after a failure, with what is left of the weights if a rank has died with its shards."""
+"""Turns the model back into an ordinary one after a failure, with whatever weights the live ranks still have."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ from speed_strategy.zero.state_dict.full import release_to_own_files
 
 @dataclass
 class Damage:
-    """The lists have names of weights. The optimizers' state is gone."""
+    """What a model has lost in a failure: its optimizers' state, and the exact values of the weights named here."""
 
     cause: str
     rounded: list[str] = field(default_factory=list)
@@ -39,7 +39,7 @@ class Damage:
 
 
 class LostParameter(Parameter):
-    """Reading it raises. It can be loaded again."""
+    """A parameter whose values were on a dead rank. Reading it raises, and loading values into it repairs it."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -69,7 +69,7 @@ def release_alone(
     large: bool,
     mmap_weights: MmapWeights | None,
 ) -> Damage | None:
-    """It needs none of the other ranks' code, and frees nothing that they may yet read."""
+    """Release the partition without a collective, and without freeing shards that other ranks may still read."""
     if failure.is_intact:
         with suppress(RuntimeError):  # A rank may die even now.
             if large:
@@ -97,7 +97,7 @@ def _salvage(
     for bucket in (bucket for bucket in partition.all_buckets if bucket.weights.split_here):
         try:
             exact = _read(bucket.weights, failure.torn)
-        except RuntimeError:  # Another has gone since.
+        except RuntimeError:  # Another rank has died meanwhile.
             shard_server.left_out = set(ranks.others)
             exact = _read(bucket.weights, failure.torn)
         values = {info: value for info, value in exact.items() if shard_server.left_out.isdisjoint(info.segments)}

@@ -1,4 +1,4 @@
-"""Lets user code read weights, gradients and optimizer state from threads of its own."""
+"""The lock that lets user code read weights, gradients and optimizer state from its own threads."""
 
 import threading
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from speed_strategy.zero.comm.schedule import Schedule
 
 
 class StateLock:
-    """Held to fetch any of those, and by the engine while it changes them.
+    """Held by whoever fetches sharded values, and by the engine while it changes them.
 
-    The engine takes it before the agreement that lets other ranks write to their shards, and keeps it until it has
-    published its own. So whoever holds it reads the shards of one step.
+    The engine takes it before the sync point that lets other ranks write to their shards, and keeps it until it has
+    published its own. So whoever holds it reads shards that are all of the same step.
     """
 
     def __init__(self, schedule: Schedule) -> None:

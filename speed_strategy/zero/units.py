@@ -1,4 +1,4 @@
-"""Finds a model's units: the modules whose parameters travel together."""
+"""Finds a model's units: the modules, usually its repeated blocks, whose parameters are gathered together."""
 
 from collections.abc import Iterator, Sequence
 

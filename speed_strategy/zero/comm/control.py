@@ -1,4 +1,4 @@
-"""The points in a step at which ranks compare notes."""
+"""The control all-reduce, which checks at each sync point of a step that all ranks are at the same one."""
 
 from collections.abc import Iterable
 from enum import Enum
@@ -26,9 +26,9 @@ class SyncPoint(Enum):
 
 
 _STARTS = {SyncPoint.BACKWARD_START, SyncPoint.MICRO_BACKWARD_START}
-# A rank at one of these has no backward pass left to run, and can take part in the others'.
+# A rank at one of these has no backward pass left to run, and can join those of the other ranks.
 _WAITING = {SyncPoint.CLIP, SyncPoint.BEFORE_STEP, SyncPoint.LAST_PASS_DONE, SyncPoint.BUFFERS, SyncPoint.COLLECTIVE}
-# Room for the points whose messages don't grow with the model.
+# Room for the sync points whose messages don't grow with the model.
 _LEAST_WIDTH = 8
 
 
@@ -49,7 +49,11 @@ def out_of_step(first: str, second: str) -> RuntimeError:
 
 
 class ControlAllReduce:
-    """Messages have one width at every point, so that ranks at different points get an error and not a hang."""
+    """A small max all-reduce on the host.
+
+    Every message has the same length and carries the id of its sync point, so ranks at different points raise an error
+    instead of hanging.
+    """
 
     def __init__(self, ranks: ProcessGroups, width: int) -> None:
         self._ranks = ranks
@@ -74,6 +78,6 @@ class ControlAllReduce:
             raise RuntimeError(
                 "The ranks are out of step: one is at the last micro-batch's backward pass while another is at an "
                 "earlier one's, and this strategy reduces every micro-batch. Run the same micro-batches on all ranks, "
-                "or pass accumulate_locally=True, which keeps whole gradients."
+                "or pass accumulate_locally=True, which keeps full gradients."
             )
         raise out_of_step(points[0].value, points[-1].value)

@@ -1,7 +1,7 @@
-"""Reduce-scatter and all-gather between CPU ranks: through shared memory within a host, and gloo between hosts.
+"""Reduce-scatter and all-gather for CPU ranks, through shared memory within a host and gloo between hosts.
 
-gloo's own take several times as long as sending each share directly. Each share crosses to or from each other host
-once, since one rank there relays it for the rest.
+gloo's own collectives take several times as long as sending each shard directly. Each shard crosses the network once
+for each other host, since one rank there relays it for the rest.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,14 +15,16 @@ from speed_strategy.zero.comm.shm import Links
 from speed_strategy.zero.comm.streams import AsyncWork
 from speed_strategy.zero.offload import buffer_pool
 
+# Takes the parts whose sum is this rank's reduced shard, and may start further work.
 Finish = Callable[[Sequence[Tensor]], AsyncWork | None]
 
-# A host of one rank starts a sum earlier than the others do, so the two kinds of message may come in either order.
+# Message tags. A host with one rank starts a sum earlier than other hosts do, so the two kinds of message may arrive in
+# either order.
 _SUM, _SHARD = 1, 2
 
 
 def relayed_by(hosts: Sequence[Sequence[int]]) -> dict[int, list[int]]:
-    """For each rank, whose shares it handles on its host: its own, and those of its counterparts on other hosts."""
+    """For each rank, whose shards it handles on its host: its own, and those of its counterparts on other hosts."""
     places = sorted((rank, place) for host in hosts for place, rank in enumerate(host))
     return {
         relay: [rank for rank, place in places if place % len(host) == index]
@@ -32,6 +34,8 @@ def relayed_by(hosts: Sequence[Sequence[int]]) -> dict[int, list[int]]:
 
 
 class Routes:
+    """Knows which rank sends what to which, and runs the collectives that way."""
+
     def __init__(self, rank: int, hosts: Sequence[Sequence[int]], links: Links) -> None:
         self._rank, self._links = rank, links
         self._relayed = relayed_by(hosts)

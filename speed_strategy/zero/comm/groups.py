@@ -1,4 +1,4 @@
-"""All that the engine sends between ranks in step, and the differences between back ends and torch versions."""
+"""The engine's process groups and all its collectives, with the differences between back ends and torch versions."""
 
 import socket
 import weakref
@@ -26,14 +26,14 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 _BROADCAST_BYTES = 2**26
-# gloo's reduce-scatter and all-gather take several times as long as sending each share.
+# gloo's reduce-scatter and all-gather take several times as long as sending each shard.
 _POINT_TO_POINT = {"cpu"}
 
 _ours: weakref.WeakSet = weakref.WeakSet()
 
 
 def new_group(members: list[list[int]], timeout: timedelta, backend: str | None) -> Any:
-    """The group, of these, that this rank is in."""
+    """Make a group for each list of `members`, and return the one that this rank is in."""
     with environment.setting(**gloo_variables()):
         group, _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
     # On torch 2.7 a group is freed with the GIL held, and waits for gloo's threads, which may need the GIL to let go of
@@ -56,16 +56,13 @@ def all_to_all_pays(hosts: Iterable[Hashable]) -> bool:
 
 
 class ProcessGroups:
-    """The engine's own process groups, apart from the user's collectives. A single rank has none.
+    """The engine's own process groups, which the user's collectives never use. A single rank has none.
 
-    State is sharded over `size` ranks, of which this is number `rank`. With a `shard_size`, the `world` holds several
-    such groups, each with a replica of it. `data` carries tensors within the group. `control`, over the world, and
-    `shard_control`, over the group, are gloo on the host, so that ranks can talk without waiting for a GPU. So is
-    `serving`, over the world, which `ShardServer` has to itself.
+    State is sharded over a shard group of `size` ranks, in which this one is number `rank`. With a `shard_size`, the
+    `world` holds several shard groups, each with a replica of the state.
 
-    CPU ranks of the group that are on one of its `hosts` also share memory: `replies` are the mailboxes of `ShardServer`.
-    GPU ranks follow a `schedule`. A caller of `all_gather`, `gather_shards` or `exchange` has met the others there, or
-    at an agreement, and has run no user code since.
+    GPU ranks order their collectives by `schedule`. Before calling `all_gather`, `gather_shards` or `exchange`, a rank
+    must have met the others through `schedule` or at a sync point, and must have run no user code since.
     """
 
     def __init__(self, device: torch.device, world_size: int, timeout: timedelta, shard_size: int | None = None):
@@ -78,30 +75,43 @@ class ProcessGroups:
         self.point_to_point = device.type in _POINT_TO_POINT
         self._groups: list[Any] = []
         everyone = [list(range(world_size))]
-        self._everyone, self.control = self._new_group(everyone, None), self._new_group(everyone, "gloo")
+        # For broadcasts and sums over the world. They overlap nothing: the caller, or its stream, waits at once.
+        self._everyone = self._new_group(everyone, None)
+        # For control messages over the world. They block the calling thread, but on gloo they never wait for a GPU.
+        self.control = self._new_group(everyone, "gloo")
+        # `data` has the shard group's reduce-scatters, which overlap backward, and its all-gathers, which overlap the
+        # update or the forward pass. Whoever uses the result waits, through an `AsyncWork`. `shard_control` is
+        # `control` for the shard group. `replicas` joins the ranks that own the same shard: its all-reduces overlap
+        # backward, and the reducer waits for them.
         self.data, self.shard_control, self.replicas = self._everyone, self.control, None
         if self.size < world_size:
             groups = [everyone[0][first : first + self.size] for first in range(0, world_size, self.size)]
             self.data, self.shard_control = self._new_group(groups, None), self._new_group(groups, "gloo")
             self.replicas = self._new_group([everyone[0][rank :: self.size] for rank in range(self.size)], None)
+        # `ShardServer` has this group to itself. Its thread answers while this rank does anything else, and only the
+        # rank that asked waits.
         self.serving = self._new_group(everyone, "gloo")
+        # Shared-memory mailboxes to the CPU ranks on this host: for the collectives, and for `ShardServer`'s replies.
         self._messages, self.replies = Links(), Links()
+        # The ranks of the shard group, in sets that share memory.
         self.hosts = [[rank] for rank in range(self.size)]
         if self.point_to_point and self.size > 1:
             self.hosts = link(self.rank, self.size, [self._messages, self.replies], self.group_gather, timeout)
         self._routes = Routes(self.rank, self.hosts, self._messages)
         by_collectives = self.size > 1 and not self.point_to_point
-        # The whole world votes, since sums over replicas must keep their place among the other collectives too.
+        # Votes have a gloo group of their own, since a thread may cast one while this rank is in another collective. It
+        # spans the world, since sums over replicas must keep their place among the other collectives too.
         self.schedule = Schedule(Votes(self._new_group(everyone, "gloo"), timeout) if by_collectives else None, timeout)
         # Whether 16-bit gradients travel as they are. If not, `reduce_scatter` should be given them in fp32.
         self.sends_16_bits = not by_collectives or all_to_all_pays(self.group_gather(socket.gethostname()))
 
     @property
     def shares_memory(self) -> bool:
-        """Whether all ranks of the group do."""
+        """Whether all ranks of the shard group share memory."""
         return self.point_to_point and self.size > 1 and len(self.hosts) == 1
 
     def group_gather(self, value: Any) -> list[Any]:
+        """Gather a Python object from each rank of the shard group."""
         values = [None] * self.size
         dist.all_gather_object(values, value, group=self.shard_control)
         return values
@@ -114,7 +124,7 @@ class ProcessGroups:
         return group
 
     def cut_off(self) -> None:
-        """Have the ranks that wait for this one in the engine raise. They can still read its shards."""
+        """Make the ranks that wait for this one in an engine collective raise. They can still read its shards."""
         self._messages.close()
         for group in (group for group in self._groups if group is not self.serving):
             close_connections(group)
@@ -136,9 +146,9 @@ class ProcessGroups:
 
     @labelled("reduce_scatter")
     def reduce_scatter(self, buffer: Tensor, finish: Finish) -> AsyncWork:
-        """Hand `finish` tensors whose sum is this rank's share of the sum of every rank's `buffer`.
+        """Hand `finish` tensors whose sum is this rank's shard of the sum of every rank's `buffer`.
 
-        16-bit shares are never summed in 16 bits. `finish` must not keep the tensors, or write to them.
+        16-bit shards are never summed in 16 bits. `finish` must not keep the tensors, or write to them.
         """
         if self.point_to_point or self.size == 1:
             return self._routes.reduce_scatter(buffer, finish, self.data)
@@ -157,7 +167,7 @@ class ProcessGroups:
         return AsyncWork(transfers, lambda: finish(parts))
 
     def give_up_reducing(self) -> None:
-        """A rank of this host that has started more reductions than this one gets `GaveUp`, and doesn't wait."""
+        """Make a rank of this host that has started more reductions than this one raise `GaveUp` instead of waiting."""
         for rank, inbox in self._messages.inboxes.items():
             assert self._messages.outbox is not None
             self._messages.outbox.give_up(rank)
@@ -169,7 +179,7 @@ class ProcessGroups:
 
     @labelled("all_gather")
     def all_gather(self, buffer: Tensor) -> AsyncWork:
-        """Fill in the other ranks' shares of `buffer`, in place."""
+        """Fill in the other ranks' shards of `buffer`, in place."""
         if self.size == 1:
             return AsyncWork()
         if self.point_to_point:
@@ -179,12 +189,12 @@ class ProcessGroups:
 
     @labelled("all_gather")
     def pass_around(self, pieces: dict[int, list[Tensor]]) -> AsyncWork:
-        """An all-gather of flat tensors that needn't be neighbours, where the group `shares_memory`."""
+        """All-gather flat tensors that needn't be adjacent in memory. It needs a group that `shares_memory`."""
         return self._routes.pass_around(pieces)
 
     @labelled("send_and_receive")
     def exchange(self, sent: Sequence[tuple[int, Tensor]], received: Sequence[tuple[int, Tensor]]) -> None:
-        """Send flat tensors to some ranks, and fill others from some. Two ranks list what they share in one order."""
+        """Send flat tensors to some ranks and receive others. Both ends must list their tensors in the same order."""
         on_gpu = any(tensor.is_cuda for _, tensor in (*sent, *received))
         if on_gpu and self.data is not None and dist.get_backend(self.data) == "gloo":
             # GPUs without NCCL, as on Windows: gloo sends only host memory.
@@ -214,7 +224,7 @@ class ProcessGroups:
 
     @labelled("all_reduce")
     def sum(self, value: Tensor, everywhere: bool = False) -> Tensor:
-        """Over the ranks that share the state, or over the world."""
+        """All-reduce over the shard group, or over the world if `everywhere`."""
         if (group := self._everyone if everywhere else self.data) is not None:
             value = value.clone()
             self.schedule.meet()

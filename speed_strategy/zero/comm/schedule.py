@@ -1,16 +1,16 @@
-"""Rounds of voting on the host, which can end without the help of a rank that is busy with other things.
+"""Makes GPU ranks queue the same collectives in the same order, whatever user code does on each.
 
-MERGED: Has GPU ranks queue the same collectives in the same order, whatever their code does.
+A queued collective that waits for a rank can block every CUDA call in its process, since loading a kernel or freeing
+memory waits for running kernels. If the missing rank is waiting to read a shard from this process, they deadlock. Two
+rules prevent that:
 
-A queued collective that waits for a rank can hold up every CUDA call in its process, since loading a kernel or freeing
-memory waits for running kernels. If that rank is waiting to read a shard from this process, neither goes on. So:
-
-1. A rank queues a collective only once all ranks have agreed to, on the host, and only from the thread that computes.
+1. A rank queues a collective only after all ranks have agreed to it on the host, and only from the thread that
+   computes.
 2. A rank that reads from others, or waits long for them, first queues all that it has agreed to. That also frees a rank
-   whose NCCL call is blocked on the host, as it is until the ranks have connected.
+   whose NCCL call blocks on the host, as it does until the ranks have connected.
 
-Ranks agree on a whole *run* of collectives where they can: the reductions of a backward pass, or at stage 3 all that a
-pass has asked for twice in a row. Otherwise they vote on each.
+Where they can, the ranks agree on a *run* of collectives at once: the reductions of a backward pass, or at stage 3 all
+that a pass has asked for twice in a row. Otherwise they vote on each collective.
 """
 
 import threading
@@ -34,21 +34,21 @@ from speed_strategy.zero.profiling import labelled, waiting
 _REMINDER, _COMPARING = range(FIRST_TAG, FIRST_TAG + 2)
 _STOP = -1
 
-# What a rank may want. A positive number is the key of a bucket to all-gather, and the user's collectives count down
-# from the last of these.
+# What a rank may vote for. A positive number is the key of a bucket to all-gather, and the user's collectives count
+# down from `_MEET`.
 _REDUCE, _CANCEL, _MEET = 0, -1, -2
 _KEYS = 2**31
-# Seconds that a rank waits for a vote before it does without the others, and does after it has had to once.
+# How many seconds a rank waits for the others' votes: usually, and after they have just been absent.
 _PATIENCE, _IMPATIENCE = 2.0, 0.01
-# A reduction that is put off holds a whole bucket.
+# Longer, since a reduction that is put off keeps a full bucket of gradients in memory.
 _PATIENCE_TO_REDUCE = 60.0
 
 
 class Votes:
-    """A round is one all-reduce over a gloo group, which gives the highest of each value.
+    """Rounds of voting on the host, which can finish even while a rank is busy in user code.
 
-    A rank that loses patience reminds the others. On each that has yet to vote, a thread casts the `absent` vote. That
-    thread sleeps until then, and makes no CUDA call.
+    A round is one max all-reduce over a gloo group. A rank that has waited too long sends the others a reminder. On
+    each rank that has yet to vote, a background thread then casts the `absent` vote.
     """
 
     def __init__(self, group: Any, timeout: timedelta) -> None:
@@ -59,12 +59,13 @@ class Votes:
         self._thread: threading.Thread | None = None
 
     def start(self, absent: Callable[[], Sequence[int]]) -> None:
+        # This thread sleeps until a reminder comes, and makes no CUDA call. The ranks that have voted wait for it.
         self._thread = threading.Thread(target=self._answer, args=(absent,), name="speed-strategy-votes", daemon=True)
         self._thread.start()
 
     @labelled("vote")
     def cast(self, values: Sequence[int], patience: float | None) -> list[int]:
-        """`patience` is in seconds. With None, the round ends when all ranks have come, or another loses patience."""
+        """Vote, and return the round's result. After `patience` seconds, unless that is None, remind the others."""
         outcome = integers(*values)
         with self._casting:
             number, work = self._round, self._join(outcome)
@@ -78,7 +79,7 @@ class Votes:
         return outcome.tolist()
 
     def start_comparing(self, others: Sequence[int], value: int, turn: int) -> Callable[[], int]:
-        """Exchange a value with some of the others, outside the rounds. The result waits, and gives the highest."""
+        """Exchange a value with some ranks, outside the rounds. Returns a function that waits for the highest."""
         theirs = {rank: integers(0) for rank in others}
         transfers = [self._group.recv([received], rank, _COMPARING + turn) for rank, received in theirs.items()]
         transfers += [self._group.send([integers(value)], rank, _COMPARING + turn) for rank in others]
@@ -120,6 +121,8 @@ class Votes:
 
 
 class _Vote(NamedTuple):
+    """One rank's vote, or a round's result, which has the highest of each field."""
+
     absent: int = 0
     # Whether the engine is waiting for the other ranks.
     meeting: int = 0
@@ -127,7 +130,7 @@ class _Vote(NamedTuple):
     users: int = 0
     issued: int = 0
     cancels: int = 0
-    # The earliest request of its pass is highest, so a rank that has fallen behind catches up.
+    # The all-gather that is wanted. Earlier requests of a pass are higher, so a rank that is behind catches up.
     gather: int = 0
     # Each with its negation, which shows whether all ranks have said the same.
     want: int = 0
@@ -145,11 +148,12 @@ def in_backward() -> bool:
 
 
 class Schedule:
-    """Without `votes`, as on CPUs and on one rank, everything is issued at once."""
+    """Decides when each collective is queued. Without `votes`, as on CPUs and on one rank, that is at once."""
 
     def __init__(self, votes: Votes | None, timeout: timedelta) -> None:
         self.votes, self._timeout = votes, timeout
-        # Each starts a collective: the all-gather with this key, and the next reduction of the pass under way.
+        # The fetcher and the reducer set these. They start the all-gather with a given key, and the pass's next
+        # reduction.
         self.start_gather: Callable[[int], AsyncWork] | None = None
         self.start_reduction: Callable[[], None] | None = None
         self._learns = False
@@ -158,7 +162,8 @@ class Schedule:
         self._issued = self._users = 0
         self._meeting = self._others_wait = False
         self._impatient: set[bool] = set()
-        # What this rank has wanted in this run. Then by how a run began: the last such, and whether it was a repeat.
+        # The collectives that this rank has asked for in this run, and how the run began. For each beginning, `_runs`
+        # has the last run, and whether it was the same as the one before.
         self._wanted: list[int] = []
         self._beginning: Any = None
         self._runs: dict[Any, tuple[list[int], bool]] = {}
@@ -180,15 +185,15 @@ class Schedule:
     # The engine's collectives
 
     def gather(self, key: int) -> AsyncWork | None:
-        """None if some rank is away, so that the shards must be read from their owners."""
+        """Start an all-gather. Returns None if a rank is absent, and the shards must be read from their owners."""
         return self._issue(key) if self.computing else None
 
     def reduce(self) -> bool:
-        """False if the reduction must be put off."""
+        """Start the next reduction. Returns False if it must be put off."""
         return self._issue(_REDUCE) is not None
 
     def agree_to_reduce(self, count: int) -> None:
-        """The ranks have just agreed on a pass's buckets. That is its whole run, unless it also all-gathers."""
+        """Note that the ranks have agreed on a pass's buckets. Unless it also all-gathers, it needs no more votes."""
         if self.votes is not None and self.start_gather is None:
             self._agreed.extend([_REDUCE] * count)
 
@@ -199,7 +204,7 @@ class Schedule:
 
     @contextmanager
     def learning(self) -> Iterator[None]:
-        """Surround a training pass. Only there is a run agreed ahead, since only there is its end known."""
+        """Surround a training pass. Runs are agreed ahead only inside one, since only there is their end known."""
         self.end_run()
         before, self._learns = self._learns, True
         try:
@@ -212,7 +217,7 @@ class Schedule:
         self.end_run()
 
     def abandon_run(self) -> None:
-        """After a failure, which may be another rank's death."""
+        """End the run after a failure, which may be another rank's death."""
         with suppress(RuntimeError):
             self.end_run()
         with suppress(RuntimeError):
@@ -221,7 +226,7 @@ class Schedule:
         self._agreed.clear()
 
     def note_failure(self) -> None:
-        """Another rank has failed, and lives. It has queued all that is still agreed, and will vote no more."""
+        """Note that another rank has failed but is alive. It has queued all that is agreed, and won't vote again."""
         self._others_wait = True
 
     def end_run(self) -> None:
@@ -233,7 +238,7 @@ class Schedule:
             self._vote(_CANCEL, _PATIENCE)
 
     def forget_runs(self) -> None:
-        """Their keys mean nothing once the buckets are planned anew."""
+        """Forget the learnt runs, whose keys mean nothing once the buckets are planned again."""
         self._runs.clear()
         self._wanted, self._beginning = [], None
 
@@ -258,7 +263,10 @@ class Schedule:
     # The user's collectives
 
     def meet_for_user(self) -> None:
-        """As `meet`. But a collective on a GPU doesn't block, so ranks may queue it at different points of the step."""
+        """Like `meet`, before a user's collective.
+
+        On a GPU a collective doesn't block, so ranks may queue it at different points of the step.
+        """
         patience, deadline = _PATIENCE, time.monotonic() + self._timeout.total_seconds()
         while self.votes is not None and time.monotonic() < deadline:
             outcome = self._vote(_MEET - 1 - self._users, patience)
@@ -270,7 +278,9 @@ class Schedule:
     def meet_some_for_user(self, others: Sequence[int]) -> None:
         """Wait for the other ranks of a smaller group, and then queue as much as any of them has."""
         assert self.votes is not None
-        with ThreadPoolExecutor(1) as thread:  # gloo closes its connections if a wait for a message times out.
+        # A thread does the waiting, since gloo closes its connections if a wait for a message times out. This thread
+        # waits for that one, and meanwhile queues what the late ranks may need.
+        with ThreadPoolExecutor(1) as thread:
             arrive = self.votes.start_comparing(others, 0, turn=0)
             arrived = thread.submit(arrive) if self._agreed else None
             late = arrived is not None and not wait([arrived], _PATIENCE).done
@@ -307,7 +317,7 @@ class Schedule:
         return run if repeated else []
 
     def _vote(self, want: int, patience: float | None, run: Sequence[int] = ()) -> _Vote:
-        """Do what one round decides, as every rank does. If that is what this rank wants, it is left agreed."""
+        """Vote, and act on the result as every rank does. If `want` is agreed to, it is left in `_agreed`."""
         assert self.votes is not None
         gather = (_KEYS - len(self._wanted)) * _KEYS + want if want > 0 else 0
         digest = hash(tuple(run)) % 2**62 if run else 0
@@ -338,7 +348,7 @@ class Schedule:
             self._start_next().wait()
 
     def _start_next(self) -> AsyncWork:
-        """If this fails, as for want of memory, the collective is still owed to the others."""
+        """Start the next agreed collective. If that fails, as when out of memory, it stays owed to the others."""
         work = self._start(self._agreed[0])
         self._agreed.popleft()
         self._issued += 1

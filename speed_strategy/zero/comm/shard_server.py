@@ -1,10 +1,10 @@
-"""Reading another rank's share without that rank's code taking part.
+"""Lets a rank read another rank's shards without a collective.
 
 Code written for DDP reads weights, gradients and optimizer state on one rank alone, to log or to save them. A
-collective would hang there, so each rank runs a thread that answers requests. What it hands out cannot change
-under the reader: shares are written only after a collective that the reader has yet to join.
+collective would hang there, so each rank runs a thread that answers requests. What it hands out cannot change under the
+reader, since shards are written only after a collective that the reader has yet to join.
 
-On a GPU the thread makes CUDA calls. `schedule` sees to it that they never wait for a collective that needs the reader.
+On a GPU the thread makes CUDA calls. `Schedule` ensures that they never wait for a collective that needs the reader.
 """
 
 import io
@@ -27,16 +27,19 @@ from speed_strategy.zero.offload.placement import HOST, Held, load, load_into
 from speed_strategy.zero.profiling import labelled
 from speed_strategy.zero.state_lock import StateLock
 
+# Gives the values that other ranks may read under one key.
 Offer = Callable[[], dict[str, Any]]
 
 # Message tags.
 _REQUEST, _REPLY, _LEAVE = range(FIRST_TAG, FIRST_TAG + 3)
-# In place of a key. Messages count down from the second.
+# Sent in place of a key. The numbers of `tell`'s messages count down from `_MESSAGE`.
 _STOP, _MESSAGE = -1, -2
 _ELSEWHERE = "it is at another point of the run, or can't read its own."
 
 
 class ShardServer:
+    """Serves this rank's shards to the other ranks, and reads theirs."""
+
     def __init__(self, ranks: ProcessGroups) -> None:
         self.timeout = ranks.timeout
         self._ranks = ranks
@@ -48,15 +51,16 @@ class ShardServer:
         self._reading = threading.Lock()
         self.lock = StateLock(ranks.schedule)
         self._process: int | None = os.getpid()
+        # This thread answers requests while the rank does anything else. Only the reading rank waits for it.
         self._thread = threading.Thread(target=self._serve, name="speed-strategy-shard-server", daemon=True)
         self._first = ranks.world_rank - ranks.rank
-        # For a run that fails. These ranks are counted over the world, and each message has a value from each.
+        # For a run that fails. These are world ranks, and `heard` has each rank's value for each message.
         self.dead: set[int] = set()
         self.heard: dict[int, dict[int, int]] = defaultdict(dict)
         self.on_message: dict[int, Callable[[], None]] = {}
         self.news = threading.Event()
         self.last_served = 0.0
-        # Ranks of the group whose shares `read_shards` leaves as zeros.
+        # Ranks of the group whose shards `read_shards` leaves as zeros.
         self.left_out: set[int] = set()
         self._final = False
         if ranks.world > 1:
@@ -72,9 +76,9 @@ class ShardServer:
         self._offers.clear()
 
     def publish(self, for_good: bool = False) -> None:
-        """Say that this rank's shares are written. A reader that is ahead of this rank waits for this call.
+        """Announce that this rank's shards are written. A reader that is ahead of this rank waits for this call.
 
-        A rank that has failed says so `for_good`, since it will catch up with no one.
+        A rank that has failed publishes `for_good`, since it will never catch up with its readers.
         """
         with self._published:
             if self._ranks.device.type == "cuda":
@@ -104,7 +108,7 @@ class ShardServer:
             header = self._receive(torch.empty(int(length), dtype=torch.uint8, device="cpu"), owner, _REPLY)
             reply = torch.load(io.BytesIO(header.numpy().data), weights_only=True)
             if isinstance(reply, str):
-                raise RuntimeError(f"Rank {rank} could not hand over its share: {reply}")
+                raise RuntimeError(f"Rank {rank} could not hand over its shard: {reply}")
             return {
                 name: self._receive(torch.empty_like(value, device="cpu"), owner, _REPLY)
                 if isinstance(value, Tensor)
@@ -114,7 +118,7 @@ class ShardServer:
 
     @labelled("read_shards")
     def read_shards(self, key: int, device: torch.device, copy: bool = False) -> Tensor:
-        """Every rank's `shard` under `key`, end to end. Without `copy`, on one rank it may be the share itself."""
+        """Every rank's "shard" under `key`, concatenated. Without `copy`, a single rank may get the shard itself."""
         mine, ranks = self.offered(key)["shard"], self._ranks
         if ranks.size == 1 and not copy:
             return load(mine, device)
@@ -145,11 +149,11 @@ class ShardServer:
         if errors:
             raise errors[0]
         if not answered.all():
-            raise RuntimeError(f"Another rank could not hand over its share: {_ELSEWHERE}")
+            raise RuntimeError(f"Another rank could not hand over its shard: {_ELSEWHERE}")
         return full.view(-1).to(device).data  # With a version counter that starts at zero.
 
     def tell(self, ranks: Iterable[int], message: int, value: int) -> None:
-        """Their threads note it in `heard`. Those that can't be reached are `dead`."""
+        """Send a message, which each rank's thread notes in `heard`. Unreachable ranks are added to `dead`."""
         for rank in set(ranks) - self.dead:
             try:
                 self._send(integers(self._ranks.world_rank, _MESSAGE - message, value, 0), rank, _REQUEST)
@@ -241,7 +245,8 @@ class ShardServer:
         if self.written is None:
             yield ready
             return
-        # Not the compute stream, where the reader would wait for all that this rank has queued since.
+        # On the compute stream the reader would wait for all that this rank has queued since it published. This stream
+        # overlaps that work, and only this thread waits for it.
         stream = side_stream(self._ranks.device, "answering")
         stream.wait_event(self.written)
         with torch.cuda.stream(stream):
@@ -270,7 +275,7 @@ def reconnected(closed: ProcessGroups) -> Iterator[tuple[ProcessGroups, ShardSer
 
 @contextmanager
 def _noting(errors: list[RuntimeError]) -> Iterator[None]:
-    """The other ranks' answers must still be taken, or a later read would get them."""
+    """Collect an error instead of raising it. The other answers must still be taken, or a later read gets them."""
     try:
         yield
     except RuntimeError as error:

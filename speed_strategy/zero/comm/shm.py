@@ -1,10 +1,9 @@
-"""Passes tensors between the processes of one Linux host, through shared memory.
+"""Finds the CPU ranks on one Linux host, and passes tensors between them through shared memory.
 
-A sender keeps its messages in a file that has no name, so the file goes with the last process that holds it, however
-that ends. A socket to each reader carries where a message lies, and carries back that it has been read. Waiting is a
-read of that socket, which sleeps, fails at once if the other end dies, and orders the two processes' use of the memory.
-
-MERGED: Finds the CPU ranks that can share memory, and gives each its mailboxes to the others.
+A sender keeps its messages in an anonymous file, which disappears with the last process that holds it, however that
+ends. A socket to each reader carries a header that says where a message lies, and carries back a receipt once it has
+been read. Waiting is a read of that socket: it sleeps, fails at once if the other end dies, and orders the two
+processes' use of the memory.
 """
 
 import itertools
@@ -31,7 +30,7 @@ from speed_strategy._logging import notice
 from speed_strategy.zero.comm import descriptor_limit
 
 _HEADER = struct.Struct("qq")  # A message's offset and length.
-_RECEIPT = struct.Struct("q")  # Its number.
+_RECEIPT = struct.Struct("q")  # A message's number.
 _GREETING = struct.Struct("16sqq")  # The listener's secret, the caller's rank, and which of its outboxes this is.
 _CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 _GAVE_UP = -1  # In place of a length.
@@ -42,7 +41,7 @@ _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 def _close_sockets() -> None:
-    """A DataLoader's worker that kept them open would hide its rank's death."""
+    """Close the sockets in a forked child. A DataLoader worker that kept them open would hide its rank's death."""
     for connection in _sockets:
         connection.close()
 
@@ -52,7 +51,7 @@ if sys.platform == "linux":
 
 
 class GaveUp(RuntimeError):
-    """A sender won't send what is awaited."""
+    """The sender has given up, and won't send the awaited message."""
 
 
 def _died(rank: int) -> RuntimeError:
@@ -68,14 +67,14 @@ def _wait_for(rank: int, connection: socket.socket, timeout: timedelta, to_send:
 
 
 class Outbox:
-    """For one thread. Sending waits only for a reader that is some hundreds of messages behind."""
+    """This rank's outgoing messages, for one thread. Sending waits only for a reader hundreds of messages behind."""
 
     def __init__(self, timeout: timedelta) -> None:
         assert sys.platform == "linux"
         self._timeout = timeout
         self.file = open(os.memfd_create("speed-strategy"), "r+b", buffering=0)  # noqa: SIM115
         os.fchmod(self.file.fileno(), 0o600)
-        # Only addresses: a page takes memory once it is written, and messages keep to the lowest ones.
+        # This only reserves addresses. A page takes memory once it is written, and messages use the lowest pages.
         self.file.truncate(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
         self._memory = mmap.mmap(self.file.fileno(), 0)
         self._memory.madvise(mmap.MADV_DONTDUMP)
@@ -91,7 +90,7 @@ class Outbox:
         self._readers[rank], self._numbers[rank], self._unread[rank] = connection, itertools.count(), {}
 
     def empty(self, size: int) -> Tensor:
-        """Bytes that `send` won't have to copy. Their place is used again once they are read and let go of."""
+        """A buffer that `send` won't have to copy. Its memory is reused once it has been read and is unreferenced."""
         self._collect_receipts()
         offset, length = 0, -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         for start, end in sorted(self._taken.copy().items()):
@@ -112,13 +111,13 @@ class Outbox:
             self._send_header(rank, _HEADER.pack(data.data_ptr() - self._address, data.numel()))
 
     def give_up(self, rank: int) -> None:
-        """Send, as one message, that no more of the present series will come."""
+        """Send, in place of the next message, that no more of the present series will come."""
         next(self._numbers[rank])
         with suppress(RuntimeError):  # A dead reader is reported by whatever next needs it.
             self._send_header(rank, _HEADER.pack(0, _GAVE_UP))
 
     def close(self) -> None:
-        """Readers can still read what has been sent."""
+        """Close the outbox. Readers can still read what has been sent."""
         for connection in self._readers.values():
             connection.close()
         self._unread.clear()
@@ -142,7 +141,7 @@ class Outbox:
 
 
 class Inbox:
-    """What one other rank sends, for one thread."""
+    """The messages from one other rank. It is for one thread."""
 
     def __init__(self, rank: int, connection: socket.socket, descriptor: int, timeout: timedelta) -> None:
         self._rank, self._connection, self._timeout = rank, connection, timeout
@@ -206,7 +205,10 @@ class Delivery:
 
 
 def _send_receipts(connection: socket.socket, owed: deque[int], number: int) -> None:
-    """On any thread. It mustn't wait, as a sender reads receipts only when it sends. What doesn't fit stays owed."""
+    """Send the receipts that are owed, from any thread.
+
+    It must not block, since a sender reads receipts only when it sends. What doesn't fit in the socket stays owed.
+    """
     try:
         while True:
             connection.send(_RECEIPT.pack(number), _NO_SIGNAL)

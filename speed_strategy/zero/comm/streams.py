@@ -1,6 +1,13 @@
-"""The engine's CUDA streams, besides the user's and NCCL's.
+"""Side streams that overlap compute, and handles for waiting on asynchronous work.
 
-MERGED: Communication under way.
+Besides the user's streams and NCCL's, each device has three side streams:
+
+- "to device" copies offloaded shards and updated weights to the GPU. It overlaps the unit in use, or the CPU's
+  optimizer step. The compute stream waits for it before it uses the result.
+- "to host" copies gradients and weights off the GPU. It overlaps backward, or the CPU's optimizer step. The host waits
+  for its events before it reads the copy.
+- "answering" copies shards to the host for other ranks. It overlaps anything, and only the shard server's thread waits
+  for it.
 """
 
 import functools
@@ -17,18 +24,19 @@ from speed_strategy.zero.profiling import waiting
 
 @functools.cache
 def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
-    """torch hands out streams from a small pool in turn, so a new one may be the very one that NCCL is waiting on.
+    """The device's one stream for this purpose.
 
-    NCCL draws from the pool of ordinary priority, and each purpose draws just once from the other.
+    torch hands out streams from a small pool in turn, so a new one may be the very one that NCCL is waiting on. NCCL
+    draws from the pool of ordinary priority, so each purpose draws from the high-priority pool, and only once.
     """
     return torch.cuda.Stream(device, priority=-1)
 
 
 @contextmanager
 def beside_compute(device: torch.device, purpose: str) -> Iterator[list[torch.cuda.Event]]:
-    """The block's work follows what the current stream has been given, and overlaps what it is given next.
+    """Run the block on a side stream, after the current stream's work so far and overlapping its later work.
 
-    Afterwards the list has an event for the end of that work, unless the device is a CPU.
+    Afterwards the yielded list has an event for the end of the block's work, unless the device is a CPU.
     """
     ended: list[torch.cuda.Event] = []
     if device.type != "cuda":
@@ -42,19 +50,20 @@ def beside_compute(device: torch.device, purpose: str) -> Iterator[list[torch.cu
 
 
 def use_device(device: torch.device) -> None:
-    """A new thread starts on GPU 0, and would open a context there."""
+    """Set a new thread's device. It starts on GPU 0, and would open a context there."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 @dataclass
 class AsyncWork:
-    """`then` runs when the `transfers` have ended, and may start more."""
+    """A handle for communication under way. `then` runs when the `transfers` have ended, and may start more."""
 
     transfers: list[Any] = field(default_factory=list)
     then: Callable[[], "AsyncWork | None"] = lambda: None
 
     def advance(self) -> "AsyncWork | None":
+        """Wait for this stage, and return the next one if there is one."""
         if self.transfers:
             with waiting():
                 for work in self.transfers:

@@ -1,6 +1,6 @@
-"""Holds the user's collectives back until all ranks have come to them, for the reason that `schedule` gives.
+"""Holds the user's collectives back until all ranks have reached them, to avoid the deadlock that `schedule` describes.
 
-They are seen in torch's dispatcher, which also has those of the trainers, of SyncBatchNorm and of compiled code.
+They are intercepted in torch's dispatcher, which also sees those of the trainers, SyncBatchNorm and compiled code.
 """
 
 import functools
@@ -29,7 +29,10 @@ _libraries: list[torch.library.Library] = []
 
 @contextmanager
 def meeting_first(ranks: ProcessGroups) -> Iterator[None]:
-    """No other thread may be in a c10d op as this begins or ends, since it changes the dispatcher's table."""
+    """Intercept the user's collectives during the block.
+
+    No other thread may be in a c10d op as the block begins or ends, since that changes the dispatcher's table.
+    """
     if ranks.schedule.votes is None:
         yield
         return

@@ -10,7 +10,10 @@ from speed_strategy.ops.core.stand_ins import as_they_are
 
 
 class Accumulators:
-    """Autograd refers to them weakly. Their hooks run even if no gradient arrives through them."""
+    """Keeps the parameters' AccumulateGrad nodes alive, since autograd holds them weakly, and hooks them.
+
+    The hooks run even if no gradient arrives through a node.
+    """
 
     def __init__(self, params: Sequence[Parameter], after: Sequence[Callable[..., None]]) -> None:
         self.nodes = [accumulator_of(param) for param in params]

@@ -1,9 +1,4 @@
-"""A bucket's gradients, and what `.grad` shows of them.
-
-A gradient is either the engine's or the user's. The engine's is a reduced share, a local sum that is yet to be
-reduced, or both, with a `LazyGrad` in `.grad`. Once user code uses it or puts a tensor there it is the user's: an
-ordinary whole tensor, which the engine reads and writes in place just as DDP would, until it is set to None.
-"""
+"""Holds a bucket's gradients: local sums during backward, and this rank's shard after the reduction."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -36,7 +31,7 @@ class Gradients:
         return LazyGrad(item, partial(self._full, item, item.info.device))
 
     def end_pass(self, last: bool) -> None:
-        """Leave a `LazyGrad` in `.grad` for each gradient that is the engine's, also if only other ranks had one."""
+        """Leave a `LazyGrad` in `.grad` for each engine-owned gradient, even if only other ranks had one."""
         with torch._C.DisableTorchFunctionSubclass():
             for item in self.items:
                 if item.user_owned:
@@ -58,7 +53,7 @@ class Gradients:
         item.local, item.pending = add_into(total, grad), NOTHING_PENDING
 
     def release(self, device: torch.device, memory: HostMemory | None) -> None:
-        """Leave whole gradients, on `device`, in `.grad`."""
+        """Leave full gradients, on `device`, in `.grad`."""
         gathered = {} if memory is None else self._gather_in(memory)
         for item in self.items:
             settle([item])
@@ -92,7 +87,7 @@ class Gradients:
 
 
 class ShardedGradients(Gradients):
-    """On several ranks, local sums gather in one flat buffer, and reducing it leaves each rank an fp32 share."""
+    """On several ranks, local sums accumulate in one flat buffer, and reducing it leaves each rank an fp32 shard."""
 
     def __init__(
         self,
@@ -137,9 +132,10 @@ class ShardedGradients(Gradients):
         add_into(item.info.view_in(self._buffer), grad.detach())
 
     def reduce(self, include_user_owned: bool, again: bool, in_vain: Callable[[], bool]) -> AsyncWork:
-        """Start adding the mean of the ranks' local sums to the shares. `again` is for a pass's second round.
+        """Start adding the mean of the ranks' local sums to the shards.
 
-        A mean that arrives `in_vain`, after its pass has failed, is dropped.
+        `again` is true if this pass has reduced the bucket before. If `in_vain()` is true when the mean arrives, the
+        pass has failed, and the mean is dropped.
         """
         buffer = self._open_buffer()
         for item in self.items:
@@ -170,7 +166,7 @@ class ShardedGradients(Gradients):
         return self._ranks.reduce_scatter(buffer.to(self._wire_dtype), finish)
 
     def end_reduction(self, present: set[ParamInfo], last: bool, was_read: bool) -> None:
-        """`present` has the gradients that any rank had a part in; `was_read`, whether any read the last ones."""
+        """`present` has the gradients that any rank contributed to. `was_read` says if any rank read the last ones."""
         self._holds_partial_mean = not last
         user_owned = [item.info for item in self.items if item.user_owned and item.info in present]
         for item in self.items:
@@ -198,7 +194,7 @@ class ShardedGradients(Gradients):
         self._buffer = self._spare = self._gathered = None
 
     def _gather_in(self, memory: HostMemory) -> dict[Gradient, Tensor]:
-        """The gradients that are in the shares alone, unless user code has made the ranks' differ."""
+        """Gather the gradients that exist only as shards, unless user code has made them differ between ranks."""
         items = [item for item in self.items if item.lazy is not None and item.reduced and item.local is None]
         described = {
             pending: (None if pending.scale is None else float(pending.scale).hex(), pending.limit)
@@ -252,7 +248,7 @@ class ShardedGradients(Gradients):
                 f"{info.name}.grad was used between micro-batches, where DDP would show this rank's own sum, but "
                 "this strategy reduces every micro-batch and keeps no such sum. Use the gradient after the last "
                 "one (in Lightning's on_before_optimizer_step, or at Composer's AFTER_TRAIN_BATCH), or pass "
-                "accumulate_locally=True, which keeps whole gradients."
+                "accumulate_locally=True, which keeps full gradients."
             )
         self.was_read = True
         if self._gathered is None:

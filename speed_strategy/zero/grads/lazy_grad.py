@@ -1,4 +1,10 @@
-"""What user code finds in `.grad` while the gradient is sharded."""
+"""The state of one parameter's gradient, and the `LazyGrad` that user code finds in `.grad` while it is sharded.
+
+A gradient is owned either by the engine or by the user. An engine-owned one is a reduced shard, a local sum that is yet
+to be reduced, or both, with a `LazyGrad` in `.grad`. Once user code uses that or assigns a tensor to `.grad`, the
+gradient is user-owned: an ordinary full tensor, which the engine reads and writes in place just as DDP would, until it
+is set to None.
+"""
 
 import sys
 import weakref
@@ -30,7 +36,7 @@ _ON_SHARDS = {*_NORMS, Tensor.mul_}
 
 @dataclass(frozen=True, eq=False)
 class PendingScale:
-    """Unscaling and clipping that wait for the optimizer's pass over the gradient."""
+    """Unscaling and clipping that are put off until the optimizer reads the gradient: a scale, then a clamp."""
 
     scale: Tensor | None = None
     limit: float | None = None
@@ -52,10 +58,10 @@ class Gradient:
     def __init__(self, info: ParamInfo) -> None:
         self.info = info
         self.lazy: LazyGrad | None = None
-        # The last one, to be shown again: making one takes longer than the rest of a parameter's step.
+        # The last step's `LazyGrad`, kept for reuse: making one takes longer than the rest of a parameter's step.
         self.retired: LazyGrad | None = None
         self.local: Tensor | None = None
-        # This rank's elements in the reduced share, where there is one.
+        # This rank's elements in the reduced shard, where there is one.
         self.segment: Held | None = None
         self.reduced = False
         self.pending = NOTHING_PENDING
@@ -65,33 +71,33 @@ class Gradient:
         self.scale_shards: Callable[[Tensor], bool] = lambda factor: False
         # Surrounds each use of the `LazyGrad`.
         self.reading: Callable[[], AbstractContextManager] = nullcontext
-        # Of the user's tensor, after a backward pass that more will follow.
+        # The version of a user-owned gradient after a backward pass that more will follow.
         self.version: int | None = None
 
     @property
     def was_used(self) -> bool:
-        """Whether user code may have changed it since such a pass."""
+        """Whether user code may have changed the gradient since the last micro-batch's backward pass."""
         if self.lazy is not None:
             return type(self.lazy) is not LazyGrad or self.lazy.scaled
         grad = self.info.param.grad
         return grad is not None and self.version is not None and grad._version != self.version
 
     def owned(self) -> Held:
-        """This rank's elements of a gradient that is the engine's, before its edit."""
+        """This rank's elements of an engine-owned gradient, without its pending scale."""
         if self.segment is not None:
             return self.segment
         assert self.local is not None
         return self.info.flatten(self.local)
 
     def hand_over(self) -> None:
-        """Make a settled gradient the user's."""
+        """Make the gradient user-owned. It must have been settled."""
         if self.lazy is not None:
             materialize(self.lazy)
             settle([self])
 
 
 class LazyGrad(Tensor):
-    """At first use it becomes, in place, an ordinary tensor: the whole gradient that DDP would have left there."""
+    """At first use it becomes, in place, an ordinary tensor: the full gradient that DDP would have left there."""
 
     fetch: Callable[[], Tensor]
     gradient: Gradient
@@ -131,7 +137,7 @@ class LazyGrad(Tensor):
         return self.as_subclass(cls)
 
     def _from_shards(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        """The result of the calls that `clip_grad_norm_` makes."""
+        """Serve the calls that `clip_grad_norm_` makes from the shards. Returns None for any other call."""
         if func in _NORMS and len(args) <= 1:
             options = {"p": args[0]} | kwargs if args else kwargs
             if all(_is_default(name, value) for name, value in options.items()):
@@ -146,13 +152,13 @@ _FIELDS = [*LazyGrad.__annotations__]
 
 
 def shown_in_grad(items: Sequence[Gradient]) -> list[Tensor | None]:
-    """What is in each `.grad`. `_grad` is torch's own descriptor, which costs no call of a guarded parameter's."""
+    """What is in each `.grad`. Reading `_grad` avoids the Python property of a guarded parameter."""
     with torch._C.DisableTorchFunctionSubclass():
         return [item.info.param._grad for item in items]
 
 
 def settle(items: Sequence[Gradient]) -> None:
-    """Catch up with what user code has done to `.grad`."""
+    """Update the gradients' state for what user code has done to `.grad`, such as using, replacing or clearing it."""
     for item, shown in zip(items, shown_in_grad(items), strict=True):
         if type(shown) is LazyGrad:
             if shown is item.lazy:
@@ -209,7 +215,7 @@ def _is_factor(value: Any) -> bool:
 
 
 def full_grad(parameter: Tensor) -> Tensor | None:
-    """The whole gradient that DDP would have left in `parameter.grad`, as an ordinary tensor, or None if it has none.
+    """The full gradient that DDP would have left in `parameter.grad`, as an ordinary tensor, or None if it has none.
 
     It is no collective: one rank may call it alone. Changes to it count, so make the same ones on every rank.
     """

@@ -1,4 +1,4 @@
-"""The 2-norm of each sharded gradient, for user code that wants no more of it than that."""
+"""Computes each sharded gradient's 2-norm from the shards, for user code that needs nothing more of it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,7 +14,7 @@ from speed_strategy.zero.offload.placement import load
 
 
 class GradientNorms:
-    """Lets `clip_grad_norm_` work on the shares: ranks exchange one number for each parameter, and note a factor."""
+    """Lets `clip_grad_norm_` work on shards. Ranks exchange one number for each parameter, and put off the scaling."""
 
     def __init__(self, buckets: Sequence[ShardedGradients], ranks: ProcessGroups, shard_server: ShardServer) -> None:
         self.was_read = False
@@ -36,7 +36,7 @@ class GradientNorms:
             self._norms, self.was_read = self._ranks.sum(self._squares()).sqrt(), False
 
     def _norm(self, item: Gradient) -> Tensor | None:
-        """None if the shares alone can't tell."""
+        """The gradient's norm, or None if the shards alone can't give it."""
         if not self._is_in_shards(item):
             return None
         self.was_read = True
@@ -47,7 +47,10 @@ class GradientNorms:
         return (norm if item.pending.scale is None else norm * item.pending.scale.abs()).to(item.info.dtype, copy=True)
 
     def _scale(self, item: Gradient, factor: Tensor) -> bool:
-        """Multiply by a 0-dim tensor, if that can wait. Gradients that share an edit are updated in one launch."""
+        """Add a 0-dim factor to the pending scale, if that is possible.
+
+        Gradients that had the same `PendingScale` get the same new one, so that one launch still updates them all.
+        """
         if not self._is_in_shards(item) or factor.is_inference():
             return False
         if self._factor is None or self._factor[0] is not factor or self._factor[1] != factor._version:
@@ -66,7 +69,7 @@ class GradientNorms:
 
     @torch.no_grad()
     def _squares(self) -> Tensor:
-        """Of this rank's part of each gradient, before its edit."""
+        """The sum of squares of this rank's part of each gradient, without its pending scale."""
         device = self._ranks.device
         nothing = torch.zeros((), device=device)
         norms = [

@@ -1,7 +1,4 @@
-"""The engine's hooks on autograd's gradient accumulators, and whether user code has any there.
-
-MERGED: Takes gradients from autograd and reduces them while backward goes on.
-"""
+"""Takes gradients from autograd, and reduces each bucket while backward goes on."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -42,15 +39,16 @@ class _Pass:
     queue: deque[Bucket] = field(default_factory=deque)
     awaited: dict[Bucket, set[ParamInfo]] = field(default_factory=dict)
     sent: set[Bucket] = field(default_factory=set)
+    # Under way within the shard group, and in a later stage, such as the sum over replicas.
     reductions: deque[AsyncWork] = field(default_factory=deque)
     between_replicas: deque[AsyncWork] = field(default_factory=deque)
     # Gradients that this rank has a part in, and the buckets where that part hasn't been sent.
     contributed: set[ParamInfo] = field(default_factory=set)
     unsent: set[Bucket] = field(default_factory=set)
     arrivals: dict[ParamInfo, int] = field(default_factory=dict)
-    # Each with the stream that makes it, as `_stream_of` names it.
+    # The 16-bit gradients of split weights, each with the stream that produces it.
     halves: dict[ParamInfo, tuple[Tensor, _StreamId | None]] = field(default_factory=dict)
-    # While there are any, the gradients that arrive are dropped.
+    # Hooks that drop arriving gradients, if this rank is to add nothing.
     discarding: list[RemovableHandle] = field(default_factory=list)
 
     def wait(self, leave: int) -> None:
@@ -62,6 +60,8 @@ class _Pass:
 
 
 class Reducer:
+    """Hooks the gradient accumulators, and sends the buckets in an order that all ranks follow."""
+
     def __init__(
         self,
         buckets: Sequence[Bucket],
@@ -72,7 +72,7 @@ class Reducer:
         stores: Stores,
         in_flight: int,
     ) -> None:
-        """`in_flight` reductions are under way at once. Each holds a whole bucket."""
+        """`in_flight` reductions are under way at once. Each holds a full bucket."""
         self._in_flight = in_flight
         self.passes = 0
         self._buckets = buckets
@@ -85,16 +85,17 @@ class Reducer:
         sharded = [bucket.gradients for bucket in buckets if isinstance(bucket.gradients, ShardedGradients)]
         self._norms = GradientNorms(sharded, ranks, shard_server)
         self._pass: _Pass | None = None
-        # Of passes that have failed: how many buckets they sent, and what is still under way.
+        # How many buckets were sent by passes that then failed, and those of their reductions still under way.
         self.sent_in_vain = 0
         self._stranded: list[AsyncWork] = []
-        # Guesses, corrected by each pass. A wrong one costs overlap, never a result.
+        # The expected order of the buckets and the expected gradients, corrected by each pass. A wrong guess costs
+        # overlap, but never changes a result.
         self._order = list(reversed(buckets))
         self._expected = {item.info for _, item in self._items}
         self._accumulators = Accumulators([], [])
-        # Those whose accumulator user code has hooked. It must be given their gradients, and leave them in `.grad`.
+        # Parameters whose accumulator user code has hooked. Their gradients must pass through it into `.grad`.
         self._watched: set[ParamInfo] = set()
-        # Those with hooks of their own. These run within the accumulator, and may read `.grad`.
+        # Parameters with tensor hooks, which run within the accumulator and may read `.grad`.
         self._tensor_hooked: set[ParamInfo] = set()
         self._before_stray: Callable[[], None] = lambda: None
         for item in self._gradients:
@@ -105,9 +106,9 @@ class Reducer:
         self._accumulators = Accumulators([item.info.param for item in self._gradients], hooks)
 
     def watch_arrivals(self, before_stray: Callable[[], None] | None = None) -> None:
-        """Hook each accumulator before it runs, too. A step of one pass does without that.
+        """Also hook each accumulator before it runs. A step with one backward pass doesn't need that.
 
-        `before_stray` is called when a gradient comes and no pass is under way. It may begin one.
+        `before_stray` is called when a gradient arrives while no pass is under way. It may begin one.
         """
         self._before_stray = before_stray or self._before_stray
         if not self._accumulators.has_prehooks:
@@ -140,11 +141,11 @@ class Reducer:
         ]
 
     def begin(self, reduces: bool, last: bool, survey: list[list[int]]) -> None:
-        """`last` is false for a micro-batch that more will follow. `survey` is the ranks' agreed one if `reduces`."""
+        """Begin a pass. `last` is false if more micro-batches follow. If it `reduces`, `survey` is all-reduced."""
         current = _Pass(reduces, last)
         (user_owned, reduced, unreduced, wanted, summed), accumulates = survey, False
         for index, (bucket, item) in enumerate(self._items):
-            # Shares add up to a gradient only if every rank has kept its own.
+            # Shards add up to a gradient only if every rank has kept its own.
             item.user_owned = bool(user_owned[index] or (reduced[index] and unreduced[index]))
             if item.user_owned:
                 item.hand_over()
@@ -164,7 +165,7 @@ class Reducer:
             current.queue.extend(bucket for bucket in self._order if bucket in current.awaited)
             schedule = self._ranks.schedule
             if any(item.user_owned and in_shards for (_, item), in_shards in zip(self._items, reduced, strict=True)):
-                schedule.meet()  # Some rank may still be reading the shares of a gradient that it is handing over.
+                schedule.meet()  # Some rank may still be reading the shards of a gradient that it is handing over.
             schedule.start_reduction = partial(self._send_next, current)
             schedule.agree_to_reduce(len(current.queue))
         self.passes += 1
@@ -229,7 +230,7 @@ class Reducer:
                 "A backward pass has failed at different points on different ranks, so their reductions no longer "
                 "match. Resume from the last checkpoint."
             )
-        # To the end, oldest first: ranks on hosts of different sizes are at different stages of the same reduction.
+        # Finish each, oldest first: ranks on hosts of different sizes are at different stages of one reduction.
         for work in self._stranded:
             work.wait()
         self.sent_in_vain, self._stranded = 0, []
@@ -255,7 +256,7 @@ class Reducer:
             elif self._pass is not None and self._pass.reduces:
                 raise RuntimeError(
                     f"{item.info.name}.grad was used during backward, while it is being reduced. Use it after "
-                    "backward, or give the parameter a register_post_accumulate_grad_hook, which keeps it whole."
+                    "backward, or give the parameter a register_post_accumulate_grad_hook, which keeps it unsharded."
                 )
             yield
             if self._pass is not None and item.lazy is not None and type(item.lazy) is not LazyGrad:
@@ -271,7 +272,7 @@ class Reducer:
             item.hand_over()
             item.user_owned = True
         elif item.lazy is not None:
-            # Or autograd would add to it.
+            # Otherwise autograd would add to the `LazyGrad`.
             with torch._C.DisableTorchFunctionSubclass():
                 item.info.param._grad = None
 
@@ -323,11 +324,11 @@ class Reducer:
             while current.queue and not (complete_only and current.awaited[current.queue[0]]):
                 if not self._ranks.schedule.reduce():
                     return
-        except GaveUp:  # The pass has failed on another rank. The next agreement raises, and on all of them.
+        except GaveUp:  # The pass has failed on another rank. The next sync point raises on all ranks.
             current.queue.clear()
 
     def _send_next(self, current: _Pass) -> None:
-        # A run that was learnt from a pass with more buckets has too many reductions, and on all ranks.
+        # A schedule that was learnt from a pass with more buckets asks for too many reductions, on all ranks alike.
         if current.queue:
             self._send(current, current.queue[0])
             current.queue.popleft()
@@ -387,5 +388,5 @@ def _wire_dtype(bucket: Bucket, narrow: bool) -> torch.dtype:
 
 
 def _stream_of(tensor: Tensor) -> _StreamId:
-    """What `torch.cuda.current_stream` makes its result from, in a small part of the time."""
+    """The current stream's id. This is much faster than `torch.cuda.current_stream`."""
     return torch._C._cuda_getCurrentStream(tensor.get_device())

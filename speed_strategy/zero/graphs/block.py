@@ -39,6 +39,8 @@ class GraphedBlocks:
         elif not modules:
             self._say("the model", 'it has no blocks: name some, as in units=["Block"]')
         else:
+            # Graphs are captured on this stream, since the default one can't capture. It overlaps nothing: it and the
+            # compute stream wait for each other around a capture, and replays run on the compute stream.
             stream = torch.cuda.Stream(device)
             for module in dict.fromkeys(modules):
                 say = partial(self._say, type(module).__name__)
@@ -48,7 +50,7 @@ class GraphedBlocks:
                     say("it is compiled or checkpointed")
 
     def remove(self) -> None:
-        """All at once: releasing one graph may free the cuBLAS workspace that the others use."""
+        """Release all graphs at once, since releasing one may free the cuBLAS workspace that the others use."""
         while self.blocks:
             self.blocks.pop().remove()
 
@@ -59,10 +61,11 @@ class GraphedBlocks:
 
 
 class GraphedBlock:
-    """Stands where `Module.compile` puts a module's call, which copies and pickles leave out.
+    """Runs one block, as a graph where it can.
 
-    A signature's calls run eagerly until one has had its backward pass. The next is rehearsed, and the one after that
-    is captured.
+    It is installed where `Module.compile` puts a compiled call, so copies and pickles of the module leave it out. Calls
+    with one signature run eagerly until one has had its backward pass. The next is rehearsed, and the one after that is
+    captured.
     """
 
     # The compiled call that it wraps, which `Recomputed` may have.

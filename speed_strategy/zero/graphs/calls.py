@@ -1,4 +1,4 @@
-"""What a call of a block consists of, besides the values in its tensors."""
+"""Describes a block's call apart from its tensors' values, and checks that a graph can replace it."""
 
 import gc
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def require_ordinary_modes() -> None:
 
 @contextmanager
 def without_finalizers() -> Iterator[None]:
-    """What the garbage collector runs is no part of a block, and a CUDA call in it can break a capture."""
+    """Pause the garbage collector. Finalizers are no part of a block, and a CUDA call in one can break a capture."""
     collects = gc.isenabled()
     gc.disable()
     try:

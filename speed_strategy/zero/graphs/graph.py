@@ -22,7 +22,10 @@ class _Lease:
 
 
 class Graph:
-    """Has a memory pool of its own, so that blocks may run in any order. All that it hands out is a copy."""
+    """A block's captured passes, in a memory pool of their own so that blocks may run in any order.
+
+    All that it returns is a copy.
+    """
 
     def __init__(self, block: nn.Module, rehearsal: Rehearsal) -> None:
         self._block, self._rehearsed_ops, self.snapshot = block, rehearsal.ops, rehearsal.snapshot
@@ -145,7 +148,7 @@ class _Replay(torch.autograd.Function):
 
 
 def _taken_by_engine(leaf: Tensor, grad: Tensor, accumulator: Any) -> bool:
-    """As in `UseValue`, a split weight's 16-bit gradient passes autograd by."""
+    """As in `UseValue`, a split weight's 16-bit gradient bypasses autograd."""
     if type(leaf) is not SplitParameter or grad.itemsize > 2:
         return False
     # backward(inputs=...) may have left this weight out.

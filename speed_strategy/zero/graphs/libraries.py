@@ -1,4 +1,4 @@
-"""Which calls into torch, NumPy, the standard library and C a block may make, if a replay is to leave them out."""
+"""Lists the calls into torch, NumPy and the standard library that a replay may safely leave out."""
 
 import re
 import sys

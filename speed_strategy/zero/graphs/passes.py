@@ -1,4 +1,4 @@
-"""A block's forward and backward pass on tensors that stay where they are, apart from the model's autograd graph."""
+"""Runs a block's forward and backward pass on tensors at fixed addresses, apart from the model's autograd graph."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -44,7 +44,7 @@ _LIST_ENVIRONMENT = os._Environ.__iter__.__code__
 class Rehearsal(TorchDispatchMode):
     """`ops` has what the call ran, and `problem` the first reason why it can't be captured.
 
-    A `dry` one stands beside the real call. It raises at a problem, and leaves the device's memory as it found it.
+    A `dry` one is an extra call before capture. It raises at a problem, and leaves the device's memory as it found it.
     """
 
     def __init__(self, snapshot: Snapshot, inputs: Sequence[Tensor], dry: bool) -> None:

@@ -1,4 +1,4 @@
-"""The Python state that a block's forward can see. A graph is valid for as long as that stays the same."""
+"""Records the Python state that a block's forward can see. A graph is valid for as long as that stays the same."""
 
 import dis
 import logging
@@ -36,7 +36,7 @@ from torch.optim import Optimizer
 from speed_strategy.zero.graphs.calls import NotCapturable
 from speed_strategy.zero.graphs.libraries import compiled_name, is_library, is_repeatable
 
-# Every call compares them all.
+# A limit, since every call of the block compares all the values.
 _MOST_VALUES = 20_000
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 # The libraries' classes whose instances have state that user code changes or reads, and the modules that have more.
@@ -74,7 +74,7 @@ class Snapshot:
     """All that is reachable from the block's attributes and classes, and from the globals of the code that it runs."""
 
     def __init__(self, block: nn.Module) -> None:
-        # Live views, and end to end what they held.
+        # Live views of the watched containers, and the values that they held, concatenated.
         self._containers: list[Iterable[Any]] = []
         self._values: list[Any] = []
         self._names: list[tuple[str, int]] = []

@@ -1,1 +1,1 @@
-"""Memory off the device: on the host, and in files."""
+"""Keeps shards and optimizer state off the device, in host memory or in files."""

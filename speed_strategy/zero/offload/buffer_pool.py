@@ -1,9 +1,8 @@
-"""Short-lived flat buffers. On the CPU they come from a pool of mappings.
+"""Allocates short-lived flat buffers, and returns freed host memory to the system.
 
-malloc either maps each large block afresh, at a page fault every 4 KiB, or leaves holes between smaller ones that
-come to several times the memory in use. CUDA's allocator has a pool already.
-
-MERGED: The C library's heap, which keeps the memory of freed CPU tensors for later ones.
+On the CPU the buffers come from a pool of mappings. malloc would either map each large block afresh, at a page fault
+every 4 KiB, or leave holes between smaller ones that come to several times the memory in use. CUDA's allocator has a
+pool already.
 """
 
 import ctypes
@@ -26,7 +25,7 @@ _taking = threading.Lock()
 
 
 def empty(numel: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
-    """Uninitialised. Its memory is used again once no tensor refers to it."""
+    """An uninitialised buffer. Its memory is reused once no tensor refers to it."""
     size = numel * dtype.itemsize
     if device.type != "cpu" or pinned or size < _POOLED_FROM:
         return torch.empty(numel, dtype=dtype, device=device, pin_memory=pinned)
@@ -55,6 +54,6 @@ def _take(size: int) -> mmap.mmap:
 
 
 def trim() -> None:
-    """Give the system what is free. This is for when tensors have gone that no others of their sizes will follow."""
+    """Return the C heap's free memory to the system. Call it after freeing tensors of sizes that won't recur."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)

@@ -1,6 +1,6 @@
-"""Puts shares together at the end of a fit, in memory that the ranks of a host have in common.
+"""Gathers shards at the end of a fit, into memory that the ranks of a host have in common.
 
-Each rank maps that copy-on-write, so its tensors behave as its own, and outlive the other ranks.
+Each rank maps that memory copy-on-write, so its tensors behave as its own and outlive the other ranks.
 """
 
 import os
@@ -17,21 +17,21 @@ from torch import Tensor
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.offload.placement import HOST, Held, load_into
 
-# Bytes. Each rank has its own copy of less.
+# In bytes. Below this size, each rank gets its own copy.
 _SHARED_FROM = 2**20
-# Bytes of each rank's share in one all-gather.
+# Bytes of each rank's shard in one all-gather.
 _STEP = 2**24
 
 
 class GatheredShards:
-    """Every rank's share, end to end."""
+    """Every rank's shard, concatenated in host memory."""
 
     def __init__(self, flat: Tensor, shared: bool) -> None:
         self._flat, self._shared = flat, shared
         self._storage = flat.untyped_storage()
 
     def part(self, span: slice, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-        """With a storage of its own, or else saving one tensor would save them all."""
+        """One tensor, with a storage of its own. Otherwise saving it would save all the others too."""
         if not self._shared or span.stop - span.start < 2:
             return self._flat[span].clone().as_strided(shape, strides).data
         width = self._flat.itemsize
@@ -39,7 +39,7 @@ class GatheredShards:
 
 
 class HostMemory:
-    """All ranks of a shard group make one together, and call it together."""
+    """Gathers shards to the host. All ranks of a shard group construct it together, and call it together."""
 
     def __init__(self, ranks: ProcessGroups) -> None:
         self.ranks = ranks
@@ -52,7 +52,7 @@ class HostMemory:
         self._first, self._near = first, [rank for rank, theirs in enumerate(firsts) if theirs == first]
 
     def concatenate(self, shard: Held) -> GatheredShards:
-        """The shares have one dtype, and may differ in length."""
+        """The shards have one dtype, and may differ in length."""
         ranks = self.ranks
         with _nameless_file() as file:
             lengths, files = zip(*ranks.group_gather((shard.numel(), file)), strict=True)
@@ -73,7 +73,7 @@ class HostMemory:
         return GatheredShards(flat, shared)
 
     def _all_gather(self, shard: Held, rows: list[Tensor], writers: list[int]) -> None:
-        """Through the device, whose links are the fast ones. The `writers` divide the rows among them."""
+        """Gather through the device, whose links are the fast ones. The `writers` divide the rows among them."""
         ranks, step, longest = self.ranks, _STEP // shard.dtype.itemsize, max(map(len, rows))
         for start in range(0, longest, step):
             span = slice(start, start + step)

@@ -1,4 +1,4 @@
-"""Whole weights in mapped temporary files, for models that no rank has the memory for.
+"""Keeps full weights in memory-mapped temporary files, for models that no rank has the memory for.
 
 They are ordinary CPU tensors, so any code can initialise or read them, but the system can page them out.
 """

@@ -1,4 +1,4 @@
-"""Runs CPU work over tensors that are kept elsewhere, with the next read and the last write under way meanwhile."""
+"""Runs CPU work over offloaded tensors in chunks, overlapping it with the next read and the last write."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,13 +14,17 @@ from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.placement import HOST, FileTensor, Held, is_on
 from speed_strategy.zero.profiling import labelled
 
-# Elements in a job, and in a batch of smaller ones. Three batches are in memory at once, at up to 18 bytes an element.
+# Elements in a chunk, and in a batch of smaller ones. Three batches are in memory at once, at up to 18 bytes an
+# element.
 CHUNK_SIZE = 2**20
 
 
 @dataclass
 class Chunk:
-    """`run` gets the read-only tensors and then the others, on the host. The others are written back."""
+    """Slices of tensors, and a function to run on their host copies.
+
+    `run` gets the `read_only` tensors and then the `written` ones, which are copied back afterwards.
+    """
 
     read_only: Sequence[Held]
     written: Sequence[Held]
@@ -32,13 +36,13 @@ class Chunk:
 
 
 def spans(numel: int) -> Iterator[slice]:
-    """An empty tensor has one too."""
+    """The slices that divide a flat tensor into chunks. An empty tensor has one too."""
     return (slice(start, min(start + CHUNK_SIZE, numel)) for start in range(0, max(numel, 1), CHUNK_SIZE))
 
 
 @labelled("offloaded")
 def stream(chunks: Sequence[Chunk], device: torch.device) -> None:
-    """`device` is the rank's. The jobs see its work so far, and its later work sees what they have written."""
+    """Run the chunks. They see the work so far on the rank's `device`, and its later work sees what they wrote."""
     batches = list(_batches(chunks))
     with _Lane(device, "to host") as reading, _Lane(device, "to device") as writing:
 
@@ -77,10 +81,13 @@ class _Copies:
 
 
 class _Lane:
-    """One direction. Copies go on a stream of its own and files on a thread, so both overlap the CPU's work."""
+    """Copies in one direction, overlapping the CPU's work on the current batch."""
 
     def __init__(self, device: torch.device, purpose: str) -> None:
+        # This thread reads or writes files. The caller waits for it before it runs a batch, and at the end.
         self._thread = ThreadPoolExecutor(1, "speed-strategy-files")
+        # This stream copies to or from the GPU. The host waits for each read, and the compute stream for all copies at
+        # the end.
         self._stream = side_stream(device, purpose) if device.type == "cuda" else None
 
     def __enter__(self) -> "_Lane":

@@ -1,7 +1,4 @@
-"""Flat tensors that live in a file, and are read and written in pieces.
-
-MERGED: Where a rank keeps its shares: on its device, in host memory, or in a file.
-"""
+"""Decides whether a rank keeps its shards on its device, in host memory or in a file, and moves values there."""
 
 import os
 import shutil
@@ -44,7 +41,7 @@ def as_bytes(tensor: Tensor) -> memoryview:
 
 
 class Disk:
-    """One nameless file: no other run can collide with it, and the system removes it however the process ends."""
+    """Allocates flat tensors in one anonymous file, which the system removes however the process ends."""
 
     def __init__(self, folder: str, needed: int) -> None:
         self._folder, self._needed = folder, needed
@@ -95,6 +92,8 @@ class _Extent:
 
 
 class FileTensor:
+    """A flat tensor in a `Disk`'s file. Slicing it gives a view, and reads nothing."""
+
     def __init__(self, disk: Disk, extent: _Extent, offset: int, numel: int, dtype: torch.dtype) -> None:
         self._disk, self._extent, self._offset, self._numel, self.dtype = disk, extent, offset, numel, dtype
 
@@ -138,7 +137,7 @@ def offloads(config: SpeedConfig, device: torch.device) -> bool:
 
 
 class Placement:
-    """`state` holds the optimizers' state and the masters' extras; `shards`, sharded weights and gradients."""
+    """`state` holds optimizer state and master remainders, and `shards` holds sharded weights and gradients."""
 
     def __init__(self, config: SpeedConfig, device: torch.device, bytes_offloaded: int) -> None:
         self.offloads_state = bool(config.offload_optimizer) and offloads(config, device)
@@ -151,7 +150,7 @@ class Placement:
 
 
 class Stores:
-    """Writes shares from a GPU to the host while the GPU computes on. One write is under way at a time."""
+    """Writes shards from a GPU to the host while the GPU computes on. One write is under way at a time."""
 
     def __init__(self) -> None:
         self._pending: tuple[torch.cuda.Event, Held, Tensor, Tensor] | None = None
@@ -205,7 +204,7 @@ def start_loading(out: Tensor, held: Held) -> None:
 
 
 def store(held: Held, values: Tensor) -> None:
-    """Nothing to do if `values` is what `load` gave for a tensor that was already in place."""
+    """Copy `values` into `held`, unless they are the same tensor, as they are when `load` made no copy."""
     if isinstance(held, FileTensor):
         held.write(values.to(HOST))
     elif values is not held:

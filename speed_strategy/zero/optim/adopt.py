@@ -1,4 +1,4 @@
-"""Takes up optimizer state that an earlier fit has left sharded. Composer trains on with the same optimizer."""
+"""Takes over optimizer state that an earlier fit has left sharded, as when Composer fits again with one optimizer."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from speed_strategy.zero.optim.state_layout import State
 
 
 class _LeftShardedState(Mapping):
-    """Each look-up puts one parameter's state together, and keeps nothing. The new layout may differ from the old."""
+    """Gathers one parameter's state at each look-up, and keeps nothing. The new layout may differ from the old."""
 
     def __init__(self, left_sharded: ShardedState, ranks: ProcessGroups, shard_server: ShardServer) -> None:
         self.shards = dict(left_sharded.current_shards())
@@ -49,7 +49,7 @@ class _LeftShardedState(Mapping):
 def adopting_sharded_state(
     optimizers: Sequence[Optimizer], ranks: ProcessGroups, shard_server: ShardServer
 ) -> Iterator[None]:
-    """Surround the making of new shards, on all ranks."""
+    """Surround the start of a new partition, on all ranks."""
     left_sharded = {
         optimizer: state for optimizer in optimizers if (state := ShardedState.left_sharded_in(optimizer)) is not None
     }

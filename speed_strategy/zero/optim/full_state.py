@@ -14,7 +14,7 @@ from speed_strategy.zero.optim.state_layout import State, StateLayout, is_segmen
 
 
 class _Piece(NamedTuple):
-    """Stands for a tensor. Those of one name and dtype travel together. A 0-dim one has no `numel`."""
+    """Describes a tensor. Those with the same name and dtype are gathered together. A 0-dim one has no `numel`."""
 
     dtype: torch.dtype
     numel: int | None
@@ -23,7 +23,7 @@ class _Piece(NamedTuple):
 def full_states(
     infos: Sequence[ParamInfo], shards: Mapping[ParamInfo, State], layout: StateLayout, memory: HostMemory
 ) -> dict[ParamInfo, State]:
-    """For the `infos` of one bucket. There each tensor's segments are neighbours once the ranks' are end to end."""
+    """The full state of one bucket's parameters. Concatenating the ranks' segments makes each tensor contiguous."""
     rank, outline = memory.ranks.rank, {}
     pieces: dict[tuple[str, torch.dtype], list[Held]] = defaultdict(list)
     for index, info in enumerate(infos):

@@ -1,7 +1,4 @@
-"""Updates what a rank owns with the fused kernels: on its device, or on the CPU for state that is offloaded.
-
-MERGED: The fused kernels' tables of pointers, made once and kept while the steps are alike.
-"""
+"""Steps this rank's shards with the fused kernels: on its device, or on the CPU if the state is offloaded."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -40,12 +37,12 @@ class Task:
     rule: Rule
     arrays: Sequence[Moment]
     state: State
-    # LAMB's ratio for the whole parameter.
+    # LAMB's ratio for the full parameter.
     trust: Tensor | None = None
 
     @property
     def remainder(self) -> Held | None:
-        """The engine has a split weight's, and our optimizers' state a 16-bit parameter's."""
+        """The master remainder. The engine holds a split weight's, and our optimizers' state a 16-bit parameter's."""
         key = REMAINDER_KEYS.get(self.part.info.dtype)
         return self.state[key] if self.arrays and self.arrays[-1].name == key else self.part.remainder
 
@@ -77,7 +74,7 @@ def _array(array: Moment, kept: Held | None, part: Owned, place: Place) -> Held:
 
 
 def measure_trust(tasks: Sequence[Task], infos: Sequence[ParamInfo], ranks: ProcessGroups, offloaded: bool) -> None:
-    """For LAMB, whose norms are sums over each parameter's owners. All ranks call this together, with all `infos`."""
+    """Set LAMB's trust ratios, whose norms are sums over each parameter's owners. All ranks call this together."""
     adapted = [task for task in tasks if isinstance(task.rule, LambOptions)]
     device = HOST if offloaded else ranks.device
     squares = _offloaded_squares(adapted, ranks.device) if offloaded else _squares(adapted)
@@ -144,7 +141,7 @@ def offloaded_fused_update(tasks: Sequence[Task], device: torch.device) -> None:
 
 
 def _pieces(task: Task) -> Iterator[tuple[Held, dict[str, Held]]]:
-    """A run of the gradient, and of all else by name."""
+    """For each chunk, its slice of the gradient, and its slices of the other tensors by name."""
     part, remainder = task.part, task.remainder
     moments = [array for array in task.arrays if array.name not in REMAINDER_KEYS.values()]
     for span in spans(part.weight.numel()):
@@ -169,7 +166,7 @@ def _scalar(value: float) -> Tensor:
 
 @dataclass
 class _Table:
-    """It holds no gradient, and no weight that user code can rebind: each step fills those in."""
+    """A kernel's table of pointers. Each step fills in the gradients, and the weights that user code can rebind."""
 
     round: int
     group: int
@@ -182,7 +179,10 @@ class _Table:
 
 
 class UpdatePlan:
-    """The owners of the tensors in the tables call `forget` when they replace any, so that none is kept alive."""
+    """The fused kernels' tables of pointers, which are made once and kept while the steps are alike.
+
+    Whoever replaces a tensor that is in a table calls `forget`, so that the old tensor isn't kept alive.
+    """
 
     def __init__(self, optimizer: Optimizer, bucket_of: Mapping[ParamInfo, Bucket]) -> None:
         self._optimizer, self._bucket_of = optimizer, bucket_of
@@ -195,7 +195,7 @@ class UpdatePlan:
     def launches(
         self, rounds: Sequence[_Round], items: Sequence[Gradient], grads: Sequence[Tensor], make_tasks: _MakeTasks
     ) -> list[list[Launch]]:
-        """For each round. `grads` has this rank's elements of each of `items`."""
+        """The launches of each round. `grads` has this rank's elements of each of `items`."""
         groups = self._optimizer.param_groups
         rules = [rule_of(self._optimizer, group) for group in groups]
         # All that decides which row is in which table, and what its columns are.

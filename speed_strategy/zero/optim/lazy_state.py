@@ -20,7 +20,7 @@ class LazyState(Tensor):
 
 
 class LazyEntry:
-    """One parameter's entry, whose tensors cost no memory and no time until one of them is used."""
+    """One parameter's entry in `optimizer.state`, whose tensors cost no memory or time until one of them is used."""
 
     def __init__(self, entry: State, tensors: dict[str, Tensor]) -> None:
         self.entry, self._tensors, self._items = entry, tensors, dict(entry)

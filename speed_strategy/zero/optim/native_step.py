@@ -1,4 +1,4 @@
-"""What a rank owns of a parameter, and updating that with the optimizer's own code."""
+"""Steps this rank's shards with the optimizer's own code."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -33,6 +33,7 @@ class Owned(Generic[T]):
 
 
 def on_host(scales: Iterable[PendingScale]) -> dict[PendingScale, PendingScale]:
+    """A copy of each pending scale, on the host."""
     return {
         pending: PendingScale(None if pending.scale is None else pending.scale.to(HOST), pending.limit)
         for pending in set(scales)
@@ -42,7 +43,7 @@ def on_host(scales: Iterable[PendingScale]) -> dict[PendingScale, PendingScale]:
 def elementwise_update(optimizer: Optimizer, owned: Mapping[Tensor, Owned], shards: dict[ParamInfo, State]) -> None:
     """Show the optimizer this rank's segments as if they were its parameters, for the length of one step."""
     shown = {
-        # A copy, since other ranks may yet read the share, and some optimizers write to gradients.
+        # A copy, since other ranks may yet read the shard, and some optimizers write to gradients.
         param: (part.weight, part.pending.apply_(part.grad.clone()).to(part.weight.dtype), shards.get(part.info, {}))
         for param, part in owned.items()
     }

@@ -1,4 +1,4 @@
-"""Updates on the CPU, for optimizer state that is kept in host memory or in a file."""
+"""Runs the optimizer's own step on the CPU, for state that is kept in host memory or in a file."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

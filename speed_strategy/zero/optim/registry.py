@@ -1,4 +1,4 @@
-"""The optimizer classes whose arithmetic the engine knows. A subclass may change it, so only the exact type counts."""
+"""Lists the optimizer classes whose arithmetic the engine knows. Only exact types count, as a subclass may differ."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -26,11 +26,11 @@ _RULES: dict[type[Optimizer], ReadGroup] = {
     optim.Adagrad: AdagradOptions.from_group,
     **{kind: kind._rule for kind in _OURS},
 }
-# Those that can be stepped on any run of a parameter's elements. For LAMB, the ranks first add up their norms.
+# Those that can be stepped on any slice of a parameter's elements. For LAMB, the ranks first add up their norms.
 ELEMENTWISE: set[type[Optimizer]] = {
     *_RULES, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop,
 }  # fmt: skip
-# Those that need each parameter whole, but nothing of the others. Muon came with torch 2.9.
+# Those that need each full parameter, but nothing of the others. Muon came with torch 2.9.
 _MUON = getattr(optim, "Muon", None)
 TENSORWISE: set[type[Optimizer]] = {kind for kind in (optim.Adafactor, _MUON) if kind is not None}
 # What those keep for a parameter, if it is not among Adam's names or SGD's.
@@ -59,13 +59,13 @@ def is_known(optimizer: Optimizer) -> bool:
 
 
 def state_names(optimizer: Optimizer) -> set[str]:
-    """Of a known optimizer. Anything else in a parameter's state is the user's."""
+    """The keys of a known optimizer's state. Anything else in a parameter's state is the user's."""
     usual = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", *REMAINDER_KEYS.values()}
     return usual | {moment.name for moment in MOMENTS} | {*_STATE_NAMES.get(type(optimizer), ())}
 
 
 def is_ours(optimizer: Optimizer) -> bool:
-    """These keep masters for 16-bit parameters, and their state in dtypes of their own."""
+    """Whether it is one of this package's, which keep masters for 16-bit parameters and choose their state's dtypes."""
     return type(optimizer) in _OURS
 
 

@@ -1,7 +1,4 @@
-"""Reports steps that were skipped for non-finite gradients, and ends a run that no longer gets anywhere.
-
-MERGED: Steps an optimizer that sees whole gradients and keeps whole state, unless they aren't finite.
-"""
+"""Steps an optimizer that keeps full gradients and full state on every rank, unless the gradients aren't finite."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,7 +49,7 @@ class Replicated:
         return losses[0] if losses and result is losses[1] else result
 
     def _mean(self, loss: Any) -> Any:
-        """The loss that goes with the reduced gradients. With its own, each rank's line search would end elsewhere."""
+        """The mean loss, which goes with the reduced gradients. Otherwise the ranks' line searches would diverge."""
         if self.ranks.world == 1:
             return loss
         known = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)
@@ -68,7 +65,7 @@ class Replicated:
 
     @torch.no_grad()
     def finite(self, optimizer: Optimizer) -> bool:
-        """For an optimizer that sees whole gradients. Those of parameters outside the model may differ by rank."""
+        """Whether the gradients are finite on all ranks. Those of parameters outside the model may differ by rank."""
         total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
         grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in _with_gradients(optimizer)]
         for device in {grad.device for grad in grads}:

@@ -1,4 +1,4 @@
-"""Unscales, clips and steps one of the user's optimizers on what this rank owns."""
+"""Unscales, clips and steps one of the user's optimizers on this rank's shards."""
 
 from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -37,12 +37,12 @@ from speed_strategy.zero.optim.tensorwise_step import tensorwise_update
 from speed_strategy.zero.plan import Mode
 from speed_strategy.zero.profiling import label, labelled
 
-# Gathers under way at once. One of fp32 weights holds a bucket's worth of memory.
+# How many all-gathers are under way at once. One of fp32 weights holds a bucket's worth of memory.
 _IN_FLIGHT = 2
 
 
 class ShardedOptimizer:
-    """Unscaling and clipping only note an `PendingScale`, which the update applies as it reads each gradient."""
+    """Unscaling and clipping only record a `PendingScale`, which the update applies as it reads each gradient."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class ShardedOptimizer:
         self._placement = placement
         self._buckets, self._reducer, self._ranks, self._shard_server = buckets, reducer, ranks, shard_server
         self._items = [item for bucket in buckets for item in bucket.gradients.items]
-        # Those of which this rank owns a part.
+        # The gradients of which this rank owns a part.
         self._mine = [item for item in self._items if item.info.segment is not None]
         self._bucket_of = {info: bucket for bucket in buckets for info in bucket.infos}
         self._reduces = any(isinstance(bucket.gradients, ShardedGradients) for bucket in buckets)
@@ -100,7 +100,7 @@ class ShardedOptimizer:
 
     def survey(self) -> list[list[int]]:
         """What the other ranks must know before a step."""
-        self.state.follow()  # It may read their shards, which they write once they have agreed.
+        self.state.follow()  # It may read other ranks' shards, which they overwrite after the sync point.
         return [
             [grad is not None for grad in shown_in_grad(self._items)],
             [bucket.weights.must_stay_unsharded() for bucket in self._buckets],
@@ -109,9 +109,9 @@ class ShardedOptimizer:
     @labelled("step")
     @torch.no_grad()
     def step(self, survey: list[list[int]]) -> tuple[Tensor, bool]:
-        """Update the weights on all ranks. Returns whether that was skipped, and whether a loss scaler had a say.
+        """Update the weights on all ranks. Returns whether that was skipped, and whether a loss scaler checked it.
 
-        The ranks have just agreed on `survey`, so none is still reading this one's weights or state.
+        The ranks have just all-reduced `survey`, so none is still reading this one's weights or state.
         """
         present, must_stay = survey
         if isinstance(self.optimizer, FusedOptimizer) and self.optimizer.max_grad_norm is not None:
@@ -138,7 +138,7 @@ class ShardedOptimizer:
         return skip, by_scaler is not None
 
     def _update(self, skip: Tensor, stepped: dict[Bucket, list[ParamInfo]]) -> Iterator[Bucket]:
-        """Gives each bucket once its update is queued. Only the fused kernel can skip without the host knowing."""
+        """Yield each bucket once its update is queued. Only the fused kernel can skip without a host sync."""
         # The step ends with waiting for the weights that aren't split, so their all-gathers go first.
         buckets = sorted(stepped, key=lambda bucket: bucket.weights.split_everywhere)
         infos = [info for each in stepped.values() for info in each]
@@ -186,7 +186,7 @@ class ShardedOptimizer:
                 item.hand_over()
 
     def _make_linear(self) -> None:
-        """An edit scales and then clamps, so a clamp has to be carried out before anything follows it."""
+        """Apply any pending clamp. A `PendingScale` scales and then clamps, so no scale can be added after one."""
         for item in self._items:
             if item.pending.limit is not None:
                 settle([item])
@@ -199,7 +199,7 @@ class ShardedOptimizer:
             self._note(pending)
 
     def _note(self, pending: PendingScale) -> None:
-        """The gradients are settled, and none has a clamp waiting."""
+        """Add to each gradient's pending scale. The gradients must be settled, with no clamp pending."""
         combined = {NOTHING_PENDING: pending}
         for item in self._items:
             if item.lazy is None:
@@ -213,7 +213,7 @@ class ShardedOptimizer:
             item.pending = combined[item.pending]
 
     def _sum_of_squares(self) -> Tensor:
-        """Over all ranks. Gradients that only the engine holds can't change between passes, so they are read once."""
+        """The sum over all ranks. Engine-owned gradients can't change between passes, so they are read only once."""
         self._settle()
         if self._squares_pass != self._reducer.passes:
             self._squares, self._squares_pass = {}, self._reducer.passes

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from speed_strategy._logging import notice
 
-# The limit counts the skips among this many times as many steps.
+# Skips count towards the limit within a window of this many times `limit` steps.
 _WINDOW = 4
 _ADVICE = (
     "The weights are those of the last good step. Look for NaN in the data or the loss, or lower the learning rate; "
@@ -29,7 +29,7 @@ class _History:
 
 
 class SkipMonitor:
-    """A GPU's verdict is read in a later step, once it has arrived, so that no step waits for it."""
+    """Counts skipped steps. A GPU's flag is read in a later step, once it has arrived, so that no step waits for it."""
 
     def __init__(self, limit: int) -> None:
         self.total = 0
@@ -48,11 +48,11 @@ class SkipMonitor:
             self._count(optimizer, bool(skipped), scaled)
 
     def arrived(self) -> int:
-        """How many verdicts can be read without waiting."""
+        """How many flags can be read without waiting."""
         return len([*takewhile(lambda verdict: verdict[2].query(), self._pending)])
 
     def read(self, count: int) -> None:
-        """Give all ranks the same count, so that they stop at the same step."""
+        """Read this many flags. Give all ranks the same count, so that they stop at the same step."""
         for optimizer, skipped, _, scaled in [self._pending.popleft() for _ in range(count)]:
             self._count(optimizer, bool(skipped), scaled)
 

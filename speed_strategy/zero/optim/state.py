@@ -1,4 +1,4 @@
-"""An optimizer's state in shards, and `optimizer.state` showing it whole."""
+"""Keeps an optimizer's state in shards, while `optimizer.state` shows user code the full state."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,10 +28,11 @@ _REPLACED = "This part of optimizer.state was replaced, and its values are gone.
 
 
 class ShardedState:
-    """This rank's part of each parameter's state, as a `StateLayout` cuts it.
+    """This rank's part of each parameter's state, as a `StateLayout` shards it.
 
-    State that user code has fetched is whole in the view. What it still holds at a step stays as live as under DDP: its
-    tensors become stand-ins or, if views look at their memory, are given the new values after each step.
+    State that user code has fetched is unsharded, and lives in the view. If user code still holds it at a step, it
+    stays up to date as under DDP: its tensors become stand-ins or, if other tensors view their memory, are given the
+    new values after each step.
     """
 
     def __init__(
@@ -56,9 +57,9 @@ class ShardedState:
         self.lock = shard_server.lock
         # None if any name may be the optimizer's.
         self._names = state_names(optimizer) if is_known(optimizer) else None
-        # What user code has added to the state of parameters that aren't whole. Each rank keeps its own, as it is.
+        # What user code has added to the state of parameters whose state is sharded. Each rank keeps its own, as it is.
         self._added: dict[ParamInfo, State] = {}
-        # The parameters whose state is whole, each with the number of steps for which it has been held.
+        # The parameters whose state is unsharded, each with the number of steps for which it has been held.
         self._unsharded: dict[ParamInfo, int] = {}
         self._lazy: dict[ParamInfo, LazyEntry] = {}
         self._view = StateView(self, defaultdict(dict))
@@ -91,7 +92,7 @@ class ShardedState:
                 self._shard_server = None
 
     def settle(self) -> None:
-        """Take back state that user code has fetched, replaced or loaded."""
+        """Reshard the state that user code has fetched, replaced or loaded."""
         self.follow()
         if self._unsharded:
             self.on_move()
@@ -99,7 +100,7 @@ class ShardedState:
             self._take_back(info)
 
     def refresh(self) -> None:
-        """After a step that has been published."""
+        """Give the state that user code still holds its new values. Call this after the step has been published."""
         for info, group in self._in_order() if self._unsharded else ():
             if info in self._unsharded:
                 self._unsharded[info] += 1
@@ -114,7 +115,7 @@ class ShardedState:
             )
 
     def fetch(self, view: StateView, keys: Iterable[Any] | None, device: torch.device | None = None) -> None:
-        """Make these entries of the view whole, or all of them."""
+        """Unshard these entries of the view, or all of them if `keys` is None."""
         if view is not self._view:
             raise RuntimeError(_REPLACED)
         wanted = {*self._infos.values()} if keys is None else {self._infos[key] for key in keys if key in self._infos}
@@ -141,7 +142,7 @@ class ShardedState:
             return self._optimizer.state_dict()
 
     def state_dict_with(self, joined: Mapping[Any, State]) -> dict[str, Any]:
-        """The optimizer's own state dict, if this were the state of the parameters that aren't whole here."""
+        """The optimizer's own state dict, with `joined` as the state of the parameters that are sharded here."""
         with self.lock:
             self.follow()
             states = self.other_entries()
@@ -156,7 +157,7 @@ class ShardedState:
                 self._optimizer.state = self._view  # type: ignore[assignment]
 
     def current_shards(self) -> dict[ParamInfo, State]:
-        """With what user code has changed since the last step."""
+        """This rank's shards, including what user code has changed since the last step."""
         with self.lock:
             self.follow()
             entries = self._view.entries
@@ -172,11 +173,11 @@ class ShardedState:
         return self.layout.join(info, name, [self._read(info, rank)[name] for rank in self.layout.holders(info)], HOST)
 
     def other_entries(self) -> dict[Any, State]:
-        """Those that belong to no sharded parameter."""
+        """The entries that belong to no sharded parameter."""
         return {key: state for key, state in self._view.entries.items() if key not in self._infos}
 
     def give_up(self, info: ParamInfo, joined: State) -> State:
-        """A parameter's entry, for good. `joined` is what the ranks' shards make up."""
+        """Hand a parameter's entry over for good. `joined` is the full state that the ranks' shards make up."""
         entry, added = self._view.entries.pop(info.param, None), self._added.pop(info, {})
         if (lazy := self._lazy.pop(info, None)) is not None:
             lazy.fill(joined)
@@ -185,7 +186,7 @@ class ShardedState:
         return {} if info in self._unsharded else joined | added
 
     def keep(self, info: ParamInfo, full: State) -> None:
-        """Take a parameter's state back from a step that has had it whole."""
+        """Store a parameter's state after a tensorwise step, which has used the full state."""
         before, state = self.shards.get(info, {}), self.layout.shard(info, full, copy=False)
         for name, value in state.items():
             if self._placement.offloads_state and is_segment(value):
@@ -195,7 +196,7 @@ class ShardedState:
         self.shards[info] = state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a whole state dict, reading only this rank's segments. What is kept is a copy."""
+        """Load a full state dict, reading only this rank's segments. What is kept is a copy."""
         self.prepare_to_load(state_dict)()
 
     def prepare_to_load(self, state_dict: dict[str, Any]) -> Callable[[], None]:
@@ -227,7 +228,7 @@ class ShardedState:
         self._shard_server.publish()
 
     def _loads_segments(self) -> bool:
-        """A loader of the optimizer's own may want whole tensors."""
+        """Whether the optimizer can load segments. A `load_state_dict` of its own may need full tensors."""
         return is_ours(self._optimizer) or type(self._optimizer).load_state_dict is Optimizer.load_state_dict
 
     def _applicable(self, param: Any, group: Any, state: State) -> State:
@@ -241,7 +242,7 @@ class ShardedState:
 
     def _load_segments(self, state_dict: dict[str, Any], local: dict[Any, State], param_of: dict[Any, Tensor]) -> None:
         optimizer, ours = self._optimizer, is_ours(self._optimizer)
-        # Our loader takes only whole tensors, and torch's would move offloaded segments to the device.
+        # Our loader takes only full tensors, and torch's would move offloaded segments to the device.
         withheld = {
             param_of[key]: {
                 name: state.pop(name) for name in self._separate(state)[0] if ours or is_segment(state[name])
@@ -290,7 +291,7 @@ class ShardedState:
         self.on_move()
 
     def follow(self) -> None:
-        """User code may have assigned to an entry, or replaced `optimizer.state`, as `load_state_dict` does."""
+        """Catch up with user code that has assigned to an entry or replaced `optimizer.state`, as loading does."""
         replaced = self._optimizer.state is not self._view  # type: ignore[comparison-overlap]
         for info, lazy in list(self._lazy.items()):
             if replaced or not lazy.is_unchanged(self._view.entries.get(info.param)):
@@ -313,7 +314,7 @@ class ShardedState:
             self._lazy.popitem()[1].lose(_REPLACED)
 
     def _take_one_by_one(self, states: Mapping[Any, State]) -> None:
-        """From a mapping that puts each entry together when it is asked for it."""
+        """Shard the state from a mapping that gathers each entry only when it is asked for it."""
         self._optimizer.state = self._view  # type: ignore[assignment]
         for key in states:
             self._view.entries[key] = states[key]
@@ -360,7 +361,7 @@ class ShardedState:
         self._keys = {info: shard_server.offer(partial(self._offer, info)) for info in self._infos.values()}
 
     def _offer(self, info: ParamInfo) -> State:
-        """Peers copies a tensor to the host, but not one inside a list or a dict."""
+        """The shard server copies a tensor to the host, but not one inside a list or a dict, so this does."""
         state = self.shards.get(info, {})
         return {name: value if isinstance(value, Tensor) else moved(value, HOST) for name, value in state.items()}
 

@@ -1,7 +1,4 @@
-"""Which rank keeps which part of an optimizer's state, and how the parts make up a whole.
-
-MERGED: Puts an optimizer's state together at the end of a fit, with a few collectives for each bucket.
-"""
+"""Says which rank keeps which part of an optimizer's state, and how the parts make up the full state."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -34,14 +31,14 @@ def unboxed(value: Any) -> Any:
 
 
 def moved(value: Any, device: torch.device) -> Any:
-    """Anything but a segment, with its tensors on `device`."""
+    """The value with its tensors on `device`. It must not be a segment."""
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
 
 
 class StateLayout:
-    """State is cut as its parameter is. If `tensorwise`, each parameter's is instead whole on one rank, its keeper.
+    """State is sharded as its parameter is. If `tensorwise`, one rank, its keeper, has all of a parameter's state.
 
-    Either way a rank holds tensors that are shaped like their parameter as flat segments.
+    Either way, a rank holds the tensors that are shaped like their parameter as flat segments.
     """
 
     def __init__(self, infos: Sequence[ParamInfo], rank: int, size: int, tensorwise: bool) -> None:
@@ -69,7 +66,7 @@ class StateLayout:
         return (self.on_meta(info, name).shape, (1,)) if name in _BLOCKED else (info.shape, info.strides)
 
     def shard(self, info: ParamInfo, state: State, copy: bool) -> State:
-        """This rank's part of a whole state. With `copy`, it shares no memory with that, and depends on no file."""
+        """This rank's part of a full state. With `copy`, it shares no memory with that, and depends on no file."""
         local: State = {}
         holds = self._rank in self.holders(info)
         for name, value in state.items():
@@ -89,7 +86,7 @@ class StateLayout:
         return local
 
     def join(self, info: ParamInfo, name: str, segments: Sequence[Any], device: torch.device) -> Tensor:
-        """One whole tensor, from the segments of all its holders."""
+        """One full tensor, from the segments of all its holders."""
         like, pieces = self.on_meta(info, name), [load(segment, device) for segment in segments]
         return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).as_strided(like.shape, like.stride())
 
@@ -108,7 +105,7 @@ class StateLayout:
         if isinstance(value, LazyTensor) and value.stride() == like.stride():
             return value.span(span.start, span.stop)
         segment = flat_as(like, value.full() if isinstance(value, LazyTensor) else value)[span]
-        # A segment must not keep the whole tensor alive.
+        # A segment must not keep the full tensor alive.
         return segment.clone() if copy or len(self.holders(info)) > 1 else segment
 
 

@@ -1,7 +1,4 @@
-"""Optimizer state that user code keeps and may never use again, such as a checkpoint that is still in scope.
-
-MERGED: What stands in `optimizer.state` while the state is sharded.
-"""
+"""The mapping that stands in for `optimizer.state` while the state is sharded."""
 
 import sys
 from collections import defaultdict
@@ -24,9 +21,9 @@ class StateOwner(Protocol):
 
 
 class StateView(MutableMapping):
-    """A parameter's state is fetched whole at its first use. The next step shards it again, changes and all.
+    """A parameter's state is unsharded at its first use. The next step reshards it, with any changes.
 
-    `entries` has what is whole, and all that belongs to no sharded parameter. Without an `owner` it is complete.
+    `entries` has the unsharded state, and all that belongs to no sharded parameter. Without an `owner` it is complete.
     """
 
     def __init__(self, owner: StateOwner, entries: dict[Any, State]) -> None:

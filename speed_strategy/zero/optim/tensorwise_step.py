@@ -1,7 +1,7 @@
-"""Steps an optimizer that needs whole tensors, such as Muon, with each tensor on one rank.
+"""Steps an optimizer that needs full tensors, such as Muon, with each tensor on one rank.
 
-Weights and gradients stay in equal shares. For the step, a parameter's owners send theirs to its keeper, which has its
-state, runs the optimizer's own code, and sends the new weight back.
+Weights and gradients stay in equal shards. For the step, a parameter's owners send their segments to its keeper, which
+has its state, runs the optimizer's own code, and sends the new weight back.
 """
 
 from collections import defaultdict
@@ -83,6 +83,6 @@ def _master(part: Owned, device: torch.device) -> Tensor:
 
 
 def _gradient(part: Owned, device: torch.device) -> Tensor:
-    """A copy, since other ranks may yet read the share, and some optimizers write to gradients."""
+    """A copy, since other ranks may yet read the shard, and some optimizers write to gradients."""
     wide = torch.promote_types(part.info.dtype, torch.float32)
     return part.pending.apply_(load(part.grad, device).to(wide, copy=True)).to(part.info.dtype)

@@ -1,1 +1,1 @@
-"""Where a bucket's weights are, and the parameter classes that guard them."""
+"""Holds each bucket's weights, and guards the user's parameters while their values are split or sharded."""

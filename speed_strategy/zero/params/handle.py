@@ -14,7 +14,7 @@ from speed_strategy.zero.params.split_parameter import Split
 
 @dataclass
 class ShardHandle(Split):
-    """Here `half` has only the strides and dtype of the gathered weight."""
+    """What stands behind a sharded parameter. Its `half` has only the strides and dtype of the gathered weight."""
 
     info: ParamInfo
     owner: ShardedBucket
@@ -35,6 +35,8 @@ class ShardHandle(Split):
 
 @dataclass(frozen=True)
 class Contents:
+    """The weights in one storage, and the offset at which each starts."""
+
     handles: Sequence[ShardHandle]
     starts: list[int]
     dtype: torch.dtype

@@ -1,7 +1,4 @@
-"""Gives values to a model that was built on the meta device.
-
-MERGED: Gets a model ready to be partitioned: with values, on its device, and the same on every rank.
-"""
+"""Gets a model ready to be partitioned: with values for its meta tensors, on its device, and the same on every rank."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -21,9 +18,10 @@ from speed_strategy.zero.params.substitution import substituted
 from speed_strategy.zero.partition import require_same
 from speed_strategy.zero.plan import ignored_names, shardable
 
-# Smaller tensors share a broadcast.
+# In elements. Smaller tensors are broadcast together.
 _SENT_ALONE = 2**16
-# Stage 3 and NVMe offload are for models that don't fit. Past this many parameters, they end without assuming that.
+# Stage 3 and NVMe offload are for models that may not fit in memory. With more parameters than this, the optimizers'
+# state is left sharded after the fit.
 _SMALL_MODEL = 2**22
 
 
@@ -100,7 +98,7 @@ def _initialisers(module: Any) -> Iterator[tuple[nn.Module, Callable[[], Any]]]:
 
 
 def shards_weights(config: SpeedConfig, device: torch.device, world_size: int) -> bool:
-    """With one rank to share among and nowhere else to put the weights, stage 3 is stage 2.
+    """Whether weights are sharded. With one rank in a shard group and no offload, stage 3 is the same as stage 2.
 
     Until stage="auto" has chosen, this says whether it may choose to shard them.
     """
@@ -110,7 +108,7 @@ def shards_weights(config: SpeedConfig, device: torch.device, world_size: int) -
 
 
 def ends_sharded(model: nn.Module, config: SpeedConfig, sharded_weights: bool) -> bool:
-    """Whether a fit drops its gradients, and leaves the optimizers' state in shares."""
+    """Whether a fit ends by dropping its gradients and leaving the optimizers' state sharded."""
     frugal = sharded_weights or config.nvme_path is not None
     return frugal and sum(param.numel() for param in model.parameters()) > _SMALL_MODEL
 
@@ -136,10 +134,10 @@ def require_shapes(model: nn.Module) -> None:
 def start(
     model: nn.Module, config: SpeedConfig, ranks: ProcessGroups, move: Callable[[], object], broadcast: bool
 ) -> bool:
-    """`move` puts the model on its device. Weights that will be sharded are spared that.
+    """Initialise the model, `move` it to its device except for the weights that will be sharded, and synchronise it.
 
-    Returns whether those are in files, as they are if no rank may have the memory for them. Only the first rank's
-    values count then, and it sends them as they are sharded.
+    Returns whether those weights are in files, as they are if no rank may have the memory for them. Only the first
+    rank's values count then, and it sends them as they are sharded.
     """
     ignored = ignored_names(model)
     require_shapes(model)
@@ -161,13 +159,13 @@ def start(
 def choose_sharded(
     model: nn.Module, config: SpeedConfig, ranks: ProcessGroups, synchronised: bool
 ) -> set[nn.Parameter]:
-    """Large weights that user code on any rank has aliased or hooked go to the device whole after all."""
+    """The weights to shard. One that user code has aliased or hooked on any rank stays unsharded, on the device."""
     large = shardable(model, config)
     watched = ranks.host_max([not can_leave_its_storage(param) for param in large]) if large else []
     if any(watched):
         notice(
-            f"{sum(watched)} of {len(large)} large weights stay whole on every rank, since other code has hooked them "
-            "or refers to their memory, as a state_dict() that is kept does.",
+            f"{sum(watched)} of {len(large)} large weights stay unsharded on every rank, since other code has hooked "
+            "them or refers to their memory, as a state_dict() that is kept does.",
             once="watched",
         )
     for param in (param for param, anywhere in zip(large, watched, strict=True) if anywhere):
@@ -179,7 +177,7 @@ def choose_sharded(
 
 
 def _broadcast(tensors: list[Tensor], ranks: ProcessGroups) -> None:
-    """Through copies: gloo's thread holds on to what it sent for a moment, which would look like a user's alias."""
+    """Broadcast copies: gloo's thread holds on to what it sent for a moment, which would look like a user's alias."""
     if ranks.world == 1:
         return
     small = [tensor.detach() for tensor in tensors if tensor.numel() < _SENT_ALONE]

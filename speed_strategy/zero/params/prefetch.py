@@ -1,6 +1,6 @@
-"""Brings a bucket's shares together at stage 3. Ranks may run different units, in different orders, or none at all.
+"""Gathers sharded weights at stage 3: the unit in use, and ahead of time the one that is expected next.
 
-MERGED: Decides which sharded weights are in memory: the unit in use, and the one that is expected next.
+Ranks may run different units, in different orders, or none at all.
 """
 
 from collections import defaultdict, deque
@@ -23,14 +23,16 @@ from speed_strategy.zero.params.split_parameter import unobserved
 from speed_strategy.zero.profiling import waiting
 from speed_strategy.zero.state_lock import StateLock
 
-# Lent buckets that keep a copy to be compared with. A loop over parameters lets go of one only at the next.
+# How many unsharded buckets keep a copy, by which `reshard` tells whether they have changed. Two, since a loop over
+# parameters lets go of one only when it takes the next.
 _REFERENCE_COPIES = 2
+# The tensor methods that give away a weight's address.
 _GIVING_ADDRESSES = ("data_ptr", "const_data_ptr", "untyped_storage", "storage")
 
 
 @dataclass
 class Fetch:
-    """Without a `source`, the shares are read from their owners once they are needed."""
+    """A gather under way. Without a `source`, the shards are read from their owners once they are needed."""
 
     key: int
     source: "Future[Tensor] | _Gather | None"
@@ -42,10 +44,11 @@ class _Gather(AsyncWork):
 
 
 class Fetcher:
-    """CPUs ask each owner for its share, from a thread. GPUs all-gather, in the order of their `Schedule`."""
+    """Gathers a bucket's shards: point-to-point on CPUs, and on GPUs by all-gathers that a `Schedule` orders."""
 
     def __init__(self, ranks: ProcessGroups, shard_server: ShardServer) -> None:
         self._ranks, self._shard_server = ranks, shard_server
+        # This thread reads the next unit's shards while the current unit computes. `finish` and `drop` wait for it.
         self._worker = ThreadPoolExecutor(1, "speed-strategy-fetch") if ranks.point_to_point else None
         self._units: deque[torch.cuda.Event] = deque()
         if self._worker is None:
@@ -67,14 +70,14 @@ class Fetcher:
         return Arrival(full, AsyncWork())
 
     def drop(self, fetch: Fetch) -> None:
-        """The share may be overwritten after this, and the buffer used again."""
+        """Wait for a fetch that isn't needed, so that the shard may be overwritten and the buffer reused."""
         if isinstance(fetch.source, _Gather):
             fetch.source.wait()
         elif fetch.source is not None:
             fetch.source.result()
 
     def begin_unit(self, first: bool) -> None:
-        """Wait for the unit before last. A host further ahead would take buffers faster than the GPU gives them up."""
+        """Wait for the unit before last, or the host would allocate buffers faster than the GPU frees them."""
         if self._ranks.device.type == "cuda":
             if first:
                 self._units.clear()
@@ -94,7 +97,7 @@ class Fetcher:
         shard, ranks = self._shard_server.offered(key)["shard"], self._ranks
         with unobserved(), torch.inference_mode(False):
             full = torch.empty(ranks.size * shard.numel(), dtype=shard.dtype, device=ranks.device)
-            # An offloaded share's copy overlaps the unit in use. NCCL's stream waits for it, and the unit for both.
+            # An offloaded shard's copy overlaps the unit in use. NCCL's stream waits for it, and the unit for both.
             with beside_compute(ranks.device, "to device") as copied:
                 start_loading(full.view(ranks.size, -1)[ranks.rank], shard)
                 transfers = ranks.all_gather(full).transfers
@@ -123,7 +126,7 @@ class ShardedBucket(Protocol):
 
 
 class Gatherer:
-    """It follows the uses of weights, not the calls of modules, so any code may use any weight.
+    """Decides which units are gathered. It follows uses of weights, not module calls, so any code may use any weight.
 
     Memory is freed by dropping references, never under a tensor that someone still holds.
     """
@@ -136,14 +139,15 @@ class Gatherer:
         self._resident: dict[int, dict[ShardedBucket, Fetch | Arrival]] = {}
         self._previous: int | None = None
         self._current: int | None = None
-        # What came after each two units last time. Two, since backward meets the same units in another order.
+        # The unit that followed each pair of units last time. A pair, since backward meets the same units in another
+        # order.
         self._successors: dict[tuple[bool, int | None, int | None], int | None] = {}
         self._unsharded: list[ShardedBucket] = []
         self._gave_address = False
 
     @property
     def serves_here(self) -> bool:
-        """Other threads are lent the weights, so that they don't disturb the order of the units."""
+        """Whether this thread may use the gatherer. Others unshard weights, which leaves the units' order alone."""
         return self._schedule.computing
 
     def add(self, weights: ShardedBucket) -> None:
@@ -183,7 +187,7 @@ class Gatherer:
             earlier.drop_reference_copy()
 
     def reshard(self) -> None:
-        """Shard again the buckets that user code has only read, and has let go of."""
+        """Reshard the buckets that user code has only read, and has let go of."""
         # In backward, autograd.grad may be waiting for a real gradient of one.
         if self._unsharded and not in_backward() and self.serves_here and self._lock.try_to_acquire():
             try:
@@ -193,7 +197,7 @@ class Gatherer:
                 self._lock.release()
 
     def before_unsharding(self, use: str) -> None:
-        """Make room. But code that collects addresses, as safetensors does, needs each to stay valid and distinct."""
+        """Reshard to make room, unless code is collecting addresses, as safetensors does: those must stay valid."""
         self._gave_address |= use in _GIVING_ADDRESSES
         if not self._gave_address:
             self.reshard()

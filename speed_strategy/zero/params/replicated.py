@@ -1,4 +1,4 @@
-"""A bucket's weights: the user's own tensors, or a 16-bit copy on every rank plus a share of the rest."""
+"""Holds a bucket's unsharded weights: the user's own tensors, or a 16-bit copy and a shard of the master remainder."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,6 +23,8 @@ _QUIET_STEPS = 8
 
 
 class Weights:
+    """A split bucket goes back to fp32 when user code needs that, and is split again after the step."""
+
     def __init__(
         self,
         infos: Sequence[ParamInfo],
@@ -36,7 +38,8 @@ class Weights:
         self.half_dtype: torch.dtype | None = None
         self._embeds = False
         self._take_gradient: Callable[[ParamInfo, Tensor], bool] = lambda info, grad: False
-        # `_half` goes when this rank needs fp32. `_remainder` stays until all ranks know, since they may read it.
+        # `_half` is dropped when this rank goes back to fp32. `_remainder` stays until all ranks know of that, since
+        # they may still read it.
         self._half: Arrival | None = None
         self._remainder: Held | None = None
         self._splits: dict[ParamInfo, Split] = {}
@@ -47,7 +50,7 @@ class Weights:
         # Called when the memory that `keeps_place` vouches for comes or goes.
         self.on_move: Callable[[], None] = lambda: None
         self._key = shard_server.offer(lambda: {"shard": self._remainder})
-        # Other ranks may read it after this one has gone back to fp32.
+        # After a failure, other ranks may read this when this rank has gone back to fp32.
         self._half_at_failure: Tensor | None = None
         self._half_key = shard_server.offer(lambda: {"shard": self._own_half()})
 
@@ -57,7 +60,7 @@ class Weights:
 
     @property
     def split_everywhere(self) -> bool:
-        """As far as the ranks have agreed."""
+        """Whether the bucket was split on all ranks at the last sync point."""
         return self._remainder is not None
 
     @property
@@ -106,7 +109,7 @@ class Weights:
             self._split()
 
     def owned(self, info: ParamInfo) -> tuple[Held, Held | None]:
-        """This rank's elements of a weight and of what completes its master, to update before `distribute_update`."""
+        """This rank's elements of a weight and of its master remainder, to update before `distribute_update`."""
         assert info.segment is not None
         if self._half is not None and self._remainder is not None:
             return self._half.get()[info.segment.in_buffer], self._remainder[info.segment.in_shard]
@@ -182,12 +185,12 @@ class Weights:
         self.on_move()
 
     def rounded(self, infos: Sequence[ParamInfo]) -> dict[ParamInfo, Tensor]:
-        """The 16 bits that this rank has."""
+        """The weights as this rank's 16-bit copy has them."""
         assert self._half is not None
         return {info: info.view_in(self._half.get()).to(HOST, info.dtype) for info in infos}
 
     def fetch_halves(self) -> None:
-        """After a step that has failed, in place of its all-gather."""
+        """Read the other ranks' 16-bit shards after a step that has failed, in place of its all-gather."""
         self._flat.clear()
         if self._half is not None:
             self._half_at_failure = self._own_half()
@@ -270,6 +273,6 @@ class Weights:
             notice(
                 f"Weights that are used outside autocast's matrix products ({self._restored_for}) stay in fp32, "
                 "as under DDP. The results are the same; it takes more time and memory.",
-                once="stay whole",
+                once="stay in fp32",
             )
         self.half_dtype = None

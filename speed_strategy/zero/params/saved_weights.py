@@ -32,7 +32,7 @@ def _pack(tensor: Tensor) -> Any:
         if tensor.layout == torch.strided and not tensor.is_nested and torch._C._has_storage(tensor):
             contents = contents_of(tensor)
         if contents is None or contents.dtype != tensor.dtype:
-            # With its grad_fn, an output would be in a reference cycle with the node that saves it. And a lent
+            # With its grad_fn, an output would be in a reference cycle with the node that saves it. And an unsharded
             # parameter keeps its values only while something refers to their storage.
             keeps = tensor.is_leaf and type(tensor) is not nn.Parameter
             return tensor if keeps else tensor.detach(), tensor._version
@@ -51,7 +51,7 @@ def _unpack(saved: Any) -> Tensor:
         return tensor
     info = saved.handle.info
     _require_version(info.param, saved.version, info.name)
-    # Autocast would have saved a copy, which a later write through `.data` doesn't reach. Nor does it reach the shares.
+    # Autocast would have saved a copy, which a later write through `.data` doesn't reach. Nor does it reach the shards.
     as_it_was = saved.dtype != info.dtype and saved.handle.owner.has_shard
     handle: ShardHandle | None = saved.handle if as_it_was else getattr(info.param, "_split", None)
     value = info.param.detach().to(saved.dtype) if handle is None else handle.value(saved.dtype)

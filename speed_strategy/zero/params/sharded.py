@@ -1,4 +1,4 @@
-"""A bucket's weights at stage 3: each rank keeps a share, and the whole exists only while it is used."""
+"""Holds a bucket's weights at stage 3: each rank keeps a shard, and the full weights exist only while they are used."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,9 +23,10 @@ from speed_strategy.zero.params.split_parameter import guard, unguard
 
 
 class ShardedWeights:
-    """User code that does more than compute with a weight is lent the bucket, as ordinary whole parameters.
+    """If user code does more than compute with a weight, its bucket is unsharded into ordinary parameters.
 
-    What it writes there goes into the shares at the next step. Before that, other ranks may still be reading them.
+    What the code writes there goes into the shards at the next step. Before that, other ranks may still be reading
+    them.
     """
 
     keeps_place = True
@@ -43,7 +44,7 @@ class ShardedWeights:
         self.infos, self.unit = infos, unit
         self.half_dtype: torch.dtype | None = None
         self.unsharded = True
-        # How many `gathered` blocks are open.
+        # How many `gathered` blocks and `keep_unsharded` calls forbid resharding.
         self.holds = 0
         self._layout, self._ranks, self._shard_server = layout, ranks, shard_server
         self._placement, self.gatherer = placement, gatherer
@@ -52,6 +53,7 @@ class ShardedWeights:
         self.key = shard_server.offer(lambda: {"shard": self._shard})
         self._remainder_key = shard_server.offer(lambda: {"shard": self._remainder})
         self._handles: dict[ParamInfo, ShardHandle] = {}
+        # The values as they were unsharded, by which `reshard` tells whether user code has changed them.
         self._reference_copy: Tensor | None = None
         self._maybe_unchanged = False
         self._unsharded_anywhere = False
@@ -66,7 +68,7 @@ class ShardedWeights:
         take_gradient: Callable[[ParamInfo, Tensor], bool],
         from_first_rank: bool,
     ) -> None:
-        """Keep this rank's share and free the rest."""
+        """Keep this rank's shard and free the rest."""
         self.half_dtype, ranks, placement = half_dtype, self._ranks, self._placement
         dtype = half_dtype or self.infos[0].dtype
         self._shard = placement.shards.zeros(self._layout.shard_numel, dtype)
@@ -106,9 +108,10 @@ class ShardedWeights:
         return self._shard is not None
 
     def adopt(self, buffer: Tensor) -> None:
+        """Mark a gathered buffer as holding these weights, so that autograd doesn't keep it."""
         mark(buffer, [*self._handles.values()])
 
-    # Lending
+    # Unsharding
 
     def unshard(self, use: str = "") -> None:
         with self._shard_server.lock:
@@ -122,7 +125,7 @@ class ShardedWeights:
             self.gatherer.note_unsharded(self)
 
     def reshard(self) -> bool:
-        """Shard a lent bucket that is unchanged and unused. False if that may yet become possible."""
+        """Reshard the bucket if it is unchanged and unused. Returns False if it is worth trying again later."""
         if not self._maybe_unchanged:
             return True
         if not self._unused():
@@ -138,7 +141,7 @@ class ShardedWeights:
         self._reference_copy = None
 
     def keep_unsharded(self, use: str) -> None:
-        notice(f"{use} needs whole weights, so they are no longer sharded: this takes stage 2's memory.", once=use)
+        notice(f"{use} needs full weights, so they are no longer sharded: this takes stage 2's memory.", once=use)
         self.unshard()
         self.holds += 1
 
@@ -154,7 +157,7 @@ class ShardedWeights:
     # A step
 
     def before_step(self) -> None:
-        """The ranks have just agreed, so none is reading the shares."""
+        """Store an unsharded bucket's values in the shards. The ranks have just synced, so none is reading them."""
         self._reference_copy, self._maybe_unchanged = None, False
         for info in self.infos if self.unsharded else ():
             info.require_unchanged()
@@ -177,7 +180,7 @@ class ShardedWeights:
         pass
 
     def after_step(self) -> None:
-        """Every rank has published its shares, or is about to."""
+        """Reshard an unsharded bucket, or update its values. Every rank has published its shards, or is about to."""
         stepped, self._stepped, self._unsharded_anywhere = self._stepped, (), False
         if self.unsharded and self._unused():
             self._guard(self._unused)

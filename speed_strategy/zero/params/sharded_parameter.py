@@ -1,9 +1,7 @@
-"""The guard on a weight that is sharded.
+"""The parameter class that guards a sharded weight, and `gathered`, which lifts the guard for a while.
 
-Ops that are known only to read it get a view of the gathered bucket. For anything else the bucket is lent whole.
-A view of the weight is a stand-in as the weight is, so it never shows a gathered copy that has gone out of date.
-
-MERGED: `gathered`.
+Ops that are known only to read the weight get a view of the gathered bucket. For anything else the bucket is unsharded.
+A view of the weight is a stand-in too, so it never shows a gathered copy that has gone out of date.
 """
 
 import functools
@@ -49,7 +47,8 @@ _VIEWING = {Tensor.T.__get__, Tensor.mT.__get__} | _spellings(  # type: ignore[a
 )  # fmt: skip
 # If one of these returns an alias, it has read no values.
 _ONLY_VIEWS_THEN = _VIEWING | _spellings("einsum", "detach", "movedim", "select", "view_as", "expand_as", "diagonal")
-# A view is given gathered values for any op. These are ops too, or are none though aten has their names.
+# A `ShardedView` gets gathered values for any op that only reads. These names are ops although aten lacks them, and
+# those in `_NO_OPS` are not although aten has them.
 _OPERATORS = {f"__{name}__" for name in ("pow", "rpow", "rdiv", "truediv", "neg", "eq", "ne", "lt", "le", "gt", "ge")}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__"}
 _NO_OPS = {"backward", "grad", "retain_grad", "record_stream", "storage_offset", "is_set_to", "is_pinned", "tolist"}
@@ -66,7 +65,7 @@ class ShardedParameter(SplitParameter):
 
 
 class ShardedView(Tensor):
-    """Once it is used for more than reading, it is an ordinary view of the whole weight."""
+    """Once it is used for more than reading, it is an ordinary view of the full weight."""
 
     _split: ShardHandle
 
@@ -89,8 +88,8 @@ _GUARDED = (ShardedParameter, ShardedView)
 
 
 def _on_gathered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """NotImplemented if the call needs the weights to be lent."""
-    # The first way is for the ordinary step's calls, which would notice the cost of the second.
+    """Run the call on gathered values. Returns NotImplemented if it needs the weights to be unsharded."""
+    # The ordinary step's calls skip `tree_flatten`, whose cost they would notice.
     leaves, tree = (args, None) if func in _CAST_BY_AUTOCAST and not kwargs else tree_flatten((args, kwargs))
     handles: dict[int, Any] = {
         i: getattr(leaf, "_split", None) for i, leaf in enumerate(leaves) if type(leaf) in _GUARDED
@@ -174,7 +173,7 @@ def _use(func: Any, guarded: Tensor, handle: ShardHandle) -> Tensor:
 
 @contextmanager
 def gathered(module: nn.Module) -> Iterator[None]:
-    """Give `module` its whole weights at stage 3, to read, write or generate with. At other stages it does nothing.
+    """Give `module` its full weights at stage 3, to read, write or generate with. At other stages it does nothing.
 
     It is no collective: one rank may do it alone. As under DDP, make the same writes on every rank.
     """

@@ -1,6 +1,6 @@
-"""The guard on a weight that is held in 16 bits.
+"""The parameter class that guards a split weight, which is held in 16 bits.
 
-The user's `Parameter` keeps its identity, shape and fp32 dtype, but is a stand-in. The ops that autocast
+The user's `Parameter` keeps its identity, shape and fp32 dtype, but is a stand-in without memory. The ops that autocast
 would cast it for get the 16-bit weight. Any other use of its values first brings the exact fp32 weight back.
 """
 
@@ -209,7 +209,7 @@ def is_transformed() -> bool:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Fetching a weight is no part of the computation that the user's code is tracing or transforming."""
+    """Hide the block from tracers, torch.func and dispatch modes. Fetching a weight is no part of what they record."""
     state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:

@@ -1,4 +1,4 @@
-"""Shows a model's own methods other parameters than those it has."""
+"""Temporarily replaces a model's parameters, so that its own methods see others."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from torch import nn
 
 @contextmanager
 def substituted(model: nn.Module, substitutes: Mapping[Any, nn.Parameter | None]) -> Iterator[None]:
-    """Under every name that a parameter has, and without running registration hooks. None hides it."""
+    """Replace each parameter under all its names, without running registration hooks. None hides a parameter."""
     places = [(m._parameters, k, p) for m in model.modules() for k, p in m._parameters.items() if p in substitutes]
     try:
         for parameters, name, param in places:

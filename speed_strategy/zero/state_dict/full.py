@@ -1,4 +1,4 @@
-"""Puts split and sharded weights together off the device: for a checkpoint, and at the end of a fit."""
+"""Gathers split and sharded weights off the device, for a checkpoint and at the end of a fit."""
 
 import os
 import platform
@@ -24,7 +24,7 @@ from speed_strategy.zero.state_dict.sharded import weight_fetcher
 def full_state_dict(
     model: nn.Module, partition: Partition, writes: bool, mmap_weights: MmapWeights | None
 ) -> dict[str, Any]:
-    """A rank that `writes` no checkpoint fetches such weights only at their use."""
+    """The model's state dict with exact weights. A rank that `writes` no checkpoint gets lazy tensors for them."""
     full: dict[Any, Any] = {}
     present, fetch = set(model.parameters()), weight_fetcher()
     for bucket in partition.all_buckets:
@@ -72,7 +72,7 @@ def release_to_files(buckets: Sequence[ShardedWeights], mmap_weights: MmapWeight
 
 
 def release_to_own_files(buckets: Sequence[ShardedWeights], mmap_weights: MmapWeights) -> None:
-    """As `release_to_files`, without the other ranks' code."""
+    """Like `release_to_files`, but without a collective, so each rank writes its own files."""
     for weights in (weights for weights in buckets if not weights.unsharded):
         weights.replace_by({info: mmap_weights.spill(value) for info, value in weights.peek().items()})
 

@@ -1,4 +1,4 @@
-"""What a checkpoint holds in place of a tensor whose values are on other ranks, or still in a file."""
+"""A lazy tensor stands in a state dict for a tensor whose values are on other ranks, or still in a file."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -57,7 +57,7 @@ class LazyTensor(Tensor):
         return LazyTensor(like, lambda start, stop: self.span(start, stop).to(dtype))
 
     def as_parameter(self, requires_grad: bool) -> "LazyTensor":
-        """What passes for a `Parameter`, and gives this object when it is detached."""
+        """A lazy tensor that passes for a `Parameter`, and gives this object when it is detached."""
         param = LazyTensor(self, self.span, requires_grad)
         vars(param).update(_is_param=True, _detached=self)
         return param
@@ -87,7 +87,7 @@ class LazyTensor(Tensor):
 
 
 def fetching(like: Tensor, fetch: Callable[[], Tensor]) -> LazyTensor:
-    """For a tensor that can only be had whole."""
+    """A lazy tensor for values that can only be fetched all at once."""
     return LazyTensor(like, lambda start, stop: flat_as(like, fetch())[start:stop].to(HOST, copy=True))
 
 

@@ -1,4 +1,4 @@
-"""Gives weights new values between two steps, each rank its own share, so that they stay split and sharded."""
+"""Loads weights between two steps. Each rank writes only its own shard, so they stay split and sharded."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +24,10 @@ Write = Callable[[Bucket, ParamInfo, Tensor | None], None]
 
 @contextmanager
 def rewriting(engine: Engine) -> Iterator[Write]:
-    """All ranks enter this together, and write the same slots in the same order. It may plan again on entry."""
+    """Yield a function that writes this rank's part of a weight. Entering may partition the model again.
+
+    All ranks enter this together, and write the same parameters in the same order.
+    """
     with engine.shard_server.lock:
         yield from _rewrite(engine)
 
@@ -65,7 +68,7 @@ def load_state_dict(engine: Engine, module: nn.Module, state_dict: Mapping[str, 
         try:
             with substituted(module, sinks):
                 module.load_state_dict(state_dict, strict=strict)
-        except Exception as error:  # The other ranks may have no error, and then wait for this one's shares.
+        except Exception as error:  # The other ranks may have no error, and then wait for this one's shards.
             failure = error
     if failure is not None:
         raise failure

@@ -1,4 +1,4 @@
-"""State dicts that gather nothing, and the part of each tensor in them that this rank holds."""
+"""Builds state dicts without gathering, and records which part of each tensor in them this rank holds."""
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -21,13 +21,13 @@ from speed_strategy.zero.partition import Partition
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, fetching
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-# Elements summed at a time: on a CPU, few enough to stay in its cache.
+# Elements summed at a time, by `is_cpu`. On a CPU they are few enough to stay in its cache.
 _RUN = {True: 2**16, False: 2**24}
 
 
 @dataclass
 class Piece:
-    """A run of a tensor's elements in memory order, from `start`. `parts` is the values, or the halves of a master."""
+    """Consecutive elements of a tensor from `start`. `parts` has the values, or a 16-bit half and its remainder."""
 
     start: int
     parts: list[Held]
@@ -42,12 +42,12 @@ class Piece:
 
 
 def is_replicated(bucket: Bucket) -> bool:
-    """The same on all ranks, whatever one of them has been lent."""
+    """Whether the weights are neither split nor sharded. All ranks say the same, even if one has unsharded them."""
     return bucket.weights.half_dtype is None and not isinstance(bucket.weights, ShardedWeights)
 
 
 def weight_piece(bucket: Bucket, info: ParamInfo, from_shard: bool = False) -> Piece | None:
-    """`from_shard` gives what other ranks would be handed, and not what user code has been lent here."""
+    """This rank's piece of a weight. With `from_shard`, it ignores a copy that user code has unsharded here."""
     if info.segment is None:
         return None
     in_shard = bucket.weights.split_here or (from_shard and isinstance(bucket.weights, ShardedWeights))
@@ -66,14 +66,14 @@ def holds_first_replica(ranks: ProcessGroups) -> bool:
 
 
 def checksum(parts: Iterable[Tensor]) -> int:
-    """The sum of the bits of flat tensors, which doesn't depend on how they are cut up."""
+    """The sum of the bits of flat tensors, which doesn't depend on how they are sharded."""
     words = (part.view(_INTEGERS[min(part.itemsize, 4)]) for part in parts)
     # torch widens all that it is given before it sums.
     return int(sum(run.sum(dtype=torch.int64) for part in words for run in part.split(_RUN[part.is_cpu]))) % 2**62
 
 
 def memory_of(tensor: Tensor) -> Hashable:
-    """The same for tied weights."""
+    """A key that is the same for tied weights."""
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -94,7 +94,10 @@ class ShardedStateDict:
         return label if lazy is not None and lazy.fetched is None else None
 
     def compare_replicas(self, rank: int, gather: Callable[[Any], list[Any]]) -> None:
-        """User code may have changed a weight on the first rank alone. All ranks call this together."""
+        """Find the replicated weights that are equal on all ranks, which call this together.
+
+        Only those can be saved in pieces, since user code may have changed a weight on the first rank alone.
+        """
 
         def sums(info: ParamInfo) -> dict[int, int]:
             values = info.flatten(info.param.data)
