@@ -4,6 +4,7 @@ It imports neither torch nor a trainer: each name below is imported at its first
 at once, and the ops and each adapter work even if another adapter can't be loaded.
 """
 
+import sys
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,10 @@ def __getattr__(name: str) -> Any:
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
+
+# Migrates stored pickles of `load_safetensors`, `gathered` and `full_grad`, as ops/__init__.py does for its names.
+_PICKLED_MODULES = ("pretrained", "zero.gathering", "zero.lazy_grad")
+sys.modules.update({f"{__name__}.{module}": sys.modules[__name__] for module in _PICKLED_MODULES})
 
 registry.install()
 twins.install()

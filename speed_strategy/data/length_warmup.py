@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,10 +35,14 @@ class LengthWarmupOptions:
         if keys is not None and (isinstance(keys, str) or not isinstance(keys, Sequence) or not keys):
             raise TypeError(f"keys must be a list of the batch's keys or positions, but is {keys!r}.")
         self.keys = None if keys is None else tuple(keys)
-        # For each entry, whether it has been as long as the tokens, and whether it has been of another length.
-        self._matched: dict[tuple[int, Key], set[bool]] = defaultdict(set)
         for step in (1, *(last + 1 for last in self.schedule.until or ())):
             self.length(step)
+
+    # Not set in __init__, since stored pickles lack it.
+    @cached_property
+    def _matched(self) -> dict[tuple[int, Key], set[bool]]:
+        """For each entry, whether it has been as long as the tokens, and whether it has been of another length."""
+        return defaultdict(set)
 
     @property
     def main_key(self) -> Key:

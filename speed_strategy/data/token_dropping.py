@@ -19,6 +19,9 @@ from speed_strategy.zero.units import find_units
 class TokenDropper:
     """The kept tokens follow from the seed, step, micro-batch, rank and block alone. No other random state is used."""
 
+    # A default for stored pickles, which lack it.
+    _alone = False
+
     def __init__(
         self,
         schedule: ScheduleLike,
@@ -43,7 +46,7 @@ class TokenDropper:
         self._copies = 1
         self._micro_batches: list[MicroBatch] = []
         self._layer_tokens = torch.zeros((), dtype=torch.int64)
-        self._warned = self._alone = False
+        self._warned = False
 
     @property
     def layer_tokens(self) -> int:

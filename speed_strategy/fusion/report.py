@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -25,6 +26,10 @@ class FusionReport:
     fp8: list[str] = field(default_factory=list)
     not_fp8: dict[str, str] = field(default_factory=dict)
     _patched: list[nn.Module] = field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A stored report may lack the fields for fp8."""
+        vars(self).update(vars(FusionReport()) | state)
 
     def undo(self) -> None:
         """Give the modules their own forward back. Those that an earlier call had fused stay fused."""

@@ -1,5 +1,7 @@
 """Fused operations on native CUDA and CPU kernels."""
 
+import sys
+
 from speed_strategy.ops.activation import bias_gelu, geglu, swiglu
 from speed_strategy.ops.loss.cross_entropy import CrossEntropyLoss, cross_entropy
 from speed_strategy.ops.loss.linear import LinearCrossEntropyLoss, linear_cross_entropy
@@ -35,3 +37,10 @@ __all__ = [
     "rotary",
     "swiglu",
 ]
+
+# Migrates stored pickles, which name the module that defined a class or function when they were written. pickle looks
+# in sys.modules for it, and finds this package, which has all the public names.
+_PICKLED_MODULES = (
+    "adagrad", "adamw_8bit", "cross_entropy", "fused_adamw", "grad_norm", "lamb", "linear_cross_entropy", "lion", "sgd",
+)  # fmt: skip
+sys.modules.update({f"{__name__}.{module}": sys.modules[__name__] for module in _PICKLED_MODULES})
