@@ -46,9 +46,9 @@ struct Encode {
 };
 
 // Each device derives from this, and adds the `update` that walks a chunk's blocks.
-template <class Rule, class Weight, class Grad, class Moment, class... Extra>
-struct Blocks : Update<Rule, Weight, Grad, Moment, Extra...> {
-  using Base = Update<Rule, Weight, Grad, Moment, Extra...>;
+template <class Rule, class Weight, class Grad, class Moment, class... Remainder>
+struct Blocks : Update<Rule, Weight, Grad, Moment, Remainder...> {
+  using Base = Update<Rule, Weight, Grad, Moment, Remainder...>;
   using Element = typename Base::template Element<true>;
   static constexpr int kMCodes = Base::kMoment, kMScales = kMCodes + 1, kRootCodes = kMCodes + 2;
   static constexpr int kRootScales = kMCodes + 3;
@@ -59,12 +59,12 @@ struct Blocks : Update<Rule, Weight, Grad, Moment, Extra...> {
     float m_scale, root_scale;
 
     SPEED_INLINE void operator()(Weight& weight, const Grad& grad, const i8& m_code, const u8& root_code, float& m,
-                                 float& root, Extra&... extra) const {
+                                 float& root, Remainder&... remainder) const {
       const float m_level = m_code, root_level = root_code;
       const float before = root_level * root_level * (root_scale * (1.0f / (kUnsignedLevels * kUnsignedLevels)));
       float first = m_level * fabsf(m_level) * (m_scale * (1.0f / (kSignedLevels * kSignedLevels)));
       float second = before * before;
-      element(weight, grad, extra..., first, second);
+      element(weight, grad, remainder..., first, second);
       m = first;
       root = sqrtf(second);
     }

@@ -24,9 +24,9 @@ struct Lamb : Adam {
 };
 
 // The first pass, over the same table as the update.
-template <class Rule, class Weight, class Grad, class Moment, class... Extra>
+template <class Rule, class Weight, class Grad, class Moment, class... Remainder>
 struct Norms {
-  using Columns = Update<Rule, Weight, Grad, Moment, Extra...>;
+  using Columns = Update<Rule, Weight, Grad, Moment, Remainder...>;
   static constexpr int kColumns = Columns::kColumns;
 
   // The coming step's, at a learning rate of one.
@@ -36,8 +36,8 @@ struct Norms {
 
   struct WeightSquared {
     SPEED_INLINE float operator()(const Weight& weight, const Grad&, const Moment&, const Moment&,
-                                  const Extra&... extra) const {
-      const float w = load(weight, extra...);
+                                  const Remainder&... remainder) const {
+      const float w = load(weight, remainder...);
       return w * w;
     }
   };
@@ -48,9 +48,9 @@ struct Norms {
     float scale;
 
     SPEED_INLINE float operator()(const Weight& weight, const Grad& grad, Moment m, Moment v,
-                                  const Extra&... extra) const {
+                                  const Remainder&... remainder) const {
       const float g = clamped(load(grad) * scale, options.grad_limit);
-      const float direction = Adam::change(options, rates, g, m, v) + options.weight_decay * load(weight, extra...);
+      const float direction = Adam::change(options, rates, g, m, v) + options.weight_decay * load(weight, remainder...);
       return direction * direction;
     }
   };
@@ -60,7 +60,7 @@ struct Norms {
   static SPEED_INLINE void with_arrays(const Chunk<kColumns>& chunk, const F& f) {
     f(chunk.template column<const Weight>(Columns::kWeight), chunk.template column<const Grad>(Columns::kGrad),
       chunk.template column<const Moment>(Columns::kMoment), chunk.template column<const Moment>(Columns::kMoment + 1),
-      chunk.template column<const Extra>(Columns::kExtra)...);
+      chunk.template column<const Remainder>(Columns::kRemainder)...);
   }
 };
 

@@ -1,4 +1,5 @@
-// An fp32 master held as a 16-bit weight plus an extra. speed_strategy/ops/optim/master_weights.py defines the two formats.
+// An fp32 master weight, held as a 16-bit weight plus a master remainder. speed_strategy/ops/optim/master_weights.py
+// defines the two formats.
 #pragma once
 #include "common/numeric.h"
 
@@ -20,15 +21,15 @@ SPEED_INLINE void store(bf16& weight, i16& remainder, float master) {
 
 // A master that no longer rounds to its weight is stale: the user has written to the weight.
 SPEED_INLINE float load(const f16& weight, const float& master) {
-  const float whole = master, current = load(weight);
+  const float stored = master, current = load(weight);
   f16 rounded;
-  store(rounded, whole);
-  return rounded.bits == weight.bits ? whole : current;
+  store(rounded, stored);
+  return rounded.bits == weight.bits ? stored : current;
 }
 
-SPEED_INLINE void store(f16& weight, float& extra, float master) {
+SPEED_INLINE void store(f16& weight, float& remainder, float master) {
   store(weight, master);
-  extra = master;
+  remainder = master;
 }
 
 }  // namespace SPEED_TARGET

@@ -22,12 +22,12 @@ SPEED_INLINE float signed_scale(const Options& options, const float* grad_scale)
 SPEED_INLINE float clamped(float g, float limit) { return smaller(larger(g, -limit), limit); }
 
 // The columns are in the order of `tables` in speed_strategy/ops/optim/update.py.
-template <class Rule, class Weight, class Grad, class Moment, class... Extra>
+template <class Rule, class Weight, class Grad, class Moment, class... Remainder>
 struct Update {
   using Options = typename Rule::Options;
   using Rates = typename Rule::Rates;
   static constexpr int kWeight = 0, kGrad = 1, kMoment = 2, kScalar = kMoment + Rule::kMoments;
-  static constexpr int kExtra = kScalar + Rule::kScalars, kColumns = kExtra + int(sizeof...(Extra));
+  static constexpr int kRemainder = kScalar + Rule::kScalars, kColumns = kRemainder + int(sizeof...(Remainder));
   static constexpr bool kAdvances = Rule::kScalars > 0;
 
   template <bool kClampsOrDecaysGrad>
@@ -37,14 +37,14 @@ struct Update {
     float scale;
 
     template <class... Moments>
-    SPEED_INLINE void operator()(Weight& weight, const Grad& grad, Extra&... extra, Moments&... moments) const {
-      const float w = load(weight, extra...);
+    SPEED_INLINE void operator()(Weight& weight, const Grad& grad, Remainder&... remainder, Moments&... moments) const {
+      const float w = load(weight, remainder...);
       float g = load(grad) * scale;
       if constexpr (kClampsOrDecaysGrad) {
         g = clamped(g, options.grad_limit);
         g = options.l2 != 0.0f ? g + options.l2 * w : g;
       }
-      store(weight, extra..., Rule::step(options, rates, w, g, moments...));
+      store(weight, remainder..., Rule::step(options, rates, w, g, moments...));
     }
   };
 
@@ -69,14 +69,14 @@ struct Update {
     }
   }
 
-  // Calls f(weight, grad, extra..., moments...) for each element. Each level of the recursion adds a moment.
+  // Calls f(weight, grad, remainder..., moments...) for each element. Each level of the recursion adds a moment.
   template <class F, class... Moments>
   static SPEED_INLINE void walk(const Chunk<kColumns>& chunk, const F& f, Moments*... moments) {
     if constexpr (int(sizeof...(Moments)) < Rule::kMoments) {
       walk(chunk, f, moments..., chunk.template column<Moment>(kMoment + int(sizeof...(Moments))));
     } else {
       for_each_element(f, chunk.count, chunk.template column<Weight>(kWeight), chunk.template column<const Grad>(kGrad),
-                       chunk.template column<Extra>(kExtra)..., moments...);
+                       chunk.template column<Remainder>(kRemainder)..., moments...);
     }
   }
 

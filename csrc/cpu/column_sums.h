@@ -8,9 +8,9 @@ namespace SPEED_TARGET {
 
 class ColumnSums {
  public:
-  // `scratch` has 12 bytes for each column of each part. Nothing is summed if `result` is absent.
-  ColumnSums(const Matrix& result, double* scratch, i64 rows, i64 part_rows, i64 width)
-      : result_(result), totals_(scratch), rows_(rows), part_rows_(part_rows), width_(width),
+  // `workspace` has 12 bytes for each column of each part. Nothing is summed if `result` is absent.
+  ColumnSums(const Matrix& result, double* workspace, i64 rows, i64 part_rows, i64 width)
+      : result_(result), totals_(workspace), rows_(rows), part_rows_(part_rows), width_(width),
         parts_(divide_up(rows, part_rows)) {}
 
   explicit operator bool() const { return result_.data != nullptr; }

@@ -21,7 +21,7 @@ void update(i64 threads, const Table<Op::kColumns>& table, const typename Op::Op
     update<Op>(threads, table, options, rates, grad_scale, skip);                                   \
   }
 
-// A format is the types of the weight, the gradient, the moments and any extra.
+// A format is the types of the weight, the gradient, the moments and any master remainder.
 #define SPEED_FORMAT(KERNEL, name, Loop, Rule, ...) \
   using Op_##name = Loop<Rule, __VA_ARGS__>;        \
   KERNEL(name, Op_##name)

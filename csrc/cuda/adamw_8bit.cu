@@ -23,21 +23,21 @@ SPEED_INLINE float scale_of_team(const Pack<float, kOwn>& own) {
   return block_max<kTeam>(scale_for(largest));
 }
 
-template <class Weight, class Grad, class Moment, class... Extra>
-struct BlockUpdate : Blocks<Adam8bit, Weight, Grad, Moment, Extra...> {
-  using Op = Blocks<Adam8bit, Weight, Grad, Moment, Extra...>;
+template <class Weight, class Grad, class Moment, class... Remainder>
+struct BlockUpdate : Blocks<Adam8bit, Weight, Grad, Moment, Remainder...> {
+  using Op = Blocks<Adam8bit, Weight, Grad, Moment, Remainder...>;
   using Run = Chunk<Op::kColumns>;
 
   static SPEED_INLINE void update(const Run& chunk, const Adam::Options& options, Adam8bit::Rates rates,
                                   const float* grad_scale) {
     walk(chunk, {options, rates, signed_scale(options, grad_scale)}, chunk.template column<Weight>(Op::kWeight),
          chunk.template column<const Grad>(Op::kGrad), chunk.template column<i8>(Op::kMCodes),
-         chunk.template column<u8>(Op::kRootCodes), chunk.template column<Extra>(Op::kExtra)...);
+         chunk.template column<u8>(Op::kRootCodes), chunk.template column<Remainder>(Op::kRemainder)...);
   }
 
   static SPEED_INLINE void walk(const Run& chunk, const typename Op::Element& element, Weight* weight, const Grad* grad,
-                                i8* m_codes, u8* root_codes, Extra*... extra) {
-    const bool aligned = are_aligned<kOwn>(weight, grad, m_codes, root_codes, extra...);
+                                i8* m_codes, u8* root_codes, Remainder*... remainder) {
+    const bool aligned = are_aligned<kOwn>(weight, grad, m_codes, root_codes, remainder...);
     // Threads past the end go round too, since shuffles need whole warps.
     for (int start = 0; start < chunk.count; start += kThreads * kOwn) {
       const int first = start + threadIdx.x * kOwn, count = chunk.count - first;
@@ -47,7 +47,7 @@ struct BlockUpdate : Blocks<Adam8bit, Weight, Grad, Moment, Extra...> {
         const typename Op::Step step{element, Op::scale(chunk, Op::kMScales, first),
                                      Op::scale(chunk, Op::kRootScales, first)};
         for_own_elements(step, count, packed, weight + first, grad + first, static_cast<const i8*>(m_codes) + first,
-                         static_cast<const u8*>(root_codes) + first, m.values, root.values, (extra + first)...);
+                         static_cast<const u8*>(root_codes) + first, m.values, root.values, (remainder + first)...);
       }
       // All of a team have read the old scales once they are past this.
       const float m_scale = scale_of_team(m), root_scale = scale_of_team(root);

@@ -18,7 +18,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const auto chunk = table.chunk();
   const Op::DirectionSquared direction{options, rates[chunk.row_index], signed_scale(options, grad_scale)};
   Two sum{};
-  const auto add = [&](const auto&... values) { sum = sum + Two{Op::WeightSquared{}(values...), direction(values...)}; };
+  const auto add = [&](const auto&... values) {
+    sum = sum + Two{Op::WeightSquared{}(values...), direction(values...)};
+  };
   Op::with_arrays(chunk, [&](const auto*... arrays) { for_each_element(add, chunk.count, arrays...); });
   sum = block_sum(sum);
   if (threadIdx.x == 0) sums[blockIdx.x] = sum;

@@ -6,11 +6,11 @@ using namespace gpu;
 // A block takes every gridDim.x-th group of rows, so that it has one row of partial sums to write for all of them.
 // Sums says whether the weight or the bias needs a gradient; `for_weight` and `for_bias` are [gridDim.x, width].
 template <class Copy, class Input, class Output, class Parameter, bool Centered, bool Sums, int N, int Threads,
-          int Packs, bool Whole>
+          int Packs, bool OneTile>
 SPEED_INLINE void differentiate(const NormBackward& a, float* for_weight, float* for_bias) {
-  using Row = Team<N, Threads, Packs, Whole>;
+  using Row = Team<N, Threads, Packs, OneTile>;
   // The sums leave registers for few blocks, so where there is room, each reads a row ahead to keep memory busy.
-  constexpr bool kReadsAhead = Whole && Packs * N <= 16;
+  constexpr bool kReadsAhead = OneTile && Packs * N <= 16;
   const auto* all_statistics = static_cast<const RowStatistics*>(a.statistics.data);
   const i64 step = i64(gridDim.x) * Row::kPerBlock, first_row = i64(blockIdx.x) * Row::kPerBlock;
   const i64 partial = blockIdx.x * a.width;
@@ -24,11 +24,11 @@ SPEED_INLINE void differentiate(const NormBackward& a, float* for_weight, float*
   const auto read_next = [&](i64 row) {
     row = smaller(row, a.rows - 1);
     next_statistics = all_statistics[row];
-    if (!Whole) return;
+    if (!OneTile) return;
     next_x = Row::template read_tile<Input>(a.input, row, 0, a.width);
     next_dy = Row::template read_tile<Output>(a.grad_output, row, 0, a.width);
   };
-  if (Whole) weight = Row::template read_tile_or<Parameter>(1.0f, a.weight, 0, 0, a.width);
+  if (OneTile) weight = Row::template read_tile_or<Parameter>(1.0f, a.weight, 0, 0, a.width);
   if (kReadsAhead) read_next(first_row + Row::index());
 
   for (i64 group = first_row; group < a.rows; group += step) {
@@ -38,14 +38,14 @@ SPEED_INLINE void differentiate(const NormBackward& a, float* for_weight, float*
     if (!kReadsAhead) read_next(row);
     const RowStatistics statistics = next_statistics;
     typename Row::template Tile<Input> passed;
-    if (Whole) {
+    if (OneTile) {
       x = next_x;
       dy = next_dy;
       passed = Row::template read_tile_or<Input>(0.0f, a.grad_total, row, 0, width);
     }
     if (kReadsAhead && group + step < a.rows) read_next(wanted_row + step);
     const auto fetch = [&](auto start) {
-      if (Whole) return;
+      if (OneTile) return;
       x = Row::template read_tile<Input>(a.input, row, start, width);
       dy = Row::template read_tile<Output>(a.grad_output, row, start, width);
       weight = Row::template read_tile_or<Parameter>(1.0f, a.weight, 0, start, width);
@@ -72,7 +72,7 @@ SPEED_INLINE void differentiate(const NormBackward& a, float* for_weight, float*
           weight_sums[p][i] = multiply_add(dy[p][i], normal(i), weight_sums[p][i]);
           bias_sums[p][i] += dy[p][i];
         }
-        if (Sums && !Whole) {
+        if (Sums && !OneTile) {
           add_in_memory(for_weight, column, [&](int i) { return dy[p][i] * normal(i); });
           if (Centered) add_in_memory(for_bias, column, [&](int i) { return dy[p][i]; });
         }
@@ -85,7 +85,7 @@ SPEED_INLINE void differentiate(const NormBackward& a, float* for_weight, float*
     const float mean_grad = sums.first / float(a.width), mean_product = sums.second / float(a.width);
     Row::for_each_tile(width, [&](auto start) {
       fetch(start);
-      if (!Whole) passed = Row::template read_tile_or<Input>(0.0f, a.grad_total, row, start, width);
+      if (!OneTile) passed = Row::template read_tile_or<Input>(0.0f, a.grad_total, row, start, width);
       Row::for_each_pack(start, width, [&](int p, auto column) {
         const auto dx = [&](int i) {
           const float normal = statistics.normalize<Centered>(x[p][i]), grad = dy[p][i] * weight[p][i];
@@ -97,7 +97,7 @@ SPEED_INLINE void differentiate(const NormBackward& a, float* for_weight, float*
     });
   }
 
-  if constexpr (Sums && Whole) {
+  if constexpr (Sums && OneTile) {
 #pragma unroll
     for (int p = 0; p < Packs; ++p) {
       const int start = p * Threads * N;

@@ -5,9 +5,9 @@ using namespace gpu;
 
 // Sum is the type of input + residual, which is what gets normalised. Without a residual it is Input.
 template <class Input, class Sum, class Output, class Parameter, bool Centered, bool Adds, int N, int Threads,
-          int Packs, bool Whole>
+          int Packs, bool OneTile>
 SPEED_INLINE void normalize(const NormForward& a, float eps) {
-  using Row = Team<N, Threads, Packs, Whole>;
+  using Row = Team<N, Threads, Packs, OneTile>;
   const i64 wanted_row = i64(blockIdx.x) * Row::kPerBlock + Row::index();
   // A team past the last row writes nothing, but has to take part in the reductions.
   const i64 row = smaller(wanted_row, a.rows - 1), width = wanted_row < a.rows ? a.width : 0;
@@ -22,11 +22,11 @@ SPEED_INLINE void normalize(const NormForward& a, float eps) {
         write(a.total, row, column, x[p]);
       });
     });
-  } else if constexpr (Whole) {
+  } else if constexpr (OneTile) {
     x = Row::template read_tile<Sum>(a.input, row, 0, width);
   }
   const auto fetch = [&](auto start) {
-    if (!Whole) x = Row::template read_tile<Sum>(Adds ? a.total : a.input, row, start, width);
+    if (!OneTile) x = Row::template read_tile<Sum>(Adds ? a.total : a.input, row, start, width);
   };
 
   // `add(value, sum)` gives the next sum.

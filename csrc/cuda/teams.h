@@ -4,9 +4,9 @@
 
 namespace gpu {
 
-// A team of Threads threads takes a row, a tile at a time. Each thread holds Packs packs of N elements of a tile. If a
-// row is Whole, it is one tile, and stays in registers between the passes over it.
-template <int N, int Threads, int Packs, bool Whole>
+// A team of Threads threads takes a row, a tile at a time. Each thread holds Packs packs of N elements of a tile. With
+// OneTile, a row fits in one tile, and stays in registers between the passes over it.
+template <int N, int Threads, int Packs, bool OneTile>
 struct Team {
   static constexpr int kPerBlock = kThreads / Threads, kTile = N * Threads * Packs;
 
@@ -21,7 +21,7 @@ struct Team {
 
   template <class F>
   static SPEED_INLINE void for_each_tile(i64 width, const F& f) {
-    if constexpr (Whole) {
+    if constexpr (OneTile) {
       f(0);
     } else {
       for (i64 start = 0; start < width; start += kTile) f(start);

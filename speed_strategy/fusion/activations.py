@@ -82,7 +82,7 @@ def gate_and_project(kind: Kind, input: Tensor, up: Tensor, linear: Any) -> Any:
     plain = type(linear) is nn.Linear and installed(linear) is None and linear.bias is None and unobserved(linear)
     if plain and pays_in_memory(input) and torch.is_grad_enabled():
         weight = linear.weight
-        # Each look at a guarded parameter would pass through Python.
+        # Otherwise each read of a split or sharded parameter's attribute would run its __torch_function__.
         with torch._C.DisableTorchFunctionSubclass():
             suits = weight.requires_grad and not needs_reference(input, weight)
             suits = suits and input.dtype == (autocast_dtype(input.device) or weight.dtype)

@@ -82,7 +82,7 @@ class Fp8Layer:
 
     def outputs_for(self, features: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> int:
         """The layer's number of outputs, or 0 unless it takes so many inputs and would work in 16 bits."""
-        # Each look at a guarded parameter would pass through Python.
+        # Otherwise each read of a split or sharded parameter's attribute would run its __torch_function__.
         with torch._C.DisableTorchFunctionSubclass():
             if needs_reference(input, weight, bias) or weight.ndim != 2 or weight.device != input.device:
                 return 0

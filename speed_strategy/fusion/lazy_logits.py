@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from speed_strategy import ops
 from speed_strategy.fusion.logit_views import View
-from speed_strategy.ops.core.autocast import autocast_dtype
-from speed_strategy.ops.core.library import without_autocast
+from speed_strategy.ops.core.autocast import autocast_dtype, without_autocast
 from speed_strategy.ops.core.stand_ins import METADATA, make_stand_in
 
 _LOSS_SIGNATURE = inspect.signature(F.cross_entropy)
@@ -78,7 +77,7 @@ class _Value:
 
 
 class _Link(torch.autograd.Function):
-    """Gives lazy logits a place in the graph, for callers that pass by __torch_function__, as custom Functions do."""
+    """Gives lazy logits a place in the graph, for callers that bypass __torch_function__, as custom Functions do."""
 
     @staticmethod
     def forward(ctx: Any, view: View, value: _Value, *operands: Tensor) -> Tensor:
@@ -138,7 +137,7 @@ class LazyLogits(Tensor):
                 return result
         return _with_values(func, args, kwargs)
 
-    # C++ callers pass by __torch_function__.
+    # C++ callers bypass __torch_function__.
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _with_values(func, args, kwargs or {})

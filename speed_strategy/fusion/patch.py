@@ -7,13 +7,12 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules import module as module_globals
 
-from speed_strategy.ops.core.tensors import KERNEL_DTYPES
+from speed_strategy.ops.core.tensors import KERNEL_DTYPES, PLAIN_TYPES
 
 _FUSION = "_speed_fusion"
-_PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def unobserved(*modules: nn.Module) -> bool:
 def is_plain(value: Any) -> bool:
     """Whether a value is an ordinary tensor that there are kernels for."""
     return (
-        type(value) in _PLAIN_TYPES
+        type(value) in PLAIN_TYPES
         and value.dtype in KERNEL_DTYPES
         and (value.is_cuda or value.is_cpu)
         and value.layout == torch.strided

@@ -1,6 +1,8 @@
-"""Finds the norms whose output goes only into linear layers.
+"""Finds the norms whose output goes only into linear layers, so that under autocast the norm may write 16 bits.
 
-Under autocast each of those layers would make and keep its own 16-bit copy of it, so the norm may as well write one.
+Otherwise each of those layers casts the fp32 output and saves its own copy: five in a Llama block, where two will do.
+That adds a fifth to the block's saved activations, and eleven kernels to its forward and backward.
+
 The parent's source is read rather than run, which covers every branch. Without source, nothing is found.
 """
 
@@ -34,11 +36,15 @@ class Readers:
     path: list[tuple[nn.Module, str, nn.Module, type]] = field(default_factory=list)
 
     def only_multiply(self) -> bool:
-        """False once one has been replaced, by a LoRA layer for instance, or hooked, and for other callers."""
+        """Whether this call's output reaches only the linear layers that the source showed.
+
+        It doesn't if the norm's caller isn't the forward that was read, as when user code calls the norm itself, or if
+        a module on the path has since been hooked or replaced, by a LoRA layer for instance.
+        """
         frame: Any = sys._getframe(1)
         while frame.f_globals.get("__name__", "").startswith(_BETWEEN_CALLER_AND_NORM):
             frame = frame.f_back
-        # By its place, which a copy with fused residual connections shares.
+        # Compare file and line, since residuals.py runs a recompiled copy of the forward.
         code, caller = frame.f_code, self.caller
         if (code.co_firstlineno, code.co_filename) != (caller.co_firstlineno, caller.co_filename) and (
             code.co_filename != REWRITTEN

@@ -48,7 +48,7 @@ def _rewrite(code: CodeType, file: str, norms: frozenset[str]) -> CodeType | Non
     `file` is for the cache, since code from two files may be equal.
     """
     try:
-        # The whole file, since its imports and classes affect how a method compiles.
+        # Parse the entire file, since its imports and classes affect how a method compiles.
         tree = ast.parse("".join(inspect.findsource(code)[0]))
         # A notebook's cell may parse and yet not compile as a module, as with an `await` outside any function.
         if code != _compiled(tree, code):

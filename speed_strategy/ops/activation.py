@@ -6,15 +6,8 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU, reference, run_backward, run_forward
-from speed_strategy.ops.core.library import (
-    check_last_dimension,
-    check_shape,
-    check_tensors,
-    define,
-    is_transformed,
-    needs_reference,
-    reference_gradients,
-)
+from speed_strategy.ops.core.checks import check_last_dimension, check_shape, check_tensors
+from speed_strategy.ops.core.library import define, is_transformed, needs_reference, reference_gradients
 from speed_strategy.ops.core.tensors import new_like
 
 

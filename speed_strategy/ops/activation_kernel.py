@@ -15,13 +15,13 @@ from speed_strategy.ops.core.tensors import (
     as_matrices,
     as_rows,
     cpu_part_rows,
-    cpu_scratch,
+    cpu_workspace,
     describe,
     divide_up,
     pack_width,
     run_plan,
     sample,
-    sum_scratch,
+    sum_workspace,
     widened,
     words,
 )
@@ -129,9 +129,10 @@ def _forward_cpu(kernel: CpuKernel, t: ActivationForward, kind: int) -> Plan:
 def _backward_cpu(kernel: CpuKernel, t: ActivationBackward, kind: int) -> Plan:
     rows, width = _size(t)
     part_rows = cpu_part_rows(rows, width, summed=t.grad_bias is not None)
-    scratch = cpu_scratch(t.grad_bias, rows, part_rows)
+    workspace = cpu_workspace(t.grad_bias, rows, part_rows)
     struct = describe(t, width, rows, width, kind)
-    return run_plan(struct, t, kernel.prepare(struct, part_rows, scratch, elements=4 * rows * width), scratch=[scratch])
+    launch = kernel.prepare(struct, part_rows, workspace, elements=4 * rows * width)
+    return run_plan(struct, t, launch, workspaces=[workspace])
 
 
 def _specialize(t: Tensors, kind: int) -> Variant:
@@ -169,12 +170,12 @@ def _forward_cuda(module: CudaModule, t: ActivationForward, kind: int) -> Plan:
 
 def _backward_cuda(module: CudaModule, t: ActivationBackward, kind: int) -> Plan:
     struct, grid = _cut(module, t, kind, summed=t.grad_bias is not None)
-    partials, blocks = sum_scratch(t.grad_bias, grid.parts), grid.parts * grid.strips
+    partials, blocks = sum_workspace(t.grad_bias, grid.parts), grid.parts * grid.strips
     launches = [module.prepare("activation_backward", struct, words(*grid[:3]), partials, blocks=blocks)]
     if t.grad_bias is not None:
         blocks = divide_up(t.grad_bias.numel(), WARP)
         launches.append(module.prepare("activation_sums", struct, partials, grid.parts, blocks=blocks))
-    return run_plan(struct, t, *launches, scratch=[partials])
+    return run_plan(struct, t, *launches, workspaces=[partials])
 
 
 def _example_tensors(variant: Any, device: torch.device) -> ActivationBackward:

@@ -116,14 +116,18 @@ def _native(op: Op, variant: Variant, device: torch.device) -> Callable[..., Any
 
 
 def _check(op: Op, variant: Variant, device: torch.device, module: CudaModule) -> None:
-    actual = op.cuda.example(functools.partial(op.cuda.launch, module), variant, device)
-    expected = op.cuda.example(op.reference, variant, device)
+    check_kernel(op, functools.partial(op.cuda.launch, module), variant, device)
+
+
+def check_kernel(op: Op, kernel: Callable[..., Any], variant: Variant, device: torch.device) -> None:
+    """Raise a KernelError unless the kernel gives the reference's results on the op's example."""
+    actual, expected = (op.cuda.example(run, variant, device) for run in (kernel, op.reference))
     try:
         torch.testing.assert_close(actual, expected)
     except AssertionError as error:
-        kernel = f"{op.name}<{', '.join(template_arguments(variant))}>"
+        name = f"{op.name}<{', '.join(template_arguments(variant))}>"
         detail = " ".join(str(error).split())
-        raise KernelError(f"{kernel} gave a wrong result on this GPU, which is a bug to report: {detail}") from error
+        raise KernelError(f"{name} gave a wrong result on {device}, which is a bug to report: {detail}") from error
 
 
 def _report_fallback(name: str, device: torch.device, reason: str) -> None:

@@ -39,7 +39,7 @@ def cpu_multiplies_bf16() -> bool:
 
 @contextmanager
 def widened_products() -> Iterator[None]:
-    """It holds for all threads, and does nothing on a CPU with bf16 instructions. Uses may overlap."""
+    """Run bf16 products in fp32 on all threads, unless the CPU has bf16 instructions. Uses may overlap."""
     global _users
     if not _libraries and not cpu_multiplies_bf16():
         _libraries.append(library := torch.library.Library("aten", "IMPL"))
@@ -91,7 +91,7 @@ def _in_fp32(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return op(*map(_wide, args), **{name: _wide(value) for name, value in kwargs.items()})
 
 
-def _whole(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _in_one_piece(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     results = _in_fp32(op, *args, **kwargs)
     if isinstance(results, Tensor):
         return results.bfloat16()
@@ -106,7 +106,7 @@ def _attention(op: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tenso
 def _tiled(op: Callable[..., Any], *operands: Tensor, **factors: Any) -> Tensor:
     *added, left, right = operands
     if left.ndim != 2 or max(len(left), right.shape[1]) <= _TILE:
-        return _whole(op, *operands, **factors)
+        return _in_one_piece(op, *operands, **factors)
     out = left.new_empty(len(left), right.shape[1])
     added = [each.expand_as(out) for each in added]
     for rows in _spans(len(left), _TILE):
@@ -122,7 +122,7 @@ def _batched(op: Callable[..., Any], *operands: Tensor, **factors: Any) -> Tenso
     rows, columns = left.shape[-2], right.shape[-1]
     at_a_time = max(1, _TILE**2 // max(rows * columns, left.shape[-1] * max(rows, columns)))
     if left.ndim != 3 or len(left) <= at_a_time:
-        return _whole(op, *operands, **factors)
+        return _in_one_piece(op, *operands, **factors)
     out = left.new_empty(len(left), rows, columns)
     operands = (*(each.expand_as(out) for each in added), left, right)
     for matrices in _spans(len(left), at_a_time):
@@ -148,8 +148,8 @@ _KERNELS: dict[str, tuple[Callable[..., bool], Callable[..., Any]]] = {
     "addmm": (_product_pays, _tiled),
     "bmm": (_product_pays, _batched),
     "baddbmm": (_product_pays, _batched),
-    "convolution": (_convolution_pays, _whole),
-    "convolution_backward": (_convolution_pays, _whole),
+    "convolution": (_convolution_pays, _in_one_piece),
+    "convolution_backward": (_convolution_pays, _in_one_piece),
     "_scaled_dot_product_flash_attention_for_cpu": (_attention_pays, _attention),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": (_attention_pays, _whole),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (_attention_pays, _in_one_piece),
 }

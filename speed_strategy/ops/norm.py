@@ -5,15 +5,8 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from speed_strategy.ops.core.library import (
-    check_last_dimension,
-    check_shape,
-    check_tensors,
-    define,
-    is_transformed,
-    needs_reference,
-    reference_gradients,
-)
+from speed_strategy.ops.core.checks import check_last_dimension, check_shape, check_tensors
+from speed_strategy.ops.core.library import define, is_transformed, needs_reference, reference_gradients
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES, new_like
 from speed_strategy.ops.norm_kernel import reference, run_backward, run_forward
 

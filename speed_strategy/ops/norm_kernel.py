@@ -14,13 +14,13 @@ from speed_strategy.ops.core.tensors import (
     as_matrices,
     as_rows,
     cpu_part_rows,
-    cpu_scratch,
+    cpu_workspace,
     describe,
     divide_up,
     pack_width,
     run_plan,
     sample,
-    sum_scratch,
+    sum_workspace,
     widened,
 )
 from speed_strategy.ops.native.cpu import CpuKernel
@@ -126,9 +126,10 @@ def _forward_cpu(kernel: CpuKernel, t: NormForward, eps: float, centered: bool) 
 def _backward_cpu(kernel: CpuKernel, t: NormBackward, centered: bool) -> Plan:
     rows, width = _size(t.input)
     part_rows = cpu_part_rows(rows, width, summed=t.grad_weight is not None or t.grad_bias is not None)
-    scratch = [cpu_scratch(grad, rows, part_rows) for grad in (t.grad_weight, t.grad_bias)]
+    workspaces = [cpu_workspace(grad, rows, part_rows) for grad in (t.grad_weight, t.grad_bias)]
     struct = describe(t, width, rows, width, centered)
-    return run_plan(struct, t, kernel.prepare(struct, part_rows, *scratch, elements=4 * rows * width), scratch=scratch)
+    launch = kernel.prepare(struct, part_rows, *workspaces, elements=4 * rows * width)
+    return run_plan(struct, t, launch, workspaces=workspaces)
 
 
 class _Team(NamedTuple):
@@ -137,7 +138,7 @@ class _Team(NamedTuple):
     pack: int
     threads: int
     packs: int
-    whole: bool
+    one_tile: bool
 
 
 @functools.cache
@@ -191,18 +192,18 @@ def _backward_cuda(module: CudaModule, t: NormBackward, centered: bool) -> Plan:
     rows, width = _size(t.input)
     struct = describe(t, width, rows, width, centered)
     blocks = min(_row_groups(module, rows), module.resident_blocks("norm_backward"))
-    partials = [sum_scratch(grad, blocks) for grad in (t.grad_weight, t.grad_bias)]
+    partials = [sum_workspace(grad, blocks) for grad in (t.grad_weight, t.grad_bias)]
     summed = sum(partial is not None for partial in partials)
     gradients = module.prepare("norm_backward", struct, *partials, blocks=blocks)
     sums = module.prepare("norm_sums", struct, *partials, blocks, blocks=summed * divide_up(width, WARP))
-    return run_plan(struct, t, gradients, sums, scratch=partials)
+    return run_plan(struct, t, gradients, sums, workspaces=partials)
 
 
 def _example_maker(variant: Any, device: torch.device) -> tuple[Callable[[torch.dtype, int], Tensor], int]:
     """A source of matrices whose last block, tile and pack of threads are all partly filled, and their rows."""
     team = _Team(*variant[-4:])
     rows = THREADS // team.threads + 1
-    width = team.pack * (team.threads * team.packs * (1 if team.whole else 2) - 1)
+    width = team.pack * (team.threads * team.packs * (1 if team.one_tile else 2) - 1)
     return lambda dtype, seed: sample(rows * width, dtype, device, seed=seed).view(rows, width), rows
 
 

@@ -6,14 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speed_strategy.ops.core.library import (
-    check_shape,
-    check_tensors,
-    define,
-    is_transformed,
-    needs_reference,
-    reference_gradients,
-)
+from speed_strategy.ops.core.checks import check_shape, check_tensors
+from speed_strategy.ops.core.library import define, is_transformed, needs_reference, reference_gradients
 from speed_strategy.ops.rotation_kernel import reference, run_rotation
 
 
@@ -49,9 +43,8 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     if cos.dtype != sin.dtype:
         cos, sin = cos.float(), sin.float()
     if query.dtype != key.dtype:
-        return _ROTARY(query, query[:, :0], cos, sin, False, None)[0], _ROTARY(key, key[:, :0], cos, sin, False, None)[
-            0
-        ]
+        query, key = (_ROTARY(heads, heads[:, :0], cos, sin, False, None)[0] for heads in (query, key))
+        return query, key
     return _ROTARY(query, key, cos, sin, False, None)
 
 

@@ -1,4 +1,6 @@
 import dataclasses
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from speed_strategy.ops import FusedAdamW
 from speed_strategy.ops.backend import FallbackWarning, describe_kernels
 from speed_strategy.ops.native.cuda import CudaLibrary
 from speed_strategy.ops.native.interface import KernelError
+from speed_strategy.ops.native.source import ROOT
 from speed_strategy.ops.optim.grad_norm import sum_of_squares
 
 ONES = [torch.ones(5)]
@@ -102,3 +105,9 @@ def test_broken_kernel_falls_back_and_is_not_cached(monkeypatch, cache, emulated
         assert [sum_of_squares(ONES), sum_of_squares(ONES)] == [5, 5]
     assert emulated_gpu.compiles == 1
     assert not cache.exists()
+
+
+def test_every_op_with_a_kernel_file_is_listed_in_a_new_process():
+    code = "from speed_strategy.ops.core.verification import all_ops; print(*(op.name for op in all_ops()))"
+    listed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert sorted(listed) == sorted(file.stem for file in ROOT.glob("cuda/*.cu"))

@@ -14,7 +14,7 @@ namespace {
 constexpr i64 kTile = 512;
 using Reader = TileReader<kTile>;
 
-// A task's share of the matrix.
+// A task's part of the matrix.
 struct Patch {
   i64 part, first_row, end_row, begin, end;
 
@@ -167,9 +167,9 @@ SPEED_KERNEL(activation_forward)(i64 threads, const ActivationForward& a) {
   for_each_patch(threads, a.rows, divide_up(kTaskElements, a.width), a.width, [&](const Patch& p) { run(a, p); });
 }
 
-SPEED_KERNEL(activation_backward)(i64 threads, const ActivationBackward& a, i64 part_rows, double* scratch) {
+SPEED_KERNEL(activation_backward)(i64 threads, const ActivationBackward& a, i64 part_rows, double* workspace) {
   const auto run = a.kind == kSilu ? &backward<kSilu> : a.kind == kGelu ? &backward<kGelu> : &backward<kGeluTanh>;
-  const ColumnSums bias_sums(a.grad_bias, scratch, a.rows, part_rows, a.width);
+  const ColumnSums bias_sums(a.grad_bias, workspace, a.rows, part_rows, a.width);
   for_each_patch(threads, a.rows, part_rows, a.width, [&](const Patch& p) { run(a, bias_sums, p); });
   bias_sums.finish(threads);
 }

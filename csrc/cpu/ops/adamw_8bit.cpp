@@ -3,9 +3,9 @@
 
 namespace SPEED_TARGET {
 
-template <class Rule, class Weight, class Grad, class Moment, class... Extra>
-struct BlockUpdate : Blocks<Rule, Weight, Grad, Moment, Extra...> {
-  using Op = Blocks<Rule, Weight, Grad, Moment, Extra...>;
+template <class Rule, class Weight, class Grad, class Moment, class... Remainder>
+struct BlockUpdate : Blocks<Rule, Weight, Grad, Moment, Remainder...> {
+  using Op = Blocks<Rule, Weight, Grad, Moment, Remainder...>;
   using Run = Chunk<Op::kColumns>;
 
   static SPEED_INLINE void update(const Run& chunk, const Adam::Options& options, typename Rule::Rates rates,
@@ -25,7 +25,7 @@ struct BlockUpdate : Blocks<Rule, Weight, Grad, Moment, Extra...> {
     for_each_element(typename Op::Step{element, m_scale, root_scale}, count,
                      chunk.template column<Weight>(Op::kWeight) + first,
                      chunk.template column<const Grad>(Op::kGrad) + first, m_codes, root_codes, m, root,
-                     (chunk.template column<Extra>(Op::kExtra) + first)...);
+                     (chunk.template column<Remainder>(Op::kRemainder) + first)...);
     i32 largest_m = 0, largest_root = 0;
     for (int i = 0; i < count; ++i) {
       largest_m = larger(largest_m, magnitude_bits(m[i]));

@@ -1,5 +1,7 @@
 """What autocast does to the operands of a matrix product."""
 
+import contextlib
+
 import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
@@ -9,6 +11,13 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """None where autocast is off."""
     kind = device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
+    """A context in which torch's ops on this device keep the dtypes that they are given."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def is_linear_layer(module: nn.Module) -> bool:

@@ -1,9 +1,5 @@
-"""Checks of the public functions' arguments. A kernel trusts the shapes that it is given.
+"""Registers ops with torch's dispatcher, so that autograd, torch.compile and dispatch modes know them."""
 
-MERGED: Registers ops with torch's dispatcher, so that autograd, torch.compile and dispatch modes know them.
-"""
-
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,49 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from speed_strategy.ops.core.tensors import KERNEL_DTYPES
+from speed_strategy.ops.core.autocast import without_autocast
+from speed_strategy.ops.core.tensors import KERNEL_DTYPES, PLAIN_TYPES
 
+_NAMESPACE = "speed_strategy"
+_LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
 
-def check_tensors(function: str, **tensors: Tensor | None) -> None:
-    """All are floating-point, dense and on the first one's device."""
-    first = None
-    for name, tensor in tensors.items():
-        if tensor is None and first is not None:
-            continue
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{function} needs a tensor as {name}, but got {type(tensor).__name__}.")
-        if not tensor.dtype.is_floating_point:
-            raise TypeError(f"{function} needs a floating-point {name}, but it is {tensor.dtype}. Cast it first.")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise TypeError(f"{function} needs a dense {name}, but it is sparse or nested. Convert it first.")
-        if first is None:
-            first, device = name, tensor.device
-        elif tensor.device != device:
-            raise ValueError(
-                f"{function} got {first} on {device} but {name} on {tensor.device}. Move them to one device."
-            )
-
-
-def check_shape(function: str, name: str, tensor: Tensor | None, shape: Sequence[int], meaning: str) -> None:
-    if tensor is not None and tensor.shape != shape:
-        raise ValueError(f"{function} needs {name} of shape {list(shape)}, {meaning}, but got {list(tensor.shape)}.")
-
-
-def check_last_dimension(function: str, input: Tensor, **vectors: Tensor | None) -> None:
-    """Each of `vectors` has one value for each place in the last dimension of `input`."""
-    shape = input.shape
-    if not shape:
-        raise ValueError(f"{function} works along the last dimension, but input has none. Add one with unsqueeze.")
-    for name, vector in vectors.items():
-        if vector is not None:
-            check_shape(function, name, vector, (shape[-1],), "the last dimension of input")
-
-
-NAMESPACE = "speed_strategy"
-
-_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # The dispatch keys that a thread has on when nothing is watching it.
 _KEYS, _KEY = torch._C.DispatchKeySet, torch._C.DispatchKey
 _USUAL_KEYS = _KEYS(_KEY.BackendSelect).raw_repr() | _KEYS(_KEY.ADInplaceOrView).raw_repr()
@@ -84,8 +43,8 @@ def define(
     # Where a compiled function gives up and runs eagerly, Dynamo would otherwise try to trace the launch code.
     registered = torch.compiler.disable(_without_nones(kernel))
     _LIBRARY.impl(name, registered, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{NAMESPACE}::{name}", _without_nones(fake), lib=_LIBRARY)
-    op = getattr(getattr(torch.ops, NAMESPACE), name).default
+    torch.library.register_fake(f"{_NAMESPACE}::{name}", _without_nones(fake), lib=_LIBRARY)
+    op = getattr(getattr(torch.ops, _NAMESPACE), name).default
     tensors = [index for index, argument in enumerate(op._schema.arguments) if "Tensor" in str(argument.type)]
 
     def below_autograd(*arguments: Any) -> Any:
@@ -147,7 +106,7 @@ def _is_ordinary(arguments: Sequence[Any], tensors: Sequence[int]) -> bool:
     for index in tensors:
         tensor = arguments[index]
         if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES
+            type(tensor) not in PLAIN_TYPES
             or tensor.is_neg()
             or tensor._is_zerotensor()
             # One that has outlived a transform of torch.func is still wrapped, and has no memory of its own.
@@ -182,7 +141,7 @@ def needs_reference(*tensors: Tensor | None) -> bool:
         if tensor.dtype not in KERNEL_DTYPES or tensor.is_meta:
             return True
         kind = type(tensor)
-        if kind not in _PLAIN_TYPES and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if kind not in PLAIN_TYPES and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return True
     return False
 
@@ -240,10 +199,3 @@ def reference_gradients(
 
 def _alias(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
-
-
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
-    """A context in which torch's ops on this device keep the dtypes that they are given."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()

@@ -18,8 +18,8 @@ _MOST_PLANS = 1024
 _plans: dict[tuple, "Plan"] = {}
 
 
-class Scratch(ctypes.c_void_p):
-    """A kernel's argument that points to fp32 memory for partial sums: `parts` for each element of `result`."""
+class Workspace(ctypes.c_void_p):
+    """A kernel's pointer to temporary fp32 memory, such as for partial sums: `parts` for each element of `result`."""
 
     def __init__(self, result: Tensor, parts: int) -> None:
         super().__init__()
@@ -38,19 +38,19 @@ class Plan:
     Attributes:
         struct: The argument that describes the tensors. It has their addresses at `addresses`.
         launches: From the `prepare` of a CPU kernel or a CUDA module.
-        scratch: Those of their arguments that need new memory for each run.
+        workspaces: Those of their arguments that need new memory for each run.
     """
 
     struct: ctypes.Array
     addresses: slice
     launches: Sequence[Callable[[], None]]
-    scratch: Sequence[Scratch | None] = ()
+    workspaces: Sequence[Workspace | None] = ()
 
     def run(self) -> "Plan":
         held = []
-        for scratch in self.scratch:
-            if scratch is not None:
-                held.append(scratch.allocate())
+        for workspace in self.workspaces:
+            if workspace is not None:
+                held.append(workspace.allocate())
         for launch in self.launches:
             launch()
         return self

@@ -1,10 +1,9 @@
-"""What the tensor subclasses that stand in for absent values share.
+"""Stand-ins: tensors that have no memory, and get their values at their first use.
 
-MERGED: Tensors that have no memory, and get it at their first use.
-
-Each kind has a class whose `__torch_function__` serves what it can without values. Some callers pass that by:
-`torch.tensor(t)`, `other.data = t`, TorchScript and C++. So a stand-in also carries a dispatch key that no other tensor
-has, whose kernel gives it its values in place and then runs the op. Code that asks for its address gets an error.
+Sharded parameters, lazy gradients and lazy logits are stand-ins. Each kind is a subclass whose `__torch_function__`
+answers what it can without values. Some callers bypass that: `torch.tensor(t)`, `other.data = t`, TorchScript and C++.
+So a stand-in also carries a dispatch key that no other tensor has, whose kernel gives it its values in place and then
+runs the op. Code that asks for its address gets an error.
 """
 
 import ctypes
@@ -43,7 +42,6 @@ METADATA = frozenset(
     ]
 )  # fmt: skip
 
-
 T = TypeVar("T", bound=Tensor)
 # Gives the true tensor, laid out as its stand-in is.
 Fetch = Callable[[], Tensor]
@@ -52,7 +50,7 @@ Fetch = Callable[[], Tensor]
 _KEY_NAME = "DeferredInit"
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
-WAY_OUT = (
+_NO_ADDRESS = (
     "speed holds no memory for this weight, gradient or logits tensor, and native code has asked for its address. "
     "Pass that code the tensor's .data, or register it as a custom op with torch.library."
 )
@@ -181,14 +179,14 @@ def _source_of(tensor: Tensor) -> _Source | None:
 
 
 def explain(error: BaseException | None) -> str | None:
-    """Builds of torch without CUDA can't be given words of ours for this error."""
-    return WAY_OUT if "Cannot access data pointer of Storage that is invalid" in str(error) else None
+    """Our message for torch's error about a stand-in's address. Builds without CUDA can't raise it themselves."""
+    return _NO_ADDRESS if "Cannot access data pointer of Storage that is invalid" in str(error) else None
 
 
 def _hide_address(storage: torch.UntypedStorage) -> None:
-    """Or else native code would follow a null pointer."""
+    """Make asking for the storage's address an error, since native code would follow a null pointer."""
     if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
-        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, WAY_OUT)
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_ADDRESS)
     else:  # Only CUDA builds have that call. These are the flags that it sets.
         ctypes.memset(storage._cdata + _offset_of_flags(), True, 3)
 

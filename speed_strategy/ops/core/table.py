@@ -111,7 +111,7 @@ class TensorTable:
 def checked_pointers(name: str, tensors: Sequence[Tensor], sizes: list[int], device: torch.device) -> list[int]:
     """The tensors' addresses, once it is certain that a kernel may walk `sizes` elements from each."""
     pointers = list(map(Tensor.data_ptr, tensors))
-    # Whole columns are checked without a loop in Python. The loop finds the tensor to blame, if there is one.
+    # Columns are checked without a loop in Python. The loop finds the tensor to blame, if there is one.
     dense = all(map(Tensor.is_contiguous, tensors)) and list(map(Tensor.numel, tensors)) == sizes
     if dense and all(pointers) and list(map(attrgetter("device"), tensors)).count(device) == len(tensors):
         return pointers

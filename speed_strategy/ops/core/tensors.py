@@ -1,6 +1,6 @@
-"""Ways of walking over tensors that the ops share.
+"""How the ops hand tensors to their kernels, and to their plain-torch references.
 
-MERGED: Hands tensors to kernels as rows: Matrix in csrc/common/matrix.h.
+A kernel that works on rows takes each tensor as a Matrix, from csrc/common/matrix.h: an address, a stride and a dtype.
 """
 
 import ctypes
@@ -10,20 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speed_strategy.ops.core.plans import Plan, Scratch
+from speed_strategy.ops.core.plans import Plan, Workspace
 from speed_strategy.ops.native.interface import ALIGNMENT
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+TYPE_CODES = {dtype: code for code, dtype in enumerate(KERNEL_DTYPES)}
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # Plain torch makes a temporary for each operation, and pieces bound their size. A GPU needs longer ones to stay busy.
 _CPU_PIECE = 1 << 20
 _GPU_PIECE = 1 << 24
 
+# A CPU kernel sums a weight's gradient in parts, each a task. More parts feed more threads, but take more memory.
+_USUAL_PARTS, _MOST_PARTS = 32, 128
+_FEWEST_ROWS, _AMPLE_ROWS = 32, 128
+_TASK_ELEMENTS = 1 << 14
 
-def pieces(tensor: Tensor) -> Iterator[slice]:
-    """Cut a flat tensor's range into slices short enough for plain torch to work on."""
-    length = _CPU_PIECE if tensor.is_cpu else _GPU_PIECE
-    return (slice(start, start + length) for start in range(0, tensor.numel(), length))
+
+def pieces(tensor: Tensor, width: int = 1) -> Iterator[slice]:
+    """Cut a flat tensor, or a matrix of this `width`, into slices short enough for plain torch to work on."""
+    rows = max(1, (_CPU_PIECE if tensor.is_cpu else _GPU_PIECE) // width)
+    return (slice(start, start + rows) for start in range(0, tensor.numel() // width, rows))
 
 
 def memory_order(tensor: Tensor) -> list[int]:
@@ -42,14 +49,6 @@ def sample(numel: int, dtype: torch.dtype, device: torch.device, *, seed: int, o
 def widened(tensor: Tensor) -> Tensor:
     """The tensor in the dtype that references compute in: fp32, or float64 if it is that."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()
-
-
-TYPE_CODES = {dtype: code for code, dtype in enumerate(KERNEL_DTYPES)}
-
-# A CPU kernel sums a weight's gradient in parts, each a task. More parts feed more threads, but take more memory.
-_USUAL_PARTS, _MOST_PARTS = 32, 128
-_FEWEST_ROWS, _AMPLE_ROWS = 32, 128
-_TASK_ELEMENTS = 1 << 14
 
 
 def new_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -87,10 +86,10 @@ def describe(matrices: Iterable[Tensor | None], width: int, *numbers: int) -> ct
 
 
 def run_plan(
-    struct: ctypes.Array, matrices: Sized, *launches: Callable[[], None], scratch: Iterable[Scratch | None] = ()
+    struct: ctypes.Array, matrices: Sized, *launches: Callable[[], None], workspaces: Iterable[Workspace | None] = ()
 ) -> Plan:
     """Run launches that take `struct`, which is what `describe` made of `matrices`."""
-    return Plan(struct, slice(0, 3 * len(matrices), 3), launches, tuple(scratch)).run()
+    return Plan(struct, slice(0, 3 * len(matrices), 3), launches, tuple(workspaces)).run()
 
 
 def words(*numbers: int) -> ctypes.Array:
@@ -134,11 +133,11 @@ def cpu_part_rows(rows: int, width: int, *, summed: bool) -> int:
     return max(enough, _FEWEST_ROWS, min(divide_up(rows, _USUAL_PARTS), _AMPLE_ROWS), divide_up(rows, _MOST_PARTS))
 
 
-def cpu_scratch(result: Tensor | None, rows: int, part_rows: int) -> Scratch | None:
+def cpu_workspace(result: Tensor | None, rows: int, part_rows: int) -> Workspace | None:
     """Room for ColumnSums in csrc/cpu/column_sums.h: a double and a float for each column of each part."""
-    return sum_scratch(result, 3 * divide_up(rows, part_rows))
+    return sum_workspace(result, 3 * divide_up(rows, part_rows))
 
 
-def sum_scratch(result: Tensor | None, parts: int) -> Scratch | None:
+def sum_workspace(result: Tensor | None, parts: int) -> Workspace | None:
     """Room for the partial sums of a gradient, if it is wanted."""
-    return None if result is None else Scratch(result, parts)
+    return None if result is None else Workspace(result, parts)

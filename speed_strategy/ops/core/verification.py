@@ -11,7 +11,7 @@ from speed_strategy import ops
 from speed_strategy.ops import backend
 from speed_strategy.ops.backend import OPS, Op
 from speed_strategy.ops.native.cuda import CudaLibrary
-from speed_strategy.ops.native.interface import KernelError, Variant, template_arguments
+from speed_strategy.ops.native.interface import KernelError, Variant
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,10 @@ class Verdict:
 
 
 def all_ops() -> list[Op]:
-    # An op is listed once its module has been imported.
-    for module in pkgutil.iter_modules(ops.__path__):
-        importlib.import_module(f"{ops.__name__}.{module.name}")
+    # An op is listed once its module has been imported. `native` has none, and needs cuda-bindings.
+    for module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
+        if not module.name.startswith(f"{ops.__name__}.native."):
+            importlib.import_module(module.name)
     return OPS
 
 
@@ -50,9 +51,4 @@ def verify_ops(device: torch.device, *, most_variants: int | None = None) -> Ite
 def _verify(op: Op, variant: Variant, device: torch.device, compiled_for: Variant) -> None:
     if isinstance(kernel := backend._native(op, compiled_for, device), str):
         raise KernelError(kernel)
-    example = op.cuda.example
-    try:
-        torch.testing.assert_close(example(kernel, variant, device), example(op.reference, variant, device))
-    except AssertionError as error:
-        name = f"{op.name}<{', '.join(template_arguments(variant))}>"
-        raise KernelError(f"{name} gave a wrong result, which is a bug to report: {error}") from error
+    backend.check_kernel(op, kernel, variant, device)

@@ -16,7 +16,7 @@ from speed_strategy.ops.activation_kernel import (
     ActivationForward,
 )
 from speed_strategy.ops.backend import CudaOp, Op
-from speed_strategy.ops.core.plans import Plan, Scratch, planned
+from speed_strategy.ops.core.plans import Plan, Workspace, planned
 from speed_strategy.ops.core.tensors import divide_up, new_like, sample, words
 from speed_strategy.ops.native.cuda import CudaModule
 from speed_strategy.ops.native.interface import Variant
@@ -148,7 +148,7 @@ def _cuda(module: CudaModule, t: _Cast, dtype: torch.dtype, kind: int) -> Plan:
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in t]
     struct = words(*addresses, *(0 if matrix is None else matrix.stride(0) for matrix in t[:3]), count, width)
     # A Finding is as large as `guess`.
-    findings = Scratch(t.guess, blocks * len(t.outputs))
+    findings = Workspace(t.guess, blocks * len(t.outputs))
     launches = [module.prepare(name, struct, findings, blocks=blocks) for name in ("fp8_cast", "fp8_recast")]
     return Plan(struct, slice(len(t)), launches, [findings]).run()
 

@@ -1,6 +1,6 @@
-"""The three products of a linear layer, in fp8. Inputs and weights are cast to e4m3, and gradients to e5m2.
+"""A linear layer and a gated MLP whose three kinds of product, forward's and backward's two, are in fp8.
 
-MERGED: A linear layer and a gated MLP whose products are in fp8. They save their fp8 inputs for backward.
+Inputs and weights are cast to e4m3, and gradients to e5m2. What is saved for backward is the fp8 input.
 """
 
 import weakref
@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speed_strategy.ops.core.autocast import operand
-from speed_strategy.ops.core.library import without_autocast
+from speed_strategy.ops.core.autocast import operand, without_autocast
 from speed_strategy.ops.core.tensors import aligned
 from speed_strategy.ops.fp8.cast import E4M3, E5M2, Quantized, quantize
 
-INPUT, WEIGHT, GRAD = range(3)
+# A layer's three operands, each with a guess of its own.
+_INPUT, _WEIGHT, _GRAD = range(3)
+
+# Autograd would forbid changing a view that a Function returns in place, as `ReLU(inplace=True)` does.
+_with_shape = torch.ops.aten._unsafe_view.default
 
 
 class Fp8Products:
@@ -63,7 +66,7 @@ class Fp8Products:
 
     def _cast_weight(self, weight: Tensor, for_output: bool, for_grad: bool) -> Quantized:
         """As if the weight had a row for each output."""
-        guess = self.guess(WEIGHT, weight.device)
+        guess = self.guess(_WEIGHT, weight.device)
         if not self.transposed:
             return quantize([weight], E4M3, guess, for_output, for_grad)[0]
         rows, columns, scale = quantize([weight], E4M3, guess, for_grad, for_output)[0]
@@ -78,7 +81,7 @@ class _LastInput:
     readers: list[Fp8Products]
 
 
-# At most one, which goes when its source does.
+# Holds at most one entry, which is dropped when its source tensor is freed.
 _last_input: dict[None, _LastInput] = {}
 
 
@@ -96,7 +99,7 @@ def cast_input(input: Tensor, reader: Fp8Products, dtype: torch.dtype, columns: 
     matrix = input.reshape(-1, input.shape[-1])
     if matrix.dtype != dtype:
         matrix = matrix.to(dtype)
-    (quantized,) = quantize([matrix], E4M3, reader.guess(INPUT, device), True, columns)
+    (quantized,) = quantize([matrix], E4M3, reader.guess(_INPUT, device), True, columns)
     # Nothing shows a change in place to a tensor that has no version.
     if conditions[0] is not None:
         _last_input[None] = _LastInput(weakref.ref(input, _forget), conditions, quantized, [reader])
@@ -122,10 +125,6 @@ def _product(
     with without_autocast(left.device):
         result = left.float() @ right.float().T * (left_scale * right_scale)
     return (result if bias is None else result + bias).to(dtype)
-
-
-# Autograd would forbid changing a view that a Function returns in place, as `ReLU(inplace=True)` does.
-_with_shape = torch.ops.aten._unsafe_view.default
 
 
 def fp8_linear(input: Tensor, weight: Tensor, bias: Tensor | None, products: Fp8Products) -> Tensor:
@@ -158,7 +157,7 @@ class _Linear(torch.autograd.Function):
         _refuse_double_backward()
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         matrix = grad_output.reshape(-1, grad_output.shape[-1])
-        (grad,) = quantize([matrix], E5M2, ctx.products.guess(GRAD, matrix.device), needs_input, needs_weight)
+        (grad,) = quantize([matrix], E5M2, ctx.products.guess(_GRAD, matrix.device), needs_input, needs_weight)
         grad_input, grad_weight = ctx.products.backward(grad, ctx.saved_tensors, matrix.dtype)
         grad_bias = matrix.sum(0) if needs_bias else None
         return grad_input.view(ctx.shape) if needs_input else None, grad_weight, grad_bias, None, None
@@ -174,7 +173,7 @@ class _GatedMlp(torch.autograd.Function):
         quantized = cast_input(input, products[0], gate_weight.dtype, needs_gate or needs_up)
         gate, for_gate = products[0].forward(quantized, gate_weight, None, needs_input, needs_gate)
         up, for_up = products[1].forward(quantized, up_weight, None, needs_input, needs_up)
-        (hidden,) = quantize([gate, up], E4M3, products[2].guess(INPUT, input.device), True, needs_down, kind)
+        (hidden,) = quantize([gate, up], E4M3, products[2].guess(_INPUT, input.device), True, needs_down, kind)
         output, for_down = products[2].forward(hidden, down_weight, None, ctx.needs_hidden, needs_down)
         ctx.save_for_backward(*for_gate, *for_up, *for_down, *((gate, up) if ctx.needs_hidden else ()))
         return _with_shape(output, (*input.shape[:-1], -1))
@@ -185,12 +184,12 @@ class _GatedMlp(torch.autograd.Function):
         needs_input, needs_gate, needs_up, needs_down = ctx.needs_input_grad[:4]
         (gate, up, down), saved, dtype, device = ctx.products, ctx.saved_tensors, grad_output.dtype, grad_output.device
         matrix = grad_output.reshape(-1, grad_output.shape[-1])
-        (grad,) = quantize([matrix], E5M2, down.guess(GRAD, device), ctx.needs_hidden, needs_down)
+        (grad,) = quantize([matrix], E5M2, down.guess(_GRAD, device), ctx.needs_hidden, needs_down)
         grad_hidden, grad_down = down.backward(grad, saved[8:12], dtype)
         grad_input = grad_gate = grad_up = None
         if ctx.needs_hidden:
             inputs = [*saved[12:], grad_hidden]
-            grads = quantize(inputs, E5M2, gate.guess(GRAD, device), needs_input, needs_gate or needs_up, ctx.kind)
+            grads = quantize(inputs, E5M2, gate.guess(_GRAD, device), needs_input, needs_gate or needs_up, ctx.kind)
             through_gate, grad_gate = gate.backward(grads[0], saved[:4], dtype)
             through_up, grad_up = up.backward(grads[1], saved[4:8], dtype)
             grad_input = through_gate.add_(through_up).view(ctx.shape) if needs_input else None

@@ -1,6 +1,6 @@
-"""The kernel under both cross-entropy ops: rows of logits in, and their losses, their gradient or both out.
+"""Cross-entropy that reads 16-bit logits as they are, and saves two numbers a token for backward.
 
-MERGED: Cross-entropy that reads 16-bit logits as they are, and saves two numbers a token for backward.
+Its kernel takes rows of logits, and writes their losses, their gradient or both. `linear_cross_entropy` uses it too.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from speed_strategy.ops.backend import CudaOp, Op
 from speed_strategy.ops.core.library import define, needs_reference, reference_gradients
-from speed_strategy.ops.core.tensors import KERNEL_DTYPES, sample
+from speed_strategy.ops.core.tensors import KERNEL_DTYPES, divide_up, pieces, sample
 from speed_strategy.ops.loss.options import (
     OPTIONS_SCHEMA,
     LossOptions,
@@ -25,15 +25,71 @@ from speed_strategy.ops.loss.options import (
     reference_loss,
 )
 from speed_strategy.ops.native.cpu import CpuKernel
-from speed_strategy.ops.native.cuda import THREADS, CudaModule
+from speed_strategy.ops.native.cuda import THREADS, WARP, CudaModule
 
 # Up to here, a block's threads would have one load each at most, and spend their time in its barriers.
 _WARP_CLASSES = 2048
-_WARP = 32
 
-# Logits that the reference holds in fp32 at a time.
-_CPU_PIECE = 1 << 20
-_GPU_PIECE = 1 << 24
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logit_cap: float | None = None,
+) -> Tensor:
+    """The cross-entropy of `logits` [..., classes] and integer labels `target` [...], in fp32 for 16-bit logits.
+
+    Args:
+        ignore_index: Tokens with this label have no loss and no gradient, and don't count towards the mean.
+        reduction: "mean", "sum", or "none" for a loss of the shape of `target`.
+        label_smoothing: The part of each label's probability that is spread evenly over all classes.
+        z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each token's loss.
+        logit_cap: First replaces the logits by `logit_cap * tanh(logits / logit_cap)`.
+    """
+    options = LossOptions(ignore_index, label_smoothing, z_loss, logit_cap)
+    check_options(options, reduction)
+    check_target(target, "logits", logits)
+    if logits.shape[-1] == 0:
+        raise ValueError(f"logits has shape {tuple(logits.shape)}. Its last dimension needs at least one class.")
+    if needs_reference(logits):
+        return reference_loss(logits, target.long(), reduction, options)
+    return _FORWARD(logits, target.long(), reduction, *options)[0]
+
+
+class CrossEntropyLoss(nn.Module):
+    """`cross_entropy` as a module. Unlike in `torch.nn.CrossEntropyLoss`, the classes are the last dimension."""
+
+    def __init__(
+        self,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        logit_cap: float | None = None,
+    ) -> None:
+        super().__init__()
+        check_options(LossOptions(ignore_index, label_smoothing, z_loss, logit_cap), reduction)
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = label_smoothing
+        self.z_loss = z_loss
+        self.logit_cap = logit_cap
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(
+            logits,
+            target,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
+            logit_cap=self.logit_cap,
+        )
 
 
 class LossRows(NamedTuple):
@@ -95,7 +151,7 @@ def _cpu(kernel: CpuKernel, rows: LossRows, options: LossOptions) -> None:
 def _cuda(module: CudaModule, rows: LossRows, options: LossOptions) -> None:
     arguments = _arguments(rows, options)
     if arguments.classes <= _WARP_CLASSES:
-        module.launch("warp_for_each_row", arguments, blocks=math.ceil(arguments.count * _WARP / THREADS))
+        module.launch("warp_for_each_row", arguments, blocks=divide_up(arguments.count * WARP, THREADS))
     else:
         module.launch("block_for_each_row", arguments, blocks=arguments.count)
 
@@ -103,10 +159,8 @@ def _cuda(module: CudaModule, rows: LossRows, options: LossOptions) -> None:
 def _reference(rows: LossRows, options: LossOptions) -> None:
     logits, losses = rows.logits.flatten(0, 1), None if rows.losses is None else rows.losses.view(-1)
     rows = rows._replace(logits=logits, target=rows.target.view(-1), losses=losses)
-    step = max(1, (_CPU_PIECE if logits.is_cpu else _GPU_PIECE) // logits.shape[1])
-    for start in range(0, len(logits), step):
-        piece = (None if tensor is None else tensor[start : start + step] for tensor in rows)
-        _reference_piece(options, *piece)
+    for piece in pieces(logits, logits.shape[1]):
+        _reference_piece(options, *(None if tensor is None else tensor[piece] for tensor in rows))
 
 
 def _reference_piece(options: LossOptions, *tensors: Any) -> None:
@@ -164,67 +218,6 @@ CROSS_ENTROPY = Op(
     cpu=_cpu,
     cuda=CudaOp(_cuda, _example),
 )
-
-
-def cross_entropy(
-    logits: Tensor,
-    target: Tensor,
-    *,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
-    logit_cap: float | None = None,
-) -> Tensor:
-    """The cross-entropy of `logits` [..., classes] and integer labels `target` [...], in fp32 for 16-bit logits.
-
-    Args:
-        ignore_index: Tokens with this label have no loss and no gradient, and don't count towards the mean.
-        reduction: "mean", "sum", or "none" for a loss of the shape of `target`.
-        label_smoothing: The share of each label's probability that is spread evenly over all classes.
-        z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each token's loss.
-        logit_cap: First replaces the logits by `logit_cap * tanh(logits / logit_cap)`.
-    """
-    options = LossOptions(ignore_index, label_smoothing, z_loss, logit_cap)
-    check_options(options, reduction)
-    check_target(target, "logits", logits)
-    if logits.shape[-1] == 0:
-        raise ValueError(f"logits has shape {tuple(logits.shape)}. Its last dimension needs at least one class.")
-    if needs_reference(logits):
-        return reference_loss(logits, target.long(), reduction, options)
-    return _FORWARD(logits, target.long(), reduction, *options)[0]
-
-
-class CrossEntropyLoss(nn.Module):
-    """`cross_entropy` as a module. Unlike in `torch.nn.CrossEntropyLoss`, the classes are the last dimension."""
-
-    def __init__(
-        self,
-        *,
-        ignore_index: int = -100,
-        reduction: str = "mean",
-        label_smoothing: float = 0.0,
-        z_loss: float = 0.0,
-        logit_cap: float | None = None,
-    ) -> None:
-        super().__init__()
-        check_options(LossOptions(ignore_index, label_smoothing, z_loss, logit_cap), reduction)
-        self.ignore_index = ignore_index
-        self.reduction = reduction
-        self.label_smoothing = label_smoothing
-        self.z_loss = z_loss
-        self.logit_cap = logit_cap
-
-    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        return cross_entropy(
-            logits,
-            target,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-            z_loss=self.z_loss,
-            logit_cap=self.logit_cap,
-        )
 
 
 def _as_sequences(logits: Tensor) -> Tensor:

@@ -1,11 +1,10 @@
-"""The three matrix products of a linear head, with the gradients' in fp32, in the fastest way that the device has.
+"""One pass of a linear head and its loss over chunks of tokens, which share one buffer of logits.
 
-MERGED: One pass of a linear head and its loss over chunks of tokens, which share one buffer of logits.
+Each chunk takes three matrix products. The gradients' two are summed in fp32, in the fastest way that the device has.
 """
 
 import enum
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from speed_strategy.ops.accumulate import sum_into
+from speed_strategy.ops.core.tensors import divide_up
 from speed_strategy.ops.cpu_bf16 import cpu_multiplies_bf16
 from speed_strategy.ops.loss.cross_entropy import LossRows, run_loss_kernel
 from speed_strategy.ops.loss.options import LossOptions
@@ -29,6 +29,12 @@ _WIDENED_CLASSES = 2048
 _CPU_PIECE = 1 << 22
 _GPU_PIECE = 1 << 25
 
+# Each chunk reads and writes the full fp32 weight gradient: 8 bytes for every 2 * tokens operations. An H100 does
+# about 270 operations in the time that it moves a byte, so with 2048 tokens that traffic takes half the product's time,
+# and can hide behind it. Narrower heads get more tokens, up to a number of logits.
+_GPU_TOKENS, _GPU_LOGITS = 2048, 1 << 28
+_CPU_TOKENS, _CPU_LOGITS = 512, 1 << 22
+
 
 class Method(enum.Enum):
     """How products of 16-bit matrices get into an fp32 sum."""
@@ -39,15 +45,15 @@ class Method(enum.Enum):
     ADD_16_BIT = "the product is rounded to 16 bits, and then added"
 
 
-class Gradients(NamedTuple):
-    """Contiguous fp32 gradients. Those that aren't wanted are None."""
+class GradientSums(NamedTuple):
+    """The contiguous fp32 gradients that the chunks add to. Those that aren't wanted are None."""
 
     input: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
 
 
-class HeadProducts:
+class _HeadProducts:
     """Multiplies chunks of tokens with a weight and bias that have the logits' dtype, as the tokens do."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -68,7 +74,7 @@ class HeadProducts:
             else:
                 torch.addmm(bias, tokens, weight.T, out=logits[:, classes])
 
-    def add_gradients(self, tokens: Tensor, grad_logits: Tensor, sums: Gradients, *, first: bool) -> None:
+    def add_gradients(self, tokens: Tensor, grad_logits: Tensor, sums: GradientSums, *, first: bool) -> None:
         """Write these tokens' gradient, and add to the head's, which the `first` chunk finds uninitialised."""
         tokens = tokens.to(self._dtype)
         for classes in self._slices:
@@ -145,13 +151,6 @@ def piece_rows(columns: int, device: torch.device) -> int:
     return max(1, elements // max(1, columns) // ALIGNMENT) * ALIGNMENT
 
 
-# Each chunk reads and writes the whole fp32 weight gradient: 8 bytes for every 2 * tokens operations. An H100 does
-# about 270 operations in the time that it moves a byte, so with 2048 tokens that traffic takes half the product's time,
-# and can hide behind it. Narrower heads get more tokens, up to a number of logits.
-_GPU_TOKENS, _GPU_LOGITS = 2048, 1 << 28
-_CPU_TOKENS, _CPU_LOGITS = 512, 1 << 22
-
-
 def run_chunks(
     input: Tensor,
     weight: Tensor,
@@ -161,7 +160,7 @@ def run_chunks(
     wanted: Sequence[bool],
     chunk_size: int | None,
     options: LossOptions,
-) -> tuple[Tensor, Gradients]:
+) -> tuple[Tensor, GradientSums]:
     """Each token's loss, and the `wanted` gradients of input, weight and bias, given those of the losses.
 
     `input` is [tokens, features], and has the dtype of the logits, as the head does. `upstream` is None if no gradient
@@ -178,9 +177,9 @@ def run_chunks(
 
 def default_chunk_size(tokens: int, classes: int, device: torch.device) -> int:
     least, logits = (_CPU_TOKENS, _CPU_LOGITS) if device.type == "cpu" else (_GPU_TOKENS, _GPU_LOGITS)
-    # Equal chunks, since a short last one would cost a whole pass over the weight and its gradient.
-    chunks = max(1, math.ceil(tokens / max(least, logits // classes // 128 * 128)))
-    return _round_up(max(1, math.ceil(tokens / chunks)), 128)
+    # Equal chunks, since a short last one would cost a full pass over the weight and its gradient.
+    chunks = max(1, divide_up(tokens, max(least, logits // classes // 128 * 128)))
+    return _round_up(max(1, divide_up(tokens, chunks)), 128)
 
 
 def _run_all(
@@ -192,18 +191,18 @@ def _run_all(
     wanted: Sequence[bool],
     chunk_size: int | None,
     options: LossOptions,
-) -> tuple[Tensor, Gradients]:
+) -> tuple[Tensor, GradientSums]:
     tokens, classes = len(input), len(weight)
     chunk_size = chunk_size or default_chunk_size(tokens, classes, input.device)
     allocate = input.new_empty if tokens else input.new_zeros
     shapes = (input.shape, weight.shape, (classes,))
-    sums = Gradients(
+    sums = GradientSums(
         *(allocate(shape, dtype=torch.float32) if want else None for shape, want in zip(shapes, wanted, strict=True))
     )
     losses = input.new_empty(tokens, dtype=torch.float32)
     # Padded, so that every row is aligned whatever the number of classes.
     buffer = input.new_empty(min(chunk_size, tokens), _round_up(classes, ALIGNMENT))
-    products, target = HeadProducts(weight, bias), target.contiguous()
+    products, target = _HeadProducts(weight, bias), target.contiguous()
 
     for start in range(0, tokens, chunk_size):
         chunk = slice(start, start + chunk_size)
@@ -224,4 +223,4 @@ def _spread(values: Tensor, counted: Tensor) -> Tensor:
 
 
 def _round_up(value: int, multiple: int) -> int:
-    return math.ceil(value / multiple) * multiple
+    return divide_up(value, multiple) * multiple

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from speed_strategy.ops.core.tensors import widened
+
 # The options in an operator's schema, in the order of LossOptions.
 OPTIONS_SCHEMA = "int ignore_index, float label_smoothing, float z_loss, float? logit_cap"
 
@@ -63,8 +65,7 @@ def check_labels(target: Tensor, classes: int, ignore_index: int, loss: Tensor) 
 
 def reference_loss(logits: Tensor, target: Tensor, reduction: str, options: LossOptions) -> Tensor:
     """The loss in plain torch, which can be differentiated any number of times."""
-    dtype = torch.float64 if logits.dtype == torch.float64 else torch.float32
-    rows, labels = logits.to(dtype).reshape(-1, logits.shape[-1]), target.reshape(-1)
+    rows, labels = widened(logits).reshape(-1, logits.shape[-1]), target.reshape(-1)
     if options.logit_cap is not None:
         rows = torch.tanh(rows / options.logit_cap) * options.logit_cap
     losses = F.cross_entropy(

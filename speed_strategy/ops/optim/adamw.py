@@ -1,7 +1,4 @@
-"""The rule of Adam and AdamW.
-
-MERGED: AdamW as a torch optimizer on the fused kernel.
-"""
+"""Adam and AdamW: their rule, and a torch optimizer on it."""
 
 import ctypes
 from collections.abc import Mapping, Sequence

@@ -155,7 +155,7 @@ class FusedOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state dict of this class, or of the torch optimizer that it stands for."""
         # torch's loader would cast fp32 moments and masters to the parameter's dtype, so it is given only the groups.
-        # Going through hooks keeps the user's own hooks seeing the whole state, before and after.
+        # Going through hooks keeps the user's own hooks seeing the full state, before and after.
         state: dict[Tensor, dict[str, Tensor]] = {}
 
         def take_state(_: Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:

@@ -68,10 +68,10 @@ def _reference(table: TensorTable) -> Tensor:
 
 
 def _sum_in_order(values: Tensor) -> Tensor:
-    # torch shares a whole sum on the CPU among its threads, so the rounding depends on how many there are. A row is
-    # summed by one thread, and so is anything shorter than 32768 elements.
-    whole_rows = values.numel() // 1024 * 1024
-    rows, rest = values[:whole_rows].view(-1, 1024), values[whole_rows:]
+    # torch divides a sum over all elements on the CPU among its threads, so the rounding depends on how many there are.
+    # A row is summed by one thread, and so is anything shorter than 32768 elements.
+    in_rows = values.numel() // 1024 * 1024
+    rows, rest = values[:in_rows].view(-1, 1024), values[in_rows:]
     return rows.sum(dim=1, dtype=torch.float64).sum() + rest.sum(dtype=torch.float64)
 
 

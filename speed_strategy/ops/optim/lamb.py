@@ -57,7 +57,7 @@ def lamb_squares(
     device = entries[0].weight.device
     check_scalars(device, grad_scale=grad_scale)
     # The table is the update's, but its trust ratios aren't read.
-    entries = with_trust(entries, torch.empty(len(entries), dtype=torch.float32, device=device))
+    entries = _with_trust(entries, torch.empty(len(entries), dtype=torch.float32, device=device))
     rows: dict[int, Tensor] = {}
     for variant, table, positions in tables(rule, entries, device):
         run = LAMB_NORMS.select(variant, device)
@@ -67,12 +67,12 @@ def lamb_squares(
 
 
 def trust_ratios(squares: Tensor) -> Tensor:
-    """From the sums of `lamb_squares` over whole tensors. A weight or a direction of zeros has the ratio one."""
+    """From the sums of `lamb_squares` over unsharded tensors. A weight or a direction of zeros has the ratio one."""
     weight, direction = squares.unbind(1)
     return torch.where((weight > 0) & (direction > 0), (weight / direction).sqrt(), 1).float()
 
 
-def with_trust(entries: Sequence[Entry], ratios: Tensor) -> list[Entry]:
+def _with_trust(entries: Sequence[Entry], ratios: Tensor) -> list[Entry]:
     return [each._replace(state={**each.state, "trust": ratio}) for each, ratio in zip(entries, ratios, strict=True)]
 
 
@@ -108,7 +108,7 @@ class FusedLAMB(FusedOptimizer):
         def trusted(rule: Rule, entries: Sequence[Entry]) -> Sequence[Entry]:
             if not isinstance(rule, LambOptions):
                 return entries
-            return with_trust(entries, trust_ratios(lamb_squares(rule, entries, scale)))
+            return _with_trust(entries, trust_ratios(lamb_squares(rule, entries, scale)))
 
         super()._launch([(rule, trusted(rule, entries)) for rule, entries in groups], scale, skip)
 

@@ -1,7 +1,7 @@
-"""An fp32 master weight, held as the 16-bit weight that the model uses plus one extra tensor.
+"""An fp32 master weight, held as the 16-bit weight that the model uses plus a master remainder.
 
-For bf16 the extra is the master's low 16 bits, so the pair takes no more room than the master. For fp16 it is the whole
-master. csrc/common/master.h is the kernels' copy of these rules.
+For bf16 the remainder is the master's low 16 bits, so the pair takes no more room than the master. For fp16 it is the
+full fp32 master. csrc/common/master.h is the kernels' copy of these rules.
 """
 
 import torch
@@ -17,7 +17,7 @@ _NAN = 0x7FC0_0000
 
 
 def split_master(master: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return new contiguous tensors `(weight, extra)`, from which `join_master` gives back `master` bit for bit.
+    """Return new contiguous tensors `(weight, remainder)`, from which `join_master` gives back `master` bit for bit.
 
     A bf16 weight rounds ties away from zero: rounding them to even can't be undone from 16 more bits.
     """
@@ -44,14 +44,14 @@ def split_master(master: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 def join_master(weight: Tensor, remainder: Tensor) -> Tensor:
     """Return the master as a new contiguous fp32 tensor.
 
-    The weight has the last word: if it was overwritten after the split, the result rounds to its new value.
+    If the weight was overwritten after the split, the result rounds to its new value.
     """
     if REMAINDER_DTYPES.get(weight.dtype) != remainder.dtype or weight.shape != remainder.shape:
         raise TypeError(
-            f"Can't join a {weight.dtype} weight of shape {tuple(weight.shape)} with a {remainder.dtype} extra of shape "
-            f"{tuple(remainder.shape)}. Pass the pair that split_master returned."
+            f"Can't join a {weight.dtype} weight of shape {tuple(weight.shape)} with a {remainder.dtype} remainder "
+            f"of shape {tuple(remainder.shape)}. Pass the pair that split_master returned."
         )
-    join = _join_remainder if weight.dtype == torch.bfloat16 else _join_whole
+    join = _join_bf16 if weight.dtype == torch.bfloat16 else _join_fp16
     master = weight.new_empty(weight.shape, dtype=torch.float32)
     values, weights, remainders = master.view(-1), weight.detach().reshape(-1), remainder.detach().reshape(-1)
     for piece in pieces(master):
@@ -59,13 +59,13 @@ def join_master(weight: Tensor, remainder: Tensor) -> Tensor:
     return master
 
 
-def _join_remainder(weight: Tensor, remainder: Tensor) -> Tensor:
+def _join_bf16(weight: Tensor, remainder: Tensor) -> Tensor:
     bits = weight.view(torch.int16).int() << 16
     # An old remainder must not take a weight that is now zero or infinite over the edge, into the NaNs.
     at_edge = (bits & _MAGNITUDE) == torch.where(remainder < 0, 0, _INFINITY)
     return (bits + remainder.masked_fill(at_edge, 0)).view(torch.float32)
 
 
-def _join_whole(weight: Tensor, master: Tensor) -> Tensor:
+def _join_fp16(weight: Tensor, master: Tensor) -> Tensor:
     # A master that no longer rounds to its weight is stale: the user has written to the weight.
     return torch.where(master.half().view(torch.int16) == weight.view(torch.int16), master, weight.float())

@@ -12,7 +12,7 @@ from torch import Tensor
 from speed_strategy.ops.backend import Op
 from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES
 
-# Where an optimizer that keeps masters has what completes a 16-bit weight.
+# The key of a 16-bit weight's master remainder in an optimizer's state.
 REMAINDER_KEYS = {torch.bfloat16: "master_remainder", torch.float16: "master_weight"}
 
 
@@ -84,11 +84,11 @@ class Rule:
         return (*self.moments(torch.float32), Moment(REMAINDER_KEYS[dtype], REMAINDER_DTYPES[dtype]))
 
     def converted(self, saved: Mapping[str, Any], like: Tensor) -> Mapping[str, Any]:
-        """The whole saved state of a parameter laid out as `like`, in this rule's form if it has another."""
+        """The unsharded saved state of a parameter laid out as `like`, in this rule's form if it has another."""
         return saved
 
     def applicable(self, saved: Mapping[str, Any], dtype: torch.dtype, masters: bool) -> dict[str, Any]:
-        """What of a parameter's saved state this rule carries on from. No tensor's values are read."""
+        """The part of a parameter's saved state that this rule resumes from. No tensor's values are read."""
         found = {
             name: value for name, value in saved.items() if value is not None and name not in REMAINDER_KEYS.values()
         }
@@ -99,7 +99,7 @@ class Rule:
                 "Load a state dict that an optimizer of the same kind wrote."
             )
         kept = {name: found[name] for name in names if found}
-        # An extra that has passed through one of torch's optimizers was cast there, and means nothing any more.
+        # torch's optimizers cast a master remainder that they load, which makes it meaningless.
         if masters and (key := REMAINDER_KEYS.get(dtype, "")) in saved and saved[key].dtype == REMAINDER_DTYPES[dtype]:
             kept[key] = saved[key]
         return kept

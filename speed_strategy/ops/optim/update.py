@@ -24,7 +24,7 @@ _CUDA_CHUNK = 1 << 12
 # Room for any rule's Rates.
 _RATES = 4
 
-# The dtypes of the weight, the gradient, the moments and, if there is one, the extra.
+# The dtypes of the weight, the gradient, the moments and, if there is one, the master remainder.
 MASTER_FORMATS: list[Variant] = [
     (torch.float32, torch.float32, torch.float32),
     *(
@@ -41,8 +41,8 @@ _DOUBLE_FORMATS = [(torch.float64, grad, torch.float64) for grad in (torch.float
 class Entry(NamedTuple):
     """A parameter, or any slice of one, as contiguous tensors. `state` has the rule's moments and scalars by name.
 
-    `grad` is fp32 or has the weight's dtype. A 16-bit weight either has an `remainder` from `split_master` and fp32
-    moments, or, as in torch, no extra and moments of its own dtype.
+    `grad` is fp32 or has the weight's dtype. A 16-bit weight either has a master `remainder` from `split_master` and
+    fp32 moments, or, as in torch, no remainder and moments of its own dtype.
     """
 
     weight: Tensor
@@ -168,8 +168,8 @@ def _reference(
             for name, value in zip(state, moments, strict=True):
                 store(views[name], value)
             if "remainder" in views:
-                w, rest = split_master(w, views["weight"].dtype)
-                store(views["remainder"], rest)
+                w, remainder = split_master(w, views["weight"].dtype)
+                store(views["remainder"], remainder)
             store(views["weight"], w)
 
 
