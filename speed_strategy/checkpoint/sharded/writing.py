@@ -12,7 +12,7 @@ import pickle
 import posixpath
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,6 +43,7 @@ from speed_strategy.zero.state_dict.lazy_tensor import BLOCK
 from speed_strategy.zero.state_dict.sharded import Piece, ShardedStateDict
 
 _SKELETON = "skeleton.pt"
+_SINGLE_PROCESS = "torch.distributed is .* to save in a single process"
 
 
 class Box(NamedTuple):
@@ -105,9 +106,9 @@ class Save:
         """All ranks call this together, and all raise if one fails."""
         generation = Generation(self.target, self.token)
         writer, planner = _Writer(self, generation), _Planner(self)
-        warnings.filterwarnings("ignore", "torch.distributed is .* to save in a single process")
         try:
-            dcp.save({}, storage_writer=writer, planner=planner, process_group=group, no_dist=self.world == 1)
+            with _without_single_process_warning():
+                dcp.save({}, storage_writer=writer, planner=planner, process_group=group, no_dist=self.world == 1)
         except dcp.CheckpointException as failure:
             rank, (error, _) = min(failure.failures.items())
             if isinstance(error, CheckpointError | KeyboardInterrupt | SystemExit):
@@ -117,6 +118,17 @@ class Save:
             if self.layout is not None:
                 with suppress(OSError):
                     generation.discard()
+
+
+@contextmanager
+def _without_single_process_warning() -> Iterator[None]:
+    # In a background save, `catch_warnings` would also undo the filters that the main thread has added meanwhile.
+    warnings.filterwarnings("ignore", _SINGLE_PROCESS)
+    try:
+        yield
+    finally:
+        others = [entry for entry in warnings.filters if getattr(entry[1], "pattern", None) != _SINGLE_PROCESS]
+        warnings.filters[:] = others  # type: ignore[index]
 
 
 class _Planner(SavePlanner):
