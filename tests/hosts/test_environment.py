@@ -1,6 +1,8 @@
-"""A fit leaves no environment variable that the same fit under Lightning's own strategy doesn't leave."""
+"""A fit changes no more of its process's environment than the same fit under Lightning's own strategy."""
 
 import os
+import sys
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -9,7 +11,10 @@ from support.fitting import Task, fit, oracle, speed
 from support.hosts import on_hosts
 from support.ranks import on_ranks
 
+from speed_strategy import SpeedStrategy
+from speed_strategy.checkpoint.sharded.writing import Save
 from speed_strategy.hosts import environment
+from speed_strategy.zero.state_dict.sharded import ShardedStateDict
 
 
 def changes_by(function):
@@ -36,6 +41,32 @@ def test_a_fit_with_threads_set_in_code_leaves_no_more_than_lightning_does(world
 
     for ours, lightnings in zip(*(on_ranks(world, lambda s=s: changes(s)) for s in (speed, oracle)), strict=True):
         assert ours.items() <= lightnings.items()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_ranks_that_lightning_starts_get_the_threads_set_in_code():
+    threads = os.cpu_count() + 1
+
+    class Counting(Task):
+        def on_train_start(self):
+            assert torch.get_num_threads() == threads
+
+    def run():
+        os.environ.pop("OMP_NUM_THREADS", None)
+        torch.set_num_threads(threads)
+        return changes_by(lambda: fit(Counting(), SpeedStrategy(start_method="fork"), devices=2, max_steps=1))
+
+    # Lightning's launcher leaves the port that it has found.
+    assert on_ranks(1, run)[0].keys() == {"MASTER_PORT"}
+
+
+def test_a_sharded_save_warns_of_nothing_and_leaves_the_warning_filters_alone(tmp_path):
+    save = Save.plan({"weight": torch.ones(3)}, tmp_path / "folder", ShardedStateDict(), 0, 1, lambda value: value)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        before = list(warnings.filters)
+        save.write()
+        assert warnings.filters == before
 
 
 def test_a_fit_on_two_hosts_leaves_what_ddp_does(hosts):
