@@ -23,7 +23,6 @@ from speed_strategy.data.analyzer.workers import DeadWorkerError
 from speed_strategy.data.metrics import BUILT_IN, ModelLoss, TokenCounts
 from speed_strategy.data.rows import IndexedDataset, narrowest, write_rows
 from speed_strategy.recipe.config.builtin import PYTHON_DOCS
-from speed_strategy.recipe.config.sections import ModelSection
 from speed_strategy.recipe.data.documents import read_documents
 from speed_strategy.recipe.data.files import find_files, is_json_lines
 from speed_strategy.recipe.errors import RecipeError, require_package
@@ -122,16 +121,14 @@ def _tokenizer(arguments: argparse.Namespace) -> Any:
 
 def _loss(arguments: argparse.Namespace) -> ModelLoss:
     require_package("transformers", "An analysis of text, or with a model,")
-    from speed_strategy.recipe.model.causal_lm import build_model, context_length, read_pretrained_config
+    from speed_strategy.recipe.model.build import build_scoring_model
+    from speed_strategy.recipe.model.configuration import context_length
 
-    section = ModelSection(pretrained=arguments.model)
-    config: Any = read_pretrained_config(section)
-    config.use_cache = False
-    model: torch.nn.Module = build_model(section, config)
+    model: Any = build_scoring_model(arguments.model)
     # A forked process can't use its parent's GPU.
     if arguments.workers == 1 and torch.cuda.is_available():
         model.cuda()
-    return ModelLoss(model, pad_id=arguments.pad_id, context_length=context_length(config))
+    return ModelLoss(model, pad_id=arguments.pad_id, context_length=context_length(model.config))
 
 
 @contextmanager

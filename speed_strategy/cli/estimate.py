@@ -10,9 +10,9 @@ from speed_strategy.memory.budget import USABLE, Budget
 from speed_strategy.memory.modes import REMEDIES, Verdict, name_of
 from speed_strategy.memory.workload import Workload
 from speed_strategy.recipe.config.extends import read_values
+from speed_strategy.recipe.config.hardware import Hardware
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.errors import RecipeError, require_package
-from speed_strategy.recipe.run.hardware import Hardware
 from speed_strategy.recipe.text import say
 from speed_strategy.sizes import format_size, parse_size
 

@@ -86,9 +86,9 @@ def _write_folder(checkpoint: dict[str, Any], source: Location, out: Location, a
         raise RecipeError(f"{source} is of a run without model.lora, so it has no adapter. Leave --adapter out.")
     require_package("transformers", "An export to a folder")
     # Importing transformers takes seconds.
+    from speed_strategy.recipe.model.causal_lm import silence_transformers
     from speed_strategy.recipe.model.lora.merge import adapter, plain_weights
     from speed_strategy.recipe.model.pretrained_folder import write_adapter, write_pretrained
-    from speed_strategy.recipe.run.language_model import silence_transformers
 
     silence_transformers()
     if arguments.adapter:

@@ -23,7 +23,7 @@ def main(arguments: argparse.Namespace) -> None:
 
     # Importing transformers takes seconds.
     from speed_strategy.recipe.model.generate import encode_prompt, end_tokens, generate
-    from speed_strategy.recipe.run.trained import load_trained
+    from speed_strategy.recipe.model.trained import load_trained
 
     model, tokenizer = load_trained(checkpoint, DTYPES[arguments.dtype], device)
     template = checkpoint.get("chat_template")

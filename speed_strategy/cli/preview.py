@@ -21,7 +21,7 @@ def main(arguments: argparse.Namespace) -> None:
     from speed_strategy.recipe.data.examples import show_examples
     from speed_strategy.recipe.data.sequences import load_sequences
     from speed_strategy.recipe.data.tokenizer import load_tokenizer
-    from speed_strategy.recipe.run.language_model import silence_transformers
+    from speed_strategy.recipe.model.causal_lm import silence_transformers
 
     silence_transformers()
     tokenizer = load_tokenizer(recipe)

@@ -11,7 +11,8 @@ from speed_strategy.recipe.errors import require_package
 def main(arguments: argparse.Namespace) -> None:
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     recipe.name = recipe.name or arguments.recipe.stem
-    require_package("transformers", "`speed run`")
+    if not recipe.module.class_path:
+        require_package("transformers", "`speed run`")
 
     # Importing a trainer takes seconds, which a mistake in the recipe shouldn't wait for.
     from speed_strategy.recipe.train import run

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,17 +15,36 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_module, rank_zero_on
 from speed_strategy.hosts.launchers import find_launch
 from speed_strategy.recipe.backends.lightning import LightningBackend
 from speed_strategy.recipe.backends.lightning_custom import OwnLightningBackend
+from speed_strategy.recipe.config.hardware import Hardware, choose_hardware
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.run.checkpoints import CHECKPOINT, Saved, check_resumable, is_checkpoint
+from speed_strategy.recipe.model.saved import Saved
+from speed_strategy.recipe.run.checkpoints import CHECKPOINT, check_resumable, is_checkpoint
 from speed_strategy.recipe.run.folder import RunFolder
-from speed_strategy.recipe.run.hardware import Hardware, choose_hardware
 from speed_strategy.recipe.run.own_module import OwnModuleJob
-from speed_strategy.recipe.run.progress import Progress
+from speed_strategy.recipe.run.progress import RunProgress
 from speed_strategy.recipe.run.resume import find_start
 from speed_strategy.recipe.text import say
 
 
+@contextmanager
+def _restoring_process_state() -> Iterator[None]:
+    """Put back the environment variables and signal handlers that the run, its launcher and its trainer change."""
+    environment = dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment.items() - os.environ.items())
+        for number, handler in handlers.items():
+            # None stands for a handler that wasn't set from Python.
+            if handler is not None and signal.getsignal(number) != handler:
+                signal.signal(number, handler)
+
+
+@_restoring_process_state()
 def run(recipe: Recipe) -> None:
     _silence_libraries()
     hardware = choose_hardware(recipe.trainer, recipe.backend)
@@ -47,10 +67,17 @@ def run(recipe: Recipe) -> None:
         folder = RunFolder(recipe, start, hardware, closing) if backend.is_first else None
         if folder is not None:
             ranks = hardware.devices * hardware.num_nodes
-            lines = [*job.describe(ranks), *_describe(recipe, hardware, ranks), f"Folder: {folder.path}", start.note]
+            lines = [
+                *job.describe(ranks),
+                *_describe(recipe, hardware, ranks),
+                f"Folder: {folder.path}",
+                start.note,
+            ]
+            if not folder.has_plot:
+                lines.append("There will be no plot.svg, since it needs matplotlib: pip install matplotlib")
             say("\n".join(filter(None, lines)))
             closing.enter_context(_explaining_a_stop(folder.path))
-        progress = Progress(recipe.trainer, start, folder, job.data)
+        progress = RunProgress(recipe.trainer, start, folder, job.data)
         backend.fit(job.task, progress)
     if folder is None:
         return
@@ -63,7 +90,7 @@ def run(recipe: Recipe) -> None:
 
 
 def _forget_other_jobs() -> None:
-    """A run of one rank is its own first. Composer, DDP and loggers would go by variables that it has inherited."""
+    """A single process is rank 0. Composer, DDP and loggers would go by rank variables that it has inherited."""
     if (launch := find_launch()) is None or launch.launcher != "torchrun":
         for name in "RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
             os.environ.pop(name, None)

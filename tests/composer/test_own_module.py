@@ -9,7 +9,7 @@ from support.ranks import on_ranks
 from support.runs import curve, interrupted_at, rows, starts, terminated_in, weights
 
 from speed_strategy.cli.main import main
-from speed_strategy.recipe.run import step as training
+from speed_strategy.recipe.backends import composer_custom
 
 COMPOSER = [
     "backend=composer",
@@ -43,7 +43,7 @@ def test_sigterm_saves_inside_an_epoch_and_at_its_end(run):
     run(*options, "name=whole")
     # The first call is for the new optimizer.
     for step in (3, 2):
-        with terminated_in(training, "set_hyperparameters", 1 + step):
+        with terminated_in(composer_custom, "set_hyperparameters", 1 + step):
             run(*options)
     assert run(*options)[0] == 0
     assert starts("tiny-001") == [0, 3, 5]

@@ -101,7 +101,7 @@ def test_missing_peft_is_explained(speed_run, base, monkeypatch):
 
 @pytest.mark.parametrize("name", OLDEST)
 def test_packages_older_than_the_extra_allows_are_refused(speed_run, base, monkeypatch, name):
-    assert f'"{name}>={OLDEST[name]}"' in (Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8")
+    assert f'"{name}>={OLDEST[name]},<' in (Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8")
     version = metadata.version
     monkeypatch.setattr(metadata, "version", lambda asked: "0.9" if asked == name else version(asked))
     status, _, error = speed_run(*LORA)

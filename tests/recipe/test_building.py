@@ -12,7 +12,7 @@ from speed_strategy.cli.main import main
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.data.tokenizer import load_tokenizer
 from speed_strategy.recipe.model.build import build_training_model
-from speed_strategy.recipe.model.causal_lm import build_config, read_pretrained_config
+from speed_strategy.recipe.model.configuration import build_config, read_pretrained_config
 from speed_strategy.zero.offload.mmap_weights import is_mapped
 
 

@@ -9,7 +9,7 @@ from support.deepspeed_configs import ALL_AUTO, FRACTIONS, LEGACY_CURRICULUM, RA
 
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.run.step import build_optimizer
+from speed_strategy.recipe.run.optimizer import build_optimizer
 
 RECIPE = """\
 model: {config: {model_type: llama}}

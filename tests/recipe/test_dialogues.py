@@ -13,12 +13,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.config.techniques import metrics_of
-from speed_strategy.recipe.data.analysis import analyze
 from speed_strategy.recipe.data.batches import collate
 from speed_strategy.recipe.data.chat.dialogues import encode_prompt
 from speed_strategy.recipe.data.loader import TrainingData
 from speed_strategy.recipe.data.tokenizer import load_tokenizer
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.run.analysis import analyze
 
 LONG = "data.sequence_length=200"
 CHATML = "data.chat_template=builtin:chatml"

@@ -135,7 +135,7 @@ def test_a_base_that_only_has_a_multimodal_class_trains_on_text(speed_run):
 def test_a_multimodal_base_whose_tokens_see_ahead_is_refused(speed_run):
     llava_like("paligemma", "gemma").save_pretrained("base")
     status, _, error = speed_run("model.pretrained=base", "model.config=null", *QUICK)
-    assert status == 2 and "is a paligemma, whose tokens see those that follow them" in error
+    assert status == 2 and "the paligemma lets a token see those after it" in error
 
 
 def test_an_export_keeps_what_only_the_bases_files_have(speed_run):

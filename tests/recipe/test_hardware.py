@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from speed_strategy.recipe.config.hardware import Hardware, choose_hardware
 from speed_strategy.recipe.config.schema import TrainerSection
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.run.hardware import Hardware, choose_hardware
 
 
 def pretend_gpus(monkeypatch, *capabilities):

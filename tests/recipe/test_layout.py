@@ -9,9 +9,9 @@ from support.tiny_models import tiny_config, tiny_model
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from speed_strategy.recipe.config.load import load_recipe
+from speed_strategy.recipe.data.batch_layout import Traits
 from speed_strategy.recipe.data.loader import TrainingData
-from speed_strategy.recipe.model.batch_layout import choose_layout
-from speed_strategy.recipe.model.probe import Traits, probe
+from speed_strategy.recipe.model.probe import choose_layout, probe
 
 BLOOM = ["model.config=null", "model.config={model_type: bloom, hidden_size: 16, n_layer: 1, n_head: 2}"]
 

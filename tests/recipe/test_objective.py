@@ -12,7 +12,7 @@ from support.ranks import on_ranks
 from speed_strategy import ops
 from speed_strategy.cli.main import main
 from speed_strategy.data import dropping_layer
-from speed_strategy.recipe.data.loader import Objective
+from speed_strategy.recipe.data.objective import Objective
 
 TEXTS = [{"text": example["response"]} for example in UNEVEN]
 UNPACKED = "data.packing=false"

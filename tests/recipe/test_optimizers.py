@@ -3,7 +3,7 @@ import torch
 
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.config.sections import OPTIMIZERS
-from speed_strategy.recipe.run.step import build_optimizer
+from speed_strategy.recipe.run.optimizer import build_optimizer
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "adamw"])

@@ -1,15 +1,30 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
 from support import own_modules
 from support.ranks import on_ranks
-from support.runs import curve, interrupted_at, rows, weights
+from support.runs import curve, interrupted_at, plotted, rows, weights
 
 from speed_strategy.cli.main import main
 from speed_strategy.recipe.data.replay import Replayable
+
+WITHOUT_EXTRA = """
+import sys
+from importlib.metadata import Distribution
+
+hidden, find = ["transformers", "tokenizers", "peft", "matplotlib"], Distribution.from_name
+sys.modules.update(dict.fromkeys(hidden))
+Distribution.from_name = lambda name: find(f"hidden-{name}" if name in hidden else name)
+
+from speed_strategy.cli.main import main
+
+sys.exit(main(["run", "tiny.yaml"]))
+"""
 
 
 @pytest.fixture
@@ -38,7 +53,15 @@ def test_it_trains_as_a_plain_loop_would_and_logs_its_own_metrics(run):
     assert [row["'=epoch"] for row in logged] == [0] * 5 + [1] * 5 + [2] * 3
     assert [row["step"] for row in logged if "val/loss" in row] == [7, 13]
     assert "val/loss: " in output
-    assert Path("runs/tiny-001/plot.svg").read_text(encoding="utf-8").count("<circle") == 2
+    assert len(plotted(ElementTree.parse("runs/tiny-001/plot.svg"), "validation")) == 2
+
+
+def test_it_trains_without_the_recipes_extra(run):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run([sys.executable, "-c", WITHOUT_EXTRA], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "no plot.svg" in result.stdout and not Path("runs/tiny-001/plot.svg").exists()
+    assert len(curve("tiny-001")) == 13 and weights("tiny-001")
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import torch
 from support.recipes import sequences_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from speed_strategy.recipe.backends.lightning import build_strategy
 from speed_strategy.recipe.config.builtin import find_recipe
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.data.batches import TrainingBatches, collate
-from speed_strategy.recipe.run.hardware import build_strategy
 
 
 def load_checkpoint(run):

@@ -3,10 +3,12 @@ import math
 import os
 import signal
 import sys
+from contextlib import nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
 from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,7 @@ from filelock import FileLock
 from lightning.pytorch.trainer.connectors import signal_connector
 from support.ranks import on_ranks
 from support.recipes import PAIRS, SECTIONS, TEXT, shrunk, with_lines, with_sections
-from support.runs import INTERVALS, curve, doing_at, interrupted_at, rows, starts, weights
+from support.runs import INTERVALS, curve, doing_at, interrupted_at, plotted, rows, starts, weights
 
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.cli.main import main
@@ -23,12 +25,9 @@ from speed_strategy.recipe import train as runner
 from speed_strategy.recipe.backends.lightning_task import CausalLanguageModel
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.config.resolved import resolved_values, to_yaml
-from speed_strategy.recipe.run import folder as metrics_file
 from speed_strategy.recipe.run import folder as run_folder
-from speed_strategy.recipe.run import plot
-from speed_strategy.recipe.run.folder import MetricsFile
-
-SVG = "{http://www.w3.org/2000/svg}"
+from speed_strategy.recipe.run import metrics_file, plot
+from speed_strategy.recipe.run.metrics_file import MetricsFile
 
 
 def contents(folder):
@@ -53,8 +52,7 @@ def test_folder_tells_what_ran_and_its_recipe_runs_again_from_elsewhere(speed_ru
         assert row["tokens_per_second"] == pytest.approx(64_000 / row["step_ms"])
         assert row["mfu"] == pytest.approx(row["tokens_per_second"] * (6 * weights_in_products + 12 * 16 * 16) / 1e9)
     picture = ElementTree.parse("runs/tiny-001/plot.svg")
-    assert [len(line.get("points").split()) for line in picture.iter(f"{SVG}polyline")] == [5, 5]
-    assert len(list(picture.iter(f"{SVG}circle"))) == 2
+    assert [len(plotted(picture, name)) for name in ("loss", "validation", "speed")] == [4, 2, 4]
 
     os.mkdir("elsewhere")
     monkeypatch.chdir("elsewhere")
@@ -169,16 +167,6 @@ def test_a_changed_template_is_refused_and_data_that_was_only_written_again_is_n
     Path("turns.jinja").write_text(template + "{# The same text. #}")
     with_lines(*PAIRS)
     assert "Continuing from step 3" in speed_run(*options)[1]
-
-
-def test_a_checkpoint_without_a_record_of_its_data_continues(speed_run):
-    with interrupted_at(4):
-        speed_run(*INTERVALS)
-    checkpoint = torch.load("runs/tiny-001/last.ckpt")
-    del checkpoint["data_record"]
-    torch.save(checkpoint, "runs/tiny-001/last.ckpt")
-    status, output, _ = speed_run(*INTERVALS, "resume=true")
-    assert (status, "Continuing from step 3" in output) == (0, True)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="SLURM's signal is POSIX's")
@@ -319,12 +307,30 @@ def test_rows_that_could_not_be_written_come_later(speed_run, monkeypatch):
     assert [row["step"] for row in rows("tiny-001")] == [1, 2, 3, 4]
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("losses", [[], [0], [3, 3], [math.nan, math.inf, -2], [1e-9, 2e-9], [1e38, 1], range(5000)])
 def test_any_losses_are_drawn_inside_the_picture(losses):
-    title = "<script>&\x01"
+    title, settings = "<script>&\x01 $\\frac$ \u65e5\u672c", dict(matplotlib.rcParams.find_all("svg|text"))
     data = {step: {"loss": loss, "tokens_per_second": 0} for step, loss in enumerate(losses, 1)}
     picture = ElementTree.fromstring(plot.draw(title, data, max(len(data), 1)))
-    assert picture.find(f"{SVG}text").text == "<script>&\\x01"
-    points = [point.split(",") for line in picture.iter(f"{SVG}polyline") for point in line.get("points").split()]
-    assert len(points) < 1400
-    assert all(0 < float(x) < 760 and 0 < float(y) < 540 for x, y in points)
+    assert "<script>&\\x01 $\\frac$ \u65e5\u672c" in picture.itertext()
+    points, (_, _, width, height) = plotted(picture, "loss"), map(float, picture.get("viewBox").split())
+    assert len(points) == (625 if len(losses) == 5000 else sum(map(math.isfinite, losses)))
+    assert all(0 < x < width and 0 < y < height for x, y in points)
+    assert dict(matplotlib.rcParams.find_all("svg|text")) == settings
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_run_puts_back_the_environment_and_signal_handlers(speed_run, monkeypatch, interrupted):
+    def process_state():
+        return dict(os.environ), signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+
+    def press_ctrl_c():
+        raise KeyboardInterrupt  # Lightning then has SIGINT ignored.
+
+    monkeypatch.setenv("GROUP_RANK", "3")  # A run of one rank removes it.
+    before = process_state()
+    with doing_at(2, press_ctrl_c) if interrupted else nullcontext(), suppress(SystemExit):
+        assert speed_run("trainer.strategy=ddp")[0] == (130 if interrupted else 0)
+    assert rows("tiny-001")[-1]["step"] == (2 if interrupted else 4)
+    assert process_state() == before

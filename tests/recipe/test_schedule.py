@@ -1,7 +1,7 @@
 import pytest
 
 from speed_strategy.recipe.config.sections import SchedulerSection
-from speed_strategy.recipe.run.step import lr_fraction
+from speed_strategy.recipe.run.optimizer import lr_fraction
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ from speed_strategy.data.fingerprint import hash_arrays
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.data import cache as token_cache
 from speed_strategy.recipe.data import tokenizer as encoding
-from speed_strategy.recipe.data.analysis import analyze
 from speed_strategy.recipe.data.tokenizer import PretrainedTokenizer
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.run.analysis import analyze
 
 
 @pytest.fixture

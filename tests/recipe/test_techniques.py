@@ -20,9 +20,9 @@ from speed_strategy.data.metrics import VocabularyRarity
 from speed_strategy.lightning import Curriculum, SequenceLengthWarmup, TokenBudget, TokenDropping
 from speed_strategy.recipe.config.builtin import find_recipe
 from speed_strategy.recipe.config.load import load_recipe
-from speed_strategy.recipe.data.analysis import analyze
 from speed_strategy.recipe.data.batches import collate
-from speed_strategy.recipe.run.step import build_optimizer
+from speed_strategy.recipe.run.analysis import analyze
+from speed_strategy.recipe.run.optimizer import build_optimizer
 
 
 @pytest.fixture
@@ -126,15 +126,6 @@ def test_a_changed_letter_gets_an_analysis_of_its_own(run):
     path.write_text(path.read_text().replace("after", "aftex", 1))
     assert "vocab_rarity computed" in run(*overrides)
     assert len(list(Path("runs/analysis").iterdir())) == 2
-
-
-def test_a_checkpoint_without_a_position_resumes_into_the_schedules(run):
-    run("trainer.max_steps=2")
-    old = checkpoint(1)
-    del old["data_position"], old["tokens_seen"]
-    torch.save(old, "old.ckpt")
-    output = run("resume=old.ckpt", "sequence_length_warmup.schedule={values: [2, 8, 16], until: [2, 3]}")
-    assert figure(output, "Tokens trained on") == 4 * (16 + 16 + 8 + 16)
 
 
 def test_a_pretrained_model_s_loss_orders_the_data(run, pretrained_folder):

@@ -22,7 +22,7 @@ from support.runs import (
 
 from speed_strategy.cli.main import main
 from speed_strategy.recipe.backends.lightning_task import CausalLanguageModel
-from speed_strategy.recipe.data.loader import Objective
+from speed_strategy.recipe.data.objective import Objective
 
 
 def test_it_is_saved_between_progress_lines_and_continues_to_the_same_weights(speed_run, capsys):

@@ -13,9 +13,8 @@ import torch
 import yaml
 
 from speed_strategy.cli.main import main
-from speed_strategy.recipe.data.loader import Objective
-from speed_strategy.recipe.run import step as training
-from speed_strategy.recipe.run.progress import Progress
+from speed_strategy.recipe.data.objective import Objective
+from speed_strategy.recipe.run.progress import RunProgress
 from support.ranks import on_ranks, rank
 
 # Checkpoints at steps 3, 5, 6 and 7, and dropout.
@@ -40,6 +39,11 @@ def curve(run):
     return [{name: value for name, value in row.items() if not name.endswith(_MEASURED)} for row in rows(run)]
 
 
+def plotted(picture, name):
+    """The places of a series' points in a parsed plot.svg."""
+    return [(float(use.get("x")), float(use.get("y"))) for use in picture.findall(f".//*[@id='{name}']//{{*}}use")]
+
+
 def weights(run):
     state_dict = torch.load(f"runs/{run}/last.ckpt", weights_only=True)["state_dict"]
     return {name: tensor.tolist() for name, tensor in state_dict.items()}
@@ -52,7 +56,7 @@ class _Interruption(Exception):
 @contextmanager
 def doing_at(step, action):
     """It is done once the run has written this step's row, before it can save."""
-    report = Progress.report_steps
+    report = RunProgress.report_steps
 
     def report_and_act(self, reading, *args):
         report(self, reading, *args)
@@ -60,7 +64,7 @@ def doing_at(step, action):
             action()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Progress, "report_steps", report_and_act)
+        patch.setattr(RunProgress, "report_steps", report_and_act)
         yield
 
 
@@ -102,7 +106,7 @@ def assert_ranks_continue_after_sigterm(folder, *overrides):
     def train():
         os.chdir(folder)
         assert main([*command, "name=whole"]) == 0
-        for place in ((Objective, "loss", 3), (training, "check_perplexity", 1)):
+        for place in ((Objective, "loss", 3), (RunProgress, "report_perplexity", 1)):
             with terminated_in(*place, here=rank() == 1):
                 main(command)
         assert main(command) == 0

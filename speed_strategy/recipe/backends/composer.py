@@ -15,27 +15,21 @@ from composer.core import Algorithm, Callback, Evaluator, Event, State
 from composer.loggers import Logger
 from composer.utils import dist
 from lightning.fabric import Fabric
-from transformers import PreTrainedModel
+from torch import nn
 
 from speed_strategy import fabric
 from speed_strategy.composer import Monitor, Speed, refusals
+from speed_strategy.recipe.backends.composer_algorithms import build_algorithms, check_length_warmup
 from speed_strategy.recipe.backends.composer_checkpoints import LeftOut, Saver, resume
-from speed_strategy.recipe.backends.composer_task import (
-    SECOND_PASS,
-    ComposerLanguageModel,
-    RecipeSteps,
-    StepBatches,
-    build_algorithms,
-    check_length_warmup,
-)
+from speed_strategy.recipe.backends.composer_task import SECOND_PASS, ComposerLanguageModel, RecipeSteps, StepBatches
+from speed_strategy.recipe.config.hardware import Hardware, speed_options
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.loader import TrainingData
 from speed_strategy.recipe.errors import blame
-from speed_strategy.recipe.model.causal_lm import has_unused_parameters
-from speed_strategy.recipe.run import step as training
-from speed_strategy.recipe.run.hardware import Hardware, speed_options
+from speed_strategy.recipe.run.optimizer import build_optimizer
 from speed_strategy.recipe.run.preemption import Termination
-from speed_strategy.recipe.run.progress import Progress
+from speed_strategy.recipe.run.progress import RunProgress
+from speed_strategy.recipe.run.step import checkpoint_entries, has_unused_parameters
 
 _PRECISIONS = {"32-true": "fp32", "bf16-mixed": "amp_bf16", "16-mixed": "amp_fp16"}
 
@@ -65,15 +59,15 @@ class ComposerBackend:
         )
         self.is_first = self._launcher.is_global_zero
 
-    def build_task(self, model: PreTrainedModel, data: TrainingData) -> ComposerLanguageModel:
+    def build_task(self, model: nn.Module, data: TrainingData) -> ComposerLanguageModel:
         check_length_warmup(self._algorithms, data)
         if self._speed is None and has_unused_parameters(model):
             self._algorithms.append(_FindUnused())
         make = partial(ComposerLanguageModel, model, data)
-        # Or the Trainer would move the whole model to the device.
+        # Or the Trainer would move the full model to the device.
         return self._speed.build(make) if self._speed and self._speed.config.stage in (3, "auto") else make()
 
-    def fit(self, task: Any, progress: Progress) -> None:
+    def fit(self, task: Any, progress: RunProgress) -> None:
         """Start the other ranks and train."""
 
         def is_saved(state: State, event: Event) -> bool:
@@ -83,11 +77,11 @@ class ComposerBackend:
 
         def entries(step: int) -> dict[str, Any]:
             random = steps.stream.checkpoint_entries(step, launcher.world_size)
-            return training.checkpoint_entries(recipe, task.model, task.data) | random
+            return checkpoint_entries(recipe, task.model, task.data) | random
 
         recipe, launcher = self._recipe, self._launcher
         self._launch()
-        batches, optimizer = StepBatches(recipe, task.data), training.build_optimizer(task, recipe, step=0)
+        batches, optimizer = StepBatches(recipe, task.data), build_optimizer(task, recipe, step=0)
         steps = RecipeSteps(recipe, task, batches, progress)
         validation = task.data.validation(launcher.global_rank, launcher.world_size)
         frozen = LeftOut(task, self._save_frozen)
@@ -113,7 +107,7 @@ class ComposerBackend:
                 state.timestamp = state.timestamp.copy(batch_in_epoch=0, sample_in_epoch=0, token_in_epoch=0)
             trainer.fit()
 
-    def _make_trainer(self, progress: Progress, callbacks: list[Callback], **task: Any) -> Trainer:
+    def _make_trainer(self, progress: RunProgress, callbacks: list[Callback], **task: Any) -> Trainer:
         recipe = self._recipe
         monitor = Monitor(every_n_steps=None, peak_flops=recipe.trainer.peak_flops)
         with blame("Composer cannot train the model with these algorithms", "Correct the algorithms list."):
@@ -160,7 +154,7 @@ class _FindUnused(Algorithm):
 class _Terminator(Callback):
     """It must come before the reporter."""
 
-    def __init__(self, progress: Progress, launcher: Fabric) -> None:
+    def __init__(self, progress: RunProgress, launcher: Fabric) -> None:
         self._termination = Termination(progress, partial(_on_any_rank, launcher.device), launcher.strategy.launcher)
 
     def fit_start(self, state: State, logger: Logger) -> None:
@@ -185,7 +179,7 @@ def _on_any_rank(device: torch.device, flag: bool) -> bool:
 
 
 class _Reporter(Callback):
-    def __init__(self, progress: Progress, monitor: Monitor) -> None:
+    def __init__(self, progress: RunProgress, monitor: Monitor) -> None:
         self._progress, self._monitor = progress, monitor
         self._losses: list[dict[str, float]] = []
 

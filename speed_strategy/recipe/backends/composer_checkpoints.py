@@ -25,7 +25,7 @@ from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.versions import notes_in, with_notes
 from speed_strategy.composer import named_state
 from speed_strategy.composer.state import is_first_rank, require_intact_on_all_ranks
-from speed_strategy.recipe.run.progress import Progress
+from speed_strategy.recipe.run.progress import RunProgress
 
 # Where Lightning keeps the loss scale.
 _SCALER = "MixedPrecision"
@@ -66,7 +66,7 @@ class Saver(CheckpointSaver):
 
     def __init__(
         self,
-        progress: Progress,
+        progress: RunProgress,
         is_due: Callable[[State, Event], bool],
         entries: Callable[[int], dict[str, Any]],
         optimizer: Optimizer,

@@ -16,9 +16,9 @@ from speed_strategy.recipe.config.resolved import resolved_values
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.replay import Replayable
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.run import step as training
+from speed_strategy.recipe.run.optimizer import build_optimizer, set_hyperparameters
 from speed_strategy.recipe.run.own_module import no_data, wrong_kind
-from speed_strategy.recipe.run.progress import Progress
+from speed_strategy.recipe.run.progress import RunProgress
 
 
 class OwnComposerBackend(ComposerBackend):
@@ -29,7 +29,7 @@ class OwnComposerBackend(ComposerBackend):
         if not _defines(self._source, "train_dataloader"):
             raise no_data()
 
-    def fit(self, task: Any, progress: Progress) -> None:
+    def fit(self, task: Any, progress: RunProgress) -> None:
         def is_validated(state: State, event: Event) -> bool:
             return event == Event.BATCH_END and progress.validates(int(state.timestamp.batch))
 
@@ -44,13 +44,13 @@ class OwnComposerBackend(ComposerBackend):
         warnings.filterwarnings("ignore", message="No batches were trained")
         self._launch()
         self._set_up_data()
-        batches, evaluator = self._shared_out(self._source.train_dataloader()), None
+        batches, evaluator = self._distributed(self._source.train_dataloader()), None
         if _defines(self._source, "val_dataloader") and task.get_metrics(is_train=False):
-            validation = self._shared_out(self._source.val_dataloader())
+            validation = self._distributed(self._source.val_dataloader())
             evaluator = Evaluator(label="validation", dataloader=validation, eval_interval=is_validated)
         if not isinstance(size := getattr(batches, "batch_size", None), int):
             raise RecipeError("Composer needs train_dataloader to give one loader, with a batch_size.")
-        optimizer = training.build_optimizer(task, recipe, step=0)
+        optimizer = build_optimizer(task, recipe, step=0)
         frozen = LeftOut(task, self._save_frozen)
         saver = Saver(progress, is_saved, lambda _: {"recipe": resolved_values(recipe)}, optimizer, frozen)
         trainer = self._make_trainer(
@@ -75,7 +75,7 @@ class OwnComposerBackend(ComposerBackend):
         if _defines(self._source, "setup"):
             self._source.setup(stage="fit")
 
-    def _shared_out(self, loader: Any) -> Any:
+    def _distributed(self, loader: Any) -> Any:
         """With a distributed sampler, where Lightning would add one."""
         if not isinstance(loader, DataLoader):
             return loader
@@ -89,11 +89,11 @@ def _defines(source: Any, name: str) -> bool:
 
 
 class _OwnSteps(Callback):
-    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+    def __init__(self, recipe: Recipe, progress: RunProgress) -> None:
         self._recipe, self._progress = recipe, progress
 
     def batch_start(self, state: State, logger: Logger) -> None:
-        training.set_hyperparameters(state.optimizers[0], self._recipe, int(state.timestamp.batch))
+        set_hyperparameters(state.optimizers[0], self._recipe, int(state.timestamp.batch))
 
     def eval_end(self, state: State, logger: Logger) -> None:
         values = {f"validation_{name}": value for name, value in state.eval_metric_values.items()}

@@ -1,42 +1,33 @@
-"""Causal language modelling as a ComposerModel, and the callback that takes it through the recipe's steps.
+"""Causal language modelling as a ComposerModel, and the callback that takes it through the recipe's steps."""
 
-MERGED: The recipe's `algorithms` list, as Composer's objects.
-"""
-
-import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from composer import algorithms as shipped
-from composer.core import Algorithm, Callback, DataSpec, State
+from composer.core import Callback, DataSpec, State
 from composer.loggers import Logger
 from composer.models import HuggingFaceModel
 from composer.utils import dist
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics.text import Perplexity
-from transformers import PreTrainedModel
 
-from speed_strategy.composer import TokenDropping
-from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.config.schema import Recipe
-from speed_strategy.recipe.config.techniques import SECTIONS
-from speed_strategy.recipe.data.loader import Batch, Epoch, TrainingData
+from speed_strategy.recipe.data.batches import Batch
+from speed_strategy.recipe.data.loader import Epoch, TrainingData
 from speed_strategy.recipe.data.packing import IGNORED_LABEL
-from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.run import step as training
-from speed_strategy.recipe.run.progress import Progress
-from speed_strategy.recipe.run.step import DropoutStream
+from speed_strategy.recipe.run.optimizer import set_hyperparameters
+from speed_strategy.recipe.run.progress import RunProgress
+from speed_strategy.recipe.run.step import DropoutStream, check_perplexity, mark_padding, update_perplexity
 
 # SAM runs each step again at other weights, and Composer adds up the losses of both passes.
 SECOND_PASS = "second_pass"
 
 
 class ComposerLanguageModel(HuggingFaceModel):
-    def __init__(self, model: PreTrainedModel, data: TrainingData) -> None:
+    def __init__(self, model: nn.Module, data: TrainingData) -> None:
         super().__init__(model, eval_metrics=[Perplexity(ignore_index=IGNORED_LABEL).set_dtype(torch.float64)])
         self.data = data
-        # The share of the step by which Composer multiplies this micro-batch's loss, inverted, and its passes so far.
+        # What Composer divides this micro-batch's loss by, and how often it has run the current step.
         self.parts, self.passes = 1.0, 0
 
     def forward(self, batch: Batch) -> Any:
@@ -50,7 +41,7 @@ class ComposerLanguageModel(HuggingFaceModel):
         return self.model(**self.data.layout.traits.inputs(batch, training=False)).logits
 
     def update_metric(self, batch: Batch, outputs: Tensor, metric: Perplexity) -> None:
-        training.update_perplexity(metric, outputs, batch)
+        update_perplexity(metric, outputs, batch)
 
 
 class StepBatches:
@@ -94,7 +85,9 @@ def has_one_shape(recipe: Recipe) -> bool:
 
 
 class RecipeSteps(Callback):
-    def __init__(self, recipe: Recipe, task: ComposerLanguageModel, batches: StepBatches, progress: Progress) -> None:
+    def __init__(
+        self, recipe: Recipe, task: ComposerLanguageModel, batches: StepBatches, progress: RunProgress
+    ) -> None:
         self._recipe, self._task, self._batches, self._progress = recipe, task, batches, progress
         self._data, self._samples = task.data, 0
         self.stream = DropoutStream(recipe)
@@ -107,14 +100,14 @@ class RecipeSteps(Callback):
 
     def batch_start(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
-        training.set_hyperparameters(state.optimizers[0], self._recipe, step, self._data.lr_scale)
+        set_hyperparameters(state.optimizers[0], self._recipe, step, self._data.lr_scale)
         # By now Composer's SeqLengthWarmup has cut the batch.
         self._data.begin_step(_parts(state.batch), state.device.tensor_to_device(torch.empty(0)).device)
         self._samples, self._task.passes = self._batches.count_samples(state.batch), 0
 
     def before_forward(self, state: State, logger: Logger) -> None:
         self._task.parts = self._samples / self._batches.count_samples(state.batch)
-        training.mark_padding(state.algorithms, state.batch)
+        mark_padding(state.algorithms, state.batch)
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         self._task.passes += 1
@@ -122,83 +115,4 @@ class RecipeSteps(Callback):
     def eval_end(self, state: State, logger: Logger) -> None:
         step, perplexity = int(state.timestamp.batch), float(state.eval_metric_values["Perplexity"])
         self._progress.report_perplexity(step, perplexity)
-        training.check_perplexity(perplexity, step)
-
-
-_USABLE = ("EMA", "GradientClipping", "LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "SAM", "SeqLengthWarmup", "SWA")
-_REFUSED = {
-    **dict.fromkeys(
-        ("Alibi", "Factorize", "GatedLinearUnits", "NoOpModel"),
-        "changes the architecture, so that the checkpoint would no longer be a transformers model",
-    ),
-    "GyroDropout": "needs a duration in epochs and a single rank",
-    "LayerFreezing": "leaves an optimizer that Composer can neither save nor resume",
-}
-_OF_ANY_MODEL = tuple(
-    name
-    for name in shipped.__all__
-    if issubclass(getattr(shipped, name), Algorithm) and name not in ("GyroDropout", "LayerFreezing")
-)
-_SECTIONS = {section.title().replace("_", ""): section for section in SECTIONS}
-
-
-def build_algorithms(recipe: Recipe) -> list[Algorithm]:
-    entries = [(entry, None) if isinstance(entry, str) else next(iter(entry.items())) for entry in recipe.algorithms]
-    names = [str(name) for name, _ in entries]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise RecipeError(f"algorithms has {repeated[0]} more than once. Keep one.")
-    if "SeqLengthWarmup" in names and not has_one_shape(recipe):
-        raise RecipeError(
-            "Composer's SeqLengthWarmup needs whole, packed sequences. Remove it from algorithms, and use the "
-            "sequence_length_warmup section."
-        )
-    usable = _OF_ANY_MODEL if recipe.module.class_path else _USABLE
-    algorithms = [_build(str(name), options or {}, usable) for name, options in entries]
-    if recipe.token_dropping:
-        algorithms.append(TokenDropping(**recipe.token_dropping, seed=recipe.seed))
-    if recipe.trainer.gradient_clip_val and "GradientClipping" not in names:
-        algorithms.append(shipped.GradientClipping("norm", recipe.trainer.gradient_clip_val))
-    return algorithms
-
-
-def check_length_warmup(algorithms: Sequence[Algorithm], data: TrainingData) -> None:
-    for warmup in (each for each in algorithms if isinstance(each, shipped.SeqLengthWarmup)):
-        if data.layout.by_length:
-            raise RecipeError(
-                f"Composer's SeqLengthWarmup needs packed sequences, but {data.layout.by_length}. Remove it from "
-                "algorithms, and use the sequence_length_warmup section."
-            )
-        if data.is_chats and (not warmup.truncate or warmup.preserve_end_of_sequence):
-            raise RecipeError(
-                "With truncate=false or preserve_end_of_sequence=true, SeqLengthWarmup would part answers from their "
-                "prompts. Remove that option."
-            )
-
-
-def _build(name: str, options: dict[str, Any], usable: tuple[str, ...]) -> Algorithm:
-    if name not in usable:
-        raise RecipeError(_refusal(name, usable))
-    kind = getattr(shipped, name)
-    valid = inspect.signature(kind).parameters
-    for key in options:
-        if key not in valid:
-            raise RecipeError(unknown_name_message(f"option of {name}", str(key), valid))
-    if options.get("schedule_swa_lr"):
-        raise RecipeError("SWA's schedule_swa_lr would have no effect: the scheduler section sets the learning rate.")
-    if name == "GradientClipping" and options.get("clipping_type", "norm") not in (
-        kinds := ("adaptive", "norm", "value")
-    ):
-        raise RecipeError(unknown_name_message("clipping_type", str(options["clipping_type"]), kinds))
-    with blame(f"Cannot make {name} from its entry in algorithms", "Correct its options."):
-        return kind(**options)
-
-
-def _refusal(name: str, usable: tuple[str, ...]) -> str:
-    if name == "Speed":
-        return "Remove Speed from algorithms: trainer.strategy adds it, with the options of the speed section."
-    if name in _SECTIONS:
-        return f"Remove {name} from algorithms, and give its options in the {_SECTIONS[name]} section."
-    if name not in shipped.__all__:
-        return unknown_name_message("algorithm", name, usable)
-    reason = _REFUSED.get(name, "is made for images or class labels, and a recipe trains a language model")
-    return f"{name} {reason}. Remove it from algorithms, or use it with Speed in a script of your own."
+        check_perplexity(perplexity, step)

@@ -2,22 +2,29 @@
 
 from contextlib import closing
 from dataclasses import asdict
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from transformers import PreTrainedModel
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from torch import nn
 
 from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.checkpoint.integrity import require_intact_together
-from speed_strategy.lightning import Monitor, TokenDropping
+from speed_strategy.lightning import Monitor, SpeedStrategy, TokenDropping
 from speed_strategy.recipe.backends.lightning_callbacks import Reporter, Saver, Terminator
 from speed_strategy.recipe.backends.lightning_task import CausalLanguageModel
+from speed_strategy.recipe.config.hardware import Hardware, speed_options
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.loader import TrainingData
-from speed_strategy.recipe.model.causal_lm import has_unused_parameters
-from speed_strategy.recipe.run.hardware import Hardware, build_strategy
-from speed_strategy.recipe.run.progress import Progress
+from speed_strategy.recipe.run.progress import RunProgress
+from speed_strategy.recipe.run.step import has_unused_parameters
+
+
+def build_strategy(recipe: Recipe) -> Strategy:
+    options, timeout = speed_options(recipe), timedelta(seconds=recipe.trainer.timeout_seconds)
+    return DDPStrategy(timeout=timeout) if options is None else SpeedStrategy(**options, timeout=timeout)
 
 
 class _RunMonitor(Monitor):
@@ -62,12 +69,12 @@ class LightningBackend:
             "use_distributed_sampler": False,
         }
 
-    def build_task(self, model: PreTrainedModel, data: TrainingData) -> CausalLanguageModel:
+    def build_task(self, model: nn.Module, data: TrainingData) -> CausalLanguageModel:
         if self._recipe.trainer.strategy == "ddp":
             self._trainer.strategy._ddp_kwargs["find_unused_parameters"] = has_unused_parameters(model)  # type: ignore[attr-defined]
         return CausalLanguageModel(model, data, self._recipe)
 
-    def fit(self, task: LightningModule, progress: Progress, *callbacks: Callback, **data: Any) -> None:
+    def fit(self, task: LightningModule, progress: RunProgress, *callbacks: Callback, **data: Any) -> None:
         """Start the other ranks and train."""
         monitor = _RunMonitor(every_n_steps=None, peak_flops=self._recipe.trainer.peak_flops)
         terminator = Terminator(progress, self._trainer)

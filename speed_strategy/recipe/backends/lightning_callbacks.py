@@ -14,7 +14,7 @@ from speed_strategy.overrides import override
 from speed_strategy.recipe.backends.lightning_task import CausalLanguageModel
 from speed_strategy.recipe.run.checkpoints import STOPPED_KEY
 from speed_strategy.recipe.run.preemption import Requeueing, Termination
-from speed_strategy.recipe.run.progress import Progress
+from speed_strategy.recipe.run.progress import RunProgress
 from speed_strategy.zero.comm.control import SyncPoint
 
 
@@ -27,7 +27,7 @@ class RunCallback(Callback):
 class Terminator(RunCallback):
     """It must come before the reporter and the saver."""
 
-    def __init__(self, progress: Progress, trainer: Trainer) -> None:
+    def __init__(self, progress: RunProgress, trainer: Trainer) -> None:
         self.termination = Termination(progress, partial(_on_any_rank, trainer), trainer.strategy.launcher)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -50,7 +50,7 @@ class Terminator(RunCallback):
 class Reporter(RunCallback):
     """It must come after the monitor."""
 
-    def __init__(self, progress: Progress, monitor: Monitor) -> None:
+    def __init__(self, progress: RunProgress, monitor: Monitor) -> None:
         self._progress, self._monitor = progress, monitor
         self._losses: list[torch.Tensor] = []
         self._reported = 0
@@ -86,7 +86,7 @@ class Reporter(RunCallback):
 class EpochReporter(RunCallback, Checkpoint):
     """It must come before the saver. Its base class has Lightning call it after the module's `on_train_epoch_end`."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: RunProgress) -> None:
         self._progress = progress
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -96,7 +96,7 @@ class EpochReporter(RunCallback, Checkpoint):
 class Saver(RunCallback, Checkpoint):
     """Saves once all that belongs to the step is done: its validation, and the end of its epoch."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: RunProgress) -> None:
         self._progress, self._path = progress, Path()
         self._due = self._requeues = self._stopped = False
 

@@ -19,10 +19,10 @@ from speed_strategy.recipe.config.resolved import resolved_values
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.replay import Replayable
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.run import step as training
 from speed_strategy.recipe.run.checkpoints import STEP_KEY
+from speed_strategy.recipe.run.optimizer import build_optimizer, set_hyperparameters
 from speed_strategy.recipe.run.own_module import no_data, wrong_kind
-from speed_strategy.recipe.run.progress import Progress
+from speed_strategy.recipe.run.progress import RunProgress
 
 _NEVER = 2**62
 
@@ -67,10 +67,10 @@ class OwnLightningBackend(LightningBackend):
                 )
             self._trainer.fit_loop.epoch_loop.max_steps = -1  # It would count each optimizer's updates.
 
-    def fit(self, task: LightningModule, progress: Progress, *callbacks: Callback, **data: Any) -> None:
+    def fit(self, task: LightningModule, progress: RunProgress, *callbacks: Callback, **data: Any) -> None:
         warnings.filterwarnings("ignore", message="You're resuming from a checkpoint that ended before the epoch")
         if schedules := not is_overridden("configure_optimizers", task):
-            override(task, configure_optimizers=lambda: training.build_optimizer(task, self._recipe, step=0))
+            override(task, configure_optimizers=lambda: build_optimizer(task, self._recipe, step=0))
         ours = _OwnSteps(self._recipe, progress, schedules), EpochReporter(progress)
         super().fit(task, progress, *ours, *callbacks, datamodule=self._datamodule)
 
@@ -78,7 +78,7 @@ class OwnLightningBackend(LightningBackend):
 class _OwnSteps(RunCallback):
     """The module keeps its own epochs. Steps decide when it is validated, and when it has finished."""
 
-    def __init__(self, recipe: Recipe, progress: Progress, schedules: bool) -> None:
+    def __init__(self, recipe: Recipe, progress: RunProgress, schedules: bool) -> None:
         """If it `schedules`, the optimizer is the recipe's."""
         self._recipe, self._progress, self._schedules = recipe, progress, schedules
 
@@ -99,7 +99,7 @@ class _OwnSteps(RunCallback):
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         if self._schedules:
-            training.set_hyperparameters(trainer.optimizers[0], self._recipe, steps_done(trainer))
+            set_hyperparameters(trainer.optimizers[0], self._recipe, steps_done(trainer))
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         step, stepped = steps_done(trainer), ends_step(trainer)

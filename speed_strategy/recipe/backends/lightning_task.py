@@ -4,19 +4,25 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from torch import nn
 from torchmetrics.text import Perplexity
-from transformers import PreTrainedModel
 
 from speed_strategy.recipe.config.schema import Recipe
-from speed_strategy.recipe.data.batches import ValidationBatches
-from speed_strategy.recipe.data.loader import Batch, Epoch, TrainingData
+from speed_strategy.recipe.data.batches import Batch, ValidationBatches
+from speed_strategy.recipe.data.loader import Epoch, TrainingData
 from speed_strategy.recipe.data.packing import IGNORED_LABEL
-from speed_strategy.recipe.run import step
-from speed_strategy.recipe.run.step import DropoutStream
+from speed_strategy.recipe.run.optimizer import build_optimizer, set_hyperparameters
+from speed_strategy.recipe.run.step import (
+    DropoutStream,
+    check_perplexity,
+    checkpoint_entries,
+    mark_padding,
+    update_perplexity,
+)
 
 
 class CausalLanguageModel(LightningModule):
-    def __init__(self, model: PreTrainedModel, data: TrainingData, recipe: Recipe) -> None:
+    def __init__(self, model: nn.Module, data: TrainingData, recipe: Recipe) -> None:
         super().__init__()
         self.model = model
         self.data = data
@@ -26,7 +32,7 @@ class CausalLanguageModel(LightningModule):
         self.validation_perplexity = float("nan")
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return step.build_optimizer(self, self.recipe, self.global_step)
+        return build_optimizer(self, self.recipe, self.global_step)
 
     def train_dataloader(self) -> Epoch:
         return self.data.epoch(self.global_step, self.global_rank, self.trainer.world_size)
@@ -38,10 +44,10 @@ class CausalLanguageModel(LightningModule):
         self.stream.start_epoch(self.global_step, self.global_rank, self.trainer.world_size)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        step.set_hyperparameters(self.trainer.optimizers[0], self.recipe, self.global_step, self.data.lr_scale)
+        set_hyperparameters(self.trainer.optimizers[0], self.recipe, self.global_step, self.data.lr_scale)
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.data.begin_step(self.data.step_batches, self.trainer.strategy.root_device)
-        step.mark_padding(self.trainer.callbacks, batch)  # type: ignore[attr-defined]
+        mark_padding(self.trainer.callbacks, batch)  # type: ignore[attr-defined]
 
     def training_step(self, batch: Batch) -> torch.Tensor:
         outputs = self.model(**self.data.layout.traits.inputs(batch, training=True))
@@ -54,14 +60,14 @@ class CausalLanguageModel(LightningModule):
 
     def validation_step(self, batch: Batch) -> None:
         outputs = self.model(**self.data.layout.traits.inputs(batch, training=False))
-        step.update_perplexity(self.perplexity, outputs.logits, batch)
+        update_perplexity(self.perplexity, outputs.logits, batch)
 
     def on_validation_epoch_end(self) -> None:
         self.validation_perplexity = self.perplexity.compute().item()
-        step.check_perplexity(self.validation_perplexity, self.global_step)
+        check_perplexity(self.validation_perplexity, self.global_step)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(step.checkpoint_entries(self.recipe, self.model, self.data))
+        checkpoint.update(checkpoint_entries(self.recipe, self.model, self.data))
         checkpoint.update(self.stream.checkpoint_entries(self.global_step, self.trainer.world_size))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

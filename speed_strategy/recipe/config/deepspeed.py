@@ -9,11 +9,11 @@ from speed_strategy.deepspeed_config import Translation
 from speed_strategy.deepspeed_config.keywords import KEYWORDS, split
 from speed_strategy.deepspeed_config.precision import MIXED
 from speed_strategy.deepspeed_config.section import AUTO
+from speed_strategy.recipe.config.hardware import choose_hardware
 from speed_strategy.recipe.config.keys import KEY_TYPES
 from speed_strategy.recipe.config.schema import TrainerSection
 from speed_strategy.recipe.config.sections import OPTIMIZERS
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.run.hardware import choose_hardware
 
 _TECHNIQUES = {
     "Curriculum": "curriculum",

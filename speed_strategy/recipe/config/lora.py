@@ -7,6 +7,8 @@ from speed_strategy.recipe.config.ranges import one_of, require
 from speed_strategy.recipe.errors import RecipeError
 
 ALL_LINEAR = "all-linear"
+# The name of the one adapter that a run adds.
+ADAPTER = "default"
 # In a checkpoint: model.lora with every layer, parameter and token spelt out.
 LORA_KEY = "lora"
 LORA_DEFAULTS: dict[str, Any] = {
@@ -37,7 +39,7 @@ def _is_name(value: Any) -> bool:
 
 
 def _is_pattern(value: Any) -> bool:
-    """peft matches it against whole names, so a bare `q_proj` would find nothing."""
+    """peft matches it against full names, so a bare `q_proj` would find nothing."""
     return _is_name(value) and not value.isidentifier()
 
 
@@ -59,7 +61,7 @@ def _are_tokens(value: Any) -> bool:
 
 _NAMES = _list_of(_is_name)
 _FLAG = (lambda value: isinstance(value, bool), "true or false")
-_LAYERS = "a list of names, or a regular expression for whole names"
+_LAYERS = "a list of names, or a regular expression for full names"
 _PASSED: dict[str, tuple[_Test, str]] = {
     "r": (_is_rank, "a whole number from 1"),
     "lora_alpha": (_is_alpha, "a number above 0"),
@@ -111,6 +113,6 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def stored_options(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """What a run gave peft, if it had adapters. One that has no record of it gave its recipe's keys as they are."""
+    """What a run gave peft, if it had adapters. A checkpoint without `LORA_KEY` gave it model.lora unchanged."""
     asked = checkpoint["recipe"].get("model", {}).get("lora")
     return checked_options(dict(checkpoint.get(LORA_KEY, asked))) if asked else {}

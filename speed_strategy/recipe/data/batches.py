@@ -1,4 +1,4 @@
-"""The share of the sequences that each rank reads, as batches."""
+"""The sequences that each rank reads, as batches."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

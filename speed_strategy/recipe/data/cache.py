@@ -1,9 +1,4 @@
-"""What the reading of a dataset passes over. It is kept with the tokens, so that every run can say it.
-
-MERGED: Tokenised documents in memory-mapped files, written once for each content and tokenizer.
-
-MERGED: What a checkpoint keeps of a run's data, so that `resume=true` notices when that has changed.
-"""
+"""Tokenised documents in memory-mapped files, written once for each content and tokenizer."""
 
 import hashlib
 import json
@@ -13,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -26,11 +21,17 @@ from speed_strategy.recipe.text import reading
 
 # Some files have keys of their own in each record.
 _MOST_FIELDS = 30
+# Raise this whenever the same input would give other files.
+FORMAT = 3
+_CONTENTS = "contents.json"
+# The hash of a larger file is remembered for as long as its size and times stay the same.
+_ALWAYS_HASHED = 2**28
 
 
 @dataclass
 class Omissions:
-    """
+    """What reading a dataset left out. It is kept with the tokens, so that every run can report it.
+
     Attributes:
         fields: Those that have no part in any example.
         trailing: The messages that come after the last answer of their conversation.
@@ -51,13 +52,7 @@ class Omissions:
         return lines
 
 
-# Raise this whenever the same input would give other files.
-FORMAT = 3
-_CONTENTS = "contents.json"
-# The hash of a larger file is remembered for as long as its size and times stay the same.
-_ALWAYS_HASHED = 2**28
-
-# It adds to its argument what it passes over.
+# It records in its argument what it leaves out.
 Encoder = Callable[[Omissions], Iterable[Encoded]]
 
 
@@ -187,50 +182,3 @@ def _explaining(cache: Path) -> Iterator[None]:
             f"Cannot keep the tokens in {cache}: {getattr(error, 'strerror', None) or error}. "
             "Set output_dir to a writable folder, or data.cache_dir to one."
         ) from error
-
-
-DATA_KEY = "data_record"
-
-
-class DataRecord(TypedDict):
-    """The cache's own name wouldn't do: a new version of transformers may change that, and no token.
-
-    Attributes:
-        files: In the order that they are read.
-        hashes: Those of their contents.
-        tokens: How many they gave.
-        format: That of the token cache. Another one may give other tokens for the same data.
-    """
-
-    files: list[str]
-    hashes: list[str]
-    tokens: int
-    format: int
-
-
-def record_of(corpora: Sequence[Corpus]) -> DataRecord:
-    sources = [source for corpus in corpora for source in corpus.sources]
-    return DataRecord(
-        files=[name for name, _ in sources],
-        hashes=[digest for _, digest in sources],
-        tokens=sum(len(corpus.ids) for corpus in corpora),
-        format=FORMAT,
-    )
-
-
-def difference(old: DataRecord, new: DataRecord) -> str | None:
-    """In words. A file may have been renamed or written again, as long as the same bytes come in the same order."""
-    if old["hashes"] == new["hashes"]:
-        if old["tokens"] == new["tokens"] or old.get("format") != new["format"]:
-            return None
-        return (
-            f"it gives {new['tokens']:,} tokens and gave {old['tokens']:,}, so the tokenizer, the chat template or "
-            "the built-in text is another"
-        )
-    before, now = (dict(zip(record["files"], record["hashes"], strict=True)) for record in (old, new))
-    changes = [
-        *(f"{name} has other contents" for name in now if before.get(name, now[name]) != now[name]),
-        *(f"{name} is new" for name in now if name not in before),
-        *(f"{name} is gone" for name in before if name not in now),
-    ] or ["its files come in another order"]
-    return changes[0] + (f", among {len(changes):,} differences" if len(changes) > 1 else "")

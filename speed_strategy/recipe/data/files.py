@@ -1,7 +1,4 @@
-"""The files that data.path and data.validation_path stand for.
-
-MERGED: Keeps tables, and records under another name, from being trained on as running text.
-"""
+"""The files that data.path and data.validation_path stand for, and the kinds of file that are refused."""
 
 import csv
 import glob
@@ -18,6 +15,10 @@ from speed_strategy.recipe.text import open_text, reading
 
 BUILT_IN = Path(PYTHON_DOCS)
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".parquet", ".arrow", ".feather", ".orc", ".xls", ".xlsx", ".ods")
+_HEADING = re.compile(r"\w[\w .-]{0,39}")
+_SAMPLE = 2**16
+_CONVERT = 'Save its rows as JSON lines, such as {"prompt": "...", "response": "..."} or {"text": "..."}.'
 
 
 def find_files(paths: str | list[str], key: str) -> list[Path]:
@@ -50,14 +51,9 @@ def _expand(path: str, key: str) -> list[Path]:
     return sorted(found, key=lambda file: file.parts)
 
 
-_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".parquet", ".arrow", ".feather", ".orc", ".xls", ".xlsx", ".ods")
-_HEADING = re.compile(r"\w[\w .-]{0,39}")
-_SAMPLE = 2**16
-_CONVERT = 'Save its rows as JSON lines, such as {"prompt": "...", "response": "..."} or {"text": "..."}.'
-
-
 def require_no_table(path: Path, key: str, by_contents: bool) -> None:
-    if path.name.lower().removesuffix(".gz").endswith(_SUFFIXES):
+    """Keep tables, and JSON lines under another name, from being trained on as running text."""
+    if path.name.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES):
         raise RecipeError(f"{key} has {path}, which is a table, and a recipe reads none. {_CONVERT}")
     if not by_contents:
         return

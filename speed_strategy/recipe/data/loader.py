@@ -1,7 +1,4 @@
-"""A step's loss: the mean over all its learnt tokens, however they are split among micro-batches and ranks.
-
-MERGED: The batches of each step, and how far a run has come through them.
-"""
+"""The batches of each step, and how far a run has come through them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from speed_strategy.data.feed import Feed
@@ -19,45 +14,11 @@ from speed_strategy.data.progress import Progress
 from speed_strategy.data.schedule import Schedule
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import build_options, in_section
+from speed_strategy.recipe.data.batch_layout import BatchLayout
 from speed_strategy.recipe.data.batches import Batch, TrainingBatches, ValidationBatches, collate
-from speed_strategy.recipe.data.cache import DATA_KEY
-from speed_strategy.recipe.data.packing import IGNORED_LABEL
+from speed_strategy.recipe.data.fingerprint import DATA_KEY
+from speed_strategy.recipe.data.objective import Objective
 from speed_strategy.recipe.data.sequences import Sequences
-from speed_strategy.recipe.model.batch_layout import Layout
-
-
-class Objective:
-    def __init__(self, adds_loss: bool, ranks_differ: bool) -> None:
-        """Ranks learn equal numbers of tokens only from packed text."""
-        self._adds_loss, self._ranks_differ = adds_loss, ranks_differ
-        self._per_rank = torch.ones(())
-
-    def begin_step(self, micro_batches: Sequence[Batch], device: torch.device, world_size: int) -> None:
-        """All ranks must call this, with batches on the host. The sum stays on the device, so nothing waits for it."""
-        count = torch.full((), sum(int(_count(batch)) for batch in micro_batches), device=device)
-        if self._ranks_differ and world_size > 1:
-            torch.distributed.all_reduce(count)
-        # Under bf16-true, a quotient of integers would be a bf16.
-        self._per_rank = count.clamp(min=1).float() / (world_size if self._ranks_differ else 1)
-
-    def loss(self, outputs: Any, batch: Batch, parts: float) -> Tensor:
-        """For a trainer that divides it by `parts`, sums over micro-batches, and takes the mean over ranks.
-
-        What the model adds to the cross-entropy weighs as the micro-batch's tokens do.
-        """
-        if self._adds_loss:
-            mean = outputs.loss
-        else:
-            # Shifting the logits would copy them. A fused head sees through these calls, and never makes them all.
-            targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED_LABEL)
-            mean = F.cross_entropy(outputs.logits.float().flatten(0, 1), targets.flatten(), ignore_index=IGNORED_LABEL)
-        count = _count(batch)
-        # A length warm-up may leave only prompts, and the mean over no tokens is NaN.
-        return mean.where(count > 0, 0.0) * (count * parts / self._per_rank)
-
-
-def _count(batch: Batch) -> Tensor:
-    return (batch["labels"][:, 1:] != IGNORED_LABEL).sum()
 
 
 @dataclass(frozen=True)
@@ -81,10 +42,10 @@ class TrainingData:
     step is loaded ahead, so the counts and `lr_scale` are those of the step in hand.
     """
 
-    def __init__(self, recipe: Recipe, sequences: Sequences, analysis: Path, layout: Layout | None = None) -> None:
+    def __init__(self, recipe: Recipe, sequences: Sequences, analysis: Path, layout: BatchLayout | None = None) -> None:
         """`sequences` are as the layout has arranged them."""
         self._recipe, self._rows, self._template = recipe, sequences.train, sequences.template
-        self.record, self.layout, self._held_out = sequences.record(), layout or Layout(), sequences.validation
+        self.record, self.layout, self._held_out = sequences.record(), layout or BatchLayout(), sequences.validation
         self.is_chats = self._rows.corpus.targets is not None
         self.objective = Objective(self.layout.traits.adds_loss, self.is_chats or not recipe.data.packing)
         self.step_batches: list[Batch] = []
@@ -200,8 +161,5 @@ class TrainingData:
 
     def resume(self, checkpoint: dict[str, Any]) -> None:
         self._sequences_seen = checkpoint["sequences_seen"]
-        if "data_position" in checkpoint:
-            self.tokens_seen = checkpoint["tokens_seen"]
-            self._position.load_state_dict(checkpoint["data_position"])
-        else:
-            self.tokens_seen = self._sequences_seen * checkpoint["recipe"]["data"]["sequence_length"]
+        self.tokens_seen = checkpoint["tokens_seen"]
+        self._position.load_state_dict(checkpoint["data_position"])

@@ -39,7 +39,7 @@ class Replayable(StandIn):
     def _rest_of_epoch(self) -> Iterator[Any]:
         epoch, done = self._place()
         _set_sampler_epoch(self.original, epoch)
-        # A sampler draws its order by the first batch, and the ranks share out one order.
+        # A sampler draws its order by the first batch, and all ranks must draw the same one.
         _seed_all(self._seed, epoch)
         batches = iter(self.original)
         for number in itertools.count(1):

@@ -1,6 +1,6 @@
 """Text to token ids and back.
 
-MERGED: Documents to token ids, in bounded memory. A long one gets the ids that it would get in one piece.
+A run of the user's own module imports this file and may have no transformers, so that is imported late.
 """
 
 import hashlib
@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from transformers import AutoTokenizer
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.config.builtin import BYTE_TOKENIZER
@@ -19,12 +17,17 @@ from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.documents import Document
 from speed_strategy.recipe.errors import RecipeError, blame
 
+# In characters. A tokenizer takes over a hundred bytes for each, and shares a batch's pieces among the cores.
+_PIECE, _CONTEXT, _BATCH = 2**15, 2**8, 2**19
+_TRIES = 8
+_WORD_END = re.compile(r"(?<=\S)\s")
+
 
 class Tokenizer(Protocol):
     vocab_size: int
     end_id: int
     chat_template: str | dict[str, str] | None
-    # The tokens that were added to the vocabulary whole, such as those of a chat template.
+    # The tokens that were added to the vocabulary in one piece, such as those of a chat template.
     added: dict[int, str]
     # What transformers takes for plain text in a message, though it is a token in the template.
     escaped_in_chats: list[str]
@@ -75,6 +78,8 @@ class ByteTokenizer:
         return self.encode_all(texts)
 
     def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool, inputs: dict[str, Any]) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
         messages = [{key: value for key, value in each.items() if value is not None} for each in messages]
         texts = render_jinja_template([messages], chat_template=template, add_generation_prompt=opens_answer, **inputs)
         return texts[0][0]
@@ -97,40 +102,42 @@ class PretrainedTokenizer:
     """A transformers tokenizer, from a name or a folder that the recipe gives under `key`."""
 
     def __init__(self, name: str, key: str) -> None:
+        from transformers import AutoTokenizer
+
         remedy = f"Set data.tokenizer to the name or folder of a language model's tokenizer, or to {BYTE_TOKENIZER}."
         with blame(f"Cannot load a tokenizer from {key}={name}", remedy):
-            self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        self.vocab_size = len(self._tokenizer)
+            self.wrapped = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        self.vocab_size = len(self.wrapped)
         # Given a folder with a model and no vocabulary, transformers makes an empty tokenizer.
-        if self.vocab_size <= len(self._tokenizer.all_special_ids):
+        if self.vocab_size <= len(self.wrapped.all_special_ids):
             raise RecipeError(f"{key}={name} holds no tokenizer. {remedy}")
-        if self._tokenizer.eos_token_id is None:
+        if self.wrapped.eos_token_id is None:
             raise RecipeError(f"The tokenizer of {key}={name} has no token to end a document with. {remedy}")
-        self.end_id: int = self._tokenizer.eos_token_id
-        self.chat_template: str | dict[str, str] | None = self._tokenizer.chat_template
-        added = self._tokenizer.added_tokens_decoder
+        self.end_id: int = self.wrapped.eos_token_id
+        self.chat_template: str | dict[str, str] | None = self.wrapped.chat_template
+        added = self.wrapped.added_tokens_decoder
         self.added: dict[int, str] = {token: added[token].content for token in added}
         # `all_special_ids` has only those that the configuration names, and so lacks Llama 3's end of a turn.
         self._special = {token for token in added if added[token].special}
-        escapes = getattr(self._tokenizer, "sanitize_control_tokens", False)
+        escapes = getattr(self.wrapped, "sanitize_control_tokens", False)
         self.escaped_in_chats = [self.added[token] for token in sorted(self._special) if escapes]
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
-        rows = self._tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
+        rows = self.wrapped(texts, return_attention_mask=False, verbose=False)["input_ids"]
         return [ids[:-1] if ids[-1:] == [self.end_id] else ids for ids in rows]
 
     def encode_exactly(self, texts: list[str]) -> list[list[int]]:
-        return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        return self.wrapped(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
     def render(self, messages: list[dict[str, Any]], template: str, opens_answer: bool, inputs: dict[str, Any]) -> str:
         options: dict[str, Any] = {"chat_template": template, "add_generation_prompt": opens_answer, "tokenize": False}
-        return str(self._tokenizer.apply_chat_template(messages, **options, **inputs))
+        return str(self.wrapped.apply_chat_template(messages, **options, **inputs))
 
     def identity(self) -> str:
-        tokenizer = self._tokenizer
+        tokenizer = self.wrapped
         # Encoding sets options that are part of the rules, so it comes first.
         probe = self.encode(" A probe,\n\u00e9 \u5b57 123 " + tokenizer.eos_token + " end")
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
@@ -139,10 +146,10 @@ class PretrainedTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         known = [token for token in ids if token < self.vocab_size]
-        return str(self._tokenizer.decode(known, skip_special_tokens=True))
+        return str(self.wrapped.decode(known, skip_special_tokens=True))
 
     def spell(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+        return str(self.wrapped.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def is_special(self, token: int) -> bool:
         return token in self._special
@@ -161,12 +168,6 @@ def choose_tokenizer(name: str | None, pretrained: str | None) -> Tokenizer:
     if name.startswith("builtin:"):
         raise RecipeError(unknown_name_message("data.tokenizer", name, [BYTE_TOKENIZER]))
     return PretrainedTokenizer(name, "data.tokenizer")
-
-
-# In characters. A tokenizer takes over a hundred bytes for each, and shares a batch's pieces among the cores.
-_PIECE, _CONTEXT, _BATCH = 2**15, 2**8, 2**19
-_TRIES = 8
-_WORD_END = re.compile(r"(?<=\S)\s")
 
 
 @dataclass(frozen=True)
@@ -191,6 +192,7 @@ class _Piece(NamedTuple):
 
 
 def encode_documents(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Encoded]:
+    """In bounded memory. A long document gets the ids that it would get in one piece."""
     pieces = (piece for document in documents for piece in _pieces(document, tokenizer))
     for batch in _batches(pieces):
         for piece, ids in zip(batch, tokenizer.encode_all([piece.text for piece in batch]), strict=True):

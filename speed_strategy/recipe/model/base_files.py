@@ -13,7 +13,8 @@ from transformers.utils import cached_file
 from speed_strategy.checkpoint.pretrained import read_folder
 from speed_strategy.checkpoint.weight_conversion import to_model_names
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.model.causal_lm import from_config, stored_config
+from speed_strategy.recipe.model.causal_lm import from_config
+from speed_strategy.recipe.model.configuration import stored_config
 from speed_strategy.recipe.model.vetting import vetted
 from speed_strategy.recipe.text import say
 

@@ -1,175 +1,39 @@
-"""Which class of transformers a configuration stands for, and which of its parts text trains.
+"""Builds or loads a transformers causal language model."""
 
-MERGED: A transformers causal language model from the recipe's model section.
-"""
-
-from contextlib import ExitStack, suppress
+import sys
 from typing import Any
 
 import torch
+import transformers
 from transformers import (
-    CONFIG_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForMultimodalLM,
-    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.activations import ACT2FN
-from transformers.modeling_rope_utils import RopeParameters
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
-)
 
-from speed_strategy.config import unknown_name_message
-from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.sections import ModelSection
-from speed_strategy.recipe.data.tokenizer import Tokenizer
 from speed_strategy.recipe.errors import RecipeError, blame
-
-
-def auto_class(config: PreTrainedConfig) -> Any:
-    """A multimodal base keeps its own class, of which `AutoModelForCausalLM` may build only the text part.
-
-    Returns None for a model that doesn't continue text.
-    """
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-    is_multimodal = config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES and not config.is_encoder_decoder
-    if causal is None:
-        return AutoModelForMultimodalLM if is_multimodal else None
-    is_another = config.architectures and causal not in config.architectures
-    return AutoModelForMultimodalLM if is_multimodal and is_another else AutoModelForCausalLM
-
-
-def known_config(config: PreTrainedConfig) -> PreTrainedConfig:
-    """`AutoModelForCausalLM` builds some text classes only from the multimodal configuration that holds theirs."""
-    if auto_class(config) is None:
-        for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() & MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.keys():
-            if (whole := CONFIG_MAPPING[model_type]).sub_configs.get("text_config") is type(config):
-                return whole(text_config=config)  # type: ignore[call-arg]
-    return config
-
-
-def freeze_towers(model: PreTrainedModel) -> PreTrainedModel:
-    """Text gives them no gradient, which DDP refuses. This goes by structure, so it works on the meta device."""
-    if model.config.get_text_config() is not model.config:
-        text = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
-        trained = {parameter for part in text if part is not None for parameter in part.parameters()}
-        for parameter in set(model.parameters()) - trained:
-            parameter.requires_grad_(False)
-    # Some models have them inside the decoder.
-    towers = [getattr(model.config, name) for name in ("vision_config", "audio_config") if name in model.config]
-    for module in model.modules():
-        if type(getattr(module, "config", None)) in map(type, filter(None, towers)):
-            module.requires_grad_(False)
-    return model
-
-
-_FIX_CONFIG = "Correct model.config."
-_SIZES = (
-    "num_hidden_layers",
-    "n_layer",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
-_ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function")
-
-
-def read_pretrained_config(section: ModelSection) -> PreTrainedConfig | None:
-    """The pretrained model's own configuration, if the recipe names one."""
-    if section.pretrained is None:
-        return None
-    remedy = "Give a model's name on the Hugging Face Hub, or a folder written by save_pretrained."
-    with blame(f"Cannot load model.pretrained={section.pretrained}", remedy):
-        config = AutoConfig.from_pretrained(section.pretrained, trust_remote_code=False)
-    if auto_class(known_config(config)) is None:
-        raise RecipeError(
-            f"model.pretrained={section.pretrained} is a {config.model_type}, which is no causal language model. "
-            "Name one that is, such as a GPT-2 or a Llama."
-        )
-    if section.config.get("model_type", config.model_type) != config.model_type:
-        raise RecipeError(
-            f"model.pretrained={section.pretrained} is a {config.model_type}, but model.config.model_type is "
-            f"{section.config['model_type']!r}. Add model.config=null to take the pretrained model as it is."
-        )
-    return config
-
-
-def read_generation_config(pretrained: str | None) -> GenerationConfig | None:
-    if pretrained is not None:
-        with suppress(OSError):  # Many models have none.
-            return GenerationConfig.from_pretrained(pretrained)
-    return None
-
-
-def build_config(recipe: Recipe, pretrained: PreTrainedConfig | None, tokenizer: Tokenizer) -> PreTrainedConfig:
-    """Apply model.config to the pretrained configuration, or to the architecture's defaults."""
-    options = dict(recipe.model.config)
-    model_type = str(options.pop("model_type", pretrained and pretrained.model_type))
-    if pretrained is None and model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        message = unknown_name_message("model.config.model_type", model_type, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-        raise RecipeError(message.partition(" Valid:")[0] + " Any causal language model of transformers will do.")
-    with blame(f"model.config does not describe a valid {model_type}", _FIX_CONFIG):
-        base = pretrained or CONFIG_MAPPING[model_type]()
-        _check_keys(options, base, "model.config.")
-        _check_values(options)
-        if pretrained is None:
-            end = tokenizer.end_id
-            ids = {"vocab_size": tokenizer.vocab_size, "bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
-            options = {key: value for key, value in ids.items() if hasattr(base, key)} | options
-            config = type(base)(**options)
-        else:
-            options = {base.attribute_map.get(key, key): value for key, value in options.items()}
-            config = type(base).from_dict(_merged(base.to_dict(), options)) if options else base
-    _check_sizes(config, recipe, tokenizer)
-    return config
+from speed_strategy.recipe.model.configuration import FIX_CONFIG, auto_class, known_config
 
 
 def build_model(section: ModelSection, config: PreTrainedConfig) -> PreTrainedModel:
     """The model in fp32 on the CPU, in training mode, with what text doesn't reach frozen."""
     model = from_config(config) if section.pretrained is None else _load_weights(section.pretrained, config)
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        _check_continues_text(model, f"model.pretrained={section.pretrained} is a {config.model_type}")
     # Sizes that don't fit each other often show only in a forward pass.
-    with blame(f"The {config.model_type} that model.config describes cannot run", _FIX_CONFIG), torch.no_grad():
+    with blame(f"The {config.model_type} that model.config describes cannot run", FIX_CONFIG), torch.no_grad():
         model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
     return model.train()
 
 
 def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    with blame(f"Cannot build a {config.model_type} from model.config", _FIX_CONFIG):
+    with blame(f"Cannot build a {config.model_type} from model.config", FIX_CONFIG):
         config = known_config(config)
         return _prepared(auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False))
 
 
-def has_unused_parameters(model: PreTrainedModel) -> bool:
-    """Whether a step may give a trained one no gradient, as with sparse attention's indexer. DDP must be told."""
-    unused = {param for param in model.parameters() if param.requires_grad}
-
-    def note(param: Any) -> None:
-        unused.discard(param)
-        param.grad = None
-
-    with ExitStack() as hooks, torch.random.fork_rng(devices=[]), torch.enable_grad():
-        for param in unused:
-            hooks.enter_context(param.register_post_accumulate_grad_hook(note))
-        model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False).logits.sum().backward()
-    return bool(unused)
-
-
-def stored_config(checkpoint: dict[str, Any]) -> PreTrainedConfig:
-    """The configuration of a vetted checkpoint's model. As in config.json, an infinity is stored in a wrapper."""
-    return AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(checkpoint["model_config"]))
-
-
-def context_length(config: PreTrainedConfig) -> int | None:
-    """The most tokens that the model takes at once, if it has a limit."""
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return limit if isinstance(limit, int) and limit > 0 else None
+def silence_transformers() -> None:
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
 
 
 def _load_weights(name: str, config: PreTrainedConfig) -> PreTrainedModel:
@@ -203,73 +67,22 @@ def _prepared(model: PreTrainedModel) -> PreTrainedModel:
         for config in (getattr(module, "config", None) for module in model.modules()):
             if getattr(config, "_experts_implementation", None) == "auto":
                 config._experts_implementation = "grouped_mm"  # type: ignore[union-attr]
-    return freeze_towers(model)
+    return _freeze_towers(model)
 
 
-@torch.no_grad()
-def _check_continues_text(model: PreTrainedModel, subject: str) -> None:
-    """Some multimodal models need an image, and some let a prompt's tokens see those that follow."""
-    remedy = "Name a model that continues plain text."
-    with blame(f"{subject}, which cannot run on text alone", remedy):
-        first, second = model.eval()(input_ids=torch.tensor([[3, 4], [3, 5]]), use_cache=False).logits[:, 0]
-    if not torch.allclose(first, second, rtol=1e-3, atol=1e-3):
-        raise RecipeError(f"{subject}, whose tokens see those that follow them. {remedy}")
+def _freeze_towers(model: PreTrainedModel) -> PreTrainedModel:
+    """Freeze the vision and audio towers, since text gives them no gradient, which DDP refuses.
 
-
-def _check_keys(options: dict[str, Any], base: PreTrainedConfig, prefix: str) -> None:
-    """transformers stores any keyword that it doesn't know, so a misspelt size would silently keep its default."""
-    # The base class's keys choose output formats, dtypes and code to load: those are the runner's business.
-    valid = {*base.to_dict(), *base.attribute_map} - set(PreTrainedConfig().to_dict())
-    for key, value in options.items():
-        _check_key(prefix, key, valid)
-        current = getattr(base, key, None)
-        if isinstance(value, dict) and isinstance(current, PreTrainedConfig):
-            _check_keys(value, current, f"{prefix}{key}.")
-        elif isinstance(value, dict) and key == "rope_parameters":
-            for name in value:
-                _check_key(f"{prefix}{key}.", name, {*RopeParameters.__annotations__, *(current or ())})
-
-
-def _check_key(prefix: str, key: str, valid: set[str]) -> None:
-    if key not in valid:
-        raise RecipeError(unknown_name_message(f"key of {prefix[:-1]}", key, valid))
-
-
-def _check_values(options: dict[str, Any]) -> None:
-    """Values that transformers accepts, only to fail later without naming the key."""
-    for key, value in options.items():
-        if key.endswith(("dropout", "pdrop")) and isinstance(value, int | float) and not 0 <= value < 1:
-            raise RecipeError(f"model.config.{key} must be at least 0 and below 1, but is {value}.")
-        if key in _SIZES and isinstance(value, int) and value < 1:
-            raise RecipeError(f"model.config.{key} must be at least 1, but is {value}.")
-        if key in _ACTIVATIONS and isinstance(value, str) and value not in ACT2FN:
-            raise RecipeError(unknown_name_message(f"model.config.{key}", value, ACT2FN))
-
-
-def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in changes.items():
-        both_nested = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merged(base[key], value) if both_nested else value
-    return merged
-
-
-def _check_sizes(config: PreTrainedConfig, recipe: Recipe, tokenizer: Tokenizer) -> None:
-    text_config = config.get_text_config()
-    heads, groups = (getattr(text_config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
-    if isinstance(heads, int) and isinstance(groups, int) and groups > 0 and heads % groups:
-        raise RecipeError(
-            f"model.config.num_key_value_heads is {groups}, which does not divide num_attention_heads, {heads}. "
-            "Set it to a number that does."
-        )
-    if text_config.vocab_size < tokenizer.vocab_size:
-        raise RecipeError(
-            f"The tokenizer has {tokenizer.vocab_size} tokens, but the model's vocab_size is {text_config.vocab_size}. "
-            "Remove model.config.vocab_size, or choose another data.tokenizer."
-        )
-    limit = context_length(config)
-    if limit is not None and recipe.data.sequence_length > limit:
-        raise RecipeError(
-            f"data.sequence_length is {recipe.data.sequence_length}, but the model takes at most {limit} tokens "
-            "(max_position_embeddings). Lower data.sequence_length."
-        )
+    This goes by structure, so it works on the meta device.
+    """
+    if model.config.get_text_config() is not model.config:
+        text = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
+        trained = {parameter for part in text if part is not None for parameter in part.parameters()}
+        for parameter in set(model.parameters()) - trained:
+            parameter.requires_grad_(False)
+    # Some models have them inside the decoder.
+    towers = [getattr(model.config, name) for name in ("vision_config", "audio_config") if name in model.config]
+    for module in model.modules():
+        if type(getattr(module, "config", None)) in map(type, filter(None, towers)):
+            module.requires_grad_(False)
+    return model

@@ -12,7 +12,7 @@ from speed_strategy.recipe.data.chat.template import Template
 from speed_strategy.recipe.data.chat.template_check import CheckedTemplate
 from speed_strategy.recipe.data.tokenizer import Tokenizer
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.model.causal_lm import context_length, read_generation_config
+from speed_strategy.recipe.model.configuration import context_length, read_generation_config
 
 # Dividing by less could overflow, and would pick the likeliest token anyway.
 _COLDEST = 1e-6

@@ -22,7 +22,8 @@ from speed_strategy.recipe.config.builtin import BYTE_TOKENIZER
 from speed_strategy.recipe.data.tokenizer import ByteTokenizer, PretrainedTokenizer
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.base_files import read_base
-from speed_strategy.recipe.model.causal_lm import from_config, read_generation_config, stored_config
+from speed_strategy.recipe.model.causal_lm import from_config
+from speed_strategy.recipe.model.configuration import read_generation_config, stored_config
 from speed_strategy.recipe.model.generate import end_tokens
 from speed_strategy.recipe.text import say
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
@@ -115,7 +116,7 @@ def _text_files(checkpoint: dict[str, Any]) -> dict[str, bytes]:
     else:
         ends = list(dict.fromkeys(end_tokens(pretrained, template, tokenizer, config)))
         settings.eos_token_id = ends if len(ends) > 1 else ends[0]
-        files = _tokenizer_files(_bytes() if isinstance(tokenizer, ByteTokenizer) else tokenizer._tokenizer, template)
+        files = _tokenizer_files(_bytes() if isinstance(tokenizer, ByteTokenizer) else tokenizer.wrapped, template)
     settings._from_model_config = False  # Or a reader may make them anew from config.json.
     return files | {"generation_config.json": settings.to_json_string().encode()}
 

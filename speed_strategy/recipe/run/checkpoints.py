@@ -3,9 +3,7 @@
 import os
 import pickle
 import zipfile
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -17,33 +15,15 @@ from speed_strategy.checkpoint.replacing import INDEX
 from speed_strategy.checkpoint.versions import notes_in
 from speed_strategy.recipe.config.lora import stored_options
 from speed_strategy.recipe.config.schema import Recipe
-from speed_strategy.recipe.data.cache import DATA_KEY, DataRecord
+from speed_strategy.recipe.data.fingerprint import DATA_KEY
 from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.model.saved import Saved
 
 CHECKPOINT = "last.ckpt"
 # Under manual optimization, Lightning's `global_step` counts each optimizer's updates.
 STEP_KEY = "recipe_step"
 # The user's own module has ended the run before `max_steps`.
 STOPPED_KEY = "recipe_stopped"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Saved:
-    """It holds no tensor: on Windows, a file that is mapped can't be replaced."""
-
-    path: str
-    step: int
-    stopped: bool
-    optimizer: str
-    shapes: dict[str, tuple[int, ...]]
-    left_out: tuple[str, ...]
-    data: DataRecord | None
-    model_type: str | None
-    # How many parameters its optimizers have.
-    optimized: int
-    # The recipe's model.lora, and what the run made of it for peft.
-    lora_asked: dict[str, Any]
-    lora_given: dict[str, Any]
 
 
 def is_checkpoint(path: str | Path) -> bool:
@@ -79,7 +59,7 @@ def read_saved(path: str) -> Saved:
         path=path,
         step=checkpoint.get(STEP_KEY, checkpoint["global_step"]),
         stopped=STOPPED_KEY in checkpoint,
-        optimizer=checkpoint["recipe"].get("optimizer", {}).get("name", "adamw"),
+        optimizer=checkpoint["recipe"]["optimizer"]["name"],
         shapes=_shapes(checkpoint["state_dict"]),
         left_out=tuple(notes_in(checkpoint, "frozen") or ()),
         data=checkpoint.get(DATA_KEY),

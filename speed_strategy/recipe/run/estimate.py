@@ -24,12 +24,13 @@ from speed_strategy.memory.modes import Verdict, judge, modes, name_of
 from speed_strategy.memory.steps import Steps, steps_of
 from speed_strategy.memory.trace import Untraceable
 from speed_strategy.memory.workload import Workload
+from speed_strategy.recipe.config.hardware import Hardware, choose_hardware, speed_options
 from speed_strategy.recipe.config.importing import instantiate
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.model.build import build_meta_model, recipe_steps
-from speed_strategy.recipe.run.hardware import Hardware, choose_hardware, speed_options
-from speed_strategy.recipe.run.step import build_optimizer
+from speed_strategy.recipe.model.build import build_meta_model
+from speed_strategy.recipe.model.largest_batch import recipe_steps
+from speed_strategy.recipe.run.optimizer import build_optimizer
 from speed_strategy.sizes import parse_size
 from speed_strategy.strategy_checks import check_run
 

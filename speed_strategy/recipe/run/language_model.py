@@ -1,25 +1,24 @@
 """The built-in task, a causal language model: what is made before a fit, and what is said before and after."""
 
-import sys
 from typing import Any
 
 import torch
-import transformers
 
+from speed_strategy.recipe.config.hardware import speed_options
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import metrics_of
-from speed_strategy.recipe.data.analysis import analyze
 from speed_strategy.recipe.data.examples import show_examples
 from speed_strategy.recipe.data.loader import TrainingData
 from speed_strategy.recipe.data.sequences import load_sequences
 from speed_strategy.recipe.data.tokenizer import load_tokenizer
-from speed_strategy.recipe.model.batch_layout import choose_layout
 from speed_strategy.recipe.model.build import build_training_model, resumed_config
-from speed_strategy.recipe.model.causal_lm import build_config, read_pretrained_config
+from speed_strategy.recipe.model.causal_lm import silence_transformers
+from speed_strategy.recipe.model.configuration import build_config, read_pretrained_config
 from speed_strategy.recipe.model.generate import encode_prompt, end_tokens, generate
 from speed_strategy.recipe.model.lora.plan import plan_lora
-from speed_strategy.recipe.run.checkpoints import Saved
-from speed_strategy.recipe.run.hardware import speed_options
+from speed_strategy.recipe.model.probe import choose_layout
+from speed_strategy.recipe.model.saved import Saved
+from speed_strategy.recipe.run.analysis import analyze
 from speed_strategy.recipe.run.step import check_token_dropping
 
 # The characters of a prompt or an answer that a run shows.
@@ -71,9 +70,3 @@ class LanguageModelJob:
         ends = end_tokens(self._recipe.model.pretrained, self._sequences.template, self._tokenizer, self._model.config)
         torch.manual_seed(self._recipe.seed)
         return generate(self._model.cpu().float(), self._tokenizer, self._prompt, ends, count)
-
-
-def silence_transformers() -> None:
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()

@@ -1,7 +1,4 @@
-"""SIGTERM, which schedulers send before they kill: a run saves the step under way, and then ends on all ranks.
-
-MERGED: SLURM's signal to requeue the job, in a run on Lightning.
-"""
+"""A scheduler's signals: SIGTERM, which it sends before it kills, and SLURM's request to requeue the job."""
 
 import signal
 from collections.abc import Callable
@@ -14,13 +11,16 @@ from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnect
 
 from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.overrides import override
-from speed_strategy.recipe.run.progress import Progress
+from speed_strategy.recipe.run.progress import RunProgress
 
 
 class Termination:
-    """All ranks make the same calls. The handler only takes note, since a rank may be inside a collective."""
+    """On SIGTERM, a run saves the step under way, and then ends on all ranks.
 
-    def __init__(self, progress: Progress, on_any_rank: Callable[[bool], bool], launcher: Any) -> None:
+    All ranks make the same calls. The handler only takes note, since a rank may be inside a collective.
+    """
+
+    def __init__(self, progress: RunProgress, on_any_rank: Callable[[bool], bool], launcher: Any) -> None:
         self._progress, self._on_any_rank, self._launcher = progress, on_any_rank, launcher
         self._received = self._has_saved = False
         self._earlier: Any = None

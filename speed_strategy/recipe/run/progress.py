@@ -23,7 +23,7 @@ _MOST_STEPS_PER_LINE = 20
 _OUR_COLUMNS = ("loss", "lr", "tokens_per_second")
 
 
-class Progress:
+class RunProgress:
     """Only the first rank has the `folder`. The user's own module has no `data`."""
 
     def __init__(self, options: TrainerSection, start: Start, folder: RunFolder | None, data: TrainingData | None):

@@ -8,9 +8,10 @@ from typing import Any
 from speed_strategy.recipe.config.resolved import first_difference, resolved_values
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.yaml_reader import read_yaml
-from speed_strategy.recipe.data.cache import DataRecord, difference
+from speed_strategy.recipe.data.fingerprint import DataRecord, difference
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.run.checkpoints import CHECKPOINT, Saved, checkpoint_in, is_checkpoint, read_saved
+from speed_strategy.recipe.model.saved import Saved
+from speed_strategy.recipe.run.checkpoints import CHECKPOINT, checkpoint_in, is_checkpoint, read_saved
 
 RECIPE = "recipe.yaml"
 
@@ -38,7 +39,10 @@ class Start:
         return (self._own is not None and self._own.stopped) or self.step >= recipe.trainer.max_steps
 
     def require_same_data(self, data: DataRecord) -> None:
-        if self._own is not None and self._own.data is not None and (change := difference(self._own.data, data)):
+        if self._own is None:
+            return
+        assert self._own.data is not None  # Only a run of the user's own module has no record.
+        if change := difference(self._own.data, data):
             raise RecipeError(
                 f"The data has changed since {self.folder} was saved: {change}. So resume=true would not continue at "
                 f"the same sample. Put the data back, or train on with the new data in a new folder with "

@@ -1,53 +1,35 @@
-"""The learning rate of each step.
-
-MERGED: The random numbers of the language model's steps. They must differ between ranks, and be the same after a resume.
-
-MERGED: The parts of training that are the same on both trainers, so that a recipe gives one loss curve.
-"""
+"""The parts of a language model's steps that are the same on both trainers, so that a recipe gives one loss curve."""
 
 import base64
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.optim import Optimizer
 from torchmetrics import Metric
-from transformers import PreTrainedModel
 
 from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.data.token_dropping import TokenDropper, TokenDroppingOptions
-from speed_strategy.ops import FusedAdamW8bit, FusedLAMB, FusedLion
-from speed_strategy.recipe.config.deepspeed_schedule import scheduled_lr
+from speed_strategy.recipe.config.lora import LORA_KEY
 from speed_strategy.recipe.config.resolved import resolved_values
 from speed_strategy.recipe.config.schema import Recipe
-from speed_strategy.recipe.config.sections import SchedulerSection
 from speed_strategy.recipe.config.techniques import in_section
-from speed_strategy.recipe.data.loader import Batch, TrainingData
+from speed_strategy.recipe.data.batches import Batch
+from speed_strategy.recipe.data.loader import TrainingData
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.model.lora.adapters import adapter_entries
 
-
-def lr_fraction(scheduler: SchedulerSection, step: int, max_steps: int) -> float:
-    """The fraction of the peak learning rate for `step`, counted from 0. It is never 0, so no step is wasted."""
-    warmup = round(scheduler.warmup_fraction * max_steps)
-    if step < warmup:
-        return (step + 1) / warmup
-    if scheduler.name == "constant":
-        return 1.0
-    progress = (step - warmup) / (max_steps - warmup)
-    remaining = 1 - progress if scheduler.name == "linear" else (1 + math.cos(math.pi * progress)) / 2
-    return scheduler.final_lr_fraction + (1 - scheduler.final_lr_fraction) * remaining
-
-
-_KEY = "generator_states"
+_GENERATORS_KEY = "generator_states"
 
 
 class DropoutStream:
-    """It is seeded anew after each validation. A checkpoint from between two holds where each rank had got to."""
+    """The random numbers of the steps. They must differ between ranks, and be the same after a resume.
+
+    The generators are seeded anew after each validation. A checkpoint between two validations stores their states.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -65,11 +47,11 @@ class DropoutStream:
         if self._recipe.trainer.validates(step):
             return {}
         own = {name: base64.b64encode(each.get_state().numpy().data).decode() for name, each in _generators().items()}
-        return {_KEY: gather_objects(world_size, own)}
+        return {_GENERATORS_KEY: gather_objects(world_size, own)}
 
     def resume(self, checkpoint: dict[str, Any]) -> None:
         if checkpoint["recipe"]["seed"] == self._recipe.seed:
-            self._saved = checkpoint.get(_KEY, [])
+            self._saved = checkpoint.get(_GENERATORS_KEY, [])
 
 
 def _generators() -> dict[str, torch.Generator]:
@@ -79,41 +61,7 @@ def _generators() -> dict[str, torch.Generator]:
     return generators
 
 
-# The engine steps torch's own classes through its fused kernels, and can offload their state.
-_OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
-    "adamw": torch.optim.AdamW,
-    "adam": torch.optim.Adam,
-    "adamw_8bit": FusedAdamW8bit,
-    "lion": FusedLion,
-    "lamb": FusedLAMB,
-    "sgd": torch.optim.SGD,
-    "adagrad": torch.optim.Adagrad,
-}
-
-
-def build_optimizer(model: nn.Module, recipe: Recipe, step: int) -> Optimizer:
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    matrices = [parameter for parameter in parameters if parameter.ndim >= 2]
-    vectors = [parameter for parameter in parameters if parameter.ndim < 2]
-    optimizer = _OPTIMIZERS[recipe.optimizer.name]([{"params": group} for group in (matrices, vectors) if group])
-    set_hyperparameters(optimizer, recipe, step)
-    return optimizer
-
-
-def set_hyperparameters(optimizer: Optimizer, recipe: Recipe, step: int, lr_scale: float = 1.0) -> None:
-    """They follow from the recipe and the step, so that a resumed run obeys its recipe, not the checkpoint's."""
-    options = recipe.optimizer
-    if recipe.scheduler.deepspeed:
-        lr = lr_scale * scheduled_lr(recipe.scheduler.deepspeed, options.lr, step, recipe.trainer.max_steps)
-    else:
-        lr = options.lr * lr_scale * lr_fraction(recipe.scheduler, step, recipe.trainer.max_steps)
-    decays = (options.weight_decay, options.weight_decay if options.decay_vectors else 0.0)
-    settings = {"betas": tuple(options.betas), "eps": options.eps, "momentum": options.momentum}
-    for group, weight_decay in zip(optimizer.param_groups, decays, strict=False):
-        group.update({key: value for key, value in settings.items() if key in group}, lr=lr, weight_decay=weight_decay)
-
-
-def check_token_dropping(recipe: Recipe, model: PreTrainedModel) -> None:
+def check_token_dropping(recipe: Recipe, model: Any) -> None:
     """What a block's arguments need shows only in a forward pass. No other axis is likely to have the length 7."""
     options: dict[str, Any] = recipe.token_dropping | {"schedule": lambda step: 1}
     dropper = TokenDropper(**options)
@@ -124,6 +72,21 @@ def check_token_dropping(recipe: Recipe, model: PreTrainedModel) -> None:
             model(input_ids=torch.zeros(1, min(7, recipe.data.sequence_length), dtype=torch.long), use_cache=False)
         finally:
             dropper.detach()
+
+
+def has_unused_parameters(model: nn.Module) -> bool:
+    """Whether a step may give a trained one no gradient, as with sparse attention's indexer. DDP must be told."""
+    unused = {param for param in model.parameters() if param.requires_grad}
+
+    def note(param: Any) -> None:
+        unused.discard(param)
+        param.grad = None
+
+    with ExitStack() as hooks, torch.random.fork_rng(devices=[]), torch.enable_grad():
+        for param in unused:
+            hooks.enter_context(param.register_post_accumulate_grad_hook(note))
+        model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False).logits.sum().backward()
+    return bool(unused)
 
 
 def mark_padding(techniques: Iterable[object], batch: Batch) -> None:
@@ -143,10 +106,10 @@ def check_perplexity(perplexity: float, step: int) -> None:
         raise RecipeError(f"Training diverged by step {step}: the output is NaN. Lower optimizer.lr.")
 
 
-def checkpoint_entries(recipe: Recipe, model: PreTrainedModel, data: TrainingData) -> dict[str, Any]:
+def checkpoint_entries(recipe: Recipe, model: Any, data: TrainingData) -> dict[str, Any]:
     return {
         "recipe": resolved_values(recipe),
         "model_config": json.loads(model.config.to_json_string()),
-        **adapter_entries(model),
+        **({LORA_KEY: vars(model)[LORA_KEY]} if LORA_KEY in vars(model) else {}),
         **data.checkpoint_entries(),
     }

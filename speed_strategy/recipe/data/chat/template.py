@@ -34,7 +34,7 @@ class Turn(NamedTuple):
     answer: str
 
 
-class Layout(NamedTuple):
+class MessageLayout(NamedTuple):
     """How messages are given to a template. Most take the default, and some only one of the others."""
 
     text_in_parts: bool = False
@@ -63,7 +63,7 @@ class Writer:
 
     template: Template
     tokenizer: Tokenizer
-    layout: Layout
+    layout: MessageLayout
     inputs: dict[str, Any]
 
     def render(self, messages: list[Message], opens_answer: bool = False) -> str:
@@ -97,9 +97,9 @@ class Writer:
         return turns
 
     def _answer(self, prompt: str, before: list[Message], answer: Message) -> str:
-        whole = self.render([*before, answer])
-        if whole.startswith(prompt) and _holds(whole[len(prompt) :], answer["content"]):
-            return whole[len(prompt) :]
+        full = self.render([*before, answer])
+        if full.startswith(prompt) and _holds(full[len(prompt) :], answer["content"]):
+            return full[len(prompt) :]
         return self._answer_apart(before, answer)
 
     def _answer_apart(self, before: list[Message], answer: Message) -> str:
@@ -144,10 +144,10 @@ class Closing:
     def __init__(self, writer: Writer) -> None:
         self._writer, tokenizer = writer, writer.tokenizer
         self._messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": _SLOT}]
-        whole = writer.render(self._messages)
-        self._text, self.surplus = whole.partition(_SLOT)[2], ""
+        full = writer.render(self._messages)
+        self._text, self.surplus = full.partition(_SLOT)[2], ""
         # Some templates open another answer whether or not they are asked to.
-        if len(tokens := self._special(self._text)) > 1 and whole == writer.render(self._messages, opens_answer=True):
+        if len(tokens := self._special(self._text)) > 1 and full == writer.render(self._messages, opens_answer=True):
             rest = self._text.partition(tokenizer.added[tokens[0]])[2].lstrip()
             self.surplus = rest if writer.render(self._messages[:1], opens_answer=True).endswith(rest) else ""
         self.is_left_to_next_turn = not self._text.strip()

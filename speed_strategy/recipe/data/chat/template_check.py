@@ -8,17 +8,19 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from speed_strategy.recipe.data.chat.records import REASONING, Conversation, Message
-from speed_strategy.recipe.data.chat.template import Closing, Layout, Mismatch, Template, Turn, Writer
+from speed_strategy.recipe.data.chat.template import Closing, MessageLayout, Mismatch, Template, Turn, Writer
 from speed_strategy.recipe.data.tokenizer import Tokenizer
 
-_LAYOUTS = sorted((Layout(*flags) for flags in itertools.product((False, True), repeat=len(Layout._fields))), key=sum)
+_LAYOUTS = sorted(
+    (MessageLayout(*flags) for flags in itertools.product((False, True), repeat=len(MessageLayout._fields))), key=sum
+)
 _MARK = re.compile(r"5820947\d{6}")
 _MEANINGFUL = {"role", "content", "tool_calls", "tool_call_id", *REASONING}
 _PLAIN = Conversation([{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}], [1])
 
 
 class _Fit(NamedTuple):
-    layout: Layout
+    layout: MessageLayout
     closing: Closing
     unused: list[str]
 
@@ -41,7 +43,7 @@ class CheckedTemplate:
     def end_of_turn(self) -> int | None:
         return self._fit(_Marks(_PLAIN).outline).closing.token
 
-    def _writer(self, layout: Layout, conversation: Conversation) -> Writer:
+    def _writer(self, layout: MessageLayout, conversation: Conversation) -> Writer:
         return Writer(self._template, self._tokenizer, layout, conversation.inputs)
 
     def _find_fit(self, outline: str) -> _Fit:
@@ -123,7 +125,7 @@ class _Marks:
                 raise Mismatch(f"leaves out {what}", written)
 
 
-def _require_no_python(conversation: Conversation, turns: list[Turn], layout: Layout) -> None:
+def _require_no_python(conversation: Conversation, turns: list[Turn], layout: MessageLayout) -> None:
     """A template prints a value of a type that it doesn't expect as Python would, or quotes it a second time."""
     text, answers = "".join(map("".join, turns)), "".join(turn.answer for turn in turns)
     calls = [call["function"] for message in conversation.messages for call in message.get("tool_calls", ())]

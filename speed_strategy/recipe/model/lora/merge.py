@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from speed_strategy.checkpoint.restricted_unpickler import unwrapped
 from speed_strategy.checkpoint.versions import notes_in
-from speed_strategy.recipe.config.lora import stored_options
+from speed_strategy.recipe.config.lora import ADAPTER, stored_options
 from speed_strategy.recipe.config.sections import ModelSection
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.model.causal_lm import build_model, from_config, stored_config
-from speed_strategy.recipe.model.lora.adapters import ADAPTER, add_adapters, peft_config
+from speed_strategy.recipe.model.causal_lm import build_model, from_config
+from speed_strategy.recipe.model.configuration import stored_config
+from speed_strategy.recipe.model.lora.adapters import add_adapters, peft_config
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, blocks, copy_of, flat
 from speed_strategy.zero.state_dict.sharded import checksum
 

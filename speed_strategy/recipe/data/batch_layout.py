@@ -4,20 +4,40 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from transformers import PreTrainedConfig, PreTrainedModel
 
 from speed_strategy.data.token_budget import TokenBudgetOptions
 from speed_strategy.recipe.config.schema import Recipe
+from speed_strategy.recipe.data.batches import Batch
 from speed_strategy.recipe.data.packing import Rows
 from speed_strategy.recipe.data.sequences import Sequences
-from speed_strategy.recipe.model.probe import Traits, probe
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class Traits:
     """
     Attributes:
-        by_length: Why examples are batched by length, one to a row. None if the data section has its way.
+        adds_loss: Whether the model adds a term to the cross-entropy, such as a router's.
+        packs: Whether examples in one row stay apart if positions start again at each.
+        needs_mask: Whether padding on the right changes a result unless it is masked.
+        pads: Whether it changes none, given the mask if that is needed.
+    """
+
+    adds_loss: bool = False
+    packs: bool = True
+    needs_mask: bool = False
+    pads: bool = True
+
+    def inputs(self, batch: Batch, training: bool) -> dict[str, Any]:
+        # A mask rules out the fastest attention, and stops transformers from looking for packed examples.
+        unused = {"attention_mask": not self.needs_mask, "labels": not (self.adds_loss and training)}
+        return {key: value.long() for key, value in batch.items() if not unused.get(key)} | {"use_cache": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchLayout:
+    """
+    Attributes:
+        by_length: Why examples are batched by length, one to a row. None if they are batched as the data section says.
         longest_shared: A longer example has a micro-batch to itself. None for no limit.
     """
 
@@ -51,33 +71,3 @@ class Layout:
         if self.longest_shared is not None and longest > self.longest_shared:
             return 1
         return data.batch_size * data.sequence_length // longest if data.packing else data.batch_size
-
-
-def choose_layout(recipe: Recipe, model: PreTrainedModel, sequences: Sequences) -> Layout:
-    """Every rank comes to the same one by itself."""
-    traits, rows, name = probe(model, recipe.data.sequence_length), sequences.train, model.config.model_type
-    if recipe.data.packing and rows.corpus.targets is None:
-        # Packed text has no padding, and its documents are meant to run on.
-        return Layout(traits=replace(traits, needs_mask=False))
-    if not traits.pads:
-        reason = f"padding changes what this {name} computes, so each has a micro-batch to itself"
-        return Layout(traits=traits, by_length=reason, longest_shared=0)
-    lengths, limit = np.concatenate([rows.lengths, sequences.validation.lengths]), _rescaling_length(model.config)
-    if limit is not None and lengths.min() <= limit < lengths.max():
-        reason = (
-            f"one of over {limit:,} tokens rescales the positions of its whole micro-batch, so it has one to itself"
-        )
-        return Layout(traits=traits, by_length=reason, longest_shared=limit)
-    if recipe.data.packing and not traits.packs:
-        reason = "needs a padding mask" if traits.needs_mask else "doesn't keep packed examples apart"
-        return Layout(traits=traits, by_length=f"this {name} {reason}")
-    return Layout(traits=traits)
-
-
-def _rescaling_length(config: PreTrainedConfig) -> int | None:
-    """LongRoPE has other frequencies for a batch with a position beyond this."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    for options in (rope, *rope.values()):
-        if isinstance(options, dict) and options.get("rope_type") == "longrope":
-            return options["original_max_position_embeddings"]
-    return None

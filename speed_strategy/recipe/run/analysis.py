@@ -14,7 +14,7 @@ from speed_strategy.data.fingerprint import hash_stream
 from speed_strategy.data.metrics import BUILT_IN, ModelLoss
 from speed_strategy.recipe.data.packing import Rows
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.model.causal_lm import context_length
+from speed_strategy.recipe.model.configuration import context_length
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def analyze(rows: Rows, metrics: Sequence[str], model: PreTrainedModel, output_d
     # A folder for each content, so that runs on other data never replace an analysis that this one reads.
     tokens = (rows.corpus.ids[stretch].astype(np.int32) for stretch in rows.stretches())
     folder = Path(output_dir, "analysis", hash_stream(chain(tokens, [rows.sequence_lengths()])))
-    # The folder's name vouches for all that these depend on, in whatever form an earlier version held the sequences.
+    # Only the loss depends on more than the tokens, whose hash is the folder's name.
     left = [name for name in metrics if name == "loss" or stored_source(folder, name) is None]
     if not left:
         return Analysis(folder, metrics, ())

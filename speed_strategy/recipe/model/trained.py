@@ -8,10 +8,10 @@ from transformers import PreTrainedModel
 from speed_strategy.recipe.config.builtin import BYTE_TOKENIZER
 from speed_strategy.recipe.data.tokenizer import ByteTokenizer, PretrainedTokenizer, Tokenizer
 from speed_strategy.recipe.errors import blame
-from speed_strategy.recipe.model.causal_lm import from_config, stored_config
+from speed_strategy.recipe.model.causal_lm import from_config, silence_transformers
+from speed_strategy.recipe.model.configuration import stored_config
 from speed_strategy.recipe.model.lora.merge import plain_weights
 from speed_strategy.recipe.model.vetting import vetted
-from speed_strategy.recipe.run.language_model import silence_transformers
 
 
 def load_trained(checkpoint: dict[str, Any], dtype: torch.dtype, device: str) -> tuple[PreTrainedModel, Tokenizer]:

@@ -1,22 +1,17 @@
-"""Where and in which precision to train: the trainer section's `auto` values, resolved.
-
-MERGED: What trainer.strategy and the speed section describe together.
-"""
+"""What the trainer and speed sections mean on this machine: the devices, the precision and the engine's options."""
 
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.deepspeed_config import configure
 from speed_strategy.hosts.launchers import find_launch, in_batch_script
-from speed_strategy.lightning import SpeedStrategy
 from speed_strategy.ops.cpu_bf16 import cpu_multiplies_bf16
 from speed_strategy.recipe.config.schema import Recipe, TrainerSection
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.registry import PRESETS
 
 _CPU_RANKS = 2
 
@@ -79,21 +74,16 @@ def _gpus_have_bf16(count: int) -> bool:
     return all(torch.cuda.get_device_capability(index) >= (8, 0) for index in range(count))
 
 
-def build_strategy(recipe: Recipe) -> Strategy:
-    options, timeout = speed_options(recipe), timedelta(seconds=recipe.trainer.timeout_seconds)
-    return DDPStrategy(timeout=timeout) if options is None else SpeedStrategy(**options, timeout=timeout)
-
-
 def speed_options(recipe: Recipe) -> dict[str, Any] | None:
     """None for the trainer's own DDP."""
     name = recipe.trainer.strategy
-    valid = ["ddp", *(known for known in StrategyRegistry if known.partition("_")[0] == "speed")]
+    valid = ["ddp", *PRESETS]
     if name not in valid:
         raise RecipeError(unknown_name_message("trainer.strategy", name, valid))
     if name == "ddp":
         return None
 
-    presets = StrategyRegistry[name]["init_params"]
+    _, presets = PRESETS[name]
     for key, value in recipe.speed.items():
         if name != "speed" and presets.get(key, value) != value:
             raise RecipeError(

@@ -1,0 +1,178 @@
+"""A transformers configuration from the recipe's model section or a checkpoint, and the class that it stands for."""
+
+from contextlib import suppress
+from typing import Any
+
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+)
+from transformers.activations import ACT2FN
+from transformers.modeling_rope_utils import RopeParameters
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
+
+from speed_strategy.config import unknown_name_message
+from speed_strategy.recipe.config.schema import Recipe
+from speed_strategy.recipe.config.sections import ModelSection
+from speed_strategy.recipe.data.tokenizer import Tokenizer
+from speed_strategy.recipe.errors import RecipeError, blame
+
+FIX_CONFIG = "Correct model.config."
+_SIZES = (
+    "num_hidden_layers",
+    "n_layer",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+_ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function")
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """A multimodal base keeps its own class, of which `AutoModelForCausalLM` may build only the text part.
+
+    Returns None for a model that doesn't continue text.
+    """
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    is_multimodal = config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES and not config.is_encoder_decoder
+    if causal is None:
+        return AutoModelForMultimodalLM if is_multimodal else None
+    is_another = config.architectures and causal not in config.architectures
+    return AutoModelForMultimodalLM if is_multimodal and is_another else AutoModelForCausalLM
+
+
+def known_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """`AutoModelForCausalLM` builds some text classes only from the multimodal configuration that holds theirs."""
+    if auto_class(config) is None:
+        for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() & MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.keys():
+            if (multimodal := CONFIG_MAPPING[model_type]).sub_configs.get("text_config") is type(config):
+                return multimodal(text_config=config)  # type: ignore[call-arg]
+    return config
+
+
+def read_pretrained_config(section: ModelSection) -> PreTrainedConfig | None:
+    """The pretrained model's own configuration, if the recipe names one."""
+    if section.pretrained is None:
+        return None
+    remedy = "Give a model's name on the Hugging Face Hub, or a folder written by save_pretrained."
+    with blame(f"Cannot load model.pretrained={section.pretrained}", remedy):
+        config = AutoConfig.from_pretrained(section.pretrained, trust_remote_code=False)
+    if auto_class(known_config(config)) is None:
+        raise RecipeError(
+            f"model.pretrained={section.pretrained} is a {config.model_type}, which is no causal language model. "
+            "Name one that is, such as a GPT-2 or a Llama."
+        )
+    if section.config.get("model_type", config.model_type) != config.model_type:
+        raise RecipeError(
+            f"model.pretrained={section.pretrained} is a {config.model_type}, but model.config.model_type is "
+            f"{section.config['model_type']!r}. Add model.config=null to take the pretrained model as it is."
+        )
+    return config
+
+
+def read_generation_config(pretrained: str | None) -> GenerationConfig | None:
+    if pretrained is not None:
+        with suppress(OSError):  # Many models have none.
+            return GenerationConfig.from_pretrained(pretrained)
+    return None
+
+
+def build_config(recipe: Recipe, pretrained: PreTrainedConfig | None, tokenizer: Tokenizer) -> PreTrainedConfig:
+    """Apply model.config to the pretrained configuration, or to the architecture's defaults."""
+    options = dict(recipe.model.config)
+    model_type = str(options.pop("model_type", pretrained and pretrained.model_type))
+    if pretrained is None and model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        message = unknown_name_message("model.config.model_type", model_type, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        raise RecipeError(message.partition(" Valid:")[0] + " Any causal language model of transformers will do.")
+    with blame(f"model.config does not describe a valid {model_type}", FIX_CONFIG):
+        base = pretrained or CONFIG_MAPPING[model_type]()
+        _check_keys(options, base, "model.config.")
+        _check_values(options)
+        if pretrained is None:
+            end = tokenizer.end_id
+            ids = {"vocab_size": tokenizer.vocab_size, "bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
+            options = {key: value for key, value in ids.items() if hasattr(base, key)} | options
+            config = type(base)(**options)
+        else:
+            options = {base.attribute_map.get(key, key): value for key, value in options.items()}
+            config = type(base).from_dict(_merged(base.to_dict(), options)) if options else base
+    _check_sizes(config, recipe, tokenizer)
+    return config
+
+
+def stored_config(checkpoint: dict[str, Any]) -> PreTrainedConfig:
+    """The configuration of a vetted checkpoint's model. As in config.json, an infinity is stored in a wrapper."""
+    return AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(checkpoint["model_config"]))
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """The most tokens that the model takes at once, if it has a limit."""
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def _check_keys(options: dict[str, Any], base: PreTrainedConfig, prefix: str) -> None:
+    """transformers stores any keyword that it doesn't know, so a misspelt size would silently keep its default."""
+    # The base class's keys choose output formats, dtypes and code to load: those are the runner's business.
+    valid = {*base.to_dict(), *base.attribute_map} - set(PreTrainedConfig().to_dict())
+    for key, value in options.items():
+        _check_key(prefix, key, valid)
+        current = getattr(base, key, None)
+        if isinstance(value, dict) and isinstance(current, PreTrainedConfig):
+            _check_keys(value, current, f"{prefix}{key}.")
+        elif isinstance(value, dict) and key == "rope_parameters":
+            for name in value:
+                _check_key(f"{prefix}{key}.", name, {*RopeParameters.__annotations__, *(current or ())})
+
+
+def _check_key(prefix: str, key: str, valid: set[str]) -> None:
+    if key not in valid:
+        raise RecipeError(unknown_name_message(f"key of {prefix[:-1]}", key, valid))
+
+
+def _check_values(options: dict[str, Any]) -> None:
+    """Values that transformers accepts, only to fail later without naming the key."""
+    for key, value in options.items():
+        if key.endswith(("dropout", "pdrop")) and isinstance(value, int | float) and not 0 <= value < 1:
+            raise RecipeError(f"model.config.{key} must be at least 0 and below 1, but is {value}.")
+        if key in _SIZES and isinstance(value, int) and value < 1:
+            raise RecipeError(f"model.config.{key} must be at least 1, but is {value}.")
+        if key in _ACTIVATIONS and isinstance(value, str) and value not in ACT2FN:
+            raise RecipeError(unknown_name_message(f"model.config.{key}", value, ACT2FN))
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_nested else value
+    return merged
+
+
+def _check_sizes(config: PreTrainedConfig, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    text_config = config.get_text_config()
+    heads, groups = (getattr(text_config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(groups, int) and groups > 0 and heads % groups:
+        raise RecipeError(
+            f"model.config.num_key_value_heads is {groups}, which does not divide num_attention_heads, {heads}. "
+            "Set it to a number that does."
+        )
+    if text_config.vocab_size < tokenizer.vocab_size:
+        raise RecipeError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens, but the model's vocab_size is {text_config.vocab_size}. "
+            "Remove model.config.vocab_size, or choose another data.tokenizer."
+        )
+    limit = context_length(config)
+    if limit is not None and recipe.data.sequence_length > limit:
+        raise RecipeError(
+            f"data.sequence_length is {recipe.data.sequence_length}, but the model takes at most {limit} tokens "
+            "(max_position_embeddings). Lower data.sequence_length."
+        )

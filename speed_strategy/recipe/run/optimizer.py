@@ -1,0 +1,58 @@
+"""The recipe's optimizer, and its learning rate at each step."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from speed_strategy.ops import FusedAdamW8bit, FusedLAMB, FusedLion
+from speed_strategy.recipe.config.deepspeed_schedule import scheduled_lr
+from speed_strategy.recipe.config.schema import Recipe
+from speed_strategy.recipe.config.sections import SchedulerSection
+
+# The engine steps torch's own classes through its fused kernels, and can offload their state.
+_OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    "adamw": torch.optim.AdamW,
+    "adam": torch.optim.Adam,
+    "adamw_8bit": FusedAdamW8bit,
+    "lion": FusedLion,
+    "lamb": FusedLAMB,
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+}
+
+
+def build_optimizer(model: nn.Module, recipe: Recipe, step: int) -> Optimizer:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    matrices = [parameter for parameter in parameters if parameter.ndim >= 2]
+    vectors = [parameter for parameter in parameters if parameter.ndim < 2]
+    optimizer = _OPTIMIZERS[recipe.optimizer.name]([{"params": group} for group in (matrices, vectors) if group])
+    set_hyperparameters(optimizer, recipe, step)
+    return optimizer
+
+
+def set_hyperparameters(optimizer: Optimizer, recipe: Recipe, step: int, lr_scale: float = 1.0) -> None:
+    """They follow from the recipe and the step, so that a resumed run obeys its recipe, not the checkpoint's."""
+    options = recipe.optimizer
+    if recipe.scheduler.deepspeed:
+        lr = lr_scale * scheduled_lr(recipe.scheduler.deepspeed, options.lr, step, recipe.trainer.max_steps)
+    else:
+        lr = options.lr * lr_scale * lr_fraction(recipe.scheduler, step, recipe.trainer.max_steps)
+    decays = (options.weight_decay, options.weight_decay if options.decay_vectors else 0.0)
+    settings = {"betas": tuple(options.betas), "eps": options.eps, "momentum": options.momentum}
+    for group, weight_decay in zip(optimizer.param_groups, decays, strict=False):
+        group.update({key: value for key, value in settings.items() if key in group}, lr=lr, weight_decay=weight_decay)
+
+
+def lr_fraction(scheduler: SchedulerSection, step: int, max_steps: int) -> float:
+    """The fraction of the peak learning rate for `step`, counted from 0. It is never 0, so no step is wasted."""
+    warmup = round(scheduler.warmup_fraction * max_steps)
+    if step < warmup:
+        return (step + 1) / warmup
+    if scheduler.name == "constant":
+        return 1.0
+    progress = (step - warmup) / (max_steps - warmup)
+    remaining = 1 - progress if scheduler.name == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return scheduler.final_lr_fraction + (1 - scheduler.final_lr_fraction) * remaining
