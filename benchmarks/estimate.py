@@ -24,6 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from speed_strategy.cli import main as cli
+from speed_strategy.recipe import train  # noqa: F401  The ranks are forked, and so share this import.
 
 RANKS, TOLERANCE = 2, 0.1
 RECIPE = """

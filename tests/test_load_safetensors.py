@@ -1,6 +1,9 @@
 """`load_safetensors`, against `from_pretrained`."""
 
+import inspect
 import json
+import runpy
+import sys
 import weakref
 
 import pytest
@@ -108,3 +111,11 @@ def test_a_conversion_reads_each_weight_once_and_lets_go_of_it():
         for _ in blocks(tensor):
             most_alive = max(most_alive, sum(storage() is not None for storage in read))
     assert (len(read), most_alive) == (len(model.state_dict()), 1)
+
+
+def test_it_needs_no_transformers(monkeypatch, tmp_path):
+    saved, loaded = torch.nn.Linear(2, 3), torch.nn.Linear(2, 3)
+    save_file(saved.state_dict(), tmp_path / "model.safetensors")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    runpy.run_path(inspect.getfile(inspect.unwrap(load_safetensors)))["load_safetensors"](loaded, tmp_path)
+    assert torch.equal(loaded.weight, saved.weight)
