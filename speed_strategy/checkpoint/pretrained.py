@@ -13,6 +13,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor, nn
 
+from speed_strategy._compat import optional_weights
 from speed_strategy.checkpoint.safetensors_file import read_safetensors
 from speed_strategy.zero.params.init import allocate
 from speed_strategy.zero.state_dict.lazy_tensor import blocks, copy_of
@@ -40,7 +41,7 @@ def load_safetensors(module: nn.Module, path: str | os.PathLike, *, strict: bool
     if scales := [key for key in unused if ".weight_scale" in key]:
         raise ValueError(f"{path} is quantized, and the module has no place for {scales[0]}. Use from_pretrained.")
     sources = _sources(targets, weights, path)
-    optional = getattr(module, "_keys_to_ignore_on_load_missing", None) or ()
+    optional = optional_weights(module)
     missing = [
         name for name, t in targets.items() if t not in sources and not any(re.search(p, name) for p in optional)
     ]

@@ -21,6 +21,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from speed_strategy._compat import set_weight_conversions, weight_conversions
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, copy_of, dense_like
 
 Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
@@ -60,13 +61,13 @@ def to_model_names(model: Any, stored: Mapping[str, Tensor]) -> tuple[dict[str, 
             raise ValueError(f"The tensors that make up {name} don't fit each other: {error}") from error
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
-    model._weight_conversions = [transform for transform in transforms if transform.was_used()]
+    set_weight_conversions(model, [transform for transform in transforms if transform.was_used()])
     return weights | _when_read([(partial(convert, name), group) for name, group in groups.items()]), unused
 
 
 def to_file_names(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors that `save_pretrained` makes of these weights."""
-    transforms = getattr(model, "_weight_conversions", None)
+    transforms = weight_conversions(model)
     transforms = get_model_conversion_mapping(model) if transforms is None else transforms
     converters: list[Any] = [each.reverse_transform() for each in transforms[::-1] if isinstance(each, WeightConverter)]
     groups: dict[str | None, dict[str, Tensor]] = defaultdict(dict)

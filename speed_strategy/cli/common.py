@@ -15,9 +15,10 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 @contextmanager
 def reporting(*kinds: type[Exception]) -> Iterator[None]:
     """Show a `CheckpointError`, or an error of these kinds, without a traceback."""
+    shown: tuple[type[Exception], ...] = (CheckpointError, *kinds)
     try:
         yield
-    except (CheckpointError, *kinds) as error:
+    except shown as error:
         raise RecipeError(str(error)) from error
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from speed_strategy._compat import attention_implementation
 from speed_strategy.data.kept_tokens import KeptTokens, draw, layout_of, real_tokens
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -198,7 +199,7 @@ def _declared_arguments(block: nn.Module) -> tuple[list[str], set[str] | None]:
 def _check_attention(name: str, block: nn.Module) -> None:
     """Flash attention finds documents and windows by counting tokens, so it would be silently wrong on a selection."""
     for module in block.modules():
-        kind = getattr(getattr(module, "config", None), "_attn_implementation", None)
+        kind = attention_implementation(module)
         if isinstance(kind, str) and kind not in ("sdpa", "eager"):
             raise ValueError(
                 f"TokenDropping can't make the masks of {kind} follow the kept tokens in {name}. "

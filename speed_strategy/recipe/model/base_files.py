@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedModel
-from transformers.utils import cached_file
 
+from speed_strategy._compat import find_model_file, weight_conversions
 from speed_strategy.checkpoint.pretrained import read_folder
 from speed_strategy.checkpoint.weight_conversion import to_model_names
 from speed_strategy.recipe.errors import RecipeError, blame
@@ -76,16 +76,14 @@ def _read(name: str, checkpoint: dict[str, Any]) -> Base:
     return Base(
         dtype=dtype,
         dtypes={key: weight.dtype for key, weight in weights.items()},
-        conversions=model._weight_conversions,
+        conversions=weight_conversions(model),
         unbuilt={key: stored[key] for key in _of_unbuilt_parts(model, unused)},
         processor_files={file: path.read_bytes() for file in _PROCESSOR_FILES if (path := _find(name, file))},
     )
 
 
 def _find(name: str, file: str) -> Path | None:
-    path = cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
+    path = find_model_file(name, file)
     return None if path is None else Path(path)
 
 

@@ -10,6 +10,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from speed_strategy._compat import experts_implementation, set_experts_implementation
 from speed_strategy.recipe.config.sections import ModelSection
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.configuration import FIX_CONFIG, auto_class, known_config
@@ -65,8 +66,8 @@ def _prepared(model: PreTrainedModel) -> PreTrainedModel:
     # To choose a kernel for experts, transformers reads a property of the GPU that an older torch lacks.
     if torch.version.cuda and not hasattr(torch._C._CudaDeviceProperties, "memory_clock_rate"):
         for config in (getattr(module, "config", None) for module in model.modules()):
-            if getattr(config, "_experts_implementation", None) == "auto":
-                config._experts_implementation = "grouped_mm"  # type: ignore[union-attr]
+            if experts_implementation(config) == "auto":
+                set_experts_implementation(config, "grouped_mm")
     return _freeze_towers(model)
 
 

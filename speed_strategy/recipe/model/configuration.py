@@ -18,6 +18,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 
+from speed_strategy._compat import decode_special_floats
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.sections import ModelSection
@@ -109,8 +110,8 @@ def build_config(recipe: Recipe, pretrained: PreTrainedConfig | None, tokenizer:
 
 
 def stored_config(checkpoint: dict[str, Any]) -> PreTrainedConfig:
-    """The configuration of a vetted checkpoint's model. As in config.json, an infinity is stored in a wrapper."""
-    return AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(checkpoint["model_config"]))
+    """The configuration of a vetted checkpoint's model."""
+    return AutoConfig.for_model(**decode_special_floats(checkpoint["model_config"]))
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -14,6 +14,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerF
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
+from speed_strategy._compat import keep_as_saved, set_weight_conversions, unsaved_weights, weights_kept_in_fp32
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.safetensors_file import write_safetensors
@@ -39,7 +40,7 @@ def write_pretrained(
     base = read_base(checkpoint)
     weights = _to_save(model, weights)
     dtypes = _dtypes(model, weights, dtype or base.dtype) | ({} if dtype else base.dtypes)
-    model._weight_conversions = base.conversions
+    set_weight_conversions(model, base.conversions)
     tensors = to_file_names(model, {name: _cast(weight, dtypes.get(name)) for name, weight in weights.items()})
     if unbuilt := {key: _cast(tensor, dtype) for key, tensor in base.unbuilt.items() if key not in tensors}:
         say(f"{len(unbuilt)} tensors that transformers doesn't load, such as {min(unbuilt)}, are the base's own.")
@@ -61,7 +62,7 @@ def _to_save(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Te
     names = remove_tied_weights_from_state_dict(model.state_dict(), model).keys()
     saved = {id(weight) for name, weight in weights.items() if name in names}
     tied = {name for name, weight in weights.items() if name not in names and id(weight) in saved}
-    left_out = tied.union(model._keys_to_ignore_on_save or ())
+    left_out = tied.union(unsaved_weights(model))
     return {name: weight for name, weight in weights.items() if name not in left_out}
 
 
@@ -69,7 +70,7 @@ def _dtypes(model: PreTrainedModel, weights: dict[str, Tensor], dtype: torch.dty
     """Some classes keep sensitive weights, such as a router's bias, in fp32."""
     if dtype is None:
         return {}
-    kept = model._get_dtype_plan(dtype)
+    kept = weights_kept_in_fp32(model, dtype)
     return {name: torch.float32 if any(re.search(part, name) for part in kept) else dtype for name in weights}
 
 
@@ -117,7 +118,7 @@ def _text_files(checkpoint: dict[str, Any]) -> dict[str, bytes]:
         ends = list(dict.fromkeys(end_tokens(pretrained, template, tokenizer, config)))
         settings.eos_token_id = ends if len(ends) > 1 else ends[0]
         files = _tokenizer_files(_bytes() if isinstance(tokenizer, ByteTokenizer) else tokenizer.wrapped, template)
-    settings._from_model_config = False  # Or a reader may make them anew from config.json.
+    keep_as_saved(settings)
     return files | {"generation_config.json": settings.to_json_string().encode()}
 
 

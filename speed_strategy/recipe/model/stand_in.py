@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
+from speed_strategy._compat import set_experts_implementation
+
 SPAN = 4
 _SPANS = re.compile(r".*(window|window_size|chunk_size)|floor_scale")
 _RANK = 32
@@ -31,7 +33,7 @@ def stand_in_for(model: PreTrainedModel, length: int) -> Iterator[PreTrainedMode
     """Windows and chunks that `length` tokens would exceed have only `SPAN` tokens, so that a few exceed them too."""
     config = copy.deepcopy(model.config)
     # The grouped product has no float64, without which rounding could decide a router's choice.
-    config._experts_implementation = "eager"
+    set_experts_implementation(config, "eager")
     text = config.get_text_config()
     for key, value in list(vars(text).items()):
         if _SPANS.fullmatch(key) and type(value) is int and SPAN < value < length:

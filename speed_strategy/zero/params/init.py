@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from speed_strategy._compat import initializes_itself, mark_uninitialized
 from speed_strategy._logging import notice
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.comm.groups import ProcessGroups
@@ -84,9 +85,8 @@ def _is_unset(tensor: Tensor, version: int) -> bool:
 
 def _initialisers(module: Any) -> Iterator[tuple[nn.Module, Callable[[], Any]]]:
     """Children come first, as when a model is constructed."""
-    if hasattr(module, "initialize_weights") and hasattr(module, "_init_weights"):  # A model of transformers.
-        for member in (*module.modules(), *module.parameters(), *module.buffers()):
-            vars(member).pop("_is_hf_initialized", None)
+    if initializes_itself(module):
+        mark_uninitialized(module)
         yield module, module.initialize_weights
         return
     for child in module.children():

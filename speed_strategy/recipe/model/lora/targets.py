@@ -10,12 +10,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from peft.tuners.tuners_utils import _check_lora_target_modules_mamba, check_target_module_exists
+from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from speed_strategy.recipe._compat import is_refused_in_mamba
 from speed_strategy.recipe.config.lora import ALL_LINEAR
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.lora.adapters import asking_peft, peft_config
@@ -144,9 +145,7 @@ def _obstacle(model: PreTrainedModel, name: str, config: Any, holders: Counter) 
     for depth in range(len(parts)):
         if ".".join(["self", *parts[depth:], "weight"]) in _reads(model.get_submodule(".".join(parts[:depth]))):
             return "has its weight read directly, so that an adapter would be passed by"
-    try:
-        _check_lora_target_modules_mamba(config, model, parts[-1])
-    except ValueError:
+    if is_refused_in_mamba(config, model, parts[-1]):
         return "peft doesn't adapt in a Mamba model"
     if config.lora_bias and getattr(layer, "bias", None) is None:
         raise RecipeError(f"model.lora.lora_bias can't be merged into {name}, which has no bias. Leave out either.")
