@@ -1,78 +1,178 @@
-"""Every private name of transformers that this package uses. tests/test_transformers_names.py checks each one.
+"""torch's private names. After an upgrade of torch, tests/test_torch_compat.py names each one that has gone.
 
-The engine calls some of these on any model, so transformers is imported only by those that need it.
+Other modules import them from here, so a call costs what it does through torch. This module imports nothing that
+`import torch` doesn't.
 """
 
-from collections.abc import Collection
+import ctypes
+import functools
+from pkgutil import resolve_name
 from typing import Any
 
-from torch import nn
+import torch
+from torch._C._dynamo.guards import GlobalStateGuard as GlobalStateGuard
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as temporarily_clear_interpreter_stack
+from torch._guards import CompileContext as CompileContext
+from torch._library.utils import lookup_op as lookup_op
+from torch._ops import OpOverload as OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+# The private members that we use, set or override where they are, by class. Going through a function here would add a
+# call to hot paths. The modules among them have variables that are rebound, or names that we look up as strings.
+MEMBERS = {
+    "Tensor": "_backward_hooks _grad _is_zerotensor _make_subclass _make_wrapper_subclass _post_accumulate_grad_hooks "
+    "_use_count _values _version",
+    "UntypedStorage": "_cdata",
+    "_dynamo.OptimizedModule": "_orig_mod",
+    "_ops.OpOverload": "_schema",
+    "_tensor": "_rebuild_from_type_v2",
+    "_utils": "_rebuild_meta_tensor_no_storage _rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor_v2",
+    "amp.GradScaler": "_check_scale_growth_tracker _enabled _growth_tracker _per_optimizer_states _scale "
+    "_step_supports_amp_scaling",
+    "autograd.forward_ad": "_current_level",
+    "autograd.profiler": "_is_profiler_enabled",
+    "distributed.ProcessGroup": "_device_types _get_backend",
+    "distributed.ProcessGroupGloo._Options": "_timeout",
+    "distributed.algorithms._checkpoint.checkpoint_wrapper": "_checkpoint_wrapped_module",
+    "jit._recursive": "create_script_module_impl",
+    "library.Library": "_destroy",
+    "nn.Module": "_backward_hooks _backward_pre_hooks _buffers _call_impl _compiled_call_impl _forward_hooks "
+    "_forward_pre_hooks _modules _non_persistent_buffers_set _parameters",
+    "nn.MultiheadAttention": "_reset_parameters",
+    "nn.modules.module": "_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks "
+    "_global_forward_pre_hooks",
+    "nn.parallel.DistributedDataParallel": "_ddp_params_and_buffers_to_ignore",
+    "ops.aten": "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward",
+    "ops.c10d": "_allgather_base_ _reduce_scatter_base_",
+    "optim.lr_scheduler.LRScheduler": "_last_lr _opt_called _step_count _wrapped_by_lr_sched",
+    "utils.data.DataLoader": "_iterator",
+    "utils.data.RandomSampler": "_num_samples",
+}
+
+# Imported when a module asks for them, since they are slow to import or missing from builds without torch.distributed.
+ON_DEMAND = {
+    "StorageInfo": "distributed.checkpoint.filesystem:_StorageInfo",
+    "broadcast_coalesced": "distributed:_broadcast_coalesced",
+    "compile_callbacks": "_dynamo:callback_handler",
+    "world": "distributed.distributed_c10d:_world",
+}
+
+# The dispatcher
+AutoDispatchBelowAutograd = torch._C._AutoDispatchBelowAutograd
+DisableAutocast = torch._C._DisableAutocast
+DisableTorchFunction = torch._C.DisableTorchFunction
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+DispatchKey = torch._C.DispatchKey
+DispatchKeySet = torch._C.DispatchKeySet
+ExcludeDispatchKeyGuard = torch._C._ExcludeDispatchKeyGuard
+disable_current_modes = _disable_current_modes
+disabled_torch_function_impl = torch._C._disabled_torch_function_impl
+dispatch_get_all_op_names = torch._C._dispatch_get_all_op_names
+dispatch_key_parse = torch._C._dispatch_key_parse
+dispatch_keys = torch._C._dispatch_keys
+dispatch_keyset_full_after = torch._C._dispatch_keyset_full_after
+dispatch_tls_local_include_set = torch._C._dispatch_tls_local_include_set
+len_torch_dispatch_stack = torch._C._len_torch_dispatch_stack
+
+# Autograd
+current_autograd_node = torch._C._current_autograd_node
+current_graph_task_id = torch._C._current_graph_task_id
+execution_engine = torch.autograd.Variable._execution_engine
+get_current_graph_task_keep_graph = torch._C._autograd._get_current_graph_task_keep_graph
+is_checkpoint_valid = torch.autograd._is_checkpoint_valid
+is_fwd_grad_enabled = torch._C._is_fwd_grad_enabled
+profiler_enabled = torch.autograd._profiler_enabled
+will_engine_execute_node = torch._C._will_engine_execute_node
+
+# torch.func, torch.compile and TorchScript
+ScriptFunction = torch._C.ScriptFunction
+ScriptMethod = torch._C.ScriptMethod
+ScriptModule = torch._C.ScriptModule
+ScriptModuleDict = torch._C.ModuleDict
+ScriptParameterDict: Any = torch._C.ParameterDict
+are_functorch_transforms_active = torch._C._are_functorch_transforms_active
+get_eval_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # type: ignore[attr-defined]
+get_tracing_state = torch._C._get_tracing_state
+jit_recursive: Any = torch.jit._recursive
+set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
+unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+
+# Tensors, ops and modules
+NormBase = torch.nn.modules.batchnorm._NormBase
+assert_async = torch._assert_async
+dtype_to_storage_type_map = torch.storage._dtype_to_storage_type_map
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul = torch._foreach_mul
+has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
+has_storage = torch._C._has_storage
+rebuild_tensor_v3 = torch._utils._rebuild_tensor_v3
+scaled_mm = torch._scaled_mm
+unsafe_view = torch.ops.aten._unsafe_view.default
+
+# The machine
+EXTENSION_FILE = torch._C.__file__
+is_avx512_bf16_supported = torch.cpu._is_avx512_bf16_supported
+is_avx512_supported = torch.cpu._is_avx512_supported
+# The getters of the settings that choose an op's kernels and that GlobalStateGuard leaves out.
+KERNEL_SETTINGS = (
+    torch._C._get_cudnn_allow_tf32, torch._C._get_cudnn_benchmark, torch._C._get_cudnn_deterministic,
+    torch._C._get_cudnn_enabled, torch._C._get_cudnn_sdp_enabled, torch._C._get_flash_sdp_enabled,
+    torch._C._get_math_sdp_enabled, torch._C._get_mem_efficient_sdp_enabled,
+)  # fmt: skip
+
+# Builds without CUDA may lack these, which are then None.
+CudaDeviceProperties: Any = getattr(torch._C, "_CudaDeviceProperties", None)
+cuda_current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+cuda_current_stream: Any = getattr(torch._C, "_cuda_getCurrentStream", None)
+_set_address_error = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+_storage_use_count = getattr(torch._C, "_storage_Use_Count", None)
 
 
-def attention_implementation(module: nn.Module) -> Any:
-    """Such as "sdpa". None if the module has no transformers configuration."""
-    return getattr(getattr(module, "config", None), "_attn_implementation", None)
+def __getattr__(name: str) -> Any:
+    if name not in ON_DEMAND:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return resolve_name(f"torch.{ON_DEMAND[name]}")
 
 
-def experts_implementation(config: Any) -> Any:
-    return getattr(config, "_experts_implementation", None)
+def onednn_supports_bf16() -> bool:
+    """Builds without oneDNN lack the op that tells."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def set_experts_implementation(config: Any, name: str) -> None:
-    config._experts_implementation = name
+def use_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors and Python objects hold the storage."""
+    if _storage_use_count is not None:
+        return _storage_use_count(storage._cdata)
+    # The count follows the object's pointer to its virtual table.
+    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
 
 
-def initializes_itself(module: nn.Module) -> bool:
-    """Whether it is a transformers model, whose `initialize_weights` covers all its layers."""
-    return hasattr(module, "initialize_weights") and hasattr(module, "_init_weights")
+def hide_address(storage: torch.UntypedStorage, message: str) -> None:
+    """Make asking for the storage's address an error. Builds without CUDA raise it with a message of their own."""
+    if _set_address_error is not None:
+        _set_address_error(storage._cdata, message)
+    else:  # These are the flags that the call sets.
+        ctypes.memset(storage._cdata + _offset_of_flags(), True, 3)
 
 
-def mark_uninitialized(model: nn.Module) -> None:
-    """`initialize_weights` skips what it has marked as done, even if that was on the meta device."""
-    for member in (*model.modules(), *model.parameters(), *model.buffers()):
-        vars(member).pop("_is_hf_initialized", None)
+@functools.cache
+def _offset_of_flags() -> int:
+    """A StorageImpl says whether to check its address, then whether to refuse writers, then whether to refuse readers.
 
-
-def weight_conversions(model: nn.Module) -> list[Any] | None:
-    """The renamings and fusions that loading applied, which saving reverses. None if the model wasn't loaded."""
-    return getattr(model, "_weight_conversions", None)
-
-
-def set_weight_conversions(model: Any, conversions: list[Any] | None) -> None:
-    model._weight_conversions = conversions
-
-
-def optional_weights(module: nn.Module) -> Collection[str]:
-    """Patterns for the weights that a model's files may lack."""
-    return getattr(module, "_keys_to_ignore_on_load_missing", None) or ()
-
-
-def unsaved_weights(model: Any) -> Collection[str]:
-    """The names of the weights that `save_pretrained` leaves out."""
-    return model._keys_to_ignore_on_save or ()
-
-
-def weights_kept_in_fp32(model: Any, dtype: Any) -> Collection[str]:
-    """Patterns for the weights that stay in fp32 when the model is loaded in `dtype`."""
-    return model._get_dtype_plan(dtype)
-
-
-def keep_as_saved(generation_config: Any) -> None:
-    """Or a reader may derive the settings again from config.json."""
-    generation_config._from_model_config = False
-
-
-def decode_special_floats(config: dict[str, Any]) -> dict[str, Any]:
-    """config.json stores an infinity or a NaN in a wrapper."""
-    from transformers import PreTrainedConfig
-
-    return PreTrainedConfig._decode_special_floats(config)
-
-
-def find_model_file(name: str, file: str) -> str | None:
-    """A file of a folder or of a model on the Hub. None if it is missing or out of reach."""
-    from transformers.utils import cached_file
-
-    return cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
+    Every build has a call that sets the first two, which shows where they are.
+    """
+    with DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        tensor = torch.empty(1, device="cpu")
+        address = tensor.untyped_storage()._cdata
+    before = ctypes.string_at(address, 72)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    changed = [index for index, byte in enumerate(ctypes.string_at(address, 72)) if byte != before[index]]
+    if len(changed) != 2 or changed[1] != changed[0] + 1:
+        raise RuntimeError(f"speed-strategy doesn't know the storages of torch {torch.__version__}. Upgrade it.")
+    return changed[0]

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, MambaC
 from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 from transformers.utils import hub
 
-from speed_strategy import _compat
+from speed_strategy import _transformers_compat as compat
 from speed_strategy.recipe import _compat as peft_compat
 
 
@@ -25,31 +25,31 @@ def llama(**options):
 def is_initialized_again():
     model = llama()
     torch.nn.init.zeros_(model.lm_head.weight)
-    _compat.mark_uninitialized(model)
+    compat.mark_uninitialized(model)
     model.initialize_weights()
     return model.lm_head.weight.any()
 
 
 def saving_reverses_the_conversions():
-    _compat.set_weight_conversions(model := llama(), [WeightRenaming("in_files", "lm_head")])
+    compat.set_weight_conversions(model := llama(), [WeightRenaming("in_files", "lm_head")])
     return list(revert_weight_conversion(model, {"lm_head.weight": model.lm_head.weight})) == ["in_files.weight"]
 
 
 def router_stays_in_fp32():
     model = llama()
     model._keep_in_fp32_modules_strict = {"router"}
-    return list(_compat.weights_kept_in_fp32(model, torch.bfloat16)) == ["router"]
+    return list(compat.weights_kept_in_fp32(model, torch.bfloat16)) == ["router"]
 
 
 def generation_config_is_kept():
     settings = GenerationConfig.from_model_config(LlamaConfig())
     before = settings.to_dict()["_from_model_config"]
-    _compat.keep_as_saved(settings)
+    compat.keep_as_saved(settings)
     return before and not settings.to_dict()["_from_model_config"]
 
 
 def infinity_is_decoded():
-    return _compat.decode_special_floats(json.loads(LlamaConfig(limit=math.inf).to_json_string()))["limit"] == math.inf
+    return compat.decode_special_floats(json.loads(LlamaConfig(limit=math.inf).to_json_string()))["limit"] == math.inf
 
 
 def only_mambas_own_layers_are_refused():
@@ -64,13 +64,13 @@ def cached_files_takes(keyword):
 
 
 CHECKS = {
-    "_attn_implementation": lambda: _compat.attention_implementation(llama(attn_implementation="eager")) == "eager",
-    "_experts_implementation": lambda: _compat.experts_implementation(LlamaConfig(experts_implementation="x")) == "x",
-    "_init_weights": lambda: _compat.initializes_itself(llama()),
+    "_attn_implementation": lambda: compat.attention_implementation(llama(attn_implementation="eager")) == "eager",
+    "_experts_implementation": lambda: compat.experts_implementation(LlamaConfig(experts_implementation="x")) == "x",
+    "_init_weights": lambda: compat.initializes_itself(llama()),
     "_is_hf_initialized": is_initialized_again,
     "_weight_conversions": saving_reverses_the_conversions,
     "_keys_to_ignore_on_load_missing": lambda: hasattr(llama(), "_keys_to_ignore_on_load_missing"),
-    "_keys_to_ignore_on_save": lambda: not _compat.unsaved_weights(llama()),
+    "_keys_to_ignore_on_save": lambda: not compat.unsaved_weights(llama()),
     "_get_dtype_plan": router_stays_in_fp32,
     "_from_model_config": generation_config_is_kept,
     "_decode_special_floats": infinity_is_decoded,
@@ -86,11 +86,11 @@ def test_private_name_still_does_what_we_use_it_for(name):
 
 
 def test_every_private_name_has_a_check():
-    source = inspect.getsource(_compat) + inspect.getsource(peft_compat)
+    source = inspect.getsource(compat) + inspect.getsource(peft_compat)
     assert set(re.findall(r"\b_[a-z]\w+", source)) == CHECKS.keys()
 
 
 def test_no_other_file_uses_them():
-    files = (path for path in Path(_compat.__file__).parent.rglob("*.py") if path.name != "_compat.py")
+    files = (path for path in Path(compat.__file__).parent.rglob("*.py") if not path.name.endswith("_compat.py"))
     pattern = re.compile(rf"\b({'|'.join(CHECKS)})\b")
     assert [path.name for path in files if pattern.search(path.read_text(encoding="utf-8"))] == []

@@ -13,7 +13,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor, nn
 
-from speed_strategy._compat import optional_weights
+from speed_strategy._transformers_compat import optional_weights
 from speed_strategy.checkpoint.safetensors_file import read_safetensors
 from speed_strategy.zero.params.init import allocate
 from speed_strategy.zero.state_dict.lazy_tensor import blocks, copy_of

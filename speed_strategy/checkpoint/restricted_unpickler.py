@@ -13,6 +13,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from speed_strategy._compat import dtype_to_storage_type_map
 from speed_strategy.checkpoint.errors import parsing
 from speed_strategy.checkpoint.integrity import open_archive, require_intact
 from speed_strategy.checkpoint.location import Location
@@ -25,7 +26,7 @@ _PLAIN = {
     **{f"{module}.{kind.__name__}": kind for module in ("builtins", "__builtin__") for kind in (set, complex)},
     **{f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
 }
-_STORAGES = {f"torch.{name}": dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items()}
+_STORAGES = {f"torch.{name}": dtype for dtype, name in dtype_to_storage_type_map().items()}
 _WITH_TYPE = "torch._tensor._rebuild_from_type_v2"
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 

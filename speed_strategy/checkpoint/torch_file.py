@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from speed_strategy._compat import rebuild_tensor_v3
 from speed_strategy.checkpoint.location import Sink
 from speed_strategy.checkpoint.restricted_unpickler import Opaque, OpaqueStorage, opaque_class
 from speed_strategy.zero.offload.placement import as_bytes
@@ -61,7 +62,7 @@ class _Pickler(pickle._Pickler):
             return NotImplemented
         storage = OpaqueStorage(torch.UntypedStorage, value.nbytes, "", value)
         layout = tuple(value.shape), dense_like(value).stride()
-        return torch._utils._rebuild_tensor_v3, (storage, 0, *layout, False, OrderedDict(), value.dtype)
+        return rebuild_tensor_v3, (storage, 0, *layout, False, OrderedDict(), value.dtype)
 
     def save_global(self, value: Any, name: str | None = None) -> None:
         if not (isinstance(value, type) and issubclass(value, Opaque)):

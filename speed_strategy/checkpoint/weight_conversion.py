@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from speed_strategy._compat import set_weight_conversions, weight_conversions
+from speed_strategy._transformers_compat import set_weight_conversions, weight_conversions
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, copy_of, dense_like
 
 Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]

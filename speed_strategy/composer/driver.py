@@ -15,8 +15,8 @@ from composer.utils import dist
 from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import tree_leaves
 from speed_strategy._logging import notice
 from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.composer import optimizers, refusals

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import tree_leaves
 from speed_strategy.fusion.lazy_logits import source_of
 from speed_strategy.zero.engine import Engine
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-from speed_strategy._compat import attention_implementation
+from speed_strategy._compat import current_graph_task_id, is_fwd_grad_enabled, tree_leaves, tree_map_only
+from speed_strategy._transformers_compat import attention_implementation
 from speed_strategy.data.kept_tokens import KeptTokens, draw, layout_of, real_tokens
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -32,13 +32,13 @@ class MicroBatch:
 
 def _backward_pass() -> int:
     """The number of the backward pass that this thread is in, or -1."""
-    return torch._C._current_graph_task_id()
+    return current_graph_task_id()
 
 
 def _is_for_gradients() -> bool:
     # Reentrant checkpointing first runs a block inside an autograd.Function, which turns both kinds of gradient off.
     # `no_grad`, as in generate(), leaves the forward kind on.
-    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    in_function = not is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
     return torch.is_grad_enabled() or in_function
 
 

@@ -10,8 +10,8 @@ from lightning.fabric.strategies.strategy import _validate_keys_for_strict_loadi
 from lightning.fabric.utilities.types import _PATH, _Stateful
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from speed_strategy._compat import tree_map_only
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.builder import StateDictBuilder, gather_objects
 from speed_strategy.checkpoint.errors import raising_together

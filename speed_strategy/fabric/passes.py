@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import execution_engine, is_checkpoint_valid, tree_leaves
 from speed_strategy.fusion.lazy_logits import source_of
 from speed_strategy.zero.comm.control import SyncPoint
 from speed_strategy.zero.engine import Engine
@@ -79,7 +79,7 @@ class Passes:
 
     def _at_output(self, model: nn.Module, synchronises: bool, _: Tensor) -> None:
         # False under autograd.grad, which reduces nothing, and under backward(inputs=), which begins at a weight.
-        if torch.autograd._is_checkpoint_valid() and self.engine is not None:
+        if is_checkpoint_valid() and self.engine is not None:
             self._begin(synchronises or bool(self._due))
             self._due.discard(model)
 
@@ -97,7 +97,7 @@ class Passes:
         if (gatherer := self._engine.partition.gatherer) is not None:
             current.enter_context(gatherer.in_training())
         end: Callable[[], None] = partial(self._end, current)
-        torch.autograd.Variable._execution_engine.queue_callback(end)
+        execution_engine.queue_callback(end)
         # Autograd drops its callbacks, uncalled, when a pass fails.
         weakref.finalize(end, self._abandon, current).atexit = False
 

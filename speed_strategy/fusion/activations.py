@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from speed_strategy import ops
+from speed_strategy._compat import DisableTorchFunctionSubclass
 from speed_strategy.fusion.patch import Fusion, installed, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import (
     Confirmed,
@@ -83,7 +84,7 @@ def gate_and_project(kind: Kind, input: Tensor, up: Tensor, linear: Any) -> Any:
     if plain and pays_in_memory(input) and torch.is_grad_enabled():
         weight = linear.weight
         # Otherwise each read of a split or sharded parameter's attribute would run its __torch_function__.
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             suits = weight.requires_grad and not needs_reference(input, weight)
             suits = suits and input.dtype == (autocast_dtype(input.device) or weight.dtype)
         if suits:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from speed_strategy._compat import DisableTorchFunctionSubclass
 from speed_strategy.fusion import patch
 from speed_strategy.fusion.head import find_heads
 from speed_strategy.fusion.report import FusionReport
@@ -83,7 +84,7 @@ class Fp8Layer:
     def outputs_for(self, features: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> int:
         """The layer's number of outputs, or 0 unless it takes so many inputs and would work in 16 bits."""
         # Otherwise each read of a split or sharded parameter's attribute would run its __torch_function__.
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if needs_reference(input, weight, bias) or weight.ndim != 2 or weight.device != input.device:
                 return 0
             outputs, inputs = reversed(weight.shape) if self.products.transposed else weight.shape

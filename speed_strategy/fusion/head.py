@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from speed_strategy._compat import is_fwd_grad_enabled
 from speed_strategy.fusion.lazy_logits import Product
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import NotFusable
@@ -54,7 +55,7 @@ class _Head:
         # Deferring takes a copy of the weight, which is then at least as large as the logits.
         small = input.numel() <= input.shape[-1] ** 2
         # In a custom Function's forward, reentrant checkpointing's for one, the output gets its graph afterwards.
-        in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        in_function = not is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
         if in_function or (small and not training):
             return own_forward(module, input)
         on_read = partial(self._read.add, training)

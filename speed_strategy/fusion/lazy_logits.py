@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from speed_strategy import ops
+from speed_strategy._compat import CompileContext, DisableTorchFunctionSubclass, tree_leaves, tree_map_only
 from speed_strategy.fusion.logit_views import View
 from speed_strategy.ops.core.autocast import autocast_dtype, without_autocast
 from speed_strategy.ops.core.stand_ins import METADATA, make_stand_in
@@ -119,8 +119,8 @@ class LazyLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # In torch 2.7 the first is false while the compiler inspects its inputs.
-        if torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None:
-            with torch._C.DisableTorchFunctionSubclass():
+        if torch.compiler.is_compiling() or CompileContext.try_get() is not None:
+            with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if func is torch.autograd.grad or func is torch.autograd.backward:
             for leaf in tree_leaves(args[1] if func is torch.autograd.grad else kwargs.get("inputs")):
@@ -131,7 +131,7 @@ class LazyLogits(Tensor):
             if func in _WATCHING_GRADIENTS:
                 _require_in_graph(first, func)
             if first._value.tensor is None and func in METADATA:
-                with torch._C.DisableTorchFunctionSubclass():
+                with DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
             if first._value.tensor is None and (result := _without_values(func, first, args[1:], kwargs)) is not None:
                 return result

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from speed_strategy._compat import NormBase
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import (
     Confirmed,
@@ -25,7 +26,7 @@ from speed_strategy.fusion.sizes import alike, pays, pays_against_one_kernel
 from speed_strategy.ops.core.autocast import autocast_dtype
 from speed_strategy.ops.norm import norm
 
-_OTHER_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LocalResponseNorm)
+_OTHER_NORMS = (NormBase, nn.GroupNorm, nn.LocalResponseNorm)
 # For a module that has its epsilon written into its forward.
 _USUAL_EPSILONS = (1e-5, 1e-6)
 _ANY_WIDTH = 24

@@ -15,8 +15,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from speed_strategy._compat import tree_map_only
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.builder import StateDictBuilder, gather_objects, require_own_files
 from speed_strategy.checkpoint.errors import raising_together

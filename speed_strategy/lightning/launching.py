@@ -4,12 +4,12 @@ import ctypes
 import sys
 from typing import Any
 
-import torch
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors import accelerator_connector
 from torch import Tensor
 
+from speed_strategy._compat import EXTENSION_FILE
 from speed_strategy.fabric.launching import about_to_launch, check_launcher, connect
 from speed_strategy.fabric.one_device import MayBeAlone, being_made, note_other_processes
 from speed_strategy.lightning.resuming import resume_together
@@ -55,7 +55,7 @@ def in_notebook() -> bool:
 class ForkingLauncher(_MultiProcessingLauncher):
     def launch(self, *args: Any, **kwargs: Any) -> Any:
         # A forked rank would wait for ever for the OpenMP threads that an earlier cell has started. This ends them.
-        if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", 0)):
+        if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(EXTENSION_FILE), "omp_pause_resource_all", 0)):
             pause(_OMP_PAUSE_HARD)  # type: ignore[operator]
         return super().launch(*args, **kwargs)
 

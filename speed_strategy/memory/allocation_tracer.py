@@ -11,9 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from speed_strategy._compat import (
+    DisableTorchFunction,
+    TorchDispatchMode,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 from speed_strategy.zero.offload.buffer_pool import LARGEST_BLOCK
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
@@ -83,7 +89,7 @@ class AllocationTracer(TorchDispatchMode):
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if kwargs.get("device") == _META or any(tensor.is_meta for tensor in tensors):
             return func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if (key := (func, _key(args), _key(list(kwargs.items())))) not in self._results:
                 self._results[key] = _on_meta(func, leaves, structure)
             predicted = self._results[key]

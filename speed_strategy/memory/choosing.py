@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import tree_leaves
 from speed_strategy.config import SpeedConfig
 from speed_strategy.memory.budget import USABLE, Budget, free_on_disk, free_on_gpu, free_on_host
 from speed_strategy.memory.doubles import size_of

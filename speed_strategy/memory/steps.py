@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from speed_strategy._compat import tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import tree_leaves
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import fuse, patch, sizes
 from speed_strategy.memory.allocation_tracer import AllocationTracer

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd import Variable
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import execution_engine, tree_leaves
 from speed_strategy.data import batches
 from speed_strategy.monitor.flops import ModelFlops, device_peak
 from speed_strategy.monitor.memory import peak_memory
@@ -86,7 +85,7 @@ class Meter:
         """DDP waits for its reductions in a callback at the end of backward. One that is queued earlier runs first."""
 
         def queue(_: Tensor) -> None:
-            Variable._execution_engine.queue_callback(lambda: self.enter(self._phase and Phase.COMMUNICATION))
+            execution_engine.queue_callback(lambda: self.enter(self._phase and Phase.COMMUNICATION))
 
         for leaf in tree_leaves(loss):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:

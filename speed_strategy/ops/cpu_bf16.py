@@ -13,9 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from speed_strategy._compat import (
+    DisableAutocast,
+    DispatchKey,
+    dispatch_keyset_full_after,
+    is_avx512_bf16_supported,
+    is_avx512_supported,
+    onednn_supports_bf16,
+)
+
 # Every op passes this dispatch key last, and these have no kernel there.
 _KEY = "BackendSelect"
-_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)  # type: ignore[attr-defined]
+_BELOW = dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
 # Copying the operands doesn't pay for fewer multiply-adds than this, nor for a matrix that is nearly a vector.
 _LEAST_WORK = 2**19
@@ -31,10 +40,9 @@ _callers: set[int] = set()
 def cpu_multiplies_bf16() -> bool:
     """Whether torch's bf16 products run on instructions made for them."""
     # oneDNN also accepts bf16 on AVX-512 without the instructions for it, and then emulates them.
-    if torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported():
+    if is_avx512_supported() and not is_avx512_bf16_supported():
         return False
-    mkldnn = torch.backends.mkldnn
-    return bool(mkldnn.is_available() and mkldnn.enabled and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return bool(torch.backends.mkldnn.enabled and onednn_supports_bf16())
 
 
 @contextmanager
@@ -60,10 +68,10 @@ def _kernel(op: Any, pays: Callable[..., bool], compute: Callable[..., Any]) -> 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         _callers.add(threading.get_ident())
         keys &= _BELOW
-        dense = keys.highestPriorityTypeId() == torch._C.DispatchKey.CPU
+        dense = keys.highestPriorityTypeId() == DispatchKey.CPU
         if not (_users and dense and args[0].dtype == args[1].dtype == torch.bfloat16 and pays(*args)):
             return op.redispatch(keys, *args, **kwargs)
-        with torch._C._DisableAutocast():
+        with DisableAutocast():
             return compute(functools.partial(op.redispatch, keys), *args, **kwargs)
 
     return kernel

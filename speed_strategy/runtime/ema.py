@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from speed_strategy._compat import foreach_lerp_
 from speed_strategy.ops.optim.master_weights import join_master
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.ema_storage import EMAStorage, Values, infos_of, wide
@@ -112,7 +113,7 @@ class Average:
             else:
                 pairs.append((held, parts[0]))
         if pairs:
-            torch._foreach_lerp_(*map(list, zip(*pairs, strict=True)), 1 - decay)  # type: ignore[call-overload]
+            foreach_lerp_(*map(list, zip(*pairs, strict=True)), 1 - decay)  # type: ignore[call-overload]
         if engine is not None and chunks:
             stream(chunks, engine.ranks.device)
         self.admit(engine)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from speed_strategy._compat import tree_leaves
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.units import find_units, select_modules
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo import callback_handler as compile_callbacks
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from speed_strategy._compat import compile_callbacks, execution_engine
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.activation_checkpointing import Recomputed, recompute
 from speed_strategy.zero.comm.control import SyncPoint, UnevenPasses
@@ -168,7 +168,7 @@ class Engine:
         if self._partition is not None and not self.partition.reducer.active:
             self._begin_pass(last)
             # From the loss, so that it runs after the outermost pass and not after a nested, reentrant one.
-            torch.autograd.Variable._execution_engine.queue_callback(self.partition.reducer.finish)
+            execution_engine.queue_callback(self.partition.reducer.finish)
 
     @contextmanager
     def backward(self, losses: Iterable[Tensor], last: bool) -> Iterator[None]:

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
-
+from speed_strategy._compat import world
 from speed_strategy.zero.comm.gloo import close_connections
 from speed_strategy.zero.comm.groups import ProcessGroups, is_ours
 from speed_strategy.zero.comm.shard_server import ShardServer
@@ -123,6 +122,6 @@ class RollCall:
             self._waiting_at = frame, frame.f_lasti, now
         elif now - self._waiting_at[2] > _GRACE / 2:
             self._waiting_at = None
-            for group in [*dist.distributed_c10d._world.pg_map]:
+            for group in [*world.pg_map]:
                 if not is_ours(group):
                     close_connections(group)

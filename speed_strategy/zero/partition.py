@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from speed_strategy._compat import DisableTorchFunctionSubclass
 from speed_strategy._logging import notice
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.bucket import Bucket
@@ -173,7 +174,7 @@ class Partition:
 
     def _sign(self, optimizers: Sequence[Optimizer]) -> list[Any]:
         """A value that changes when an optimizer's parameters or its mode do."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return [
                 (o, [*map(id, parameters_of(o))], o in self.sharded and sharded_mode(o, self._config))
                 for o in optimizers

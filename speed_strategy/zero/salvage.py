@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import DisableTorchFunctionSubclass, has_compatible_shallow_copy_type, tree_leaves
 from speed_strategy.ops.core.stand_ins import fill, lose, materialize, vacate
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.shard_server import ShardServer
@@ -45,9 +45,9 @@ class LostParameter(Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         param = args[0] if args and type(args[0]) is LostParameter else None
         # The calls with which `Module.cpu` leaves a parameter where it is.
-        if param is not None and func in (Tensor.cpu, torch._has_compatible_shallow_copy_type):
+        if param is not None and func in (Tensor.cpu, has_compatible_shallow_copy_type):
             return param if func is Tensor.cpu else True
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if func in WITHOUT_VALUES:
                 return func(*args, **kwargs or {})
             if param is not None and func == Tensor.data.__set__ and args[1] is param:  # type: ignore[attr-defined]

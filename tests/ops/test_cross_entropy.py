@@ -118,7 +118,7 @@ def test_label_out_of_range_is_an_error(label, reduction):
 
 def test_other_devices_check_labels_without_reading_them(monkeypatch):
     asserted = []
-    monkeypatch.setattr(torch, "_assert_async", lambda condition, message: asserted.append(message))
+    monkeypatch.setattr("speed_strategy.ops.loss.options.assert_async", lambda _, message: asserted.append(message))
     check_labels(torch.zeros(3, dtype=torch.int64, device="meta"), 5, -100, torch.zeros((), device="meta"))
     assert len(asserted) == 1 and "from 0 to 4" in asserted[0]
 

@@ -8,7 +8,7 @@ from speed_strategy.zero.layout import can_leave_its_storage
 
 
 def test_aliases_are_seen_without_the_counter_of_cuda_builds(monkeypatch):
-    monkeypatch.delattr(torch._C, "_storage_Use_Count", raising=False)
+    monkeypatch.setattr("speed_strategy._compat._storage_use_count", None)
     param = torch.nn.Parameter(torch.ones(3))
     assert can_leave_its_storage(param)
     alias = param.detach()

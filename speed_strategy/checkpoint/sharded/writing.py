@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
@@ -32,6 +31,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, TensorWr
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
+from speed_strategy._compat import StorageInfo
 from speed_strategy.checkpoint.errors import CheckpointError, not_written
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import new_token
@@ -224,10 +224,10 @@ class _Writer(StorageWriter):
 
 
 def _result(index: MetadataIndex, name: str, start: int, stop: int) -> WriteResult:
-    return WriteResult(index, stop - start, _StorageInfo(name, start, stop - start))
+    return WriteResult(index, stop - start, StorageInfo(name, start, stop - start))
 
 
-def _file_sizes(places: Iterable[_StorageInfo]) -> dict[str, int]:
+def _file_sizes(places: Iterable[StorageInfo]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for place in places:
         sizes[place.relative_path] = max(sizes.get(place.relative_path, 0), place.offset + place.length)

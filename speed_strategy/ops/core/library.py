@@ -7,6 +7,16 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from speed_strategy._compat import (
+    AutoDispatchBelowAutograd,
+    DispatchKey,
+    DispatchKeySet,
+    are_functorch_transforms_active,
+    dispatch_tls_local_include_set,
+    get_eval_frame_callback,
+    profiler_enabled,
+    unwrap_if_dead,
+)
 from speed_strategy.ops.core.autocast import without_autocast
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES, PLAIN_TYPES
 
@@ -14,11 +24,7 @@ _NAMESPACE = "speed_strategy"
 _LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
 
 # The dispatch keys that a thread has on when nothing is watching it.
-_KEYS, _KEY = torch._C.DispatchKeySet, torch._C.DispatchKey
-_USUAL_KEYS = _KEYS(_KEY.BackendSelect).raw_repr() | _KEYS(_KEY.ADInplaceOrView).raw_repr()
-
-_dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # type: ignore[attr-defined]
-_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+_USUAL_KEYS = (DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)).raw_repr()
 
 
 def define(
@@ -48,7 +54,7 @@ def define(
     tensors = [index for index, argument in enumerate(op._schema.arguments) if "Tensor" in str(argument.type)]
 
     def below_autograd(*arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with AutoDispatchBelowAutograd():
             return (registered if _is_ordinary(arguments, tensors) else op)(*arguments)
 
     def differentiable(compute: Callable[..., Any]) -> Any:
@@ -77,7 +83,7 @@ def define(
     def call(*arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return op(*arguments)
-        if _dynamo_callback() is not None or not _is_ordinary(arguments, tensors):
+        if get_eval_frame_callback() is not None or not _is_ordinary(arguments, tensors):
             # The dispatcher would only come back to this.
             return with_autograd(*arguments)
         if torch.is_grad_enabled() and _any_requires_grad(arguments, tensors):
@@ -99,9 +105,9 @@ def _is_ordinary(arguments: Sequence[Any], tensors: Sequence[int]) -> bool:
 
     Dispatch modes, tracers and torch.func all add a key to the thread. `tensors` are the places of those arguments.
     """
-    if torch._C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS:
+    if dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS:
         return False
-    if torch.autograd._profiler_enabled() or forward_ad._current_level >= 0:
+    if profiler_enabled() or forward_ad._current_level >= 0:
         return False
     for index in tensors:
         tensor = arguments[index]
@@ -110,7 +116,7 @@ def _is_ordinary(arguments: Sequence[Any], tensors: Sequence[int]) -> bool:
             or tensor.is_neg()
             or tensor._is_zerotensor()
             # One that has outlived a transform of torch.func is still wrapped, and has no memory of its own.
-            or _unwrap_if_dead(tensor) is not tensor
+            or unwrap_if_dead(tensor) is not tensor
         ):
             return False
     return True
@@ -148,7 +154,7 @@ def needs_reference(*tensors: Tensor | None) -> bool:
 
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode AD is at work. Either may wrap a backward whose forward ran without it."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def has_saved_tensor_hooks() -> bool:

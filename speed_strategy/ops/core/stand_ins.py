@@ -6,7 +6,6 @@ So a stand-in also carries a dispatch key that no other tensor has, whose kernel
 runs the op. Code that asks for its address gets an error.
 """
 
-import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +15,26 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
-from torch._library.utils import lookup_op
-from torch.utils._pytree import tree_leaves
+
+from speed_strategy._compat import (
+    DisableTorchFunction,
+    DispatchKeySet,
+    ExcludeDispatchKeyGuard,
+    ScriptFunction,
+    ScriptMethod,
+    ScriptModule,
+    ScriptModuleDict,
+    ScriptParameterDict,
+    disabled_torch_function_impl,
+    dispatch_get_all_op_names,
+    dispatch_key_parse,
+    dispatch_keys,
+    hide_address,
+    jit_recursive,
+    lookup_op,
+    tree_leaves,
+    use_count,
+)
 
 # Calls that a tensor can answer without its values.
 METADATA = frozenset(
@@ -48,8 +65,8 @@ Fetch = Callable[[], Tensor]
 
 # torch reserves it for tensors that are materialized later. It comes before autograd and autocast.
 _KEY_NAME = "DeferredInit"
-_KEY = torch._C._dispatch_key_parse(_KEY_NAME)
-_KEYS = torch._C.DispatchKeySet(_KEY)
+_KEY = dispatch_key_parse(_KEY_NAME)
+_KEYS = DispatchKeySet(_KEY)
 _NO_ADDRESS = (
     "speed holds no memory for this weight, gradient or logits tensor, and native code has asked for its address. "
     "Pass that code the tensor's .data, or register it as a custom op with torch.library."
@@ -65,7 +82,7 @@ class _Source:
 
 
 class _Bare(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
@@ -79,7 +96,7 @@ def make_stand_in(cls: type[T], shape: Sequence[int], strides: Sequence[int], fe
     tensor = Tensor._make_wrapper_subclass(cls, shape, strides, _extra_dispatch_keys=_KEYS, **options)  # type: ignore[call-arg]
     storage = storage_of(tensor)
     vars(storage)["_speed_source"] = _Source(fetch, (shape, tuple(strides), 0))
-    _hide_address(storage)
+    hide_address(storage, _NO_ADDRESS)
     return tensor
 
 
@@ -127,13 +144,13 @@ def materialize_all(tree: Any, kind: type[Tensor] = Tensor) -> None:
 
 
 def is_stand_in(tensor: Tensor) -> bool:
-    return torch._C._dispatch_keys(tensor).has(_KEY)
+    return dispatch_keys(tensor).has(_KEY)
 
 
 @contextmanager
 def as_they_are() -> Iterator[None]:
     """In this block no stand-in gets its values, so only views and metadata may be asked of one."""
-    with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_KEYS):
+    with DisableTorchFunction(), ExcludeDispatchKeyGuard(_KEYS):
         yield
 
 
@@ -148,7 +165,7 @@ def laid_out(values: Tensor, layout: tuple[Any, ...]) -> Tensor:
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return tensor.untyped_storage()
 
 
@@ -157,13 +174,6 @@ def has_aliases(tensor: Tensor) -> bool:
     storage = storage_of(tensor)
     # The tensor and the storage's Python object each use the memory.
     return use_count(storage) > 2 or sys.getrefcount(storage) > _references_to_a_new_storage()
-
-
-def use_count(storage: torch.UntypedStorage) -> int:
-    if hasattr(torch._C, "_storage_Use_Count"):
-        return torch._C._storage_Use_Count(storage._cdata)
-    # torch 2.7 has that only in its CUDA builds. There the count follows the object's pointer to its virtual table.
-    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 @functools.cache
@@ -183,34 +193,9 @@ def explain(error: BaseException | None) -> str | None:
     return _NO_ADDRESS if "Cannot access data pointer of Storage that is invalid" in str(error) else None
 
 
-def _hide_address(storage: torch.UntypedStorage) -> None:
-    """Make asking for the storage's address an error, since native code would follow a null pointer."""
-    if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
-        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_ADDRESS)
-    else:  # Only CUDA builds have that call. These are the flags that it sets.
-        ctypes.memset(storage._cdata + _offset_of_flags(), True, 3)
-
-
-@functools.cache
-def _offset_of_flags() -> int:
-    """A StorageImpl says whether to check its address, then whether to refuse writers, then whether to refuse readers.
-
-    Every build has a call that sets the first two, which shows where they are.
-    """
-    with as_they_are(), torch._C._DisableTorchDispatch():
-        tensor = torch.empty(1, device="cpu")
-    address = storage_of(tensor)._cdata
-    before = ctypes.string_at(address, 72)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    changed = [index for index, byte in enumerate(ctypes.string_at(address, 72)) if byte != before[index]]
-    if len(changed) != 2 or changed[1] != changed[0] + 1:
-        raise RuntimeError(f"speed-strategy doesn't know the storages of torch {torch.__version__}. Upgrade it.")
-    return changed[0]
-
-
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     materialize_all((args, kwargs))
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return (lookup_op(op) if isinstance(op, str) else op)(*args, **kwargs)
 
 
@@ -219,7 +204,7 @@ def _register_kernels() -> list[torch.library.Library]:
     aten, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     others.fallback(_run, _KEY_NAME)
     # torch can't call a fallback in Python under a dispatch mode, or beside a subclass that has `__torch_dispatch__`.
-    for name in (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")):
+    for name in (name for name in dispatch_get_all_op_names() if name.startswith("aten::")):
         aten.m.impl(name, _KEY_NAME, functools.partial(_run, name), False)  # type: ignore[union-attr]
     return [aten, others]
 
@@ -236,19 +221,17 @@ def _intercept_torchscript() -> None:
 
         return call
 
-    for kind in torch._C.ScriptFunction, torch._C.ScriptMethod:
+    for kind in ScriptFunction, ScriptMethod:
         kind.__call__ = materializing(kind.__call__, lambda args, kwargs: (args[1:], kwargs))  # type: ignore[method-assign]
     # A module that was scripted earlier may hold parameters that have become stand-ins since.
     for name in "save", "save_to_buffer":
-        save = getattr(torch._C.ScriptModule, name)
-        setattr(torch._C.ScriptModule, name, materializing(save, lambda args, _: _parameters_in(args[0])))
-    scripting: Any = torch.jit._recursive
-    scripting.create_script_module_impl = materializing(
-        scripting.create_script_module_impl, lambda args, _: [*vars(args[0]).values()]
+        save = getattr(ScriptModule, name)
+        setattr(ScriptModule, name, materializing(save, lambda args, _: _parameters_in(args[0])))
+    jit_recursive.create_script_module_impl = materializing(
+        jit_recursive.create_script_module_impl, lambda args, _: [*vars(args[0]).values()]
     )
 
 
 def _parameters_in(module: Any) -> list[Any]:
-    bindings: Any = torch._C
-    own = [value for _, value in bindings.ParameterDict(module).items()]
-    return [own, *(_parameters_in(child) for _, child in bindings.ModuleDict(module).items())]
+    own = [value for _, value in ScriptParameterDict(module).items()]
+    return [own, *(_parameters_in(child) for _, child in ScriptModuleDict(module).items())]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from speed_strategy._compat import cuda_current_raw_stream, scaled_mm, unsafe_view
 from speed_strategy.ops.core.autocast import operand, without_autocast
 from speed_strategy.ops.core.tensors import aligned
 from speed_strategy.ops.fp8.cast import E4M3, E5M2, Quantized, quantize
@@ -19,7 +20,7 @@ from speed_strategy.ops.fp8.cast import E4M3, E5M2, Quantized, quantize
 _INPUT, _WEIGHT, _GRAD = range(3)
 
 # Autograd would forbid changing a view that a Function returns in place, as `ReLU(inplace=True)` does.
-_with_shape = torch.ops.aten._unsafe_view.default
+_with_shape = unsafe_view
 
 
 class Fp8Products:
@@ -88,7 +89,7 @@ _last_input: dict[None, _LastInput] = {}
 def cast_input(input: Tensor, reader: Fp8Products, dtype: torch.dtype, columns: bool) -> Quantized:
     """Layers that read one tensor in turn, as those for queries, keys and values do, share its cast."""
     device = input.device
-    stream = torch._C._cuda_getCurrentRawStream(device.index) if input.is_cuda else None
+    stream = cuda_current_raw_stream(device.index) if input.is_cuda else None
     conditions = (None if input.is_inference() else input._version, dtype, stream)
     last = _last_input.get(None)
     # A layer that comes again starts afresh: a buffer may have been refilled in a way that no version counts.
@@ -121,7 +122,7 @@ def _product(
 ) -> Tensor:
     """`left @ right.T + bias`. With `fast`, the sums stay in the tensor cores' accumulators, narrower than fp32."""
     if left.is_cuda:
-        return torch._scaled_mm(left, right.t(), left_scale, right_scale, bias, None, dtype, fast)
+        return scaled_mm(left, right.t(), left_scale, right_scale, bias, None, dtype, fast)
     with without_autocast(left.device):
         result = left.float() @ right.float().T * (left_scale * right_scale)
     return (result if bias is None else result + bias).to(dtype)

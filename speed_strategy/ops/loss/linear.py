@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
+from speed_strategy._compat import get_current_graph_task_keep_graph
 from speed_strategy.ops.core.autocast import without_autocast
 from speed_strategy.ops.core.library import define, needs_reference, reference_gradients
 from speed_strategy.ops.loss import linear_chunks
@@ -275,7 +276,7 @@ def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype != total.dtype and not total.is_cpu:
         return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
     # Unless backward may run again, the sum can become the gradient.
-    retained = torch._C._autograd._get_current_graph_task_keep_graph()
+    retained = get_current_graph_task_keep_graph()
     return (total * factor if retained else total.mul_(factor)).to(dtype)
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from speed_strategy._compat import assert_async
 from speed_strategy.ops.core.tensors import widened
 
 # The options in an operator's schema, in the order of LossOptions.
@@ -58,7 +59,7 @@ def check_labels(target: Tensor, classes: int, ignore_index: int, loss: Tensor) 
     valid = (target.clamp(0, classes - 1) == target) | (target == ignore_index)
     advice = f"Labels must be from 0 to {classes - 1}, or ignore_index ({ignore_index})."
     if not target.is_cpu:
-        torch._assert_async(valid.all(), f"target has a label out of range. {advice}")
+        assert_async(valid.all(), f"target has a label out of range. {advice}")
     elif not valid.all():
         raise IndexError(f"target has the label {int(target[~valid][0])}. {advice}")
 

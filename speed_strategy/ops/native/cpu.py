@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from speed_strategy._compat import EXTENSION_FILE
 from speed_strategy.ops.native.interface import KernelError, Variant, c_argument, template_arguments
 
 _ABI = 2
@@ -61,7 +62,7 @@ class CpuLibrary:
         parallel = None
         if share and sys.platform == "linux" and os.getpid() == _IMPORTING_PROCESS:
             # A look-up in torch's extension also searches the libraries that it depends on.
-            parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+            parallel = getattr(ctypes.CDLL(EXTENSION_FILE), "GOMP_parallel", None)
         self._library.speed_share_threads(parallel)
 
     def load(self, name: str, variant: Variant) -> CpuKernel:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver, nvrtc
 
+from speed_strategy._compat import cuda_current_raw_stream
 from speed_strategy.ops.native.interface import Arguments, KernelError
 from speed_strategy.ops.native.source import Source
 
@@ -78,7 +79,7 @@ class Gpu:
     def launch(self, function: Any, blocks: int, threads: int, arguments: Arguments) -> None:
         """Queue a kernel on torch's current stream. The driver has copied the `arguments` on return."""
         # torch.cuda.current_stream, `_current` and `_call` would each cost about as much as the launch itself.
-        stream = driver.CUstream(torch._C._cuda_getCurrentRawStream(self.device.index))
+        stream = driver.CUstream(cuda_current_raw_stream(self.device.index))
         (status,) = driver.cuCtxPushCurrent(self._context)
         if int(status):
             raise KernelError(f"cuCtxPushCurrent failed with {status.name}")

@@ -9,8 +9,8 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import tree_leaves
 from speed_strategy.lightning.steps import steps_done
 from speed_strategy.overrides import override
 from speed_strategy.recipe.backends.lightning import LightningBackend

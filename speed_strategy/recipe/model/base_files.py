@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedModel
 
-from speed_strategy._compat import find_model_file, weight_conversions
+from speed_strategy._transformers_compat import find_model_file, weight_conversions
 from speed_strategy.checkpoint.pretrained import read_folder
 from speed_strategy.checkpoint.weight_conversion import to_model_names
 from speed_strategy.recipe.errors import RecipeError, blame

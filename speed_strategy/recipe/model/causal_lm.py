@@ -10,7 +10,8 @@ from transformers import (
     PreTrainedModel,
 )
 
-from speed_strategy._compat import experts_implementation, set_experts_implementation
+from speed_strategy._compat import CudaDeviceProperties
+from speed_strategy._transformers_compat import experts_implementation, set_experts_implementation
 from speed_strategy.recipe.config.sections import ModelSection
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.configuration import FIX_CONFIG, auto_class, known_config
@@ -64,7 +65,7 @@ def _load_weights(name: str, config: PreTrainedConfig) -> PreTrainedModel:
 
 def _prepared(model: PreTrainedModel) -> PreTrainedModel:
     # To choose a kernel for experts, transformers reads a property of the GPU that an older torch lacks.
-    if torch.version.cuda and not hasattr(torch._C._CudaDeviceProperties, "memory_clock_rate"):
+    if torch.version.cuda and not hasattr(CudaDeviceProperties, "memory_clock_rate"):
         for config in (getattr(module, "config", None) for module in model.modules()):
             if experts_implementation(config) == "auto":
                 set_experts_implementation(config, "grouped_mm")

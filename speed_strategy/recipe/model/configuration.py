@@ -18,7 +18,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 
-from speed_strategy._compat import decode_special_floats
+from speed_strategy._transformers_compat import decode_special_floats
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.sections import ModelSection

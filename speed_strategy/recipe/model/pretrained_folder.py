@@ -14,7 +14,12 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerF
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from speed_strategy._compat import keep_as_saved, set_weight_conversions, unsaved_weights, weights_kept_in_fp32
+from speed_strategy._transformers_compat import (
+    keep_as_saved,
+    set_weight_conversions,
+    unsaved_weights,
+    weights_kept_in_fp32,
+)
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.safetensors_file import write_safetensors

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
-from speed_strategy._compat import set_experts_implementation
+from speed_strategy._compat import TorchDispatchMode
+from speed_strategy._transformers_compat import set_experts_implementation
 
 SPAN = 4
 _SPANS = re.compile(r".*(window|window_size|chunk_size)|floor_scale")

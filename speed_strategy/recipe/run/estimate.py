@@ -14,8 +14,8 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import tree_leaves
 from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import configure
 from speed_strategy.memory.budget import Budget, free_on_disk, free_on_gpu, free_on_host

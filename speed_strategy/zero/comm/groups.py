@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from speed_strategy._compat import broadcast_coalesced
 from speed_strategy.hosts import environment
 from speed_strategy.hosts.interfaces import gloo_variables
 from speed_strategy.zero.comm.cpu_collectives import Finish, Routes
@@ -239,7 +240,7 @@ class ProcessGroups:
         if self.world > 1 and detached:
             self.schedule.meet()
             with waiting():
-                dist._broadcast_coalesced(self._everyone, detached, _BROADCAST_BYTES, 0)
+                broadcast_coalesced(self._everyone, detached, _BROADCAST_BYTES, 0)
 
     @labelled("agree")
     def host_max(self, values: Sequence[int]) -> list[int]:

@@ -22,10 +22,10 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from speed_strategy._compat import current_graph_task_id
 from speed_strategy.zero.comm.gloo import FIRST_TAG, FOREVER, integers
 from speed_strategy.zero.comm.streams import AsyncWork
 from speed_strategy.zero.profiling import labelled, waiting
@@ -144,7 +144,7 @@ class _Vote(NamedTuple):
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return current_graph_task_id() != -1
 
 
 class Schedule:

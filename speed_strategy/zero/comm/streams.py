@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from speed_strategy._compat import cuda_current_raw_stream
 from speed_strategy.zero.profiling import waiting
 
 
@@ -93,7 +94,7 @@ class Arrival:
         self._streams: set[int | None] = set()
 
     def get(self) -> Tensor:
-        stream = None if self._index is None else torch._C._cuda_getCurrentRawStream(self._index)
+        stream = None if self._index is None else cuda_current_raw_stream(self._index)
         if stream not in self._streams:
             self._work.wait()
             if stream is not None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from speed_strategy._compat import DispatchKey, dispatch_keyset_full_after
 from speed_strategy.zero.comm.groups import ProcessGroups, is_ours
 
 _COLLECTIVES = (
@@ -21,7 +22,7 @@ _COLLECTIVES = (
 )  # fmt: skip
 # On a GPU, ranks may queue these in any order, and within an NCCL group that would take in the engine's calls too.
 _MESSAGES = ("send", "recv_", "recv_any_source_", "monitored_barrier_")
-_KEY = torch._C.DispatchKey.BackendSelect
+_KEY = DispatchKey.BackendSelect
 
 _listeners: list[Callable[[Any, Any, bool], None]] = []
 _libraries: list[torch.library.Library] = []
@@ -53,7 +54,7 @@ def meeting_first(ranks: ProcessGroups) -> Iterator[None]:
 
 def _kernel(op: Any, collective: bool) -> Callable[..., Any]:
     position = [argument.name for argument in op._schema.arguments].index("process_group")
-    below = torch._C._dispatch_keyset_full_after(_KEY)
+    below = dispatch_keyset_full_after(_KEY)
 
     @torch.compiler.disable
     def kernel(keys: Any, *args: Any) -> Any:
@@ -69,7 +70,7 @@ def _meet(ranks: ProcessGroups, world: weakref.ref, keys: Any, group: Any, colle
     schedule = ranks.schedule
     if not schedule.computing or schedule.votes is None or world() is not dist.group.WORLD:
         return
-    if not keys.has(getattr(torch._C.DispatchKey, ranks.device.type.upper())):
+    if not keys.has(getattr(DispatchKey, ranks.device.type.upper())):
         # This may block, and another rank may first be waiting for its GPU.
         schedule.catch_up()
     elif collective and group.size() == ranks.world:

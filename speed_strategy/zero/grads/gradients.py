@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from speed_strategy._compat import DisableTorchFunctionSubclass
 from speed_strategy.ops.accumulate import sum_into
 from speed_strategy.ops.core.stand_ins import lose, materialize
 from speed_strategy.zero.comm.groups import ProcessGroups
@@ -32,7 +33,7 @@ class Gradients:
 
     def end_pass(self, last: bool) -> None:
         """Leave a `LazyGrad` in `.grad` for each engine-owned gradient, even if only other ranks had one."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             for item in self.items:
                 if item.user_owned:
                     shown = item.info.param._grad

@@ -17,13 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from speed_strategy._compat import DisableTorchFunctionSubclass, use_count
 from speed_strategy.ops.core.stand_ins import (
     METADATA,
     fill,
     materialize,
     materialize_all,
     storage_of,
-    use_count,
     vacate,
 )
 from speed_strategy.zero.layout import ParamInfo
@@ -117,7 +117,7 @@ class LazyGrad(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if func in _ON_SHARDS and args and (item := getattr(args[0], "gradient", None)) is not None:
             with item.reading():
@@ -153,7 +153,7 @@ _FIELDS = [*LazyGrad.__annotations__]
 
 def shown_in_grad(items: Sequence[Gradient]) -> list[Tensor | None]:
     """What is in each `.grad`. Reading `_grad` avoids the Python property of a guarded parameter."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return [item.info.param._grad for item in items]
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
+from speed_strategy._compat import DisableTorchFunctionSubclass, cuda_current_stream, current_autograd_node
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.comm.control import ControlAllReduce, SyncPoint
 from speed_strategy.zero.comm.groups import ProcessGroups
@@ -125,7 +126,7 @@ class Reducer:
         """Settle the gradients, and return what the other ranks must know of them before a pass that reduces."""
         settle(items := self._gradients)
         self._watched = {items[index].info for index in self._accumulators.hooked_by_others()}
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             for bucket, item in self._items:
                 param = item.info.param
                 hooked = bool(param._post_accumulate_grad_hooks) or item.info in self._watched
@@ -239,7 +240,7 @@ class Reducer:
         return self.sent_in_vain > 0
 
     def _awaited(self, bucket: Bucket) -> set[ParamInfo]:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return {info for info in bucket.infos if info in self._expected and info.param.requires_grad}
 
     @contextmanager
@@ -247,7 +248,7 @@ class Reducer:
         with self._shard_server.lock:
             if not self._ranks.schedule.computing:
                 self._shard_server.lock.wait_for(lambda: self._pass is None, self._ranks.timeout.total_seconds())
-            adding = getattr(torch._C._current_autograd_node(), "variable", None) is item.info.param
+            adding = getattr(current_autograd_node(), "variable", None) is item.info.param
             if self._pass is not None and item.lazy is not None and adding and item.info not in self._tensor_hooked:
                 # Autograd is adding to it: the gradient has come twice, or `set_` has made a new accumulator.
                 item.lazy.fetch = partial(torch.zeros_like, item.info.on_meta(), device=item.info.device)
@@ -273,14 +274,14 @@ class Reducer:
             item.user_owned = True
         elif item.lazy is not None:
             # Otherwise autograd would add to the `LazyGrad`.
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 item.info.param._grad = None
 
     def _collect(self, bucket: Bucket, item: Gradient, *from_hook: Any) -> None:
         if (current := self._pass) is None:
             return
         info, param = item.info, item.info.param
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             grad = None if (shown := param._grad) is item.lazy else shown
             if info in current.halves:
                 half = self._pop_half(info)
@@ -389,4 +390,4 @@ def _wire_dtype(bucket: Bucket, narrow: bool) -> torch.dtype:
 
 def _stream_of(tensor: Tensor) -> _StreamId:
     """The current stream's id. This is much faster than `torch.cuda.current_stream`."""
-    return torch._C._cuda_getCurrentStream(tensor.get_device())
+    return cuda_current_stream(tensor.get_device())

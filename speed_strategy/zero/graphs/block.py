@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import tree_leaves
 from speed_strategy._logging import notice
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops.core.autocast import autocast_dtype

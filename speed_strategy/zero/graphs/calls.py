@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from speed_strategy._compat import current_graph_task_id, len_torch_dispatch_stack
 from speed_strategy.ops.core.library import has_saved_tensor_hooks
 from speed_strategy.zero.params.split_parameter import is_transformed
 
@@ -19,9 +20,9 @@ class NotCapturable(Exception):
 
 
 def require_ordinary_modes() -> None:
-    if is_transformed() or torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled():
+    if is_transformed() or len_torch_dispatch_stack() or torch.is_anomaly_enabled():
         raise NotCapturable("a tracer, a dispatch mode or anomaly detection is watching its ops")
-    if torch._C._current_graph_task_id() != -1 or has_saved_tensor_hooks():
+    if current_graph_task_id() != -1 or has_saved_tensor_hooks():
         raise NotCapturable("it is checkpointed, or its saved tensors have hooks")
     if torch.cuda.is_current_stream_capturing():
         raise NotCapturable("it is called within another CUDA graph")

@@ -8,8 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_unflatten
 
+from speed_strategy._compat import (
+    DisableTorchFunctionSubclass,
+    foreach_copy_,
+    foreach_mul,
+    get_current_graph_task_keep_graph,
+    tree_unflatten,
+    will_engine_execute_node,
+)
 from speed_strategy.zero.graphs.calls import NotCapturable, without_finalizers
 from speed_strategy.zero.graphs.passes import Passes
 from speed_strategy.zero.graphs.rehearsal import Rehearsal
@@ -90,7 +97,7 @@ class Graph:
 
     def __call__(self, given: Sequence[Tensor]) -> Any:
         self._await_weights()
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             outputs = iter(_Replay.apply(self, *given, *self._params))
         leaves = [next(outputs) if isinstance(leaf, Tensor) else leaf for leaf in self._results]
         return tree_unflatten(leaves, self._structure)
@@ -108,7 +115,7 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: Graph, *leaves: Tensor) -> tuple[Tensor, ...]:
         if graph._inputs:
-            torch._foreach_copy_(graph._inputs, leaves[: len(graph._inputs)])
+            foreach_copy_(graph._inputs, leaves[: len(graph._inputs)])
         graph._forward.replay()
         outputs = [output.clone() for output in graph._outputs]
         ctx.graph, ctx.lease = graph, _Lease()
@@ -135,13 +142,13 @@ class _Replay(torch.autograd.Function):
                 own.zero_() if grad is None else own.copy_(grad)
                 reached |= set() if grad is None else under
         graph._backward.replay()
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not get_current_graph_task_keep_graph():
             ctx.lease = None
 
         leaves, edges = [*graph._inputs, *graph._params], ctx.next_functions
         grads: list[Tensor | None] = [None] * len(leaves)
         for alike in graph._grads.values():
-            for index, grad in zip(alike, torch._foreach_mul([*alike.values()], 1), strict=True):
+            for index, grad in zip(alike, foreach_mul([*alike.values()], 1), strict=True):
                 if index in reached and not _taken_by_engine(leaves[index], grad, edges[index][0]):
                     grads[index] = grad
         return None, *grads
@@ -152,7 +159,7 @@ def _taken_by_engine(leaf: Tensor, grad: Tensor, accumulator: Any) -> bool:
     if type(leaf) is not SplitParameter or grad.itemsize > 2:
         return False
     # backward(inputs=...) may have left this weight out.
-    return not torch._C._will_engine_execute_node(accumulator) or leaf._split.take_gradient(grad)
+    return not will_engine_execute_node(accumulator) or leaf._split.take_gradient(grad)
 
 
 @contextmanager

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn import Parameter
-from torch.utils._pytree import tree_flatten, tree_map_only
 
+from speed_strategy._compat import tree_flatten, tree_map_only
 from speed_strategy.zero.graphs.calls import NotCapturable, output_tensors
 from speed_strategy.zero.params.split_parameter import SplitParameter, guard
 from speed_strategy.zero.params.substitution import substituted

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import TorchDispatchMode, tree_leaves
 from speed_strategy.zero.graphs.calls import NotCapturable, without_finalizers
 from speed_strategy.zero.graphs.libraries import compiled_name, is_library, is_repeatable
 from speed_strategy.zero.graphs.snapshot import Snapshot

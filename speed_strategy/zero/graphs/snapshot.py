@@ -29,10 +29,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.guards import GlobalStateGuard
 from torch.nn.modules import module as module_globals
 from torch.optim import Optimizer
 
+from speed_strategy._compat import KERNEL_SETTINGS, DisableTorchFunctionSubclass, GlobalStateGuard
 from speed_strategy.zero.graphs.calls import NotCapturable
 from speed_strategy.zero.graphs.libraries import compiled_name, is_library, is_repeatable
 
@@ -42,12 +42,6 @@ _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_
 # The libraries' classes whose instances have state that user code changes or reads, and the modules that have more.
 _STATEFUL = (nn.Module, Optimizer)
 _STATEFUL_MODULE = re.compile(r"torch\.[a-z]|speed_strategy\.(?!fusion|ops|zero)")
-# These choose an op's kernels, and GlobalStateGuard leaves them out.
-_SETTINGS = (
-    torch._C._get_cudnn_allow_tf32, torch._C._get_cudnn_benchmark, torch._C._get_cudnn_deterministic,
-    torch._C._get_cudnn_enabled, torch._C._get_cudnn_sdp_enabled, torch._C._get_flash_sdp_enabled,
-    torch._C._get_math_sdp_enabled, torch._C._get_mem_efficient_sdp_enabled,
-)  # fmt: skip
 # The standard library's packages whose objects are constant or watched, and the exceptions among those and NumPy's.
 _TRANSPARENT = {
     "_abc", "_collections", "argparse", "builtins", "collections", "dataclasses", "datetime", "decimal", "enum",
@@ -89,7 +83,7 @@ class Snapshot:
         if any(global_hooks) or any(getattr(module, f"_{kind}") for module in block.modules() for kind in _HOOKS):
             raise NotCapturable("it has hooks")
         self._add(global_hooks, "the hooks of all modules")
-        for setting in _SETTINGS:
+        for setting in KERNEL_SETTINGS:
             self._watch(_Variable(setting), ["one of torch's global settings"])
         self._add(block, "self")
 
@@ -258,5 +252,5 @@ def as_stored(tensor: Tensor) -> Tensor:
 
 def _places(tensors: list[Tensor]) -> list[Any]:
     """A graph keeps the memory that it reads, so no other tensor can come to have the same address."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return [(as_stored(each).data_ptr(), each.requires_grad) for each in tensors]

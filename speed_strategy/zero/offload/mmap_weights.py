@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import tree_leaves
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops.core.stand_ins import METADATA
 from speed_strategy.zero.offload.placement import HOST, as_bytes, explaining

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from speed_strategy._compat import tree_map_only
 from speed_strategy.ops.optim.grad_norm import sum_of_squares
 from speed_strategy.zero.grads.lazy_grad import PendingScale
 from speed_strategy.zero.layout import ParamInfo

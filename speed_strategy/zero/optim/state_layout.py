@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from speed_strategy._compat import tree_map_only
 from speed_strategy.ops.optim import block_codes
 from speed_strategy.zero.layout import ParamInfo, choose_keepers
 from speed_strategy.zero.offload.placement import FileTensor, load

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from speed_strategy._compat import initializes_itself, mark_uninitialized
 from speed_strategy._logging import notice
+from speed_strategy._transformers_compat import initializes_itself, mark_uninitialized
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.layout import can_leave_its_storage

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from speed_strategy._compat import DisableTorchFunctionSubclass, has_storage
 from speed_strategy.ops.core.stand_ins import laid_out
 from speed_strategy.zero.params.handle import ShardHandle, contents_of
 
@@ -27,9 +28,9 @@ def saving_references() -> AbstractContextManager:
 
 @torch.compiler.disable
 def _pack(tensor: Tensor) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         contents = None
-        if tensor.layout == torch.strided and not tensor.is_nested and torch._C._has_storage(tensor):
+        if tensor.layout == torch.strided and not tensor.is_nested and has_storage(tensor):
             contents = contents_of(tensor)
         if contents is None or contents.dtype != tensor.dtype:
             # With its grad_fn, an output would be in a reference cycle with the node that saves it. And an unsharded
@@ -60,7 +61,7 @@ def _unpack(saved: Any) -> Tensor:
 
 def _require_version(tensor: Tensor, version: int, name: str) -> None:
     """torch leaves this check to whoever takes over its saved tensors."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         if tensor._version != version:
             raise RuntimeError(
                 f"One of the variables needed for gradient computation has been modified by an inplace operation: "

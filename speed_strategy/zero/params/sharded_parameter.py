@@ -12,8 +12,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from speed_strategy._compat import (
+    DisableTorchFunctionSubclass,
+    OpOverload,
+    is_fwd_grad_enabled,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+)
 from speed_strategy.ops.core.stand_ins import as_they_are, laid_out, layout_of, materialize, storage_of
 from speed_strategy.zero.comm.schedule import in_backward
 from speed_strategy.zero.params.handle import ShardHandle
@@ -73,7 +80,7 @@ class ShardedView(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in WITHOUT_VALUES:
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if (result := _on_gathered(func, args, kwargs)) is not NotImplemented:
             return result
@@ -133,14 +140,14 @@ def _can_serve(func: Any, kwargs: dict[str, Any], handle: ShardHandle) -> bool:
     if is_transformed() or kwargs.get("out") is not None or kwargs.get("max_norm") is not None or kwargs.get("sparse"):
         return False
     # A custom Function that checkpointing is running again: that would save the stand-in behind its weight.
-    if not torch._C._is_fwd_grad_enabled() and in_backward():
+    if not is_fwd_grad_enabled() and in_backward():
         return False
     return not handle.is_split or _dtype_for(func, handle) == handle.half.dtype
 
 
 def _is_pure_op(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether this is one of torch's ops, or a custom one, that writes to no sharded weight and keeps none."""
-    if isinstance(op := getattr(func, "default", func), torch._ops.OpOverload):
+    if isinstance(op := getattr(func, "default", func), OpOverload):
         return op.namespace != "c10d" and all(argument.alias_info is None for argument in op._schema.arguments)
     name = getattr(func, "__name__", "")
     if name in _OPERATORS or name in _NO_OPS or kwargs.get("inplace"):
@@ -165,7 +172,7 @@ def _dtype_for(func: Any, handle: ShardHandle) -> torch.dtype:
 
 def _use(func: Any, guarded: Tensor, handle: ShardHandle) -> Tensor:
     value = handle.value(_dtype_for(func, handle))
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         if guarded is handle.info.param:
             return use_value(guarded, value, handle.take_gradient)
         return use_value(guarded, laid_out(value, layout_of(guarded)), None)

@@ -14,12 +14,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.nn import Parameter
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
+from speed_strategy._compat import (
+    DisableTorchFunctionSubclass,
+    are_functorch_transforms_active,
+    disable_current_modes,
+    get_tracing_state,
+    set_tracing_state,
+    temporarily_clear_interpreter_stack,
+    tree_leaves,
+)
 from speed_strategy.ops import linear_cross_entropy
 from speed_strategy.ops.core.autocast import operand, operand_copy
 from speed_strategy.ops.core.stand_ins import METADATA, fill, vacate
@@ -93,12 +99,12 @@ class SplitParameter(Parameter):
 
     @property
     def grad(self) -> Tensor | None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return self._grad
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             self._grad = value
 
     @grad.deleter
@@ -114,11 +120,11 @@ class SplitParameter(Parameter):
             split = getattr(args[position], "_split", None)
             if split is not None and _would_cast(func, split, kwargs):
                 split.await_update()
-                with torch._C.DisableTorchFunctionSubclass():
+                with DisableTorchFunctionSubclass():
                     half = use_value(args[position], split.half, split.take_gradient)
                 return func(*args[:position], half, *args[position + 1 :], **kwargs)
         if func in WITHOUT_VALUES:
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         for leaf in tree_leaves((args, kwargs)):
             restore(leaf, name_of(func))
@@ -162,7 +168,7 @@ def guard(
         param.__class__ = cls
     goes_ahead = False
     try:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             goes_ahead = allowed()
     finally:
         for param, split in splits.items():
@@ -198,25 +204,25 @@ def _make_ordinary(param: Parameter) -> None:
 
 def _values_of(param: Parameter) -> Tensor:
     restore(param, "TorchScript or native code")
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return param.data
 
 
 def is_transformed() -> bool:
     """Whether a tracer or torch.func is looking on. They need the real weight."""
-    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return torch.jit.is_tracing() or are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Hide the block from tracers, torch.func and dispatch modes. Fetching a weight is no part of what they record."""
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    state = get_tracing_state()
+    set_tracing_state(None)
     try:
-        with temporarily_clear_interpreter_stack(), _disable_current_modes():
+        with temporarily_clear_interpreter_stack(), disable_current_modes():
             yield
     finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+        set_tracing_state(state)
 
 
 def _would_cast(func: Any, split: Split, kwargs: dict[str, Any]) -> bool:

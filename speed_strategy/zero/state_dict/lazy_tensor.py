@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from speed_strategy._compat import DisableTorchFunctionSubclass, tree_map_only
 from speed_strategy.ops.core.stand_ins import METADATA, make_stand_in
 from speed_strategy.zero.offload.placement import HOST
 
@@ -74,7 +74,7 @@ class LazyTensor(Tensor):
             if func is Tensor.detach:
                 return vars(args[0]).get("_detached", args[0])
             if func in _WITHOUT_VALUES and args[0].fetched is None:
-                with torch._C.DisableTorchFunctionSubclass():
+                with DisableTorchFunctionSubclass():
                     return func(*args, **(kwargs or {}))
         elif func is Tensor.copy_ and len(args) > 1 and isinstance(args[1], LazyTensor):
             return func(args[0], args[1].full(), *args[2:], **(kwargs or {}))

@@ -10,6 +10,7 @@ import torch
 from ops.emulator import EmulatedGpu
 
 from speed_strategy.ops import FusedAdamW, backend, rms_norm
+from speed_strategy.ops.native import driver
 from speed_strategy.ops.native.cuda import CudaLibrary
 from speed_strategy.ops.native.driver import Gpu
 from speed_strategy.ops.native.interface import KernelError
@@ -20,7 +21,7 @@ DEVICE = torch.device("cuda", 1)
 streams = {DEVICE.index: 0}
 torch.cuda.get_device_capability = lambda device: (9, 0)
 torch.cuda.get_device_name = lambda device: "fake"
-torch._C._cuda_getCurrentRawStream = streams.__getitem__
+driver.cuda_current_raw_stream = streams.__getitem__
 
 
 class GpuWithEmulatedImages(Gpu):

@@ -1,0 +1,78 @@
+"""Every private name of transformers that this package uses. tests/test_transformers_names.py checks each one.
+
+The engine calls some of these on any model, so transformers is imported only by those that need it.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+
+def attention_implementation(module: nn.Module) -> Any:
+    """Such as "sdpa". None if the module has no transformers configuration."""
+    return getattr(getattr(module, "config", None), "_attn_implementation", None)
+
+
+def experts_implementation(config: Any) -> Any:
+    return getattr(config, "_experts_implementation", None)
+
+
+def set_experts_implementation(config: Any, name: str) -> None:
+    config._experts_implementation = name
+
+
+def initializes_itself(module: nn.Module) -> bool:
+    """Whether it is a transformers model, whose `initialize_weights` covers all its layers."""
+    return hasattr(module, "initialize_weights") and hasattr(module, "_init_weights")
+
+
+def mark_uninitialized(model: nn.Module) -> None:
+    """`initialize_weights` skips what it has marked as done, even if that was on the meta device."""
+    for member in (*model.modules(), *model.parameters(), *model.buffers()):
+        vars(member).pop("_is_hf_initialized", None)
+
+
+def weight_conversions(model: nn.Module) -> list[Any] | None:
+    """The renamings and fusions that loading applied, which saving reverses. None if the model wasn't loaded."""
+    return getattr(model, "_weight_conversions", None)
+
+
+def set_weight_conversions(model: Any, conversions: list[Any] | None) -> None:
+    model._weight_conversions = conversions
+
+
+def optional_weights(module: nn.Module) -> Collection[str]:
+    """Patterns for the weights that a model's files may lack."""
+    return getattr(module, "_keys_to_ignore_on_load_missing", None) or ()
+
+
+def unsaved_weights(model: Any) -> Collection[str]:
+    """The names of the weights that `save_pretrained` leaves out."""
+    return model._keys_to_ignore_on_save or ()
+
+
+def weights_kept_in_fp32(model: Any, dtype: Any) -> Collection[str]:
+    """Patterns for the weights that stay in fp32 when the model is loaded in `dtype`."""
+    return model._get_dtype_plan(dtype)
+
+
+def keep_as_saved(generation_config: Any) -> None:
+    """Or a reader may derive the settings again from config.json."""
+    generation_config._from_model_config = False
+
+
+def decode_special_floats(config: dict[str, Any]) -> dict[str, Any]:
+    """config.json stores an infinity or a NaN in a wrapper."""
+    from transformers import PreTrainedConfig
+
+    return PreTrainedConfig._decode_special_floats(config)
+
+
+def find_model_file(name: str, file: str) -> str | None:
+    """A file of a folder or of a model on the Hub. None if it is missing or out of reach."""
+    from transformers.utils import cached_file
+
+    return cached_file(
+        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
