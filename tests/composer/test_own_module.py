@@ -41,9 +41,8 @@ def test_it_continues_at_the_same_sample_from_anywhere_in_an_epoch(run, more):
 def test_sigterm_saves_inside_an_epoch_and_at_its_end(run):
     options = [*COMPOSER, "trainer.checkpoint_every_n_steps=null", "resume=true"]
     run(*options, "name=whole")
-    # The first call is for the new optimizer.
     for step in (3, 2):
-        with terminated_in(composer_custom, "set_hyperparameters", 1 + step):
+        with terminated_in(composer_custom, "set_hyperparameters", step):
             run(*options)
     assert run(*options)[0] == 0
     assert starts("tiny-001") == [0, 3, 5]
