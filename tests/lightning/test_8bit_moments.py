@@ -5,10 +5,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from support.cases import each_once, slow
 from support.fitting import Task, assert_close, fit, outcome, speed
+from support.live_ranks import on_live_ranks, once
 from support.models import MLP, ConvNet, Irregular
 from support.optimizers import grouped
-from support.ranks import on_ranks
 from support.saving import KINDS, SameBatches, SaveAt, assert_identical, strategy, trained, write
 
 from speed_strategy.ops import FusedAdamW8bit
@@ -21,20 +22,18 @@ eight_bit = grouped(partial(FusedAdamW8bit, lr=3e-3, eps=1e-4))
 full = grouped(partial(torch.optim.AdamW, lr=3e-3, eps=1e-4))
 
 
-@pytest.mark.parametrize("model", [Irregular, ConvNet])
-def test_has_ddps_bits_at_every_stage(model):
+@each_once(setup=SETUPS, model=[Irregular, ConvNet])
+def test_has_ddps_bits_at_every_stage(setup, model):
     def run():
         options = {"max_steps": 5, "gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}
-        expected = outcome(fit(Task(model, eight_bit), strategy("ddp"), **options))
-        for setup in SETUPS:
-            with patch.object(pipeline, "CHUNK_SIZE", 128):
-                task = fit(Task(model, eight_bit), strategy(setup), **options)
-            assert_identical({setup: outcome(task)}, {setup: expected})
+        expected = once(lambda: outcome(fit(Task(model, eight_bit), strategy("ddp"), **options)), model)
+        with patch.object(pipeline, "JOB_SIZE", 128):
+            assert_identical(outcome(fit(Task(model, eight_bit), strategy(setup), **options)), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
-@pytest.mark.parametrize("model", [MLP, ConvNet])
+@pytest.mark.parametrize("model", [slow(MLP), ConvNet])
 def test_resumes_with_the_same_bits_on_another_number_of_ranks(model, tmp_path):
     task, options = partial(SameBatches, model, eight_bit), {"precision": "bf16-mixed"}
 
@@ -48,8 +47,8 @@ def test_resumes_with_the_same_bits_on_another_number_of_ranks(model, tmp_path):
             assert_identical(trained(fit(task(), strategy(setup), tmp_path / kind, max_steps=6, **options)), expected)
 
     # Sums of equal bf16 gradients are exact, and so are these means.
-    on_ranks(2, save)
-    on_ranks(4 if model is MLP else 1, resume)
+    on_live_ranks(2, save)
+    on_live_ranks(4 if model is MLP else 1, resume)
 
 
 @pytest.mark.parametrize("kind", ["single", "sharded"])
@@ -70,7 +69,7 @@ def test_a_run_may_change_between_8_and_32_bits(kind):
         assert_close(last.state_dict(), expected.state_dict(), 1e-3)
         assert trained(last)["state"][0][0].keys() == trained(expected)["state"][0][0].keys()
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_a_split_parameter_takes_about_8_bytes():

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import weaving
+from support.cases import each_once, slow, slow_except
 from support.failing import (
     HOOKS,
     STAGES,
@@ -29,16 +30,18 @@ from speed_strategy.zero.optim import sharded_optimizer
 from speed_strategy.zero.params import init
 from speed_strategy.zero.params.replicated import Weights
 
-pytestmark = pytest.mark.thorough
 KILLED = (False, "died with status -9")
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize(
-    ("hook", "ranks"), [*zip(HOOKS, [[1], [1], [0], [1], [1], [1]], strict=True), ("in backward", [0, 1])]
-)
-def test_weights_are_exact_and_saved_after_an_exception(stage, hook, ranks, tmp_path):
-    on_ranks(2, lambda: assert_exact_after_an_exception(tmp_path, stage, hook, ranks))
+@each_once(hook=HOOKS, stage=STAGES)
+def test_weights_are_exact_and_saved_after_an_exception_on_one_rank(hook, stage, tmp_path):
+    failing = 0 if hook == "on_before_optimizer_step" else 1
+    on_ranks(2, lambda: assert_exact_after_an_exception(tmp_path, stage, hook, [failing]))
+
+
+@pytest.mark.parametrize("stage", slow_except(STAGES, 2))
+def test_weights_are_exact_and_saved_after_an_exception_on_all_ranks(stage, tmp_path):
+    on_ranks(2, lambda: assert_exact_after_an_exception(tmp_path, stage, "in backward", [0, 1]))
 
 
 @pytest.mark.parametrize(
@@ -126,8 +129,7 @@ def test_large_model_in_files_is_exact_after_an_exception(ranks):
     on_ranks(2, run)
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("ranks", [[0, 1], [1]])
+@each_once(stage=STAGES, ranks=[[0, 1], [1]])
 def test_ctrl_c_stops_all_ranks_at_the_end_of_the_batch(stage, ranks, tmp_path):
     def interrupting(*args):
         if rank() in ranks and task.global_step == 2 and not sent:
@@ -213,10 +215,10 @@ def test_failure_in_the_middle_of_an_update_leaves_each_weight_of_one_step_or_th
 @pytest.mark.parametrize(
     ("stage", "hook", "dead", "lost"),
     [
-        (2, "in backward", 1, (2, 0)),
+        slow(2, "in backward", 1, (2, 0)),
         (2, "on_train_batch_end", 0, (2, 0)),
         (3, "on_train_batch_start", 2, (0, 1)),
-        (3, "on_before_optimizer_step", 1, (0, 2)),
+        slow(3, "on_before_optimizer_step", 1, (0, 2)),
     ],
 )
 def test_survivors_of_a_killed_rank_save_what_is_left(stage, hook, dead, lost, tmp_path):

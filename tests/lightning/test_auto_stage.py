@@ -1,9 +1,11 @@
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from support import weaving
 from support.fitting import Task, assert_close, assert_matches_ddp, fit, make_trainer, oracle, outcome, speed
+from support.live_ranks import on_live_ranks, once
 from support.models import MLP
 from support.ranks import on_ranks, rank
 from support.squeezing import AUTO, too_large_below_stage_3
@@ -34,21 +36,35 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
 
 
-def test_each_choice_matches_ddp_even_when_the_optimizer_overturns_the_first():
+CHOICES = {
+    "all fit": (nullcontext, 2),
+    "only stage 3 fits": (too_large_below_stage_3, 3),
+    "the optimizer overturns stage 3": (partial(too_large_below_stage_3, [torch.optim.SGD]), 2),
+}
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+@pytest.mark.parametrize("built_late", [False, True])
+def test_each_choice_matches_ddp_even_when_the_optimizer_overturns_the_first(choice, built_late):
     def body():
-        cases = [(nullcontext(), 2), (too_large_below_stage_3(), 3), (too_large_below_stage_3([torch.optim.SGD]), 2)]
-        expected = outcome(fit(Task(MLP, sgd), oracle(), max_steps=4))
-        for squeeze, stage in cases:
-            for task in (Watched(MLP, sgd), BuiltLate(sgd)):
-                with squeeze:
-                    fit(task, speed(**AUTO), max_steps=4)
-                assert task.stage == stage and not any(map(is_mapped, task.parameters()))
-                assert_close(outcome(task), expected)
+        squeeze, stage = CHOICES[choice]
+        task = BuiltLate(sgd) if built_late else Watched(MLP, sgd)
+        with squeeze():
+            fit(task, speed(**AUTO), max_steps=4)
+        assert task.stage == stage and not any(map(is_mapped, task.parameters()))
+        assert_close(outcome(task), once(lambda: outcome(fit(Task(MLP, sgd), oracle(), max_steps=4))))
+
+    on_live_ranks(2, body)
+
+
+def test_a_call_without_training_chooses_too():
+    def body():
+        task = fit(BuiltLate(sgd), speed(**AUTO), max_steps=1)
         with too_large_below_stage_3():
             make_trainer(speed(**AUTO)).test(task, torch.utils.data.DataLoader(range(2)), verbose=False)
         assert task.stage == 3
 
-    on_ranks(2, body)
+    on_live_ranks(2, body)
 
 
 def test_all_ranks_follow_the_one_that_needs_most_and_all_raise_if_nothing_fits():
@@ -58,7 +74,7 @@ def test_all_ranks_follow_the_one_that_needs_most_and_all_raise_if_nothing_fits(
         with pytest.raises(NothingFits, match=r"no mode that fits within 90% of memory_limit, 1\.0 MiB"):
             fit(Watched(), speed(**AUTO, memory_limit="1TiB" if rank() else "1MiB"))
 
-    on_ranks(2, body)
+    on_live_ranks(2, body)
 
 
 def test_one_device_matches_plain_lightning_in_mixed_precision():
@@ -82,7 +98,7 @@ def test_fabric_chooses_once_it_has_the_optimizer():
             assert fabric.strategy._engine.config.stage == stage
             fabric.strategy.teardown()
 
-    on_ranks(2, body)
+    on_live_ranks(2, body)
 
 
 def test_a_trace_that_fails_on_one_rank_leaves_no_other_waiting_in_a_collective():
@@ -111,4 +127,4 @@ def test_a_resumed_fit_may_choose_another_stage(tmp_path):
         second.losses[:0] = first.losses
         assert_close(outcome(second), expected)
 
-    on_ranks(2, body)
+    on_live_ranks(2, body)

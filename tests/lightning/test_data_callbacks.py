@@ -14,9 +14,11 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import CombinedLoader
 from support import curricula
+from support.cases import each_once, slow
 from support.curricula import DOCUMENTS, LENGTHS, MAX_TOKENS, METRICS, SAMPLES, by_step, ids_of, real_tokens, tokens_of
 from support.fitting import assert_close, make_trainer, oracle, speed, stage_3
-from support.ranks import on_ranks, outcomes_on_ranks, rank
+from support.live_ranks import on_live_ranks
+from support.ranks import outcomes_on_ranks, rank
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler, random_split
 
 import speed_strategy.lightning as adapter
@@ -82,8 +84,7 @@ def assert_continues(resumed, whole, step):
     assert resumed.logs[max(whole.logs)]["data/tokens"] == real_tokens(whole.seen)
 
 
-@pytest.mark.parametrize("collate", [curricula.as_tensor, curricula.as_tuple, curricula.as_dict])
-@pytest.mark.parametrize("accumulation", [1, 5])
+@each_once(collate=[curricula.as_tensor, curricula.as_tuple, curricula.as_dict], accumulation=[1, 5])
 def test_each_step_gets_full_batches_that_are_easy_and_short_enough(collate, accumulation):
     task = fit("curriculum+truncate", loader(collate_fn=collate), accumulate_grad_batches=accumulation)
     assert [len(ids) for ids in by_step(task.seen).values()] == [4 * accumulation] * 14
@@ -161,8 +162,10 @@ def test_the_scaled_rate_is_that_of_a_plain_loop(strategy, scaling, power):
     assert task.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.05 * 0.9**14)
 
 
-@pytest.mark.parametrize("names", ["curriculum", "budget", "curriculum+budget+reshape"])
-@pytest.mark.parametrize("duration", [{"max_steps": 9}, {"max_steps": -1, "max_epochs": 2}])
+@each_once(
+    names=["curriculum", "budget", "curriculum+budget+reshape"],
+    duration=[{"max_steps": 9}, {"max_steps": -1, "max_epochs": 2}],
+)
 def test_a_resume_within_an_epoch_or_at_its_last_step_equals_no_stop(names, duration, tmp_path):
     options = {"accumulate_grad_batches": 3, **duration}
     whole = fit(names, also=[saver(tmp_path)], **options)
@@ -348,35 +351,28 @@ def test_what_it_cannot_drive_is_refused():
         fit("budget", overfit_batches=2)
 
 
-def test_two_ranks_share_the_steps_of_one_and_each_resumes_the_other(tmp_path):
-    orders = ["curriculum+truncate", "budget", ALL]
-    ones = {names: fit(names, also=[saver(tmp_path / names)], accumulate_grad_batches=4) for names in orders}
+@pytest.mark.parametrize("names", ["curriculum+truncate", slow("budget"), ALL])
+def test_two_ranks_share_the_steps_of_one_and_each_resumes_the_other(names, tmp_path):
+    one = fit(names, also=[saver(tmp_path, every_n_train_steps=5)], accumulate_grad_batches=4)
 
     def run():
-        results = {}
-        for names in orders:
-            saving = [saver(tmp_path / names / "two")]
-            tasks = [
-                fit(names, accumulate_grad_batches=2),
-                fit(names, strategy=speed(), accumulate_grad_batches=2, also=saving),
-                fit(names, strategy=stage_3(), accumulate_grad_batches=2, resume=tmp_path / names / "step=5.ckpt"),
-            ]
-            results[names] = [(task.seen, task.state_dict(), task.logs[14]) for task in tasks]
-        return results
-
-    ranks = on_ranks(2, run)
-    for names, one in ones.items():
-        back = fit(names, accumulate_grad_batches=4, resume=tmp_path / names / "two/step=5.ckpt")
-        runs = [
-            *zip(*(results[names] for results in ranks), strict=True),
-            [(back.seen, back.state_dict(), back.logs[14])],
+        saving = [saver(tmp_path / "two", every_n_train_steps=5)]
+        tasks = [
+            fit(names, accumulate_grad_batches=2),
+            fit(names, strategy=speed(), accumulate_grad_batches=2, also=saving),
+            fit(names, strategy=stage_3(), accumulate_grad_batches=2, resume=tmp_path / "step=5.ckpt"),
         ]
-        for first, run in zip([1, 1, 6, 6], runs, strict=True):
-            steps = by_step(*(seen for seen, _, _ in run))
-            assert steps == {step: ids for step, ids in by_step(one.seen).items() if step >= first}
-            for _, weights, logs in run:
-                assert_close(weights, one.state_dict())
-                assert logs == one.logs[14]
+        return [(task.seen, task.state_dict(), task.logs[14]) for task in tasks]
+
+    ranks = on_live_ranks(2, run)
+    back = fit(names, accumulate_grad_batches=4, resume=tmp_path / "two/step=5.ckpt")
+    runs = [*zip(*ranks, strict=True), [(back.seen, back.state_dict(), back.logs[14])]]
+    for first, run in zip([1, 1, 6, 6], runs, strict=True):
+        steps = by_step(*(seen for seen, _, _ in run))
+        assert steps == {step: ids for step, ids in by_step(one.seen).items() if step >= first}
+        for _, weights, logs in run:
+            assert_close(weights, one.state_dict())
+            assert logs == one.logs[14]
 
 
 def test_a_budget_epoch_is_finished_exactly_with_more_batches_a_step(tmp_path):
@@ -386,7 +382,7 @@ def test_a_budget_epoch_is_finished_exactly_with_more_batches_a_step(tmp_path):
     def run():
         return fit("budget", resume=tmp_path / "step=5.ckpt", accumulate_grad_batches=2, **options).seen
 
-    ranks = on_ranks(2, run)
+    ranks = on_live_ranks(2, run)
     assert len(ranks[0]) == len(ranks[1])
     assert sorted(i for ids in by_step(before, *ranks).values() for i in ids) == list(range(SAMPLES))
 
@@ -397,7 +393,7 @@ def test_ranks_that_the_sampler_treats_as_one_replica_get_the_same_batches():
         return task.seen, task.logs
 
     one = fit("curriculum")
-    assert_close(on_ranks(2, run), [(one.seen, one.logs)] * 2, 0)
+    assert_close(on_live_ranks(2, run), [(one.seen, one.logs)] * 2, 0)
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,11 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy
+from support.cases import each_once, slow
 from support.fitting import BEYOND_STAGE_2, Task, assert_close, fit, make_trainer, oracle, speed, stage_3
+from support.live_ranks import on_live_ranks, once
 from support.models import MLP, ConvNet
-from support.ranks import on_ranks, rank
+from support.ranks import rank
 from support.saving import contents
 from torch.utils.data import DataLoader
 
@@ -54,18 +56,24 @@ def test_bad_options_and_strategies_are_refused():
         ShardedEMA().setup(trainer, Task(), "fit")
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_matches_lightnings_average(ranks):
+@pytest.mark.parametrize(
+    ("ranks", "setup", "options"),
+    [
+        (1, "speed", {}), (2, "ddp", {}), (2, "speed", {}), (2, "speed", {"shard_size": 1}), (3, "speed", IN_A_FILE),
+        slow(1, "ddp", {}), slow(1, "speed", IN_A_FILE), slow(2, "speed", IN_A_FILE), slow(3, "ddp", {}),
+        slow(3, "speed", {}),
+    ],
+)  # fmt: skip
+def test_matches_lightnings_average(ranks, setup, options):
     def check():
-        expected = run(Validated(ConvNet), oracle(), EMAWeightAveraging(decay=0.7))
-        for strategy in (oracle(), speed(), speed(**IN_A_FILE), *[speed(shard_size=1)] * (ranks == 2)):
-            task = Validated(ConvNet)
-            assert_close(run(task, strategy, ShardedEMA(decay=0.7)), expected)
+        expected = once(lambda: run(Validated(ConvNet), oracle(), EMAWeightAveraging(decay=0.7)))
+        task = Validated(ConvNet)
+        assert_close(run(task, oracle() if setup == "ddp" else speed(**options), ShardedEMA(decay=0.7)), expected)
         task.trainer.validate(task, verbose=False)
         if rank() == 0:  # In a fit, validation has the first rank's buffers.
             assert_close(task.seen[-1], task.seen[-2])
 
-    on_ranks(ranks, check)
+    on_live_ranks(ranks, check)
 
 
 def test_follows_weights_that_are_unfrozen_and_frozen():
@@ -90,10 +98,11 @@ def test_follows_weights_that_are_unfrozen_and_frozen():
         for strategy in (speed(), stage_3()):
             assert_close(run(task(True), strategy, ShardedEMA(**options), accumulate_grad_batches=2), expected)
 
-    on_ranks(2, check)
+    on_live_ranks(2, check)
 
 
-def test_every_second_step_falls_in_each_batch_of_two_optimizers():
+@each_once(kind=[getattr(torch.optim, "Muon", torch.optim.Adafactor), FusedAdamW8bit], options=[{}, IN_A_FILE])
+def test_every_second_step_falls_in_each_batch_of_two_optimizers(kind, options):
     class Two(Validated):
         def __init__(self, matrices, rest):
             super().__init__()
@@ -110,12 +119,11 @@ def test_every_second_step_falls_in_each_batch_of_two_optimizers():
                 optimizer.zero_grad()
 
     def check():
-        for kinds in (getattr(torch.optim, "Muon", torch.optim.Adafactor), FusedLAMB), (FusedAdamW8bit, FusedLAMB):
-            expected = run(Two(*kinds), oracle(), EMAWeightAveraging(decay=0.7))
-            for strategy in (speed(), speed(**IN_A_FILE)):
-                assert_close(run(Two(*kinds), strategy, ShardedEMA(decay=0.7, update_every_n_steps=2)), expected)
+        expected = run(Two(kind, FusedLAMB), oracle(), EMAWeightAveraging(decay=0.7))
+        ema = ShardedEMA(decay=0.7, update_every_n_steps=2)
+        assert_close(run(Two(kind, FusedLAMB), speed(**options), ema), expected)
 
-    on_ranks(2, check)
+    on_live_ranks(2, check)
 
 
 def test_a_checkpoint_that_was_only_validated_is_not_resumed(tmp_path):
@@ -124,7 +132,7 @@ def test_a_checkpoint_that_was_only_validated_is_not_resumed(tmp_path):
         make_trainer(speed(), callbacks=[ema]).validate(Validated(), ckpt_path=tmp_path / "step=4.ckpt", verbose=False)
         assert_close(run(Validated(), speed(), ema), expected, 0)
 
-    on_ranks(1, check)
+    on_live_ranks(1, check)
 
 
 def test_each_rank_averages_its_share_of_exact_masters_and_training_is_untouched():
@@ -149,7 +157,7 @@ def test_each_rank_averages_its_share_of_exact_masters_and_training_is_untouched
                 assert_close(weights["model.first.weight"], expected, 2e-7)
         return averaged.held
 
-    held, total = on_ranks(2, check), sum(param.numel() for param in MLP().parameters())
+    held, total = on_live_ranks(2, check), sum(param.numel() for param in MLP().parameters())
     assert sum(held) == total and max(held) < 0.6 * total
 
 
@@ -170,7 +178,7 @@ def test_resuming_changes_no_bit(options, precision, tmp_path):
         assert_close(go(tmp_path / "step=2.ckpt"), expected, 0)
         return expected
 
-    expected = on_ranks(2, check)[0]
+    expected = on_live_ranks(2, check)[0]
     saved = contents(tmp_path / "step=6.ckpt")["state_dict"]
     assert_close({name: value.to(expected[name].dtype) for name, value in saved.items()}, expected, 0)
 
@@ -190,8 +198,8 @@ def test_checkpoints_move_to_other_world_sizes_and_to_and_from_lightnings_averag
         task.stands_for = (0, 1)
         return run(task, speed(), ShardedEMA(decay=0.7), tmp_path / "folders/step=4.ckpt")[0]
 
-    expected = on_ranks(2, on_two)[0]
-    assert_close(on_ranks(1, on_one)[0], expected)
+    expected = on_live_ranks(2, on_two)[0]
+    assert_close(on_live_ranks(1, on_one)[0], expected)
     assert_close(dict(torch.load(tmp_path / "weights/step=6.ckpt", weights_only=True)["state_dict"]), expected)
 
 
@@ -214,4 +222,4 @@ def test_a_failed_fit_is_saved_with_its_average_and_leaves_nothing_behind(tmp_pa
         expected = run(Validated(), speed(), ema)[0]
         assert_close(run(Validated(), speed(), ema, next(tmp_path.iterdir()))[0], expected, 0)
 
-    on_ranks(1, check)
+    on_live_ranks(1, check)

@@ -2,9 +2,20 @@
 
 import pytest
 import torch
-from support.fitting import CatchesFailures, Task, assert_close, every_stage, fit, make_trainer, oracle, speed
+from support.fitting import (
+    EVERY_STAGE,
+    CatchesFailures,
+    Task,
+    assert_close,
+    fit,
+    make_trainer,
+    oracle,
+    speed,
+)
+from support.live_ranks import on_live_ranks, once
 from support.models import MLP
 from support.ranks import on_ranks, rank
+from support.saving import strategy
 
 
 def test_checkpoint_after_an_exception_on_all_ranks_is_whole(tmp_path):
@@ -60,13 +71,13 @@ def test_ranks_with_different_precisions_are_refused():
     on_ranks(2, run)
 
 
-def test_training_goes_on_after_a_backward_pass_that_fails_alike_on_all_ranks():
+@pytest.mark.parametrize("setup", EVERY_STAGE)
+def test_training_goes_on_after_a_backward_pass_that_fails_alike_on_all_ranks(setup):
     def run():
-        expected = fit(CatchesFailures(None), oracle(), max_steps=4).state_dict()
-        for strategy in every_stage():
-            assert_close(fit(CatchesFailures(["first"] * 2), strategy, max_steps=4).state_dict(), expected)
+        expected = once(lambda: fit(CatchesFailures(None), oracle(), max_steps=4).state_dict())
+        assert_close(fit(CatchesFailures(["first"] * 2), strategy(setup), max_steps=4).state_dict(), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_a_backward_pass_that_fails_at_different_points_is_an_error_and_not_a_hang():

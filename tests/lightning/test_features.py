@@ -8,9 +8,21 @@ import torch
 import yaml
 from lightning.pytorch import callbacks
 from lightning.pytorch.tuner import Tuner
-from support.fitting import Task, assert_close, every_stage, fit, make_trainer, oracle, speed, stage_3, world_size
+from support import saving
+from support.cases import each_once, slow, slow_except
+from support.fitting import (
+    EVERY_STAGE,
+    Task,
+    assert_close,
+    fit,
+    make_trainer,
+    oracle,
+    speed,
+    stage_3,
+    world_size,
+)
+from support.live_ranks import on_live_ranks, once
 from support.models import MLP, ConvNet
-from support.ranks import on_ranks
 from torch.utils.data import DataLoader
 
 from speed_strategy import SpeedStrategy
@@ -43,21 +55,30 @@ CALLBACKS = {
 }
 
 
-@pytest.mark.parametrize("name", CALLBACKS)
-def test_callback_gives_ddps_result(name):
-    def run():
-        def model():
-            torch.manual_seed(0)  # Pruning goes back to the weights that each rank was built with.
-            return ConvNet() if name == "SWA" else MLP()  # SWA ends with an epoch that only renews batch statistics.
+# The callbacks that touch weights have the most to do with stage 3.
+QUICK = {
+    "accumulation": ["speed_stage_1", "speed_stage_2"],
+    "EMA": ["stage 3"],
+    "SWA": ["stage 3"],
+    "early stopping": ["speed"],
+    "pruning": ["speed", "stage 3"],
+}
 
-        expected, *tasks = (
-            fit(Validated(model), strategy, callbacks=CALLBACKS[name](), **EPOCHS)
-            for strategy in (oracle(), *every_stage())
-        )
-        for task in tasks:
-            assert_close((*weights_and_state(task), task.seen), (*weights_and_state(expected), expected.seen))
 
-    on_ranks(2, run)
+@pytest.mark.parametrize(
+    ("name", "setup"),
+    [(name, setup) if setup in QUICK[name] else slow(name, setup) for name in CALLBACKS for setup in EVERY_STAGE],
+)
+def test_callback_gives_ddps_result(name, setup):
+    def model():
+        torch.manual_seed(0)  # Pruning goes back to the weights that each rank was built with.
+        return ConvNet() if name == "SWA" else MLP()  # SWA ends with an epoch that only renews batch statistics.
+
+    def result(setup):
+        task = fit(Validated(model), saving.strategy(setup), callbacks=CALLBACKS[name](), **EPOCHS)
+        return *weights_and_state(task), task.seen
+
+    on_live_ranks(2, lambda: assert_close(result(setup), once(lambda: result("ddp"), name)))
 
 
 class Thaws(callbacks.BaseFinetuning):
@@ -75,7 +96,8 @@ class Finetuned(Validated):
         return torch.optim.AdamW([param for param in self.parameters() if param.requires_grad], 1e-2, eps=1e-4)
 
 
-def test_finetuning_gives_the_result_of_one_device_and_resumes(tmp_path):
+@pytest.mark.parametrize("setup", slow_except(EVERY_STAGE, "speed", "stage 3"))
+def test_finetuning_gives_the_result_of_one_device_and_resumes(setup, tmp_path):
     """DDP doesn't average the gradients of what is unfrozen later."""
 
     def run(strategy, ckpt_path=None):
@@ -88,10 +110,10 @@ def test_finetuning_gives_the_result_of_one_device_and_resumes(tmp_path):
     def resumed(strategy):
         return run(strategy, tmp_path / "first.ckpt")
 
-    whole = on_ranks(1, lambda: run("auto"))
+    unbroken = on_live_ranks(1, lambda: run("auto"))
     shutil.copy(tmp_path / "1" / "epoch=1.ckpt", tmp_path / "first.ckpt")
-    expected = whole * 4 + on_ranks(1, lambda: resumed("auto")) * 2
-    for results in on_ranks(2, lambda: [*map(run, every_stage()), *map(resumed, (speed(), stage_3()))]):
+    expected = unbroken + on_live_ranks(1, lambda: resumed("auto"))
+    for results in on_live_ranks(2, lambda: [run(saving.strategy(setup)), resumed(saving.strategy(setup))]):
         assert_close(results, expected)
 
 
@@ -112,11 +134,10 @@ def test_learning_rate_monitor_and_finder_at_stage_3(tmp_path):
         trainer.fit(task)
         return found.results, task.lr, monitor.lrs, task.state_dict()
 
-    on_ranks(2, lambda: assert_close(run(stage_3()), run(oracle())))
+    on_live_ranks(2, lambda: assert_close(run(stage_3()), run(oracle())))
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize("where", ["forward", "backward"])
+@each_once(where=["forward", "backward"], precision=["32-true", "bf16-mixed"])
 def test_scale_batch_size_on_one_device(where, precision, tmp_path):
     class Scaled(Task):
         batch_size = 2
@@ -140,7 +161,7 @@ def test_scale_batch_size_on_one_device(where, precision, tmp_path):
         trainer.fit(task)
         return size, weights_and_state(task)
 
-    assert_close(*on_ranks(1, lambda: (run(speed()), run("auto")))[0], 1e-5 if precision == "32-true" else 1e-3)
+    assert_close(*on_live_ranks(1, lambda: (run(speed()), run("auto")))[0], 1e-5 if precision == "32-true" else 1e-3)
 
 
 class Configured(Task):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.families import VOCABULARY, build
 from support.fitting import Task, assert_close, assert_matches_ddp, fit, make_trainer, oracle, speed
-from support.ranks import on_ranks
+from support.live_ranks import on_live_ranks
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -41,7 +41,7 @@ def test_logits_read_after_the_step_on_one_rank_are_ddps(family):
             if self.global_rank == 0 and self.global_step in (2, 4):
                 self.seen.append(self.model.output.logits.detach())
 
-    on_ranks(2, lambda: assert_matches_ddp(lambda: ReadsLate(partial(Family, family)), max_steps=5))
+    on_live_ranks(2, lambda: assert_matches_ddp(lambda: ReadsLate(partial(Family, family)), max_steps=5))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -86,7 +86,7 @@ def test_each_trainer_call_fuses_and_undoes_it(ranks, on):
             task.count()
         return task.seen
 
-    assert on_ranks(ranks, run) == [[12 * on, 0] * 3] * ranks
+    assert on_live_ranks(ranks, run) == [[12 * on, 0] * 3] * ranks
 
 
 def test_model_that_the_user_fused_stays_fused():

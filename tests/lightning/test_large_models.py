@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save_file
 from support.families import build
 from support.fitting import BEYOND_STAGE_2, Task, adamw, assert_close, fit, make_trainer, oracle, speed, stage_3
+from support.live_ranks import on_live_ranks
 from support.models import MLP, Llama
 from support.ranks import on_ranks, outcomes_on_ranks
 from support.tiny_models import tiny_model
@@ -45,10 +46,9 @@ def test_model_built_in_configure_model_is_the_one_that_ddp_builds():
     def run():
         assert_close(*(fit(BuiltLate(Llama), s, max_steps=3).state_dict() for s in (stage_3(), oracle())))
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
-@pytest.mark.thorough
 def test_meta_model_gets_the_same_weights_at_every_world_size():
     class Unchanged(BuiltLate):
         def configure_optimizers(self):
@@ -62,7 +62,7 @@ def test_meta_model_gets_the_same_weights_at_every_world_size():
         assert 0.015 < llama.model.layers[1].mlp.up_proj.weight.std() < 0.025
         return task.state_dict()
 
-    first, *others = (result for ranks in (1, 2, 3) for result in on_ranks(ranks, run))
+    first, *others = (result for ranks in (1, 2, 3) for result in on_live_ranks(ranks, run))
     assert_close(others, [first] * 5, 0)
 
 
@@ -89,7 +89,7 @@ def test_checkpoint_loads_into_a_meta_model(tmp_path):
         resumed = fit(BuiltLate(partial(on_meta, Llama)), stage_3(), tmp_path / "two.ckpt", max_steps=4)
         assert_close(resumed.state_dict(), fit(Task(Llama), stage_3(), max_steps=4).state_dict(), 0)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def mixtral():
@@ -118,7 +118,7 @@ def test_pretrained_weights_load_in_configure_model(make, how, tmp_path):
         actual = fit(BuiltLate(loaded), stage_3(), max_steps=2)
         assert_close(actual.state_dict(), fit(Task(lambda: saved), oracle(), max_steps=2).state_dict())
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_safetensors_without_the_base_models_prefix(tmp_path):
@@ -215,7 +215,6 @@ class Wide(nn.Sequential):
 
 
 @pytest.mark.parametrize("model", [Wide, partial(on_meta, Wide)], ids=["configure_model", "meta"])
-@pytest.mark.thorough
 def test_no_rank_ever_holds_the_whole_weights(model):
     def run():
         fit(BuiltLate(MLP), speed(**IN_A_FILE), max_steps=1)

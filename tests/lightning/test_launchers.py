@@ -39,13 +39,11 @@ def expected():
     [(TORCHRUN, "popen", 2), ([], "notebook", 1)],
     ids=["torchrun", "notebook"],
 )
-@pytest.mark.thorough
 def test_script_ends_with_whole_weights(launcher, place, writers, expected, tmp_path):
     assert launch(launcher, tmp_path, place) == 0
     assert_close([torch.load(path) for path in tmp_path.glob("*.pt")], [expected] * writers, 0)
 
 
-@pytest.mark.thorough
 def test_killed_rank_ends_the_run_with_an_error(tmp_path):
     assert launch([], tmp_path, "popen", "die") != 0
     assert not list(tmp_path.glob("*.pt"))

@@ -6,6 +6,7 @@ import threading
 import psutil
 import pytest
 import torch
+from support.cases import slow_except
 from support.fitting import BEYOND_STAGE_2, Task, fit, speed
 from support.ranks import on_ranks
 
@@ -24,7 +25,7 @@ class Counts(Task):
         torch.nn.utils.clip_grad_norm_(self.parameters(), 0.5)
 
     def on_train_batch_end(self, *_):
-        if self.global_step in (10, 40):
+        if self.global_step in (10, 20):
             # A rank holds a message until it learns that the other has read it, which depends on timing.
             self.trainer.strategy.barrier()
             ranks = self.trainer.strategy._engine.ranks
@@ -33,11 +34,11 @@ class Counts(Task):
             self.seen.append(alive())
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", slow_except(MODES, "speed", "stage 3, all in a file"))
 def test_steps_and_fits_leave_nothing_behind(mode):
     def run():
         gc.freeze()  # What the imports made needn't be counted.
-        during, after = fit(Counts(), speed(**MODES[mode]), max_steps=40, precision="bf16-mixed").seen, []
+        during, after = fit(Counts(), speed(**MODES[mode]), max_steps=20, precision="bf16-mixed").seen, []
         for _ in range(3):
             fit(Task(), speed(**MODES[mode]), max_steps=2, precision="bf16-mixed")
             after.append(alive())

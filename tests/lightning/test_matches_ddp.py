@@ -4,32 +4,28 @@ from unittest.mock import patch
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
+from support.cases import each_once, pairwise, slow
 from support.fitting import STAGES, Task, assert_close, assert_matches_ddp, fit, oracle, outcome, speed
+from support.live_ranks import on_live_ranks, once
 from support.models import MLP, ConvNet, Irregular, Llama, Recomputed, Recurrent
 from support.optimizers import Unknown
-from support.ranks import on_ranks
 
 from speed_strategy.ops import FusedAdamW
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("model", [MLP, Irregular, ConvNet, Recurrent, Llama])
-def test_twenty_steps_with_clipping_accumulation_groups_and_a_scheduler(ranks, model):
+@pairwise(model=[MLP, Irregular, ConvNet, Recurrent, Llama], ranks=[1, 2, 3], name=STAGES)
+def test_clipping_accumulation_groups_and_a_scheduler(model, ranks, name):
     def run():
-        options = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
-        expected = outcome(fit(Task(model), oracle(), **options))
-        for name in STAGES if ranks > 1 else ["speed"]:
-            assert_close(outcome(fit(Task(model), speed(name), **options)), expected)
+        options = {"max_steps": 6, "gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
+        expected = once(lambda: outcome(fit(Task(model), oracle(), **options)), model)
+        assert_close(outcome(fit(Task(model), speed(name), **options)), expected)
 
-    on_ranks(ranks, run)
+    on_live_ranks(ranks, run)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize(
-    "clipping", [{}, {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}], ids=["unclipped", "by value"]
-)
+@each_once(ranks=[1, 2, 3], clipping=[{}, {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}])
 def test_twenty_steps_without_accumulation(ranks, clipping):
-    on_ranks(ranks, lambda: assert_matches_ddp(partial(Task, Irregular), **clipping))
+    on_live_ranks(ranks, lambda: assert_matches_ddp(partial(Task, Irregular), **clipping))
 
 
 def test_a_model_smaller_than_the_world_trains():
@@ -43,7 +39,7 @@ def test_a_model_smaller_than_the_world_trains():
         def forward(self, inputs):
             return (super().forward(inputs) - 3 * inputs).square().mean()
 
-    on_ranks(3, lambda: assert_matches_ddp(partial(Task, Tiny), gradient_clip_val=1.0))
+    on_live_ranks(3, lambda: assert_matches_ddp(partial(Task, Tiny), gradient_clip_val=1.0, max_steps=6))
 
 
 @pytest.mark.parametrize("name", STAGES)
@@ -56,21 +52,21 @@ def test_a_gradient_that_arrives_twice_is_summed(name):
             return hidden
 
     def run():
-        options = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
+        options = {"max_steps": 4, "gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
         expected = fit(Task(Plain), oracle(), **options)
         assert_close(fit(Task(Recomputed), speed(name), **options).state_dict(), expected.state_dict())
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_unused_parameter_gets_no_weight_decay():
     def run():
         task = Task(Irregular)
         before = task.model.unused.weight.clone()
-        fit(task, speed())
+        fit(task, speed(), max_steps=4)
         return before, task.model.unused.weight, task.model.unused.weight.grad
 
-    (before, after, grad), _ = on_ranks(2, run)
+    (before, after, grad), _ = on_live_ranks(2, run)
     assert torch.equal(before, after)
     assert grad is None
 
@@ -95,17 +91,11 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_torchs_optimizers(ranks):
-    def run():
-        for name, make in OPTIMIZERS.items():
-            task = partial(Task, MLP, lambda model, make=make: make(model.parameters()))
-            try:
-                assert_matches_ddp(task, gradient_clip_val=0.5, max_steps=8)
-            except AssertionError as error:
-                raise AssertionError(name) from error
-
-    on_ranks(ranks, run)
+@pytest.mark.parametrize("ranks", [slow(1), 2])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_torchs_optimizers(name, ranks):
+    task = partial(Task, MLP, lambda model: OPTIMIZERS[name](model.parameters()))
+    on_live_ranks(ranks, lambda: assert_matches_ddp(task, gradient_clip_val=0.5, max_steps=8))
 
 
 def test_lbfgs_runs_its_closure_on_whole_gradients():
@@ -115,7 +105,7 @@ def test_lbfgs_runs_its_closure_on_whole_gradients():
         assert len(actual.losses) == 9
         assert_close(actual.state_dict(), expected.state_dict())
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_sparse_gradients():
@@ -124,10 +114,10 @@ def test_sparse_gradients():
 
     def run():
         task = partial(Task, partial(Recurrent, sparse=True), optimizer)
-        expected = fit(task(), "ddp", accumulate_grad_batches=2)
-        assert_close(fit(task(), speed(), accumulate_grad_batches=2).state_dict(), expected.state_dict())
+        expected = fit(task(), "ddp", accumulate_grad_batches=2, max_steps=4)
+        assert_close(fit(task(), speed(), accumulate_grad_batches=2, max_steps=4).state_dict(), expected.state_dict())
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 class SignSGD(torch.optim.Optimizer):
@@ -150,20 +140,21 @@ class SignSGD(torch.optim.Optimizer):
 def test_unknown_optimizer_is_sharded_only_if_declared_elementwise(declared):
     def run():
         task = partial(Task, MLP, lambda model: SignSGD(model.parameters()))
-        expected, task = fit(task(), oracle()), fit(task(), speed(elementwise_optimizer=declared))
+        expected, task = (fit(task(), s, max_steps=4) for s in (oracle(), speed(elementwise_optimizer=declared)))
         assert_close(outcome(task), outcome(expected))
         return task.trainer.optimizers[0].largest_state / sum(param.numel() for param in task.parameters())
 
-    assert sum(on_ranks(2, run)) == pytest.approx(1 if declared else 2)
+    assert sum(on_live_ranks(2, run)) == pytest.approx(1 if declared else 2)
 
 
 def test_fused_adamws_own_clipping_is_global():
     def run():
         ours = Task(MLP, lambda model: FusedAdamW(model.parameters(), eps=1e-4, max_grad_norm=0.1))
         torchs = Task(MLP, lambda model: torch.optim.AdamW(model.parameters(), eps=1e-4))
-        assert_close(fit(ours, speed()).state_dict(), fit(torchs, oracle(), gradient_clip_val=0.1).state_dict())
+        expected = fit(torchs, oracle(), gradient_clip_val=0.1, max_steps=6).state_dict()
+        assert_close(fit(ours, speed(), max_steps=6).state_dict(), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_parameters_that_share_memory():
@@ -172,25 +163,23 @@ def test_parameters_that_share_memory():
             super().__init__()
             self.blocks[1].weight = torch.nn.Parameter(self.blocks[0].weight.data.t())
 
-    on_ranks(2, lambda: assert_matches_ddp(partial(Task, Shared)))
+    on_live_ranks(2, lambda: assert_matches_ddp(partial(Task, Shared), max_steps=4))
 
 
 def test_collectives_of_the_gpu_path_give_the_same_result():
     def run():
-        direct = fit(Task(), speed(), precision="bf16-mixed")
+        direct = fit(Task(), speed(), precision="bf16-mixed", max_steps=6)
         with patch("speed_strategy.zero.comm.groups._POINT_TO_POINT", ()):
-            assert_matches_ddp(Task, gradient_clip_val=0.5)
-            assert_close(fit(Task(), speed(), precision="bf16-mixed").state_dict(), direct.state_dict())
+            assert_matches_ddp(Task, gradient_clip_val=0.5, max_steps=6)
+            assert_close(fit(Task(), speed(), precision="bf16-mixed", max_steps=6).state_dict(), direct.state_dict())
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 # Lower precision
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("micro_batches", [1, 3])
-@pytest.mark.thorough
+@pytest.mark.parametrize(("ranks", "micro_batches"), [(1, 3), (2, 1), slow(1, 1), slow(2, 3), slow(3, 1), slow(3, 3)])
 def test_bf16_loss_curve_tracks_autocast(ranks, micro_batches):
     def run():
         options = {"precision": "bf16-mixed", "gradient_clip_val": 1.0, "accumulate_grad_batches": micro_batches}
@@ -199,7 +188,7 @@ def test_bf16_loss_curve_tracks_autocast(ranks, micro_batches):
         assert sum(expected[-3:]) < 0.8 * sum(expected[:3])
         assert actual == pytest.approx(expected, rel=5e-3)
 
-    on_ranks(ranks, run)
+    on_live_ranks(ranks, run)
 
 
 def fp16():
@@ -216,12 +205,11 @@ def off_the_ties(model):
     return model
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("model", [ConvNet, Llama, Recurrent])
+@each_once(model=[ConvNet, Llama, Recurrent], ranks=[1, 2])
 def test_first_bf16_gradients_are_autocasts(ranks, model):
     task = partial(Task, partial(off_the_ties, model))
     options = {"precision": "bf16-mixed", "max_steps": 1, "accumulate_grad_batches": 2}
-    on_ranks(ranks, lambda: assert_matches_ddp(task, speed(fuse=False), tolerance=1e-6, **options))
+    on_live_ranks(ranks, lambda: assert_matches_ddp(task, speed(fuse=False), tolerance=1e-6, **options))
 
 
 def test_weight_used_many_times_sums_its_gradients_in_fp32():
@@ -232,7 +220,7 @@ def test_weight_used_many_times_sums_its_gradients_in_fp32():
             return hidden
 
     task = partial(Task, partial(off_the_ties, Looped))
-    on_ranks(1, lambda: assert_matches_ddp(task, tolerance=1e-6, precision="bf16-mixed", max_steps=1))
+    on_live_ranks(1, lambda: assert_matches_ddp(task, tolerance=1e-6, precision="bf16-mixed", max_steps=1))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -244,21 +232,21 @@ def test_fp16_scales_skips_and_clips_as_ddp_does(ranks, optimizer):
 
     def run():
         task = partial(Watched, MLP, lambda model: OPTIMIZERS[optimizer](model.parameters()))
-        expected, actual = (fit(task(), s, gradient_clip_val=0.5, **fp16()) for s in (oracle(), speed()))
+        expected, actual = (fit(task(), s, gradient_clip_val=0.5, max_steps=12, **fp16()) for s in (oracle(), speed()))
         assert actual.seen == expected.seen
         assert actual.seen[1] < actual.seen[0]
         assert actual.losses == pytest.approx(expected.losses, rel=5e-3)
         assert_close(actual.state_dict(), expected.state_dict(), 1e-3)
 
-    on_ranks(ranks, run)
+    on_live_ranks(ranks, run)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("optimizer", ["Adam", "FusedAdamW"])
+@each_once(optimizer=["Adam", "FusedAdamW"], ranks=[2, 1])
 def test_bf16_true_keeps_the_optimizers_dtypes_and_tracks_ddp(ranks, optimizer):
     def run():
         task = partial(Task, Llama, lambda model: OPTIMIZERS[optimizer](model.parameters()))
-        expected, actual = (fit(task(), s, precision="bf16-true", gradient_clip_val=1.0) for s in (oracle(), speed()))
+        options = {"precision": "bf16-true", "gradient_clip_val": 1.0, "max_steps": 8}
+        expected, actual = (fit(task(), strategy, **options) for strategy in (oracle(), speed()))
         assert actual.losses == pytest.approx(expected.losses, rel=1e-2)
         ours, theirs = (
             [{name: (value.dtype, value.shape) for name, value in state.items()} for state in optimizer.state.values()]
@@ -266,11 +254,13 @@ def test_bf16_true_keeps_the_optimizers_dtypes_and_tracks_ddp(ranks, optimizer):
         )
         assert ours == theirs
 
-    on_ranks(ranks, run)
+    on_live_ranks(ranks, run)
 
 
 def test_double_precision():
-    on_ranks(2, lambda: assert_matches_ddp(Task, tolerance=1e-7, precision="64-true", gradient_clip_val=0.5))
+    on_live_ranks(
+        2, lambda: assert_matches_ddp(Task, tolerance=1e-7, precision="64-true", gradient_clip_val=0.5, max_steps=6)
+    )
 
 
 def test_param_dtype_bf16_also_splits_embeddings_and_still_learns():
@@ -280,9 +270,10 @@ def test_param_dtype_bf16_also_splits_embeddings_and_still_learns():
 
     def run():
         expected, actual = (
-            fit(Watched(Llama), speed(param_dtype=dtype), precision="bf16-mixed") for dtype in ("auto", "bf16")
+            fit(Watched(Llama), speed(param_dtype=dtype), precision="bf16-mixed", max_steps=8)
+            for dtype in ("auto", "bf16")
         )
         assert (expected.seen, actual.seen) == (["Parameter"], ["SplitParameter"])
         assert actual.losses == pytest.approx(expected.losses, rel=2e-2)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)

@@ -5,10 +5,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from support.cases import each_once, pairwise, slow
 from support.fitting import Task, assert_close, fit, outcome
+from support.live_ranks import on_live_ranks, once
 from support.models import MLP, ConvNet, Irregular
 from support.optimizers import PAIRS, grouped, off_the_ties
-from support.ranks import on_ranks
 from support.saving import KINDS, SameBatches, assert_identical, strategy, trained, write
 
 from speed_strategy.ops import FusedSGD
@@ -28,39 +29,39 @@ class Watched(Task):
             self.splits = any(bucket.weights.half_dtype for bucket in engine.partition.buckets)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("name", PAIRS)
-def test_matches_its_oracle_under_ddp_at_every_stage(name, ranks):
+@each_once(name=PAIRS, setup=SETUPS)
+@pytest.mark.parametrize("ranks", [1, slow(2), 3])
+def test_matches_its_oracle_under_ddp_at_every_stage(name, setup, ranks):
     def run():
         ours, theirs = map(grouped, PAIRS[name])
         options = {"max_steps": 5, "gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
-        expected = outcome(fit(Task(Irregular, theirs), strategy("ddp"), **options))
-        for index, setup in enumerate(SETUPS if ranks > 1 else ["speed", IN_A_FILE]):
-            # torch's own classes take the kernel too, and its Adagrad has state for parameters that it never steps.
-            torchs = PAIRS[name][1].func.__module__.startswith("torch") and (index % 2 or name == "Adagrad")
-            task = fit(Watched(Irregular, theirs if torchs else ours), strategy(setup), **options)
-            assert task.mode is Mode.FUSED
-            assert_close({setup: outcome(task)}, {setup: expected})
+        expected = once(lambda: outcome(fit(Task(Irregular, theirs), strategy("ddp"), **options)), name)
+        # torch's own classes take the kernel too, and its Adagrad has state for parameters that it never steps.
+        is_torchs = PAIRS[name][1].func.__module__.startswith("torch")
+        use_theirs = is_torchs and (SETUPS.index(setup) % 2 or name == "Adagrad")
+        task = fit(Watched(Irregular, theirs if use_theirs else ours), strategy(setup), **options)
+        assert task.mode is Mode.FUSED
+        assert_close(outcome(task), expected)
 
-    on_ranks(ranks, run)
+    on_live_ranks(ranks, run)
 
 
+@pytest.mark.parametrize("setup", ["speed", IN_A_FILE])
 @pytest.mark.parametrize("name", PAIRS)
-def test_split_weights_take_autocasts_step(name):
+def test_split_weights_take_autocasts_step(name, setup):
     def run():
         ours, theirs = map(grouped, PAIRS[name])
         options = {"max_steps": 1, "precision": "bf16-mixed", "gradient_clip_val": 0.05}
         options["gradient_clip_algorithm"] = "value"
-        expected = trained(fit(Task(off_the_ties, theirs), strategy("ddp"), **options))
-        for setup in "speed", IN_A_FILE:
-            task = fit(Watched(off_the_ties, ours), strategy(setup, fuse=False), **options)
-            assert task.splits
-            assert_close(trained(task), expected, 1e-6)
+        expected = once(lambda: trained(fit(Task(off_the_ties, theirs), strategy("ddp"), **options)), name)
+        task = fit(Watched(off_the_ties, ours), strategy(setup, fuse=False), **options)
+        assert task.splits
+        assert_close(trained(task), expected, 1e-6)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
-@pytest.mark.parametrize("name", ["SGD momentum", "Adagrad", "Lion", "LAMB"])
+@pytest.mark.parametrize("name", [slow("SGD momentum"), "Adagrad", slow("Lion"), "LAMB"])
 def test_resumes_on_another_number_of_ranks(name, tmp_path):
     ours, theirs = (partial(SameBatches, ConvNet, grouped(make)) for make in PAIRS[name])
 
@@ -73,21 +74,19 @@ def test_resumes_on_another_number_of_ranks(name, tmp_path):
         for task, setup, kind in (theirs, "ddp", "single"), (ours, IN_A_FILE, "single"), (ours, "speed", "sharded"):
             assert_close(trained(fit(task(), strategy(setup), tmp_path / kind, max_steps=6)), expected)
 
-    on_ranks(3, save)
-    on_ranks(2, resume)
+    on_live_ranks(3, save)
+    on_live_ranks(2, resume)
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Lion", "LAMB"])
-def test_stopping_changes_no_bit_of_a_master(name, precision):
+@pairwise(name=["SGD", "Adagrad", "Lion", "LAMB"], precision=["bf16-mixed", "bf16-true"], kind=["single", "sharded"])
+def test_stopping_changes_no_bit_of_a_master(name, precision, kind):
     def run():
-        task = partial(Task, MLP, grouped(PAIRS[name][0]))
-        for setup, kind in ("speed", "single"), (IN_A_FILE, "sharded"):
-            expected = trained(write(kind, task(), strategy(setup, **KINDS[kind]), precision=precision))
-            assert_identical(trained(fit(task(), strategy(setup), kind, max_steps=4, precision=precision)), expected)
-            assert ("master_remainder" in expected["state"][0].get(0, {})) == (precision == "bf16-true")
+        task, setup = partial(Task, MLP, grouped(PAIRS[name][0])), "speed" if kind == "single" else IN_A_FILE
+        expected = trained(write(kind, task(), strategy(setup, **KINDS[kind]), precision=precision))
+        assert_identical(trained(fit(task(), strategy(setup), kind, max_steps=4, precision=precision)), expected)
+        assert ("master_remainder" in expected["state"][0].get(0, {})) == (precision == "bf16-true")
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_lambs_norms_cover_all_pieces_of_an_offloaded_tensor():
@@ -97,7 +96,7 @@ def test_lambs_norms_cover_all_pieces_of_an_offloaded_tensor():
         with patch.object(pipeline, "CHUNK_SIZE", 128):
             assert_close(trained(fit(Task(MLP, ours), strategy(IN_A_FILE), max_steps=3)), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_sgd_with_dampening_runs_its_own_code():
@@ -107,7 +106,7 @@ def test_sgd_with_dampening_runs_its_own_code():
         assert task.mode is Mode.ELEMENTWISE
         assert_close(outcome(task), outcome(expected))
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_a_weight_read_just_before_the_step_is_stepped_with_its_bf16_gradient():
@@ -120,7 +119,7 @@ def test_a_weight_read_just_before_the_step_is_stepped_with_its_bf16_gradient():
         expected, actual = (fit(task(), strategy(s), max_steps=1, precision="bf16-mixed") for s in ("ddp", "speed"))
         assert_close(outcome(actual), outcome(expected), 1e-6)
 
-    on_ranks(1, run)
+    on_live_ranks(1, run)
 
 
 def test_state_of_another_kind_of_optimizer_is_refused():
@@ -129,4 +128,4 @@ def test_state_of_another_kind_of_optimizer_is_refused():
         with pytest.raises(ValueError, match=r"keys \['exp_avg'\], but this optimizer needs \['step', 'sum'\]"):
             fit(Task(MLP, grouped(PAIRS["Adagrad"][0])), strategy("speed"), "saved")
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)

@@ -7,7 +7,9 @@ from unittest.mock import patch
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from support import curricula, weaving
+from support.cases import slow
 from support.fitting import Task, assert_close, fit, make_trainer, oracle, outcome, speed, stage_3
+from support.live_ranks import on_live_ranks
 from support.models import MLP, Llama
 from support.pickling import Copying, Frozen, Guessing, Spawning, Validated, copy_of
 from support.ranks import on_ranks
@@ -23,8 +25,13 @@ def validated(strategy, data, model=Llama, **options):
     return task
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.thorough), 2])
-def test_copies_have_ddps_weights_and_change_nothing(ranks, tmp_path):
+@pytest.mark.parametrize("ranks", [slow(1), 2])
+@pytest.mark.parametrize(
+    ("make", "precision"),
+    [slow(speed, "32-true"), (speed, "bf16-mixed"), (partial(stage_3, **BACKGROUND), "32-true")],
+    ids=["fp32", "bf16", "stage 3"],
+)
+def test_copies_have_ddps_weights_and_change_nothing(make, precision, ranks, tmp_path):
     def train(strategy, *copying, **options):
         saver = ModelCheckpoint(tmp_path, save_last="link", every_n_train_steps=2, enable_version_counter=False)
         callbacks = [*copying, saver, adapter.Monitor(peak_flops=1e12), adapter.ShardedEMA()]
@@ -37,17 +44,15 @@ def test_copies_have_ddps_weights_and_change_nothing(ranks, tmp_path):
 
     def run():
         train(oracle(), expected := Copying())
-        for make, precision in (speed, "32-true"), (speed, "bf16-mixed"), (partial(stage_3, **BACKGROUND), "32-true"):
-            copied = train(make(), actual := Copying(), precision=precision)
-            assert_close(copied, train(make(), precision=precision), 0)
-            # Later weights are those of another precision.
-            count = None if precision == "32-true" else 3
-            assert_close(actual.seen[:count], expected.seen[:count])
+        copied = train(make(), actual := Copying(), precision=precision)
+        assert_close(copied, train(make(), precision=precision), 0)
+        # Later weights are those of another precision.
+        count = None if precision == "32-true" else 3
+        assert_close(actual.seen[:count], expected.seen[:count])
 
-    on_ranks(ranks, run)
+    on_live_ranks(ranks, run)
 
 
-@pytest.mark.thorough
 def test_a_spawned_worker_gets_the_trainer():
     """The weights that are 16-bit or sharded go as copies that are made for the purpose."""
 
@@ -72,7 +77,7 @@ def test_pickling_for_a_worker_leaves_in_place_what_other_ranks_may_be_reading()
         fit(Task(), speed(), max_steps=1, callbacks=[LambdaCallback(on_train_batch_end=look)])
         assert moved and not any(moved)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_the_trainer_of_a_large_model_pickles_without_the_state_that_has_stayed_sharded():
@@ -83,7 +88,7 @@ def test_the_trainer_of_a_large_model_pickles_without_the_state_that_has_stayed_
         assert_close(twin.lightning_module.state_dict(), task.state_dict(), 0)
         assert not twin.optimizers and task.trainer.optimizers
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_the_trainer_pickles_while_it_resumes_without_frozen_weights(tmp_path):
@@ -113,8 +118,9 @@ def test_token_dropping_pickles():
     assert_close(train(Copying()), train(), 0)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_fabric_and_its_models_pickle(ranks):
+@pytest.mark.parametrize("ranks", [slow(1), 2])
+@pytest.mark.parametrize(("mode", "precision"), [("speed", "32-true"), ("stage 3", "32-true"), ("speed", "bf16-mixed")])
+def test_fabric_and_its_models_pickle(mode, precision, ranks):
     def train(strategy, copies, precision="32-true"):
         fabric = weaving.launched(strategy, precision=precision)
         model, optimizer = weaving.set_up(fabric, partial(Llama, layers=1))
@@ -130,11 +136,9 @@ def test_fabric_and_its_models_pickle(ranks):
         return result, seen
 
     def run():
-        _, expected = train(oracle(), copies=True)
-        for mode, precision in ("speed", "32-true"), ("stage 3", "32-true"), ("speed", "bf16-mixed"):
-            result, seen = train(weaving.speed(mode), True, precision)
-            assert_close(result, train(weaving.speed(mode), False, precision)[0], 0)
-            if precision == "32-true":
-                assert_close(seen, expected)
+        result, seen = train(weaving.speed(mode), True, precision)
+        assert_close(result, train(weaving.speed(mode), False, precision)[0], 0)
+        if precision == "32-true":
+            assert_close(seen, train(oracle(), copies=True)[1])
 
     on_ranks(ranks, run)

@@ -3,7 +3,10 @@
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
+from support import saving
+from support.cases import slow
 from support.fitting import Task, adamw, assert_close, fit, oracle, outcome, speed, stage_3
+from support.live_ranks import on_live_ranks
 from support.models import MLP
 from support.optimizers import unknown
 from support.ranks import on_ranks
@@ -46,7 +49,7 @@ def test_non_finite_step_is_skipped_on_every_rank(ranks, optimizer):
         actual = fit(Poisoned(MLP, OPTIMIZERS[optimizer]), speed(), max_steps=6, gradient_clip_val=0.5)
         assert_close(actual.state_dict(), expected.state_dict())
 
-    on_ranks(ranks, run)
+    on_live_ranks(ranks, run)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
@@ -63,7 +66,7 @@ def test_gradients_that_the_user_repairs_are_stepped():
         def on_before_optimizer_step(self, optimizer):
             self.model.head.bias.grad.nan_to_num_(posinf=1.0)
 
-    on_ranks(2, lambda: assert_close(*(fit(Repairs(), s, max_steps=6).state_dict() for s in (speed(), oracle()))))
+    on_live_ranks(2, lambda: assert_close(*(fit(Repairs(), s, max_steps=6).state_dict() for s in (speed(), oracle()))))
 
 
 def test_long_streak_stops_the_run_and_keeps_the_last_good_weights():
@@ -80,22 +83,25 @@ def test_long_streak_stops_the_run_and_keeps_the_last_good_weights():
     on_ranks(2, run)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_clipping_by_value_rescues_an_infinite_gradient_but_not_nan(ranks, optimizer):
-    def run():
-        options = {"max_steps": 6, "gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}
-        rescued, skipped = (
-            fit(kind(MLP, OPTIMIZERS[optimizer]), oracle(), **options) for kind in (Poisoned, SkipsByHand)
-        )
-        offloaded = {"offload_optimizer": True, "nvme_path": "."}
-        for strategy in [speed] + [stage_3, lambda: stage_3(**offloaded)] * (optimizer != "replicated"):
-            assert_close(outcome(fit(Poisoned(MLP, OPTIMIZERS[optimizer]), strategy(), **options)), outcome(rescued))
-            task = Poisoned(MLP, OPTIMIZERS[optimizer])
-            task.poison = float("nan")
-            assert_close(fit(task, strategy(), **options).state_dict(), skipped.state_dict())
+@pytest.mark.parametrize(
+    ("optimizer", "setup"),
+    [
+        ("fused", "speed"), ("fused", "stage 3, all in a file"), ("element-wise", "stage 3"), ("replicated", "speed"),
+        slow("fused", "stage 3"), slow("element-wise", "speed"), slow("element-wise", "stage 3, all in a file"),
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize("ranks", [slow(1), 2])
+def test_clipping_by_value_rescues_an_infinite_gradient_but_not_nan(ranks, optimizer, setup):
+    def train(kind, setup, poison=float("inf")):
+        task = kind(MLP, OPTIMIZERS[optimizer])
+        task.poison = poison
+        return fit(task, saving.strategy(setup), max_steps=6, gradient_clip_val=0.1, gradient_clip_algorithm="value")
 
-    on_ranks(ranks, run)
+    def run():
+        assert_close(outcome(train(Poisoned, setup)), outcome(train(Poisoned, "ddp")))
+        assert_close(train(Poisoned, setup, float("nan")).state_dict(), train(SkipsByHand, "ddp").state_dict())
+
+    on_live_ranks(ranks, run)
 
 
 def poisoned(steps):

@@ -6,8 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.utilities.model_summary import ModelSummary
+from support.cases import slow
 from support.families import VOCABULARY, build
 from support.fitting import Task, assert_close, assert_matches_ddp, fit, make_trainer, oracle, outcome, speed, stage_3
+from support.live_ranks import on_live_ranks
 from support.models import MLP, ConvNet, Llama
 from support.ranks import on_ranks
 from torch import nn
@@ -102,7 +104,7 @@ MODELS = {
 
 @pytest.mark.parametrize("model", MODELS)
 def test_model_matches_ddp_and_stays_sharded(model):
-    on_ranks(2, lambda: assert_matches_ddp(partial(StaysSharded, MODELS[model]), stage_3(), max_steps=3))
+    on_live_ranks(2, lambda: assert_matches_ddp(partial(StaysSharded, MODELS[model]), stage_3(), max_steps=3))
 
 
 def test_frozen_weights_under_autocast_and_reentrant_checkpointing():
@@ -111,7 +113,7 @@ def test_frozen_weights_under_autocast_and_reentrant_checkpointing():
         runs = [fit(task(), strategy, max_steps=3, precision="bf16-mixed") for strategy in (stage_3(), speed())]
         assert_close(runs[0].state_dict(), runs[1].state_dict(), 1e-3)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_any_op_on_a_view_of_a_weight_leaves_it_sharded():
@@ -127,7 +129,7 @@ def test_any_op_on_a_view_of_a_weight_leaves_it_sharded():
         def on_before_backward(self, loss):
             assert not at_stage_3(self) or whole(self) == []
 
-    on_ranks(2, lambda: assert_matches_ddp(partial(Checks, Views), stage_3(), max_steps=3))
+    on_live_ranks(2, lambda: assert_matches_ddp(partial(Checks, Views), stage_3(), max_steps=3))
 
 
 def test_ops_that_save_a_lent_weight():
@@ -141,7 +143,7 @@ def test_ops_that_save_a_lent_weight():
             penalty = self.first.weight.abs().sum() + F.normalize(self.blocks[0].weight).square().sum(0).std()
             return super().forward(*batch) + 0.1 * penalty
 
-    on_ranks(2, lambda: assert_matches_ddp(partial(Task, Penalised), stage_3(), max_steps=3))
+    on_live_ranks(2, lambda: assert_matches_ddp(partial(Task, Penalised), stage_3(), max_steps=3))
 
 
 def test_custom_function_that_saves_a_weight_under_checkpointing():
@@ -149,7 +151,7 @@ def test_custom_function_that_saves_a_weight_under_checkpointing():
         def hidden(self, hidden):
             return checkpoint(super().hidden, hidden, use_reentrant=False)
 
-    on_ranks(2, lambda: assert_matches_ddp(partial(Task, Checkpointed), stage_3(), max_steps=3))
+    on_live_ranks(2, lambda: assert_matches_ddp(partial(Task, Checkpointed), stage_3(), max_steps=3))
 
 
 class Evaluates(Task):
@@ -174,7 +176,7 @@ def test_evaluation_during_and_after_the_fit_with_unequal_batch_counts():
 
         assert_close(everything(stage_3()), everything(oracle()))
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_summary_and_shapes_are_true():
@@ -184,7 +186,7 @@ def test_summary_and_shapes_are_true():
             self.seen = [summary.param_nums, summary.model_size, [p.shape for p in self.parameters()]]
             assert not at_stage_3(self) or whole(self) == []
 
-    on_ranks(2, lambda: assert_matches_ddp(partial(Summarised, Llama), stage_3(), max_steps=1))
+    on_live_ranks(2, lambda: assert_matches_ddp(partial(Summarised, Llama), stage_3(), max_steps=1))
 
 
 def test_gathered_reads_writes_and_generates_with_uneven_lengths():
@@ -201,7 +203,7 @@ def test_gathered_reads_writes_and_generates_with_uneven_lengths():
             with gathered(model.lm_head), torch.no_grad():
                 model.lm_head.weight.mul_(0.5)
 
-    on_ranks(2, lambda: assert_matches_ddp(partial(Uses, Family), stage_3(), max_steps=3))
+    on_live_ranks(2, lambda: assert_matches_ddp(partial(Uses, Family), stage_3(), max_steps=3))
 
 
 def test_reading_every_weight_keeps_few_of_them_whole():
@@ -212,7 +214,7 @@ def test_reading_every_weight_keeps_few_of_them_whole():
                 self.seen.append(detached.norm())
                 assert not at_stage_3(self) or len(whole(self)) <= 2 * 7
 
-    on_ranks(2, lambda: assert_matches_ddp(partial(Reads, partial(Llama, layers=4)), stage_3(), max_steps=2))
+    on_live_ranks(2, lambda: assert_matches_ddp(partial(Reads, partial(Llama, layers=4)), stage_3(), max_steps=2))
 
 
 @pytest.mark.parametrize("write", [lambda w: w[0].zero_(), lambda w: w.view(-1).data[:9].zero_()])
@@ -226,7 +228,7 @@ def test_write_through_a_view_in_the_forward_pass_counts(write):
             write(self.first.weight)
             return super().hidden(hidden)
 
-    on_ranks(2, lambda: assert_matches_ddp(partial(Task, Writes), stage_3(), max_steps=3))
+    on_live_ranks(2, lambda: assert_matches_ddp(partial(Task, Writes), stage_3(), max_steps=3))
 
 
 def test_changing_a_saved_activation_is_still_an_error():
@@ -249,7 +251,7 @@ def test_unfreezing_in_the_middle_of_a_fit():
         def setup(self, stage):
             self.model.first.requires_grad_(False)
 
-    on_ranks(2, lambda: assert_close(*(outcome(fit(Unfreezes(), s, max_steps=6)) for s in (stage_3(), speed()))))
+    on_live_ranks(2, lambda: assert_close(*(outcome(fit(Unfreezes(), s, max_steps=6)) for s in (stage_3(), speed()))))
 
 
 def test_compiled_block_gives_the_same_result_with_whole_weights():
@@ -258,10 +260,14 @@ def test_compiled_block_gives_the_same_result_with_whole_weights():
         model.compile(backend="aot_eager", fullgraph=True)
         return model
 
-    on_ranks(2, lambda: assert_close(*(outcome(fit(Task(compiled), s, max_steps=3)) for s in (stage_3(), oracle()))))
+    on_live_ranks(
+        2, lambda: assert_close(*(outcome(fit(Task(compiled), s, max_steps=3)) for s in (stage_3(), oracle())))
+    )
 
 
-@pytest.mark.parametrize("offload", [{}, {"offload_optimizer": True, "offload_parameters": True, "nvme_path": "."}])
+@pytest.mark.parametrize(
+    "offload", [slow({}), {"offload_optimizer": True, "offload_parameters": True, "nvme_path": "."}]
+)
 def test_checkpoints_are_ddps_and_resume_bit_for_bit(offload, tmp_path):
     class Saves(Task):
         def on_train_batch_start(self, batch, index):
@@ -277,7 +283,7 @@ def test_checkpoints_are_ddps_and_resume_bit_for_bit(offload, tmp_path):
         resumed = fit(Task(Llama), stage_3(**offload), tmp_path / "speed.ckpt", max_steps=5)
         assert_close(resumed.state_dict(), straight.state_dict(), 0)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 class CountsCalls(StaysSharded):
@@ -299,7 +305,7 @@ def test_activation_checkpointing_with_dropout_and_a_cache(choice, repeated):
         assert actual.calls == [0, 1, 2, 3, *repeated] * 2
         assert not any("_compiled_call_impl" in vars(module) for module in actual.modules())
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_activation_checkpointing_repeats_with_the_attributes_of_the_first_run():

@@ -3,12 +3,13 @@
 SPEED_DRAWS=1000 runs more drawn habits than CI does.
 """
 
-import os
 from functools import partial
 
 import pytest
 import torch
+from support.cases import draws, each_once
 from support.fitting import Task, assert_close, fit, make_trainer, oracle, outcome, speed, stage_3
+from support.live_ranks import on_live_ranks
 from support.ranks import on_ranks
 from support.touching import (
     HABITS,
@@ -16,35 +17,32 @@ from support.touching import (
     Touches,
     adds_optimizer_state,
     assert_habit_matches_ddp,
+    in_each_setting,
     keeps_optimizer_state,
     under_fabric,
 )
 
 from speed_strategy.ops.core.stand_ins import is_stand_in
 
-AT_ONCE = 10
+
+@in_each_setting
+@pytest.mark.parametrize("habit", HABITS)
+def test_habit_gives_ddps_result(habit, ranks, stage, precision):
+    on_live_ranks(ranks, lambda: assert_habit_matches_ddp(habit, precisions=[precision], stages=[stage]))
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.thorough)])
-@pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
-def test_habit_gives_ddps_result(habit, ranks):
-    on_ranks(ranks, lambda: assert_habit_matches_ddp(habit))
+@each_once(habit=HABITS, stage=[3, 2])
+def test_habit_gives_ddps_result_under_fabric(habit, stage):
+    on_live_ranks(2, lambda: assert_habit_matches_ddp(habit, under_fabric, ["bf16-mixed"], [stage]))
 
 
-@pytest.mark.thorough
-def test_habits_give_ddps_result_under_fabric():
-    on_ranks(2, lambda: [assert_habit_matches_ddp(habit, under_fabric, ["bf16-mixed"]) for habit in HABITS])
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("first", range(0, int(os.environ.get("SPEED_DRAWS", 4 * AT_ONCE)), AT_ONCE))
-def test_drawn_reads_writes_and_aliases_give_ddps_result(first):
+@pytest.mark.parametrize("seed", draws(40, every=7))
+def test_drawn_reads_writes_and_aliases_give_ddps_result(seed):
     def run():
-        for seed in range(first, first + AT_ONCE):
-            options = {"accumulate_grad_batches": 1 + seed % 3 // 2, "gradient_clip_val": [None, 0.3][seed % 5 % 2]}
-            assert_habit_matches_ddp(Drawn(seed), precisions=[["32-true", "bf16-mixed"][seed % 2]], **options)
+        options = {"accumulate_grad_batches": 1 + seed % 3 // 2, "gradient_clip_val": [None, 0.3][seed % 5 % 2]}
+        assert_habit_matches_ddp(Drawn(seed), precisions=[["32-true", "bf16-mixed"][seed % 2]], **options)
 
-    on_ranks((2, 2, 3, 1)[first // AT_ONCE % 4], run, 280)
+    on_live_ranks((2, 2, 3, 1)[seed // 10 % 4], run)
 
 
 def test_to_torchscript_at_the_end_of_training(tmp_path):
@@ -65,7 +63,7 @@ def test_to_torchscript_at_the_end_of_training(tmp_path):
             task = fit(Exports(), strategy, max_steps=2, precision="bf16-mixed")
             assert_close(task.seen, [dict(task.state_dict())], 0)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_state_that_is_kept_from_before_the_fit_or_across_unfreezing_stays_live():
@@ -87,8 +85,8 @@ def test_state_that_is_kept_from_before_the_fit_or_across_unfreezing_stays_live(
             task.keeps_mapping, task.stands_for = keeps, range(2)
         return [outcome(fit(task, strategy(), max_steps=4)) for task in tasks]
 
-    (expected,) = on_ranks(1, lambda: run(oracle))
-    for actual in on_ranks(2, lambda: run(stage_3)):
+    (expected,) = on_live_ranks(1, lambda: run(oracle))
+    for actual in on_live_ranks(2, lambda: run(stage_3)):
         assert_close(actual, expected)
 
 
@@ -104,7 +102,7 @@ def test_state_that_user_code_adds_is_saved_and_resumed(kind, tmp_path):
         assert (after["sum"].tolist(), after["owner"], after["notes"]) == ([1, 1, 0, 0], 0, [0, 1])
         assert torch.equal(after["anchor"], before["anchor"]) and after["step"] == 3
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_kept_state_is_fetched_at_each_step_only_while_a_view_looks_at_it():
@@ -116,7 +114,7 @@ def test_kept_state_is_fetched_at_each_step_only_while_a_view_looks_at_it():
         if run.at("end"):
             run.note(sum(not is_stand_in(entry["exp_avg"]) for entry in run.kept.checkpoint["state"].values()))
 
-    assert on_ranks(2, lambda: fit(Touches(habit), speed(), max_steps=4).seen) == [[(11,), (1,), (1,), (0,)]] * 2
+    assert on_live_ranks(2, lambda: fit(Touches(habit), speed(), max_steps=4).seen) == [[(11,), (1,), (1,), (0,)]] * 2
 
 
 def test_weights_that_are_tied_during_the_fit_match_or_are_refused():
@@ -140,7 +138,7 @@ def test_module_that_was_scripted_before_the_fit_saves_the_trained_weights(tmp_p
             fit(task, strategy, max_steps=2, precision="bf16-mixed")
             assert_close(dict(torch.jit.load(path).state_dict()), dict(task.model.state_dict()), 0)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_replaced_optimizer_state_is_an_error_to_use():

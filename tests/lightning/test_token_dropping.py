@@ -1,13 +1,18 @@
 """`TokenDropping` in real fits. tests/data/test_token_dropping.py checks the arithmetic of one pass."""
 
+from functools import partial
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
+from support.cases import each_once
 from support.families import build, padded_batch
 from support.fitting import Task, assert_close, fit, make_trainer, oracle, outcome, speed, stage_3
-from support.ranks import on_ranks, rank
+from support.live_ranks import on_live_ranks, once
+from support.ranks import rank
 from torch.utils.data import DataLoader
 
 from speed_strategy.fusion import sizes
@@ -73,19 +78,20 @@ def test_keeping_every_token_changes_nothing():
     assert_close(outcome(fit_dropping(Language(), "auto", lambda step: 20)), expected, 0)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_every_stage_drops_as_ddp_does(ranks):
-    def check():
-        sizes.WITHOUT_GRAD = sizes.AGAINST_ONE_KERNEL = 0
-        options = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
-        expected = fit_dropping(Language(), oracle(), **options)
-        for strategy in speed(), stage_3(), stage_3(activation_checkpointing=True):
-            task = fit_dropping(Language(), strategy, **options)
-            assert_close(outcome(task), outcome(expected))
-            assert task.logged == expected.logged
-        return task.logged[-1]["data/layer_tokens"]
+@each_once(make=[speed, stage_3, partial(stage_3, activation_checkpointing=True)], ranks=[2, 1])
+def test_every_stage_drops_as_ddp_does(make, ranks):
+    def train(strategy):
+        task = fit_dropping(Language(), strategy, accumulate_grad_batches=2, gradient_clip_val=1.0)
+        return outcome(task), task.logged
 
-    assert on_ranks(ranks, check) == [ranks * 6 * (8 * 20 + 2 * sum(KEPT))] * ranks
+    def check():
+        with patch.multiple(sizes, WITHOUT_GRAD=0, AGAINST_ONE_KERNEL=0):
+            (actual, logged), (expected, expected_logs) = train(make()), once(lambda: train(oracle()))
+        assert_close(actual, expected)
+        assert logged == expected_logs
+        return logged[-1]["data/layer_tokens"]
+
+    assert on_live_ranks(ranks, check) == [ranks * 6 * (8 * 20 + 2 * sum(KEPT))] * ranks
 
 
 def test_ranks_choose_alike_only_if_they_share_a_batch():
@@ -102,7 +108,7 @@ def test_ranks_choose_alike_only_if_they_share_a_batch():
         tasks = [fit_dropping(SameBatch(), strategy, max_steps=1) for strategy in ("ddp", SharedBatch())]
         return [(task.losses[0], task.logged[0]["data/layer_tokens"]) for task in tasks]
 
-    (apart, shared), (other_apart, other_shared) = on_ranks(2, losses)
+    (apart, shared), (other_apart, other_shared) = on_live_ranks(2, losses)
     assert apart[0] != other_apart[0]
     assert shared == other_shared and 2 * shared[1] == apart[1]
 
@@ -117,7 +123,7 @@ def test_resuming_equals_not_stopping(tmp_path):
         assert resumed.logged == whole.logged[2:]
         return rank()
 
-    assert on_ranks(2, check) == [0, 1]
+    assert on_live_ranks(2, check) == [0, 1]
 
 
 class TwoUpdates(Language):

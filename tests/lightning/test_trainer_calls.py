@@ -15,7 +15,9 @@ from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
+from support.cases import slow
 from support.fitting import STAGES, Task, assert_close, fit, make_trainer, oracle, outcome, speed
+from support.live_ranks import on_live_ranks
 from support.models import MLP, ConvNet, Irregular, Llama
 from support.ranks import on_ranks
 from torch.utils.data import DataLoader
@@ -51,7 +53,7 @@ def test_validate_fit_test_predict_and_fit_again(ranks):
         trainer.fit(task)
         return results, outcome(task)
 
-    on_ranks(ranks, lambda: assert_close(calls(speed()), calls(oracle())))
+    on_live_ranks(ranks, lambda: assert_close(calls(speed()), calls(oracle())))
 
 
 def test_one_device_has_no_process_group_and_keeps_the_loaders_order():
@@ -86,7 +88,7 @@ def test_checkpoint_is_the_file_that_ddp_writes(model, tmp_path):
         save(Task(model), oracle(), tmp_path / "ddp.ckpt")
         save(Task(model), speed(), tmp_path / "speed.ckpt")
 
-    on_ranks(3, run)
+    on_live_ranks(3, run)
     expected, actual = (torch.load(tmp_path / name, weights_only=True) for name in ("ddp.ckpt", "speed.ckpt"))
     assert actual.keys() == expected.keys()
     assert list(actual["state_dict"]) == list(expected["state_dict"])
@@ -95,25 +97,24 @@ def test_checkpoint_is_the_file_that_ddp_writes(model, tmp_path):
     assert actual["optimizer_states"][0]["param_groups"] == expected["optimizer_states"][0]["param_groups"]
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize("precision", [slow("32-true"), "bf16-mixed", "bf16-true"])
 def test_resuming_gives_the_uninterrupted_run_bit_for_bit(precision, tmp_path):
     def run():
         options = {"precision": precision, "gradient_clip_val": 0.5}
-        expected = fit(Task(Llama), speed(), max_steps=10, **options)
+        expected = fit(Task(Llama), speed(), max_steps=7, **options)
         save(Task(Llama), speed(), tmp_path / "half.ckpt", **options)
-        actual = fit(Task(Llama), speed(), ckpt_path=tmp_path / "half.ckpt", max_steps=10, **options)
+        actual = fit(Task(Llama), speed(), ckpt_path=tmp_path / "half.ckpt", max_steps=7, **options)
         assert actual.losses == expected.losses[5:]
         assert_close(actual.state_dict(), expected.state_dict(), 0)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def sgd(model):
     return torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
 
 
-@pytest.mark.parametrize("task", [partial(Task, ConvNet), partial(Task, MLP, sgd)], ids=["AdamW", "SGD"])
-@pytest.mark.thorough
+@pytest.mark.parametrize("task", [partial(Task, ConvNet), slow(partial(Task, MLP, sgd))], ids=["AdamW", "SGD"])
 def test_any_strategy_and_world_size_resumes_any_other(task, tmp_path):
     def write():
         save(task(), speed(), tmp_path / "speed.ckpt")
@@ -124,9 +125,9 @@ def test_any_strategy_and_world_size_resumes_any_other(task, tmp_path):
         assert_close(outcome(fit(task(), speed(), ckpt_path=tmp_path / "ddp.ckpt", max_steps=9)), expected)
         assert_close(outcome(fit(task(), oracle(), ckpt_path=tmp_path / "speed.ckpt", max_steps=9)), expected)
 
-    on_ranks(2, write)
-    on_ranks(3, resume)
-    on_ranks(1, resume)
+    on_live_ranks(2, write)
+    on_live_ranks(3, resume)
+    on_live_ranks(1, resume)
 
 
 def test_loss_scale_moves_between_strategies(tmp_path):

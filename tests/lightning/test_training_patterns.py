@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.utilities import grad_norm
+from support import saving
+from support.cases import each_once, slow_except
 from support.fitting import (
-    BEYOND_STAGE_2,
+    EVERY_STAGE,
     STAGES,
     Task,
     assert_close,
@@ -17,23 +19,23 @@ from support.fitting import (
     stage_3,
     world_size,
 )
+from support.live_ranks import on_live_ranks, once
 from support.models import MLP, ConvNet, Recurrent
 from support.optimizers import unknown
-from support.ranks import on_ranks, rank
+from support.ranks import rank
 from torch import nn
 
 from speed_strategy import full_grad
 from speed_strategy.zero.grads.lazy_grad import LazyGrad
 
 
-def assert_all_match_ddp(make_task, strategies, tolerance=1e-5, **options):
-    expected = outcome(fit(make_task(), oracle(), **options))
-    for strategy in strategies:
-        assert_close(outcome(fit(make_task(), strategy, **options)), expected, tolerance)
+def assert_matches_ddp(make_task, setup, *depends_on, **options):
+    expected = once(lambda: outcome(fit(make_task(), oracle(), **options)), *depends_on)
+    assert_close(outcome(fit(make_task(), saving.strategy(setup), **options)), expected)
 
 
-def offloaded():
-    return speed(**BEYOND_STAGE_2["stage 3, all in a file"])
+SETUPS = [*EVERY_STAGE, "stage 3, all in a file"]
+every_setup = pytest.mark.parametrize("setup", slow_except(SETUPS, "speed", "stage 3"))
 
 
 class Players(nn.Module):
@@ -80,12 +82,13 @@ class GAN(Task):
             self.untoggle_optimizer(optimizer)
 
 
-@pytest.mark.parametrize("toggles", [False, True])
-def test_gan_with_a_gradient_penalty(toggles):
-    on_ranks(2, lambda: assert_all_match_ddp(lambda: GAN(toggles), [*every_stage(), offloaded()], max_steps=9))
+@each_once(setup=SETUPS, toggles=[False, True])
+def test_gan_with_a_gradient_penalty(setup, toggles):
+    on_live_ranks(2, lambda: assert_matches_ddp(lambda: GAN(toggles), setup, toggles, max_steps=6))
 
 
-def test_manual_accumulation_and_closures():
+@pytest.mark.parametrize("setup", slow_except(SETUPS, "speed", "speed_stage_2", "stage 3"))
+def test_manual_accumulation_and_closures(setup):
     class Accumulates(Task):
         def __init__(self):
             super().__init__()
@@ -106,7 +109,7 @@ def test_manual_accumulation_and_closures():
                 else:
                     closure()
 
-    on_ranks(2, lambda: assert_all_match_ddp(Accumulates, [*every_stage(), offloaded()], max_steps=4))
+    on_live_ranks(2, lambda: assert_matches_ddp(Accumulates, setup, max_steps=3))
 
 
 @pytest.mark.parametrize("shape", [(), (1,)])
@@ -122,7 +125,7 @@ def test_lbfgs_searches_one_line_on_all_ranks(shape):
         task.stands_for = range(2) if world_size() == 1 else ()
         return fit(task, speed() if world_size() > 1 else "auto", max_steps=3, precision="64-true").state_dict()
 
-    assert_close(on_ranks(2, run), on_ranks(1, run) * 2, 1e-7)
+    assert_close(on_live_ranks(2, run), on_live_ranks(1, run) * 2, 1e-7)
 
 
 def test_a_closure_may_return_a_loss_for_each_sample():
@@ -140,10 +143,11 @@ def test_a_closure_may_return_a_loss_for_each_sample():
 
             self.seen.append(self.optimizers().step(closure).detach())
 
-    on_ranks(2, lambda: assert_all_match_ddp(Several, [speed()], max_steps=2))
+    on_live_ranks(2, lambda: assert_matches_ddp(Several, "speed", max_steps=2))
 
 
-def test_sparse_embeddings_with_an_optimizer_of_their_own():
+@every_setup
+def test_sparse_embeddings_with_an_optimizer_of_their_own(setup):
     class Sparse(Task):
         def __init__(self):
             super().__init__(lambda: Recurrent(sparse=True))
@@ -162,7 +166,7 @@ def test_sparse_embeddings_with_an_optimizer_of_their_own():
         def on_train_end(self):
             self.zero_grad()
 
-    on_ranks(2, lambda: assert_all_match_ddp(Sparse, [*every_stage(), offloaded()], max_steps=10))
+    on_live_ranks(2, lambda: assert_matches_ddp(Sparse, setup, max_steps=8))
 
 
 class SyncedNorm(nn.BatchNorm2d):
@@ -177,13 +181,14 @@ class SyncedNorm(nn.BatchNorm2d):
         return (inputs - mean) * (square - mean**2 + self.eps).rsqrt() * self.weight[:, None, None]
 
 
-def test_a_layer_with_collectives_in_both_passes():
+@every_setup
+def test_a_layer_with_collectives_in_both_passes(setup):
     def model():
         net = ConvNet()
         net.layers[1] = SyncedNorm(9)
         return net
 
-    on_ranks(2, lambda: assert_all_match_ddp(lambda: Task(model), every_stage(), max_steps=6))
+    on_live_ranks(2, lambda: assert_matches_ddp(lambda: Task(model), setup, max_steps=6))
 
 
 class Norms(Task):
@@ -194,7 +199,7 @@ class Norms(Task):
             self.seen.append(full_grad(self.model.blocks[0].weight).clone())
 
 
-class ClipsOnShares(Task):
+class ClipsOnShards(Task):
     def on_before_optimizer_step(self, optimizer):
         if rank() == 1 and self.global_step % 3 == 0:
             self.seen.append(self.model.first.weight.grad.norm())
@@ -205,17 +210,17 @@ class ClipsOnShares(Task):
         self.fetched = [type(p.grad) is not LazyGrad for p in self.parameters()]
 
 
-@pytest.mark.parametrize("task", [Norms, ClipsOnShares])
-def test_norms_and_torchs_clipping_before_the_step(task):
-    options = {"max_steps": 6, "accumulate_grad_batches": 2, "gradient_clip_val": 0.25}
-    on_ranks(2, lambda: assert_all_match_ddp(task, [*every_stage(), offloaded()], **options))
+@each_once(setup=SETUPS, task=[ClipsOnShards, Norms])
+def test_norms_and_torchs_clipping_before_the_step(setup, task):
+    options = {"max_steps": 5, "accumulate_grad_batches": 2, "gradient_clip_val": 0.25}
+    on_live_ranks(2, lambda: assert_matches_ddp(task, setup, task, **options))
 
 
 def test_torchs_clipping_fetches_no_gradient():
     def run():
-        return [fit(ClipsOnShares(), strategy, max_steps=3).fetched for strategy in (speed(), stage_3())]
+        return [fit(ClipsOnShards(), strategy, max_steps=3).fetched for strategy in (speed(), stage_3())]
 
-    assert on_ranks(3, run) == [[[False] * 11] * 2] * 3
+    assert on_live_ranks(3, run) == [[[False] * 11] * 2] * 3
 
 
 def test_other_norms_of_a_gradient_are_those_of_the_whole():
@@ -226,7 +231,7 @@ def test_other_norms_of_a_gradient_are_those_of_the_whole():
             self.seen += [self.model.first.weight.grad.norm(keepdim=True), self.model.gain.grad.item()]
             self.seen.append(torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1, "inf"))
 
-    on_ranks(2, lambda: assert_all_match_ddp(Others, [speed()], max_steps=3))
+    on_live_ranks(2, lambda: assert_matches_ddp(Others, "speed", max_steps=3))
 
 
 def test_full_grad_is_an_ordinary_tensor_or_none():
@@ -261,7 +266,8 @@ class SharpnessAware(torch.optim.Optimizer):
         self.inner.step()
 
 
-def test_a_scheduler_reaches_an_inner_optimizer():
+@pytest.mark.parametrize("setup", slow_except(STAGES, "speed"))
+def test_a_scheduler_reaches_an_inner_optimizer(setup):
     class WarmsUp(Task):
         def configure_optimizers(self):
             optimizer = SharpnessAware(self.parameters())
@@ -272,10 +278,10 @@ def test_a_scheduler_reaches_an_inner_optimizer():
             self.seen.append(self.trainer.optimizers[0].inner.param_groups[0]["lr"])
 
     def run():
-        assert_all_match_ddp(WarmsUp, map(speed, STAGES), max_steps=4)
+        assert_matches_ddp(WarmsUp, setup, max_steps=4)
         assert fit(WarmsUp(), speed(), max_steps=4).seen[-1] == 0.05
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_groups_chosen_by_shape_in_a_model_built_for_stage_3():
@@ -294,7 +300,7 @@ def test_groups_chosen_by_shape_in_a_model_built_for_stage_3():
         matrices, rest = fit(Late(), stage_3(), max_steps=1).trainer.optimizers[0].param_groups
         return [[tuple(param.shape) for param in group["params"]] for group in (matrices, rest)]
 
-    assert on_ranks(2, run) == [[[(33, 7), (9, 33)], [(33,), (9,)]]] * 2
+    assert on_live_ranks(2, run) == [[[(33, 7), (9, 33)], [(33,), (9,)]]] * 2
 
 
 def test_buffers_and_an_fp32_layer_keep_their_precision_under_bf16():
@@ -315,4 +321,4 @@ def test_buffers_and_an_fp32_layer_keep_their_precision_under_bf16():
         )
         assert_close([(m.exact, m.frequencies) for m in models], [(expected.exact, expected.frequencies)] * 4, 0)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)

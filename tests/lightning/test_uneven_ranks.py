@@ -14,11 +14,13 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer.connectors import signal_connector
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from support import saving
+from support.cases import each_once, slow_except
 from support.fitting import (
+    EVERY_STAGE,
     Task,
     adamw,
     assert_close,
-    every_stage,
     fit,
     make_trainer,
     oracle,
@@ -26,6 +28,7 @@ from support.fitting import (
     stage_3,
     world_size,
 )
+from support.live_ranks import on_live_ranks
 from support.models import MLP, ConvNet, Irregular, Recurrent
 from support.ranks import on_ranks, rank
 from torch.utils.data import DataLoader
@@ -34,6 +37,7 @@ from speed_strategy.lightning import SequenceLengthWarmup
 
 # For each rank, the seeds of its batches. It skips the negative ones.
 SKIPS = [[0, -1, 2, 3, -1, -1, 6, -1], [-1, 11, 12, -1, -1, -1, 16, 17]]
+MORE_PASSES = [SKIPS[0], [*SKIPS[1], 18]]
 LENGTHS = [[0, 1], [10, 11, 12, 13, 14], [20, 21, 22]]
 
 
@@ -81,27 +85,28 @@ class Planned(Task):
         self.seen.append(self.global_step)
 
 
-def assert_matches_one_device(make_task, strategies=every_stage, tolerance=1e-5, **options):
-    def result(strategy):
+def assert_matches_one_device(make_task, setup="speed", tolerance=1e-5, **options):
+    def result(setup):
         plugins = options.get("plugins", list)()
+        strategy = saving.strategy(setup)
         task = fit(make_task(), strategy, **{"max_steps": -1, "max_epochs": 2} | options | {"plugins": plugins})
         state = [optimizer.state_dict()["state"] for optimizer in task.trainer.optimizers]
         return task.state_dict(), state, task.seen, [plugin.state_dict() for plugin in plugins]
 
-    (expected,) = on_ranks(1, partial(result, "auto"))
-    for results in on_ranks(len(make_task().plan), lambda: [*map(result, strategies())]):
-        assert_close(results, [expected] * len(results), tolerance)
+    ranks = len(make_task().plan)
+    assert_close(
+        on_live_ranks(ranks, partial(result, setup)), on_live_ranks(1, partial(result, "ddp")) * ranks, tolerance
+    )
 
 
 def sparse(model):
     return torch.optim.SGD(model.parameters(), 0.1)
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
-def test_a_rank_that_returns_no_loss_contributes_zero(accumulation):
-    assert_matches_one_device(
-        partial(Planned, SKIPS, Irregular), accumulate_grad_batches=accumulation, gradient_clip_val=0.5
-    )
+@each_once(setup=EVERY_STAGE, accumulation=[2, 1])
+def test_a_rank_that_returns_no_loss_contributes_zero(setup, accumulation):
+    task = partial(Planned, SKIPS, Irregular)
+    assert_matches_one_device(task, setup, accumulate_grad_batches=accumulation, gradient_clip_val=0.5)
 
 
 @pytest.mark.parametrize("manual", [False, True])
@@ -112,7 +117,7 @@ def test_skipping_under_a_loss_scale(optimizer, manual):
 
     # After a manual step without any gradient, torch's scaler raises.
     task = partial(Manual, [seeds[:4] for seeds in SKIPS]) if manual else partial(Planned, SKIPS)
-    assert_matches_one_device(partial(task, MLP, optimizer), lambda: [speed()], 1e-3, plugins=plugins)
+    assert_matches_one_device(partial(task, MLP, optimizer), "speed", 1e-3, plugins=plugins)
 
 
 def test_hooks_see_no_outputs_for_a_skipped_batch():
@@ -120,12 +125,12 @@ def test_hooks_see_no_outputs_for_a_skipped_batch():
         def on_train_batch_end(self, outputs, *_):
             self.losses.append(bool(outputs))
 
-    seen = on_ranks(2, lambda: fit(Sees(SKIPS), speed(), max_epochs=1).losses)
+    seen = on_live_ranks(2, lambda: fit(Sees(SKIPS), speed(), max_epochs=1).losses)
     assert seen == [[seed >= 0 for seed in seeds] for seeds in SKIPS]
 
 
-@pytest.mark.parametrize(("loader", "accumulation"), [(Sized, 2), (Stream, 1), (Stream, 2)])
-def test_ranks_with_unequal_batch_counts_finish_the_epoch(loader, accumulation):
+@each_once(setup=EVERY_STAGE, loader=[Stream, Sized], accumulation=[2, 1])
+def test_ranks_with_unequal_batch_counts_finish_the_epoch(setup, loader, accumulation):
     class Validates(Planned):
         def configure_optimizers(self):
             self.seen.append(self.trainer.estimated_stepping_batches if loader is Sized else 0)
@@ -145,22 +150,22 @@ def test_ranks_with_unequal_batch_counts_finish_the_epoch(loader, accumulation):
             self.seen.append(self.global_step)
 
     assert_matches_one_device(
-        partial(Validates, LENGTHS, Irregular, loader=loader), accumulate_grad_batches=accumulation
+        partial(Validates, LENGTHS, Irregular, loader=loader), setup, accumulate_grad_batches=accumulation
     )
 
 
 @pytest.mark.parametrize(
-    ("model", "optimizer", "precision", "tolerance"),
+    ("model", "optimizer", "setup", "precision", "tolerance"),
     [
-        pytest.param(MLP, whole, "32-true", 1e-5, id="whole gradients"),
-        pytest.param(partial(Recurrent, True), sparse, "32-true", 1e-5, id="sparse"),
-        pytest.param(MLP, adamw, "bf16-mixed", 1e-3, id="split weights"),
+        pytest.param(MLP, whole, "speed", "32-true", 1e-5, id="full gradients"),
+        pytest.param(partial(Recurrent, True), sparse, "speed", "32-true", 1e-5, id="sparse"),
+        pytest.param(MLP, adamw, "speed", "bf16-mixed", 1e-3, id="split weights"),
+        pytest.param(MLP, adamw, "stage 3", "bf16-mixed", 1e-3, id="sharded weights"),
     ],
 )
-def test_a_borrowed_batch_adds_to_no_kind_of_gradient(model, optimizer, precision, tolerance):
+def test_a_borrowed_batch_adds_to_no_kind_of_gradient(model, optimizer, setup, precision, tolerance):
     task = partial(Planned, [[], [0, 1, 2]], model, optimizer, Stream)
-    strategies = (lambda: [speed(), stage_3()]) if optimizer is adamw else (lambda: [speed()])
-    assert_matches_one_device(task, strategies, tolerance, precision=precision, accumulate_grad_batches=2)
+    assert_matches_one_device(task, setup, tolerance, precision=precision, accumulate_grad_batches=2)
 
 
 class Validated(Planned):
@@ -175,7 +180,7 @@ class Validated(Planned):
 
 
 def test_a_validation_interval_may_be_longer_than_a_ranks_loader():
-    assert_matches_one_device(partial(Validated, LENGTHS[:2]), lambda: [speed()], val_check_interval=3)
+    assert_matches_one_device(partial(Validated, LENGTHS[:2]), val_check_interval=3)
 
 
 def test_all_ranks_validate_when_the_time_is_up_on_one():
@@ -185,12 +190,12 @@ def test_all_ranks_validate_when_the_time_is_up_on_one():
                 self.trainer._last_val_time -= 3600
 
     options = {"val_check_interval": timedelta(hours=1), "num_sanity_val_steps": 0, "max_steps": 4}
-    assert on_ranks(2, lambda: fit(Late(SKIPS), speed(), **options).seen) == [[2, 4]] * 2
+    assert on_live_ranks(2, lambda: fit(Late(SKIPS), speed(), **options).seen) == [[2, 4]] * 2
 
 
 def test_resuming_trains_on_the_batches_that_ddp_or_one_device_does(tmp_path):
-    def resumed(plan, saving, strategy):
-        keeper = ModelCheckpoint(tmp_path / str(world_size()), "last", enable_version_counter=False, **saving)
+    def resumed(plan, when, strategy):
+        keeper = ModelCheckpoint(tmp_path / str(world_size()), "last", enable_version_counter=False, **when)
         fit(Planned(plan), strategy(), max_steps=3, callbacks=keeper, enable_checkpointing=True)
         task = fit(Planned(plan), strategy(), keeper.best_model_path, max_steps=8)
         return task.seen, task.state_dict()
@@ -210,8 +215,8 @@ def test_resuming_trains_on_the_batches_that_ddp_or_one_device_does(tmp_path):
         path = tmp_path / "2" / "last.ckpt"
         return fit(task, "auto", path, max_steps=8, reload_dataloaders_every_n_epochs=1).state_dict()
 
-    results = on_ranks(2, run)
-    assert_close(results, [([5, 8], *on_ranks(1, restarted))] * 2)
+    results = on_live_ranks(2, run)
+    assert_close(results, [([5, 8], *on_live_ranks(1, restarted))] * 2)
 
 
 def test_the_learning_rate_finder_leaves_out_a_batch_that_one_rank_skips():
@@ -233,11 +238,12 @@ def test_a_borrowed_batch_is_not_among_the_tokens_trained_on():
         fit(Tokens(), speed(), max_epochs=1, callbacks=warmup)
         return warmup.tokens
 
-    assert on_ranks(2, run) == [(1 + 3) * 2 * 4] * 2
+    assert on_live_ranks(2, run) == [(1 + 3) * 2 * 4] * 2
 
 
-def test_a_loader_that_yields_none_on_one_rank():
-    assert_matches_one_device(partial(Planned, [[0, None, 2, 3], [10, 11, 12, None]]), lambda: [speed(), stage_3()])
+@pytest.mark.parametrize("setup", ["speed", "stage 3"])
+def test_a_loader_that_yields_none_on_one_rank(setup):
+    assert_matches_one_device(partial(Planned, [[0, None, 2, 3], [10, 11, 12, None]]), setup)
 
 
 def test_buffers_are_broadcast_while_a_rank_skips_or_has_run_out():
@@ -245,7 +251,7 @@ def test_buffers_are_broadcast_while_a_rank_skips_or_has_run_out():
         task = fit(Planned([[0, -1, 2], [-1, 11, 12, 13]], ConvNet, loader=Stream), speed(), max_epochs=2)
         return task.global_step, list(task.parameters())
 
-    first, second = on_ranks(2, run)
+    first, second = on_live_ranks(2, run)
     assert first[0] == 8
     assert_close(first, second, 0)
 
@@ -270,14 +276,17 @@ class Manual(Planned):
         self.lr_schedulers().step()
 
 
-@pytest.mark.parametrize(("clip", "optimizer"), [("Lightning's", adamw), ("torch's", adamw), ("torch's", whole)])
-def test_manual_optimization_with_more_backward_passes_on_some_ranks(clip, optimizer):
-    plan = [SKIPS[0], [*SKIPS[1], 18]]
-    strategies = every_stage if optimizer is adamw else lambda: [speed()]
-    assert_matches_one_device(partial(Manual, plan, Irregular, optimizer, clip=clip), strategies)
+@each_once(setup=EVERY_STAGE, clip=["Lightning's", "torch's"])
+def test_manual_optimization_with_more_backward_passes_on_some_ranks(setup, clip):
+    assert_matches_one_device(partial(Manual, MORE_PASSES, Irregular, clip=clip), setup, max_epochs=1)
 
 
-def test_manual_accumulation_over_batches_that_some_ranks_skip():
+def test_more_backward_passes_on_some_ranks_with_a_replicated_optimizer():
+    assert_matches_one_device(partial(Manual, MORE_PASSES, Irregular, whole, clip="torch's"))
+
+
+@pytest.mark.parametrize("setup", slow_except(EVERY_STAGE, "speed", "stage 3"))
+def test_manual_accumulation_over_batches_that_some_ranks_skip(setup):
     class Accumulates(Manual):
         def training_step(self, seeds, index):
             if (loss := self.loss(seeds)) is not None:
@@ -287,7 +296,7 @@ def test_manual_accumulation_over_batches_that_some_ranks_skip():
                 self.optimizers().step()
                 self.zero_grad()
 
-    assert_matches_one_device(partial(Accumulates, SKIPS, Irregular), max_epochs=1)
+    assert_matches_one_device(partial(Accumulates, SKIPS, Irregular), setup, max_epochs=1)
 
 
 class SumsLocally(Manual):
@@ -303,8 +312,11 @@ class SumsLocally(Manual):
             self.zero_grad()
 
 
-def test_local_sums_are_reduced_if_some_or_all_ranks_skip_the_pass_that_reduces():
-    assert_matches_one_device(partial(SumsLocally, [[0, -1, 2, -1, -1, 5], [10, 11, 12, -1, 14, -1]]), max_epochs=1)
+@pytest.mark.parametrize("setup", EVERY_STAGE)
+def test_local_sums_are_reduced_if_some_or_all_ranks_skip_the_pass_that_reduces(setup):
+    assert_matches_one_device(
+        partial(SumsLocally, [[0, -1, 2, -1, -1, 5], [10, 11, 12, -1, 14, -1]]), setup, max_epochs=1
+    )
 
 
 @pytest.mark.parametrize("optimizer", [adamw, whole])
@@ -316,8 +328,8 @@ def test_clipping_a_local_sum_in_place_of_the_gradient_is_refused(optimizer):
     on_ranks(2, run)
 
 
-@pytest.mark.parametrize("set_to_none", [True, False])
-def test_zeroing_between_two_passes_of_which_a_rank_leaves_out_one_is_refused(set_to_none):
+@each_once(setup=EVERY_STAGE, set_to_none=[True, False])
+def test_zeroing_between_two_passes_of_which_a_rank_leaves_out_one_is_refused(setup, set_to_none):
     class Zeroes(Manual):
         def training_step(self, seeds):
             if self.global_rank == 0:
@@ -327,11 +339,10 @@ def test_zeroing_between_two_passes_of_which_a_rank_leaves_out_one_is_refused(se
             self.optimizers().step()
 
     def run():
-        for strategy in every_stage():
-            with pytest.raises(RuntimeError, match="zeroed its gradients between two backward passes"):
-                fit(Zeroes([[0, 1], [10, 11]]), strategy)
+        with pytest.raises(RuntimeError, match="zeroed its gradients between two backward passes"):
+            fit(Zeroes([[0, 1], [10, 11]]), saving.strategy(setup))
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_a_rank_that_leaves_out_its_step_is_told_how_to_skip():
@@ -372,28 +383,35 @@ def interrupted(hook, act, strategy=None, **options):
     return task, partial(fit, task, strategy or speed(), callbacks=callback, **options)
 
 
-def test_all_ranks_stop_when_one_wants_to():
-    steps = {"train_start": 0, "train_epoch_start": 0, "train_batch_end": 1, "validation_end": 2, "train_epoch_end": 4}
-
-    def run(hook):
+@pytest.mark.parametrize(
+    ("hook", "steps"),
+    [
+        ("train_start", 0),
+        ("train_epoch_start", 0),
+        ("train_batch_end", 1),
+        ("validation_end", 2),
+        ("train_epoch_end", 4),
+    ],
+)
+def test_all_ranks_stop_when_one_wants_to(hook, steps):
+    def run():
         _, start = interrupted(f"on_{hook}", lambda trainer: setattr(trainer, "should_stop", True))
         return start().global_step
 
-    assert on_ranks(2, lambda: {hook: run(hook) for hook in steps}) == [steps] * 2
+    assert on_live_ranks(2, run) == [steps] * 2
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")
-def test_sigterm_on_one_rank_ends_all_after_the_same_step():
-    steps = {"before_backward": 1, "validation_end": 2, "train_epoch_end": 4}
-
-    def run(hook):
+@pytest.mark.parametrize(("hook", "steps"), [("before_backward", 1), ("validation_end", 2), ("train_epoch_end", 4)])
+def test_sigterm_on_one_rank_ends_all_after_the_same_step(hook, steps):
+    def run():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Importing Composer has set a handler that exits.
         task, start = interrupted(f"on_{hook}", lambda _: signal.raise_signal(signal.SIGTERM))
         with pytest.raises(SIGTERMException):
             start()
         return task.global_step
 
-    assert on_ranks(2, lambda: {hook: run(hook) for hook in steps}) == [steps] * 2
+    assert on_ranks(2, run) == [steps] * 2
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")

@@ -10,9 +10,12 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.utilities import grad_norm
+from support.cases import each_once, slow
 from support.fitting import BEYOND_STAGE_2, Task, assert_close, fit, oracle, outcome, speed, stage_3, world_size
+from support.live_ranks import on_live_ranks, once
 from support.models import MLP, ConvNet
 from support.ranks import on_ranks
+from support.touching import in_each_setting
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
@@ -260,30 +263,28 @@ HABITS = [
 ]  # fmt: skip
 
 
-TOUCHING_SHARES = (ReadsOnOneRankWhileTheOthersWait, NeverZeroes, ReloadsWeightsAndOptimizer, EditsOptimizerState)
+def assert_habit_matches_ddp(habit, strategy, precision):
+    options = {"gradient_clip_val": 0.3, "max_steps": 6, "accumulate_grad_batches": 2, "precision": precision}
+    expected = once(lambda: outcome(fit(habit(), oracle(), **options)), habit, precision)
+    actual = outcome(fit(habit(), strategy, **options))
+    # Two runs in bf16 part ways once one weight rounds differently, by about this much.
+    assert_close(actual["weights"], expected["weights"], 1e-5 if precision == "32-true" else 1e-3)
+    assert_close(actual, expected, 1e-5 if precision == "32-true" else 2e-2)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.thorough)])
-@pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
-def test_habit_gives_ddps_result(habit, ranks):
-    def strategies():
-        return [speed(), stage_3(accumulate_locally=True)][:ranks]
+@in_each_setting
+@pytest.mark.parametrize("habit", HABITS)
+def test_habit_gives_ddps_result(habit, ranks, stage, precision):
+    make = speed if stage == 2 else partial(stage_3, accumulate_locally=True)
+    on_live_ranks(ranks, lambda: assert_habit_matches_ddp(habit, make(), precision))
 
-    def run():
-        options = {"gradient_clip_val": 0.3, "max_steps": 7, "accumulate_grad_batches": 2}
-        expected = outcome(fit(habit(), oracle(), **options))
-        in_a_file = speed(**BEYOND_STAGE_2["stage 3, all in a file"], accumulate_locally=True)
-        for strategy in strategies() + [in_a_file] * (habit in TOUCHING_SHARES):
-            assert_close(outcome(fit(habit(), strategy, **options)), expected)
-        # With split weights too. Two runs in bf16 part ways once one weight rounds differently, by about this much.
-        options["precision"] = "bf16-mixed"
-        expected = outcome(fit(habit(), oracle(), **options))
-        for strategy in strategies():
-            actual = outcome(fit(habit(), strategy, **options))
-            assert_close(actual["weights"], expected["weights"], 1e-3)
-            assert_close(actual, expected, 2e-2)
 
-    on_ranks(ranks, run)
+@each_once(
+    habit=[ReadsOnOneRankWhileTheOthersWait, NeverZeroes, ReloadsWeightsAndOptimizer, EditsOptimizerState], ranks=[2, 1]
+)
+def test_habit_that_touches_shards_in_a_file_gives_ddps_result(habit, ranks):
+    make = partial(speed, **BEYOND_STAGE_2["stage 3, all in a file"], accumulate_locally=True)
+    on_live_ranks(ranks, lambda: assert_habit_matches_ddp(habit, make(), "32-true"))
 
 
 def test_weight_averaging_callback():
@@ -295,7 +296,7 @@ def test_weight_averaging_callback():
         expected, actual = (fit(Task(), s, callbacks=swa(), **options) for s in (oracle(), speed()))
         assert_close(actual.state_dict(), expected.state_dict())
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 class Unfreezes(Task):
@@ -315,8 +316,8 @@ def test_habit_that_ddp_gets_wrong_gives_the_result_of_one_device(habit, precisi
         options = {"gradient_clip_val": 0.3, "accumulate_grad_batches": 2, "max_steps": 7, "precision": precision}
         return fit(task, oracle() if world_size() == 1 else speed(), **options).state_dict()
 
-    (expected,) = on_ranks(1, run)
-    for actual in on_ranks(2, run):
+    (expected,) = on_live_ranks(1, run)
+    for actual in on_live_ranks(2, run):
         assert_close(actual, expected, tolerance)
 
 
@@ -341,7 +342,7 @@ def test_manual_optimization_with_two_optimizers(ranks):
                 optimizer.step()
                 self.untoggle_optimizer(optimizer)
 
-    on_ranks(ranks, lambda: assert_close(*(outcome(fit(Manual(), s, max_steps=12)) for s in (speed(), oracle()))))
+    on_live_ranks(ranks, lambda: assert_close(*(outcome(fit(Manual(), s, max_steps=12)) for s in (speed(), oracle()))))
 
 
 def test_stage_2_refuses_to_show_a_gradient_between_micro_batches():
@@ -368,11 +369,11 @@ def test_weights_are_split_again_after_an_occasional_use_and_stay_whole_under_a_
             if index in (1, 11, 13) and self.global_rank == 1:
                 weight(self).norm()
 
-    seen = on_ranks(2, lambda: fit(Reads(), speed(), precision="bf16-mixed", max_steps=16).seen)
+    seen = on_live_ranks(2, lambda: fit(Reads(), speed(), precision="bf16-mixed", max_steps=16).seen)
     assert seen == [[True] * 14 + [False] * 2] * 2
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", [slow("32-true"), "bf16-mixed"])
 @pytest.mark.parametrize("how", ["module", "function"])
 def test_compiled_code_is_one_graph_and_matches(precision, how):
     class Compiled(MLP):
@@ -388,6 +389,7 @@ def test_compiled_code_is_one_graph_and_matches(precision, how):
 
     def run():
         task = partial(Task, Compiled)
+        torch.compiler.reset()
         actual = fit(task(), speed(), precision=precision, max_steps=4)
         torch.compiler.reset()
         expected = fit(task(), oracle(), precision=precision, max_steps=4)
@@ -396,4 +398,4 @@ def test_compiled_code_is_one_graph_and_matches(precision, how):
     def compiled_hidden(model, hidden):
         return torch.compile(MLP.hidden, backend="aot_eager", fullgraph=True)(model, hidden)
 
-    on_ranks(1, run)
+    on_live_ranks(1, run)

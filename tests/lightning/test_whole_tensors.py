@@ -5,10 +5,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from support.cases import each_once, slow, slow_except
 from support.fitting import Task, assert_close, fit, outcome, speed
+from support.live_ranks import on_live_ranks, once
 from support.models import MLP, ConvNet, Irregular
 from support.optimizers import Orthogonal, adafactor, grouped, off_the_ties
-from support.ranks import on_ranks, rank
+from support.ranks import rank
 from support.saving import KINDS, SameBatches, assert_identical, strategy, trained, write
 
 from speed_strategy.zero.optim import tensorwise_step
@@ -49,16 +51,15 @@ class WithMuonOnSameBatches(WithMuon):
 
 
 @needs_muon
-def test_muon_matches_ddp_at_every_stage_and_each_matrix_has_one_rank():
+@pytest.mark.parametrize("setup", slow_except(SETUPS, "speed_stage_2", IN_A_FILE))
+def test_muon_matches_ddp_at_every_stage_and_each_matrix_has_one_rank(setup):
     def run():
-        expected = outcome(fit(WithMuon(), strategy("ddp"), max_steps=10))
-        for setup in SETUPS:
-            with patch.object(tensorwise_step, "_ROUND", 1000 if "3" in setup else 10_000):
-                task = fit(WithMuon(), strategy(setup), max_steps=10)
-            assert_close({setup: outcome(task)}, {setup: expected})
+        with patch.object(tensorwise_step, "_ROUND", 1000 if "3" in setup else 10_000):
+            task = fit(WithMuon(), strategy(setup), max_steps=10)
+        assert_close(outcome(task), once(lambda: outcome(fit(WithMuon(), strategy("ddp"), max_steps=10))))
         return task.kept, {name: param.numel() for name, param in task.named_parameters() if param.ndim == 2}
 
-    (first, sizes), (second, _) = on_ranks(2, run)
+    (first, sizes), (second, _) = on_live_ranks(2, run)
     assert (first | second, len(first) + len(second)) == (sizes, len(sizes))
     assert abs(sum(first.values()) - sum(second.values())) <= max(sizes.values())
 
@@ -73,7 +74,7 @@ def test_muon_steps_the_masters_of_split_weights():
             assert task.splits
             assert_close(trained(task), expected, 1e-6)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 @needs_muon
@@ -89,8 +90,8 @@ def test_muon_resumes_on_another_number_of_ranks(tmp_path):
             task = fit(WithMuonOnSameBatches(), strategy(setup), tmp_path / kind, max_steps=10)
             assert_close(trained(task), expected)
 
-    on_ranks(2, save)
-    on_ranks(1, resume)
+    on_live_ranks(2, save)
+    on_live_ranks(1, resume)
 
 
 class NothingEmpty(Irregular):
@@ -101,26 +102,22 @@ class NothingEmpty(Irregular):
         self.empty = torch.nn.Parameter(torch.ones(1, 1))
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("model", [NothingEmpty, ConvNet])
-def test_adafactor_matches_ddp_at_every_stage(model, ranks):
-    def run():
+@each_once(setup=SETUPS, model=[NothingEmpty, ConvNet])
+@pytest.mark.parametrize("ranks", [1, slow(2), 3])
+def test_adafactor_matches_ddp_at_every_stage(setup, ranks, model):
+    def train(setup):
         options = {"max_steps": 5, "gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
-        expected = outcome(fit(Task(model, adafactor), strategy("ddp"), **options))
-        for setup in SETUPS if ranks > 1 else ["speed", IN_A_FILE]:
-            task = fit(Task(model, adafactor), strategy(setup), **options)
-            assert_close({setup: outcome(task)}, {setup: expected})
+        return outcome(fit(Task(model, adafactor), strategy(setup), **options))
 
-    on_ranks(ranks, run)
+    on_live_ranks(ranks, lambda: assert_close(train(setup), once(lambda: train("ddp"), model)))
 
 
-@pytest.mark.thorough
 def test_each_group_of_ranks_has_its_own_keepers():
     def run():
         expected = outcome(fit(Task(MLP, adafactor), strategy("ddp"), max_steps=3))
         assert_close(outcome(fit(Task(MLP, adafactor), strategy("stage 3", shard_size=2), max_steps=3)), expected)
 
-    on_ranks(4, run)
+    on_live_ranks(4, run)
 
 
 @pytest.mark.parametrize("optimizer", [adafactor, grouped(Orthogonal)], ids=["Adafactor", "declared"])
@@ -139,8 +136,8 @@ def test_state_of_any_shape_resumes_on_another_number_of_ranks(optimizer, tmp_pa
             calls = [each.trainer.optimizers[0].param_groups[0].get("calls") for each in (resumed, expected)]
             assert calls[0] == calls[1]
 
-    on_ranks(3, save)
-    on_ranks(2, resume)
+    on_live_ranks(3, save)
+    on_live_ranks(2, resume)
 
 
 def test_state_may_be_read_on_one_rank_and_stay_sharded_after_the_fit():
@@ -157,7 +154,7 @@ def test_state_may_be_read_on_one_rank_and_stay_sharded_after_the_fit():
         assert_close(task.seen, expected.seen)
         assert_close(torch.load("after")["optimizer_states"][0]["state"], trained(expected)["state"][0])
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_stopping_changes_no_bit_of_a_master():
@@ -166,7 +163,7 @@ def test_stopping_changes_no_bit_of_a_master():
         expected = trained(write("saved", task(), strategy(IN_A_FILE, **KINDS["background"]), **options))
         assert_identical(trained(fit(task(), strategy(IN_A_FILE), "saved", max_steps=4, **options)), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_what_cannot_work_is_refused_with_the_way_out(tmp_path):

@@ -35,6 +35,8 @@ BEYOND_STAGE_2 = {
     "stage 2, state in a file": _OFFLOADED,
     "stage 3, all in a file": _SHARDED | _OFFLOADED | {"offload_parameters": True},
 }
+# Names for `support.saving.strategy`.
+EVERY_STAGE = [*STAGES, "stage 3"]
 
 
 def adamw(model):

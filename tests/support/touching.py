@@ -13,12 +13,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 
+import pytest
 import safetensors.torch
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from support import weaving
+from support.cases import slow
 from support.fitting import Task, adamw, assert_close, fit, oracle, outcome, speed, stage_3
 from support.models import MLP
 from support.ranks import rank
@@ -26,6 +28,15 @@ from support.ranks import rank
 # The second and third are within the forward pass.
 EVENTS = ("start", "forward", "loss", "gradients", "end")
 STEPS = 4
+# By default a habit meets 16-bit weights, sharded gradients and state, and sharded weights, each once.
+in_each_setting = pytest.mark.parametrize(
+    ("ranks", "stage", "precision"),
+    [
+        (1, 2, "bf16-mixed"), (2, 2, "32-true"), (2, 3, "32-true"),
+        slow(1, 2, "32-true"), slow(1, 3, "32-true"), slow(1, 3, "bf16-mixed"),
+        slow(2, 2, "bf16-mixed"), slow(2, 3, "bf16-mixed"),
+    ],
+)  # fmt: skip
 
 
 @dataclass
@@ -128,10 +139,12 @@ def under_fabric(habit, stage, precision, **options):
     return {"weights": weights, "optimizers": state, "seen": run.seen}
 
 
-def assert_habit_matches_ddp(habit, train=under_trainer, precisions=("32-true", "bf16-mixed"), **options):
+def assert_habit_matches_ddp(
+    habit, train=under_trainer, precisions=("32-true", "bf16-mixed"), stages=(2, 3), **options
+):
     for precision in precisions:
         expected = train(habit, None, precision, **options)
-        for stage in 2, 3:
+        for stage in stages:
             try:
                 actual = train(habit, stage, precision, **options)
                 # Two runs in bf16 part ways once one weight rounds differently, by about this much.
