@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from support.fitting import adamw, assert_close, oracle
+from support.live_ranks import on_live_ranks
 from support.models import MLP, ConvNet
 from support.ranks import on_ranks, rank
 from support.weaving import launched, set_up, speed, state_of, train
@@ -38,7 +39,7 @@ def test_resuming_changes_no_bit(mode, options, tmp_path):
         run(2, target=tmp_path / "saved")
         assert_close(run(4, source=tmp_path / "saved"), run(4), 0)
 
-    on_ranks(2, check)
+    on_live_ranks(2, check)
     assert (tmp_path / "saved").is_dir() == bool(options)
 
 
@@ -56,24 +57,31 @@ def test_checkpoints_move_between_ddp_stages_and_world_sizes(tmp_path):
         assert_close(run(oracle(), 3), saved)
         return saved
 
-    saved = on_ranks(2, on_two)[0]
-    assert_close(on_ranks(1, lambda: trained(launched(speed()), 3, tmp_path / "folder", kind=ConvNet))[0], saved, 0)
+    saved = on_live_ranks(2, on_two)[0]
+    assert_close(
+        on_live_ranks(1, lambda: trained(launched(speed()), 3, tmp_path / "folder", kind=ConvNet))[0], saved, 0
+    )
     assert type(torch.load(tmp_path / "single", weights_only=True)["model"]["layers.0.weight"]) is torch.Tensor
 
 
-def test_other_optimizers_match_ddp_and_resume(tmp_path):
-    def muon(model):
-        return getattr(torch.optim, "Muon", torch.optim.Adafactor)(p for p in model.parameters() if p.ndim == 2)
+OPTIMIZERS = {
+    "Muon": lambda m: getattr(torch.optim, "Muon", torch.optim.Adafactor)(p for p in m.parameters() if p.ndim == 2),
+    "LAMB": lambda m: FusedLAMB(m.parameters(), eps=1e-4),
+    "8-bit AdamW": lambda m: FusedAdamW8bit(m.parameters()),
+}
 
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_other_optimizers_match_ddp_and_resume(name, tmp_path):
     def check():
-        for make in muon, lambda m: FusedLAMB(m.parameters(), eps=1e-4), lambda m: FusedAdamW8bit(m.parameters()):
-            expected = trained(launched(oracle()), 3, make_optimizer=make)
-            trained(launched(speed()), 1, None, tmp_path / "single", MLP, make)
-            in_a_file = speed("stage 3, all in a file", **SHARDED)
-            trained(launched(in_a_file), 2, tmp_path / "single", tmp_path / "folder", MLP, make)
-            assert_close(trained(launched(speed("stage 3")), 3, tmp_path / "folder", None, MLP, make), expected)
+        make = OPTIMIZERS[name]
+        expected = trained(launched(oracle()), 3, make_optimizer=make)
+        trained(launched(speed()), 1, None, tmp_path / "single", MLP, make)
+        in_a_file = speed("stage 3, all in a file", **SHARDED)
+        trained(launched(in_a_file), 2, tmp_path / "single", tmp_path / "folder", MLP, make)
+        assert_close(trained(launched(speed("stage 3")), 3, tmp_path / "folder", None, MLP, make), expected)
 
-    on_ranks(2, check)
+    on_live_ranks(2, check)
 
 
 def test_several_models_filters_and_raw_weights(tmp_path):

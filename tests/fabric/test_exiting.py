@@ -37,7 +37,6 @@ def assert_whole(path):
     assert all(value.isfinite().all() for value in torch.load(path).values())
 
 
-@pytest.mark.thorough
 def test_script_exits_cleanly_after_one_rank_has_read_the_weights(tmp_path):
     status, output = launch(tmp_path / "weights", "popen", "late")
     assert status == 0 and "Traceback" not in output and "terminate" not in output, output

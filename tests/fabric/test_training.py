@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
+from support.cases import each_once
 from support.fitting import Task, adamw, assert_close
+from support.live_ranks import on_live_ranks
 from support.models import MLP, ConvNet, Irregular, Llama, Recomputed
 from support.ranks import on_ranks, rank
-from support.weaving import MODES, assert_matches_ddp, batch, launched, set_up, speed, state_of, train
+from support.weaving import MAIN_MODES, MODES, assert_matches_ddp, batch, launched, set_up, speed, state_of, train
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -49,20 +51,28 @@ def test_what_cannot_work_is_refused_before_any_rank_starts():
         Fabric(strategy=speed(param_dtype="bf16"), accelerator="cpu")
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_accumulating_and_clipping_match_ddp_in_every_mode(ranks):
-    on_ranks(ranks, lambda: assert_matches_ddp(plain(micro_batches=2, clip={"max_norm": 0.3}), MODES))
+@each_once(mode=MODES, ranks=[3, 2])
+def test_accumulating_and_clipping_match_ddp_in_every_mode(mode, ranks):
+    on_live_ranks(ranks, lambda: assert_matches_ddp(plain(micro_batches=2, clip={"max_norm": 0.3}), [mode]))
 
 
-def test_other_models_and_kinds_of_clipping_match_ddp():
-    def check():
-        assert_matches_ddp(plain(Irregular, clip={"clip_val": 0.05}))
-        assert_matches_ddp(plain(ConvNet, sgd, micro_batches=2, clip={"max_norm": 0.5, "norm_type": 1}))
-
-    on_ranks(2, check)
+@pytest.mark.parametrize("mode", MODES)
+def test_accumulating_and_clipping_on_one_device_match_in_every_mode(mode):
+    on_live_ranks(1, lambda: assert_matches_ddp(plain(micro_batches=2, clip={"max_norm": 0.3}), [mode]))
 
 
-@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "script",
+    [
+        plain(Irregular, clip={"clip_val": 0.05}),
+        plain(ConvNet, sgd, micro_batches=2, clip={"max_norm": 0.5, "norm_type": 1}),
+    ],
+    ids=["by value", "by the 1-norm"],
+)
+def test_other_models_and_kinds_of_clipping_match_ddp(script):
+    on_live_ranks(2, lambda: assert_matches_ddp(script))
+
+
 def test_fused_model_matches_ddp_and_computes_no_logits():
     def script(fabric):
         model, optimizer = set_up(fabric, lambda: Llama().llama)
@@ -80,11 +90,12 @@ def test_fused_model_matches_ddp_and_computes_no_logits():
         assert_matches_ddp(script)
         assert_matches_ddp(script, ["speed"], 2e-2, lambda: {"precision": "bf16-mixed"})
 
-    on_ranks(2, check)
+    on_live_ranks(2, check)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_precisions_match_ddp(ranks):
+@pytest.mark.parametrize("precision", ["64-true", "bf16-true", "bf16-mixed", "16-mixed"])
+def test_precisions_match_ddp(precision, ranks):
     def adam(model):
         return torch.optim.Adam(model.parameters(), eps=1e-2)
 
@@ -102,64 +113,74 @@ def test_precisions_match_ddp(ranks):
         seen += train(fabric, model, optimizer, range(4, 8), clip={"max_norm": 0.3, "error_if_nonfinite": False})
         return seen, state_of(model), fabric.strategy.precision.state_dict()
 
-    def fp16():
+    def options():
+        if precision != "16-mixed":
+            return {"precision": precision}
         return {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2**18))}
 
-    def check():
-        assert_matches_ddp(plain(), options=lambda: {"precision": "64-true"})
-        assert_matches_ddp(plain(MLP, sgd), tolerance=3e-2, options=lambda: {"precision": "bf16-true"})
-        assert_matches_ddp(split, tolerance=2e-3, options=lambda: {"precision": "bf16-mixed"})
-        assert_matches_ddp(scaled, tolerance=2e-3, options=fp16)
+    script, tolerance = {
+        "64-true": (plain(), 1e-5),
+        "bf16-true": (plain(MLP, sgd), 3e-2),
+        "bf16-mixed": (split, 2e-3),
+        "16-mixed": (scaled, 2e-3),
+    }[precision]
+    on_live_ranks(ranks, lambda: assert_matches_ddp(script, tolerance=tolerance, options=options))
 
-    on_ranks(ranks, check)
 
-
-def test_separate_setup_plain_backward_and_a_scheduler_match_ddp():
-    def script(fabric):
-        with fabric.init_module():
-            model = MLP()
-        model = fabric.setup_module(model)
-        with torch.no_grad():
-            seen = [model(*batch(model, 9))]
-        optimizer = fabric.setup_optimizers(adamw(model))
-        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
-        for step in range(4):
-            model(*batch(model, step)).backward()
-            seen.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3))
-            optimizer.step()
-            optimizer.zero_grad()
-            scheduler.step()
-        return seen, state_of(model, optimizer)
-
-    def optimizer_comes_after_forward(fabric):
-        model = fabric.setup(MLP())
-        loss = model(*batch(model, 0))
-        optimizer = fabric.setup_optimizers(adamw(model))
-        fabric.backward(loss)
+def separate_setup_with_a_scheduler(fabric):
+    with fabric.init_module():
+        model = MLP()
+    model = fabric.setup_module(model)
+    with torch.no_grad():
+        seen = [model(*batch(model, 9))]
+    optimizer = fabric.setup_optimizers(adamw(model))
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    for step in range(4):
+        model(*batch(model, step)).backward()
+        seen.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3))
         optimizer.step()
-        return state_of(model)
+        optimizer.zero_grad()
+        scheduler.step()
+    return seen, state_of(model, optimizer)
 
-    def optimizer_is_not_set_up(fabric):
-        model = fabric.setup(MLP())
-        return train(fabric, model, adamw(model)), state_of(model)
 
-    def lightning_module(fabric):
-        class Module(Task):
-            def training_step(self, index):
-                return {"loss": self.model(*self.model.batch(torch.Generator().manual_seed(index + 9 * rank())))}
+def optimizer_comes_after_forward(fabric):
+    model = fabric.setup(MLP())
+    loss = model(*batch(model, 0))
+    optimizer = fabric.setup_optimizers(adamw(model))
+    fabric.backward(loss)
+    optimizer.step()
+    return state_of(model)
 
-        model, optimizer = set_up(fabric, Module)
-        for step in range(2):
-            fabric.backward(model.training_step(step)["loss"])
-            optimizer.step()
-        return state_of(model)
 
-    def check():
-        for each in (script, optimizer_is_not_set_up, lightning_module):
-            assert_matches_ddp(each)
-        assert_matches_ddp(optimizer_comes_after_forward, ["speed"])
+def optimizer_is_not_set_up(fabric):
+    model = fabric.setup(MLP())
+    return train(fabric, model, adamw(model)), state_of(model)
 
-    on_ranks(2, check)
+
+def lightning_module(fabric):
+    class Module(Task):
+        def training_step(self, index):
+            return {"loss": self.model(*self.model.batch(torch.Generator().manual_seed(index + 9 * rank())))}
+
+    model, optimizer = set_up(fabric, Module)
+    for step in range(2):
+        fabric.backward(model.training_step(step)["loss"])
+        optimizer.step()
+    return state_of(model)
+
+
+@pytest.mark.parametrize(
+    ("script", "modes"),
+    [
+        (separate_setup_with_a_scheduler, MAIN_MODES),
+        (optimizer_is_not_set_up, MAIN_MODES),
+        (lightning_module, MAIN_MODES),
+        (optimizer_comes_after_forward, ["speed"]),
+    ],
+)
+def test_other_ways_to_set_up_and_to_call_backward_match_ddp(script, modes):
+    on_live_ranks(2, lambda: assert_matches_ddp(script, modes))
 
 
 def network(inputs, outputs):
@@ -204,13 +225,15 @@ def one_optimizer_for_two_models(fabric):
     return state_of(encoder, decoder, both), temperature
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_several_models_match_ddp(ranks):
-    modes = ("speed", "stage 3, all in a file")[:ranks]
-    on_ranks(ranks, lambda: [assert_matches_ddp(script, modes) for script in (gan, one_optimizer_for_two_models)])
+@pytest.mark.parametrize(("ranks", "mode"), [(1, "speed"), (2, "speed"), (2, "stage 3, all in a file")])
+@pytest.mark.parametrize("script", [gan, one_optimizer_for_two_models])
+def test_several_models_match_ddp(script, ranks, mode):
+    on_live_ranks(ranks, lambda: assert_matches_ddp(script, [mode]))
 
 
-def test_passes_that_ddp_cannot_follow_give_the_mean_gradient():
+@pytest.mark.parametrize("mode", MAIN_MODES)
+@pytest.mark.parametrize("penalised", [True, False], ids=["penalty", "recomputed"])
+def test_passes_that_ddp_cannot_follow_give_the_mean_gradient(penalised, mode):
     def penalty(model):
         """Its backward pass doesn't come through the model's output."""
         inputs = noise(0, 5).requires_grad_()
@@ -223,23 +246,22 @@ def test_passes_that_ddp_cannot_follow_give_the_mean_gradient():
         raise MemoryError
 
     def check():
-        for mode in ("speed", "stage 3"):
-            for kind, loss_of in ((lambda: network(5, 1), penalty), (Recomputed, recomputed)):
-                fabric = launched(speed(mode))
-                model, optimizer = set_up(fabric, kind)
-                twin = copy.deepcopy(model.module)
-                if loss_of is penalty:
-                    (output := model(noise(0, 5))).register_hook(fail)
-                    with pytest.raises(MemoryError):
-                        output.sum().backward()
-                    optimizer.zero_grad()
-                loss_of(model).backward()
-                loss_of(twin).backward()
-                for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
-                    assert_close(ours.grad, theirs.grad if theirs.grad is None else fabric.all_reduce(theirs.grad))
-                fabric.strategy.teardown()
+        kind, loss_of = (lambda: network(5, 1), penalty) if penalised else (Recomputed, recomputed)
+        fabric = launched(speed(mode))
+        model, optimizer = set_up(fabric, kind)
+        twin = copy.deepcopy(model.module)
+        if penalised:
+            (output := model(noise(0, 5))).register_hook(fail)
+            with pytest.raises(MemoryError):
+                output.sum().backward()
+            optimizer.zero_grad()
+        loss_of(model).backward()
+        loss_of(twin).backward()
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            assert_close(ours.grad, theirs.grad if theirs.grad is None else fabric.all_reduce(theirs.grad))
+        fabric.strategy.teardown()
 
-    on_ranks(2, check)
+    on_live_ranks(2, check)
 
 
 def test_no_backward_sync_keeps_gradients_local():
@@ -249,7 +271,7 @@ def test_no_backward_sync_keeps_gradients_local():
             fabric.backward(model(*batch(model, 0)))
         return [param.grad.clone() for param in model.parameters()]
 
-    on_ranks(2, lambda: assert_matches_ddp(script, ["speed"]))
+    on_live_ranks(2, lambda: assert_matches_ddp(script, ["speed"]))
 
 
 def test_one_rank_may_evaluate_copy_and_take_gradients_alone():
@@ -263,7 +285,7 @@ def test_one_rank_may_evaluate_copy_and_take_gradients_alone():
                 seen += [copy.deepcopy(model.module)(inputs, targets), copy.deepcopy(state_of(optimizer))]
         return seen, train(fabric, model, optimizer, range(2, 4)), state_of(model)
 
-    on_ranks(2, lambda: assert_matches_ddp(script))
+    on_live_ranks(2, lambda: assert_matches_ddp(script))
 
 
 def test_models_are_sharded_until_dropped_or_torn_down():
@@ -303,7 +325,6 @@ def test_one_device_behaves_as_strategy_auto():
     on_ranks(1, check)
 
 
-@pytest.mark.thorough
 def test_compiled_model_matches_ddp():
     def script(fabric):
         graphs = []
@@ -314,4 +335,4 @@ def test_compiled_model_matches_ddp():
         assert len(graphs) == 1
         return seen, state_of(model)
 
-    on_ranks(2, lambda: assert_matches_ddp(script))
+    on_live_ranks(2, lambda: assert_matches_ddp(script))

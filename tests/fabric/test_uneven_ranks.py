@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.fabric.plugins import MixedPrecision
 from support.fitting import adamw, assert_close, oracle
+from support.live_ranks import on_live_ranks
 from support.models import MLP, ConvNet
 from support.optimizers import unknown
 from support.ranks import on_ranks, rank
@@ -36,24 +37,36 @@ def skipping(fabric, kind, make_optimizer, clip, closure, local):
     return state_of(model, optimizer)
 
 
-def test_a_rank_that_leaves_out_backward_contributes_zero():
-    def fp16():
-        return {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2**8))}
+def fp16():
+    return {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2**8))}
 
-    def sgd(model):
-        return torch.optim.SGD(model.parameters(), 0.01, 0.9)
 
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.01, 0.9)
+
+
+@pytest.mark.parametrize(
+    ("mode", "options", "tolerance", "case"),
+    [
+        ("speed", dict, 1e-5, (ConvNet, adamw, {"max_norm": 0.3}, False, True)),
+        ("stage 3", dict, 1e-5, (ConvNet, adamw, {"clip_val": 0.05}, False, False)),
+        ("stage 3, kept", dict, 1e-5, (MLP, adamw, None, True, True)),
+        ("speed", dict, 1e-5, (MLP, unknown, {"max_norm": 0.3, "norm_type": 1}, False, True)),
+        ("speed", fp16, 2e-3, (MLP, sgd, None, False, True)),
+    ],
+    ids=["local sums", "stage 3", "closure", "replicated optimizer", "loss scale"],
+)
+def test_a_rank_that_leaves_out_backward_contributes_zero(mode, options, tolerance, case):
     def check():
-        for mode, options, tolerance, *case in (
-            ("speed", dict, 1e-5, ConvNet, adamw, {"max_norm": 0.3}, False, True),
-            ("stage 3", dict, 1e-5, ConvNet, adamw, {"clip_val": 0.05}, False, False),
-            ("stage 3, kept", dict, 1e-5, MLP, adamw, None, True, True),
-            ("speed", dict, 1e-5, MLP, unknown, {"max_norm": 0.3, "norm_type": 1}, False, True),
-            ("speed", fp16, 2e-3, MLP, sgd, None, False, True),
-        ):
-            expected = skipping(launched(oracle(), **options()), *case)
-            assert_close(skipping(fabric := launched(speed(mode), **options()), *case), expected, tolerance)
-            fabric.strategy.teardown()
+        expected = skipping(launched(oracle(), **options()), *case)
+        assert_close(skipping(fabric := launched(speed(mode), **options()), *case), expected, tolerance)
+        fabric.strategy.teardown()
+
+    on_live_ranks(2, check, timeout=90)
+
+
+def test_stage_3_refuses_a_pass_that_only_some_ranks_keep_local():
+    def check():
         with pytest.raises(RuntimeError, match="accumulate_locally=True"):
             model, _ = set_up(fabric := launched(speed("stage 3")))
             with fabric.no_backward_sync(model, enabled=rank() == 0):

@@ -6,6 +6,7 @@ import pydoc_data.topics
 import pytest
 import torch
 import transformers
+from support.cases import slow_except
 from support.families import assert_close, build, gradients, padded_batch, train_once, twins
 
 from speed_strategy import fuse
@@ -38,7 +39,7 @@ def test_loss_logits_gradients_and_random_stream_are_kept(family, expected_calls
     assert calls == expected_calls
 
 
-@pytest.mark.parametrize("family", NAMED)
+@pytest.mark.parametrize("family", slow_except(NAMED, "llama", "qwen3", "gpt2", "bert"))
 @pytest.mark.parametrize("precision", ["bf16-mixed", "fp16-mixed", "bf16-true"])
 def test_sixteen_bit_gradients_are_as_near_to_fp32_as_torchs(family, precision):
     exact, batch = build(family).eval(), padded_batch()
@@ -137,7 +138,7 @@ def test_autocast_keeps_fewer_bytes_for_backward():
     assert saved_bytes(fused) < 0.75 * saved_bytes(plain)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_pretrained_gpt2_keeps_its_loss_on_real_text(calls):
     name = "distilbert/distilgpt2"
     try:

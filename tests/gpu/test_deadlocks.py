@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from gpu.simulator import probes
 from lightning.pytorch.utilities import grad_norm
+from support.cases import slow
 from support.fitting import CatchesFailures, Task, assert_close, fit, oracle, outcome, speed, stage_3
 from support.gpus import accelerator, needs_simulator, on_gpus
 from support.models import MLP
@@ -66,7 +67,7 @@ def test_one_backward_pass_is_slow():
     on_gpus("nccl", lambda: assert_follows_ddp(Slow, stage_3(), speed(), max_steps=5, gradient_clip_val=0.5))
 
 
-@pytest.mark.parametrize("collective", ["all_reduce", "barrier"])
+@pytest.mark.parametrize("collective", ["all_reduce", slow("barrier")])
 def test_one_rank_reads_while_the_other_is_in_the_users_collective(collective):
     class ReadsAlone(Task):
         def read(self, gradients):

@@ -1,20 +1,14 @@
 """SPEED_DRAWS=1000 runs more of these than CI does."""
 
-import os
-
 import pytest
+from support.cases import draws
 from support.drawing import check_draw
-from support.gpus import accelerator, on_gpus
+from support.gpus import accelerator, on_live_gpus
 
 pytestmark = pytest.mark.gpu
 
-AT_ONCE = 10
 
-
-@pytest.mark.parametrize("first", range(0, int(os.environ.get("SPEED_DRAWS", AT_ONCE)), AT_ONCE))
-def test_drawn_model_and_settings_match_ddp(first):
-    def run():
-        for seed in range(first, first + AT_ONCE):
-            check_draw(seed, accelerator=accelerator())
-
-    on_gpus(("nccl", "nccl", "one", "nccl", "gloo")[first // AT_ONCE % 5], run)
+@pytest.mark.parametrize("seed", draws(10, every=3))
+def test_drawn_model_and_settings_match_ddp(seed):
+    layout = ("nccl", "nccl", "one", "nccl", "gloo")[seed // 10 % 5]
+    on_live_gpus(layout, lambda: check_draw(seed, accelerator=accelerator()))

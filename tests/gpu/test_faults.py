@@ -7,8 +7,9 @@ from unittest import mock
 import pytest
 import torch
 from support import weaving
+from support.cases import slow
 from support.fitting import Task, assert_close, fit, oracle, speed
-from support.gpus import accelerator, gpu_index, on_gpus
+from support.gpus import accelerator, gpu_index, on_gpus, on_live_gpus
 from support.models import MLP
 from support.ranks import rank
 from torch import nn, optim
@@ -88,7 +89,7 @@ def assert_all_same(actual, expected, case):
 
 
 @pytest.mark.parametrize(
-    ("layout", "name"), [*(("one", name) for name in OPTIMIZERS), ("nccl", "capturable"), ("nccl", "replicated")]
+    ("layout", "name"), [*(("one", name) for name in OPTIMIZERS), ("nccl", "capturable"), slow("nccl", "replicated")]
 )
 def test_a_second_fit_and_a_resumed_one_go_on_with_the_optimizers_state(layout, name, tmp_path):
     def script(make_strategy):
@@ -105,7 +106,7 @@ def test_a_second_fit_and_a_resumed_one_go_on_with_the_optimizers_state(layout, 
         for mode in modes_for(name):
             assert_all_same(script(partial(speed, **mode)), expected, mode)
 
-    on_gpus(layout, run)
+    on_live_gpus(layout, run)
 
 
 def test_offload_leaves_the_users_options_in_place_when_a_step_fails():
@@ -119,7 +120,8 @@ def test_offload_leaves_the_users_options_in_place_when_a_step_fails():
     on_gpus("one", run)
 
 
-def test_fabric_goes_on_with_the_optimizers_state(tmp_path):
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_fabric_goes_on_with_the_optimizers_state(name, tmp_path):
     def train(fabric, model, optimizer, *steps):
         for step in steps:
             fabric.backward(model(*fabric.to_device(weaving.batch(model, step))))
@@ -143,15 +145,15 @@ def test_fabric_goes_on_with_the_optimizers_state(tmp_path):
         return outcome(model, optimizer)
 
     def run():
-        for name in OPTIMIZERS:
-            expected = script(oracle(), name)
-            for mode in modes_for(name):
-                assert_same(script(weaving.speed(**mode), name), expected, f"{name}, {mode}")
+        expected = script(oracle(), name)
+        for mode in modes_for(name):
+            assert_same(script(weaving.speed(**mode), name), expected, mode)
 
-    on_gpus("one", run)
+    on_live_gpus("one", run)
 
 
-def test_composer_goes_on_with_the_optimizers_state(tmp_path):
+@pytest.mark.parametrize("name", ["capturable", "replicated"])
+def test_composer_goes_on_with_the_optimizers_state(name, tmp_path):
     pytest.importorskip("composer.devices")
 
     def run():
@@ -179,10 +181,9 @@ def test_composer_goes_on_with_the_optimizers_state(tmp_path):
             resumed.fit(duration="1ba")
             yield outcome(resumed.state.model, resumed.state.optimizers[0])
 
-        for name in ("capturable", "replicated"):
-            expected = list(script(name, list))
-            for mode in modes_for(name):
-                assert_all_same(script(name, lambda mode=mode: [composing.speed(**mode)]), expected, f"{name}, {mode}")
+        expected = list(script(name, list))
+        for mode in modes_for(name):
+            assert_all_same(script(name, lambda mode=mode: [composing.speed(**mode)]), expected, mode)
 
     on_gpus("one", run)
 

@@ -10,7 +10,7 @@ from support.gpus import needs_gpu, on_gpus
 
 from speed_strategy.cli.main import main
 
-pytestmark = [pytest.mark.gpu, needs_gpu, pytest.mark.thorough]
+pytestmark = [pytest.mark.gpu, needs_gpu]
 
 
 def test_adapters_follow_ddp_on_the_cpu(tmp_path, monkeypatch):

@@ -3,11 +3,12 @@
 import pytest
 import torch
 from support import weaving
+from support.cases import slow
 from support.fitting import Task, assert_close, fit, outcome, speed
 from support.fp8 import Gated, small_layers_in_fp8
-from support.gpus import MODES, accelerator, on_gpus
+from support.gpus import MODES, accelerator, on_live_gpus
 
-pytestmark = [pytest.mark.gpu, pytest.mark.thorough]
+pytestmark = pytest.mark.gpu
 
 STEPS = 6
 
@@ -23,7 +24,7 @@ def assert_tracks(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0.03, atol=0)
 
 
-@pytest.mark.parametrize("layout", ["one", "nccl"])
+@pytest.mark.parametrize("layout", [slow("one"), "nccl"])
 def test_losses_track_16_bits_and_no_mode_changes_a_bit(layout):
     def losses(**options):
         return fit_on_gpu(Task(Gated), options, accumulate_grad_batches=2, max_steps=3).losses
@@ -36,7 +37,7 @@ def test_losses_track_16_bits_and_no_mode_changes_a_bit(layout):
             assert losses(fp8=True, **MODES["stage 3"]) == expected
             assert losses(fp8=True, **MODES["stage 3, all on the host"], activation_checkpointing=True) == expected
 
-    on_gpus(layout, run)
+    on_live_gpus(layout, run)
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
@@ -46,7 +47,7 @@ def test_other_precisions_track_16_bits(precision):
             tasks = (fit_on_gpu(Task(Gated), {"fp8": fp8}, precision=precision, max_steps=3) for fp8 in (True, False))
             assert_tracks(*(task.losses for task in tasks))
 
-    on_gpus("one", run)
+    on_live_gpus("one", run)
 
 
 @pytest.mark.parametrize(("layout", "mode"), [("one", "speed"), ("nccl", "stage 3")])
@@ -68,7 +69,7 @@ def test_weights_stay_in_16_bits_and_stage_3_keeps_no_copy(layout, mode):
         assert task.seen == ["ShardedParameter" if mode == "stage 3" else "SplitParameter"] * 2
         assert shapes and ((32, 48) in shapes) == (mode != "stage 3")
 
-    on_gpus(layout, run)
+    on_live_gpus(layout, run)
 
 
 def test_a_step_with_an_infinite_activation_is_skipped():
@@ -86,7 +87,7 @@ def test_a_step_with_an_infinite_activation_is_skipped():
         assert torch.tensor(task.losses).isfinite().tolist() == [True, False, True, True]
         assert task.seen[0] != task.seen[1] == task.seen[2] != task.seen[3]
 
-    on_gpus("one", run)
+    on_live_gpus("one", run)
 
 
 def test_cuda_graphs_change_no_bit():
@@ -107,7 +108,7 @@ def test_cuda_graphs_change_no_bit():
         assert graphed.replays == STEPS - 2
         assert_close(outcome(graphed), outcome(eager), 0)
 
-    on_gpus("one", run)
+    on_live_gpus("one", run)
 
 
 def test_resuming_changes_no_bit(tmp_path):
@@ -119,7 +120,7 @@ def test_resuming_changes_no_bit(tmp_path):
         assert resumed["weights"].keys() == Task(Gated).state_dict().keys()
         assert_close(resumed, whole | {"losses": whole["losses"][3:]}, 0)
 
-    on_gpus("one", run)
+    on_live_gpus("one", run)
 
 
 def test_fabric_tracks_16_bits():
@@ -134,4 +135,4 @@ def test_fabric_tracks_16_bits():
             assert_tracks(losses(fp8=True), losses())
         assert len(products) == 14 * 4
 
-    on_gpus("one", run)
+    on_live_gpus("one", run)

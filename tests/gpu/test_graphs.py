@@ -26,9 +26,10 @@ import pytest
 import tokenizers
 import torch
 import yaml
+from support.cases import each_once, slow
 from support.families import build
 from support.fitting import Task, assert_close, fit, outcome, speed, stage_3
-from support.gpus import accelerator, on_gpus
+from support.gpus import accelerator, on_gpus, on_live_gpus
 from support.models import MLP, Llama
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -40,7 +41,7 @@ from speed_strategy.zero.graphs import block as graphs
 from speed_strategy.zero.graphs.calls import NotCapturable
 from speed_strategy.zero.graphs.snapshot import Snapshot
 
-pytestmark = [pytest.mark.gpu, pytest.mark.thorough]
+pytestmark = pytest.mark.gpu
 
 STEPS = 6
 GAIN = 1.0
@@ -100,13 +101,13 @@ def compare(make_task, strategy=speed, tolerance=1e-5, **options):
     [
         ("one", Blocks, "32-true", 1),
         ("one", Blocks, "16-mixed", 2),
-        ("one", Llama, "bf16-mixed", 2),
+        slow("one", Llama, "bf16-mixed", 2),
         ("nccl", Llama, "bf16-mixed", 1),
     ],
 )
 def test_blocks_are_replayed_from_their_third_call_to_the_same_result(layout, model, precision, micro_batches):
     options = {"precision": precision, "accumulate_grad_batches": micro_batches}
-    for replays, said in on_gpus(layout, lambda: compare(lambda: Counted(model), **options)):
+    for replays, said in on_live_gpus(layout, lambda: compare(lambda: Counted(model), **options)):
         assert (replays, said) == (2 * (STEPS * micro_batches - 2), "")
 
 
@@ -125,44 +126,53 @@ def hook(block, hidden):
     return hidden
 
 
-def test_forward_that_a_replay_would_not_repeat_runs_eagerly(tmp_path):
-    file = str(tmp_path / "gain")
-    Path(file).write_text("0.5")
+def not_repeatable():
+    """Additions to a forward pass, each with the reason that a replay is refused. They are made on the rank."""
+    file, sparse, clock = "gain", torch.eye(8).to_sparse(), ctypes.CDLL(None).clock
+    ticks, on_host, now = itertools.cycle([1, 2, 3]), torch.ones(()), partial(time.time)
+    return [
+        (lambda _, hidden: hidden * 2 if hidden.sum() > 0 else hidden, "waits for the GPU"),
+        (lambda _, hidden: hidden + hidden[hidden > 0].mean(), "waits for the GPU"),
+        (lambda _, hidden: hidden * 2 if random.random() < 0.5 else hidden, "random numbers on the host"),
+        (lambda _, hidden: hidden * 2 if np.random.rand() < 0.5 else hidden, "random numbers on the host"),
+        (lambda _, hidden: hidden * 2 if torch.rand(()) < 0.5 else hidden, "on the host"),
+        (lambda _, hidden: hidden * next(ticks), "when ticks changes"),
+        (lambda _, hidden: hidden.clamp(max=1e6 + id(hidden)), "other numbers"),
+        (lambda _, hidden: hidden * 2 if torch.cuda.memory_stats() else hidden, "memory.memory_stats"),
+        (lambda _, hidden: hidden * 2 if torch.initial_seed() else hidden, "calls torch.random.initial_seed"),
+        (lambda _, hidden: hidden * 2 if np.geterr() else hidden, "geterr"),
+        (lambda _, hidden: hidden * 2 if gc.get_threshold() else hidden, "calls gc.get_threshold"),
+        (lambda _, hidden: hidden * 2 if dict(os.environ.items()) else hidden, "all environment variables"),
+        (lambda _, hidden: hidden * 2 if clock() < 0 else hidden, "when clock changes"),
+        (lambda _, hidden: hidden * 2 if yaml._yaml.get_version() else hidden, "when get_version changes"),
+        (lambda _, hidden: hidden * 2 if time.time() < 0 else hidden, "calls time.time"),
+        (lambda _, hidden: hidden * 2 if now() < 0 else hidden, "calls time.time"),
+        (lambda _, hidden: hidden * 2 if datetime.now().year < 0 else hidden, "calls datetime.datetime.now"),
+        (lambda _, hidden: hidden * 2 if os.path.exists(file) else hidden, "calls genericpath.exists"),
+        (lambda _, hidden: hidden * float(Path(file).read_text()), "which a replay would leave out"),
+        (lambda _, hidden: hidden * 2 if markupsafe.escape("<") else hidden, "calls markupsafe"),
+        (lambda _, hidden: hidden * on_host.tolist(), "reads a tensor on the host"),
+        (lambda _, hidden: hidden if sparse.is_sparse else None, "sparse tensor"),
+        (count_calls, "changes an attribute of self"),
+        (keep, "changes self.kept"),
+        (hook, "hook on a tensor"),
+    ]
 
+
+NOT_REPEATABLE = 25
+
+
+@pytest.mark.parametrize("case", range(NOT_REPEATABLE))
+def test_forward_that_a_replay_would_not_repeat_runs_eagerly(case):
     def run():
-        sparse, clock = torch.eye(8).to_sparse(), ctypes.CDLL(None).clock
-        ticks, on_host, now = itertools.cycle([1, 2, 3]), torch.ones(()), partial(time.time)
-        for extra, why in [
-            (lambda _, hidden: hidden * 2 if hidden.sum() > 0 else hidden, "waits for the GPU"),
-            (lambda _, hidden: hidden + hidden[hidden > 0].mean(), "waits for the GPU"),
-            (lambda _, hidden: hidden * 2 if random.random() < 0.5 else hidden, "random numbers on the host"),
-            (lambda _, hidden: hidden * 2 if np.random.rand() < 0.5 else hidden, "random numbers on the host"),
-            (lambda _, hidden: hidden * 2 if torch.rand(()) < 0.5 else hidden, "on the host"),
-            (lambda _, hidden: hidden * next(ticks), "when ticks changes"),
-            (lambda _, hidden: hidden.clamp(max=1e6 + id(hidden)), "other numbers"),
-            (lambda _, hidden: hidden * 2 if torch.cuda.memory_stats() else hidden, "memory.memory_stats"),
-            (lambda _, hidden: hidden * 2 if torch.initial_seed() else hidden, "calls torch.random.initial_seed"),
-            (lambda _, hidden: hidden * 2 if np.geterr() else hidden, "geterr"),
-            (lambda _, hidden: hidden * 2 if gc.get_threshold() else hidden, "calls gc.get_threshold"),
-            (lambda _, hidden: hidden * 2 if dict(os.environ.items()) else hidden, "all environment variables"),
-            (lambda _, hidden: hidden * 2 if clock() < 0 else hidden, "when clock changes"),
-            (lambda _, hidden: hidden * 2 if yaml._yaml.get_version() else hidden, "when get_version changes"),
-            (lambda _, hidden: hidden * 2 if time.time() < 0 else hidden, "calls time.time"),
-            (lambda _, hidden: hidden * 2 if now() < 0 else hidden, "calls time.time"),
-            (lambda _, hidden: hidden * 2 if datetime.now().year < 0 else hidden, "calls datetime.datetime.now"),
-            (lambda _, hidden: hidden * 2 if os.path.exists(file) else hidden, "calls genericpath.exists"),
-            (lambda _, hidden: hidden * float(Path(file).read_text()), "which a replay would leave out"),
-            (lambda _, hidden: hidden * 2 if markupsafe.escape("<") else hidden, "calls markupsafe"),
-            (lambda _, hidden: hidden * on_host.tolist(), "reads a tensor on the host"),
-            (lambda _, hidden: hidden if sparse.is_sparse else None, "sparse tensor"),
-            (count_calls, "changes an attribute of self"),
-            (keep, "changes self.kept"),
-            (hook, "hook on a tensor"),
-        ]:
-            replays, said = compare(partial(Counted, partial(Blocks, extra)))
-            assert replays == 0 and why in said, (why, said)
+        Path("gain").write_text("0.5")
+        cases = not_repeatable()
+        assert len(cases) == NOT_REPEATABLE
+        extra, why = cases[case]
+        replays, said = compare(partial(Counted, partial(Blocks, extra)), max_steps=4)
+        assert replays == 0 and why in said, (why, said)
 
-    on_gpus("one", run)
+    on_live_gpus("one", run)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +200,7 @@ def test_change_after_the_capture_is_followed(change):
             super().on_train_end()
             self.model.blocks[0].forward.__globals__["GAIN"] = 1.0
 
-    ((replays, _),) = on_gpus("one", lambda: compare(lambda: Changes(Blocks), precision="bf16-mixed"))
+    ((replays, _),) = on_live_gpus("one", lambda: compare(lambda: Changes(Blocks), precision="bf16-mixed"))
     assert replays >= 6
 
 
@@ -205,7 +215,7 @@ def test_change_of_an_environment_variable_is_followed(before, after):
         with patch.dict(os.environ):
             return compare(lambda: Changes(partial(Blocks, lambda _, hidden: hidden * float(os.getenv("GAIN", 1)))))
 
-    assert on_gpus("one", run) == [(6, "")]
+    assert on_live_gpus("one", run) == [(6, "")]
 
 
 def imports_sys():
@@ -214,7 +224,8 @@ def imports_sys():
     return len(imported.argv)
 
 
-def test_change_of_state_in_a_library_is_followed():
+@pytest.mark.parametrize("state", ["sys.argv", "imported in the call", "module", "sampler", "logger", "bound method"])
+def test_change_of_state_in_a_library_is_followed(state):
     def run():
         sampler, module = DistributedSampler(range(4), 1, 0), ModuleType("settings")
         logger, table = logging.Logger("settings"), {}
@@ -223,24 +234,23 @@ def test_change_of_state_in_a_library_is_followed():
         def set_argv(number):
             sys.argv[:] = ["-v"] * number
 
-        for read, write in [
-            (lambda: len(sys.argv), set_argv),
-            (imports_sys, set_argv),
-            (lambda: module.gain, partial(setattr, module, "gain")),
-            (lambda: sampler.epoch, sampler.set_epoch),
-            (lambda: logger.level, logger.setLevel),
-            (lambda: look_up("gain"), partial(table.__setitem__, "gain")),
-        ]:
+        read, write = {
+            "sys.argv": (lambda: len(sys.argv), set_argv),
+            "imported in the call": (imports_sys, set_argv),
+            "module": (lambda: module.gain, partial(setattr, module, "gain")),
+            "sampler": (lambda: sampler.epoch, sampler.set_epoch),
+            "logger": (lambda: logger.level, logger.setLevel),
+            "bound method": (lambda: look_up("gain"), partial(table.__setitem__, "gain")),
+        }[state]
 
-            class Changes(Counted):
-                def on_train_batch_start(self, _, index, write=write):
-                    write(2 if index >= 3 else 1)
+        class Changes(Counted):
+            def on_train_batch_start(self, _, index):
+                write(2 if index >= 3 else 1)
 
-            model = partial(Blocks, lambda _, hidden, read=read: hidden / read())
-            with patch.object(sys, "argv", []):
-                assert compare(partial(Changes, model)) == (6, "")
+        with patch.object(sys, "argv", []):
+            assert compare(partial(Changes, partial(Blocks, lambda _, hidden: hidden / read()))) == (6, "")
 
-    on_gpus("one", run)
+    on_live_gpus("one", run)
 
 
 def test_change_of_the_attention_kernel_is_noticed():
@@ -249,8 +259,7 @@ def test_change_of_the_attention_kernel_is_noticed():
         assert snapshot.change() == "one of torch's global settings"
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bert", "qwen3", "gemma2", "phi3", "gpt_neox"])
-@pytest.mark.parametrize("fuse", [False, True])
+@each_once(family=["gpt2", "bert", "qwen3", "gemma2", "phi3", "gpt_neox"], fuse=[True, False])
 def test_blocks_of_transformers_are_captured(family, fuse):
     class Family(Llama):
         def __init__(self):
@@ -258,7 +267,7 @@ def test_blocks_of_transformers_are_captured(family, fuse):
             self.llama = build(family, use_cache=False)
 
     strategy = partial(speed, fuse=fuse)
-    assert on_gpus("one", lambda: compare(lambda: Counted(Family), strategy, max_steps=3)) == [(2, "")]
+    assert on_live_gpus("one", lambda: compare(lambda: Counted(Family), strategy, max_steps=3)) == [(2, "")]
 
 
 def test_kernel_of_a_custom_op_may_call_anything():
@@ -269,7 +278,7 @@ def test_kernel_of_a_custom_op_may_call_anything():
             model = partial(Blocks, lambda _, hidden: hidden + torch.ops.graphs_test.timed(hidden.detach()))
             return compare(lambda: Counted(model))
 
-    assert on_gpus("one", run) == [(8, "")]
+    assert on_live_gpus("one", run) == [(8, "")]
 
 
 class Slotted:
@@ -326,7 +335,7 @@ def test_change_of_a_settings_class_is_followed():
         task.model.blocks[0].settings = Settings()
         return task
 
-    ((replays, _),) = on_gpus("one", lambda: compare(make_task))
+    ((replays, _),) = on_live_gpus("one", lambda: compare(make_task))
     assert replays >= 6
 
 
@@ -336,7 +345,7 @@ def test_hook_added_after_the_capture_runs():
             if index == 4:
                 self.model.blocks[0].inner.register_forward_hook(lambda *_: self.seen.append(1))
 
-    ((replays, said),) = on_gpus("one", lambda: compare(lambda: Hooks(Blocks)))
+    ((replays, said),) = on_live_gpus("one", lambda: compare(lambda: Hooks(Blocks)))
     assert replays == 6 and "has hooks" in said
 
 
@@ -346,7 +355,7 @@ def test_new_shapes_run_eagerly_until_they_repeat():
             batch = self.model.batch(torch.Generator().manual_seed(index))
             return self.model(*(tensor[: 5 if index >= 3 else 8].cuda() for tensor in batch))
 
-    ((replays, said),) = on_gpus("one", lambda: compare(lambda: Ragged(Blocks)))
+    ((replays, said),) = on_live_gpus("one", lambda: compare(lambda: Ragged(Blocks)))
     assert replays == 4 and "shapes" in said
 
 
@@ -357,7 +366,7 @@ def test_outputs_and_activations_outlive_later_calls():
             self.seen.append(first.detach())
             return first.square().mean() + super().loss(index) + super().loss(index + 100)
 
-    ((replays, _),) = on_gpus("one", lambda: compare(lambda: Twice(Blocks)))
+    ((replays, _),) = on_live_gpus("one", lambda: compare(lambda: Twice(Blocks)))
     assert replays >= 18
 
 
@@ -374,7 +383,7 @@ def test_backward_twice_and_for_some_inputs_only():
             self.manual_backward(loss * 2)
             self.optimizers().step()
 
-    ((replays, _),) = on_gpus("one", lambda: compare(Manual, precision="bf16-mixed", gradient_clip_val=None))
+    ((replays, _),) = on_live_gpus("one", lambda: compare(Manual, precision="bf16-mixed", gradient_clip_val=None))
     assert replays == 8
 
 
@@ -389,7 +398,7 @@ def test_weight_that_changes_between_the_passes_is_an_error_as_in_an_eager_call(
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 fit(Meddles(Blocks), speed(cuda_graphs=on), accelerator=accelerator(), max_steps=STEPS)
 
-    on_gpus("one", run)
+    on_live_gpus("one", run)
 
 
 def test_weights_under_an_unused_output_get_no_gradient():
@@ -400,7 +409,7 @@ def test_weights_under_an_unused_output_get_no_gradient():
         def hidden(self, hidden):
             return self.blocks[1](self.blocks[0](hidden)["hidden"])["hidden"]
 
-    assert on_gpus("one", lambda: compare(lambda: Counted(partial(Sides, two_outputs)))) == [(8, "")]
+    assert on_live_gpus("one", lambda: compare(lambda: Counted(partial(Sides, two_outputs)))) == [(8, "")]
 
 
 def test_gradient_penalty_runs_eagerly():
@@ -410,7 +419,7 @@ def test_gradient_penalty_runs_eagerly():
             (grad,) = torch.autograd.grad(loss, self.model.first.bias, create_graph=True)
             return loss + grad.square().sum()
 
-    ((replays, said),) = on_gpus("one", lambda: compare(lambda: Penalised(Blocks)))
+    ((replays, said),) = on_live_gpus("one", lambda: compare(lambda: Penalised(Blocks)))
     assert replays == 0 and "differentiated again" in said
 
 
@@ -430,7 +439,7 @@ def test_checkpointed_and_sharded_blocks_run_eagerly():
             ),
         ]
 
-    (results,) = on_gpus("one", run)
+    (results,) = on_live_gpus("one", run)
     for (replays, said), why in zip(results, ("checkpointed", "checkpointed", "stage 3"), strict=True):
         assert replays == 0 and why in said
 
@@ -461,7 +470,7 @@ def test_finalizers_of_other_objects_do_not_disturb_a_capture():
 
 def test_block_that_ends_in_a_custom_function_is_replayed():
     model = partial(Blocks, lambda _, hidden: rms_norm(hidden))
-    assert on_gpus("one", lambda: compare(lambda: Counted(model), max_steps=3)) == [(2, "")]
+    assert on_live_gpus("one", lambda: compare(lambda: Counted(model), max_steps=3)) == [(2, "")]
 
 
 def test_copies_of_a_graphed_model_are_plain():
@@ -472,4 +481,4 @@ def test_copies_of_a_graphed_model_are_plain():
             with torch.no_grad():
                 self.seen.append(twin.eval().hidden(torch.ones(8, 33, device="cuda")))
 
-    assert on_gpus("one", lambda: compare(lambda: Copies(Blocks), precision="bf16-mixed")) == [(8, "")]
+    assert on_live_gpus("one", lambda: compare(lambda: Copies(Blocks), precision="bf16-mixed")) == [(8, "")]

@@ -1,12 +1,11 @@
 """Small and quick, since compute-sanitizer runs it too. tests/ops has the thorough tests of each kernel."""
 
-import pytest
 import torch
 from support.gpus import needs_gpu
 
 from speed_strategy.ops.core.verification import verify_ops
 
-pytestmark = [needs_gpu, pytest.mark.thorough]
+pytestmark = needs_gpu
 
 
 def test_every_variant_of_every_kernel_gives_its_references_result():

@@ -5,36 +5,41 @@ import warnings
 
 import pytest
 import torch
+from support.cases import each_once, slow
 from support.fitting import STAGES, Task, assert_close, assert_matches_ddp, fit, make_trainer, oracle, outcome, speed
-from support.gpus import MAIN_MODES, MODES, STEPS, accelerator, assert_modes_match, every_layout, on_gpus
+from support.gpus import MAIN_MODES, MODES, STEPS, accelerator, assert_mode_matches, on_gpus, on_live_gpus
 from support.models import MLP, ConvNet, Irregular, Llama, Recomputed
 from torch.utils.data import DataLoader
 
-pytestmark = [pytest.mark.gpu, pytest.mark.thorough]
+pytestmark = pytest.mark.gpu
 
 
 def fit_on_gpu(task, strategy, *checkpoint, **options):
     return fit(task, strategy, *checkpoint, **{"accelerator": accelerator(), "max_steps": STEPS} | options)
 
 
+def in_modes(layout, model, modes, *quick):
+    """A case for each of the modes. If any are named as `quick`, the others are slow."""
+    return [(layout, model, mode) if mode in (quick or modes) else slow(layout, model, mode) for mode in modes]
+
+
 @pytest.mark.parametrize(
-    ("layout", "model", "modes"),
+    ("layout", "model", "mode"),
     [
-        ("one", Irregular, MODES),
-        ("one", Llama, MAIN_MODES),
-        ("nccl", MLP, MODES),
-        ("nccl", Irregular, MAIN_MODES),
-        ("nccl", ConvNet, ["speed_stage_1", "stage 3"]),
-        ("gloo", Irregular, MAIN_MODES),
-        ("four", MLP, ["speed", "stage 3, all on the host"]),
+        *in_modes("one", Irregular, MODES, *MAIN_MODES, "stage 3, all in a file"),
+        *in_modes("one", Llama, MAIN_MODES, "stage 3, all on the host"),
+        *in_modes("nccl", MLP, MODES, "speed_stage_2", "stage 3, kept", "stage 2, state in a file", MAIN_MODES[-1]),
+        *in_modes("nccl", Irregular, MAIN_MODES, *MAIN_MODES[:3]),
+        *in_modes("nccl", ConvNet, ["speed_stage_1", "stage 3"], "speed_stage_1"),
+        *in_modes("gloo", Irregular, MAIN_MODES, "speed", "stage 3, all on the host"),
+        *in_modes("four", MLP, ["speed", "stage 3, all on the host"]),
     ],
-    ids=lambda value: value if isinstance(value, str) else getattr(value, "__name__", "modes"),
 )
-def test_stages_and_offload_match(layout, model, modes):
+def test_stages_and_offload_match(layout, model, mode):
     def train(strategy):
         return outcome(fit_on_gpu(Task(model), strategy, gradient_clip_val=0.5, accumulate_grad_batches=2))
 
-    on_gpus(layout, lambda: assert_modes_match(train, speed, train(oracle()), modes))
+    on_live_gpus(layout, lambda: assert_mode_matches(train, speed, oracle(), mode, model))
 
 
 def test_one_gpu_is_the_one_asked_for_whatever_a_launcher_has_set(tmp_path):
@@ -64,28 +69,34 @@ def test_gradient_read_after_the_last_step_survives_teardown():
         task = fit(Reads(), speed(), accelerator=accelerator(), precision="bf16-mixed", max_steps=2)
         assert_close(task.model.first.weight.grad, task.seen, 0)
 
-    on_gpus("one", run)
+    on_live_gpus("one", run)
 
 
 def test_recomputed_blocks_match():
-    on_gpus("one", lambda: assert_matches_ddp(lambda: Task(Recomputed), accelerator=accelerator(), max_steps=STEPS))
+    on_live_gpus(
+        "one", lambda: assert_matches_ddp(lambda: Task(Recomputed), accelerator=accelerator(), max_steps=STEPS)
+    )
 
 
 @pytest.mark.parametrize(
-    ("layout", "model", "precision"),
+    ("layout", "model", "mode", "precision"),
     [
-        ("one", Llama, "16-mixed"),
-        ("one", MLP, "bf16-mixed"),
-        ("nccl", Llama, "bf16-mixed"),
-        ("nccl", MLP, "16-mixed"),
-        ("gloo", MLP, "bf16-mixed"),
+        (layout, model, mode, precision) if mode == quick else slow(layout, model, mode, precision)
+        for layout, model, precision, quick in [
+            ("one", Llama, "16-mixed", "speed"),
+            ("one", MLP, "bf16-mixed", "stage 3, all on the host"),
+            ("nccl", Llama, "bf16-mixed", "stage 3"),
+            ("nccl", MLP, "16-mixed", "stage 2, state on the host"),
+            ("gloo", MLP, "bf16-mixed", "speed"),
+        ]
+        for mode in MAIN_MODES
     ],
 )
-def test_loss_curve_tracks_autocast(layout, model, precision):
+def test_loss_curve_tracks_autocast(layout, model, mode, precision):
     def losses(strategy):
         return fit_on_gpu(Task(model), strategy, precision=precision, gradient_clip_val=1.0).losses
 
-    on_gpus(layout, lambda: assert_modes_match(losses, speed, losses(oracle()), MAIN_MODES, 1e-2))
+    on_live_gpus(layout, lambda: assert_mode_matches(losses, speed, oracle(), mode, model, precision, tolerance=1e-2))
 
 
 class Watched(Task):
@@ -120,16 +131,32 @@ class Watched(Task):
             self.seen.append(f"{filename}:{line}")
 
 
-@pytest.mark.parametrize(("layout", "precision"), [("one", "16-mixed"), ("nccl", "32-true"), ("nccl", "bf16-mixed")])
-def test_a_step_never_waits_for_the_gpu(layout, precision):
-    def run():
-        options = {"accelerator": accelerator(), "precision": precision, "gradient_clip_val": 1.0, "max_steps": 6}
-        for name in STAGES:
-            assert fit(Watched(), speed(name), **options).seen == []
-        # transformers' own forward may wait, under any strategy.
-        assert [line for line in fit(Watched(Llama), speed(), **options).seen if "transformers" not in line] == []
+@pytest.mark.parametrize(
+    ("layout", "precision", "name"),
+    [
+        (layout, precision, name) if name == quick else slow(layout, precision, name)
+        for layout, precision, quick in [
+            ("one", "16-mixed", "speed"),
+            ("nccl", "32-true", "speed_stage_1"),
+            ("nccl", "bf16-mixed", "speed_stage_2"),
+        ]
+        for name in STAGES
+    ],
+)
+def test_a_step_never_waits_for_the_gpu(layout, precision, name):
+    options = {"precision": precision, "gradient_clip_val": 1.0, "max_steps": 6}
+    for lines in on_live_gpus(layout, lambda: fit_on_gpu(Watched(), speed(name), **options).seen):
+        assert lines == []
 
-    on_gpus(layout, run)
+
+@pytest.mark.parametrize(
+    ("layout", "precision"), [("one", "16-mixed"), slow("nccl", "32-true"), ("nccl", "bf16-mixed")]
+)
+def test_a_step_of_a_fused_model_never_waits_for_the_gpu(layout, precision):
+    options = {"precision": precision, "gradient_clip_val": 1.0, "max_steps": 6}
+    for lines in on_live_gpus(layout, lambda: fit_on_gpu(Watched(Llama), speed(), **options).seen):
+        # transformers' own forward may wait, under any strategy.
+        assert [line for line in lines if "transformers" not in line] == []
 
 
 def test_a_wait_for_the_gpu_would_be_seen():
@@ -140,14 +167,15 @@ def test_a_wait_for_the_gpu_would_be_seen():
     def run():
         assert len(fit(Waits(), speed(), accelerator=accelerator(), max_steps=6).seen) == 4
 
-    on_gpus("one", run)
+    on_live_gpus("one", run)
 
 
-@pytest.mark.parametrize(
-    ("layout", "precision", "tolerance"),
-    [("one", "bf16-mixed", 1e-2), ("nccl", "32-true", 1e-5), ("nccl", "bf16-mixed", 1e-2), ("gloo", "32-true", 1e-5)],
+@each_once(
+    layout=["one", "nccl", "gloo"],
+    mode=["stage 2, state on the host", "stage 3", "speed"],
+    precision=["32-true", "bf16-mixed"],
 )
-def test_validation_under_inference_mode_matches(layout, precision, tolerance):
+def test_validation_under_inference_mode_matches(layout, mode, precision):
     class Validated(Task):
         def val_dataloader(self):
             return DataLoader(range(2))
@@ -164,18 +192,19 @@ def test_validation_under_inference_mode_matches(layout, precision, tolerance):
         trainer.validate(task, verbose=False)
         return task.seen, task.losses
 
-    on_gpus(layout, lambda: assert_modes_match(validated, speed, validated(oracle()), MAIN_MODES[:3], tolerance))
+    tolerance = 1e-5 if precision == "32-true" else 1e-2
+    on_live_gpus(layout, lambda: assert_mode_matches(validated, speed, oracle(), mode, precision, tolerance=tolerance))
 
 
 @pytest.mark.parametrize(
     ("layout", "mode", "kind", "precision"),
     [
-        ("one", "stage 3", "single", "bf16-mixed"),
+        slow("one", "stage 3", "single", "bf16-mixed"),
         ("one", "stage 2, state on the host", "sharded", "16-mixed"),
         ("nccl", "speed", "single", "16-mixed"),
         ("nccl", "stage 3", "sharded", "bf16-mixed"),
         ("nccl", "stage 3, all on the host", "single", "bf16-mixed"),
-        ("gloo", "stage 3", "single", "bf16-mixed"),
+        slow("gloo", "stage 3", "single", "bf16-mixed"),
     ],
 )
 def test_a_resumed_fit_ends_where_an_unbroken_one_does(layout, mode, kind, precision, tmp_path):
@@ -187,7 +216,7 @@ def test_a_resumed_fit_ends_where_an_unbroken_one_does(layout, mode, kind, preci
         train(3).trainer.save_checkpoint(tmp_path / "half.ckpt")
         assert_close(train(6, tmp_path / "half.ckpt").state_dict(), train(6).state_dict(), 0)
 
-    on_gpus(layout, run)
+    on_live_gpus(layout, run)
 
 
 def test_checkpoints_go_to_ddp_and_back(tmp_path):
@@ -198,18 +227,19 @@ def test_checkpoints_go_to_ddp_and_back(tmp_path):
             task.trainer.save_checkpoint(checkpoint := tmp_path / f"{steps}.ckpt")
         assert_close(task.state_dict(), fit_on_gpu(Task(), oracle(), max_steps=4).state_dict())
 
-    on_gpus("nccl", run)
+    on_live_gpus("nccl", run)
 
 
-def test_sync_batchnorm_matches():
+@pytest.mark.parametrize("mode", [slow("speed"), "stage 3"])
+def test_sync_batchnorm_matches(mode):
     def train(strategy):
         return outcome(fit_on_gpu(Task(ConvNet), strategy, sync_batchnorm=True))
 
-    on_gpus("nccl", lambda: assert_modes_match(train, speed, train(oracle()), ["speed", "stage 3"]))
+    on_live_gpus("nccl", lambda: assert_mode_matches(train, speed, oracle(), mode))
 
 
-@every_layout
-def test_gradients_that_a_side_stream_is_slow_to_produce(layout):
+@each_once(layout=["nccl", "gloo", "one"], mode=[*STAGES, "stage 3"])
+def test_gradients_that_a_side_stream_is_slow_to_produce(layout, mode):
     class OnASideStream(MLP):
         def hidden(self, hidden):
             main, side = torch.cuda.current_stream(), torch.cuda.Stream()
@@ -225,4 +255,4 @@ def test_gradients_that_a_side_stream_is_slow_to_produce(layout):
     def train(strategy):
         return outcome(fit_on_gpu(Task(OnASideStream), strategy))
 
-    on_gpus(layout, lambda: assert_modes_match(train, speed, train(oracle()), [*STAGES, "stage 3"]))
+    on_live_gpus(layout, lambda: assert_mode_matches(train, speed, oracle(), mode))

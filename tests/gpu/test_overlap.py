@@ -9,7 +9,7 @@ import pytest
 import torch
 from gpu.simulator import probes
 from support.fitting import STAGES, Task, assert_close, fit, speed, stage_3
-from support.gpus import accelerator, needs_simulator, on_gpus
+from support.gpus import accelerator, needs_simulator, on_gpus, on_live_gpus
 from support.models import MLP
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
@@ -55,13 +55,13 @@ def trained(task, strategy, precision="bf16-mixed"):
         return fit(task, strategy, accelerator=accelerator(), precision=precision, gradient_clip_val=1, max_steps=6)
 
 
+@pytest.mark.parametrize(("name", "precision"), [*zip(STAGES, ("bf16-mixed", "16-mixed", "32-true"), strict=True)])
 @pytest.mark.parametrize("layout", ["one", "nccl"])
-def test_the_host_never_waits_at_stages_1_and_2(layout):
+def test_the_host_never_waits_at_stages_1_and_2(layout, name, precision):
     def run():
-        for name, precision in zip(STAGES, ("bf16-mixed", "16-mixed", "32-true"), strict=True):
-            assert trained(Recorded(), speed(name), precision).logged.waits == [], name
+        assert trained(Recorded(), speed(name), precision).logged.waits == []
 
-    on_gpus(layout, run)
+    on_live_gpus(layout, run)
 
 
 def test_stage_3_never_drains_the_queue_and_votes_no_more_for_a_deeper_model():
@@ -75,7 +75,7 @@ def test_stage_3_never_drains_the_queue_and_votes_no_more_for_a_deeper_model():
 
     phases = {"forward", "backward", "finish_backward", "clip", "step", "update"}
     traffic = {"all_gather", "reduce_scatter", "all_reduce", "broadcast", "agree", "vote"}
-    assert on_gpus("nccl", run)[0] == {f"speed::{name}" for name in phases | traffic}
+    assert on_live_gpus("nccl", run)[0] == {f"speed::{name}" for name in phases | traffic}
 
 
 class HoldsUpAnAllGather(Task):
@@ -112,14 +112,14 @@ class HoldsUpAnAllGather(Task):
         self.counts.append(self.issued)
 
 
-def test_a_forward_pass_starts_while_later_weights_are_on_their_way():
+@pytest.mark.parametrize("strategy", [speed, stage_3])
+def test_a_forward_pass_starts_while_later_weights_are_on_their_way(strategy):
     def run():
-        for strategy in speed, stage_3:
-            task = trained(HoldsUpAnAllGather(), strategy())
-            assert task.seen == [True]
-            assert_close(task.state_dict(), trained(Task(), strategy()).state_dict(), 0)
+        task = trained(HoldsUpAnAllGather(), strategy())
+        assert task.seen == [True]
+        assert_close(task.state_dict(), trained(Task(), strategy()).state_dict(), 0)
 
-    on_gpus("nccl", run)
+    on_live_gpus("nccl", run)
 
 
 @pytest.mark.parametrize("mode", [{}, {"stage": 3, "min_sharded_size": 40, "offload_parameters": True}])

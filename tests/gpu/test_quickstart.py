@@ -7,13 +7,14 @@ import sys
 
 import pytest
 import torch
+from support.cases import slow
 from support.fitting import assert_close
 from support.gpus import needs_gpu, on_gpus
 from support.runs import rows
 
 from speed_strategy.cli.main import main
 
-pytestmark = [pytest.mark.gpu, needs_gpu, pytest.mark.thorough]
+pytestmark = [pytest.mark.gpu, needs_gpu]
 
 COMMAND = [
     "run", "quickstart", "trainer.accelerator=cuda", "trainer.max_steps=12", "trainer.validate_every_n_steps=6",
@@ -26,7 +27,7 @@ def losses(run):
     return [row[name] for row in rows(run) for name in ("loss", "validation_loss") if name in row]
 
 
-@pytest.mark.parametrize(("layout", "devices"), [("one", 1), ("nccl", 2)])
+@pytest.mark.parametrize(("layout", "devices"), [slow("one", 1), ("nccl", 2)])
 def test_losses_follow_ddp(layout, devices, tmp_path, monkeypatch):
     if torch.cuda.device_count() < devices:
         pytest.skip(f"needs {devices} GPUs")

@@ -5,29 +5,30 @@ from functools import partial
 import pytest
 import torch
 from gpu.simulator import probes
+from support.cases import each_once, slow_except
 from support.failing import STAGES, assert_exact_after_an_exception, assert_survivors_save_what_is_left
 from support.fitting import Task, assert_close, fit, oracle, outcome
-from support.gpus import accelerator, needs_gpu, on_gpus, prepared
+from support.gpus import accelerator, needs_gpu, on_gpus, on_live_gpus, prepared
 from support.ranks import outcomes_on_ranks, rank
 from support.touching import HABITS, Drawn, assert_habit_matches_ddp
 
-pytestmark = [pytest.mark.gpu, pytest.mark.thorough, needs_gpu]
+pytestmark = [pytest.mark.gpu, needs_gpu]
 
 
-def check(habit, precision):
+def check(habit, precision, stages=(2, 3)):
     # The simulated GPU can't load the kernels that TorchScript compiles.
     with torch.jit.optimized_execution(not probes.active()):
-        assert_habit_matches_ddp(habit, precisions=[precision], accelerator=accelerator())
+        assert_habit_matches_ddp(habit, precisions=[precision], stages=stages, accelerator=accelerator())
 
 
-@pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
-def test_habit_gives_ddps_result(habit):
-    on_gpus("nccl", partial(check, habit, "bf16-mixed"))
+@each_once(habit=HABITS, stage=[2, 3])
+def test_habit_gives_ddps_result(habit, stage):
+    on_live_gpus("nccl", partial(check, habit, "bf16-mixed", [stage]))
 
 
-@pytest.mark.parametrize(("layout", "seeds"), [("nccl", range(4)), ("one", range(4, 7))], ids=["nccl", "one"])
-def test_drawn_reads_writes_and_aliases_give_ddps_result(layout, seeds):
-    on_gpus(layout, lambda: [check(Drawn(seed), ["32-true", "bf16-mixed"][seed % 2]) for seed in seeds])
+@pytest.mark.parametrize("seed", slow_except(range(7), 0, 5))
+def test_drawn_reads_writes_and_aliases_give_ddps_result(seed):
+    on_live_gpus("nccl" if seed < 4 else "one", lambda: check(Drawn(seed), ["32-true", "bf16-mixed"][seed % 2]))
 
 
 def test_clipping_by_value_rescues_an_infinite_gradient_and_many_skips_stop_the_run():
@@ -46,11 +47,9 @@ def test_clipping_by_value_rescues_an_infinite_gradient_and_many_skips_stop_the_
     on_gpus("nccl", run)
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize(
-    ("hook", "ranks"), [("in backward", [1]), ("on_train_batch_end", [0]), ("in backward", [0, 1])]
-)
-def test_weights_are_exact_and_saved_after_an_exception(stage, hook, ranks, tmp_path):
+@each_once(failure=[("in backward", [1]), ("on_train_batch_end", [0]), ("in backward", [0, 1])], stage=[3, 2])
+def test_weights_are_exact_and_saved_after_an_exception(failure, stage, tmp_path):
+    hook, ranks = failure
     on_gpus("nccl", lambda: assert_exact_after_an_exception(tmp_path, stage, hook, ranks, accelerator=accelerator()))
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from ops.accuracy import assert_as_accurate_as_torch, outputs_and_gradients
 from ops.cases import BF16, F16, F32
+from support.cases import slow
 from torch.nn import functional
 from torch.profiler import profile
 
@@ -49,7 +50,8 @@ def test_is_as_accurate_as_torch(device, name, dtype, other, shapes):
         assert_as_accurate_as_torch(*PAIRS[name], make(name, shape, device, dtype, other))
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference", "cuda"], indirect=True)
+# On a GPU, nearly every draw is a new kernel to compile.
+@pytest.mark.parametrize("device", ["cpu", "reference", slow("cuda")], indirect=True)
 @pytest.mark.parametrize("name", PAIRS)
 def test_random_shapes_and_dtypes_are_as_accurate_as_torch(device, name):
     rng = random.Random(name)

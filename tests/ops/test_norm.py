@@ -5,6 +5,7 @@ import pytest
 import torch
 from ops.accuracy import assert_accurate, assert_as_accurate_as_torch, outputs_and_gradients
 from ops.cases import BF16, F16, F32
+from support.cases import slow
 from torch.nn import functional
 
 from speed_strategy.ops import LayerNorm, RMSNorm, layer_norm, rms_norm
@@ -72,7 +73,8 @@ def test_is_as_accurate_as_torch(device, centered, shape, input, residual, weigh
     check(centered, make(shape, centered, device, input, residual, weight), out_dtype)
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference", "cuda"], indirect=True)
+# On a GPU, nearly every draw is a new kernel to compile.
+@pytest.mark.parametrize("device", ["cpu", "reference", slow("cuda")], indirect=True)
 @each_norm
 def test_random_shapes_and_dtypes_are_as_accurate_as_torch(device, centered):
     rng = random.Random(centered)

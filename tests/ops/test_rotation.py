@@ -5,6 +5,7 @@ import pytest
 import torch
 from ops.accuracy import assert_as_accurate_as_torch, outputs_and_gradients
 from ops.cases import BF16, F16, F32
+from support.cases import slow
 from torch.profiler import profile
 
 from speed_strategy.ops import rotary
@@ -45,7 +46,8 @@ def test_is_as_accurate_as_torch(device, shape, dtype, angle_dtype, angle_batch)
     assert_as_accurate_as_torch(rotary, torch_rotary, make(*shape, device, dtype, angle_dtype, angle_batch))
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference", "cuda"], indirect=True)
+# On a GPU, nearly every draw is a new kernel to compile.
+@pytest.mark.parametrize("device", ["cpu", "reference", slow("cuda")], indirect=True)
 def test_random_shapes_and_dtypes_are_as_accurate_as_torch(device):
     rng = random.Random(0)
     for _ in range(30):

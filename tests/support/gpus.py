@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from speed_strategy.zero.offload import pipeline
 from support.fitting import BEYOND_STAGE_2, STAGES, assert_close
+from support.live_ranks import on_live_ranks, once
 from support.models import MLP
 from support.ranks import on_ranks, rank
 
@@ -29,7 +30,6 @@ STEPS = 6 if probes.active() else 20
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_simulator = pytest.mark.skipif(not probes.active(), reason="needs the simulated GPU")
-every_layout = pytest.mark.parametrize("layout", ["one", "nccl", "gloo"])
 
 
 def gpu_index():
@@ -55,24 +55,24 @@ class GpuMLP(MLP):
         return [tensor.cuda() for tensor in super().batch(generator)]
 
 
-def assert_modes_match(train, speed, expected, modes=MODES, tolerance=1e-5):
-    """`train` takes what `speed` makes of a mode's options, and returns what is compared."""
-    for mode in modes:
-        # So that even a small model's offloaded step has reads and writes under way beside it.
-        with patch.object(pipeline, "CHUNK_SIZE", 1024):
-            actual = train(speed(**MODES[mode]))
-        try:
-            assert_close(actual, expected, tolerance)
-        except AssertionError as error:
-            raise AssertionError(f"{mode}: {error}") from None
+def assert_mode_matches(train, speed, oracle, mode, *depends_on, tolerance=1e-5):
+    """`train` takes `oracle` or what `speed` makes of the mode's options, and returns what is compared."""
+    expected = once(lambda: train(oracle), *depends_on)
+    # So that even a small model's offloaded step has reads and writes under way beside it.
+    with patch.object(pipeline, "JOB_SIZE", 1024):
+        assert_close(train(speed(**MODES[mode])), expected, tolerance)
 
 
-def on_gpus(layout, function, timeout=240):
+def on_gpus(layout, function, timeout=240, run=on_ranks):
     """Each rank's result, in one of the LAYOUTS."""
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     size, backend = LAYOUTS[layout]
-    return on_ranks(size, partial(prepared, function, size), timeout, backend)
+    return run(size, partial(prepared, function, size), timeout, backend)
+
+
+# For tests that leave nothing behind, and that don't depend on which kernels have been loaded.
+on_live_gpus = partial(on_gpus, run=on_live_ranks)
 
 
 def _waited_for(strategy, name):

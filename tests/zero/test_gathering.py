@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 from support.fitting import Task, fit, speed
-from support.ranks import on_ranks
+from support.live_ranks import on_live_ranks
 from torch import nn
 
 LAYERS = 6
@@ -61,7 +61,7 @@ def logged(model=Stack, precision="32-true", optimizer=torch.optim.AdamW, **opti
         fit(task, speed(stage=3, min_sharded_size=20, bucket_size=256, **options), max_steps=3, precision=precision)
         return task.seen, task.most
 
-    return on_ranks(2, run)[0]
+    return on_live_ranks(2, run)[0]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from support.cases import slow
 from support.fitting import fit, speed
 from support.marking import Marked, marked_peak
 from support.ranks import on_ranks
@@ -55,7 +56,7 @@ def peak_bytes_per_parameter(strategy, **options):
     [
         # Weights, local gradients, and a share of the reduced gradients, the moments and any remainders.
         (2, "speed_stage_1", "32-true", 1, 4 + 4 + 12 / 2),
-        (2, "speed_stage_2", "32-true", 2, 4 + 12 / 2),
+        slow(2, "speed_stage_2", "32-true", 2, 4 + 12 / 2),
         (3, "speed_stage_2", "32-true", 2, 4 + 12 / 3),
         (3, "speed", "32-true", 1, 4 + 12 / 3),
         (3, "speed", "32-true", 2, 4 + 4 + 12 / 3),

@@ -7,12 +7,16 @@ import sys
 import time
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
 import torch
-from support.fitting import CatchesFailures, Task, assert_close, every_stage, fit, oracle, outcome, speed
+from support.cases import slow_except
+from support.fitting import EVERY_STAGE, CatchesFailures, Task, assert_close, fit, oracle, outcome, speed
+from support.live_ranks import on_live_ranks, once
 from support.ranks import on_ranks, outcomes_on_ranks, rank
+from support.saving import strategy
 
 from speed_strategy.zero.comm import groups, shm
 from speed_strategy.zero.comm.cpu_collectives import relayed_by
@@ -97,14 +101,14 @@ def test_a_share_crosses_the_network_once_for_each_other_host(names, buffers):
     assert sum(on_ranks(4, run)) == buffers * 4096
 
 
-def test_two_hosts_of_two_ranks_match_ddp():
+@pytest.mark.parametrize("setup", slow_except(EVERY_STAGE, "speed", "stage 3"))
+def test_two_hosts_of_two_ranks_match_ddp(setup):
     def run():
-        socket.gethostname = lambda: "abab"[rank()]
-        expected = outcome(fit(Task(), oracle(), max_steps=3))
-        for strategy in every_stage():
-            assert_close(outcome(fit(Task(), strategy, max_steps=3)), expected)
+        expected = once(lambda: outcome(fit(Task(), oracle(), max_steps=3)))
+        with patch("socket.gethostname", lambda: "abab"[rank()]):
+            assert_close(outcome(fit(Task(), strategy(setup), max_steps=3)), expected)
 
-    on_ranks(4, run)
+    on_live_ranks(4, run)
 
 
 def test_replicas_match_ddp_where_one_group_has_a_host_to_itself_and_another_spans_two():
@@ -120,8 +124,8 @@ def test_training_goes_on_after_a_failed_pass_on_hosts_of_different_sizes():
     def run():
         socket.gethostname = lambda: "aaab"[rank()]
         expected = fit(CatchesFailures(None), oracle(), max_steps=3).state_dict()
-        for strategy in (speed(), speed(shard_size=2)):
-            assert_close(fit(CatchesFailures(["first"] * 4), strategy, max_steps=3).state_dict(), expected)
+        for ours in (speed(), speed(shard_size=2)):
+            assert_close(fit(CatchesFailures(["first"] * 4), ours, max_steps=3).state_dict(), expected)
 
     on_ranks(4, run, timeout=60)
 

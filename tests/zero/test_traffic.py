@@ -3,8 +3,8 @@
 import pytest
 import torch
 from support.fitting import Task, fit, speed
+from support.live_ranks import on_live_ranks
 from support.models import MLP, Irregular
-from support.ranks import on_ranks
 
 from speed_strategy.zero.comm.groups import all_to_all_pays
 
@@ -38,7 +38,7 @@ class WithUnused(Irregular):
 
 @pytest.mark.parametrize("model", [MLP, WithUnused])
 def test_reduction_starts_before_backward_ends(model):
-    for steps in on_ranks(2, lambda: fit(Logged(model), speed(), max_steps=3).seen):
+    for steps in on_live_ranks(2, lambda: fit(Logged(model), speed(), max_steps=3).seen):
         assert steps[-1].index("first") >= 2
 
 
@@ -56,7 +56,7 @@ def test_micro_batches_are_sent_as_the_name_says(name, micro_batches, rounds, dt
         task = fit(Logged(), speed(name), max_steps=2, accumulate_grad_batches=micro_batches, precision="bf16-mixed")
         return [entry for entry in task.seen[-1] if entry != "first"]
 
-    for sent in on_ranks(2, run):
+    for sent in on_live_ranks(2, run):
         assert set(sent) == dtypes
         assert len(sent) == 5 * rounds
 

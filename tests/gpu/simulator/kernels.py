@@ -25,7 +25,9 @@ class SimulatedGpu:
 
     def compile(self, source):
         def make(scratch):
-            return Path(os.fsdecode(_emulator().EmulatedGpu(scratch).compile(source)))
+            emulator = _emulator()
+            header = cached(self._cache / f"header-{self.identity}" / "cuda_on_cpu.h.gch", emulator.precompile_header)
+            return Path(os.fsdecode(emulator.EmulatedGpu(scratch, header).compile(source)))
 
         return cached(self._cache / f"source-{digest(repr((self.identity, source)).encode())}.so", make).read_bytes()
 

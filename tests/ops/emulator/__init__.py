@@ -13,6 +13,8 @@ from pathlib import Path
 from speed_strategy.ops.native.interface import KernelError
 
 HERE = Path(__file__).parent
+# A GPU faults on a misaligned access, where a CPU would let it pass.
+_FLAGS = ("-ffp-contract=off", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
 
 
 def build_library(source: Path, library: Path, *flags: str) -> None:
@@ -28,11 +30,18 @@ def build_library(source: Path, library: Path, *flags: str) -> None:
         raise KernelError(f"{source.name} doesn't compile: {result.stderr}")
 
 
+def precompile_header(folder: Path) -> Path:
+    """Reading this header would be half of each kernel's compile. GCC uses the result in its place."""
+    if not (result := folder / "cuda_on_cpu.h.gch").exists():
+        build_library(HERE / "cuda_on_cpu.h", result, *_FLAGS, "-x", "c++-header")
+    return result
+
+
 class EmulatedGpu:
     architecture = identity = "emulated"
 
-    def __init__(self, folder: Path):
-        self.folder = folder
+    def __init__(self, folder: Path, header: Path | None = None):
+        self.folder, self.header = folder, header
         self.compiles = 0
         self.launches = []
         self.blocks_at_once = 3
@@ -51,10 +60,9 @@ class EmulatedGpu:
             for name, text in {**source.headers, "main.cpp": main}.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_text(text)
-            flags = [f"-I{folder}", "-include", str(HERE / "cuda_on_cpu.h"), "-ffp-contract=off"]
-            # A GPU faults on a misaligned access, where a CPU would let it pass.
-            flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-            build_library(folder / "main.cpp", library, *flags)
+            header = self.header or precompile_header(self.folder)
+            includes = [f"-I{header.parent}", f"-I{folder}", f"-I{HERE}", "-include", "cuda_on_cpu.h"]
+            build_library(folder / "main.cpp", library, *includes, *_FLAGS)
         return os.fsencode(library)
 
     def load(self, image):
