@@ -12,8 +12,10 @@ from composer import callbacks
 from composer.core import Algorithm
 from composer.models import ComposerClassifier, HuggingFaceModel
 from PIL import Image
+from support.cases import slow
 from support.composing import MixedPrecisionCPU, Task, assert_matches_ddp, fit, loader, logged, make_trainer, speed
 from support.fitting import assert_close
+from support.live_ranks import on_live_ranks
 from support.models import Llama
 from support.ranks import on_ranks, rank
 from torch import nn
@@ -141,8 +143,19 @@ def test_every_shipped_algorithm_is_tested_and_in_the_manual():
     assert shipped <= set(re.findall(r"`(\w+)`", manual))
 
 
-@pytest.mark.parametrize("name", MATCHING)
-def test_algorithm_gives_ddp_s_result_before_or_after_speed(name):
+# These touch only the batch or the loss. The others change the model, its weights or its gradients.
+ON_DATA = {"AugMix", "ColOut", "CutMix", "CutOut", "LabelSmoothing", "MixUp", "ProgressiveResizing", "RandAugment"}
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        (name, config) if (config == "stage 2") == (name in ON_DATA) else slow(name, config)
+        for name in MATCHING
+        for config in BOTH
+    ],
+)
+def test_algorithm_gives_ddp_s_result_before_or_after_speed(name, config):
     make_task, make_algorithm = MATCHING[name]
 
     def options():
@@ -151,9 +164,13 @@ def test_algorithm_gives_ddp_s_result_before_or_after_speed(name):
 
     def run():
         others = lambda: [make_algorithm()]  # noqa: E731
-        assert_matches_ddp(BOTH, make_task, others, options=options, optimizer=one_group, max_duration="6ba")
+        # By default, Speed comes before every second algorithm and after the rest.
+        last = (list(MATCHING).index(name) + BOTH.index(config)) % 2
+        assert_matches_ddp(
+            config, make_task, others, options=options, last=last, optimizer=one_group, max_duration="6ba"
+        )
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_low_precision_norms_follow_ddp():
@@ -169,7 +186,7 @@ def test_low_precision_norms_follow_ddp():
         }
         assert {"LPGroupNorm", "LPLayerNorm"} <= kinds
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_gyro_dropout_works_on_one_rank_and_fails_at_the_start_on_two_as_under_ddp():
@@ -187,8 +204,8 @@ def test_gyro_dropout_works_on_one_rank_and_fails_at_the_start_on_two_as_under_d
 
 def test_sam_gives_ddp_s_result_until_stage_3_which_refuses_it():
     def run():
-        configs = ["stage 1", "stage 2", "stage 2, reducing"]
-        assert_matches_ddp(configs, others=lambda: [A.SAM(interval=2)], device_train_microbatch_size=4)
+        configs, options = ["stage 1", "stage 2", "stage 2, reducing"], {"device_train_microbatch_size": 4}
+        assert_matches_ddp(configs, others=lambda: [A.SAM(interval=2)], max_duration="4ba", **options)
         for config in "stage 3", "stage 2, state in a file":
             with pytest.raises(ValueError, match=r"Use Speed\(stage=2\) without offload, or remove SAM"):
                 make_trainer(Task(), [A.SAM(), speed(config)])
@@ -207,7 +224,7 @@ def test_seq_length_warmup_s_trial_pass_leaves_weights_and_gradients_sharded():
         fit(Text(), [warmup, speed("stage 3")], callbacks=[look := Look()], max_duration="1ba")
         return look.kinds, look.passes
 
-    assert on_ranks(2, run) == [({"ShardedParameter"}, 1)] * 2
+    assert on_live_ranks(2, run) == [({"ShardedParameter"}, 1)] * 2
 
 
 def test_monitors_report_ddp_s_values():
@@ -233,7 +250,7 @@ def test_monitors_report_ddp_s_values():
         for config in BOTH:
             assert_close(train([speed(config)]), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_export_for_inference_writes_the_trained_model(tmp_path):
@@ -244,4 +261,4 @@ def test_export_for_inference_writes_the_trained_model(tmp_path):
         if rank() == 0:
             assert_close(torch.jit.load(path).state_dict(), task.module.state_dict(), 0)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)

@@ -7,8 +7,10 @@ from composer import Trainer
 from composer.algorithms import EMA
 from composer.callbacks import LoadCheckpoint
 from composer.optim import DecoupledAdamW
+from support.cases import slow
 from support.composing import MixedPrecisionCPU, Task, Watch, fit, make_trainer, outcome, speed
 from support.fitting import assert_close
+from support.live_ranks import on_live_ranks
 from support.models import ConvNet, Llama
 from support.ranks import on_ranks, rank
 from support.saving import damage
@@ -37,7 +39,7 @@ def contents(path):
     return state["model"], state["optimizers"]["DecoupledAdamW"]
 
 
-@pytest.mark.parametrize("model", [ConvNet, Llama])
+@pytest.mark.parametrize("model", [ConvNet, slow(Llama)])
 def test_files_are_plain_composer_s_and_resume_mid_epoch_under_either(tmp_path, model):
     def run():
         expected = trained(fit(Task(model), [], **saving(tmp_path / "ddp")))
@@ -55,19 +57,19 @@ def test_files_are_plain_composer_s_and_resume_mid_epoch_under_either(tmp_path, 
             actual = trained(fit(Task(model), algorithms(resumed), load_path=str(tmp_path / saved / MIDDLE)))
             assert_close(actual, expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
-def test_another_world_size_resumes(tmp_path):
+@pytest.mark.parametrize("ranks", [slow(1), 3])
+def test_another_world_size_resumes(ranks, tmp_path):
     def resume():
         return trained(fit(Task(), [speed("stage 3")], load_path=str(tmp_path / MIDDLE), max_duration="12ba"))
 
     def oracle():
         return trained(fit(Task(), [], load_path=str(tmp_path / MIDDLE), max_duration="12ba"))
 
-    on_ranks(2, lambda: fit(Task(), [speed("stage 3")], **saving(tmp_path)) and None)
-    for ranks in 1, 3:
-        on_ranks(ranks, lambda: assert_close(resume(), oracle()))
+    on_live_ranks(2, lambda: fit(Task(), [speed("stage 3")], **saving(tmp_path)) and None)
+    on_live_ranks(ranks, lambda: assert_close(resume(), oracle()))
 
 
 def test_autoresume_with_ema_and_a_loss_scale_is_exact(tmp_path):
@@ -97,7 +99,7 @@ def test_weights_only_saves_and_loads(tmp_path):
         load = LoadCheckpoint(path, load_weights_only=True, event="fit_start")
         assert_close(trained(fit(Task(), [speed("stage 3")], callbacks=[load])), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_a_checkpoint_loads_into_a_running_fit(tmp_path):
@@ -115,7 +117,7 @@ def test_a_checkpoint_loads_into_a_running_fit(tmp_path):
         expected = train("ddp")
         assert_close([train("stage 2"), train("stage 3")], [expected, expected])
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_saving_before_and_after_a_fit_changes_nothing(tmp_path):
@@ -129,7 +131,7 @@ def test_saving_before_and_after_a_fit_changes_nothing(tmp_path):
         assert_close(trained(fit(Task(), [speed()], load_path=str(tmp_path / "before.pt"))), expected)
         assert_close(trained(make_trainer(Task(), [], load_path=str(tmp_path / "after.pt"))), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_state_follows_names_and_a_wrong_optimizer_is_explained(tmp_path):
@@ -153,7 +155,7 @@ def test_state_follows_names_and_a_wrong_optimizer_is_explained(tmp_path):
         with pytest.raises(ValueError, match=r"didn't train net\.gain.*load_weights_only=True"):
             make_trainer(Task(), [speed()], optimizer=adamw, load_path=str(tmp_path / "head" / MIDDLE))
 
-    on_ranks(1, run)
+    on_live_ranks(1, run)
 
 
 def test_a_damaged_file_is_refused_on_all_ranks(tmp_path):

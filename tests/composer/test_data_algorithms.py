@@ -13,7 +13,7 @@ from composer.utils import dist
 from support import curricula
 from support.curricula import DOCUMENTS, LENGTHS, MAX_TOKENS, SAMPLES, by_step, ids_of, real_tokens, tokens_of
 from support.fitting import assert_close
-from support.ranks import on_ranks
+from support.live_ranks import on_live_ranks
 from torch.utils.data import DataLoader
 
 import speed_strategy.composer as adapter
@@ -236,7 +236,7 @@ def test_two_ranks_share_the_steps_of_one_and_each_resumes_the_other(tmp_path):
         runs = [fit(names, save=tmp_path / "two"), fit(names, resume=tmp_path / "one/5.pt")]
         return [vars(run) for run in runs]
 
-    ranks = on_ranks(2, run)
+    ranks = on_live_ranks(2, run)
     back = vars(fit(names, loader(8), resume=tmp_path / "two/5.pt"))
     for first, runs in zip([1, 6, 6], [*zip(*ranks, strict=True), [back]], strict=True):
         assert by_step(*(run["seen"] for run in runs)) == by_step(one.seen[first - 1 :])
@@ -256,7 +256,7 @@ def test_speed_changes_neither_the_batches_nor_the_result(ranks, tmp_path):
             assert_close(other.weights, plain.weights)
             assert other.logs[10] == plain.logs[10]
 
-    on_ranks(ranks, run)
+    on_live_ranks(ranks, run)
 
 
 def test_two_ranks_finish_the_budget_epoch_of_one_in_as_many_backward_passes_each(tmp_path):
@@ -265,7 +265,7 @@ def test_two_ranks_finish_the_budget_epoch_of_one_in_as_many_backward_passes_eac
     def run():
         return vars(fit("budget", resume=tmp_path / "5.pt", max_duration="1ep", device_train_microbatch_size=1))
 
-    first, second = on_ranks(2, run)
+    first, second = on_live_ranks(2, run)
     assert first["passes"] == second["passes"] and max(first["passes"]) > 1
     steps = by_step(before, first["seen"], second["seen"])
     assert sorted(i for ids in steps.values() for i in ids) == list(range(SAMPLES))

@@ -1,10 +1,11 @@
 """`ShardedEMA` beside `Speed` gives what torch's `AveragedModel` gives under DDP."""
 
-import pytest
 import torch
 from composer.utils import dist
+from support.cases import each_once
 from support.composing import MixedPrecisionCPU, Task, Watch, fit, logged, make_trainer, speed
 from support.fitting import assert_close
+from support.live_ranks import on_live_ranks, once
 from support.ranks import on_ranks
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
@@ -21,27 +22,27 @@ def evaluated(task):
     return {"eval_dataloader": batches, "eval_interval": "2ba", "eval_subset_num_batches": 1}
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_matches_torchs_average_over_two_fits(ranks):
-    def check():
+@each_once(config=["stage 2", "ddp", "stage 3, all in a file"], ranks=[2, 1])
+def test_matches_torchs_average_over_two_fits(config, ranks):
+    def by_torch():
         task, averaged = Task(), AveragedModel(Task(), multi_avg_fn=get_ema_multi_avg_fn(0.7))
         watch = Watch("batch_end", lambda _: averaged.update_parameters(task))
         losses = logged(fit(task, [], max_duration="9ba", callbacks=[watch]), "loss")
         scored = make_trainer(averaged.module.requires_grad_(), [], **evaluated(task))
         scored.eval()
-        for others in ([], [speed()], [speed("stage 3, all in a file")]):
-            task = Task()
-            trainer = fit(task, [ema(), *others], max_duration="6ba", **evaluated(task))
-            trainer.eval()
-            trainer.fit(duration="3ba")
-            trainer.eval()
-            assert_close(task.state_dict(), averaged.module.state_dict())
-            assert_close(logged(trainer, "loss"), losses)
-            scores = [logged(each, "metrics/eval")["metrics/eval/mean"] for each in (trainer, scored)]
-            assert_close(scores[0][-1], scores[1][-1])
-            assert_close(scores[0][2], scores[0][3])  # The last evaluation in the first fit, and the one after it.
+        return averaged.module.state_dict(), losses, logged(scored, "metrics/eval")["metrics/eval/mean"][-1]
 
-    on_ranks(ranks, check)
+    def check():
+        task, others = Task(), [] if config == "ddp" else [speed(config)]
+        trainer = fit(task, [ema(), *others], max_duration="6ba", **evaluated(task))
+        trainer.eval()
+        trainer.fit(duration="3ba")
+        trainer.eval()
+        scores = logged(trainer, "metrics/eval")["metrics/eval/mean"]
+        assert_close((task.state_dict(), logged(trainer, "loss"), scores[-1]), once(by_torch))
+        assert_close(scores[2], scores[3])  # The last evaluation in the first fit, and the one after it.
+
+    on_live_ranks(ranks, check)
 
 
 def test_resuming_changes_no_bit_and_the_file_has_the_average_as_its_model(tmp_path):

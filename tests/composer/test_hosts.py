@@ -1,15 +1,17 @@
 """Composer's part of docs/cpu.md and docs/clusters.md."""
 
 import os
+import socket
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from composer.core import Callback
 from support.composing import Task, fit, speed
 from support.fitting import assert_close
 from support.hosts import two_hosts
-from support.ranks import on_ranks
+from support.ranks import on_ranks, rank
 
 from speed_strategy.hosts import cores, thread_count
 from speed_strategy.hosts.topology import Core
@@ -63,6 +65,17 @@ def test_node_rank_is_set_under_torchrun_only_while_the_trainer_loads_or_fits(tm
     assert on_ranks(2, run) == [2, 2]
 
 
+def test_ranks_on_two_hosts_match_ddp_on_one():
+    def run():
+        expected = fit(Task(), [], max_duration="3ba").state.model.state_dict()
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NODE_RANK=str(rank()))
+        socket.gethostname = lambda: "ab"[rank()]
+        assert_close(fit(Task(), [speed("stage 3")], max_duration="3ba").state.model.state_dict(), expected)
+
+    on_ranks(2, run)
+
+
+@pytest.mark.slow
 def test_composers_launcher_on_two_hosts_matches_ddp_on_one(tmp_path):
     with two_hosts(tmp_path) as hosts:
         Path(hosts[0].shared, "train.py").write_text(SCRIPT)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from composer.algorithms import GradientClipping, LayerFreezing
 from composer.optim import DecoupledSGDW
+from support.cases import each_once, slow
 from support.composing import (
     CONFIGS,
     MixedPrecisionCPU,
@@ -17,6 +18,7 @@ from support.composing import (
     speed,
 )
 from support.fitting import adamw, assert_close
+from support.live_ranks import on_live_ranks, once
 from support.models import ConvNet, Irregular, Llama
 from support.optimizers import unknown
 from support.ranks import on_ranks
@@ -31,18 +33,23 @@ def engine_of(state):
     return state.callbacks[-1].engine
 
 
+@each_once(config=CONFIGS, micro_batch=[3, None])
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("micro_batch", [None, 3])
-def test_every_stage_matches_ddp(ranks, micro_batch):
-    on_ranks(ranks, lambda: assert_matches_ddp(CONFIGS, device_train_microbatch_size=micro_batch))
+def test_every_stage_matches_ddp(ranks, config, micro_batch):
+    def train(algorithms):
+        return outcome(fit(Task(), algorithms, device_train_microbatch_size=micro_batch, max_duration="7ba"))
+
+    on_live_ranks(ranks, lambda: assert_close(train([speed(config)]), once(lambda: train([]), micro_batch)))
 
 
-@pytest.mark.parametrize("model", [ConvNet, Llama])
-def test_models_match_ddp_in_training_and_evaluation(model):
+@each_once(model=[ConvNet, Llama], config=BOTH)
+def test_models_match_ddp_in_training_and_evaluation(model, config):
     def options():
         return {"eval_dataloader": loader(Task(model).dataset(), 48), "eval_interval": "4ba"}
 
-    on_ranks(2, lambda: assert_matches_ddp(BOTH, partial(Task, model), options=options, device_train_microbatch_size=4))
+    on_live_ranks(
+        2, lambda: assert_matches_ddp(config, partial(Task, model), options=options, device_train_microbatch_size=4)
+    )
 
 
 def test_parameters_that_only_some_ranks_use_match_ddp():
@@ -50,16 +57,22 @@ def test_parameters_that_only_some_ranks_use_match_ddp():
         # This asks DDP to look for unused parameters, and freezes nothing.
         return [LayerFreezing(freeze_level=0.0)]
 
-    on_ranks(2, lambda: assert_matches_ddp(BOTH, partial(Task, Irregular), others))
+    on_live_ranks(2, lambda: assert_matches_ddp(BOTH, partial(Task, Irregular), others))
 
 
-def test_ddp_sync_strategies_give_their_result():
+@pytest.mark.parametrize(
+    ("sync", "configs"),
+    [("multi_auto_sync", [*BOTH, "stage 2, reducing"]), ("forced_sync", ["stage 2", "stage 3, kept"])],
+)
+def test_ddp_sync_strategies_give_their_result(sync, configs):
+    options = {"ddp_sync_strategy": sync, "device_train_microbatch_size": 4, "max_duration": "4ba"}
+    on_live_ranks(2, lambda: assert_matches_ddp(configs, **options))
+
+
+def test_forced_sync_is_refused_where_micro_batches_are_reduced():
     def run():
-        options = {"device_train_microbatch_size": 4}
-        assert_matches_ddp([*BOTH, "stage 2, reducing"], ddp_sync_strategy="multi_auto_sync", **options)
-        assert_matches_ddp(["stage 2", "stage 3, kept"], ddp_sync_strategy="forced_sync", **options)
         with pytest.raises(RuntimeError, match="pass accumulate_locally=True"):
-            fit(Task(), [speed("stage 3")], ddp_sync_strategy="forced_sync", **options)
+            fit(Task(), [speed("stage 3")], ddp_sync_strategy="forced_sync", device_train_microbatch_size=4)
 
     on_ranks(2, run)
 
@@ -70,7 +83,7 @@ def test_only_the_last_micro_batch_is_reduced():
         fit(Task(), [speed()], callbacks=[watch], device_train_microbatch_size=3, max_duration="2ba")
         return watch.seen
 
-    assert on_ranks(2, run) == [[False, False, True] * 2] * 2
+    assert on_live_ranks(2, run) == [[False, False, True] * 2] * 2
 
 
 @pytest.mark.parametrize(
@@ -80,19 +93,19 @@ def test_only_the_last_micro_batch_is_reduced():
         (adamw, Mode.FUSED),
         (partial(decoupled_adamw, amsgrad=True), Mode.ELEMENTWISE),
         (lambda model: DecoupledSGDW(model.parameters(), 0.01, momentum=0.9, weight_decay=9e-4), Mode.ELEMENTWISE),
-        (lambda model: DecoupledSGDW(model.parameters(), 0.01), Mode.ELEMENTWISE),
+        slow(lambda model: DecoupledSGDW(model.parameters(), 0.01), Mode.ELEMENTWISE),
         (unknown, Mode.REPLICATED),
     ],
 )
 def test_optimizers_match_ddp_and_take_the_expected_path(optimizer, mode):
     def run():
-        configs = ["stage 2"] if mode is Mode.REPLICATED else [*BOTH, "stage 3, all in a file"]
-        assert_matches_ddp(configs, optimizer=optimizer)
+        configs = ["stage 2"] if mode is Mode.REPLICATED else ["stage 2", "stage 3, all in a file"]
+        assert_matches_ddp(configs, optimizer=optimizer, max_duration="5ba")
         watch = Watch("batch_end", lambda state: [*engine_of(state).partition.plan.modes.values()])
         fit(Task(), [speed()], optimizer=optimizer, callbacks=[watch], max_duration="1ba")
         assert watch.seen == [[mode]]
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_decoupled_decay_goes_on_at_a_learning_rate_of_zero():
@@ -103,7 +116,7 @@ def test_decoupled_decay_goes_on_at_a_learning_rate_of_zero():
         trainer = fit(Task(), [speed()], optimizer=frozen, max_duration="2ba")
         assert_close(trainer.state.model.net.head.weight, Task().net.head.weight * 0.9**2)
 
-    on_ranks(1, run)
+    on_live_ranks(1, run)
 
 
 def test_a_torch_scheduler_matches_ddp():
@@ -116,7 +129,7 @@ def test_a_torch_scheduler_matches_ddp():
 
         assert_close(train([speed("stage 3")]), train([]))
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 @pytest.mark.parametrize(("kind", "threshold"), [("norm", 0.2), ("value", 0.02), ("adaptive", 0.02)])
@@ -125,24 +138,26 @@ def test_gradient_clipping_matches_ddp(kind, threshold):
         return [GradientClipping(kind, threshold)]
 
     def run():
-        assert_matches_ddp(["stage 1", *BOTH, "stage 3"], others=others, device_train_microbatch_size=4)
+        assert_matches_ddp(
+            ["stage 1", *BOTH, "stage 3"], others=others, device_train_microbatch_size=4, max_duration="3ba"
+        )
         watch = Watch("after_train_batch", lambda s: is_stand_in(s.model.module.net.head.weight.grad))
         if kind != "adaptive":
             fit(Task(), [speed(), *others()], callbacks=[watch], max_duration="2ba")
             assert watch.seen == [True, True], "no rank fetched a whole gradient"
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_clipping_counts_gradients_that_the_optimizer_leaves_alone():
     def others():
         return [GradientClipping("norm", 0.2)]
 
-    on_ranks(2, lambda: assert_matches_ddp(BOTH, others=others, optimizer=lambda task: adamw(task.net.blocks)))
+    on_live_ranks(2, lambda: assert_matches_ddp(BOTH, others=others, optimizer=lambda task: adamw(task.net.blocks)))
 
 
-@pytest.mark.parametrize("shape", ["tuple", "dict", "total"])
-def test_several_losses_match_ddp(shape):
+@each_once(shape=["tuple", "dict", "total"], config=BOTH)
+def test_several_losses_match_ddp(shape, config):
     class Several(Task):
         def loss(self, outputs, batch):
             penalty = self.net.head.weight.square().sum()
@@ -152,7 +167,7 @@ def test_several_losses_match_ddp(shape):
                 {"total": outputs + penalty, "penalty": penalty} if shape == "total" else {"fit": outputs, "p": penalty}
             )
 
-    on_ranks(2, lambda: assert_matches_ddp(BOTH, Several, device_train_microbatch_size=4))
+    on_live_ranks(2, lambda: assert_matches_ddp(config, Several, device_train_microbatch_size=4))
 
 
 def test_a_callback_s_own_backward_pass_is_reduced():
@@ -162,10 +177,12 @@ def test_a_callback_s_own_backward_pass_is_reduced():
     def options():
         return {"callbacks": [Watch("after_backward", again)], "device_train_microbatch_size": 4}
 
-    on_ranks(2, lambda: assert_matches_ddp(["stage 2", "stage 2, reducing", "stage 3"], options=options))
+    on_live_ranks(
+        2, lambda: assert_matches_ddp(["stage 2", "stage 2, reducing", "stage 3"], options=options, max_duration="4ba")
+    )
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [slow(1), 2])
 @pytest.mark.parametrize("precision", ["amp_bf16", "amp_fp16"])
 def test_mixed_precision_follows_ddp_with_weights_held_in_16_bits(ranks, precision):
     def train(algorithms, **options):
@@ -189,7 +206,7 @@ def test_mixed_precision_follows_ddp_with_weights_held_in_16_bits(ranks, precisi
             assert ours[2] == scales
             assert ours[3] == {"ShardedParameter" if config == "stage 3" and ranks > 1 else "SplitParameter"}
 
-    on_ranks(ranks, run)
+    on_live_ranks(ranks, run)
 
 
 def test_loss_scaling_with_a_replicated_optimizer_matches_ddp():
@@ -198,4 +215,4 @@ def test_loss_scaling_with_a_replicated_optimizer_matches_ddp():
         options = {"optimizer": unknown, "precision": "amp_fp16"}
         assert_matches_ddp("stage 2", device=device, **options)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)

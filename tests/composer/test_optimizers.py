@@ -1,10 +1,11 @@
 from unittest.mock import patch
 
 import pytest
+from support.cases import slow_except
 from support.composing import Task, Watch, fit, outcome, speed
 from support.fitting import assert_close
+from support.live_ranks import on_live_ranks
 from support.optimizers import PAIRS, Orthogonal, adafactor, grouped
-from support.ranks import on_ranks
 
 from speed_strategy.ops import FusedAdamW8bit
 from speed_strategy.zero.params import init
@@ -21,7 +22,7 @@ def modes(state):
     return [*state._driver.engine.partition.plan.modes.values()]
 
 
-@pytest.mark.parametrize("name", [name for name in PAIRS if name != "SGD Nesterov"])
+@pytest.mark.parametrize("name", slow_except(PAIRS, "SGD momentum", "Adagrad", "Lion", "LAMB"))
 def test_matches_its_oracle_under_ddp_and_resumes(name, tmp_path):
     def run():
         ours, theirs = map(grouped, PAIRS[name])
@@ -32,7 +33,7 @@ def test_matches_its_oracle_under_ddp_and_resumes(name, tmp_path):
         resumed = fit(Task(), [speed("stage 3, all in a file")], optimizer=ours, load_path=str(tmp_path / SAVED))
         assert_close(trained(resumed), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 @pytest.mark.parametrize("optimizer", [adafactor, grouped(Orthogonal)], ids=["Adafactor", "declared"])
@@ -48,7 +49,7 @@ def test_optimizer_that_needs_whole_tensors_matches_ddp_resumes_and_trains_on(op
         resumed.fit(duration="4ba")
         assert_close(trained(resumed), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_8_bit_moments_match_ddp_and_resume(tmp_path):
@@ -59,4 +60,4 @@ def test_8_bit_moments_match_ddp_and_resume(tmp_path):
         resumed = fit(Task(), [speed("stage 3, all in a file")], optimizer=optimizer, load_path=str(tmp_path / SAVED))
         assert_close(trained(resumed), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)

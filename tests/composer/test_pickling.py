@@ -6,9 +6,9 @@ from composer.algorithms import GradientClipping
 from support import curricula
 from support.composing import Task, Watch, fit, speed
 from support.fitting import assert_close
+from support.live_ranks import on_live_ranks
 from support.models import Llama
 from support.pickling import copy_of
-from support.ranks import on_ranks
 from torch.utils.data import DataLoader
 
 import speed_strategy.composer as adapter
@@ -35,7 +35,7 @@ def test_copies_have_ddps_weights_and_change_nothing():
             assert_close(seen, expected)
             assert_close(weights, train([speed(config)])[0], 0)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_data_algorithms_pickle():

@@ -1,7 +1,6 @@
 """The data-efficiency sections under Composer, against the same runs under Lightning."""
 
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -37,12 +36,11 @@ def test_both_backends_train_alike_and_resume_each_other(speed_run, names, packi
     assert_close(trained(4), trained(1))
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["lightning", "composer"])
-def test_two_ranks_train_as_one_that_accumulates_twice_as_much(speed_run, recipe_file, backend):
+def test_two_ranks_train_as_one_that_accumulates_twice_as_much(speed_run, recipe_file, python, backend):
     # Ranks drop other tokens than micro-batches do.
     overrides = with_sections("curriculum", "sequence_length_warmup", "token_budget")
-    command = [sys.executable, "-m", "speed_strategy", "run", recipe_file, *overrides]
+    command = [python, "-m", "speed_strategy", "run", recipe_file, *overrides]
     more = ["trainer.devices=2", "speed.stage=3", f"backend={backend}"]
     result = subprocess.run([*command, *more], capture_output=True, encoding="utf-8", errors="replace", timeout=240)
     assert result.returncode == 0, result.stderr

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from support.adapting import LORA, assert_exports_are, train, weights, write_base
+from support.cases import slow
 from support.fitting import assert_close
 from support.ranks import on_ranks
 from support.recipes import PAIRS, with_lines
@@ -32,7 +33,7 @@ def test_masked_prompts_train_alike_on_both_backends(speed_run, chat_folder, ove
     assert_close(*(torch.load(f"runs/tiny-00{n}/last.ckpt", weights_only=True)["state_dict"] for n in (1, 2)))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_moe", slow("gemma3")])
 def test_the_lora_recipe_runs_as_shipped_and_resumes(recipe_file, family):
     write_base(family)
     options = ["scheduler={name: constant, warmup_fraction: 0}", "trainer.validate_every_n_steps=1"]

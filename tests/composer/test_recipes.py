@@ -1,6 +1,5 @@
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -40,9 +39,9 @@ def run(speed_run):
     return run
 
 
-def test_two_ranks_give_one_loss_curve_on_both_trainers(recipe_file):
+def test_two_ranks_give_one_loss_curve_on_both_trainers(recipe_file, python):
     def run(*overrides):
-        command = [sys.executable, "-m", "speed_strategy", "run", recipe_file, *VARIED, "trainer.devices=2", *overrides]
+        command = [python, "-m", "speed_strategy", "run", recipe_file, *VARIED, "trainer.devices=2", *overrides]
         result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", timeout=240)
         assert result.returncode == 0, result.stderr
         assert "Warning" not in result.stderr

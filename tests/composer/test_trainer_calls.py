@@ -12,6 +12,7 @@ import pytest
 import torch
 from composer.core import State
 from composer.models import HuggingFaceModel
+from support.cases import slow
 from support.composing import (
     MixedPrecisionCPU,
     Task,
@@ -25,6 +26,7 @@ from support.composing import (
     speed,
 )
 from support.fitting import assert_close
+from support.live_ranks import on_live_ranks
 from support.models import MLP, ConvNet, Llama
 from support.optimizers import unknown
 from support.ranks import on_ranks, outcomes_on_ranks, rank
@@ -61,7 +63,7 @@ def test_eval_predict_and_further_fits_match_ddp(ranks):
         expected = use([])
         assert_close([use([speed(config)]) for config in BOTH], [expected, expected])
 
-    on_ranks(ranks, run)
+    on_live_ranks(ranks, run)
 
 
 def test_ranks_have_the_same_weights_once_the_trainer_is_made():
@@ -72,7 +74,7 @@ def test_ranks_have_the_same_weights_once_the_trainer_is_made():
         trainer.fit()
         return before, teacher.seen
 
-    on_ranks(2, lambda: assert_close([use([speed(config)]) for config in BOTH], [use([])] * 2, 0))
+    on_live_ranks(2, lambda: assert_close([use([speed(config)]) for config in BOTH], [use([])] * 2, 0))
 
 
 def test_ranks_may_differ_in_their_number_of_micro_batches_only_while_summing_locally():
@@ -115,7 +117,7 @@ def test_a_second_fit_may_change_the_precision_and_the_schedule():
         trainer.fit(duration="2ba", precision="fp32", device_train_microbatch_size=2)
         return outcome(trainer)
 
-    on_ranks(2, lambda: assert_close(use([speed("stage 3")]), use([])))
+    on_live_ranks(2, lambda: assert_close(use([speed("stage 3")]), use([])))
 
 
 def test_between_calls_the_model_is_the_user_s_and_no_class_has_changed():
@@ -211,10 +213,10 @@ def test_hugging_face_model_is_fused_checkpointed_and_evaluated_as_under_ddp():
         fit(task := Text(), [speed()], callbacks=[watch], max_duration="1ba")
         assert (watch.seen, watch.look(None)) == ([True], False)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [slow(1), 2])
 def test_compile_config_matches_ddp(ranks):
     def run():
         graphs = []
@@ -223,19 +225,18 @@ def test_compile_config_matches_ddp(ranks):
             graphs.append(graph)
             return graph.forward
 
-        expected = outcome(fit(Task(), []))
+        expected = outcome(fit(Task(), [], max_duration="3ba"))
         for config in BOTH:
             torch.compiler.reset()
             graphs.clear()
-            assert_close(
-                outcome(fit(Task(), [speed(config)], compile_config={"backend": backend, "fullgraph": True})), expected
-            )
+            compiling = {"backend": backend, "fullgraph": True}
+            assert_close(outcome(fit(Task(), [speed(config)], compile_config=compiling, max_duration="3ba")), expected)
             assert graphs
 
-    on_ranks(ranks, run)
+    on_live_ranks(ranks, run)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [slow(1), 2])
 def test_large_model_never_reaches_the_device_whole_and_trains_on_after_a_fit(tmp_path, ranks):
     class Device(MixedPrecisionCPU):
         def module_to_device(self, module):
@@ -290,12 +291,12 @@ def test_build_gives_values_to_a_model_on_the_meta_device(tmp_path):
         assert_close(resumed.state.model.state_dict(), expected)
         return fit(ours.build(on_meta), [ours], max_duration="2ba").state.model.state_dict()
 
-    first, second = on_ranks(2, run)
+    first, second = on_live_ranks(2, run)
     assert_close(first, second, 0)
 
 
 @pytest.mark.parametrize("launcher", ["composer", "torchrun"])
-def test_launchers_train_save_and_resume(tmp_path, launcher):
+def test_launchers_train_save_and_resume(tmp_path, python, launcher):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     commands = {
         "composer": ["-m", "composer", "-n", "2", "--master_addr", "127.0.0.1"],
@@ -303,24 +304,33 @@ def test_launchers_train_save_and_resume(tmp_path, launcher):
     }
     tests = Path(__file__).parents[1]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tests), *sys.path])}
-    command = [sys.executable, *commands[launcher], str(tests / "composer/launched.py")]
+    command = [python, *commands[launcher], str(tests / "composer/launched.py")]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "resumed on 2 ranks, and matched DDP" in result.stdout
 
 
-def test_options_are_checked_at_once():
-    assert repr(Speed(stage=3, fuse=False, timeout=timedelta(seconds=5))) == "Speed(stage=3, fuse=False)"
-    for options, error, message in [
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
         ({"stag": 3}, TypeError, "Did you mean 'stage'"),
         ({"stage": 4}, ValueError, "stage must be 1, 2 or 3"),
         ({"timeout": 60}, TypeError, "timeout must be a datetime.timedelta"),
         ({"checkpoint": "sharded"}, ValueError, "for Lightning's checkpoints only"),
         ({"background_save": True}, ValueError, "for Lightning's checkpoints only"),
         ({"save_frozen": False}, ValueError, "save_ignore_keys"),
-    ]:
-        with pytest.raises(error, match=message):
-            Speed(**options)
+    ],
+)
+def test_options_are_checked_at_once(options, error, message):
+    with pytest.raises(error, match=message):
+        Speed(**options)
+
+
+def test_repr_shows_the_options_that_were_changed():
+    assert repr(Speed(stage=3, fuse=False, timeout=timedelta(seconds=5))) == "Speed(stage=3, fuse=False)"
+
+
+def test_build_needs_stage_3_and_a_function():
     with pytest.raises(ValueError, match="build needs stage=3"):
         Speed().build(Task)
     with pytest.raises(TypeError, match="a function that makes the model"):

@@ -4,9 +4,11 @@ import pytest
 import torch
 from composer import Callback
 from support import touching
+from support.cases import draws, each_once
 from support.composing import MixedPrecisionCPU, Task, Watch, fit, make_trainer, outcome, speed
 from support.failing import die, quickly
 from support.fitting import assert_close
+from support.live_ranks import on_live_ranks
 from support.ranks import on_ranks, outcomes_on_ranks, rank
 
 EVENTS = {
@@ -35,12 +37,14 @@ def under_composer(habit, stage, precision):
     return outcome(trainer) | {"seen": run.seen}
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_habits_give_ddps_result(precision):
-    habits = touching.HABITS if precision == "bf16-mixed" else map(touching.Drawn, range(5))
-    on_ranks(
-        2, lambda: [touching.assert_habit_matches_ddp(habit, under_composer, [precision]) for habit in habits], 240
-    )
+@each_once(habit=touching.HABITS, stage=[2, 3])
+def test_habit_gives_ddps_result(habit, stage):
+    on_live_ranks(2, lambda: touching.assert_habit_matches_ddp(habit, under_composer, ["bf16-mixed"], [stage]))
+
+
+@pytest.mark.parametrize("seed", draws(5, every=3))
+def test_drawn_reads_writes_and_aliases_give_ddps_result(seed):
+    on_live_ranks(2, lambda: touching.assert_habit_matches_ddp(touching.Drawn(seed), under_composer, ["32-true"]))
 
 
 def failing_trainer(action):

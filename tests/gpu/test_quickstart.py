@@ -3,7 +3,6 @@
 import math
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -28,7 +27,7 @@ def losses(run):
 
 
 @pytest.mark.parametrize(("layout", "devices"), [slow("one", 1), ("nccl", 2)])
-def test_losses_follow_ddp(layout, devices, tmp_path, monkeypatch):
+def test_losses_follow_ddp(layout, devices, python, tmp_path, monkeypatch):
     if torch.cuda.device_count() < devices:
         pytest.skip(f"needs {devices} GPUs")
     command = [*COMMAND, f"trainer.devices={devices}"]
@@ -40,7 +39,7 @@ def test_losses_follow_ddp(layout, devices, tmp_path, monkeypatch):
     on_gpus(layout, run_ddp)
     monkeypatch.chdir(tmp_path)
     # As a user runs it: the command starts its other ranks itself.
-    subprocess.run([sys.executable, "-m", "speed_strategy", *command], check=True, timeout=240)
+    subprocess.run([python, "-m", "speed_strategy", *command], check=True, timeout=240)
     actual = losses("quickstart-001")
     assert len(actual) == 14 and all(map(math.isfinite, actual)) and actual[-1] < actual[0] - 0.5
     assert_close(actual, losses("ddp-001"), 2e-3)

@@ -27,7 +27,7 @@ def test_has_ddps_bits_at_every_stage(setup, model):
     def run():
         options = {"max_steps": 5, "gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}
         expected = once(lambda: outcome(fit(Task(model, eight_bit), strategy("ddp"), **options)), model)
-        with patch.object(pipeline, "JOB_SIZE", 128):
+        with patch.object(pipeline, "CHUNK_SIZE", 128):
             assert_identical(outcome(fit(Task(model, eight_bit), strategy(setup), **options)), expected)
 
     on_live_ranks(2, run)

@@ -18,7 +18,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend
 def launch(launcher, *arguments):
     """The exit status, once every process that holds the output pipe has gone."""
     environment = os.environ | {"PYTHONPATH": str(SCRIPT.parents[1]), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, *launcher, SCRIPT, *arguments]
+    command = [*launcher, SCRIPT, *arguments]
     with psutil.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         try:
             print(process.communicate(timeout=200)[0].decode(errors="replace"))
@@ -34,16 +34,14 @@ def expected():
     return on_ranks(2, lambda: fit(Task(), speed(), precision="bf16-mixed", max_steps=5).state_dict())[0]
 
 
-@pytest.mark.parametrize(
-    ("launcher", "place", "writers"),
-    [(TORCHRUN, "popen", 2), ([], "notebook", 1)],
-    ids=["torchrun", "notebook"],
-)
-def test_script_ends_with_whole_weights(launcher, place, writers, expected, tmp_path):
+@pytest.mark.parametrize(("place", "writers"), [("popen", 2), ("notebook", 1)], ids=["torchrun", "notebook"])
+def test_script_ends_with_full_weights(place, writers, expected, python, tmp_path):
+    # A notebook has to be one before the imports.
+    launcher = [sys.executable] if place == "notebook" else [python, *TORCHRUN]
     assert launch(launcher, tmp_path, place) == 0
     assert_close([torch.load(path) for path in tmp_path.glob("*.pt")], [expected] * writers, 0)
 
 
-def test_killed_rank_ends_the_run_with_an_error(tmp_path):
-    assert launch([], tmp_path, "popen", "die") != 0
+def test_killed_rank_ends_the_run_with_an_error(python, tmp_path):
+    assert launch([python], tmp_path, "popen", "die") != 0
     assert not list(tmp_path.glob("*.pt"))

@@ -22,7 +22,7 @@ USUAL = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
 def test_every_mode(mode, ranks, model):
     def run():
         expected = once(lambda: outcome(fit(Task(model), oracle(), max_steps=5, **USUAL)), model)
-        with patch.object(pipeline, "JOB_SIZE", 500):
+        with patch.object(pipeline, "CHUNK_SIZE", 500):
             assert_close(outcome(fit(Task(model), speed(**BEYOND_STAGE_2[mode]), max_steps=5, **USUAL)), expected)
 
     on_live_ranks(ranks, run)

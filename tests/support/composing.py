@@ -118,10 +118,15 @@ def fit(task, algorithms, **options):
     return trainer
 
 
-def assert_matches_ddp(configs, make_task=Task, others=list, tolerance=1e-5, options=dict, **fixed):
-    """`others` makes the rest of the algorithms, and `options` the arguments that no two Trainers may share."""
+def assert_matches_ddp(configs, make_task=Task, others=list, tolerance=1e-5, options=dict, last=False, **fixed):
+    """`others` makes the rest of the algorithms, and `options` the arguments that no two Trainers may share.
+
+    `Speed` comes before the others in one fit and after them in the next. `last` starts with the latter.
+    """
+    # An epoch has six batches.
+    fixed = {"max_duration": "7ba"} | fixed
     expected = outcome(fit(make_task(), others(), **options(), **fixed))
-    for index, config in enumerate([configs] if isinstance(configs, str) else configs):
+    for index, config in enumerate([configs] if isinstance(configs, str) else configs, last):
         ours = speed(config) if isinstance(config, str) else config
         algorithms = [*others(), ours] if index % 2 else [ours, *others()]
         try:
@@ -131,7 +136,10 @@ def assert_matches_ddp(configs, make_task=Task, others=list, tolerance=1e-5, opt
 
 
 class MixedPrecisionCPU(Device):
-    """Composer keeps mixed precision for GPUs. This gives the CPU its autocast and scaler, in this process for good."""
+    """Composer keeps mixed precision for GPUs. This gives the CPU its autocast and scaler, in this process for good.
+
+    On live ranks that does no harm: a fit in fp32 runs as before, and one in 16 bits makes a device of its own.
+    """
 
     dist_backend, name, _device = "gloo", "cpu", torch.device("cpu")
 

@@ -1,6 +1,5 @@
 """Fits one task under two strategies and compares the results."""
 
-import functools
 import logging
 import warnings
 
@@ -8,16 +7,12 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities import registry
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from speed_strategy import SpeedStrategy
 from support.models import MLP
 from support.ranks import rank
-
-# Each Trainer searches all installed packages for callbacks, which takes longer than a small model's fit.
-registry.entry_points = functools.cache(registry.entry_points)
 
 # Small enough for the test models to need several buckets.
 BUCKET = 500

@@ -59,7 +59,7 @@ def assert_mode_matches(train, speed, oracle, mode, *depends_on, tolerance=1e-5)
     """`train` takes `oracle` or what `speed` makes of the mode's options, and returns what is compared."""
     expected = once(lambda: train(oracle), *depends_on)
     # So that even a small model's offloaded step has reads and writes under way beside it.
-    with patch.object(pipeline, "JOB_SIZE", 1024):
+    with patch.object(pipeline, "CHUNK_SIZE", 1024):
         assert_close(train(speed(**MODES[mode])), expected, tolerance)
 
 
