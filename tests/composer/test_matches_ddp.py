@@ -15,6 +15,7 @@ from support.composing import (
     fit,
     loader,
     logged,
+    outcome,
     speed,
 )
 from support.fitting import adamw, assert_close
