@@ -57,7 +57,7 @@ def save(kind: str, layers: int, saves: int, folder: Path) -> None:
                 trainer.save_checkpoint(folder / "saved.ckpt")
                 stall = time.perf_counter() - start
                 if kind == "background":  # As if saves were far apart.
-                    trainer.strategy._background.finish()
+                    trainer.strategy.checkpoints.finish()
             record(folder, stall=stall, written=time.perf_counter() - start, added=added[0])
 
     fit(Task(layers, WIDTH), kind, saves, [Saves()])

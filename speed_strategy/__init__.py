@@ -9,7 +9,7 @@ from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING, Any
 
-from speed_strategy import registry, twins
+from speed_strategy import registry
 
 _MODULES = {
     "CheckpointError": "checkpoint.errors",
@@ -48,4 +48,3 @@ _PICKLED_MODULES = ("pretrained", "zero.gathering", "zero.lazy_grad")
 sys.modules.update({f"{__name__}.{module}": sys.modules[__name__] for module in _PICKLED_MODULES})
 
 registry.install()
-twins.install()

@@ -1,13 +1,16 @@
 """The options that every front end shares."""
 
 import difflib
+import inspect
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 from speed_strategy.sizes import parse_size
+
+F = TypeVar("F", bound=Callable[..., None])
 
 
 def unknown_name_message(kind: str, name: str, valid: Iterable[str]) -> str:
@@ -97,11 +100,11 @@ class SpeedConfig:
 
     def _check_combinations(self) -> None:
         if self.stage == 1 and not self.accumulate_locally:
-            raise ValueError("accumulate_locally=False needs stage=2 or 3, but stage=1, which keeps whole gradients.")
+            raise ValueError("accumulate_locally=False needs stage=2 or 3, but stage=1, which keeps full gradients.")
         if self.elementwise_optimizer and self.tensorwise_optimizer:
             raise ValueError(
                 "elementwise_optimizer and tensorwise_optimizer say different things of the same optimizers. "
-                "If any of them needs whole tensors, keep only tensorwise_optimizer."
+                "If any of them needs full tensors, keep only tensorwise_optimizer."
             )
         if self.memory_limit is not None and self.stage != "auto":
             raise ValueError(f'memory_limit is what stage="auto" chooses by, but stage={self.stage}. Remove either.')
@@ -122,6 +125,13 @@ class SpeedConfig:
             raise ValueError(
                 "nvme_path says where to offload to, but nothing is offloaded. Add offload_optimizer=True."
             )
+
+    def check_run(self, device_type: str, world_size: int, precision: str, in_16_bits: Sequence[str]) -> None:
+        """`in_16_bits` has the trainer's names for its 16-bit precisions, with mixed bf16 first."""
+        if self.param_dtype == "bf16" and precision != in_16_bits[0]:
+            raise ValueError(f'param_dtype="bf16" needs precision="{in_16_bits[0]}", but precision="{precision}".')
+        self.check_fp8(device_type, precision, in_16_bits)
+        self.check_world_size(world_size)
 
     def check_world_size(self, world_size: int) -> None:
         if self.shard_size is not None and world_size % self.shard_size:
@@ -148,6 +158,15 @@ class SpeedConfig:
             if name not in names:
                 raise TypeError(unknown_name_message("option", name, [*names, *also_valid]))
         return cls(**options)
+
+
+def listing_options(constructor: F) -> F:
+    """Show the fields of `SpeedConfig` in place of `**options`, to tools that read signatures, such as LightningCLI."""
+    signature = inspect.signature(constructor)
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    options = inspect.signature(SpeedConfig).parameters.values()
+    constructor.__signature__ = signature.replace(parameters=[*own, *options])  # type: ignore[attr-defined]
+    return constructor
 
 
 _PARAM_DTYPES = ("auto", "fp32", "bf16")

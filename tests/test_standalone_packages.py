@@ -21,8 +21,8 @@ import speed_strategy
 def test_trainer_matches_ddp_and_resumes(tmp_path):
     def check():
         import pytorch_lightning as pl
-        from speed_strategy.pytorch_lightning import SpeedStrategy
 
+        from speed_strategy.pytorch_lightning import SpeedStrategy
         from speed_strategy.zero.params.split_parameter import SplitParameter
 
         class Task(pl.LightningModule):

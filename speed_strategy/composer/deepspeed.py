@@ -10,6 +10,7 @@ from composer.optim import DecoupledSGDW
 from composer.utils import dist
 
 from speed_strategy._logging import notice
+from speed_strategy.composer._compat import device_of
 from speed_strategy.composer.data_algorithms import Curriculum, SequenceLengthWarmup
 from speed_strategy.composer.token_dropping import TokenDropping
 from speed_strategy.deepspeed_config import Translation
@@ -55,7 +56,7 @@ class TrainerSettings:
         rule, scaler = self._config.precision.loss_scale, state.scaler
         stock = type(scaler).__name__ == "GradScaler" and not isinstance(scaler, GradScaler)
         if rule is not None and stock and state.precision == Precision.AMP_FP16:
-            state.scaler = GradScaler(state.device._device.type, rule)
+            state.scaler = GradScaler(device_of(state).type, rule)
 
     def at_fit_start(self, state: State) -> None:
         """`fit` can change all of these."""

@@ -8,7 +8,6 @@ from composer.loggers import Logger
 
 from speed_strategy.composer.state import SpeedState
 from speed_strategy.runtime.ema import AVERAGE, TRAINING, Average, EMAOptions
-from speed_strategy.zero.engine import Engine
 
 _SAVING = (Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT, Event.ITERATION_CHECKPOINT)
 _AVERAGED = (Event.EVAL_START, Event.PREDICT_START, Event.FIT_END)
@@ -17,13 +16,12 @@ _OTHERS = (Event.INIT, Event.AFTER_BACKWARD, Event.BATCH_END)
 
 
 class ShardedEMA(EMAOptions, Algorithm):
-    """Evaluates, saves and ends a fit with a moving average of the weights, of which each rank keeps its share."""
+    """Evaluates, saves and ends a fit with a moving average of the weights, of which each rank keeps its shard."""
 
     _average: Average | None = None
-    _state: State | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_average", "_state"))
+        return vars(self) | {"_average": None}
 
     def match(self, event: Event, state: State) -> bool:
         if event in _SAVING:
@@ -37,24 +35,22 @@ class ShardedEMA(EMAOptions, Algorithm):
                 raise ValueError(
                     "ShardedEMA can't reach the weights that parallelism_config shards. Use Speed(stage=3)."
                 )
-            self._average, self._state = Average(state.model, self.use_buffers), state
+            self._average = self._new_average(
+                state.model, lambda: state.runtime if isinstance(state, SpeedState) else None
+            )
         assert self._average is not None
         if event in _TRAINED:
-            self._average.put_in_model(self._engine, TRAINING)
+            self._average.put_in_model(TRAINING)
         elif event in (*_AVERAGED, *_SAVING):
-            self._average.put_in_model(self._engine, AVERAGE)
+            self._average.put_in_model(AVERAGE)
         elif event == Event.AFTER_BACKWARD and self._average.count:
-            self._average.admit(self._engine)
+            self._average.admit()
         elif event == Event.BATCH_END and self._is_due(int(state.timestamp.batch) - 1):
-            self._average.update(self._engine, self.decay)
+            self._average.update(self.decay)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | ({} if self._average is None else self._average.state_dict(self._engine))
+        return super().state_dict() | ({} if self._average is None else self._average.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         assert self._average is not None
         self._average.load_state_dict(state)
-
-    @property
-    def _engine(self) -> Engine | None:
-        return self._state._driver.engine if isinstance(self._state, SpeedState) else None

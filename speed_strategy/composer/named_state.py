@@ -1,6 +1,6 @@
 """Composer keys an optimizer's state by parameter name, and torch by position.
 
-torch's helpers for this copy the whole state to the device, and take a hidden step if there is none yet.
+torch's helpers for this copy the full state to the device, and take a hidden step if there is none yet.
 """
 
 from collections import defaultdict
@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from speed_strategy.zero.plan import parameters_of
+from speed_strategy.runtime import parameters_of
 
 
 def plain_name(name: str) -> str:
@@ -59,7 +59,7 @@ def number(named: dict[str, Any], optimizer: Optimizer, model: nn.Module) -> dic
 
 
 def load_on_host(numbered: dict[str, Any], optimizer: Optimizer) -> None:
-    """Leave the state where the file was read to, for the engine to take this rank's share from."""
+    """Leave the state where the file was read to, for the engine to take this rank's shard from."""
     optimizer.load_state_dict(numbered | {"state": {}})
     saved = [key for group in numbered["param_groups"] for key in group["params"]]
     params = dict(zip(saved, parameters_of(optimizer), strict=True))

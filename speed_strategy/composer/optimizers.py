@@ -9,13 +9,13 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from speed_strategy.ops.optim.adamw import AdamOptions
-from speed_strategy.zero.optim import registry
+from speed_strategy.runtime import register_optimizer
 
 
 def register() -> None:
     """Say what Composer's own optimizers compute."""
-    registry.register(DecoupledSGDW)
-    registry.register(DecoupledAdamW, as_adam=_read_group)
+    register_optimizer(DecoupledSGDW)
+    register_optimizer(DecoupledAdamW, as_adam=_read_group)
 
 
 def drop(optimizers: Sequence[Optimizer], removed: set[Parameter]) -> None:

@@ -20,8 +20,7 @@ from speed_strategy.deepspeed_config import ConfigLike, configure
 from speed_strategy.hosts import environment
 from speed_strategy.hosts.interfaces import choose_interface_alone, gloo_variables
 from speed_strategy.hosts.launchers import composer_variables
-from speed_strategy.zero.offload.mmap_weights import MmapWeights
-from speed_strategy.zero.params.init import give_values
+from speed_strategy.runtime import build_in_files
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -69,12 +68,7 @@ class Speed(Algorithm):
             raise TypeError("build takes a function that makes the model, as in speed.build(lambda: MyModel()).")
         if self.config.stage in (1, 2):
             raise ValueError(f"build needs stage=3, but stage={self.config.stage}, where every rank has all weights.")
-        mmap = MmapWeights(self.config)
-        with mmap.building():
-            model = make_model()
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"build needs a function that returns the model, but it returned {type(model).__name__}.")
-        give_values(model, mmap, initialises=is_first_rank())
+        model = build_in_files(self.config, make_model, initialises=is_first_rank())
         # The Trainer moves the model to its device before any algorithm has a say.
         vars(model)["to"] = partial(_to_all_but_a_device, model)
         return model
@@ -101,10 +95,9 @@ class Speed(Algorithm):
         environment.set_for_run(**gloo_variables(), **composer_variables())
         if getattr(vars(state.model).get("to"), "func", None) is _to_all_but_a_device:
             del state.model.to
-        driver = SpeedDriver(self.config, self._timeout, type(self).__qualname__, self._before_surgery)
+        SpeedState.adopt(state, self.config, self._timeout, type(self), SpeedDriver)
+        state.callbacks.append(SpeedDriver(self._before_surgery))
         self._before_surgery = set()
-        SpeedState.adopt(state, driver)
-        state.callbacks.append(driver)
 
 
 def _to_all_but_a_device(model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:

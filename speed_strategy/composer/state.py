@@ -1,26 +1,24 @@
 """The Trainer's `State`, where it wraps the model and where it saves and loads."""
 
-import sys
 import warnings
+from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from composer.core import State
+from composer.core import Precision, State
 from composer.utils import dist
-from composer.utils.checkpoint import _restore_checkpoint
 from torch import nn
+from torch.optim import Optimizer
 
 from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.checkpoint.integrity import require_intact_together
-from speed_strategy.composer import named_state
+from speed_strategy.composer import _compat, named_state
 from speed_strategy.composer.wrapper import SpeedDataParallel
-from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
-from speed_strategy.zero.optim.state import ShardedState
+from speed_strategy.config import SpeedConfig
+from speed_strategy.runtime import Checkpoints, Runtime, TrainerInfo
 
-if TYPE_CHECKING:
-    from speed_strategy.composer.driver import SpeedDriver
+_AUTOCAST = {Precision.AMP_BF16: torch.bfloat16, Precision.AMP_FP16: torch.float16}
 
 
 def is_first_rank() -> bool:
@@ -36,13 +34,22 @@ def require_intact_on_all_ranks(path: str, name: str | None = None) -> None:
 class SpeedState(State):
     """`adopt` gives one instance this class. Its checkpoints are those of plain Composer."""
 
-    _driver: "SpeedDriver"
+    runtime: Runtime
+    # An optimizer whose full state waits off the device.
+    optimizer_on_host: Optimizer | None = None
+    _checkpoints: Checkpoints
+    _stateless: tuple[str, str]
     _hidden_from_ddp: list[nn.Parameter] | None = None
 
     @classmethod
-    def adopt(cls, state: State, driver: "SpeedDriver") -> None:
+    def adopt(
+        cls, state: State, config: SpeedConfig, timeout: timedelta | None, algorithm: type, callback: type
+    ) -> None:
+        """`algorithm` and `callback` are the classes of ours that the Trainer has, and that have no state."""
         state.__class__ = cls
-        state._driver = driver
+        state.runtime = Runtime(config, partial(_trainer_info, state, timeout))
+        state._checkpoints = Checkpoints(state.runtime)
+        state._stateless = algorithm.__qualname__, callback.__qualname__
 
     def forestall_ddp(self) -> None:
         """The Trainer is about to assign `model` its DDP. It builds none around a model with nothing to train."""
@@ -62,43 +69,31 @@ class SpeedState(State):
         self.__dict__["model"] = SpeedDataParallel(model) if trainable else model
 
     @property
-    def engine(self) -> Engine | None:
-        return self._driver.engine
-
-    @property
     def bare_model(self) -> nn.Module:
         return self.model.module if isinstance(self.model, SpeedDataParallel) else self.model
 
     def get_model_state_dict(self) -> dict[str, Any]:
-        if (engine := self._driver.engine) is None:
+        if not self.runtime.is_running:
             return super().get_model_state_dict()
         prefix = "module." if self.model is not self.bare_model else ""
-        full = engine.model_state_dict(self.model)
+        full = self._checkpoints.builder().model_state(self.model)
         return {named_state.plain_name(name.removeprefix(prefix)): value for name, value in full.items()}
 
     def get_optim_state_dict(self) -> dict[str, Any]:
         (optimizer,) = self.optimizers
-        if (left_sharded := ShardedState.left_sharded_in(optimizer)) is not None:
-            numbered = left_sharded.left_sharded_state_dict()
-        elif (sharded := self._sharded()) is None:
+        if (numbered := self._checkpoints.builder().optimizer_state(optimizer)) is None:
             numbered = optimizer.state_dict()
-        else:
-            # Only the first rank writes the file.
-            numbered = sharded.state.state_dict() if is_first_rank() else {}
         return {type(optimizer).__qualname__: numbered and named_state.name(numbered, optimizer, self.bare_model)}
 
     @property
     def load_monolith_rank0_only(self) -> bool:
-        """All ranks look this up just before they read a checkpoint, downloaded and unpacked. No event has it."""
-        if (caller := sys._getframe(1)).f_code is _restore_checkpoint.__code__:
-            # That file is a temporary one, even for a local checkpoint. The user knows the path of the call before.
-            require_intact_on_all_ranks(
-                caller.f_locals["composer_states_filepath"], sys._getframe(2).f_locals.get("path")
-            )
+        """All ranks look this up just before they read a checkpoint."""
+        if (paths := _compat.checkpoint_about_to_be_read()) is not None:
+            require_intact_on_all_ranks(*paths)
         return super().load_monolith_rank0_only
 
     def load_model_state(self, *args: Any, **kwargs: Any) -> None:
-        with self._driver.writing_weights():
+        with self.runtime.writing_weights():
             super().load_model_state(*args, **kwargs)
 
     def load_optim_state(self, state_dict: dict[str, Any], strict: bool = True) -> None:
@@ -108,22 +103,33 @@ class SpeedState(State):
             warnings.warn(f"The checkpoint has no state for {kind}, which starts afresh.", stacklevel=2)
             return
         numbered = named_state.number(state_dict["optimizers"][kind], optimizer, self.bare_model)
-        if (sharded := self._sharded()) is not None:
-            sharded.state.load_state_dict(numbered)
-        elif self._driver.engine is None and type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
+        if self.runtime.shards(optimizer):
+            self._checkpoints.read_optimizer(optimizer, numbered)()
+        elif not self.runtime.is_running and type(optimizer).load_state_dict is Optimizer.load_state_dict:
             named_state.load_on_host(numbered, optimizer)
-            self._driver.state_on_host = optimizer
+            self.optimizer_on_host = optimizer
         else:
             optimizer.load_state_dict(numbered)
 
     def load_state_dict(self, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # Neither has any state, so Composer needn't warn that a checkpoint from a plain run lacks it.
+        algorithm, callback = self._stateless
         if isinstance(state.get("algorithms"), list):
-            state = state | {"algorithms": [*state["algorithms"], (self._driver.algorithm_name, {})]}
+            state = state | {"algorithms": [*state["algorithms"], (algorithm, {})]}
         if isinstance(state.get("callbacks"), dict):
-            state = state | {"callbacks": state["callbacks"] | {type(self._driver).__qualname__: {}}}
+            state = state | {"callbacks": state["callbacks"] | {callback: {}}}
         super().load_state_dict(state, *args, **kwargs)
 
-    def _sharded(self) -> ShardedOptimizer | None:
-        engine = self._driver.engine
-        return engine.partition.sharded.get(self.optimizers[0]) if engine else None
+
+def _trainer_info(state: State, timeout: timedelta | None) -> TrainerInfo:
+    device, world_size = _compat.device_of(state), dist.get_world_size()
+    if not timeout and world_size > 1:  # The Trainer's `dist_timeout`, which only its process group remembers.
+        timeout = torch.distributed.group.WORLD._get_backend(device).options._timeout  # type: ignore[union-attr]
+    return TrainerInfo(
+        device=device,
+        rank=0 if is_first_rank() else dist.get_global_rank(),
+        world_size=world_size,
+        precision=state.precision.value,
+        autocast_dtype=_AUTOCAST.get(state.precision),
+        timeout=timeout or torch.distributed.default_pg_timeout,
+    )

@@ -1,5 +1,5 @@
-"""The adapter for Lightning Fabric."""
+"""The adapter for Lightning Fabric. Its modules import one another relatively: `_standalone` says why."""
 
-from speed_strategy.fabric.strategy import SpeedStrategy
+from .strategy import SpeedStrategy
 
 __all__ = ["SpeedStrategy"]

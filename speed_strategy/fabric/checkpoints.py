@@ -1,36 +1,28 @@
-"""The half of Fabric's strategy that saves and loads."""
+"""The part of Fabric's strategy that saves and loads."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from lightning.fabric.plugins import TorchCheckpointIO
-from lightning.fabric.strategies.strategy import _validate_keys_for_strict_loading
-from lightning.fabric.utilities.types import _PATH, _Stateful
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from speed_strategy._compat import tree_map_only
 from speed_strategy.checkpoint import storage
-from speed_strategy.checkpoint.builder import StateDictBuilder, gather_objects
-from speed_strategy.checkpoint.errors import raising_together
-from speed_strategy.checkpoint.integrity import WHOLE, Part, checking_download, part_of, require_intact_if_local
-from speed_strategy.checkpoint.location import Location
-from speed_strategy.checkpoint.sharded.background import Background
+from speed_strategy.checkpoint.builder import StateDictBuilder
+from speed_strategy.checkpoint.names import parameter_names, renumbered
 from speed_strategy.checkpoint.trees import Path
-from speed_strategy.config import SpeedConfig
-from speed_strategy.fabric.collectives import MeetingStrategy
-from speed_strategy.fabric.wrapper import SpeedModule
-from speed_strategy.zero.offload.mmap_weights import MmapWeights
-from speed_strategy.zero.params.init import give_values, shards_weights
-from speed_strategy.zero.state_dict import load as rewriting
-from speed_strategy.zero.state_dict.lazy_tensor import copy_of
+from speed_strategy.checkpoint.versions import KEY, notes_in, with_notes
+from speed_strategy.runtime import Checkpoints
+from speed_strategy.runtime.checkpoints import PathLike
+
+from ._compat import Stateful, validate_keys
+from .collectives import ConnectingStrategy
+from .wrapper import SpeedModule
 
 
-class CheckpointingStrategy(MeetingStrategy):
-    config: SpeedConfig
-    _background: Background | None = None
+class CheckpointingStrategy(ConnectingStrategy):
+    checkpoints: Checkpoints
     # Set while a save collects state dicts.
     _builder: StateDictBuilder | None = None
     _saves = 0
@@ -39,23 +31,25 @@ class CheckpointingStrategy(MeetingStrategy):
 
     def save_checkpoint(
         self,
-        path: _PATH,
+        path: Any,
         state: dict[str, Any],
         storage_options: Any = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
         if self.config.checkpoint == "sharded":
             self._meet()
-        builder = self._builder = StateDictBuilder(self.config, self._engine, self.global_rank, self.world_size)
+        builder = self._builder = self.checkpoints.builder()
         try:
             checkpoint = self._convert_stateful_objects_in_state(state, filter or {})
         finally:
             self._builder = None
         if self.config.checkpoint == "sharded":
-            save, self._saves = builder.plan_folder(checkpoint, path, storage_options, self.broadcast), self._saves + 1
-            save.write() if self._background is None else self._background.write(save, self._saves)
+            models = _models_in(state)
+            names = {key: parameter_names(models, each) for key, each in state.items() if isinstance(each, Optimizer)}
+            checkpoint, self._saves = with_notes(checkpoint, parameters_by_key=names), self._saves + 1
+            self.checkpoints.save_folder(builder, checkpoint, path, storage_options, self.broadcast, self._saves)
         elif self.is_global_zero and self._has_own_io() and storage_options is None:
-            storage.save_file(checkpoint, Location.of(path))
+            self.checkpoints.save_file(checkpoint, path)
         elif self.is_global_zero:
             self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
@@ -64,100 +58,71 @@ class CheckpointingStrategy(MeetingStrategy):
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """This is also `optimizer.state_dict()`, which one rank may call alone."""
-        if self._builder is not None and (state := self._builder.optimizer_state(optimizer)) is not None:
-            return state
-        if (engine := self._engine) is not None and engine.shards(optimizer):
-            on_host = engine.may_not_fit or engine.partition.placement.offloads_state
-            return engine.partition.sharded[optimizer].state.live_state_dict(on_host)
-        return super().get_optimizer_state(optimizer)
+        state = None if self._builder is None else self._builder.optimizer_state(optimizer)
+        if state is None:
+            state = self.checkpoints.live_optimizer_state(optimizer)
+        return super().get_optimizer_state(optimizer) if state is None else state
 
     # Loading
 
     def load_checkpoint(
-        self, path: _PATH, state: Any = None, strict: bool = True, weights_only: bool | None = None
+        self, path: PathLike, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        if self._background is not None:
-            self._background.finish()
         # This is `load_raw`, which one rank may call alone. `load` ends in a barrier.
         if isinstance(state, nn.Module | Optimizer):
-            together = self._engine is not None and self._engine.may_not_fit and self._is_set_up(state)
-            part = self._part_of(path) if together else WHOLE
-            with self._raising_together() if together else nullcontext():
-                saved = self._open(path, weights_only, partial(_stays, state), part)
-            self._load_into(state, saved, strict, together)
+            together = self.runtime.may_not_fit and self.runtime.holds(state)
+            self._load_into(state, self._open(path, weights_only, together, partial(_stays, state)), strict, together)
             return {}
-        targets, part = dict(state or {}), self._part_of(path)
-        with self._raising_together():
-            checkpoint = self._open(path, weights_only, lambda at: _stays(targets.get(at[0]), at[1:]), part)
-            _validate_keys_for_strict_loading(targets.keys(), checkpoint.keys(), strict=strict)
-        for name in (name for name in targets if name in checkpoint):
-            if isinstance(targets[name], _Stateful):
-                together = self._is_set_up(targets[name])
-                with self._raising_together() if together else nullcontext():
-                    self._load_into(targets[name], checkpoint.pop(name), strict, together)
+        targets = dict(state or {})
+        checkpoint = self._open(path, weights_only, True, lambda at: _stays(targets.get(at[0]), at[1:]))
+        names = notes_in(checkpoint, "parameters_by_key") or {}
+        if names:
+            del checkpoint[KEY]
+        with self.checkpoints.raising_together():
+            validate_keys(targets.keys(), checkpoint.keys(), strict=strict)
+        for key, target in ((key, target) for key, target in targets.items() if key in checkpoint):
+            saved = checkpoint.pop(key)
+            if isinstance(target, Optimizer) and names.get(key):
+                saved = renumbered(saved, names[key], _models_in(targets), target)
+            if isinstance(target, Stateful):
+                together = self.runtime.holds(target)
+                with self.checkpoints.raising_together(together):
+                    self._load_into(target, saved, strict, together)
             else:
-                state[name] = checkpoint.pop(name)
+                state[key] = saved
         return checkpoint
 
     def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
         self._load_into(module, state_dict, strict, together=False)
 
-    def _is_set_up(self, target: object) -> bool:
-        if (engine := self._engine) is None:
-            return False
-        if isinstance(target, nn.Module):
-            return not set(engine.model.parameters()).isdisjoint(target.parameters())
-        return isinstance(target, Optimizer) and engine.shards(target)
-
-    def _part_of(self, path: _PATH) -> Part:
-        self._meet()
-        return part_of(path, self.global_rank, partial(gather_objects, self.world_size))
-
     def _open(
-        self, path: _PATH, weights_only: bool | None, stays: Callable[[Path], bool], part: Part
+        self, path: PathLike, weights_only: bool | None, together: bool, stays: Callable[[Path], bool]
     ) -> dict[str, Any]:
-        if str(path).startswith(("http://", "https://")):
-            with checking_download(str(path)):
-                # Lightning would trust a download.
-                return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only is not False)
-        if self._has_own_io():
-            return storage.load(Location.of(path), weights_only, stays, part)
-        require_intact_if_local(path, part)
-        return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)
+        if together:
+            self._meet()
+        load = self.checkpoint_io.load_checkpoint
+        return self.checkpoints.open(path, weights_only, together, load, self._has_own_io, stays=stays)
 
     def _load_into(self, target: Any, saved: dict[str, Any], strict: bool, together: bool) -> None:
-        engine = self._engine
-        if isinstance(target, nn.Module) and engine is not None and together:
-            rewriting.load_state_dict(engine, _bare(target), saved, strict)
-        elif isinstance(target, nn.Module):
-            # Loading into a meta tensor would do nothing.
-            give_values(target, self._mmap(), initialises=True)
-            with self._building():
-                _bare(target).load_state_dict(saved, strict=strict)
-        elif isinstance(target, Optimizer) and engine is not None and together:
-            with self._raising_together():
-                load = engine.partition.sharded[target].state.prepare_to_load(saved)
+        if isinstance(target, nn.Module):
+            self.checkpoints.load_model(_bare(target), saved, strict, together)
+        elif isinstance(target, Optimizer):
+            with self.checkpoints.raising_together(together):
+                load = self.checkpoints.read_optimizer(target, saved, together)
             load()
         else:
-            target.load_state_dict(tree_map_only(Tensor, copy_of, saved) if isinstance(target, Optimizer) else saved)
-
-    # What both need
-
-    def _has_own_io(self) -> bool:
-        return type(self.checkpoint_io) is TorchCheckpointIO
-
-    def _mmap(self) -> MmapWeights | None:
-        return MmapWeights(self.config) if shards_weights(self.config, self.root_device, self.world_size) else None
-
-    def _building(self) -> AbstractContextManager:
-        return nullcontext() if (mmap := self._mmap()) is None else mmap.building()
-
-    def _raising_together(self) -> AbstractContextManager[None]:
-        return raising_together(partial(gather_objects, self.world_size))
+            target.load_state_dict(saved)
 
 
 def _bare(module: nn.Module) -> nn.Module:
     return module.module if isinstance(module, SpeedModule) else module
+
+
+def _models_in(state: Mapping[str, Any]) -> nn.Module:
+    """A module in which each parameter's name starts with the key of its model."""
+    models = {str(key): _bare(each) for key, each in state.items() if isinstance(each, nn.Module)}
+    # A key may be any text, which the name of a submodule may not.
+    return nn.ModuleDict({f"[{key.replace('.', '/')}]": model for key, model in models.items()})
 
 
 def _stays(target: object, within: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Fabric's own collectives, which a rank may reach while another is still in a backward pass or a step."""
+"""The part of Fabric's strategy that connects ranks and runs Fabric's own collectives."""
 
 from typing import Any
 
@@ -6,21 +6,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from speed_strategy.fabric.launching import LaunchingStrategy
-from speed_strategy.fabric.models import Models
-from speed_strategy.zero.comm.control import SyncPoint
-from speed_strategy.zero.engine import Engine
+from speed_strategy.runtime import ScriptRuntime, SyncPoint
+
+from ._compat import lf
+from .base import SpeedStrategyBase
 
 
-class MeetingStrategy(LaunchingStrategy):
-    """These run on another process group than the engine's, so each side would wait for the other until the timeout."""
-
-    _models: Models | None = None
+class ConnectingStrategy(SpeedStrategyBase, lf.strategies.DDPStrategy):
+    runtime: ScriptRuntime
     _has_left = False
 
-    @property
-    def _engine(self) -> Engine | None:
-        return None if self._models is None else self._models.partitioned
+    def _set_world_ranks(self) -> None:
+        if not self.is_alone:
+            super()._set_world_ranks()
+
+    def _setup_distributed(self) -> None:
+        if not self.is_alone:
+            self._set_world_ranks()
+            self._connect_ranks()
+            super()._setup_distributed()
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self._meet()
@@ -32,7 +36,7 @@ class MeetingStrategy(LaunchingStrategy):
 
     def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         self._meet(group)
-        return super().all_reduce(tensor, group, reduce_op)
+        return tensor if self.is_alone else super().all_reduce(tensor, group, reduce_op)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         self._meet(group)
@@ -40,7 +44,11 @@ class MeetingStrategy(LaunchingStrategy):
 
     @torch.compiler.disable
     def _meet(self, group: Any = None) -> None:
-        if self._models is None or self._engine is None or self._has_left or self.is_alone or not dist.is_initialized():
+        """A rank may reach a collective of Fabric's while another is still in a backward pass or a step.
+
+        Those run on another process group, so each side would wait for the other until the timeout.
+        """
+        if not self.runtime.is_partitioned or self._has_left or self.is_alone or not dist.is_initialized():
             return
         if group in (None, dist.group.WORLD):
-            self._models.partition().join_the_others(SyncPoint.COLLECTIVE)
+            self.runtime.join(SyncPoint.COLLECTIVE, None)

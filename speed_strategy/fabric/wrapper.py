@@ -7,20 +7,20 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from speed_strategy.fabric.models import Models
-from speed_strategy.fabric.passes import differentiable
+from speed_strategy.runtime import ScriptRuntime
+from speed_strategy.runtime.passes import differentiable
 
 
 class SpeedModule(nn.Module):
-    def __init__(self, module: nn.Module, models: Models, several_ranks: bool) -> None:
+    def __init__(self, module: nn.Module, runtime: ScriptRuntime, several_ranks: bool) -> None:
         super().__init__()
         self.module = module
-        self._models: Models | None = models
+        self.require_forward_param_sync = self._synchronises = True
+        self._runtime: ScriptRuntime | None = runtime
         self._several_ranks = several_ranks
-        self._synchronises = self._buffers_due = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_models": None}
+        return super().__getstate__() | {"_runtime": None}
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -40,19 +40,14 @@ class SpeedModule(nn.Module):
 
     @torch.compiler.disable
     def _before(self) -> ExitStack:
-        if self._models is None or self._models.engine is None:
+        if self._runtime is None or not self._runtime.is_running:
             return ExitStack()
-        passes = self._models.partition()
-        # DDP's rule: a forward pass takes rank 0's buffers if the one before it led to a reduction.
-        if self._buffers_due:
-            passes.broadcast_buffers(self.module)
-        self._buffers_due = self._synchronises and torch.is_grad_enabled()
-        return passes.before_forward()
+        return self._runtime.before_forward(self, self.module, self._synchronises)
 
     @torch.compiler.disable
     def _after(self, output: Any) -> None:
-        if self._models is not None and self._models.engine is not None:
-            self._models.partition().after_forward(self.module, output, self._synchronises)
+        if self._runtime is not None and self._runtime.is_running:
+            self._runtime.after_forward(self.module, output, self._synchronises)
         elif self._several_ranks and any(param.requires_grad for param in self.parameters()):
             for tensor in differentiable(output):
                 tensor.register_hook(_refuse_training)

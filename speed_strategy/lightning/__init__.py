@@ -1,10 +1,10 @@
-"""The adapter for PyTorch Lightning."""
+"""The adapter for PyTorch Lightning. Its modules import one another relatively: `_standalone` says why."""
 
-from speed_strategy.lightning.data_callbacks import Curriculum, SequenceLengthWarmup, TokenBudget
-from speed_strategy.lightning.ema import ShardedEMA
-from speed_strategy.lightning.monitor import Monitor
-from speed_strategy.lightning.strategy import SpeedStrategy
-from speed_strategy.lightning.token_dropping import TokenDropping
+from .data_callbacks import Curriculum, SequenceLengthWarmup, TokenBudget
+from .ema import ShardedEMA
+from .monitor import Monitor
+from .strategy import SpeedStrategy
+from .token_dropping import TokenDropping
 
 __all__ = [
     "Curriculum",

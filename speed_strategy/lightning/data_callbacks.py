@@ -6,9 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.data import _auto_add_worker_init_fn
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from speed_strategy.data.curriculum import CurriculumOptions
 from speed_strategy.data.feed import Feed
@@ -17,13 +14,14 @@ from speed_strategy.data.loaders import StandIn
 from speed_strategy.data.lr_scaling import LearningRateScaling
 from speed_strategy.data.progress import Progress
 from speed_strategy.data.token_budget import TokenBudgetOptions
-from speed_strategy.lightning.loops import has_borrowed_batch
-from speed_strategy.lightning.steps import steps_done
 from speed_strategy.overrides import overriding
-from speed_strategy.zero.engine import Engine
+
+from . import _compat
+from ._compat import pl
+from .queries import runtime_of, steps_done
 
 
-class _DataCallback(Callback):
+class _DataCallback(pl.Callback):
     """A trainer's data callbacks share one `Progress`, and the first of them runs the fit for all."""
 
     _progress: Progress | None = None
@@ -48,7 +46,7 @@ class _DataCallback(Callback):
         self._progress = self._progress or Progress()
         self._progress.load_state_dict(state_dict)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         group = [callback for callback in trainer.callbacks if isinstance(callback, _DataCallback)]  # type: ignore[attr-defined]
         if stage != "fit" or self is not group[0]:
             return
@@ -59,28 +57,32 @@ class _DataCallback(Callback):
         for callback in group:
             callback._progress, callback._fit, callback._leads = progress, fit, callback is self
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._fit and self._leads:
             self._fit.start()
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
         if self._fit and self._leads:
             self._fit.start_batch()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: Any, **kwargs: Any) -> None:
         if self._fit and self._leads:
             self._fit.end_batch()
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         # Lightning refuses to give this empty state to a plain loader, in a run that resumes without the callbacks.
         state = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         if state.get("combined_loader") == [{}]:
             del state["combined_loader"]
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._close()
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
             self._close()
 
@@ -115,8 +117,9 @@ class _Resumable(StandIn):
 class _Fit:
     """No hook can replace the loader, or a batch that is a bare tensor, so two methods are wrapped for the fit."""
 
-    def __init__(self, trainer: Trainer, callbacks: list[_DataCallback], progress: Progress) -> None:
-        if is_param_in_hook_signature(trainer.lightning_module.training_step, "dataloader_iter", explicit=True):
+    def __init__(self, trainer: pl.Trainer, callbacks: list[_DataCallback], progress: Progress) -> None:
+        step = trainer.lightning_module.training_step
+        if pl.utilities.signature_utils.is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
             raise ValueError(
                 f"{type(callbacks[0]).__name__} needs to know which batch a step trains on, but training_step takes "
                 "dataloader_iter. Let it take a batch."
@@ -141,7 +144,7 @@ class _Fit:
         if self._feed.chooses_samples:
             self._undo.enter_context(_wrapped(trainer.fit_loop, "setup_data", self._setup_data))
             # A datamodule's setup may have asked for the number of steps, and so have loaded the data.
-            trainer.fit_loop._combined_loader = None
+            _compat.forget_loader(trainer)
 
     def close(self) -> None:
         self.settle()
@@ -159,7 +162,7 @@ class _Fit:
                 )
             # A CombinedLoader of the user's keeps what an earlier fit put in it.
             loader = process_dataloader(loader.original if isinstance(loader, StandIn) else loader)
-            _auto_add_worker_init_fn(loader, self._trainer.global_rank)
+            _compat.fabric.add_worker_seeding(loader, self._trainer.global_rank)
             self._length = self._feed.attach(loader, self._trainer.accumulate_grad_batches)
             return _Resumable(loader, self._length, self._rest_of_epoch)
 
@@ -198,13 +201,12 @@ class _Fit:
     def start_batch(self) -> None:
         trainer, total = self._trainer, self._batches.total
         # Here, and not in `settle`, which one rank alone may call.
-        counts = [0, 0] if has_borrowed_batch(trainer) else self._counts
-        if isinstance(engine := getattr(trainer.strategy, "_engine", None), Engine):  # It needn't wait for a GPU.
-            self._counts = [sum(column) for column in zip(*engine.ranks.host_gather(counts), strict=True)]
+        if (runtime := runtime_of(trainer)) is not None:  # It needn't wait for a GPU.
+            self._counts = runtime.total([0, 0] if runtime.has_borrowed_batch else self._counts)
         elif trainer.world_size > 1:
-            on_device = torch.tensor(counts, device=trainer.strategy.root_device)
+            on_device = torch.tensor(self._counts, device=trainer.strategy.root_device)
             self._counts = trainer.strategy.reduce(on_device, reduce_op="sum").tolist()
-        self._open = total.started, total.processed, not trainer.fit_loop._should_accumulate()
+        self._open = total.started, total.processed, not _compat.is_accumulating(trainer)
 
     def settle(self) -> None:
         """Count the batch if it is done. Another callback may save a checkpoint before our `on_train_batch_end`."""

@@ -5,19 +5,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
-from lightning.pytorch.core.optimizer import _configure_optimizers
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import GradClipAlgorithmType
-from lightning.pytorch.utilities.model_helpers import is_overridden
-
 from speed_strategy._logging import notice
 from speed_strategy.deepspeed_config import Translation
 from speed_strategy.deepspeed_config.scheduler import ConfigScheduler
-from speed_strategy.lightning.data_callbacks import Curriculum, SequenceLengthWarmup
-from speed_strategy.lightning.token_dropping import TokenDropping
 from speed_strategy.overrides import overriding
+
+from ._compat import parse_optimizers, pl
+from .data_callbacks import Curriculum, SequenceLengthWarmup
+from .token_dropping import TokenDropping
+
+is_overridden = pl.utilities.model_helpers.is_overridden
 
 
 class TrainerSettings:
@@ -34,7 +31,7 @@ class TrainerSettings:
         config, module = self.config, trainer.lightning_module
         if vars(module).get("configure_optimizers") is _no_optimizer:
             del module.configure_optimizers
-        if trainer.state.fn != TrainerFn.FITTING:
+        if trainer.state.fn != pl.trainer.states.TrainerFn.FITTING:
             return
         if module.automatic_optimization:
             self._set_accumulation(trainer, world_size)
@@ -60,7 +57,7 @@ class TrainerSettings:
         batches = self.config.batches
         accumulation = batches.implied(world_size)[1]
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        if any(isinstance(each, GradientAccumulationScheduler) for each in callbacks):
+        if any(isinstance(each, pl.callbacks.GradientAccumulationScheduler) for each in callbacks):
             described = "the Trainer has a GradientAccumulationScheduler"
             batches.check_accumulation(None, world_size, described)
             batches.check_total(None, described)
@@ -75,7 +72,7 @@ class TrainerSettings:
             self._set(trainer, "gradient_clip_val", config.clipping)
         norm = trainer.gradient_clip_val or 0
         config.check_clipping(norm, f"the Trainer has gradient_clip_val={norm}")
-        if norm and trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
+        if norm and trainer.gradient_clip_algorithm == pl.utilities.GradClipAlgorithmType.VALUE:
             config.check_clipping(None, 'it is a norm and the Trainer has gradient_clip_algorithm="value"')
         if config.clipping and is_overridden("configure_gradient_clipping", trainer.lightning_module):
             label = config.source.label("gradient_clipping")
@@ -120,7 +117,7 @@ class TrainerSettings:
             if config.optimizer is None:
                 return None
             returned = config.optimizer.build(module)
-        optimizers, schedulers, _ = _configure_optimizers(returned)
+        optimizers, schedulers, _ = parse_optimizers(returned)
         if len(optimizers) != 1:
             raise ValueError(
                 f"The sections optimizer and scheduler in {config.source.name} describe one optimizer, but "

@@ -5,19 +5,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
-from lightning.pytorch.trainer.states import TrainerFn
 
-from speed_strategy.lightning.checkpoints import CheckpointingStrategy
 from speed_strategy.overrides import overriding
 from speed_strategy.runtime.ema import AVERAGE, TRAINING, Average, EMAOptions
-from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.state_dict import load
+
+from ._compat import pl
+from .checkpoints import CheckpointingStrategy
+from .queries import runtime_of
 
 
-class ShardedEMA(EMAOptions, Callback):
-    """Validates, saves and ends a fit with a moving average of the weights, of which each rank keeps its share."""
+class ShardedEMA(EMAOptions, pl.Callback):
+    """Validates, saves and ends a fit with a moving average of the weights, of which each rank keeps its shard."""
 
     # These last for one fit.
     _average: Average | None = None
@@ -28,54 +26,55 @@ class ShardedEMA(EMAOptions, Callback):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | dict.fromkeys(("_average", "_changes", "_resumed"))
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         strategy, self._resumed = trainer.strategy, None
-        if not isinstance(strategy, DDPStrategy | SingleDeviceStrategy) or isinstance(strategy, DeepSpeedStrategy):
+        reachable = isinstance(strategy, pl.strategies.DDPStrategy | pl.strategies.SingleDeviceStrategy)
+        if not reachable or isinstance(strategy, pl.strategies.DeepSpeedStrategy):
             raise ValueError(
                 f"ShardedEMA can't reach the weights that {type(strategy).__name__} holds. Use a speed strategy, "
                 "DDP or one device."
             )
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._average, self._changes = Average(pl_module, self.use_buffers), ExitStack()
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._average, self._changes = self._new_average(pl_module, partial(runtime_of, trainer)), ExitStack()
         # Callbacks don't hear of a checkpoint that has only weights.
         averaged = partial(self._averaged_state, trainer)
         self._changes.enter_context(overriding(trainer.strategy, lightning_module_state_dict=averaged))
         self._resume(trainer)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._steps_seen = trainer.global_step
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any) -> None:
         if self._average is not None and self._average.count:
-            self._average.admit(_engine(trainer))
+            self._average.admit()
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         # Each optimizer counts a step, so a batch may have several.
         steps, self._steps_seen = range(self._steps_seen, trainer.global_step), trainer.global_step
         if self._average is not None and any(map(self._is_due, steps)):
-            self._average.update(_engine(trainer), self.decay)
+            self._average.update(self.decay)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._put_in_model(trainer, AVERAGE)
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._put_in_model(AVERAGE)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._put_in_model(trainer, TRAINING)
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._put_in_model(TRAINING)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._put_in_model(trainer, AVERAGE)
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._put_in_model(AVERAGE)
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._end()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         # ModelCheckpoint may be about to save, and the next fit or save must not find this one's average.
         if self._changes is not None:
             self._changes.enter_context(overriding(trainer.strategy, teardown=partial(self._tear_down, trainer)))
 
-    def _tear_down(self, trainer: Trainer) -> None:
+    def _tear_down(self, trainer: pl.Trainer) -> None:
         self._end()
         trainer.strategy.teardown()
 
@@ -84,44 +83,48 @@ class ShardedEMA(EMAOptions, Callback):
         if changes is not None:
             changes.close()
 
-    def _put_in_model(self, trainer: Trainer, role: str) -> None:
+    def _put_in_model(self, role: str) -> None:
         if self._average is not None:
-            self._average.put_in_model(_engine(trainer), role)
+            self._average.put_in_model(role)
 
     # Checkpoints
 
-    def _averaged_state(self, trainer: Trainer) -> dict[str, Any]:
+    def _averaged_state(self, trainer: pl.Trainer) -> dict[str, Any]:
         if isinstance(trainer.strategy, CheckpointingStrategy):
-            trainer.strategy._begin_checkpoint()
+            trainer.strategy.begin_checkpoint()
         return self._state(trainer, AVERAGE)
 
-    def _state(self, trainer: Trainer, role: str) -> dict[str, Any]:
+    def _state(self, trainer: pl.Trainer, role: str) -> dict[str, Any]:
         assert self._average is not None
         if self._average.count:
-            self._average.follow(_engine(trainer))
+            self._average.follow()
         if isinstance(trainer.strategy, CheckpointingStrategy):
-            return trainer.strategy._model_state(partial(self._average.showing, role))
+            return trainer.strategy.model_state(partial(self._average.showing, role))
         with self._average.showing(role, None):
             return type(trainer.strategy).lightning_module_state_dict(trainer.strategy)
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         if self._average is not None and self._average.count:
             checkpoint["current_model_state"] = self._state(trainer, TRAINING)
             checkpoint["averaging_state"] = {"n_averaged": torch.tensor(self._average.count)}
             checkpoint["averaged_names"] = self._average.names
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._resumed = checkpoint if trainer.state.fn == TrainerFn.FITTING else None
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._resumed = checkpoint if trainer.state.fn == pl.trainer.states.TrainerFn.FITTING else None
         if self._average is not None:  # The Tuner loads into a fit that has started.
             self._resume(trainer)
 
-    def _resume(self, trainer: Trainer) -> None:
+    def _resume(self, trainer: pl.Trainer) -> None:
         """Lightning has loaded the averages into the model."""
-        checkpoint, self._resumed, engine = self._resumed, None, _engine(trainer)
+        checkpoint, self._resumed = self._resumed, None
         if checkpoint is None:
             return
         module = trainer.lightning_module
-        average = self._average = Average(module, self.use_buffers)
+        average = self._average = self._new_average(module, partial(runtime_of, trainer))
         if "current_model_state" not in checkpoint or "averaging_state" not in checkpoint:
             return
         if count := int(checkpoint["averaging_state"]["n_averaged"]):
@@ -129,14 +132,10 @@ class ShardedEMA(EMAOptions, Callback):
             # The file has more bits than a 16-bit model, but a hook may have renamed its keys.
             exact = {name: saved[name] for name in names if name in saved}
             average.load_state_dict({"count": count, "in_model": TRAINING, AVERAGE: exact, TRAINING: {}})
-            average.follow(engine)
-            average.admit(engine, names)
+            average.follow()
+            average.admit(names)
         # The averages had the same keys, and have passed that check.
-        if engine is None:
-            module.load_state_dict(checkpoint["current_model_state"], strict=False)
+        if isinstance(trainer.strategy, CheckpointingStrategy):
+            trainer.strategy.checkpoints.load_model(module, checkpoint["current_model_state"], False, together=True)
         else:
-            load.load_state_dict(engine, module, checkpoint["current_model_state"], strict=False)
-
-
-def _engine(trainer: Trainer) -> Engine | None:
-    return trainer.strategy._engine if isinstance(trainer.strategy, CheckpointingStrategy) else None
+            module.load_state_dict(checkpoint["current_model_state"], strict=False)

@@ -1,37 +1,37 @@
-"""Starting no ranks for one device, forked ones in a notebook, and meeting those on other hosts."""
+"""The part of the strategy that starts no ranks for one device, forks them in a notebook, and connects them."""
 
 import ctypes
+import os
 import sys
 from typing import Any
 
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
-from lightning.pytorch.trainer.connectors import accelerator_connector
 from torch import Tensor
 
 from speed_strategy._compat import EXTENSION_FILE
-from speed_strategy.fabric.launching import about_to_launch, check_launcher, connect
-from speed_strategy.fabric.one_device import MayBeAlone, being_made, note_other_processes
-from speed_strategy.lightning.resuming import resume_together
+
+from . import _compat, loops
+from ._compat import SpeedStrategyBase, pl
+from .resuming import resume_together
 
 _OMP_PAUSE_HARD = 2
 
 
-class LaunchingStrategy(MayBeAlone, DDPStrategy):
-    @property
-    def launcher(self) -> Any:
-        return about_to_launch(self, super().launcher)
-
+class LaunchingStrategy(SpeedStrategyBase, pl.strategies.DDPStrategy):
     def _configure_launcher(self) -> None:
-        check_launcher(self)
+        assert self.cluster_environment is not None
+        must_fork = _compat.in_notebook() and not self.cluster_environment.creates_processes_externally
+        if self._start_method == "popen" and must_fork and hasattr(os, "fork"):
+            self._start_method = "fork"
+        if self.is_alone:
+            self._layer_sync = None
+        elif must_fork and not hasattr(os, "fork"):
+            raise RuntimeError(
+                "A notebook starts several ranks by forking, which Windows can't. Set devices=1, or run a script."
+            )
+        elif self._start_method == "fork":
+            self._launcher = ForkingLauncher(self, start_method="fork")
+            return
         super()._configure_launcher()
-
-    def _declare_one_device(self) -> None:
-        """Call while the Trainer is being made."""
-        note_other_processes()
-        self._layer_sync = None
-        if (connector := being_made(accelerator_connector._AcceleratorConnector._lazy_init_strategy)) is not None:
-            connector.__class__ = OneDeviceConnector
 
     def set_world_ranks(self) -> None:
         if not self.is_alone:
@@ -41,28 +41,19 @@ class LaunchingStrategy(MayBeAlone, DDPStrategy):
         return tensor if self.is_alone else super().reduce(tensor, group, reduce_op)
 
     def setup_distributed(self) -> None:
+        if self.world_size == 1:
+            return
         self.set_world_ranks()
-        connect(self)
+        self._connect_ranks()
         super().setup_distributed()
         if self.lightning_module is not None:
             resume_together(self.lightning_module.trainer)
+            loops.take_over(self.lightning_module.trainer)
 
 
-def in_notebook() -> bool:
-    return accelerator_connector._IS_INTERACTIVE
-
-
-class ForkingLauncher(_MultiProcessingLauncher):
+class ForkingLauncher(_compat.MultiProcessingLauncher):
     def launch(self, *args: Any, **kwargs: Any) -> Any:
         # A forked rank would wait for ever for the OpenMP threads that an earlier cell has started. This ends them.
         if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(EXTENSION_FILE), "omp_pause_resource_all", 0)):
             pause(_OMP_PAUSE_HARD)  # type: ignore[operator]
         return super().launch(*args, **kwargs)
-
-
-class OneDeviceConnector(accelerator_connector._AcceleratorConnector):
-    """Lightning takes every `DDPStrategy` for distributed, and then refuses `scale_batch_size`."""
-
-    @property
-    def is_distributed(self) -> bool:
-        return False

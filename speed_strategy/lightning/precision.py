@@ -1,94 +1,78 @@
-"""Lightning's precision plugins, with clipping and loss scaling handed to the engine.
+"""Lightning's precision plugins, with clipping and loss scaling handed to the runtime.
 
 The classes keep Lightning's names because a checkpoint stores the loss scale under its plugin's name.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
-import torch
-from lightning.pytorch.plugins import precision as stock
-from lightning.pytorch.utilities import GradClipAlgorithmType
+from speed_strategy.runtime import Runtime
 
-from speed_strategy.runtime import grad_scaler
-from speed_strategy.zero.engine import Engine
+from ._compat import bare_optimizer, pl
 
 
-class Precision(stock.Precision):
-    engine: Engine | None = None
+class Precision(pl.plugins.Precision):
+    # Set during a run.
+    runtime: Runtime | None = None
 
     def clip_gradients(
         self,
         optimizer: Any,
         clip_val: float = 0.0,
-        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+        gradient_clip_algorithm: Any = pl.utilities.GradClipAlgorithmType.NORM,
     ) -> None:
         if clip_val <= 0:
             return
-        sharded = self.engine.sharded(getattr(optimizer, "_optimizer", optimizer)) if self.engine else None
+        sharded = self.runtime.sharded(bare_optimizer(optimizer)) if self.runtime else None
         if sharded is None:
             super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
-        elif gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
+        elif gradient_clip_algorithm == pl.utilities.GradClipAlgorithmType.VALUE:
             sharded.clip_by_value(clip_val)
         else:
             sharded.clip_by_norm(clip_val)
 
 
-class HalfPrecision(Precision, stock.HalfPrecision):
+class HalfPrecision(Precision, pl.plugins.HalfPrecision):
     pass
 
 
-class DoublePrecision(Precision, stock.DoublePrecision):
+class DoublePrecision(Precision, pl.plugins.DoublePrecision):
     pass
 
 
-class MixedPrecision(Precision, stock.MixedPrecision):
+class MixedPrecision(Precision, pl.plugins.MixedPrecision):
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: pl.LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
-        if self.scaler is None or self.engine is None:
+        if self.scaler is None or self.runtime is None:
             return super().optimizer_step(optimizer, model, closure, **kwargs)
         result = closure()
         if result is None and model.automatic_optimization:
             self._after_closure(model, optimizer)
             return None
-        sharded = self.engine.sharded(optimizer)
-        if sharded is None:
-            return self._step_replicated(optimizer, model, result, **kwargs)
-        grad_scaler.unscale(self.scaler, sharded, self.engine.ranks.device)
-        self._after_closure(model, optimizer)
-        output = optimizer.step(**kwargs)
-        self.scaler.update()
-        return output
 
-    def _step_replicated(self, optimizer: Any, model: pl.LightningModule, result: Any, **kwargs: Any) -> Any:
-        assert self.scaler is not None and self.engine is not None
-        scale = self.scaler.get_scale()
-        output = super().optimizer_step(optimizer, model, lambda: result, **kwargs)
-        grad_scaler.report_skip(self.engine, optimizer, self.scaler, scale)
-        return output
+        def step() -> Any:
+            self._after_closure(model, optimizer)
+            return optimizer.step(**kwargs)
+
+        stock_step = partial(super().optimizer_step, optimizer, model, lambda: result, **kwargs)
+        return self.runtime.scaled_step(optimizer, self.scaler, step, stock_step)
 
 
 _OURS: dict[type, type[Precision]] = {
-    stock.Precision: Precision,
-    stock.HalfPrecision: HalfPrecision,
-    stock.DoublePrecision: DoublePrecision,
-    stock.MixedPrecision: MixedPrecision,
+    pl.plugins.Precision: Precision,
+    pl.plugins.HalfPrecision: HalfPrecision,
+    pl.plugins.DoublePrecision: DoublePrecision,
+    pl.plugins.MixedPrecision: MixedPrecision,
 }
 
 
-def adapt(plugin: stock.Precision) -> stock.Precision:
-    """Our twin of a stock plugin. Any other plugin stays: it works on `.grad`, which is right but slower."""
+def adapt(plugin: pl.plugins.Precision) -> pl.plugins.Precision:
+    """Our subclass of a stock plugin. Any other plugin stays: it works on `.grad`, which is right but slower."""
     ours = _OURS.get(type(plugin))
     if ours is None:
         return plugin
-    twin = ours.__new__(ours)
-    vars(twin).update(vars(plugin))
-    return twin
-
-
-def autocast_dtype(plugin: stock.Precision) -> torch.dtype | None:
-    if not isinstance(plugin, stock.MixedPrecision):
-        return None
-    return torch.bfloat16 if plugin.precision == "bf16-mixed" else torch.float16
+    adapted = ours.__new__(ours)
+    vars(adapted).update(vars(plugin))
+    return adapted

@@ -4,18 +4,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import lightning.pytorch as pl
-from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from speed_strategy.runtime import SyncPoint
 
-from speed_strategy.zero.comm.control import SyncPoint
+from . import _compat
+from ._compat import pl
+
+SIGTERMException = pl.utilities.exceptions.SIGTERMException
 
 
-class SignalConnector(_SignalConnector):
+class SignalConnector(_compat.SignalConnector):
     """Lightning's handlers run collectives, which a rank that waits in one of the engine's would never join."""
 
     # Whether the loops that are running call `agree_to_stop`.
     defers = False
+    received_sigterm: bool
     requeue_signal = 0
 
     def _sigterm_notifier_fn(self, signum: Any, _: Any) -> None:
@@ -32,20 +34,16 @@ class SignalConnector(_SignalConnector):
 
 def agree_to_stop(trainer: pl.Trainer, point: SyncPoint) -> bool:
     """Returns whether any rank has had SIGTERM."""
-    signals: Any = trainer._signal_connector
+    signals = _compat.signal_connector(trainer)
     mine = [bool(trainer.should_stop), trainer.received_sigterm, getattr(signals, "requeue_signal", 0)]
-    engine = trainer.strategy._engine  # type: ignore[attr-defined]
-    stop, terminated, requeue, interrupted = engine.agree(point, [*mine, engine.interrupts.pending])
-    if interrupted:
-        engine.interrupts.forget()
-        raise KeyboardInterrupt
+    stop, terminated, requeue = trainer.strategy.runtime.agree_to_stop(point, mine)  # type: ignore[attr-defined]
     if stop:
         trainer.should_stop = True
     if terminated:
         signals.received_sigterm = True
     # From a checkpoint that is saved between epochs, Lightning may leave one out.
     if requeue and point is SyncPoint.BATCH_END:
-        _SignalConnector._slurm_sigusr_handler_fn(signals, requeue, None)  # type: ignore[arg-type]
+        _compat.save_and_requeue(trainer, requeue)
         signals.requeue_signal = 0
     return bool(terminated)
 

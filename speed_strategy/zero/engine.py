@@ -1,4 +1,7 @@
-"""What a trainer's adapter talks to."""
+"""The engine of one fit. It partitions a model and its optimizers, reduces gradients in backward, and steps shards.
+
+`Partition` holds the tensors and `ProcessGroups` the connections. This class puts their calls in order.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from speed_strategy._compat import compile_callbacks, execution_engine
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.activation_checkpointing import Recomputed, recompute
-from speed_strategy.zero.comm.control import SyncPoint, UnevenPasses
+from speed_strategy.zero.comm.control import SyncPoint, UnevenPasses, out_of_step
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.comm.user_collectives import meeting_first
@@ -23,7 +26,7 @@ from speed_strategy.zero.cpu_runtime import CpuRuntime
 from speed_strategy.zero.failure import Failure, RollCall
 from speed_strategy.zero.graphs import GraphedBlocks
 from speed_strategy.zero.interrupts import Interrupts, run_users
-from speed_strategy.zero.join import await_gradients, copy_gradients
+from speed_strategy.zero.join import copy_gradients
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.mmap_weights import MmapWeights
 from speed_strategy.zero.optim.adopt import adopting_sharded_state
@@ -36,7 +39,6 @@ from speed_strategy.zero.params.init import choose_sharded, ends_sharded, shards
 from speed_strategy.zero.params.prefetch import Fetcher
 from speed_strategy.zero.params.saved_weights import saving_references
 from speed_strategy.zero.partition import Partition, Sharding
-from speed_strategy.zero.plan import ignored_names
 from speed_strategy.zero.profiling import label
 from speed_strategy.zero.salvage import Damage, release_alone
 from speed_strategy.zero.state_dict.full import full_state_dict, release_to_files
@@ -54,20 +56,19 @@ class Engine:
         world_size: int,
         autocast_dtype: torch.dtype | None,
         timeout: timedelta,
+        around_closure: Callable[[], AbstractContextManager] = nullcontext,
     ) -> None:
+        """`around_closure` is for a trainer that has no other way to learn that an optimizer's closure has failed."""
         self.model = model
         self.config = config
         self.optimizers: Sequence[Optimizer] = ()
-        # Surrounds each call of a closure, for a trainer that has no other way to learn that one has failed.
-        self.around_closure: Callable[[], AbstractContextManager] = nullcontext
-        # Whether user code decides on each backward pass, so that ranks may run different numbers of them.
-        self.passes_may_differ = False
+        self._around_closure = around_closure
         # False while this rank runs a batch only to keep in step with the others.
         self.counts_gradients = True
         # Whether the latest backward pass was one that more were to follow.
-        self.accumulating = False
+        self._accumulating = False
         # Whether user code on this rank has run a pass that reduces, since the ranks were last about to step.
-        self.has_run_own_pass = False
+        self._has_run_own_pass = False
         self.skips = SkipMonitor(config.max_skipped_steps)
         self.ranks = ProcessGroups(device, world_size, timeout, config.shard_size)
         self._watching = ExitStack()
@@ -90,7 +91,8 @@ class Engine:
         self._recomputed: list[Recomputed] = []
         self.graphs: GraphedBlocks | None = None
         self._in_files = self._partitioned_before = False
-        self._passes = 0
+        # How many backward passes this rank has run or joined.
+        self.passes = 0
         self.ranks.schedule.start()
         compile_callbacks.register_start_callback(self._before_compiling)
 
@@ -109,7 +111,7 @@ class Engine:
 
     @property
     def may_not_fit(self) -> bool:
-        """Whether the whole weights may be too large for the device."""
+        """Whether the full weights may be too large for the device."""
         return self._fetcher is not None and self._is_large()
 
     def start(self, move_model: Callable[[], object], broadcast: bool = True) -> None:
@@ -142,11 +144,6 @@ class Engine:
         """The highest of each over the ranks, which must all be at this point. It doesn't wait for a GPU."""
         return self.partition.control.highest(point, values)[0]
 
-    def broadcast_buffers(self) -> None:
-        if self.config.broadcast_buffers and self.ranks.world > 1:
-            ignored = ignored_names(self.model)
-            self.ranks.broadcast(buffer for name, buffer in self.model.named_buffers() if name not in ignored)
-
     @contextmanager
     def forward(self) -> Iterator[None]:
         """Surround a training step's forward pass."""
@@ -173,7 +170,7 @@ class Engine:
     @contextmanager
     def backward(self, losses: Iterable[Tensor], last: bool) -> Iterator[None]:
         """Surround the backward pass from these. `last` is false if more micro-batches follow before the step."""
-        passes, hooks = self._passes, self.reduce_after(losses, last)
+        passes, hooks = self.passes, self.reduce_after(losses, last)
         gatherer = self.partition.gatherer
         try:
             with label("backward"), gatherer.in_training() if gatherer else nullcontext():
@@ -185,20 +182,46 @@ class Engine:
         finally:
             for hook in hooks:
                 hook.remove()
-        if self._passes == passes:  # The user's code made its gradients in some other way.
+        if self.passes == passes:  # The user's code made its gradients in some other way.
             self._begin_pass(last)
             self.partition.reducer.finish()
 
+    def join(self, point: SyncPoint, optimizer: Optimizer | None, has_loss: bool = True) -> bool:
+        """Contribute zero to the backward passes that only other ranks run. Returns whether any rank `has_loss`."""
+        index = next((index for index, known in enumerate(self.optimizers) if known is optimizer), -1)
+        joined = False
+        while True:
+            facts = [index, -index, has_loss, joined, self._accumulating]
+            try:
+                highest, negated_lowest, any_loss, any_joined, accumulating = self.agree(point, facts)
+                break
+            except UnevenPasses as uneven:
+                last = uneven.last
+            self._copy_gradients(joined := True)
+            ran_own = self._has_run_own_pass
+            with self.backward([], last):
+                pass
+            self._has_run_own_pass = ran_own
+        if highest != -negated_lowest:
+            raise out_of_step(f"at optimizer {-negated_lowest}", f"at optimizer {highest}")
+        if any_joined:
+            self._copy_gradients(joined)
+        if point in (SyncPoint.BEFORE_STEP, SyncPoint.LAST_PASS_DONE):
+            self._has_run_own_pass = False
+        if accumulating and optimizer is not None and self.shards(optimizer):
+            # No rank has run the pass that reduces, and each would step its shard with its own sum.
+            with self.backward([], last=True):
+                pass
+        return bool(any_loss)
+
     def sharded(self, optimizer: Optimizer) -> ShardedOptimizer | None:
-        """None for an optimizer that sees whole gradients and keeps whole state, and so needs no help."""
-        if self.passes_may_differ:
-            await_gradients(self, SyncPoint.CLIP, optimizer)
+        """None for an optimizer that sees full gradients and keeps full state, and so needs no help."""
         if self.partition.outdated(self.optimizers):
             self.catch_up()
         return self.partition.sharded.get(optimizer)
 
     def catch_up(self) -> None:
-        """Follow what user code has changed. All ranks call this together, so none is still reading shares after it."""
+        """Follow what user code has changed. All ranks call this together, so none is still reading shards after it."""
         with self._shard_server.lock:
             self.partition.rest()
             self._catch_up(SyncPoint.CHANGE, lambda _: [])
@@ -289,7 +312,7 @@ class Engine:
         return ends_sharded(self.model, self.config, self._fetcher is not None)
 
     def _mmap_for_weights(self) -> MmapWeights | None:
-        """Where whole weights go if they may not fit in memory."""
+        """Where full weights go if they may not fit in memory."""
         may_not_fit = self._is_large() and (self._in_files or self.config.nvme_path is not None)
         return MmapWeights(self.config) if may_not_fit else None
 
@@ -362,11 +385,20 @@ class Engine:
     def _begin_pass(self, last: bool) -> None:
         with self._shard_server.lock:
             self._begin_reducer(last)
-        self._passes += 1
-        self.accumulating = not last
-        self.has_run_own_pass |= last
+        self.passes += 1
+        self._accumulating = not last
+        self._has_run_own_pass |= last
         if not self.counts_gradients:
             self.partition.reducer.discard()
+
+    def _copy_gradients(self, joined: bool) -> None:
+        copy_gradients(
+            self.partition,
+            self.ranks,
+            joined=joined,
+            accumulating=self._accumulating,
+            has_run_own_pass=self._has_run_own_pass,
+        )
 
     def _begin_reducer(self, last: bool) -> None:
         if self.partition.reduces and (last or not self.config.accumulate_locally):
@@ -376,7 +408,7 @@ class Engine:
                 try:
                     survey = self._catch_up(point, lambda partition: partition.reducer.survey())
                 except UnevenPasses:
-                    copy_gradients(self, joined=False)
+                    self._copy_gradients(joined=False)
             self.partition.reducer.begin(True, last, survey)
         else:
             self.partition.reducer.begin(False, last, self.partition.reducer.survey(reduces=False))
@@ -384,7 +416,7 @@ class Engine:
     def _step_sharded(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
-            with torch.enable_grad(), self.around_closure():
+            with torch.enable_grad(), self._around_closure():
                 loss = run_users(closure)
         with self._shard_server.lock:
             self._update(optimizer)

@@ -113,8 +113,7 @@ def test_training_resumes_from_last_after_a_rank_is_killed_while_writing(tmp_pat
     class Dies(pl.Callback):
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_step == 3 and rank() == victim:
-                if trainer.strategy._background is not None:
-                    trainer.strategy._background.finish()
+                trainer.strategy.checkpoints.finish()
                 original, writes = Sink.write, itertools.count()
                 Sink.write = lambda *args: original(*args) if next(writes) < 20 else signal.raise_signal(signal.SIGKILL)
 

@@ -19,7 +19,7 @@ def trained(trainer):
 
 
 def modes(state):
-    return [*state._driver.engine.partition.plan.modes.values()]
+    return [*state.runtime.engine.partition.plan.modes.values()]
 
 
 @pytest.mark.parametrize("name", slow_except(PAIRS, "SGD momentum", "Adagrad", "Lion", "LAMB"))

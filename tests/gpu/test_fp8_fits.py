@@ -98,7 +98,7 @@ def test_cuda_graphs_change_no_bit():
             self.model.first.bias.data.mul_(4)
 
         def on_train_end(self):
-            graphs = self.trainer.strategy._engine.graphs
+            graphs = self.trainer.strategy.runtime.engine.graphs
             self.replays = sum(block.replays for block in graphs.blocks) if graphs else 0
 
     def run():

@@ -81,7 +81,7 @@ class Counted(Task):
         np.random.seed(1)
 
     def on_train_end(self):
-        blocks = self.trainer.strategy._engine.graphs
+        blocks = self.trainer.strategy.runtime.engine.graphs
         self.replays = sum(block.replays for block in blocks.blocks) if blocks else 0
 
 

@@ -11,7 +11,7 @@ from support.fitting import Task, fit, speed
 
 class Unlucky(Task):
     def on_train_start(self):
-        print(self.trainer.strategy._engine.cpu_runtime.cores.description, flush=True)
+        print(self.trainer.strategy.runtime.engine.cpu_runtime.cores.description, flush=True)
 
     def on_before_backward(self, loss):
         if self.global_step == 3 and self.global_rank == self.trainer.world_size - 1:

@@ -35,7 +35,7 @@ def placement():
 
 class Watched(Task):
     def on_train_start(self):
-        self.seen = [placement(), self.trainer.strategy._engine.cpu_runtime.cores.description]
+        self.seen = [placement(), self.trainer.strategy.runtime.engine.cpu_runtime.cores.description]
 
 
 def as_if_nothing_were_set(threads):

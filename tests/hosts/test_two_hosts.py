@@ -28,7 +28,7 @@ class Placed(Task):
     """It is made before there is a process group, so it has rank 0's weights."""
 
     def on_train_start(self):
-        self.seen = describe(self.trainer.strategy._engine, "", False)
+        self.seen = describe(self.trainer.strategy.runtime.engine, "", False)
         self.interface = os.environ["GLOO_SOCKET_IFNAME"]
         torch.distributed.barrier(torch.distributed.new_group(backend="gloo"))
 

@@ -85,7 +85,7 @@ def test_a_split_parameter_takes_about_8_bytes():
 
     class Measured(Task):
         def on_train_batch_end(self, *_):
-            engine = self.trainer.strategy._engine
+            engine = self.trainer.strategy.runtime.engine
             (bucket,), (sharded,) = engine.partition.buckets, engine.partition.sharded.values()
             (slot,), (gradient,) = bucket.infos, bucket.gradients.items
             tensors = [*bucket.weights.owned(slot), gradient.local, *sharded.state.shards[slot].values()]

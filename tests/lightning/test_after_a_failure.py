@@ -180,7 +180,7 @@ def test_error_in_the_save_after_an_error_still_leaves_exact_weights(tmp_path):
         expected, task = fit(Task(), stage_3(), max_steps=2).state_dict(), Fails("in backward", [1])
         with quickly(), pytest.raises([CheckpointError, KeyError][rank()]):
             fit(task, stage_3(), **saving(tmp_path / "file" / "folder"))
-        assert task.trainer.strategy._engine is None
+        assert task.trainer.strategy.runtime.engine is None
         assert_close(task.state_dict(), expected, 0)
 
     (tmp_path / "file").touch()

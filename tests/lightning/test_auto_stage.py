@@ -16,10 +16,10 @@ from speed_strategy.zero.offload.mmap_weights import is_mapped
 
 class Watched(Task):
     def on_train_start(self):
-        self.stage = self.trainer.strategy._engine.config.stage
+        self.stage = self.trainer.strategy.runtime.engine.config.stage
 
     def test_step(self, *_):
-        self.stage = self.trainer.strategy._engine.config.stage
+        self.stage = self.trainer.strategy.runtime.engine.config.stage
         self.seen.append(self.loss(0))
 
 
@@ -95,7 +95,7 @@ def test_fabric_chooses_once_it_has_the_optimizer():
             fabric = weaving.launched(weaving.speed(**AUTO))
             with too_large_below_stage_3(fitting):
                 assert_close(script(fabric), expected)
-            assert fabric.strategy._engine.config.stage == stage
+            assert fabric.strategy.runtime.engine.config.stage == stage
             fabric.strategy.teardown()
 
     on_live_ranks(2, body)

@@ -28,7 +28,7 @@ class Counts(Task):
         if self.global_step in (10, 20):
             # A rank holds a message until it learns that the other has read it, which depends on timing.
             self.trainer.strategy.barrier()
-            ranks = self.trainer.strategy._engine.ranks
+            ranks = self.trainer.strategy.runtime.engine.ranks
             for outbox in filter(None, (ranks._messages.outbox, ranks.replies.outbox)):
                 outbox._collect_receipts()
             self.seen.append(alive())

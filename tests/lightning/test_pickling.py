@@ -71,7 +71,7 @@ def test_pickling_for_a_worker_leaves_in_place_what_other_ranks_may_be_reading()
 
         def look(trainer, *_):
             copy_of(trainer.optimizers)
-            shards = trainer.strategy._engine.partition.sharded[trainer.optimizers[0]].state.shards
+            shards = trainer.strategy.runtime.engine.partition.sharded[trainer.optimizers[0]].state.shards
             moved.extend(value.is_shared() for state in shards.values() for value in state.values())
 
         fit(Task(), speed(), max_steps=1, callbacks=[LambdaCallback(on_train_batch_end=look)])

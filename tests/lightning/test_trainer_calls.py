@@ -154,7 +154,7 @@ def test_optimizer_state_of_another_shape_is_refused_by_name(tmp_path):
 def test_fit_leaves_an_ordinary_model_and_optimizer(ranks):
     class Watched(Task):
         def on_train_start(self):
-            self.engine = weakref.ref(self.trainer.strategy._engine)
+            self.engine = weakref.ref(self.trainer.strategy.runtime.engine)
 
     def run():
         task = Watched(ConvNet)

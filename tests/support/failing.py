@@ -105,7 +105,7 @@ def assert_survivors_save_what_is_left(folder, stage, hook, dead, **options):
     trainer.save_checkpoint(folder / "after.ckpt")
     assert "optimizer_states" in torch.load(folder / "last.ckpt", weights_only=True)
 
-    damage = trainer.strategy.damage
+    damage = trainer.strategy.runtime.damage
     for name, param in task.named_parameters():
         if name in damage.missing:
             for read in param.detach, partial(torch.tensor, param), task.state_dict:

@@ -33,7 +33,7 @@ class Logged(Task):
     """`seen` has each fetch's unit, and ("use", unit) where one is first needed."""
 
     def on_train_start(self):
-        partition = self.trainer.strategy._engine.partition
+        partition = self.trainer.strategy.runtime.engine.partition
         fetcher, unit_of = partition.gatherer.fetcher, {w.key: w.unit for w in partition.sharded_weights}
         start, finish, units = fetcher.start, fetcher.finish, {}
         self.buffers, self.most = [], 0

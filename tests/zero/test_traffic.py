@@ -13,7 +13,7 @@ class Logged(Task):
     """`seen` has, for each step, the dtype of each bucket sent and "first" where the first layer's gradient came."""
 
     def on_train_start(self):
-        ranks = self.trainer.strategy._engine.ranks
+        ranks = self.trainer.strategy.runtime.engine.ranks
         send = ranks.reduce_scatter
 
         def logged(buffer, finish):

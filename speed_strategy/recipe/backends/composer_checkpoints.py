@@ -44,13 +44,13 @@ class LeftOut:
 
     def start(self, state: State) -> None:
         if self._to_verify:
-            require_same_base(self._model, self._to_verify, state.engine, _gather)
+            require_same_base(self._model, self._to_verify, state.runtime.engine, _gather)
             self._to_verify = {}
         if self._weights:
-            self._weights.start(state.engine, _gather)
+            self._weights.start(state.runtime.engine, _gather)
 
     def now(self, state: State) -> dict[str, int]:
-        return self._weights.unchanged(state.engine, _gather) if self._weights else {}
+        return self._weights.unchanged(state.runtime.engine, _gather) if self._weights else {}
 
 
 def _gather(value: Any) -> list[Any]:

@@ -9,13 +9,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from speed_strategy.lightning import Monitor, SpeedStrategy
-from speed_strategy.lightning.steps import steps_done
+from speed_strategy.lightning.queries import steps_done
 from speed_strategy.overrides import override
 from speed_strategy.recipe.backends.lightning_task import CausalLanguageModel
 from speed_strategy.recipe.run.checkpoints import STOPPED_KEY
 from speed_strategy.recipe.run.preemption import Requeueing, Termination
 from speed_strategy.recipe.run.progress import RunProgress
-from speed_strategy.zero.comm.control import SyncPoint
+from speed_strategy.runtime import SyncPoint
 
 
 class RunCallback(Callback):
@@ -147,8 +147,7 @@ def ends_step(trainer: Trainer) -> bool:
 
 def _on_any_rank(trainer: Trainer, flag: bool) -> bool:
     if isinstance(strategy := trainer.strategy, SpeedStrategy):
-        assert strategy._engine is not None
-        return any(strategy._engine.agree(SyncPoint.BATCH_END, [flag]))
+        return any(strategy.runtime.agree(SyncPoint.BATCH_END, [flag]))
     # Under DDP, Lightning waits for the GPU before each batch anyway.
     return strategy.reduce_boolean_decision(flag, all=False)
 

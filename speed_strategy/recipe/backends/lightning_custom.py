@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from speed_strategy._compat import tree_leaves
-from speed_strategy.lightning.steps import steps_done
+from speed_strategy.lightning.queries import steps_done
 from speed_strategy.overrides import override
 from speed_strategy.recipe.backends.lightning import LightningBackend
 from speed_strategy.recipe.backends.lightning_callbacks import EpochReporter, RunCallback, ends_step

@@ -1,4 +1,4 @@
-"""Follows forward and backward passes. Fabric lets a script call `loss.backward()`, so only hooks see the latter."""
+"""Follows the passes of a script that calls `loss.backward()` itself, so that only autograd's hooks see them."""
 
 import weakref
 from collections.abc import Callable
@@ -14,11 +14,10 @@ from speed_strategy._compat import execution_engine, is_checkpoint_valid, tree_l
 from speed_strategy.fusion.lazy_logits import source_of
 from speed_strategy.zero.comm.control import SyncPoint
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.join import await_gradients
-from speed_strategy.zero.plan import ignored_names
 
 
 def differentiable(output: Any) -> list[Tensor]:
+    """The tensors in a model's output that a backward pass can come through."""
     tensors = (source_of(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
     return [tensor for tensor in tensors if tensor.grad_fn is not None]
 
@@ -28,7 +27,7 @@ class Passes:
 
     def __init__(self) -> None:
         self.engine: Engine | None = None
-        # Models with a forward pass outside `no_backward_sync` that backward has yet to come through.
+        # Models with a forward pass outside `no_sync` that backward has yet to come through.
         self._due: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         # As under DDP, only a forward pass through a model that was set up makes the ranks wait for each other.
         self._armed = False
@@ -45,21 +44,14 @@ class Passes:
         if engine is not None:
             engine.partition.reducer.watch_arrivals(self._at_weight)
 
-    def broadcast_buffers(self, model: nn.Module) -> None:
-        if self._engine.config.broadcast_buffers and self._engine.ranks.world > 1:
-            ignored = ignored_names(model)
-            # Through `.data`, since an earlier forward pass may have saved a buffer for its backward pass.
-            if buffers := [buffer.data for name, buffer in model.named_buffers() if name not in ignored]:
-                self.join_the_others(SyncPoint.BUFFERS)
-                self._engine.ranks.broadcast(buffers)
-
-    def join_the_others(self, point: SyncPoint, optimizer: Optimizer | None = None) -> None:
-        """Contribute zero to the backward passes that this rank has left out."""
-        passes = self._engine._passes
-        await_gradients(self._engine, point, optimizer)
-        if self._engine._passes != passes:
+    def join(self, point: SyncPoint, optimizer: Optimizer | None, has_loss: bool) -> bool:
+        """As `Engine.join`. A pass that this rank has joined is no longer one to wait for."""
+        passes = self._engine.passes
+        any_loss = self._engine.join(point, optimizer, has_loss)
+        if self._engine.passes != passes:
             self._due.clear()
             self._armed = False
+        return any_loss
 
     def before_forward(self) -> ExitStack:
         """Close the result after the forward pass."""

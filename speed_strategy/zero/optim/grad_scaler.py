@@ -7,14 +7,24 @@ import torch
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
 
 
 def make_scale(scaler: GradScaler, device: torch.device) -> None:
     """A scaler makes its scale at first use, and this rank may not have had a loss yet."""
-    if scaler._scale is None:
+    if scaler.is_enabled() and scaler._scale is None:
         scaler.scale(torch.zeros((), device=device))
+
+
+def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
+    """Whether this step's gradients have been unscaled, by us or by user code."""
+    return scaler.is_enabled() and id(optimizer) in scaler._per_optimizer_states
+
+
+def forget_step(scaler: GradScaler) -> None:
+    """An exception may have come between unscaling and the scaler's `update`."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
 
 
 def unscale(scaler: GradScaler, sharded: ShardedOptimizer, device: torch.device) -> None:
@@ -30,9 +40,3 @@ def unscale(scaler: GradScaler, sharded: ShardedOptimizer, device: torch.device)
     if scaler.is_enabled():
         scaler._per_optimizer_states[id(sharded.optimizer)] = scaler._per_optimizer_states.pop(id(stand_in))
     sharded.unscale(probe[0])
-
-
-def report_skip(engine: Engine, optimizer: Optimizer, scaler: GradScaler, scale_before: float) -> None:
-    """Call after `scaler.update`. For a replicated optimizer the scaler skips without calling the engine's `step`."""
-    if scaler.get_scale() < scale_before and not getattr(optimizer, "_step_supports_amp_scaling", False):
-        engine.skips.record(optimizer, torch.tensor(True), scaled=True)

@@ -1,4 +1,4 @@
-"""Fabric has no call that ends a run, and a rank that exits takes its shares along."""
+"""A script makes no call that ends its run, and a rank that exits takes its shards along."""
 
 import atexit
 import os

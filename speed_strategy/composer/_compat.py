@@ -1,0 +1,42 @@
+"""Composer's private names. pyproject.toml caps its version to match."""
+
+import sys
+from contextlib import AbstractContextManager
+
+import torch
+from composer.core import State
+from composer.utils.checkpoint import _restore_checkpoint
+from torch.optim import Optimizer
+
+from speed_strategy.overrides import overriding
+
+# The private members that we use, by class.
+MEMBERS = {
+    "devices.DeviceCPU": "_device",
+    "devices.DeviceGPU": "_device",
+    "Trainer": "_step_supports_amp_closure",
+    "utils.checkpoint": "_restore_checkpoint",
+}
+
+
+def device_of(state: State) -> torch.device:
+    return state.device._device
+
+
+def takes_closure_under_scaler(optimizer: Optimizer) -> bool:
+    """Composer hands `scaler.step` the micro-batches as a closure only for an optimizer with this mark."""
+    return getattr(optimizer, "_step_supports_amp_closure", False)
+
+
+def taking_closure_under_scaler(optimizer: Optimizer) -> AbstractContextManager[None]:
+    return overriding(optimizer, _step_supports_amp_closure=True)
+
+
+def checkpoint_about_to_be_read() -> tuple[str, str | None] | None:
+    """For a property of the state: the file that its reader is about to load, and the path that the user gave.
+
+    The file is a temporary one, downloaded and unpacked, and no event or attribute has it.
+    """
+    if (reader := sys._getframe(2)).f_code is not _restore_checkpoint.__code__:
+        return None
+    return reader.f_locals["composer_states_filepath"], sys._getframe(3).f_locals.get("path")
