@@ -1,5 +1,5 @@
 # A small Llama learns the English of Python's own documentation, a byte at a time. Nothing is downloaded.
-# It runs on the GPU if there is one, and otherwise on 2 CPU ranks. docs/recipes.md lists every key.
+# It runs on the GPU if there is one, and otherwise on 2 CPU ranks. docs/reference/recipes.md lists every key.
 
 model:
   config:

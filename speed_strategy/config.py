@@ -12,6 +12,9 @@ from speed_strategy.sizes import parse_size
 
 F = TypeVar("F", bound=Callable[..., None])
 
+# By Lightning's names.
+_IN_16_BITS = ("bf16-mixed", "bf16-true", "16-mixed", "16-true")
+
 
 def unknown_name_message(kind: str, name: str, valid: Iterable[str]) -> str:
     """Say that `name` is no valid `kind`, and which valid one is nearest."""
@@ -23,7 +26,7 @@ def unknown_name_message(kind: str, name: str, valid: Iterable[str]) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class SpeedConfig:
-    """How the engine partitions and steps a model. docs/lightning.md describes each option."""
+    """How the engine partitions and steps a model. docs/reference/options.md describes each option."""
 
     stage: int | str = 2
     memory_limit: int | str | None = None
@@ -126,7 +129,9 @@ class SpeedConfig:
                 "nvme_path says where to offload to, but nothing is offloaded. Add offload_optimizer=True."
             )
 
-    def check_run(self, device_type: str, world_size: int, precision: str, in_16_bits: Sequence[str]) -> None:
+    def check_run(
+        self, device_type: str, world_size: int, precision: str, in_16_bits: Sequence[str] = _IN_16_BITS
+    ) -> None:
         """`in_16_bits` has the trainer's names for its 16-bit precisions, with mixed bf16 first."""
         if self.param_dtype == "bf16" and precision != in_16_bits[0]:
             raise ValueError(f'param_dtype="bf16" needs precision="{in_16_bits[0]}", but precision="{precision}".')

@@ -105,7 +105,7 @@ def test_trainer_evens_out_ranks_and_scales_the_batch_size():
 
 
 @pytest.mark.parametrize(("adapter", "package"), [("lightning", "pytorch_lightning"), ("fabric", "lightning_fabric")])
-def test_every_module_has_a_twin_that_uses_nothing_of_the_other_package(adapter, package):
+def test_every_module_is_loaded_again_and_uses_nothing_of_the_other_package(adapter, package):
     original = getattr(speed_strategy, adapter)
     for name in ("", *(f".{module.name}" for module in pkgutil.iter_modules(original.__path__))):
         for value in vars(importlib.import_module(f"speed_strategy.{package}{name}")).values():
@@ -115,7 +115,6 @@ def test_every_module_has_a_twin_that_uses_nothing_of_the_other_package(adapter,
         importlib.import_module(f"speed_strategy.{package}.missing")
 
 
-@pytest.mark.thorough
 def test_a_new_process_imports_on_demand_and_unpickles():
     from speed_strategy.pytorch_lightning import SpeedStrategy, TokenDropping
 

@@ -1,4 +1,4 @@
-"""The version of what this package adds to Lightning's format. docs/checkpoints.md describes each part."""
+"""The version of what this package adds to Lightning's format. docs/reference/formats.md describes each part."""
 
 from collections.abc import Mapping
 from typing import Any

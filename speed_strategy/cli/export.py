@@ -18,7 +18,7 @@ from speed_strategy.recipe.errors import RecipeError, require_package
 from speed_strategy.recipe.model.vetting import vetted
 from speed_strategy.recipe.run.checkpoints import checkpoint_at
 from speed_strategy.recipe.text import say
-from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
+from speed_strategy.zero import LazyTensor
 
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth")
 

@@ -13,8 +13,8 @@ from composer.loggers import Logger
 from composer.utils import dist
 from torch import Tensor
 from torch.nn import Parameter
-from speed_strategy._compat import tree_leaves
 
+from speed_strategy._compat import tree_leaves
 from speed_strategy._logging import notice
 from speed_strategy.composer import optimizers, refusals
 from speed_strategy.composer.state import SpeedState

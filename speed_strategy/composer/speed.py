@@ -30,7 +30,7 @@ class Speed(Algorithm):
 
     `options` are the fields of `SpeedConfig`, such as `stage`. `timeout` defaults to the Trainer's `dist_timeout`.
     `find_unused_parameters` has no effect, since unused parameters always work.
-    `config` is a DeepSpeed config: see docs/deepspeed.md.
+    `config` is a DeepSpeed config: see docs/guides/deepspeed.md.
     """
 
     def __init__(

@@ -29,7 +29,6 @@ from speed_strategy.runtime import TrainerInfo
 from ._compat import default_timeout, init_dist_connection, lf
 
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
-_IN_16_BITS = ("bf16-mixed", "bf16-true", "16-mixed", "16-true")
 
 # Either package's `DDPStrategy` follows among a strategy's bases.
 _DDPStrategy: Any = object
@@ -101,7 +100,7 @@ class SpeedStrategyBase(_DDPStrategy):
     def _check_run(self, precision: str) -> None:
         if (device := self.root_device.type) not in ("cpu", "cuda"):
             raise ValueError(f'speed runs on CPUs and CUDA GPUs, not on {device}. Set accelerator="cpu".')
-        self.config.check_run(device, self.num_processes * self.num_nodes, precision, _IN_16_BITS)
+        self.config.check_run(device, self.num_processes * self.num_nodes, precision)
         require_own_files(self.config, None if self._has_own_io() else self.checkpoint_io)
 
     def _configure_launcher(self) -> None:

@@ -28,7 +28,7 @@ class SpeedStrategy(CheckpointingStrategy):
 
     `options` are the fields of `SpeedConfig`, such as `stage`. The other keywords are `DDPStrategy`'s.
     `find_unused_parameters` has no effect, since unused parameters always work.
-    `config` is a DeepSpeed config, and `DeepSpeedStrategy`'s keywords work too: see docs/deepspeed.md.
+    `config` is a DeepSpeed config, and `DeepSpeedStrategy`'s keywords work too: see docs/guides/deepspeed.md.
     """
 
     _cancel_exit: Callable[[], None] | None = None

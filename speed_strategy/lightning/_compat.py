@@ -148,7 +148,7 @@ def ignore_sigterm(trainer: pl.Trainer) -> None:
     override(trainer._signal_connector, _sigterm_notifier_fn=lambda *_: None)
 
 
-def save_and_requeue(trainer: pl.Trainer, signal: int) -> None:
+def save_and_requeue(trainer: pl.Trainer, signal: Any) -> None:
     """What Lightning does on SLURM's signal, whichever handler is in place."""
     SignalConnector._slurm_sigusr_handler_fn(trainer._signal_connector, signal, None)
 

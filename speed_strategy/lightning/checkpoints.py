@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from speed_strategy._compat import tree_map_only
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.builder import StateDictBuilder
 from speed_strategy.checkpoint.frozen import aliases, excuse, hidden

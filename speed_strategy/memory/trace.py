@@ -28,7 +28,7 @@ from speed_strategy.ops.loss.linear_chunks import (
     products_reach_fp32,
 )
 from speed_strategy.zero.activation_checkpointing import recompute
-from speed_strategy.zero.params.prefetch import in_backward
+from speed_strategy.zero.comm.schedule import in_backward
 from speed_strategy.zero.params.split_parameter import Split, guard, unguard
 
 _SMALL_BUFFER = 2**16

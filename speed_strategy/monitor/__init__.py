@@ -1,4 +1,4 @@
-"""What the monitor measures, for either trainer. docs/monitor.md describes it."""
+"""What the monitor measures, for either trainer. docs/guides/tuning.md describes it."""
 
 from speed_strategy.monitor.reading import Reading
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from speed_strategy._compat import tree_map_only
 
+from speed_strategy._compat import tree_map_only
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.builder import StateDictBuilder
 from speed_strategy.checkpoint.errors import raising_together

@@ -19,7 +19,7 @@ class EMAOptions:
         update_starting_at_step: int = 0,
         use_buffers: bool = True,
     ) -> None:
-        """Steps count from zero. docs/ema.md describes each option."""
+        """Steps count from zero. docs/guides/large-models.md describes each option."""
         for name, value, kinds, least in (
             ("decay", decay, (float, int), 0),
             ("update_every_n_steps", update_every_n_steps, (int,), 1),

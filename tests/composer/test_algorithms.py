@@ -1,4 +1,4 @@
-"""Every algorithm and monitor that Composer ships, beside `Speed`. docs/composer.md has the table."""
+"""Every algorithm and monitor that Composer ships, beside `Speed`. docs/guides/composer.md has the table."""
 
 import re
 from functools import partial
@@ -139,7 +139,7 @@ TESTED_BELOW = {"GyroDropout", "LowPrecisionGroupNorm", "LowPrecisionLayerNorm",
 def test_every_shipped_algorithm_is_tested_and_in_the_manual():
     shipped = {name for name, kind in vars(A).items() if isinstance(kind, type) and issubclass(kind, Algorithm)}
     assert shipped == MATCHING.keys() | TESTED_BELOW
-    manual = (Path(__file__).parents[2] / "docs/composer.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/guides/composer.md").read_text(encoding="utf-8")
     assert shipped <= set(re.findall(r"`(\w+)`", manual))
 
 

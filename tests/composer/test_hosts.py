@@ -1,4 +1,4 @@
-"""Composer's part of docs/cpu.md and docs/clusters.md."""
+"""Composer's part of docs/guides/clusters.md and docs/guides/clusters.md."""
 
 import os
 import socket

@@ -64,6 +64,18 @@ def test_checkpoints_move_between_ddp_stages_and_world_sizes(tmp_path):
     assert type(torch.load(tmp_path / "single", weights_only=True)["model"]["layers.0.weight"]) is torch.Tensor
 
 
+def test_sharded_state_is_matched_by_name_when_the_parameters_come_in_another_order(tmp_path):
+    def check():
+        def run(order, steps, source=None, target=None):
+            make = lambda model: torch.optim.AdamW([*model.parameters()][::order], eps=1e-4)  # noqa: E731
+            return trained(launched(speed(**SHARDED)), steps, source, target, MLP, make)[0]
+
+        run(1, 2, target=tmp_path / "saved")
+        assert_close(run(-1, 4, source=tmp_path / "saved"), run(1, 4))
+
+    on_live_ranks(2, check)
+
+
 OPTIMIZERS = {
     "Muon": lambda m: getattr(torch.optim, "Muon", torch.optim.Adafactor)(p for p in m.parameters() if p.ndim == 2),
     "LAMB": lambda m: FusedLAMB(m.parameters(), eps=1e-4),

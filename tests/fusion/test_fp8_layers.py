@@ -115,7 +115,7 @@ def test_wrong_hardware_and_precision_are_refused(monkeypatch):
     with pytest.raises(ValueError, match=r"needs an NVIDIA GPU .* is on cpu\. Remove fp8=True"):
         fit(Task(Gated), speed(fp8=True), precision="bf16-mixed")
     with pytest.raises(ValueError, match='Set precision="bf16-mixed"'):
-        SpeedConfig(fp8=True).check_run("cuda", 1, "32-true", ["bf16-mixed"])
+        SpeedConfig(fp8=True).check_run("cuda", 1, "32-true")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100")
     with pytest.raises(ValueError, match=r"NVIDIA A100, which has 8\.0\. Remove fp8=True"):

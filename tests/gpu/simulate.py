@@ -1,4 +1,4 @@
-"""Runs a Python program, and the ranks that it starts, on simulated GPUs. docs/simulated-gpu.md has the details."""
+"""Runs a Python program, and the ranks that it starts, on simulated GPUs. See docs/internals/simulated-gpu.md."""
 
 import argparse
 import os

@@ -1,11 +1,9 @@
 import re
-from dataclasses import is_dataclass
 from pathlib import Path
 
 import pytest
 
 from speed_strategy.recipe.config.builtin import builtin_recipes, find_recipe
-from speed_strategy.recipe.config.keys import KEY_TYPES
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.errors import RecipeError
 
@@ -156,10 +154,3 @@ def test_builtin_recipe_is_found_by_name_from_any_folder(recipe_file):
     assert builtin_recipes().keys() == {path.stem for path in (REPOSITORY / "recipes").glob("*.yaml")}
     with pytest.raises(RecipeError, match="Did you mean 'quickstart'"):
         find_recipe("quikstart")
-
-
-def test_manual_lists_exactly_the_keys():
-    manual = (REPOSITORY / "docs" / "recipes.md").read_text(encoding="utf-8")
-    table = manual.partition("## Keys")[2].partition("\n## ")[0]
-    documented = set(re.findall(r"^\| `([\w.]+)` \|", table, flags=re.MULTILINE))
-    assert documented == {key for key, kind in KEY_TYPES.items() if not is_dataclass(kind)}

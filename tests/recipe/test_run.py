@@ -20,7 +20,7 @@ def load_checkpoint(run):
 
 
 def load_model(run):
-    """As docs/recipes.md does it."""
+    """As docs/guides/running-recipes.md does it."""
     checkpoint = load_checkpoint(run)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**checkpoint["model_config"]))
     model.load_state_dict({key.removeprefix("model."): value for key, value in checkpoint["state_dict"].items()})

@@ -27,7 +27,7 @@ _COUNTS = "token_counts"
 
 @dataclass(eq=False, repr=False)
 class DataAnalyzer:
-    """Takes the arguments of DeepSpeed's class of this name. docs/analysis.md describes each one."""
+    """Takes the arguments of DeepSpeed's class of this name. docs/guides/data-efficiency.md describes each one."""
 
     dataset: Any
     num_workers: int = 1

@@ -10,6 +10,7 @@ from composer.core import Callback, Evaluator, Event, State
 from composer.loggers import Logger
 from torch.utils.data import DataLoader
 
+from speed_strategy.fabric._compat import bare_loader
 from speed_strategy.recipe.backends.composer import ComposerBackend
 from speed_strategy.recipe.backends.composer_checkpoints import LeftOut, Saver, resume
 from speed_strategy.recipe.config.resolved import resolved_values
@@ -79,7 +80,7 @@ class OwnComposerBackend(ComposerBackend):
         """With a distributed sampler, where Lightning would add one."""
         if not isinstance(loader, DataLoader):
             return loader
-        return self._launcher.setup_dataloaders(loader, move_to_device=False)._dataloader  # type: ignore[union-attr]
+        return bare_loader(self._launcher.setup_dataloaders(loader, move_to_device=False))
 
 
 def _defines(source: Any, name: str) -> bool:

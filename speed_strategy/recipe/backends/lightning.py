@@ -13,6 +13,7 @@ from torch import nn
 from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.checkpoint.integrity import require_intact_together
 from speed_strategy.lightning import Monitor, SpeedStrategy, TokenDropping
+from speed_strategy.lightning._compat import ddp_options
 from speed_strategy.recipe.backends.lightning_callbacks import Reporter, Saver, Terminator
 from speed_strategy.recipe.backends.lightning_task import CausalLanguageModel
 from speed_strategy.recipe.config.hardware import Hardware, speed_options
@@ -71,7 +72,7 @@ class LightningBackend:
 
     def build_task(self, model: nn.Module, data: TrainingData) -> CausalLanguageModel:
         if self._recipe.trainer.strategy == "ddp":
-            self._trainer.strategy._ddp_kwargs["find_unused_parameters"] = has_unused_parameters(model)  # type: ignore[attr-defined]
+            ddp_options(self._trainer.strategy)["find_unused_parameters"] = has_unused_parameters(model)
         return CausalLanguageModel(model, data, self._recipe)
 
     def fit(self, task: LightningModule, progress: RunProgress, *callbacks: Callback, **data: Any) -> None:

@@ -9,8 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from speed_strategy.lightning import Monitor, SpeedStrategy
+from speed_strategy.lightning._compat import ignore_sigterm, is_accumulating, logged_metrics, set_root_dir
 from speed_strategy.lightning.queries import steps_done
-from speed_strategy.overrides import override
 from speed_strategy.recipe.backends.lightning_task import CausalLanguageModel
 from speed_strategy.recipe.run.checkpoints import STOPPED_KEY
 from speed_strategy.recipe.run.preemption import Requeueing, Termination
@@ -34,7 +34,7 @@ class Terminator(RunCallback):
         self.termination.listen()
         # Lightning is about to put its own handler before that one. It would end the rank unsaved, or under DDP wait
         # in a broadcast that no other rank joins.
-        override(trainer._signal_connector, _sigterm_notifier_fn=lambda *_: None)
+        ignore_sigterm(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if ends_step(trainer):
@@ -103,7 +103,7 @@ class Saver(RunCallback, Checkpoint):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._path = self._progress.meet(trainer.world_size)
         # For what the module's own callbacks write, such as a ModelCheckpoint.
-        trainer._default_root_dir = str(self._path.parent)  # type: ignore[attr-defined]
+        set_root_dir(trainer, str(self._path.parent))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._requeueing = Requeueing(trainer)
@@ -142,7 +142,7 @@ class Saver(RunCallback, Checkpoint):
 
 
 def ends_step(trainer: Trainer) -> bool:
-    return not trainer.fit_loop._should_accumulate()
+    return not is_accumulating(trainer)
 
 
 def _on_any_rank(trainer: Trainer, flag: bool) -> bool:
@@ -153,5 +153,4 @@ def _on_any_rank(trainer: Trainer, flag: bool) -> bool:
 
 
 def _logged(trainer: Trainer) -> dict[str, float]:
-    """What the module has logged in the loop under way. `callback_metrics` would mix training and validation."""
-    return {name: float(value) for name, value in trainer._logger_connector.metrics["log"].items()}
+    return {name: float(value) for name, value in logged_metrics(trainer).items()}

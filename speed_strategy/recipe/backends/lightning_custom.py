@@ -4,13 +4,14 @@ import warnings
 from functools import partial
 from typing import Any
 
-from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from speed_strategy._compat import tree_leaves
+from speed_strategy.fabric._compat import add_worker_seeding
+from speed_strategy.lightning._compat import data_fetcher
 from speed_strategy.lightning.queries import steps_done
 from speed_strategy.overrides import override
 from speed_strategy.recipe.backends.lightning import LightningBackend
@@ -88,14 +89,14 @@ class _OwnSteps(RunCallback):
     def _replayable(self, trainer: Trainer, loader: Any) -> Any:
         if not trainer.training:
             return loader
-        _auto_add_worker_init_fn(loader, trainer.global_rank)
+        add_worker_seeding(loader, trainer.global_rank)
         return Replayable(loader, self._recipe.seed, trainer.global_rank, partial(_place, trainer))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(trainer.train_dataloader, Replayable):
             raise RecipeError("train_dataloader gives several loaders, and a recipe takes one. Join their datasets.")
         # Lightning fetches ahead from a loader without a length, and may have done so before it loaded the checkpoint.
-        iter(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
+        iter(data_fetcher(trainer))
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         if self._schedules:

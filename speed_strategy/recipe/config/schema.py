@@ -1,4 +1,4 @@
-"""A recipe's keys, with their types, defaults and ranges. docs/recipes.md describes each one."""
+"""A recipe's keys, with their types, defaults and ranges. docs/reference/recipes.md describes each one."""
 
 import re
 from dataclasses import dataclass, field

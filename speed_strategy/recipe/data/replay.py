@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
+from lightning.fabric.utilities.data import sized_len
 
 from speed_strategy.data.loaders import StandIn
+from speed_strategy.fabric._compat import set_sampler_epoch
 from speed_strategy.recipe.errors import RecipeError
 
 _END = object()
@@ -38,7 +39,7 @@ class Replayable(StandIn):
 
     def _rest_of_epoch(self) -> Iterator[Any]:
         epoch, done = self._place()
-        _set_sampler_epoch(self.original, epoch)
+        set_sampler_epoch(self.original, epoch)
         # A sampler draws its order by the first batch, and all ranks must draw the same one.
         _seed_all(self._seed, epoch)
         batches = iter(self.original)

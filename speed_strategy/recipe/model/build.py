@@ -22,10 +22,7 @@ from speed_strategy.recipe.model.lora.adapters import add_adapters
 from speed_strategy.recipe.model.lora.plan import LoraPlan, plan_lora
 from speed_strategy.recipe.model.probe import probe
 from speed_strategy.recipe.model.saved import Saved
-from speed_strategy.zero.activation_checkpointing import recompute
-from speed_strategy.zero.offload.mmap_weights import MmapWeights
-from speed_strategy.zero.params.init import give_values
-from speed_strategy.zero.units import find_units
+from speed_strategy.zero import MmapWeights, find_units, give_values, recompute
 
 # transformers' threads would convert weights to fp32 faster than they are moved to files.
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"

@@ -32,7 +32,7 @@ from speed_strategy.recipe.model.causal_lm import from_config
 from speed_strategy.recipe.model.configuration import read_generation_config, stored_config
 from speed_strategy.recipe.model.generate import end_tokens
 from speed_strategy.recipe.text import say
-from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
+from speed_strategy.zero import LazyTensor
 
 
 def write_pretrained(

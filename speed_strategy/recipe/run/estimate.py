@@ -32,7 +32,6 @@ from speed_strategy.recipe.model.build import build_meta_model
 from speed_strategy.recipe.model.largest_batch import recipe_steps
 from speed_strategy.recipe.run.optimizer import build_optimizer
 from speed_strategy.sizes import parse_size
-from speed_strategy.strategy_checks import check_run
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _OPEN = {"stage": "auto", "keep_gathered": False} | dict.fromkeys(
@@ -91,7 +90,7 @@ def estimate(recipe: Recipe, target: Target) -> Estimate:
     # The recipe's own options take the place of the plain ones in their row.
     rows = {name_of(each): each for each in (*others, *own)}
     try:
-        check_run(config, workload.device, hardware.precision, workload.world_size)
+        config.check_run(workload.device.type, workload.world_size, hardware.precision)
         verdicts = {name: judge(estimator, each, budget) for name, each in rows.items()}
     except (Untraceable, ValueError) as error:
         raise RecipeError(str(error)) from error

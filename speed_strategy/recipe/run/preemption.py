@@ -7,9 +7,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 
 from speed_strategy.checkpoint.builder import gather_objects
+from speed_strategy.lightning import _compat
 from speed_strategy.overrides import override
 from speed_strategy.recipe.run.progress import RunProgress
 
@@ -75,5 +75,5 @@ class Requeueing:
 
     def save_and_requeue(self, path: Path) -> None:
         self._received = 0
-        override(self._trainer._checkpoint_connector, hpc_save_path=lambda _: path)
-        _SignalConnector._slurm_sigusr_handler_fn(self._trainer._signal_connector, self._signal, None)  # type: ignore[arg-type]
+        override(_compat.checkpoint_connector(self._trainer), hpc_save_path=lambda _: path)
+        _compat.save_and_requeue(self._trainer, self._signal)

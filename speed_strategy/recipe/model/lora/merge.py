@@ -18,8 +18,7 @@ from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.causal_lm import build_model, from_config
 from speed_strategy.recipe.model.configuration import stored_config
 from speed_strategy.recipe.model.lora.adapters import add_adapters, peft_config
-from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, blocks, copy_of, flat
-from speed_strategy.zero.state_dict.sharded import checksum
+from speed_strategy.zero import LazyTensor, blocks, checksum, copy_of, flat
 
 
 def plain_weights(checkpoint: dict[str, Any]) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from speed_strategy.checkpoint.weight_conversion import to_model_names
 from speed_strategy.recipe.errors import blame
 from speed_strategy.recipe.model.base_files import base_tensors
-from speed_strategy.zero.state_dict.lazy_tensor import copy_of
+from speed_strategy.zero import copy_of
 
 _IDS_AT_ONCE = 2**22
 _ROWS_AT_ONCE = 2**12
