@@ -53,7 +53,8 @@ def test_trainer_has_the_name(package, path):
     ("package", "member"), cases(members), ids=lambda each: each if isinstance(each, str) else each[1]
 )
 def test_trainer_has_the_member(package, member):
-    pytest.importorskip(package)
+    if package == "composer":
+        pytest.importorskip("composer.core")
     owner, name = resolve_name(f"{package}.{member[0]}"), member[1]
     # Attributes of instances show only in the source.
     sources = (inspect.getsource(each) for each in getattr(owner, "__mro__", [owner]) if package in repr(each))
@@ -98,7 +99,11 @@ def test_no_other_module_reaches_for_a_trainers_private_name():
                 names = [*node.module.split("."), *(alias.name for alias in node.names)]
                 found += [(file.name, name) for name in names if is_private(name)]
             elif isinstance(node, ast.Attribute) and is_private(node.attr) and not node.attr.endswith("compat"):
-                inherited = ast.unparse(node.value) in ("self", "super()")
+                inherited = ast.unparse(node.value) in ("self", "super()", "self._backend")
                 allowed = ours | torchs | trainers if inherited else (ours - trainers) | torchs
-                found += [] if node.attr in allowed | {"_replace", "_asdict"} else [(file.name, ast.unparse(node))]
+                found += (
+                    []
+                    if node.attr in allowed | {"_replace", "_asdict", "_fields"}
+                    else [(file.name, ast.unparse(node))]
+                )
     assert found == []

@@ -28,8 +28,7 @@ __all__ = ["SpeedStrategyBase", "fabric", "pl"]
 # The private members that we use or override, by class.
 MEMBERS = {
     "LightningModule": "_trainer",
-    "Trainer": "_checkpoint_connector _default_root_dir _logger_connector _results _signal_connector _teardown "
-    "_val_check_time_interval",
+    "Trainer": "_checkpoint_connector _default_root_dir _logger_connector _results _signal_connector _teardown",
     "callbacks.ModelCheckpoint": "_link_checkpoint _remove_checkpoint",
     "core.optimizer.LightningOptimizer": "_optimizer",
     "loops._FitLoop": "_combined_loader _data_fetcher _should_accumulate",
@@ -45,6 +44,7 @@ MEMBERS = {
     "trainer.connectors.logger_connector._LoggerConnector": "_first_loop_iter",
     "trainer.connectors.signal_connector._SignalConnector": "_original_handlers _sigterm_notifier_fn "
     "_slurm_sigusr_handler_fn",
+    "trainer.setup": "_val_check_time_interval",
 }
 
 AutomaticOptimization: Any = fabric.find(pl, "loops.optimization._AutomaticOptimization")
@@ -96,7 +96,7 @@ def is_accumulating(trainer: pl.Trainer) -> bool:
 
 
 def validates_by_time(trainer: pl.Trainer) -> bool:
-    return trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
+    return getattr(trainer, "_val_check_time_interval", None) is not None
 
 
 def forget_loader(trainer: pl.Trainer) -> None:

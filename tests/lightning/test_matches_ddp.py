@@ -197,6 +197,29 @@ def fp16():
     return {"plugins": MixedPrecision("16-mixed", "cpu", scaler)}
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_gradients_that_user_code_has_unscaled_are_not_unscaled_again(ranks):
+    """Lightning leaves unscaling to a fused optimizer, so that manual code may do it first, to clip."""
+
+    class Unscaling(Task):
+        def __init__(self):
+            super().__init__(optimizer=lambda model: torch.optim.AdamW(model.parameters(), eps=1e-4, fused=True))
+            self.automatic_optimization = False
+
+        def training_step(self, _, index):
+            self.zero_grad()
+            self.manual_backward(self.loss(index))
+            self.trainer.precision_plugin.scaler.unscale_(self.optimizers().optimizer)
+            self.optimizers().step()
+
+    def first_moments(strategy):
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256.0))
+        (states,) = outcome(fit(Unscaling(), strategy, max_steps=1, plugins=plugin))["optimizers"]
+        return {index: state["exp_avg"] for index, state in states.items()}
+
+    on_live_ranks(ranks, lambda: assert_close(first_moments(speed(param_dtype="fp32")), first_moments(oracle())))
+
+
 def off_the_ties(model):
     """Autocast rounds a tie to even and the split rounds it away from zero, so start from weights with none."""
     model = model()
