@@ -2,24 +2,17 @@
 
 import codecs
 import json
-import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import ijson
-
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.data.json_array import ARRAY_LAYOUT, read_array
 from speed_strategy.recipe.text import open_text, require_utf8
 
-_BLOCK = 2**16
-_MOST_LEVELS = 512
-_BEFORE_OBJECT = re.compile(r'(?=\{\s*")')
-_ARRAY_LAYOUT = 'The file must be one JSON array of objects, such as [{"text": "Some text."}].'
-_LONGEST_RECORD = 2**26
+_LONGEST_LINE = 2**26
 _LAYOUT = 'Each line must be one whole JSON object, such as {"text": "Some text."}, or the file one array of them.'
 
 
@@ -60,68 +53,17 @@ def read_lines(path: Path, key: str) -> Iterator[Line]:
 
 
 def _records(file: IO[str], path: Path, key: str) -> Iterator[Line]:
-    array = _ArrayBuilder(path)
-    # Not the C backend: it changes half of a surrogate pair without an error, and crashes on a very long integer.
-    parser = ijson.get_backend("python").basic_parse_coro(array, use_float=True)
-    try:
-        # The parser searches an unfinished string again for each piece, so pieces grow with the record.
-        while text := file.readline(max(_BLOCK, array.size // 4)):
-            # The parser frees its buffer only when a piece ends outside a string.
-            for piece in filter(None, _BEFORE_OBJECT.split(require_utf8(text, path, array.line, key))):
-                parser.send(piece.encode())
-                array.passed(piece)
-                yield from array.finished
-                array.finished.clear()
-        parser.close()
-    except (ijson.JSONError, ValueError) as error:
-        raise RecipeError(f"{array.where}: invalid JSON ({str(error)[:80]}). {_ARRAY_LAYOUT}") from error
-    finally:
-        with suppress(ijson.JSONError, ValueError):  # The caller may stop before the array ends.
-            parser.close()
-
-
-class _ArrayBuilder:
-    """Makes records of ijson's events. A place has the record's number, since the array may be on one line."""
-
-    def __init__(self, path: Path) -> None:
-        self.line, self.size = 1, 0
-        self.finished: list[Line] = []
-        self._path, self._number, self._level = path, 1, 0
-        self._record, self._start = ijson.ObjectBuilder(), ""
-
-    @property
-    def where(self) -> str:
-        return f"{self._path}, line {self.line}, record {self._number}"
-
-    def passed(self, text: str) -> None:
-        self.size += len(text)
-        if self.size > _LONGEST_RECORD:
-            where = self._start if self.finished or self._level > 1 else self.where
-            raise RecipeError(f"{where} has more than {_LONGEST_RECORD:,} characters. {_ARRAY_LAYOUT}")
-        self.line += text.endswith("\n")
-
-    def send(self, event: tuple[str, Any]) -> None:
-        before = self._level
-        self._level += event[0].startswith("start_") - event[0].startswith("end_")
-        if self._level > _MOST_LEVELS:
-            raise ValueError(f"nested more than {_MOST_LEVELS} deep")
-        if not (before and self._level):  # The array's own brackets.
-            return
-        if before == 1:
-            self._record, self._start, self.size = ijson.ObjectBuilder(), self.where, 0
-        self._record.event(*event)
-        if self._level == 1:
-            if not isinstance(fields := self._record.value, dict) or not fields:
-                raise RecipeError(f"{self._start}: found {json.dumps(fields)[:40]}. {_ARRAY_LAYOUT}")
-            self.finished.append(Line(self._start, fields))
-            self._number += 1
+    for where, fields in read_array(file, path, key, _LONGEST_LINE):
+        if not isinstance(fields, dict) or not fields:
+            raise RecipeError(f"{where}: found {json.dumps(fields)[:40]}. {ARRAY_LAYOUT}")
+        yield Line(where, fields)
 
 
 def _lines(file: IO[str], path: Path, key: str) -> Iterator[Line]:
-    for number, text in enumerate(iter(lambda: file.readline(_LONGEST_RECORD + 1), ""), start=1):
+    for number, text in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), start=1):
         where = f"{path}, line {number}"
-        if len(text := text.removesuffix("\n")) > _LONGEST_RECORD:
-            raise RecipeError(f"{where} has more than {_LONGEST_RECORD:,} characters. {_LAYOUT}")
+        if len(text := text.removesuffix("\n")) > _LONGEST_LINE:
+            raise RecipeError(f"{where} has more than {_LONGEST_LINE:,} characters. {_LAYOUT}")
         # Files that were joined with `cat` have a byte-order mark where each began.
         if (text := require_utf8(text, path, number, key).removeprefix("\ufeff")).strip():
             yield Line(where, _parse(text, where))
