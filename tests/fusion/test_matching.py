@@ -8,6 +8,7 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
+from support import torchscript
 from support.families import assert_close, build, gradients, padded_batch, train_once, twins
 from torch import nn
 
@@ -217,7 +218,7 @@ def test_fusing_runs_no_parametrization():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_scripted_child_is_left():
     model = OnlyMultiplies()
-    model.w1 = torch.jit.script(nn.LayerNorm(WIDTH))
+    model.w1 = torchscript.script(nn.LayerNorm(WIDTH))
     assert list(fuse(model).fused) == ["norm"]
 
 
@@ -339,10 +340,10 @@ def test_exported_and_scripted_graphs_are_plain_torch():
     fused, plain, _ = twins(PreNorm())
     inputs = torch.randn(3, WIDTH)
     exported = torch.export.export(fused, (inputs,), strict=False).module()
-    for program in (exported, torch.jit.trace(fused, inputs)):
+    for program in (exported, torchscript.trace(fused, inputs)):
         assert "speed_strategy" not in str(getattr(program, "inlined_graph", program.graph))
         assert_close(program(inputs), plain(inputs))
-    assert_close(torch.jit.script(fused)(inputs), plain(inputs))
+    assert_close(torchscript.script(fused)(inputs), plain(inputs))
 
 
 def test_what_is_no_module_is_refused():

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.utilities.model_summary import ModelSummary
+from support import torchscript
 from support.cases import slow
 from support.families import VOCABULARY, build
 from support.fitting import Task, assert_close, assert_matches_ddp, fit, make_trainer, oracle, outcome, speed, stage_3
@@ -132,12 +133,12 @@ def test_any_op_on_a_view_of_a_weight_leaves_it_sharded():
     on_live_ranks(2, lambda: assert_matches_ddp(partial(Checks, Views), stage_3(), max_steps=3))
 
 
-def test_ops_that_save_a_lent_weight():
+def test_ops_that_save_an_unsharded_weight():
     class Penalised(MLP):
         def __init__(self):
             super().__init__()
             parametrizations.weight_norm(self.blocks[2])
-            self.blocks[1] = torch.jit.script(self.blocks[1])
+            self.blocks[1] = torchscript.script(self.blocks[1])
 
         def forward(self, *batch):
             penalty = self.first.weight.abs().sum() + F.normalize(self.blocks[0].weight).square().sum(0).std()

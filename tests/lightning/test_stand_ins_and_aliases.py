@@ -4,9 +4,11 @@ SPEED_DRAWS=1000 runs more drawn habits than CI does.
 """
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
+from support import torchscript
 from support.cases import draws, each_once
 from support.fitting import Task, assert_close, fit, make_trainer, oracle, outcome, speed, stage_3
 from support.live_ranks import on_live_ranks
@@ -55,8 +57,9 @@ def test_to_torchscript_at_the_end_of_training(tmp_path):
             return self.layers(inputs)
 
         def on_train_end(self):
-            self.to_torchscript(path := tmp_path / f"{self.global_rank}.pt", "trace", torch.ones(1, 7))
-            self.seen.append(dict(torch.jit.load(path).state_dict()))
+            with patch.multiple(torch.jit, create=True, trace=torchscript.trace, save=torchscript.save):
+                self.to_torchscript(path := tmp_path / f"{self.global_rank}.pt", "trace", torch.ones(1, 7))
+            self.seen.append(dict(torchscript.load(path).state_dict()))
 
     def run():
         for strategy in speed(), stage_3():
@@ -134,9 +137,9 @@ def test_module_that_was_scripted_before_the_fit_saves_the_trained_weights(tmp_p
     def run():
         for strategy in speed(), stage_3():
             task, path = Touches(lambda run: None), tmp_path / f"{torch.distributed.get_rank()}.pt"
-            task.on_train_end = partial(torch.jit.save, torch.jit.script(task.model), path)
+            task.on_train_end = partial(torchscript.save, torchscript.script(task.model), path)
             fit(task, strategy, max_steps=2, precision="bf16-mixed")
-            assert_close(dict(torch.jit.load(path).state_dict()), dict(task.model.state_dict()), 0)
+            assert_close(dict(torchscript.load(path).state_dict()), dict(task.model.state_dict()), 0)
 
     on_live_ranks(2, run)
 

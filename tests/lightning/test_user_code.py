@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.utilities import grad_norm
+from support import torchscript
 from support.cases import each_once, slow
 from support.fitting import BEYOND_STAGE_2, Task, assert_close, fit, oracle, outcome, speed, stage_3, world_size
 from support.live_ranks import on_live_ranks, once
@@ -216,7 +217,7 @@ class TracesAndTransforms(Task):
         with torch.autocast("cpu", enabled=self.trainer.precision == "bf16-mixed"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if self.global_step == 1:
-                self.seen.append(torch.jit.trace(self.model.blocks[0], inputs, check_trace=False).weight.clone())
+                self.seen.append(torchscript.trace(self.model.blocks[0], inputs, check_trace=False).weight.clone())
             if self.global_step == 2:
                 self.seen.append(torch.vmap(torch.func.jacrev(self.model.head))(inputs).float())
             if self.global_step == 3:

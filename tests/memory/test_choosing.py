@@ -5,6 +5,7 @@ from collections import deque
 import numpy
 import pytest
 import torch
+from support import torchscript
 from torch import nn
 
 from speed_strategy import fuse
@@ -186,7 +187,7 @@ def test_sparse_quantised_and_scripted_parts_are_traced_and_left_as_they_were():
         lambda self, rows: self.scripted(rows),
         sparse=nn.Buffer(torch.eye(300).to_sparse()),
         quantised=nn.Buffer(torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8)),
-        scripted=torch.jit.script(nn.Dropout()),
+        scripted=torchscript.script(nn.Dropout()),
     )
     assert choose_for(model).startswith("Activations are those of")
     assert model.scripted.training

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from support import weaving
+from support import torchscript, weaving
 from support.cases import slow
 from support.fitting import Task, adamw, assert_close, fit, oracle, outcome, speed, stage_3
 from support.models import MLP
@@ -193,17 +193,17 @@ def takes_gradients_as_data(run):
 
 def exports_to_torchscript(run):
     if run.at("end", 1):
-        run.kept.scripted = torch.jit.script(run.model)
+        run.kept.scripted = torchscript.script(run.model)
     if run.at("end", 3):
-        torch.jit.save(run.kept.scripted, file := io.BytesIO())
-        run.note(dict(torch.jit.load(io.BytesIO(file.getvalue())).state_dict()))
+        torchscript.save(run.kept.scripted, file := io.BytesIO())
+        run.note(dict(torchscript.load(io.BytesIO(file.getvalue())).state_dict()))
 
 
 def calls_scripted_functions(run):
     if run.at("loss"):
-        run.loss = run.loss + 0.01 * torch.jit.script(doubled)(run.weight).square().sum()
+        run.loss = run.loss + 0.01 * torchscript.script(doubled)(run.weight).square().sum()
     if run.at("gradients"):
-        run.note(torch.jit.script(doubled)(run.model.first.weight.grad))
+        run.note(torchscript.script(doubled)(run.model.first.weight.grad))
 
 
 def saves_safetensors(run):
@@ -335,7 +335,7 @@ _READS = {
     "clone": lambda t: t.clone(),
     "tensor": torch.tensor,
     "asarray": lambda t: torch.asarray(t, copy=True, requires_grad=False),
-    "scripted": lambda t: torch.jit.script(doubled)(t),
+    "scripted": lambda t: torchscript.script(doubled)(t),
     "pickled": lambda t: pickle.loads(pickle.dumps(t.detach())),
     "deepcopy": lambda t: copy.deepcopy(t if t.is_leaf else t.detach()),
     "norm": lambda t: t.norm(),

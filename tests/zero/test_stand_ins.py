@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import pytest
 import torch
+from support import torchscript
 from support.families import VOCABULARY, build
 from support.ranks import on_ranks
 from support.touching import as_data, capped, doubled
@@ -63,7 +64,7 @@ USES = {
     "asarray": lambda t: torch.asarray(t, copy=True),
     "Tensor": torch.Tensor,
     "Variable": lambda t: copy.deepcopy(torch.autograd.Variable(t)),
-    "scripted": lambda t: torch.jit.script(doubled)(t),
+    "scripted": lambda t: torchscript.script(doubled)(t),
     "under a dispatch mode": under_a_dispatch_mode,
     "under inference mode": torch.inference_mode()(lambda t: as_data(t).clone()),
     "with torch function off": with_torch_function_off,
@@ -143,7 +144,7 @@ def in_a_checkpoint():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("make", [lazy_logits, in_a_checkpoint])
-@pytest.mark.parametrize("use", [torch.tensor, as_data, lambda t: torch.jit.script(doubled)(t) / 2])
+@pytest.mark.parametrize("use", [torch.tensor, as_data, lambda t: torchscript.script(doubled)(t) / 2])
 def test_other_stand_ins_give_their_values_past_torch_function(use, make):
     stand_in, expected = make()
     torch.testing.assert_close(use(stand_in).detach(), expected)
@@ -166,7 +167,7 @@ def test_kernel_that_torchscript_has_fused_gets_values():
         # On a GPU it fuses by default.
         torch._C._jit_override_can_fuse_on_cpu(True)
         torch._C._jit_set_te_must_use_llvm_cpu(False)
-        scripted = torch.jit.script(capped)
+        scripted = torchscript.script(capped)
         for _ in range(4):
             with layer_after_backward(managed=True) as layer, torch.no_grad():
                 torch.testing.assert_close(scripted(layer.weight.grad), capped(layer.weight.grad))
