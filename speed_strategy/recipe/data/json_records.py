@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from speed_strategy.config import unknown_name_message
-from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.data.json_array import ARRAY_LAYOUT, read_array
+from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.text import open_text, require_utf8
 
 _LONGEST_LINE = 2**26
