@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -20,9 +21,12 @@ from support.runs import (
     weights,
 )
 
+from speed_strategy.checkpoint.replacing import INDEX
+from speed_strategy.checkpoint.sharded.writing import Save
 from speed_strategy.cli.main import main
 from speed_strategy.recipe.backends.lightning_task import CausalLanguageModel
 from speed_strategy.recipe.data.objective import Objective
+from speed_strategy.recipe.run.preemption import Termination
 
 
 def test_it_is_saved_between_progress_lines_and_continues_to_the_same_weights(speed_run, capsys):
@@ -49,6 +53,24 @@ def test_in_the_last_step_it_lets_the_run_finish(speed_run):
 )
 def test_on_one_rank_it_saves_and_ends_all(recipe_file, tmp_path, more):
     assert_ranks_continue_after_sigterm(tmp_path, more)
+
+
+def test_no_rank_leaves_before_a_save_in_the_background_is_complete(speed_run, monkeypatch):
+    write, leave, was_saved = Save.write, Termination.leave, []
+
+    def write_slowly(*args):
+        time.sleep(0.5)
+        write(*args)
+
+    def look_and_leave(termination):
+        was_saved.append(os.path.exists(f"runs/tiny-001/last.ckpt/{INDEX}"))
+        leave(termination)
+
+    monkeypatch.setattr(Save, "write", write_slowly)
+    monkeypatch.setattr(Termination, "leave", look_and_leave)
+    with terminated_in(Objective, "loss", 1):
+        speed_run("speed={checkpoint: sharded, background_save: true}")
+    assert was_saved == [True]
 
 
 def test_before_the_first_step_it_leaves_no_rank_waiting(recipe_file, tmp_path):

@@ -42,8 +42,8 @@ class Terminator(RunCallback):
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         if self.termination.is_due():
-            if (background := getattr(trainer.strategy, "_background", None)) is not None:
-                background.finish()
+            if isinstance(trainer.strategy, SpeedStrategy):
+                trainer.strategy.checkpoints.finish()
             self.termination.leave()
 
 
