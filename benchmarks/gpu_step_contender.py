@@ -22,7 +22,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from speed_strategy import SpeedStrategy
 from speed_strategy.monitor.flops import ModelFlops, device_peak
-from speed_strategy.monitor.memory import peak_memory
+from speed_strategy.monitor.meter import peak_memory
 from speed_strategy.monitor.timeline import Clock
 from speed_strategy.ops import FusedAdamW8bit
 

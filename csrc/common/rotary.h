@@ -1,4 +1,4 @@
-// The arguments of the rotary kernel, which speed_strategy/ops/rotation_kernel.py describes.
+// The arguments of the rotary kernel, which speed_strategy/ops/rotation.py describes.
 #pragma once
 #include "common/matrix.h"
 

@@ -4,7 +4,7 @@
 
 using namespace gpu;
 
-constexpr int kHeads = 4;  // _HEADS_PER_THREAD in speed_strategy/ops/rotation_kernel.py.
+constexpr int kHeads = 4;  // _HEADS_PER_THREAD in speed_strategy/ops/rotation.py.
 
 // A thread takes the same N columns of both halves in up to kHeads heads of one token, and reads cos and sin once for
 // them all. The heads of query and key are numbered together. Neighbouring threads take neighbouring columns and then

@@ -2,8 +2,8 @@
 
 import argparse
 
+from speed_strategy.doctor.checks import FAIL
 from speed_strategy.doctor.examination import examine
-from speed_strategy.doctor.finding import FAIL
 from speed_strategy.recipe.text import say
 
 

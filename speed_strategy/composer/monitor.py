@@ -6,7 +6,7 @@ from composer.loggers import Logger
 from composer.utils import dist
 
 from speed_strategy.composer.state import SpeedState
-from speed_strategy.monitor.options import MonitorOptions
+from speed_strategy.monitor.meter import MonitorOptions
 from speed_strategy.monitor.timeline import Phase
 
 _DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "amp_fp8": torch.bfloat16}

@@ -4,25 +4,11 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from subprocess import DEVNULL, PIPE, Popen
 
-from speed_strategy.doctor import cuda, host, kernels, packages
-from speed_strategy.doctor.finding import FAIL, Finding, reason
+from speed_strategy.doctor.checks import CHECKS, FAIL, Finding, reason
 
-_DRIVER = "see what `nvidia-smi` says"
-# Each check, with the advice to give if it raises, crashes or hangs.
-CHECKS: dict[str, tuple[Callable[[], Iterator[Finding]], str]] = {
-    "versions": (packages.versions, "run `pip check`"),
-    "extras": (packages.extras, "run `pip check`"),
-    "CPU": (host.processor, "reinstall torch"),
-    "shared memory": (host.shared_memory, "check the mount"),
-    "collectives": (host.collectives, "set GLOO_SOCKET_IFNAME to a network interface of this host"),
-    "GPU": (cuda.devices, _DRIVER),
-    "CUDA compiler": (cuda.compiler, "reinstall cuda-bindings and torch"),
-    "ops on cpu": (kernels.on_cpu, kernels.REINSTALL),
-    "ops on cuda": (kernels.on_gpus, _DRIVER),
-}
 _SECONDS = 300
 # Marks our lines in the child's output, to which libraries print too.
 _MARK = "speed doctor: "

@@ -22,10 +22,10 @@ from speed_strategy.fusion.probe import (
     takes_one_argument,
 )
 from speed_strategy.fusion.sizes import pays, pays_in_memory
+from speed_strategy.ops.activation import gated_linear
 from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU
 from speed_strategy.ops.core.autocast import autocast_dtype, operand
 from speed_strategy.ops.core.library import needs_reference
-from speed_strategy.ops.gated_linear import gated_linear
 
 # SiLU, or GELU by its `approximate`.
 Kind = Literal["silu", "none", "tanh"]

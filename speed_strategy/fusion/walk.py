@@ -11,8 +11,7 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import patch
 from speed_strategy.fusion.activations import Activation, activation_fusion, match_activation
 from speed_strategy.fusion.blocks import Known, block_fusion
-from speed_strategy.fusion.fp8 import check_gpu, convert_layers
-from speed_strategy.fusion.fp8_mlp import with_fp8_mlp
+from speed_strategy.fusion.fp8 import check_gpu, convert_layers, with_fp8_mlp
 from speed_strategy.fusion.head import find_heads, head_fusion
 from speed_strategy.fusion.norms import Norm, match_norm
 from speed_strategy.fusion.probe import NotFusable, probing

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from speed_strategy.monitor.options import MonitorOptions
+from speed_strategy.monitor.meter import MonitorOptions
 from speed_strategy.monitor.timeline import Phase
 
 from ._compat import pl

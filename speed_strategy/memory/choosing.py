@@ -14,9 +14,8 @@ from speed_strategy.memory.budget import USABLE, Budget, free_on_disk, free_on_g
 from speed_strategy.memory.doubles import size_of
 from speed_strategy.memory.footprint import Estimator
 from speed_strategy.memory.modes import REMEDIES, Verdict, judge, modes, name_of
-from speed_strategy.memory.steps import steps_of
 from speed_strategy.memory.trace import Trace, Untraceable
-from speed_strategy.memory.workload import Workload
+from speed_strategy.memory.workload import Workload, steps_of
 from speed_strategy.sizes import format_size, parse_size
 from speed_strategy.zero.offload.mmap_weights import is_mapped
 from speed_strategy.zero.params.init import require_shapes, shards_weights

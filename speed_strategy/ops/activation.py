@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU, reference, run_backward, run_forward
@@ -29,7 +30,7 @@ def bias_gelu(input: Tensor, bias: Tensor | None = None, approximate: Literal["n
         check_last_dimension("bias_gelu", input, bias=bias)
     elif kind == GELU and input.is_cpu and input.dtype == torch.float32:
         # There is nothing to fuse, and torch's kernel is the quicker one.
-        return torch.nn.functional.gelu(input)
+        return F.gelu(input)
     return _activate(input, None, bias, kind)
 
 
@@ -51,7 +52,7 @@ def _gated(name: str, gate: Tensor, up: Tensor, kind: int) -> Tensor:
 
 
 def _activate(input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
-    return (reference if needs_reference(input, up, bias) else ACTIVATION)(input, up, bias, kind)
+    return (reference if needs_reference(input, up, bias) else _ACTIVATION)(input, up, bias, kind)
 
 
 def _forward(input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
@@ -71,7 +72,7 @@ def _gradients(ctx: Any, grad_output: Tensor) -> tuple:
     if torch.is_grad_enabled() or is_transformed():
         return reference_gradients(reference, (input, up, bias, ctx.kind), [grad_output], ctx.needs_input_grad)
     needs_input, needs_up, needs_bias, _ = ctx.needs_input_grad
-    grads = ACTIVATION_BACKWARD(grad_output, input, up, bias, ctx.kind, needs_input, needs_up, needs_bias, False)
+    grads = _ACTIVATION_BACKWARD(grad_output, input, up, bias, ctx.kind, needs_input, needs_up, needs_bias, False)
     return grads[0] if needs_input else None, grads[1] if needs_up else None, grads[2] if needs_bias else None, None
 
 
@@ -104,17 +105,52 @@ def _backward(
     return grads
 
 
-ACTIVATION = define(
+_ACTIVATION = define(
     "activation(Tensor input, Tensor? up, Tensor? bias, int kind) -> Tensor",
     kernel=_forward,
     fake=lambda input, up, bias, kind: new_like(input),
     setup_context=_save,
     backward=_gradients,
 )
-ACTIVATION_BACKWARD = define(
+_ACTIVATION_BACKWARD = define(
     "activation_backward(Tensor grad_output, Tensor input, Tensor? up, Tensor? bias, int kind,"
     " bool needs_input, bool needs_up, bool needs_bias, bool needs_output)"
     " -> (Tensor grad_input, Tensor grad_up, Tensor grad_bias, Tensor output)",
     kernel=_backward,
     fake=_backward_outputs,
 )
+
+
+def gated_linear(gate: Tensor, up: Tensor, weight: Tensor, kind: int) -> Tensor:
+    """`F.linear(activation(gate) * up, weight)`, in eager mode, for ordinary tensors of one dtype.
+
+    It doesn't save the tensor between the two, which is a fifth of a Llama block's activations. The activation's
+    backward kernel has all that it is made from in registers, so it writes it again for the weight's gradient.
+    """
+    return _GatedLinear.apply(gate, up, weight, kind)
+
+
+def _gated_reference(gate: Tensor, up: Tensor, weight: Tensor, kind: int) -> Tensor:
+    return F.linear(reference(gate, up, None, kind), weight)
+
+
+class _GatedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, kind: int) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        ctx.kind = kind
+        return F.linear(_ACTIVATION(gate, up, None, kind), weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        gate, up, weight = ctx.saved_tensors
+        if torch.is_grad_enabled() or is_transformed():
+            return reference_gradients(_gated_reference, (gate, up, weight, ctx.kind), [grad], ctx.needs_input_grad)
+        needs_gate, needs_up, needs_weight, _ = ctx.needs_input_grad
+        # Backward may run under another autocast than forward did, and the kernel reads one dtype.
+        grad_hidden = grad.matmul(weight).to(gate.dtype)
+        grad_gate, grad_up, _, hidden = _ACTIVATION_BACKWARD(
+            grad_hidden, gate, up, None, ctx.kind, needs_gate, needs_up, False, needs_weight
+        )
+        grad_weight = grad.reshape(-1, grad.shape[-1]).T.mm(hidden.view(-1, hidden.shape[-1])) if needs_weight else None
+        return grad_gate if needs_gate else None, grad_up if needs_up else None, grad_weight, None

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from speed_strategy.cli.main import main
-from speed_strategy.doctor import cuda, examination, host, kernels, packages
-from speed_strategy.doctor.finding import FAIL, NOTE, OK
+from speed_strategy.doctor import checks, examination
+from speed_strategy.doctor.checks import FAIL, NOTE, OK
 from speed_strategy.ops import backend
 from speed_strategy.ops.core.verification import all_ops
 from speed_strategy.ops.native.cpu import CpuKernel, library_path
@@ -91,7 +91,7 @@ def test_a_torch_that_does_not_import_is_explained(tmp_path):
 @pytest.mark.parametrize(("content", "cause"), [(None, "wasn't built"), (b"not a library", "doesn't load")])
 def test_a_missing_or_damaged_cpu_library(install, tmp_path, content, cause):
     library_of(content, install, tmp_path)
-    (finding,) = kernels.on_cpu()
+    (finding,) = checks.on_cpu()
     assert finding.status == FAIL and cause in finding.detail and "C++17 compiler" in finding.fix
 
 
@@ -100,7 +100,7 @@ def test_kernels_that_do_nothing_are_all_caught(install, monkeypatch):
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
     torch.use_deterministic_algorithms(True)  # Or an output could be the freed one of an earlier test.
     try:
-        findings = list(kernels.on_cpu())
+        findings = list(checks.on_cpu())
     finally:
         torch.use_deterministic_algorithms(False)
     assert len(findings) == len([op for op in all_ops() if op.cpu])
@@ -111,15 +111,15 @@ def test_kernels_that_do_nothing_are_all_caught(install, monkeypatch):
 def test_a_dependency_of_this_platform_is_no_extra(monkeypatch):
     requirements = [f"numpy; sys_platform == '{sys.platform}'", "tqdm; extra == 'recipes'"]
     monkeypatch.setattr(metadata, "requires", lambda name: requirements)
-    assert [finding.subject for finding in packages.extras()] == ["tqdm"]
+    assert [finding.subject for finding in checks.extras()] == ["tqdm"]
 
 
 def test_versions_that_are_too_old(install):
     install("lightning", "2.0.1")
     install("transformers", "4.0")
-    status, _, detail, fix = only(packages.versions(), "lightning")
+    status, _, detail, fix = only(checks.versions(), "lightning")
     assert status == FAIL and detail.startswith("2.0.1, but >=") and fix.startswith('pip install "lightning>=')
-    status, _, _, fix = only(packages.extras(), "transformers")
+    status, _, _, fix = only(checks.extras(), "transformers")
     assert status == NOTE and "speed-strategy[recipes]" in fix
 
 
@@ -128,7 +128,7 @@ def test_cuda_bindings_of_another_major_version(install, monkeypatch, has_gpu, s
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
     install("cuda-bindings", "13.0.1")
-    (finding,) = cuda.compiler()
+    (finding,) = checks.compiler()
     assert (finding.status, finding.fix) == (status, 'pip install "cuda-bindings==12.*"')
 
 
@@ -136,10 +136,10 @@ def test_cuda_bindings_that_are_missing_or_do_not_import(install, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     with monkeypatch.context() as patch:
         patch.setattr(sys, "path", [])
-        assert "not installed" in only(cuda.compiler(), "cuda-bindings").detail
+        assert "not installed" in only(checks.compiler(), "cuda-bindings").detail
     install("cuda-bindings", "13.0.1")
     monkeypatch.setitem(sys.modules, "speed_strategy.ops.native.driver", None)
-    assert "--force-reinstall" in only(cuda.compiler(), "cuda-bindings").fix
+    assert "--force-reinstall" in only(checks.compiler(), "cuda-bindings").fix
 
 
 @pytest.mark.parametrize(
@@ -156,16 +156,16 @@ def test_cuda_bindings_that_are_missing_or_do_not_import(install, monkeypatch):
 def test_why_torch_finds_no_gpu(monkeypatch, built_for, driver, visible, status, words):
     monkeypatch.setattr(torch.version, "cuda", built_for)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(cuda, "_driver_version", lambda: driver)
+    monkeypatch.setattr(checks, "_driver_version", lambda: driver)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    finding = only(cuda.devices(), "GPU")
+    finding = only(checks.devices(), "GPU")
     assert finding.status == status and words in finding.detail + finding.fix
 
 
 @pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs /dev/shm")
 def test_the_small_shared_memory_of_a_container(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**26))
-    (finding,) = host.shared_memory()
+    (finding,) = checks.shared_memory()
     assert finding.status == NOTE and "64 MiB" in finding.detail and "--shm-size" in finding.fix

@@ -10,7 +10,8 @@ from support.fp8 import Gated, GatedBlock, small_layers_in_fp8
 from torch import nn
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.fusion import fp8_mlp, fuse_for
+from speed_strategy.fusion import fp8 as fp8_fusion
+from speed_strategy.fusion import fuse_for
 
 
 @pytest.fixture
@@ -102,8 +103,8 @@ def test_few_tokens_and_regions_in_fp32_run_the_layers_own_code(products):
 
 
 def test_a_gated_mlp_is_one_op_unless_a_layer_is_hooked(products, monkeypatch):
-    calls, op, block, input = [], fp8_mlp.fp8_gated_mlp, GatedBlock().bfloat16(), torch.randn(20, 32).bfloat16()
-    monkeypatch.setattr(fp8_mlp, "fp8_gated_mlp", lambda *arguments: calls.append("op") or op(*arguments))
+    calls, op, block, input = [], fp8_fusion.fp8_gated_mlp, GatedBlock().bfloat16(), torch.randn(20, 32).bfloat16()
+    monkeypatch.setattr(fp8_fusion, "fp8_gated_mlp", lambda *arguments: calls.append("op") or op(*arguments))
     convert(block)
     block(input)
     block.up.register_forward_hook(lambda *_: calls.append("hook"))

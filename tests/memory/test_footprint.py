@@ -14,8 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from speed_strategy import SpeedStrategy
 from speed_strategy.config import SpeedConfig
 from speed_strategy.memory.footprint import Estimator
-from speed_strategy.memory.steps import Steps
-from speed_strategy.memory.workload import Workload
+from speed_strategy.memory.workload import Steps, Workload
 from speed_strategy.ops import FusedAdamW8bit
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 512}

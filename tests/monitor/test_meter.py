@@ -9,8 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from speed_strategy.lightning import Monitor
 from speed_strategy.monitor import flops, timeline
-from speed_strategy.monitor.memory import peak_memory
-from speed_strategy.monitor.meter import Meter
+from speed_strategy.monitor.meter import Meter, peak_memory
 from speed_strategy.monitor.timeline import Phase
 from speed_strategy.zero.profiling import waiting
 

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from speed_strategy import ops
+from speed_strategy.ops.activation import gated_linear
 from speed_strategy.ops.activation_kernel import GELU_TANH, SILU
-from speed_strategy.ops.gated_linear import gated_linear
 
 APART = {SILU: ops.swiglu, GELU_TANH: lambda gate, up: ops.geglu(gate, up, "tanh")}
 

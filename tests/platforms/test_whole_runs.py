@@ -23,7 +23,7 @@ from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.config import SpeedConfig
 from speed_strategy.data import DataAnalyzer, IndexedDataset, open_metric
-from speed_strategy.monitor.memory import peak_memory
+from speed_strategy.monitor.meter import peak_memory
 from speed_strategy.ops.backend import describe_kernels
 from speed_strategy.zero.offload.mmap_weights import MmapWeights, map_file, page_out, remove
 

@@ -70,7 +70,14 @@ def linear_cross_entropy(
     _check_head(input, weight, bias)
     dtype = _logits_dtype(input, weight, bias)
     tokens, labels = input.reshape(target.numel(), input.shape[-1]), target.long().reshape(-1)
-    loss = _head_loss(tokens, weight, bias, labels, dtype, reduction, chunk_size, options)
+    if needs_reference(tokens, weight, bias):
+        loss = _reference(tokens, weight, bias, labels, dtype, reduction, options)
+    else:
+        # Until backward the loss scale is unknown, and no other scale is sure to fit products rounded to fp16.
+        in_range = dtype != torch.float16 or linear_chunks.products_reach_fp32(input.device)
+        early = torch.is_grad_enabled() and reduction != "none" and in_range
+        wanted = [early and tensor is not None and tensor.requires_grad for tensor in (tokens, weight, bias)]
+        loss = _FORWARD(tokens, weight, bias, labels, dtype, reduction, wanted, chunk_size, *options)[0]
     return loss.view(target.shape) if reduction == "none" else loss
 
 
@@ -140,26 +147,6 @@ def _logits_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.d
     if any(dtype != dtypes[0] for dtype in dtypes):
         raise TypeError(f"input and the head have the dtypes {given}. Cast them to one dtype, or use autocast.")
     return dtypes[0]
-
-
-def _head_loss(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    dtype: torch.dtype,
-    reduction: str,
-    chunk_size: int | None,
-    options: LossOptions,
-) -> Tensor:
-    """The loss of checked arguments: `input` is [tokens, features], and the logits are made in `dtype`."""
-    if needs_reference(input, weight, bias):
-        return _reference(input, weight, bias, target, dtype, reduction, options)
-    # Until backward the loss scale is unknown, and no other scale is sure to fit products that are rounded to fp16.
-    in_range = dtype != torch.float16 or linear_chunks.products_reach_fp32(input.device)
-    early = torch.is_grad_enabled() and reduction != "none" and in_range
-    wanted = [early and tensor is not None and tensor.requires_grad for tensor in (input, weight, bias)]
-    return _FORWARD(input, weight, bias, target, dtype, reduction, wanted, chunk_size, *options)[0]
 
 
 def _reference(

@@ -1,12 +1,16 @@
-"""CUDA kernels: compiled at first use, checked, and cached."""
+"""CUDA kernels: compiled at first use, checked, and cached on disk."""
 
+import contextlib
 import functools
+import hashlib
+import os
+import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from speed_strategy.ops.native import cache
 from speed_strategy.ops.native.interface import Arguments, KernelError, Variant
 from speed_strategy.ops.native.source import Source
 
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
 THREADS = 256
 WARP = 32
 _MAX_BLOCKS = 2**31 - 1
+_DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 class CudaModule:
@@ -75,10 +80,40 @@ class CudaLibrary:
         """Newly compiled code is used and cached only if `check` doesn't raise."""
         source = Source.read(name, variant)
         key = repr((source, self._gpu.identity))
-        if (image := cache.read(key)) is not None:
+        if (image := _read_cached(key)) is not None:
             return CudaModule(self._gpu, image, variant)
         image = self._gpu.compile(source)
         module = CudaModule(self._gpu, image, variant)
         check(module)
-        cache.write(key, image)
+        _write_cached(key, image)
         return module
+
+
+def _read_cached(key: str) -> bytes | None:
+    """Losing an entry costs only a compile, so no failure to read or write one is an error."""
+    try:
+        content = _cache_path(key).read_bytes()
+    except OSError:
+        return None
+    # The driver is given no length with an image, so it would read past the end of a truncated one.
+    digest, image = content[:_DIGEST_SIZE], content[_DIGEST_SIZE:]
+    return image if hashlib.sha256(image).digest() == digest else None
+
+
+def _write_cached(key: str, image: bytes) -> None:
+    # Ranks that race write the same bytes, and a rename is atomic, so there is no lock to go stale.
+    path = _cache_path(key)
+    temporary = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            temporary.write_bytes(hashlib.sha256(image).digest() + image)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def _cache_path(key: str) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.environ.get("SPEED_CACHE_DIR") or os.path.join(home, "speed-strategy")
+    return Path(folder, f"{hashlib.sha256(key.encode()).hexdigest()}.kernel")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from speed_strategy.memory.steps import Steps
+from speed_strategy.memory.workload import Steps
 from speed_strategy.recipe.config.schema import Recipe
 
 

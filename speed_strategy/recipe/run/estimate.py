@@ -21,9 +21,8 @@ from speed_strategy.deepspeed_config import configure
 from speed_strategy.memory.budget import Budget, free_on_disk, free_on_gpu, free_on_host
 from speed_strategy.memory.footprint import Estimator
 from speed_strategy.memory.modes import Verdict, judge, modes, name_of
-from speed_strategy.memory.steps import Steps, steps_of
 from speed_strategy.memory.trace import Untraceable
-from speed_strategy.memory.workload import Workload
+from speed_strategy.memory.workload import Steps, Workload, steps_of
 from speed_strategy.recipe.config.hardware import Hardware, choose_hardware, speed_options
 from speed_strategy.recipe.config.importing import instantiate
 from speed_strategy.recipe.config.schema import Recipe
