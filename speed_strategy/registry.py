@@ -4,6 +4,7 @@ Lightning has no entry point for strategies, and importing it takes seconds. So 
 its packages at once if it has been imported, and otherwise as soon as it is.
 """
 
+import os
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -33,6 +34,8 @@ _PACKAGES = {
     "pytorch_lightning": ("StrategyRegistry", "pytorch_lightning"),
     "lightning_fabric": ("STRATEGY_REGISTRY", "lightning_fabric"),
 }
+# This module is imported with the package, while the ops that read this may first be imported after a fork.
+IMPORTING_PROCESS = os.getpid()
 
 
 def install() -> None:

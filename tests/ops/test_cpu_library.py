@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -130,6 +132,22 @@ def test_forked_child_gets_as_many_new_threads_as_torch_allows(threaded):
         finally:
             os._exit(started)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there do the kernels run on torch's threads")
+def test_forked_child_that_is_first_to_import_the_ops_does_not_hang():
+    script = """
+import os, signal, torch, speed_strategy
+torch.set_num_threads(2)
+weight = torch.ones(1 << 20)
+weight.grad = weight.abs()
+if (child := os.fork()) == 0:
+    grad_norm = speed_strategy.ops.grad_norm
+    signal.alarm(20)
+    os._exit(int(grad_norm(weight) != 1024))
+assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_unusable_library_says_how_to_rebuild(monkeypatch, tmp_path):

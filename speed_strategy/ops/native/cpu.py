@@ -13,6 +13,7 @@ import torch
 
 from speed_strategy._compat import EXTENSION_FILE
 from speed_strategy.ops.native.interface import KernelError, Variant, c_argument, template_arguments
+from speed_strategy.registry import IMPORTING_PROCESS
 
 _ABI = 2
 _LABELS = {"avx512": "AVX-512", "avx2": "AVX2", "neon": "NEON", "baseline": "baseline"}
@@ -20,8 +21,6 @@ _REBUILD = "reinstall speed-strategy with a C++17 compiler on the path and pip's
 
 # Fewer elements than this are done by the time that other threads have woken.
 _PARALLEL_FROM = 1 << 17
-
-_IMPORTING_PROCESS = os.getpid()
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,8 @@ class CpuLibrary:
     def share_threads(self, share: bool) -> None:
         """Run all kernels on torch's OpenMP threads where that is possible, or else on the library's own pool."""
         parallel = None
-        if share and sys.platform == "linux" and os.getpid() == _IMPORTING_PROCESS:
+        # torch's OpenMP runtime hangs in a forked child.
+        if share and sys.platform == "linux" and os.getpid() == IMPORTING_PROCESS:
             # A look-up in torch's extension also searches the libraries that it depends on.
             parallel = getattr(ctypes.CDLL(EXTENSION_FILE), "GOMP_parallel", None)
         self._library.speed_share_threads(parallel)
