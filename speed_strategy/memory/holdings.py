@@ -12,13 +12,12 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.memory.doubles import double_of, doubled, size_of
 from speed_strategy.memory.workload import Workload
 from speed_strategy.zero.layout import Layout
-from speed_strategy.zero.memory_use import portion
 from speed_strategy.zero.offload.placement import offloads
 from speed_strategy.zero.optim.native_step import step_on
 from speed_strategy.zero.optim.registry import is_known, state_bytes
 from speed_strategy.zero.params.init import shards_weights
 from speed_strategy.zero.partition import require_steppable
-from speed_strategy.zero.plan import BucketPlan, Mode, make_plan, parameters_of, shardable
+from speed_strategy.zero.plan import BucketPlan, Mode, make_plan, parameters_of, portion, shardable
 
 _META = torch.device("meta")
 _PROBE_SHAPE = (256, 256)

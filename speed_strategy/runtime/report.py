@@ -3,8 +3,8 @@
 from speed_strategy.ops.backend import describe_kernels
 from speed_strategy.sizes import format_size
 from speed_strategy.zero.engine import Engine
-from speed_strategy.zero.memory_use import portion
 from speed_strategy.zero.optim.registry import state_bytes
+from speed_strategy.zero.plan import portion
 
 
 def model_state_bytes(engine: Engine, accumulating: bool) -> tuple[int, int, int]:

@@ -35,9 +35,9 @@ from speed_strategy.zero.optim.replicated import Replicated
 from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.optim.skips import SkipMonitor
 from speed_strategy.zero.optim.step_patch import StepPatch
+from speed_strategy.zero.params.handle import saving_references
 from speed_strategy.zero.params.init import choose_sharded, ends_sharded, shards_weights, start
 from speed_strategy.zero.params.prefetch import Fetcher
-from speed_strategy.zero.params.saved_weights import saving_references
 from speed_strategy.zero.partition import Partition, Sharding
 from speed_strategy.zero.profiling import label
 from speed_strategy.zero.salvage import Damage, release_alone
@@ -77,8 +77,8 @@ class Engine:
         self._autocast_dtype = autocast_dtype
         self._half_dtype = None if config.param_dtype == "fp32" else autocast_dtype
         self._replicated = Replicated(self.ranks, self.skips)
-        self._shard_server = ShardServer(self.ranks)
-        self._roll_call = RollCall(self.ranks, self._shard_server)
+        self.shard_server = ShardServer(self.ranks)
+        self._roll_call = RollCall(self.ranks, self.shard_server)
         self.interrupts = Interrupts()
         self._watching.callback(self.interrupts.close)
         # How the run has failed, and what the model has lost by it.
@@ -87,7 +87,7 @@ class Engine:
         self._updating = False
         self._partition: Partition | None = None
         self._patches: list[StepPatch] = []
-        self._fetcher = Fetcher(self.ranks, self._shard_server) if shards_weights(config, device, world_size) else None
+        self._fetcher = Fetcher(self.ranks, self.shard_server) if shards_weights(config, device, world_size) else None
         self._recomputed: list[Recomputed] = []
         self.graphs: GraphedBlocks | None = None
         self._in_files = self._partitioned_before = False
@@ -104,10 +104,6 @@ class Engine:
     def partition(self) -> Partition:
         assert self._partition is not None
         return self._partition
-
-    @property
-    def shard_server(self) -> ShardServer:
-        return self._shard_server
 
     @property
     def may_not_fit(self) -> bool:
@@ -129,10 +125,10 @@ class Engine:
             sharding = Sharding(params, self._fetcher)
         self._partitioned_before = True
         self._partition = Partition(
-            self.model, optimizers, self.config, self._half_dtype, self.ranks, self._shard_server, sharding
+            self.model, optimizers, self.config, self._half_dtype, self.ranks, self.shard_server, sharding
         )
-        with adopting_sharded_state(self.optimizers, self.ranks, self._shard_server):
-            self._partition.start(self._half_dtype, self.config.param_dtype == "bf16", from_first_rank)
+        with adopting_sharded_state(self.optimizers, self.ranks, self.shard_server):
+            self._partition.start(from_first_rank)
         for optimizer in self.optimizers:
             sharded = optimizer in self._partition.sharded
             step = self._step_sharded if sharded else partial(self._replicated.step, optimizer.step)
@@ -222,7 +218,7 @@ class Engine:
 
     def catch_up(self) -> None:
         """Follow what user code has changed. All ranks call this together, so none is still reading shards after it."""
-        with self._shard_server.lock:
+        with self.shard_server.lock:
             self.partition.rest()
             self._catch_up(SyncPoint.CHANGE, lambda _: [])
 
@@ -235,7 +231,7 @@ class Engine:
         Only the first rank gets their values. The others get stand-ins.
         """
         model = self.model if wrapper is None else wrapper
-        with self._shard_server.lock:
+        with self.shard_server.lock:
             return full_state_dict(model, self.partition, self.ranks.is_first, self._mmap_for_weights())
 
     def fail(self, position: int = 0) -> Failure:
@@ -268,7 +264,7 @@ class Engine:
         with suppress(RuntimeError, ValueError), self._closing(failed, exiting=True):
             if self._partition is not None and not failed:
                 self._partition.control.highest(SyncPoint.CLOSE)
-                self._shard_server.wait_for_readers()
+                self.shard_server.wait_for_readers()
         if self.failure is None:
             self.skips.finish()
 
@@ -299,13 +295,13 @@ class Engine:
 
     def _disconnect(self, everyone: bool) -> None:
         """Groups can be closed only if `everyone` does so."""
-        self._shard_server.disconnect()
+        self.shard_server.disconnect()
         if self._fetcher is not None:
             self._fetcher.close(together=everyone)
         # After a failure, a rank that came too late may not know that all have come.
         with suppress(RuntimeError) if self.failure is not None else nullcontext():
             if everyone:
-                self._shard_server.close()
+                self.shard_server.close()
                 self.ranks.close()
 
     def _is_large(self) -> bool:
@@ -317,7 +313,7 @@ class Engine:
         return MmapWeights(self.config) if may_not_fit else None
 
     def _release_together(self) -> None:
-        with self._shard_server.lock:
+        with self.shard_server.lock:
             if (partition := self._partition) is not None:
                 partition.rest()
                 partition.control.highest(SyncPoint.CLOSE)
@@ -332,9 +328,9 @@ class Engine:
         self._remove_patches()
         partition, self._partition = self._partition, None
         if partition is not None:
-            with self._shard_server.lock:
+            with self.shard_server.lock:
                 self.damage = release_alone(
-                    partition, self._shard_server, self.ranks, failure, self._is_large(), self._mmap_for_weights()
+                    partition, self.shard_server, self.ranks, failure, self._is_large(), self._mmap_for_weights()
                 )
             if self.damage is not None:
                 warnings.warn(f"The model in memory {self.damage}. Resume from the last checkpoint.", stacklevel=2)
@@ -347,9 +343,9 @@ class Engine:
     def _release(self, to_host: bool) -> None:
         self._remove_patches()
         if self._partition is not None:
-            self._partition.release(to_host, self._shard_server.wait_for_readers)
-        self._shard_server.wait_for_readers()
-        self._shard_server.withdraw_offers()
+            self._partition.release(to_host, self.shard_server.wait_for_readers)
+        self.shard_server.wait_for_readers()
+        self.shard_server.withdraw_offers()
         self.ranks.schedule.forget_runs()
         self._partition = None
 
@@ -383,7 +379,7 @@ class Engine:
 
     @torch.no_grad()
     def _begin_pass(self, last: bool) -> None:
-        with self._shard_server.lock:
+        with self.shard_server.lock:
             self._begin_reducer(last)
         self.passes += 1
         self._accumulating = not last
@@ -418,7 +414,7 @@ class Engine:
         if closure is not None:
             with torch.enable_grad(), self._around_closure():
                 loss = run_users(closure)
-        with self._shard_server.lock:
+        with self.shard_server.lock:
             self._update(optimizer)
         return loss
 

@@ -18,7 +18,6 @@ from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.grads.gradients import Gradients
 from speed_strategy.zero.grads.lazy_grad import settle
 from speed_strategy.zero.grads.reducer import Reducer
-from speed_strategy.zero.memory_use import planned_portion
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.host_memory import HostMemory
 from speed_strategy.zero.offload.placement import HOST, Placement
@@ -28,7 +27,7 @@ from speed_strategy.zero.optim.state import ShardedState
 from speed_strategy.zero.params.prefetch import Fetcher, Gatherer
 from speed_strategy.zero.params.replicated import Weights
 from speed_strategy.zero.params.sharded import ShardedWeights
-from speed_strategy.zero.plan import Mode, Plan, make_plan, parameters_of, sharded_mode, sharing_memory
+from speed_strategy.zero.plan import Mode, Plan, make_plan, parameters_of, planned_portion, sharded_mode, sharing_memory
 
 
 @dataclass
@@ -79,14 +78,15 @@ class Partition:
         in_flight = reductions_in_flight(sharding is not None, ranks.shares_memory, ranks.replicas is not None)
         sparse, stores = list(plan.sparse.values()), self.placement.stores
         self.reducer = Reducer(self.buckets, sparse, ranks, shard_server, self.control, stores, in_flight)
-        self._config = config
+        self._config, self._half_dtype = config, half_dtype
         self._stepped = [info for bucket in self.buckets if bucket.optimizer is not None for info in bucket.infos]
         self._addresses: list[int] = []
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
         self._optimizers, self._ranks, self._shard_server = optimizers or [], ranks, shard_server
 
-    def start(self, half_dtype: torch.dtype | None, embeds: bool, from_first_rank: bool) -> None:
+    def start(self, from_first_rank: bool) -> None:
         """Change the model and the optimizers. If this fails halfway, `release` undoes what was done."""
+        half_dtype, embeds = self._half_dtype, self._config.param_dtype == "bf16"
         planned = list(zip(self.all_buckets, self.plan.buckets, strict=True))
         for bucket, plan in planned:
             if isinstance(bucket.weights, ShardedWeights):

@@ -1,25 +1,28 @@
 """Decides how each optimizer is stepped, which weights are split, and which parameters form each bucket.
 
-A split weight is an fp32 weight that is stored as a 16-bit half, for compute, and a sharded master remainder.
+A split weight is an fp32 weight that is stored as a 16-bit half, for compute, and a sharded master remainder. A
+`Portion` is the memory that a plan takes on each rank.
 """
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops.core.autocast import is_linear_layer
 from speed_strategy.ops.core.library import is_compiled
+from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES
 from speed_strategy.zero.layout import can_leave_its_storage
-from speed_strategy.zero.optim.registry import TENSORWISE, has_kernel, is_known
+from speed_strategy.zero.optim.registry import TENSORWISE, has_kernel, is_known, state_bytes
 from speed_strategy.zero.units import number_parameters
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -221,3 +224,41 @@ def _castable(model: nn.Module, embeddings: bool) -> set[Parameter]:
         for name, param in module.named_parameters(recurse=False):
             (castable if casts and name == "weight" else other).add(param)
     return castable - other
+
+
+class Portion(NamedTuple):
+    """Bytes on one rank. `state` and `shards` mean what they do in `Placement`, which may offload them."""
+
+    # The bytes of full weights and moments that DDP would hold on each rank, and that this plan doesn't.
+    spared: int
+    state: int
+    shards: int
+
+    def offloaded(self, state: bool, shards: bool) -> int:
+        return self.state * state + self.shards * shards
+
+
+def portion(
+    buckets: Iterable[tuple[BucketPlan, torch.dtype | None]], moments: Mapping[Tensor, int], group: int, reduces: bool
+) -> Portion:
+    """Each bucket comes with the dtype that its weights are split to, if they are."""
+    spared = state = shards = 0
+    for bucket, half in buckets:
+        width = next(iter(bucket.params.values())).element_size()
+        weights = bucket.size * (width if half is None else half.itemsize)
+        spared += bucket.size * width - weights * (not bucket.sharded)
+        state += 0 if half is None else bucket.size * REMAINDER_DTYPES[half].itemsize
+        shards += weights * bucket.sharded + bucket.size * max(width, 4) * (bucket.trained and reduces)
+        if bucket.optimizer is not None:
+            own = sum(moments.get(param, 0) for param in bucket.params.values())
+            spared, state = spared + own, state + own
+    return Portion(spared, state // group, shards // group)
+
+
+def planned_portion(plan: Plan, half: torch.dtype | None, group: int, reduces: bool) -> Portion:
+    """An optimizer whose state isn't known is taken to have two moments."""
+    moments: dict[Tensor, int] = {}
+    for optimizer in plan.modes:
+        known = state_bytes(optimizer)
+        moments |= {p: 2 * p.numel() * p.element_size() for p in parameters_of(optimizer)} if known is None else known
+    return portion(((bucket, half if bucket.split else None) for bucket in plan.buckets), moments, group, reduces)

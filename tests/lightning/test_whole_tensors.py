@@ -13,7 +13,7 @@ from support.optimizers import Orthogonal, adafactor, grouped, off_the_ties
 from support.ranks import rank
 from support.saving import KINDS, SameBatches, assert_identical, strategy, trained, write
 
-from speed_strategy.zero.optim import tensorwise_step
+from speed_strategy.zero.optim import native_step
 from speed_strategy.zero.params import init
 
 SETUPS = ["speed_stage_1", "speed_stage_2", "stage 2, state in a file", "stage 3", "stage 3, all in a file"]
@@ -54,7 +54,7 @@ class WithMuonOnSameBatches(WithMuon):
 @pytest.mark.parametrize("setup", slow_except(SETUPS, "speed_stage_2", IN_A_FILE))
 def test_muon_matches_ddp_at_every_stage_and_each_matrix_has_one_rank(setup):
     def run():
-        with patch.object(tensorwise_step, "_ROUND", 1000 if "3" in setup else 10_000):
+        with patch.object(native_step, "_ROUND", 1000 if "3" in setup else 10_000):
             task = fit(WithMuon(), strategy(setup), max_steps=10)
         assert_close(outcome(task), once(lambda: outcome(fit(WithMuon(), strategy("ddp"), max_steps=10))))
         return task.kept, {name: param.numel() for name, param in task.named_parameters() if param.ndim == 2}

@@ -21,11 +21,11 @@ from torch import Tensor
 
 from speed_strategy.zero.comm.gloo import FIRST_TAG, FOREVER, integers
 from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.comm.schedule import Schedule
 from speed_strategy.zero.comm.streams import side_stream, use_device
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.placement import HOST, Held, load, load_into
 from speed_strategy.zero.profiling import labelled
-from speed_strategy.zero.state_lock import StateLock
 
 # Gives the values that other ranks may read under one key.
 Offer = Callable[[], dict[str, Any]]
@@ -35,6 +35,38 @@ _REQUEST, _REPLY, _LEAVE = range(FIRST_TAG, FIRST_TAG + 3)
 # Sent in place of a key. The numbers of `tell`'s messages count down from `_MESSAGE`.
 _STOP, _MESSAGE = -1, -2
 _ELSEWHERE = "it is at another point of the run, or can't read its own."
+
+
+class StateLock:
+    """Lets user code read weights, gradients and optimizer state from its own threads.
+
+    Whoever fetches sharded values holds it. The engine takes it before the sync point that lets other ranks write to
+    their shards, and keeps it until it has published its own. So its holder reads shards that are all of one step.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._condition = threading.Condition(threading.RLock())
+
+    def __enter__(self) -> None:
+        if not self.try_to_acquire():
+            # The holder may be reading from a rank that waits for a collective of this one's.
+            self._schedule.catch_up()
+            self._condition.acquire()
+
+    def release(self, *_: object) -> None:
+        self._condition.release()
+
+    __exit__ = release
+
+    def try_to_acquire(self) -> bool:
+        return self._condition.acquire(blocking=False)
+
+    def wait_for(self, condition: Callable[[], bool], seconds: float) -> None:
+        self._condition.wait_for(condition, seconds)
+
+    def notify(self) -> None:
+        self._condition.notify_all()
 
 
 class ShardServer:
@@ -104,13 +136,13 @@ class ShardServer:
         with self._reading:
             owner = self._first + rank
             self._send(integers(self._ranks.world_rank, key, self.version, 0), owner, _REQUEST)
-            length = self._receive(integers(0), owner, _REPLY)
-            header = self._receive(torch.empty(int(length), dtype=torch.uint8, device="cpu"), owner, _REPLY)
+            length = self._receive(integers(0), owner)
+            header = self._receive(torch.empty(int(length), dtype=torch.uint8, device="cpu"), owner)
             reply = torch.load(io.BytesIO(header.numpy().data), weights_only=True)
             if isinstance(reply, str):
                 raise RuntimeError(f"Rank {rank} could not hand over its shard: {reply}")
             return {
-                name: self._receive(torch.empty_like(value, device="cpu"), owner, _REPLY)
+                name: self._receive(torch.empty_like(value, device="cpu"), owner)
                 if isinstance(value, Tensor)
                 else value
                 for name, value in reply.items()
@@ -256,9 +288,9 @@ class ShardServer:
         if tensor.numel():
             self._ranks.serving.send([tensor.reshape(-1).view(torch.uint8)], rank, tag).wait(self.timeout)
 
-    def _receive(self, tensor: Tensor, rank: int, tag: int) -> Tensor:
+    def _receive(self, tensor: Tensor, rank: int) -> Tensor:
         if tensor.numel():
-            self._ranks.serving.recv([tensor.view(-1).view(torch.uint8)], rank, tag).wait(self.timeout)
+            self._ranks.serving.recv([tensor.view(-1).view(torch.uint8)], rank, _REPLY).wait(self.timeout)
         return tensor
 
 

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from speed_strategy._compat import TorchDispatchMode, tree_leaves
-from speed_strategy.zero.graphs.calls import NotCapturable, without_finalizers
-from speed_strategy.zero.graphs.libraries import compiled_name, is_library, is_repeatable
+from speed_strategy.zero.graphs.calls import NotCapturable, compiled_name, is_library, is_repeatable, without_finalizers
 from speed_strategy.zero.graphs.snapshot import Snapshot
 
 _PLAIN = (Tensor, torch.nn.Parameter)

@@ -16,7 +16,6 @@ from functools import partial
 from itertools import chain
 from types import (
     BuiltinMethodType,
-    CellType,
     FrameType,
     FunctionType,
     MemberDescriptorType,
@@ -33,8 +32,7 @@ from torch.nn.modules import module as module_globals
 from torch.optim import Optimizer
 
 from speed_strategy._compat import KERNEL_SETTINGS, DisableTorchFunctionSubclass, GlobalStateGuard
-from speed_strategy.zero.graphs.calls import NotCapturable
-from speed_strategy.zero.graphs.libraries import compiled_name, is_library, is_repeatable
+from speed_strategy.zero.graphs.calls import NotCapturable, compiled_name, is_library, is_repeatable
 
 # A limit, since every call of the block compares all the values.
 _MOST_VALUES = 20_000
@@ -174,7 +172,7 @@ class Snapshot:
                 for default in (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()):
                     self._add(default, f"a default of {name}")
                 for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-                    self._watch(_Variable(partial(_contents, cell)), [variable])
+                    self._watch(_Variable(partial(getattr, cell, "cell_contents")), [variable])
         elif isinstance(value, type):
             for base in value.__mro__:
                 if not is_library(base.__module__) and (base is value or id(base) not in self._seen):
@@ -232,10 +230,6 @@ def _is_written_in_c(kind: type) -> bool:
 def _slots(kind: type) -> list[MemberDescriptorType]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
     return [member for member in members if isinstance(member, MemberDescriptorType)]
-
-
-def _contents(cell: CellType) -> Any:
-    return cell.cell_contents
 
 
 def _same(now: list[Any], before: list[Any]) -> bool:

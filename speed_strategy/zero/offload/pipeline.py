@@ -9,6 +9,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from speed_strategy.ops.optim.grad_norm import sum_of_squares
 from speed_strategy.zero.comm.streams import side_stream
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.placement import HOST, FileTensor, Held, is_on
@@ -63,6 +64,19 @@ def stream(chunks: Sequence[Chunk], device: torch.device) -> None:
             behind.wait_for_files()
             behind = writing.copy(results)
         behind.wait_for_files()
+
+
+def held_sum_of_squares(tensors: list[Held], device: torch.device) -> Tensor:
+    """As `sum_of_squares`, on `device`, for tensors that may be offloaded."""
+    if {getattr(tensor, "device", None) for tensor in tensors} == {device}:
+        return sum_of_squares(tensors)  # type: ignore[arg-type]
+    total = torch.zeros((), dtype=torch.float64, device=HOST)
+
+    def add(values: Tensor) -> None:
+        total.add_(sum_of_squares([values]))
+
+    stream([Chunk([tensor[span]], [], add) for tensor in tensors for span in spans(tensor.numel())], device)
+    return total.to(device)
 
 
 @dataclass

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.ops.optim.master_weights import split_master
+from speed_strategy.ops.optim.master_weights import join_master, split_master
 from speed_strategy.zero.comm.streams import beside_compute
 from speed_strategy.zero.offload import buffer_pool
 
@@ -209,6 +209,12 @@ def store(held: Held, values: Tensor) -> None:
         held.write(values.to(HOST))
     elif values is not held:
         held.copy_(values)
+
+
+def load_master(device: torch.device, weight: Held, remainder: Held | None = None) -> Tensor:
+    """A weight's exact values. As with `load`, a weight that isn't split may be returned itself."""
+    values = load(weight, device)
+    return values if remainder is None else join_master(values, load(remainder, device))
 
 
 def store_master(weight: Held, remainder: Held | None, values: Tensor) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
@@ -101,15 +100,11 @@ def state_bytes(optimizer: Optimizer) -> dict[Tensor, int] | None:
     if not has_kernel(optimizer):
         tensors = 2 if isinstance(optimizer, optim.Adam | optim.AdamW | FusedAdamW) else int(type(optimizer) is _MUON)
         params = (param for group in optimizer.param_groups for param in group["params"])
-        return {param: tensors * _bytes(param, param.dtype) for param in params} if tensors else None
+        return {param: tensors * param.numel() * param.dtype.itemsize for param in params} if tensors else None
     sizes = {}
     for group in optimizer.param_groups:
         rule = rule_of(optimizer, group)
         for param in group["params"]:
             arrays = rule.arrays(param.dtype, is_ours(optimizer))
-            sizes[param] = sum(_bytes(param, array.dtype) // array.block for array in arrays)
+            sizes[param] = sum(param.numel() * array.dtype.itemsize // array.block for array in arrays)
     return sizes
-
-
-def _bytes(param: Tensor, dtype: torch.dtype) -> int:
-    return param.numel() * dtype.itemsize

@@ -67,14 +67,11 @@ class Replicated:
     def finite(self, optimizer: Optimizer) -> bool:
         """Whether the gradients are finite on all ranks. Those of parameters outside the model may differ by rank."""
         total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
-        grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in _with_gradients(optimizer)]
+        grads = [grad for grad in map(full_grad, parameters_of(optimizer)) if grad is not None]
+        grads = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
         for device in {grad.device for grad in grads}:
             total += sum_of_squares([grad for grad in grads if grad.device == device]).to(total.device)
         skipped = ~self.ranks.sum(total, everywhere=True).isfinite()
         self.skips.record(optimizer, skipped, scaled=hasattr(optimizer, "found_inf"))
         self.skips.flush()
         return not skipped
-
-
-def _with_gradients(optimizer: Optimizer) -> list[Any]:
-    return [param for param in parameters_of(optimizer) if full_grad(param) is not None]

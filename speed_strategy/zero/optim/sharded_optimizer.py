@@ -28,12 +28,16 @@ from speed_strategy.zero.grads.lazy_grad import (
 )
 from speed_strategy.zero.grads.reducer import Reducer
 from speed_strategy.zero.layout import ParamInfo
+from speed_strategy.zero.offload.pipeline import held_sum_of_squares
 from speed_strategy.zero.offload.placement import Held, Placement
 from speed_strategy.zero.optim.fused_step import Task, UpdatePlan, measure_trust, offloaded_fused_update, tasks_of
-from speed_strategy.zero.optim.native_step import Owned, elementwise_update
-from speed_strategy.zero.optim.offloaded_step import held_sum_of_squares, offloaded_elementwise_update
+from speed_strategy.zero.optim.native_step import (
+    Owned,
+    elementwise_update,
+    offloaded_elementwise_update,
+    tensorwise_update,
+)
 from speed_strategy.zero.optim.state import ShardedState
-from speed_strategy.zero.optim.tensorwise_step import tensorwise_update
 from speed_strategy.zero.plan import Mode
 from speed_strategy.zero.profiling import label, labelled
 

@@ -17,11 +17,9 @@ from speed_strategy.zero.comm.shard_server import ShardServer, reconnected
 from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.host_memory import HostMemory
 from speed_strategy.zero.offload.placement import HOST, Placement, put, store
-from speed_strategy.zero.optim.full_state import full_states
-from speed_strategy.zero.optim.lazy_state import LazyEntry
 from speed_strategy.zero.optim.registry import has_rule, is_known, is_ours, rule_of, state_names
-from speed_strategy.zero.optim.state_layout import State, StateLayout, is_segment, moved
-from speed_strategy.zero.optim.state_view import StateView, hand_out
+from speed_strategy.zero.optim.state_layout import State, StateLayout, full_states, is_segment, moved
+from speed_strategy.zero.optim.state_view import LazyEntry, StateView, hand_out
 from speed_strategy.zero.state_dict.lazy_tensor import copy_of
 
 _REPLACED = "This part of optimizer.state was replaced, and its values are gone. Keep a deepcopy of it."

@@ -1,7 +1,8 @@
-"""Says which rank keeps which part of an optimizer's state, and how the parts make up the full state."""
+"""Says which rank keeps which part of an optimizer's state, and joins the parts into the full state."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from speed_strategy._compat import tree_map_only
 from speed_strategy.ops.optim import block_codes
 from speed_strategy.zero.layout import ParamInfo, choose_keepers
-from speed_strategy.zero.offload.placement import FileTensor, load
+from speed_strategy.zero.offload.host_memory import HostMemory
+from speed_strategy.zero.offload.placement import HOST, FileTensor, Held, load
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, copy_of, flat_as
 
 State = dict[str, Any]
@@ -111,3 +113,57 @@ class StateLayout:
 
 def _length(span: slice) -> int:
     return span.stop - span.start
+
+
+class _Piece(NamedTuple):
+    """Describes a tensor. Those with the same name and dtype are gathered together. A 0-dim one has no `numel`."""
+
+    dtype: torch.dtype
+    numel: int | None
+
+
+def full_states(
+    infos: Sequence[ParamInfo], shards: Mapping[ParamInfo, State], layout: StateLayout, memory: HostMemory
+) -> dict[ParamInfo, State]:
+    """The full state of one bucket's parameters at the end of a fit, gathered with a few collectives.
+
+    Concatenating the ranks' segments makes each tensor contiguous.
+    """
+    rank, outline = memory.ranks.rank, {}
+    pieces: dict[tuple[str, torch.dtype], list[Held]] = defaultdict(list)
+    for index, info in enumerate(infos):
+        entries: dict[str, Any] = {}
+        for name, value in shards.get(info, {}).items():
+            if is_segment(value):
+                entries[name] = _Piece(value.dtype, value.numel())
+                pieces[name, value.dtype].append(value)
+            elif layout.holders(info)[0] == rank and isinstance(value, Tensor):
+                entries[name] = _Piece(value.dtype, None)
+                pieces[name, value.dtype].append(value.reshape(1))
+            elif layout.holders(info)[0] == rank:
+                entries[name] = moved(unboxed(value), HOST)
+        outline[index] = entries
+    outlines = memory.ranks.group_gather({index: entries for index, entries in outline.items() if entries})
+    listed = [(infos[i], *entry) for theirs in outlines for i, entries in theirs.items() for entry in entries.items()]
+    kinds = dict.fromkeys((name, value.dtype) for _, name, value in listed if isinstance(value, _Piece))
+    gathered = {kind: memory.concatenate(_packed(pieces[kind], kind[1])) for kind in kinds}
+
+    states: dict[ParamInfo, State] = defaultdict(dict)
+    starts = dict.fromkeys(kinds, 0)
+    for info, name, value in listed:
+        if not isinstance(value, _Piece):
+            states[info][name] = value
+            continue
+        start = starts[name, value.dtype]
+        starts[name, value.dtype] += 1 if value.numel is None else value.numel
+        if name not in states[info]:
+            shape, strides = (torch.Size(), ()) if value.numel is None else layout.form(info, name)
+            states[info][name] = gathered[name, value.dtype].part(slice(start, start + shape.numel()), shape, strides)
+    return states
+
+
+def _packed(pieces: Sequence[Held], dtype: torch.dtype) -> Tensor:
+    if not pieces:
+        return torch.empty(0, dtype=dtype, device=HOST)
+    device = pieces[0].device if isinstance(pieces[0], Tensor) else HOST
+    return torch.cat([load(piece, device) for piece in pieces])

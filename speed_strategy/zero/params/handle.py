@@ -1,12 +1,20 @@
-"""The handle of a sharded parameter, and the marks that tell which handles a tensor's storage belongs to."""
+"""The handle of a sharded parameter, which autograd saves in place of the gathered weight.
 
+A mark on a storage says which weights it holds. When autograd saves a tensor with such a storage, it gets the handle
+and the tensor's layout instead, so no gathered weight is held between forward and backward.
+"""
+
+from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from speed_strategy.ops.core.stand_ins import storage_of
+from speed_strategy._compat import DisableTorchFunctionSubclass, has_storage
+from speed_strategy.ops.core.stand_ins import laid_out, storage_of
 from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.params.prefetch import Gatherer, ShardedBucket
 from speed_strategy.zero.params.split_parameter import Split
@@ -21,7 +29,7 @@ class ShardHandle(Split):
     gatherer: Gatherer
 
     def value(self, dtype: torch.dtype) -> Tensor:
-        """The weight in this dtype, without a graph. Autograd won't keep it: see `saved_weights`."""
+        """The weight in this dtype, without a graph. Autograd won't keep it: see `saving_references`."""
         if dtype == self.half.dtype:
             return self.info.view_in(self.gatherer.buffer(self.owner))
         value = (self.read() if self.is_split else self.value(self.half.dtype)).to(dtype)
@@ -34,7 +42,7 @@ class ShardHandle(Split):
 
 
 @dataclass(frozen=True)
-class Contents:
+class _Contents:
     """The weights in one storage, and the offset at which each starts."""
 
     handles: Sequence[ShardHandle]
@@ -45,8 +53,60 @@ class Contents:
 def mark(tensor: Tensor, handles: Sequence[ShardHandle]) -> None:
     """Note that this tensor's storage holds these weights, laid out as in their bucket, or stands in for one."""
     starts = [handle.info.span.start - handles[0].info.span.start for handle in handles]
-    vars(storage_of(tensor))["_speed_contents"] = Contents(handles, starts, tensor.dtype)
+    vars(storage_of(tensor))["_speed_contents"] = _Contents(handles, starts, tensor.dtype)
 
 
-def contents_of(tensor: Tensor) -> Contents | None:
-    return getattr(tensor.untyped_storage(), "_speed_contents", None)
+@dataclass(frozen=True)
+class _SavedWeight:
+    handle: ShardHandle
+    dtype: torch.dtype
+    # Size, strides and offset within the weight.
+    layout: tuple[Any, ...]
+    version: int
+
+
+def saving_references() -> AbstractContextManager:
+    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+
+
+@torch.compiler.disable
+def _pack(tensor: Tensor) -> Any:
+    with DisableTorchFunctionSubclass():
+        contents: _Contents | None = None
+        if tensor.layout == torch.strided and not tensor.is_nested and has_storage(tensor):
+            contents = getattr(tensor.untyped_storage(), "_speed_contents", None)
+        if contents is None or contents.dtype != tensor.dtype:
+            # With its grad_fn, an output would be in a reference cycle with the node that saves it. And an unsharded
+            # parameter keeps its values only while something refers to their storage.
+            keeps = tensor.is_leaf and type(tensor) is not nn.Parameter
+            return tensor if keeps else tensor.detach(), tensor._version
+        offset = int(tensor.storage_offset())
+        index = bisect_right(contents.starts, offset) - 1
+        handle = contents.handles[index]
+        layout = tensor.shape, tensor.stride(), offset - contents.starts[index]
+        return _SavedWeight(handle, tensor.dtype, layout, handle.info.param._version)
+
+
+@torch.compiler.disable
+def _unpack(saved: Any) -> Tensor:
+    if not isinstance(saved, _SavedWeight):
+        tensor, version = saved
+        _require_version(tensor, version, f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
+        return tensor
+    info = saved.handle.info
+    _require_version(info.param, saved.version, info.name)
+    # Autocast would have saved a copy, which a later write through `.data` doesn't reach. Nor does it reach the shards.
+    as_it_was = saved.dtype != info.dtype and saved.handle.owner.has_shard
+    handle: ShardHandle | None = saved.handle if as_it_was else getattr(info.param, "_split", None)
+    value = info.param.detach().to(saved.dtype) if handle is None else handle.value(saved.dtype)
+    return laid_out(info.flatten(value), saved.layout)
+
+
+def _require_version(tensor: Tensor, version: int, name: str) -> None:
+    """torch leaves this check to whoever takes over its saved tensors."""
+    with DisableTorchFunctionSubclass():
+        if tensor._version != version:
+            raise RuntimeError(
+                f"One of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"{name} is at version {tensor._version}, but was saved at version {version}."
+            )

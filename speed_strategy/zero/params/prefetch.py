@@ -15,13 +15,12 @@ from torch import Tensor
 
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.schedule import Schedule, in_backward
-from speed_strategy.zero.comm.shard_server import ShardServer
+from speed_strategy.zero.comm.shard_server import ShardServer, StateLock
 from speed_strategy.zero.comm.streams import Arrival, AsyncWork, beside_compute
 from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import start_loading
 from speed_strategy.zero.params.split_parameter import unobserved
 from speed_strategy.zero.profiling import waiting
-from speed_strategy.zero.state_lock import StateLock
 
 # How many unsharded buckets keep a copy, by which `reshard` tells whether they have changed. Two, since a loop over
 # parameters lets go of one only when it takes the next.

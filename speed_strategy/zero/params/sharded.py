@@ -15,7 +15,7 @@ from speed_strategy.zero.comm.streams import AsyncWork
 from speed_strategy.zero.layout import Layout, ParamInfo
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.host_memory import HostMemory
-from speed_strategy.zero.offload.placement import HOST, Held, Placement, load, store_master
+from speed_strategy.zero.offload.placement import HOST, Held, Placement, load_master, store_master
 from speed_strategy.zero.params.handle import ShardHandle, mark
 from speed_strategy.zero.params.prefetch import Gatherer
 from speed_strategy.zero.params.sharded_parameter import ShardedParameter
@@ -207,10 +207,7 @@ class ShardedWeights:
     def release(self, device: torch.device, memory: HostMemory | None) -> None:
         if memory is not None and not all(self._ranks.group_gather(self.unsharded)):
             assert self._shard is not None
-            shard = load(self._shard, self._ranks.device)
-            if self._remainder is not None:
-                shard = join_master(shard, load(self._remainder, shard.device))
-            full = memory.concatenate(shard)
+            full = memory.concatenate(load_master(self._ranks.device, self._shard, self._remainder))
             if not self.unsharded:
                 self.replace_by({info: full.part(info.span, info.shape, info.strides) for info in self.infos})
         elif not self.unsharded:

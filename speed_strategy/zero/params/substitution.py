@@ -1,20 +1,21 @@
-"""Temporarily replaces a model's parameters, so that its own methods see others."""
+"""Temporarily replaces a model's parameters or buffers, so that its own methods see others."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 @contextmanager
-def substituted(model: nn.Module, substitutes: Mapping[Any, nn.Parameter | None]) -> Iterator[None]:
-    """Replace each parameter under all its names, without running registration hooks. None hides a parameter."""
-    places = [(m._parameters, k, p) for m in model.modules() for k, p in m._parameters.items() if p in substitutes]
+def substituted(model: nn.Module, substitutes: Mapping[Any, Tensor | None]) -> Iterator[None]:
+    """Replace each tensor under all its names, without running registration hooks. None hides a tensor."""
+    tables: list[Any] = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    places = [(table, name, tensor) for table in tables for name, tensor in table.items() if tensor in substitutes]
     try:
-        for parameters, name, param in places:
-            parameters[name] = substitutes[param]
+        for table, name, tensor in places:
+            table[name] = substitutes[tensor]
         yield
     finally:
-        for parameters, name, param in places:
-            parameters[name] = param
+        for table, name, tensor in places:
+            table[name] = tensor

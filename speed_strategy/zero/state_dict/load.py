@@ -28,15 +28,6 @@ def rewriting(engine: Engine) -> Iterator[Write]:
 
     All ranks enter this together, and write the same parameters in the same order.
     """
-    with engine.shard_server.lock:
-        yield from _rewrite(engine)
-
-
-def _rewrite(engine: Engine) -> Iterator[Write]:
-    # Planning needs autograd's accumulators, and validation runs without.
-    with torch.inference_mode(False), torch.enable_grad():
-        engine.catch_up()
-    partition = engine.partition
     written: dict[Bucket, dict[ParamInfo, None]] = defaultdict(dict)
 
     def write(bucket: Bucket, info: ParamInfo, values: Tensor | None) -> None:
@@ -44,7 +35,11 @@ def _rewrite(engine: Engine) -> Iterator[Write]:
         if values is not None:
             store_master(*bucket.weights.owned(info), values.to(info.dtype))
 
-    with torch.inference_mode(False), torch.no_grad():
+    with engine.shard_server.lock, torch.inference_mode(False), torch.no_grad():
+        # Planning needs autograd's accumulators, and validation runs without.
+        with torch.enable_grad():
+            engine.catch_up()
+        partition = engine.partition
         partition.before_writing()
         yield write
         engine.ranks.schedule.meet()
@@ -54,6 +49,14 @@ def _rewrite(engine: Engine) -> Iterator[Write]:
         for weights in partition.sharded_weights:
             weights.after_step()
         torch.clear_autocast_cache()
+
+
+def read_owned(info: ParamInfo, values: Tensor) -> Tensor:
+    """As `info.owned`, but of a lazy tensor it reads only those elements, if the strides allow."""
+    assert info.segment is not None
+    if isinstance(values, LazyTensor) and values.stride() == info.strides:
+        return values.span(info.segment.in_parameter.start, info.segment.in_parameter.stop)
+    return info.owned(values.full() if isinstance(values, LazyTensor) else values)
 
 
 def load_state_dict(engine: Engine, module: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
@@ -87,15 +90,6 @@ class _Sink(nn.Parameter):
         vars(sink).update(_info=info, _write=write)
         return sink
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
     def copy_(self, values: Tensor, non_blocking: bool = False) -> "_Sink":  # type: ignore[override]
-        info = self._info
-        if info.segment is None:
-            self._write(None)
-        elif isinstance(values, LazyTensor) and values.stride() == info.strides:
-            self._write(values.span(info.segment.in_parameter.start, info.segment.in_parameter.stop))
-        else:
-            self._write(info.owned(values.full() if isinstance(values, LazyTensor) else values))
+        self._write(None if self._info.segment is None else read_owned(self._info, values))
         return self

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from speed_strategy.ops.optim.master_weights import join_master
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.layout import ParamInfo
-from speed_strategy.zero.offload.placement import HOST, Held, load
+from speed_strategy.zero.offload.placement import HOST, Held, load_master
 from speed_strategy.zero.optim.state import ShardedState
 from speed_strategy.zero.optim.state_layout import State, is_segment, moved, unboxed
 from speed_strategy.zero.params.sharded import ShardedWeights
@@ -37,8 +36,7 @@ class Piece:
 
     def read(self, start: int, stop: int) -> Tensor:
         """On the host. Positions count from the beginning of the tensor."""
-        parts = [load(part[start - self.start : stop - self.start], HOST) for part in self.parts]
-        return join_master(*parts) if len(parts) > 1 else parts[0]
+        return load_master(HOST, *(part[start - self.start : stop - self.start] for part in self.parts))
 
 
 def is_replicated(bucket: Bucket) -> bool:
@@ -117,7 +115,7 @@ class ShardedStateDict:
         for bucket, info in ((each, info) for each in partition.all_buckets for info in each.infos):
             weights = bucket.weights
             if weights.split_here:
-                tensor = self._stand_in(info.name, info.on_meta(), partial(fetch, bucket, info))
+                tensor = self.stand_in(info.name, info.on_meta(), partial(fetch, bucket, info))
                 stand_ins[info.param] = tensor.as_parameter(info.param.requires_grad)
             elif is_replicated(bucket) and type(info.param) is nn.Parameter and _is_dense(info):
                 self._replicated.append(info)
@@ -138,7 +136,7 @@ class ShardedStateDict:
         outlines = {name: theirs[name] for theirs in reversed(gather(outline)) for name in theirs}
         full = {
             info.param: {
-                name: self._stand_in(
+                name: self.stand_in(
                     f"{info.name} {name}",
                     state.layout.on_meta(info, name, value.dtype),
                     partial(state.read_full, info, name),
@@ -152,7 +150,8 @@ class ShardedStateDict:
         }
         return state.state_dict_with(full)
 
-    def _stand_in(self, label: str, like: Tensor, fetch: Callable[[], Tensor]) -> LazyTensor:
+    def stand_in(self, label: str, like: Tensor, fetch: Callable[[], Tensor]) -> LazyTensor:
+        """A lazy tensor that the ranks' pieces with this label make up."""
         tensor = fetching(like, fetch)
         self._stand_ins[id(tensor)] = label, tensor
         return tensor
