@@ -24,7 +24,8 @@ class Watched(Task):
     """Notes how its optimizer is stepped, and which weights are split."""
 
     def on_train_end(self):
-        if (engine := getattr(self.trainer.strategy, "_engine", None)) is not None:
+        if (runtime := getattr(self.trainer.strategy, "runtime", None)) is not None:
+            engine = runtime.engine
             (self.mode,) = engine.partition.plan.modes.values()
             self.splits = any(bucket.weights.half_dtype for bucket in engine.partition.buckets)
 

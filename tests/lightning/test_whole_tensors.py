@@ -40,7 +40,8 @@ class WithMuon(Task):
             optimizer.zero_grad()
 
     def on_train_end(self):
-        if (running := getattr(self.trainer.strategy, "_engine", None)) is not None:
+        if (runtime := getattr(self.trainer.strategy, "runtime", None)) is not None:
+            running = runtime.engine
             shards = running.partition.sharded[self.trainer.optimizers[0]].state.shards
             self.kept = {slot.name: state["momentum_buffer"].numel() for slot, state in shards.items()}
             self.splits = any(bucket.weights.half_dtype for bucket in running.partition.buckets)

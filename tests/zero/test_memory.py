@@ -36,8 +36,8 @@ class WithSharedMemory(Marked):
     first_marked = 2
 
     def on_train_end(self):
-        engine = getattr(self.trainer.strategy, "_engine", None)
-        outbox = engine and engine.ranks._messages.outbox
+        runtime = getattr(self.trainer.strategy, "runtime", None)
+        outbox = runtime and runtime.engine.ranks._messages.outbox
         self.shared = os.fstat(outbox.file.fileno()).st_blocks * 512 if outbox else 0
         super().on_train_end()
 
