@@ -186,7 +186,7 @@ class _PackKeys:
         places = self._places[ids].astype(np.uint64)
         tie = self._ties.searchsorted(places, "right") - 1
         first, count = self._ties[tie], self._ties[tie + 1] - self._ties[tie]
-        # Each pass permutes samples of one length anew: a power of a prime num_batches no factor with their count.
+        # Each pass permutes samples of one length anew: a power of a prime shares no factor with their count.
         strides = np.zeros(len(self._ties), np.uint64)
         for index in np.flatnonzero(np.bincount(tie)):
             strides[index] = pow(_PRIME, lap, int(self._ties[index + 1] - self._ties[index]))

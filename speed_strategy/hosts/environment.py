@@ -9,14 +9,17 @@ _run = ExitStack()
 
 @contextmanager
 def setting(**variables: str) -> Iterator[None]:
+    """Set the variables for a block. One that other code changes meanwhile keeps its new value."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
         yield
     finally:
         for name, value in before.items():
+            if os.environ.get(name) != variables[name]:
+                continue
             if value is None:
-                os.environ.pop(name, None)
+                del os.environ[name]
             else:
                 os.environ[name] = value
 

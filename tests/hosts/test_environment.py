@@ -88,3 +88,20 @@ def test_variables_are_put_back_as_they_were(monkeypatch):
     assert [os.environ[f"SPEED_TEST_{name}"] for name in ("SET", "EMPTY", "UNSET")] == ["new", "new", "newer"]
     environment.restore()
     assert dict(os.environ) == before
+
+
+@pytest.mark.parametrize("before", [None, "old"])
+@pytest.mark.parametrize("meanwhile", [None, "the user's"])
+def test_variable_that_the_user_changes_during_a_run_stays_so(monkeypatch, before, meanwhile):
+    def put(value):
+        if value is None:
+            os.environ.pop("SPEED_TEST", None)
+        else:
+            os.environ["SPEED_TEST"] = value
+
+    monkeypatch.setenv("SPEED_TEST", "")  # So that it is removed afterwards.
+    put(before)
+    environment.set_for_run(SPEED_TEST="ours")
+    put(meanwhile)
+    environment.restore()
+    assert os.environ.get("SPEED_TEST") == meanwhile
