@@ -13,14 +13,6 @@ class UnsafeCheckpointError(CheckpointError, pickle.UnpicklingError):
     """It is also an `UnpicklingError`, which torch.load raises and code written for DDP may catch."""
 
 
-@contextmanager
-def writing(path: object) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise not_written(path, error) from error
-
-
 def not_written(path: object, cause: object) -> CheckpointError:
     return CheckpointError(f"Cannot write {path}: {cause}. What was saved before is unchanged.")
 

@@ -112,7 +112,7 @@ def load_torch_file(location: Location) -> Any:
         return _TensorUnpickler(io.BytesIO(archive.read(records["data.pkl"])), location, records).load()
 
 
-def from_bytes(data: bytes, dtype: torch.dtype) -> Tensor:
+def _from_bytes(data: bytes, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=dtype)
 
 
@@ -185,6 +185,6 @@ def _read(location: Location, record: zipfile.ZipInfo, offset: int, stored: Tens
         begin = record.header_offset + 30 + sum(struct.unpack("<HH", location.read(record.header_offset + 26, 4)))
         begin += offset * width
         if dense_like(stored).stride() == stored.stride():
-            return from_bytes(location.read(begin + start * width, (stop - start) * width), stored.dtype)
-        extent = from_bytes(location.read(begin, stored.untyped_storage().nbytes()), stored.dtype)
+            return _from_bytes(location.read(begin + start * width, (stop - start) * width), stored.dtype)
+        extent = _from_bytes(location.read(begin, stored.untyped_storage().nbytes()), stored.dtype)
         return flat(extent.as_strided(stored.shape, stored.stride()))[start:stop]

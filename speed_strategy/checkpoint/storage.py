@@ -17,11 +17,11 @@ from torch import Tensor
 from speed_strategy.checkpoint.errors import CheckpointError, UnsafeCheckpointError, damaged, parsing
 from speed_strategy.checkpoint.integrity import WHOLE, Part, require_intact
 from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.notes import KEY, notes_in, require_known
 from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.restricted_unpickler import load_torch_file
 from speed_strategy.checkpoint.sharded.reading import open_folder
 from speed_strategy.checkpoint.trees import Path, map_tensors
-from speed_strategy.checkpoint.versions import KEY, notes_in, require_known
 from speed_strategy.zero.salvage import Damage
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, copy_of
 

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.notes import notes_in
 from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.restricted_unpickler import unwrapped
 from speed_strategy.checkpoint.safetensors_file import write_safetensors
 from speed_strategy.checkpoint.storage import inspect
 from speed_strategy.checkpoint.torch_file import write_torch_file
-from speed_strategy.checkpoint.versions import notes_in
 from speed_strategy.cli.common import DTYPES, locate, new_output, reporting
 from speed_strategy.recipe.errors import RecipeError, require_package
 from speed_strategy.recipe.model.vetting import vetted

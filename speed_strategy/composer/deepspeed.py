@@ -14,8 +14,7 @@ from speed_strategy.composer._compat import device_of
 from speed_strategy.composer.data_algorithms import Curriculum, SequenceLengthWarmup
 from speed_strategy.composer.token_dropping import TokenDropping
 from speed_strategy.deepspeed_config import Translation
-from speed_strategy.deepspeed_config.precision import MIXED
-from speed_strategy.deepspeed_config.scaler import GradScaler
+from speed_strategy.deepspeed_config.precision import MIXED, GradScaler
 from speed_strategy.deepspeed_config.scheduler import ConfigScheduler
 
 _MIXED = {"fp16": Precision.AMP_FP16, "bf16": Precision.AMP_BF16}

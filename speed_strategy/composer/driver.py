@@ -21,8 +21,8 @@ from speed_strategy.composer.state import SpeedState
 from speed_strategy.composer.step import clipping_shards, scaling_shards
 from speed_strategy.composer.wrapper import SpeedDataParallel
 from speed_strategy.hosts import environment
-from speed_strategy.hosts.interfaces import gloo_variables
 from speed_strategy.hosts.launchers import composer_variables
+from speed_strategy.hosts.rendezvous import gloo_variables
 from speed_strategy.overrides import overriding
 
 

@@ -18,8 +18,8 @@ from speed_strategy.composer.state import SpeedState, is_first_rank
 from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import ConfigLike, configure
 from speed_strategy.hosts import environment
-from speed_strategy.hosts.interfaces import choose_interface_alone, gloo_variables
 from speed_strategy.hosts.launchers import composer_variables
+from speed_strategy.hosts.rendezvous import choose_interface_alone, gloo_variables
 from speed_strategy.runtime import build_in_files
 
 M = TypeVar("M", bound=nn.Module)

@@ -6,8 +6,8 @@ from dataclasses import fields
 from typing import Any
 
 from speed_strategy.config import SpeedConfig
+from speed_strategy.deepspeed_config.precision import LossScale
 from speed_strategy.deepspeed_config.reading import ConfigLike, read_config
-from speed_strategy.deepspeed_config.scaler import LossScale
 from speed_strategy.deepspeed_config.section import AUTO, Source
 from speed_strategy.deepspeed_config.translation import Translation, translate
 

@@ -1,10 +1,9 @@
-"""Translates a DeepSpeed config into our options, and reports what was ignored."""
+"""Translates a DeepSpeed config into our options and what the trainer must agree with, and reports what was ignored."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from speed_strategy.deepspeed_config.batches import Batches
 from speed_strategy.deepspeed_config.optimizers import OptimizerSpec, read_optimizer
 from speed_strategy.deepspeed_config.precision import Precision, read_precision
 from speed_strategy.deepspeed_config.scheduler import SchedulerSpec, read_scheduler
@@ -12,6 +11,7 @@ from speed_strategy.deepspeed_config.section import Section, Source
 from speed_strategy.deepspeed_config.techniques import Technique, read_techniques
 from speed_strategy.deepspeed_config.zero import Setting, read_zero
 
+_TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _TUNING = (
     "steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level", "timers",
     "flops_profiler", "comms_logger", "tensorboard", "wandb", "csv_monitor", "comet", "autotuning", "aio", "checkpoint",
@@ -25,6 +25,48 @@ _LACKING = (
     "amp", "compression_training", "quantize_training", "quantization", "weight_quantization", "eigenvalue",
     "sparse_attention", "progressive_layer_drop", "elasticity", "hybrid_engine", "pipeline", "expert_parallel",
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Batches:
+    """The three batch-size keys: total = micro-batch * accumulation * world size."""
+
+    source: Source
+    total: int | None
+    micro: int | None
+    accumulation: int | None
+
+    @classmethod
+    def read(cls, config: Section) -> "Batches":
+        return cls(config.source, config.count(_TOTAL), config.count(_MICRO), config.count(_ACCUMULATION))
+
+    def implied(self, world_size: int) -> tuple[int | None, int | None]:
+        """The micro-batch and the accumulation, as far as they follow from the config."""
+        total, micro, accumulation = self.total, self.micro, self.accumulation
+        if total is None:
+            return micro, accumulation
+        rest, remainder = divmod(total, world_size * (micro or 1) * (accumulation or 1))
+        if remainder or (micro and accumulation and rest != 1):
+            factors = f"{_MICRO} is {micro or 'open'}, {_ACCUMULATION} is {accumulation or 'open'}"
+            raise self.source.conflict(_TOTAL, total, f"{factors} and there are {world_size} ranks")
+        return (micro or rest, accumulation or rest) if micro or accumulation else (None, None)
+
+    def check_accumulation(self, accumulation: float | None, world_size: int, described: str) -> None:
+        """None, here and in `check_total`, stands for a value that changes during the run."""
+        implied = self.implied(world_size)[1]
+        if implied in (None, accumulation):
+            return
+        if self.accumulation is not None:
+            raise self.source.conflict(_ACCUMULATION, implied, described)
+        raise self.source.conflict(_TOTAL, self.total, f"{described}, and it takes {implied} micro-batches a step")
+
+    def check_micro_batch(self, micro: int, described: str) -> None:
+        if self.micro not in (None, micro):
+            raise self.source.conflict(_MICRO, self.micro, described)
+
+    def check_total(self, total: int | None, described: str) -> None:
+        if self.total not in (None, total):
+            raise self.source.conflict(_TOTAL, self.total, f"{described}, which makes {total or 'it vary'}")
 
 
 @dataclass(frozen=True, kw_only=True)

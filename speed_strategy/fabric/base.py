@@ -16,13 +16,11 @@ from speed_strategy._logging import notice
 from speed_strategy.checkpoint.builder import require_own_files
 from speed_strategy.config import unknown_name_message
 from speed_strategy.deepspeed_config import ConfigLike, configure
-from speed_strategy.deepspeed_config.precision import MIXED
-from speed_strategy.deepspeed_config.scaler import GradScaler
+from speed_strategy.deepspeed_config.precision import MIXED, GradScaler
 from speed_strategy.hosts import thread_count
 from speed_strategy.hosts.environment import set_for_run
-from speed_strategy.hosts.interfaces import gloo_variables
 from speed_strategy.hosts.launchers import find_launch, find_mpirun, in_batch_script
-from speed_strategy.hosts.meeting import meet
+from speed_strategy.hosts.rendezvous import gloo_variables, meet
 from speed_strategy.overrides import overriding
 from speed_strategy.runtime import TrainerInfo
 

@@ -9,9 +9,8 @@ from torch.optim import Optimizer
 
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.builder import StateDictBuilder
-from speed_strategy.checkpoint.names import parameter_names, renumbered
+from speed_strategy.checkpoint.notes import KEY, notes_in, parameter_names, renumbered, with_notes
 from speed_strategy.checkpoint.trees import Path
-from speed_strategy.checkpoint.versions import KEY, notes_in, with_notes
 from speed_strategy.runtime import Checkpoints
 from speed_strategy.runtime.checkpoints import PathLike
 

@@ -1,12 +1,16 @@
-"""The cores that a process may run on."""
+"""What a process may compute with: its cores, and the limits that Linux's control groups put on its CPU time."""
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import psutil
+
+# A folder's device and inode. Its path won't do: every container calls its own group "/".
+Group = tuple[int, int]
 
 
 @dataclass(frozen=True, order=True, kw_only=True)
@@ -75,3 +79,34 @@ def format_numbers(numbers: Iterable[int]) -> str:
     given = set(numbers)
     starts, ends = (sorted(number for number in given if number + step not in given) for step in (-1, 1))
     return ",".join(str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
+
+
+def read_limits(root: Path = Path("/")) -> dict[Group, float]:
+    """How many CPUs' worth of time each group around this process allows, of those that set a limit."""
+    limits = {}
+    for folder in _folders(root):
+        version_1 = [read_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = read_text(folder / "cpu.max").split() or version_1
+        if quota.isdigit():  # No limit is "max" or -1.
+            status = folder.stat()
+            limits[status.st_dev, status.st_ino] = int(quota) / int(period)
+    return limits
+
+
+def _folders(root: Path) -> Iterator[Path]:
+    """This process's groups and their ancestors, as far up as they are mounted."""
+    memberships = (line.split(":", 2) for line in read_text(root / "proc/self/cgroup").splitlines())
+    paths = {controller: PurePosixPath(path) for _, names, path in memberships for controller in names.split(",")}
+    for line in read_text(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        kind, *_, options = filesystem.split(" ")
+        path = paths.get("") if kind == "cgroup2" else paths.get("cpu") if "cpu" in options.split(",") else None
+        if path is None:
+            continue
+        top, mounted_at = map(_unescaped, mount.split(" ")[3:5])
+        if path.is_relative_to(top) and ".." not in (inner := path.relative_to(top)).parts:
+            yield from (root / mounted_at.lstrip("/") / each for each in (inner, *inner.parents))
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)

@@ -12,8 +12,7 @@ from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.builder import StateDictBuilder
 from speed_strategy.checkpoint.frozen import aliases, excuse, hidden
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.checkpoint.names import parameter_names, renumbered
-from speed_strategy.checkpoint.versions import notes_in, with_notes
+from speed_strategy.checkpoint.notes import notes_in, parameter_names, renumbered, with_notes
 from speed_strategy.runtime import Checkpoints, Runtime
 from speed_strategy.runtime.checkpoints import PathLike
 

@@ -18,9 +18,9 @@ from speed_strategy.checkpoint.errors import raising_together
 from speed_strategy.checkpoint.frozen import FrozenWeights, require_same_base
 from speed_strategy.checkpoint.integrity import WHOLE, checking_download, part_of, require_intact_if_local
 from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.notes import with_notes
 from speed_strategy.checkpoint.replacing import link, remove
 from speed_strategy.checkpoint.sharded.background import Background
-from speed_strategy.checkpoint.versions import with_notes
 from speed_strategy.runtime.run import Runtime
 from speed_strategy.zero.params.substitution import substituted
 from speed_strategy.zero.salvage import LostParameter

@@ -11,8 +11,7 @@ from torch import nn
 from speed_strategy._logging import notice
 from speed_strategy.config import SpeedConfig
 from speed_strategy.hosts.cores import Cores
-from speed_strategy.hosts.failures import explain
-from speed_strategy.hosts.roster import Roster
+from speed_strategy.hosts.roster import Roster, explain
 from speed_strategy.ops.core import stand_ins
 from speed_strategy.ops.cpu_bf16 import cpu_multiplies_bf16, widened_products
 from speed_strategy.zero.comm.groups import ProcessGroups

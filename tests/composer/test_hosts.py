@@ -39,7 +39,7 @@ def test_ranks_share_the_threads_that_each_would_take():
     def run():
         del os.environ["OMP_NUM_THREADS"]
         torch.set_num_threads(4)
-        thread_count._threads_at_import, cores.read_limits, cores.binding.CAN_BIND = 4, dict, False
+        thread_count._threads_at_import, cores.read_limits, cores.CAN_BIND = 4, dict, False
         cores.read_cores = lambda _: tuple(Core(name=index, cpus=(index,)) for index in range(4))
         fit(Task(), [speed()], callbacks=Watching(), max_duration="1ba")
         return seen, torch.get_num_threads()

@@ -13,8 +13,8 @@ from support.deepspeed_configs import ALL_AUTO, LEGACY_CURRICULUM, RAMP, STATED,
 from speed_strategy import SpeedStrategy, fabric
 from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import configure
-from speed_strategy.deepspeed_config.scaler import GradScaler, LossScale
-from speed_strategy.deepspeed_config.schedules import SCHEDULES
+from speed_strategy.deepspeed_config.precision import GradScaler, LossScale
+from speed_strategy.deepspeed_config.scheduler import SCHEDULES
 from speed_strategy.lightning import Curriculum, SequenceLengthWarmup, TokenDropping
 from speed_strategy.ops import FusedLion
 

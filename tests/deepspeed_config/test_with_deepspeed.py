@@ -11,7 +11,7 @@ from support.ranks import on_ranks
 
 from speed_strategy.data import Schedule
 from speed_strategy.deepspeed_config import configure
-from speed_strategy.deepspeed_config.scaler import GradScaler, LossScale
+from speed_strategy.deepspeed_config.precision import GradScaler, LossScale
 from speed_strategy.deepspeed_config.scheduler import ConfigScheduler
 
 deepspeed = pytest.importorskip("deepspeed")

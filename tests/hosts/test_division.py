@@ -4,9 +4,8 @@ import random
 
 import pytest
 
-from speed_strategy.hosts.cgroups import read_limits
-from speed_strategy.hosts.division import Allowance, divide
-from speed_strategy.hosts.topology import format_numbers, parse_cpus, read_cores
+from speed_strategy.hosts.cores import Allowance, divide
+from speed_strategy.hosts.topology import format_numbers, parse_cpus, read_cores, read_limits
 
 
 def write(root, files):

@@ -18,7 +18,7 @@ from support.models import MLP
 from support.ranks import on_ranks
 
 from speed_strategy import CheckpointError
-from speed_strategy.hosts.meeting import name_attempt
+from speed_strategy.hosts.rendezvous import name_attempt
 from speed_strategy.runtime.report import describe
 
 TIMEOUT = timedelta(seconds=6)

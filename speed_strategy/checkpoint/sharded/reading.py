@@ -16,11 +16,11 @@ from torch import Tensor
 
 from speed_strategy.checkpoint.errors import CheckpointError, damaged, parsing
 from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.notes import KEY, require_known
 from speed_strategy.checkpoint.replacing import INDEX
 from speed_strategy.checkpoint.restricted_unpickler import fields, load_pickle, load_torch_file
 from speed_strategy.checkpoint.torch_file import FIRST_TENSOR
 from speed_strategy.checkpoint.trees import map_tensors
-from speed_strategy.checkpoint.versions import KEY, require_known
 from speed_strategy.zero.offload.placement import as_bytes
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, dense_like
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from speed_strategy.checkpoint.notes import FORMAT, KEY, notes_in
 from speed_strategy.checkpoint.trees import Path, map_tensors
-from speed_strategy.checkpoint.versions import FORMAT, KEY, notes_in
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor, dense_like, flat
 from speed_strategy.zero.state_dict.sharded import Piece, ShardedStateDict, memory_of
 

@@ -34,11 +34,10 @@ from torch.futures import Future
 from speed_strategy._compat import StorageInfo
 from speed_strategy.checkpoint.errors import CheckpointError, not_written
 from speed_strategy.checkpoint.location import Location
-from speed_strategy.checkpoint.replacing import new_token
-from speed_strategy.checkpoint.sharded.generation import Generation
+from speed_strategy.checkpoint.notes import KEY
+from speed_strategy.checkpoint.replacing import Generation, new_token
 from speed_strategy.checkpoint.sharded.skeleton import SaveLayout, TensorSpec, layout_of
 from speed_strategy.checkpoint.torch_file import write_torch_file
-from speed_strategy.checkpoint.versions import KEY
 from speed_strategy.zero.state_dict.lazy_tensor import BLOCK
 from speed_strategy.zero.state_dict.sharded import Piece, ShardedStateDict
 

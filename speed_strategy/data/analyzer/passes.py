@@ -14,9 +14,8 @@ from tqdm import tqdm
 
 from speed_strategy.data.analysis import StrPath, metric_folder, open_total, stored_source, write_metric, write_total
 from speed_strategy.data.analyzer.batches import Batches, as_sample_ids
-from speed_strategy.data.analyzer.mapping import Mapper, even_shard_size
+from speed_strategy.data.analyzer.mapping import Mapper, MetricJob, even_shard_size
 from speed_strategy.data.analyzer.options import count_samples, read_metric_lists, require_integer
-from speed_strategy.data.analyzer.shards import MetricJob
 from speed_strategy.data.analyzer.workers import Advance, Task, on_all_ranks, run_in_processes
 from speed_strategy.data.fingerprint import Fingerprint, file_stamp, hash_arrays, is_made_of_arrays
 from speed_strategy.data.metrics import TokenCounts, TokenMetric, VocabularyRarity

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from speed_strategy.deepspeed_config.scheduler import read_scheduler
-from speed_strategy.deepspeed_config.schedules import OneCycle, Schedule
+from speed_strategy.deepspeed_config.scheduler import OneCycle, Schedule, read_scheduler
 from speed_strategy.deepspeed_config.section import Section, Source
 from speed_strategy.recipe.errors import RecipeError
 

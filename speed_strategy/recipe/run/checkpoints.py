@@ -11,8 +11,8 @@ from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.frozen import aliases
 from speed_strategy.checkpoint.integrity import NO_TENSORS
 from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.notes import notes_in
 from speed_strategy.checkpoint.replacing import INDEX
-from speed_strategy.checkpoint.versions import notes_in
 from speed_strategy.recipe.config.lora import stored_options
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.fingerprint import DATA_KEY

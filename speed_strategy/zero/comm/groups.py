@@ -13,7 +13,7 @@ from torch import Tensor
 
 from speed_strategy._compat import broadcast_coalesced
 from speed_strategy.hosts import environment
-from speed_strategy.hosts.interfaces import gloo_variables
+from speed_strategy.hosts.rendezvous import gloo_variables
 from speed_strategy.zero.comm.cpu_collectives import Finish, Routes
 from speed_strategy.zero.comm.gloo import close_connections
 from speed_strategy.zero.comm.schedule import Schedule, Votes

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from speed_strategy.checkpoint.notes import notes_in
 from speed_strategy.checkpoint.restricted_unpickler import unwrapped
-from speed_strategy.checkpoint.versions import notes_in
 from speed_strategy.recipe.config.lora import ADAPTER, stored_options
 from speed_strategy.recipe.config.sections import ModelSection
 from speed_strategy.recipe.errors import RecipeError
