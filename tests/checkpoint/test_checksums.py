@@ -14,7 +14,8 @@ import torch
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from support import weaving
 from support.fitting import Task, fit, speed, stage_3
-from support.ranks import on_ranks, rank
+from support.live_ranks import on_live_ranks
+from support.ranks import rank
 from support.recipes import recipe_file, speed_run  # noqa: F401
 from support.saving import assert_identical, contents, damage, write
 
@@ -41,29 +42,41 @@ def refused(name):
     return pytest.raises(CheckpointError, match=f"{name}.* is damaged")
 
 
-def test_the_trainer_and_fabric_refuse_it_on_all_ranks(saved):
+@pytest.mark.parametrize("name", ["first.ckpt", "last.ckpt"])
+@pytest.mark.parametrize(("strategy", "plugins"), [(speed, []), (stage_3, []), (speed, [AsyncCheckpointIO])])
+def test_the_trainer_refuses_it_on_all_ranks(saved, name, strategy, plugins):
     def run():
-        for name in "first.ckpt", "last.ckpt":
-            for strategy, plugins in (speed(), []), (stage_3(), []), (speed(), [AsyncCheckpointIO()]):
-                with refused(name):
-                    fit(Task(), strategy, saved / name, plugins=plugins)
-            # As if each host had a copy, of which the second is bad.
-            with refused(name):
-                fit(Task(), speed(), saved / ("intact.ckpt", name)[rank()])
-        for mode in weaving.MAIN_MODES:
-            fabric = weaving.launched(weaving.speed(mode))
-            model, _ = weaving.set_up(fabric)
-            fabric.strategy.save_checkpoint(saved / "raw.pt", model.state_dict())
-            if rank() == 0:
-                damage(saved / "raw.pt", -1)
-            fabric.barrier()
-            with refused("first.ckpt"):
-                fabric.load(saved / "first.ckpt")
-            with refused("raw.pt"):
-                fabric.load_raw(saved / "raw.pt", model)
-            fabric.strategy.teardown()
+        with refused(name):
+            fit(Task(), strategy(), saved / name, plugins=[plugin() for plugin in plugins])
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
+
+
+@pytest.mark.parametrize("name", ["first.ckpt", "last.ckpt"])
+def test_one_hosts_bad_copy_is_refused_on_all_ranks(saved, name):
+    def run():
+        with refused(name):
+            fit(Task(), speed(), saved / ("intact.ckpt", name)[rank()])
+
+    on_live_ranks(2, run)
+
+
+@pytest.mark.parametrize("mode", weaving.MAIN_MODES)
+def test_fabric_refuses_it_on_all_ranks(saved, mode):
+    def run():
+        fabric = weaving.launched(weaving.speed(mode))
+        model, _ = weaving.set_up(fabric)
+        fabric.strategy.save_checkpoint("raw.pt", model.state_dict())
+        if rank() == 0:
+            damage("raw.pt", -1)
+        fabric.barrier()
+        with refused("first.ckpt"):
+            fabric.load(saved / "first.ckpt")
+        with refused("raw.pt"):
+            fabric.load_raw("raw.pt", model)
+        fabric.strategy.teardown()
+
+    on_live_ranks(2, run)
 
 
 @pytest.mark.parametrize("readers", [1, 2, 3, 64])
@@ -120,22 +133,31 @@ def test_a_download_is_refused(saved, tmp_path, monkeypatch):
             server.shutdown()
 
 
-def test_the_commands_refuse_it(speed_run, capsys):  # noqa: F811
-    assert speed_run()[0] == 0
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run tiny.yaml resume=runs/tiny-001 trainer.max_steps=6",
+        "run tiny.yaml resume=runs/tiny-001 trainer.max_steps=6 trainer.strategy=ddp",
+        "export runs/tiny-001 out.ckpt",
+        "export runs/tiny-001 out.safetensors",
+        "export runs/tiny-001 out",
+        "generate runs/tiny-001",
+    ],
+)
+def test_the_commands_refuse_it(speed_run, capsys, command):  # noqa: F811
+    assert speed_run("trainer.max_steps=1", "sample.max_new_tokens=0")[0] == 0
     damage("runs/tiny-001/last.ckpt", 0)
-    for strategy in "speed", "ddp":
-        status, _, error = speed_run("resume=runs/tiny-001", "trainer.max_steps=6", f"trainer.strategy={strategy}")
-        assert status == 2 and "tiny-001/last.ckpt is damaged" in error
-    shutil.copytree(DEEPSPEED / "stage-1", "theirs")
-    damage(shard := max(Path("theirs").rglob("*optim_states.pt")), 0)
-    for command, name in [
-        *((["export", "runs/tiny-001", out], "last.ckpt") for out in ("out.ckpt", "out.safetensors", "out")),
-        (["generate", "runs/tiny-001"], "last.ckpt"),
-        (["import-deepspeed", "theirs", "out.ckpt"], shard.name),
-    ]:
-        assert main(command) == 2
-        assert f"{name} is damaged" in capsys.readouterr().err
+    assert main(command.split()) == 2
+    assert "tiny-001/last.ckpt is damaged" in capsys.readouterr().err
     assert not list(Path().glob("out*"))
+
+
+def test_an_import_from_deepspeed_refuses_it(tmp_path, capsys):
+    theirs = shutil.copytree(DEEPSPEED / "stage-1", tmp_path / "theirs")
+    damage(shard := max(theirs.rglob("*optim_states.pt")), 0)
+    assert main(["import-deepspeed", str(theirs), str(tmp_path / "out.ckpt")]) == 2
+    assert f"{shard.name} is damaged" in capsys.readouterr().err
+    assert not list(tmp_path.glob("out*"))
 
 
 def save_without_crcs(checkpoint, path):

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from support.fitting import Task, assert_close, fit, stage_3
+from support.live_ranks import on_live_ranks
 from support.models import ConvNet, Llama
 from support.ranks import on_ranks
 from support.saving import KINDS, assert_identical, assert_same_checkpoint, contents, strategy, write
@@ -68,7 +69,7 @@ def test_an_export_resumes_under_ddp(speed, saved, tmp_path):
         paths = tmp_path / "out.ckpt", saved / "Llama single"
         assert_identical(*(fit(Task(Llama), strategy("ddp"), path, max_steps=5).state_dict() for path in paths))
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 @pytest.mark.parametrize("out", ["out.ckpt", "out.safetensors"])
@@ -89,27 +90,30 @@ def test_an_export_reads_a_block_at_a_time(speed, monkeypatch, tmp_path, kind, o
     assert 4000 <= max(sizes) < 5000
 
 
-def test_export_refuses_with_the_cause_and_writes_nothing(speed, saved):
-    Path("taken.ckpt").write_text("mine")
-    torch.save({"weight": torch.ones(1)}, "bare.pt")
-    cut = shutil.copytree(saved / "Llama sharded", "cut")
-    shard = next(Path(cut).rglob("rank-1.distcp"))
-    shard.write_bytes(bytes(shard.stat().st_size))
-    before = sorted(os.listdir())
-    for arguments, message in [
-        ((saved / "Llama single", "taken.ckpt"), "taken.ckpt exists already"),
-        ((saved / "Llama single", "folder"), "was not written by `speed run`"),
-        ((saved / "Llama single", "a.safetensors", "--strip-prefix", "net."), "No weight's name starts with 'net.'"),
-        ((saved / "Llama single", "a.ckpt", "--strip-prefix", "model."), "--strip-prefix is for safetensors"),
-        ((saved / "Llama single", "taken.ckpt/a.ckpt"), "Cannot write"),
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("sound.ckpt", "taken.ckpt"), "taken.ckpt exists already"),
+        (("sound.ckpt", "folder"), "was not written by `speed run`"),
+        (("sound.ckpt", "a.safetensors", "--strip-prefix", "net."), "No weight's name starts with 'net.'"),
+        (("sound.ckpt", "a.ckpt", "--strip-prefix", "model."), "--strip-prefix is for safetensors"),
+        (("sound.ckpt", "taken.ckpt/a.ckpt"), "Cannot write"),
         (("absent", "a.ckpt"), "not found"),
         (("nowhere://a", "a.ckpt"), "Cannot open nowhere://a"),
         (("taken.ckpt", "a.ckpt"), "taken.ckpt is damaged"),
         (("bare.pt", "a.ckpt"), "bare.pt has no state_dict"),
-        ((cut, "a.ckpt"), "rank-1.distcp, where it holds"),
+        (("cut", "a.ckpt"), "rank-1.distcp, where it holds"),
         ((DEEPSPEED / "stage-1", "a.ckpt"), "use `speed import-deepspeed`"),
-    ]:
-        assert message in speed("export", *arguments, status=2)
+    ],
+)
+def test_export_refuses_with_the_cause_and_writes_nothing(speed, saved, arguments, message):
+    shutil.copy(saved / "Llama single", "sound.ckpt")
+    Path("taken.ckpt").write_text("mine")
+    torch.save({"weight": torch.ones(1)}, "bare.pt")
+    shard = next(Path(shutil.copytree(saved / "Llama sharded", "cut")).rglob("rank-1.distcp"))
+    shard.write_bytes(bytes(shard.stat().st_size))
+    before = sorted(os.listdir())
+    assert message in speed("export", *arguments, status=2)
     assert sorted(os.listdir()) == before and Path("taken.ckpt").read_text() == "mine"
 
 
@@ -150,7 +154,7 @@ def test_a_run_goes_on_as_it_did_under_deepspeed(speed, tmp_path, name, setup):
         assert len(task.losses) == 3
         return {key: param for key, param in task.model.named_parameters() if param.requires_grad}
 
-    assert_close(on_ranks(2, run)[0], torch.load(DEEPSPEED / f"{name}.pt")["three steps later"])
+    assert_close(on_live_ranks(2, run)[0], torch.load(DEEPSPEED / f"{name}.pt")["three steps later"])
 
 
 def test_groups_that_deepspeed_drops_for_being_empty_are_no_obstacle(speed, tmp_path):

@@ -14,7 +14,9 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from support.cases import slow, slow_except
 from support.fitting import Task, fit, make_trainer, speed, stage_3
+from support.live_ranks import on_live_ranks
 from support.models import MLP
 from support.ranks import on_ranks, outcomes_on_ranks, rank
 from support.saving import BACKGROUND, KINDS, SHARDED, SaveAt, assert_same_checkpoint, contents, write
@@ -85,8 +87,7 @@ def test_a_kill_at_any_step_of_a_save_leaves_a_whole_checkpoint(old, new):
 
 
 @posix
-@pytest.mark.thorough
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_except(KINDS, "background"))
 def test_a_kill_never_leaves_the_last_link_dangling(kind):
     def run():
         def train():
@@ -108,7 +109,7 @@ def test_a_kill_never_leaves_the_last_link_dangling(kind):
 
 
 @posix
-@pytest.mark.parametrize(("kind", "victim"), [("single", 0), ("sharded", 0), ("sharded", 1), ("background", 1)])
+@pytest.mark.parametrize(("kind", "victim"), [("single", 0), ("sharded", 0), slow("sharded", 1), ("background", 1)])
 def test_training_resumes_from_last_after_a_rank_is_killed_while_writing(tmp_path, kind, victim):
     class Dies(pl.Callback):
         def on_train_batch_start(self, trainer, *_):
@@ -178,17 +179,13 @@ def test_ranks_that_share_no_folder_are_told_so():
 
 
 @pytest.mark.parametrize("kind", ["single", "sharded"])
-def test_a_folder_of_other_things_is_never_replaced(kind):
-    def run():
-        trainer = fit(Task(), speed(**KINDS[kind]), max_steps=1).trainer
-        for index, name in enumerate(["notes.txt", ".env", "shards-000.tar"]):
-            (folder := Path(f"folder-{index}")).mkdir()
-            (folder / name).write_text("mine")
-            with pytest.raises(CheckpointError, match=f"holds {name}"):
-                trainer.save_checkpoint(folder)
-            assert os.listdir(folder) == [name]
-
-    on_ranks(1, run)
+@pytest.mark.parametrize("name", ["notes.txt", ".env", "shards-000.tar"])
+def test_a_folder_of_other_things_is_never_replaced(tmp_path, kind, name):
+    (tmp_path / name).write_text("mine")
+    trainer = fit(Task(), speed(**KINDS[kind]), max_steps=1).trainer
+    with pytest.raises(CheckpointError, match=f"holds {name}"):
+        trainer.save_checkpoint(tmp_path)
+    assert os.listdir(tmp_path) == [name]
 
 
 @posix
@@ -287,7 +284,7 @@ def test_a_damaged_checkpoint_is_refused_on_all_ranks(saved, tmp_path, kind, dam
             fit(Task(), stage_3(), ckpt_path=tmp_path / "copy")
         assert not os.path.exists("code was run")
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_a_file_that_one_rank_lacks_is_refused_on_all(saved):
@@ -295,40 +292,50 @@ def test_a_file_that_one_rank_lacks_is_refused_on_all(saved):
         with pytest.raises((CheckpointError, FileNotFoundError), match=r"not found: .*elsewhere"):
             fit(Task(), speed(), ckpt_path=saved / ("single", "elsewhere")[rank()])
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
+
+
+def changed(**modules):
+    model = MLP()
+    for name, module in modules.items():
+        setattr(model, name, module)
+    return model
+
+
+class Late(Task):
+    def configure_model(self):
+        self.model = changed(first=nn.Linear(8, 33))
+
+
+OTHER_MODELS = {
+    "shape": (lambda: Task(lambda: changed(first=nn.Linear(8, 33))), "size mismatch for model.first.weight"),
+    "built late": (Late, "size mismatch for model.first.weight"),
+    "more": (lambda: Task(lambda: changed(more=nn.Linear(8, 8))), "Missing key.*model.more.weight"),
+    "fewer": (lambda: Task(lambda: changed(head=nn.Identity())), "Unexpected key.*model.head.weight"),
+    "groups": (
+        lambda: Task(MLP, lambda model: torch.optim.AdamW(model.parameters())),
+        "different number of parameter groups",
+    ),
+}
 
 
 @pytest.mark.parametrize("kind", ["single", "sharded"])
-def test_another_model_is_refused_on_all_ranks(saved, kind):
-    def changed(**modules):
-        model = MLP()
-        for name, module in modules.items():
-            setattr(model, name, module)
-        return model
-
-    class Late(Task):
-        def configure_model(self):
-            self.model = changed(first=nn.Linear(8, 33))
-
+@pytest.mark.parametrize(("task", "message"), OTHER_MODELS.values(), ids=OTHER_MODELS)
+def test_another_model_is_refused_on_all_ranks(saved, kind, task, message):
     def run():
-        for task, message in [
-            (Task(lambda: changed(first=nn.Linear(8, 33))), "size mismatch for model.first.weight"),
-            (Late(), "size mismatch for model.first.weight"),
-            (Task(lambda: changed(more=nn.Linear(8, 8))), "Missing key.*model.more.weight"),
-            (Task(lambda: changed(head=nn.Identity())), "Unexpected key.*model.head.weight"),
-            (Task(MLP, lambda model: torch.optim.AdamW(model.parameters())), "different number of parameter groups"),
-        ]:
-            with pytest.raises((RuntimeError, ValueError), match=message):
-                fit(task, stage_3(), ckpt_path=saved / kind)
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            fit(task(), stage_3(), ckpt_path=saved / kind)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_a_folder_that_a_desktop_has_touched_is_read_and_replaced(saved, tmp_path):
     folder = shutil.copytree(saved / "sharded", tmp_path / "é [copy] 1*.ckpt")
     for name in ".DS_Store", "._.metadata", "Thumbs.db", "shards-of-mine":
         (folder / name).write_text("x")
-    on_ranks(2, lambda: fit(Task(), speed(**BACKGROUND), folder, max_steps=5, callbacks=[SaveAt(folder, 5)]) and None)
+    on_live_ranks(
+        2, lambda: fit(Task(), speed(**BACKGROUND), folder, max_steps=5, callbacks=[SaveAt(folder, 5)]) and None
+    )
     assert contents(folder)["global_step"] == 5
     assert (folder / "shards-of-mine").exists() and len(list(folder.glob("shards-*"))) == 2
 

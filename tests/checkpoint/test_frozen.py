@@ -3,9 +3,10 @@
 import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging
+from support.cases import each_once
 from support.fitting import Task, fit
+from support.live_ranks import on_live_ranks
 from support.models import MLP, Llama
-from support.ranks import on_ranks
 from support.saving import KINDS, SaveAt, assert_identical, contents, strategy, trained, write
 
 from speed_strategy import CheckpointError
@@ -32,9 +33,10 @@ def left_out(path):
 FIRST = {"model.first.weight", "model.first.bias"}
 
 
-@pytest.mark.parametrize("kind", ["single", "sharded"])
-@pytest.mark.parametrize(("setup", "other"), [("speed", "stage 3, all in a file"), ("stage 3", "speed")])
-def test_lora_saves_its_adapters_alone_and_resumes(setup, other, kind):
+@each_once(setup=["speed", "stage 3"], kind=["single", "sharded"])
+def test_lora_saves_its_adapters_alone_and_resumes(setup, kind):
+    other = "stage 3, all in a file" if setup == "speed" else "speed"
+
     def run():
         expected = trained(fit(Task(lora), strategy(setup), max_steps=5))
         write("saved", Task(lora), strategy(setup, save_frozen=False, **KINDS[kind]))
@@ -43,13 +45,13 @@ def test_lora_saves_its_adapters_alone_and_resumes(setup, other, kind):
         assert_identical(trained(fit(Task(lora), strategy(setup), "saved", max_steps=5)), expected)
         assert len(fit(Task(lora), strategy(other), "saved", max_steps=4, precision="bf16-mixed").losses) == 1
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 @pytest.mark.parametrize("kind", ["single", "sharded"])
 def test_frozen_weights_are_saved_by_default(kind):
     assert (
-        on_ranks(2, lambda: write("s", Task(frozen_first), strategy("stage 3", **KINDS[kind])) and left_out("s"))
+        on_live_ranks(2, lambda: write("s", Task(frozen_first), strategy("stage 3", **KINDS[kind])) and left_out("s"))
         == [set()] * 2
     )
 
@@ -75,7 +77,7 @@ def test_a_frozen_weight_that_has_changed_is_saved_ever_after(setup):
         task.trainer.save_checkpoint("after the fit")
         return [left_out(path) for path in ("first", "second", "after the fit")]
 
-    assert on_ranks(2, run)[0] == [{"model.first.bias"}] * 3
+    assert on_live_ranks(2, run)[0] == [{"model.first.bias"}] * 3
 
 
 @pytest.mark.parametrize("setup", ["speed", "stage 3"])
@@ -95,7 +97,7 @@ def test_another_base_is_refused_unless_loading_is_not_strict(setup):
         assert len(fit(task, strategy(setup), "saved", max_steps=4).losses) == 1
         Task.load_from_checkpoint("saved", strict=False)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 @pytest.mark.parametrize("kind", ["single", "sharded"])
@@ -111,4 +113,4 @@ def test_a_run_with_weight_averaging_resumes(kind):
         assert resumed.losses == expected.losses[3:]
         assert not resumed._load_state_dict_post_hooks
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)

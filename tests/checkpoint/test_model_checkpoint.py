@@ -13,6 +13,7 @@ import torch
 from fsspec.implementations.dirfs import DirFileSystem
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
+from support.cases import each_once, slow
 from support.fitting import Task, assert_close, fit, speed, stage_3
 from support.ranks import on_ranks, rank
 from support.saving import (
@@ -49,24 +50,29 @@ def slow_writes():
     Save.write = lambda *args: time.sleep(0.05) or original(*args)
 
 
-@pytest.mark.parametrize("name", KEEPERS)
-def test_the_same_checkpoints_are_kept(name):
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        (name, kind) if "background" in kind or name == "best two" else slow(name, kind)
+        for name in KEEPERS
+        for kind in KINDS
+    ],
+)
+def test_the_same_checkpoints_are_kept(name, kind):
+    def kept(folder, chosen):
+        keeper = ModelCheckpoint(folder, every_n_train_steps=1, **KEEPERS[name])
+        fit(Scored(), chosen, max_steps=6, enable_checkpointing=True, callbacks=[keeper]).trainer.strategy.barrier()
+        assert os.path.exists(keeper.best_model_path)
+        assert all(len(os.listdir(path)) == 2 for path in Path(folder).iterdir() if path.is_dir()), "no older saves"
+        return {path.name: contents(path) for path in Path(folder).iterdir()}
+
     def run():
         slow_writes()
-        kept = {}
-        for kind in "ddp", *KINDS:
-            keeper = ModelCheckpoint(kind, every_n_train_steps=1, **KEEPERS[name])
-            chosen = strategy("ddp") if kind == "ddp" else stage_3(**KINDS[kind])
-            task = fit(Scored(), chosen, max_steps=6, enable_checkpointing=True, callbacks=[keeper])
-            task.trainer.strategy.barrier()
-            kept[kind] = {path.name: contents(path) for path in Path(kind).iterdir()}
-            assert os.path.exists(keeper.best_model_path)
-            assert all(len(os.listdir(path)) == 2 for path in Path(kind).iterdir() if path.is_dir()), "no older saves"
-            assert {key: each.keys() - {"speed_strategy"} for key, each in kept[kind].items()} == {
-                key: each.keys() for key, each in kept["ddp"].items()
-            }
-            weights = [{key: each["state_dict"] for key, each in kept[which].items()} for which in (kind, "ddp")]
-            assert_close(*weights)
+        ours, theirs = kept(kind, stage_3(**KINDS[kind])), kept("ddp", strategy("ddp"))
+        assert {key: each.keys() - {"speed_strategy"} for key, each in ours.items()} == {
+            key: each.keys() for key, each in theirs.items()
+        }
+        assert_close(*({key: each["state_dict"] for key, each in files.items()} for files in (ours, theirs)))
 
     on_ranks(2, run)
 
@@ -154,9 +160,10 @@ def register_store():
     fsspec.register_implementation("store", Store, clobber=True)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("size", "url"), [(1, "memory://runs"), (2, "store://runs")])
-def test_urls(size, url, kind):
+@each_once(kind=KINDS, url=["memory://runs", "store://runs"])
+def test_urls(url, kind):
+    size = 1 if url.startswith("memory") else 2
+
     def run():
         register_store()
         expected = trained(fit(Scored(), stage_3(), max_steps=6))

@@ -1,8 +1,12 @@
 """Any strategy on any number of ranks resumes what any other wrote."""
 
+import functools
+
 import pytest
 import torch
+from support.cases import each_once, pairwise, slow_except
 from support.fitting import Task, assert_close, fit, make_trainer, stage_3
+from support.live_ranks import on_live_ranks, once
 from support.models import MLP, ConvNet, Irregular, Llama
 from support.optimizers import unknown
 from support.ranks import on_ranks, rank
@@ -24,65 +28,75 @@ from speed_strategy.ops import FusedAdamW
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
 
 MATRIX = ["speed_stage_1", "speed", "stage 3", "stage 3, all in a file"]
+SIZES = [1, 2, 3]
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
-    """The checkpoints of every writer after three steps, and the state that three more lead to."""
+def assert_resumes(tmp_path_factory):
+    """Two steps by the writer and two by the reader must equal four on one device. Each checkpoint is written once."""
     folder = tmp_path_factory.mktemp("written")
+    (expected,) = on_ranks(1, lambda: trained(fit(SameBatches(), "auto", max_steps=4)))
 
-    def write_all(size):
-        write(folder / f"{size} ddp single", SameBatches(), strategy("ddp"))
-        for setup in MATRIX:
-            for kind in "single", "sharded":
-                write(folder / f"{size} {setup} {kind}", SameBatches(), strategy(setup, **KINDS[kind]))
+    @functools.cache
+    def written(setup, size, kind):
+        path = folder / f"{size} {setup} {kind}"
+        on_live_ranks(size, lambda: write(path, SameBatches(), strategy(setup, **KINDS[kind]), step=2) and None)
+        return path
 
-    for size in 1, 2, 3:
-        on_ranks(size, lambda size=size: write_all(size), timeout=240)
-    (expected,) = on_ranks(1, lambda: trained(fit(SameBatches(), "auto", max_steps=6)))
-    return sorted(folder.iterdir()), expected
+    def check(writer, writers, reader, readers, kind="single"):
+        path = written(writer, writers, kind)
 
+        def resume():
+            task = fit(SameBatches(), strategy(reader), ckpt_path=path, max_steps=4)
+            assert len(task.losses) == 2
+            assert_close(trained(task), expected)
 
-@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.thorough)])
-@pytest.mark.parametrize("reader", ["ddp", *MATRIX])
-def test_every_reader_resumes_every_writer(written, reader, size):
-    paths, expected = written
-    assert len(paths) == 27
+        on_live_ranks(readers, resume)
 
-    def resume_all():
-        for path in (path for path in paths if reader != "ddp" or path.is_file()):
-            task = fit(SameBatches(), strategy(reader), ckpt_path=path, max_steps=6)
-            assert len(task.losses) == 3, path
-            assert_close({path.name: trained(task)}, {path.name: expected})
-
-    on_ranks(size, resume_all, timeout=240)
+    return check
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
-@pytest.mark.parametrize("setup", ["speed_stage_1", "speed", "stage 2, state in a file", "stage 3", MATRIX[-1]])
-def test_stopping_changes_no_bit(setup, precision):
+@pairwise(writer=MATRIX, writers=SIZES, reader=MATRIX, readers=SIZES, kind=["single", "sharded"])
+def test_every_reader_resumes_every_writer(assert_resumes, writer, writers, reader, readers, kind):
+    assert_resumes(writer, writers, reader, readers, kind)
+
+
+@each_once(writer=[*MATRIX, "ddp"], writers=SIZES, readers=SIZES[::-1])
+def test_ddp_resumes_every_writer(assert_resumes, writer, writers, readers):
+    assert_resumes(writer, writers, "ddp", readers)
+
+
+@each_once(reader=MATRIX, writers=SIZES, readers=SIZES[::-1])
+def test_every_reader_resumes_ddp(assert_resumes, reader, writers, readers):
+    assert_resumes("ddp", writers, reader, readers)
+
+
+@pairwise(
+    setup=["speed_stage_1", "speed", "stage 2, state in a file", "stage 3", MATRIX[-1]],
+    precision=["32-true", "bf16-mixed", "bf16-true"],
+    kind=KINDS,
+)
+def test_stopping_changes_no_bit(setup, precision, kind):
     def run():
-        expected = trained(fit(Task(), strategy(setup), max_steps=8, precision=precision))
-        for kind, options in KINDS.items():
-            write(kind, Task(), strategy(setup, **options), precision=precision)
-            resumed = fit(Task(), strategy(setup), ckpt_path=kind, max_steps=8, precision=precision)
-            assert_identical(trained(resumed), expected)
+        expected = trained(fit(Task(), strategy(setup), max_steps=4, precision=precision))
+        write("saved", Task(), strategy(setup, **KINDS[kind]), step=2, precision=precision)
+        resumed = fit(Task(), strategy(setup), ckpt_path="saved", max_steps=4, precision=precision)
+        assert_identical(trained(resumed), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
-@pytest.mark.parametrize("model", [MLP, Irregular, ConvNet, Llama])
-@pytest.mark.parametrize("setup", ["speed", "stage 3"])
+@each_once(model=[MLP, Irregular, ConvNet, Llama], setup=["speed", "stage 3"])
 def test_both_kinds_hold_the_same(model, setup):
     def run():
         for kind, options in KINDS.items():
-            write(kind, Task(model), strategy(setup, **options))
+            write(kind, Task(model), strategy(setup, **options), step=2)
         assert_same_checkpoint(contents("sharded"), torch.load("single"))
         assert_same_checkpoint(contents("background"), torch.load("single"))
-        resumed = [trained(fit(Task(model), strategy(setup), ckpt_path=kind, max_steps=5)) for kind in KINDS]
-        assert_identical(resumed[1], resumed[0])
+        resumed = (fit(Task(model), strategy(setup), ckpt_path=kind, max_steps=4) for kind in ("sharded", "single"))
+        assert_identical(*map(trained, resumed))
 
-    on_ranks(3, run)
+    on_live_ranks(3, run)
 
 
 OPTIMIZERS = {
@@ -94,17 +108,16 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.parametrize("kind", slow_except(KINDS, "single", "sharded"))
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_other_optimizers_resume(name):
+def test_other_optimizers_resume(name, kind):
     def run():
-        setup = "speed" if name == "replicated" else "stage 3"
-        expected = trained(fit(Task(MLP, OPTIMIZERS[name]), strategy(setup), max_steps=6))
-        for kind, options in KINDS.items():
-            write(kind, Task(MLP, OPTIMIZERS[name]), strategy(setup, **options))
-            resumed = fit(Task(MLP, OPTIMIZERS[name]), strategy(setup), ckpt_path=kind, max_steps=6)
-            assert_identical(trained(resumed), expected)
+        setup, task = "speed" if name == "replicated" else "stage 3", functools.partial(Task, MLP, OPTIMIZERS[name])
+        expected = once(lambda: trained(fit(task(), strategy(setup), max_steps=4)), name)
+        write("saved", task(), strategy(setup, **KINDS[kind]), step=2)
+        assert_identical(trained(fit(task(), strategy(setup), ckpt_path="saved", max_steps=4)), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_replicas_write_each_piece_once(tmp_path):
@@ -118,7 +131,7 @@ def test_replicas_write_each_piece_once(tmp_path):
 
 
 def test_the_ranks_write_about_the_same_amount(tmp_path):
-    on_ranks(2, lambda: write(tmp_path, Task(lambda: Llama(128)), strategy("speed", **SHARDED)) and None)
+    on_live_ranks(2, lambda: write(tmp_path, Task(lambda: Llama(128)), strategy("speed", **SHARDED)) and None)
     first, second = (path.stat().st_size for path in tmp_path.rglob("*.distcp"))
     assert first == pytest.approx(second, rel=0.05)
 
@@ -135,7 +148,7 @@ def test_state_follows_names_when_parameters_come_in_another_order():
         write("saved", Task(MLP, forwards), stage_3(**SHARDED))
         assert_close(fit(Task(MLP, backwards), stage_3(), ckpt_path="saved", max_steps=6).state_dict(), expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 @pytest.mark.parametrize("kind", ["single", "sharded"])
@@ -153,7 +166,7 @@ def test_the_loss_scale_goes_to_and_from_ddp(kind):
         assert scaled(stage_3(**KINDS[kind]), "ddp", max_steps=7, callbacks=[SaveAt("speed", 5)]) == expected
         assert scaled(strategy("ddp" if kind == "single" else "speed"), "speed", max_steps=7) == expected
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 class Edits(Task):
@@ -174,7 +187,7 @@ class Edits(Task):
         checkpoint["state_dict"]["model.blocks.0.weight"] = checkpoint["state_dict"]["model.blocks.2.weight"] / 2
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", slow_except(["32-true", "bf16-mixed"], "bf16-mixed"))
 def test_hooks_read_and_change_a_sharded_checkpoint(precision):
     def run():
         resumed = {}
@@ -189,7 +202,7 @@ def test_hooks_read_and_change_a_sharded_checkpoint(precision):
             assert_identical(found.pop("sparse"), expected.pop("sparse"))
             assert_same_checkpoint(found, expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_state_that_user_code_has_changed_is_saved():
@@ -202,7 +215,7 @@ def test_state_that_user_code_has_changed_is_saved():
         fit(Task(), stage_3(**SHARDED), max_steps=2, callbacks=[Resets("saved", 2)])
         return contents("saved")["optimizer_states"][0]["state"][0]["exp_avg"]
 
-    assert_identical(on_ranks(2, run)[0], torch.full((33, 7), 7.0))
+    assert_identical(on_live_ranks(2, run)[0], torch.full((33, 7), 7.0))
 
 
 @pytest.mark.parametrize("large", [False, True])
@@ -227,8 +240,8 @@ def test_saving_and_evaluating_after_the_fit(large):
     on_ranks(2, run)
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_a_model_built_in_configure_model_resumes(device):
+@each_once(device=["cpu", "meta"], kind=["single", "sharded"])
+def test_a_model_built_in_configure_model_resumes(device, kind):
     class Late(Task):
         def __init__(self):
             super().__init__(lambda: None)
@@ -238,14 +251,13 @@ def test_a_model_built_in_configure_model_resumes(device):
                 self.model = ConvNet()
 
     def run():
-        expected = trained(fit(Late(), stage_3(), max_steps=6))
-        for kind in "single", "sharded":
-            write(kind, Late(), stage_3(**KINDS[kind]))
-            resumed = trained(fit(Late(), stage_3(), ckpt_path=kind, max_steps=6))
-            if rank() == 0:  # A checkpoint has its buffers.
-                assert_identical(resumed, expected)
+        expected = trained(fit(Late(), stage_3(), max_steps=4))
+        write("saved", Late(), stage_3(**KINDS[kind]), step=2)
+        resumed = trained(fit(Late(), stage_3(), ckpt_path="saved", max_steps=4))
+        if rank() == 0:  # A checkpoint has its buffers.
+            assert_identical(resumed, expected)
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -265,7 +277,7 @@ def test_what_the_first_rank_alone_has_changed_is_saved(setup, precision):
         assert all((weight == 3).all() for weight in saved["state_dict"].values())
         assert all((state["exp_avg"] == 5).all() for state in saved["optimizer_states"][0]["state"].values())
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 @pytest.mark.parametrize("setup", ["speed", "stage 3"])
@@ -282,7 +294,7 @@ def test_a_state_dict_method_sees_parameters_as_they_are(setup):
         assert len(contents("sharded")["state_dict"]) == 12
         assert_same_checkpoint(contents("sharded"), torch.load("single"))
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
 
 
 def test_weights_that_a_hook_keeps_outlive_their_folder_and_no_others_are_kept():

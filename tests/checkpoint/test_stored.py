@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from support.fitting import Task, assert_close, fit, stage_3
+from support.live_ranks import on_live_ranks
 from support.models import ConvNet, Llama
-from support.ranks import on_ranks
 from support.saving import SHARDED, assert_identical, assert_same_checkpoint, contents, strategy, trained, write
 from support.stored import TinyTask
 
@@ -27,7 +27,7 @@ def test_format_1_resumes(name, size):
         task.stands_for = (0, 1)
         return trained(fit(task, stage_3(min_sharded_size=10), STORED / f"{name}.ckpt", max_steps=6))
 
-    assert_close(on_ranks(size, run)[0], torch.load(STORED / "three-steps-later.pt"))
+    assert_close(on_live_ranks(size, run)[0], torch.load(STORED / "three-steps-later.pt"))
 
 
 def test_format_1_exports(tmp_path):
@@ -67,9 +67,9 @@ def test_single_files_open_where_the_package_is_not_installed(tmp_path):
 
     def run():
         for setup in setups:
-            write(tmp_path / setup, Task(Linear), strategy(setup), precision="bf16-mixed")
+            write(tmp_path / setup, Task(Linear), strategy(setup), step=1, precision="bf16-mixed")
 
-    on_ranks(2, run)
+    on_live_ranks(2, run)
     paths = [str(tmp_path / setup) for setup in setups]
     result = subprocess.run([sys.executable, "-c", WITHOUT_THE_PACKAGE, *paths], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -83,7 +83,7 @@ def test_torchs_own_reader_opens_a_sharded_folder(tmp_path, model):
         write(tmp_path / "sharded", Task(model), stage_3(**SHARDED), precision="bf16-mixed")
         return next(name for name, param in Task(model).named_parameters() if param.ndim > 1)
 
-    name = on_ranks(3, run)[0]
+    name = on_live_ranks(3, run)[0]
     single = torch.load(tmp_path / "single")
     expected = {
         "state_dict": dict(single["state_dict"]),

@@ -33,16 +33,16 @@ def theirs(tmp_path):
 
 
 @pytest.mark.parametrize("folder", ["analyzer_2workers", "distributed_analyzer_1rank"])
-def test_deepspeeds_analyses_are_read(folder):
-    for name in NAMES:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            metric = open_metric(DEEPSPEED / folder, name)
-        assert metric.values.tolist() == EXPECTED[name]
-        assert metric.order.tolist() == ascending_ids(EXPECTED[name])
-        metric.check(ROWS)
-        with pytest.raises(ValueError, match="different dataset: it covers 200 samples, and this dataset has 199"):
-            metric.check(ROWS[1:])
+@pytest.mark.parametrize("name", NAMES)
+def test_deepspeeds_analyses_are_read(folder, name):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        metric = open_metric(DEEPSPEED / folder, name)
+    assert metric.values.tolist() == EXPECTED[name]
+    assert metric.order.tolist() == ascending_ids(EXPECTED[name])
+    metric.check(ROWS)
+    with pytest.raises(ValueError, match="different dataset: it covers 200 samples, and this dataset has 199"):
+        metric.check(ROWS[1:])
     assert open_total(DEEPSPEED / folder, "token_counts").tolist() == EXPECTED["token_counts"]
 
 
@@ -53,28 +53,27 @@ def test_deepspeeds_corrupt_ids_are_reported_and_rebuilt():
     assert metric.order.tolist() == ascending_ids(EXPECTED["seqlen"])
 
 
-def test_an_analysis_in_format_1_opens_and_knows_its_dataset():
+@pytest.mark.parametrize(("name", "factor"), [("sum", 1), ("eighths", -1 / 8)])
+def test_an_analysis_in_format_1_opens_and_knows_its_dataset(name, factor):
     samples = torch.tensor([row[:4] for row in ROWS])
-    sums = samples.sum(1).tolist()
-    for name, values in {"sum": sums, "eighths": [-value / 8 for value in sums]}.items():
-        metric = open_metric(FORMAT_1, name)
-        assert metric.values.tolist() == values
-        assert metric.order.tolist() == ascending_ids(values)
-        metric.check(samples)
-        metric.check(samples.tolist())
-        for position in (0, min({*range(200)} - {*metric.fingerprint.positions})):
-            with pytest.raises(ValueError, match="different dataset"):
-                metric.check(samples.index_fill(0, torch.tensor(position), 0))
+    metric, values = open_metric(FORMAT_1, name), [factor * value for value in samples.sum(1).tolist()]
+    assert metric.values.tolist() == values
+    assert metric.order.tolist() == ascending_ids(values)
+    metric.check(samples)
+    metric.check(samples.tolist())
+    for position in (0, min({*range(200)} - {*metric.fingerprint.positions})):
+        with pytest.raises(ValueError, match="different dataset"):
+            metric.check(samples.index_fill(0, torch.tensor(position), 0))
     assert open_total(FORMAT_1, "columns").tolist() == samples.sum(0).tolist()
 
 
-def test_format_1_knows_samples_of_mixed_fields():
+@pytest.mark.parametrize("change", [{"text": "e"}, {"pair": (2, [1.0, 1.5])}, {"raw": b"x"}])
+def test_format_1_knows_samples_of_mixed_fields(change):
     samples = [{"text": "é" * n, "pair": (n, [n / 2, 1.0]), "raw": bytes(n), "none": None} for n in range(3)]
     metric = open_metric(FORMAT_1, "fields")
     metric.check(samples)
-    for change in ({"text": "e"}, {"pair": (2, [1.0, 1.5])}, {"raw": b"x"}):
-        with pytest.raises(ValueError, match="sample 2 is not"):
-            metric.check([*samples[:2], samples[2] | change])
+    with pytest.raises(ValueError, match="sample 2 is not"):
+        metric.check([*samples[:2], samples[2] | change])
 
 
 @pytest.mark.parametrize(
@@ -196,16 +195,22 @@ def test_a_later_format_is_neither_read_nor_written_over(tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_what_is_missing_is_named(theirs):
-    (theirs / "begun").mkdir()
-    for call, name, message in [
+@pytest.mark.parametrize(
+    ("call", "name", "message"),
+    [
         (open_metric, "seq_len", "Did you mean 'seqlen'"),
         (open_metric, "begun", "is unfinished"),
         (open_metric, "token_counts", "is a sum over the dataset"),
         (open_total, "seqlen", "Use open_metric"),
-    ]:
-        with pytest.raises((FileNotFoundError, ValueError), match=message):
-            call(theirs, name)
+    ],
+)
+def test_what_is_missing_is_named(theirs, call, name, message):
+    (theirs / "begun").mkdir()
+    with pytest.raises((FileNotFoundError, ValueError), match=message):
+        call(theirs, name)
+
+
+def test_a_missing_folder_says_how_to_make_it(theirs):
     with pytest.raises(FileNotFoundError, match="`speed analyze` first"):
         open_metric(theirs / "nowhere", "seqlen")
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.analyses import DEEPSPEED, ROWS, OpensOnce, contents, length, padded, write_pair
+from support.live_ranks import on_live_ranks
 from support.ranks import on_ranks, outcomes_on_ranks, rank
 
 from speed_strategy.data import DataAnalyzer, IndexedDataset, SequenceLength, fingerprint, open_metric
@@ -57,7 +58,7 @@ def is_doubled(folder):
 
 @pytest.mark.parametrize(
     ("method", "threads"),
-    [(workers.START_METHOD, 3), pytest.param("spawn", 2, marks=pytest.mark.thorough)],
+    [(workers.START_METHOD, 3), ("spawn", 2)],
 )
 def test_processes_give_deepspeeds_bytes_and_one_progress_bar(tmp_path, monkeypatch, capsys, method, threads):
     monkeypatch.setattr(workers, "START_METHOD", method)
@@ -234,25 +235,23 @@ def test_ranks_share_the_work_or_wait_for_the_one_that_does_it(tmp_path):
     assert contents(tmp_path / "built-in") == contents(THEIRS)
 
 
-def test_a_fault_on_one_rank_is_an_error_on_all(tmp_path):
-    def run():
-        messages = []
-        for faulty in (
-            analyzer(tmp_path / "nan", lambda batch: (batch - 400) / (batch - 400)),
-            DataAnalyzer(ROWS[rank() :: 2], metric_names=["seqlen"], save_path=tmp_path / "split"),
-            analyzer(tmp_path / f"unshared-{rank()}", doubling()),
-            analyzer(tmp_path / "three", doubling(), num_workers=3),
-        ):
-            with pytest.raises((ValueError, RuntimeError)) as caught:
-                faulty.run_map_reduce(dist.group.WORLD)
-            messages.append(str(caught.value))
-        return messages
+FAULTS = {
+    "'m' is NaN for sample 400": lambda: analyzer("out", lambda batch: (batch - 400) / (batch - 400)),
+    "Give every rank the whole dataset": lambda: DataAnalyzer(
+        ROWS[rank() :: 2], metric_names=["seqlen"], save_path="out"
+    ),
+    "a save_path that all share": lambda: analyzer(f"unshared-{rank()}", doubling()),
+    "the process group has 2 ranks": lambda: analyzer("out", doubling(), num_workers=3),
+}
 
-    for nan, split, unshared, three in on_ranks(2, run):
-        assert "'m' is NaN for sample 400" in nan
-        assert "Give every rank the whole dataset" in split
-        assert "a save_path that all share" in unshared
-        assert "the process group has 2 ranks" in three
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_fault_on_one_rank_is_an_error_on_all(message):
+    def run():
+        with pytest.raises((ValueError, RuntimeError), match=message):
+            FAULTS[message]().run_map_reduce(dist.group.WORLD)
+
+    on_live_ranks(2, run)
 
 
 def test_a_dead_rank_is_an_error_and_one_process_finishes_its_work(tmp_path):

@@ -131,11 +131,12 @@ def test_subsets_of_the_analysed_dataset_take_their_values_along():
     assert pool_of(order_of({"a": torch.arange(10)}, dataset=dataset, by_value={"a": constant(3)})) == {0, 2}
 
 
-def test_a_subset_that_only_reorders_may_have_been_analysed_or_not(tmp_path):
+@pytest.mark.parametrize("of_subset", [True, False])
+def test_a_subset_that_only_reorders_may_have_been_analysed_or_not(tmp_path, of_subset):
     dataset = Subset(range(4), [3, 2, 1, 0])
-    for analysed in dataset, dataset.dataset:
-        write_metric(tmp_path, "a", list(analysed), fingerprint=Fingerprint.of(analysed))
-        assert pool_of(order_of(tmp_path, dataset=dataset, by_value={"a": constant(0)})) == {3}
+    analysed = dataset if of_subset else dataset.dataset
+    write_metric(tmp_path, "a", list(analysed), fingerprint=Fingerprint.of(analysed))
+    assert pool_of(order_of(tmp_path, dataset=dataset, by_value={"a": constant(0)})) == {3}
 
 
 @pytest.mark.parametrize(

@@ -161,14 +161,14 @@ def test_a_cached_prefix_stays_visible():
     assert_matches_masking(model, batch)
 
 
-def test_padding_takes_only_the_places_that_real_tokens_leave():
-    for attention in "sdpa", "eager":
-        for family in "llama", "bert":
-            model, batch = deep(family, attn_implementation=attention), padded_batch()
-            changed = watch_changes(model)
-            dropping(model)
-            model(**batch)
-            assert (changed[1] & batch["attention_mask"].bool()).sum(1).tolist() == [KEPT, KEPT, 7]
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_padding_takes_only_the_places_that_real_tokens_leave(attention, family):
+    model, batch = deep(family, attn_implementation=attention), padded_batch()
+    changed = watch_changes(model)
+    dropping(model)
+    model(**batch)
+    assert (changed[1] & batch["attention_mask"].bool()).sum(1).tolist() == [KEPT, KEPT, 7]
 
 
 def test_choices_are_uniform_and_differ_by_row_block_micro_batch_step_and_seed():
@@ -297,7 +297,6 @@ def test_lora_and_autocast():
     assert all(param.grad.abs().sum() > 0 for param in model.parameters() if param.requires_grad)
 
 
-@pytest.mark.thorough
 def test_a_compiled_model_follows_the_schedule():
     model, batch = deep(use_cache=False), batch_with("none")
     compiled = torch.compile(copy.deepcopy(model), backend="eager")

@@ -43,9 +43,12 @@ def test_a_bad_file_is_refused_quickly_by_name(tmp_path, content, message):
     assert time.process_time() - start < 2
 
 
-def test_what_is_no_file(tmp_path):
-    for path in (tmp_path, tmp_path / "absent.json"):
-        with pytest.raises(ValueError, match="Cannot read the DeepSpeed config at"):
-            read_config(path)
+@pytest.mark.parametrize("name", [".", "absent.json"])
+def test_a_path_must_be_a_file(tmp_path, name):
+    with pytest.raises(ValueError, match="Cannot read the DeepSpeed config at"):
+        read_config(tmp_path / name)
+
+
+def test_a_config_must_be_a_path_or_a_dict():
     with pytest.raises(TypeError, match="path of a DeepSpeed config, or a dict"):
         read_config(3)

@@ -73,13 +73,19 @@ def test_keywords_meet_the_config():
     assert configure({"pin_memory": True}, {"aio": {}})[1].source.ignored == ["pin_memory", "aio"]
     as_from_a_command_line = {field.name: field.default for field in fields(SpeedConfig)}
     assert SpeedStrategy(config=ALL_AUTO, **as_from_a_command_line).config.stage == 3
-    for keywords, message in [
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
         ({"stage": 2}, r"zero_optimization\.stage in the DeepSpeed config is 3, but stage=2"),
         ({"hysteresis": 1}, r"fp16\.hysteresis in the DeepSpeed config is 2, but hysteresis is 1"),
         ({"initial_scale_power": "high"}, "^initial_scale_power must be a whole number"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            SpeedStrategy(config=ALL_AUTO, **keywords)
+    ],
+)
+def test_keywords_that_contradict_the_config_are_refused(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        SpeedStrategy(config=ALL_AUTO, **keywords)
 
 
 @pytest.mark.parametrize(

@@ -93,31 +93,33 @@ def test_random_ltd_keeps_as_many_tokens(ramp):
 
 
 @pytest.mark.timeout(900)  # DeepSpeed compiles its kernels first.
-def test_optimizers_reach_the_same_weights():
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        ("Adam", {"eps": 1e-4}),
+        ("Adam", {"eps": 1e-4, "weight_decay": 0.1}),
+        ("Adam", {"eps": 1e-4, "weight_decay": 0.1, "adam_w_mode": False}),
+        ("AdamW", {"eps": 1e-4, "torch_adam": True}),
+        ("Adagrad", {"eps": 1e-4}),
+        ("SGD", {"momentum": 0.9}),
+    ],
+)
+def test_optimizers_reach_the_same_weights(name, params):
     def run():
         deepspeed.init_distributed("gloo")
-        adam = {"eps": 1e-4, "weight_decay": 0.1}
-        for name, params in [
-            ("Adam", {"eps": 1e-4}),
-            ("Adam", adam),
-            ("Adam", adam | {"adam_w_mode": False}),
-            ("AdamW", {"eps": 1e-4, "torch_adam": True}),
-            ("Adagrad", {"eps": 1e-4}),
-            ("SGD", {"momentum": 0.9}),
-        ]:
-            config = {"train_micro_batch_size_per_gpu": 8, "gradient_clipping": 0}
-            config["optimizer"] = {"type": name, "params": params}
-            torch.manual_seed(0)
-            theirs = copy.deepcopy(ours := MLP())
-            optimizer = translated(config).optimizer.build(ours)
-            engine = deepspeed.initialize(model=theirs, model_parameters=theirs.parameters(), config=config)[0]
-            for step in range(10):
-                batch = ours.batch(torch.Generator().manual_seed(step))
-                engine.backward(engine(*batch))
-                engine.step()
-                ours(*batch).backward()
-                optimizer.step()
-                optimizer.zero_grad()
-            torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-5, atol=1e-5, msg=name)
+        config = {"train_micro_batch_size_per_gpu": 8, "gradient_clipping": 0}
+        config["optimizer"] = {"type": name, "params": params}
+        torch.manual_seed(0)
+        theirs = copy.deepcopy(ours := MLP())
+        optimizer = translated(config).optimizer.build(ours)
+        engine = deepspeed.initialize(model=theirs, model_parameters=theirs.parameters(), config=config)[0]
+        for step in range(10):
+            batch = ours.batch(torch.Generator().manual_seed(step))
+            engine.backward(engine(*batch))
+            engine.step()
+            ours(*batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-5, atol=1e-5)
 
     on_ranks(2, run, timeout=800)

@@ -14,14 +14,8 @@ def has_commands(name):
     return any(not file for file, *_ in examples(name))
 
 
-def case(name):
-    """CI has Composer only with the torch version that leaves out thorough tests."""
-    composer = any(needs_composer(text) for _, _, _, text in examples(name))
-    return pytest.param(name, marks=[] if composer else [pytest.mark.thorough])
-
-
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", [case(name) for name in sorted(PAGES) if has_commands(name)])
+@pytest.mark.parametrize("name", [name for name in sorted(PAGES) if has_commands(name)])
 def test_examples_run(name, tmp_path, python):
     path = os.pathsep.join([str(Path(python).parent), str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1"}

@@ -98,12 +98,7 @@ def for_composer(names):
     return {each.__name__: each for each in offered} | {"model": model, "loader": loader, "Trainer": composer.Trainer}
 
 
-def case(name):
-    """CI has Composer only with the torch version that leaves out thorough tests."""
-    return pytest.param(name, marks=[] if any(map(needs_composer, fragments(name))) else [pytest.mark.thorough])
-
-
-@pytest.mark.parametrize("page", [case(name) for name in sorted(PAGES) if fragments(name)])
+@pytest.mark.parametrize("page", [name for name in sorted(PAGES) if fragments(name)])
 def test_fragments_run(page):
     def run():
         names = setting(page)

@@ -49,15 +49,14 @@ def only(findings, subject):
     return finding
 
 
-@pytest.mark.thorough
-def test_a_sound_installation_passes_with_every_op_checked(capsys):
+def test_a_sound_installation_passes_with_every_op_checked(capsys, monkeypatch, python):
+    monkeypatch.setattr(sys, "executable", python)
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert all(f"ok    {op.name:20} native CPU" in output for op in all_ops() if op.cpu)
     assert torch.__version__.partition("+")[0] in output and output.endswith("No problems found.\n")
 
 
-@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a loader that maps a file without checking its length")
 def test_a_library_that_kills_its_process_is_a_finding_among_the_others(install, tmp_path, monkeypatch, capsys):
     library_of(library_path().read_bytes()[:5000], install, tmp_path)

@@ -16,7 +16,6 @@ from support.recipes import TEXT, TINY_RECIPE
 
 from speed_strategy.cli.main import main
 
-pytestmark = pytest.mark.thorough
 ARGUMENTS = ["run", "tiny.yaml", "trainer.devices=auto", "sample.max_new_tokens=0"]
 COMMAND = [sys.executable, "-m", "speed_strategy", *ARGUMENTS]
 
@@ -38,15 +37,18 @@ def assert_matches_one_host(folder, *overrides, tolerance=0):
     assert_close(torch.load(actual)["state_dict"], torch.load(expected)["state_dict"], tolerance)
 
 
-def torchrun(hosts, *arguments, **environment):
+def torchrun(hosts, pythons, *arguments, **environment):
     """With `--rdzv-backend=c10d`, torchrun itself would outlast a cut link for as long as TCP keeps trying."""
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-addr={hosts[0].name}"]
-    return [host.start(*command, f"--node-rank={node}", *arguments, **environment) for node, host in enumerate(hosts)]
+    return [
+        host.start(*command, f"--node-rank={node}", *arguments, PYTHON_EXEC=python, **environment)
+        for node, (host, python) in enumerate(zip(hosts, pythons, strict=True))
+    ]
 
 
-def test_a_killed_rank_restarts_from_the_last_checkpoint_to_the_same_weights(hosts, folder):
-    overrides = "trainer.max_steps=60", "trainer.checkpoint_every_n_steps=7"
-    jobs = torchrun(hosts, "--max-restarts=1", *COMMAND[1:], *overrides, "resume=true")
+def test_a_killed_rank_restarts_from_the_last_checkpoint_to_the_same_weights(hosts, folder, python):
+    overrides = "trainer.max_steps=40", "trainer.checkpoint_every_n_steps=7"
+    jobs = torchrun(hosts, [python] * 2, "--max-restarts=1", *COMMAND[1:], *overrides, "resume=true")
     while not any(folder.glob("runs/*/last.ckpt")):
         assert jobs[0].process.poll() is None, jobs[0].output
         time.sleep(0.01)
@@ -59,8 +61,10 @@ def test_a_killed_rank_restarts_from_the_last_checkpoint_to_the_same_weights(hos
     assert_matches_one_host(folder, *overrides)
 
 
-def test_a_cut_link_ends_the_job_on_both_hosts(hosts):
-    jobs = torchrun(hosts, "--nproc-per-node=2", Path(__file__).with_name("launched.py"), OMP_NUM_THREADS=None)
+def test_a_cut_link_ends_the_job_on_both_hosts(hosts, python):
+    # Only a real interpreter can tell where its thread count came from, which is checked on the first host.
+    script = Path(__file__).with_name("launched.py")
+    jobs = torchrun(hosts, [sys.executable, python], "--nproc-per-node=2", script, OMP_NUM_THREADS=None)
     assert all(job.wait() != 0 for job in jobs)
     print(f"It ended {time.time() - (hosts[0].shared / 'cut').stat().st_mtime:.1f} s after the cut.")
     assert "the link to host-b (ranks 2-3) is down" in jobs[0].output

@@ -169,11 +169,11 @@ def test_a_lone_rank_leaves_cores_to_the_launchers_other_processes(monkeypatch):
     assert is_chosen([], ranks_on_host=1) and not is_chosen([], ranks_on_host=2)
 
 
-def test_a_recipe_on_one_device_is_its_own_first_rank(speed_run):  # noqa: F811
+@pytest.mark.parametrize("variables", ["node", "local", "global", "sbatch"])
+def test_a_recipe_on_one_device_is_its_own_first_rank(speed_run, variables):  # noqa: F811
     assert speed_run("name=plain")[0] == 0
-    for name in "node", "local", "global", "sbatch":
-        with pytest.MonkeyPatch.context() as monkeypatch:
-            inherit(monkeypatch, name)
-            assert speed_run(f"name={name}")[0] == 0
-            assert rank_zero_only.rank == 0
-        assert weights(f"{name}-001") == weights("plain-001")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        inherit(monkeypatch, variables)
+        assert speed_run()[0] == 0
+        assert rank_zero_only.rank == 0
+    assert weights("tiny-001") == weights("plain-001")

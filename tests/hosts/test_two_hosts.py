@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
 from lightning.pytorch.callbacks import ModelCheckpoint
+from support.cases import slow
 from support.fitting import Task, assert_close, fit, oracle, speed, stage_3
 from support.hosts import on_hosts, outcomes_on_hosts
 from support.models import MLP
@@ -34,14 +35,14 @@ class Placed(Task):
 
 
 def fit_on_two(task, strategy, **options):
-    return fit(task, strategy, num_nodes=2, devices=int(os.environ["LOCAL_WORLD_SIZE"]), **{"max_steps": 6} | options)
+    return fit(task, strategy, num_nodes=2, devices=int(os.environ["LOCAL_WORLD_SIZE"]), **{"max_steps": 3} | options)
 
 
 @pytest.mark.parametrize(
     ("ranks_each", "route"),
     [
         (1, "gloo, on 2 hosts"),
-        pytest.param(2, "shared memory on each of 2 hosts, and gloo between them", marks=pytest.mark.thorough),
+        (2, "shared memory on each of 2 hosts, and gloo between them"),
     ],
 )
 def test_two_hosts_match_ddp_on_one(hosts, ranks_each, route):
@@ -53,12 +54,11 @@ def test_two_hosts_match_ddp_on_one(hosts, ranks_each, route):
         assert "GLOO_SOCKET_IFNAME" not in os.environ
         return [task.state_dict() for task in tasks]
 
-    expected = on_ranks(2 * ranks_each, lambda: fit(Task(), oracle(), max_steps=6, gradient_clip_val=0.5).state_dict())
+    expected = on_ranks(2 * ranks_each, lambda: fit(Task(), oracle(), max_steps=3, gradient_clip_val=0.5).state_dict())
     for actual in on_hosts(hosts, ranks_each, run):
         assert_close(actual, [expected[0]] * 4)
 
 
-@pytest.mark.thorough
 def test_fabric_matches_ddp_on_one_host(hosts):
     def train(**options):
         fabric = Fabric(accelerator="cpu", **options)
@@ -77,7 +77,6 @@ def test_fabric_matches_ddp_on_one_host(hosts):
     assert_close(on_hosts(hosts, 1, lambda: train(devices=1, num_nodes=2, strategy="speed")), expected)
 
 
-@pytest.mark.thorough
 def test_an_interface_that_the_user_names_is_kept(hosts):
     def run():
         os.environ["GLOO_SOCKET_IFNAME"] = "cable,cable"
@@ -89,7 +88,7 @@ def test_an_interface_that_the_user_names_is_kept(hosts):
 
 @pytest.mark.parametrize(
     ("strategy", "fault"),
-    [(stage_3, "cut"), (stage_3, "kill"), pytest.param(speed, "kill", marks=pytest.mark.thorough)],
+    [(stage_3, "cut"), (stage_3, "kill"), slow(speed, "kill")],
 )
 def test_a_fault_ends_every_rank_within_the_timeout_and_is_named(hosts, strategy, fault):
     when, timeout = hosts[0].shared / "when", TIMEOUT if fault == "cut" else timedelta(minutes=10)
@@ -122,7 +121,6 @@ def test_a_fault_ends_every_rank_within_the_timeout_and_is_named(hosts, strategy
         assert "has lost a rank on host-b (ranks 2-3)" in messages[0] + messages[1]
 
 
-@pytest.mark.thorough
 def test_hosts_without_a_shared_folder_save_a_file_and_refuse_the_rest(hosts):
     local = hosts[0].local
 

@@ -14,9 +14,9 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support.analyses import ROWS, write_pair
 from support.fitting import BEYOND_STAGE_2, Task, assert_close, assert_matches_ddp, fit, make_trainer, speed, stage_3
+from support.live_ranks import on_live_ranks
 from support.models import Irregular, Llama
-from support.ranks import on_ranks
-from support.saving import KINDS, assert_identical, assert_same_checkpoint, contents, trained, write
+from support.saving import KINDS, assert_identical, assert_same_checkpoint, contents, strategy, trained, write
 
 from speed_strategy import fuse
 from speed_strategy.checkpoint import storage
@@ -26,8 +26,6 @@ from speed_strategy.data import DataAnalyzer, IndexedDataset, open_metric
 from speed_strategy.monitor.meter import peak_memory
 from speed_strategy.ops.backend import describe_kernels
 from speed_strategy.zero.offload.mmap_weights import MmapWeights, map_file, page_out, remove
-
-pytestmark = pytest.mark.thorough
 
 
 @pytest.fixture(autouse=True)
@@ -56,8 +54,8 @@ def test_one_process_matches_plain_lightning():
 
 
 def test_fused_llama_trains_and_infers():
-    def losses(strategy, prepare):
-        task, trainer = Inferring(Llama), make_trainer(strategy, max_steps=3)
+    def losses(name, prepare):
+        task, trainer = Inferring(Llama), make_trainer(name, max_steps=3)
         prepare(task.model)
         trainer.fit(task)
         trainer.validate(task, verbose=False)
@@ -143,16 +141,19 @@ def test_analysis_that_is_being_read_is_replaced_whole_or_not_at_all():
     assert open_metric(".", "seqlen").values.tolist() == [len(row) for row in ROWS[:50]]
 
 
-def test_two_ranks_match_ddp_and_resume():
-    def run():
-        for strategy in speed(), stage_3(), speed(**BEYOND_STAGE_2["stage 3, all in a file"]):
-            assert_matches_ddp(Task, strategy, max_steps=3)
-        for kind, options in KINDS.items():
-            whole = write(kind, Task(), stage_3(**options), precision="bf16-mixed")
-            resumed = fit(Task(), stage_3(), kind, max_steps=4, precision="bf16-mixed")
-            assert_identical(resumed.state_dict(), whole.state_dict())
+@pytest.mark.parametrize("setup", ["speed", "stage 3", "stage 3, all in a file"])
+def test_two_ranks_match_ddp(setup):
+    on_live_ranks(2, lambda: assert_matches_ddp(Task, strategy(setup), max_steps=3), timeout=280)
 
-    on_ranks(2, run, timeout=280)
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_ranks_resume(kind):
+    def run():
+        unbroken = write("saved", Task(), stage_3(**KINDS[kind]), step=2, precision="bf16-mixed")
+        resumed = fit(Task(), stage_3(), "saved", max_steps=3, precision="bf16-mixed")
+        assert_identical(resumed.state_dict(), unbroken.state_dict())
+
+    on_live_ranks(2, run, timeout=280)
 
 
 @pytest.mark.skipif(sys.platform == "linux", reason="tests/recipe does more of this")

@@ -11,6 +11,7 @@ import peft
 import pytest
 import torch
 from support.recipes import sequences_of
+from support.runs import tensors
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from speed_strategy.cli.main import main
@@ -29,10 +30,6 @@ def base(request, recipe_file, pretrained_folder):
         sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
         AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=48, **sizes)).save_pretrained("base")
     return AutoModelForCausalLM.from_pretrained("base", dtype=torch.float32)
-
-
-def checkpoint(number):
-    return torch.load(f"runs/tiny-{number:03}/last.ckpt", weights_only=True)
 
 
 @pytest.mark.parametrize(
@@ -62,8 +59,8 @@ def test_checkpoint_of_adapters_alone_resumes_and_needs_its_base(speed_run, base
     speed_run(*options, "trainer.max_steps=2")
     status, _, error = speed_run(*options, "resume=runs/tiny-002/last.ckpt")
     assert status == 0, error
-    assert all("lora_" in name for name in checkpoint(3)["state_dict"])
-    torch.testing.assert_close(checkpoint(3)["state_dict"], checkpoint(1)["state_dict"], atol=0, rtol=0)
+    assert all("lora_" in name for name in tensors("tiny-003"))
+    torch.testing.assert_close(tensors("tiny-003"), tensors("tiny-001"), atol=0, rtol=0)
     status, _, error = speed_run(*options, "resume=runs/tiny-002/last.ckpt", "trainer.strategy=ddp")
     assert status == 2 and "leaves out frozen weights" in error
     base.transformer.ln_f.bias.data += 1

@@ -153,16 +153,16 @@ def test_percentiles_are_values_that_occur():
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1", "u4", "i8", "u8"])
-def test_each_bar_counts_the_values_that_it_names(dtype):
+@pytest.mark.parametrize(("count", "spread"), [(1, 1), (50, 1), (500, 5), (500, 100)])
+@pytest.mark.parametrize("outliers", [0, 1, 2])
+def test_each_bar_counts_the_values_that_it_names(dtype, count, spread, outliers):
     random, limits = np.random.default_rng(0), np.iinfo(dtype)
-    for count, spread in [(1, 1), (50, 1), (500, 5), (500, 100)]:
-        for tail in ([], [limits.max], [limits.min, limits.max]):
-            values = sorted([*random.integers(0, spread, count).tolist(), *tail])
-            shown = bars(describe_values(np.array(values, dtype)))
-            assert sum(shown.values()) == len(values)
-            for label, size in shown.items():
-                ends = [int(end.replace(",", "")) for end in label.split(" to ")]
-                assert size == sum(ends[0] <= value <= ends[-1] for value in values)
+    values = sorted([*random.integers(0, spread, count).tolist(), *[limits.max, limits.min][:outliers]])
+    shown = bars(describe_values(np.array(values, dtype)))
+    assert sum(shown.values()) == len(values)
+    for label, size in shown.items():
+        ends = [int(end.replace(",", "")) for end in label.split(" to ")]
+        assert size == sum(ends[0] <= value <= ends[-1] for value in values)
 
 
 @pytest.mark.parametrize("values", [[0.5], [2.0, 2.0], np.linspace(3, 3.0001, 300), [*np.linspace(-1, 1, 300), 1e9]])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.ranks import on_ranks
 from support.recipes import PAIRS, with_lines
+from support.runs import tensors
 
 from speed_strategy.cli.main import main
 from speed_strategy.recipe.config.load import load_recipe
@@ -48,7 +49,7 @@ def test_model_built_by_one_of_two_ranks_matches_ddp(recipe_file, chat_folder, s
         return [main(["run", "tiny.yaml", *overrides, last]) for last in (speed, "trainer.strategy=ddp")]
 
     assert on_ranks(2, train) == [[0, 0]] * 2
-    ours, theirs = (torch.load(f"runs/tiny-00{n}/last.ckpt", weights_only=True)["state_dict"] for n in (1, 2))
+    ours, theirs = (tensors(f"tiny-00{n}") for n in (1, 2))
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
     assert len(list(Path("cache").glob("*/ids.bin"))) == 1
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.recipes import PAIRS, SECTIONS, conversation, sequences_of, with_lines
+from support.runs import tensors
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -178,7 +179,7 @@ def test_step_that_a_warmup_leaves_only_prompts_changes_nothing(speed_run):
     for strategy in ("speed", "ddp"):
         status, output, error = speed_run(*overrides, f"trainer.strategy={strategy}")
         assert status == 0 and "nan" not in output.partition("Sample:")[0], error
-    ours, theirs = (torch.load(f"runs/tiny-00{n}/last.ckpt", weights_only=True)["state_dict"] for n in (1, 2))
+    ours, theirs = (tensors(f"tiny-00{n}") for n in (1, 2))
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
 
 

@@ -17,7 +17,7 @@ class Wide(pl.LightningModule):
         self.layer = torch.nn.Linear(1024, 2**16, bias=False)
 
     def training_step(self, batch, index):
-        self.log("loss", loss := self.layer(batch).relu().mean())
+        self.log("loss", loss := self.layer(batch).relu().sum())
         return loss
 
     def configure_optimizers(self):
@@ -75,8 +75,8 @@ def test_a_module_of_ones_own_is_traced_on_its_first_batch(estimate, tmp_path, m
     (tmp_path / "own.yaml").write_text("module: {class_path: wide_module.Wide}\ntrainer: {max_steps: 1}", "utf-8")
     status, text = estimate("trainer.precision=32-true", "--gpu-memory=80GB", recipe="own.yaml")
     assert status == 0 and "trained by SGD" in text and "first batch, (4096, 1024)" in text
-    # The activation, its gradient and its input's gradient take 1 GiB each.
-    assert gibs(text, "stage 2")[:2] == pytest.approx([0.25, 3.25], abs=0.02)
+    # The activation and its input's gradient take 1 GiB each, and the weight and its gradient a quarter each.
+    assert gibs(text, "stage 2")[:2] == pytest.approx([0.25, 2.5], abs=0.02)
 
 
 def test_a_recipe_that_fits_nowhere_says_so(estimate):

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
+from support import runs
+from support.alone import save_base
+from support.cases import slow
 from support.exports import assert_has_weights, assert_like_base, class_of, config_in, tensors_in
 from support.recipes import PAIRS, with_lines
 from support.tiny_models import tiny_config, tiny_model
@@ -26,9 +29,8 @@ def exported(run, *options, out="exported"):
     return model
 
 
-def weights(run):
-    saved = torch.load(f"runs/{run}/last.ckpt", weights_only=True)["state_dict"]
-    return {name.removeprefix("model."): value for name, value in saved.items()}
+def model_weights(run):
+    return {name.removeprefix("model."): value for name, value in runs.tensors(run).items()}
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -42,7 +44,7 @@ def test_a_sharded_run_resumes_and_opens_with_its_byte_tokenizer(speed_run, tied
     status, _, error = speed_run(*options, sharded, "resume=runs/tiny-002/last.ckpt")
     assert status == 0, error
     model = exported("tiny-003")
-    torch.testing.assert_close(model.state_dict(), weights("tiny-001"), rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), model_weights("tiny-001"), rtol=0, atol=0)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     tokenizer, text = AutoTokenizer.from_pretrained("exported"), " Ünï 字 ,\n\t<0x41> <|end|>"
     assert tokenizer.encode(text) == ByteTokenizer().encode(text)
@@ -55,7 +57,7 @@ def test_a_fine_tuned_model_keeps_its_tokenizer(speed_run, pretrained_folder):
     GenerationConfig(eos_token_id=[3, 4]).save_pretrained(base)
     speed_run(f"model.pretrained={base}", "model.config={resid_pdrop: 0.25}")
     model = exported("tiny-001", "--dtype", "bf16")
-    expected = {name: value.bfloat16() for name, value in weights("tiny-001").items()}
+    expected = {name: value.bfloat16() for name, value in model_weights("tiny-001").items()}
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
     assert (model.config.resid_pdrop, model.generation_config.eos_token_id) == (0.25, [0, 3, 4])
     ours, theirs = (AutoTokenizer.from_pretrained(folder) for folder in ("exported", pretrained_folder))
@@ -70,8 +72,8 @@ def test_an_export_to_the_working_folder_for_a_family_with_a_tokenizer_class_of_
     assert AutoTokenizer.from_pretrained(os.getcwd()).encode("hé w") == ByteTokenizer().encode("hé w")
 
 
-def save_base(family, dtype=torch.bfloat16, **options):
-    tiny_model(family, **options).save_pretrained("fp32")
+def save_cast_base(family, dtype=torch.bfloat16):
+    save_base(family, "fp32")
     class_of("fp32").from_pretrained("fp32", dtype=dtype).save_pretrained("base")
 
 
@@ -84,15 +86,20 @@ def export_of_base(speed_run, *overrides):
 @pytest.mark.parametrize(
     "family",
     [
-        *("mixtral", "qwen3_moe", "gpt_neox", "gemma3", "qwen3_5", "gpt2"),
-        *(pytest.param(name, marks=pytest.mark.thorough) for name in ("deepseek_v3", "llama4", "mamba2", "olmoe")),
+        "mixtral",
+        "qwen3_moe",
+        "gpt_neox",
+        "gemma3",
+        "qwen3_5",
+        "gpt2",
+        *map(slow, ["deepseek_v3", "llama4", "mamba2", "olmoe"]),
     ],
 )
 def test_an_export_has_the_class_names_parts_and_dtypes_of_its_base(speed_run, family):
-    save_base(family)
+    save_cast_base(family)
     export_of_base(speed_run)
     assert_like_base("exported", "base")
-    assert_has_weights("exported", weights("tiny-001"))
+    assert_has_weights("exported", model_weights("tiny-001"))
     assert config_in("exported") == config_in("base")
 
 
@@ -101,7 +108,7 @@ def test_a_run_from_random_weights_is_exported_as_save_pretrained_would(speed_ru
     speed_run(f"model.config.model_type={family}", *["model.config.num_key_value_heads=2"] * (family == "mixtral"))
     assert exported("tiny-001").dtype == torch.float32
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("exported"))
-    model.load_state_dict(weights("tiny-001"))
+    model.load_state_dict(model_weights("tiny-001"))
     model.save_pretrained("expected")
     assert_like_base("exported", "expected")
     torch.testing.assert_close(tensors_in("exported"), tensors_in("expected"), rtol=0, atol=0)
@@ -109,7 +116,7 @@ def test_a_run_from_random_weights_is_exported_as_save_pretrained_would(speed_ru
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_ddp_trains_a_multimodal_base_and_leaves_its_tower_alone(speed_run, family):
-    save_base(family, torch.float32)
+    save_cast_base(family, torch.float32)
     export_of_base(speed_run, "trainer.strategy=ddp", "optimizer.weight_decay=0.5")
     assert_like_base("exported", "base")
     ours = tensors_in("exported")
@@ -129,7 +136,7 @@ def test_a_base_that_only_has_a_multimodal_class_trains_on_text(speed_run):
     llava_like("llava", "llama").save_pretrained("base")
     export_of_base(speed_run)
     assert_like_base("exported", "base")
-    assert_has_weights("exported", weights("tiny-001"))
+    assert_has_weights("exported", model_weights("tiny-001"))
 
 
 def test_a_multimodal_base_whose_tokens_see_ahead_is_refused(speed_run):
@@ -139,7 +146,7 @@ def test_a_multimodal_base_whose_tokens_see_ahead_is_refused(speed_run):
 
 
 def test_an_export_keeps_what_only_the_bases_files_have(speed_run):
-    save_base("qwen3_5")
+    save_cast_base("qwen3_5")
     tensors = tensors_in("base") | {"mtp.fc.weight": torch.randn(3, 2).bfloat16(), "mtp.gate": torch.randn(2)}
     tensors |= {key: tensor.float() for key, tensor in tensors.items() if key.endswith("A_log")}
     old_buffer = {"model.language_model.layers.1.self_attn.rotary_emb.inv_freq": torch.ones(2)}
@@ -157,7 +164,7 @@ def test_an_export_keeps_what_only_the_bases_files_have(speed_run):
 
 @pytest.mark.parametrize("shard", ["private.safetensors", "../private.safetensors", "{}/private.safetensors"])
 def test_a_base_s_index_brings_no_other_file_into_an_export(speed_run, shard):
-    save_base("llama")
+    save_cast_base("llama")
     export_of_base(speed_run)
     save_file({"secret.weight": torch.ones(2)}, "private.safetensors")
     Path("base/model.safetensors").rename("base/first.safetensors")
@@ -174,7 +181,7 @@ def test_an_export_has_the_layout_of_its_base_where_transformers_reads_two(speed
 
 
 def test_dtype_spares_the_weights_that_the_class_keeps_in_fp32(speed_run):
-    save_base("deepseek_v3", torch.float32)
+    save_cast_base("deepseek_v3", torch.float32)
     export_of_base(speed_run)
     assert main(["export", "runs/tiny-001", "narrow", "--dtype=bf16"]) == 0
     AutoModelForCausalLM.from_pretrained("base", dtype=torch.bfloat16).save_pretrained("expected")
@@ -188,11 +195,11 @@ def test_a_head_that_differs_from_the_embedding_survives_a_configuration_that_ti
     model.save_pretrained("base")
     export_of_base(speed_run)
     assert_like_base("exported", "base")
-    assert_has_weights("exported", weights("tiny-001"))
+    assert_has_weights("exported", model_weights("tiny-001"))
 
 
 def test_a_run_whose_base_is_gone_is_exported_as_stored(speed_run, capsys):
-    save_base("mixtral")
+    save_cast_base("mixtral")
     export_of_base(speed_run)
     shutil.rmtree("base")
     assert exported("tiny-001", out="later").dtype == torch.float32

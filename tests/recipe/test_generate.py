@@ -155,15 +155,21 @@ def test_code_that_a_checkpoint_names_is_not_imported(speed_run, speed, monkeypa
     assert not Path("ran").exists()
 
 
-def test_bad_input_is_one_line(speed_run, speed):
-    speed_run("model.config.max_position_embeddings=16")
-    for arguments, message in [
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
         (["runs"], "no checkpoint at"),
         (["absent"], "no checkpoint at"),
         (["text.txt"], "text.txt"),
         (["runs/tiny-001", "--prompt", "x" * 16], "--prompt has 16 tokens"),
-    ]:
-        status, output, error = speed("generate", *arguments)
-        assert (status, output, error.count("\n"), message in error) == (2, "", 1, True), error
+    ],
+)
+def test_bad_input_is_one_line(speed_run, speed, arguments, message):
+    speed_run("model.config.max_position_embeddings=16", "trainer.max_steps=1")
+    status, output, error = speed("generate", *arguments)
+    assert (status, output, error.count("\n"), message in error) == (2, "", 1, True), error
+
+
+def test_a_temperature_must_be_a_number(speed):
     with pytest.raises(SystemExit):
         speed("generate", "runs/tiny-001", "--temperature=nan")

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from support.adapting import END, LORA, assert_exports_are, load, train, weights, write_base
+from support.cases import slow
 from support.ranks import on_ranks
 from transformers import AutoTokenizer
 
@@ -21,7 +22,7 @@ def changed(run="lora-001"):
     return {name for name in base if not torch.equal(base[name], merged[name])}
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", pytest.param("gpt_oss", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", slow("gpt_oss")])
 def test_experts_get_adapters(family):
     base = write_base(family)
     assert_exports_are(train())
@@ -95,7 +96,7 @@ def test_options_that_cannot_work_are_refused(option, message, capsys):
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_turn_s_end_that_the_base_never_learnt_is_learnt(tied, capsys):
     write_base("llama", tie_word_embeddings=tied)
-    longer = ["trainer.max_steps=150", "optimizer.lr=0.02", "model.lora.r=8"]
+    longer = ["trainer.max_steps=150", "optimizer.lr=0.02", "model.lora.r=8", "speed.activation_checkpointing=false"]
     model, frozen = train(*longer), train(*longer, "model.lora.trainable_token_indices=[]")
     assert capsys.readouterr().out.count("The base seems not to have learnt '<end>'") == 1
     ids = AutoTokenizer.from_pretrained("base").encode("<turn>user two<end><turn>assistant one", return_tensors="pt")
@@ -123,7 +124,7 @@ def test_the_head_and_the_loss_stay_fused_with_trained_rows(monkeypatch):
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_moe", slow("gemma3")])
 def test_ranks_train_as_under_ddp_at_any_stage(family, tmp_path):
     write_base(family)
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from support.runs import tensors
 
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.config.sections import OPTIMIZERS
@@ -17,5 +18,5 @@ def test_named_optimizer_gets_its_settings_and_resumes(speed_run, recipe_file, n
     for more in ([], ["trainer.max_steps=2"], ["resume=runs/tiny-002/last.ckpt"]):
         status, _, error = speed_run(*options, *more, "sample.max_new_tokens=0")
         assert status == 0, error
-    whole, resumed = (torch.load(f"runs/tiny-00{n}/last.ckpt", weights_only=True)["state_dict"] for n in (1, 3))
+    whole, resumed = (tensors(f"tiny-00{n}") for n in (1, 3))
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)

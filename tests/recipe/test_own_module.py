@@ -34,6 +34,7 @@ def run(speed_run, recipe_file, monkeypatch):
     return speed_run
 
 
+@pytest.mark.plots
 def test_it_trains_as_a_plain_loop_would_and_logs_its_own_metrics(run):
     status, output, error = run("trainer.gradient_clip_val=null")
     assert status == 0, error
@@ -71,7 +72,7 @@ def test_it_trains_without_the_recipes_extra(run):
         ["datamodule.init_args.stream=true", "trainer.validate_every_n_steps=5"],
         ["trainer.accumulate_grad_batches=2"],
         ["module.class_path=support.own_modules:Manual", "trainer.gradient_clip_val=null"],
-        pytest.param(["datamodule.init_args.workers=1"], marks=pytest.mark.thorough),
+        ["datamodule.init_args.workers=1"],
     ],
 )
 def test_it_continues_at_the_same_sample_from_anywhere_in_an_epoch(run, options):
@@ -151,7 +152,7 @@ def test_two_ranks_match_ddp_and_continue(tmp_path):
 
     def train():
         os.chdir(tmp_path)
-        command = ["run", "tiny.yaml", "trainer.devices=2", "resume=true"]
+        command = ["run", "tiny.yaml", "trainer.devices=2", "trainer.checkpoint_every_n_steps=4", "resume=true"]
         assert main([*command, "name=ddp", "trainer.strategy=ddp"]) == 0
         with interrupted_at(5):
             main(command)

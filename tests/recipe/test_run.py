@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.recipes import sequences_of
+from support.runs import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from speed_strategy.recipe.backends.lightning import build_strategy
@@ -15,19 +16,16 @@ from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.data.batches import TrainingBatches, collate
 
 
-def load_checkpoint(run):
-    return torch.load(f"runs/{run}/last.ckpt", weights_only=True)
-
-
 def load_model(run):
     """As docs/guides/running-recipes.md does it."""
-    checkpoint = load_checkpoint(run)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**checkpoint["model_config"]))
-    model.load_state_dict({key.removeprefix("model."): value for key, value in checkpoint["state_dict"].items()})
+    saved = checkpoint(run)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**saved["model_config"]))
+    model.load_state_dict({key.removeprefix("model."): value for key, value in saved["state_dict"].items()})
     return model.eval()
 
 
-def test_quickstart_on_two_ranks_reports_once_and_truly(recipe_file):
+def test_quickstart_on_two_ranks_reports_once_and_truly(recipe_file, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
     # Three validation sequences, one to a batch: the second rank runs out of them.
     sequences = sequences_of(load_recipe(find_recipe("quickstart")))
     fraction = 3 / (len(sequences.train) + len(sequences.validation))
@@ -84,7 +82,7 @@ def test_single_step_is_validated_sampled_and_saved(speed_run, precision):
     assert status == 0, error
     assert 50 < float(re.search(r"step 1/1  validation perplexity (\S+)", output)[1]) < 270
     assert "Sample:\n[bold]${x}\\x1b[2J" in output
-    assert load_checkpoint("tiny-001")["global_step"] == 1
+    assert checkpoint("tiny-001")["global_step"] == 1
 
 
 def test_resumed_run_matches_an_unbroken_one_and_overwrites_nothing(speed_run):
@@ -94,7 +92,7 @@ def test_resumed_run_matches_an_unbroken_one_and_overwrites_nothing(speed_run):
     speed_run(*options, "trainer.max_steps=7")
     _, output, _ = speed_run(*options, "trainer.max_steps=7", "resume=runs/tiny-001/last.ckpt")
     assert re.findall(r"step (\d)/7  validation", output) == ["4", "6", "7"]
-    first, unbroken, resumed = (load_checkpoint(f"tiny-00{number}") for number in (1, 2, 3))
+    first, unbroken, resumed = (checkpoint(f"tiny-00{number}") for number in (1, 2, 3))
     assert first["global_step"] == 2
     torch.testing.assert_close(resumed["state_dict"], unbroken["state_dict"], atol=0, rtol=0)
 
@@ -104,28 +102,33 @@ def test_resumed_run_takes_its_options_from_the_recipe(speed_run):
     options = ["optimizer.lr=0.002", "scheduler.name=constant", "trainer.accumulate_grad_batches=3"]
     _, output, _ = speed_run(*options, "trainer.max_steps=8", "resume=runs/tiny-001/last.ckpt")
     assert re.findall(r"step (\d)/8  validation", output) == ["8"]
-    checkpoint = load_checkpoint("tiny-002")
-    assert checkpoint["sequences_seen"] == 2 * 4 + 6 * 12
-    assert checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] == 0.002
+    saved = checkpoint("tiny-002")
+    assert saved["sequences_seen"] == 2 * 4 + 6 * 12
+    assert saved["optimizer_states"][0]["param_groups"][0]["lr"] == 0.002
 
 
-def test_unusable_checkpoint_is_refused(speed_run):
-    speed_run()
-    torch.save({"state_dict": {}}, "other.ckpt")
-    torch.save({"state_dict": Path()}, "object.ckpt")
-    earlier = "resume=runs/tiny-001/last.ckpt"
-    for overrides, message in [
-        ([earlier], "already at step 4"),
-        ([earlier, "trainer.max_steps=5", "model.config.hidden_size=32"], "is of another model"),
-        ([earlier, "trainer.max_steps=5", "optimizer.name=lion"], "has the state of adamw"),
+EARLIER = "resume=runs/tiny-001/last.ckpt"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([EARLIER], "already at step 4"),
+        ([EARLIER, "trainer.max_steps=5", "model.config.hidden_size=32"], "is of another model"),
+        ([EARLIER, "trainer.max_steps=5", "optimizer.name=lion"], "has the state of adamw"),
         (["resume=other.ckpt"], "not written by `speed run`"),
         (["resume=object.ckpt"], "could run code"),
         (["resume=text.txt"], "resume=text.txt is not a checkpoint"),
         (["resume=runs"], "is not a file"),
-    ]:
-        status, _, error = speed_run(*overrides)
-        assert status == 2
-        assert message in error
+    ],
+)
+def test_unusable_checkpoint_is_refused(speed_run, overrides, message):
+    speed_run("sample.max_new_tokens=0")
+    torch.save({"state_dict": {}}, "other.ckpt")
+    torch.save({"state_dict": Path()}, "object.ckpt")
+    status, _, error = speed_run(*overrides)
+    assert status == 2
+    assert message in error
 
 
 def test_pretrained_folder_is_fine_tuned_in_fp32_with_its_tokenizer(speed_run, pretrained_folder):

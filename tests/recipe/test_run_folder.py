@@ -34,6 +34,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
+@pytest.mark.plots
 def test_folder_tells_what_ran_and_its_recipe_runs_again_from_elsewhere(speed_run, tmp_path, monkeypatch):
     status, output, error = speed_run("trainer.peak_flops=1e9", "trainer.validate_every_n_steps=3", "seed=5")
     assert status == 0, error
@@ -70,7 +71,7 @@ def test_text_in_a_stored_recipe_stays_text(recipe_file, text):
     assert load_recipe(Path("stored.yaml")).sample.prompt == text
 
 
-@pytest.mark.parametrize("sections", [(), pytest.param(tuple(SECTIONS), marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("sections", [(), tuple(SECTIONS)])
 def test_one_command_line_starts_continues_and_then_leaves_alone(speed_run, sections):
     options = [*with_sections(*sections), *INTERVALS]
     speed_run(*options, "name=unbroken", "trainer.checkpoint_every_n_steps=null")
@@ -93,7 +94,6 @@ def test_one_command_line_starts_continues_and_then_leaves_alone(speed_run, sect
     assert not Path("runs/tiny-002").exists()
 
 
-@pytest.mark.thorough
 def test_lora_at_stage_3_continues_from_sharded_adapters_and_generates(recipe_file, chat_folder, tmp_path):
     command = ["run", "lora", *shrunk("lora", chat_folder), "trainer.devices=2", "trainer.max_steps=4", "resume=true"]
     command += ["speed={stage: 3, min_sharded_size: 1, checkpoint: sharded, save_frozen: false}", "optimizer.lr=0.1"]
@@ -247,6 +247,7 @@ def test_dropout_draws_from_one_stream_from_each_validation_to_the_next(speed_ru
     assert drawn == expected
 
 
+@pytest.mark.plots
 def test_a_diverged_run_keeps_its_sound_checkpoint(speed_run):
     options = ["trainer.strategy=ddp", "trainer.checkpoint_every_n_steps=1", "trainer.max_steps=6", "optimizer.lr=1e30"]
     status, output, error = speed_run(*options)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
+from support.runs import checkpoint, tensors
 from support.tiny_models import tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -37,15 +38,12 @@ def speed(speed_run, tmp_path, capsys):
     return run
 
 
-def checkpoint(run):
-    return torch.load(Path(run, "last.ckpt"), weights_only=True)
-
-
 @each_run
 @pytest.mark.parametrize(("resume", "folder"), [("true", "001"), ("runs/{}-001", "002")])
 def test_run_resumes_as_what_it_was(speed, name, resume, folder):
+    old = checkpoint(f"{name}-001")
     speed("run", name, *COMMANDS[name], f"resume={resume.format(name)}")
-    old, new = checkpoint(STORED / f"runs/{name}-001"), checkpoint(f"runs/{name}-{folder}")
+    new = checkpoint(f"{name}-{folder}")
     assert new["global_step"] == 4 and new["state_dict"].keys() == old["state_dict"].keys()
     assert any("vision_tower" in key for key in new["state_dict"])
     assert {int(state["step"]) for state in new["optimizer_states"][0]["state"].values()} == {4}
@@ -55,7 +53,7 @@ def test_run_resumes_as_what_it_was(speed, name, resume, folder):
 @each_run
 def test_resumed_run_starts_from_the_stored_weights(speed, name):
     speed("run", name, *COMMANDS[name], f"resume=runs/{name}-001", "optimizer.lr=1e-12")
-    torch.testing.assert_close(*(checkpoint(f"runs/{name}-00{n}")["state_dict"] for n in (1, 2)))
+    torch.testing.assert_close(*(tensors(f"{name}-00{n}") for n in (1, 2)))
 
 
 def test_stored_tokens_are_not_used(speed):
@@ -103,5 +101,5 @@ def test_run_of_a_multimodal_bases_text_part_goes_on_with_that(speed, name):
     speed("run", name, *COMMANDS[name], "trainer.max_steps=1")
     Path("base/config.json").write_text(whole)
     speed("run", name, *COMMANDS[name], "trainer.max_steps=2", f"resume=runs/{name}-002")
-    assert checkpoint(f"runs/{name}-003")["model_config"]["model_type"] == "qwen3_5_text"
+    assert checkpoint(f"{name}-003")["model_config"]["model_type"] == "qwen3_5_text"
     assert "has only the qwen3_5_text of its qwen3_5" in speed("export", f"runs/{name}-003", "exported")

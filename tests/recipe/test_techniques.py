@@ -10,6 +10,7 @@ import yaml
 from lightning.pytorch import LightningModule
 from support.fitting import assert_close, make_trainer
 from support.recipes import SECTIONS, sequences_of, with_sections
+from support.runs import checkpoint, tensors
 from torch.utils.data import DataLoader, RandomSampler
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -33,10 +34,6 @@ def run(speed_run):
         return output
 
     return run
-
-
-def checkpoint(number):
-    return torch.load(f"runs/tiny-{number:03}/last.ckpt", weights_only=True)
 
 
 def figure(output, label):
@@ -82,11 +79,11 @@ def test_sections_train_as_the_callbacks_do_in_a_script(run, recipe_file, names)
         "token_dropping": lambda section: TokenDropping(**section, seed=3),
     }
     callbacks = [make[name](yaml.safe_load(SECTIONS[name])) for name in names]
-    script, rows = Script(recipe, checkpoint(1)["model_config"]), sequences_of(recipe).train
+    script, rows = Script(recipe, checkpoint("tiny-001")["model_config"]), sequences_of(recipe).train
     options = {"max_steps": recipe.trainer.max_steps, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
     loader = DataLoader(rows, 4, sampler=RandomSampler(rows, num_samples=56), collate_fn=collate)
     make_trainer("auto", callbacks=callbacks, **options).fit(script, loader)
-    assert_close(checkpoint(1)["state_dict"], script.state_dict())
+    assert_close(tensors("tiny-001"), script.state_dict())
     assert figure(output, "Tokens trained on") == callbacks[0].tokens
 
 
@@ -100,7 +97,7 @@ def test_resuming_equals_not_stopping_and_reuses_the_analysis(run):
     resumed = run(*overrides, "resume=runs/tiny-002/last.ckpt")
     assert "Analysis: vocab_rarity reused, seqlen reused" in resumed
     assert written and written == {path: path.stat().st_mtime_ns for path in Path("runs/analysis").rglob("*.bin")}
-    assert_close(checkpoint(3)["state_dict"], checkpoint(1)["state_dict"], 0)
+    assert_close(tensors("tiny-003"), tensors("tiny-001"), 0)
     assert figure(resumed, "Tokens trained on") == figure(whole, "Tokens trained on")
 
 
@@ -137,8 +134,8 @@ def test_a_pretrained_model_s_loss_orders_the_data(run, pretrained_folder):
 def test_padding_is_not_validated(run, recipe_file):
     overrides = with_sections()
     output, recipe = run(*overrides), load_recipe(recipe_file, overrides)
-    script, rows = Script(recipe, checkpoint(1)["model_config"]), sequences_of(recipe).validation
-    script.load_state_dict(checkpoint(1)["state_dict"])
+    script, rows = Script(recipe, checkpoint("tiny-001")["model_config"]), sequences_of(recipe).validation
+    script.load_state_dict(tensors("tiny-001"))
     counts = [len(row["input_ids"]) - 1 for row in rows]
     assert len(set(counts)) > 1
     total = sum(script.model(**collate([row])).loss.item() * count for row, count in zip(rows, counts, strict=True))

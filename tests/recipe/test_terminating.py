@@ -98,8 +98,9 @@ def test_a_module_of_one_s_own_continues_from_inside_an_epoch_and_from_its_end(s
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no process can send another a SIGTERM that it could handle")
 @pytest.mark.parametrize("to_all", [False, True])
-def test_the_command_ends_with_the_ranks_that_it_has_started(recipe_file, to_all):
-    command = [sys.executable, "-m", "speed_strategy", "run", recipe_file, "trainer.devices=2"]
+def test_the_command_ends_with_the_ranks_that_it_has_started(recipe_file, to_all, python):
+    # Only a real interpreter has its ranks as children.
+    command = [sys.executable if to_all else python, "-m", "speed_strategy", "run", recipe_file, "trainer.devices=2"]
     command += ["trainer.max_steps=1000000", "trainer.validate_every_n_steps=1000000"]
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as first:
         try:

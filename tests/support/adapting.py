@@ -17,7 +17,7 @@ _STORED = Path(__file__).parents[1] / "recipe" / "fixtures" / "stored"
 TURN, END = 1, 2
 LORA = ["run", "lora", "model.pretrained=base", "data.path=chats.jsonl", "data.sequence_length=48", "model.lora.r=2"]
 LORA += ["trainer={max_steps: 2, accumulate_grad_batches: 1, accelerator: cpu, devices: 1, precision: 32-true}"]
-LORA += ["optimizer={lr: 0.01, eps: 1e-4}", "sample.max_new_tokens=0"]
+LORA += ["optimizer={lr: 0.01, eps: 1e-4}", "trainer.peak_flops=1e12", "sample.max_new_tokens=0"]
 
 
 def write_base(model_type, unlearnt=(END,), **options):

@@ -16,7 +16,7 @@ def main(address, *arguments):
     with socket.socket(socket.AF_UNIX) as server, server.makefile("rb") as answers:
         server.connect(address)
         socket.send_fds(server, [b"."], [0, 1, 2])
-        server.sendall(json.dumps([arguments, os.getcwd(), dict(os.environ)]).encode() + b"\n")
+        server.sendall(json.dumps([os.getpid(), arguments, os.getcwd(), dict(os.environ)]).encode() + b"\n")
         fork = int(answers.readline())
 
         def forward(number, _):

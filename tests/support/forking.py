@@ -1,5 +1,6 @@
 """Forks new processes from a server that has done the slow imports, which take a new interpreter five seconds."""
 
+import ctypes
 import json
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from unittest.mock import patch
 
+_CLONE_FS = 0x200
 _TESTS = Path(__file__).parents[1]
 # The server outlives the test that starts it, so it must not inherit that test's variables.
 _ENVIRONMENT = os.environ | {
@@ -72,6 +74,16 @@ def forked_python():
             server.join()
 
 
+def enter_namespaces(pid):
+    """Move the calling thread to the host of hosts.py that `pid` is on, with all threads that it goes on to start."""
+    libc, folder = ctypes.CDLL(None, use_errno=True), os.getcwd()
+    assert libc.unshare(_CLONE_FS) == 0
+    for kind in "net", "uts", "mnt":
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            assert libc.setns(namespace.fileno(), 0) == 0, os.strerror(ctypes.get_errno())
+    os.chdir(folder)
+
+
 def _serve(listener, closed, python):
     """Starts a fork for each client. It is killed if its client dies or the test ends."""
     forks = {}
@@ -105,7 +117,7 @@ def _tell(client, number):
         client.sendall(b"%d\n" % number)
 
 
-def _run(python, streams, arguments, folder, environment):
+def _run(python, streams, client, arguments, folder, environment):
     import torch
     from lightning.fabric.utilities.rank_zero import _get_rank, rank_zero_only
 
@@ -114,6 +126,8 @@ def _run(python, streams, arguments, folder, environment):
         stream.close()
     sys.stdin, sys.executable = os.fdopen(0, closefd=False), python
     sys.stdout.reconfigure(line_buffering=False)
+    if sys.platform == "linux" and os.readlink(f"/proc/{client}/ns/net") != os.readlink("/proc/self/ns/net"):
+        enter_namespaces(client)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

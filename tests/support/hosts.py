@@ -3,7 +3,6 @@
 The namespaces have no names, so they go with their last process, however a test ends.
 """
 
-import ctypes
 import os
 import shutil
 import subprocess
@@ -17,11 +16,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support.forking import enter_namespaces
 from support.ranks import outcomes_on_ranks
 
 ADDRESSES = {"host-a": "10.213.0.1", "host-b": "10.213.0.2"}
 _UNSHARE = ["unshare", "--net", "--uts", "--mount"]
-_CLONE_FS = 0x200
 _SET_UP = """set -e
 hostname "$1"
 mount --bind "$2" /etc/hosts
@@ -61,13 +60,7 @@ class Host:
         return Job(process, log)
 
     def enter(self):
-        """Move the calling thread here, with all threads that it goes on to start."""
-        libc, folder = ctypes.CDLL(None, use_errno=True), os.getcwd()
-        assert libc.unshare(_CLONE_FS) == 0
-        for kind in "net", "uts", "mnt":
-            with open(f"/proc/{self.pid}/ns/{kind}") as namespace:
-                assert libc.setns(namespace.fileno(), 0) == 0, os.strerror(ctypes.get_errno())
-        os.chdir(folder)
+        enter_namespaces(self.pid)
 
     def processes(self):
         found = []

@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -14,12 +15,13 @@ from speed_strategy.recipe.config.extends import read_values
 from speed_strategy.recipe.data.sequences import load_sequences
 from speed_strategy.recipe.data.tokenizer import load_tokenizer
 
+# Without `peak_flops`, a third of each run would go to measuring that.
 TINY_RECIPE = """\
 model:
   config: {model_type: llama, hidden_size: 16, intermediate_size: 32, num_hidden_layers: 1, num_attention_heads: 2}
 data: {path: text.txt, sequence_length: 16, batch_size: 4, validation_fraction: 0.1}
 optimizer: {lr: 1e-2, eps: 1e-4}
-trainer: {max_steps: 4, accelerator: cpu, devices: 1, precision: 32-true}
+trainer: {max_steps: 4, accelerator: cpu, devices: 1, precision: 32-true, peak_flops: 1e12}
 sample: {max_new_tokens: 4}
 """
 TEXT = " ".join(f"The number after {number} is {number + 1}." for number in range(40))
@@ -30,8 +32,11 @@ def sequences_of(recipe):
 
 
 @pytest.fixture
-def recipe_file(tmp_path, monkeypatch) -> Path:
+def recipe_file(tmp_path, monkeypatch, request) -> Path:
     """A recipe that trains in this process in a moment, in an otherwise empty working folder."""
+    # Drawing the plot for one save takes as long as the rest of the run.
+    if find_spec("matplotlib") and not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("speed_strategy.recipe.run.plot.draw", lambda *_: "")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
     (tmp_path / "tiny.yaml").write_text(TINY_RECIPE, encoding="utf-8")
@@ -139,7 +144,7 @@ PAIRS = [{"prompt": f"After {number}{'?' * (number % 5)}", "response": f" is {nu
 def shrunk(name: str, chat_folder: Path) -> list[str]:
     """Overrides that make a built-in recipe small and offline, and keep its other settings."""
     values = read_values(find_recipe(name))
-    overrides = ["trainer.max_steps=2", "trainer.devices=1", "trainer.accelerator=cpu"]
+    overrides = ["trainer.max_steps=2", "trainer.devices=1", "trainer.accelerator=cpu", "trainer.peak_flops=1e12"]
     if "model" not in values:
         return overrides
     overrides += ["data.sequence_length=32", "data.batch_size=2"]

@@ -44,9 +44,17 @@ def plotted(picture, name):
     return [(float(use.get("x")), float(use.get("y"))) for use in picture.findall(f".//*[@id='{name}']//{{*}}use")]
 
 
+def checkpoint(run):
+    return torch.load(f"runs/{run}/last.ckpt", weights_only=True)
+
+
+def tensors(run):
+    return checkpoint(run)["state_dict"]
+
+
 def weights(run):
-    state_dict = torch.load(f"runs/{run}/last.ckpt", weights_only=True)["state_dict"]
-    return {name: tensor.tolist() for name, tensor in state_dict.items()}
+    """As lists, which `==` compares exactly."""
+    return {name: tensor.tolist() for name, tensor in tensors(run).items()}
 
 
 class _Interruption(Exception):
