@@ -1,12 +1,19 @@
+import os
 import platform
 import re
+import sys
 
 import pytest
 
 pytest.register_assert_rewrite("support")
+# Workers and ranks fill the cores already. A test of threads sets its own count.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from support.forking import forked_python  # noqa: E402
+from support.pages import HAS_COMPOSER  # noqa: E402
 from support.startup import freeze_imports, let_threads_finish_their_turn, scan_entry_points_once  # noqa: E402
+
+collect_ignore = [] if HAS_COMPOSER else ["composer"]
 
 # The bound is twice torch's largest error on the same draws, and torch draws and rounds otherwise on Arm.
 _PAST_THE_BOUND_ON_ARM = (
@@ -20,12 +27,24 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the tests that would skip for want of a GPU")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """Spreads the whole suite over the cores. A part of it stays in one process, since each worker imports for 10 s."""
+    option = config.option
+    if config.pluginmanager.has_plugin("xdist") and option.numprocesses is None and not hasattr(config, "workerinput"):
+        # The GPU tests need the GPUs to themselves.
+        is_part = option.file_or_dir or "gpu" in option.markexpr
+        option.numprocesses, option.maxprocesses, option.dist = 0 if is_part else "logical", 8, "worksteal"
+    return (yield)
+
+
 def pytest_configure():
     let_threads_finish_their_turn()
 
 
 def pytest_collection_finish():
-    scan_entry_points_once()
+    if "lightning" in sys.modules:
+        scan_entry_points_once()
     freeze_imports()
 
 

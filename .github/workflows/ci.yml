@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "0 3 * * 1"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -11,14 +14,15 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 90
-    strategy:
-      fail-fast: false
-      matrix:
-        torch: ["2.7.0", "2.13.0"]
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: .ci/run ${{ matrix.torch }}
+      - name: Make room for two CUDA builds of torch
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: .ci/run
+        if: github.event_name == 'push' || github.event_name == 'pull_request'
+      - run: .ci/run --full
+        if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
