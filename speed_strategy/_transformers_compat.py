@@ -4,6 +4,7 @@ The engine calls some of these on any model, so transformers is imported only by
 """
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -69,10 +70,11 @@ def decode_special_floats(config: dict[str, Any]) -> dict[str, Any]:
     return PreTrainedConfig._decode_special_floats(config)
 
 
-def find_model_file(name: str, file: str) -> str | None:
+def find_model_file(name: str, file: str) -> Path | None:
     """A file of a folder or of a model on the Hub. None if it is missing or out of reach."""
     from transformers.utils import cached_file
 
-    return cached_file(
+    path = cached_file(
         name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
     )
+    return None if path is None else Path(path)

@@ -1,1 +1,1 @@
-"""The `speed` command. `arguments` parses the command line, and each subcommand is the `main` of its own file."""
+"""The `speed` command. `main` parses the command line, and each subcommand is the `main` of its own file."""

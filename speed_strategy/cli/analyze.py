@@ -1,4 +1,4 @@
-"""`speed analyze`."""
+"""`speed analyze`. It shows each metric's distribution in plain characters that any terminal or log can show."""
 
 import argparse
 import filecmp
@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,14 @@ import torch
 from tqdm import tqdm
 
 from speed_strategy.cli.common import reporting
-from speed_strategy.cli.histogram import describe_counts, describe_values
 from speed_strategy.data.analysis import open_metric, open_total
 from speed_strategy.data.analyzer import DataAnalyzer
 from speed_strategy.data.analyzer.workers import DeadWorkerError
 from speed_strategy.data.metrics import BUILT_IN, ModelLoss, TokenCounts
 from speed_strategy.data.rows import IndexedDataset, narrowest, write_rows
 from speed_strategy.recipe.config.builtin import PYTHON_DOCS
-from speed_strategy.recipe.data.documents import read_documents
-from speed_strategy.recipe.data.files import find_files, is_json_lines
-from speed_strategy.recipe.errors import RecipeError, require_package
+from speed_strategy.recipe.data.documents import find_files, is_json_lines, read_documents
+from speed_strategy.recipe.errors import RecipeError, at_least, require_package
 from speed_strategy.recipe.text import say
 
 _TOKENS = "analyzed_tokens"
@@ -37,6 +36,9 @@ _FLAGS = {
     "data.tokenizer": "--tokenizer",
     "model.pretrained": "--model",
 }
+_PERCENTILES = (0, 1, 5, 10, 25, 50, 75, 90, 95, 99, 100)
+_BARS = 12
+_WIDTH = 48
 
 
 @reporting()
@@ -60,7 +62,7 @@ def main(arguments: argparse.Namespace) -> None:
             origin = "written to" if name in computed else "reused from"
             say(f"\n{name}: {len(dataset):,} samples, {origin} {out / name}")
             if isinstance(function, TokenCounts):
-                say(describe_counts(open_total(out, name)))
+                say(_describe_counts(open_total(out, name)))
             else:
                 metric = open_metric(out, name)
                 say(describe_values(metric.values[metric.order]))
@@ -69,8 +71,7 @@ def main(arguments: argparse.Namespace) -> None:
 def _check(arguments: argparse.Namespace, names: list[str]) -> None:
     if _LOSS in names and arguments.model is None:
         raise RecipeError("--metric loss needs a language model. Give its name or folder as --model.")
-    if arguments.workers < 1:
-        raise RecipeError(f"--workers must be at least 1, but is {arguments.workers}.")
+    at_least("--workers", arguments.workers, 1)
     if arguments.out.exists() and not arguments.out.is_dir():
         raise RecipeError(f"--out must be a folder, but {arguments.out} is a file.")
 
@@ -150,3 +151,57 @@ def _as_recipe_error() -> Iterator[None]:
     except OSError as error:
         reason = f"{error.filename}: {error.strerror}" if error.filename else error
         raise RecipeError(f"{reason}. Check that DATA can be read and --out can be written.") from error
+
+
+def describe_values(ascending: np.ndarray) -> str:
+    """Percentile p is the least value that p% of the samples don't exceed."""
+    titles = [{0: "min", 100: "max"}.get(percent, f"{percent}%") for percent in _PERCENTILES]
+    ranks = [max(-(-len(ascending) * percent // 100), 1) for percent in _PERCENTILES]
+    values = [ascending[rank - 1].item() for rank in ranks]
+    shown = _written(values)
+    cells = [shown[value] for value in values]
+    width = max(map(len, [*titles, *cells])) + 2
+    table = ["".join(text.rjust(width) for text in row) for row in (titles, cells)]
+    return "\n".join([*table, "", *_bars(*_bins(ascending))])
+
+
+def _describe_counts(counts: np.ndarray) -> str:
+    commonest = [token for token in np.argsort(-counts, kind="stable")[:_BARS] if counts[token]]
+    title = f"  {counts.sum():,} tokens, {np.count_nonzero(counts):,} distinct. The commonest ids:"
+    return "\n".join([title, *_bars([str(token) for token in commonest], counts[commonest].tolist())])
+
+
+def _bins(ascending: np.ndarray) -> tuple[list[str], list[int]]:
+    """Bins of one width. A long tail would squeeze all else into the first, so the top 1% then shares the last."""
+    low, bulk, high = (ascending[rank].item() for rank in (0, (len(ascending) - 1) * 99 // 100, -1))
+    top = bulk if high - bulk > bulk - low > 0 else high
+    if isinstance(low, int):
+        step = (top - low) // _BARS + 1
+        starts = [*range(low, top + 1, step)]
+        if starts[-1] + step <= high:
+            starts.append(starts[-1] + step)
+        ends = [*(start - 1 for start in starts[1:]), high]
+    else:
+        starts = np.unique(np.linspace(low, top, _BARS + 1)[: None if top < high else -1]).tolist()
+        ends = [*starts[1:], high]
+    edges = [*np.searchsorted(ascending, starts).tolist(), len(ascending)]
+    shown = _written([*starts, *ends])
+    labels = [shown[a] if a == b else f"{shown[a]} to {shown[b]}" for a, b in zip(starts, ends, strict=True)]
+    return labels, [after - before for before, after in pairwise(edges)]
+
+
+def _bars(labels: list[str], counts: list[int]) -> list[str]:
+    width, most = max(map(len, labels), default=0), max(counts, default=1)
+    return [
+        f"  {label:>{width}} |{'#' * -(-count * _WIDTH // most):<{_WIDTH}} {count:,}"
+        for label, count in zip(labels, counts, strict=True)
+    ]
+
+
+def _written(numbers: list[float]) -> dict[float, str]:
+    """Floats get four digits, or as many as tell them apart."""
+    for digits in range(4, 18):
+        texts = {number: f"{number:,}" if isinstance(number, int) else f"{number:.{digits}g}" for number in numbers}
+        if len(set(texts.values())) == len(texts):
+            break
+    return texts

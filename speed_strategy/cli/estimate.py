@@ -6,12 +6,12 @@ from typing import Any
 
 from omegaconf import MISSING
 
+from speed_strategy.cli.common import reporting
 from speed_strategy.memory.budget import USABLE, Budget
 from speed_strategy.memory.modes import REMEDIES, Verdict, name_of
 from speed_strategy.memory.workload import Workload
-from speed_strategy.recipe.config.extends import read_values
 from speed_strategy.recipe.config.hardware import Hardware
-from speed_strategy.recipe.config.load import load_recipe
+from speed_strategy.recipe.config.load import load_recipe, read_values
 from speed_strategy.recipe.errors import RecipeError, require_package
 from speed_strategy.recipe.text import say
 from speed_strategy.sizes import format_size, parse_size
@@ -23,7 +23,9 @@ def main(arguments: argparse.Namespace) -> None:
     for flag, count in (("--ranks", arguments.ranks), ("--hosts", arguments.hosts)):
         if count is not None and not 1 <= count <= _MOST_RANKS:
             raise RecipeError(f"{flag} must be from 1 to {_MOST_RANKS}, but is {count}.")
-    gpu, host = _size("--gpu-memory", arguments.gpu_memory), _size("--host-memory", arguments.host_memory)
+    sizes = {"--gpu-memory": arguments.gpu_memory, "--host-memory": arguments.host_memory}
+    with reporting(ValueError):
+        gpu, host = (None if text is None else parse_size(flag, text) for flag, text in sizes.items())
     recipe = load_recipe(arguments.recipe, [*_stand_in_data(read_values(arguments.recipe)), *arguments.overrides])
     require_package("transformers", "`speed estimate`")
 
@@ -41,13 +43,6 @@ def _stand_in_data(values: dict[str, Any]) -> list[str]:
     data = values.get("data")
     named = isinstance(data, dict) and data.get("path") not in (None, MISSING)
     return [] if named or values.get("module") else ["data.path=unread.txt"]
-
-
-def _size(flag: str, text: str | None) -> int | None:
-    try:
-        return None if text is None else parse_size(flag, text)
-    except ValueError as error:
-        raise RecipeError(str(error)) from error
 
 
 def _heading(workload: Workload, hardware: Hardware, budget: Budget) -> list[str]:

@@ -15,8 +15,7 @@ from speed_strategy.checkpoint.storage import inspect
 from speed_strategy.checkpoint.torch_file import write_torch_file
 from speed_strategy.cli.common import DTYPES, locate, new_output, reporting
 from speed_strategy.recipe.errors import RecipeError, require_package
-from speed_strategy.recipe.model.vetting import vetted
-from speed_strategy.recipe.run.checkpoints import checkpoint_at
+from speed_strategy.recipe.run.resume import checkpoint_at
 from speed_strategy.recipe.text import say
 from speed_strategy.zero import LazyTensor
 
@@ -81,17 +80,18 @@ def _write_folder(checkpoint: dict[str, Any], source: Location, out: Location, a
             f"{source} was not written by `speed run` for a transformers model, so it describes none for "
             "from_pretrained. End OUT with .safetensors or .ckpt."
         )
-    checkpoint = vetted(checkpoint)
-    if arguments.adapter and not checkpoint["recipe"]["model"].get("lora"):
-        raise RecipeError(f"{source} is of a run without model.lora, so it has no adapter. Leave --adapter out.")
     require_package("transformers", "An export to a folder")
     # Importing transformers takes seconds.
     from speed_strategy.recipe.model.causal_lm import silence_transformers
+    from speed_strategy.recipe.model.configuration import vetted
     from speed_strategy.recipe.model.lora.merge import adapter, plain_weights
     from speed_strategy.recipe.model.pretrained_folder import write_adapter, write_pretrained
 
     silence_transformers()
+    checkpoint = vetted(checkpoint)
     if arguments.adapter:
+        if not checkpoint["recipe"]["model"].get("lora"):
+            raise RecipeError(f"{source} is of a run without model.lora, so it has no adapter. Leave --adapter out.")
         weights, config = adapter(checkpoint)
         _convert(weights, arguments.dtype)
         write_adapter(_tensors(weights, ""), config, checkpoint, out)

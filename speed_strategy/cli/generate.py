@@ -9,7 +9,7 @@ from speed_strategy.checkpoint.replacing import INDEX
 from speed_strategy.checkpoint.storage import inspect
 from speed_strategy.cli.common import DTYPES, locate, reporting
 from speed_strategy.recipe.errors import RecipeError, require_package
-from speed_strategy.recipe.run.checkpoints import checkpoint_at
+from speed_strategy.recipe.run.resume import checkpoint_at
 from speed_strategy.recipe.text import say
 
 
@@ -22,8 +22,7 @@ def main(arguments: argparse.Namespace) -> None:
     require_package("transformers", "`speed generate`")
 
     # Importing transformers takes seconds.
-    from speed_strategy.recipe.model.generate import encode_prompt, end_tokens, generate
-    from speed_strategy.recipe.model.trained import load_trained
+    from speed_strategy.recipe.model.generate import encode_prompt, end_tokens, generate, load_trained
 
     model, tokenizer = load_trained(checkpoint, DTYPES[arguments.dtype], device)
     template = checkpoint.get("chat_template")

@@ -2,9 +2,8 @@
 
 import argparse
 
-from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.config.builtin import builtin_recipes
-from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.errors import one_of
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -14,7 +13,6 @@ def main(arguments: argparse.Namespace) -> None:
         for name, text in texts.items():
             # Each file starts with a comment of one line that says what it is for.
             print(f"{name:{width}}  {text.splitlines()[0].removeprefix('# ')}")
-    elif arguments.name in texts:
-        print(texts[arguments.name], end="")
     else:
-        raise RecipeError(unknown_name_message("built-in recipe", arguments.name, texts))
+        one_of("built-in recipe", arguments.name, texts)
+        print(texts[arguments.name], end="")

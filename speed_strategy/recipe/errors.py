@@ -1,10 +1,13 @@
-"""The error that the `speed` command shows without a traceback, and two common ways to raise it."""
+"""The error that the `speed` command shows without a traceback, and the common checks that raise it."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib import metadata, util
 
 from packaging.version import Version
+
+from speed_strategy.config import unknown_name_message
 
 # As in pyproject.toml. Exports go through their conversions of weight names, which older versions lack.
 OLDEST = {"transformers": "5.10", "peft": "0.20"}
@@ -33,3 +36,21 @@ def require_package(name: str, user: str) -> None:
     oldest = OLDEST[name]
     if util.find_spec(name) is None or Version(metadata.version(name)) < Version(oldest):
         raise RecipeError(f"{user} needs {name} {oldest} or later. Install it with: pip install '{name}>={oldest}'")
+
+
+def require(key: str, value: object, holds: bool, expected: str) -> None:
+    if not holds:
+        raise RecipeError(f"{key} must be {expected}, but is {value!r}.")
+
+
+def at_least(key: str, value: float, least: int) -> None:
+    require(key, value, least <= value < math.inf, f"at least {least}" if value < least else "finite")
+
+
+def positive(key: str, value: float) -> None:
+    require(key, value, 0 < value < math.inf, "above 0" if value <= 0 else "finite")
+
+
+def one_of(key: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise RecipeError(unknown_name_message(key, value, choices))

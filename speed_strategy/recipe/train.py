@@ -19,11 +19,10 @@ from speed_strategy.recipe.config.hardware import Hardware, choose_hardware
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.saved import Saved
-from speed_strategy.recipe.run.checkpoints import CHECKPOINT, check_resumable, is_checkpoint
 from speed_strategy.recipe.run.folder import RunFolder
 from speed_strategy.recipe.run.own_module import OwnModuleJob
 from speed_strategy.recipe.run.progress import RunProgress
-from speed_strategy.recipe.run.resume import find_start
+from speed_strategy.recipe.run.resume import CHECKPOINT, check_resumable, find_start, is_checkpoint
 from speed_strategy.recipe.text import say
 
 
@@ -48,7 +47,7 @@ def _restoring_process_state() -> Iterator[None]:
 def run(recipe: Recipe) -> None:
     _silence_libraries()
     hardware = choose_hardware(recipe.trainer, recipe.backend)
-    if hardware.devices * hardware.num_nodes == 1:
+    if hardware.ranks == 1:
         _forget_other_jobs()
     with blame("The trainer and speed sections cannot run as they are", "Correct one of them."):
         backend = _backend(recipe, hardware)
@@ -66,13 +65,7 @@ def run(recipe: Recipe) -> None:
     with ExitStack() as closing:
         folder = RunFolder(recipe, start, hardware, closing) if backend.is_first else None
         if folder is not None:
-            ranks = hardware.devices * hardware.num_nodes
-            lines = [
-                *job.describe(ranks),
-                *_describe(recipe, hardware, ranks),
-                f"Folder: {folder.path}",
-                start.note,
-            ]
+            lines = [*job.describe(hardware.ranks), *_describe(recipe, hardware), f"Folder: {folder.path}", start.note]
             if not folder.has_plot:
                 lines.append("There will be no plot.svg, since it needs matplotlib: pip install matplotlib")
             say("\n".join(filter(None, lines)))
@@ -126,9 +119,9 @@ def _job(recipe: Recipe, backend: Any, saved: Saved | None) -> Any:
     return LanguageModelJob(recipe, backend, saved)
 
 
-def _describe(recipe: Recipe, hardware: Hardware, ranks: int) -> list[str]:
+def _describe(recipe: Recipe, hardware: Hardware) -> list[str]:
     lines = [
-        f"Ranks: {ranks} on {hardware.accelerator}, {hardware.precision}, strategy {recipe.trainer.strategy}"
+        f"Ranks: {hardware.ranks} on {hardware.accelerator}, {hardware.precision}, strategy {recipe.trainer.strategy}"
         + (", under Composer" if recipe.backend == "composer" else ""),
     ]
     if recipe.trainer.strategy == "ddp" and recipe.speed:

@@ -7,7 +7,7 @@ from support.pages import PAGES
 
 import speed_strategy
 from speed_strategy.config import SpeedConfig
-from speed_strategy.recipe.config.keys import KEY_TYPES
+from speed_strategy.recipe.config.schema import KEY_TYPES
 
 
 def listed(page, heading):

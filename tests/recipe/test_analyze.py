@@ -9,7 +9,7 @@ import torch
 from support.analyses import DEEPSPEED, ROWS, contents, write_pair
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from speed_strategy.cli.histogram import describe_values
+from speed_strategy.cli.analyze import describe_values
 from speed_strategy.cli.main import main
 from speed_strategy.data import IndexedDataset, SequenceLength, open_metric
 

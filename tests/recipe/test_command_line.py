@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from speed_strategy.cli.arguments import METRICS
-from speed_strategy.cli.main import main
+from speed_strategy.cli.main import METRICS, main
 from speed_strategy.data.metrics import BUILT_IN
 
 COMMANDS = ["run", "preview", "generate", "recipes", "estimate", "analyze", "export", "import-deepspeed", "doctor"]
@@ -35,7 +34,7 @@ def test_help_and_mistyped_arguments_import_nothing_heavy(line, status):
     result = subprocess.run(command, capture_output=True, text=True)
     imported = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
     assert result.returncode == status
-    assert "speed_strategy.cli.arguments" in imported
+    assert "speed_strategy.cli.main" in imported
     assert not imported & HEAVY
 
 

@@ -9,7 +9,7 @@ from support.tiny_models import tiny_config, tiny_model
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from speed_strategy.recipe.config.load import load_recipe
-from speed_strategy.recipe.data.batch_layout import Traits
+from speed_strategy.recipe.data.batches import Traits
 from speed_strategy.recipe.data.loader import TrainingData
 from speed_strategy.recipe.model.probe import choose_layout, probe
 

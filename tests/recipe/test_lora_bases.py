@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from speed_strategy import ops
 from speed_strategy.cli.main import main
-from speed_strategy.recipe.model.lora.unlearnt_tokens import looks_unlearnt
+from speed_strategy.recipe.model.lora.plan import looks_unlearnt
 
 pytestmark = pytest.mark.usefixtures("recipe_file")
 

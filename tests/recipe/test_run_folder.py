@@ -22,12 +22,12 @@ from support.runs import INTERVALS, curve, doing_at, interrupted_at, plotted, ro
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.cli.main import main
 from speed_strategy.recipe import train as runner
-from speed_strategy.recipe.backends.lightning_task import CausalLanguageModel
+from speed_strategy.recipe.backends.lightning import CausalLanguageModel
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.config.resolved import resolved_values, to_yaml
 from speed_strategy.recipe.run import folder as run_folder
-from speed_strategy.recipe.run import metrics_file, plot
-from speed_strategy.recipe.run.metrics_file import MetricsFile
+from speed_strategy.recipe.run import plot
+from speed_strategy.recipe.run.folder import MetricsFile
 
 
 def contents(folder):
@@ -294,7 +294,7 @@ def test_names_of_metrics_stay_text_and_survive_a_spreadsheet(tmp_path):
 
 
 def test_rows_that_could_not_be_written_come_later(speed_run, monkeypatch):
-    encode, calls = metrics_file._encoded, []
+    encode, calls = run_folder._encoded, []
 
     def locked_for_a_while(lines):
         calls.append(lines)
@@ -302,7 +302,7 @@ def test_rows_that_could_not_be_written_come_later(speed_run, monkeypatch):
             raise PermissionError(13, "The file is open in another program")
         return encode(lines)
 
-    monkeypatch.setattr(metrics_file, "_encoded", locked_for_a_while)
+    monkeypatch.setattr(run_folder, "_encoded", locked_for_a_while)
     status, _, error = speed_run()
     assert (status, error.count("training goes on")) == (0, 1)
     assert [row["step"] for row in rows("tiny-001")] == [1, 2, 3, 4]

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from speed_strategy.cli.main import main
 from speed_strategy.recipe.config.builtin import find_recipe
-from speed_strategy.recipe.config.extends import read_values
+from speed_strategy.recipe.config.load import read_values
 from speed_strategy.recipe.data.sequences import load_sequences
 from speed_strategy.recipe.data.tokenizer import load_tokenizer
 

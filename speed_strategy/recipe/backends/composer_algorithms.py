@@ -9,11 +9,10 @@ from composer.core import Algorithm
 
 from speed_strategy.composer import TokenDropping
 from speed_strategy.config import unknown_name_message
-from speed_strategy.recipe.backends.composer_task import has_one_shape
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import SECTIONS
 from speed_strategy.recipe.data.loader import TrainingData
-from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.errors import RecipeError, blame, one_of
 
 _USABLE = ("EMA", "GradientClipping", "LowPrecisionGroupNorm", "LowPrecisionLayerNorm", "SAM", "SeqLengthWarmup", "SWA")
 _REFUSED = {
@@ -51,6 +50,10 @@ def build_algorithms(recipe: Recipe) -> list[Algorithm]:
     return algorithms
 
 
+def has_one_shape(recipe: Recipe) -> bool:
+    return recipe.data.packing and not recipe.sequence_length_warmup
+
+
 def check_length_warmup(algorithms: Sequence[Algorithm], data: TrainingData) -> None:
     for warmup in (each for each in algorithms if isinstance(each, shipped.SeqLengthWarmup)):
         if data.layout.by_length:
@@ -69,16 +72,12 @@ def _build(name: str, options: dict[str, Any], usable: tuple[str, ...]) -> Algor
     if name not in usable:
         raise RecipeError(_refusal(name, usable))
     kind = getattr(shipped, name)
-    valid = inspect.signature(kind).parameters
     for key in options:
-        if key not in valid:
-            raise RecipeError(unknown_name_message(f"option of {name}", str(key), valid))
+        one_of(f"option of {name}", str(key), inspect.signature(kind).parameters)
     if options.get("schedule_swa_lr"):
         raise RecipeError("SWA's schedule_swa_lr would have no effect: the scheduler section sets the learning rate.")
-    if name == "GradientClipping" and options.get("clipping_type", "norm") not in (
-        kinds := ("adaptive", "norm", "value")
-    ):
-        raise RecipeError(unknown_name_message("clipping_type", str(options["clipping_type"]), kinds))
+    if name == "GradientClipping":
+        one_of("clipping_type", str(options.get("clipping_type", "norm")), ("adaptive", "norm", "value"))
     with blame(f"Cannot make {name} from its entry in algorithms", "Correct its options."):
         return kind(**options)
 

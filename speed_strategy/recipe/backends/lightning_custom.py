@@ -14,16 +14,15 @@ from speed_strategy.fabric._compat import add_worker_seeding
 from speed_strategy.lightning._compat import data_fetcher
 from speed_strategy.lightning.queries import steps_done
 from speed_strategy.overrides import override
-from speed_strategy.recipe.backends.lightning import LightningBackend
-from speed_strategy.recipe.backends.lightning_callbacks import EpochReporter, RunCallback, ends_step
+from speed_strategy.recipe.backends.lightning import EpochReporter, LightningBackend, RunCallback, ends_step
 from speed_strategy.recipe.config.resolved import resolved_values
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.replay import Replayable
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.run.checkpoints import STEP_KEY
 from speed_strategy.recipe.run.optimizer import build_optimizer, set_hyperparameters
 from speed_strategy.recipe.run.own_module import no_data, wrong_kind
 from speed_strategy.recipe.run.progress import RunProgress
+from speed_strategy.recipe.run.resume import STEP_KEY
 
 _NEVER = 2**62
 

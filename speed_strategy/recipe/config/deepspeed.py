@@ -10,9 +10,7 @@ from speed_strategy.deepspeed_config.keywords import KEYWORDS, split
 from speed_strategy.deepspeed_config.precision import MIXED
 from speed_strategy.deepspeed_config.section import AUTO
 from speed_strategy.recipe.config.hardware import choose_hardware
-from speed_strategy.recipe.config.keys import KEY_TYPES
-from speed_strategy.recipe.config.schema import TrainerSection
-from speed_strategy.recipe.config.sections import OPTIMIZERS
+from speed_strategy.recipe.config.schema import KEY_TYPES, OPTIMIZERS, TrainerSection
 from speed_strategy.recipe.errors import RecipeError
 
 _TECHNIQUES = {
@@ -97,8 +95,7 @@ def _batches(keys: _Keys) -> None:
 
 def _ranks(trainer: dict[str, Any]) -> int:
     where = {name: trainer[name] for name in ("accelerator", "devices") if name in trainer}
-    hardware = choose_hardware(TrainerSection(max_steps=1, **where))
-    return hardware.devices * hardware.num_nodes
+    return choose_hardware(TrainerSection(max_steps=1, **where)).ranks
 
 
 def _optimizer(keys: _Keys) -> None:

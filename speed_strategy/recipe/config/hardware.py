@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from speed_strategy.config import unknown_name_message
 from speed_strategy.deepspeed_config import configure
 from speed_strategy.hosts.launchers import find_launch, in_batch_script
 from speed_strategy.ops.cpu_bf16 import cpu_multiplies_bf16
 from speed_strategy.recipe.config.schema import Recipe, TrainerSection
-from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.errors import RecipeError, one_of
 from speed_strategy.registry import PRESETS
 
 _CPU_RANKS = 2
@@ -22,6 +21,10 @@ class Hardware:
     devices: int
     num_nodes: int
     precision: str
+
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.num_nodes
 
 
 def choose_hardware(options: TrainerSection, backend: str = "lightning") -> Hardware:
@@ -77,9 +80,7 @@ def _gpus_have_bf16(count: int) -> bool:
 def speed_options(recipe: Recipe) -> dict[str, Any] | None:
     """None for the trainer's own DDP."""
     name = recipe.trainer.strategy
-    valid = ["ddp", *PRESETS]
-    if name not in valid:
-        raise RecipeError(unknown_name_message("trainer.strategy", name, valid))
+    one_of("trainer.strategy", name, ["ddp", *PRESETS])
     if name == "ddp":
         return None
 

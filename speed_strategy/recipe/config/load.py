@@ -1,4 +1,4 @@
-"""A recipe's name or path, and its overrides, to a validated `Recipe`."""
+"""Makes a validated `Recipe` of a recipe's file, the files that it extends, and the command's overrides."""
 
 import os
 import re
@@ -10,20 +10,23 @@ from typing import Any, cast, get_origin
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from speed_strategy._compat import tree_map_only
+from speed_strategy.recipe.config.builtin import find_recipe
 from speed_strategy.recipe.config.deepspeed import apply_deepspeed
-from speed_strategy.recipe.config.extends import read_values
-from speed_strategy.recipe.config.keys import (
+from speed_strategy.recipe.config.schema import (
     FILES_KEYS,
     KEY_TYPES,
     NAME_OR_FOLDER_KEYS,
+    OBJECT_SECTIONS,
     PATH_KEYS,
+    Recipe,
     is_section,
+    missing_key_message,
     unknown_key_message,
     unknown_keys,
 )
-from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import SECTIONS
-from speed_strategy.recipe.config.yaml_reader import parse_yaml
+from speed_strategy.recipe.config.yaml_reader import line_of, parse_yaml, read_yaml
 from speed_strategy.recipe.errors import RecipeError
 
 _TEXT_TYPES = (str, str | None, bool | str | None)
@@ -37,6 +40,7 @@ _TYPE_NAMES = {
     list[float]: "a list of numbers",
     list[Any]: "a list",
 }
+_MOST_FILES = 16
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -84,9 +88,9 @@ def _check_section(values: dict[str, Any], prefix: str = "") -> None:
         key = prefix + name
         expected = KEY_TYPES[key]
         if value == MISSING:
-            raise RecipeError(_missing_message(key))
+            raise RecipeError(missing_key_message(key))
         if expected in (int, int | str, int | None) or key in ("speed", "model.lora", *SECTIONS):
-            value = values[name] = _with_whole_numbers(value)
+            value = values[name] = tree_map_only(float, _as_whole_number, value)
         if key in FILES_KEYS:
             _check_paths(key, value)
         elif is_section(key):
@@ -110,13 +114,9 @@ def _check_section(values: dict[str, Any], prefix: str = "") -> None:
             raise RecipeError(_wrong_type_message(key, value))
 
 
-def _with_whole_numbers(value: Any) -> Any:
+def _as_whole_number(value: float) -> float:
     """People write a size as 5e8, which YAML reads as a float."""
-    if isinstance(value, dict):
-        return {key: _with_whole_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_whole_numbers(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value
+    return int(value) if value.is_integer() and abs(value) < 2**63 else value
 
 
 def _check_paths(key: str, value: Any) -> None:
@@ -141,30 +141,81 @@ def _build(values: dict[str, Any]) -> Recipe:
         section = values.get(parent, {}) if parent else values
         if name in section:
             try:
-                OmegaConf.update(config, key, _without_interpolation(section[name]), merge=False)
+                OmegaConf.update(config, key, tree_map_only(str, _without_interpolation, section[name]), merge=False)
                 # A value with `${` in it has its type checked only when it is read.
                 OmegaConf.to_container(config, resolve=True)
             except (OmegaConfBaseException, OverflowError) as error:
                 raise RecipeError(_wrong_type_message(key, section[name])) from error
     if missing := OmegaConf.missing_keys(config):
-        raise RecipeError(_missing_message(min(missing)))
+        raise RecipeError(missing_key_message(min(missing)))
     return cast(Recipe, OmegaConf.to_object(config))
 
 
-def _without_interpolation(value: Any) -> Any:
+def _without_interpolation(text: str) -> str:
     """Escape `${`, so that text stays text and a recipe can't read the environment."""
-    if isinstance(value, dict):
-        return {key: _without_interpolation(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_interpolation(item) for item in value]
-    if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-    return value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _wrong_type_message(key: str, value: object) -> str:
     return f"{key} must be {_TYPE_NAMES.get(KEY_TYPES[key], 'made of plain YAML values')}, but is {value!r}."
 
 
-def _missing_message(key: str) -> str:
-    return f"{key} has no value. Set it in the recipe, or add {key}=VALUE to the command."
+def read_values(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The file's values, on top of those of the recipes that it extends."""
+    chain = (*extended_by, path)
+    if any(path.samefile(other) for other in extended_by):
+        raise RecipeError(f"A recipe extends itself: {' extends '.join(map(str, chain))}. Remove one `extends`.")
+    if len(chain) > _MOST_FILES:
+        raise RecipeError(f"{chain[0]} starts a chain of more than {_MOST_FILES} recipes that extend one another.")
+    values = _unshared(read_yaml(path))
+    if not isinstance(values, dict):
+        raise RecipeError(f"{path} holds no recipe. It needs the sections model, data and trainer, as YAML keys.")
+    _anchor_paths(values, path.parent)
+    name = values.pop("extends", None)
+    for names in unknown_keys(values):
+        raise RecipeError(f"{path}, line {line_of(path, names)}: {unknown_key_message(names)}")
+    if name is None:
+        return values
+    if not isinstance(name, str):
+        raise RecipeError(f"In {path}, extends must be one recipe's name or path, but is {name!r}.")
+    try:
+        base = find_recipe(name, path.parent)
+    except RecipeError as error:
+        raise RecipeError(f"{path} extends {name}. {error}") from error
+    return _merged(read_values(base, chain), values)
+
+
+def _unshared(value: Any) -> Any:
+    """An alias is the very object that it names, so a change to one would change both."""
+    return {key: _unshared(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Only sections merge. Half of one schedule and half of another would be neither."""
+    merged = dict(base)
+    for name, value in changes.items():
+        merges = is_section(prefix + name) and isinstance(value, dict) and isinstance(base.get(name), dict)
+        merges = merges and "class_path" not in value  # Another class takes other arguments.
+        merged[name] = _merged(base[name], value, f"{prefix}{name}.") if merges else value
+    return merged
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    """Make the file's paths relative to the file, so that it works from any working folder."""
+    for key in OBJECT_SECTIONS:
+        if isinstance(section := values.get(key), dict) and "class_path" in section:
+            values[key] = {"folder": "."} | section
+    for key in (*PATH_KEYS, *NAME_OR_FOLDER_KEYS):
+        parent, _, name = key.rpartition(".")
+        section = values.get(parent) if parent else values
+        if isinstance(section, dict) and name in section:
+            value = section[name]
+            several = key in FILES_KEYS and isinstance(value, list)
+            section[name] = [_anchored(key, v, folder) for v in value] if several else _anchored(key, value, folder)
+
+
+def _anchored(key: str, value: Any, folder: Path) -> Any:
+    if not isinstance(value, str) or value in ("", MISSING) or value.startswith("builtin:"):
+        return value
+    anchored = os.path.join(folder, os.path.expanduser(value))
+    return anchored if key in PATH_KEYS or value.startswith(".") or os.path.isdir(anchored) else value

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from speed_strategy.recipe.config.ranges import one_of, require
-from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.errors import RecipeError, one_of, require
 
 ALL_LINEAR = "all-linear"
 # The name of the one adapter that a run adds.
@@ -103,7 +102,7 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     for key, value in list(options.items()):
         for reason in (reason for reason, keys in _REFUSED.items() if key in keys):
             raise RecipeError(f"model.lora.{key} can't be used in a recipe, since {reason}. Remove it.")
-        one_of("key of model.lora", key, tuple(_PASSED))
+        one_of("key of model.lora", key, _PASSED)
         if value is None and key not in LORA_DEFAULTS:
             del options[key]
         else:

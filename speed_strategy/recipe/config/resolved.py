@@ -7,8 +7,7 @@ from typing import Any
 
 import yaml  # type: ignore[import-untyped]
 
-from speed_strategy.recipe.config.keys import KEY_TYPES, NAME_OR_FOLDER_KEYS, PATH_KEYS, is_section
-from speed_strategy.recipe.config.schema import Recipe
+from speed_strategy.recipe.config.schema import KEY_TYPES, NAME_OR_FOLDER_KEYS, PATH_KEYS, Recipe, is_section
 
 # These have no say in what is trained, or how.
 _INCIDENTAL = ("resume", "output_dir", "tensorboard", "logger", "sample")

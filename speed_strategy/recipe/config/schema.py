@@ -1,19 +1,126 @@
 """A recipe's keys, with their types, defaults and ranges. docs/reference/recipes.md describes each one."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from omegaconf import MISSING
 
+from speed_strategy.config import unknown_name_message
 from speed_strategy.deepspeed_config import configure
-from speed_strategy.recipe.config.builtin import MAX_NEW_TOKENS
-from speed_strategy.recipe.config.ranges import at_least, one_of, require
-from speed_strategy.recipe.config.sections import DataSection, ModelSection, OptimizerSection, SchedulerSection
+from speed_strategy.deepspeed_config.scheduler import OneCycle, Schedule, read_scheduler
+from speed_strategy.deepspeed_config.section import Section, Source
+from speed_strategy.recipe.config.builtin import CHATML, MAX_NEW_TOKENS, NO_TEMPLATE
+from speed_strategy.recipe.config.lora import checked_options
 from speed_strategy.recipe.config.techniques import SECTIONS, Sections, check_sections, metrics_of
-from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.errors import RecipeError, at_least, one_of, positive, require
 
 OBJECT_SECTIONS = ("module", "datamodule", "logger")
+# Each holds a path or a list of them.
+FILES_KEYS = ("data.path", "data.validation_path")
+_FOLDER_KEYS = ("data.cache_dir", "output_dir", *(f"{key}.folder" for key in OBJECT_SECTIONS))
+PATH_KEYS = (*FILES_KEYS, *_FOLDER_KEYS, "data.chat_template", "resume", "speed.config")
+NAME_OR_FOLDER_KEYS = ("model.pretrained", "data.tokenizer")
+OPTIMIZERS = ("adamw", "adam", "adamw_8bit", "lion", "lamb", "sgd", "adagrad")
+
+
+@dataclass(kw_only=True)
+class ModelSection:
+    pretrained: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    lora: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.lora:
+            if self.pretrained is None:
+                raise RecipeError("model.lora adapts a trained model. Set model.pretrained, or add model.lora=null.")
+            self.lora = checked_options(self.lora)
+
+    def require_model(self) -> None:
+        if self.pretrained is None and "model_type" not in self.config:
+            near = [key for key in self.config if "type" in key]
+            hint = f" Did you mean 'model.config.model_type' by 'model.config.{near[0]}'?" if near else ""
+            raise RecipeError(
+                "The recipe names no model. Set model.pretrained to a name or folder, "
+                f"or model.config.model_type to an architecture such as llama.{hint}"
+            )
+
+
+@dataclass(kw_only=True)
+class DataSection:
+    # Each is a path or a list of them, for which omegaconf has no type.
+    path: Any = None
+    validation_path: Any = None
+    format: str = "auto"
+    text_field: str = "text"
+    messages_field: str = "messages"
+    prompt_field: str = "prompt"
+    response_field: str = "response"
+    ignore_fields: list[str] = field(default_factory=list)
+    chat_template: str | None = None
+    cache_dir: str | None = None
+    tokenizer: str | None = None
+    sequence_length: int = 512
+    packing: bool = True
+    batch_size: int = 8
+    validation_fraction: float = 0.05
+
+    def __post_init__(self) -> None:
+        one_of("data.format", self.format, ("auto", "text", "chat"))
+        if self.chat_template is not None and self.chat_template.startswith("builtin:"):
+            one_of("data.chat_template", self.chat_template, (CHATML, NO_TEMPLATE))
+        at_least("data.sequence_length", self.sequence_length, 2)
+        at_least("data.batch_size", self.batch_size, 1)
+        fraction = self.validation_fraction
+        require("data.validation_fraction", fraction, 0 < fraction < 1, "above 0 and below 1")
+
+
+@dataclass(kw_only=True)
+class OptimizerSection:
+    name: str = "adamw"
+    lr: float = 3e-4
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
+    eps: float = 1e-8
+    weight_decay: float = 0.1
+    momentum: float = 0.9
+    decay_vectors: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("optimizer.name", self.name, OPTIMIZERS)
+        require("optimizer.momentum", self.momentum, 0 <= self.momentum < 1, "at least 0 and below 1")
+        positive("optimizer.lr", self.lr)
+        positive("optimizer.eps", self.eps)
+        at_least("optimizer.weight_decay", self.weight_decay, 0)
+        valid = len(self.betas) == 2 and all(isinstance(beta, float) and 0 <= beta < 1 for beta in self.betas)
+        require("optimizer.betas", self.betas, valid, "two numbers, each at least 0 and below 1")
+
+
+@dataclass(kw_only=True)
+class SchedulerSection:
+    name: str = "cosine"
+    warmup_fraction: float = 0.1
+    final_lr_fraction: float = 0.1
+    deepspeed: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.deepspeed and isinstance(schedule := self.deepspeed_schedule(1), OneCycle) and schedule.cycle_momentum:
+            raise RecipeError("A recipe's betas are fixed, but OneCycle cycles them. Set its cycle_momentum to false.")
+        one_of("scheduler.name", self.name, ("cosine", "linear", "constant"))
+        for key in ("warmup_fraction", "final_lr_fraction"):
+            value = getattr(self, key)
+            require(f"scheduler.{key}", value, 0 <= value <= 1, "from 0 to 1")
+
+    def deepspeed_schedule(self, max_steps: int) -> Schedule:
+        """`deepspeed` is the section `scheduler` of a DeepSpeed config."""
+        try:
+            config = Section({"scheduler": self.deepspeed}, Source("the recipe's scheduler.deepspeed"))
+            scheduler = read_scheduler(config)
+            config.refuse_unknown_keys()
+            assert scheduler is not None
+            return scheduler.schedule(lambda: max_steps)
+        except ValueError as error:
+            raise RecipeError(str(error)) from error
 
 
 @dataclass(kw_only=True)
@@ -124,9 +231,7 @@ class Recipe:
                 raise RecipeError("datamodule is for a module of your own. Set module.class_path, or use data.path.")
             self.model.require_model()
             if self.data.path is None:
-                raise RecipeError(
-                    "data.path has no value. Set it in the recipe, or add data.path=VALUE to the command."
-                )
+                raise RecipeError(missing_key_message("data.path"))
             return
         unused = [key for key in ("model", "data", "sample") if (section := getattr(self, key)) != type(section)()]
         for key in (*unused, *self.techniques()):
@@ -146,3 +251,47 @@ class Recipe:
                 "The curriculum's loss is that of the model before training, which needs model.pretrained. "
                 "From random weights, use vocab_rarity."
             )
+
+
+def _walk_schema(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for each in fields(section):
+        yield prefix + each.name, each.type
+        if is_dataclass(each.type):
+            yield from _walk_schema(each.type, f"{prefix}{each.name}.")
+
+
+# Every key, by its dotted name.
+KEY_TYPES = dict(_walk_schema(Recipe))
+
+
+def is_section(key: str) -> bool:
+    return is_dataclass(KEY_TYPES.get(key)) or KEY_TYPES.get(key) == dict[str, Any]
+
+
+def unknown_keys(values: dict[str, Any], parents: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Each as the names that lead to it."""
+    for name, value in values.items():
+        key = ".".join(names := (*parents, name))
+        if key not in KEY_TYPES or "." in name:
+            yield names
+        elif is_dataclass(KEY_TYPES[key]) and isinstance(value, dict):
+            yield from unknown_keys(value, names)
+
+
+def unknown_key_message(names: tuple[str, ...]) -> str:
+    key, name = ".".join(names), names[-1]
+    prefix = key.removesuffix(name)
+    if key == "extends":
+        return "extends belongs in a recipe's file, not in an override."
+    if key in KEY_TYPES:
+        section, _, leaf = key.partition(".")
+        return f"Unknown key {key!r}. In a file, write `{leaf}:` indented under `{section}:`."
+    for known in KEY_TYPES:
+        if known.rpartition(".")[2] == name:
+            return f"Unknown key {key!r}. Did you mean {known!r}?"
+    siblings = [known for known in KEY_TYPES if known.startswith(prefix) and "." not in known[len(prefix) :]]
+    return unknown_name_message("key", key, siblings if prefix else [*siblings, "extends"])
+
+
+def missing_key_message(key: str) -> str:
+    return f"{key} has no value. Set it in the recipe, or add {key}=VALUE to the command."

@@ -11,7 +11,7 @@ from speed_strategy.data.curriculum import CurriculumOptions
 from speed_strategy.data.length_warmup import LengthWarmupOptions
 from speed_strategy.data.token_budget import TokenBudgetOptions
 from speed_strategy.data.token_dropping import TokenDroppingOptions
-from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.errors import RecipeError, one_of
 
 METRICS = ("seqlen", "vocab_rarity", "loss")
 SECTIONS: dict[str, type] = {
@@ -32,8 +32,7 @@ def check_sections(sections: Sections) -> None:
         keywords = inspect.signature(SECTIONS[name]).parameters
         keys = {key: param for key, param in keywords.items() if key not in _NOT_KEYS}
         for key in section:
-            if key not in keys:
-                raise RecipeError(unknown_name_message("key", f"{name}.{key}", [f"{name}.{known}" for known in keys]))
+            one_of("key", f"{name}.{key}", [f"{name}.{known}" for known in keys])
         for key, param in keys.items():
             if param.default is param.empty and key not in section:
                 raise RecipeError(f"{name}.{key} has no value. Set it, or turn the section off with {name}=null.")

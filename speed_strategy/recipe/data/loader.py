@@ -14,8 +14,7 @@ from speed_strategy.data.progress import Progress
 from speed_strategy.data.schedule import Schedule
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import build_options, in_section
-from speed_strategy.recipe.data.batch_layout import BatchLayout
-from speed_strategy.recipe.data.batches import Batch, TrainingBatches, ValidationBatches, collate
+from speed_strategy.recipe.data.batches import Batch, BatchLayout, TrainingBatches, ValidationBatches, collate
 from speed_strategy.recipe.data.fingerprint import DATA_KEY
 from speed_strategy.recipe.data.objective import Objective
 from speed_strategy.recipe.data.sequences import Sequences

@@ -11,8 +11,7 @@ from speed_strategy.recipe.data.cache import Corpus, Omissions, cached_corpus
 from speed_strategy.recipe.data.chat.dialogues import chat_template, encode_dialogues, holds_dialogues
 from speed_strategy.recipe.data.chat.records import unused_fields
 from speed_strategy.recipe.data.chat.template import Template
-from speed_strategy.recipe.data.documents import read_documents
-from speed_strategy.recipe.data.files import BUILT_IN, find_files, is_json_lines, require_no_table
+from speed_strategy.recipe.data.documents import BUILT_IN, find_files, is_json_lines, read_documents, require_no_table
 from speed_strategy.recipe.data.fingerprint import DataRecord, record_of
 from speed_strategy.recipe.data.json_records import Line
 from speed_strategy.recipe.data.packing import Rows, join_examples, pack

@@ -1,18 +1,17 @@
 """Builds or loads a transformers causal language model."""
 
 import sys
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from transformers import (
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from speed_strategy._compat import CudaDeviceProperties
-from speed_strategy._transformers_compat import experts_implementation, set_experts_implementation
-from speed_strategy.recipe.config.sections import ModelSection
+from speed_strategy._transformers_compat import experts_implementation, find_model_file, set_experts_implementation
+from speed_strategy.checkpoint.pretrained import read_folder
+from speed_strategy.recipe.config.schema import ModelSection
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.configuration import FIX_CONFIG, auto_class, known_config
 
@@ -30,6 +29,13 @@ def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) ->
     with blame(f"Cannot build a {config.model_type} from model.config", FIX_CONFIG):
         config = known_config(config)
         return _prepared(auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False))
+
+
+def base_tensors(name: str) -> dict[str, torch.Tensor]:
+    """Of a folder or a model on the Hub. They are read when used."""
+    if (stored := read_folder(partial(find_model_file, name))) is None:
+        raise FileNotFoundError("it has no weights")
+    return stored
 
 
 def silence_transformers() -> None:

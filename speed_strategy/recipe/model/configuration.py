@@ -20,10 +20,10 @@ from transformers.models.auto.modeling_auto import (
 
 from speed_strategy._transformers_compat import decode_special_floats
 from speed_strategy.config import unknown_name_message
-from speed_strategy.recipe.config.schema import Recipe
-from speed_strategy.recipe.config.sections import ModelSection
+from speed_strategy.recipe.config.lora import stored_options
+from speed_strategy.recipe.config.schema import ModelSection, Recipe
 from speed_strategy.recipe.data.tokenizer import Tokenizer
-from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.errors import RecipeError, at_least, blame, one_of, require
 
 FIX_CONFIG = "Correct model.config."
 _SIZES = (
@@ -35,6 +35,8 @@ _SIZES = (
     "num_key_value_heads",
 )
 _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function")
+# An implementation of attention or of experts may be a kernel on the Hub.
+_NAMES_CODE = ("implementation", "auto_map", "quantization_config", "custom_")
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
@@ -95,7 +97,7 @@ def build_config(recipe: Recipe, pretrained: PreTrainedConfig | None, tokenizer:
         raise RecipeError(message.partition(" Valid:")[0] + " Any causal language model of transformers will do.")
     with blame(f"model.config does not describe a valid {model_type}", FIX_CONFIG):
         base = pretrained or CONFIG_MAPPING[model_type]()
-        _check_keys(options, base, "model.config.")
+        _check_keys(options, base, "model.config")
         _check_values(options)
         if pretrained is None:
             end = tokenizer.end_id
@@ -125,29 +127,24 @@ def _check_keys(options: dict[str, Any], base: PreTrainedConfig, prefix: str) ->
     # The base class's keys choose output formats, dtypes and code to load: those are the runner's business.
     valid = {*base.to_dict(), *base.attribute_map} - set(PreTrainedConfig().to_dict())
     for key, value in options.items():
-        _check_key(prefix, key, valid)
+        one_of(f"key of {prefix}", key, valid)
         current = getattr(base, key, None)
         if isinstance(value, dict) and isinstance(current, PreTrainedConfig):
-            _check_keys(value, current, f"{prefix}{key}.")
+            _check_keys(value, current, f"{prefix}.{key}")
         elif isinstance(value, dict) and key == "rope_parameters":
             for name in value:
-                _check_key(f"{prefix}{key}.", name, {*RopeParameters.__annotations__, *(current or ())})
-
-
-def _check_key(prefix: str, key: str, valid: set[str]) -> None:
-    if key not in valid:
-        raise RecipeError(unknown_name_message(f"key of {prefix[:-1]}", key, valid))
+                one_of(f"key of {prefix}.{key}", name, {*RopeParameters.__annotations__, *(current or ())})
 
 
 def _check_values(options: dict[str, Any]) -> None:
     """Values that transformers accepts, only to fail later without naming the key."""
     for key, value in options.items():
-        if key.endswith(("dropout", "pdrop")) and isinstance(value, int | float) and not 0 <= value < 1:
-            raise RecipeError(f"model.config.{key} must be at least 0 and below 1, but is {value}.")
-        if key in _SIZES and isinstance(value, int) and value < 1:
-            raise RecipeError(f"model.config.{key} must be at least 1, but is {value}.")
-        if key in _ACTIVATIONS and isinstance(value, str) and value not in ACT2FN:
-            raise RecipeError(unknown_name_message(f"model.config.{key}", value, ACT2FN))
+        if key.endswith(("dropout", "pdrop")) and isinstance(value, int | float):
+            require(f"model.config.{key}", value, 0 <= value < 1, "at least 0 and below 1")
+        if key in _SIZES and isinstance(value, int):
+            at_least(f"model.config.{key}", value, 1)
+        if key in _ACTIVATIONS and isinstance(value, str):
+            one_of(f"model.config.{key}", value, ACT2FN)
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -177,3 +174,20 @@ def _check_sizes(config: PreTrainedConfig, recipe: Recipe, tokenizer: Tokenizer)
             f"data.sequence_length is {recipe.data.sequence_length}, but the model takes at most {limit} tokens "
             "(max_position_embeddings). Lower data.sequence_length."
         )
+
+
+def vetted(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Keeps a checkpoint's description of its model from naming code, which transformers or peft would import."""
+    with blame("The checkpoint's recipe is damaged", "Give a checkpoint that `speed run` wrote."):
+        model = checkpoint["recipe"]["model"]
+        ModelSection(pretrained=model["pretrained"], lora=dict(model.get("lora") or {}))
+        stored_options(checkpoint)
+        return checkpoint | {"model_config": _without_code(checkpoint["model_config"])}
+
+
+def _without_code(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_code(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not any(part in str(key) for part in _NAMES_CODE)
+    }

@@ -1,8 +1,9 @@
-"""Writes the model of a recipe's run as a folder that transformers' `from_pretrained` opens."""
+"""Writes the model of a recipe's run as a folder that transformers' `from_pretrained` opens, laid out as its base's."""
 
 import json
 import re
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,29 +11,38 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from speed_strategy._transformers_compat import (
+    find_model_file,
     keep_as_saved,
     set_weight_conversions,
     unsaved_weights,
+    weight_conversions,
     weights_kept_in_fp32,
 )
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.safetensors_file import write_safetensors
-from speed_strategy.checkpoint.weight_conversion import to_file_names
+from speed_strategy.checkpoint.weight_conversion import to_file_names, to_model_names
 from speed_strategy.recipe.config.builtin import BYTE_TOKENIZER
 from speed_strategy.recipe.data.tokenizer import ByteTokenizer, PretrainedTokenizer
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.model.base_files import read_base
-from speed_strategy.recipe.model.causal_lm import from_config
-from speed_strategy.recipe.model.configuration import read_generation_config, stored_config
+from speed_strategy.recipe.model.causal_lm import base_tensors, from_config
+from speed_strategy.recipe.model.configuration import read_generation_config, stored_config, vetted
 from speed_strategy.recipe.model.generate import end_tokens
 from speed_strategy.recipe.text import say
 from speed_strategy.zero import LazyTensor
+
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
 
 
 def write_pretrained(
@@ -42,7 +52,7 @@ def write_pretrained(
     remedy = "Use the version of transformers in the run's versions.yaml."
     with blame("Cannot build the checkpoint's model", remedy), torch.device("meta"):
         model: Any = from_config(stored_config(checkpoint))
-    base = read_base(checkpoint)
+    base = _read_base(checkpoint)
     weights = _to_save(model, weights)
     dtypes = _dtypes(model, weights, dtype or base.dtype) | ({} if dtype else base.dtypes)
     set_weight_conversions(model, base.conversions)
@@ -141,3 +151,64 @@ def _bytes() -> Any:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", split_special_tokens=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Base:
+    """What an export takes from the files of the model that its run started from. The defaults stand for none."""
+
+    dtype: torch.dtype | None = None
+    # By the names of the model in memory.
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    # Those of transformers' conversions that its files needed.
+    conversions: list[Any] | None = None
+    # Tensors of parts that transformers doesn't build, such as heads for multi-token prediction.
+    unbuilt: dict[str, Tensor] = field(default_factory=dict)
+    processor_files: dict[str, bytes] = field(default_factory=dict)
+
+
+def _read_base(checkpoint: dict[str, Any]) -> _Base:
+    if (name := checkpoint["recipe"]["model"]["pretrained"]) is None:
+        return _Base()
+    remedy = "The export has the checkpoint's dtype, transformers' default weight names, and no processor."
+    try:
+        with blame(f"The run's base, {name}, can't be read from here", remedy):
+            return _read_files(name, checkpoint)
+    except RecipeError as error:
+        say(str(error))
+        return _Base()
+
+
+def _read_files(name: str, checkpoint: dict[str, Any]) -> _Base:
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    stored = base_tensors(name)
+    floats = (tensor for tensor in stored.values() if tensor.is_floating_point() and tensor.itemsize > 1)
+    dtype = config.dtype or max(floats, key=Tensor.numel).dtype
+    if config.model_type != (trained := checkpoint["model_config"]["model_type"]):
+        say(f"The run has only the {trained} of its {config.model_type}, so the export is of that, with no tower.")
+        return _Base(dtype=dtype)
+    if getattr(config, "quantization_config", None):  # The run has dequantized what the files hold.
+        return _Base(dtype=dtype)
+    with torch.device("meta"):
+        model: Any = from_config(stored_config(vetted(checkpoint | {"model_config": config.to_dict()})), dtype)
+    weights, unused = to_model_names(model, stored)
+    return _Base(
+        dtype=dtype,
+        dtypes={key: weight.dtype for key, weight in weights.items()},
+        conversions=weight_conversions(model),
+        unbuilt={key: stored[key] for key in _of_unbuilt_parts(model, unused)},
+        processor_files={file: path.read_bytes() for file in _PROCESSOR_FILES if (path := find_model_file(name, file))},
+    )
+
+
+def _of_unbuilt_parts(model: PreTrainedModel, unused: list[str]) -> list[str]:
+    """A part has weights. The other keys are buffers that an older transformers saved, such as attention masks."""
+    modules = {name for root in (model, model.base_model) for name, _ in root.named_modules()}
+
+    def part(key: str) -> str:
+        while (parent := key.rpartition(".")[0]) not in modules:
+            key = parent
+        return key
+
+    parts = {part(key) for key in unused if key.endswith(".weight")}
+    return [key for key in unused if part(key) in parts]

@@ -27,8 +27,7 @@ from speed_strategy.recipe.config.hardware import Hardware, choose_hardware, spe
 from speed_strategy.recipe.config.importing import instantiate
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.model.build import build_meta_model
-from speed_strategy.recipe.model.largest_batch import recipe_steps
+from speed_strategy.recipe.model.build import build_meta_model, recipe_steps
 from speed_strategy.recipe.run.optimizer import build_optimizer
 from speed_strategy.sizes import parse_size
 
@@ -129,7 +128,7 @@ def _workload(recipe: Recipe, hardware: Hardware, task: _MetaTask) -> Workload:
         model=task.model,
         optimizers=task.optimizers,
         device=torch.device(hardware.accelerator),
-        world_size=hardware.devices * hardware.num_nodes,
+        world_size=hardware.ranks,
         local_ranks=hardware.devices,
         autocast_dtype=_AUTOCAST.get(hardware.precision),
         accumulates=recipe.trainer.accumulate_grad_batches > 1,

@@ -1,6 +1,8 @@
 """A run's folder and loggers: what the first rank keeps beside the checkpoint."""
 
+import csv
 import importlib.util
+import io
 import itertools
 import os
 import platform
@@ -24,9 +26,8 @@ from speed_strategy.recipe.config.importing import instantiate
 from speed_strategy.recipe.config.resolved import resolved_values, to_yaml
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.run.metrics_file import MetricsFile
 from speed_strategy.recipe.run.resume import RECIPE, Start, numbered_folders, require_unchanged
-from speed_strategy.recipe.text import say
+from speed_strategy.recipe.text import read_text, say
 
 _PACKAGES = ("speed-strategy", "torch", "lightning", "mosaicml", "transformers", "tokenizers", "peft", "numpy")
 # A process that has just been killed may need a moment to let go.
@@ -140,3 +141,61 @@ def _own_loggers(recipe: Recipe) -> list[Logger]:
 def _tensorboard_logger(folder: Path, last_step: int) -> Logger:
     # Purging hides what an interrupted run logged after its last checkpoint.
     return TensorBoardLogger(folder, name="", version="tensorboard", default_hp_metric=False, purge_step=last_step + 1)
+
+
+class MetricsFile:
+    """metrics.csv: one row for a step, and a column for each metric that any row has."""
+
+    def __init__(self, path: Path, last_step: int) -> None:
+        """Of an interrupted run's rows, those up to `last_step` stay: the later steps are about to be taken again."""
+        self.path = path
+        self.rows: dict[int, dict[str, float]] = _read_metrics(path, last_step) if path.exists() else {}
+        self._columns = dict.fromkeys(name for row in self.rows.values() for name in row)
+        self._file_is_current = False
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        metrics = {_as_text(name): value for name, value in metrics.items() if name != "step"}
+        appends = self._file_is_current and step not in self.rows and metrics.keys() <= self._columns.keys()
+        self.rows.setdefault(step, {}).update(metrics)
+        self._columns |= dict.fromkeys(metrics)
+        self._file_is_current = False
+        if appends:
+            with self.path.open("ab") as file:
+                file.write(_encoded([self._cells(step)]))
+        else:
+            # This fails at once if a spreadsheet holds the file, where replacing it would wait.
+            self.path.open("ab").close()
+            with replacing(Location.of(self.path)) as sink:
+                sink.write(_encoded([["step", *self._columns], *map(self._cells, self.rows)]))
+        self._file_is_current = True
+
+    def _cells(self, step: int) -> list[str]:
+        row = self.rows[step]
+        return [str(step), *(_number(row[name]) if name in row else "" for name in self._columns)]
+
+
+def _number(value: float) -> str:
+    return str(int(value)) if float(value).is_integer() and abs(value) < 2**53 else f"{value:.9g}"
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
+
+
+def _encoded(rows: list[list[str]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _read_metrics(path: Path, last_step: int) -> dict[int, dict[str, float]]:
+    # A kill may have cut the last line short.
+    lines = csv.DictReader(io.StringIO(read_text(path, "the run's metrics").rpartition("\n")[0]))
+    try:
+        rows = {int(row.pop("step")): {name: float(cell) for name, cell in row.items() if cell} for row in lines}
+    except (ValueError, TypeError, KeyError, csv.Error) as error:
+        raise RecipeError(
+            f"{path}, line {lines.line_num}: this is not a step with numbers. Correct it, or move the file away."
+        ) from error
+    return {step: row for step, row in rows.items() if step <= last_step}

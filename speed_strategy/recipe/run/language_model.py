@@ -1,24 +1,35 @@
 """The built-in task, a causal language model: what is made before a fit, and what is said before and after."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from transformers import PreTrainedModel
 
+from speed_strategy.data import DataAnalyzer
+from speed_strategy.data.analysis import stored_source
+from speed_strategy.data.fingerprint import hash_stream
+from speed_strategy.data.metrics import BUILT_IN, ModelLoss
 from speed_strategy.recipe.config.hardware import speed_options
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import metrics_of
 from speed_strategy.recipe.data.examples import show_examples
 from speed_strategy.recipe.data.loader import TrainingData
+from speed_strategy.recipe.data.packing import Rows
 from speed_strategy.recipe.data.sequences import load_sequences
 from speed_strategy.recipe.data.tokenizer import load_tokenizer
+from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.build import build_training_model, resumed_config
 from speed_strategy.recipe.model.causal_lm import silence_transformers
-from speed_strategy.recipe.model.configuration import build_config, read_pretrained_config
+from speed_strategy.recipe.model.configuration import build_config, context_length, read_pretrained_config
 from speed_strategy.recipe.model.generate import encode_prompt, end_tokens, generate
 from speed_strategy.recipe.model.lora.plan import plan_lora
 from speed_strategy.recipe.model.probe import choose_layout
 from speed_strategy.recipe.model.saved import Saved
-from speed_strategy.recipe.run.analysis import analyze
 from speed_strategy.recipe.run.step import check_token_dropping
 
 # The characters of a prompt or an answer that a run shows.
@@ -26,7 +37,7 @@ _SHOWN = 300
 
 
 class LanguageModelJob:
-    def __init__(self, recipe: Recipe, backend: Any, saved: Saved | None = None) -> None:
+    def __init__(self, recipe: Recipe, backend: Any, saved: Saved | None) -> None:
         silence_transformers()
         self._recipe = recipe
         pretrained = read_pretrained_config(recipe.model)
@@ -70,3 +81,40 @@ class LanguageModelJob:
         ends = end_tokens(self._recipe.model.pretrained, self._sequences.template, self._tokenizer, self._model.config)
         torch.manual_seed(self._recipe.seed)
         return generate(self._model.cpu().float(), self._tokenizer, self._prompt, ends, count)
+
+
+@dataclass(frozen=True)
+class Analysis:
+    folder: Path
+    metrics: Sequence[str]
+    computed: Sequence[str]
+
+    def describe(self) -> str:
+        states = (f"{name} {'computed' if name in self.computed else 'reused'}" for name in self.metrics)
+        return f"Analysis: {', '.join(states)}, in {self.folder}"
+
+
+def analyze(rows: Rows, metrics: Sequence[str], model: PreTrainedModel, output_dir: str) -> Analysis:
+    """Measure the sequences for the curriculum and the token budget. One rank computes, and the others reuse that."""
+    if not metrics:
+        return Analysis(Path(), (), ())
+    # A folder for each content, so that runs on other data never replace an analysis that this one reads.
+    tokens = (rows.corpus.ids[stretch].astype(np.int32) for stretch in rows.stretches())
+    folder = Path(output_dir, "analysis", hash_stream(chain(tokens, [rows.sequence_lengths()])))
+    # Only the loss depends on more than the tokens, whose hash is the folder's name.
+    left = [name for name in metrics if name == "loss" or stored_source(folder, name) is None]
+    if not left:
+        return Analysis(folder, metrics, ())
+    functions = [
+        ModelLoss(model, context_length=context_length(model.config)) if name == "loss" else BUILT_IN[name]()
+        for name in left
+    ]
+    try:
+        analyzer = DataAnalyzer(rows, metric_names=left, metric_functions=functions, save_path=folder, reuse=True)
+        return Analysis(folder, metrics, analyzer.run_map_reduce())
+    except OSError as error:
+        raise RecipeError(
+            f"Cannot keep the analysis in {folder}: {error.strerror}. Set output_dir to a writable folder."
+        ) from error
+    except ValueError as error:
+        raise RecipeError(f"The analysis failed: {error}") from error

@@ -8,9 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from speed_strategy.ops import FusedAdamW8bit, FusedLAMB, FusedLion
-from speed_strategy.recipe.config.deepspeed_schedule import scheduled_lr
-from speed_strategy.recipe.config.schema import Recipe
-from speed_strategy.recipe.config.sections import SchedulerSection
+from speed_strategy.recipe.config.schema import Recipe, SchedulerSection
 
 # The engine steps torch's own classes through its fused kernels, and can offload their state.
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
@@ -37,7 +35,7 @@ def set_hyperparameters(optimizer: Optimizer, recipe: Recipe, step: int, lr_scal
     """They follow from the recipe and the step, so that a resumed run obeys its recipe, not the checkpoint's."""
     options = recipe.optimizer
     if recipe.scheduler.deepspeed:
-        lr = lr_scale * scheduled_lr(recipe.scheduler.deepspeed, options.lr, step, recipe.trainer.max_steps)
+        lr = lr_scale * recipe.scheduler.deepspeed_schedule(recipe.trainer.max_steps)(step, options.lr)
     else:
         lr = options.lr * lr_scale * lr_fraction(recipe.scheduler, step, recipe.trainer.max_steps)
     decays = (options.weight_decay, options.weight_decay if options.decay_vectors else 0.0)

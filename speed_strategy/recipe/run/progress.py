@@ -13,9 +13,8 @@ from speed_strategy.monitor import Reading
 from speed_strategy.recipe.config.schema import TrainerSection
 from speed_strategy.recipe.data.loader import TrainingData
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.run.checkpoints import CHECKPOINT
 from speed_strategy.recipe.run.folder import RunFolder
-from speed_strategy.recipe.run.resume import Start
+from speed_strategy.recipe.run.resume import CHECKPOINT, Start
 from speed_strategy.recipe.text import say
 
 _LINES_PER_RUN = 15

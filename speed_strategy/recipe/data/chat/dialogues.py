@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from speed_strategy.recipe.config.builtin import CHATML, NO_TEMPLATE
-from speed_strategy.recipe.config.sections import DataSection
+from speed_strategy.recipe.config.schema import DataSection
 from speed_strategy.recipe.data.cache import Omissions
 from speed_strategy.recipe.data.chat.records import Conversation, read_conversation
 from speed_strategy.recipe.data.chat.template import Mismatch, Template, Turn
 from speed_strategy.recipe.data.chat.template_check import CheckedTemplate
-from speed_strategy.recipe.data.files import find_files, is_json_lines
+from speed_strategy.recipe.data.documents import find_files, is_json_lines
 from speed_strategy.recipe.data.json_records import Line, read_lines
 from speed_strategy.recipe.data.tokenizer import Encoded, Tokenizer
 from speed_strategy.recipe.errors import RecipeError, blame
