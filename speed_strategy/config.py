@@ -12,6 +12,9 @@ from speed_strategy.sizes import parse_size
 
 F = TypeVar("F", bound=Callable[..., None])
 
+_PARAM_DTYPES = ("auto", "fp32", "bf16")
+_CHECKPOINTS = ("single", "sharded")
+_TYPE_NAMES: dict[Any, str] = {NoneType: "None", tuple: "list of names"}
 # By Lightning's names.
 _IN_16_BITS = ("bf16-mixed", "bf16-true", "16-mixed", "16-true")
 
@@ -135,15 +138,6 @@ class SpeedConfig:
         """`in_16_bits` has the trainer's names for its 16-bit precisions, with mixed bf16 first."""
         if self.param_dtype == "bf16" and precision != in_16_bits[0]:
             raise ValueError(f'param_dtype="bf16" needs precision="{in_16_bits[0]}", but precision="{precision}".')
-        self.check_fp8(device_type, precision, in_16_bits)
-        self.check_world_size(world_size)
-
-    def check_world_size(self, world_size: int) -> None:
-        if self.shard_size is not None and world_size % self.shard_size:
-            raise ValueError(f"shard_size is {self.shard_size}, which doesn't divide the {world_size} ranks.")
-
-    def check_fp8(self, device_type: str, precision: str, in_16_bits: Sequence[str]) -> None:
-        """`in_16_bits` has the trainer's names for the precisions that fp8 works under, the usual one first."""
         if self.fp8 and device_type != "cuda":
             raise ValueError(
                 f"fp8=True needs an NVIDIA GPU (Ada, Hopper or later), but the run is on {device_type}. "
@@ -154,6 +148,8 @@ class SpeedConfig:
                 f'fp8=True takes the place of 16-bit products, but precision="{precision}". '
                 f'Set precision="{in_16_bits[0]}", or remove fp8=True.'
             )
+        if self.shard_size is not None and world_size % self.shard_size:
+            raise ValueError(f"shard_size is {self.shard_size}, which doesn't divide the {world_size} ranks.")
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any], also_valid: Iterable[str] = ()) -> "SpeedConfig":
@@ -172,8 +168,3 @@ def listing_options(constructor: F) -> F:
     options = inspect.signature(SpeedConfig).parameters.values()
     constructor.__signature__ = signature.replace(parameters=[*own, *options])  # type: ignore[attr-defined]
     return constructor
-
-
-_PARAM_DTYPES = ("auto", "fp32", "bf16")
-_CHECKPOINTS = ("single", "sharded")
-_TYPE_NAMES: dict[Any, str] = {NoneType: "None", tuple: "list of names"}

@@ -45,6 +45,8 @@ def install() -> None:
 
 
 def _register(package: str) -> None:
+    # It notes torch's thread count, which a script may change before it makes the first strategy.
+    import_module("speed_strategy.hosts.thread_count")
     attribute, adapter = _PACKAGES[package]
     # Early versions have no registry. They must go on working beside this package.
     if (registry := getattr(sys.modules.get(f"{package}.strategies"), attribute, None)) is not None:

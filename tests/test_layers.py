@@ -80,6 +80,13 @@ def test_adapters_import_nothing_of_the_engine_and_recipes_only_its_interface():
     assert {imported for importer, imported in of_engine if importer in ("recipe", "cli")} == {"speed_strategy.zero"}
 
 
+def test_adapters_import_only_the_runtimes_interface():
+    of_runtime = {
+        imported for module, imported in OWN_IMPORTS if part(module) in ADAPTERS and part(imported) == "runtime"
+    }
+    assert of_runtime == {"speed_strategy.runtime"}
+
+
 def test_only_adapters_and_recipes_import_a_trainer():
     def importers(*packages):
         return {module for module, imported in IMPORTS if imported.partition(".")[0] in packages}

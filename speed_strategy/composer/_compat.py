@@ -2,9 +2,11 @@
 
 import sys
 from contextlib import AbstractContextManager
+from datetime import timedelta
 
 import torch
 from composer.core import State
+from composer.utils import dist
 from composer.utils.checkpoint import _restore_checkpoint
 from torch.optim import Optimizer
 
@@ -21,6 +23,13 @@ MEMBERS = {
 
 def device_of(state: State) -> torch.device:
     return state.device._device
+
+
+def dist_timeout(state: State) -> timedelta:
+    """The Trainer's `dist_timeout`, which only its process group remembers."""
+    if dist.get_world_size() == 1:
+        return torch.distributed.default_pg_timeout
+    return torch.distributed.group.WORLD._get_backend(device_of(state)).options._timeout  # type: ignore[union-attr]
 
 
 def takes_closure_under_scaler(optimizer: Optimizer) -> bool:

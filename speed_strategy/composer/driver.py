@@ -18,7 +18,6 @@ from speed_strategy._compat import tree_leaves
 from speed_strategy._logging import notice
 from speed_strategy.composer import optimizers, refusals
 from speed_strategy.composer.state import SpeedState
-from speed_strategy.composer.step import clipping_shards, scaling_shards
 from speed_strategy.composer.wrapper import SpeedDataParallel
 from speed_strategy.hosts import environment
 from speed_strategy.hosts.launchers import composer_variables
@@ -129,10 +128,10 @@ class SpeedDriver(Callback):
         if waiting is not None and not runtime.shards(waiting):
             waiting.load_state_dict(waiting.state_dict())  # This moves it to the parameters.
         if scaler is not None:
-            self._changes.enter_context(scaling_shards(scaler, optimizer, runtime, self._ending_passes))
+            self._changes.enter_context(optimizers.scaling_shards(scaler, optimizer, runtime, self._ending_passes))
         for algorithm in state.algorithms:
             if type(algorithm) is GradientClipping:
-                self._changes.enter_context(clipping_shards(algorithm, runtime))
+                self._changes.enter_context(optimizers.clipping_shards(algorithm, runtime))
         for line in runtime.report(_accumulates(state)):
             notice(line)
 

@@ -7,7 +7,7 @@ from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
 
 from speed_strategy.composer.state import SpeedState
-from speed_strategy.runtime.ema import AVERAGE, TRAINING, Average, EMAOptions
+from speed_strategy.runtime import AVERAGE, TRAINING, Average, EMAOptions
 
 _SAVING = (Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT, Event.ITERATION_CHECKPOINT)
 _AVERAGED = (Event.EVAL_START, Event.PREDICT_START, Event.FIT_END)

@@ -47,6 +47,7 @@ class SpeedState(State):
     ) -> None:
         """`algorithm` and `callback` are the classes of ours that the Trainer has, and that have no state."""
         state.__class__ = cls
+        timeout = timeout or _compat.dist_timeout(state)
         state.runtime = Runtime(config, partial(_trainer_info, state, timeout))
         state._checkpoints = Checkpoints(state.runtime)
         state._stateless = algorithm.__qualname__, callback.__qualname__
@@ -93,7 +94,7 @@ class SpeedState(State):
         return super().load_monolith_rank0_only
 
     def load_model_state(self, *args: Any, **kwargs: Any) -> None:
-        with self.runtime.writing_weights():
+        with self._checkpoints.writing_weights():
             super().load_model_state(*args, **kwargs)
 
     def load_optim_state(self, state_dict: dict[str, Any], strict: bool = True) -> None:
@@ -121,15 +122,12 @@ class SpeedState(State):
         super().load_state_dict(state, *args, **kwargs)
 
 
-def _trainer_info(state: State, timeout: timedelta | None) -> TrainerInfo:
-    device, world_size = _compat.device_of(state), dist.get_world_size()
-    if not timeout and world_size > 1:  # The Trainer's `dist_timeout`, which only its process group remembers.
-        timeout = torch.distributed.group.WORLD._get_backend(device).options._timeout  # type: ignore[union-attr]
+def _trainer_info(state: State, timeout: timedelta) -> TrainerInfo:
     return TrainerInfo(
-        device=device,
+        device=_compat.device_of(state),
         rank=0 if is_first_rank() else dist.get_global_rank(),
-        world_size=world_size,
+        world_size=dist.get_world_size(),
         precision=state.precision.value,
         autocast_dtype=_AUTOCAST.get(state.precision),
-        timeout=timeout or torch.distributed.default_pg_timeout,
+        timeout=timeout,
     )

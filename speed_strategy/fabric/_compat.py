@@ -4,12 +4,13 @@ Other modules take Lightning from here, as `lf`, so that they serve the standalo
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import wraps
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING or __package__ == "speed_strategy.fabric":
+if TYPE_CHECKING or __name__ == "speed_strategy.fabric._compat":
     import lightning.fabric as lf
 else:
     import lightning_fabric as lf
@@ -44,34 +45,37 @@ optimizers_to_device = find(lf, "utilities.optimizer._optimizers_to_device")
 set_sampler_epoch = find(lf, "utilities.data._set_sampler_epoch")
 validate_keys = find(lf, "strategies.strategy._validate_keys_for_strict_loading")
 
+# The `precision` of the Trainer or Fabric that is being made. A strategy gets the same plugin for "32-true" and None.
+precision_argument: ContextVar[object] = ContextVar("precision_argument", default=None)
+
 
 def bare_loader(loader: Any) -> Any:
     """The DataLoader in what `setup_dataloaders` returns."""
     return loader._dataloader
 
 
-def note_precision_argument(connector: Any, strategy_class: type) -> None:
-    """Tell strategies of this class what `precision` the user passed. They get one plugin for "32-true" and None."""
+def note_precision_argument(connector: Any) -> None:
     check: Callable[..., None] = connector._check_config_and_set_final_flags
 
     @wraps(check)
-    def check_and_note(self: Any, *, strategy: Any, precision: Any, **others: Any) -> None:
-        if isinstance(strategy, strategy_class):
-            strategy.precision_argument = precision  # type: ignore[attr-defined]
-        check(self, strategy=strategy, precision=precision, **others)
+    def check_and_note(self: Any, *, precision: Any, **others: Any) -> None:
+        precision_argument.set(precision)
+        check(self, precision=precision, **others)
 
     connector._check_config_and_set_final_flags = check_and_note
 
 
-def install(strategy_class: type) -> None:
+def install(strategy_class: type[Any]) -> None:
     """Wrap two of Fabric's methods, which then differ only for a strategy of this class."""
-    note_precision_argument(find(lf, "connector._Connector"), strategy_class)
+    note_precision_argument(find(lf, "connector._Connector"))
     validate = lf.Fabric._validate_launched
 
     @wraps(validate)
     def validate_unless_alone(self: Any) -> None:
         # Fabric insists on `launch` under every `DDPStrategy`. On one device, all that it does is to choose the device.
-        strategy: Any = self._strategy
-        strategy.setup_environment() if isinstance(strategy, strategy_class) and strategy.is_alone else validate(self)  # type: ignore[attr-defined]
+        if isinstance(self._strategy, strategy_class) and self._strategy.is_alone:
+            self._strategy.setup_environment()
+        else:
+            validate(self)
 
     lf.Fabric._validate_launched = validate_unless_alone  # type: ignore[method-assign]

@@ -13,7 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from speed_strategy._logging import notice
+from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.builder import require_own_files
+from speed_strategy.checkpoint.location import Location
 from speed_strategy.config import unknown_name_message
 from speed_strategy.deepspeed_config import ConfigLike, configure
 from speed_strategy.deepspeed_config.precision import MIXED, GradScaler
@@ -22,9 +24,9 @@ from speed_strategy.hosts.environment import set_for_run
 from speed_strategy.hosts.launchers import find_launch, find_mpirun, in_batch_script
 from speed_strategy.hosts.rendezvous import gloo_variables, meet
 from speed_strategy.overrides import overriding
-from speed_strategy.runtime import TrainerInfo
+from speed_strategy.runtime import PathLike, TrainerInfo
 
-from ._compat import default_timeout, init_dist_connection, lf
+from ._compat import default_timeout, init_dist_connection, lf, precision_argument
 
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
@@ -38,9 +40,6 @@ class SpeedStrategyBase(_DDPStrategy):
     A launcher's variables, and a process group that the script has made, then describe other jobs than this one. The
     cluster environment stays in place, since Lightning finds SLURM's signal to requeue through it.
     """
-
-    # What the user passed to the Trainer or to Fabric as `precision`.
-    precision_argument: object = None
 
     def __init__(
         self,
@@ -78,11 +77,17 @@ class SpeedStrategyBase(_DDPStrategy):
     def _has_own_io(self) -> bool:
         return type(self.checkpoint_io) is lf.plugins.TorchCheckpointIO
 
+    def _write_file(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any) -> None:
+        if self._has_own_io() and storage_options is None:
+            storage.save_file(checkpoint, Location.of(path))
+        else:
+            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+
     # Before any rank starts
 
     def _settle_precision(self, plugin: Any, mixed: type, owner: str) -> Any:
         """The plugin to train with, given the DeepSpeed config. `mixed` is the stock class for mixed precision."""
-        config, given, device = self._deepspeed.precision, self.precision_argument, self.root_device.type
+        config, given, device = self._deepspeed.precision, precision_argument.get(), self.root_device.type
         if given is None and plugin.precision == "32-true" and config.wanted:
             plugin = mixed(MIXED[config.wanted], device)
         # On a CPU, Lightning has put bf16 in the place of fp16, and has said so.

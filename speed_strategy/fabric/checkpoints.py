@@ -11,8 +11,7 @@ from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.builder import StateDictBuilder
 from speed_strategy.checkpoint.notes import KEY, notes_in, parameter_names, renumbered, with_notes
 from speed_strategy.checkpoint.trees import Path
-from speed_strategy.runtime import Checkpoints
-from speed_strategy.runtime.checkpoints import PathLike
+from speed_strategy.runtime import Checkpoints, PathLike
 
 from ._compat import Stateful, validate_keys
 from .collectives import ConnectingStrategy
@@ -46,10 +45,8 @@ class CheckpointingStrategy(ConnectingStrategy):
             names = {key: parameter_names(models, each) for key, each in state.items() if isinstance(each, Optimizer)}
             checkpoint, self._saves = with_notes(checkpoint, parameters_by_key=names), self._saves + 1
             self.checkpoints.save_folder(builder, checkpoint, path, storage_options, self.broadcast, self._saves)
-        elif self.is_global_zero and self._has_own_io() and storage_options is None:
-            self.checkpoints.save_file(checkpoint, path)
         elif self.is_global_zero:
-            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+            self._write_file(checkpoint, path, storage_options)
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         return _bare(module).state_dict() if self._builder is None else self._builder.model_state(_bare(module))

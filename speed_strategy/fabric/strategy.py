@@ -14,8 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from speed_strategy.deepspeed_config import ConfigLike
 from speed_strategy.hosts import environment
-from speed_strategy.runtime import Checkpoints, ScriptRuntime, SyncPoint, TrainerInfo, parameters_of
-from speed_strategy.runtime.exiting import at_exit
+from speed_strategy.runtime import Checkpoints, ScriptRuntime, SyncPoint, TrainerInfo, at_exit, parameters_of
 
 from . import _compat, deepspeed
 from ._compat import lf

@@ -7,8 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from speed_strategy.runtime import ScriptRuntime
-from speed_strategy.runtime.passes import differentiable
+from speed_strategy.runtime import ScriptRuntime, differentiable
 
 
 class SpeedModule(nn.Module):

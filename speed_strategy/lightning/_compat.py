@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from speed_strategy.overrides import override, overriding
 
-if TYPE_CHECKING or __package__ == "speed_strategy.lightning":
+if TYPE_CHECKING or __name__ == "speed_strategy.lightning._compat":
     import lightning.pytorch as pl
 
     from speed_strategy.fabric import _compat as fabric
@@ -61,17 +61,23 @@ parse_optimizers = fabric.find(pl, "core.optimizer._configure_optimizers")
 AFTER_RESUME = "_CheckpointConnector.resume_end"
 
 
-def install(strategy_class: type) -> None:
+def install(strategy_class: type[Any]) -> None:
     """Wrap two members of the Trainer's connector, which then differ only for a strategy of this class."""
     connector = _accelerator_connector._AcceleratorConnector
-    fabric.note_precision_argument(connector, strategy_class)
+    fabric.note_precision_argument(connector)
     stock = connector.is_distributed.fget
 
     def is_distributed(self: Any) -> bool:
         # Lightning takes every `DDPStrategy` for distributed, and then refuses `scale_batch_size`.
-        return not (isinstance(self.strategy, strategy_class) and self.strategy.is_alone) and stock(self)  # type: ignore[attr-defined]
+        return not (isinstance(self.strategy, strategy_class) and self.strategy.is_alone) and stock(self)
 
     connector.is_distributed = property(is_distributed)
+
+
+def adopt(part: object, ours: type) -> None:
+    """Give a part of the Trainer our subclass of its class. One of the user's own class stays as it is."""
+    if type(part) is ours.__base__:
+        part.__class__ = ours
 
 
 def in_notebook() -> bool:

@@ -1,4 +1,4 @@
-"""The part of the strategy that saves and loads."""
+"""The part of the strategy that saves and loads, and what it changes in the Trainer and in ModelCheckpoint for that."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -10,16 +10,19 @@ from torch.optim import Optimizer
 
 from speed_strategy.checkpoint import storage
 from speed_strategy.checkpoint.builder import StateDictBuilder
+from speed_strategy.checkpoint.errors import CheckpointError
 from speed_strategy.checkpoint.frozen import aliases, excuse, hidden
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.notes import notes_in, parameter_names, renumbered, with_notes
-from speed_strategy.runtime import Checkpoints, Runtime
-from speed_strategy.runtime.checkpoints import PathLike
+from speed_strategy.hosts.topology import format_numbers
+from speed_strategy.overrides import overriding
+from speed_strategy.runtime import Checkpoints, PathLike, Runtime
 
 from . import _compat
 from ._compat import pl
 from .launching import LaunchingStrategy
-from .model_checkpoint import following
+
+_REMEDY = "Only the first host writes a checkpoint file. Keep checkpoints in a folder that all hosts share."
 
 
 class CheckpointingStrategy(LaunchingStrategy):
@@ -41,13 +44,31 @@ class CheckpointingStrategy(LaunchingStrategy):
         idle._reset()
         return super().__getstate__() | vars(idle)
 
-    def _start_checkpoints(self, trainer: pl.Trainer, fitting: bool) -> None:
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        if self.world_size > 1 and self.lightning_module is not None:
+            _compat.adopt(_compat.checkpoint_connector(self._module.trainer), CheckpointConnector)
+
+    def _start_checkpoints(self, fitting: bool) -> None:
         self._until_setup.close()
         self.checkpoints.watch_frozen(self._module, self._to_verify)
         if fitting and self._has_own_io():
             self.checkpoints.start_background()
             self._until_teardown.callback(self.checkpoints.stop_background)
-            self._until_teardown.enter_context(following(trainer, self.runtime, self.checkpoints))
+            for callback in self._model_checkpoints():
+                self._keep_in_order(callback)
+
+    def _model_checkpoints(self) -> list[pl.callbacks.ModelCheckpoint]:
+        callbacks = self._module.trainer.checkpoint_callbacks
+        return [callback for callback in callbacks if isinstance(callback, pl.callbacks.ModelCheckpoint)]
+
+    def _keep_in_order(self, callback: pl.callbacks.ModelCheckpoint) -> None:
+        """It goes past the strategy to ask whether a file exists, and to make `last.ckpt` a link."""
+        if self.config.background_save:
+            exists = partial(_exists, self.checkpoints, callback.file_exists)
+            self._until_teardown.enter_context(overriding(callback, file_exists=exists))
+        if callback.save_last == "link":
+            self._until_teardown.enter_context(_linking_first(callback, self.runtime, self.checkpoints))
 
     def _end_checkpoints(self) -> None:
         with self._until_setup, self._until_teardown:
@@ -77,9 +98,11 @@ class CheckpointingStrategy(LaunchingStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
         builder, left_out = self._builder or self.checkpoints.builder(), self._left_out
         self._builder, self._left_out = None, {}
-        write = partial(self._write_file, storage_options)
+        write = partial(self._write_file, storage_options=storage_options)
         if self.runtime.is_on_its_own:
-            self.checkpoints.save_after_failure(checkpoint, filepath, self._names_of_last(), write)
+            names_of_last = [callback.CHECKPOINT_NAME_LAST for callback in self._model_checkpoints()]
+            usual = pl.callbacks.ModelCheckpoint.CHECKPOINT_NAME_LAST
+            self.checkpoints.save_after_failure(checkpoint, filepath, (usual, *names_of_last), write)
         elif self.config.checkpoint == "sharded":
             optimizers = self.optimizers if "optimizer_states" in checkpoint else []
             names = [parameter_names(self._module, optimizer) for optimizer in optimizers]
@@ -90,17 +113,6 @@ class CheckpointingStrategy(LaunchingStrategy):
                 self.checkpoints.finish()
         elif self.is_global_zero:
             write(with_notes(checkpoint, frozen=left_out), filepath)
-
-    def _write_file(self, storage_options: Any, checkpoint: dict[str, Any], path: Any) -> None:
-        if self._has_own_io() and storage_options is None:
-            self.checkpoints.save_file(checkpoint, path)
-        else:
-            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
-
-    def _names_of_last(self) -> tuple[str, ...]:
-        kind = pl.callbacks.ModelCheckpoint
-        callbacks = (each for each in self._module.trainer.checkpoint_callbacks if isinstance(each, kind))
-        return kind.CHECKPOINT_NAME_LAST, *(callback.CHECKPOINT_NAME_LAST for callback in callbacks)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.runtime.damage is None:  # Otherwise, what has just been saved can't be resumed from.
@@ -174,3 +186,61 @@ class CheckpointingStrategy(LaunchingStrategy):
     def _resumes(self, source: object) -> bool:
         """The Trainer resumes on all ranks, from a path and then from its contents. User code may load on one alone."""
         return _compat.is_resumed_from(self.lightning_module, source, self.runtime.is_running)
+
+
+class CheckpointConnector(_compat.CheckpointConnector):
+    """Hosts that share no folder may find different checkpoints, and a run that has lost a rank has only weights."""
+
+    def dump_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        strategy: Any = self.trainer.strategy
+        if strategy.runtime.damage is None:
+            return super().dump_checkpoint(*args, **kwargs)
+        surviving = partial(strategy.checkpoints.surviving_state_dict, self.trainer.lightning_module)
+        with overriding(strategy, lightning_module_state_dict=surviving):
+            return super().dump_checkpoint(weights_only=True)
+
+    def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        gather = self.trainer.strategy.runtime.gather
+        paths = gather(str(checkpoint_path or ""))
+        if any(paths) and not all(paths):
+            without = format_numbers(rank for rank, path in enumerate(paths) if not path)
+            raise CheckpointError(f"Some ranks resume from {max(paths)}, but these have none: {without}. {_REMEDY}")
+        super()._restore_modules_and_callbacks(checkpoint_path, *args, **kwargs)
+        if not checkpoint_path or self.trainer.state.fn != pl.trainer.states.TrainerFn.FITTING:
+            return
+        steps = gather(self._loaded_checkpoint.get("global_step"))
+        for rank, step in enumerate(steps):
+            if step != steps[0]:
+                raise CheckpointError(
+                    f"{paths[0]} is at step {steps[0]} for rank 0, but {paths[rank]} is at step {step} for rank "
+                    f"{rank}. {_REMEDY}"
+                )
+
+
+def _exists(checkpoints: Checkpoints, exists: Callable[..., bool], path: str, trainer: pl.Trainer) -> bool:
+    checkpoints.wait_for(path)
+    return exists(path, trainer)
+
+
+def _linking_first(
+    callback: pl.callbacks.ModelCheckpoint, runtime: Runtime, checkpoints: Checkpoints
+) -> AbstractContextManager[None]:
+    """Lightning removes the old checkpoint and then the link to it. A kill in between would leave no `last.ckpt`."""
+    linked = None
+    held_back: list[str] = []
+
+    def remove_unless_linked(remove: Callable[..., None], trainer: pl.Trainer, path: str) -> None:
+        held_back.append(path) if path == linked else remove(trainer, path)
+
+    def relink(remove: Callable[..., None], trainer: pl.Trainer, path: str, link_path: str) -> None:
+        nonlocal linked
+        if runtime.damage is not None:  # The link stays at a checkpoint that can be resumed.
+            return
+        linked = path
+        checkpoints.link(path, link_path)
+        while held_back:
+            if (old := held_back.pop()) != path:
+                remove(trainer, old)
+        trainer.strategy.barrier()
+
+    return _compat.replacing_links(callback, remove_unless_linked, relink)

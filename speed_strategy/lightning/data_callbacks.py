@@ -202,7 +202,7 @@ class _Fit:
         trainer, total = self._trainer, self._batches.total
         # Here, and not in `settle`, which one rank alone may call.
         if (runtime := runtime_of(trainer)) is not None:  # It needn't wait for a GPU.
-            self._counts = runtime.total([0, 0] if runtime.has_borrowed_batch else self._counts)
+            self._counts = runtime.total(self._counts)
         elif trainer.world_size > 1:
             on_device = torch.tensor(self._counts, device=trainer.strategy.root_device)
             self._counts = trainer.strategy.reduce(on_device, reduce_op="sum").tolist()

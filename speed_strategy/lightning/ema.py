@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from speed_strategy.overrides import overriding
-from speed_strategy.runtime.ema import AVERAGE, TRAINING, Average, EMAOptions
+from speed_strategy.runtime import AVERAGE, TRAINING, Average, EMAOptions
 
 from ._compat import pl
 from .checkpoints import CheckpointingStrategy

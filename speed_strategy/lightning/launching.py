@@ -11,7 +11,6 @@ from speed_strategy._compat import EXTENSION_FILE
 
 from . import _compat, loops
 from ._compat import SpeedStrategyBase, pl
-from .resuming import resume_together
 
 _OMP_PAUSE_HARD = 2
 
@@ -47,7 +46,6 @@ class LaunchingStrategy(SpeedStrategyBase, pl.strategies.DDPStrategy):
         self._connect_ranks()
         super().setup_distributed()
         if self.lightning_module is not None:
-            resume_together(self.lightning_module.trainer)
             loops.take_over(self.lightning_module.trainer)
 
 

@@ -1,21 +1,23 @@
-"""Keeps ranks in step when they have different numbers of batches, or when one alone wants to stop."""
+"""Keeps ranks in step when they have different numbers of batches, or when one alone gets a signal or wants to stop."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from speed_strategy.runtime import Runtime, SyncPoint
 
 from . import _compat
 from ._compat import pl
-from .stopping import SignalConnector, SIGTERMException, agree_to_stop, holding_sigterm
+
+SIGTERMException = pl.utilities.exceptions.SIGTERMException
 
 
 def take_over(trainer: pl.Trainer) -> None:
-    """Lightning has no hooks at these points. A loop of the user's own class stays as it is."""
-    fit = trainer.fit_loop
-    loops = {FitLoop: fit, EpochLoop: fit.epoch_loop, AutomaticOptimization: fit.epoch_loop.automatic_optimization}
-    for ours, loop in [*loops.items(), (SignalConnector, _compat.signal_connector(trainer))]:
-        if type(loop) is ours.__base__:
-            loop.__class__ = ours
+    """Lightning has no hooks at these points."""
+    _compat.adopt(trainer.fit_loop, FitLoop)
+    _compat.adopt(trainer.fit_loop.epoch_loop, EpochLoop)
+    _compat.adopt(trainer.fit_loop.epoch_loop.automatic_optimization, AutomaticOptimization)
+    _compat.adopt(_compat.signal_connector(trainer), SignalConnector)
 
 
 class FitLoop(_compat.FitLoop):
@@ -45,16 +47,16 @@ class FitLoop(_compat.FitLoop):
 
     def on_run_start(self) -> None:
         super().on_run_start()
-        agree_to_stop(self.trainer, SyncPoint.EPOCH_START)
+        _agree_to_stop(self.trainer, SyncPoint.EPOCH_START)
 
     def on_advance_start(self) -> None:
         super().on_advance_start()
-        agree_to_stop(self.trainer, SyncPoint.EPOCH_START)
+        _agree_to_stop(self.trainer, SyncPoint.EPOCH_START)
 
     def on_advance_end(self) -> None:
-        with holding_sigterm(self.trainer):
+        with _holding_sigterm(self.trainer):
             super().on_advance_end()
-        if agree_to_stop(self.trainer, SyncPoint.EPOCH_END):
+        if _agree_to_stop(self.trainer, SyncPoint.EPOCH_END):
             raise SIGTERMException
 
 
@@ -85,7 +87,7 @@ class EpochLoop(_compat.EpochLoop):
 
     def run(self, data_fetcher: Any) -> None:
         super().run(data_fetcher)
-        agree_to_stop(self.trainer, SyncPoint.EPOCH_END)
+        _agree_to_stop(self.trainer, SyncPoint.EPOCH_END)
 
     def advance(self, data_fetcher: Any) -> None:
         if isinstance(data_fetcher, _compat.PrefetchDataFetcher):
@@ -96,11 +98,11 @@ class EpochLoop(_compat.EpochLoop):
             self._runtime.end_batch()
 
     def on_advance_end(self, data_fetcher: Any) -> None:
-        terminated = agree_to_stop(self.trainer, SyncPoint.BATCH_END)
-        with holding_sigterm(self.trainer):
+        terminated = _agree_to_stop(self.trainer, SyncPoint.BATCH_END)
+        with _holding_sigterm(self.trainer):
             super().on_advance_end(data_fetcher)
         if self._validates:
-            terminated = agree_to_stop(self.trainer, SyncPoint.BATCH_END)
+            terminated = _agree_to_stop(self.trainer, SyncPoint.BATCH_END)
         if terminated and not self._is_training_done:
             raise SIGTERMException
 
@@ -111,7 +113,7 @@ class EpochLoop(_compat.EpochLoop):
         return self._validates
 
     def _broadcast_sigterm_tensor(self) -> None:
-        """Lightning's waits for the GPU in every batch. `agree_to_stop` does its work on the host."""
+        """Lightning's waits for the GPU in every batch. `_agree_to_stop` does its work on the host."""
 
 
 class AutomaticOptimization(_compat.AutomaticOptimization):
@@ -124,3 +126,49 @@ class AutomaticOptimization(_compat.AutomaticOptimization):
         if any(isinstance(callback, _compat.LRFinderCallback) for callback in trainer.callbacks):
             (skipped,) = trainer.strategy.runtime.agree(SyncPoint.BATCH_END, [skipped])
         return {} if skipped else outputs
+
+
+class SignalConnector(_compat.SignalConnector):
+    """Lightning's handlers run collectives, which a rank that waits in one of the engine's would never join."""
+
+    # Whether the loops that are running call `_agree_to_stop`.
+    defers = False
+    received_sigterm: bool
+    requeue_signal = 0
+
+    def _sigterm_notifier_fn(self, signum: Any, _: Any) -> None:
+        if not self.received_sigterm and (launcher := self.trainer.strategy.launcher) is not None:
+            launcher.kill(signum)
+        self.received_sigterm = True
+
+    def _slurm_sigusr_handler_fn(self, signum: Any, frame: Any) -> None:
+        if self.defers:
+            self.requeue_signal = int(signum)
+        else:
+            super()._slurm_sigusr_handler_fn(signum, frame)
+
+
+def _agree_to_stop(trainer: pl.Trainer, point: SyncPoint) -> bool:
+    """Returns whether any rank has had SIGTERM."""
+    signals = _compat.signal_connector(trainer)
+    mine = [bool(trainer.should_stop), trainer.received_sigterm, getattr(signals, "requeue_signal", 0)]
+    stop, terminated, requeue = trainer.strategy.runtime.agree_to_stop(point, mine)  # type: ignore[attr-defined]
+    if stop:
+        trainer.should_stop = True
+    if terminated:
+        signals.received_sigterm = True
+    # From a checkpoint that is saved between epochs, Lightning may leave one out.
+    if requeue and point is SyncPoint.BATCH_END:
+        _compat.save_and_requeue(trainer, requeue)
+        signals.requeue_signal = 0
+    return bool(terminated)
+
+
+@contextmanager
+def _holding_sigterm(trainer: pl.Trainer) -> Iterator[None]:
+    """Lightning raises on each rank for itself. Validation may be long, so a rank still leaves that at once."""
+    try:
+        yield
+    except SIGTERMException:
+        if trainer.validating or not trainer.received_sigterm:
+            raise

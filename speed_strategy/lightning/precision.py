@@ -16,6 +16,10 @@ class Precision(pl.plugins.Precision):
     # Set during a run.
     runtime: Runtime | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The runtime would take along the strategy, and with it the model."""
+        return vars(self) | {"runtime": None}
+
     def clip_gradients(
         self,
         optimizer: Any,

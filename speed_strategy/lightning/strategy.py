@@ -18,11 +18,11 @@ from speed_strategy.runtime import Checkpoints, Runtime, SyncPoint, TrainerInfo
 
 from . import _compat, precision
 from ._compat import pl
+from .checkpoints import CheckpointingStrategy
 from .deepspeed import TrainerSettings
-from .failures import FailingStrategy
 
 
-class SpeedStrategy(FailingStrategy):
+class SpeedStrategy(CheckpointingStrategy):
     """Trains what `DDPStrategy` trains, to the same result, with ZeRO partitioning and fused kernels.
 
     `options` are the fields of `SpeedConfig`, such as `stage`. The other keywords are `DDPStrategy`'s.
@@ -125,7 +125,8 @@ class SpeedStrategy(FailingStrategy):
             self.model = self._layer_sync.apply(self.model)
         self.precision_plugin.convert_module(self.model)
         self._failed, self.require_forward_param_sync = False, True
-        self._watch_for_failure()
+        if self.world_size > 1:
+            self._until_teardown.enter_context(_compat.wrapping_interrupt(self._on_interrupt))
         self._hand_to_plugin(runtime)
         accumulates = trainer.accumulate_grad_batches > 1
         choose_stage = partial(
@@ -144,7 +145,7 @@ class SpeedStrategy(FailingStrategy):
         self.setup_precision_plugin()
         unsharded = runtime.partition(self.optimizers if fitting else None, self._scaler)
         _compat.fabric.optimizers_to_device(unsharded, self.root_device)
-        self._start_checkpoints(trainer, fitting)
+        self._start_checkpoints(fitting)
         if fitting:
             lines = runtime.report(accumulates, self._deepspeed.report())
             pl.utilities.rank_zero_info("\n".join(f"speed: {line}" for line in lines))
@@ -155,9 +156,6 @@ class SpeedStrategy(FailingStrategy):
 
     def on_train_start(self) -> None:
         self._settings.at_train_start(self._module.trainer)
-
-    def on_exception(self, exception: BaseException) -> None:
-        self._failed = True
 
     def teardown(self) -> None:
         try:
@@ -189,6 +187,39 @@ class SpeedStrategy(FailingStrategy):
     def _hand_to_plugin(self, runtime: Runtime | None) -> None:
         if isinstance(self.precision_plugin, precision.Precision):
             self.precision_plugin.runtime = runtime
+
+    # After an exception, `save_on_exception` must still write. Unless all ranks have failed at one step, each may now
+    # make other calls, so none is a collective any more.
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._failed = True
+
+    def _on_interrupt(self, stock: Callable[..., None], trainer: pl.Trainer, exception: BaseException) -> None:
+        """Lightning has no hook before the callbacks hear of an exception, and no teardown if one of them raises."""
+        if trainer.strategy is not self or not self.runtime.is_running:
+            stock(trainer, exception)
+            return
+        # Lightning's metrics depend on the phase, and computing them may be a collective.
+        phase = 2 * trainer.training + _compat.is_between_loops(trainer)
+        self.runtime.fail(4 * trainer.global_step + phase)
+        if self.runtime.is_on_its_own:
+            _compat.forget_metrics(trainer)
+        try:
+            stock(trainer, exception)
+        except BaseException:
+            self.on_exception(exception)
+            _compat.tear_down(trainer)
+            raise
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if not self.runtime.is_on_its_own:
+            super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return obj if self.runtime.is_on_its_own else super().broadcast(obj, src)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return decision if self.runtime.is_on_its_own else super().reduce_boolean_decision(decision, all)
 
     # Steps
 

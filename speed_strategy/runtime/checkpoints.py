@@ -22,6 +22,8 @@ from speed_strategy.checkpoint.notes import with_notes
 from speed_strategy.checkpoint.replacing import link, remove
 from speed_strategy.checkpoint.sharded.background import Background
 from speed_strategy.runtime.run import Runtime
+from speed_strategy.zero.offload.mmap_weights import MmapWeights, PagingOut
+from speed_strategy.zero.params.init import give_values
 from speed_strategy.zero.params.substitution import substituted
 from speed_strategy.zero.salvage import LostParameter
 from speed_strategy.zero.state_dict import load
@@ -106,9 +108,6 @@ class Checkpoints:
         save = builder.plan_folder(checkpoint, path, storage_options, broadcast)
         save.write() if self._background is None else self._background.write(save, step)
 
-    def save_file(self, checkpoint: dict[str, Any], path: PathLike) -> None:
-        storage.save_file(checkpoint, Location.of(path))
-
     def save_after_failure(
         self,
         checkpoint: dict[str, Any],
@@ -190,12 +189,17 @@ class Checkpoints:
             require_intact_if_local(path, part)
             return load_with_plugin(path, weights_only=weights_only)
 
+    def writing_weights(self) -> AbstractContextManager:
+        """Surround a load into weights that may be in mapped files, so that their pages don't pile up in memory."""
+        may_be_mapped = self._runtime.config.stage in (3, "auto") and not self._runtime.is_running
+        return PagingOut() if may_be_mapped else nullcontext()
+
     @contextmanager
     def loading_before_start(self, model: nn.Module, state_dict: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """Surround the loading of the state dict that this gives, which lacks what rank 0 is going to send."""
         runtime, is_first = self._runtime, self._runtime.trainer_info().rank == 0
         unread = sent_by_first_rank(model, runtime.config) if runtime.may_shard_weights and not is_first else []
-        runtime.give_values(model, is_first)
+        self._give_values(model, is_first)
         state_dict = storage.skipping(state_dict, {name: model.get_parameter(name) for name in unread})
         watches = is_first and not runtime.config.save_frozen
         with runtime.building(), self._frozen_weights(model).loading() if watches else nullcontext():
@@ -206,9 +210,13 @@ class Checkpoints:
         if together and (engine := self._runtime.engine) is not None:
             load.load_state_dict(engine, model, state_dict, strict)
             return
-        self._runtime.give_values(model, initialises=True)
+        self._give_values(model, initialises=True)
         with self._runtime.building():
             model.load_state_dict(state_dict, strict=strict)
+
+    def _give_values(self, model: nn.Module, initialises: bool) -> None:
+        """Replace the model's meta tensors, since loading into one would do nothing."""
+        give_values(model, MmapWeights(self._runtime.config) if self._runtime.may_shard_weights else None, initialises)
 
     def read_optimizer(
         self, optimizer: Optimizer, state_dict: dict[str, Any], together: bool = True

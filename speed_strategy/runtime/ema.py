@@ -5,9 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 from speed_strategy.runtime.run import Runtime
-from speed_strategy.zero.ema import AVERAGE, TRAINING, Average
-
-__all__ = ["AVERAGE", "TRAINING", "Average", "EMAOptions"]
+from speed_strategy.zero.ema import Average
 
 
 class EMAOptions:

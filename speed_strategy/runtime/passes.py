@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from speed_strategy._compat import execution_engine, is_checkpoint_valid, tree_leaves
 from speed_strategy.fusion.lazy_logits import source_of
-from speed_strategy.zero.comm.control import SyncPoint
 from speed_strategy.zero.engine import Engine
 
 
@@ -44,14 +42,10 @@ class Passes:
         if engine is not None:
             engine.partition.reducer.watch_arrivals(self._at_weight)
 
-    def join(self, point: SyncPoint, optimizer: Optimizer | None, has_loss: bool) -> bool:
-        """As `Engine.join`. A pass that this rank has joined is no longer one to wait for."""
-        passes = self._engine.passes
-        any_loss = self._engine.join(point, optimizer, has_loss)
-        if self._engine.passes != passes:
-            self._due.clear()
-            self._armed = False
-        return any_loss
+    def stop_waiting(self) -> None:
+        """Call once this rank has joined other ranks' pass, which takes the place of its own."""
+        self._due.clear()
+        self._armed = False
 
     def before_forward(self) -> ExitStack:
         """Close the result after the forward pass."""

@@ -10,6 +10,8 @@ A fit makes these calls, in this order:
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -24,12 +26,11 @@ from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
 from speed_strategy.runtime.passes import differentiable
 from speed_strategy.runtime.report import describe
-from speed_strategy.runtime.trainer_info import TrainerInfo
 from speed_strategy.zero.comm.control import SyncPoint
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.failure import Failure
-from speed_strategy.zero.offload.mmap_weights import MmapWeights, PagingOut, is_mapped
+from speed_strategy.zero.offload.mmap_weights import MmapWeights, is_mapped
 from speed_strategy.zero.optim import grad_scaler
 from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.optim.state import ShardedState
@@ -38,6 +39,20 @@ from speed_strategy.zero.plan import ignored_names
 from speed_strategy.zero.salvage import Damage
 
 M = TypeVar("M", bound=nn.Module)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerInfo:
+    """What a trainer has decided about a run."""
+
+    device: torch.device
+    rank: int
+    world_size: int
+    # By the trainer's own name, for messages.
+    precision: str
+    # None unless the precision is a mixed one.
+    autocast_dtype: torch.dtype | None
+    timeout: timedelta
 
 
 class SyncsBuffers(Protocol):
@@ -88,7 +103,7 @@ class Runtime:
 
     @property
     def partitioned(self) -> Engine | None:
-        """The engine, once it has partitioned the model."""
+        """The engine, if it has partitioned the model. A trainer has it do so at once, and a script later."""
         return self.engine
 
     # Building a model that may not fit in memory
@@ -101,14 +116,6 @@ class Runtime:
     def building(self) -> AbstractContextManager:
         """If weights will be sharded, those that the block makes are kept in mapped files until then."""
         return MmapWeights(self.config).building() if self.may_shard_weights else nullcontext()
-
-    def give_values(self, model: nn.Module, initialises: bool) -> None:
-        """Replace the model's meta tensors, since loading into one would do nothing. One rank may do this alone."""
-        init.give_values(model, MmapWeights(self.config) if self.may_shard_weights else None, initialises)
-
-    def writing_weights(self) -> AbstractContextManager:
-        """Surround a load into weights that may be in mapped files, so that their pages don't pile up in memory."""
-        return PagingOut() if self.config.stage in (3, "auto") and self.engine is None else nullcontext()
 
     def moves_model(self, model: nn.Module) -> bool:
         """Whether the trainer must leave it to `start` to move the model: it has no values yet, or may not fit."""
@@ -276,9 +283,6 @@ class Runtime:
         """Contribute zero to the backward passes that only other ranks run. Returns whether any rank `has_loss`."""
         if scaler is not None:
             grad_scaler.make_scale(scaler, self._engine.ranks.device)
-        return self._join(point, optimizer, has_loss)
-
-    def _join(self, point: SyncPoint, optimizer: Optimizer | None, has_loss: bool) -> bool:
         return self._engine.join(point, optimizer, has_loss)
 
     # Unscaling, clipping and stepping
@@ -333,8 +337,9 @@ class Runtime:
         return self._engine.agree(point, values)
 
     def total(self, counts: list[int]) -> list[int]:
-        """The sum of each count over the ranks."""
-        return [sum(column) for column in zip(*self._engine.ranks.host_gather(counts), strict=True)]
+        """The sum of each count over the ranks' batches. One that a rank has only borrowed counts for nothing."""
+        own = counts if self._engine.counts_gradients else [0] * len(counts)
+        return [sum(column) for column in zip(*self._engine.ranks.host_gather(own), strict=True)]
 
     def defer_interrupts(self, while_true: Callable[[], bool]) -> None:
         """Put Ctrl-C off while the trainer is sure to call `agree_to_stop` soon."""
@@ -368,7 +373,3 @@ class Runtime:
 
     def end_batch(self) -> None:
         self._engine.counts_gradients = True
-
-    @property
-    def has_borrowed_batch(self) -> bool:
-        return self.engine is not None and not self.engine.counts_gradients

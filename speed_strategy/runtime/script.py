@@ -1,20 +1,24 @@
 """The run of a script that writes its own loop, as under Fabric."""
 
+import atexit
 import gc
+import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.runtime.passes import Passes
-from speed_strategy.runtime.run import Runtime, SyncsBuffers
-from speed_strategy.runtime.trainer_info import TrainerInfo
+from speed_strategy.runtime.run import Runtime, SyncsBuffers, TrainerInfo
 from speed_strategy.zero.comm.control import SyncPoint
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.plan import ignored_names, parameters_of
@@ -129,9 +133,15 @@ class ScriptRuntime(Runtime):
         self.ensure_partitioned()
         self._passes.after_forward(model, output, synchronises)
 
-    def _join(self, point: SyncPoint, optimizer: Optimizer | None, has_loss: bool) -> bool:
+    def join(
+        self, point: SyncPoint, optimizer: Optimizer | None, scaler: GradScaler | None = None, has_loss: bool = True
+    ) -> bool:
         self.ensure_partitioned()
-        return self._passes.join(point, optimizer, has_loss)
+        passes = self._engine.passes
+        any_loss = super().join(point, optimizer, scaler, has_loss)
+        if self._engine.passes != passes:
+            self._passes.stop_waiting()
+        return any_loss
 
     def _broadcast_buffers(self, buffers: list[Tensor]) -> None:
         self.join(SyncPoint.BUFFERS, None)
@@ -173,3 +183,25 @@ def _together(models: Sequence[nn.Module]) -> nn.Module:
     ignored = [f"{prefix}.{name}" for prefix, model in named.items() for name in ignored_names(model)]
     vars(container)["_ddp_params_and_buffers_to_ignore"] = ignored
     return container
+
+
+def at_exit(action: Callable[[bool], None]) -> Callable[[], None]:
+    """Call `action` once as this process ends, with whether an exception is ending it. The result cancels that.
+
+    A script makes no call that ends its run, and a rank that exits takes its shards along.
+    """
+    process = os.getpid()
+
+    def run() -> None:
+        cancel()
+        if os.getpid() == process:
+            action(sys.exc_info()[1] is not None or hasattr(sys, "last_value"))
+
+    def cancel() -> None:
+        atexit.unregister(run)
+        finalizer.cancel()
+
+    # A forked rank runs no atexit handlers. Elsewhere, this one comes before Lightning's, which ends NCCL.
+    finalizer = Finalize(None, run, exitpriority=0)
+    atexit.register(run)
+    return cancel

@@ -326,6 +326,16 @@ def test_options_are_checked_at_once(options, error, message):
         Speed(**options)
 
 
+def test_the_optimizers_state_can_be_read_once_the_process_group_is_gone():
+    def run():
+        state = fit(Task(), [speed()], max_duration="1ba").state
+        expected = state.get_optim_state_dict()["DecoupledAdamW"]["state"]
+        torch.distributed.destroy_process_group()
+        assert_close(state.get_optim_state_dict()["DecoupledAdamW"]["state"], expected, 0)
+
+    on_ranks(2, run)
+
+
 def test_repr_shows_the_options_that_were_changed():
     assert repr(Speed(stage=3, fuse=False, timeout=timedelta(seconds=5))) == "Speed(stage=3, fuse=False)"
 

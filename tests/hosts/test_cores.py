@@ -181,6 +181,17 @@ def test_the_users_count_is_told_from_a_default(monkeypatch, inherited, launcher
     assert found == chosen
 
 
+def test_a_count_that_is_set_before_the_adapter_is_first_used_is_the_users():
+    script = """
+import os, speed_strategy, lightning, torch
+torch.set_num_threads(os.cpu_count() + 1)
+from speed_strategy.hosts import thread_count, topology
+assert thread_count.is_chosen(topology.read_cores(topology.allowed_cpus()), 1)
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=200)
+
+
 @pytest.mark.parametrize(
     ("precision", "has_bf16", "warnings"),
     [("bf16-mixed", False, 1), ("bf16-true", False, 1), ("32-true", False, 0), ("bf16-mixed", True, 0)],

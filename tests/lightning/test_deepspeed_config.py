@@ -97,6 +97,14 @@ def test_the_config_sets_the_precision_and_the_loss_scale():
     assert (trainer.precision, trainer.precision_plugin.scaler.get_scale()) == ("16-mixed", 64)
 
 
+def test_a_config_under_a_registered_name_is_checked_against_the_trainers_precision():
+    with patch.dict(pl.strategies.StrategyRegistry):
+        pl.strategies.StrategyRegistry.register("mine", SpeedStrategy, config={"bf16": {"enabled": True}})
+        with pytest.raises(ValueError, match=r"bf16.enabled.*precision='32-true'"):
+            make_trainer("mine", precision="32-true")
+        assert make_trainer("mine").precision == "bf16-mixed"
+
+
 @pytest.mark.parametrize(
     ("config", "arguments", "message"),
     [

@@ -1,6 +1,7 @@
 """The trainer and all that it holds pickle during and after a fit, as under DDP, and the fit goes on as it would."""
 
 import copy
+import pickle
 from functools import partial
 from unittest.mock import patch
 
@@ -51,6 +52,14 @@ def test_copies_have_ddps_weights_and_change_nothing(make, precision, ranks, tmp
         assert_close(actual.seen[:count], expected.seen[:count])
 
     on_live_ranks(ranks, run)
+
+
+def test_a_copy_of_the_precision_plugin_leaves_the_model_behind():
+    copies = []
+    copying = LambdaCallback(on_train_start=lambda trainer, _: copies.append(pickle.dumps(trainer.precision_plugin)))
+    task = fit(Task(), speed(), max_steps=1, precision="bf16-mixed", callbacks=[copying])
+    assert copies == [pickle.dumps(task.trainer.precision_plugin)]
+    assert pickle.loads(copies[0]).precision == "bf16-mixed"
 
 
 def test_a_spawned_worker_gets_the_trainer():
