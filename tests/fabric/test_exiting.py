@@ -16,7 +16,7 @@ SCRIPT = Path(__file__).with_name("launched.py")
 
 def launch(*arguments):
     """The exit status and the output, once every process that holds the pipe has gone."""
-    environment = os.environ | {"PYTHONPATH": str(SCRIPT.parents[1]), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, SCRIPT, *arguments]
     with psutil.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
