@@ -217,7 +217,7 @@ def test_seq_length_warmup_s_trial_pass_leaves_weights_and_gradients_sharded():
     class Look(callbacks.LRMonitor):
         def batch_start(self, state, logger):
             self.kinds = {type(param).__name__ for param in state.model.parameters() if param.ndim > 1}
-            self.passes = state.callbacks[-1].engine.partition.reducer.passes
+            self.passes = state.runtime.engine.partition.reducer.passes
 
     def run():
         warmup = A.SeqLengthWarmup(1.0, max_seq_length=16)

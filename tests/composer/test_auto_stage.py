@@ -13,18 +13,19 @@ def test_each_choice_matches_ddp_for_a_plain_model_and_one_built_in_files(squeez
     def trained(task, algorithms):
         trainer = make_trainer(task, algorithms, max_duration="4ba")
         stages = []
-        task.register_forward_pre_hook(lambda *_: stages.append(getattr(trainer.state.callbacks[-1], "engine", None)))
+        if algorithms:
+            task.register_forward_pre_hook(lambda *_: stages.append(trainer.state.runtime.engine.config.stage))
         trainer.fit()
         result = outcome(trainer)
         trainer.close()
-        return result, stages[0] and stages[0].config.stage
+        return result, set(stages)
 
     def body():
         expected, _ = once(lambda: trained(Task(), []))
         algorithm = speed(**AUTO)
         with squeeze():
             result, chosen = trained(algorithm.build(Task) if in_files else Task(), [algorithm])
-        assert chosen == stage
+        assert chosen == {stage}
         assert_close(result, expected)
 
     on_live_ranks(2, body)

@@ -30,10 +30,6 @@ from speed_strategy.zero.plan import Mode
 BOTH = ["stage 2", "stage 3"]
 
 
-def engine_of(state):
-    return state.callbacks[-1].engine
-
-
 @each_once(config=CONFIGS, micro_batch=[3, None])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_stage_matches_ddp(ranks, config, micro_batch):
@@ -80,7 +76,9 @@ def test_forced_sync_is_refused_where_micro_batches_are_reduced():
 
 def test_only_the_last_micro_batch_is_reduced():
     def run():
-        watch = Watch("after_backward", lambda state: engine_of(state).partition.buckets[0].gradients.items[0].reduced)
+        watch = Watch(
+            "after_backward", lambda state: state.runtime.engine.partition.buckets[0].gradients.items[0].reduced
+        )
         fit(Task(), [speed()], callbacks=[watch], device_train_microbatch_size=3, max_duration="2ba")
         return watch.seen
 
@@ -102,7 +100,7 @@ def test_optimizers_match_ddp_and_take_the_expected_path(optimizer, mode):
     def run():
         configs = ["stage 2"] if mode is Mode.REPLICATED else ["stage 2", "stage 3, all in a file"]
         assert_matches_ddp(configs, optimizer=optimizer, max_duration="5ba")
-        watch = Watch("batch_end", lambda state: [*engine_of(state).partition.plan.modes.values()])
+        watch = Watch("batch_end", lambda state: [*state.runtime.engine.partition.plan.modes.values()])
         fit(Task(), [speed()], optimizer=optimizer, callbacks=[watch], max_duration="1ba")
         assert watch.seen == [[mode]]
 

@@ -123,14 +123,17 @@ def assert_matches_ddp(configs, make_task=Task, others=list, tolerance=1e-5, opt
 
     `Speed` comes before the others in one fit and after them in the next. `last` starts with the latter.
     """
-    # An epoch has six batches.
-    fixed = {"max_duration": "7ba"} | fixed
-    expected = outcome(fit(make_task(), others(), **options(), **fixed))
+
+    def train(algorithms):
+        # An epoch has six batches.
+        return outcome(fit(make_task(), algorithms, **{"max_duration": "7ba"} | options() | fixed))
+
+    expected = train(others())
     for index, config in enumerate([configs] if isinstance(configs, str) else configs, last):
         ours = speed(config) if isinstance(config, str) else config
         algorithms = [*others(), ours] if index % 2 else [ours, *others()]
         try:
-            assert_close(outcome(fit(make_task(), algorithms, **options(), **fixed)), expected, tolerance)
+            assert_close(train(algorithms), expected, tolerance)
         except AssertionError as error:
             raise AssertionError(f"{config}: {error}") from error
 
