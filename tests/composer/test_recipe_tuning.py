@@ -5,11 +5,12 @@ import re
 
 import pytest
 import torch
-from support.adapting import LORA, assert_exports_are, train, weights, write_base
+from support.adapting import LORA, assert_exports_are, train, write_base
 from support.cases import slow
 from support.fitting import assert_close
 from support.ranks import on_ranks
 from support.recipes import PAIRS, with_lines
+from support.runs import tensors
 
 from speed_strategy.cli.main import main
 
@@ -41,8 +42,8 @@ def test_the_lora_recipe_runs_as_shipped_and_resumes(recipe_file, family):
     train(*options)
     train(*options, "backend=composer", "trainer.max_steps=1")
     assert_exports_are(train(*options, "backend=composer", "resume=runs/lora-002"), "lora-003")
-    assert all("lora_" in name or "trainable_tokens" in name for name in weights("lora-003"))
-    assert_close(weights("lora-003"), weights("lora-001"))
+    assert all("lora_" in name or "trainable_tokens" in name for name in tensors("lora-003"))
+    assert_close(tensors("lora-003"), tensors("lora-001"))
     assert_exports_are(train("backend=composer"), "lora-004")
 
 
@@ -65,4 +66,4 @@ def test_ddp_trains_a_base_with_layers_that_get_no_gradient(recipe_file, tmp_pat
             assert main([*LORA, *options, f"backend={backend}"]) == 0
 
     on_ranks(2, run)
-    assert_close(weights("lora-001"), weights("lora-002"))
+    assert_close(tensors("lora-001"), tensors("lora-002"))

@@ -4,9 +4,10 @@ import os
 
 import pytest
 import torch
-from support.adapting import LORA, weights, write_base
+from support.adapting import LORA, write_base
 from support.fitting import assert_close
 from support.gpus import needs_gpu, on_gpus
+from support.runs import tensors
 
 from speed_strategy.cli.main import main
 
@@ -27,6 +28,6 @@ def test_adapters_follow_ddp_on_the_cpu(tmp_path, monkeypatch):
     on_gpus("nccl", lambda: train("data.batch_size=2", "trainer.accelerator=cuda", "trainer.devices=2"))
     # In this process, DDP would keep its port from later tests.
     on_gpus("one", lambda: train("data.batch_size=4", "trainer.strategy=ddp"))
-    actual, expected = weights("lora-001"), weights("lora-002")
+    actual, expected = tensors("lora-001"), tensors("lora-002")
     assert any("experts" in name for name in actual) and any("trainable_tokens" in name for name in actual)
     assert_close({name: value.cpu() for name, value in actual.items()}, {name: expected[name] for name in actual}, 1e-4)

@@ -4,9 +4,10 @@ import os
 
 import pytest
 import torch
-from support.adapting import END, LORA, assert_exports_are, load, train, weights, write_base
+from support.adapting import END, LORA, assert_exports_are, load, train, write_base
 from support.cases import slow
 from support.ranks import on_ranks
+from support.runs import tensors
 from transformers import AutoTokenizer
 
 from speed_strategy import ops
@@ -54,7 +55,7 @@ def test_ddp_adapts_only_what_text_reaches_in_a_multimodal_base(family):
 def test_peft_s_options_are_passed_on(family, option, name):
     write_base(family)
     assert_exports_are(train(f"model.lora.{option}"))
-    assert any(name in key for key in weights("lora-001"))
+    assert any(name in key for key in tensors("lora-001"))
 
 
 @pytest.mark.parametrize(("family", "option"), [("mixtral", "use_dora=true"), ("dbrx", "r=2")])
@@ -62,7 +63,7 @@ def test_a_run_says_when_peft_cannot_adapt_the_experts(family, option, capsys):
     write_base(family)
     train(f"model.lora.{option}")
     assert "The experts get no adapters" in capsys.readouterr().out
-    assert not any("experts" in name for name in weights("lora-001"))
+    assert not any("experts" in name for name in tensors("lora-001"))
 
 
 def test_no_kernel_is_fetched_from_the_hub():
@@ -73,7 +74,7 @@ def test_no_kernel_is_fetched_from_the_hub():
 def test_ranks_and_blocks_can_be_chosen():
     write_base("llama", unlearnt=())
     assert_exports_are(train("model.lora={r: 2, rank_pattern: {v_proj: 3}, layers_to_transform: [1]}"))
-    ranks = {key: len(value) for key, value in weights("lora-001").items() if "lora_A" in key}
+    ranks = {key: len(value) for key, value in tensors("lora-001").items() if "lora_A" in key}
     assert len(ranks) == 7 and all(".1." in key and rank == 2 + ("v_proj" in key) for key, rank in ranks.items())
 
 
@@ -134,8 +135,8 @@ def test_ranks_train_as_under_ddp_at_any_stage(family, tmp_path):
             assert main([*LORA, "trainer.devices=2", "model.lora.lora_dropout=0", option]) == 0
 
     on_ranks(2, run)
-    expected = weights("lora-001")
+    expected = tensors("lora-001")
     for run_name in ("lora-002", "lora-003"):
-        trained = weights(run_name)
+        trained = tensors(run_name)
         assert any("trainable_tokens" in key for key in trained)
         torch.testing.assert_close(trained, {key: expected[key] for key in trained}, atol=1e-5, rtol=1e-4)

@@ -42,10 +42,6 @@ def train(*overrides):
     return sample.call_args and sample.call_args.args[0].task.model
 
 
-def weights(run):
-    return torch.load(f"runs/{run}/last.ckpt", weights_only=True)["state_dict"]
-
-
 @torch.no_grad()
 def assert_exports_are(model, run="lora-001", adapter=True):
     assert main(["export", f"runs/{run}", f"{run}-merged", "--dtype=fp32"]) == 0
