@@ -26,4 +26,5 @@ def fragments(name):
 
 
 def needs_composer(text):
-    return re.search(r"(import|from) composer|speed_strategy.composer|Speed\(|backend[=:] ?composer", text) is not None
+    code = re.sub(r"# .*", "", text)
+    return re.search(r"(import|from) composer|speed_strategy.composer|Speed\(|backend[=:] ?composer", code) is not None

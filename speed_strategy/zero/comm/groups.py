@@ -36,7 +36,7 @@ _ours: weakref.WeakSet = weakref.WeakSet()
 def new_group(members: list[list[int]], timeout: timedelta, backend: str | None) -> Any:
     """Make a group for each list of `members`, and return the one that this rank is in."""
     with environment.setting(**gloo_variables()):
-        group, _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
+        group: Any = dist.new_subgroups_by_enumeration(members, timeout, backend)[0]
     # On torch 2.7 a group is freed with the GIL held, and waits for gloo's threads, which may need the GIL to let go of
     # a tensor. A back end that outlives its group is freed without the GIL.
     backends = [group._get_backend(device) for device in group._device_types]
