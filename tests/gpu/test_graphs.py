@@ -169,7 +169,7 @@ def test_forward_that_a_replay_would_not_repeat_runs_eagerly(case):
         cases = not_repeatable()
         assert len(cases) == NOT_REPEATABLE
         extra, why = cases[case]
-        replays, said = compare(partial(Counted, partial(Blocks, extra)), max_steps=4)
+        replays, said = compare(partial(Counted, partial(Blocks, extra)))
         assert replays == 0 and why in said, (why, said)
 
     on_live_gpus("one", run)

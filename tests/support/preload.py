@@ -22,5 +22,11 @@ for name in *_MODULES, *(".".join(path.relative_to(package.parent).with_suffix("
     if HAS_COMPOSER or "composer" not in name:
         with suppress(ImportError):
             importlib.import_module(name)
+if HAS_COMPOSER:
+    with suppress(ImportError):
+        # It spares each rank's first Trainer a search for the CPU's name.
+        importlib.import_module("support.composing")
+        # Composer's HuggingFaceModel imports every causal language model, which takes seconds.
+        importlib.import_module("transformers").MODEL_FOR_CAUSAL_LM_MAPPING.values()
 scan_entry_points_once()
 freeze_imports()
