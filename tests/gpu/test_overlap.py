@@ -10,7 +10,7 @@ import torch
 from gpu.simulator import probes
 from support.fitting import STAGES, Task, assert_close, fit, speed, stage_3
 from support.gpus import accelerator, needs_simulator, on_gpus, on_live_gpus
-from support.models import MLP
+from support.models import MLP, ConvNet
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
@@ -74,8 +74,15 @@ def test_stage_3_never_drains_the_queue_and_votes_no_more_for_a_deeper_model():
         return set(deep.labels)
 
     phases = {"forward", "backward", "finish_backward", "clip", "step", "update"}
-    traffic = {"all_gather", "reduce_scatter", "all_reduce", "broadcast", "agree", "vote"}
+    traffic = {"all_gather", "reduce_scatter", "all_reduce", "agree", "vote"}
     assert on_live_gpus("nccl", run)[0] == {f"speed::{name}" for name in phases | traffic}
+
+
+def test_only_a_model_with_buffers_broadcasts_in_each_step():
+    def run():
+        return [trained(Recorded(model), speed()).labels["speed::broadcast"] for model in (MLP, ConvNet)]
+
+    assert on_live_gpus("nccl", run) == [[0, 1]] * 2
 
 
 class HoldsUpAnAllGather(Task):
