@@ -176,7 +176,7 @@ def test_a_damaged_file_is_refused_on_all_ranks(tmp_path):
     on_ranks(2, run)
 
 
-def test_a_lone_process_has_its_whole_state_whatever_its_rank_variable(monkeypatch):
+def test_a_lone_process_has_its_full_state_whatever_its_rank_variable(monkeypatch):
     def moments(algorithms):
         watch = Watch("fit_end", lambda state: state.state_dict()["optimizers"]["DecoupledAdamW"]["state"])
         task = Task()

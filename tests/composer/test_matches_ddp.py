@@ -143,7 +143,7 @@ def test_gradient_clipping_matches_ddp(kind, threshold):
         watch = Watch("after_train_batch", lambda s: is_stand_in(s.model.module.net.head.weight.grad))
         if kind != "adaptive":
             fit(Task(), [speed(), *others()], callbacks=[watch], max_duration="2ba")
-            assert watch.seen == [True, True], "no rank fetched a whole gradient"
+            assert watch.seen == [True, True], "no rank fetched a full gradient"
 
     on_live_ranks(2, run)
 

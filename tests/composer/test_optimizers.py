@@ -37,7 +37,7 @@ def test_matches_its_oracle_under_ddp_and_resumes(name, tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", [adafactor, grouped(Orthogonal)], ids=["Adafactor", "declared"])
-def test_optimizer_that_needs_whole_tensors_matches_ddp_resumes_and_trains_on(optimizer, tmp_path):
+def test_optimizer_that_needs_full_tensors_matches_ddp_resumes_and_trains_on(optimizer, tmp_path):
     def run():
         expected, watch = trained(fit(Task(), [], optimizer=optimizer)), Watch("batch_end", modes)
         saving = {"save_folder": str(tmp_path), "save_interval": "4ba", "callbacks": [watch]}

@@ -237,7 +237,7 @@ def test_compile_config_matches_ddp(ranks):
 
 
 @pytest.mark.parametrize("ranks", [slow(1), 2])
-def test_large_model_never_reaches_the_device_whole_and_trains_on_after_a_fit(tmp_path, ranks):
+def test_large_model_never_reaches_the_device_in_full_and_trains_on_after_a_fit(tmp_path, ranks):
     class Device(MixedPrecisionCPU):
         def module_to_device(self, module):
             def note(tensor):
@@ -254,7 +254,7 @@ def test_large_model_never_reaches_the_device_whole_and_trains_on_after_a_fit(tm
         options |= {"max_duration": "3ba", "eval_dataloader": loader(task.dataset(), 48), "optimizer": layers_only}
         trainer = fit(task, algorithms, schedulers=None, **options)
         trainer.eval()
-        # The shares that the first fit has left are of another layout.
+        # The shards that the first fit has left are of another layout.
         task.zero_grad()
         trainer.state.optimizers[0].add_param_group({"params": [task.net.llama.lm_head.weight]})
         trainer.fit(duration="1ba")

@@ -33,19 +33,19 @@ def forked(*arguments):
     runpy.run_path(str(SCRIPT), run_name="__main__")
 
 
-def assert_whole(path):
+def assert_finite(path):
     assert all(value.isfinite().all() for value in torch.load(path).values())
 
 
 def test_script_exits_cleanly_after_one_rank_has_read_the_weights(tmp_path):
     status, output = launch(tmp_path / "weights", "popen", "late")
     assert status == 0 and "Traceback" not in output and "terminate" not in output, output
-    assert_whole(tmp_path / "weights")
+    assert_finite(tmp_path / "weights")
 
 
 def test_forked_ranks_wait_for_each_other_even_without_process_groups(tmp_path):
     on_ranks(1, lambda: [forked(tmp_path / "weights", "fork", ending) for ending in ("late", "destroy")])
-    assert_whole(tmp_path / "weights")
+    assert_finite(tmp_path / "weights")
 
 
 @pytest.mark.parametrize("ending", ["raise", "exit"])

@@ -29,7 +29,7 @@ class Small(MLP):
 
 
 class Unknown(optim.RMSprop):
-    """The engine can't know what a subclass computes, and so leaves its state whole."""
+    """The engine can't know what a subclass computes, and so leaves its state unsharded."""
 
 
 def on_device(value):

@@ -135,7 +135,7 @@ def test_a_checkpoint_that_was_only_validated_is_not_resumed(tmp_path):
     on_live_ranks(1, check)
 
 
-def test_each_rank_averages_its_share_of_exact_masters_and_training_is_untouched():
+def test_each_rank_averages_its_shard_of_exact_masters_and_training_is_untouched():
     class Watched(Validated):
         def on_train_batch_end(self, *_):
             if self.watching:

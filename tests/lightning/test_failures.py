@@ -18,7 +18,7 @@ from support.ranks import on_ranks, rank
 from support.saving import strategy
 
 
-def test_checkpoint_after_an_exception_on_all_ranks_is_whole(tmp_path):
+def test_checkpoint_after_an_exception_on_all_ranks_is_complete(tmp_path):
     class Raises(Task):
         def on_train_batch_start(self, batch, index):
             if index == 3:

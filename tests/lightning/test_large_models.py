@@ -1,4 +1,4 @@
-"""Models that no rank could hold whole: building, loading, keeping in files, and ending."""
+"""Models that no rank could hold in full: building, loading, keeping in files, and ending."""
 
 import os
 import resource
@@ -215,7 +215,7 @@ class Wide(nn.Sequential):
 
 
 @pytest.mark.parametrize("model", [Wide, partial(on_meta, Wide)], ids=["configure_model", "meta"])
-def test_no_rank_ever_holds_the_whole_weights(model):
+def test_no_rank_ever_holds_the_full_weights(model):
     def run():
         fit(BuiltLate(MLP), speed(**IN_A_FILE), max_steps=1)
         before = psutil.Process().memory_info().rss

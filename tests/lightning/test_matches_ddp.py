@@ -98,7 +98,7 @@ def test_torchs_optimizers(name, ranks):
     on_live_ranks(ranks, lambda: assert_matches_ddp(task, gradient_clip_val=0.5, max_steps=8))
 
 
-def test_lbfgs_runs_its_closure_on_whole_gradients():
+def test_lbfgs_runs_its_closure_on_full_gradients():
     def run():
         task = partial(Task, MLP, lambda model: torch.optim.LBFGS(model.parameters(), 0.1, max_iter=3))
         expected, actual = (fit(task(), strategy, max_steps=3) for strategy in (oracle(), speed()))

@@ -22,7 +22,7 @@ from speed_strategy import SpeedStrategy, gathered
 from speed_strategy.zero.params.sharded_parameter import ShardedParameter
 
 
-def whole(module):
+def unsharded(module):
     """The names of the large weights that aren't sharded just now."""
     return [n for n, p in module.named_parameters() if p.numel() >= 40 and type(p) is not ShardedParameter]
 
@@ -37,7 +37,7 @@ class StaysSharded(Task):
 
     def on_before_optimizer_step(self, optimizer):
         if at_stage_3(self):
-            assert whole(self) == []
+            assert unsharded(self) == []
 
 
 class Product(torch.autograd.Function):
@@ -128,7 +128,7 @@ def test_any_op_on_a_view_of_a_weight_leaves_it_sharded():
 
     class Checks(Task):
         def on_before_backward(self, loss):
-            assert not at_stage_3(self) or whole(self) == []
+            assert not at_stage_3(self) or unsharded(self) == []
 
     on_live_ranks(2, lambda: assert_matches_ddp(partial(Checks, Views), stage_3(), max_steps=3))
 
@@ -185,7 +185,7 @@ def test_summary_and_shapes_are_true():
         def on_train_start(self):
             summary = ModelSummary(self, max_depth=-1)
             self.seen = [summary.param_nums, summary.model_size, [p.shape for p in self.parameters()]]
-            assert not at_stage_3(self) or whole(self) == []
+            assert not at_stage_3(self) or unsharded(self) == []
 
     on_live_ranks(2, lambda: assert_matches_ddp(partial(Summarised, Llama), stage_3(), max_steps=1))
 
@@ -197,23 +197,23 @@ def test_gathered_reads_writes_and_generates_with_uneven_lengths():
             prompt = {"inputs": torch.tensor([[5, 6]]), "max_new_tokens": 2 + 3 * self.global_rank, "do_sample": False}
             self.seen.append(model.generate(**prompt))
             with gathered(model):
-                assert len(whole(model)) == 16
+                assert len(unsharded(model)) == 16
                 self.seen.append(model.generate(**prompt))
                 self.seen.append(torch.tensor(model.lm_head.weight.tolist()))
-            assert not sharded or whole(model) == []
+            assert not sharded or unsharded(model) == []
             with gathered(model.lm_head), torch.no_grad():
                 model.lm_head.weight.mul_(0.5)
 
     on_live_ranks(2, lambda: assert_matches_ddp(partial(Uses, Family), stage_3(), max_steps=3))
 
 
-def test_reading_every_weight_keeps_few_of_them_whole():
+def test_reading_every_weight_keeps_few_of_them_unsharded():
     class Reads(Task):
         def on_train_batch_end(self, *_):
             for param in self.parameters():
                 detached = param.detach()
                 self.seen.append(detached.norm())
-                assert not at_stage_3(self) or len(whole(self)) <= 2 * 7
+                assert not at_stage_3(self) or len(unsharded(self)) <= 2 * 7
 
     on_live_ranks(2, lambda: assert_matches_ddp(partial(Reads, partial(Llama, layers=4)), stage_3(), max_steps=2))
 
@@ -255,7 +255,7 @@ def test_unfreezing_in_the_middle_of_a_fit():
     on_live_ranks(2, lambda: assert_close(*(outcome(fit(Unfreezes(), s, max_steps=6)) for s in (stage_3(), speed()))))
 
 
-def test_compiled_block_gives_the_same_result_with_whole_weights():
+def test_compiled_block_gives_the_same_result_with_full_weights():
     def compiled():
         model = MLP()
         model.compile(backend="aot_eager", fullgraph=True)

@@ -223,7 +223,7 @@ def test_torchs_clipping_fetches_no_gradient():
     assert on_live_ranks(3, run) == [[[False] * 11] * 2] * 3
 
 
-def test_other_norms_of_a_gradient_are_those_of_the_whole():
+def test_other_norms_of_a_gradient_are_those_of_the_full_gradient():
     class Others(Task):
         def on_before_optimizer_step(self, optimizer):
             first, second, third = (block.weight.grad for block in self.model.blocks)

@@ -41,12 +41,12 @@ MORE_PASSES = [SKIPS[0], [*SKIPS[1], 18]]
 LENGTHS = [[0, 1], [10, 11, 12, 13, 14], [20, 21, 22]]
 
 
-class Whole(torch.optim.AdamW):
+class Replicated(torch.optim.AdamW):
     """A class that the engine doesn't know, and so steps on every rank."""
 
 
-def whole(model):
-    return Whole(model.parameters(), eps=1e-4)
+def replicated(model):
+    return Replicated(model.parameters(), eps=1e-4)
 
 
 class Stream:
@@ -110,7 +110,7 @@ def test_a_rank_that_returns_no_loss_contributes_zero(setup, accumulation):
 
 
 @pytest.mark.parametrize("manual", [False, True])
-@pytest.mark.parametrize("optimizer", [adamw, whole])
+@pytest.mark.parametrize("optimizer", [adamw, replicated])
 def test_skipping_under_a_loss_scale(optimizer, manual):
     def plugins():
         return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64, growth_interval=5))]
@@ -157,7 +157,7 @@ def test_ranks_with_unequal_batch_counts_finish_the_epoch(setup, loader, accumul
 @pytest.mark.parametrize(
     ("model", "optimizer", "setup", "precision", "tolerance"),
     [
-        pytest.param(MLP, whole, "speed", "32-true", 1e-5, id="full gradients"),
+        pytest.param(MLP, replicated, "speed", "32-true", 1e-5, id="full gradients"),
         pytest.param(partial(Recurrent, True), sparse, "speed", "32-true", 1e-5, id="sparse"),
         pytest.param(MLP, adamw, "speed", "bf16-mixed", 1e-3, id="split weights"),
         pytest.param(MLP, adamw, "stage 3", "bf16-mixed", 1e-3, id="sharded weights"),
@@ -282,7 +282,7 @@ def test_manual_optimization_with_more_backward_passes_on_some_ranks(setup, clip
 
 
 def test_more_backward_passes_on_some_ranks_with_a_replicated_optimizer():
-    assert_matches_one_device(partial(Manual, MORE_PASSES, Irregular, whole, clip="torch's"))
+    assert_matches_one_device(partial(Manual, MORE_PASSES, Irregular, replicated, clip="torch's"))
 
 
 @pytest.mark.parametrize("setup", slow_except(EVERY_STAGE, "speed", "stage 3"))
@@ -319,7 +319,7 @@ def test_local_sums_are_reduced_if_some_or_all_ranks_skip_the_pass_that_reduces(
     )
 
 
-@pytest.mark.parametrize("optimizer", [adamw, whole])
+@pytest.mark.parametrize("optimizer", [adamw, replicated])
 def test_clipping_a_local_sum_in_place_of_the_gradient_is_refused(optimizer):
     def run():
         with pytest.raises(RuntimeError, match="held only its own sum of micro-batches"):

@@ -25,7 +25,7 @@ def weight(task):
     return task.model.blocks[1].weight
 
 
-def whole_state(task):
+def full_state(task):
     return task.trainer.optimizers[0].state
 
 
@@ -227,9 +227,9 @@ class TracesAndTransforms(Task):
 class EditsOptimizerState(Task):
     def on_train_batch_end(self, *_):
         if self.global_step == 2:
-            whole_state(self)[weight(self)]["exp_avg"][:7] = 0
+            full_state(self)[weight(self)]["exp_avg"][:7] = 0
         if self.global_step == 4:
-            whole_state(self).clear()
+            full_state(self).clear()
 
 
 class HooksTheStep(Task):
@@ -363,7 +363,7 @@ def test_reshaping_a_weight_is_an_error_that_names_it():
         fit(Reshapes(), speed())
 
 
-def test_weights_are_split_again_after_an_occasional_use_and_stay_whole_under_a_frequent_one():
+def test_weights_are_split_again_after_an_occasional_use_and_stay_unsplit_under_a_frequent_one():
     class Reads(Task):
         def on_train_batch_start(self, batch, index):
             self.seen.append(type(weight(self)) is not nn.Parameter)

@@ -54,7 +54,7 @@ def peak_bytes_per_parameter(strategy, **options):
 @pytest.mark.parametrize(
     ("ranks", "name", "precision", "micro_batches", "promised"),
     [
-        # Weights, local gradients, and a share of the reduced gradients, the moments and any remainders.
+        # Weights, local gradients, and a shard of the reduced gradients, the moments and any remainders.
         (2, "speed_stage_1", "32-true", 1, 4 + 4 + 12 / 2),
         slow(2, "speed_stage_2", "32-true", 2, 4 + 12 / 2),
         (3, "speed_stage_2", "32-true", 2, 4 + 12 / 3),

@@ -62,7 +62,7 @@ def segments():
 
 
 @pytest.mark.parametrize("names", ["aa", "aaa", "ab", "abab", "aaab", "aabbb"])
-def test_collectives_give_the_sums_and_the_shares_however_the_ranks_are_spread(names):
+def test_collectives_give_the_sums_and_the_shards_however_the_ranks_are_spread(names):
     def run():
         ranks = connect(names)
         check_collectives(ranks)
@@ -72,7 +72,7 @@ def test_collectives_give_the_sums_and_the_shares_however_the_ranks_are_spread(n
     assert on_ranks(len(names), run) == [expected] * len(names)
 
 
-def test_each_share_has_one_relay_on_each_host():
+def test_each_shard_has_one_relay_on_each_host():
     hosts = [[0, 3, 4], [1], [2, 5]]
     relayed = relayed_by(hosts)
     for host in hosts:
@@ -90,7 +90,7 @@ class Counting:
 
 
 @pytest.mark.parametrize(("names", "buffers"), [("aaaa", 0), ("aabb", 2), ("abcd", 6)])
-def test_a_share_crosses_the_network_once_for_each_other_host(names, buffers):
+def test_a_shard_crosses_the_network_once_for_each_other_host(names, buffers):
     def run():
         ranks, buffer = connect(names), torch.ones(1024)
         ranks.data = Counting(ranks.data)

@@ -1,4 +1,4 @@
-"""Optimizers that need each tensor whole, and are sharded by giving each to one rank."""
+"""Optimizers that need each tensor in full, and are sharded by giving each to one rank."""
 
 from functools import partial
 from unittest.mock import patch
@@ -113,7 +113,7 @@ def test_adafactor_matches_ddp_at_every_stage(setup, ranks, model):
     on_live_ranks(ranks, lambda: assert_close(train(setup), once(lambda: train("ddp"), model)))
 
 
-def test_each_group_of_ranks_has_its_own_keepers():
+def test_each_group_of_ranks_has_its_own_owners():
     def run():
         expected = outcome(fit(Task(MLP, adafactor), strategy("ddp"), max_steps=3))
         assert_close(outcome(fit(Task(MLP, adafactor), strategy("stage 3", shard_size=2), max_steps=3)), expected)
