@@ -226,9 +226,8 @@ class SpeedStrategy(CheckpointingStrategy):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         runtime = self.runtime
         automatic, several = self._module.automatic_optimization, self.world_size > 1
-        runtime.passes_may_differ = several and not automatic
         runtime.sync_buffers(self, will_reduce=self._last_micro_batch and automatic)
-        with runtime.forward():
+        with runtime.forward(manual=not automatic):
             output = super().training_step(*args, **kwargs)
         if runtime.passes_may_differ:
             runtime.join(SyncPoint.LAST_PASS_DONE, None)

@@ -265,8 +265,9 @@ class Runtime:
     def _broadcast_buffers(self, buffers: list[Tensor]) -> None:
         self._engine.ranks.broadcast(buffers)
 
-    def forward(self) -> AbstractContextManager[None]:
-        """Surround a training step's forward pass."""
+    def forward(self, manual: bool = False) -> AbstractContextManager[None]:
+        """Surround a training step's forward pass. In a `manual` step, user code runs backward as often as it likes."""
+        self.passes_may_differ = manual and self._engine.ranks.world > 1
         return self._engine.forward()
 
     def backward(self, losses: Iterable[Tensor], last: bool) -> AbstractContextManager[None]:

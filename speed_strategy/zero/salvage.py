@@ -90,7 +90,8 @@ def _salvage(
 ) -> Damage:
     """Leave ordinary parameters, exact where all their owners can be read."""
     torn = failure.torn and not failure.dead
-    damage = Damage("the run failed in the middle of an optimizer step" if torn else "a rank has died")
+    otherwise = "a rank has died" if ranks.world > 1 else "it could not be put back after the error"
+    damage = Damage("the run failed in the middle of an optimizer step" if torn else otherwise)
     shard_server.left_out = {rank for rank in ranks.others if ranks.world_rank - ranks.rank + rank in failure.dead}
     partition.reducer.close()
     partition.leave_sharded()

@@ -117,7 +117,7 @@ def test_versions_that_are_too_old(install):
     install("lightning", "2.0.1")
     install("transformers", "4.0")
     status, _, detail, fix = only(checks.versions(), "lightning")
-    assert status == FAIL and detail.startswith("2.0.1, but >=") and fix.startswith('pip install "lightning>=')
+    assert status == FAIL and detail == "2.0.1, but <2.7,>=2.6 is needed" and '"lightning<2.7,>=2.6"' in fix
     status, _, _, fix = only(checks.extras(), "transformers")
     assert status == NOTE and "speed-strategy[recipes]" in fix
 

@@ -140,7 +140,7 @@ def test_each_rank_averages_its_shard_of_exact_masters_and_training_is_untouched
         def on_train_batch_end(self, *_):
             if self.watching:
                 assert isinstance(self.model.first.weight, SplitParameter)
-                kept = self.trainer.callbacks[0]._average._kept.values["average"].values()
+                kept = self.trainer.callbacks[0]._average._storage.values["average"].values()
                 self.held = sum(values.held.numel() for values in kept if values.held is not None)
             else:
                 self.masters.append(self.trainer.strategy.lightning_module_state_dict()["model.first.weight"])

@@ -359,7 +359,10 @@ def test_reshaping_a_weight_is_an_error_that_names_it():
         def on_before_optimizer_step(self, optimizer):
             weight(self).data = torch.zeros(3, 3)
 
-    with pytest.raises(RuntimeError, match=r"model\.blocks\.1\.weight changed from \(33, 33\)"):
+    with (
+        pytest.warns(UserWarning, match="could not be put back after the error"),
+        pytest.raises(RuntimeError, match=r"model\.blocks\.1\.weight changed from \(33, 33\)"),
+    ):
         fit(Reshapes(), speed())
 
 
