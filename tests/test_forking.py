@@ -8,7 +8,10 @@ import sys
 import pytest
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="there it is the real interpreter")
-WAITING = "import time; print('ready', flush=True); time.sleep(200)"
+# Where Composer is installed, the server has imported it, and it handles SIGTERM.
+WAITING = (
+    "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_DFL); print('ready', flush=True); time.sleep(200)"
+)
 REPORTING = """
 import os, sys
 print(__name__, sys.argv[1:], os.getcwd(), os.environ["GREETING"], input())
