@@ -91,14 +91,14 @@ class Partition:
         for bucket, plan in planned:
             if isinstance(bucket.weights, ShardedWeights):
                 dtype = half_dtype if plan.split else None
-                bucket.weights.start(dtype, embeds, self.reducer.take_half, from_first_rank)
+                bucket.weights.start(dtype, embeds, self.reducer, from_first_rank)
         # After sharding has moved parameters to the device, which gives them new accumulators.
         self.reducer.attach()
         for info in (info for bucket in self.all_buckets for info in bucket.infos):
             info.count_references()
         for bucket, plan in planned:
             if isinstance(bucket.weights, Weights) and plan.split and half_dtype is not None:
-                bucket.weights.start_splitting(half_dtype, embeds, self.reducer.take_half)
+                bucket.weights.start_splitting(half_dtype, embeds, self.reducer)
         for optimizer in (optimizer for optimizer, mode in self.plan.modes.items() if mode is not Mode.REPLICATED):
             buckets = [bucket for bucket in self.buckets if bucket.optimizer is optimizer]
             self.sharded[optimizer] = ShardedOptimizer(

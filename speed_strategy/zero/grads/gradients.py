@@ -1,6 +1,6 @@
 """Holds a bucket's gradients: local sums during backward, and this rank's shard after the reduction."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 
 import torch
@@ -107,6 +107,9 @@ class ShardedGradients(Gradients):
         self._keep_buffer = keep_buffer
         self._buffer: Tensor | None = None
         self._spare: Tensor | None = None
+        # The gradients that backward writes into `_buffer` itself and that are yet to be added, with their addresses.
+        self._lent: dict[Gradient, int] = {}
+        self._adjacent: dict[tuple[ParamInfo, int], list[Gradient]] = {}
         # Never freed or zeroed between steps: another rank may still be reading the last step's gradient.
         self._shard = placement.shards.zeros(layout.shard_numel, self.dtype)
         for item in self.items:
@@ -118,15 +121,35 @@ class ShardedGradients(Gradients):
     def begin_pass(self, wire_dtype: torch.dtype) -> None:
         self._wire_dtype = wire_dtype
         self._gathered = None
+        self._lent.clear()
         if all(item.local is None for item in self.items):
             self._buffer = None
 
+    def lend(self, first: ParamInfo, numel: int, begun: Container[ParamInfo]) -> Tensor | None:
+        """Let backward write into a 16-bit buffer, unless one of the gradients there has a sum or has `begun` one."""
+        if self._wire_dtype == first.dtype or (self._buffer is not None and self._buffer.dtype != self._wire_dtype):
+            return None
+        if (items := self._adjacent.get((first, numel))) is None:
+            items = self._adjacent[first, numel] = _filling(self.items, first.span.start, first.span.start + numel)
+        for item in items:
+            if item.local is not None or item.user_owned or item in self._lent or item.info in begun:
+                return None
+        if not items:
+            return None
+        buffer = self._open_buffer()
+        address, width = buffer.data_ptr(), buffer.itemsize
+        for item in items:
+            self._lent[item] = address + item.info.span.start * width
+        return buffer[first.span.start : first.span.start + numel]
+
     def add(self, item: Gradient, grad: Tensor) -> None:
         if item.local is None:
-            item.local = item.info.view_in(self._open_buffer()).copy_(grad.detach())
+            in_place = item in self._lent and self._lent.pop(item) == grad.data_ptr()
+            item.local = grad if in_place else item.info.view_in(self._open_buffer()).copy_(grad.detach())
             return
         assert self._buffer is not None
         if self._buffer.dtype != item.info.dtype:
+            self._lent.clear()
             self._buffer = self._buffer.to(item.info.dtype)
             for other in self.items:
                 other.local = None if other.local is None else other.info.view_in(self._buffer)
@@ -139,6 +162,9 @@ class ShardedGradients(Gradients):
         pass has failed, and the mean is dropped.
         """
         buffer = self._open_buffer()
+        if self._lent:  # The bucket is being sent early. Those gradients stay where they are, and are sent later.
+            buffer = buffer.clone()
+            self._lent.clear()
         for item in self.items:
             if item.local is None:
                 view, grad = item.info.view_in(buffer), item.info.param.grad
@@ -260,6 +286,13 @@ class ShardedGradients(Gradients):
         if all(other is item or type(other.lazy) is not LazyGrad for other in self.items):
             self._gathered = None
         return full.to(info.dtype)
+
+
+def _filling(items: Sequence[Gradient], start: int, stop: int) -> list[Gradient]:
+    """The gradients of the contiguous weights that fill this part of their bucket exactly, if there are such."""
+    inside = [item for item in items if start <= item.info.span.start and item.info.span.stop <= stop]
+    filled = sum(item.info.shape.numel() for item in inside if item.info.contiguous)
+    return inside if filled == stop - start else []
 
 
 def add_into(total: Tensor, grad: Tensor) -> Tensor:

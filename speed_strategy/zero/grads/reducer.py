@@ -84,6 +84,7 @@ class Reducer:
         self._items = [(bucket, item) for bucket in buckets for item in bucket.gradients.items]
         self._gradients = [item for _, item in self._items]
         sharded = [bucket.gradients for bucket in buckets if isinstance(bucket.gradients, ShardedGradients)]
+        self._outgoing = {item.info: gradients for gradients in sharded for item in gradients.items}
         self._norms = GradientNorms(sharded, ranks, shard_server)
         self._pass: _Pass | None = None
         # How many buckets were sent by passes that then failed, and those of their reductions still under way.
@@ -190,6 +191,13 @@ class Reducer:
             grad = add_into(self._pop_half(info).float(), grad)
         self._pass.halves[info] = grad, _stream_of(grad) if grad.is_cuda else None
         return True
+
+    def gradient_space(self, info: ParamInfo, numel: int) -> Tensor | None:
+        """The place in the outgoing buffer for the 16-bit gradients of this weight and of those right after it."""
+        current = self._pass
+        if current is None or current.discarding or (gradients := self._outgoing.get(info)) is None:
+            return None
+        return gradients.lend(info, numel, current.halves)
 
     @labelled("finish_backward")
     def finish(self) -> None:

@@ -47,6 +47,7 @@ class _Passes:
         for (param, stand_in), taken in zip(self._stand_ins.items(), self._halves[len(inputs) :], strict=True):
             if isinstance(param, SplitParameter):
                 own: Any = {"take_gradient": partial(_take, taken), "restore": _refuse, "await_update": lambda: None}
+                own["gradient_space"] = lambda numel: None
                 guard({stand_in: replace(param._split, **own)})
 
     def forward(self, args: tuple, kwargs: dict[str, Any], given: Sequence[Tensor]) -> None:

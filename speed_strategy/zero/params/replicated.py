@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -22,6 +23,14 @@ from speed_strategy.zero.params.split_parameter import Split, guard, unguard
 _QUIET_STEPS = 8
 
 
+class GradientReceiver(Protocol):
+    """Serves the `take_gradient` and `gradient_space` of each `Split`."""
+
+    def take_half(self, info: ParamInfo, grad: Tensor) -> bool: ...
+
+    def gradient_space(self, info: ParamInfo, numel: int) -> Tensor | None: ...
+
+
 class Weights:
     """A split bucket goes back to fp32 when user code needs that, and is split again after the step."""
 
@@ -37,7 +46,7 @@ class Weights:
         self._placement = placement
         self.half_dtype: torch.dtype | None = None
         self._embeds = False
-        self._take_gradient: Callable[[ParamInfo, Tensor], bool] = lambda info, grad: False
+        self._receiver: GradientReceiver | None = None
         # `_half` is dropped when this rank goes back to fp32. `_remainder` stays until all ranks know of that, since
         # they may still read it.
         self._half: Arrival | None = None
@@ -68,10 +77,8 @@ class Weights:
         """Whether `owned` gives the same memory in every step. User code may rebind an ordinary parameter's."""
         return self._half is not None and self._remainder is not None
 
-    def start_splitting(
-        self, dtype: torch.dtype, embeds: bool, take_gradient: Callable[[ParamInfo, Tensor], bool]
-    ) -> None:
-        self.half_dtype, self._embeds, self._take_gradient = dtype, embeds, take_gradient
+    def start_splitting(self, dtype: torch.dtype, embeds: bool, receiver: GradientReceiver) -> None:
+        self.half_dtype, self._embeds, self._receiver = dtype, embeds, receiver
         self._split()
 
     def restored_here(self) -> bool:
@@ -219,7 +226,7 @@ class Weights:
         self._flat.clear()
 
     def _split(self) -> None:
-        assert self.half_dtype is not None
+        assert self.half_dtype is not None and self._receiver is not None
         self.on_move()
         self._remainder = self._placement.state.zeros(self._layout.shard_numel, REMAINDER_DTYPES[self.half_dtype])
         buffer = torch.zeros(self._layout.size, dtype=self.half_dtype, device=self._ranks.device)
@@ -234,7 +241,8 @@ class Weights:
                 half=info.view_in(buffer).data,  # `.data` has a version counter of its own.
                 device=info.device,
                 embeds=self._embeds,
-                take_gradient=partial(self._take_gradient, info),
+                take_gradient=partial(self._receiver.take_half, info),
+                gradient_space=partial(self._receiver.gradient_space, info),
                 read=partial(self._read_one, info),
                 restore=partial(self._restore_for_user, info),
                 await_update=self.await_update,

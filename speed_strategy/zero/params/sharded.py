@@ -18,6 +18,7 @@ from speed_strategy.zero.offload.host_memory import HostMemory
 from speed_strategy.zero.offload.placement import HOST, Held, Placement, load_master, store_master
 from speed_strategy.zero.params.handle import ShardHandle, mark
 from speed_strategy.zero.params.prefetch import Gatherer
+from speed_strategy.zero.params.replicated import GradientReceiver
 from speed_strategy.zero.params.sharded_parameter import ShardedParameter
 from speed_strategy.zero.params.split_parameter import guard, unguard
 
@@ -65,7 +66,7 @@ class ShardedWeights:
         self,
         half_dtype: torch.dtype | None,
         embeds: bool,
-        take_gradient: Callable[[ParamInfo, Tensor], bool],
+        receiver: GradientReceiver,
         from_first_rank: bool,
     ) -> None:
         """Keep this rank's shard and free the rest."""
@@ -86,7 +87,8 @@ class ShardedWeights:
                 half=info.on_meta(dtype),
                 device=info.device,
                 embeds=embeds,
-                take_gradient=partial(take_gradient, info),
+                take_gradient=partial(receiver.take_half, info),
+                gradient_space=partial(receiver.gradient_space, info),
                 read=partial(self._read_one, info),
                 restore=self.unshard,
                 info=info,

@@ -64,6 +64,9 @@ class Split:
     restore: Callable[[str], None]
     # Has the current stream wait for the last update of `half`.
     await_update: Callable[[], object] = field(default=lambda: None, kw_only=True)
+    # In backward: this many elements of the outgoing gradient buffer, from this weight on, or None if there is no such
+    # place. Write the gradients there, and give each weight's part to its `take_gradient`, which then copies nothing.
+    gradient_space: Callable[[int], Tensor | None] = field(default=lambda numel: None, kw_only=True)
 
     @functools.cached_property
     def device_type(self) -> str:
