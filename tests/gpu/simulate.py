@@ -22,6 +22,11 @@ def parse_arguments():
         metavar="MICROSECONDS",
         help="the longest of the random delays on streams, or 0 for none (default: 2000)",
     )
+    parser.add_argument(
+        "--no-kernels",
+        action="store_true",
+        help="drop every launch, which leaves the host's work and the allocator's, with meaningless values",
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the random delays (default: 0)")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
@@ -42,14 +47,14 @@ def main():
     if sys.platform != "linux":
         sys.exit("simulate.py: the simulator runs only on Linux.")
     try:
-        runtime, aten = build.build()
+        runtime, aten = build.build(kernels=not options.no_kernels)
     except build.BuildError as error:
         sys.exit(f"simulate.py: {error}")
     # All that the simulator needs is in the environment, so every process that the program starts gets it too.
     os.environ.update(
         LD_PRELOAD=prepended("LD_PRELOAD", runtime),
         PYTHONPATH=prepended("PYTHONPATH", build.HERE.resolve() / "startup"),
-        SPEED_SIMULATOR_ATEN=str(aten),
+        SPEED_SIMULATOR_ATEN=str(aten or ""),
         SPEED_SIMULATOR_CACHE=str(build.cache_folder()),
         SPEED_SIMULATOR_DEVICES=str(options.devices),
         SPEED_SIMULATOR_LAZY_LOADING=str(int(options.lazy_loading)),

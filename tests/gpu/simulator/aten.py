@@ -8,13 +8,22 @@ import warnings
 
 import torch
 
-from .runtime import library
+from .runtime import library, runs_kernels
 
 _CYCLES_PER_SECOND = 1.7e9
 _BODIES = {}
 
 
 def install():
+    # torch counts devices through NVML, so that counting leaves the process free to fork.
+    torch.cuda._raw_device_count_nvml = lambda: int(os.environ["SPEED_SIMULATOR_DEVICES"])
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if runs_kernels():
+        _replace_kernels()
+
+
+def _replace_kernels():
     ctypes.CDLL(os.environ["SPEED_SIMULATOR_ATEN"]).simulator_replace_kernels()
     existing = set(torch._C._dispatch_get_all_op_names())
     with warnings.catch_warnings():
@@ -24,12 +33,8 @@ def install():
             if f"aten::{name}" in existing:
                 _registry().impl(name, body, "CUDA")
 
-    # torch counts devices through NVML, so that counting leaves the process free to fork.
-    torch.cuda._raw_device_count_nvml = lambda: int(os.environ["SPEED_SIMULATOR_DEVICES"])
     torch._C._cuda_sleep = _sleep
-    # What is left of convolutions and attention without these is made of ops that the CPU has too.
-    torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    # What is left of convolutions and attention without these and cuDNN is made of ops that the CPU has too.
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     atexit.register(library().simulator_finish)

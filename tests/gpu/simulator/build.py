@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import os
+import re
 import runpy
 import shlex
 import shutil
@@ -45,8 +46,8 @@ def digest(*contents: bytes) -> str:
     return hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
 
 
-def build() -> tuple[Path, Path]:
-    """The paths of the runtime and of the aten library, for this interpreter's torch."""
+def build(kernels: bool = True) -> tuple[Path, Path | None]:
+    """The paths of the runtime and of the aten library, for this interpreter's torch. Only kernels need the last."""
     # Importing torch would take seconds.
     if (spec := importlib.util.find_spec("torch")) is None:
         raise BuildError("torch isn't installed.")
@@ -62,15 +63,16 @@ def build() -> tuple[Path, Path]:
         texts = [path.read_bytes() for path in (Path(__file__), torch / "version.py", *sorted(sources))]
         return cache_folder() / digest(*texts) / name
 
-    runtime = place(RUNTIME, *HERE.rglob("*.h"), *(HERE / name for name in _RUNTIME_SOURCES))
+    names = _RUNTIME_SOURCES if kernels else (*_RUNTIME_SOURCES, "no_kernels.cpp")
+    runtime = place(RUNTIME, *HERE.rglob("*.h"), *(HERE / name for name in names))
     aten = place(ATEN, HERE / "aten.cpp", HERE / "simulator.h")
     return (
-        cached(runtime, lambda scratch: _build_runtime(scratch, torch, version["cuda"])),
-        cached(aten, lambda scratch: _build_aten(scratch, torch)),
+        cached(runtime, lambda scratch: _build_runtime(scratch, torch, version["cuda"], names, kernels)),
+        cached(aten, lambda scratch: _build_aten(scratch, torch)) if kernels else None,
     )
 
 
-def _build_runtime(scratch: Path, torch: Path, cuda: str) -> Path:
+def _build_runtime(scratch: Path, torch: Path, cuda: str, names: tuple[str, ...], kernels: bool) -> Path:
     headers = sorted((torch.parent / "nvidia").glob("*/include/driver_types.h"))
     if not headers:
         raise BuildError(
@@ -80,8 +82,8 @@ def _build_runtime(scratch: Path, torch: Path, cuda: str) -> Path:
     # CUDA 13 and later have a folder for each version.
     header = next((path for path in headers if path.parts[-3] == f"cu{major}"), headers[-1])
     # As one unit, the sources compile in a third of the time.
-    (scratch / "all.cpp").write_text("".join(f'#include "{name}"\n' for name in _RUNTIME_SOURCES))
-    flags = [f"-I{HERE}", f"-I{HERE / 'include'}", f"-I{header.parent}"]
+    (scratch / "all.cpp").write_text("".join(f'#include "{name}"\n' for name in names))
+    flags = [f"-I{HERE}", f"-I{HERE / 'include'}", f"-I{header.parent}", f"-DRUNS_KERNELS={int(kernels)}"]
     version = f"-DTORCH_CUDA_VERSION={1000 * major + 10 * minor}"
     _compile("-O1", *flags, version, "-c", scratch / "all.cpp", "-o", scratch / "all.o")
 
@@ -90,7 +92,9 @@ def _build_runtime(scratch: Path, torch: Path, cuda: str) -> Path:
     missing = _symbols("-D", "--undefined-only", *libraries) - _symbols("--defined-only", scratch / "all.o")
     lines = ['extern "C" int simulator_unsupported(const char*);']
     for name in sorted(missing - _LEFT_TO_NVIDIA):
-        if name.startswith(("cuda", "__cuda", "nccl")):
+        if not kernels and re.match(r"(__)?cuda[A-Z]|cu[A-Z]|cublas|nccl[A-Z]", name):
+            lines.append(f'extern "C" int {name}() {{ return 0; }}')
+        elif name.startswith(("cuda", "__cuda", "nccl")):
             lines.append(f'extern "C" int {name}() {{ return simulator_unsupported("{name}"); }}')
     (scratch / "missing.cpp").write_text("\n".join(lines))
     linking = ["-shared", f"-Wl,-soname,{RUNTIME}", "-pthread", "-ldl"]
@@ -101,7 +105,7 @@ def _build_runtime(scratch: Path, torch: Path, cuda: str) -> Path:
 def _build_aten(scratch: Path, torch: Path) -> Path:
     # The libraries are found at run time because torch has loaded them.
     linking = ["-shared", f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_cuda"]
-    flags = ["-Og", "-fvisibility-inlines-hidden", "-isystem", torch / "include"]
+    flags = ["-Og", "-fvisibility-inlines-hidden", "-DRUNS_KERNELS=1", "-isystem", torch / "include"]
     _compile(*flags, HERE / "aten.cpp", *linking, "-o", scratch / ATEN)
     return scratch / ATEN
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from .build import HERE, cached, digest
-from .runtime import library
+from .runtime import library, runs_kernels
 
 _EMULATOR = HERE.parents[1] / "ops" / "emulator"
 
@@ -55,6 +55,9 @@ class SimulatedGpu:
 def install():
     from speed_strategy.ops.native.cuda import CudaLibrary
 
+    if not runs_kernels():
+        CudaLibrary.load = _load_nothing
+        return
     open_real = CudaLibrary.open
 
     def open_simulated(cls, device):
@@ -62,6 +65,13 @@ def install():
         return cls(SimulatedGpu(device)) if torch.cuda.is_available() else open_real(device)
 
     CudaLibrary.open = classmethod(open_simulated)
+
+
+def _load_nothing(self, name, variant, check):
+    """The package launches through the real cuda-bindings, but there is no code to compile, check or cache."""
+    from speed_strategy.ops.native.cuda import CudaModule
+
+    return CudaModule(self._gpu, b"none", variant)
 
 
 def _emulator():

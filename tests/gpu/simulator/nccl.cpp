@@ -166,6 +166,7 @@ void launch_group() {
 int submit(Call call) {
   if (call.peer >= call.communicator->size) return kInvalidArgument;
   note_collective(call.name, call.communicator->id, call.bytes, call.peer);
+  if (!kRunsKernels) return ++launches, kSuccess;
   group.push_back(std::move(call));
   if (!group_depth) launch_group();
   return kSuccess;
@@ -301,6 +302,10 @@ int ncclGroupEnd() {
 
 int ncclAllGather(const char* source, char* target, size_t count, int type, Communicator* communicator, void* stream) {
   const size_t bytes = count * kDataTypes[type].bytes;
+  // DDP compares the ranks' numbers of parameters this way. Without kernels, all ranks are taken to be alike.
+  for (int peer = 0; !kRunsKernels && bytes <= kLargestKeptCopy && peer < communicator->size; ++peer) {
+    memmove(target + peer * bytes, source, bytes);
+  }
   return submit({communicator, stream, "all_gather", bytes * communicator->size, signature("all_gather", count, type),
                  parts_of(source, bytes), concatenate_into(target)});
 }

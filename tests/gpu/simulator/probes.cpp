@@ -71,6 +71,8 @@ extern "C" {
 
 void simulator_record(bool starting) { state.recordings += starting ? 1 : -1; }
 
+uint64_t simulator_launches() { return launches; }
+
 size_t simulator_log_length() {
   std::lock_guard lock(state.mutex);
   return state.log.size();

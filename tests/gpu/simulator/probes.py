@@ -86,6 +86,11 @@ def active() -> bool:
     return is_loaded()
 
 
+def launches() -> int:
+    """How many kernels, copies and collectives this process has queued."""
+    return library().simulator_launches()
+
+
 @contextmanager
 def recording() -> Iterator[Log]:
     log = Log()

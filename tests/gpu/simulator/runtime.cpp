@@ -108,9 +108,9 @@ cudaError_t allocate(void** result, size_t bytes, cudaMemoryType type) {
   entered();
   if (!bytes) return give(result, nullptr);
   if (bytes + allocations.bytes_on(current_device) > kMemory) return error(cudaErrorMemoryAllocation);
-  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) return error(cudaErrorMemoryAllocation);
-  memset(start, kUnwrittenByte, bytes);
+  if (kRunsKernels) memset(start, kUnwrittenByte, bytes);
   allocations.add(start, bytes, type);
   return give(result, start);
 }
@@ -125,7 +125,7 @@ cudaError_t release(void* start, bool unmap) {
   return cudaSuccess;
 }
 
-int unsupported_driver_call() { return cudaErrorNotSupported; }
+int unsupported_driver_call() { return kRunsKernels ? cudaErrorNotSupported : cudaSuccess; }
 
 }  // namespace
 
@@ -183,7 +183,14 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   properties->warpSize = 32;
   properties->maxThreadsPerBlock = 1024;
   properties->maxThreadsPerMultiProcessor = 2048;
+  properties->maxBlocksPerMultiProcessor = 32;
+  properties->maxThreadsDim[0] = properties->maxThreadsDim[1] = 1024;
+  properties->maxThreadsDim[2] = 64;
+  properties->maxGridSize[0] = INT32_MAX;
+  properties->maxGridSize[1] = properties->maxGridSize[2] = UINT16_MAX;
+  properties->regsPerBlock = properties->regsPerMultiprocessor = 64 << 10;
   properties->sharedMemPerBlock = 48 << 10;
+  properties->sharedMemPerBlockOptin = properties->sharedMemPerMultiprocessor = 227 << 10;
   properties->l2CacheSize = 50 << 20;
   return cudaSuccess;
 }
@@ -198,6 +205,8 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
   switch (attribute) {
     case cudaDevAttrComputeCapabilityMajor: return give(value, properties.major);
     case cudaDevAttrMultiProcessorCount: return give(value, properties.multiProcessorCount);
+    case cudaDevAttrMaxGridDimX: return give(value, properties.maxGridSize[0]);
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return give(value, properties.sharedMemPerBlockOptin);
     default: return give(value, 0);
   }
 }
@@ -251,6 +260,12 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind, void* handle) {
   Stream& stream = stream_of(handle);
   if (!bytes) return cudaSuccess;
+  if (!kRunsKernels) {
+    ++launches;
+    // The trainers read back small values that they have sent.
+    if (bytes <= kLargestKeptCopy) memmove(target, source, bytes);
+    return cudaSuccess;
+  }
   const cudaMemoryType from = allocations.type_of(source), to = allocations.type_of(target);
   const bool pageable = from == cudaMemoryTypeUnregistered || to == cudaMemoryTypeUnregistered;
   const bool to_device = to == cudaMemoryTypeDevice, on_device = to_device && from == cudaMemoryTypeDevice;

@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import os
 import sys
-from ctypes import c_bool, c_char_p, c_double, c_int, c_size_t, c_uint, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 # Each function's result, and then its parameters.
 _SIGNATURES = {
@@ -11,6 +12,7 @@ _SIGNATURES = {
     "simulator_sleep": [None, c_int, c_void_p, c_double],
     "simulator_launch": [None, c_int, c_void_p, c_char_p, c_void_p, c_uint, c_uint, c_void_p, c_void_p],
     "simulator_record": [None, c_bool],
+    "simulator_launches": [c_uint64],
     "simulator_log_length": [c_size_t],
     "simulator_log_entry": [c_char_p, c_size_t],
     "simulator_swap_lazy_loading": [c_bool, c_bool],
@@ -24,6 +26,10 @@ _SIGNATURES = {
 @functools.cache
 def is_loaded() -> bool:
     return sys.platform == "linux" and hasattr(ctypes.CDLL(None), "simulator_finish")
+
+
+def runs_kernels() -> bool:
+    return bool(os.environ["SPEED_SIMULATOR_ATEN"])
 
 
 @functools.cache

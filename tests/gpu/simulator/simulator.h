@@ -19,6 +19,11 @@ namespace sim {
 class Device;
 class Stream;
 
+// False for --no-kernels, where streams drop all their jobs.
+constexpr bool kRunsKernels = RUNS_KERNELS;
+// Even then, copies and all-gathers of up to this many bytes are carried out.
+constexpr size_t kLargestKeptCopy = 16 << 10;
+
 // Ends the process. An exception would have nowhere to go on a stream's thread, and the program might swallow a status.
 [[noreturn]] void fail(const std::string& message);
 
@@ -99,6 +104,8 @@ class Device {
 
 extern std::atomic<bool> lazy_loading;
 extern thread_local int current_device;
+// Kernels, copies and collectives so far.
+extern std::atomic<uint64_t> launches;
 
 const std::vector<Device*>& devices();
 // The stream behind a cudaStream_t. The null handle stands for the default stream of the device given.

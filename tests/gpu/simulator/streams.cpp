@@ -57,6 +57,7 @@ std::vector<Device*> visible_devices() {
 
 std::atomic<bool> lazy_loading = setting("SPEED_SIMULATOR_LAZY_LOADING");
 thread_local int current_device = 0;
+std::atomic<uint64_t> launches;
 
 void fail(const std::string& message) {
   fprintf(stderr, "Error on the simulated GPU (process %d): %s\n", getpid(), message.c_str());
@@ -75,6 +76,8 @@ Stream::Stream(Device& device, int number, int priority) : device(device), prior
 }
 
 Mark Stream::push(Job kind, std::function<void()> body) {
+  launches += kind != Job::kBookkeeping;
+  if (!kRunsKernels) return {};
   std::unique_lock lock(mutex_);
   if (Graph* graph = capture) {
     graph->jobs.push_back(std::move(body));
