@@ -6,15 +6,20 @@ Other modules import them from here, so a call costs what it does through torch.
 
 import ctypes
 import functools
+from collections.abc import Callable
 from pkgutil import resolve_name
+from types import CodeType
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import GlobalStateGuard as GlobalStateGuard
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as temporarily_clear_interpreter_stack
 from torch._guards import CompileContext as CompileContext
+from torch._guards import TracingContext as TracingContext
+from torch._guards import tracing as tracing
 from torch._library.utils import lookup_op as lookup_op
 from torch._ops import OpOverload as OpOverload
+from torch._subclasses import FakeTensor as FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten as tree_flatten
@@ -29,6 +34,9 @@ MEMBERS = {
     "_use_count _values _version",
     "UntypedStorage": "_cdata",
     "_dynamo.OptimizedModule": "_orig_mod",
+    "_dynamo.output_graph.OutputGraph": "_dynamo_source _param_name_to_source _source_to_user_stacks "
+    "call_user_compiler compile_subgraph_reason compiler_fn example_inputs",
+    "_dynamo.variables.builder.VariableBuilder": "_wrap install_guards",
     "_ops.OpOverload": "_schema",
     "_tensor": "_rebuild_from_type_v2",
     "_utils": "_rebuild_meta_tensor_no_storage _rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor_v2",
@@ -56,9 +64,11 @@ MEMBERS = {
 
 # Imported when a module asks for them, since they are slow to import or missing from builds without torch.distributed.
 ON_DEMAND = {
+    "LocalSource": "_dynamo.source:LocalSource",
+    "OutputGraph": "_dynamo.output_graph:OutputGraph",
     "StorageInfo": "distributed.checkpoint.filesystem:_StorageInfo",
+    "VariableBuilder": "_dynamo.variables.builder:VariableBuilder",
     "broadcast_coalesced": "distributed:_broadcast_coalesced",
-    "compile_callbacks": "_dynamo:callback_handler",
     "world": "distributed.distributed_c10d:_world",
 }
 
@@ -96,9 +106,12 @@ ScriptModule = torch._C.ScriptModule
 ScriptModuleDict = torch._C.ModuleDict
 ScriptParameterDict: Any = torch._C.ParameterDict
 are_functorch_transforms_active = torch._C._are_functorch_transforms_active
+enter_autocast = torch.amp._enter_autocast
+exit_autocast = torch.amp._exit_autocast
 get_eval_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # type: ignore[attr-defined]
 get_tracing_state = torch._C._get_tracing_state
 jit_recursive: Any = torch.jit._recursive
+set_grad_enabled = torch._C._set_grad_enabled
 set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
 unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 
@@ -138,6 +151,20 @@ def __getattr__(name: str) -> Any:
     if name not in ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return resolve_name(f"torch.{ON_DEMAND[name]}")
+
+
+def never_compile(code: CodeType) -> None:
+    """Have Dynamo leave alone the frames of this code and all that they call. Unlike a wrapper, it costs no time."""
+    skip = torch._C._dynamo.eval_frame._FrameAction.SKIP
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(code, torch._C._dynamo.eval_frame._FrameExecStrategy(skip, skip))
+
+
+def add_lambda_guard(manager: Any, check: Callable[[Any], bool], description: str) -> None:
+    """Newer versions also take the user's stack."""
+    try:
+        manager.add_lambda_guard(check, [description], None)
+    except TypeError:
+        manager.add_lambda_guard(check, [description])
 
 
 def onednn_supports_bf16() -> bool:

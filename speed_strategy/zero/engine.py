@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from speed_strategy._compat import compile_callbacks, execution_engine
+from speed_strategy._compat import execution_engine
 from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.activation_checkpointing import Recomputed, recompute
 from speed_strategy.zero.comm.control import SyncPoint, UnevenPasses, out_of_step
@@ -94,7 +94,6 @@ class Engine:
         # How many backward passes this rank has run or joined.
         self.passes = 0
         self.ranks.schedule.start()
-        compile_callbacks.register_start_callback(self._before_compiling)
 
     def __reduce__(self) -> Any:
         """A copy of whatever refers to the engine has none."""
@@ -272,8 +271,6 @@ class Engine:
     def _closing(self, failed: bool, exiting: bool = False) -> Iterator[None]:
         """The block is the ordinary end of a run, which may fail too."""
         self.cpu_runtime.restore(failed, self._roll_call.failed_first)
-        if self._before_compiling in compile_callbacks.start_callbacks:  # torch.compiler.reset() may have removed it.
-            compile_callbacks.remove_start_callback(self._before_compiling)
         if self.graphs is not None and not exiting:
             self.graphs.remove()
         while self._recomputed:
@@ -334,11 +331,6 @@ class Engine:
                 )
             if self.damage is not None:
                 warnings.warn(f"The model in memory {self.damage}. Resume from the last checkpoint.", stacklevel=2)
-
-    def _before_compiling(self, *_: Any) -> None:
-        """torch.compile can't trace the guard on a weight, and doesn't say which weights it will meet."""
-        for bucket in self._partition.all_buckets if self._partition is not None else ():
-            bucket.weights.keep_unsharded("torch.compile")
 
     def _release(self, to_host: bool) -> None:
         self._remove_patches()

@@ -15,6 +15,7 @@ from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.comm.control import ControlAllReduce
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.shard_server import ShardServer
+from speed_strategy.zero.compiling import KnownWeights, prepare_dynamo
 from speed_strategy.zero.grads.gradients import Gradients
 from speed_strategy.zero.grads.lazy_grad import settle
 from speed_strategy.zero.grads.reducer import Reducer
@@ -79,6 +80,8 @@ class Partition:
         sparse, stores = list(plan.sparse.values()), self.placement.stores
         self.reducer = Reducer(self.buckets, sparse, ranks, shard_server, self.control, stores, in_flight)
         self._config, self._half_dtype = config, half_dtype
+        prepare_dynamo()
+        self.known = KnownWeights(model, plan, half_dtype if config.param_dtype == "bf16" else None, self.reduces)
         self._stepped = [info for bucket in self.buckets if bucket.optimizer is not None for info in bucket.infos]
         self._addresses: list[int] = []
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}
@@ -152,6 +155,7 @@ class Partition:
     def release(self, to_host: bool, wait_for_readers: Callable[[], None] | None) -> None:
         """Leave an ordinary model and ordinary optimizers. Given `wait_for_readers`, free the shards on the way."""
         self.reducer.close()
+        self.known.forget()
         together = wait_for_readers is not None and self._ranks.size > 1
         memory = HostMemory(self._ranks) if together and to_host else None
         # A gradient that user code has read is on the device, and can't be put in `.grad` once its weight has left.

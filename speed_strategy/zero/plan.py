@@ -19,7 +19,6 @@ from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops.core.autocast import is_linear_layer
-from speed_strategy.ops.core.library import is_compiled
 from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES
 from speed_strategy.zero.layout import can_leave_its_storage
 from speed_strategy.zero.optim.registry import TENSORWISE, has_kernel, is_known, state_bytes
@@ -56,6 +55,8 @@ class Plan:
     buckets: list[BucketPlan]
     sparse: dict[str, Parameter]
     frozen: list[Parameter]
+    # A compiled graph is cut between weights with different numbers, so that each group is gathered and reduced alone.
+    sections: dict[Parameter, int]
 
 
 def ignored_names(model: nn.Module) -> set[str]:
@@ -103,8 +104,6 @@ def make_plan(
     reasons = {o: why for o in optimizers if (why := _why_replicated(o, set(named.values()), obstacles, config))}
     modes = {o: Mode.REPLICATED if o in reasons else sharded_mode(o, config) for o in optimizers}
     owner = {param: o for o in optimizers if o not in reasons for param in parameters_of(o)}
-    # torch.compile can't trace the guard on a split weight.
-    split = split and not any(map(is_compiled, model.modules()))
     castable = _castable(model, embeddings=config.param_dtype == "bf16") if split else set()
     units = number_parameters(model, config.units)
     gathers = _merge_small_units({param: units[param] for param in named.values() if param in sharded}, config)
@@ -130,7 +129,11 @@ def make_plan(
         bucket.params[name] = param
         bucket.size += param.numel()
         bucket.unit = unit
-    return Plan(modes, reasons, buckets, sparse, [param for name, param in named.items() if name not in live])
+    frozen = [param for name, param in named.items() if name not in live]
+    sections = gathers or _merge_small_units(
+        {param: units[param] for param in live.values() if param.numel() >= config.min_sharded_size}, config
+    )
+    return Plan(modes, reasons, buckets, sparse, frozen, sections)
 
 
 def _merge_small_units(units: dict[Parameter, int], config: SpeedConfig) -> dict[Parameter, int]:

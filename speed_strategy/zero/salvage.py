@@ -94,6 +94,7 @@ def _salvage(
     damage = Damage("the run failed in the middle of an optimizer step" if torn else otherwise)
     shard_server.left_out = {rank for rank in ranks.others if ranks.world_rank - ranks.rank + rank in failure.dead}
     partition.reducer.close()
+    partition.known.forget()
     partition.leave_sharded()
     for bucket in (bucket for bucket in partition.all_buckets if bucket.weights.split_here):
         try:

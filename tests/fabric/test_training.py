@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from support.cases import each_once
+from support.compiling import graphs_compiled
 from support.fitting import Task, adamw, assert_close
 from support.live_ranks import on_live_ranks
 from support.models import MLP, ConvNet, Irregular, Llama, Recomputed
@@ -327,12 +328,11 @@ def test_one_device_behaves_as_strategy_auto():
 
 def test_compiled_model_matches_ddp():
     def script(fabric):
-        graphs = []
         torch.compiler.reset()
-        model = torch.compile(MLP(), backend=lambda graph, _: graphs.append(graph) or graph.forward)
+        model, before = torch.compile(MLP(), backend="aot_eager"), graphs_compiled()
         model, optimizer = fabric.setup(model, adamw(model))
         seen = train(fabric, model, optimizer, micro_batches=2)
-        assert len(graphs) == 1
+        assert graphs_compiled() == before + 1
         return seen, state_of(model)
 
     on_live_ranks(2, lambda: assert_matches_ddp(script))

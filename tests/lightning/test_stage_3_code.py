@@ -255,17 +255,6 @@ def test_unfreezing_in_the_middle_of_a_fit():
     on_live_ranks(2, lambda: assert_close(*(outcome(fit(Unfreezes(), s, max_steps=6)) for s in (stage_3(), speed()))))
 
 
-def test_compiled_block_gives_the_same_result_with_full_weights():
-    def compiled():
-        model = MLP()
-        model.compile(backend="aot_eager", fullgraph=True)
-        return model
-
-    on_live_ranks(
-        2, lambda: assert_close(*(outcome(fit(Task(compiled), s, max_steps=3)) for s in (stage_3(), oracle())))
-    )
-
-
 @pytest.mark.parametrize(
     "offload", [slow({}), {"offload_optimizer": True, "offload_parameters": True, "nvme_path": "."}]
 )

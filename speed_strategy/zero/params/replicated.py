@@ -55,7 +55,6 @@ class Weights:
         self._flat: dict[ParamInfo, Tensor] = {}
         self._steps_since_restored = _QUIET_STEPS
         self._restored_for = ""
-        self._kept_unsharded = False
         # Called when the memory that `keeps_place` vouches for comes or goes.
         self.on_move: Callable[[], None] = lambda: None
         self._key = shard_server.offer(lambda: {"shard": self._remainder})
@@ -98,15 +97,7 @@ class Weights:
     def must_stay_unsharded(self) -> bool:
         """Whether the weights are due to be split again, but user code on this rank holds on to their memory."""
         due = self.half_dtype is not None and not self.split_here
-        return due and (
-            self._kept_unsharded or any(type(info.param) is not Parameter or info.is_in_use() for info in self._infos)
-        )
-
-    def keep_unsharded(self, use: str) -> None:
-        """Go back to fp32 for good."""
-        if self.half_dtype is not None:
-            self._kept_unsharded = True
-            self._restore_for_user(self._infos[0], use)
+        return due and any(type(info.param) is not Parameter or info.is_in_use() for info in self._infos)
 
     def end_step(self, stay_unsharded: bool) -> None:
         self._steps_since_restored += 1

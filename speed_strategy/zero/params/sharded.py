@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from speed_strategy._logging import notice
 from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES, join_master
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.shard_server import ShardServer
@@ -45,7 +44,7 @@ class ShardedWeights:
         self.infos, self.unit = infos, unit
         self.half_dtype: torch.dtype | None = None
         self.unsharded = True
-        # How many `gathered` blocks and `keep_unsharded` calls forbid resharding.
+        # How many `gathered` blocks forbid resharding.
         self.holds = 0
         self._layout, self._ranks, self._shard_server = layout, ranks, shard_server
         self._placement, self.gatherer = placement, gatherer
@@ -141,11 +140,6 @@ class ShardedWeights:
 
     def drop_reference_copy(self) -> None:
         self._reference_copy = None
-
-    def keep_unsharded(self, use: str) -> None:
-        notice(f"{use} needs full weights, so they are no longer sharded: this takes stage 2's memory.", once=use)
-        self.unshard()
-        self.holds += 1
 
     def restored_here(self) -> bool:
         return self.unsharded
