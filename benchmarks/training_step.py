@@ -53,7 +53,7 @@ def compare_all(options: argparse.Namespace, script: str) -> None:
 def make_parser(description: str | None, contenders: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--contenders", nargs="+", default=["ddp", "ddp_tuned", "speed"], help=contenders)
-    parser.add_argument("--model", choices=["25M", "400M"], default="25M")
+    parser.add_argument("--model", choices=["narrow", "25M", "400M"], default="25M")
     parser.add_argument("--tokens", type=int, default=256, help="in each of a micro-batch's two sequences")
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[1, 8])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")

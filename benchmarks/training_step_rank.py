@@ -20,10 +20,12 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from speed_strategy import SpeedStrategy
 from speed_strategy.ops.cpu_bf16 import widened_products
 
-VOCABULARY = 8192
+DIMENSIONS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SIZES = {
-    "25M": {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 5, "num_attention_heads": 8},
-    "400M": {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 30, "num_attention_heads": 16},
+    # So narrow that a step is nearly all host work, as it is for a small model on a GPU.
+    "narrow": (256, 16, 32, 30, 2),
+    "25M": (8192, 512, 1408, 5, 8),
+    "400M": (8192, 1024, 2816, 30, 16),
 }
 
 
@@ -34,14 +36,15 @@ class Run:
         self.steps = options.warm_up + max(2, options.batches // options.micro_batches)
         generator = torch.Generator().manual_seed(int(os.environ["RANK"]))
         shape = (self.steps * options.micro_batches, 2, options.tokens)
-        self.batches = torch.randint(VOCABULARY, shape, generator=generator)
+        self.sizes = dict(zip(DIMENSIONS, SIZES[options.model], strict=True))
+        self.batches = torch.randint(self.sizes["vocab_size"], shape, generator=generator)
         self.imports = psutil.Process().memory_info().rss
         self.ends: list[tuple[float, int]] = []
         self.loss = self.parameters = 0.0
 
     def build(self) -> LlamaForCausalLM:
         torch.manual_seed(0)
-        model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **SIZES[self.options.model]))
+        model = LlamaForCausalLM(LlamaConfig(use_cache=False, **self.sizes))
         self.parameters = sum(param.numel() for param in model.parameters())
         return model
 
