@@ -14,7 +14,11 @@ import torch
 import torch.distributed as dist
 
 from speed_strategy.ops.accumulate import sum_into
-from speed_strategy.zero.comm.groups import ProcessGroups, _all_gather, _reduce_scatter
+from speed_strategy.zero.comm.groups import ProcessGroups
+
+# torch 2.13 deprecates the `_tensor` names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 Pair = tuple[Callable[[], object], Callable[[], object]]
 

@@ -8,7 +8,7 @@ import ctypes
 import functools
 from collections.abc import Callable
 from pkgutil import resolve_name
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ MEMBERS = {
     "_step_supports_amp_scaling",
     "autograd.forward_ad": "_current_level",
     "autograd.profiler": "_is_profiler_enabled",
+    "_C._distributed_c10d.Backend": "_allgather_base _reduce_scatter_base",
     "distributed.ProcessGroup": "_device_types _get_backend",
     "distributed.ProcessGroupGloo._Options": "_timeout",
     "distributed.algorithms._checkpoint.checkpoint_wrapper": "_checkpoint_wrapped_module",
@@ -165,6 +166,16 @@ def add_lambda_guard(manager: Any, check: Callable[[Any], bool], description: st
         manager.add_lambda_guard(check, [description], None)
     except TypeError:
         manager.add_lambda_guard(check, [description])
+
+
+def backend_collectives(group: Any, device: torch.device) -> Any:
+    """The asynchronous collectives of a group's back end. Newer versions of torch have other names for them."""
+    backend = group._get_backend(device)
+    return SimpleNamespace(
+        all_gather=getattr(backend, "all_gather_single", None) or backend._allgather_base,
+        reduce_scatter=getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base,
+        all_to_all=getattr(backend, "all_to_all_single", None) or backend.alltoall_base,
+    )
 
 
 def onednn_supports_bf16() -> bool:

@@ -62,9 +62,7 @@ def explain(error: BaseException | None, roster: Roster, timeout: timedelta, fai
     None for an error that isn't about the connection between ranks. `failed` lists ranks that reported failing.
     """
     text = str(error).partition(". This is typically caused")[0]
-    if not isinstance(error, RuntimeError) or not re.search(
-        r"gloo|pair closure|waiting for rank \d+, on this host", text
-    ):
+    if not isinstance(error, RuntimeError) or not re.search(r"gloo|pair closure|rank \d+, on this host", text):
         return None
     me, others = f"Rank {roster.rank} on {roster.here.name}", [host for host in roster.ranks if host != roster.here]
     if failed:

@@ -72,6 +72,20 @@ def build_in_files(config: SpeedConfig, make_model: Callable[[], M], initialises
     return model
 
 
+def _synced_buffers(model: nn.Module) -> Iterable[Tensor]:
+    """The buffers that DDP would broadcast. User code may add or replace one at any time."""
+    if (ignored := ignored_names(model)) or type(model).named_buffers is not nn.Module.named_buffers:
+        return [buffer for name, buffer in model.named_buffers() if name not in ignored]
+    # `named_buffers` takes ten times as long, since it passes each module up through a generator for each level.
+    modules, seen = [model], {id(model), id(None)}
+    for module in modules:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)  # type: ignore[arg-type]
+    return {id(each): each for module in modules for each in module._buffers.values() if each is not None}.values()
+
+
 class Runtime:
     """It lives as long as its strategy or trainer, and has an engine from `start` to `stop`.
 
@@ -256,9 +270,8 @@ class Runtime:
         engine = self._engine
         if wrapper.require_forward_param_sync and engine.config.broadcast_buffers and engine.ranks.world > 1:
             model = engine.model if model is None else model
-            ignored = ignored_names(model)
             # Through `.data`, since an earlier forward pass may have saved a buffer for its backward pass.
-            if buffers := [buffer.data for name, buffer in model.named_buffers() if name not in ignored]:
+            if buffers := [buffer.data for buffer in _synced_buffers(model)]:
                 self._broadcast_buffers(buffers)
         wrapper.require_forward_param_sync = will_reduce
 

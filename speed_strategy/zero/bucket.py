@@ -22,7 +22,7 @@ class Bucket:
         placement: Placement,
         gatherer: Gatherer | None,
     ) -> None:
-        self.optimizer, self.trained = plan.optimizer, plan.trained
+        self.optimizer, self.trained, self.splits = plan.optimizer, plan.trained, plan.split
         self.layout = layout = Layout([param.numel() for param in plan.params.values()], ranks.size)
         self.infos = [
             ParamInfo(name, param, layout, index, ranks.rank, ranks.device if plan.sharded else param.device)

@@ -350,10 +350,11 @@ class Engine:
         partition = self.partition
         in_vain = partition.reducer.sent_in_vain
         changed = partition.outdated(self.optimizers) or (point is SyncPoint.STEP and partition.has_new_ties())
-        (outdated, most, negated_fewest), restored, *agreed = partition.control.highest(
+        verdicts = self.skips.arrived() if point is SyncPoint.STEP else 0
+        (outdated, most, negated_fewest, negated_verdicts), restored, *agreed = partition.control.highest(
             point,
-            [changed, in_vain, -in_vain],
-            (bucket.weights.restored_here() for bucket in partition.buckets),
+            [changed, in_vain, -in_vain, -verdicts],
+            [bucket.weights.restored_here() for bucket in partition.buckets],
             *survey(partition),
         )
         partition.reducer.recover(-negated_fewest, most)
@@ -367,6 +368,7 @@ class Engine:
         for bucket, anywhere in zip(partition.buckets, restored, strict=True):
             if anywhere:
                 bucket.weights.restore_everywhere()
+        self.skips.read(-negated_verdicts)
         return agreed
 
     @torch.no_grad()
@@ -412,11 +414,9 @@ class Engine:
 
     def _update(self, optimizer: Optimizer) -> None:
         self.partition.rest()
-        (negated_verdicts,), *survey = self._catch_up(
-            SyncPoint.STEP,
-            lambda p: [[-self.skips.arrived()], *(p.sharded[optimizer].survey() if optimizer in p.sharded else [])],
+        survey = self._catch_up(
+            SyncPoint.STEP, lambda p: p.sharded[optimizer].survey() if optimizer in p.sharded else []
         )
-        self.skips.read(-negated_verdicts)
         if optimizer in self.partition.sharded:
             self._updating = True
             self.partition.before_writing()

@@ -1,5 +1,6 @@
 """Says which rank owns which elements of each parameter in a bucket. Nothing here communicates."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -56,6 +57,27 @@ class Layout:
             in_buffer=slice(start, stop),
         )
 
+    def segments_in(self, buffer: Tensor) -> list[list[Tensor]]:
+        """For each rank, views of its segments in a full buffer. One split makes them faster than slicing would."""
+        sizes, positions = self._cuts
+        views = buffer.split_with_sizes(sizes)
+        return [[views[position] for position in own] for own in positions]
+
+    @functools.cached_property
+    def _cuts(self) -> tuple[list[int], list[list[int]]]:
+        """The lengths of the segments and of the gaps between them, and where each rank's segments are among those."""
+        sizes: list[int] = []
+        positions: list[list[int]] = [[] for _ in range(self._world_size)]
+        end = 0
+        for index in range(len(self.spans)):
+            for rank in self.owners(index):
+                span = self.segment(index, rank).in_buffer  # type: ignore[union-attr]
+                sizes += [span.start - end] * (span.start > end)
+                positions[rank].append(len(sizes))
+                sizes.append(span.stop - span.start)
+                end = span.stop
+        return [*sizes, self.size - end], positions
+
 
 def choose_keepers(held: Sequence[Mapping[int, int]], world_size: int) -> list[int]:
     """One rank for each parameter, given how many of its elements each rank owns.
@@ -94,7 +116,7 @@ class ParamInfo:
     def __init__(self, name: str, param: Parameter, layout: Layout, index: int, rank: int, device: torch.device):
         self.name = name
         self.param = param
-        self.shape = param.shape
+        self.shape, self.numel = param.shape, param.numel()
         self.dtype = param.dtype
         self.device = device
         self.span = layout.spans[index]
@@ -137,7 +159,7 @@ class ParamInfo:
         return flat.as_strided(self.shape, self.strides)
 
     def view_in(self, buffer: Tensor) -> Tensor:
-        return self.unflatten(buffer[self.span])
+        return buffer.as_strided(self.shape, self.strides, buffer.storage_offset() + self.span.start)
 
     def owned(self, tensor: Tensor) -> Tensor:
         """This rank's elements of a tensor that is shaped like the parameter."""

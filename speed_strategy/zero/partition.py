@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ class Partition:
             for info in bucket.infos
         ])  # fmt: skip
         trained = sum(len(bucket.infos) for bucket in self.buckets)
-        self.control = ControlAllReduce(ranks, width=3 * trained + 3 * len(self.buckets) + 3)
+        self.control = ControlAllReduce(ranks, width=3 * trained + 3 * len(self.buckets) + 2)
         in_flight = reductions_in_flight(sharding is not None, ranks.shares_memory, ranks.replicas is not None)
         sparse, stores = list(plan.sparse.values()), self.placement.stores
         self.reducer = Reducer(self.buckets, sparse, ranks, shard_server, self.control, stores, in_flight)
@@ -118,7 +119,9 @@ class Partition:
         buffer_pool.trim()
 
     def outdated(self, optimizers: Sequence[Optimizer]) -> bool:
-        return any(param.requires_grad for param in self.plan.frozen) or self._sign(optimizers) != self._signature
+        with DisableTorchFunctionSubclass():
+            unfrozen = any(map(attrgetter("requires_grad"), self.plan.frozen))
+        return unfrozen or self._sign(optimizers) != self._signature
 
     def has_new_ties(self) -> bool:
         """Whether user code has made sharded optimizers' parameters share memory, as by assigning `.data`."""

@@ -18,7 +18,7 @@ from support.live_ranks import on_live_ranks, once
 from support.ranks import on_ranks, outcomes_on_ranks, rank
 from support.saving import strategy
 
-from speed_strategy.zero.comm import groups, shm
+from speed_strategy.zero.comm import groups, sockets
 from speed_strategy.zero.comm.cpu_collectives import relayed_by
 from speed_strategy.zero.comm.groups import ProcessGroups
 
@@ -149,7 +149,7 @@ def test_ranks_share_memory_though_that_takes_more_descriptors_than_their_soft_l
         def link(*args):
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 3, hard))
-            return shm.link(*args)
+            return sockets.link(*args)
 
         groups.link = link
         return connect("aa").hosts

@@ -1,6 +1,5 @@
 """Many tensors in one kernel call. csrc/common/table.h reads what this module writes."""
 
-import copy
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
@@ -50,24 +49,31 @@ class TensorTable:
         self._column_sizes |= dict.fromkeys(scalars, [1] * len(self.sizes))
         self._names = list(columns)
         self._pointers: dict[str, list[int]] = {}
-        self._rows = np.empty((len(self), 2 + len(columns)), dtype=np.int64)
-        self._rows[:, 1] = self.sizes
-        self._fill(columns)
+        # The kernels' forms of the table, by chunk size. Each is made once, and `fill` writes to the rows in them.
+        self._for_cpu: dict[int, _CpuTable] = {}
+        self._for_cuda: dict[int, list[tuple[Any, int]]] = {}
+        self._packed: list[tuple[slice, np.ndarray]] = []
+        for name, tensors in columns.items():
+            self.fill(name, tensors)
 
     def vacate(self, name: str) -> None:
-        """Let go of a column's tensors. No kernel can walk the table until `filled` has given it others."""
-        self.columns[name], self._pointers[name] = (), []
+        """Let go of a column's tensors. No kernel can walk the table until `fill` has given it others."""
+        self.columns[name] = ()
 
-    def filled(self, columns: Mapping[str, Sequence[Tensor]]) -> "TensorTable":
-        """A copy with these columns replaced. Only they are checked, and the caller has checked their dtypes."""
-        table = copy.copy(self)
-        table.columns, table._pointers, table._rows = dict(self.columns), dict(self._pointers), self._rows.copy()
-        table._fill(columns)
-        return table
+    def fill(self, name: str, tensors: Sequence[Tensor]) -> None:
+        """Replace a column. The caller has checked its dtypes."""
+        pointers = checked_pointers(name, tensors, self._column_sizes.get(name, self.sizes), self.device)
+        if pointers != self._pointers.get(name):
+            for span, rows in self._packed:
+                rows[:, 2 + self._names.index(name)] = pointers[span]
+        self.columns[name], self._pointers[name] = tensors, pointers
 
     def has_moved(self) -> bool:
         """Whether any tensor has been given other memory since it was checked."""
-        return any(list(map(Tensor.data_ptr, self.columns[name])) != self._pointers[name] for name in self._names)
+        for name, tensors in self.columns.items():
+            if tensors and [*map(Tensor.data_ptr, tensors)] != self._pointers[name]:
+                return True
+        return False
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -79,11 +85,22 @@ class TensorTable:
         return (dict(zip(self.columns, row, strict=True)) for row in self.rows())
 
     def for_cpu(self, chunk_size: int) -> _CpuTable:
-        rows, bounds = self._pack(chunk_size)
-        return _CpuTable(len(self), chunk_size, int(bounds[-1]), (ctypes.c_int64 * rows.size).from_buffer(rows.data))
+        assert all(self.columns.values()), "A column is vacant."
+        if chunk_size not in self._for_cpu:
+            rows, bounds = self._pack(chunk_size)
+            self._packed.append((slice(None), rows))
+            words = (ctypes.c_int64 * rows.size).from_buffer(rows.data)
+            self._for_cpu[chunk_size] = _CpuTable(len(self), chunk_size, int(bounds[-1]), words)
+        return self._for_cpu[chunk_size]
 
-    def for_cuda(self, chunk_size: int) -> Iterator[tuple[Any, int]]:
-        """Yield the table in parts that fit a launch, each with its number of chunks: one for each block."""
+    def for_cuda(self, chunk_size: int) -> list[tuple[Any, int]]:
+        """The table in parts that fit a launch, each with its number of chunks: one for each block."""
+        assert all(self.columns.values()), "A column is vacant."
+        if chunk_size not in self._for_cuda:
+            self._for_cuda[chunk_size] = [*self._split(chunk_size)]
+        return self._for_cuda[chunk_size]
+
+    def _split(self, chunk_size: int) -> Iterator[tuple[Any, int]]:
         rows, bounds = self._pack(chunk_size)
         capacity = (_TABLE_WORDS - 2) // rows.shape[1]
         for start in range(0, len(self), capacity):
@@ -91,17 +108,13 @@ class TensorTable:
             words = np.zeros(2 + capacity * rows.shape[1], dtype=np.int64)
             words[:2] = len(part), chunk_size
             words[2 : 2 + part.size] = part.reshape(-1)
+            self._packed.append((slice(start, start + capacity), words[2 : 2 + part.size].reshape(part.shape)))
             yield (ctypes.c_int64 * words.size).from_buffer(words.data), int(bounds[start + len(part)] - bounds[start])
 
-    def _fill(self, columns: Mapping[str, Sequence[Tensor]]) -> None:
-        for name, tensors in columns.items():
-            pointers = checked_pointers(name, tensors, self._column_sizes.get(name, self.sizes), self.device)
-            self.columns[name], self._pointers[name] = tensors, pointers
-            self._rows[:, 2 + self._names.index(name)] = pointers
-
     def _pack(self, chunk_size: int) -> tuple[np.ndarray, np.ndarray]:
-        assert all(len(pointers) == len(self) for pointers in self._pointers.values()), "A column is vacant."
-        rows = self._rows.copy()
+        """Each row's first chunk, size and pointers, and where the chunks of each row start and those of all end."""
+        rows = np.empty((len(self), 2 + len(self._names)), dtype=np.int64)
+        rows.T[1:] = [self.sizes, *(self._pointers[name] for name in self._names)]
         bounds = np.zeros(len(self) + 1, dtype=np.int64)
         np.cumsum(-(-rows[:, 1] // chunk_size), out=bounds[1:])
         rows[:, 0] = bounds[:-1]

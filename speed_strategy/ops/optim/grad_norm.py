@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from speed_strategy.ops.native.cuda import CudaModule
 _CPU_CHUNK = 1 << 16
 # Long enough to spread the cost of a block's reduction, and short enough that its fp32 sums stay accurate.
 _CUDA_CHUNK = 1 << 14
+_COLUMN = "Each tensor"
 
 
 @torch.compiler.disable
@@ -42,13 +44,33 @@ def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     """
     if not tensors:
         raise ValueError("sum_of_squares got no tensors. Pass at least one.")
-    device = tensors[0].device
-    by_dtype = defaultdict(list)
-    for tensor in tensors:
-        dense = tensor if tensor.is_contiguous() else tensor.permute(memory_order(tensor)).contiguous()
-        by_dtype[tensor.dtype].append(dense)
-    tables = {dtype: TensorTable({"Each tensor": column}, device) for dtype, column in by_dtype.items()}
-    return add_up([SUM_OF_SQUARES.select((dtype,), device)(table) for dtype, table in tables.items()])
+    dense = [each if each.is_contiguous() else each.permute(memory_order(each)).contiguous() for each in tensors]
+    return SumOfSquares()(dense)
+
+
+class SumOfSquares:
+    """`sum_of_squares` of contiguous tensors. It keeps its tables, but no tensor, while the calls are alike."""
+
+    def __init__(self) -> None:
+        self._made_for: object = None
+        self._tables: list[tuple[torch.dtype, TensorTable, list[int]]] = []
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
+        device, dtypes = tensors[0].device, [*map(attrgetter("dtype"), tensors)]
+        if (form := (device, dtypes, [*map(Tensor.numel, tensors)])) != self._made_for:
+            self._made_for, self._tables = None, []
+            for dtype in dict.fromkeys(dtypes):
+                rows = [row for row, other in enumerate(dtypes) if other == dtype]
+                self._tables.append((dtype, TensorTable({_COLUMN: [tensors[row] for row in rows]}, device), rows))
+            self._made_for = form
+        try:
+            for _, table, rows in self._tables:
+                if not table.columns[_COLUMN]:
+                    table.fill(_COLUMN, [tensors[row] for row in rows])
+            return add_up([SUM_OF_SQUARES.select((dtype,), device)(table) for dtype, table, _ in self._tables])
+        finally:
+            for _, table, _ in self._tables:
+                table.vacate(_COLUMN)
 
 
 def add_up(sums: Sequence[Tensor]) -> Tensor:
@@ -84,7 +106,7 @@ def _cpu(kernel: CpuKernel, table: TensorTable) -> Tensor:
 
 
 def _cuda(module: CudaModule, table: TensorTable) -> Tensor:
-    parts = list(table.for_cuda(_CUDA_CHUNK))
+    parts = table.for_cuda(_CUDA_CHUNK)
     sums = torch.empty(sum(chunks for _, chunks in parts), dtype=torch.float64, device=table.device)
     for rows, chunks in parts:
         module.launch("sum_of_squares", rows, sums, blocks=chunks)
@@ -93,7 +115,7 @@ def _cuda(module: CudaModule, table: TensorTable) -> Tensor:
 
 def _example(run: Callable[..., Tensor], variant: Any, device: torch.device) -> list[Tensor]:
     tensors = [sample(_CUDA_CHUNK + 1003, variant[0], device, seed=offset, offset=offset) for offset in (0, 1)]
-    return [run(TensorTable({"Each tensor": tensors}, device)).float()]
+    return [run(TensorTable({_COLUMN: tensors}, device)).float()]
 
 
 SUM_OF_SQUARES = Op(

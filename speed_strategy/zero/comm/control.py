@@ -1,8 +1,11 @@
 """The control all-reduce, which checks at each sync point of a step that all ranks are at the same one."""
 
-from collections.abc import Iterable
+import marshal
+from collections.abc import Iterable, Sequence
 from enum import Enum
-from itertools import islice
+from hashlib import blake2b
+from itertools import chain, islice
+from typing import NoReturn
 
 from speed_strategy.zero.comm.groups import ProcessGroups
 
@@ -28,8 +31,9 @@ class SyncPoint(Enum):
 _STARTS = {SyncPoint.BACKWARD_START, SyncPoint.MICRO_BACKWARD_START}
 # A rank at one of these has no backward pass left to run, and can join those of the other ranks.
 _WAITING = {SyncPoint.CLIP, SyncPoint.BEFORE_STEP, SyncPoint.LAST_PASS_DONE, SyncPoint.BUFFERS, SyncPoint.COLLECTIVE}
-# Room for the sync points whose messages don't grow with the model.
-_LEAST_WIDTH = 8
+# Room for the values of a message that don't grow with the model.
+_VALUES = 8
+_MARKS = {point: [int(other is point) for other in SyncPoint] for point in SyncPoint}
 
 
 class UnevenPasses(Exception):
@@ -52,25 +56,37 @@ class ControlAllReduce:
     """A small max all-reduce on the host.
 
     Every message has the same length and carries the id of its sync point, so ranks at different points raise an error
-    instead of hanging.
+    instead of hanging. What grows with the model is the same on all ranks in an ordinary step, so the message has only
+    a digest of that. If the digests differ, a second all-reduce of `width` values carries it.
     """
 
     def __init__(self, ranks: ProcessGroups, width: int) -> None:
-        self._ranks = ranks
-        self._width = len(SyncPoint) + max(width, _LEAST_WIDTH)
+        self._ranks, self._width = ranks, width
 
-    def highest(self, point: SyncPoint, *columns: Iterable[int]) -> list[list[int]]:
-        """Each column's highest values over all ranks. For flags, that is whether any rank has set them."""
-        lists = [list(column) for column in columns]
+    def highest(self, point: SyncPoint, values: Iterable[int] = (), *columns: list[int]) -> list[list[int]]:
+        """The highest of a few `values` over all ranks, and of each column's. For flags, that is whether any is set."""
+        values = list(values)
         if self._ranks.world == 1:
-            return lists
-        message = [int(other is point) for other in SyncPoint] + [value for column in lists for value in column]
-        assert len(message) <= self._width
+            return [values, *columns]
+        assert len(values) <= _VALUES
+        # Unlike its later versions, this one writes equal lists alike.
+        digest = int.from_bytes(blake2b(marshal.dumps(columns, 2), digest_size=7).digest(), "little")
+        marks, start = _MARKS[point], len(_MARKS)
         with self._ranks.schedule.on_host():
-            values = iter(self._ranks.host_max(message + [0] * (self._width - len(message))))
-        points = [other for other in SyncPoint if next(values)]
-        if len(points) == 1:
-            return [list(islice(values, len(column))) for column in lists]
+            agreed = self._ranks.small_max([*marks, *values, *[0] * (_VALUES - len(values)), digest, -digest])
+            if agreed[:start] != marks:
+                self._refuse([other for other, marked in zip(SyncPoint, agreed, strict=False) if marked])
+            values = list(agreed[start : start + len(values)])
+            return [values, *(columns if agreed[-2] == -agreed[-1] else self._highest_in(columns))]
+
+    def _highest_in(self, columns: Sequence[list[int]]) -> list[list[int]]:
+        message = [*chain(*columns)]
+        assert len(message) <= self._width
+        agreed = iter(self._ranks.host_max(message + [0] * (self._width - len(message))))
+        return [list(islice(agreed, len(column))) for column in columns]
+
+    @staticmethod
+    def _refuse(points: list[SyncPoint]) -> NoReturn:
         running = [other for other in points if other not in _WAITING]
         if len(running) == 1 and running[0] in _STARTS:
             raise UnevenPasses(last=running[0] is SyncPoint.BACKWARD_START)

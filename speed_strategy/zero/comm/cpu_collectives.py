@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from speed_strategy._compat import foreach_copy_
 from speed_strategy.ops.accumulate import sum_into
 from speed_strategy.zero.comm.shm import Links
 from speed_strategy.zero.comm.streams import AsyncWork
@@ -93,20 +94,18 @@ class Routes:
         return AsyncWork(transfers, within_host if self._near else lambda: None)
 
     def pass_around(self, pieces: dict[int, list[Tensor]]) -> AsyncWork:
-        """Give the flat tensors listed for each rank of this host the values that they have on that rank."""
-        sizes = {rank: [piece.nbytes for piece in pieces[rank]] for rank in self._host}
-        if total := sum(sizes[self._rank]):
+        """Give the flat tensors listed for each rank of this host the values they have there. All have one dtype."""
+        sizes = {rank: sum(piece.nbytes for piece in pieces[rank]) for rank in self._host}
+        if sizes[self._rank]:
             assert self._links.outbox is not None
-            message = self._links.outbox.empty(total)
-            for space, piece in zip(message.split(sizes[self._rank]), pieces[self._rank], strict=True):
-                space.view(piece.dtype).copy_(piece)
+            message = self._links.outbox.empty(sizes[self._rank])
+            foreach_copy_(_split_like(pieces[self._rank], message), pieces[self._rank])
             self._post(message, self._near)
-        arriving = {other: self._links.inboxes[other].expect(n) for other in self._near if (n := sum(sizes[other]))}
+        arriving = {other: self._links.inboxes[other].expect(sizes[other]) for other in self._near if sizes[other]}
 
         def unpack() -> None:
             for other, delivery in arriving.items():
-                for piece, values in zip(pieces[other], delivery.data.split(sizes[other]), strict=True):
-                    piece.copy_(values.view(piece.dtype))
+                foreach_copy_(pieces[other], _split_like(pieces[other], delivery.data))
 
         return AsyncWork([*arriving.values()], unpack)
 
@@ -117,6 +116,10 @@ class Routes:
 
 def _raw(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8)
+
+
+def _split_like(pieces: list[Tensor], message: Tensor) -> tuple[Tensor, ...]:
+    return message.view(pieces[0].dtype).split_with_sizes([*map(Tensor.numel, pieces)])
 
 
 def _summed(parts: list[Tensor], dtype: torch.dtype) -> Tensor:

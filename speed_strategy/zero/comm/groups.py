@@ -11,20 +11,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from speed_strategy._compat import broadcast_coalesced
+from speed_strategy._compat import backend_collectives, broadcast_coalesced
 from speed_strategy.hosts import environment
 from speed_strategy.hosts.rendezvous import gloo_variables
 from speed_strategy.zero.comm.cpu_collectives import Finish, Routes
 from speed_strategy.zero.comm.gloo import close_connections
 from speed_strategy.zero.comm.schedule import Schedule, Votes
-from speed_strategy.zero.comm.shm import Links, link
+from speed_strategy.zero.comm.shm import Links
+from speed_strategy.zero.comm.small_messages import SmallMessages
+from speed_strategy.zero.comm.sockets import link
 from speed_strategy.zero.comm.streams import AsyncWork
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.profiling import labelled, waiting
-
-# torch 2.13 deprecates the `_tensor` names.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 _BROADCAST_BYTES = 2**26
 # gloo's reduce-scatter and all-gather take several times as long as sending each shard.
@@ -34,9 +32,11 @@ _ours: weakref.WeakSet = weakref.WeakSet()
 
 
 def new_group(members: list[list[int]], timeout: timedelta, backend: str | None) -> Any:
-    """Make a group for each list of `members`, and return the one that this rank is in."""
+    """Make a group for each list of `members`, and return the one that this rank is in, if any."""
     with environment.setting(**gloo_variables()):
         group: Any = dist.new_subgroups_by_enumeration(members, timeout, backend)[0]
+    if group is None:
+        return None
     # On torch 2.7 a group is freed with the GIL held, and waits for gloo's threads, which may need the GIL to let go of
     # a tensor. A back end that outlives its group is freed without the GIL.
     backends = [group._get_backend(device) for device in group._device_types]
@@ -93,16 +93,23 @@ class ProcessGroups:
         # rank that asked waits.
         self.serving = self._new_group(everyone, "gloo")
         # Shared-memory mailboxes to the CPU ranks on this host: for the collectives, and for `ShardServer`'s replies.
-        self._messages, self.replies = Links(), Links()
+        self._messages, self.replies = Links(timeout), Links(timeout)
         # The ranks of the shard group, in sets that share memory.
         self.hosts = [[rank] for rank in range(self.size)]
         if self.point_to_point and self.size > 1:
-            self.hosts = link(self.rank, self.size, [self._messages, self.replies], self.group_gather, timeout)
+            self.hosts = link(self.rank, self.size, [self._messages, self.replies], self.group_gather)
         self._routes = Routes(self.rank, self.hosts, self._messages)
         by_collectives = self.size > 1 and not self.point_to_point
-        # Votes have a gloo group of their own, since a thread may cast one while this rank is in another collective. It
-        # spans the world, since sums over replicas must keep their place among the other collectives too.
-        self.schedule = Schedule(Votes(self._new_group(everyone, "gloo"), timeout) if by_collectives else None, timeout)
+        # For the control messages of an ordinary step, and apart from them for votes, since a thread may cast one while
+        # this rank is in another collective. Votes span the world, since sums over replicas must keep their place among
+        # the other collectives too.
+        self._small = [SmallMessages(self.world_rank, timeout) for _ in range(1 + by_collectives)]
+        voters = self._new_group(everyone, "gloo") if by_collectives else None
+        if world_size > 1:
+            self._link_small_messages([self.control, voters])
+        self.schedule = Schedule(Votes(self._small[1], voters) if by_collectives else None, timeout)
+        # Straight to the back end, since in torch's dispatcher they would meet `meeting_first`'s Python kernels.
+        self._collectives: Any = backend_collectives(self.data, device) if by_collectives else None
         # Whether 16-bit gradients travel as they are. If not, `reduce_scatter` should be given them in fp32.
         self.sends_16_bits = not by_collectives or all_to_all_pays(self.group_gather(socket.gethostname()))
 
@@ -120,24 +127,32 @@ class ProcessGroups:
     def _new_group(self, members: list[list[int]], backend: str | None) -> Any:
         if len(members[0]) == 1:
             return None
-        group = new_group(members, self.timeout, backend)
-        self._groups.append(group)
+        if (group := new_group(members, self.timeout, backend)) is not None:
+            self._groups.append(group)
         return group
+
+    def _link_small_messages(self, groups_of_all: list[Any]) -> None:
+        hosts = link(self.world_rank, self.world, self._small, self.host_gather)
+        firsts = [host[0] for host in hosts]
+        for messages, of_all in zip(self._small, groups_of_all, strict=False):
+            messages.use(hosts, of_all if len(hosts) == self.world else self._new_group([firsts], "gloo"))
 
     def cut_off(self) -> None:
         """Make the ranks that wait for this one in an engine collective raise. They can still read its shards."""
-        self._messages.close()
+        for ends in self._messages, *self._small:
+            ends.close()
         for group in (group for group in self._groups if group is not self.serving):
             close_connections(group)
 
     def close(self) -> None:
         self.schedule.close()
-        self._messages.close()
-        self.replies.close()
+        for ends in self._messages, self.replies, *self._small:
+            ends.close()
         while self._groups:
             dist.destroy_process_group(self._groups.pop())
         # A group's threads end with its last reference, and one that outlives Python can abort the process.
         self._everyone = self.control = self.data = self.shard_control = self.replicas = self.serving = None
+        self._collectives = None
 
     def outgoing(self, numel: int, dtype: torch.dtype) -> Tensor:
         """An uninitialised buffer that `reduce_scatter` needn't copy. It must not be written to after that call."""
@@ -153,19 +168,14 @@ class ProcessGroups:
         """
         if self.point_to_point or self.size == 1:
             return self._routes.reduce_scatter(buffer, finish, self.data)
-        shards = buffer.view(self.size, -1)
         if buffer.dtype in (torch.float32, torch.float64):
-            parts = [torch.empty_like(shards[0])]
-            transfers = [_reduce_scatter(parts[0], buffer, group=self.data, async_op=True)]
+            parts: Sequence[Tensor] = [buffer.new_empty(buffer.numel() // self.size)]
+            transfer = self._collectives.reduce_scatter(parts[0], buffer)
         else:
             received = torch.empty_like(buffer)
-            parts = list(received.view(self.size, -1))
-            transfers = [
-                dist.all_to_all_single(
-                    received.view(torch.uint8), buffer.view(torch.uint8), group=self.data, async_op=True
-                )
-            ]
-        return AsyncWork(transfers, lambda: finish(parts))
+            parts = received.chunk(self.size)
+            transfer = self._collectives.all_to_all(received.view(torch.uint8), buffer.view(torch.uint8), [], [])
+        return AsyncWork([transfer], lambda: finish(parts))
 
     def give_up_reducing(self) -> None:
         """Make a rank of this host that has started more reductions than this one raise `GaveUp` instead of waiting."""
@@ -179,14 +189,16 @@ class ProcessGroups:
         return AsyncWork([dist.all_reduce(shard, group=self.replicas, async_op=True)], then)
 
     @labelled("all_gather")
-    def all_gather(self, buffer: Tensor) -> AsyncWork:
-        """Fill in the other ranks' shards of `buffer`, in place."""
-        if self.size == 1:
-            return AsyncWork()
-        if self.point_to_point:
-            return self._routes.all_gather(buffer, self.data)
-        raw = buffer.view(torch.uint8)
-        return AsyncWork([_all_gather(raw, raw.view(self.size, -1)[self.rank], group=self.data, async_op=True)])
+    def all_gather(self, buffer: Tensor, shard: Tensor | None = None) -> AsyncWork:
+        """Fill `buffer` with every rank's shard. This rank's is either in its place there, or given as `shard`."""
+        if self._collectives is not None:
+            raw = buffer.view(torch.uint8)
+            size = raw.numel() // self.size
+            own = raw[self.rank * size : (self.rank + 1) * size] if shard is None else shard.view(torch.uint8)
+            return AsyncWork([self._collectives.all_gather(raw, own)])
+        if shard is not None:
+            buffer.view(self.size, -1)[self.rank] = shard
+        return AsyncWork() if self.size == 1 else self._routes.all_gather(buffer, self.data)
 
     @labelled("all_gather")
     def pass_around(self, pieces: dict[int, list[Tensor]]) -> AsyncWork:
@@ -218,19 +230,21 @@ class ProcessGroups:
 
     def gather_shards(self, shard: Tensor) -> Tensor:
         """Every rank's `shard`, end to end."""
-        full = shard.new_empty(self.size, shard.numel())
-        full[self.rank] = shard
-        self.all_gather(full.view(-1)).wait()
-        return full.view(-1)
+        full = shard.new_empty(self.size * shard.numel())
+        self.all_gather(full, shard).wait()
+        return full
 
     @labelled("all_reduce")
     def sum(self, value: Tensor, everywhere: bool = False) -> Tensor:
         """All-reduce over the shard group, or over the world if `everywhere`."""
-        if (group := self._everyone if everywhere else self.data) is not None:
-            value = value.clone()
-            self.schedule.meet()
-            with waiting():
-                dist.all_reduce(value, group=group)
+        if (group := self._everyone if everywhere else self.data) is None:
+            return value
+        self.schedule.meet()
+        with waiting():
+            one_number = value.is_cpu and value.ndim == 0 and value.dtype == torch.float64
+            if one_number and group is self._everyone and self._small[0].on_one_host:
+                return value.new_full((), self._small[0].total(value.item()))
+            dist.all_reduce(value := value.clone(), group=group)
         return value
 
     @labelled("broadcast")
@@ -241,6 +255,12 @@ class ProcessGroups:
             self.schedule.meet()
             with waiting():
                 broadcast_coalesced(self._everyone, detached, _BROADCAST_BYTES, 0)
+
+    @labelled("agree")
+    def small_max(self, values: Sequence[int]) -> Sequence[int]:
+        """As `host_max`, but much quicker, for up to a hundred values."""
+        with waiting():
+            return self._small[0].highest(values)
 
     @labelled("agree")
     def host_max(self, values: Sequence[int]) -> list[int]:

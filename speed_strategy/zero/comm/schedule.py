@@ -22,11 +22,9 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-from torch import Tensor
-
 from speed_strategy._compat import current_graph_task_id
 from speed_strategy.zero.comm.gloo import FIRST_TAG, FOREVER, integers
+from speed_strategy.zero.comm.small_messages import Patience, SmallMessages
 from speed_strategy.zero.comm.streams import AsyncWork
 from speed_strategy.zero.profiling import labelled, waiting
 
@@ -47,12 +45,12 @@ _PATIENCE_TO_REDUCE = 60.0
 class Votes:
     """Rounds of voting on the host, which can finish even while a rank is busy in user code.
 
-    A round is one max all-reduce over a gloo group. A rank that has waited too long sends the others a reminder. On
-    each rank that has yet to vote, a background thread then casts the `absent` vote.
+    A round is one max all-reduce. A rank that has waited too long sends the others a reminder, over the gloo `group`.
+    On each rank that has yet to vote, a background thread then casts the `absent` vote.
     """
 
-    def __init__(self, group: Any, timeout: timedelta) -> None:
-        self._group, self._timeout = group, timeout
+    def __init__(self, messages: SmallMessages, group: Any) -> None:
+        self._messages, self._group, self._timeout = messages, group, messages.timeout
         self._others = [(group.rank() + step) % group.size() for step in range(1, group.size())]
         self._round = 0
         self._casting = threading.Lock()
@@ -64,19 +62,20 @@ class Votes:
         self._thread.start()
 
     @labelled("vote")
-    def cast(self, values: Sequence[int], patience: float | None) -> list[int]:
+    def cast(self, values: Sequence[int], patience: float | None) -> Sequence[int]:
         """Vote, and return the round's result. After `patience` seconds, unless that is None, remind the others."""
-        outcome = integers(*values)
-        with self._casting:
-            number, work = self._round, self._join(outcome)
-        with waiting():
-            if patience is not None:
-                with suppress(RuntimeError):  # A time-out leaves the work running. Any other error comes again below.
-                    work.wait(timedelta(seconds=patience))
-                if not work.is_completed():
-                    self._finish([self._group.send([integers(number)], rank, _REMINDER) for rank in self._others])
-            work.wait()
-        return outcome.tolist()
+        reminders: list[Any] = []
+
+        def remind() -> None:
+            if not reminders:
+                reminders.extend(self._group.send([integers(number)], rank, _REMINDER) for rank in self._others)
+
+        with self._casting, waiting():
+            number = self._round
+            outcome = self._join(values, None if patience is None else Patience(patience, remind))
+        # Without the lock: the threads that are to take these may be waiting for their own.
+        self._finish(reminders)
+        return outcome
 
     def start_comparing(self, others: Sequence[int], value: int, turn: int) -> Callable[[], int]:
         """Exchange a value with some ranks, outside the rounds. Returns a function that waits for the highest."""
@@ -100,9 +99,9 @@ class Votes:
                 return
             self._thread.join(self._timeout.total_seconds())
 
-    def _join(self, values: Tensor) -> Any:
+    def _join(self, values: Sequence[int], patience: Patience | None) -> Sequence[int]:
         self._round += 1
-        return self._group.allreduce([values], dist.ReduceOp.MAX)
+        return self._messages.highest(values, patience)
 
     def _finish(self, transfers: Sequence[Any]) -> None:
         for work in transfers:
@@ -115,9 +114,10 @@ class Votes:
                 self._group.recv_anysource([number := integers(0)], _REMINDER).wait(FOREVER)
                 if number == _STOP:
                     return
-                with self._casting:
-                    transfers = [self._join(integers(*absent()))] if number == self._round else []
-                self._finish(transfers)
+                if number == self._round:
+                    with self._casting:
+                        if number == self._round:
+                            self._join(absent(), None)
 
 
 class _Vote(NamedTuple):

@@ -22,7 +22,7 @@ from torch import Tensor
 from speed_strategy.zero.comm.gloo import FIRST_TAG, FOREVER, integers
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.schedule import Schedule
-from speed_strategy.zero.comm.streams import side_stream, use_device
+from speed_strategy.zero.comm.streams import current_stream, side_stream, use_device
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.placement import HOST, Held, load, load_into
 from speed_strategy.zero.profiling import labelled
@@ -113,8 +113,8 @@ class ShardServer:
         A rank that has failed publishes `for_good`, since it will never catch up with its readers.
         """
         with self._published:
-            if self._ranks.device.type == "cuda":
-                self.written = torch.cuda.current_stream(self._ranks.device).record_event()
+            if self._ranks.device.type == "cuda" and self._ranks.world > 1:
+                self.written = current_stream(self._ranks.device).record_event()
             self.version += not for_good
             self._final |= for_good
             self._published.notify_all()

@@ -1,4 +1,4 @@
-"""Finds the CPU ranks on one Linux host, and passes tensors between them through shared memory.
+"""Passes tensors between the CPU ranks of one Linux host through shared memory.
 
 A sender keeps its messages in an anonymous file, which disappears with the last process that holds it, however that
 ends. A socket to each reader carries a header that says where a message lies, and carries back a receipt once it has
@@ -9,61 +9,28 @@ processes' use of the memory.
 import itertools
 import mmap
 import os
-import secrets
-import select
 import socket
 import struct
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
-from speed_strategy._logging import notice
-from speed_strategy.zero.comm import descriptor_limit
+from speed_strategy.zero.comm.sockets import NO_SIGNAL, Ends, died, wait_for
 
 _HEADER = struct.Struct("qq")  # A message's offset and length.
 _RECEIPT = struct.Struct("q")  # A message's number.
-_GREETING = struct.Struct("16sqq")  # The listener's secret, the caller's rank, and which of its outboxes this is.
-_CREDENTIALS = struct.Struct("iII")  # Process, user and group.
 _GAVE_UP = -1  # In place of a length.
-# User code may have made SIGPIPE fatal.
-_NO_SIGNAL = socket.MSG_NOSIGNAL if sys.platform == "linux" else 0
-
-_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
-
-def _close_sockets() -> None:
-    """Close the sockets in a forked child. A DataLoader worker that kept them open would hide its rank's death."""
-    for connection in _sockets:
-        connection.close()
-
-
-if sys.platform == "linux":
-    os.register_at_fork(after_in_child=_close_sockets)
 
 
 class GaveUp(RuntimeError):
     """The sender has given up, and won't send the awaited message."""
-
-
-def _died(rank: int) -> RuntimeError:
-    return RuntimeError(f"Connection closed by peer: rank {rank}, on this host, has died or left the run.")
-
-
-def _wait_for(rank: int, connection: socket.socket, timeout: timedelta, to_send: bool) -> None:
-    assert sys.platform == "linux"
-    poller = select.poll()
-    poller.register(connection, select.POLLOUT if to_send else select.POLLIN)
-    if not poller.poll(min(timeout.total_seconds() * 1000, 2**31 - 1)):
-        raise RuntimeError(f"Timed out after {timeout} waiting for rank {rank}, on this host.")
 
 
 class Outbox:
@@ -85,8 +52,6 @@ class Outbox:
         self._unread: dict[int, dict[int, Tensor]] = {}
 
     def add_reader(self, rank: int, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        _sockets.add(connection)
         self._readers[rank], self._numbers[rank], self._unread[rank] = connection, itertools.count(), {}
 
     def empty(self, size: int) -> Tensor:
@@ -126,12 +91,12 @@ class Outbox:
 
     def _send_header(self, rank: int, header: bytes) -> None:
         try:
-            self._readers[rank].send(header, _NO_SIGNAL)
+            self._readers[rank].send(header, NO_SIGNAL)
         except BlockingIOError:
-            _wait_for(rank, self._readers[rank], self._timeout, to_send=True)
+            wait_for(rank, self._readers[rank], self._timeout, to_send=True)
             self._send_header(rank, header)
         except OSError as error:
-            raise _died(rank) from error
+            raise died(rank) from error
 
     def _collect_receipts(self) -> None:
         for rank, unread in self._unread.items():
@@ -147,8 +112,6 @@ class Inbox:
         self._rank, self._connection, self._timeout = rank, connection, timeout
         self._file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
         os.set_inheritable(descriptor, False)
-        connection.setblocking(False)
-        _sockets.add(connection)
         self._owed: deque[int] = deque()
         self._expected, self._arrived = itertools.count(), 0
         self._headers: dict[int, tuple[int, int]] = {}
@@ -180,14 +143,14 @@ class Inbox:
         self._file.close()
 
     def _next_header(self, timeout: timedelta) -> tuple[int, int]:
-        _wait_for(self._rank, self._connection, timeout, to_send=False)
+        wait_for(self._rank, self._connection, timeout, to_send=False)
         try:
             header = self._connection.recv(_HEADER.size)
         except ConnectionResetError:
             # A sender that closed with receipts unread. This comes once, ahead of the headers that it had sent.
             return self._next_header(timeout)
         if not header:
-            raise _died(self._rank)
+            raise died(self._rank)
         return _HEADER.unpack(header)
 
 
@@ -211,7 +174,7 @@ def _send_receipts(connection: socket.socket, owed: deque[int], number: int) -> 
     """
     try:
         while True:
-            connection.send(_RECEIPT.pack(number), _NO_SIGNAL)
+            connection.send(_RECEIPT.pack(number), NO_SIGNAL)
             number = owed.pop()
     except BlockingIOError:
         owed.append(number)
@@ -219,18 +182,26 @@ def _send_receipts(connection: socket.socket, owed: deque[int], number: int) -> 
         pass
 
 
-@dataclass
-class Links:
+class Links(Ends):
     """This rank's mailboxes for one purpose. Alone on its host, it has none."""
 
-    outbox: Outbox | None = None
-    inboxes: dict[int, Inbox] = field(default_factory=dict)
-    _restore_limit: Callable[[], object] = lambda: None
+    def __init__(self, timeout: timedelta) -> None:
+        super().__init__(timeout)
+        self.outbox: Outbox | None = None
+        self.inboxes: dict[int, Inbox] = {}
 
-    def allow_descriptors(self, count: int) -> None:
-        """Raise the limit on open files until the last mailbox is closed, or this object is collected."""
-        descriptor_limit.claim(count)
-        self._restore_limit = weakref.finalize(self, descriptor_limit.release)
+    @property
+    def callers(self) -> Collection[int]:
+        return self.inboxes
+
+    def call(self, rank: int, connection: socket.socket) -> list[int]:
+        self.outbox = self.outbox or Outbox(self.timeout)
+        self.outbox.add_reader(rank, connection)
+        return [self.outbox.file.fileno()]
+
+    def answer(self, rank: int, connection: socket.socket, descriptors: list[int]) -> None:
+        if descriptors:
+            self.inboxes[rank] = Inbox(rank, connection, descriptors[0], self.timeout)
 
     def keep_only(self, ranks: list[int]) -> None:
         for rank in self.inboxes.keys() - ranks:
@@ -238,94 +209,4 @@ class Links:
         if self.outbox is not None and not self.inboxes:
             self.outbox.close()
             self.outbox = None
-        if not self.inboxes:
-            self._restore_limit()
-
-    def close(self) -> None:
-        self.keep_only([])
-
-
-def link(
-    rank: int, size: int, links: list[Links], gather: Callable[[Any], list[Any]], timeout: timedelta
-) -> list[list[int]]:
-    """Fill in `links`, and return the ranks of each host. All ranks call this, and `gather` collects from them.
-
-    Where any rank of a host fails to reach another, each counts as a host of its own, and so uses gloo.
-    """
-    with ExitStack() as stack:
-        listener, secret = None, secrets.token_bytes(16)
-        if sys.platform == "linux" and os.environ.get("SPEED_SHARED_MEMORY") != "0":
-            with _or_gloo():
-                # The limit also counts descriptors in transit between all of a user's processes, so 24 ranks would
-                # pass the usual 1024.
-                for each in links:
-                    each.allow_descriptors(len(links) * size**2 + 16 * size + 512)
-                listener = stack.enter_context(_listen(size * len(links)))
-        cards = gather((socket.gethostname(), listener.getsockname(), secret) if listener else None)
-        others = [other for other, card in enumerate(cards) if card and listener and other != rank]
-        named_alike = [other for other in others if cards[other][0] == cards[rank][0]]
-        called = set()
-        with _or_gloo():
-            called = {other for other in named_alike if _call(rank, other, cards[other], links, timeout)}
-        gather(None)
-        if listener is not None:
-            with _or_gloo():
-                _answer(listener, secret, links, timeout)
-    reached = gather(sorted({rank} | called.intersection(*(each.inboxes for each in links))))
-    hosts = [own if all(reached[other] == own for other in own) else [index] for index, own in enumerate(reached)]
-    for each in links:
-        each.keep_only(hosts[rank])
-    return [host for index, host in enumerate(hosts) if host[0] == index]
-
-
-@contextmanager
-def _or_gloo() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        notice(f"Shared memory is not available ({error}), so this host's ranks use gloo, which is slower.", once="shm")
-
-
-if sys.platform == "linux":
-
-    def _listen(callers: int) -> socket.socket:
-        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        # An abstract address: it is no file, and only this network namespace sees it.
-        listener.bind(f"\0speed-strategy-{secrets.token_hex(16)}")
-        listener.listen(callers)
-        listener.setblocking(False)
-        return listener
-
-    def _call(rank: int, other: int, card: tuple[str, bytes, bytes], links: list[Links], timeout: timedelta) -> bool:
-        _, address, secret = card
-        for index, each in enumerate(links):
-            with ExitStack() as unless_kept:
-                connection = unless_kept.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-                connection.setblocking(False)
-                # Two hosts may have one name.
-                if connection.connect_ex(address) or not _same_user(connection):
-                    return False
-                each.outbox = each.outbox or Outbox(timeout)
-                socket.send_fds(connection, [_GREETING.pack(secret, rank, index)], [each.outbox.file.fileno()])
-                each.outbox.add_reader(other, connection)
-                unless_kept.pop_all()
-        return True
-
-    def _answer(listener: socket.socket, secret: bytes, links: list[Links], timeout: timedelta) -> None:
-        """Every rank has made its calls by now, so nothing here waits."""
-        with suppress(BlockingIOError):
-            while True:
-                with ExitStack() as unless_kept:
-                    connection = unless_kept.enter_context(listener.accept()[0])
-                    connection.setblocking(False)
-                    if not _same_user(connection):
-                        continue
-                    greeting, descriptors, _, _ = socket.recv_fds(connection, _GREETING.size, 1)
-                    if descriptors and greeting.startswith(secret):
-                        _, caller, index = _GREETING.unpack(greeting)
-                        links[index].inboxes[caller] = Inbox(caller, connection, descriptors[0], timeout)
-                        unless_kept.pop_all()
-
-    def _same_user(connection: socket.socket) -> bool:
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        return _CREDENTIALS.unpack(credentials)[1] == os.geteuid()
+        super().keep_only(ranks)

@@ -19,8 +19,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speed_strategy._compat import cuda_current_raw_stream
+from speed_strategy._compat import cuda_current_raw_stream, cuda_current_stream
 from speed_strategy.zero.profiling import waiting
+
+# What `cuda_current_stream` gives.
+StreamId = tuple[int, int, int]
 
 
 @functools.cache
@@ -31,6 +34,16 @@ def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
     draws from the pool of ordinary priority, so each purpose draws from the high-priority pool, and only once.
     """
     return torch.cuda.Stream(device, priority=-1)
+
+
+def current_stream(device: torch.device) -> torch.cuda.Stream:
+    """As `torch.cuda.current_stream`, which takes ten times as long."""
+    return stream_with(cuda_current_stream(-1 if device.index is None else device.index))
+
+
+@functools.cache
+def stream_with(ids: StreamId) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream_id=ids[0], device_index=ids[1], device_type=ids[2])
 
 
 @contextmanager
@@ -44,7 +57,7 @@ def beside_compute(device: torch.device, purpose: str) -> Iterator[list[torch.cu
         yield ended
         return
     stream = side_stream(device, purpose)
-    stream.wait_stream(torch.cuda.current_stream(device))
+    stream.wait_stream(current_stream(device))
     with torch.cuda.stream(stream):
         yield ended
     ended.append(stream.record_event())
@@ -90,7 +103,7 @@ class Arrival:
 
     def __init__(self, tensor: Tensor, work: AsyncWork) -> None:
         self.tensor, self._work = tensor, work
-        self._index = tensor.device.index if tensor.is_cuda else None
+        self._index = tensor.get_device() if tensor.is_cuda else None
         self._streams: set[int | None] = set()
 
     def get(self) -> Tensor:
@@ -98,6 +111,6 @@ class Arrival:
         if stream not in self._streams:
             self._work.wait()
             if stream is not None:
-                self.tensor.record_stream(torch.cuda.current_stream(self._index))
+                self.tensor.record_stream(current_stream(self.tensor.device))
             self._streams.add(stream)
         return self.tensor

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from speed_strategy._compat import DisableTorchFunctionSubclass
+from speed_strategy._compat import DisableTorchFunctionSubclass, foreach_copy_
 from speed_strategy.ops.accumulate import sum_into
 from speed_strategy.ops.core.stand_ins import lose, materialize
 from speed_strategy.zero.comm.groups import ProcessGroups
@@ -19,6 +19,9 @@ from speed_strategy.zero.offload.host_memory import HostMemory
 from speed_strategy.zero.offload.placement import Placement, is_on, load, start_loading
 
 _DROPPED = "This gradient was dropped when the run ended. Clone it while training goes on."
+# In elements. For a small tensor a launch takes longer than the work, so small gradients are copied into their bucket
+# together, once they add up to `_LOOSE`.
+_SMALL, _LOOSE = 2**15, 2**18
 
 
 class Gradients:
@@ -109,6 +112,9 @@ class ShardedGradients(Gradients):
         self._spare: Tensor | None = None
         # The gradients that backward writes into `_buffer` itself and that are yet to be added, with their addresses.
         self._lent: dict[Gradient, int] = {}
+        # The gradients whose `local` is still the tensor that autograd made, and how many elements they have.
+        self._loose: list[Gradient] = []
+        self._loose_numel = 0
         self._adjacent: dict[tuple[ParamInfo, int], list[Gradient]] = {}
         # Never freed or zeroed between steps: another rank may still be reading the last step's gradient.
         self._shard = placement.shards.zeros(layout.shard_numel, self.dtype)
@@ -122,7 +128,7 @@ class ShardedGradients(Gradients):
         self._wire_dtype = wire_dtype
         self._gathered = None
         self._lent.clear()
-        if all(item.local is None for item in self.items):
+        if self._buffer is not None and all(item.local is None for item in self.items):
             self._buffer = None
 
     def lend(self, first: ParamInfo, numel: int, begun: Container[ParamInfo]) -> Tensor | None:
@@ -143,17 +149,27 @@ class ShardedGradients(Gradients):
         return buffer[first.span.start : first.span.start + numel]
 
     def add(self, item: Gradient, grad: Tensor) -> None:
+        grad = grad.detach() if grad.requires_grad else grad
         if item.local is None:
-            in_place = item in self._lent and self._lent.pop(item) == grad.data_ptr()
-            item.local = grad if in_place else item.info.view_in(self._open_buffer()).copy_(grad.detach())
+            if self._lent and self._lent.pop(item, None) == grad.data_ptr():
+                item.local = grad
+            elif item.user_owned or item.info.numel >= _SMALL:
+                item.local = item.info.view_in(self._open_buffer()).copy_(grad)
+            else:
+                item.local = grad
+                self._loose.append(item)
+                self._loose_numel += item.info.numel
+                if self._loose_numel >= _LOOSE:
+                    self._copy_loose()
             return
+        self._copy_loose()
         assert self._buffer is not None
         if self._buffer.dtype != item.info.dtype:
             self._lent.clear()
             self._buffer = self._buffer.to(item.info.dtype)
             for other in self.items:
                 other.local = None if other.local is None else other.info.view_in(self._buffer)
-        add_into(item.info.view_in(self._buffer), grad.detach())
+        add_into(item.local, grad)
 
     def reduce(self, include_user_owned: bool, again: bool, in_vain: Callable[[], bool]) -> AsyncWork:
         """Start adding the mean of the ranks' local sums to the shards.
@@ -161,6 +177,7 @@ class ShardedGradients(Gradients):
         `again` is true if this pass has reduced the bucket before. If `in_vain()` is true when the mean arrives, the
         pass has failed, and the mean is dropped.
         """
+        self._copy_loose()
         buffer = self._open_buffer()
         if self._lent:  # The bucket is being sent early. Those gradients stay where they are, and are sent later.
             buffer = buffer.clone()
@@ -253,6 +270,15 @@ class ShardedGradients(Gradients):
     def _empty_shard(self) -> Tensor:
         return buffer_pool.empty(self._layout.shard_numel, self.dtype, self._ranks.device)
 
+    def _copy_loose(self) -> None:
+        if loose := {item: item.local for item in self._loose if item.local is not None}:
+            buffer = self._open_buffer()
+            views = [item.info.view_in(buffer) for item in loose]
+            foreach_copy_(views, [*loose.values()])
+            for item, view in zip(loose, views, strict=True):
+                item.local = view
+        self._loose, self._loose_numel = [], 0
+
     def _open_buffer(self) -> Tensor:
         if self._buffer is None:
             size, dtype = self._layout.size, self._wire_dtype
@@ -291,12 +317,12 @@ class ShardedGradients(Gradients):
 def _filling(items: Sequence[Gradient], start: int, stop: int) -> list[Gradient]:
     """The gradients of the contiguous weights that fill this part of their bucket exactly, if there are such."""
     inside = [item for item in items if start <= item.info.span.start and item.info.span.stop <= stop]
-    filled = sum(item.info.shape.numel() for item in inside if item.info.contiguous)
+    filled = sum(item.info.numel for item in inside if item.info.contiguous)
     return inside if filled == stop - start else []
 
 
 def add_into(total: Tensor, grad: Tensor) -> Tensor:
-    if total.dtype == grad.dtype or not (total.is_contiguous() and grad.is_contiguous()):
+    if total.dtype == grad.dtype or total.numel() < _SMALL or not (total.is_contiguous() and grad.is_contiguous()):
         return total.add_(grad)
     sum_into(total, [grad], add=True)
     return total

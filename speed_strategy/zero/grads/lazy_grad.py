@@ -176,8 +176,10 @@ def settle(items: Sequence[Gradient]) -> None:
 def owned_parts(items: Sequence[Gradient]) -> list[Any]:
     """`owned` of each, but in any contiguous shape, which saves making a view."""
     return [
-        item.local.contiguous()
-        if item.local is not None and item.segment is None and item.info.contiguous
+        item.segment
+        if item.segment is not None
+        else item.local.contiguous()
+        if item.local is not None and item.info.contiguous
         else item.owned()
         for item in items
     ]

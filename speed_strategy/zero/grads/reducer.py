@@ -18,7 +18,7 @@ from speed_strategy.zero.comm.control import ControlAllReduce, SyncPoint
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.shard_server import ShardServer
 from speed_strategy.zero.comm.shm import GaveUp
-from speed_strategy.zero.comm.streams import AsyncWork
+from speed_strategy.zero.comm.streams import AsyncWork, StreamId, current_stream, stream_with
 from speed_strategy.zero.grads.accumulators import Accumulators, accumulator_of
 from speed_strategy.zero.grads.gradients import ShardedGradients, add_into
 from speed_strategy.zero.grads.lazy_grad import Gradient, LazyGrad, settle, shown_in_grad
@@ -26,8 +26,6 @@ from speed_strategy.zero.grads.norms import GradientNorms
 from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import Stores
 from speed_strategy.zero.profiling import labelled
-
-_StreamId = tuple[int, int, int]
 
 
 @dataclass
@@ -48,7 +46,7 @@ class _Pass:
     unsent: set[Bucket] = field(default_factory=set)
     arrivals: dict[ParamInfo, int] = field(default_factory=dict)
     # The 16-bit gradients of split weights, each with the stream that produces it.
-    halves: dict[ParamInfo, tuple[Tensor, _StreamId | None]] = field(default_factory=dict)
+    halves: dict[ParamInfo, tuple[Tensor, StreamId | None]] = field(default_factory=dict)
     # Hooks that drop arriving gradients, if this rank is to add nothing.
     discarding: list[RemovableHandle] = field(default_factory=list)
 
@@ -189,7 +187,7 @@ class Reducer:
             return False
         if info in self._pass.halves:
             grad = add_into(self._pop_half(info).float(), grad)
-        self._pass.halves[info] = grad, _stream_of(grad) if grad.is_cuda else None
+        self._pass.halves[info] = grad, cuda_current_stream(grad.get_device()) if grad.is_cuda else None
         return True
 
     def gradient_space(self, info: ParamInfo, numel: int) -> Tensor | None:
@@ -315,16 +313,18 @@ class Reducer:
                 current.unsent.add(bucket)
         if current.reduces and from_hook:
             current.arrivals[info] = len(current.arrivals) + 1
-            current.awaited.get(bucket, set()).discard(info)
-            self._send_queued(current, complete_only=True)
+            if bucket in current.awaited:
+                current.awaited[bucket].discard(info)
+            if current.queue and not current.awaited[current.queue[0]]:
+                self._send_queued(current, complete_only=True)
 
     def _pop_half(self, info: ParamInfo) -> Tensor:
         assert self._pass is not None
         half, producer = self._pass.halves.pop(info)
         # Autograd orders streams only for the gradients that pass through it.
-        if producer is not None and producer != _stream_of(half):
-            stream, (number, index, kind) = torch.cuda.current_stream(half.device), producer
-            stream.wait_stream(torch.cuda.Stream(stream_id=number, device_index=index, device_type=kind))
+        if producer is not None and producer != cuda_current_stream(producer[1]):
+            stream = current_stream(half.device)
+            stream.wait_stream(stream_with(producer))
             half.record_stream(stream)
         return half
 
@@ -354,13 +354,13 @@ class Reducer:
     def _finish_reducing(self, current: _Pass) -> None:
         self._send_queued(current, complete_only=False)
         sharded = [(b, b.gradients) for b in self._buckets if isinstance(b.gradients, ShardedGradients)]
-        contributed, arrivals, unsent, read, (norms_read,) = self._control.highest(
+        (norms_read,), contributed, arrivals, unsent, read = self._control.highest(
             SyncPoint.BACKWARD_END,
-            (item.info in current.contributed for _, item in self._items),
-            (current.arrivals.get(item.info, 0) for _, item in self._items),
-            (bucket in current.unsent for bucket in self._buckets),
-            (gradients.was_read for _, gradients in sharded),
             [self._norms.was_read],
+            [item.info in current.contributed for item in self._gradients],
+            [current.arrivals.get(item.info, 0) for item in self._gradients],
+            [bucket in current.unsent for bucket in self._buckets],
+            [gradients.was_read for _, gradients in sharded],
         )
         # Reductions that were put off, and gradients that came late, twice or unexpectedly, on any rank.
         for bucket, late in zip(self._buckets, unsent, strict=True):
@@ -394,8 +394,3 @@ def _wire_dtype(bucket: Bucket, narrow: bool) -> torch.dtype:
     if half is not None and bucket.weights.split_everywhere and narrow:
         return half
     return bucket.infos[0].dtype
-
-
-def _stream_of(tensor: Tensor) -> _StreamId:
-    """The current stream's id. This is much faster than `torch.cuda.current_stream`."""
-    return cuda_current_stream(tensor.get_device())

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +29,7 @@ from speed_strategy.zero.optim.state_layout import State
 # The buckets that are updated together, before their weights are sent.
 _Round = Sequence[Bucket]
 _MakeTasks = Callable[[Mapping[Tensor, Owned]], Sequence["Task"]]
+_looks_of = attrgetter("shape", "dtype", "device")
 
 
 @dataclass
@@ -164,9 +167,30 @@ def _scalar(value: float) -> Tensor:
     return torch.tensor(value, dtype=torch.float32, device=HOST)
 
 
+class _MovableWeights:
+    """A table's weights, where user code can rebind some. No view of those is kept, as it would keep their memory."""
+
+    def __init__(self, rows: Sequence[tuple[Bucket, ParamInfo]], weights: Sequence[Tensor]) -> None:
+        self._movable = [(row, *each) for row, each in enumerate(rows) if not each[0].weights.keeps_place]
+        self._weights = list(weights)
+        for row, _, info in self._movable:
+            self._weights[row] = info.param
+        # A parameter itself serves if it is contiguous, and this rank owns all of it.
+        self._partial = [each for each in self._movable if not each[2].contiguous or len(each[2].segments) > 1]
+        whole = [info for _, _, info in self._movable if info.contiguous and len(info.segments) == 1]
+        self._whole, self._looks = [info.param for info in whole], [*map(_looks_of, whole)]
+
+    def get(self) -> list[Tensor]:
+        usual = [*map(_looks_of, self._whole)] == self._looks and all(map(Tensor.is_contiguous, self._whole))
+        weights: list[Any] = self._weights.copy()
+        for row, bucket, info in self._partial if usual else self._movable:
+            weights[row] = bucket.weights.owned(info)[0]
+        return weights
+
+
 @dataclass
 class _Table:
-    """A kernel's table of pointers. Each step fills in the gradients, and the weights that user code can rebind."""
+    """A kernel's table of pointers. Each step fills in the gradients, and the weights unless all keep their place."""
 
     round: int
     group: int
@@ -174,8 +198,12 @@ class _Table:
     table: TensorTable
     # Where its rows are among a step's gradients.
     positions: list[int]
-    # Whose weights to fill in, unless all of them keep their place.
-    weights: list[tuple[Bucket, ParamInfo]]
+    weights: _MovableWeights | None
+
+    def vacate(self) -> None:
+        self.table.vacate("grad")
+        if self.weights is not None:
+            self.table.vacate("weight")
 
 
 class UpdatePlan:
@@ -195,7 +223,7 @@ class UpdatePlan:
     def launches(
         self, rounds: Sequence[_Round], items: Sequence[Gradient], grads: Sequence[Tensor], make_tasks: _MakeTasks
     ) -> list[list[Launch]]:
-        """The launches of each round. `grads` has this rank's elements of each of `items`."""
+        """The launches of each round. `grads` has this rank's elements of each of `items`. Then call `vacate`."""
         groups = self._optimizer.param_groups
         rules = [rule_of(self._optimizer, group) for group in groups]
         # All that decides which row is in which table, and what its columns are.
@@ -213,12 +241,17 @@ class UpdatePlan:
             self._tables, self._made_for = self._make(rounds, items, grads, make_tasks), form
         launches: list[list[Launch]] = [[] for _ in rounds]
         for each in self._tables:
-            columns: dict[str, list] = {"grad": [grads[position] for position in each.positions]}
-            if each.weights:
-                columns["weight"] = [bucket.weights.owned(info)[0] for bucket, info in each.weights]
-            table, pending = each.table.filled(columns), items[each.positions[0]].pending
+            table, pending = each.table, items[each.positions[0]].pending
+            table.fill("grad", [grads[position] for position in each.positions])
+            if each.weights is not None:
+                table.fill("weight", each.weights.get())
             launches[each.round].append(Launch(rules[each.group], each.variant, table, pending.scale, pending.limit))
         return launches
+
+    def vacate(self) -> None:
+        """Let go of the step's gradients, and of the weights that can be rebound."""
+        for each in self._tables:
+            each.vacate()
 
     def _make(
         self, rounds: Sequence[_Round], items: Sequence[Gradient], grads: Sequence[Tensor], make_tasks: _MakeTasks
@@ -238,12 +271,9 @@ class UpdatePlan:
                 entries = [_entry_of(task) for task in alike]
                 for variant, table, rows in tables(rule, entries, entries[0].weight.device):
                     infos = [alike[row].part.info for row in rows]
-                    weights = [(self._bucket_of[info], info) for info in infos]
-                    table.vacate("grad")
-                    if all(bucket.weights.keeps_place for bucket, _ in weights):
-                        weights = []
-                    else:
-                        table.vacate("weight")
+                    placed = [(self._bucket_of[info], info) for info in infos]
+                    fixed = all(bucket.weights.keeps_place for bucket, _ in placed)
+                    weights = None if fixed else _MovableWeights(placed, table.columns["weight"])
                     positions = [position_of[info] for info in infos]
                     made.append(_Table(number, group_of[id(infos[0].param)], variant, table, positions, weights))
         return made
@@ -251,5 +281,7 @@ class UpdatePlan:
 
 def _numbered(values: Sequence[Hashable]) -> list[int]:
     """Tells which of the values are equal, and nothing else of them."""
+    if not values or values.count(values[0]) == len(values):
+        return [0] * len(values)
     numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
     return [numbers[value] for value in values]

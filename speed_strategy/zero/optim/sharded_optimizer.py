@@ -4,6 +4,10 @@ from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
+from operator import is_
+from types import NoneType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +15,7 @@ from torch.optim import Optimizer
 
 from speed_strategy.ops import FusedLAMB
 from speed_strategy.ops.optim.base import FusedOptimizer
-from speed_strategy.ops.optim.grad_norm import add_up, sum_of_squares
+from speed_strategy.ops.optim.grad_norm import SumOfSquares, add_up, sum_of_squares
 from speed_strategy.ops.optim.update import launch
 from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.comm.groups import ProcessGroups
@@ -21,6 +25,7 @@ from speed_strategy.zero.grads.gradients import ShardedGradients
 from speed_strategy.zero.grads.lazy_grad import (
     NOTHING_PENDING,
     Gradient,
+    LazyGrad,
     PendingScale,
     owned_parts,
     settle,
@@ -43,6 +48,16 @@ from speed_strategy.zero.profiling import label, labelled
 
 # How many all-gathers are under way at once. One of fp32 weights holds a bucket's worth of memory.
 _IN_FLIGHT = 2
+
+
+class _Clipped(NamedTuple):
+    """What clipping by norm has found, and the state in which it has left the gradients."""
+
+    # The sum of squares over all ranks, and the scale that followed from it.
+    total: Tensor
+    scale: Tensor
+    passes: int
+    pendings: list[PendingScale]
 
 
 class ShardedOptimizer:
@@ -74,7 +89,9 @@ class ShardedOptimizer:
             bucket.weights.on_move = self._plan.forget
         self._squares: dict[tuple[Gradient, ...], Tensor] = {}
         self._squares_pass = -1
+        self._sum_tables = SumOfSquares()
         self._overflowed: Tensor | None = None
+        self._clipped: _Clipped | None = None
 
     @torch.no_grad()
     def unscale(self, inverse_scale: Tensor) -> None:
@@ -84,7 +101,9 @@ class ShardedOptimizer:
     def check_finite(self) -> Tensor:
         """Whether the gradients aren't finite. If so the step is skipped, whatever is done to them meanwhile."""
         with self._shard_server.lock:
-            overflowed = ~self._sum_of_squares().isfinite()
+            return self._note_overflow(~self._sum_of_squares().isfinite())
+
+    def _note_overflow(self, overflowed: Tensor) -> Tensor:
         self._overflowed = overflowed if self._overflowed is None else overflowed | self._overflowed
         return self._overflowed
 
@@ -94,8 +113,12 @@ class ShardedOptimizer:
         """Returns the norm before clipping."""
         with self._shard_server.lock:
             self._make_linear()
-            norm = self._sum_of_squares().sqrt()
-            self._note(PendingScale(scale=(limit / (norm + 1e-6)).clamp(max=1.0).float()))
+            total = self._sum_of_squares()
+            norm = total.sqrt()
+            scale = (limit / (norm + 1e-6)).clamp(max=1.0).float()
+            scaled_users = self._note(PendingScale(scale=scale))
+            pendings = [] if scaled_users else [item.pending for item in self._items]
+            self._clipped = _Clipped(total, scale, self._reducer.passes, pendings)
         return norm
 
     @torch.no_grad()
@@ -105,9 +128,11 @@ class ShardedOptimizer:
     def survey(self) -> list[list[int]]:
         """What the other ranks must know before a step."""
         self.state.follow()  # It may read other ranks' shards, which they overwrite after the sync point.
+        shown = shown_in_grad(self._items)
         return [
-            [grad is not None for grad in shown_in_grad(self._items)],
+            [grad is not None for grad in shown],
             [bucket.weights.must_stay_unsharded() for bucket in self._buckets],
+            [not self._is_as_clipped(shown)],
         ]
 
     @labelled("step")
@@ -117,17 +142,23 @@ class ShardedOptimizer:
 
         The ranks have just all-reduced `survey`, so none is still reading this one's weights or state.
         """
-        present, must_stay = survey
+        present, must_stay, (changed,) = survey
         if isinstance(self.optimizer, FusedOptimizer) and self.optimizer.max_grad_norm is not None:
             self.clip_by_norm(self.optimizer.max_grad_norm)
-        by_scaler = self._overflowed
-        skip, self._overflowed = self.check_finite(), None
+            changed = False
+        by_scaler, clipped, self._clipped = self._overflowed, self._clipped, None
+        if changed or clipped is None:
+            skip = self.check_finite()
+        else:
+            # Clipping has summed the ranks' squares already. An infinite sum gave a scale of zero.
+            skip = self._note_overflow((clipped.total * clipped.scale).isnan())
+        self._overflowed = None
         self.state.settle()
 
-        stepped: dict[Bucket, list[ParamInfo]] = defaultdict(list)
-        for item, anywhere in zip(self._items, present, strict=True):
-            if anywhere:
-                stepped[self._bucket_of[item.info]].append(item.info)
+        stepped: dict[Bucket, Sequence[ParamInfo]] = {bucket: bucket.infos for bucket in self._buckets}
+        if not all(present):
+            wanted = {item.info for item, anywhere in zip(self._items, present, strict=True) if anywhere}
+            stepped = {b: some for b in self._buckets if (some := [info for info in b.infos if info in wanted])}
         all_gathers: deque[AsyncWork] = deque()
         for bucket in self._update(skip, stepped):
             if len(all_gathers) >= _IN_FLIGHT:
@@ -141,11 +172,11 @@ class ShardedOptimizer:
         self.state.refresh()
         return skip, by_scaler is not None
 
-    def _update(self, skip: Tensor, stepped: dict[Bucket, list[ParamInfo]]) -> Iterator[Bucket]:
+    def _update(self, skip: Tensor, stepped: dict[Bucket, Sequence[ParamInfo]]) -> Iterator[Bucket]:
         """Yield each bucket once its update is queued. Only the fused kernel can skip without a host sync."""
         # The step ends with waiting for the weights that aren't split, so their all-gathers go first.
         buckets = sorted(stepped, key=lambda bucket: bucket.weights.split_everywhere)
-        infos = [info for each in stepped.values() for info in each]
+        infos = [*chain(*stepped.values())]
         if self.mode is not Mode.FUSED or self._placement.offloads_state:
             with label("update"):
                 if not skip:
@@ -160,11 +191,15 @@ class ShardedOptimizer:
             bucket.weights.await_update()
         if isinstance(self.optimizer, FusedLAMB):
             self._plan.forget()  # Its tasks have this step's trust ratios.
-        launches = self._plan.launches(rounds, *self._gradients(), partial(self._tasks, infos))
-        for some, theirs in zip(rounds, launches, strict=True):
-            with label("update"):
-                launch(theirs, skip.float())
-            yield from some
+        flag = skip.float()
+        try:
+            launches = self._plan.launches(rounds, *self._gradients(), partial(self._tasks, infos))
+            for some, theirs in zip(rounds, launches, strict=True):
+                with label("update"):
+                    launch(theirs, flag)
+                yield from some
+        finally:
+            self._plan.vacate()
 
     def _update_at_once(self, stepped: Sequence[ParamInfo]) -> None:
         if self.mode is Mode.FUSED:
@@ -189,6 +224,16 @@ class ShardedOptimizer:
             if item.local is not None:
                 item.hand_over()
 
+    def _is_as_clipped(self, shown: list[Tensor | None]) -> bool:
+        """Whether the gradients are all the engine's, and nothing has been done to them since `clip_by_norm`."""
+        clipped = self._clipped
+        if clipped is None or clipped.passes != self._reducer.passes:
+            return False
+        if clipped.pendings != [item.pending for item in self._items]:
+            return False
+        untouched = all(map(is_, shown, [item.lazy for item in self._items]))
+        return untouched and {*map(type, shown)} <= {LazyGrad, NoneType}
+
     def _make_linear(self) -> None:
         """Apply any pending clamp. A `PendingScale` scales and then clamps, so no scale can be added after one."""
         for item in self._items:
@@ -202,19 +247,24 @@ class ShardedOptimizer:
             self._settle()
             self._note(pending)
 
-    def _note(self, pending: PendingScale) -> None:
-        """Add to each gradient's pending scale. The gradients must be settled, with no clamp pending."""
-        combined = {NOTHING_PENDING: pending}
+    def _note(self, pending: PendingScale) -> bool:
+        """Add to each gradient's pending scale, or apply it if user code owns the gradient. Returns whether any is.
+
+        The gradients must be settled, with no clamp pending.
+        """
+        combined, any_owned = {NOTHING_PENDING: pending}, False
         for item in self._items:
             if item.lazy is None:
                 if (grad := item.info.param.grad) is not None:
                     pending.apply_(grad)
+                    any_owned = True
                 continue
             if item.pending not in combined:
                 assert item.pending.scale is not None
                 scale = item.pending.scale if pending.scale is None else item.pending.scale * pending.scale
                 combined[item.pending] = replace(pending, scale=scale)
             item.pending = combined[item.pending]
+        return any_owned
 
     def _sum_of_squares(self) -> Tensor:
         """The sum over all ranks. Engine-owned gradients can't change between passes, so they are read only once."""
@@ -222,7 +272,7 @@ class ShardedOptimizer:
         if self._squares_pass != self._reducer.passes:
             self._squares, self._squares_pass = {}, self._reducer.passes
         by_pending: dict[PendingScale, list[Gradient]] = defaultdict(list)
-        users = []
+        users, device = [], self._ranks.device
         for item in self._mine:
             if item.lazy is not None:
                 by_pending[item.pending].append(item)
@@ -231,12 +281,13 @@ class ShardedOptimizer:
         sums = [sum_of_squares(users)] if users else []
         for pending, members in by_pending.items():
             if (key := tuple(members)) not in self._squares:
-                self._squares[key] = held_sum_of_squares(owned_parts(members), self._ranks.device)
+                parts, offloaded = owned_parts(members), self._placement.offloads_shards
+                self._squares[key] = held_sum_of_squares(parts, device) if offloaded else self._sum_tables(parts)
             squares = self._squares[key]
             squares = squares if pending.scale is None else squares * pending.scale.double().square()
             # A clamp makes infinities finite, and leaves NaN. Only that is asked of such a sum: see `_make_linear`.
             sums.append(squares if pending.limit is None else squares.clamp(max=pending.limit))
-        total = add_up(sums) if sums else torch.zeros((), dtype=torch.float64, device=self._ranks.device)
+        total = add_up(sums) if sums else torch.zeros((), dtype=torch.float64, device=device)
         return self._ranks.sum(total)
 
     def _gradients(self) -> tuple[list[Gradient], list[Tensor]]:
@@ -248,7 +299,9 @@ class ShardedOptimizer:
                 items.append(item)
                 grads.append(item.info.owned(grad))
         # A weight may have gone back to fp32 since backward.
-        movable = {info for bucket in self._buckets if not bucket.weights.keeps_place for info in bucket.infos}
+        movable = {info for b in self._buckets if b.splits and not b.weights.keeps_place for info in b.infos}
+        if not movable:
+            return items, grads
         return items, [
             grad.to(item.info.dtype) if item.info in movable and grad.itemsize < item.info.dtype.itemsize else grad
             for item, grad in zip(items, grads, strict=True)

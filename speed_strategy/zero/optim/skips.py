@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from speed_strategy._logging import notice
+from speed_strategy.zero.comm.streams import current_stream
 
 # Skips count towards the limit within a window of this many times `limit` steps.
 _WINDOW = 4
@@ -42,7 +43,7 @@ class SkipMonitor:
         if skipped.is_cuda:
             on_host = torch.empty((), dtype=skipped.dtype, device="cpu", pin_memory=True)
             on_host.copy_(skipped, non_blocking=True)
-            copied = torch.cuda.current_stream(skipped.device).record_event()
+            copied = current_stream(skipped.device).record_event()
             self._pending.append((optimizer, on_host, copied, scaled))
         else:
             self._count(optimizer, bool(skipped), scaled)

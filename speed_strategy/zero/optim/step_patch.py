@@ -4,7 +4,10 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
+
+from speed_strategy._compat import DisableTorchFunctionSubclass, profiler_enabled
 
 
 class StepPatch:
@@ -23,6 +26,8 @@ class StepPatch:
         if sharded:
             # Or a GradScaler would leave unscaling to the step that this one replaces.
             self._attributes["_step_supports_amp_scaling"] = False
+            if getattr(optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad:
+                self._attributes["zero_grad"] = MethodType(torch.compiler.disable(_zero_grad), optimizer)
         self._before = {name: value for name, value in vars(optimizer).items() if name in self._attributes}
         vars(optimizer).update(self._attributes)
 
@@ -32,3 +37,14 @@ class StepPatch:
                 del vars(self._optimizer)[name]
                 if name in self._before:
                     setattr(self._optimizer, name, self._before[name])
+
+
+def _zero_grad(optimizer: Optimizer, set_to_none: bool = True) -> None:
+    """torch's own takes several Python calls for each weight that is split or sharded."""
+    if not set_to_none or profiler_enabled():
+        Optimizer.zero_grad(optimizer, set_to_none)
+        return
+    with DisableTorchFunctionSubclass():
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                param._grad = None

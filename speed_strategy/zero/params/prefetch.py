@@ -16,9 +16,9 @@ from torch import Tensor
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.comm.schedule import Schedule, in_backward
 from speed_strategy.zero.comm.shard_server import ShardServer, StateLock
-from speed_strategy.zero.comm.streams import Arrival, AsyncWork, beside_compute
+from speed_strategy.zero.comm.streams import Arrival, AsyncWork, beside_compute, current_stream
 from speed_strategy.zero.layout import ParamInfo
-from speed_strategy.zero.offload.placement import start_loading
+from speed_strategy.zero.offload.placement import is_on, start_loading
 from speed_strategy.zero.params.split_parameter import unobserved
 from speed_strategy.zero.profiling import waiting
 
@@ -80,7 +80,7 @@ class Fetcher:
         if self._ranks.device.type == "cuda":
             if first:
                 self._units.clear()
-            self._units.append(torch.cuda.current_stream(self._ranks.device).record_event())
+            self._units.append(current_stream(self._ranks.device).record_event())
             if len(self._units) > 1:
                 self._units.popleft().synchronize()
 
@@ -96,6 +96,8 @@ class Fetcher:
         shard, ranks = self._shard_server.offered(key)["shard"], self._ranks
         with unobserved(), torch.inference_mode(False):
             full = torch.empty(ranks.size * shard.numel(), dtype=shard.dtype, device=ranks.device)
+            if ranks.size > 1 and is_on(shard, ranks.device):
+                return _Gather(ranks.all_gather(full, shard).transfers, full=full.data)
             # An offloaded shard's copy overlaps the unit in use. NCCL's stream waits for it, and the unit for both.
             with beside_compute(ranks.device, "to device") as copied:
                 start_loading(full.view(ranks.size, -1)[ranks.rank], shard)

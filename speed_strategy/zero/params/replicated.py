@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from speed_strategy._compat import foreach_copy_
 from speed_strategy._logging import notice
 from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES, join_master, split_master
 from speed_strategy.zero.comm.groups import ProcessGroups
@@ -136,26 +137,18 @@ class Weights:
                 return work
             self._half = Arrival(half, work)
             return AsyncWork()
+        pieces = {rank: self._pieces(rank) for rank in range(self._ranks.size)}
         if self._ranks.shares_memory:
-            pieces = {
-                rank: [
-                    self._flatten(info)[info.segments[rank].in_parameter]
-                    for info in self._infos
-                    if rank in info.segments
-                ]
-                for rank in range(self._ranks.size)
-            }
             return self._ranks.pass_around(pieces).followed_by(self._write_back)
         buffer = buffer_pool.empty(self._layout.size, self._infos[0].dtype, self._ranks.device)
-        for info in self._infos:
-            if info.segment is not None:
-                buffer[info.segment.in_buffer] = self._flatten(info)[info.segment.in_parameter]
+        places, mine = self._layout.segments_in(buffer), self._ranks.rank
+        if pieces[mine]:
+            foreach_copy_(places[mine], pieces[mine])
 
         def unpack() -> None:
-            for info in self._infos:
-                for rank, segment in info.segments.items():
-                    if rank != self._ranks.rank:
-                        self._flatten(info)[segment.in_parameter] = buffer[segment.in_buffer]
+            others = self._ranks.others
+            if targets := [piece for rank in others for piece in pieces[rank]]:
+                foreach_copy_(targets, [place for rank in others for place in places[rank]])
             self._write_back()
 
         return self._ranks.all_gather(buffer).followed_by(unpack)
@@ -208,6 +201,14 @@ class Weights:
             data = info.param.data
             self._flat[info] = data.contiguous() if len(info.shape) == 1 else info.flatten(data)
         return self._flat[info]
+
+    def _pieces(self, rank: int) -> list[Tensor]:
+        """A rank's segments of the fp32 weights."""
+        return [
+            self._flatten(info) if len(info.segments) == 1 else self._flatten(info)[info.segments[rank].in_parameter]
+            for info in self._infos
+            if rank in info.segments
+        ]
 
     def _write_back(self) -> None:
         # No view outlives a step, so rebinding `.data` between steps needs no watching.
