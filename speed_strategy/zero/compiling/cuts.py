@@ -10,6 +10,7 @@ from torch.fx import Node
 from speed_strategy._compat import FakeTensor, enter_autocast
 from speed_strategy.zero.compiling.nodes import (
     example,
+    has_graph,
     name_of,
     storages_of,
     was_written,
@@ -62,8 +63,8 @@ def _costs(steps: Sequence[Node]) -> Iterator[int | None]:
         for node in step.all_input_nodes:
             if last_use[node] == index:
                 live.pop(node, None)
-            elif node.op == "placeholder" and not storages_of(node).isdisjoint(last_write):
-                live[node] = None, index
+            elif node.op == "placeholder" and was_written(node) and has_graph(node):
+                live[node] = None, index  # It may have come without a graph, which the next piece wouldn't expect.
         if step.users and step.target is not enter_autocast:
             live[step] = _size(step), max((last_write.get(storage, -1) for storage in storages_of(step)), default=-1)
 

@@ -5,7 +5,9 @@ Dynamo has no hook for either, so two of its methods are wrapped. They pass all 
 
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -25,35 +27,50 @@ from speed_strategy.ops.core.stand_ins import materialize_all
 from speed_strategy.zero.compiling.cuts import choose_cuts
 from speed_strategy.zero.compiling.pieces import Backend, compile_in_pieces, copy_graph
 from speed_strategy.zero.compiling.uses import Use, separate_uses
-from speed_strategy.zero.compiling.weights import in_full, known, signature
-from speed_strategy.zero.params.sharded_parameter import ShardedParameter, ShardedView
-from speed_strategy.zero.params.split_parameter import SplitParameter
+from speed_strategy.zero.compiling.weights import Known, in_full, known, signature
 
-# On an `OutputGraph`: each twin that Dynamo was shown, and its weight.
+# On an `OutputGraph`: each twin that Dynamo was shown, with its weight and the expression that gave that.
 _TWINS = "_speed_twins"
-# Where a compiled function runs eagerly, Dynamo would go on to compile the frames that these begin.
-_ENTRIES = (SplitParameter, ShardedParameter, ShardedView, materialize_all)
+# Where a compiled function runs eagerly, as it does `manual_backward`, Dynamo would compile all that it calls.
+_ENGINE = ("speed_strategy.zero.", "speed_strategy.ops.core.stand_ins")
+# These call the user's blocks, which Dynamo has to see.
+_CALLING_BLOCKS = ("speed_strategy.zero.activation_checkpointing", "speed_strategy.zero.graphs")
 
 
 @functools.cache
 def prepare_dynamo() -> None:
     VariableBuilder._wrap = _showing_twins(VariableBuilder._wrap)
     OutputGraph.call_user_compiler = _taking_over(OutputGraph.call_user_compiler)
-    for owner in _ENTRIES:
-        for member in vars(owner).values() if isinstance(owner, type) else [owner]:
-            for function in (member.fget, member.fset) if isinstance(member, property) else [member]:
-                if inspect.isfunction(function := inspect.unwrap(function)):  # type: ignore[arg-type]
-                    never_compile(function.__code__)
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_ENGINE) and not name.startswith(_CALLING_BLOCKS):
+            for code in _code_in(module, module.__file__):
+                never_compile(code)
+
+
+def _code_in(owner: Any, file: str | None) -> Iterator[CodeType]:
+    """The code from this file in a module, a class or other code."""
+    for member in owner.co_consts if isinstance(owner, CodeType) else list(vars(owner).values()):
+        if isinstance(member, type) and getattr(sys.modules.get(member.__module__), "__file__", None) == file:
+            yield from _code_in(member, file)
+        for part in (member.fget, member.fset) if isinstance(member, property) else [member]:
+            function = isinstance(part, FunctionType | classmethod | staticmethod)
+            code = getattr(inspect.unwrap(part), "__code__", None) if function else part  # type: ignore[arg-type]
+            if isinstance(code, CodeType) and code.co_filename == file:
+                yield code
+                yield from _code_in(code, file)
 
 
 def _showing_twins(wrap: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(wrap)
     def wrap_value(builder: Any, value: Any) -> Any:
-        if not issubclass(type(value), Tensor) or (expected := signature(value)) is None:
+        if not issubclass(type(value), Tensor):
             return wrap(builder, value)
-        output = builder.tx.output
-        if output.export:
-            vars(output).setdefault("_speed_unsharded", []).append(in_full(value, value.dtype))
+        output, expected = builder.tx.output, signature(value)
+        if output.export and known(value) is not None:
+            # An export copies the weight and its gradient. The view keeps the weight unsharded until it is done.
+            vars(output).setdefault("_speed_views", []).append(in_full(value, value.dtype))
+            materialize_all(value.grad)
+        if output.export or expected is None:
             return wrap(builder, value)
 
         def same_weight(guards: Any, guard: Any) -> None:
@@ -67,7 +84,7 @@ def _showing_twins(wrap: Callable[..., Any]) -> Callable[..., Any]:
         builder.install_guards(same_weight)
         builder.install_guards = lambda *_: {}
         twin = _twin_of(value)
-        vars(output).setdefault(_TWINS, []).append((twin, value))
+        vars(output).setdefault(_TWINS, []).append((twin, value, builder.source))
         try:
             return wrap(builder, twin)
         finally:
@@ -90,7 +107,9 @@ def _taking_over(call_user_compiler: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call_user_compiler)
     def call(output: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         backend, twins = output.compiler_fn, vars(output).pop(_TWINS, [])
-        weights = {id(twin): weight for twin, weight in twins}
+        weights = {id(twin): weight for twin, weight, _ in twins}
+        if twins:
+            _drop_type_guards(output.guards, {source for *_, source in twins})
         constants = [] if output.export else _unshard_constants(module, weights)
         if not output.export:
             output.compiler_fn = functools.partial(_compile, backend, weights)
@@ -102,6 +121,13 @@ def _taking_over(call_user_compiler: Callable[..., Any]) -> Callable[..., Any]:
         return (lambda *inputs, kept=constants: compiled(*inputs)) if constants else compiled
 
     return call
+
+
+def _drop_type_guards(guards: Any, sources: set[Any]) -> None:
+    """Reading `.data` or `.requires_grad` adds a guard on the class, which changes when a weight is unsharded."""
+    for guard in list(guards):
+        if guard.originating_source in sources and getattr(guard.create_fn, "__name__", "") == "TYPE_MATCH":
+            guards.inner.remove(guard)
 
 
 def _unshard_constants(module: GraphModule, weights: dict[int, Tensor]) -> list[Tensor]:
@@ -132,20 +158,17 @@ def _compile(backend: Backend, weights: dict[int, Tensor], module: GraphModule, 
     sections: dict[Node, int] = {}
     for node, given in examples.items():
         weight = weights.get(id(given), given)
-        entry, guarded = known(weight), signature(weight) is not None
-        own = separate_uses(module, node, None if entry is None else entry.embeds_in) if guarded else {}
-        uses |= own
-        if own:
-            # The tensors that stand for it have a new address in every step, which CUDA graphs must not count on.
+        if (entry := known(weight)) is None:
+            continue
+        own = {}
+        if signature(weight) is not None:
+            own = separate_uses(module, node, entry.half if entry.embeds else None)
+            _report_unsharding(entry, [use for each, use in own.items() if each.users])
+            # Its values may have a new address in every step, so CUDA graphs must not take it for a static input.
             node.meta.pop("tensor_dict", None)
-        if entry is not None and entry.section is not None:
+        uses |= own
+        if entry.section is not None:
             sections |= dict.fromkeys(own or [node], entry.section)
-        if any(use.in_place for use in own.values()) and isinstance(weight, ShardedParameter | ShardedView):
-            notice(
-                f"Compiled code writes to {weight._split.info.name} or returns a view of it, so its bucket is "
-                "unsharded each time that code runs. The results are the same; it takes more time and memory.",
-                once="compiled in place",
-            )
     steps = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]
     cuts, complete = choose_cuts(steps, sections)
     if not complete:
@@ -155,3 +178,15 @@ def _compile(backend: Backend, weights: dict[int, Tensor], module: GraphModule, 
             once="compiled uncut",
         )
     return compile_in_pieces(module, examples, uses, steps, cuts, backend) if uses or cuts else backend(module, inputs)
+
+
+def _report_unsharding(weight: Known, uses: list[Use]) -> None:
+    """A split weight that isn't sharded reports for itself, once it stays in fp32."""
+    in_place = any(use.in_place for use in uses)
+    if weight.sharded and (in_place or (weight.half and any(use.dtype != weight.half for use in uses))):
+        reason = "writes to {} or returns a view of it" if in_place else "uses {} outside autocast's matrix products"
+        notice(
+            f"Compiled code {reason.format(weight.name)}, so its bucket is unsharded whenever that code runs. The "
+            "results are the same; it takes more time and memory.",
+            once=reason,
+        )

@@ -37,6 +37,10 @@ def storages_of(node: Node) -> set[int]:
     return {tensor.untyped_storage()._cdata for tensor in tensors_of(node) if has_storage(tensor)}
 
 
+def has_graph(node: Node) -> bool:
+    return any(tensor.grad_fn is not None for tensor in tensors_of(node))
+
+
 def was_written(node: Node) -> bool:
     """Whether anything in the graph writes to the node's result. Inference tensors don't tell."""
     return any(not tensor.is_inference() and tensor._version for tensor in tensors_of(node))

@@ -18,7 +18,7 @@ from speed_strategy._compat import (
     set_grad_enabled,
     tracing,
 )
-from speed_strategy.zero.compiling.nodes import EXAMPLE, example, like, tensors_of
+from speed_strategy.zero.compiling.nodes import EXAMPLE, example, has_graph, like
 from speed_strategy.zero.compiling.uses import Use
 from speed_strategy.zero.compiling.weights import in_full, value_of
 
@@ -83,7 +83,7 @@ def compile_in_pieces(
                 run,
                 inputs=[(uses[node].weight if node in uses else node).name for node in inputs],
                 weights=[(place, in_full if use.in_place else value_of, use.dtype) for place, use in weights],
-                differentiable=torch.is_grad_enabled() or any(map(_requires_grad, own)),
+                differentiable=torch.is_grad_enabled() or any(map(has_graph, own)),
                 spent=[node.name for node in inputs if node.op != "placeholder" and node not in later],
                 outputs=[node.name for node in outputs],
             )
@@ -106,10 +106,6 @@ def _arguments(piece: _Piece, values: dict[str, Any]) -> list[Any]:
         for place, get, dtype in piece.weights:
             arguments[place] = get(arguments[place], dtype)
     return arguments
-
-
-def _requires_grad(node: Node) -> bool:
-    return any(tensor.grad_fn is not None for tensor in tensors_of(node))
 
 
 def _fake(value: Any, fake_mode: Any) -> Any:

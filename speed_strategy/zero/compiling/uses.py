@@ -27,6 +27,7 @@ _REARRANGING = {
     "t", "T", "mT", "transpose", "permute", "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze",
     "contiguous",
 }  # fmt: skip
+_QUESTIONS = {"size", "stride", "dim", "numel", "element_size", "is_contiguous", "is_floating_point", "get_device"}
 _CASTS = {"to", "type_as", "bfloat16", "half"}
 
 
@@ -47,6 +48,8 @@ def separate_uses(module: GraphModule, weight: Node, embeds_in: torch.dtype | No
     Two uses don't share a 16-bit input, since autocast's casts would have their gradients summed in fp32.
     """
     own = example(weight)
+    for user in set(weight.users).difference(_real_users(weight)):
+        weight.graph.erase_node(user)
     if _needs_own_memory(weight):
         return {weight: Use(weight, own.dtype, in_place=True)}
     uses = {weight: Use(weight, own.dtype)}
@@ -65,6 +68,11 @@ def separate_uses(module: GraphModule, weight: Node, embeds_in: torch.dtype | No
             node.meta[EXAMPLE] = like(example(node), own.fake_mode, dtype)
         uses[narrow] = Use(weight, dtype)
     return uses
+
+
+def _real_users(value: Node) -> list[Node]:
+    """Dynamo leaves nodes for some of the questions that it has answered itself, such as `is_meta`."""
+    return [user for user in value.users if user.users or not (user.target is getattr or name_of(user) in _QUESTIONS)]
 
 
 def _needs_own_memory(weight: Node) -> bool:
@@ -108,7 +116,8 @@ def _cast_by(module: GraphModule, user: Node, value: Node) -> tuple[torch.dtype,
 
 
 def _cast_after(module: GraphModule, value: Node) -> tuple[torch.dtype, list[Node]] | None:
-    found = _cast_by(module, next(iter(value.users)), value) if len(value.users) == 1 else None
+    users = _real_users(value)
+    found = _cast_by(module, users[0], value) if len(users) == 1 else None
     return None if found is None else (found[0], [value, *found[1]])
 
 

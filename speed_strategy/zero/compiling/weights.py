@@ -11,17 +11,20 @@ from speed_strategy._compat import DisableTorchFunctionSubclass
 from speed_strategy.ops.core.stand_ins import laid_out, layout_of, materialize
 from speed_strategy.zero.params.handle import ShardHandle
 from speed_strategy.zero.params.sharded_parameter import ShardedView
-from speed_strategy.zero.params.split_parameter import SplitParameter, is_transformed, restore, use_value
+from speed_strategy.zero.params.split_parameter import is_transformed, restore, use_value
 from speed_strategy.zero.plan import Plan
 
 
 @dataclass
 class Known:
+    """A weight as it is planned. User code may have made it an ordinary parameter for now."""
+
     param: Tensor
-    # Whether it is split or sharded, although user code may have made it an ordinary parameter for now.
-    guarded: bool
-    # The dtype in which `F.embedding` may take it under autocast.
-    embeds_in: torch.dtype | None
+    name: str
+    sharded: bool
+    # The dtype that it is split to, if it is, and whether `F.embedding` may take it in that.
+    half: torch.dtype | None
+    embeds: bool
     # A graph is cut where its weights' section changes. None is for a weight that is too small to matter.
     section: int | None
 
@@ -32,17 +35,19 @@ _known: WeakValueDictionary[int, Known] = WeakValueDictionary()
 class KnownWeights:
     """Makes one plan's weights known, until `forget`."""
 
-    def __init__(self, model: nn.Module, plan: Plan, embeds_in: torch.dtype | None, reduces: bool) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, half: torch.dtype | None, embeds: bool, reduces: bool) -> None:
         self._model = model
         self._weights = {
             id(param): Known(
                 param,
-                guarded=bucket.split or bucket.sharded,
-                embeds_in=embeds_in if bucket.split else None,
+                name,
+                bucket.sharded,
+                half=half if bucket.split else None,
+                embeds=embeds and bucket.split,
                 section=plan.sections.get(param) if reduces else None,
             )
             for bucket in plan.buckets
-            for param in bucket.params.values()
+            for name, param in bucket.params.items()
         }
         _known.update(self._weights)
         self._have_guards_checked()
@@ -70,11 +75,10 @@ def known(tensor: Any) -> Known | None:
 def signature(value: Any) -> tuple[Any, ...] | None:
     """All that a graph assumes of a guarded weight, or None for anything else. It is the same sharded and unsharded."""
     entry = known(value)
-    if not (isinstance(value, SplitParameter | ShardedView) if entry is None else entry.guarded):
+    if entry is None or not (entry.sharded or entry.half):
         return None
-    embeds_in = None if entry is None else entry.embeds_in
     with DisableTorchFunctionSubclass():
-        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad, embeds_in
+        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad, entry.embeds and entry.half
 
 
 def value_of(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -82,9 +86,11 @@ def value_of(weight: Tensor, dtype: torch.dtype) -> Tensor:
     split = getattr(weight, "_split", None)
     if split is None or is_transformed():
         return in_full(weight, dtype)
-    if not isinstance(split, ShardHandle):
-        if dtype != split.half.dtype:
-            return in_full(weight, dtype)
+    is_sharded = isinstance(split, ShardHandle)
+    # As in eager mode, a split weight is restored for any other dtype, so that its gradient doesn't travel in 16 bits.
+    if dtype != split.half.dtype and (not is_sharded or split.is_split):
+        return in_full(weight, dtype)
+    if not is_sharded:
         split.await_update()
         with DisableTorchFunctionSubclass():
             return use_value(weight, split.half, split.take_gradient)
@@ -94,9 +100,7 @@ def value_of(weight: Tensor, dtype: torch.dtype) -> Tensor:
     with DisableTorchFunctionSubclass():
         if weight is not split.info.param:
             return use_value(weight, laid_out(value, layout_of(weight)), None)
-        # A split weight's gradient travels in the dtype of its half, which would round any other.
-        as_held = dtype == split.half.dtype or not split.is_split
-        return use_value(weight, value, split.take_gradient if as_held else None)
+        return use_value(weight, value, split.take_gradient)
 
 
 def in_full(weight: Tensor, dtype: torch.dtype) -> Tensor:
