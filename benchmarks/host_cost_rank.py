@@ -2,13 +2,17 @@
 
 import logging
 import os
+import signal
 import sys
 import time
+import traceback
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from importlib import import_module
-from itertools import pairwise
-from types import FrameType
+from itertools import pairwise, repeat
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -21,8 +25,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
 
 from speed_strategy import SpeedStrategy
 
-# Stage 3 takes a few steps to learn a pass's collectives.
-WARM_UP = 6
 # Python objects go through gloo, since no kernel could read them back.
 BACKEND = "cpu:gloo,cuda:nccl"
 
@@ -32,36 +34,35 @@ for family in "llama", "gpt2":
 masking_utils.find_packed_sequence_indices = lambda position_ids: None  # type: ignore[assignment]
 
 
-class Calls:
-    """Counts the Python functions that one thread enters, and the time in each but not in those that it calls."""
+class Sampler:
+    """Shares the main thread's time out among Python functions, by looking often at which one is running."""
 
     def __init__(self) -> None:
-        self.counts: Counter[Any] = Counter()
         self.seconds: Counter[Any] = Counter()
-        self._current, self._since = None, 0.0
+        self._since = time.perf_counter()
+        signal.signal(signal.SIGALRM, self._look)
+        signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
 
-    def __call__(self, frame: FrameType, event: str, _: Any) -> None:
-        if event in ("call", "return"):
-            self.seconds[self._current] += time.perf_counter() - self._since
-            self.counts[frame.f_code] += event == "call"
-            running = frame if event == "call" else frame.f_back
-            self._current, self._since = running and running.f_code, time.perf_counter()  # type: ignore[assignment]
+    def _look(self, _: int, frame: Any) -> None:
+        # A signal waits for Python code, so one that finds a function at its start came during the caller.
+        frame = frame.f_back if frame.f_lasti < 6 else frame
+        self.seconds[frame.f_code] += (now := time.perf_counter()) - self._since
+        self._since = now
 
-    def costliest(self, count: int) -> str:
-        del self.seconds[None]
-        return "\n".join(
-            f"{1e3 * seconds:8.2f} ms {self.counts[code]:6} {'/'.join(code.co_filename.split('/')[-2:])} {code.co_name}"
-            for code, seconds in self.seconds.most_common(count)
-        )
+    def stop(self, steps: int) -> list[str]:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        return [
+            f"{1e3 * seconds / steps:8.2f} ms  {'/'.join(Path(code.co_filename).parts[-2:])} {code.co_name}"
+            for code, seconds in self.seconds.most_common()
+        ]
 
 
 class Task(pl.LightningModule):
-    def __init__(self, config: dict[str, Any], contender: str, options: Any, queue: Any) -> None:
+    def __init__(self, config: dict[str, Any], contender: str, pipe: Connection) -> None:
         super().__init__()
-        self.config, self.contender, self.options, self.queue = config, contender, options, queue
-        self.is_ours = contender.startswith("speed")
-        self.times: list[list[float]] = []
-        self.calls = Calls()
+        self.config, self.contender, self.is_ours = config, contender, contender.startswith("speed")
+        self.marks: list[float] = []
+        self.script = self.answer(pipe)
 
     def configure_model(self) -> None:
         config = AutoConfig.for_model(**self.config, use_cache=False, tie_word_embeddings=True)
@@ -73,13 +74,14 @@ class Task(pl.LightningModule):
                 fully_shard(module, mesh=self.device_mesh["data_parallel"], mp_policy=policy)  # type: ignore[index]
 
     def training_step(self, tokens: Tensor) -> Tensor:
-        self.times.append([time.perf_counter()])
+        next(self.script)
+        self.marks.append(time.perf_counter())
         loss = self.model(tokens, labels=tokens).loss
-        self.times[-1].append(time.perf_counter())
+        self.marks.append(time.perf_counter())
         return loss
 
     def on_after_backward(self) -> None:
-        self.times[-1].append(time.perf_counter())
+        self.marks.append(time.perf_counter())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), 3e-4, fused=not self.is_ours or None)
@@ -90,39 +92,40 @@ class Task(pl.LightningModule):
         else:  # Lightning refuses to clip for a fused optimizer under autocast.
             torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
 
-    def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
-        """After the timed steps comes one that is counted, with backward on this thread."""
-        if index == WARM_UP - 1:
-            torch.cuda.reset_peak_memory_stats()
-        if index == WARM_UP + self.options.steps:
-            self.launches = -probes.launches()
-            torch.autograd.set_multithreading_enabled(False)
-            sys.setprofile(self.calls)
-        if index > WARM_UP + self.options.steps:
-            sys.setprofile(None)
-            self.launches += probes.launches()
-            self.end()
+    def answer(self, pipe: Connection) -> Iterator[None]:
+        """Does what the pipe asks for. Each `yield` lets one step run, from its `training_step` to the next."""
+        while True:
+            what, steps = pipe.recv()
+            if what == "times":
+                times = []
+                for _ in range(steps):
+                    self.marks.clear()
+                    yield
+                    marks = [*self.marks, time.perf_counter()]
+                    times.append([marks[-1] - marks[0], *(after - before for before, after in pairwise(marks))])
+                pipe.send(times)
+            elif what == "counts":
+                # With backward on this thread, its calls can be counted and sampled.
+                torch.autograd.set_multithreading_enabled(False)
+                yield
+                torch.cuda.reset_peak_memory_stats()
+                launches, events = probes.launches(), []
+                sys.setprofile(lambda frame, event, _, events=events: events.append(event))  # type: ignore[misc]
+                yield
+                sys.setprofile(None)
+                pipe.send((events.count("call"), probes.launches() - launches, torch.cuda.max_memory_allocated()))
+            else:
+                sampler = Sampler()
+                yield from repeat(None, steps)
+                pipe.send(sampler.stop(steps))
 
-    def end(self) -> None:
-        """Without ending the fit, which would copy all of the model's state to the host."""
-        if self.global_rank == 0:
-            self.queue.put(self.results())
-        if self.options.devices > 1:
-            torch.distributed.all_reduce(torch.zeros(1))
-        os._exit(0)
 
-    def results(self) -> dict[str, Any]:
-        steps = [(*times, following[0]) for times, following in pairwise(self.times[WARM_UP:-1])]
-        return {
-            "step": [end - start for start, _, _, end in steps],
-            "forward": [times[1] - times[0] for times in steps],
-            "backward": [times[2] - times[1] for times in steps],
-            "rest": [times[3] - times[2] for times in steps],
-            "calls": self.calls.counts.total(),
-            "launches": self.launches,
-            "peak": torch.cuda.max_memory_allocated(),
-            "profile": self.calls.costliest(self.options.profile),
-        }
+class ExitAtOnce(pl.Callback):
+    """Ending a fit copies all of the model's state to the host, which may not have the memory."""
+
+    def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
+        traceback.print_exception(exception)
+        os._exit(1)
 
 
 def make_strategy(contender: str, devices: int) -> Any:
@@ -132,24 +135,24 @@ def make_strategy(contender: str, devices: int) -> Any:
         return DDPStrategy(process_group_backend=BACKEND)
     if contender == "fsdp2":
         return ModelParallelStrategy(data_parallel_size=devices, tensor_parallel_size=1, process_group_backend=BACKEND)
-    stage: Any = 2 if contender == "speed" else int(contender.removeprefix("speed_stage_"))
-    return SpeedStrategy(stage=stage, process_group_backend=BACKEND)
+    stage: Any = int(contender.removeprefix("speed_stage_")) if "stage" in contender else 2
+    return SpeedStrategy(stage=stage, cuda_graphs=contender == "speed_graphs", process_group_backend=BACKEND)
 
 
-def measure(workload: tuple, contender: str, options: Any, rank: int, port: int, queue: Any) -> None:
+def serve(workload: tuple, contender: str, devices: int, rank: int, port: int, pipe: Connection) -> None:
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     config, batch, length = workload
-    task = Task(config, contender, options, queue)
     trainer = pl.Trainer(
         accelerator="cuda",
-        devices=options.devices,
-        strategy=make_strategy(contender, options.devices),
+        devices=devices,
+        strategy=make_strategy(contender, devices),
         precision="bf16-mixed",
         max_epochs=1,
         use_distributed_sampler=False,
         barebones=True,
+        callbacks=[ExitAtOnce()],
     )
-    batches = torch.zeros(WARM_UP + options.steps + 3, batch, length, dtype=torch.long)
-    trainer.fit(task, torch.utils.data.DataLoader(batches, batch_size=None))  # type: ignore[arg-type]
+    batches = torch.zeros(batch, length, dtype=torch.long).expand(10**6, -1, -1)
+    trainer.fit(Task(config, contender, pipe), torch.utils.data.DataLoader(batches, batch_size=None))  # type: ignore[arg-type]
