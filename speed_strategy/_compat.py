@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import GlobalStateGuard as GlobalStateGuard
+from torch._C._dynamo.guards import TensorGuards as TensorGuards
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as temporarily_clear_interpreter_stack
 from torch._guards import CompileContext as CompileContext
 from torch._guards import TracingContext as TracingContext
@@ -88,6 +89,7 @@ dispatch_key_parse = torch._C._dispatch_key_parse
 dispatch_keys = torch._C._dispatch_keys
 dispatch_keyset_full_after = torch._C._dispatch_keyset_full_after
 dispatch_tls_local_include_set = torch._C._dispatch_tls_local_include_set
+is_torch_function_mode_enabled = torch._C._is_torch_function_mode_enabled
 len_torch_dispatch_stack = torch._C._len_torch_dispatch_stack
 
 # Autograd
@@ -95,7 +97,7 @@ current_autograd_node = torch._C._current_autograd_node
 current_graph_task_id = torch._C._current_graph_task_id
 execution_engine = torch.autograd.Variable._execution_engine
 get_current_graph_task_keep_graph = torch._C._autograd._get_current_graph_task_keep_graph
-is_checkpoint_valid = torch.autograd._is_checkpoint_valid
+is_checkpoint_valid = execution_engine.is_checkpoint_valid
 is_fwd_grad_enabled = torch._C._is_fwd_grad_enabled
 profiler_enabled = torch.autograd._profiler_enabled
 will_engine_execute_node = torch._C._will_engine_execute_node
@@ -120,6 +122,8 @@ unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 NormBase = torch.nn.modules.batchnorm._NormBase
 assert_async = torch._assert_async
 dtype_to_storage_type_map = torch.storage._dtype_to_storage_type_map
+empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul
@@ -142,6 +146,7 @@ KERNEL_SETTINGS = (
 
 # Builds without CUDA may lack these, which are then None.
 CudaDeviceProperties: Any = getattr(torch._C, "_CudaDeviceProperties", None)
+cuda_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 cuda_current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 cuda_current_stream: Any = getattr(torch._C, "_cuda_getCurrentStream", None)
 _set_address_error = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)

@@ -1,4 +1,4 @@
-"""Fusions that span several calls in a parent's forward: gates, bias + GELU, and a residual add before a norm.
+"""Fusions that span several calls in a parent's forward: MLPs, gates, bias + GELU, and a residual add before a norm.
 
 Each becomes one call that checks its operands and, if they don't suit the op, does what the forward did.
 """
@@ -6,6 +6,7 @@ Each becomes one call that checks its operands and, if they don't suit the op, d
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from speed_strategy import ops
-from speed_strategy.fusion.activations import FORMULAS, Activation, Kind, gate, gate_and_project
+from speed_strategy.fusion.activations import FORMULAS, KERNEL_KINDS, Activation, Kind, gate, gate_and_project
+from speed_strategy.fusion.linears import run_gated_mlp, run_mlp
 from speed_strategy.fusion.norms import Norm
 from speed_strategy.fusion.patch import Fusion, installed, is_plain, unobserved
 from speed_strategy.fusion.sizes import alike, pays
 from speed_strategy.fusion.tracing import as_forward, trace
+from speed_strategy.ops.core.autocast import is_linear_layer
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Known:
 
     activations: Mapping[nn.Module, Activation]
     norms: Mapping[nn.Module, Norm]
+    # Whether an engine may keep its weights in 16 bits.
+    keeps_weights: bool
 
 
 def block_fusion(module: nn.Module, known: Known) -> Fusion | None:
@@ -33,7 +38,7 @@ def block_fusion(module: nn.Module, known: Known) -> Fusion | None:
     if graph is None:
         return None
     rewriter = _Rewriter(graph, module, known)
-    rules = (rewriter.gate, rewriter.bias_gelu, rewriter.add_norm)
+    rules = (rewriter.gate, rewriter.mlp, rewriter.bias_gelu, rewriter.add_norm)
     done = [op for rule in rules for node in list(graph.nodes) if (op := rule(node))]
     return Fusion(" and ".join(dict.fromkeys(done)), as_forward(graph)) if done else None
 
@@ -50,6 +55,13 @@ class _Act:
 
     def call(self, child: nn.Module | None, input: Any) -> Any:
         return (FORMULAS[self.kind] if child is None else child)(input)
+
+    def after(self, linear: Any, child: nn.Module | None, input: Any) -> Any:
+        """The activation of a linear layer's result. A GELU's kernel adds the bias."""
+        plain = type(linear) is nn.Linear and is_plain(input) and is_plain(linear.bias) and unobserved(linear)
+        if plain and self.kind != "silu" and installed(linear) is None and pays(input) and self.can_be_left_out(child):
+            return ops.bias_gelu(F.linear(input, linear.weight), linear.bias, self.kind)
+        return self.call(child, linear(input))
 
 
 class _Rewriter:
@@ -78,27 +90,60 @@ class _Rewriter:
                 return gate_and_project(act.kind, input, up, linear)
             return linear(act.call(child, input) * up)
 
-        reader, operands = node.next, (self._fetch(activated, node), activated.args[0], up)
-        if type(self._child(reader)) is nn.Linear and list(node.users) == [reader]:
+        def layers(first: Any, child: nn.Module | None, second: Any, last: Any, input: Any) -> Any:
+            left_out = act.can_be_left_out(child)
+            if left_out and (output := run_gated_mlp(first, second, last, input, kernel)) is not None:
+                return output
+            if left_out:
+                return projected(last, child, first(input), second(input))
+            return last(act.call(child, first(input)) * second(input))
+
+        kernel, reader = KERNEL_KINDS[act.kind], node.next
+        projects = type(self._child(reader)) is nn.Linear and list(node.users) == [reader]
+        pattern: list[Any] = [gating := activated.args[0], activated, up, node, reader]
+        is_mlp = projects and self._child(gating) and self._child(up) and self._is_a_chain(pattern)
+        if is_mlp and pattern[0].args == pattern[2].args:
+            children = [self._fetch(call, node) for call in pattern if call is not node]
+            self._replace(pattern, layers, *children, *pattern[0].args)
+            return "swiglu" if act.kind == "silu" else "geglu"
+        operands = (self._fetch(activated, node), gating, up)
+        if projects:
             self._replace([activated, node, reader], projected, self._fetch(reader, node), *operands)
         else:
             self._replace([activated, node], gated, *operands)
         return "swiglu" if act.kind == "silu" else "geglu"
 
+    def mlp(self, node: fx.Node) -> str | None:
+        activated = node.prev
+        act = self._activation(activated) if self._known.keeps_weights else None
+        if act is None or node.args != (activated,):
+            return None
+        pattern: list[Any] = [activated.args[0], activated, node]
+        first, second = self._child(pattern[0]), self._child(node)
+        are_linear = first is not None and is_linear_layer(first) and type(second) is type(first)
+        if not are_linear or not self._is_a_chain(pattern):
+            return None
+        kernel = KERNEL_KINDS[act.kind]
+
+        def layers(first: Any, child: nn.Module | None, second: Any, input: Any) -> Any:
+            if act.can_be_left_out(child) and (output := run_mlp(first, second, input, kernel)) is not None:
+                return output
+            return second(act.after(first, child, input))
+
+        self._replace(pattern, layers, *(self._fetch(call, node) for call in pattern), *pattern[0].args)
+        return "mlp"
+
     def bias_gelu(self, node: fx.Node) -> str | None:
         act = self._activation(node)
         if act is None or act.kind == "silu":
             return None
-        projected, kind = node.args[0], act.kind
+        projected = node.args[0]
         layer = self._child(projected)
         if type(layer) is not nn.Linear or layer.bias is None or projected is not node.prev or len(node.prev.users) > 1:
             return None
 
         def biased(linear: Any, child: nn.Module | None, input: Any) -> Any:
-            plain = type(linear) is nn.Linear and is_plain(input) and is_plain(linear.bias) and unobserved(linear)
-            if plain and installed(linear) is None and pays(input) and act.can_be_left_out(child):
-                return ops.bias_gelu(F.linear(input, linear.weight), linear.bias, kind)
-            return act.call(child, linear(input))
+            return act.after(linear, child, input)
 
         projected = node.prev
         self._replace([projected, node], biased, self._fetch(projected, node), self._fetch(node, node), *projected.args)
@@ -119,6 +164,10 @@ class _Rewriter:
         self._graph.erase_node(node)
         self._graph.erase_node(total)
         return f"add + {norm.op}"
+
+    def _is_a_chain(self, pattern: list[fx.Node]) -> bool:
+        """Whether these nodes follow each other directly, and only the last one's result is used elsewhere."""
+        return all(node.next is following and len(node.users) == 1 for node, following in pairwise(pattern))
 
     def _child(self, node: Any) -> nn.Module | None:
         """The child that this node calls with one argument."""

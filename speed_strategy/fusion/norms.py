@@ -1,6 +1,6 @@
 """Modules that compute RMSNorm or LayerNorm over the last dimension."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from speed_strategy._compat import NormBase
+from speed_strategy._compat import NormBase, unwrap_if_dead
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import (
     Confirmed,
@@ -22,9 +22,12 @@ from speed_strategy.fusion.probe import (
     takes_one_argument,
 )
 from speed_strategy.fusion.readers import Readers
-from speed_strategy.fusion.sizes import alike, pays, pays_against_one_kernel
+from speed_strategy.fusion.sizes import pays, pays_against_one_kernel
 from speed_strategy.ops.core.autocast import autocast_dtype
-from speed_strategy.ops.norm import norm
+from speed_strategy.ops.core.library import is_transformed
+from speed_strategy.ops.core.plans import guard_for
+from speed_strategy.ops.core.tensors import PLAIN_TYPES
+from speed_strategy.ops.norm import unchecked_norm
 
 _OTHER_NORMS = (NormBase, nn.GroupNorm, nn.LocalResponseNorm)
 # For a module that has its epsilon written into its forward.
@@ -55,6 +58,8 @@ class Norm:
     composite: bool
     readers: Readers | None = None
     _out_dtypes: dict[tuple, torch.dtype] = field(default_factory=dict)
+    # For one term and for two: tells whether they and the parameters are like the last that suited the op.
+    _as_before: dict[int, Callable[..., bool]] = field(default_factory=lambda: dict.fromkeys((1, 2), lambda *_: False))
 
     @property
     def op(self) -> str:
@@ -63,74 +68,77 @@ class Norm:
     def fusion(self) -> Fusion:
         def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if len(args) == 1 and not kwargs and self.confirmed.holds_for(module):
-                input = args[0]
-                if (parameters := self.parameters_for(module, input)) is not None:
-                    narrow = self.narrow_dtype(module, input)
-                    if narrow is not None or self.composite or pays_against_one_kernel(input):
-                        return self.apply(module, input, None, narrow, *parameters)
+                narrows = self.readers is not None and unobserved(module) and self.readers.is_the_caller()
+                if (results := self._run(module, args[0], None, narrows)) is not None:
+                    return results[0]
             return own_forward(module, *args, **kwargs)
 
         return Fusion(self.op, run)
 
+    # These three are for the forward that `readers` were found in.
+
+    def fused_sum(self, module: Any, first: Any, second: Any) -> tuple[Tensor, Tensor] | None:
+        """`module(first + second)` and that sum, or None if the op doesn't suit."""
+        if type(first) not in PLAIN_TYPES or type(second) not in PLAIN_TYPES:
+            return None
+        # The op takes the residual stream, which is the wider one, second.
+        input, residual = (first, second) if first.itemsize <= second.itemsize else (second, first)
+        return self._run(module, input, residual, True) if self.confirmed.can_be_left_out(module) else None
+
     def of_sum(self, module: nn.Module, first: Any, second: Any) -> tuple[Any, Any]:
         """`module(first + second)`, and that sum."""
-        fusable = alike(first, second) and self.confirmed.can_be_left_out(module)
-        if fusable and (parameters := self.parameters_for(module, first)) is not None:
-            # The op takes the residual stream, which is the wider one, second.
-            input, residual = (first, second) if first.itemsize <= second.itemsize else (second, first)
-            return self.apply(module, input, residual, self.narrow_dtype(module, input), *parameters)
-        total = first + second
-        return module(total), total
+        return self.fused_sum(module, first, second) or (module(total := first + second), total)
 
     def of_branch(self, module: nn.Module, input: Any) -> tuple[Any, Any]:
         """`module(input)`, and the input for the residual stream to go on from."""
-        fusable = torch.is_grad_enabled() and self.confirmed.can_be_left_out(module)
-        if fusable and (parameters := self.parameters_for(module, input)) is not None and input.requires_grad:
-            narrow = self.narrow_dtype(module, input)
-            if narrow is not None or self.composite or pays_against_one_kernel(input):
-                return self.apply(module, input, None, narrow, *parameters, branches=True)
-        return module(input), input
+        records = torch.is_grad_enabled() and type(input) in PLAIN_TYPES and input.requires_grad
+        results = records and self.confirmed.can_be_left_out(module) and self._run(module, input, None, True, True)
+        return results or (module(input), input)
 
-    def parameters_for(self, module: nn.Module, input: Any) -> list[Tensor] | None:
-        """The module's weight and bias, as far as it has them. None if the probe didn't cover this call."""
-        if not is_plain(input) or not pays(input):
+    def _run(
+        self, module: nn.Module, input: Any, residual: Any, may_narrow: bool, branches: bool = False
+    ) -> tuple[Tensor, Tensor] | None:
+        """The norm and the sum. None if the probe didn't cover this call, or if torch would be quicker."""
+        parameters: list[Any] = [*map(module._parameters.get, self.parameters)]
+        terms = (input,) if residual is None else (input, residual)
+        if not self._as_before[len(terms)](*terms, *parameters):
+            if not self._suits(module, terms, parameters):
+                return None
+            self._as_before[len(terms)] = guard_for(*terms, *parameters)
+        if is_transformed() or not pays(input):
             return None
-        shape = input.shape
-        if not 2 <= len(shape) <= 4 or self.width not in (None, shape[-1]):
-            return None
+        # The output may be in autocast's dtype if only linear layers read it.
+        readers = self.readers
+        dtype = autocast_dtype(input.device) if may_narrow and readers is not None and readers.only_multiply() else None
+        weight, bias, *_ = *parameters, None, None
+        if dtype is None:
+            if residual is None and not self.composite and not pays_against_one_kernel(input):
+                return None
+            dtype = self._own_dtype(module, input, residual, weight)
+        formula = self.formula
+        weight = weight.float() + 1 if formula.weight_minus_one else weight
+        return unchecked_norm(input, residual, weight, bias, formula.eps, formula.centered, dtype, branches)[:2]
+
+    def _suits(self, module: nn.Module, terms: tuple[Any, ...], parameters: list[Any]) -> bool:
+        if not all(is_plain(each) and unwrap_if_dead(each) is each for each in (*terms, *parameters)):
+            return False
+        input, residual = terms[0], terms[-1]
+        shape, device = input.shape, input.device
         # The default epsilon of torch's RMSNorm depends on the dtype, in a way that differs between versions.
         if module.__dict__.get("eps", 0) is None and input.dtype != torch.float32:
-            return None
-        parameters = []
-        for name in self.parameters:
-            parameter: Any = getattr(module, name, None)
-            if not is_plain(parameter) or parameter.shape != (self.width,) or parameter.device != input.device:
-                return None
-            parameters.append(parameter)
-        return parameters
+            return False
+        return (
+            2 <= len(shape) <= 4
+            and self.width in (None, shape[-1])
+            and (residual.shape, residual.device) == (shape, device)
+            and residual.dtype in (input.dtype, torch.float32)
+            and all(each.shape == (self.width,) and each.device == device for each in parameters)
+            # The kernels take one dtype for both parameters, and a weight that has had one added is in fp32.
+            and (len(parameters) < 2 or parameters[1].dtype == self._kernel_dtype(parameters[0]))
+        )
 
-    def narrow_dtype(self, module: nn.Module, input: Tensor) -> torch.dtype | None:
-        """Autocast's dtype, if the output may be in it."""
-        if self.readers is None or (dtype := autocast_dtype(input.device)) is None:
-            return None
-        return dtype if unobserved(module) and self.readers.only_multiply() else None
-
-    def apply(
-        self,
-        module: nn.Module,
-        input: Tensor,
-        residual: Tensor | None,
-        narrow: torch.dtype | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        *,
-        branches: bool = False,
-    ) -> Any:
-        """The op's result: with a residual, that is the norm and the sum."""
-        formula, out_dtype = self.formula, narrow or self._own_dtype(module, input, residual, weight)
-        if formula.weight_minus_one:
-            weight = weight.float() + 1  # type: ignore[union-attr]
-        return norm(self.op, input, residual, weight, bias, formula.eps, formula.centered, out_dtype, branches)
+    def _kernel_dtype(self, weight: Tensor) -> torch.dtype:
+        return torch.float32 if self.formula.weight_minus_one else weight.dtype
 
     def _own_dtype(self, module: nn.Module, input: Tensor, residual: Tensor | None, weight: Any) -> torch.dtype:
         """The dtype of the module's own output. Classes and devices each have their rule, so it is asked."""

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_globals
 
+from speed_strategy._compat import get_eval_frame_callback, get_tracing_state
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES, PLAIN_TYPES
 
 _FUSION = "_speed_fusion"
@@ -87,7 +88,7 @@ def is_plain(value: Any) -> bool:
 def _forward_in_place_of(original: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A compiler fuses more when it sees plain ops, and an exported graph shouldn't need this package.
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or get_eval_frame_callback() is not None or get_tracing_state():
             return type(self).forward(self, *args, **kwargs)
         fusion = self.__dict__.get(_FUSION)
         if fusion is None or type(self).forward is not original:

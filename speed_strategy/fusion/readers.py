@@ -35,21 +35,18 @@ class Readers:
     caller: CodeType
     path: list[tuple[nn.Module, str, nn.Module, type]] = field(default_factory=list)
 
-    def only_multiply(self) -> bool:
-        """Whether this call's output reaches only the linear layers that the source showed.
-
-        It doesn't if the norm's caller isn't the forward that was read, as when user code calls the norm itself, or if
-        a module on the path has since been hooked or replaced, by a LoRA layer for instance.
-        """
+    def is_the_caller(self) -> bool:
+        """Whether the forward that was read is calling the norm, and not other code of the user's."""
         frame: Any = sys._getframe(1)
         while frame.f_globals.get("__name__", "").startswith(_BETWEEN_CALLER_AND_NORM):
             frame = frame.f_back
         # Compare file and line, since residuals.py runs a recompiled copy of the forward.
         code, caller = frame.f_code, self.caller
-        if (code.co_firstlineno, code.co_filename) != (caller.co_firstlineno, caller.co_filename) and (
-            code.co_filename != REWRITTEN
-        ):
-            return False
+        same = (code.co_firstlineno, code.co_filename) == (caller.co_firstlineno, caller.co_filename)
+        return same or code.co_filename == REWRITTEN
+
+    def only_multiply(self) -> bool:
+        """Whether no module on the path has been hooked or replaced, by a LoRA layer for instance."""
         modules = []
         for parent, name, module, kind in self.path:
             if parent._modules.get(name) is not module or type(module) is not kind:

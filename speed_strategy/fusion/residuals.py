@@ -4,101 +4,97 @@
     residual = hidden
     hidden = self.norm(hidden)
 
-These statements, or the last two, become one call in a copy of the forward that is compiled from its source. The norm's
-kernels then do the addition, and in backward they add the gradient that comes down the residual stream.
+These statements, or the last two, become one call in a copy of the forward. The norm's kernels then do the addition,
+and in backward they add the gradient that comes down the residual stream. If a block ends with the first and the next
+block starts with the other two, a `Boundary` joins them.
 """
 
 import ast
-import functools
 import inspect
 from collections.abc import Mapping
-from types import CodeType, FunctionType
+from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 from torch import nn
 
+from speed_strategy.fusion.boundaries import Boundary, Stack
 from speed_strategy.fusion.decorated import copy_of, with_innermost
 from speed_strategy.fusion.norms import Norm
 from speed_strategy.fusion.patch import Fusion
+from speed_strategy.fusion.rewriting import add_keyword, rewritten, statement
 
-# A keyword-only parameter of the copy.
-_CALL = "_speed_norm"
+# Keyword-only parameters of the copy.
+_NORMS, _BOUNDARY = "_speed_norms", "_speed_boundary"
 
 
-def residual_fusion(module: nn.Module, norms: Mapping[nn.Module, Norm]) -> Fusion | None:
+@dataclass(frozen=True)
+class _Found:
+    # The norm that the block's input goes to first, if the block also ends with a sum.
+    first: str | None
+
+
+def residual_fusion(module: nn.Module, norms: Mapping[nn.Module, Norm], stack: Stack | None) -> Fusion | None:
+    """`stack` has the list that this block is in, if a loop runs that list and shows their results to nothing else."""
     forward = inspect.unwrap(type(module).forward)
     own = {name: norms[child] for name, child in module.named_children() if child in norms}
     if not own or not isinstance(forward, FunctionType):
         return None
-    if (code := _rewrite(forward.__code__, forward.__code__.co_filename, frozenset(own))) is None:
+    code = forward.__code__
+    if (result := rewritten(code, code.co_filename, _merge_statements, frozenset(own))) is None:
         return None
-
-    def call(name: str, child: nn.Module, *terms: Any) -> tuple[Any, Any]:
-        return own[name].of_sum(child, *terms) if len(terms) == 2 else own[name].of_branch(child, *terms)
-
+    code, found = result
+    boundary = None if found.first is None else Boundary(module, found.first, norms, stack)
     twin = copy_of(forward, code, forward.__globals__, forward.__closure__)
-    twin.__kwdefaults__ = {**(forward.__kwdefaults__ or {}), _CALL: call}
+    twin.__kwdefaults__ = {**(forward.__kwdefaults__ or {}), _NORMS: own, _BOUNDARY: boundary}
     return Fusion("residual", with_innermost(type(module).forward, twin))
 
 
-@functools.cache
-def _rewrite(code: CodeType, file: str, norms: frozenset[str]) -> CodeType | None:
-    """None if nothing matches, or if the source is missing or no longer that of this code.
-
-    `file` is for the cache, since code from two files may be equal.
-    """
-    try:
-        # Parse the entire file, since its imports and classes affect how a method compiles.
-        tree = ast.parse("".join(inspect.findsource(code)[0]))
-        # A notebook's cell may parse and yet not compile as a module, as with an `await` outside any function.
-        if code != _compiled(tree, code):
-            return None
-    except (OSError, SyntaxError):
-        return None
-    for node in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.args.args):
-        if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
-            if not _merge_statements(node, norms):
-                return None
-            node.args.kwonlyargs.append(ast.arg(_CALL))
-            node.args.kw_defaults.append(None)
-            return _compiled(ast.fix_missing_locations(tree), code)
-    return None
-
-
-def _compiled(tree: ast.Module, like: CodeType) -> CodeType | None:
-    codes = [compile(tree, like.co_filename, "exec", dont_inherit=True)]
-    for code in codes:
-        if (code.co_name, code.co_firstlineno) == (like.co_name, like.co_firstlineno):
-            return code
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return None
-
-
-def _merge_statements(function: ast.FunctionDef, norms: frozenset[str]) -> bool:
-    this, only_added = function.args.args[0].arg, _only_added(function)
+def _merge_statements(function: ast.FunctionDef, norms: frozenset[str]) -> _Found | None:
+    this, *parameters = (argument.arg for argument in function.args.args)
+    only_added, last = _only_added(function), _final_sum(function.body)
+    statements = function.body[ast.get_docstring(function) is not None :]
     body: list[ast.stmt] = []
-    for statement in function.body:
-        match body[-1:], statement:
+    first = None
+    for each in statements:
+        match body[-1:], each:
             case (
                 [ast.Assign([ast.Name(residual)], ast.Name(kept))],
                 ast.Assign([ast.Name(normed)], ast.Call(ast.Attribute(ast.Name(owner), name), [ast.Name(given)], [])),
             ) if owner == this and name in norms and kept == given == normed != residual and residual in only_added:
                 body.pop()
-                terms = given
+                call = f"{_NORMS}[{name!r}].of_branch({this}.{name}, {given})"
                 match body[-1:]:
+                    case [] if [given] == parameters[:1] and last is not None:
+                        first, call = name, f"{_BOUNDARY}.enter({this}.{name}, {given})"
                     case [ast.Assign([ast.Name(total)], ast.BinOp(ast.Name(a), ast.Add(), ast.Name(b)))] if (
                         total == given
                     ):
                         body.pop()
-                        terms = f"{a}, {b}"
-                merged = ast.parse(f"{normed}, {residual} = {_CALL}({name!r}, {this}.{name}, {terms})").body[0]
-                for node in ast.walk(merged):
-                    ast.copy_location(node, statement)
-                body.append(merged)
+                        call = f"{_NORMS}[{name!r}].of_sum({this}.{name}, {a}, {b})"
+                body.append(statement(f"{normed}, {residual} = {call}", each))
             case _:
-                body.append(statement)
-    changed, function.body = len(body) < len(function.body), body
-    return changed
+                body.append(each)
+    if len(body) == len(statements):
+        return None
+    if first is not None:
+        terms = last.value  # type: ignore[union-attr]
+        last.value = statement(f"{_BOUNDARY}.leave()", terms).value  # type: ignore[union-attr]
+        last.value.args = [terms.left, terms.right]  # type: ignore[union-attr]
+    function.body = body
+    add_keyword(function, _NORMS)
+    add_keyword(function, _BOUNDARY)
+    return _Found(first)
+
+
+def _final_sum(body: list[ast.stmt]) -> Any:
+    """The statement with the sum that the function returns."""
+    match body[-2:]:
+        case [_, ast.Return(ast.BinOp(op=ast.Add())) as last]:
+            return last
+        case [ast.Assign([ast.Name(total)], ast.BinOp(op=ast.Add())) as last, ast.Return(ast.Name(returned))]:
+            return last if total == returned else None
+    return None
 
 
 def _only_added(function: ast.FunctionDef) -> set[str]:

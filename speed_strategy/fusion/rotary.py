@@ -1,21 +1,16 @@
-"""Attention modules that rotate queries and keys by calling a function of their file.
-
-The instance gets a copy of its forward in which that one name means the fused op. The file's globals stay as they are.
-"""
+"""Finds the function of its file that an attention module rotates queries and keys with, and gives it a fused twin."""
 
 import dis
-import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from speed_strategy import ops
-from speed_strategy.fusion.decorated import copy_of, with_innermost
-from speed_strategy.fusion.patch import Fusion, is_plain
+from speed_strategy.fusion.patch import is_plain
 from speed_strategy.fusion.probe import NotFusable, agree, normal, observe
 from speed_strategy.fusion.sizes import pays
 from speed_strategy.ops.core.autocast import autocast_dtype
@@ -32,23 +27,24 @@ class _Globals(dict):
         return self._live[name]
 
 
-def rotary_fusion(module: nn.Module) -> Fusion | None:
-    forward = type(module).forward
-    inner = inspect.unwrap(forward)
-    if not isinstance(inner, FunctionType):
-        return None
-    live = inner.__globals__
-    names = [name for name in inner.__code__.co_names if _may_rotate(name, live.get(name))]
+def confirmed_rotations(forward: FunctionType) -> dict[str, Callable[..., Any]]:
+    """The functions that rotate, by their names in this forward."""
+    live = forward.__globals__
+    names = [name for name in forward.__code__.co_names if _may_rotate(name, live.get(name))]
     if not names:
-        return None
-    if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(inner)):
+        return {}
+    if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(forward)):
         raise NotFusable("its forward assigns to a global")
     probe = [normal(2, 4, 3, 8), normal(2, 2, 3, 8, seed=1), normal(2, 3, 8, seed=2), normal(2, 3, 8, seed=3)]
     for name in names:
         if not agree(observe(live[name], probe), observe(_rotate_halves, probe)):
             raise NotFusable(f"on a probe, {name} doesn't rotate the two halves of each head")
-    namespace = _Globals(live, **{name: _fused(live, name) for name in names})
-    return Fusion("rotary", with_innermost(forward, copy_of(inner, inner.__code__, namespace, inner.__closure__)))
+    return {name: live[name] for name in names}
+
+
+def rotating_globals(live: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Globals in which these names mean the fused op."""
+    return _Globals(live, **{name: _fused(live, name) for name in names})
 
 
 def _may_rotate(name: str, function: Any) -> bool:

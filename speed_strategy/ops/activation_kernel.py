@@ -9,10 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from speed_strategy.ops.backend import CudaOp, Op
-from speed_strategy.ops.core.plans import Plan, planned
+from speed_strategy.ops.core.plans import Plan
 from speed_strategy.ops.core.tensors import (
-    aligned,
-    as_matrices,
     as_rows,
     cpu_part_rows,
     cpu_workspace,
@@ -66,16 +64,6 @@ class ActivationBackward(NamedTuple):
 
 
 Tensors = ActivationForward | ActivationBackward
-
-
-def _arrange_forward(*tensors: Tensor | None) -> ActivationForward:
-    input, up, bias, output = as_matrices(*tensors)
-    return ActivationForward(input, up, aligned(bias), output)
-
-
-def _arrange_backward(*tensors: Tensor | None) -> ActivationBackward:
-    grad_output, input, up, bias, *grads = as_matrices(*tensors)
-    return ActivationBackward(grad_output, input, up, aligned(bias), *grads)
 
 
 def reference(input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
@@ -224,6 +212,3 @@ ACTIVATION_BACKWARD = Op(
     cpu=_backward_cpu,
     cuda=CudaOp(_backward_cuda, _backward_example, _specialize, _SAMPLES),
 )
-
-run_forward = planned(ACTIVATION_FORWARD, _arrange_forward)
-run_backward = planned(ACTIVATION_BACKWARD, _arrange_backward)

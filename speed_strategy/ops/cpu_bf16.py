@@ -52,7 +52,9 @@ def widened_products() -> Iterator[None]:
     if not _libraries and not cpu_multiplies_bf16():
         _libraries.append(library := torch.library.Library("aten", "IMPL"))
         for name, (pays, compute) in _KERNELS.items():
-            library.impl(name, _kernel(getattr(torch.ops.aten, name).default, pays, compute), _KEY, with_keyset=True)
+            packet, _, overload = name.partition(".")
+            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            library.impl(name, _kernel(op, pays, compute), _KEY, with_keyset=True)
     _users += 1
     try:
         yield
@@ -116,7 +118,18 @@ def _tiled(op: Callable[..., Any], *operands: Tensor, **factors: Any) -> Tensor:
     if left.ndim != 2 or max(len(left), right.shape[1]) <= _TILE:
         return _in_one_piece(op, *operands, **factors)
     out = left.new_empty(len(left), right.shape[1])
-    added = [each.expand_as(out) for each in added]
+    return _write_tiles(out, op, [each.expand_as(out) for each in added], left, right, **factors)
+
+
+def _tiled_into(op: Callable[..., Any], left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
+    if out.dtype != left.dtype or left.ndim != 2 or out.shape != (len(left), right.shape[1]):
+        return op(left, right, out=out)
+    return _write_tiles(out, torch.mm, [], left, right)
+
+
+def _write_tiles(
+    out: Tensor, op: Callable[..., Any], added: list[Tensor], left: Tensor, right: Tensor, **factors: Any
+) -> Tensor:
     for rows in _spans(len(left), _TILE):
         wide = _wide(left[rows])
         for columns in _spans(right.shape[1], _TILE):
@@ -153,6 +166,7 @@ def _wide(value: Any) -> Any:
 
 _KERNELS: dict[str, tuple[Callable[..., bool], Callable[..., Any]]] = {
     "mm": (_product_pays, _tiled),
+    "mm.out": (_product_pays, _tiled_into),
     "addmm": (_product_pays, _tiled),
     "bmm": (_product_pays, _batched),
     "baddbmm": (_product_pays, _batched),

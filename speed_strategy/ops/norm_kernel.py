@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.backend import CudaOp, Op
-from speed_strategy.ops.core.plans import Plan, planned
+from speed_strategy.ops.core.plans import Plan
 from speed_strategy.ops.core.tensors import (
     aligned,
-    as_matrices,
     as_rows,
     cpu_part_rows,
     cpu_workspace,
@@ -57,16 +56,6 @@ class NormBackward(NamedTuple):
     grad_copy: Tensor | None
     grad_weight: Tensor | None
     grad_bias: Tensor | None
-
-
-def _arrange_forward(*tensors: Tensor | None) -> NormForward:
-    input, residual, weight, bias, *outputs = as_matrices(*tensors)
-    return NormForward(input, residual, aligned(weight), aligned(bias), *outputs)
-
-
-def _arrange_backward(*tensors: Any) -> NormBackward:
-    grad_output, grad_total, input, weight = as_matrices(*tensors[:4])
-    return NormBackward(grad_output, grad_total, input, aligned(weight), tensors[4].contiguous(), *tensors[5:])
 
 
 def reference(
@@ -266,6 +255,3 @@ NORM_BACKWARD = Op(
     cpu=_backward_cpu,
     cuda=CudaOp(_backward_cuda, _backward_example, _specialize_backward, _SAMPLES),
 )
-
-run_forward = planned(NORM_FORWARD, _arrange_forward)
-run_backward = planned(NORM_BACKWARD, _arrange_backward)

@@ -10,7 +10,7 @@ from torch import Tensor
 from speed_strategy.ops.backend import CudaOp, Op
 from speed_strategy.ops.core.checks import check_shape, check_tensors
 from speed_strategy.ops.core.library import define, is_transformed, needs_reference, reference_gradients
-from speed_strategy.ops.core.plans import Plan, planned
+from speed_strategy.ops.core.plans import Plan, Planned
 from speed_strategy.ops.core.tensors import TYPE_CODES, divide_up, pack_width, sample, widened, words
 from speed_strategy.ops.native.cpu import CpuKernel
 from speed_strategy.ops.native.cuda import THREADS, CudaModule
@@ -48,7 +48,7 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     if cos.shape != (1, length, width):
         check_shape("rotary", "cos", cos, (batch, length, width), "or that with a batch of 1 or none")
     if needs_reference(query, key, cos, sin):
-        return _reference(query, key, cos, sin, False)
+        return reference(query, key, cos, sin, False)
 
     # The kernel takes one dtype for each pair.
     if cos.dtype != sin.dtype:
@@ -59,7 +59,7 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     return _ROTARY(query, key, cos, sin, False, None)
 
 
-def _reference(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
+def reference(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
     return _rotated(query, cos, sin, transposed), _rotated(key, cos, sin, transposed)
 
 
@@ -84,16 +84,14 @@ def _outputs(
 def _forward(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, transposed: bool, orders: Sequence[int] | None
 ) -> tuple[Tensor, Tensor]:
-    outputs = _outputs(query, key, cos, sin, transposed, orders)
-    if query.numel() or key.numel():
-        _run_rotation((query, key, cos, sin, *outputs), transposed)
-    return outputs
+    run = _PLANNED if query.numel() or key.numel() else _outputs
+    return run(query, key, cos, sin, transposed, orders and tuple(orders))
 
 
 def _save(ctx: Any, arguments: tuple, outputs: tuple[Tensor, Tensor]) -> None:
     query, key, cos, sin, ctx.transposed, _ = arguments
     # Gradients in the inputs' order pass back through the projections' transposes and views without a copy.
-    ctx.orders = _order(query) + _order(key)
+    ctx.orders = (*_order(query), *_order(key))
     ctx.save_for_backward(cos, sin, *([query, key] if cos.requires_grad or sin.requires_grad else []))
 
 
@@ -102,10 +100,10 @@ def _gradients(ctx: Any, *grads: Tensor) -> tuple:
     grad_angles: Sequence[Tensor | None] = (None, None)
     if inputs:
         needed = (False, False, *ctx.needs_input_grad[2:4], False)
-        grad_angles = reference_gradients(_reference, (*inputs, cos, sin, ctx.transposed), grads, needed)[2:4]
+        grad_angles = reference_gradients(reference, (*inputs, cos, sin, ctx.transposed), grads, needed)[2:4]
     # The op is linear in query and key, so its transpose is the gradient, and can be differentiated in turn.
     if is_transformed():
-        return *_reference(grads[0], grads[1], cos, sin, not ctx.transposed), *grad_angles, None, None
+        return *reference(grads[0], grads[1], cos, sin, not ctx.transposed), *grad_angles, None, None
     return *_ROTARY(*grads, cos, sin, not ctx.transposed, ctx.orders), *grad_angles, None, None
 
 
@@ -120,8 +118,9 @@ class Rotation(NamedTuple):
     new_key: Tensor
 
 
-def _arrange(*tensors: Tensor) -> Rotation:
-    return Rotation._make(tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors)
+def arrange(*arguments: Any) -> tuple[Rotation, bool]:
+    """Takes the fields of a `Rotation`, and then `transposed`."""
+    return Rotation._make(each if each.stride(-1) == 1 else each.contiguous() for each in arguments[:6]), arguments[6]
 
 
 def _rotated(input: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
@@ -191,7 +190,7 @@ _SAMPLES: list[Variant] = [
 
 ROTARY = Op(name="rotary", reference=_kernel_reference, cpu=_cpu, cuda=CudaOp(_cuda, _example, _specialize, _SAMPLES))
 
-_run_rotation = planned(ROTARY, _arrange)
+_PLANNED = Planned(ROTARY, 4, _outputs, arrange)
 
 _ROTARY = define(
     "rotary(Tensor query, Tensor key, Tensor cos, Tensor sin, bool transposed, int[]? orders) -> (Tensor, Tensor)",
@@ -199,4 +198,5 @@ _ROTARY = define(
     fake=_outputs,
     setup_context=_save,
     backward=_gradients,
+    planned=_PLANNED,
 )

@@ -198,7 +198,7 @@ class Runtime:
             around_closure=around_closure,
         )
         self.engine.start(move_model, broadcast)
-        self._fusion = fuse_for(model, config, trainer.device)
+        self._fusion = fuse_for(model, config, trainer.device, mixed=trainer.autocast_dtype is not None)
 
     def partition(self, optimizers: Sequence[Optimizer] | None, scaler: GradScaler | None = None) -> list[Optimizer]:
         """Shard the model for these optimizers, or for evaluation if they are None.

@@ -37,6 +37,8 @@ def calls(monkeypatch):
     for name in ops.__all__:
         if name.islower():
             monkeypatch.setattr(ops, name, counted(name, getattr(ops, name)))
-    norm = norms.norm
-    monkeypatch.setattr(norms, "norm", lambda name, *args: counted(name, norm)(name, *args))
+    norm = norms.unchecked_norm
+    monkeypatch.setattr(
+        norms, "unchecked_norm", lambda *args: counted("layer_norm" if args[5] else "rms_norm", norm)(*args)
+    )
     return counts

@@ -22,7 +22,7 @@ def products(monkeypatch):
 
 
 def convert(model, **options):
-    return fuse_for(model, SpeedConfig(fp8=True, **options), torch.device("cuda", 0))
+    return fuse_for(model, SpeedConfig(fp8=True, **options), torch.device("cuda", 0), mixed=False)
 
 
 def gradient(model, batch):

@@ -259,8 +259,8 @@ class InFullPrecision(Gated):
 )
 def test_norm_writes_sixteen_bits_only_if_linear_layers_are_its_only_readers(kind, dtype, monkeypatch):
     fused, plain, _ = twins(kind())
-    inputs, written, op = torch.randn(4, WIDTH), [], norms.norm
-    monkeypatch.setattr(norms, "norm", lambda *args: written.append((normed := op(*args)).dtype) or normed)
+    inputs, written, op = torch.randn(4, WIDTH), [], norms.unchecked_norm
+    monkeypatch.setattr(norms, "unchecked_norm", lambda *args: written.append((made := op(*args))[0].dtype) or made)
     with torch.autocast("cpu"):
         assert_close(fused(inputs), plain(inputs))
         fused.norm(inputs)

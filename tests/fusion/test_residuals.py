@@ -71,7 +71,7 @@ def test_autograd_has_no_residual_gradient_left_to_add():
     shared = {edge for edge in edges if edges.count(edge) > 1}
     # What is left is each norm's result, which the projections share.
     assert len(shared) == 2 * len(fused.model.layers) and all(index == 0 for _, index in shared)
-    assert all(node.name().startswith(("SpeedNorm", "_Branch")) for node, _ in shared)
+    assert {node.name() for node, _ in shared} == {"_NormBackward"}
 
 
 def test_hooked_or_replaced_norm_is_called():

@@ -18,6 +18,7 @@ from speed_strategy._compat import (
     unwrap_if_dead,
 )
 from speed_strategy.ops.core.autocast import without_autocast
+from speed_strategy.ops.core.plans import Planned
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES, PLAIN_TYPES
 
 _NAMESPACE = "speed_strategy"
@@ -34,6 +35,7 @@ def define(
     fake: Callable[..., Any],
     setup_context: Callable[[Any, tuple, Any], None] | None = None,
     backward: Callable[..., tuple] | None = None,
+    planned: Planned | None = None,
 ) -> Callable[..., Any]:
     """Define `torch.ops.speed_strategy.NAME`, and return the cheapest way to call it, with positional arguments.
 
@@ -44,6 +46,8 @@ def define(
         fake: Returns empty tensors with the shapes, strides and dtypes of the kernel's. In a tuple, both may give
             None for an output that wasn't asked for. A caller may then get an empty tensor in its place.
         setup_context, backward: As in `torch.autograd.Function`. An op without them never records a graph.
+        planned: What `kernel` runs on the same arguments, unless they are empty. A call that it has a plan for needs no
+            other checks.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     # Where a compiled function gives up and runs eagerly, Dynamo would otherwise try to trace the launch code.
@@ -77,20 +81,27 @@ def define(
 
     _LIBRARY.impl(name, with_autograd, "Autograd")
 
-    # Function's own `apply` adds only what torch.func needs, and that costs as much as the launch.
-    record = super(torch.autograd.Function, differentiable(kernel)).apply if backward else below_autograd  # type: ignore[misc]
+    record = applying(differentiable(kernel))
 
     def call(*arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return op(*arguments)
-        if get_eval_frame_callback() is not None or not _is_ordinary(arguments, tensors):
+        if get_eval_frame_callback() is not None:
+            return with_autograd(*arguments)
+        records = backward is not None and torch.is_grad_enabled() and _any_requires_grad(arguments, tensors)
+        if not records and planned is not None and (results := planned.replay(arguments)) is not None:
+            return results
+        if not _is_ordinary(arguments, tensors):
             # The dispatcher would only come back to this.
             return with_autograd(*arguments)
-        if torch.is_grad_enabled() and _any_requires_grad(arguments, tensors):
-            return record(*arguments)
-        return kernel(*arguments)
+        return (record if records else kernel)(*arguments)
 
     return call
+
+
+def applying(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without what only torch.func needs, which costs as much as a launch."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def _any_requires_grad(arguments: Sequence[Any], tensors: Sequence[int]) -> bool:

@@ -89,7 +89,8 @@ def run_plan(
     struct: ctypes.Array, matrices: Sized, *launches: Callable[[], None], workspaces: Iterable[Workspace | None] = ()
 ) -> Plan:
     """Run launches that take `struct`, which is what `describe` made of `matrices`."""
-    return Plan(struct, slice(0, 3 * len(matrices), 3), launches, tuple(workspaces)).run()
+    wanted = [workspace for workspace in workspaces if workspace is not None]
+    return Plan(struct, slice(0, 3 * len(matrices), 3), launches, wanted).run()
 
 
 def words(*numbers: int) -> ctypes.Array:

@@ -16,7 +16,7 @@ from speed_strategy.ops.activation_kernel import (
     ActivationForward,
 )
 from speed_strategy.ops.backend import CudaOp, Op
-from speed_strategy.ops.core.plans import Plan, Workspace, planned
+from speed_strategy.ops.core.plans import Plan, Planned, Workspace
 from speed_strategy.ops.core.tensors import divide_up, new_like, sample, words
 from speed_strategy.ops.native.cuda import CudaModule
 from speed_strategy.ops.native.interface import Variant
@@ -79,7 +79,7 @@ def quantize(
         kind: The activation.
     """
     tensors, outputs = _allocate(inputs, dtype, guess, rows, columns)
-    _run_cast(tensors, dtype, kind)
+    _run_cast(*tensors, dtype, kind)
     return outputs
 
 
@@ -100,9 +100,10 @@ def _allocate(
     return tensors, outputs
 
 
-def _arrange(*tensors: Any) -> _Cast:
+def _arrange(*arguments: Any) -> tuple[_Cast, torch.dtype, int]:
+    *tensors, dtype, kind = arguments
     inputs = [each if each is None or _is_aligned(each) else new_like(each).copy_(each) for each in tensors[:3]]
-    return _Cast._make([*inputs, *tensors[3:]])
+    return _Cast._make([*inputs, *tensors[3:]]), dtype, kind
 
 
 def _is_aligned(matrix: Tensor) -> bool:
@@ -177,4 +178,4 @@ _SAMPLES: list[Variant] = [
 
 FP8_CAST = Op(name="fp8_cast", reference=_reference, cpu=None, cuda=CudaOp(_cuda, _example, _specialize, _SAMPLES))
 
-_run_cast = planned(FP8_CAST, _arrange)
+_run_cast = Planned(FP8_CAST, len(_Cast._fields), lambda *_: (), _arrange)

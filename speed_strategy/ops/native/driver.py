@@ -59,6 +59,7 @@ class Gpu:
         self._multiprocessors = _call(driver.cuDeviceGetAttribute, count, handle)
         # The primary context is the one that torch's memory and streams belong to.
         self._context = _call(driver.cuDevicePrimaryCtxRetain, handle)
+        self._context_address = int(self._context)
 
     def compile(self, source: Source) -> bytes:
         return compile_cubin(source, self.architecture)[0]
@@ -78,15 +79,12 @@ class Gpu:
 
     def launch(self, function: Any, blocks: int, threads: int, arguments: Arguments) -> None:
         """Queue a kernel on torch's current stream. The driver has copied the `arguments` on return."""
-        # torch.cuda.current_stream, `_current` and `_call` would each cost about as much as the launch itself.
+        # `_current`, `_call` and torch.cuda.current_stream would each cost about as much as the launch itself.
+        if int(driver.cuCtxGetCurrent()[1] or 0) != self._context_address:
+            with self._current():
+                return self.launch(function, blocks, threads, arguments)
         stream = driver.CUstream(cuda_current_raw_stream(self.device.index))
-        (status,) = driver.cuCtxPushCurrent(self._context)
-        if int(status):
-            raise KernelError(f"cuCtxPushCurrent failed with {status.name}")
-        try:
-            (status,) = driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments.address, 0)
-        finally:
-            driver.cuCtxPopCurrent()
+        (status,) = driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments.address, 0)
         if int(status):
             raise KernelError(f"cuLaunchKernel failed with {status.name}")
 

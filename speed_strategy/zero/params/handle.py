@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from speed_strategy._compat import DisableTorchFunctionSubclass, has_storage
+from speed_strategy._compat import DisableTorchFunctionSubclass, has_storage, is_fwd_grad_enabled
 from speed_strategy.ops.core.stand_ins import laid_out, storage_of
+from speed_strategy.zero.comm.schedule import in_backward
 from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.params.prefetch import Gatherer, ShardedBucket
 from speed_strategy.zero.params.split_parameter import Split
@@ -35,6 +36,15 @@ class ShardHandle(Split):
         value = (self.read() if self.is_split else self.value(self.half.dtype)).to(dtype)
         mark(value, [self])
         return value
+
+    def matrix(self, dtype: torch.dtype) -> Tensor | None:
+        if dtype is not self.matrix_dtype or dtype is self.info.dtype or self.owner.unsharded:
+            return None
+        return self.info.view_in(self.gatherer.buffer(self.owner)) if self.can_be_gathered() else None
+
+    def can_be_gathered(self) -> bool:
+        # Not in a custom Function that checkpointing is running again, which would save the stand-in behind its weight.
+        return self.gatherer.serves_here and (is_fwd_grad_enabled() or not in_backward())
 
     @property
     def is_split(self) -> bool:

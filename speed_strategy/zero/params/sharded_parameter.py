@@ -16,19 +16,18 @@ from torch import Tensor, nn
 from speed_strategy._compat import (
     DisableTorchFunctionSubclass,
     OpOverload,
-    is_fwd_grad_enabled,
     tree_flatten,
     tree_leaves,
     tree_unflatten,
 )
 from speed_strategy.ops.core.stand_ins import as_they_are, laid_out, layout_of, materialize, storage_of
-from speed_strategy.zero.comm.schedule import in_backward
 from speed_strategy.zero.params.handle import ShardHandle
 from speed_strategy.zero.params.split_parameter import (
     WEIGHT_POSITION,
     WITHOUT_VALUES,
     SplitParameter,
     is_transformed,
+    linear,
     name_of,
     unobserved,
     use_value,
@@ -66,6 +65,8 @@ class ShardedParameter(SplitParameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is F.linear and not kwargs and (output := linear(*args)) is not None:
+            return output
         if func not in WITHOUT_VALUES and (result := _on_gathered(func, args, kwargs or {})) is not NotImplemented:
             return result
         return super().__torch_function__(func, types, args, kwargs)
@@ -135,12 +136,9 @@ def _as_views(func: Any, args: Any, kwargs: dict[str, Any], handle: ShardHandle)
 
 
 def _can_serve(func: Any, kwargs: dict[str, Any], handle: ShardHandle) -> bool:
-    if not handle.gatherer.serves_here:
+    if not handle.can_be_gathered():
         return False
     if is_transformed() or kwargs.get("out") is not None or kwargs.get("max_norm") is not None or kwargs.get("sparse"):
-        return False
-    # A custom Function that checkpointing is running again: that would save the stand-in behind its weight.
-    if not is_fwd_grad_enabled() and in_backward():
         return False
     return not handle.is_split or _dtype_for(func, handle) == handle.half.dtype
 

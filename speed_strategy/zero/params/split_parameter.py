@@ -29,6 +29,9 @@ from speed_strategy._compat import (
 from speed_strategy.ops import linear_cross_entropy
 from speed_strategy.ops.core.autocast import operand, operand_copy
 from speed_strategy.ops.core.stand_ins import METADATA, fill, vacate
+from speed_strategy.ops.core.tensors import KERNEL_DTYPES, PLAIN_TYPES
+from speed_strategy.ops.layers.kept import product_dtype
+from speed_strategy.ops.layers.linear import kept_linear
 from speed_strategy.spawning import keep_for_spawned_process
 
 TakeGradient = Callable[[Tensor], bool]
@@ -71,6 +74,22 @@ class Split:
     @functools.cached_property
     def device_type(self) -> str:
         return self.device.type
+
+    @functools.cached_property
+    def matrix_dtype(self) -> torch.dtype | None:
+        return self.half.dtype if self.half.ndim == 2 and self.half.is_contiguous() and self.half.numel() else None
+
+    # With its two fields for gradients, these make it a `Keeper` for the layers in `ops`.
+
+    def matrix(self, dtype: torch.dtype) -> Tensor | None:
+        if dtype is not self.matrix_dtype:
+            return None
+        self.await_update()
+        return self.half
+
+    def link(self, weight: Tensor, value: Tensor) -> Tensor:
+        with DisableTorchFunctionSubclass():
+            return use_value(weight, value, self.take_gradient)
 
 
 class UseValue(torch.autograd.Function):
@@ -116,6 +135,8 @@ class SplitParameter(Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is F.linear and not kwargs and (output := linear(*args)) is not None:
+            return output
         kwargs = kwargs or {}
         position = WEIGHT_POSITION.get(func, len(args))
         if position < len(args) and type(args[position]) is SplitParameter:
@@ -123,8 +144,7 @@ class SplitParameter(Parameter):
             split = getattr(args[position], "_split", None)
             if split is not None and _would_cast(func, split, kwargs):
                 split.await_update()
-                with DisableTorchFunctionSubclass():
-                    half = use_value(args[position], split.half, split.take_gradient)
+                half = split.link(args[position], split.half)
                 return func(*args[:position], half, *args[position + 1 :], **kwargs)
         if func in WITHOUT_VALUES:
             with DisableTorchFunctionSubclass():
@@ -158,6 +178,18 @@ class SplitParameter(Parameter):
     def as_subclass(self, cls: Any) -> Any:
         restore(self, "as_subclass")
         return self.as_subclass(cls)
+
+
+def linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
+    """`F.linear` as one autograd node, with autocast's results. None unless the weight alone is guarded, and suits."""
+    split = weight.__dict__.get("_split") if isinstance(weight, SplitParameter) else None
+    if split is None or (dtype := product_dtype(input)) is None:
+        return None
+    if bias is not None and (type(bias) not in PLAIN_TYPES or bias.ndim != 1 or bias.dtype not in KERNEL_DTYPES):
+        return None
+    if (value := split.matrix(dtype)) is None:
+        return None
+    return kept_linear(input.to(dtype), weight, None if bias is None else bias.to(dtype), value, split, False)
 
 
 def guard(

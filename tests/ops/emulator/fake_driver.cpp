@@ -56,6 +56,7 @@ EXPORT int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Handle* func
 }
 
 EXPORT int cuDevicePrimaryCtxRetain(Context** context, int device) { return *context = &primary_contexts[device], kOk; }
+EXPORT int cuCtxGetCurrent(Context** context) { return *context = stack.empty() ? nullptr : stack.back(), kOk; }
 EXPORT int cuCtxPushCurrent(Context* context) { return stack.push_back(context), kOk; }
 
 EXPORT int cuCtxPopCurrent(Context** context) {

@@ -1,0 +1,122 @@
+"""What the layers need of a weight that is kept in 16 bits, and the products that they have in common.
+
+Such a weight is an fp32 parameter without memory. A layer multiplies with its 16-bit *value*, and in backward gives the
+16-bit gradient to its `Keeper`. The parameter is still an input of the layer's autograd node, so any other kind of
+backward pass can give it a gradient in the usual way.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from operator import or_
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+from speed_strategy._compat import (
+    DispatchKeySet,
+    ExcludeDispatchKeyGuard,
+    are_functorch_transforms_active,
+    dispatch_key_parse,
+    get_tracing_state,
+    is_checkpoint_valid,
+    is_torch_function_mode_enabled,
+    unwrap_if_dead,
+)
+from speed_strategy.ops.core.library import reference_gradients
+from speed_strategy.ops.core.tensors import KERNEL_DTYPES
+
+_SKIPPED = ("AutocastCPU", "AutocastCUDA", "AutogradCPU", "ADInplaceOrView")
+
+
+# Has ops skip autocast, autograd and the tracking of views, which a node's own work doesn't need. That saves a third of
+# a small op's time. A view that is made here may also be returned, and then changed in place like any tensor.
+directly = partial(ExcludeDispatchKeyGuard, reduce(or_, map(DispatchKeySet, map(dispatch_key_parse, _SKIPPED))))
+
+
+class Keeper(Protocol):
+    """A parameter has one as its attribute `_split`."""
+
+    # Returns False if it won't have this 16-bit gradient, which must then go through autograd.
+    take_gradient: Callable[[Tensor], bool]
+    # Where so many elements of gradient may be written, for this weight and those that follow it, if anywhere.
+    gradient_space: Callable[[int], Tensor | None]
+
+    def matrix(self, dtype: torch.dtype) -> Tensor | None:
+        """The value, or None unless it is a contiguous matrix of this dtype that may be read now."""
+
+    def link(self, weight: Tensor, value: Tensor) -> Tensor:
+        """The value as a differentiable function of the parameter."""
+
+
+def product_dtype(input: Any) -> torch.dtype | None:
+    """The dtype that autocast would multiply these rows in. None if it is off, or if anything is unusual."""
+    if type(input) is not Tensor or input.dtype not in KERNEL_DTYPES or input.layout is not torch.strided:
+        return None
+    if input.is_nested or input.ndim < 2 or not input.numel() or unwrap_if_dead(input) is not input:
+        return None
+    if is_torch_function_mode_enabled() or are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return None
+    device = "cuda" if input.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) and not get_tracing_state() else None
+
+
+def joined(values: Sequence[Tensor]) -> Tensor | None:
+    """One matrix with all their rows, if they lie end to end in memory."""
+    first = values[0]
+    if len(values) == 1:
+        return first
+    storage, start, width = first.untyped_storage(), first.storage_offset(), first.shape[1]
+    rows = 0
+    for value in values:
+        more, columns = value.shape
+        if columns != width or value.storage_offset() != start + rows * width or value.untyped_storage() is not storage:
+            return None
+        rows += more
+    return first.as_strided((rows, width), (width, 1))
+
+
+def rejoined(values: Sequence[Tensor]) -> Tensor:
+    """For backward. Saved-tensor hooks may have moved the values apart."""
+    matrix = joined(values)
+    return torch.cat(tuple(values)) if matrix is None else matrix
+
+
+def is_plain_backward() -> bool:
+    """Whether the pass under way wants every gradient and records no graph, as `loss.backward()` does."""
+    if torch.is_grad_enabled() or not is_checkpoint_valid():
+        return False
+    return not are_functorch_transforms_active() and forward_ad._current_level < 0
+
+
+def weight_gradients(
+    left: Tensor, right: Tensor, weights: Sequence[Tensor], keepers: Sequence[Keeper], rows: Sequence[int] = ()
+) -> list[Tensor | None]:
+    """Give `left.T @ right` to the keepers, so many `rows` to each. Returns what is left for autograd."""
+    left = left.t()
+    # User code may have hooked a weight since forward, which makes it an ordinary parameter.
+    kept = type(weights[0]) is not Parameter
+    height, width = left.shape[0], right.shape[1]
+    # With a single row or column, torch 2.7's CPU kernel reads what it is about to overwrite.
+    space = keepers[0].gradient_space(height * width) if kept and height > 1 and width > 1 else None
+    total = torch.mm(left, right) if space is None else torch.mm(left, right, out=space.view(height, width))
+    if len(keepers) == 1:
+        return [None if kept and keepers[0].take_gradient(total) else total]
+    parts = zip(keepers, total.split_with_sizes(rows), strict=True)
+    return [None if kept and keeper.take_gradient(part) else part for keeper, part in parts]
+
+
+def gradients_of_reference(
+    ctx: Any, reference: Callable[..., Any], tensors: Sequence[Tensor | None], grads: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
+    """For any backward pass but a plain one. The node's arguments start with its input and then `ctx.weights`.
+
+    `tensors` stand for those and for any biases that follow, with values in the weights' places.
+    """
+    input, *rest = tensors
+    linked = [each.link(*pair) for each, *pair in zip(ctx.keepers, ctx.weights, rest, strict=False)]
+    arguments = (input, *linked, *rest[len(linked) :])
+    found = reference_gradients(reference, arguments, grads, ctx.needs_input_grad[: len(arguments)])
+    return *found, *[None] * (len(ctx.needs_input_grad) - len(found))

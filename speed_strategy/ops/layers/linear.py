@@ -1,0 +1,55 @@
+"""One linear layer."""
+
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from speed_strategy._compat import is_checkpoint_valid, will_engine_execute_node
+from speed_strategy.ops.core.library import applying
+from speed_strategy.ops.layers.kept import Keeper, directly, is_plain_backward, weight_gradients
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, value: Tensor, keeper: Keeper, transposed: bool
+    ) -> Tensor:
+        needs = ctx.needs_input_grad
+        ctx.save_for_backward(input if needs[1] else None, value if needs[0] else None)
+        ctx.layer = weight, keeper, transposed, None if bias is None else bias.dtype
+        with directly():
+            return F.linear(input, value.t() if transposed else value, None if bias is None else bias.to(value.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        input, value = ctx.saved_tensors
+        weight, keeper, transposed, bias_dtype = ctx.layer
+        grad_input = grad_weight = grad_bias = None
+        with directly() if (plain := is_plain_backward()) else nullcontext():
+            rows = grad.reshape(-1, grad.shape[-1])
+            if value is not None:
+                value = value if plain else keeper.link(weight, value)
+                grad_input = F.linear(grad, value) if transposed else grad.matmul(value)
+            if input is not None and (plain or _is_wanted(ctx.next_functions[1][0])):
+                input = input.reshape(-1, input.shape[-1])
+                left, right = (input, rows) if transposed else (rows, input)
+                (grad_weight,) = weight_gradients(left, right, [weight], [keeper]) if plain else [left.t().mm(right)]
+            if ctx.needs_input_grad[2]:
+                grad_bias = rows.sum(0, dtype=bias_dtype)
+        return grad_input, grad_weight, grad_bias, None, None, None
+
+
+def _is_wanted(accumulator: Any) -> bool:
+    """A gradient penalty asks only for the input's gradient."""
+    # torch refuses to answer for a parameter that `autograd.grad` is asking for.
+    with suppress(RuntimeError):
+        return is_checkpoint_valid() or will_engine_execute_node(accumulator)
+    return True
+
+
+# `F.linear` of an input that has the value's dtype. With `transposed`, the weight has a row for each input. The bias's
+# gradient is summed in the dtype that it is given in.
+kept_linear = applying(_Linear)
