@@ -11,9 +11,12 @@ must be called, without hooks or wrappers, by a loop that only hands each one's 
 import ast
 import functools
 import inspect
+import re
 import sys
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from types import CodeType
 from typing import Any
 
@@ -29,12 +32,29 @@ _PASSING_ON = ("speed_strategy.fusion.", "torch.nn.modules.module", "transformer
 
 
 @dataclass(frozen=True)
-class Stack:
-    """A list of blocks, and the code and the lines of the loop that runs it."""
-
-    blocks: nn.ModuleList
-    loop: CodeType
+class _Loop:
+    code: CodeType
     lines: range
+    # Gives the end of the slice, if the loop takes one, from the module that has the loop.
+    end: Callable[[nn.Module], Any] | None
+
+
+class Stack:
+    """A module's list of blocks, and its loop over them. It keeps neither alive, since each block refers to it."""
+
+    def __init__(self, parent: nn.Module, name: str, loop: _Loop) -> None:
+        self._parent, self._name, self.loop = weakref.ref(parent), name, loop
+        self.boundaries: weakref.WeakValueDictionary[int, Boundary] = weakref.WeakValueDictionary()
+
+    def after(self, block: nn.Module) -> "Boundary | None":
+        """That of the block that the loop calls next. The list may have changed since it was fused."""
+        parent: Any = self._parent()
+        if parent is None or type(blocks := parent._modules.get(self._name)) is not nn.ModuleList:
+            return None
+        called = [*blocks._modules.values()][: self.loop.end and self.loop.end(parent)]
+        if called.count(block) != 1 or called[-1] is block:
+            return None
+        return self.boundaries.get(id(called[called.index(block) + 1]))
 
 
 def find_stacks(model: nn.Module) -> Iterator[tuple[nn.Module, Stack]]:
@@ -43,45 +63,39 @@ def find_stacks(model: nn.Module) -> Iterator[tuple[nn.Module, Stack]]:
         for name, blocks in parent._modules.items():
             if type(blocks) is nn.ModuleList and not isinstance(parent, nn.ModuleList):
                 code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
-                if code is not None and (lines := _find_loop(code, code.co_filename, name)):
-                    yield from dict.fromkeys(blocks, Stack(blocks, code, lines)).items()
+                if code is not None and (loop := _find_loop(code, code.co_filename, name)):
+                    yield from dict.fromkeys(blocks, Stack(parent, name, loop)).items()
 
 
 @functools.cache
-def _find_loop(code: CodeType, file: str, name: str) -> range | None:
+def _find_loop(code: CodeType, file: str, name: str) -> _Loop | None:
     """`file` is for the cache, since code from two files may be equal."""
     if name not in code.co_names or (found := definition(code)) is None:
         return None
+    this = found[1].args.args[0].arg
+    blocks = rf"{this}\.{name}(?:\[:{this}\.([\w.]+)\])?"
     for loop in ast.walk(found[1]):
         match loop:
             case ast.For(
                 target=ast.Name(block) | ast.Tuple([ast.Name(), ast.Name(block)]),
                 body=[ast.Assign([ast.Name(result)], ast.Call(ast.Name(called), [ast.Name(given), *_]) as call)],
             ) if called == block and given == result and mentions(call, result) == 1:
+                source = ast.unparse(loop.iter)
+                iterates = re.fullmatch(blocks, source) or re.fullmatch(rf"enumerate\({blocks}\)", source)
                 # No other code may run between two blocks.
-                runs_more = sum(isinstance(node, ast.Call) for node in ast.walk(call)) > 1
-                if _iterates(loop.iter, name) and not runs_more:
-                    return range(call.lineno, (call.end_lineno or call.lineno) + 1)
+                if iterates and sum(isinstance(node, ast.Call) for node in ast.walk(call)) == 1:
+                    lines = range(call.lineno, (call.end_lineno or call.lineno) + 1)
+                    return _Loop(code, lines, attrgetter(iterates[1]) if iterates[1] else None)
     return None
-
-
-def _iterates(expression: ast.expr, name: str) -> bool:
-    match expression:
-        case ast.Call(ast.Name("enumerate"), [inner], []) | ast.Subscript(inner, ast.Slice(step=None)):
-            return _iterates(inner, name)
-    return isinstance(expression, ast.Attribute) and expression.attr == name
 
 
 class Boundary:
     """A block's start and end. `name` is that of its first norm."""
 
-    def __init__(self, block: nn.Module, name: str, norms: Mapping[nn.Module, Norm], stack: Stack | None) -> None:
-        self._block, self._name, self._stack = block, name, stack
-        self._norm = norms[getattr(block, name)]
-        blocks = [] if stack is None else [*stack.blocks]
-        following = blocks[blocks.index(block) + 1 :] if blocks else []
-        self._next = following[0] if following and type(following[0]) is type(block) else None
-        self._next_norm = norms.get(getattr(self._next, name, None))  # type: ignore[arg-type]
+    def __init__(self, block: nn.Module, name: str, norm: Norm, stack: Stack | None) -> None:
+        self._block, self._name, self._norm, self._stack = block, name, norm, stack
+        if stack is not None:
+            stack.boundaries[id(block)] = self
         # How far up the loop's frame was when it last called this block, and at which instruction.
         self._depth, self._instruction = 0, -1
 
@@ -94,13 +108,13 @@ class Boundary:
 
     def leave(self, first: Any, second: Any) -> Any:
         """`first + second`."""
-        following: Any = self._next
-        if self._next_norm is None or not unobserved(self._block, following) or not self._is_called_by_the_loop():
+        following = None if self._stack is None else self._stack.after(self._block)
+        if following is None or not unobserved(self._block, following._block) or not self._is_called_by_the_loop():
             return first + second
         # Compiling, checkpointing and CUDA graphs all put their call there.
-        wrapped = "_compiled_call_impl" in following.__dict__
-        module = following._modules.get(self._name)
-        if wrapped or (results := self._next_norm.fused_sum(module, first, second)) is None:
+        wrapped = "_compiled_call_impl" in following._block.__dict__
+        module = following._block._modules.get(following._name)
+        if wrapped or (results := following._norm.fused_sum(module, first, second)) is None:
             return first + second
         normed, total = results
         total.__dict__[_NORMED] = module, normed
@@ -108,20 +122,21 @@ class Boundary:
 
     def _is_called_by_the_loop(self) -> bool:
         """For `enter` and `leave`. Callers needn't be walked again if they are as many, and end at the same place."""
-        if (stack := self._stack) is None:
+        if self._stack is None:
             return False
+        loop = self._stack.loop
         try:
             frame: Any = sys._getframe(self._depth)
         except ValueError:
             frame = sys._getframe()
-        if frame.f_code is stack.loop and frame.f_lasti == self._instruction:
+        if frame.f_code is loop.code and frame.f_lasti == self._instruction:
             return True
         frame, depth = sys._getframe(3), 3
-        while frame is not None and frame.f_code is not stack.loop:
+        while frame is not None and frame.f_code is not loop.code:
             if not frame.f_globals.get("__name__", "").startswith(_PASSING_ON):
                 return False
             frame, depth = frame.f_back, depth + 1
-        if frame is None or frame.f_lineno not in stack.lines:
+        if frame is None or frame.f_lineno not in loop.lines:
             return False
         self._depth, self._instruction = depth, frame.f_lasti
         return True

@@ -44,7 +44,7 @@ def residual_fusion(module: nn.Module, norms: Mapping[nn.Module, Norm], stack: S
     if (result := rewritten(code, code.co_filename, _merge_statements, frozenset(own))) is None:
         return None
     code, found = result
-    boundary = None if found.first is None else Boundary(module, found.first, norms, stack)
+    boundary = None if found.first is None else Boundary(module, found.first, own[found.first], stack)
     twin = copy_of(forward, code, forward.__globals__, forward.__closure__)
     twin.__kwdefaults__ = {**(forward.__kwdefaults__ or {}), _NORMS: own, _BOUNDARY: boundary}
     return Fusion("residual", with_innermost(type(module).forward, twin))
@@ -63,16 +63,11 @@ def _merge_statements(function: ast.FunctionDef, norms: frozenset[str]) -> _Foun
                 ast.Assign([ast.Name(normed)], ast.Call(ast.Attribute(ast.Name(owner), name), [ast.Name(given)], [])),
             ) if owner == this and name in norms and kept == given == normed != residual and residual in only_added:
                 body.pop()
-                call = f"{_NORMS}[{name!r}].of_branch({this}.{name}, {given})"
-                match body[-1:]:
-                    case [] if [given] == parameters[:1] and last is not None:
-                        first, call = name, f"{_BOUNDARY}.enter({this}.{name}, {given})"
-                    case [ast.Assign([ast.Name(total)], ast.BinOp(ast.Name(a), ast.Add(), ast.Name(b)))] if (
-                        total == given
-                    ):
-                        body.pop()
-                        call = f"{_NORMS}[{name!r}].of_sum({this}.{name}, {a}, {b})"
-                body.append(statement(f"{normed}, {residual} = {call}", each))
+                if not body and [given] == parameters[:1] and last is not None:
+                    first = name
+                    body.append(statement(f"{given}, {residual} = {_BOUNDARY}.enter({this}.{name}, {given})", each))
+                else:
+                    body = _with_norm(body, f"{given}, {residual} = {_NORMS}[{name!r}]", f"{this}.{name}", given, each)
             case _:
                 body.append(each)
     if len(body) == len(statements):
@@ -85,6 +80,22 @@ def _merge_statements(function: ast.FunctionDef, norms: frozenset[str]) -> _Foun
     add_keyword(function, _NORMS)
     add_keyword(function, _BOUNDARY)
     return _Found(first)
+
+
+def _with_norm(body: list[ast.stmt], start: str, module: str, given: str, place: ast.stmt) -> list[ast.stmt]:
+    """These statements and then the norm of `given`, which takes over the sum that they end with."""
+    alone = statement(f"{start}.of_branch({module}, {given})", place)
+    match body[-2:]:
+        case [*_, ast.Assign([ast.Name(total)], ast.BinOp(ast.Name(a), ast.Add(), ast.Name(b)))] if total == given:
+            return [*body[:-1], statement(f"{start}.of_sum({module}, {a}, {b})", place)]
+        # GPT-2's cross-attention stands between the two, and is usually left out.
+        case [
+            ast.Assign([ast.Name(total)], ast.BinOp(ast.Name(), ast.Add(), ast.Name())) as sum,
+            ast.If(ast.Compare(ast.Name(optional), [ast.IsNot()], [ast.Constant(None)]), orelse=[]) as choice,
+        ] if total == given != optional:
+            choice.body, choice.orelse = [sum, *choice.body, alone], _with_norm([sum], start, module, given, place)
+            return [*body[:-2], choice]
+    return [*body, alone]
 
 
 def _final_sum(body: list[ast.stmt]) -> Any:

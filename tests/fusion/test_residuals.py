@@ -6,7 +6,7 @@ import traceback
 
 import pytest
 import torch
-from support.families import assert_close, build, gradients, padded_batch, twins
+from support.families import assert_close, build, gradients, nodes_under, padded_batch, twins
 from torch import nn
 
 from speed_strategy import fuse
@@ -49,13 +49,6 @@ def results(model, create_graph=False):
     return output, grad, leaf.grad, seen, gradients(model)
 
 
-def nodes_under(tensor):
-    nodes = [tensor.grad_fn]
-    for node in nodes:
-        nodes += {following for following, _ in node.next_functions if following and following not in nodes}
-    return nodes
-
-
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_results_and_hooks_on_the_input_are_kept(create_graph):
     fused, plain, report = twins(Block())
@@ -72,6 +65,24 @@ def test_autograd_has_no_residual_gradient_left_to_add():
     # What is left is each norm's result, which the projections share.
     assert len(shared) == 2 * len(fused.model.layers) and all(index == 0 for _, index in shared)
     assert {node.name() for node, _ in shared} == {"_NormBackward"}
+
+
+@pytest.mark.parametrize("extra", [None, 3.0])
+def test_sum_before_an_optional_part_joins_the_norm_when_that_is_left_out(extra):
+    class Optional(Block):
+        def forward(self, hidden, scale):
+            mixed = self.mix(hidden)
+            hidden = hidden + mixed
+            if extra is not None:
+                hidden = hidden * extra
+            residual = hidden
+            hidden = self.second(hidden)
+            return residual + self.mix(hidden) * scale
+
+    fused, plain, _ = twins(Optional())
+    assert_close(results(fused), results(plain))
+    sums = [node for node in nodes_under(fused(torch.ones(2, 12), 1.0)) if node.name() == "AddBackward0"]
+    assert len(sums) == (1 if extra is None else 2)
 
 
 def test_hooked_or_replaced_norm_is_called():

@@ -43,6 +43,14 @@ def gradients(model):
     return {name: param.grad for name, param in model.named_parameters()}
 
 
+def nodes_under(tensor):
+    """Each autograd node that the tensor depends on."""
+    nodes = [tensor.grad_fn]
+    for node in nodes:
+        nodes += {following for following, _ in node.next_functions if following and following not in nodes}
+    return nodes
+
+
 def train_once(model, batch):
     torch.manual_seed(1)
     output = model(**batch)
