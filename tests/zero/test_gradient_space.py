@@ -1,5 +1,7 @@
 """Backward may write the gradients of adjacent split weights straight into the buffer that is sent."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from support.fitting import Task, fit, outcome, speed
@@ -50,18 +52,41 @@ class SendsEarly(Task):
         self.model.before_taking = self.trainer.strategy.runtime.engine.ranks.schedule.reduce
 
 
+class Fails(Task):
+    """Each step begins with a pass that fails once it has written its gradients, and before it has given them."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        self.automatic_optimization = False
+
+    def training_step(self, _, index):
+        self.zero_grad()
+        with patch.object(self.model, "before_taking", side_effect=MemoryError), pytest.raises(MemoryError):
+            self.manual_backward(self.loss(100 + index))
+        self.model.given.pop()
+        self.manual_backward(self.loss(index))
+        self.optimizers().step()
+
+
 @pytest.mark.parametrize(
     ("case", "given"),
     [
         ({}, [True]),
         ({"options": {"stage": 3, "min_sharded_size": 40}}, [True]),
         ({"task": SendsEarly}, [True]),
+        ({"task": SendsEarly, "options": {"stage": 1}}, [True]),
+        ({"task": SendsEarly, "uses": 2}, [True, False]),
         ({"uses": 2}, [True, False]),
         ({"width": 7}, [False]),
         ({"micro_batches": 2}, [False, False]),
+        ({"micro_batches": 2, "options": {"accumulate_locally": False}}, [True, True]),
+        ({"task": Fails}, [True]),
     ],
-    ids=["stage 2", "stage 3", "sent early", "used twice", "gap", "accumulating"],
-)
+    ids=[
+        "stage 2", "stage 3", "sent early", "sent early from a kept buffer", "sent early and used twice", "used twice",
+        "gap", "accumulating", "accumulating in shards", "after a failed pass",
+    ],
+)  # fmt: skip
 def test_gradients_that_are_written_in_place_give_the_same_bits(case, given):
     def run(asks):
         task = case.get("task", Task)(lambda: Paired(asks, case.get("uses", 1), case.get("width", 8)))

@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops import FusedLAMB
+from speed_strategy.ops.optim.grad_norm import SumOfSquares
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.optim.fused_step import UpdatePlan
 from speed_strategy.zero.params.split_parameter import SplitParameter
@@ -110,6 +111,8 @@ CHANGES = {
     "rebound step count": rebind_step_count,
     "rebound weight": lambda run: setattr(run.weight, "data", torch.eye(8)),
     "rebound bias": lambda run: setattr(run.bias, "data", torch.ones(16)[::2]),
+    "bias moved": lambda run: setattr(run.bias, "data", torch.ones(8)),
+    "moment moved": lambda run: run.sharded.state.state_dict()["state"][2]["exp_avg"].set_(torch.ones(8, 8)),
     "weight read": lambda run: run.weight.sum(),
     "frozen weight": lambda run: run.weight.requires_grad_(False),
     "gradient read": lambda run: run.weight.grad.sum(),
@@ -166,6 +169,48 @@ def test_tables_are_made_once_while_only_the_learning_rate_changes(monkeypatch):
         run.step()
         monkeypatch.setattr(UpdatePlan, "_make", None)
         run.step(lambda run: [group.update(lr=0.5) for group in run.optimizer.param_groups])
+
+
+@pytest.mark.parametrize("change", ["bias moved", "rebound bias", "rebound weight", "gradient replaced"])
+def test_kept_tables_follow_tensors_to_new_memory_as_torch_does(change):
+    with running(autocast_dtype=None, optimizer=partial(torch.optim.AdamW, eps=1e-4)) as run:
+        for index in range(5):
+            run.step(CHANGES[change]) if index == 2 else run.step()
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4)
+    for index in range(5):
+        optimizer.zero_grad()
+        model(torch.randn(3, 8)).square().sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if index == 2:
+            CHANGES[change](model[1])
+        optimizer.step()
+    torch.testing.assert_close(run.model.state_dict(), model.state_dict(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("values", [torch.ones(4), torch.ones(2, 4), torch.ones(8, dtype=torch.float16)])
+def test_parameter_that_no_longer_fits_its_table_is_refused(values):
+    with running() as run:
+        run.step()
+        run.step()
+        before = run.bias.data
+        with pytest.raises(RuntimeError, match=r"1\.bias changed from \(8,\) torch.float32"):
+            run.step(lambda run: setattr(run.bias, "data", values))
+        run.bias.data = before
+
+
+def test_kept_sum_of_squares_follows_its_tensors():
+    kept, first = SumOfSquares(), [torch.randn(5), torch.randn(70_000), torch.randn(3).bfloat16()]
+    others = [[each * 2 for each in first], first[::-1], first[:2], [each.double() for each in first], first]
+    for tensors in (first, *others):
+        assert kept(tensors).item() == pytest.approx(sum(each.double().square().sum() for each in tensors).item())
+    with pytest.raises(ValueError, match="must be contiguous"):
+        kept([torch.ones(10)[::2], *first[1:]])
+    assert torch.equal(kept(first), SumOfSquares()(first))
+    memories = [*map(memory_of, first)]
+    del first, others, tensors
+    assert all(memory.expired() for memory in memories)
 
 
 def memory_of(tensor):

@@ -52,6 +52,11 @@ def out_of_step(first: str, second: str) -> RuntimeError:
     )
 
 
+def _digest(columns: Sequence[list[int]]) -> int:
+    # Unlike its later versions, this one of marshal's formats writes equal lists alike.
+    return int.from_bytes(blake2b(marshal.dumps(columns, 2), digest_size=7).digest(), "little")
+
+
 class ControlAllReduce:
     """A small max all-reduce on the host.
 
@@ -65,13 +70,11 @@ class ControlAllReduce:
 
     def highest(self, point: SyncPoint, values: Iterable[int] = (), *columns: list[int]) -> list[list[int]]:
         """The highest of a few `values` over all ranks, and of each column's. For flags, that is whether any is set."""
-        values = list(values)
+        values = [*map(int, values)]
         if self._ranks.world == 1:
             return [values, *columns]
         assert len(values) <= _VALUES
-        # Unlike its later versions, this one writes equal lists alike.
-        digest = int.from_bytes(blake2b(marshal.dumps(columns, 2), digest_size=7).digest(), "little")
-        marks, start = _MARKS[point], len(_MARKS)
+        digest, marks, start = _digest(columns) if columns else 0, _MARKS[point], len(_MARKS)
         with self._ranks.schedule.on_host():
             agreed = self._ranks.small_max([*marks, *values, *[0] * (_VALUES - len(values)), digest, -digest])
             if agreed[:start] != marks:

@@ -114,10 +114,14 @@ class Votes:
                 self._group.recv_anysource([number := integers(0)], _REMINDER).wait(FOREVER)
                 if number == _STOP:
                     return
-                if number == self._round:
-                    with self._casting:
-                        if number == self._round:
-                            self._join(absent(), None)
+                # The rank may be casting this vote itself by now, and other reminders must not wait for that.
+                while number == self._round:
+                    if self._casting.acquire(timeout=_IMPATIENCE):
+                        try:
+                            if number == self._round:
+                                self._join(absent(), None)
+                        finally:
+                            self._casting.release()
 
 
 class _Vote(NamedTuple):

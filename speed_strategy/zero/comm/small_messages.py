@@ -54,7 +54,11 @@ class SmallMessages(Ends):
             return values
         if self._rank != self._host[0]:
             return array("q", *self._exchange(mine, [], self._host[:1], patience)).tolist()
-        values = self._highest_of_hosts(values, patience)
+        try:
+            values = self._highest_of_hosts(values, patience)
+        except BaseException:
+            self.keep_only([])  # This host's other ranks are waiting for the result.
+            raise
         self._exchange(array("q", values).tobytes(), self._near, [], None)
         return values
 
@@ -78,10 +82,11 @@ class SmallMessages(Ends):
 
     def keep_only(self, ranks: list[int]) -> None:
         for connections in self._outgoing, self._incoming:
-            for rank in connections.keys() - ranks:
-                # Closing alone would leave it open for as long as another thread waits on it.
-                with connections.pop(rank) as connection, suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
+            for rank in {*connections}.difference(ranks):
+                # Closing alone wouldn't wake a thread that waits on it. Once woken, that thread closes the rest too.
+                if (connection := connections.pop(rank, None)) is not None:
+                    with connection, suppress(OSError):
+                        connection.shutdown(socket.SHUT_RDWR)
         super().keep_only(ranks)
 
     def close(self) -> None:
@@ -107,15 +112,11 @@ class SmallMessages(Ends):
 
     def _receive(self, rank: int, length: int, patience: Patience | None) -> bytes:
         connection = self._incoming[rank]
-        try:
-            message = connection.recv(_LONGEST)
-        except BlockingIOError:
-            if patience is None or not is_ready(connection, patience.seconds):
-                if patience is not None:
-                    patience.run_out()
-                wait_for(rank, connection, self.timeout, to_send=False)
-            message = connection.recv(_LONGEST)
-        if not message:
+        if patience is None or not is_ready(connection, patience.seconds):
+            if patience is not None:
+                patience.run_out()
+            wait_for(rank, connection, self.timeout, to_send=False)
+        if not (message := connection.recv(_LONGEST)):
             raise died(rank)
         if len(message) != length:
             raise RuntimeError(
