@@ -6,6 +6,7 @@ backward pass can give it a gradient in the usual way.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial, reduce
 from operator import or_
 from typing import Any, Protocol
@@ -24,13 +25,12 @@ from speed_strategy._compat import (
     is_checkpoint_valid,
     is_torch_function_mode_enabled,
     unwrap_if_dead,
+    will_engine_execute_node,
 )
 from speed_strategy.ops.core.library import reference_gradients
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES
 
 _SKIPPED = ("AutocastCPU", "AutocastCUDA", "AutogradCPU", "ADInplaceOrView")
-
-
 # Has ops skip autocast, autograd and the tracking of views, which a node's own work doesn't need. That saves a third of
 # a small op's time. A view that is made here may also be returned, and then changed in place like any tensor.
 directly = partial(ExcludeDispatchKeyGuard, reduce(or_, map(DispatchKeySet, map(dispatch_key_parse, _SKIPPED))))
@@ -84,11 +84,19 @@ def rejoined(values: Sequence[Tensor]) -> Tensor:
     return torch.cat(tuple(values)) if matrix is None else matrix
 
 
-def is_plain_backward() -> bool:
-    """Whether the pass under way wants every gradient and records no graph, as `loss.backward()` does."""
-    if torch.is_grad_enabled() or not is_checkpoint_valid():
+def is_plain_backward(ctx: Any, weights: int) -> bool:
+    """Whether the pass under way records no graph, and wants the gradients of the weights after the node's input."""
+    if torch.is_grad_enabled() or are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
-    return not are_functorch_transforms_active() and forward_ad._current_level < 0
+    return is_checkpoint_valid() or all(is_wanted(node) for node, _ in ctx.next_functions[1 : 1 + weights])
+
+
+def is_wanted(accumulator: Any) -> bool:
+    """`autograd.grad` and `backward(inputs=...)` may leave a parameter out."""
+    # torch refuses to answer for one that `autograd.grad` is asking for.
+    with suppress(RuntimeError):
+        return accumulator is not None and (is_checkpoint_valid() or will_engine_execute_node(accumulator))
+    return True
 
 
 def weight_gradients(

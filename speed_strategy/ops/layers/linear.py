@@ -1,15 +1,14 @@
 """One linear layer."""
 
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from speed_strategy._compat import is_checkpoint_valid, will_engine_execute_node
 from speed_strategy.ops.core.library import applying
-from speed_strategy.ops.layers.kept import Keeper, directly, is_plain_backward, weight_gradients
+from speed_strategy.ops.layers.kept import Keeper, directly, is_plain_backward, is_wanted, weight_gradients
 
 
 class _Linear(torch.autograd.Function):
@@ -28,26 +27,18 @@ class _Linear(torch.autograd.Function):
         input, value = ctx.saved_tensors
         weight, keeper, transposed, bias_dtype = ctx.layer
         grad_input = grad_weight = grad_bias = None
-        with directly() if (plain := is_plain_backward()) else nullcontext():
+        with directly() if (plain := is_plain_backward(ctx, 1)) else nullcontext():
             rows = grad.reshape(-1, grad.shape[-1])
             if value is not None:
                 value = value if plain else keeper.link(weight, value)
                 grad_input = F.linear(grad, value) if transposed else grad.matmul(value)
-            if input is not None and (plain or _is_wanted(ctx.next_functions[1][0])):
+            if input is not None and (plain or is_wanted(ctx.next_functions[1][0])):
                 input = input.reshape(-1, input.shape[-1])
                 left, right = (input, rows) if transposed else (rows, input)
                 (grad_weight,) = weight_gradients(left, right, [weight], [keeper]) if plain else [left.t().mm(right)]
             if ctx.needs_input_grad[2]:
                 grad_bias = rows.sum(0, dtype=bias_dtype)
         return grad_input, grad_weight, grad_bias, None, None, None
-
-
-def _is_wanted(accumulator: Any) -> bool:
-    """A gradient penalty asks only for the input's gradient."""
-    # torch refuses to answer for a parameter that `autograd.grad` is asking for.
-    with suppress(RuntimeError):
-        return is_checkpoint_valid() or will_engine_execute_node(accumulator)
-    return True
 
 
 # `F.linear` of an input that has the value's dtype. With `transposed`, the weight has a row for each input. The bias's

@@ -80,7 +80,7 @@ class _GatedMlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         input, gate, up, down, both = ctx.saved_tensors
-        if not is_plain_backward():
+        if not is_plain_backward(ctx, 3):
             return gradients_of_reference(ctx, partial(_gated_reference, ctx.kind), (input, gate, up, down), [grad])
         weights, keepers, shape = ctx.weights, ctx.keepers, input.shape
         with directly():
@@ -116,7 +116,7 @@ class _Mlp(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         input, first, second, first_bias, inner, hidden = ctx.saved_tensors
         bias, kind, transposed = ctx.options
-        if not is_plain_backward():
+        if not is_plain_backward(ctx, 2):
             tensors = (input, first, second, first_bias, bias)
             return gradients_of_reference(ctx, partial(_reference, kind, transposed), tensors, [grad])
         weights, keepers, needs, shape = ctx.weights, ctx.keepers, ctx.needs_input_grad, input.shape

@@ -98,7 +98,7 @@ class _Projections(torch.autograd.Function):
         rows, biases, shape = ctx.rows, ctx.biases, input.shape
         values, angles = values[: len(rows)], values[len(rows) :]
         # A layer whose result wasn't used gets no gradient, rather than one of zero.
-        if not is_plain_backward() or type(None) in map(type, grads):
+        if not is_plain_backward(ctx, len(rows)) or type(None) in map(type, grads):
             return gradients_of_reference(ctx, partial(_reference, len(rows), angles), (input, *values, *biases), grads)
         with directly():
             if angles:
