@@ -1,13 +1,16 @@
 """A small model's step is bound by the host, whose work grows with its Python calls and its ops."""
 
 import os
+import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 from support.families import build
 from support.fitting import Task, fit, speed
+from support.gpus import needs_simulator
 from torch import nn
 
 import speed_strategy
@@ -61,3 +64,18 @@ def test_block_keeps_to_its_budget_of_python_calls_and_products(family, budget):
     # Four products in forward and eight in backward. No sum needs a kernel of its own.
     assert ops["aten::mm"] + ops["aten::addmm"] == 12
     assert ops["aten::add"] + ops["aten::add_"] == 0
+
+
+@pytest.mark.gpu
+@needs_simulator
+def test_step_launches_fewer_kernels_than_stock_lightnings():
+    """The benchmark starts a simulator of its own, whose kernels do nothing."""
+    benchmark = Path(__file__).parents[2] / "benchmarks" / "host_cost.py"
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    environment["PYTHONPATH"] = str(Path(PACKAGE).parent)
+    command = [sys.executable, benchmark, "--turns=1", "--workloads", "llama-135m", "gpt2"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
+    assert result.returncode == 0, result.stderr
+    rows = [line.replace(",", "").split(" | ") for line in result.stdout.splitlines()[2:]]
+    llama_stock, llama, gpt2_stock, gpt2 = (int(row[6]) for row in rows)
+    assert 0 < llama <= 0.25 * llama_stock and 0 < gpt2 <= 0.55 * gpt2_stock
