@@ -6,6 +6,7 @@ Other modules import them from here, so a call costs what it does through torch.
 
 import ctypes
 import functools
+import inspect
 from collections.abc import Callable
 from pkgutil import resolve_name
 from types import CodeType, SimpleNamespace
@@ -21,6 +22,7 @@ from torch._guards import tracing as tracing
 from torch._library.utils import lookup_op as lookup_op
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses import FakeTensor as FakeTensor
+from torch._subclasses import meta_utils as meta_utils
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten as tree_flatten
@@ -36,9 +38,15 @@ MEMBERS = {
     "UntypedStorage": "_cdata",
     "_dynamo.OptimizedModule": "_orig_mod",
     "_dynamo.output_graph.OutputGraph": "_dynamo_source _param_name_to_source _source_to_user_stacks "
-    "call_user_compiler compile_subgraph_reason compiler_fn example_inputs",
-    "_dynamo.variables.builder.VariableBuilder": "_wrap install_guards",
+    "call_user_compiler compile_subgraph_reason compiler_fn export guards",
+    "_dynamo.variables.builder.VariableBuilder": "_wrap install_guards source tx",
+    "_dynamo.compiled_autograd.AutogradCompilerInstance": "begin_capture",
+    "_dynamo.guards.GuardBuilder": "TYPE_MATCH get_guard_manager",
+    "_guards.Guard": "create_fn originating_source",
+    "_guards.GuardsSet": "inner",
+    "_TorchCompileInductorWrapper": "compiler_name config get_compiler_config",
     "_ops.OpOverload": "_schema",
+    "_subclasses.meta_utils": "safe_grad",
     "_tensor": "_rebuild_from_type_v2",
     "_utils": "_rebuild_meta_tensor_no_storage _rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor_v2",
     "amp.GradScaler": "_check_scale_growth_tracker _enabled _growth_tracker _per_optimizer_states _scale "
@@ -66,11 +74,13 @@ MEMBERS = {
 
 # Imported when a module asks for them, since they are slow to import or missing from builds without torch.distributed.
 ON_DEMAND = {
+    "AutogradCompilerInstance": "_dynamo.compiled_autograd:AutogradCompilerInstance",
     "LocalSource": "_dynamo.source:LocalSource",
     "OutputGraph": "_dynamo.output_graph:OutputGraph",
     "StorageInfo": "distributed.checkpoint.filesystem:_StorageInfo",
     "VariableBuilder": "_dynamo.variables.builder:VariableBuilder",
     "broadcast_coalesced": "distributed:_broadcast_coalesced",
+    "lookup_backend": "_dynamo:lookup_backend",
     "world": "distributed.distributed_c10d:_world",
 }
 
@@ -157,6 +167,24 @@ def __getattr__(name: str) -> Any:
     if name not in ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return resolve_name(f"torch.{ON_DEMAND[name]}")
+
+
+@functools.cache
+def missing_from_dynamo() -> list[str]:
+    """The names from `ON_DEMAND` and `MEMBERS` that torch.compile's internals, which change often, no longer have."""
+    missing = []
+    for path, members in ({path: "" for path in ON_DEMAND.values()} | MEMBERS).items():
+        if path.startswith(("_dynamo", "_guards", "_subclasses", "_TorchCompile")):
+            try:
+                owner = resolve_name(f"torch.{path}")
+            except (ImportError, AttributeError):
+                missing.append(path)
+                continue
+            # The attributes of instances show only in the methods' code.
+            methods = (inspect.unwrap(each) for each in vars(owner).values() if inspect.isfunction(each))
+            names = {*dir(owner), *(name for method in methods for name in method.__code__.co_names)}
+            missing += [f"{path}.{member}" for member in members.split() if member not in names]
+    return missing
 
 
 def never_compile(code: CodeType) -> None:

@@ -72,6 +72,10 @@ def test_torch_has_the_member(owner, member):
     assert hasattr(owner, member) or re.search(rf"\b{member}\b", inspect.getsource(owner))
 
 
+def test_package_finds_all_that_it_needs_of_dynamo():
+    assert resolve_name("speed_strategy._compat.missing_from_dynamo")() == []
+
+
 def test_no_other_module_uses_a_private_name():
     listed = {member for _, member in MEMBERS}
     found = [

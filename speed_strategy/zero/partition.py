@@ -81,8 +81,8 @@ class Partition:
         sparse, stores = list(plan.sparse.values()), self.placement.stores
         self.reducer = Reducer(self.buckets, sparse, ranks, shard_server, self.control, stores, in_flight)
         self._config, self._half_dtype = config, half_dtype
-        prepare_dynamo()
         self.known = KnownWeights(model, plan, half_dtype, config.param_dtype == "bf16", self.reduces)
+        prepare_dynamo(self.known)
         self._stepped = [info for bucket in self.buckets if bucket.optimizer is not None for info in bucket.infos]
         self._addresses: list[int] = []
         self.sharded: dict[Optimizer, ShardedOptimizer] = {}

@@ -230,8 +230,12 @@ def test_compile_config_matches_ddp(ranks):
             torch.compiler.reset()
             graphs.clear()
             compiling = {"backend": backend, "fullgraph": True}
-            assert_close(outcome(fit(Task(), [speed(config)], compile_config=compiling, max_duration="3ba")), expected)
-            assert graphs
+            sharded = Watch("after_forward", lambda state: sum(hasattr(p, "_split") for p in state.model.parameters()))
+            counted = Watch("batch_end", lambda _: len(graphs))
+            options = {"compile_config": compiling, "callbacks": [sharded, counted], "max_duration": "3ba"}
+            assert_close(outcome(fit(Task(), [speed(config)], **options)), expected)
+            assert counted.seen[0] == counted.seen[-1] != 0
+            assert config != "stage 3" or sharded.seen[0] == sharded.seen[-1] != 0
 
     on_live_ranks(ranks, run)
 

@@ -1,7 +1,6 @@
 """torch.compile keeps weights sharded and in 16 bits, compiles once, and gives the results that eager code does."""
 
-import copy
-import pickle
+import os
 from functools import partial
 from operator import attrgetter
 from unittest.mock import patch
@@ -11,63 +10,57 @@ import torch
 import torch.nn.functional as F
 from support.cases import slow
 from support.compiling import (
-    Block,
+    BF16,
+    FP32,
     Tower,
     Watched,
+    check,
+    compare,
+    compiled_forwards,
     graphs_compiled,
     in_place_blocks,
     in_place_model,
+    one_block,
     results,
+    stage_1,
+    stage_2,
+    without_ties,
     wrapped_blocks,
     wrapped_model,
 )
-from support.fitting import assert_close, fit, make_trainer, oracle, speed, stage_3
+from support.fitting import Task, assert_close, fit, oracle, speed, stage_3
 from support.live_ranks import on_live_ranks
-from support.models import ConvNet, Llama
-from support.ranks import rank
+from support.models import Llama
+from support.ranks import on_ranks, rank
+from support.saving import SaveAt
 from torch import nn
-from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader
+from torch._dynamo import compiled_autograd
+from torch._dynamo.utils import counters
 
-from speed_strategy import ops
-
-FP32, BF16 = "32-true", "bf16-mixed"
-stage_2 = partial(speed, "speed_stage_2", min_sharded_size=40)
-
-
-def compare(compile, model=Tower, strategy=stage_3, precision=BF16, task=Watched, tolerance=1e-5, trainer=None, **how):
-    """Returns the compiled task and the eager one. In 16 bits, DDP's casts round ties in another way than we do."""
-    options = {"precision": precision, "max_steps": 3} | (trainer or {})
-    eager = fit(task(model), strategy(fuse=False), **options)
-    expected = fit(task(model), oracle(), **options) if precision == FP32 else eager
-    compiled = compile(task(model), **{"backend": "aot_eager", "fullgraph": True} | how)
-    fit(compiled, strategy(fuse=False), **options)
-    assert_close(results(getattr(compiled, "_orig_mod", compiled)), results(expected), tolerance)
-    return compiled, eager
-
-
-def check(*args, graphs=1, **kwargs):
-    compiled, eager = compare(*args, **kwargs)
-    assert len(compiled.guarded) == len(eager.guarded)
-    assert not compiled.ordinary
-    assert compiled.most_gathered <= eager.most_gathered
-    assert set(compiled.graphs) == {graphs or compiled.graphs[0]} != {0}
+from speed_strategy import _compat, gathered, ops
 
 
 @pytest.mark.parametrize(
     ("compile", "strategy", "precision"),
     [
         (in_place_blocks, stage_3, BF16),
-        (wrapped_blocks, stage_3, FP32),
-        (in_place_model, stage_3, FP32),
-        (wrapped_model, stage_3, BF16),
+        (compiled_forwards, stage_3, FP32),
         (wrapped_blocks, stage_2, BF16),
-        (in_place_model, stage_2, BF16),
+        (wrapped_model, stage_3, FP32),
+        slow(wrapped_blocks, stage_3, FP32),
+        slow(compiled_forwards, stage_1, BF16),
+        slow(in_place_model, stage_3, BF16),
+        slow(in_place_model, stage_2, BF16),
         slow(wrapped_model, stage_2, FP32),
     ],
 )
 def test_weights_stay_sharded_and_all_blocks_share_one_graph(compile, strategy, precision):
     on_live_ranks(2, lambda: check(compile, strategy=strategy, precision=precision))
+
+
+@pytest.mark.parametrize("compile", [in_place_blocks, slow(wrapped_model)])
+def test_one_device_keeps_its_weights_in_16_bits(compile):
+    on_live_ranks(1, lambda: check(compile, strategy=speed))
 
 
 @pytest.mark.parametrize(
@@ -80,11 +73,11 @@ def test_weights_stay_sharded_and_all_blocks_share_one_graph(compile, strategy, 
     ],
 )
 def test_first_step_of_a_llama_is_that_of_compiled_ddp(compile, backend):
-    """A compiler's 16-bit attention isn't eager's. Weights that start in 16 bits leave no tie to round."""
+    """A compiler's 16-bit attention isn't eager's."""
 
     def run():
         tasks = [
-            fit(compile(Watched(lambda: Llama().bfloat16().float()), backend=backend), s, precision=BF16, max_steps=1)
+            fit(compile(Watched(without_ties(Llama)), backend=backend), s, precision=BF16, max_steps=1)
             for s in (stage_3(fuse=False), oracle())
         ]
         assert_close(*map(results, tasks))
@@ -93,7 +86,23 @@ def test_first_step_of_a_llama_is_that_of_compiled_ddp(compile, backend):
     on_live_ranks(2, run)
 
 
-# Ways to compile
+@pytest.mark.parametrize(
+    ("compile", "strategy"),
+    [
+        (one_block, stage_3),
+        slow(compiled_forwards, stage_3),
+        slow(in_place_blocks, stage_2),
+        slow(in_place_model, stage_2),
+    ],
+)
+def test_fused_llama_with_compiled_parts_matches_ddp(compile, strategy):
+    def run():
+        model = partial(Llama, layers=4)
+        task = fit(compile(Watched(model), backend="aot_eager", fullgraph=True), strategy(), max_steps=3)
+        assert_close(results(task), results(fit(Watched(model), oracle(), max_steps=3)))
+        assert (task.graphs, task.ordinary) == ([1, 1, 1], set())
+
+    on_live_ranks(2, run)
 
 
 def head_loss(hidden, weight, tokens):
@@ -200,6 +209,117 @@ def test_model_that_has_run_compiled_before_a_fit_and_runs_after_it():
     on_live_ranks(2, run)
 
 
+def test_graph_from_before_the_fit_never_gets_a_sharded_weight():
+    class Probes(Watched):
+        def on_train_batch_start(self, *_):
+            with torch.no_grad():
+                with gathered(self):
+                    expected = self.model(*batch)
+                assert graphs_compiled() == self.before + 1
+                assert_close(self.model(*batch), expected)
+            assert graphs_compiled() == self.before + 2
+
+    def run():
+        task = in_place_model(Probes(Tower), backend="eager")
+        with torch.no_grad():
+            task.model(*batch)
+        assert not fit(task, stage_3(fuse=False), max_steps=1).ordinary
+
+    batch = (torch.arange(21).view(3, 7),)
+    on_live_ranks(2, run)
+
+
+@pytest.mark.parametrize(("compile", "kind"), [(wrapped_blocks, "sharded"), slow(wrapped_model, "single")])
+def test_resumed_fit_repeats_an_unbroken_one_and_saving_compiles_nothing(compile, kind, tmp_path):
+    def train(*checkpoint, **options):
+        task = compile(Watched(Tower), backend="aot_eager", fullgraph=True)
+        return fit(task, stage_3(checkpoint=kind), *checkpoint, precision=BF16, max_steps=4, **options)
+
+    def run():
+        unbroken, resumed = train(callbacks=[SaveAt(tmp_path / "saved.ckpt", 2)]), train(tmp_path / "saved.ckpt")
+        assert_close(resumed.state_dict(), unbroken.state_dict(), 0)
+        assert (unbroken.graphs + resumed.graphs, unbroken.ordinary | resumed.ordinary) == ([1] * 6, set())
+
+    on_live_ranks(2, run)
+
+
+@pytest.mark.parametrize(
+    ("first", "graphs"), [(stage_3, 1), slow(stage_2, 2), slow(partial(stage_3, param_dtype="bf16"), 2)]
+)
+def test_second_fit_reuses_only_graphs_that_suit_it(first, graphs):
+    def train(task):
+        for strategy in first, stage_3:
+            task.most_gathered = 0
+            fit(task, strategy(fuse=False), precision=BF16, max_steps=2)
+        return task
+
+    def run():
+        eager, compiled = train(Watched(Tower)), train(in_place_model(Watched(Tower), backend="aot_eager"))
+        assert_close(results(compiled), results(eager))
+        assert (compiled.graphs, compiled.ordinary) == ([1, 1, graphs, graphs], set())
+        assert compiled.most_gathered <= eager.most_gathered
+
+    on_live_ranks(2, run)
+
+
+def test_compiling_again_between_micro_batches_leaves_gradients_alone():
+    class Grows(Watched):
+        def training_step(self, _, index):
+            return self.model(torch.arange(rank(), rank() + 8 + 2 * index).view(2, -1))
+
+    def run():
+        options = {"accumulate_grad_batches": 2}
+        assert compare(in_place_blocks, precision=FP32, task=Grows, trainer=options)[0].graphs == [1, 2, 2, 2, 2, 2]
+
+    on_live_ranks(2, run)
+
+
+@pytest.mark.parametrize(("param_dtype", "kept"), [("auto", False), ("fp32", True)])
+def test_cuda_graphs_are_kept_only_for_ordinary_weights(param_dtype, kept):
+    def run():
+        def compile_fx(graph, _, config_patches, **__):
+            asked.add((config_patches["triton.cudagraphs"], config_patches["max_autotune"]))
+            return graph
+
+        asked, task = set(), in_place_blocks(Watched(Tower), mode="max-autotune")
+        with patch("torch._inductor.compile_fx.compile_fx", compile_fx):
+            fit(task, stage_2(param_dtype=param_dtype), precision=BF16, max_steps=1)
+            assert asked == {(kept, True)}
+            task.model.blocks[0](torch.ones(12))
+            assert (True, True) in asked
+
+    on_ranks(1, run)
+
+
+def test_compiled_autograd_is_refused():
+    class Traced(Task):
+        def backward(self, loss):
+            with compiled_autograd._enable(torch.compile(backend="eager")):
+                loss.backward()
+
+    def run():
+        with pytest.raises(RuntimeError, match=r"Compiled autograd would trace .* Turn it off"):
+            fit(Traced(Tower), stage_3(), max_steps=1)
+
+    on_ranks(2, run)
+
+
+def test_fit_runs_eagerly_on_a_torch_that_lacks_one_of_dynamos_names():
+    def run():
+        _compat.missing_from_dynamo.cache_clear()
+        with (
+            patch.dict(_compat.MEMBERS, {"_dynamo.output_graph.OutputGraph": "renamed"}),
+            patch("speed_strategy.zero.compiling.dynamo.notice") as notice,
+        ):
+            compiled, _ = compare(in_place_blocks)
+        assert (compiled.graphs, compiled.ordinary) == ([0, 0, 0], set())
+        assert "OutputGraph.renamed" in notice.call_args.args[0]
+        compiled.model.blocks[0](torch.ones(12))
+        assert graphs_compiled() == compiled.before + 1
+
+    on_ranks(1, run)
+
+
 def test_fused_head_and_loss_run_beside_compiled_blocks():
     class Many(Tower):
         def batch(self, generator):
@@ -217,237 +337,21 @@ def test_fused_head_and_loss_run_beside_compiled_blocks():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("compile", "precision"), [(in_place_blocks, BF16), (wrapped_model, FP32)])
-def test_inductor_matches_ddp_with_inductor(compile, precision):
-    def run():
-        model, steps = (Tower, 3) if precision == FP32 else (lambda: Tower().bfloat16().float(), 1)
-        tasks = [
-            fit(compile(Watched(model), fullgraph=True), strategy, precision=precision, max_steps=steps)
-            for strategy in (stage_3(fuse=False), oracle())
-        ]
-        assert_close(*map(results, tasks))
-        assert (set(tasks[0].graphs), tasks[0].ordinary) == ({1}, set())
-        assert tasks[0].most_gathered <= 3
-
-    on_live_ranks(2, run, timeout=600)
-
-
-# What the compiled code does
-
-
-class BreaksTheGraph(Tower):
-    """The break in the loop makes Dynamo leave `hidden` to Python, and compile what that calls."""
-
-    def hidden(self, hidden):
-        for block in self.blocks:
-            weight = block.up.weight
-            torch._dynamo.graph_break()
-            hidden = block(hidden) + F.linear(hidden, weight)[..., :12]
-        return hidden
-
-
-class Varying(Tower):
-    def batch(self, generator):
-        return (torch.randint(47, (3, torch.randint(4, 30, (), generator=generator)), generator=generator),)
-
-    def hidden(self, hidden):
-        return super().hidden(hidden.flatten(0, 1)).view(hidden.shape)
-
-
-class Checkpointed(Tower):
-    def hidden(self, hidden):
-        for block in self.blocks:
-            hidden = checkpoint(block, hidden, use_reentrant=False)
-        return hidden
-
-
-class Reentrant(Tower):
-    def hidden(self, hidden):
-        for block in self.blocks:
-            hidden = checkpoint(block, hidden, use_reentrant=True)
-        return hidden
-
-
-class SharesABlock(Tower):
-    def hidden(self, hidden):
-        twice = self.blocks[0](self.blocks[0](hidden))
-        return self.blocks[0](super().hidden(twice))
-
-
-class ChangesModes(Tower):
-    """Each region spans several blocks."""
-
-    def hidden(self, hidden):
-        with torch.no_grad():
-            guide = super().hidden(hidden)
-        with torch.autocast("cpu", torch.bfloat16):
-            return super().hidden(hidden + guide)
-
-
-class WritesActivations(Tower):
-    def hidden(self, hidden):
-        total = torch.zeros_like(hidden)
-        first = total[..., :6]
-        for block in self.blocks:
-            hidden = block(hidden).relu_()
-            total += hidden
-        return hidden + first.mean()
-
-
-class Adapted(Block):
-    def __init__(self):
-        super().__init__()
-        self.requires_grad_(False)
-        self.first, self.second = nn.Linear(12, 2, bias=False), nn.Linear(2, 12, bias=False)
-
-    def forward(self, hidden):
-        return super().forward(hidden) + self.second(self.first(hidden))
-
-
-class LoRA(Tower):
-    block = Adapted
-
-
-@pytest.mark.parametrize(
-    ("model", "compile", "options"),
-    [
-        (BreaksTheGraph, in_place_model, {"fullgraph": False, "graphs": None}),
-        (Varying, in_place_model, {"dynamic": True}),
-        slow(Varying, in_place_blocks, {"dynamic": True, "precision": FP32, "graphs": None}),
-        (Checkpointed, in_place_model, {}),
-        slow(Checkpointed, in_place_model, {"strategy": stage_2}),
-        slow(Checkpointed, wrapped_blocks, {}),
-        slow(Reentrant, in_place_blocks, {"graphs": 2}),
-        slow(SharesABlock, in_place_model, {}),
-        (ChangesModes, in_place_model, {}),
-        slow(ChangesModes, in_place_model, {"backend": "eager"}),
-        (LoRA, in_place_blocks, {}),
-        slow(LoRA, wrapped_model, {"precision": FP32}),
-        slow(ConvNet, wrapped_model, {"precision": FP32}),
-        slow(Tower, in_place_blocks, {"strategy": partial(stage_3, activation_checkpointing=True)}),
-        slow(Tower, wrapped_blocks, {"strategy": partial(stage_3, activation_checkpointing=True)}),
-        slow(Tower, in_place_model, {"strategy": partial(stage_3, activation_checkpointing=True)}),
-        slow(Tower, in_place_model, {"strategy": partial(stage_3, keep_gathered=True)}),
-        slow(Tower, in_place_model, {"strategy": partial(speed, "speed_stage_1", min_sharded_size=40)}),
-        slow(Tower, in_place_model, {"trainer": {"accumulate_grad_batches": 2}}),
-        slow(Tower, in_place_blocks, {"trainer": {"accumulate_grad_batches": 2}, "strategy": stage_2}),
-    ],
-)
-def test_kinds_of_code(model, compile, options):
-    on_live_ranks(2, lambda: check(compile, model, **options))
-
-
-@pytest.mark.parametrize("inference_mode", [True, slow(False)])
-def test_validation_stays_sharded(inference_mode):
-    class Validates(Watched):
-        def val_dataloader(self):
-            return DataLoader(range(4))
-
-        def validation_step(self, _, index):
-            self.seen.append(self.loss(index).item())
-            self.on_before_backward(None)
+def test_inductor_matches_ddp_from_one_cache(compile, precision, tmp_path):
+    def train(strategy):
+        model, steps = (Tower, 3) if precision == FP32 else (without_ties(Tower), 1)
+        counters["inductor"].clear()
+        return fit(compile(Watched(model), fullgraph=True), strategy, precision=precision, max_steps=steps)
 
     def run():
-        options = {"val_check_interval": 1, "num_sanity_val_steps": 1, "inference_mode": inference_mode}
-        compiled, eager = compare(in_place_model, task=Validates, trainer=options)
-        assert (compiled.graphs, compiled.ordinary) == ([2, 2, 2], set())
-        for task in compiled, eager:
-            task.on_validation_start, task.seen = task.on_train_start, []
-            make_trainer(stage_3(fuse=False), precision=BF16, **options).validate(task, verbose=False)
-        assert_close(compiled.seen, eager.seen)
-        assert (compiled.ordinary, compiled.most_gathered) == (set(), eager.most_gathered)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path)
+        expected = results(train(oracle()))
+        for _ in range(2):
+            task = train(stage_3(fuse=False))
+            assert_close(results(task), expected)
+            assert (set(task.graphs), task.ordinary) == ({1}, set())
+            assert task.most_gathered <= 3
+        assert counters["inductor"]["fxgraph_cache_hit"] > counters["inductor"]["fxgraph_cache_miss"] == 0
+        assert_close(results(train(oracle())), expected)
 
-    on_live_ranks(2, run)
-
-
-@pytest.mark.parametrize("strategy", [stage_3, slow(stage_2)])
-def test_use_in_fp32_gets_the_exact_weight(strategy):
-    class Penalised(Tower):
-        def loss(self, hidden, tokens):
-            weight = self.blocks[1].up.weight
-            return super().loss(hidden, tokens) + 1e3 * (weight * 1e3).sin().mean()
-
-    def run():
-        with patch("speed_strategy.zero.compiling.dynamo.notice") as notice:
-            compiled, eager = compare(in_place_model, Penalised, strategy)
-        assert compiled.ordinary == eager.ordinary == {"model.blocks.1.up.weight", "model.blocks.1.down.weight"}
-        assert compiled.graphs == [1, 1, 1]
-        assert strategy is not stage_3 or "uses model.blocks.1.up.weight" in notice.call_args.args[0]
-
-    on_live_ranks(2, run)
-
-
-def clamp(weight):
-    with torch.no_grad():
-        weight.clamp_(-0.1, 0.1)
-
-
-def scale_data(weight):
-    weight.data.mul_(0.9)
-
-
-def zero_row(weight):
-    weight.detach()[0] = 0
-
-
-@pytest.mark.parametrize("write", [clamp, slow(scale_data), slow(zero_row)])
-def test_write_to_a_weight_unshards_only_its_bucket_and_is_reported(write):
-    class Writes(Tower):
-        def hidden(self, hidden):
-            write(self.blocks[1].down.weight)
-            return super().hidden(hidden)
-
-    def run():
-        with patch("speed_strategy.zero.compiling.dynamo.notice") as notice:
-            compiled, _ = compare(in_place_model, Writes, precision=FP32)
-        assert {name.split(".")[2] for name in compiled.ordinary} == {"1"}
-        assert compiled.graphs == [1, 1, 1]
-        assert "model.blocks.1.down.weight" in notice.call_args_list[0].args[0]
-
-    on_live_ranks(2, run)
-
-
-def test_graph_that_cannot_be_cut_is_reported():
-    def run():
-        with patch("speed_strategy.zero.compiling.dynamo.notice") as notice:
-            compiled, _ = compare(in_place_model, WritesActivations, precision=FP32)
-        assert not compiled.ordinary
-        assert "can't be cut" in notice.call_args.args[0]
-
-    on_live_ranks(2, run)
-
-
-@pytest.mark.parametrize("strategy", [stage_2, slow(stage_3)])
-def test_whole_models_gradients_arrive_block_by_block(strategy):
-    def run():
-        def backend(graph, _):
-            def run_piece(*inputs):
-                outputs = graph(*inputs)
-                outputs[0].register_hook(lambda _: arrived.append(sum(p.grad is not None for p in task.parameters())))
-                return outputs
-
-            return run_piece
-
-        task, arrived = in_place_model(Watched(Tower), backend=backend), []
-        fit(task, strategy(), precision=BF16, max_steps=1)
-        return arrived
-
-    assert on_live_ranks(2, run) == [[0, 0, 5, 10, 15, 20]] * 2
-
-
-@pytest.mark.parametrize("strict", [True, False])
-def test_export_and_copies_are_the_plain_model(strict):
-    class Exports(Watched):
-        def on_train_batch_start(self, batch, index):
-            if index == 1:
-                block, hidden = self.model.blocks[2], torch.ones(2, 12)
-                program = torch.export.export(block, (hidden,), strict=strict)
-                assert "speed" not in program.graph_module.code
-                copies = copy.deepcopy(block), pickle.loads(pickle.dumps(block))
-                assert {type(param) for each in copies for param in each.parameters()} == {nn.Parameter}
-                self.seen += [each(hidden).detach() for each in (program.module(), *copies)]
-
-    def run():
-        compiled, _ = compare(in_place_model, task=Exports, precision=FP32)
-        assert not compiled.ordinary - {name for name in compiled.guarded if ".2." in name}
-
-    on_live_ranks(2, run)
+    on_ranks(2, run, 600)

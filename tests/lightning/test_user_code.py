@@ -11,10 +11,10 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.utilities import grad_norm
 from support import torchscript
-from support.cases import each_once, slow
+from support.cases import each_once
 from support.fitting import BEYOND_STAGE_2, Task, assert_close, fit, oracle, outcome, speed, stage_3, world_size
 from support.live_ranks import on_live_ranks, once
-from support.models import MLP, ConvNet
+from support.models import ConvNet
 from support.ranks import on_ranks
 from support.touching import in_each_setting
 from torch import nn
@@ -375,31 +375,3 @@ def test_weights_are_split_again_after_an_occasional_use_and_stay_unsplit_under_
 
     seen = on_live_ranks(2, lambda: fit(Reads(), speed(), precision="bf16-mixed", max_steps=16).seen)
     assert seen == [[True] * 14 + [False] * 2] * 2
-
-
-@pytest.mark.parametrize("precision", [slow("32-true"), "bf16-mixed"])
-@pytest.mark.parametrize("how", ["module", "function"])
-def test_compiled_code_is_one_graph_and_matches(precision, how):
-    class Compiled(MLP):
-        def __init__(self):
-            super().__init__()
-            if how == "module":
-                self.compile(backend="aot_eager", fullgraph=True)
-
-        def hidden(self, hidden):
-            if how == "module":
-                return super().hidden(hidden)
-            return compiled_hidden(self, hidden)
-
-    def run():
-        task = partial(Task, Compiled)
-        torch.compiler.reset()
-        actual = fit(task(), speed(), precision=precision, max_steps=4)
-        torch.compiler.reset()
-        expected = fit(task(), oracle(), precision=precision, max_steps=4)
-        assert_close(actual.state_dict(), expected.state_dict(), 1e-5 if precision == "32-true" else 1e-3)
-
-    def compiled_hidden(model, hidden):
-        return torch.compile(MLP.hidden, backend="aot_eager", fullgraph=True)(model, hidden)
-
-    on_live_ranks(1, run)

@@ -1,6 +1,7 @@
 """Models that are compiled in several ways, and a task that watches what that does to their weights."""
 
 import weakref
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,12 @@ from torch._dynamo.utils import counters
 
 from speed_strategy import SpeedStrategy
 from speed_strategy.zero.params.split_parameter import SplitParameter
-from support.fitting import Task
+from support.fitting import Task, assert_close, fit, oracle, speed, stage_3
 
 LAYERS = 4
+FP32, BF16 = "32-true", "bf16-mixed"
+stage_1 = partial(speed, "speed_stage_1", min_sharded_size=40)
+stage_2 = partial(speed, "speed_stage_2", min_sharded_size=40)
 
 
 class Block(nn.Module):
@@ -51,6 +55,11 @@ class Tower(nn.Module):
         return self.loss(self.hidden(self.embedding(tokens)), tokens)
 
 
+def without_ties(model):
+    """DDP's casts round a tie in another way than we do. Weights that start in 16 bits leave none in the first step."""
+    return lambda: model().bfloat16().float()
+
+
 def blocks_of(model):
     return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
 
@@ -65,6 +74,18 @@ def wrapped_blocks(task, **options):
     blocks = blocks_of(task.model)
     for index, block in enumerate(blocks):
         blocks[index] = torch.compile(block, **options)
+    return task
+
+
+def compiled_forwards(task, **options):
+    for block in blocks_of(task.model):
+        block.forward = torch.compile(block.forward, **options)
+    return task
+
+
+def one_block(task, **options):
+    blocks = blocks_of(task.model)
+    blocks[1] = torch.compile(blocks[1], **options)
     return task
 
 
@@ -118,3 +139,22 @@ class Watched(Task):
 def results(task):
     weights = {name.replace("_orig_mod.", ""): value for name, value in task.state_dict().items()}
     return weights, task.losses, task.seen
+
+
+def compare(compile, model=Tower, strategy=stage_3, precision=BF16, task=Watched, tolerance=1e-5, trainer=None, **how):
+    """Returns the compiled task and the eager one. In 16 bits, DDP's casts round ties in another way than we do."""
+    options = {"precision": precision, "max_steps": 3} | (trainer or {})
+    eager = fit(task(model), strategy(fuse=False), **options)
+    expected = fit(task(model), oracle(), **options) if precision == FP32 else eager
+    compiled = compile(task(model), **{"backend": "aot_eager", "fullgraph": True} | how)
+    fit(compiled, strategy(fuse=False), **options)
+    assert_close(results(getattr(compiled, "_orig_mod", compiled)), results(expected), tolerance)
+    return compiled, eager
+
+
+def check(*args, graphs=1, **kwargs):
+    compiled, eager = compare(*args, **kwargs)
+    assert len(compiled.guarded) == len(eager.guarded)
+    assert not compiled.ordinary
+    assert compiled.most_gathered <= eager.most_gathered
+    assert set(compiled.graphs) == {graphs or compiled.graphs[0]} != {0}

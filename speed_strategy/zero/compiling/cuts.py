@@ -1,27 +1,25 @@
 """Chooses where to cut a graph, so that each piece uses the weights of one section."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import torch
 from torch.fx import Node
 
-from speed_strategy._compat import FakeTensor, enter_autocast
+from speed_strategy._compat import FakeTensor, enter_autocast, exit_autocast, set_grad_enabled
 from speed_strategy.zero.compiling.nodes import (
     example,
     has_graph,
     name_of,
     storages_of,
+    tensors_of,
     was_written,
     written_by,
 )
 
-# Each is called once to change a global setting, and again to put it back.
-_SETTINGS = {
-    "_sdpa_kernel": "attention", "_set_deterministic_algorithms": "determinism", "set_stream": "stream",
-    "_enter_dual_level": "forward AD", "_exit_dual_level": "forward AD",
-}  # fmt: skip
+# Called once to choose attention's kernels, and again to put the choice back. Many models do that in each block.
+_CHOOSING_ATTENTION = "_sdpa_kernel"
+_HARMLESS = ("_assert", "_check", "sym_constrain_range", "_log_api_usage_once", "lazy_load_decompositions")
 
 
 def choose_cuts(steps: Sequence[Node], sections: Mapping[Node, int]) -> tuple[list[int], bool]:
@@ -50,16 +48,18 @@ def _costs(steps: Sequence[Node]) -> Iterator[int | None]:
     last_write = {storage: index for index, step in enumerate(steps) for storage in _may_write(step)}
     # It differentiates what the graph has computed so far.
     last_grad = max((index for index, step in enumerate(steps) if step.target is torch.autograd.grad), default=-1)
-    settings: Counter[str] = Counter()
+    # A piece is traced without the settings of earlier ones.
+    settings = [index for index, step in enumerate(steps) if _may_change_a_setting(step)]
+    with_settings = range(settings[0] + 1, settings[-1] + 1) if settings else ()
+    attention_is_chosen = False
     # What is in use, with its size and the last step that may write to it.
     live: dict[Node, tuple[int | None, int]] = {}
     for index, step in enumerate(steps):
         # A piece is compiled for inputs that share no memory, and are as Dynamo's examples were at the graph's end.
         crosses = all(size is not None and written < index for size, written in live.values())
-        allowed = crosses and index > last_grad and not any(count % 2 for count in settings.values())
+        allowed = crosses and index > last_grad and index not in with_settings and not attention_is_chosen
         yield sum(size or 0 for size, _ in live.values()) if allowed else None
-        if step.op == "call_function" and name_of(step) in _SETTINGS:
-            settings[_SETTINGS[name_of(step)]] += 1
+        attention_is_chosen ^= name_of(step) == _CHOOSING_ATTENTION
         for node in step.all_input_nodes:
             if last_use[node] == index:
                 live.pop(node, None)
@@ -67,6 +67,14 @@ def _costs(steps: Sequence[Node]) -> Iterator[int | None]:
                 live[node] = None, index  # It may have come without a graph, which the next piece wouldn't expect.
         if step.users and step.target is not enter_autocast:
             live[step] = _size(step), max((last_write.get(storage, -1) for storage in storages_of(step)), default=-1)
+
+
+def _may_change_a_setting(step: Node) -> bool:
+    """Whether the call is made for an effect that isn't on a tensor, and that a piece doesn't know to repeat."""
+    if step.op != "call_function" or step.users or step.target in (set_grad_enabled, exit_autocast):
+        return False
+    computes = example(step) is not None or any(map(tensors_of, step.all_input_nodes))
+    return not computes and not name_of(step).startswith((*_HARMLESS, _CHOOSING_ATTENTION))
 
 
 def _size(node: Node) -> int | None:

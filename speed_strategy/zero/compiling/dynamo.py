@@ -1,8 +1,9 @@
 """Has Dynamo trace guarded weights as ordinary ones, and takes over the graphs that use the engine's weights.
 
-Dynamo has no hook for either, so two of its methods are wrapped. They pass all other values and graphs on untouched.
+Dynamo has no hook for either, so a few of its functions are wrapped. They leave all other values and graphs alone.
 """
 
+import copy
 import functools
 import inspect
 import sys
@@ -15,11 +16,12 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import Parameter
 
+from speed_strategy import _compat
 from speed_strategy._compat import (
     DisableTorchFunctionSubclass,
-    OutputGraph,
-    VariableBuilder,
     add_lambda_guard,
+    meta_utils,
+    missing_from_dynamo,
     never_compile,
 )
 from speed_strategy._logging import notice
@@ -27,7 +29,8 @@ from speed_strategy.ops.core.stand_ins import materialize_all
 from speed_strategy.zero.compiling.cuts import choose_cuts
 from speed_strategy.zero.compiling.pieces import Backend, compile_in_pieces, copy_graph
 from speed_strategy.zero.compiling.uses import Use, separate_uses
-from speed_strategy.zero.compiling.weights import Known, in_full, known, signature
+from speed_strategy.zero.compiling.weights import Known, KnownWeights, in_full, known, signature
+from speed_strategy.zero.grads.lazy_grad import LazyGrad
 
 # On an `OutputGraph`: each twin that Dynamo was shown, with its weight and the expression that gave that.
 _TWINS = "_speed_twins"
@@ -37,10 +40,26 @@ _ENGINE = ("speed_strategy.zero.", "speed_strategy.ops.core.stand_ins")
 _CALLING_BLOCKS = ("speed_strategy.zero.activation_checkpointing", "speed_strategy.zero.graphs")
 
 
+def prepare_dynamo(weights: KnownWeights) -> None:
+    if not (missing := missing_from_dynamo()):
+        _wrap_functions()
+    elif weights.any_guarded:
+        weights.until_forgotten.enter_context(torch.compiler.set_stance("force_eager"))
+        notice(
+            f"torch {torch.__version__} has no {missing[0]}, which compiling split or sharded weights needs. Any "
+            "compiled code runs eagerly until this run ends, with the same results. Upgrade speed-strategy.",
+            once="unknown Dynamo",
+        )
+
+
 @functools.cache
-def prepare_dynamo() -> None:
-    VariableBuilder._wrap = _showing_twins(VariableBuilder._wrap)
-    OutputGraph.call_user_compiler = _taking_over(OutputGraph.call_user_compiler)
+def _wrap_functions() -> None:
+    builder, output = _compat.VariableBuilder, _compat.OutputGraph
+    builder._wrap = _showing_twins(builder._wrap)
+    output.call_user_compiler = _taking_over(output.call_user_compiler)
+    meta_utils.safe_grad = _hiding_lazy_grads(meta_utils.safe_grad)
+    autograd = _compat.AutogradCompilerInstance
+    autograd.begin_capture = _refusing_known_weights(autograd.begin_capture)
     for name, module in list(sys.modules.items()):
         if name.startswith(_ENGINE) and not name.startswith(_CALLING_BLOCKS):
             for code in _code_in(module, module.__file__):
@@ -65,6 +84,9 @@ def _showing_twins(wrap: Callable[..., Any]) -> Callable[..., Any]:
     def wrap_value(builder: Any, value: Any) -> Any:
         if not issubclass(type(value), Tensor):
             return wrap(builder, value)
+        if type(value) is LazyGrad:
+            _fill_gradient(value)
+            builder.install_guards(_filling_gradient)
         output, expected = builder.tx.output, signature(value)
         if output.export and known(value) is not None:
             # An export copies the weight and its gradient. The view keeps the weight unsharded until it is done.
@@ -91,6 +113,34 @@ def _showing_twins(wrap: Callable[..., Any]) -> Callable[..., Any]:
             del builder.install_guards
 
     return wrap_value
+
+
+def _hiding_lazy_grads(safe_grad: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Making a fake of a parameter would otherwise gather its gradient, which between micro-batches may be an error."""
+    return lambda tensor: None if type(grad := safe_grad(tensor)) is LazyGrad else grad
+
+
+def _refusing_known_weights(begin_capture: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(begin_capture)
+    def begin(compiler: Any, inputs: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        if entry := next(filter(None, map(known, inputs)), None):
+            raise RuntimeError(
+                f"Compiled autograd would trace the hooks by which speed takes the gradient of {entry.name}. Turn it "
+                "off. The backward pass of a compiled module is compiled without it."
+            )
+        return begin_capture(compiler, inputs, *args, **kwargs)
+
+    return begin
+
+
+def _fill_gradient(value: Any) -> bool:
+    materialize_all(value, LazyGrad)
+    return True
+
+
+def _filling_gradient(guards: Any, guard: Any) -> None:
+    """Dynamo sorts a value's guards by their line numbers, so its own come later, and find an ordinary tensor."""
+    add_lambda_guard(guards.get_guard_manager(guard), _fill_gradient, f"{guard.name} has its values")
 
 
 def _twin_of(weight: Tensor) -> Tensor:
@@ -164,7 +214,7 @@ def _compile(backend: Backend, weights: dict[int, Tensor], module: GraphModule, 
         if signature(weight) is not None:
             own = separate_uses(module, node, entry.half if entry.embeds else None)
             _report_unsharding(entry, [use for each, use in own.items() if each.users])
-            # Its values may have a new address in every step, so CUDA graphs must not take it for a static input.
+            # Its values have another address in every step, so the compiler must not count on that or its alignment.
             node.meta.pop("tensor_dict", None)
         uses |= own
         if entry.section is not None:
@@ -177,7 +227,28 @@ def _compile(backend: Backend, weights: dict[int, Tensor], module: GraphModule, 
             "together. The results are the same. To save that memory, compile each block instead.",
             once="compiled uncut",
         )
-    return compile_in_pieces(module, examples, uses, steps, cuts, backend) if uses or cuts else backend(module, inputs)
+    if not uses and not cuts:
+        return backend(module, inputs)
+    return compile_in_pieces(module, examples, uses, steps, cuts, _without_cuda_graphs(backend) if uses else backend)
+
+
+def _without_cuda_graphs(backend: Backend) -> Backend:
+    """A CUDA graph would keep a copy of each weight, and a replay would overwrite gradients that the engine holds."""
+    inner: Any = inspect.unwrap(backend)
+    name = getattr(inner, "compiler_name", None)
+    if name == "inductor" and inner.get_compiler_config()["triton.cudagraphs"]:
+        backend = copy.copy(inner)
+        backend.config = inner.config | {"triton.cudagraphs": False}  # type: ignore[attr-defined]
+    elif name == "cudagraphs":
+        backend = _compat.lookup_backend("aot_eager")
+    else:
+        return backend
+    notice(
+        "Code that uses 16-bit or sharded weights is compiled without CUDA graphs. The results are the same. To keep "
+        'the graphs, pass param_dtype="fp32" with stage=1 or stage=2, which takes more memory.',
+        once="compiled without CUDA graphs",
+    )
+    return backend
 
 
 def _report_unsharding(weight: Known, uses: list[Use]) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
+from torch.nn import Parameter
 
+from speed_strategy import _compat
 from speed_strategy._compat import (
-    LocalSource,
     TracingContext,
     enter_autocast,
     exit_autocast,
@@ -31,8 +32,8 @@ class _Piece:
 
     run: Callable[..., Any]
     inputs: list[str]
-    # For each input that is a weight: its place, the function that gets its value, and the dtype.
-    weights: list[tuple[int, Callable[[Tensor, torch.dtype], Tensor], torch.dtype]]
+    # For each input that is a weight: its place, its dtype, and whether it has to be the weight's own memory.
+    weights: list[tuple[int, torch.dtype, bool]]
     # The graph may turn gradients on for itself.
     differentiable: bool
     # The inputs that no later piece needs.
@@ -82,7 +83,7 @@ def compile_in_pieces(
             _Piece(
                 run,
                 inputs=[(uses[node].weight if node in uses else node).name for node in inputs],
-                weights=[(place, in_full if use.in_place else value_of, use.dtype) for place, use in weights],
+                weights=[(place, use.dtype, use.in_place) for place, use in weights],
                 differentiable=torch.is_grad_enabled() or any(map(has_graph, own)),
                 spent=[node.name for node in inputs if node.op != "placeholder" and node not in later],
                 outputs=[node.name for node in outputs],
@@ -92,20 +93,26 @@ def compile_in_pieces(
     def run_pieces(*args: Any) -> Any:
         values = dict(zip(names, args, strict=True))
         for piece in pieces[:-1]:
-            values.update(zip(piece.outputs, piece.run(*_arguments(piece, values)), strict=True))
-        return pieces[-1].run(*_arguments(pieces[-1], values))
+            values.update(zip(piece.outputs, _run(piece, values), strict=True))
+        return _run(pieces[-1], values)
 
     return run_pieces
 
 
-def _arguments(piece: _Piece, values: dict[str, Any]) -> list[Any]:
-    arguments = [values[name] for name in piece.inputs]
+def _run(piece: _Piece, values: dict[str, Any]) -> Any:
+    arguments, views = [values[name] for name in piece.inputs], []
     for name in piece.spent:
         del values[name]
     with torch.set_grad_enabled(piece.differentiable):
-        for place, get, dtype in piece.weights:
-            arguments[place] = get(arguments[place], dtype)
-    return arguments
+        for place, dtype, in_place in piece.weights:
+            weight = arguments[place]
+            if in_place:
+                # The view keeps the weight unsharded, but assigning `.data` has to reach the parameter itself.
+                views.append(in_full(weight, dtype))
+                arguments[place] = weight if isinstance(weight, Parameter) else views[-1]
+            else:
+                arguments[place] = value_of(weight, dtype)
+    return piece.run(*arguments)
 
 
 def _fake(value: Any, fake_mode: Any) -> Any:
@@ -127,7 +134,7 @@ def _extract(
         copies[node] = placeholder = graph.placeholder(node.name)
         source = getattr(node, "_dynamo_source", None)
         placeholder.meta = {EXAMPLE: example(node)} if source is None else node.meta.copy()
-        placeholder._dynamo_source = LocalSource(f"{node.name}_of_piece") if source is None else source  # type: ignore[attr-defined]
+        placeholder._dynamo_source = source or _compat.LocalSource(f"{node.name}_of_piece")  # type: ignore[attr-defined]
     for node in (*_modes_after(earlier), *own):
         copied(node)
     if own[-1].op != "output":

@@ -29,6 +29,8 @@ _REARRANGING = {
 }  # fmt: skip
 _QUESTIONS = {"size", "stride", "dim", "numel", "element_size", "is_contiguous", "is_floating_point", "get_device"}
 _CASTS = {"to", "type_as", "bfloat16", "half"}
+# The names of calls that address a tensor's storage, or share it with another tensor as assigning `.data` does.
+_ON_STORAGE = ("as_strided", "set_", "shallow_copy_data_")
 
 
 @dataclass(frozen=True)
@@ -76,14 +78,14 @@ def _real_users(value: Node) -> list[Node]:
 
 
 def _needs_own_memory(weight: Node) -> bool:
-    """Whether the graph may write to the weight, or returns a view of it."""
+    """Whether the graph may write to the weight, uses its storage, or returns a view of it."""
     storages, aliases, pending = storages_of(weight), {weight}, [weight]
     while pending:
         alias = pending.pop()
         if was_written(alias):
             return True
         for user in alias.users:
-            if user.op == "output" or alias in written_by(user):
+            if user.op == "output" or alias in written_by(user) or name_of(user).startswith(_ON_STORAGE):
                 return True
             if user not in aliases and storages & storages_of(user):
                 aliases.add(user)

@@ -1,6 +1,7 @@
 """What compiled code knows of the engine's weights, and how it gets their values."""
 
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,7 +12,7 @@ from speed_strategy._compat import DisableTorchFunctionSubclass
 from speed_strategy.ops.core.stand_ins import laid_out, layout_of, materialize
 from speed_strategy.zero.params.handle import ShardHandle
 from speed_strategy.zero.params.sharded_parameter import ShardedView
-from speed_strategy.zero.params.split_parameter import is_transformed, restore, use_value
+from speed_strategy.zero.params.split_parameter import guard_hooks, is_transformed, restore, use_value
 from speed_strategy.zero.plan import Plan
 
 
@@ -27,6 +28,8 @@ class Known:
     embeds: bool
     # A graph is cut where its weights' section changes. None is for a weight that is too small to matter.
     section: int | None
+    # The modules' tables of parameters that have it, each with its key.
+    places: list[tuple[Any, str]] = field(default_factory=list)
 
 
 _known: WeakValueDictionary[int, Known] = WeakValueDictionary()
@@ -36,7 +39,6 @@ class KnownWeights:
     """Makes one plan's weights known, until `forget`."""
 
     def __init__(self, model: nn.Module, plan: Plan, half: torch.dtype | None, embeds: bool, reduces: bool) -> None:
-        self._model = model
         self._weights = {
             id(param): Known(
                 param,
@@ -49,20 +51,29 @@ class KnownWeights:
             for bucket in plan.buckets
             for name, param in bucket.params.items()
         }
+        self.any_guarded = any(bucket.sharded or bucket.split for bucket in plan.buckets)
+        self.until_forgotten = ExitStack()
         _known.update(self._weights)
-        self._have_guards_checked()
+        for table in (module._parameters for module in model.modules() if isinstance(module._parameters, dict)):
+            for key, param in table.items():
+                if (entry := self._weights.get(id(param))) is not None:
+                    entry.places.append((table, key))
 
     def forget(self) -> None:
-        for key in self._weights:
+        for key, entry in self._weights.items():
+            _have_guards_checked(entry.param)
             _known.pop(key, None)
-        self._have_guards_checked()
+        self.until_forgotten.close()
 
-    def _have_guards_checked(self) -> None:
-        """Dynamo skips the guards on a module's parameters for as long as the dict that holds them is unchanged."""
-        for module in self._model.modules():
-            if isinstance(module._parameters, dict):
-                module._parameters[""] = None
-                del module._parameters[""]
+
+def _have_guards_checked(param: Tensor) -> None:
+    """Dynamo skips its guards on a module's parameters for as long as the dict that holds them is unchanged."""
+    for table, key in entry.places if (entry := known(param)) else ():
+        if table.get(key) is param:
+            table.update([(key, None), (key, param)])  # One call, so that no other thread sees the None.
+
+
+guard_hooks.append(_have_guards_checked)
 
 
 def known(tensor: Any) -> Known | None:
@@ -77,8 +88,9 @@ def signature(value: Any) -> tuple[Any, ...] | None:
     entry = known(value)
     if entry is None or not (entry.sharded or entry.half):
         return None
+    planned = entry.sharded, entry.section is None, entry.embeds and entry.half
     with DisableTorchFunctionSubclass():
-        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad, entry.embeds and entry.half
+        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad, planned
 
 
 def value_of(weight: Tensor, dtype: torch.dtype) -> Tensor:

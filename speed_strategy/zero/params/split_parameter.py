@@ -35,6 +35,8 @@ from speed_strategy.ops.layers.linear import kept_linear
 from speed_strategy.spawning import keep_for_spawned_process
 
 TakeGradient = Callable[[Tensor], bool]
+# Each is told of a parameter whose memory has just been taken away.
+guard_hooks: list[Callable[[Parameter], None]] = []
 
 # Where each op takes its weight.
 WEIGHT_POSITION: dict[Any, int] = {
@@ -210,6 +212,8 @@ def guard(
             if goes_ahead:
                 fetch = functools.partial(_values_of, param)
                 vacate(param, split.half.shape, split.half.stride(), fetch, dtype=param.dtype, device=split.device)
+                for hook in guard_hooks:
+                    hook(param)
             else:
                 _make_ordinary(param)
     return goes_ahead
