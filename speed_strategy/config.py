@@ -37,7 +37,7 @@ class SpeedConfig:
     param_dtype: str = "auto"
     elementwise_optimizer: bool = False
     tensorwise_optimizer: bool = False
-    bucket_size: int = 2**21
+    bucket_size: int | None = None
     broadcast_buffers: bool = True
     max_skipped_steps: int = 50
     fuse: bool = True

@@ -63,7 +63,7 @@ class Holdings:
             given = workload.optimizers
             optimizers = None if given is None else [double_of(optimizer, doubles) for optimizer in given]
             sharded = set(shardable(model, config) if self.shards_weights else ())
-            plan = make_plan(model, optimizers, config, _META, half is not None, sharded)
+            plan = make_plan(model, optimizers, config, _META, half is not None, sharded, device.type != "cpu")
         self.refusal: str | None = None
         try:
             require_steppable(plan, sharded, self.offloads_state)

@@ -54,7 +54,8 @@ class Partition:
         sharding: Sharding | None,
     ) -> None:
         sharded_params = sharding.params if sharding else set()
-        self.plan = plan = make_plan(model, optimizers, config, ranks.device, half_dtype is not None, sharded_params)
+        splits, on_gpu = half_dtype is not None, ranks.device.type != "cpu"
+        self.plan = plan = make_plan(model, optimizers, config, ranks.device, splits, sharded_params, on_gpu)
         self.reduces = ranks.world > 1 or sharding is not None
         offloaded = planned_portion(plan, half_dtype, ranks.size, self.reduces).offloaded(
             True, bool(config.offload_parameters)

@@ -25,7 +25,10 @@ from speed_strategy.zero.optim.registry import TENSORWISE, has_kernel, is_known,
 from speed_strategy.zero.units import number_parameters
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-# A bucket ends inside a unit once it is this many times `bucket_size`.
+# The default `bucket_size`. Each bucket costs a GPU's host two collectives, so there its 16-bit gradients take about as
+# many bytes as one of DDP's buckets.
+_BUCKET_ON_CPU, _BUCKET_ON_GPU = 2**21, 2**23
+# A bucket ends inside a unit once it is this many times `bucket_size`, or by default the CPU's on any device.
 _LARGEST_BUCKET = 32
 
 
@@ -90,8 +93,11 @@ def make_plan(
     device: torch.device,
     split: bool,
     sharded: set[Parameter],
+    on_gpu: bool,
 ) -> Plan:
-    """`optimizers` is None for a model that is only evaluated."""
+    """`optimizers` is None for a model that is only evaluated. An estimate's `device` is the meta device."""
+    size = config.bucket_size or (_BUCKET_ON_GPU if on_gpu else _BUCKET_ON_CPU)
+    largest = _LARGEST_BUCKET * (config.bucket_size or _BUCKET_ON_CPU)
     ignored = ignored_names(model)
     named = {name: param for name, param in model.named_parameters() if name not in ignored}
     # A frozen parameter that still has a gradient goes on being stepped.
@@ -106,7 +112,7 @@ def make_plan(
     owner = {param: o for o in optimizers if o not in reasons for param in parameters_of(o)}
     castable = _castable(model, embeddings=config.param_dtype == "bf16") if split else set()
     units = number_parameters(model, config.units)
-    gathers = _merge_small_units({param: units[param] for param in named.values() if param in sharded}, config)
+    gathers = _merge_small_units({param: units[param] for param in named.values() if param in sharded}, config, size)
 
     buckets: list[BucketPlan] = []
     filling: dict[tuple, BucketPlan] = {}
@@ -123,7 +129,7 @@ def make_plan(
         )
         kind = (optimizer, splits, trained, param.dtype, gathers.get(param))
         bucket, unit = filling.get(kind), gathers.get(param, units[param])
-        if bucket is None or bucket.size >= config.bucket_size * (_LARGEST_BUCKET if bucket.unit == unit else 1):
+        if bucket is None or bucket.size >= (largest if bucket.unit == unit else size):
             bucket = filling[kind] = BucketPlan(optimizer, splits, param in sharded, trained)
             buckets.append(bucket)
         bucket.params[name] = param
@@ -131,19 +137,19 @@ def make_plan(
         bucket.unit = unit
     frozen = [param for name, param in named.items() if name not in live]
     sections = gathers or _merge_small_units(
-        {param: units[param] for param in live.values() if param.numel() >= config.min_sharded_size}, config
+        {param: units[param] for param in live.values() if param.numel() >= config.min_sharded_size}, config, size
     )
     return Plan(modes, reasons, buckets, sparse, frozen, sections)
 
 
-def _merge_small_units(units: dict[Parameter, int], config: SpeedConfig) -> dict[Parameter, int]:
+def _merge_small_units(units: dict[Parameter, int], config: SpeedConfig, bucket_size: int) -> dict[Parameter, int]:
     """Number the units from zero. Adjacent ones that fit in one bucket get one number, unless the user named them."""
     sizes: Counter[int] = Counter()
     for param, unit in units.items():
         sizes[unit] += param.numel()
     numbers, number, filled = {}, -1, math.inf
     for unit, size in sizes.items():
-        if config.units or filled + size > config.bucket_size:
+        if config.units or filled + size > bucket_size:
             number, filled = number + 1, 0
         numbers[unit], filled = number, filled + size
     return {param: numbers[unit] for param, unit in units.items()}

@@ -145,7 +145,7 @@ def test_the_ranks_of_a_host_divide_what_a_fit_leaves_there():
 
 
 def test_stage_1_keeps_fp32_gradients_between_hosts_of_many_gpus():
-    one_host, two_hosts = (on_sixteen_gpus(local, stage=1).training for local in (16, 8))
+    one_host, two_hosts = (on_sixteen_gpus(local, stage=1, bucket_size=2**21).training for local in (16, 8))
     # A reduce-scatter receives less than an all-to-all.
     assert 1.9 * 2**28 < two_hosts - one_host <= 2 * 2**28
 

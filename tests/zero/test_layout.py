@@ -1,8 +1,25 @@
 import random
 
 import pytest
+import torch
+from torch import nn
 
+from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.layout import ALIGNMENT, Layout, choose_keepers
+from speed_strategy.zero.plan import make_plan
+
+
+@pytest.mark.parametrize(
+    ("bucket_size", "on_gpu", "width", "layers"),
+    [(None, False, 2**10, 2), (None, True, 2**10, 8), (2**20, True, 2**10, 2), (None, True, 2**13, 1)],
+)
+def test_buckets_are_larger_on_gpus_by_default_but_a_large_block_is_cut_alike(bucket_size, on_gpu, width, layers):
+    with torch.device("meta"):
+        blocks = (nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(2))) for _ in range(8))
+        model = nn.Sequential(*blocks)
+    config, optimizers = SpeedConfig(bucket_size=bucket_size), [torch.optim.AdamW(model.parameters())]
+    plan = make_plan(model, optimizers, config, torch.device("meta"), True, set(), on_gpu)
+    assert {len(bucket.params) for bucket in plan.buckets} == {layers}
 
 
 @pytest.mark.parametrize("seed", range(40))
