@@ -52,7 +52,7 @@ def out_of_step(first: str, second: str) -> RuntimeError:
     )
 
 
-def _digest(columns: Sequence[list[int]]) -> int:
+def _digest(columns: tuple[list[int], ...]) -> int:
     # Unlike its later versions, this one of marshal's formats writes equal lists alike.
     return int.from_bytes(blake2b(marshal.dumps(columns, 2), digest_size=7).digest(), "little")
 

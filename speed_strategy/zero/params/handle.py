@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -66,12 +66,13 @@ def mark(tensor: Tensor, handles: Sequence[ShardHandle]) -> None:
     vars(storage_of(tensor))["_speed_contents"] = _Contents(handles, starts, tensor.dtype)
 
 
-@dataclass(frozen=True)
-class _SavedWeight:
+class _SavedWeight(NamedTuple):
     handle: ShardHandle
     dtype: torch.dtype
-    # Size, strides and offset within the weight.
-    layout: tuple[Any, ...]
+    shape: torch.Size
+    strides: tuple[int, ...]
+    # Within the weight.
+    offset: int
     version: int
 
 
@@ -79,44 +80,47 @@ def saving_references() -> AbstractContextManager:
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
-@torch.compiler.disable
 def _pack(tensor: Tensor) -> Any:
     with DisableTorchFunctionSubclass():
         contents: _Contents | None = None
-        if tensor.layout == torch.strided and not tensor.is_nested and has_storage(tensor):
+        if tensor.layout is torch.strided and not tensor.is_nested and has_storage(tensor):
             contents = getattr(tensor.untyped_storage(), "_speed_contents", None)
-        if contents is None or contents.dtype != tensor.dtype:
+        if contents is None or contents.dtype is not tensor.dtype:
             # With its grad_fn, an output would be in a reference cycle with the node that saves it. And an unsharded
             # parameter keeps its values only while something refers to their storage.
             keeps = tensor.is_leaf and type(tensor) is not nn.Parameter
             return tensor if keeps else tensor.detach(), tensor._version
         offset = int(tensor.storage_offset())
         index = bisect_right(contents.starts, offset) - 1
-        handle = contents.handles[index]
-        layout = tensor.shape, tensor.stride(), offset - contents.starts[index]
-        return _SavedWeight(handle, tensor.dtype, layout, handle.info.param._version)
+        handle, offset = contents.handles[index], offset - contents.starts[index]
+        return _SavedWeight(handle, contents.dtype, tensor.shape, tensor.stride(), offset, handle.info.param._version)
 
 
-@torch.compiler.disable
 def _unpack(saved: Any) -> Tensor:
-    if not isinstance(saved, _SavedWeight):
+    """torch leaves it to whoever takes over its saved tensors to check their versions."""
+    if type(saved) is not _SavedWeight:
         tensor, version = saved
-        _require_version(tensor, version, f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
+        with DisableTorchFunctionSubclass():
+            if tensor._version != version:
+                raise _modified(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}", tensor._version, version)
         return tensor
-    info = saved.handle.info
-    _require_version(info.param, saved.version, info.name)
-    # Autocast would have saved a copy, which a later write through `.data` doesn't reach. Nor does it reach the shards.
-    as_it_was = saved.dtype != info.dtype and saved.handle.owner.has_shard
-    handle: ShardHandle | None = saved.handle if as_it_was else getattr(info.param, "_split", None)
-    value = info.param.detach().to(saved.dtype) if handle is None else handle.value(saved.dtype)
-    return laid_out(info.flatten(value), saved.layout)
-
-
-def _require_version(tensor: Tensor, version: int, name: str) -> None:
-    """torch leaves this check to whoever takes over its saved tensors."""
+    handle, dtype, shape, strides, offset, version = saved
+    info = handle.info
     with DisableTorchFunctionSubclass():
-        if tensor._version != version:
-            raise RuntimeError(
-                f"One of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"{name} is at version {tensor._version}, but was saved at version {version}."
-            )
+        if info.param._version != version:
+            raise _modified(info.name, info.param._version, version)
+    # Autocast would have saved a copy, which a later write through `.data` doesn't reach. Nor does it reach the shards.
+    as_it_was = dtype is not info.dtype and handle.owner.has_shard
+    source: ShardHandle | None = handle if as_it_was else getattr(info.param, "_split", None)
+    if source is not None and dtype is source.half.dtype:
+        buffer = source.gatherer.buffer(source.owner)
+        return buffer.as_strided(shape, strides, buffer.storage_offset() + source.info.span.start + offset)
+    value = info.param.detach().to(dtype) if source is None else source.value(dtype)
+    return laid_out(info.flatten(value), (shape, strides, offset))
+
+
+def _modified(name: str, version: int, saved_at: int) -> RuntimeError:
+    return RuntimeError(
+        f"One of the variables needed for gradient computation has been modified by an inplace operation: "
+        f"{name} is at version {version}, but was saved at version {saved_at}."
+    )

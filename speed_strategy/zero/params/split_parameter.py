@@ -7,7 +7,7 @@ would cast it for get the 16-bit weight. Any other use of its values first bring
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,10 @@ from speed_strategy._compat import (
     DisableTorchFunctionSubclass,
     are_functorch_transforms_active,
     disable_current_modes,
+    dispatch_key_parse,
+    dispatch_tls_local_include_set,
     get_tracing_state,
+    len_torch_dispatch_stack,
     set_tracing_state,
     temporarily_clear_interpreter_stack,
     tree_leaves,
@@ -37,6 +40,10 @@ from speed_strategy.spawning import keep_for_spawned_process
 TakeGradient = Callable[[Tensor], bool]
 # Each is told of a parameter whose memory has just been taken away.
 guard_hooks: list[Callable[[Parameter], None]] = []
+
+_NOTHING = nullcontext()
+# The modes of torch.export are on a stack of their own, and set this key.
+_PRE_DISPATCH = dispatch_key_parse("PreDispatch")
 
 # Where each op takes its weight.
 WEIGHT_POSITION: dict[Any, int] = {
@@ -252,9 +259,14 @@ def is_transformed() -> bool:
     return torch.jit.is_tracing() or are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+def unobserved() -> AbstractContextManager[None]:
     """Hide the block from tracers, torch.func and dispatch modes. Fetching a weight is no part of what they record."""
+    watched = len_torch_dispatch_stack() or get_tracing_state() or are_functorch_transforms_active()
+    return _hidden() if watched or dispatch_tls_local_include_set().has(_PRE_DISPATCH) else _NOTHING
+
+
+@contextmanager
+def _hidden() -> Iterator[None]:
     state = get_tracing_state()
     set_tracing_state(None)
     try:
