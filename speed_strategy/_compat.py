@@ -205,6 +205,7 @@ def backend_collectives(group: Any, device: torch.device) -> Any:
     """The asynchronous collectives of a group's back end. Newer versions of torch have other names for them."""
     backend = group._get_backend(device)
     return SimpleNamespace(
+        all_reduce=backend.allreduce,
         all_gather=getattr(backend, "all_gather_single", None) or backend._allgather_base,
         reduce_scatter=getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base,
         all_to_all=getattr(backend, "all_to_all_single", None) or backend.alltoall_base,

@@ -24,6 +24,8 @@ def labelled(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            if not profiler._is_profiler_enabled:
+                return function(*args, **kwargs)
             with label(name):
                 return function(*args, **kwargs)
 

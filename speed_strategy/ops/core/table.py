@@ -1,13 +1,15 @@
 """Many tensors in one kernel call. csrc/common/table.h reads what this module writes."""
 
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from speed_strategy.ops.core.plans import guard_for
 
 # A launch carries 4 KiB of arguments. This many 8-byte words leave 256 bytes for the others.
 _TABLE_WORDS = 480
@@ -49,6 +51,8 @@ class TensorTable:
         self._column_sizes |= dict.fromkeys(scalars, [1] * len(self.sizes))
         self._names = list(columns)
         self._pointers: dict[str, list[int]] = {}
+        # For the columns that are filled again and again: whether tensors are laid out as some that passed the checks.
+        self._guards: dict[str, Callable[..., bool]] = {}
         # The kernels' forms of the table, by chunk size. Each is made once, and `fill` writes to the rows in them.
         self._for_cpu: dict[int, _CpuTable] = {}
         self._for_cuda: dict[int, list[tuple[Any, int]]] = {}
@@ -62,7 +66,13 @@ class TensorTable:
 
     def fill(self, name: str, tensors: Sequence[Tensor]) -> None:
         """Replace a column. The caller has checked its dtypes."""
-        pointers = checked_pointers(name, tensors, self._column_sizes.get(name, self.sizes), self.device)
+        guard, pointers = self._guards.get(name), []
+        if guard is not None and len(tensors) == len(self.sizes) and guard(*tensors):
+            pointers = [*map(Tensor.data_ptr, tensors)]
+        if not pointers or not all(pointers):
+            pointers = checked_pointers(name, tensors, self._column_sizes.get(name, self.sizes), self.device)
+            if guard is None and name in self._pointers:
+                self._guards[name] = guard_for(*tensors)
         if pointers != self._pointers.get(name):
             for span, rows in self._packed:
                 rows[:, 2 + self._names.index(name)] = pointers[span]

@@ -244,8 +244,12 @@ class ProcessGroups:
             one_number = value.is_cpu and value.ndim == 0 and value.dtype == torch.float64
             if one_number and group is self._everyone and self._small[0].on_one_host:
                 return value.new_full((), self._small[0].total(value.item()))
-            dist.all_reduce(value := value.clone(), group=group)
-        return value
+            total = value.clone()
+            if self._collectives is not None and group is self.data and value.device == self.device:
+                self._collectives.all_reduce([total]).wait()
+            else:
+                dist.all_reduce(total, group=group)
+        return total
 
     @labelled("broadcast")
     def broadcast(self, tensors: Iterable[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """The engine's hooks on autograd's gradient accumulators, and a check for user hooks there."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ class Accumulators:
 
     def hooked_by_others(self) -> list[int]:
         ours = 1 + self.has_prehooks
+        if sum(map(len, chain.from_iterable(self._tables))) == ours * len(self._tables):
+            return []
         return [index for index, (before, after) in enumerate(self._tables) if len(before) + len(after) > ours]
 
     def close(self) -> None:

@@ -1,10 +1,12 @@
 """Takes gradients from autograd, and reduces each bucket while backward goes on."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
+from operator import not_
 from typing import Any
 
 import torch
@@ -91,7 +93,10 @@ class Reducer:
         # The expected order of the buckets and the expected gradients, corrected by each pass. A wrong guess costs
         # overlap, but never changes a result.
         self._order = list(reversed(buckets))
+        self._arrivals: list[int] = []
         self._expected = {item.info for _, item in self._items}
+        # Those of each bucket that the pass which is about to begin will wait for.
+        self._awaited: dict[Bucket, set[ParamInfo]] = {}
         self._accumulators = Accumulators([], [])
         # Parameters whose accumulator user code has hooked. Their gradients must pass through it into `.grad`.
         self._watched: set[ParamInfo] = set()
@@ -131,12 +136,17 @@ class Reducer:
                 hooked = bool(param._post_accumulate_grad_hooks) or item.info in self._watched
                 item.user_owned = bucket.optimizer is None or hooked or (item.lazy is None and param._grad is not None)
             self._tensor_hooked = {item.info for item in items if item.info.param._backward_hooks}
+            self._awaited = {
+                bucket: {info for info in bucket.infos if info in self._expected and info.param.requires_grad}
+                for bucket in (self._buckets if reduces else ())
+            }
         summing = {bucket for bucket, item in self._items if item.local is not None or item.user_owned}
+        reduced: list[int] = [item.reduced for item in items]
         return [
             [item.user_owned for item in items],
-            [item.reduced for item in items],
-            [not item.reduced for item in items],
-            [reduces and bool(self._awaited(bucket)) for bucket in self._buckets],
+            reduced,
+            [*map(not_, reduced)],
+            [bool(self._awaited.get(bucket)) for bucket in self._buckets],
             [bucket in summing for bucket in self._buckets],
         ]
 
@@ -161,10 +171,10 @@ class Reducer:
                 narrow = reduces and not sums and self._ranks.sends_16_bits
                 bucket.gradients.begin_pass(_wire_dtype(bucket, narrow))
         if reduces:
-            current.awaited = {b: self._awaited(b) for b, want in zip(self._buckets, wanted, strict=True) if want}
+            current.awaited = {b: self._awaited[b] for b, want in zip(self._buckets, wanted, strict=True) if want}
             current.queue.extend(bucket for bucket in self._order if bucket in current.awaited)
             schedule = self._ranks.schedule
-            if any(item.user_owned and in_shards for (_, item), in_shards in zip(self._items, reduced, strict=True)):
+            if any(item.user_owned for item in compress(self._gradients, reduced)):
                 schedule.meet()  # Some rank may still be reading the shards of a gradient that it is handing over.
             schedule.start_reduction = partial(self._send_next, current)
             schedule.agree_to_reduce(len(current.queue))
@@ -201,22 +211,26 @@ class Reducer:
     def finish(self) -> None:
         current = self._pass
         assert current is not None
+        # The other buckets already have a `LazyGrad` in each `.grad`.
+        unfinished = set()
         for (bucket, item), shown in zip(self._items, shown_in_grad(self._gradients), strict=True):
-            if not item.user_owned and ((shown is not None and shown is not item.lazy) or item.info in current.halves):
-                self._collect(bucket, item)
+            if shown is None or shown is not item.lazy or item.info in current.halves:
+                unfinished.add(bucket)
+                if not item.user_owned and (shown is not None or item.info in current.halves):
+                    self._collect(bucket, item)
         if current.reduces:
             self._finish_reducing(current)
         current.sent.clear()
-        self._leave(written=current.reduces)
+        self._leave(unfinished, written=current.reduces)
 
     def abandon(self) -> None:
         """Leave a failed pass, if there is one, with the gradients so far in `.grad`."""
         if self._pass is not None and self._pass.reduces:
             self._ranks.give_up_reducing()
             self._ranks.schedule.abandon_run()
-        self._leave(written=False)
+        self._leave(self._buckets, written=False)
 
-    def _leave(self, written: bool) -> None:
+    def _leave(self, unfinished: Iterable[Bucket], written: bool) -> None:
         if (current := self._pass) is not None:
             for hook in current.discarding:
                 hook.remove()
@@ -224,7 +238,7 @@ class Reducer:
             self._stranded += [*current.between_replicas, *current.reductions]
         with self._shard_server.lock:
             self._pass = self._ranks.schedule.start_reduction = None
-            for bucket in self._buckets if current is not None else ():
+            for bucket in unfinished if current is not None else ():
                 bucket.gradients.end_pass(current.last)  # type: ignore[union-attr]
             if written:
                 self._shard_server.publish()
@@ -244,10 +258,6 @@ class Reducer:
 
     def _has_failed(self) -> bool:
         return self.sent_in_vain > 0
-
-    def _awaited(self, bucket: Bucket) -> set[ParamInfo]:
-        with DisableTorchFunctionSubclass():
-            return {info for info in bucket.infos if info in self._expected and info.param.requires_grad}
 
     @contextmanager
     def _reading(self, item: Gradient) -> Iterator[None]:
@@ -370,15 +380,16 @@ class Reducer:
         self._stores.finish()
 
         infos = [item.info for item in self._gradients]
-        present = {info for info, anywhere in zip(infos, contributed, strict=True) if anywhere}
+        present = {*compress(infos, contributed)}
         for (bucket, gradients), was_read in zip(sharded, read, strict=True):
             gradients.end_reduction(present, current.last, bool(was_read) and bucket in current.sent)
         self._norms.after_reduction(current.last, bool(norms_read))
         if current.last:
             self._reduce_sparse()
-        arrival = dict(zip(infos, arrivals, strict=True))
-        self._expected = {info for info in infos if arrival[info]}
-        self._order.sort(key=lambda bucket: max(arrival[info] for info in bucket.infos))
+        if arrivals != self._arrivals:
+            self._arrivals, self._expected = arrivals, {*compress(infos, arrivals)}
+            arrival = dict(zip(infos, arrivals, strict=True))
+            self._order.sort(key=lambda bucket: max(arrival[info] for info in bucket.infos))
 
     def _reduce_sparse(self) -> None:
         for param in self._sparse:

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from speed_strategy.ops.core.plans import guard_for
 from speed_strategy.ops.core.table import TensorTable
 from speed_strategy.ops.native.interface import Variant
 from speed_strategy.ops.optim.lamb import LambOptions, lamb_squares, trust_ratios
@@ -29,7 +29,6 @@ from speed_strategy.zero.optim.state_layout import State
 # The buckets that are updated together, before their weights are sent.
 _Round = Sequence[Bucket]
 _MakeTasks = Callable[[Mapping[Tensor, Owned]], Sequence["Task"]]
-_looks_of = attrgetter("shape", "dtype", "device")
 
 
 @dataclass
@@ -178,10 +177,12 @@ class _MovableWeights:
         # A parameter itself serves if it is contiguous, and this rank owns all of it.
         self._partial = [each for each in self._movable if not each[2].contiguous or len(each[2].segments) > 1]
         whole = [info for _, _, info in self._movable if info.contiguous and len(info.segments) == 1]
-        self._whole, self._looks = [info.param for info in whole], [*map(_looks_of, whole)]
+        self._whole = [info.param for info in whole]
+        # The weights have just been checked, so a guard that is made now knows their shapes, dtypes and devices.
+        self._are_as_checked = guard_for(*self._whole) if all(map(Tensor.is_contiguous, self._whole)) else None
 
     def get(self) -> list[Tensor]:
-        usual = [*map(_looks_of, self._whole)] == self._looks and all(map(Tensor.is_contiguous, self._whole))
+        usual = self._are_as_checked is not None and self._are_as_checked(*self._whole)
         weights: list[Any] = self._weights.copy()
         for row, bucket, info in self._partial if usual else self._movable:
             weights[row] = bucket.weights.owned(info)[0]
