@@ -7,6 +7,7 @@ Other modules import them from here, so a call costs what it does through torch.
 import ctypes
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from pkgutil import resolve_name
 from types import CodeType, SimpleNamespace
@@ -210,6 +211,28 @@ def backend_collectives(group: Any, device: torch.device) -> Any:
         reduce_scatter=getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base,
         all_to_all=getattr(backend, "all_to_all_single", None) or backend.alltoall_base,
     )
+
+
+def _track_saved_tensors_hooks() -> Callable[[bool], tuple | None]:
+    """torch 2.7 can't say which hooks are in force, so this notes those that each thread enters and leaves."""
+    autograd, local = torch._C._autograd, threading.local()
+    push, pop = autograd._push_saved_tensors_default_hooks, autograd._pop_saved_tensors_default_hooks
+
+    def noting_push(*hooks: Any) -> None:
+        push(*hooks)
+        vars(local).setdefault("stack", []).append(hooks)
+
+    def noting_pop() -> None:
+        pop()
+        del vars(local).get("stack", [])[-1:]
+
+    vars(autograd).update(_push_saved_tensors_default_hooks=noting_push, _pop_saved_tensors_default_hooks=noting_pop)
+    return lambda _: stack[-1] if (stack := vars(local).get("stack")) else None
+
+
+# Takes False, and gives the innermost pack and unpack hooks, or None.
+top_saved_tensors_hooks: Any = vars(torch._C._autograd).get("_top_saved_tensors_default_hooks")
+top_saved_tensors_hooks = top_saved_tensors_hooks or _track_saved_tensors_hooks()
 
 
 def onednn_supports_bf16() -> bool:

@@ -101,6 +101,16 @@ def test_scan_sees_each_way_of_reaching_a_name(source, name):
     assert private_names(ast.parse(source)) == {name}
 
 
+def test_innermost_saved_tensors_hooks_are_known():
+    from speed_strategy._compat import top_saved_tensors_hooks
+
+    with torch.autograd.graph.saved_tensors_hooks(abs, repr):
+        with torch.autograd.graph.saved_tensors_hooks(min, max):
+            assert top_saved_tensors_hooks(False) == (min, max)
+        assert top_saved_tensors_hooks(False) == (abs, repr)
+    assert top_saved_tensors_hooks(False) is None
+
+
 def test_importing_it_imports_no_more_of_torch():
     code = "import sys, torch; had = {*sys.modules}; import speed_strategy._compat; print(*sys.modules.keys() - had)"
     added = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

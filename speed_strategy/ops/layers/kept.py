@@ -24,12 +24,14 @@ from speed_strategy._compat import (
     get_tracing_state,
     is_checkpoint_valid,
     is_torch_function_mode_enabled,
+    top_saved_tensors_hooks,
     unwrap_if_dead,
     will_engine_execute_node,
 )
 from speed_strategy.ops.core.library import reference_gradients
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES
 
+_OURS = "speed_strategy."
 _SKIPPED = ("AutocastCPU", "AutocastCUDA", "AutogradCPU", "ADInplaceOrView")
 # Has ops skip autocast, autograd and the tracking of views, which a node's own work doesn't need. That saves a third of
 # a small op's time. A view that is made here may also be returned, and then changed in place like any tensor.
@@ -59,6 +61,10 @@ def product_dtype(input: Any) -> torch.dtype | None:
         return None
     if is_torch_function_mode_enabled() or are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return None
+    # Checkpointing needs a forward and its repeat to save the same tensors, though user code may have turned a weight
+    # into an ordinary parameter in between. Stage 3's own hooks don't.
+    if (hooks := top_saved_tensors_hooks(False)) and not str(getattr(hooks[0], "__module__", "")).startswith(_OURS):
+        return None
     device = "cuda" if input.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) and not get_tracing_state() else None
 
@@ -79,7 +85,7 @@ def joined(values: Sequence[Tensor]) -> Tensor | None:
 
 
 def rejoined(values: Sequence[Tensor]) -> Tensor:
-    """For backward. Saved-tensor hooks may have moved the values apart."""
+    """For backward. At stage 3, a weight that user code has read since forward lies apart from the others."""
     matrix = joined(values)
     return torch.cat(tuple(values)) if matrix is None else matrix
 
