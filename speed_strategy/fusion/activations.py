@@ -24,7 +24,7 @@ from speed_strategy.fusion.probe import (
 from speed_strategy.fusion.sizes import pays, pays_in_memory
 from speed_strategy.ops.activation import gated_linear
 from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU
-from speed_strategy.ops.core.autocast import autocast_dtype, operand
+from speed_strategy.ops.core.autocast import autocast_dtype, is_torchs_linear, operand
 from speed_strategy.ops.core.library import needs_reference
 
 # SiLU, or GELU by its `approximate`.
@@ -80,7 +80,7 @@ def gate(kind: Kind, input: Tensor, up: Tensor) -> Tensor:
 
 def gate_and_project(kind: Kind, input: Tensor, up: Tensor, linear: Any) -> Any:
     """`linear(gate(kind, input, up))`. A frozen layer saves no input anyway."""
-    plain = type(linear) is nn.Linear and installed(linear) is None and linear.bias is None and unobserved(linear)
+    plain = is_torchs_linear(linear) and installed(linear) is None and linear.bias is None and unobserved(linear)
     if plain and pays_in_memory(input) and torch.is_grad_enabled():
         weight = linear.weight
         # Otherwise each read of a split or sharded parameter's attribute would run its __torch_function__.

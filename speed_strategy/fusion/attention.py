@@ -29,9 +29,6 @@ from speed_strategy.fusion.rotary import confirmed_rotations, rotating_globals
 
 # Keyword-only parameters of the copy, and a variable of it.
 _PROJECT, _ROTATE, _RESULTS = "_speed_project", "_speed_rotate", "_speed_results"
-# An expression made only of these evaluates all its parts, once each.
-_UNCONDITIONAL: Any = ast.Call | ast.Attribute | ast.Name | ast.Constant | ast.Starred | ast.keyword | ast.Tuple
-_UNCONDITIONAL |= ast.Slice | ast.Subscript | ast.BinOp | ast.UnaryOp | ast.operator | ast.unaryop | ast.expr_context
 
 
 class _Projection(NamedTuple):
@@ -42,12 +39,14 @@ class _Projection(NamedTuple):
     input: str
 
 
-def attention_fusion(module: nn.Module, keeps_weights: bool) -> Fusion | None:
+def attention_fusion(module: nn.Module, keeps_weights: bool, only_with_rotation: bool = False) -> Fusion | None:
     """`keeps_weights` says that an engine may keep the model's weights in 16 bits."""
     forward = inspect.unwrap(type(module).forward)
     if not isinstance(forward, FunctionType):
         return None
     code, rotations = forward.__code__, confirmed_rotations(forward)
+    if only_with_rotation and not rotations:
+        return None
     layers = frozenset(name for name, child in module._modules.items() if type(child) is nn.Linear)
     joins = keeps_weights and len(layers.intersection(code.co_names)) > 1
     result = rewritten(code, code.co_filename, _join_projections, (layers, frozenset(rotations))) if joins else None
@@ -115,11 +114,27 @@ def _in_a_row(statements: list[ast.stmt], this: str, layers: frozenset[str]) -> 
 
 def _projection(node: ast.stmt, this: str, layers: frozenset[str]) -> _Projection | None:
     match node:
-        case ast.Assign([ast.Name(target)], value) if all(isinstance(each, _UNCONDITIONAL) for each in ast.walk(value)):
-            calls = [found for each in ast.walk(value) if (found := _layer_call(each, this)) and found[0] in layers]
-            if len(calls) == 1 and mentions(value, calls[0][1]) == 1 and target != this:
-                return _Projection(target, *calls[0])
+        case ast.Assign([ast.Name(target)], value) if target != this and (found := _at_the_root(value, this, layers)):
+            return _Projection(target, *found) if mentions(value, found[1]) == 1 else None
     return None
+
+
+def _at_the_root(node: ast.expr, this: str, layers: frozenset[str]) -> tuple[str, str] | None:
+    """The call of a layer, if all other calls only work on its result, and so can't change the next layer's input."""
+    if (found := _layer_call(node, this)) and found[0] in layers:
+        return found
+    others: Sequence[ast.AST]
+    match node:
+        case ast.Call(ast.Attribute(ast.Name(owner)), [inner], []) if owner == this:
+            others = []
+        case ast.Call(ast.Attribute(inner), arguments, keywords):
+            others = [*arguments, *keywords]
+        case ast.BinOp(inner, right=other) | ast.Subscript(inner, other):
+            others = [other]
+        case _:
+            return None
+    runs_more = any(isinstance(each, ast.Call | ast.NamedExpr) for other in others for each in ast.walk(other))
+    return None if runs_more else _at_the_root(inner, this, layers)
 
 
 def _layer_call(node: ast.AST, this: str) -> tuple[str, str] | None:

@@ -20,7 +20,7 @@ from speed_strategy.fusion.norms import Norm
 from speed_strategy.fusion.patch import Fusion, installed, is_plain, unobserved
 from speed_strategy.fusion.sizes import alike, pays
 from speed_strategy.fusion.tracing import as_forward, trace
-from speed_strategy.ops.core.autocast import is_linear_layer
+from speed_strategy.ops.core.autocast import is_linear_layer, is_torchs_linear
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,10 @@ class _Act:
 
     def after(self, linear: Any, child: nn.Module | None, input: Any) -> Any:
         """The activation of a linear layer's result. A GELU's kernel adds the bias."""
-        plain = type(linear) is nn.Linear and is_plain(input) and is_plain(linear.bias) and unobserved(linear)
+        plain = is_torchs_linear(linear) and is_plain(input) and is_plain(linear.bias) and unobserved(linear)
         if plain and self.kind != "silu" and installed(linear) is None and pays(input) and self.can_be_left_out(child):
-            return ops.bias_gelu(F.linear(input, linear.weight), linear.bias, self.kind)
+            # The op saves the bias, which torch would let be changed before backward.
+            return ops.bias_gelu(F.linear(input, linear.weight), linear.bias.clone(), self.kind)
         return self.call(child, linear(input))
 
 
@@ -101,8 +102,8 @@ class _Rewriter:
         kernel, reader = KERNEL_KINDS[act.kind], node.next
         projects = type(self._child(reader)) is nn.Linear and list(node.users) == [reader]
         pattern: list[Any] = [gating := activated.args[0], activated, up, node, reader]
-        is_mlp = projects and self._child(gating) and self._child(up) and self._is_a_chain(pattern)
-        if is_mlp and pattern[0].args == pattern[2].args:
+        is_mlp = projects and None not in (self._child(gating), self._child(up)) and self._is_a_chain(pattern)
+        if is_mlp and self._known.keeps_weights and pattern[0].args == pattern[2].args:
             children = [self._fetch(call, node) for call in pattern if call is not node]
             self._replace(pattern, layers, *children, *pattern[0].args)
             return "swiglu" if act.kind == "silu" else "geglu"

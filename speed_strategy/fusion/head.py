@@ -11,7 +11,7 @@ from speed_strategy._compat import is_fwd_grad_enabled
 from speed_strategy.fusion.lazy_logits import Product
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import NotFusable
-from speed_strategy.ops.core.autocast import autocast_dtype, operand_copy
+from speed_strategy.ops.core.autocast import autocast_dtype, is_torchs_linear, operand_copy
 from speed_strategy.ops.core.library import has_saved_tensor_hooks, needs_reference
 
 
@@ -36,7 +36,7 @@ def _outside_lists(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def head_fusion(module: nn.Module) -> Fusion | None:
-    if type(module) is nn.Linear:
+    if is_torchs_linear(module):
         return Fusion("linear_cross_entropy", _Head())
     if any(isinstance(child, nn.Linear) for child in module.modules() if child is not module):
         return None

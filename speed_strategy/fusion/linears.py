@@ -59,6 +59,9 @@ def run_projections(layers: Sequence[Any], input: Any, angles: tuple[Tensor, ...
     if (operands := _left_out(layers, input, False)) is None:
         return None
     input, weights, biases, values, keepers = operands
+    # The layers' graphs would then have nothing in common, so each might get a backward pass of its own.
+    if torch.is_grad_enabled() and not input.requires_grad:
+        return None
     if len({None if bias is None else bias.dtype for bias in biases}) > 1 or (matrix := joined(values)) is None:
         return None
     if angles and (angles[0].dtype not in (torch.float32, input.dtype) or _splits_a_head(values, angles[0].shape[2])):
@@ -73,10 +76,10 @@ def _splits_a_head(values: list[Tensor], width: int) -> bool:
 def _left_out(layers: Sequence[Any], input: Any, transposed: bool) -> _Operands | None:
     """None unless the layers are being trained, and nothing would notice that their modules weren't called."""
     for layer in layers:
-        if (installed(layer) is not TRANSPOSED) if transposed else (type(layer) is not nn.Linear):
+        if not is_linear_layer(layer) or "_compiled_call_impl" in (attributes := layer.__dict__):
             return None
-        attributes = layer.__dict__
-        if "_compiled_call_impl" in attributes or ("forward" in attributes and not transposed):
+        is_torchs = type(layer) is nn.Linear and "forward" not in attributes
+        if not (installed(layer) is TRANSPOSED if transposed else is_torchs):
             return None
     return _operands(layers, input, transposed, trained=True) if unobserved(*layers) else None
 
@@ -88,8 +91,8 @@ def _operands(layers: Sequence[Any], input: Any, transposed: bool, trained: bool
     for layer in layers:
         parameters = layer._parameters
         weight, bias = parameters.get("weight"), parameters.get("bias", False)
-        keeper = None if weight is None else weight.__dict__.get("_split")
-        if keeper is None or (value := keeper.matrix(dtype)) is None:
+        split = None if weight is None else weight.__dict__.get("_split")
+        if split is None or (value := split.matrix(dtype)) is None:
             return None
         if bias is not None and not (
             type(bias) in PLAIN_TYPES
@@ -101,7 +104,7 @@ def _operands(layers: Sequence[Any], input: Any, transposed: bool, trained: bool
         weights.append(weight)
         biases.append(bias)
         values.append(value)
-        keepers.append(keeper)
+        keepers.append(split.keeper)
     if trained:
         # Otherwise each read of the attribute would run the weight's __torch_function__.
         with DisableTorchFunctionSubclass():

@@ -75,7 +75,7 @@ class Norm:
 
         return Fusion(self.op, run)
 
-    # These three are for the forward that `readers` were found in.
+    # The result of these three must go only to the forward that `readers` were found in.
 
     def fused_sum(self, module: Any, first: Any, second: Any) -> tuple[Tensor, Tensor] | None:
         """`module(first + second)` and that sum, or None if the op doesn't suit."""

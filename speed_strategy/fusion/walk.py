@@ -91,9 +91,12 @@ def _fusion_for(module: nn.Module, known: Known, heads: set[nn.Module], stack: S
     if is_transposed(module):
         return TRANSPOSED if known.keeps_weights else None
     # A module has one fusion. Joining its projections gains the least, so alone it comes last.
-    attention = attention_fusion(module, known.keeps_weights)
-    fusion = attention if attention is not None and "rotary" in attention.op else None
-    fusion = fusion or block_fusion(module, known) or residual_fusion(module, known.norms, stack) or attention
+    fusion = (
+        attention_fusion(module, known.keeps_weights, only_with_rotation=True)
+        or block_fusion(module, known)
+        or residual_fusion(module, known.norms, stack)
+        or attention_fusion(module, known.keeps_weights)
+    )
     return fusion and with_fp8_mlp(fusion, module, known.activations)
 
 

@@ -102,7 +102,7 @@ def _gradients(ctx: Any, *grads: Tensor) -> tuple:
         needed = (False, False, *ctx.needs_input_grad[2:4], False)
         grad_angles = reference_gradients(reference, (*inputs, cos, sin, ctx.transposed), grads, needed)[2:4]
     # The op is linear in query and key, so its transpose is the gradient, and can be differentiated in turn.
-    if is_transformed():
+    if torch.is_grad_enabled() or is_transformed():
         return *reference(grads[0], grads[1], cos, sin, not ctx.transposed), *grad_angles, None, None
     return *_ROTARY(*grads, cos, sin, not ctx.transposed, ctx.orders), *grad_angles, None, None
 

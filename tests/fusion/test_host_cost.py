@@ -52,7 +52,7 @@ class Counted(Task):
             self.calls[os.path.basename(frame.f_code.co_filename), frame.f_code.co_name] += 1
 
 
-@pytest.mark.parametrize(("family", "budget"), [("llama", 205), ("gpt2", 180)])
+@pytest.mark.parametrize(("family", "budget"), [("llama", 235), ("gpt2", 200)])
 def test_block_keeps_to_its_budget_of_python_calls_and_products(family, budget):
     def counted(layers):
         strategy = speed(bucket_size=10**6)

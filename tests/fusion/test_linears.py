@@ -1,15 +1,20 @@
 """Linear layers on weights in 16 bits, several of which become one product or one autograd node."""
 
+import gc
+import weakref
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 from support.families import VOCABULARY, build
+from support.fitting import fit, speed
 from support.gpus import accelerator, on_live_gpus
-from support.kept_layers import assert_as_accurate_as_autocast, backward
+from support.kept_layers import Scripted, assert_as_accurate_as_autocast, backward
 from support.linear_modules import Gated, Mlp, Projections, Regression, Rotating
 from support.live_ranks import on_live_ranks
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 STAGE_3 = {"stage": 3, "min_sharded_size": 200}
@@ -77,6 +82,14 @@ def reads_a_weight_after_forward(task, loss):
     task.manual_backward(loss + weights[1].square().sum() if task.global_step else loss)
 
 
+def writes_biases_after_forward(task, loss):
+    with torch.no_grad():
+        for param in task.model.inner.parameters():
+            if param.ndim == 1:
+                param.add_(1)
+    task.manual_backward(loss)
+
+
 def hooks_a_weight_after_forward(task, loss):
     weights = [param for param in task.model.inner.parameters() if param.ndim == 2]
     with weights[1].register_hook(lambda grad: -3 * grad):
@@ -88,7 +101,7 @@ def hooks_a_weight_after_forward(task, loss):
     "script",
     [
         *(penalty, asks_for_the_weights, names_its_inputs, asks_for_the_input_first, twice),
-        *(reads_a_weight_after_forward, hooks_a_weight_after_forward),
+        *(reads_a_weight_after_forward, hooks_a_weight_after_forward, writes_biases_after_forward),
     ],
 )
 def test_any_kind_of_backward_pass_is_right(module, node, layer, script):
@@ -182,6 +195,113 @@ def test_module_that_runs_twice_gets_both_gradients(module, node, layer):
             return self.inner(hidden) - self.inner(hidden.flip(0)).flip(1) / 2
 
     assert nodes_of(Twice)[node] == 2
+
+
+def test_checkpointed_square_layer_is_not_mistaken_for_its_transpose():
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
+
+        def forward(self, hidden):
+            return checkpoint(self.layers, hidden.flatten(0, 1), use_reentrant=False)
+
+    nodes_of(Checkpointed, reads_a_weight_after_forward)
+
+
+def test_heads_of_an_input_without_a_gradient_may_have_a_backward_pass_each():
+    class Heads(Projections):
+        def mix(self, query, key, value):
+            self.loss = key.float().sum()
+            return query
+
+    def frozen_stem():
+        model = Regression(Heads())
+        model.stem.requires_grad_(False)
+        return model
+
+    def script(task, loss):
+        task.manual_backward(loss)
+        task.manual_backward(task.model.inner.loss)
+
+    assert_as_accurate_as_autocast(frozen_stem, script)
+
+
+def test_projections_with_a_call_on_another_tensor_between_them_stay_apart():
+    class Aliased(Projections):
+        # It might just as well work in place.
+        activation = staticmethod(torch.relu)
+
+        def forward(self, hidden):
+            skip = hidden
+            query = self.query(hidden) + self.activation(skip)
+            key = self.key(hidden)
+            return query * key.repeat(1, 1, 2)
+
+    assert "_Projections" not in nodes_of(Aliased)
+
+
+@each_module
+@pytest.mark.parametrize("patched", ["class", "function"])
+def test_patch_of_torch_is_followed(module, node, layer, patched):
+    kind = type(getattr(module(), layer))
+    owner, name = (kind, "forward") if patched == "class" else (nn.functional, "linear")
+    own = getattr(owner, name)
+    with patch.object(owner, name, lambda *args: own(*args).tanh()):
+        assert node not in nodes_of(module)
+
+
+def test_compiled_layer_is_called():
+    def compiled():
+        module = Gated()
+        module.gate = torch.compile(module.gate, backend="eager")
+        return module
+
+    assert "_GatedMlp" not in nodes_of(compiled)
+
+
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names += [name for name in [op.overloadpacket.__name__] if name.endswith(("mm", "matmul", "linear"))]
+        return op(*args, **kwargs or {})
+
+
+@each_module
+def test_strided_batch_takes_plain_products_and_none_for_weights_that_are_left_out(module, node, layer):
+    class Strided(Regression):
+        def forward(self, input):
+            self.hidden = self.stem(input)
+            with Products() as self.products:
+                return self.inner(self.hidden.transpose(0, 1).contiguous().transpose(0, 1)).transpose(0, 1).sum()
+
+    def script(task, loss):
+        with Products() as products:
+            torch.autograd.grad(loss, task.model.hidden, retain_graph=True)
+        task.manual_backward(loss)
+        return task.model.products.names, products.names
+
+    task = fit(
+        Scripted(lambda: Strided(module()), script), speed(bucket_size=10**5), precision="bf16-mixed", max_steps=2
+    )
+    forward, backward = task.seen
+    assert task.nodes[node] == 1 and {*forward} <= {"mm", "addmm"} and backward == ["mm"] * len(forward)
+
+
+@each_module
+def test_loss_that_is_kept_lets_go_of_the_weights(module, node, layer):
+    kept = []
+
+    def script(task, loss):
+        kept.append((loss, weakref.ref(getattr(task.model.inner, layer).weight._split.half)))
+        task.manual_backward(loss)
+
+    fit(Scripted(lambda: Regression(module()), script), speed(), precision="bf16-mixed", max_steps=1)
+    gc.collect()
+    assert kept[0][1]() is None
 
 
 def test_layers_that_share_a_weight_add_their_gradients():

@@ -135,6 +135,21 @@ def test_transforms_agree_with_autograd(name):
 
 
 @each_function
+def test_vectorized_jacobian_can_be_differentiated(name):
+    function, inputs = make(name, shape=(1, 2, 20))
+
+    def penalty_gradient(first, *others):
+        def outputs(x):
+            return listed(function(x, *others))[0].sin()
+
+        jacobian = torch.autograd.functional.jacobian(outputs, first, create_graph=True, vectorize=True)
+        return torch.autograd.grad(jacobian.square().sum(), first)[0]
+
+    expected = penalty_gradient(*doubled(inputs)).float()
+    torch.testing.assert_close(penalty_gradient(*inputs), expected, rtol=1e-4, atol=1e-4)
+
+
+@each_function
 def test_batched_gradients_agree_with_single_ones(name):
     function, inputs = make(name)
     output = listed(function(*inputs))[0]

@@ -1,8 +1,10 @@
 """What autocast does to the operands of a matrix product."""
 
 import contextlib
+from types import BuiltinFunctionType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
@@ -21,9 +23,16 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
 
 
 def is_linear_layer(module: nn.Module) -> bool:
-    """Whether this is torch's linear layer, or the transposed one that transformers uses for GPT-2."""
+    """Whether this is torch's linear layer, or the transposed one that transformers uses for GPT-2, unpatched."""
     kind = type(module)
-    return kind is nn.Linear or (kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."))
+    if kind is not nn.Linear and not (kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")):
+        return False
+    is_own = getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__
+    return is_own and type(F.linear) is BuiltinFunctionType
+
+
+def is_torchs_linear(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and is_linear_layer(module)
 
 
 def operand(tensor: Tensor) -> Tensor:

@@ -123,9 +123,7 @@ class Planned:
         """
         if not even_if_watched and (len_torch_dispatch_stack() or profiler_enabled() or forward_ad._current_level >= 0):
             return None
-        count = self._tensors
-        # A plan's struct is written in place, and a launch releases the GIL, so each thread has plans of its own.
-        key = (self, get_ident(), arguments[0].shape, arguments[count:], *map(type, arguments[:count]))
+        key = self._key(arguments)
         for given, suits, skew, gpu, allocators, workspaces, results, sources, offsets, plan in _plans.get(key, ()):
             if not suits(*(tensors := given(arguments))) or (gpu is not None and gpu != cuda_current_device()):
                 continue
@@ -152,6 +150,11 @@ class Planned:
             return results(made)
         return None
 
+    def _key(self, arguments: tuple) -> tuple:
+        # A plan's struct is written in place, and a launch releases the GIL, so each thread has plans of its own.
+        count = self._tensors
+        return self, get_ident(), arguments[0].shape, arguments[count:], *map(type, arguments[:count])
+
     def _arranged(self, arguments: tuple, results: Any) -> tuple:
         return self._arrange(*arguments[: self._tensors], *_listed(results), *arguments[self._tensors :])
 
@@ -159,9 +162,7 @@ class Planned:
         results = self._outputs(*arguments)
         arranged = self._arranged(arguments, results)
         if (plan := self._op.run(arguments[0].device, *arranged)) is not None:
-            count = self._tensors
-            key = (self, get_ident(), arguments[0].shape, arguments[count:], *map(type, arguments[:count]))
-            replay = self._replay_of(plan, arguments[:count], results, arranged[0])
+            key, replay = self._key(arguments), self._replay_of(plan, arguments[: self._tensors], results, arranged[0])
             if len(_plans) >= _MOST_PLANS:
                 _plans.clear()
             _plans[key] = [replay, *_plans.get(key, ())][:_MOST_LAYOUTS]

@@ -4,11 +4,17 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from speed_strategy.ops.core.library import applying
-from speed_strategy.ops.layers.kept import Keeper, directly, is_plain_backward, is_wanted, weight_gradients
+from speed_strategy.ops.layers.kept import (
+    Keeper,
+    directly,
+    is_plain_backward,
+    multiply,
+    wanted_keepers,
+    weight_gradients,
+)
 
 
 class _Linear(torch.autograd.Function):
@@ -18,24 +24,25 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         needs = ctx.needs_input_grad
         ctx.save_for_backward(input if needs[1] else None, value if needs[0] else None)
-        ctx.layer = weight, keeper, transposed, None if bias is None else bias.dtype
+        ctx.keepers, ctx.layer = (keeper,), (weight, transposed, None if bias is None else bias.dtype)
         with directly():
-            return F.linear(input, value.t() if transposed else value, None if bias is None else bias.to(value.dtype))
+            return multiply(input, value if transposed else value.t(), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         input, value = ctx.saved_tensors
-        weight, keeper, transposed, bias_dtype = ctx.layer
+        weight, transposed, bias_dtype = ctx.layer
         grad_input = grad_weight = grad_bias = None
-        with directly() if (plain := is_plain_backward(ctx, 1)) else nullcontext():
-            rows = grad.reshape(-1, grad.shape[-1])
+        with directly() if (plain := is_plain_backward()) else nullcontext():
+            *leading, width = grad.shape
+            rows = grad.reshape(-1, width)
             if value is not None:
-                value = value if plain else keeper.link(weight, value)
-                grad_input = F.linear(grad, value) if transposed else grad.matmul(value)
-            if input is not None and (plain or is_wanted(ctx.next_functions[1][0])):
+                value = value if plain else ctx.keepers[0].link(weight, value)
+                grad_input = rows.mm(value.t() if transposed else value).view(*leading, -1)
+            if input is not None and any(keepers := wanted_keepers(ctx)):
                 input = input.reshape(-1, input.shape[-1])
                 left, right = (input, rows) if transposed else (rows, input)
-                (grad_weight,) = weight_gradients(left, right, [weight], [keeper]) if plain else [left.t().mm(right)]
+                (grad_weight,) = weight_gradients(left, right, [weight], keepers) if plain else [left.t().mm(right)]
             if ctx.needs_input_grad[2]:
                 grad_bias = rows.sum(0, dtype=bias_dtype)
         return grad_input, grad_weight, grad_bias, None, None, None

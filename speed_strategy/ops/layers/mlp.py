@@ -27,7 +27,9 @@ from speed_strategy.ops.layers.kept import (
     directly,
     gradients_of_reference,
     is_plain_backward,
+    multiply,
     rejoined,
+    wanted_keepers,
     weight_gradients,
 )
 
@@ -73,21 +75,22 @@ class _GatedMlp(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, *arguments: Any) -> Tensor:
         *ctx.weights, values, first, ctx.keepers, ctx.kind = arguments
         with directly():
-            both = F.linear(input, first)
+            both = multiply(input, first.t())
             ctx.save_for_backward(input, *values, both)
-            return F.linear(_gate(both, ctx.kind), values[2])
+            return multiply(_gate(both, ctx.kind), values[2].t())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         input, gate, up, down, both = ctx.saved_tensors
-        if not is_plain_backward(ctx, 3):
+        if not is_plain_backward():
             return gradients_of_reference(ctx, partial(_gated_reference, ctx.kind), (input, gate, up, down), [grad])
-        weights, keepers, shape = ctx.weights, ctx.keepers, input.shape
+        weights, keepers, shape = ctx.weights, wanted_keepers(ctx), input.shape
+        ctx.maybe_clear_saved_tensors()
         with directly():
             grad = grad.reshape(-1, grad.shape[-1])
             grad_both, hidden = _gate_backward(grad.mm(down), both, ctx.kind)
             grad_down = weight_gradients(grad, hidden, weights[2:], keepers[2:])
-            del hidden
+            del hidden, both
             input, rows = input.reshape(-1, shape[-1]), [down.shape[1]] * 2
             grad_first = weight_gradients(grad_both, input, weights[:2], keepers[:2], rows)
             grad_input = grad_both.mm(rejoined((gate, up))).view(shape) if ctx.needs_input_grad[0] else None
@@ -102,9 +105,11 @@ class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, *arguments: Any) -> Tensor:
         *ctx.weights, first_bias, bias, (first, second), ctx.keepers, kind, transposed = arguments
-        ctx.options = bias, kind, transposed
+        ctx.options = (first_bias, bias), kind, transposed
         with directly():
             inner = input.reshape(-1, input.shape[-1]).mm(first if transposed else first.t())
+            # A copy, since torch would let the bias be changed before backward.
+            first_bias = None if first_bias is None else first_bias.clone()
             # The kernel adds the first bias, and in backward sums its gradient, with no pass of its own over the rows.
             hidden = activate(inner, None, first_bias, kind)
             ctx.save_for_backward(input, first, second, first_bias, inner, hidden)
@@ -115,16 +120,18 @@ class _Mlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         input, first, second, first_bias, inner, hidden = ctx.saved_tensors
-        bias, kind, transposed = ctx.options
-        if not is_plain_backward(ctx, 2):
-            tensors = (input, first, second, first_bias, bias)
+        biases, kind, transposed = ctx.options
+        if not is_plain_backward():
+            tensors = (input, first, second, *biases)
             return gradients_of_reference(ctx, partial(_reference, kind, transposed), tensors, [grad])
-        weights, keepers, needs, shape = ctx.weights, ctx.keepers, ctx.needs_input_grad, input.shape
+        weights, keepers, needs, shape = ctx.weights, wanted_keepers(ctx), ctx.needs_input_grad, input.shape
+        ctx.maybe_clear_saved_tensors()
         with directly():
             grad, input = grad.reshape(-1, grad.shape[-1]), input.reshape(-1, shape[-1])
             left, right = (hidden, grad) if transposed else (grad, hidden)
             grad_second = weight_gradients(left, right, weights[1:], keepers[1:])
-            grad_bias = grad.sum(0, dtype=bias.dtype) if needs[4] else None
+            grad_bias = grad.sum(0, dtype=biases[1].dtype) if needs[4] else None
+            del hidden, left, right
             grad = grad.mm(second.t() if transposed else second)
             grad, _, summed, _ = activate_backward(grad, inner, None, first_bias, kind, True, False, needs[3], False)
             left, right = (input, grad) if transposed else (grad, input)

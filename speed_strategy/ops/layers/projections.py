@@ -22,7 +22,9 @@ from speed_strategy.ops.layers.kept import (
     directly,
     gradients_of_reference,
     is_plain_backward,
+    multiply,
     rejoined,
+    wanted_keepers,
     weight_gradients,
 )
 
@@ -86,7 +88,7 @@ class _Projections(torch.autograd.Function):
         ctx.save_for_backward(input, *values, *angles)
         ctx.set_materialize_grads(False)
         with directly():
-            joint = F.linear(input, matrix, torch.cat(ctx.biases).to(matrix.dtype) if ctx.biases else None)
+            joint = multiply(input, matrix.t(), torch.cat(ctx.biases) if ctx.biases else None)
             if not angles:
                 return tuple([part.clone(memory_format=torch.contiguous_format) for part in joint.split(rows, -1)])
             value = _heads(joint, rows[0] + rows[1], rows[2], angles[0].shape[2]).clone()
@@ -98,7 +100,7 @@ class _Projections(torch.autograd.Function):
         rows, biases, shape = ctx.rows, ctx.biases, input.shape
         values, angles = values[: len(rows)], values[len(rows) :]
         # A layer whose result wasn't used gets no gradient, rather than one of zero.
-        if not is_plain_backward(ctx, len(rows)) or type(None) in map(type, grads):
+        if not is_plain_backward() or type(None) in map(type, grads):
             return gradients_of_reference(ctx, partial(_reference, len(rows), angles), (input, *values, *biases), grads)
         with directly():
             if angles:
@@ -107,7 +109,7 @@ class _Projections(torch.autograd.Function):
             else:
                 joint = torch.cat(grads, -1)
             joint = joint.reshape(-1, joint.shape[-1])
-            grad_weights = weight_gradients(joint, input.reshape(-1, shape[-1]), ctx.weights, ctx.keepers, rows)
+            grad_weights = weight_gradients(joint, input.reshape(-1, shape[-1]), ctx.weights, wanted_keepers(ctx), rows)
             grad_biases = joint.sum(0, dtype=biases[0].dtype).split_with_sizes(rows) if biases else ()
             grad_input = torch.mm(joint, rejoined(values)).view(shape) if ctx.needs_input_grad[0] else None
         return grad_input, *grad_weights, *grad_biases, None, None, None, None

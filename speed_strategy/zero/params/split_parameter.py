@@ -33,7 +33,7 @@ from speed_strategy.ops import linear_cross_entropy
 from speed_strategy.ops.core.autocast import operand, operand_copy
 from speed_strategy.ops.core.stand_ins import METADATA, fill, vacate
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES, PLAIN_TYPES
-from speed_strategy.ops.layers.kept import product_dtype
+from speed_strategy.ops.layers.kept import Keeper, product_dtype
 from speed_strategy.ops.layers.linear import kept_linear
 from speed_strategy.spawning import keep_for_spawned_process
 
@@ -88,17 +88,21 @@ class Split:
     def matrix_dtype(self) -> torch.dtype | None:
         return self.half.dtype if self.half.ndim == 2 and self.half.is_contiguous() and self.half.numel() else None
 
-    # With its two fields for gradients, these make it a `Keeper` for the layers in `ops`.
+    @functools.cached_property
+    def keeper(self) -> Keeper:
+        return Keeper(self.take_gradient, self.gradient_space, functools.partial(_link, self.take_gradient))
 
     def matrix(self, dtype: torch.dtype) -> Tensor | None:
+        """The 16-bit weight, or None unless it is a contiguous matrix of this dtype that may be read now."""
         if dtype is not self.matrix_dtype:
             return None
         self.await_update()
         return self.half
 
-    def link(self, weight: Tensor, value: Tensor) -> Tensor:
-        with DisableTorchFunctionSubclass():
-            return use_value(weight, value, self.take_gradient)
+
+def _link(take_gradient: TakeGradient, weight: Tensor, value: Tensor) -> Tensor:
+    with DisableTorchFunctionSubclass():
+        return use_value(weight, value, take_gradient)
 
 
 class UseValue(torch.autograd.Function):
@@ -153,7 +157,7 @@ class SplitParameter(Parameter):
             split = getattr(args[position], "_split", None)
             if split is not None and _would_cast(func, split, kwargs):
                 split.await_update()
-                half = split.link(args[position], split.half)
+                half = _link(split.take_gradient, args[position], split.half)
                 return func(*args[:position], half, *args[position + 1 :], **kwargs)
         if func in WITHOUT_VALUES:
             with DisableTorchFunctionSubclass():
@@ -198,7 +202,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
         return None
     if (value := split.matrix(dtype)) is None:
         return None
-    return kept_linear(input.to(dtype), weight, None if bias is None else bias.to(dtype), value, split, False)
+    return kept_linear(input.to(dtype), weight, None if bias is None else bias.to(dtype), value, split.keeper, False)
 
 
 def guard(
