@@ -52,7 +52,9 @@ class Tower(nn.Module):
         return F.cross_entropy(self.lm_head(hidden).flatten(0, 1), tokens.flip(1).flatten())
 
     def forward(self, tokens):
-        return self.loss(self.hidden(self.embedding(tokens)), tokens)
+        # With a bound method on the stack at a graph break, torch 2.7 itself compiles again in every step.
+        hidden = self.hidden(self.embedding(tokens))
+        return self.loss(hidden, tokens)
 
 
 def without_ties(model):
