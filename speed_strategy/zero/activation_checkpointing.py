@@ -25,6 +25,11 @@ class Recomputed:
         self.inner: Callable[..., Any] | None = module._compiled_call_impl
         module._compiled_call_impl = self
 
+    def stay_installed(self) -> None:
+        """`Module.compile` takes this one's place if it is called during the fit."""
+        if not hasattr(call := self._module._compiled_call_impl, "inner"):
+            self.inner, self._module._compiled_call_impl = call, self
+
     def remove(self) -> None:
         if self._module._compiled_call_impl is self:
             del self._module._compiled_call_impl

@@ -142,6 +142,8 @@ class Engine:
     @contextmanager
     def forward(self) -> Iterator[None]:
         """Surround a training step's forward pass."""
+        for recomputed in self._recomputed:
+            recomputed.stay_installed()
         if (gatherer := self.partition.gatherer) is None:
             with label("forward"):
                 yield

@@ -19,12 +19,13 @@ from support.compiling import (
     compare,
     in_place_blocks,
     in_place_model,
+    results,
     stage_1,
     stage_2,
     wrapped_blocks,
     wrapped_model,
 )
-from support.fitting import assert_close, fit, make_trainer, stage_3
+from support.fitting import assert_close, fit, make_trainer, oracle, stage_3
 from support.live_ranks import on_live_ranks
 from support.models import ConvNet
 from torch import nn
@@ -279,7 +280,22 @@ def test_whole_models_gradients_arrive_block_by_block(strategy):
     assert on_live_ranks(2, run) == [[0, 0, 5, 10, 15, 20]] * 2
 
 
-@pytest.mark.parametrize("strict", [True, False])
+def test_graph_with_its_weights_built_in_gets_their_values():
+    class Probes(Watched):
+        def on_train_batch_end(self, *_):
+            torch.compiler.reset()
+            with torch.no_grad(), patch("torch._inductor.config.freezing", True):
+                self.seen.append(torch.compile(self.model.hidden, backend="aot_eager")(torch.ones(2, 12)))
+
+    def run():
+        with patch("speed_strategy.zero.compiling.dynamo.notice") as notice:
+            assert_close(*(results(fit(Probes(Tower), strategy, max_steps=2)) for strategy in (stage_3(), oracle())))
+        assert "build weights into its graphs" in notice.call_args.args[0]
+
+    on_live_ranks(2, run)
+
+
+@pytest.mark.parametrize("strict", [True, slow(False)])
 def test_export_and_copies_are_the_plain_model(strict):
     class Exports(Watched):
         def on_train_batch_start(self, batch, index):

@@ -187,6 +187,20 @@ def test_compiling_in_the_middle_of_a_fit_and_reading_weights_compiles_once():
     on_live_ranks(2, run)
 
 
+def test_blocks_that_are_compiled_during_the_fit_stay_checkpointed():
+    def run():
+        def backend(graph, _):
+            return lambda *inputs: runs.append(None) or graph(*inputs)
+
+        task, runs = Watched(Tower), []
+        task.on_train_epoch_start = lambda: in_place_blocks(task, backend=backend)
+        fit(task, stage_3(activation_checkpointing=True), max_steps=2)
+        assert len(runs) == 2 * 2 * len(task.model.blocks)
+        assert_close(results(task), results(fit(Watched(Tower), oracle(), max_steps=2)))
+
+    on_live_ranks(2, run)
+
+
 def test_compiling_something_else_changes_nothing():
     def compile(task, **options):
         other = torch.compile(nn.Linear(3, 3), **options)
@@ -247,6 +261,12 @@ def test_resumed_fit_repeats_an_unbroken_one_and_saving_compiles_nothing(compile
     ("first", "graphs"), [(stage_3, 1), slow(stage_2, 2), slow(partial(stage_3, param_dtype="bf16"), 2)]
 )
 def test_second_fit_reuses_only_graphs_that_suit_it(first, graphs):
+    class Wide(Tower):
+        """A 16-bit embedding's output is in 16 bits in eager code, and in fp32 in a graph."""
+
+        def hidden(self, hidden):
+            return super().hidden(hidden.float())
+
     def train(task):
         for strategy in first, stage_3:
             task.most_gathered = 0
@@ -254,7 +274,7 @@ def test_second_fit_reuses_only_graphs_that_suit_it(first, graphs):
         return task
 
     def run():
-        eager, compiled = train(Watched(Tower)), train(in_place_model(Watched(Tower), backend="aot_eager"))
+        eager, compiled = train(Watched(Wide)), train(in_place_model(Watched(Wide), backend="aot_eager"))
         assert_close(results(compiled), results(eager))
         assert (compiled.graphs, compiled.ordinary) == ([1, 1, graphs, graphs], set())
         assert compiled.most_gathered <= eager.most_gathered

@@ -27,6 +27,7 @@ from speed_strategy._compat import (
 from speed_strategy._logging import notice
 from speed_strategy.ops.core.stand_ins import materialize_all
 from speed_strategy.zero.compiling.cuts import choose_cuts
+from speed_strategy.zero.compiling.nodes import example
 from speed_strategy.zero.compiling.pieces import Backend, compile_in_pieces, copy_graph
 from speed_strategy.zero.compiling.uses import Use, separate_uses
 from speed_strategy.zero.compiling.weights import Known, KnownWeights, in_full, known, signature
@@ -57,7 +58,7 @@ def _wrap_functions() -> None:
     builder, output = _compat.VariableBuilder, _compat.OutputGraph
     builder._wrap = _showing_twins(builder._wrap)
     output.call_user_compiler = _taking_over(output.call_user_compiler)
-    meta_utils.safe_grad = _hiding_lazy_grads(meta_utils.safe_grad)
+    meta_utils.safe_grad = _hiding_lazy_grads(meta_utils.safe_grad)  # type: ignore[assignment]
     autograd = _compat.AutogradCompilerInstance
     autograd.begin_capture = _refusing_known_weights(autograd.begin_capture)
     for name, module in list(sys.modules.items()):
@@ -212,6 +213,9 @@ def _compile(backend: Backend, weights: dict[int, Tensor], module: GraphModule, 
             continue
         own = {}
         if signature(weight) is not None:
+            # Where the graph assigns `.data`, Dynamo leaves a detached example, and the weight would get no gradient.
+            if example(node).requires_grad != given.requires_grad:
+                example(node).requires_grad = given.requires_grad
             own = separate_uses(module, node, entry.half if entry.embeds else None)
             _report_unsharding(entry, [use for each, use in own.items() if each.users])
             # Its values have another address in every step, so the compiler must not count on that or its alignment.
