@@ -112,7 +112,9 @@ class LoRA(Tower):
         (BreaksTheGraph, in_place_model, {"fullgraph": False, "graphs": None}),
         (Varying, in_place_model, {"dynamic": True}),
         slow(Varying, in_place_blocks, {"dynamic": True, "precision": FP32, "graphs": None}),
+        slow(Varying, in_place_model, {"dynamic": True, "precision": FP32, "backend": "inductor"}),
         (Checkpointed, in_place_model, {}),
+        slow(Checkpointed, in_place_model, {"precision": FP32, "backend": "inductor"}),
         slow(Checkpointed, in_place_model, {"strategy": stage_2}),
         slow(Checkpointed, wrapped_blocks, {}),
         slow(Reentrant, in_place_blocks, {"graphs": 2}),
@@ -132,7 +134,7 @@ class LoRA(Tower):
     ],
 )
 def test_kinds_of_code(model, compile, options):
-    on_live_ranks(2, lambda: check(compile, model, **options))
+    on_live_ranks(2, lambda: check(compile, model, **options), timeout=300)
 
 
 @pytest.mark.parametrize("inference_mode", [True, slow(False)])

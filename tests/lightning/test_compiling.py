@@ -24,6 +24,7 @@ from support.compiling import (
     results,
     stage_1,
     stage_2,
+    take_cache_counts,
     without_ties,
     wrapped_blocks,
     wrapped_model,
@@ -35,7 +36,6 @@ from support.ranks import on_ranks, rank
 from support.saving import SaveAt
 from torch import nn
 from torch._dynamo import compiled_autograd
-from torch._dynamo.utils import counters
 
 from speed_strategy import _compat, gathered, ops
 
@@ -360,7 +360,7 @@ def test_fused_head_and_loss_run_beside_compiled_blocks():
 def test_inductor_matches_ddp_from_one_cache(compile, precision, tmp_path):
     def train(strategy):
         model, steps = (Tower, 3) if precision == FP32 else (without_ties(Tower), 1)
-        counters["inductor"].clear()
+        take_cache_counts()
         return fit(compile(Watched(model), fullgraph=True), strategy, precision=precision, max_steps=steps)
 
     def run():
@@ -371,7 +371,8 @@ def test_inductor_matches_ddp_from_one_cache(compile, precision, tmp_path):
             assert_close(results(task), expected)
             assert (set(task.graphs), task.ordinary) == ({1}, set())
             assert task.most_gathered <= 3
-        assert counters["inductor"]["fxgraph_cache_hit"] > counters["inductor"]["fxgraph_cache_miss"] == 0
+        hits, misses = take_cache_counts()
+        assert hits > misses == 0
         assert_close(results(train(oracle())), expected)
 
     on_ranks(2, run, 600)

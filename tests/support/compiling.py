@@ -105,6 +105,11 @@ def graphs_compiled():
     return counters["stats"]["unique_graphs"]
 
 
+def take_cache_counts():
+    """The hits and misses in inductor's cache since the last call."""
+    return [counters["inductor"].pop(f"fxgraph_cache_{kind}", 0) for kind in ("hit", "miss")]
+
+
 class Watched(Task):
     """Records the graphs so far at each step, the weights that have been ordinary, and the most gathered buckets."""
 
