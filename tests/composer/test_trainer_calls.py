@@ -235,7 +235,7 @@ def test_compile_config_matches_ddp(ranks):
             options = {"compile_config": compiling, "callbacks": [sharded, counted], "max_duration": "3ba"}
             assert_close(outcome(fit(Task(), [speed(config)], **options)), expected)
             assert counted.seen[0] == counted.seen[-1] != 0
-            assert config != "stage 3" or sharded.seen[0] == sharded.seen[-1] != 0
+            assert [count > 0 for count in sharded.seen] == [config == "stage 3" and ranks > 1] * 3
 
     on_live_ranks(ranks, run)
 
