@@ -52,6 +52,7 @@ MEMBERS = {
     "_utils": "_rebuild_meta_tensor_no_storage _rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor_v2",
     "amp.GradScaler": "_check_scale_growth_tracker _enabled _growth_tracker _per_optimizer_states _scale "
     "_step_supports_amp_scaling",
+    "autograd.Function": "_backward_cls",
     "autograd.forward_ad": "_current_level",
     "autograd.profiler": "_is_profiler_enabled",
     "_C._distributed_c10d.Backend": "_allgather_base _reduce_scatter_base",

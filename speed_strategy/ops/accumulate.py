@@ -1,7 +1,9 @@
 """Sum gradients from several ranks or micro-batches in fp32."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -56,12 +58,23 @@ def _cpu(kernel: CpuKernel, out: Tensor, sources: Sequence[Tensor], scale: float
     kernel(out, pointers, len(sources), out.numel(), scale, int(add), elements=out.numel())
 
 
+@functools.lru_cache(1024)
+def _prepared(module: CudaModule, thread: int, count: int, numel: int, *options: Any) -> tuple[Any, Callable[[], None]]:
+    """A launch, and the array that it reads its pointers from. That is written in place, so each thread has its own."""
+    pointers = (ctypes.c_void_p * (2 + _CUDA_SOURCES))()
+    target, earlier = ctypes.c_void_p.from_buffer(pointers), ctypes.c_void_p.from_buffer(pointers, 8)
+    sources = (ctypes.c_void_p * _CUDA_SOURCES).from_buffer(pointers, 16)
+    blocks = divide_up(numel, _CUDA_CHUNK)
+    return pointers, module.prepare("sum_into", target, earlier, sources, count, numel, *options, blocks=blocks)
+
+
 def _cuda(module: CudaModule, out: Tensor, sources: Sequence[Tensor], scale: float, add: bool) -> None:
     def launch(target: Tensor, earlier: Tensor | None, some: Sequence[Tensor], scale: float, add: bool) -> None:
-        pointers = (ctypes.c_void_p * _CUDA_SOURCES)(*map(Tensor.data_ptr, some))
-        numel, aligned = out.numel(), pack_width(0, target, earlier, *some) > 1
-        blocks = divide_up(numel, _CUDA_CHUNK)
-        module.launch("sum_into", target, earlier, pointers, len(some), numel, scale, add, aligned, blocks=blocks)
+        aligned = pack_width(0, target, earlier, *some) > 1
+        pointers, run = _prepared(module, get_ident(), len(some), out.numel(), scale, add, aligned)
+        addresses = [target.data_ptr(), None if earlier is None else earlier.data_ptr(), *map(Tensor.data_ptr, some)]
+        pointers[: len(addresses)] = addresses
+        run()
 
     # What doesn't fit the last launch is summed beforehand, and not in `out`, which may be a later source.
     earlier, last = None, (len(sources) - 1) // _CUDA_SOURCES * _CUDA_SOURCES

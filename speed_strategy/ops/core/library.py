@@ -101,6 +101,8 @@ def define(
 
 def applying(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without what only torch.func needs, which costs as much as a launch."""
+    # Autograd calls this, where torch's own would look for the function anew in each pass.
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

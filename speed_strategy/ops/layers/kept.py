@@ -67,14 +67,15 @@ def product_dtype(input: Any) -> torch.dtype | None:
 def joined(values: Sequence[Tensor]) -> Tensor | None:
     """One matrix with all their rows, if they lie end to end in memory."""
     first = values[0]
-    storage, start, width = first.untyped_storage(), first.storage_offset(), first.shape[1]
-    rows = 0
-    for value in values:
+    start, (rows, width), size = first.data_ptr(), first.shape, first.itemsize
+    for value in values[1:]:
         more, columns = value.shape
-        if columns != width or value.storage_offset() != start + rows * width or value.untyped_storage() is not storage:
+        if columns != width or value.data_ptr() != start + rows * width * size:
             return None
         rows += more
-    return first.as_strided((rows, width), (width, 1))
+    # Two allocations may happen to be adjacent.
+    is_one = (first.storage_offset() + rows * width) * size <= first.untyped_storage().nbytes()
+    return first.as_strided((rows, width), (width, 1)) if is_one else None
 
 
 def rejoined(values: Sequence[Tensor]) -> Tensor:
