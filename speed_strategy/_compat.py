@@ -203,6 +203,14 @@ def add_lambda_guard(manager: Any, check: Callable[[Any], bool], description: st
         manager.add_lambda_guard(check, [description])
 
 
+def describe_guard(name: str, summary: Callable[[Any], Any]) -> None:
+    """Newer versions reuse a nested region if each guard's value has the same summary, and refuse unknown guards."""
+    guards = vars(resolve_name("torch._dynamo.guards"))
+    if "GUARD_VALUE_DISPATCH" in guards:
+        check = guards["GuardCheckSpec"](lambda _, value: summary(value), lambda value, seen: summary(value) == seen)
+        guards["GUARD_VALUE_DISPATCH"][name] = check
+
+
 def backend_collectives(group: Any, device: torch.device) -> Any:
     """The asynchronous collectives of a group's back end. Newer versions of torch have other names for them."""
     backend = group._get_backend(device)

@@ -92,6 +92,42 @@ class WritesActivations(Tower):
         return hidden + first.mean()
 
 
+class WithTarget(Block):
+    def __init__(self):
+        super().__init__()
+        self.target = nn.Linear(12, 12, bias=False)
+
+    def forward(self, hidden):
+        with torch.no_grad():
+            target = self.target(hidden)
+        return super().forward(hidden) + target
+
+
+class Targets(Tower):
+    """A weight without a gradient isn't decayed, and one with a gradient of zero is."""
+
+    block = WithTarget
+
+
+class StopsAGradient(Tower):
+    def hidden(self, hidden):
+        target, first = self.blocks[0](hidden), self.blocks[1](hidden)
+        total = self.blocks[3](self.blocks[2](hidden)) * target.detach()
+        # This reaches the result only through a write.
+        total[0] = first[0]
+        return total
+
+
+class Region(Block):
+    @getattr(torch.compiler, "nested_compile_region", lambda function: function)
+    def forward(self, hidden):
+        return super().forward(hidden)
+
+
+class Regions(Tower):
+    block = Region
+
+
 class Adapted(Block):
     def __init__(self):
         super().__init__()
@@ -121,6 +157,10 @@ class LoRA(Tower):
         slow(SharesABlock, in_place_model, {}),
         (ChangesModes, in_place_model, {}),
         slow(ChangesModes, in_place_model, {"backend": "eager"}),
+        (Targets, in_place_blocks, {}),
+        slow(Targets, in_place_blocks, {"strategy": stage_2}),
+        (StopsAGradient, in_place_model, {"precision": FP32}),
+        (Regions, in_place_model, {"precision": FP32}),
         (LoRA, in_place_blocks, {}),
         slow(LoRA, wrapped_model, {"precision": FP32}),
         slow(ConvNet, wrapped_model, {"precision": FP32}),

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from support.fitting import Task, fit, outcome, speed
+from support.fitting import Task, assert_matches_ddp, fit, outcome, speed
 from support.live_ranks import on_live_ranks
 from torch import nn
 
@@ -96,3 +96,20 @@ def test_gradients_that_are_written_in_place_give_the_same_bits(case, given):
     for (in_place, spaces), (copied, _) in on_live_ranks(2, lambda: (run(True), run(False))):
         assert spaces == 3 * given
         torch.testing.assert_close(in_place, copied, rtol=0, atol=0)
+
+
+def test_small_gradient_that_views_an_activations_is_copied_before_a_hook_changes_that():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.positions = nn.Linear(12, 12), nn.Parameter(torch.zeros(5, 12))
+
+        def batch(self, generator):
+            return (torch.randn(1, 5, 12, generator=generator),)
+
+        def forward(self, hidden):
+            hidden = self.first(hidden)
+            hidden.register_hook(lambda grad: grad.clamp_(-0.01, 0.01))
+            return (hidden + self.positions[None]).square().mean()
+
+    on_live_ranks(2, lambda: assert_matches_ddp(lambda: Task(Positions), max_steps=3))

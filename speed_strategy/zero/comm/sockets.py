@@ -121,7 +121,10 @@ def _or_gloo() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        notice(f"Shared memory is not available ({error}), so this host's ranks use gloo, which is slower.", once="shm")
+        notice(
+            f"This host's ranks can't share memory or sockets ({error}), so they use gloo, which is slower.",
+            once="shm",
+        )
 
 
 if sys.platform == "linux":

@@ -20,6 +20,7 @@ from speed_strategy import _compat
 from speed_strategy._compat import (
     DisableTorchFunctionSubclass,
     add_lambda_guard,
+    describe_guard,
     meta_utils,
     missing_from_dynamo,
     never_compile,
@@ -61,6 +62,8 @@ def _wrap_functions() -> None:
     meta_utils.safe_grad = _hiding_lazy_grads(meta_utils.safe_grad)  # type: ignore[assignment]
     autograd = _compat.AutogradCompilerInstance
     autograd.begin_capture = _refusing_known_weights(autograd.begin_capture)
+    describe_guard("same_weight", signature)
+    describe_guard(_filling_gradient.__name__, _fill_gradient)
     for name, module in list(sys.modules.items()):
         if name.startswith(_ENGINE) and not name.startswith(_CALLING_BLOCKS):
             for code in _code_in(module, module.__file__):

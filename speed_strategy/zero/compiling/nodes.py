@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,6 +40,16 @@ def storages_of(node: Node) -> set[int]:
 
 def has_graph(node: Node) -> bool:
     return any(tensor.grad_fn is not None for tensor in tensors_of(node))
+
+
+def may_get_a_gradient(steps: Sequence[Node]) -> set[Node]:
+    """All that the graph's results may be differentiated by. A call that writes or returns nothing counts as one."""
+    found: set[Node] = set()
+    for step in reversed(steps):
+        is_result = step.op == "output" or example(step) is None or written_by(step)
+        if is_result or (step in found and any(tensor.requires_grad for tensor in tensors_of(step))):
+            found.update(step.all_input_nodes)
+    return found
 
 
 def was_written(node: Node) -> bool:

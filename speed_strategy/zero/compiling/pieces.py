@@ -1,7 +1,7 @@
 """Compiles a graph in pieces, and runs them with their weights fetched in between."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -19,7 +19,7 @@ from speed_strategy._compat import (
     set_grad_enabled,
     tracing,
 )
-from speed_strategy.zero.compiling.nodes import EXAMPLE, example, has_graph, like
+from speed_strategy.zero.compiling.nodes import EXAMPLE, example, has_graph, like, may_get_a_gradient
 from speed_strategy.zero.compiling.uses import Use
 from speed_strategy.zero.compiling.weights import in_full, value_of
 
@@ -63,14 +63,14 @@ def compile_in_pieces(
     names = [node.name for node in examples]
     # The compiler learns from these what the symbols in other inputs' sizes stand for.
     symbols = [node for node in examples if isinstance(example(node), torch.SymInt)]
-    pieces = []
+    pieces, differentiated = [], may_get_a_gradient(steps)
     for start, stop in pairwise([0, *cuts, len(steps)]):
         own, later = steps[start:stop], {node for step in steps[stop:] for node in step.all_input_nodes}
         needed = dict.fromkeys([*symbols, *(node for step in own for node in step.all_input_nodes)])
         members = set(own)
         inputs = [n for n in needed if n not in members and n.op != "get_attr" and n.target is not enter_autocast]
         outputs = [node for node in own if node in later and node.target is not enter_autocast]
-        piece = _extract(module, inputs, steps[:start], own, outputs)
+        piece = _extract(module, inputs, steps[:start], own, outputs, differentiated)
         # A backward graph is compiled at its first run, from what its forward has left in the context.
         with tracing(context := copy.copy(TracingContext.get())):
             given = [
@@ -120,7 +120,12 @@ def _fake(value: Any, fake_mode: Any) -> Any:
 
 
 def _extract(
-    module: GraphModule, inputs: Sequence[Node], earlier: Sequence[Node], own: Sequence[Node], outputs: Sequence[Node]
+    module: GraphModule,
+    inputs: Sequence[Node],
+    earlier: Sequence[Node],
+    own: Sequence[Node],
+    outputs: Sequence[Node],
+    differentiated: Container[Node],
 ) -> GraphModule:
     """A piece begins in the grad mode and the autocast that the whole graph does, and all but the last end so too."""
     graph, copies = Graph(), {}
@@ -138,7 +143,10 @@ def _extract(
     for node in (*_modes_after(earlier), *own):
         copied(node)
     if own[-1].op != "output":
-        results = tuple(_laid_out_as_traced(copies[node]) for node in outputs)
+        # Otherwise this piece's weights would get a gradient of zero for a result that later pieces only detach.
+        results = tuple(
+            _laid_out_as_traced(copies[node] if node in differentiated else _detached(copies[node])) for node in outputs
+        )
         for node in reversed(_modes_after([*earlier, *own])):
             if node.target is enter_autocast:
                 graph.call_function(exit_autocast, (copies[node],))
@@ -157,6 +165,14 @@ def _modes_after(steps: Sequence[Node]) -> list[Node]:
     exited = {step.args[0] for step in steps if step.target is exit_autocast}
     entered = [step for step in steps if step.target is enter_autocast and step not in exited]
     return [step for step in steps if step.target is set_grad_enabled][-1:] + entered
+
+
+def _detached(node: Node) -> Node:
+    if not has_graph(node):
+        return node
+    detached = node.graph.call_method("detach", (node,))
+    detached.meta[EXAMPLE] = example(node).detach()
+    return detached
 
 
 def _laid_out_as_traced(node: Node) -> Node:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from speed_strategy._compat import DisableTorchFunctionSubclass, foreach_copy_
+from speed_strategy._compat import DisableTorchFunctionSubclass, foreach_copy_, use_count
 from speed_strategy.ops.accumulate import sum_into
 from speed_strategy.ops.core.stand_ins import lose, materialize
 from speed_strategy.zero.comm.groups import ProcessGroups
@@ -153,7 +153,8 @@ class ShardedGradients(Gradients):
         if item.local is None:
             if self._lent and self._lent.pop(item, None) == grad.data_ptr():
                 item.local = grad
-            elif item.user_owned or item.info.numel >= _SMALL:
+            # A gradient may be a view of an activation's, which the rest of backward is free to overwrite.
+            elif item.user_owned or item.info.numel >= _SMALL or use_count(grad.untyped_storage()) > 2:
                 item.local = item.info.view_in(self._open_buffer()).copy_(grad)
             else:
                 item.local = grad

@@ -112,10 +112,14 @@ class UseValue(torch.autograd.Function):
     def forward(ctx: Any, param: Tensor, value: Tensor, take_gradient: TakeGradient | None) -> Tensor:
         # A view that was kept here would keep its weight in use.
         ctx.param, ctx.dtype, ctx.take_gradient = param if take_gradient else None, param.dtype, take_gradient
+        # A compiled graph gives None for a weight that it has only read. A zero would have the optimizer decay it.
+        ctx.set_materialize_grads(False)
         return value.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
+        if grad is None:
+            return None, None, None
         # Hooks on the parameter, and autograd.grad with respect to it, remove the guard: they need a real gradient.
         narrow = grad.itemsize < ctx.dtype.itemsize and isinstance(ctx.param, SplitParameter)
         if narrow and not torch.is_grad_enabled() and ctx.take_gradient(grad):
