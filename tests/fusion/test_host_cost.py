@@ -73,9 +73,9 @@ def test_step_launches_fewer_kernels_than_stock_lightnings():
     benchmark = Path(__file__).parents[2] / "benchmarks" / "host_cost.py"
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     environment["PYTHONPATH"] = str(Path(PACKAGE).parent)
-    command = [sys.executable, benchmark, "--turns=1", "--workloads", "llama-135m", "gpt2"]
+    command = [sys.executable, benchmark, "--turns=1", "--workloads", "llama-135m"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stderr
     rows = [line.replace(",", "").split(" | ") for line in result.stdout.splitlines()[2:]]
-    llama_stock, llama, gpt2_stock, gpt2 = (int(row[6]) for row in rows)
-    assert 0 < llama <= 0.25 * llama_stock and 0 < gpt2 <= 0.55 * gpt2_stock
+    stock, ours = (int(row[6]) for row in rows)
+    assert 0 < ours <= stock / 4

@@ -112,16 +112,17 @@ class Planned:
         self._op, self._tensors, self._outputs, self._arrange, self._sources = op, tensors, outputs, arrange, sources
 
     def __call__(self, *arguments: Any) -> Any:
-        """For a dispatcher's kernel, whose tensors are ordinary ones."""
-        results = self.replay(arguments, even_if_watched=True)
+        """For an op's kernel, whose tensors are ordinary ones."""
+        results = self.replay(arguments, in_kernel=True)
         return self._plan(arguments) if results is None else results
 
-    def replay(self, arguments: tuple, even_if_watched: bool = False) -> Any:
+    def replay(self, arguments: tuple, in_kernel: bool = False) -> Any:
         """The results, or None unless this thread has run the op on such tensors and nothing needs to see the call.
 
         It is safe for any dense tensors, since a plan's guard covers their types and all their dispatch keys.
         """
-        if not even_if_watched and (len_torch_dispatch_stack() or profiler_enabled() or forward_ad._current_level >= 0):
+        # A dispatch mode has to see the same ops in every call, and a replay's allocations bypass the dispatcher.
+        if len_torch_dispatch_stack() or (not in_kernel and (profiler_enabled() or forward_ad._current_level >= 0)):
             return None
         key = self._key(arguments)
         for given, suits, skew, gpu, allocators, workspaces, results, sources, offsets, plan in _plans.get(key, ()):
@@ -161,7 +162,7 @@ class Planned:
     def _plan(self, arguments: tuple) -> Any:
         results = self._outputs(*arguments)
         arranged = self._arranged(arguments, results)
-        if (plan := self._op.run(arguments[0].device, *arranged)) is not None:
+        if (plan := self._op.run(arguments[0].device, *arranged)) is not None and not len_torch_dispatch_stack():
             key, replay = self._key(arguments), self._replay_of(plan, arguments[: self._tensors], results, arranged[0])
             if len(_plans) >= _MOST_PLANS:
                 _plans.clear()
