@@ -216,7 +216,8 @@ def test_start_up_lines_give_stage_precision_kernels_and_memory():
     assert memory == "speed: model state per rank: 10.4 MiB, against 23.0 MiB under DDP"
     assert cores.startswith("speed: cores: 1 thread per rank, ")
     assert route == f"speed: ranks talk through {'shared memory' if sys.platform == 'linux' else 'gloo'}"
-    assert fused == "speed: fused: 2 x residual, 2 x rotary, 2 x swiglu, 5 x rms_norm, 1 x linear_cross_entropy"
+    ops = "2 x residual, 2 x projections and rotary, 2 x swiglu, 5 x rms_norm, 1 x linear_cross_entropy"
+    assert fused == f"speed: fused: {ops}"
     assert other_rank == []
 
 

@@ -204,7 +204,8 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
         return None
     if bias is not None and (type(bias) not in PLAIN_TYPES or bias.ndim != 1 or bias.dtype not in KERNEL_DTYPES):
         return None
-    if (value := split.matrix(dtype)) is None:
+    # For a strided batch, torch rounds the product before it adds the bias.
+    if not input.is_contiguous() or (value := split.matrix(dtype)) is None:
         return None
     return kept_linear(input.to(dtype), weight, None if bias is None else bias.to(dtype), value, split.keeper, False)
 
