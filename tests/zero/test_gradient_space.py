@@ -8,6 +8,8 @@ from support.fitting import Task, assert_matches_ddp, fit, outcome, speed
 from support.live_ranks import on_live_ranks
 from torch import nn
 
+from speed_strategy.zero.grads import gradients
+
 
 class Pair(torch.autograd.Function):
     """Two products of one input, whose weights' gradients come from one product."""
@@ -102,7 +104,7 @@ def test_small_gradient_that_views_an_activations_is_copied_before_a_hook_change
     class Positions(nn.Module):
         def __init__(self):
             super().__init__()
-            self.first, self.positions = nn.Linear(12, 12), nn.Parameter(torch.zeros(5, 12))
+            self.first, self.positions = nn.LayerNorm(12), nn.Parameter(torch.zeros(5, 12))
 
         def batch(self, generator):
             return (torch.randn(1, 5, 12, generator=generator),)
@@ -112,4 +114,10 @@ def test_small_gradient_that_views_an_activations_is_copied_before_a_hook_change
             hidden.register_hook(lambda grad: grad.clamp_(-0.01, 0.01))
             return (hidden + self.positions[None]).square().mean()
 
-    on_live_ranks(2, lambda: assert_matches_ddp(lambda: Task(Positions), max_steps=3))
+    def run():
+        with patch.object(gradients, "foreach_copy_", wraps=gradients.foreach_copy_) as copy:
+            assert_matches_ddp(lambda: Task(Positions), max_steps=3)
+        # The other gradients are still copied together.
+        assert {tuple(grad.shape) for call in copy.call_args_list for grad in call.args[1]} == {(12,)}
+
+    on_live_ranks(2, run)

@@ -153,8 +153,9 @@ class ShardedGradients(Gradients):
         if item.local is None:
             if self._lent and self._lent.pop(item, None) == grad.data_ptr():
                 item.local = grad
-            # A gradient may be a view of an activation's, which the rest of backward is free to overwrite.
-            elif item.user_owned or item.info.numel >= _SMALL or use_count(grad.untyped_storage()) > 2:
+            # A gradient may be a view of an activation's, which the rest of backward is free to overwrite. An
+            # unshared one has three references: autograd's own tensor, the one from `.grad`, and the storage's object.
+            elif item.user_owned or item.info.numel >= _SMALL or use_count(grad.untyped_storage()) > 3:
                 item.local = item.info.view_in(self._open_buffer()).copy_(grad)
             else:
                 item.local = grad
