@@ -21,7 +21,9 @@ PACKAGE = os.path.dirname(speed_strategy.__file__)
 class Trunk(nn.Module):
     def __init__(self, family, layers):
         super().__init__()
-        self.inner = build(family, num_hidden_layers=layers, intermediate_size=64, use_cache=False).base_model.eval()
+        # With dropout, or on torch 2.7 with grouped heads, the CPU's attention is made of many ops.
+        sizes = {"num_hidden_layers": layers, "intermediate_size": 64, "num_key_value_heads": 4}
+        self.inner = build(family, use_cache=False, **sizes).base_model.eval()
 
     def batch(self, generator):
         return (torch.ones(2, 8, dtype=torch.long),)

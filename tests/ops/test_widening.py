@@ -71,6 +71,14 @@ def test_results_are_laid_out_as_torchs_and_are_no_further_from_exact(case, monk
         assert (actual - expected).norm() <= 1.02 * (theirs - expected).norm()
 
 
+def test_product_into_a_buffer_is_widened_too():
+    left, right = torch.randn(230, 33).bfloat16(), torch.randn(33, 101).bfloat16()
+    buffer = torch.zeros(230 * 101 + 2, dtype=torch.bfloat16)
+    with widened_products():
+        assert count_widened(lambda: torch.mm(left, right, out=buffer[1:-1].view(230, 101)))
+        assert torch.equal(buffer, F.pad((left @ right).flatten(), (1, 1)))
+
+
 def test_it_ends_with_its_last_user_and_leaves_other_products_alone():
     large, small = torch.ones(99, 99, dtype=torch.bfloat16), torch.ones(8, 8, dtype=torch.bfloat16)
     first, second = widened_products(), widened_products()
