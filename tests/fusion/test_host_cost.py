@@ -14,6 +14,7 @@ from support.gpus import needs_simulator
 from torch import nn
 
 import speed_strategy
+from speed_strategy.ops import cpu_bf16
 
 PACKAGE = os.path.dirname(speed_strategy.__file__)
 
@@ -55,7 +56,10 @@ class Counted(Task):
 
 
 @pytest.mark.parametrize(("family", "budget"), [("llama", 235), ("gpt2", 200)])
-def test_block_keeps_to_its_budget_of_python_calls_and_products(family, budget):
+def test_block_keeps_to_its_budget_of_python_calls_and_products(family, budget, monkeypatch):
+    # Otherwise some CPUs would have each product go through Python.
+    monkeypatch.setattr(cpu_bf16, "cpu_multiplies_bf16", lambda: True)
+
     def counted(layers):
         strategy = speed(bucket_size=10**6)
         return fit(Counted(lambda: Trunk(family, layers)), strategy, precision="bf16-mixed", max_steps=4)
