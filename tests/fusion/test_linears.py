@@ -82,12 +82,12 @@ def reads_a_weight_after_forward(task, loss):
     task.manual_backward(loss + weights[1].square().sum() if task.global_step else loss)
 
 
-def writes_biases_after_forward(task, loss):
+def writes_biases_after_forward(task, loss, then=backward):
     with torch.no_grad():
         for param in task.model.inner.parameters():
             if param.ndim == 1:
                 param.add_(1)
-    task.manual_backward(loss)
+    return then(task, loss)
 
 
 def hooks_a_weight_after_forward(task, loss):
@@ -106,6 +106,10 @@ def hooks_a_weight_after_forward(task, loss):
 )
 def test_any_kind_of_backward_pass_is_right(module, node, layer, script):
     nodes_of(module, script)
+
+
+def test_gradient_penalty_sees_the_biases_that_forward_did():
+    assert nodes_of(Mlp, partial(writes_biases_after_forward, then=penalty))["_Mlp"] == 1
 
 
 def hooked(module, layer):

@@ -122,7 +122,9 @@ class _Mlp(torch.autograd.Function):
         input, first, second, first_bias, inner, hidden = ctx.saved_tensors
         biases, kind, transposed = ctx.options
         if not is_plain_backward():
-            tensors = (input, first, second, *biases)
+            # The copy has the values that forward used, and the parameter gets the gradient.
+            linked = None if first_bias is None else _with_gradient_to(biases[0], first_bias)
+            tensors = (input, first, second, linked, biases[1])
             return gradients_of_reference(ctx, partial(_reference, kind, transposed), tensors, [grad])
         weights, keepers, needs, shape = ctx.weights, wanted_keepers(ctx), ctx.needs_input_grad, input.shape
         ctx.maybe_clear_saved_tensors()
@@ -138,6 +140,10 @@ class _Mlp(torch.autograd.Function):
             grad_first = weight_gradients(left, right, weights[:1], keepers[:1])
             grad_input = grad.mm(first.t() if transposed else first).view(shape) if needs[0] else None
         return grad_input, *grad_first, *grad_second, summed if needs[3] else None, grad_bias, None, None, None, None
+
+
+def _with_gradient_to(param: Tensor, values: Tensor) -> Tensor:
+    return values + (param - param.detach())
 
 
 def _reference(kind: int, transposed: bool, input: Tensor, first: Tensor, second: Tensor, *biases: Any) -> Tensor:
