@@ -17,7 +17,7 @@ from speed_strategy.ops.activation_kernel import (
     reference,
 )
 from speed_strategy.ops.core.checks import check_last_dimension, check_shape, check_tensors
-from speed_strategy.ops.core.library import applying, define, is_transformed, needs_reference, reference_gradients
+from speed_strategy.ops.core.library import applying, define, is_plain_backward, needs_reference, reference_gradients
 from speed_strategy.ops.core.plans import Planned
 from speed_strategy.ops.core.tensors import aligned, as_matrices, new_like
 
@@ -88,7 +88,7 @@ def _save(ctx: Any, arguments: tuple, output: Tensor) -> None:
 
 def _gradients(ctx: Any, grad_output: Tensor) -> tuple:
     input, up, bias = ctx.saved_tensors
-    if torch.is_grad_enabled() or is_transformed():
+    if not is_plain_backward():
         return reference_gradients(reference, (input, up, bias, ctx.kind), [grad_output], ctx.needs_input_grad)
     needs_input, needs_up, needs_bias, _ = ctx.needs_input_grad
     grads = activate_backward(grad_output, input, up, bias, ctx.kind, needs_input, needs_up, needs_bias, False)
@@ -169,7 +169,7 @@ class _GatedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         gate, up, weight = ctx.saved_tensors
-        if torch.is_grad_enabled() or is_transformed():
+        if not is_plain_backward():
             return reference_gradients(_gated_reference, (gate, up, weight, ctx.kind), [grad], ctx.needs_input_grad)
         needs_gate, needs_up, needs_weight, _ = ctx.needs_input_grad
         # Backward may run under another autocast than forward did, and the kernel reads one dtype.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from speed_strategy.ops.core.checks import check_last_dimension, check_shape, check_tensors
-from speed_strategy.ops.core.library import applying, define, is_transformed, needs_reference, reference_gradients
+from speed_strategy.ops.core.library import applying, define, is_plain_backward, needs_reference, reference_gradients
 from speed_strategy.ops.core.plans import Planned
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES, aligned, as_matrices, new_like
 from speed_strategy.ops.norm_kernel import NORM_BACKWARD, NORM_FORWARD, NormBackward, NormForward, reference
@@ -157,7 +157,7 @@ def _gradients(ctx: Any, grad_output: Tensor | None, grad_total: Tensor | None, 
     if grad_output is None:
         grad_input = grad_x = grad_total
         grad_weight = grad_bias = None
-    elif torch.is_grad_enabled() or is_transformed():
+    elif not is_plain_backward():
         arguments = (x, weight, bias, ctx.eps, ctx.centered, ctx.out_dtype)
         needed = (needs_x, needs_weight, needs_bias, False, False, False)
         grad_x, grad_weight, grad_bias = reference_gradients(reference, arguments, [grad_output], needed)[:3]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from speed_strategy.ops.backend import CudaOp, Op
 from speed_strategy.ops.core.checks import check_shape, check_tensors
-from speed_strategy.ops.core.library import define, is_transformed, needs_reference, reference_gradients
+from speed_strategy.ops.core.library import define, is_plain_backward, needs_reference, reference_gradients
 from speed_strategy.ops.core.plans import Plan, Planned
 from speed_strategy.ops.core.tensors import TYPE_CODES, divide_up, pack_width, sample, widened, words
 from speed_strategy.ops.native.cpu import CpuKernel
@@ -102,7 +102,7 @@ def _gradients(ctx: Any, *grads: Tensor) -> tuple:
         needed = (False, False, *ctx.needs_input_grad[2:4], False)
         grad_angles = reference_gradients(reference, (*inputs, cos, sin, ctx.transposed), grads, needed)[2:4]
     # The op is linear in query and key, so its transpose is the gradient, and can be differentiated in turn.
-    if torch.is_grad_enabled() or is_transformed():
+    if not is_plain_backward():
         return *reference(grads[0], grads[1], cos, sin, not ctx.transposed), *grad_angles, None, None
     return *_ROTARY(*grads, cos, sin, not ctx.transposed, ctx.orders), *grad_angles, None, None
 

@@ -170,6 +170,11 @@ def is_transformed() -> bool:
     return are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_plain_backward() -> bool:
+    """Whether the backward pass under way records no graph and isn't transformed, so that kernels may serve it."""
+    return not torch.is_grad_enabled() and not is_transformed()
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether something, such as checkpointing, takes over the tensors that autograd saves."""
     try:

@@ -91,11 +91,6 @@ def multiply(input: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tenso
     return (rows.mm(matrix) if bias is None else torch.addmm(bias.to(matrix.dtype), rows, matrix)).view(*leading, -1)
 
 
-def is_plain_backward() -> bool:
-    """Whether the pass under way records no graph, and isn't transformed."""
-    return not torch.is_grad_enabled() and not is_transformed()
-
-
 def wanted_keepers(ctx: Any) -> Sequence[Keeper | None]:
     """`ctx.keepers`, with None for each weight that `autograd.grad` or `backward(inputs=...)` leaves out."""
     if is_checkpoint_valid():

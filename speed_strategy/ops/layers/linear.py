@@ -6,15 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speed_strategy.ops.core.library import applying
-from speed_strategy.ops.layers.kept import (
-    Keeper,
-    directly,
-    is_plain_backward,
-    multiply,
-    wanted_keepers,
-    weight_gradients,
-)
+from speed_strategy.ops.core.library import applying, is_plain_backward
+from speed_strategy.ops.layers.kept import Keeper, directly, multiply, wanted_keepers, weight_gradients
 
 
 class _Linear(torch.autograd.Function):

@@ -15,13 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from speed_strategy.ops import rotation
-from speed_strategy.ops.core.library import applying, define
+from speed_strategy.ops.core.library import applying, define, is_plain_backward
 from speed_strategy.ops.core.plans import Planned
 from speed_strategy.ops.layers.kept import (
     Keeper,
     directly,
     gradients_of_reference,
-    is_plain_backward,
     multiply,
     rejoined,
     wanted_keepers,

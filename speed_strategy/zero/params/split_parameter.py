@@ -31,6 +31,7 @@ from speed_strategy._compat import (
 )
 from speed_strategy.ops import linear_cross_entropy
 from speed_strategy.ops.core.autocast import operand, operand_copy
+from speed_strategy.ops.core.library import applying
 from speed_strategy.ops.core.stand_ins import METADATA, fill, vacate
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES, PLAIN_TYPES
 from speed_strategy.ops.layers.kept import Keeper, product_dtype
@@ -127,8 +128,8 @@ class UseValue(torch.autograd.Function):
         return grad.to(ctx.dtype), None, None
 
 
-# `Function.apply` takes as long again to look for torch.func's transforms, which `is_transformed` has ruled out.
-use_value: Callable[[Tensor, Tensor, TakeGradient | None], Tensor] = super(torch.autograd.Function, UseValue).apply  # type: ignore[misc]
+# Its callers have ruled out torch.func's transforms, with `is_transformed`.
+use_value: Callable[[Tensor, Tensor, TakeGradient | None], Tensor] = applying(UseValue)
 
 
 class SplitParameter(Parameter):
