@@ -2,6 +2,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(speed_strategy LANGUAGES CXX)
 
+include(CheckCXXCompilerFlag)
 include(CheckCXXSourceCompiles)
 find_package(Threads REQUIRED)
 
@@ -24,11 +25,16 @@ if(MSVC)
   set(flags_avx2 /arch:AVX2)
   set(flags_avx512 /arch:AVX512)
 else()
-  # Errno and traps keep square roots and selects from vectorising. Without fused multiply-adds, every instruction set
-  # gives the same bits.
+  # Errno and traps keep square roots and selects from vectorising. If the compiler fuses no multiply-adds, every
+  # instruction set gives the same bits.
   add_compile_options(-O3 -Wall -Wextra -fno-math-errno -fno-trapping-math -ffp-contract=off)
-  set(flags_avx2 -mavx2 -mf16c)
+  set(flags_avx2 -mavx2 -mf16c -mfma)
   set(flags_avx512 -mf16c -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
+  # Only intrinsics use these instructions, in code that runs after a check for them.
+  check_cxx_compiler_flag(-mavx512bf16 SPEED_AVX512_BF16)
+  if(SPEED_AVX512_BF16)
+    list(APPEND flags_avx512 -mavx512bf16)
+  endif()
   if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # GCC spills wide vectors with aligned moves to a stack that Windows aligns to only 16 bytes.
     list(APPEND flags_avx2 -Wa,-muse-unaligned-vector-move)
@@ -54,7 +60,7 @@ compiler_defines(__aarch64__ _M_ARM64 SPEED_NEON)
 
 if(SPEED_X86)
   set(instruction_sets baseline avx2 avx512)
-  target_compile_definitions(speed_cpu PRIVATE SPEED_X86)
+  target_compile_definitions(speed_cpu PRIVATE SPEED_X86 $<$<BOOL:${SPEED_AVX512_BF16}>:SPEED_AVX512_BF16>)
 elseif(SPEED_NEON)
   set(instruction_sets neon)
   target_compile_definitions(speed_cpu PRIVATE SPEED_NEON)
@@ -63,8 +69,12 @@ else()
 endif()
 
 file(GLOB op_sources CONFIGURE_DEPENDS csrc/cpu/ops/*.cpp)
+file(GLOB product_sources CONFIGURE_DEPENDS csrc/cpu/products/*.cpp)
 foreach(name IN LISTS instruction_sets)
   add_library(ops_${name} OBJECT csrc/cpu/tiles.cpp ${op_sources})
+  if(name MATCHES "^avx")
+    target_sources(ops_${name} PRIVATE ${product_sources})
+  endif()
   target_compile_definitions(ops_${name} PRIVATE SPEED_TARGET=${name})
   target_compile_options(ops_${name} PRIVATE ${flags_${name}})
   target_link_libraries(speed_cpu PRIVATE ops_${name})

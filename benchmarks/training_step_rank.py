@@ -18,7 +18,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from speed_strategy import SpeedStrategy
-from speed_strategy.ops.cpu_bf16 import widened_products
+from speed_strategy.ops.products.dispatch import quicker_products
 
 DIMENSIONS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SIZES = {
@@ -189,7 +189,7 @@ def main() -> None:
     if variant == "gloo":
         os.environ["SPEED_SHARED_MEMORY"] = "0"
     loops = {"fsdp2": under_fsdp2, "deepspeed_zero2": under_deepspeed, "deepspeed_zero3": under_deepspeed}
-    with widened_products() if variant == "widened" else nullcontext():
+    with quicker_products() if variant == "products" else nullcontext():
         loops.get(name, under_lightning)(run)
     run.report()
     if dist.is_initialized():

@@ -139,6 +139,7 @@ empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul
+fused_sdp_choice = torch._fused_sdp_choice
 has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
 has_storage = torch._C._has_storage
 rebuild_tensor_v3 = torch._utils._rebuild_tensor_v3

@@ -10,6 +10,9 @@
 
 namespace {
 
+// Trait in speed_strategy/ops/native/cpu.py.
+[[maybe_unused]] constexpr unsigned kAmd = 1, kAmx = 2, kBf16 = 4;
+
 #if defined(SPEED_X86)
 
 struct Registers {
@@ -17,17 +20,17 @@ struct Registers {
 };
 
 #if defined(_MSC_VER) && !defined(__clang__)
-Registers cpuid(int leaf) {
+Registers cpuid(int leaf, int subleaf = 0) {
   int r[4];
-  __cpuidex(r, leaf, 0);
+  __cpuidex(r, leaf, subleaf);
   return {unsigned(r[0]), unsigned(r[1]), unsigned(r[2]), unsigned(r[3])};
 }
 
 unsigned saved_state() { return unsigned(_xgetbv(0)); }
 #else
-Registers cpuid(int leaf) {
+Registers cpuid(int leaf, int subleaf = 0) {
   Registers r;
-  __cpuid_count(leaf, 0, r.eax, r.ebx, r.ecx, r.edx);
+  __cpuid_count(leaf, subleaf, r.eax, r.ebx, r.ecx, r.edx);
   return r;
 }
 
@@ -54,9 +57,22 @@ const char* instruction_sets() {
   return has_all(features, kAvx512) && has_all(state, kZmmState) ? "avx512 avx2 baseline" : "avx2 baseline";
 }
 
+unsigned traits() {
+  constexpr unsigned kAuth = 0x68747541, kAmxBf16 = 1u << 22;  // The first four letters of "AuthenticAMD".
+  unsigned found = cpuid(0).ebx == kAuth ? kAmd : 0;
+  if (cpuid(0).eax < 7) return found;
+  if (cpuid(7).edx & kAmxBf16) found |= kAmx;
+#if defined(SPEED_AVX512_BF16)
+  if (cpuid(7).eax >= 1 && cpuid(7, 1).eax & 1u << 5) found |= kBf16;
+#endif
+  return found;
+}
+
 #elif defined(SPEED_NEON)
+unsigned traits() { return 0; }
 const char* instruction_sets() { return "neon"; }
 #else
+unsigned traits() { return 0; }
 const char* instruction_sets() { return "baseline"; }
 #endif
 
@@ -65,5 +81,7 @@ const char* instruction_sets() { return "baseline"; }
 // The instruction sets that this machine can run, best first.
 SPEED_EXPORT const char* speed_instruction_sets() { return instruction_sets(); }
 
+SPEED_EXPORT unsigned speed_traits() { return traits(); }
+
 // Raise this, and _ABI in speed_strategy/ops/native/cpu.py, whenever an existing kernel's arguments change.
-SPEED_EXPORT int speed_abi() { return 2; }
+SPEED_EXPORT int speed_abi() { return 3; }

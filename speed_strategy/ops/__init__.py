@@ -14,6 +14,7 @@ from speed_strategy.ops.optim.grad_norm import grad_norm
 from speed_strategy.ops.optim.lamb import FusedLAMB
 from speed_strategy.ops.optim.lion import FusedLion
 from speed_strategy.ops.optim.sgd import FusedSGD
+from speed_strategy.ops.products.attention import attention
 from speed_strategy.ops.rotation import rotary
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "LayerNorm",
     "LinearCrossEntropyLoss",
     "RMSNorm",
+    "attention",
     "bias_gelu",
     "cross_entropy",
     "geglu",

@@ -1,4 +1,4 @@
-"""Sets CPU threads, core binding and bf16 kernels for the length of a fit, and restores them afterwards."""
+"""Sets CPU threads, core binding and matrix products for the length of a fit, and restores them afterwards."""
 
 import logging
 import sys
@@ -13,7 +13,8 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.hosts.cores import Cores
 from speed_strategy.hosts.roster import Roster, explain
 from speed_strategy.ops.core import stand_ins
-from speed_strategy.ops.cpu_bf16 import cpu_multiplies_bf16, widened_products
+from speed_strategy.ops.products.dispatch import quicker_products
+from speed_strategy.ops.products.kernels import cpu_multiplies_bf16
 from speed_strategy.zero.comm.groups import ProcessGroups
 
 _log = logging.getLogger("speed_strategy")
@@ -29,7 +30,7 @@ class CpuRuntime:
     def prepare(self, model: nn.Module, config: SpeedConfig, autocast_dtype: torch.dtype | None) -> None:
         """All ranks call this together. `stage="auto"` makes a new engine for each mode, so `config` is final."""
         if self._ranks.device.type == "cpu":
-            self._prepare_cpu(model, autocast_dtype, widens=config.fuse)
+            self._prepare_cpu(model, autocast_dtype, fuses=config.fuse)
         elif config.offload_optimizer:
             # Binding could put a rank on the far side of the host from its GPU, and would confine spawned workers.
             self._divide_cores(bind=False)
@@ -38,16 +39,16 @@ class CpuRuntime:
         self.cores = Cores(self.roster, self._ranks.host_gather, bind)
         self._undo.callback(self.cores.release)
 
-    def _prepare_cpu(self, model: nn.Module, autocast_dtype: torch.dtype | None, widens: bool) -> None:
+    def _prepare_cpu(self, model: nn.Module, autocast_dtype: torch.dtype | None, fuses: bool) -> None:
         self._divide_cores(bind=True)
+        if fuses:
+            self._undo.enter_context(quicker_products())
         lacking = self._ranks.host_gather(not cpu_multiplies_bf16())
         if autocast_dtype != torch.bfloat16 and not any(param.dtype == torch.bfloat16 for param in model.parameters()):
             return
-        if widens:
-            self._undo.enter_context(widened_products())
         if names := [host.name for host, ranks in self.roster.ranks.items() if lacking[ranks[0]]]:
             which = "This CPU" if len(self.roster.ranks) == 1 else f"The CPU of {', '.join(names)}"
-            effect = "saves memory there but no time" if widens else "is several times slower there than fp32"
+            effect = "saves memory there but no time" if fuses else "is several times slower there than fp32"
             notice(f'{which} has no bf16 instructions, so bf16 {effect}. For speed, use "32-true".', once="bf16")
 
     def restore(self, failed: bool, failed_first: Sequence[int]) -> None:

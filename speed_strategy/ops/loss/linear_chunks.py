@@ -14,9 +14,10 @@ from torch import Tensor
 
 from speed_strategy.ops.accumulate import sum_into
 from speed_strategy.ops.core.tensors import divide_up
-from speed_strategy.ops.cpu_bf16 import cpu_multiplies_bf16
 from speed_strategy.ops.loss.cross_entropy import LossRows, run_loss_kernel
 from speed_strategy.ops.loss.options import LossOptions
+from speed_strategy.ops.products.kernels import cpu_multiplies_bf16, matmul_dtypes
+from speed_strategy.ops.products.matmul import matmul_into
 
 # cuBLAS keeps its fastest kernels for sizes and strides that are multiples of 16 bytes, and prefers 128.
 ALIGNMENT = 64
@@ -37,8 +38,9 @@ _CPU_TOKENS, _CPU_LOGITS = 512, 1 << 22
 
 
 class Method(enum.Enum):
-    """How products of 16-bit matrices get into an fp32 sum."""
+    """How products get into an fp32 sum, where torch's fp32 product doesn't simply add to it."""
 
+    OURS = "our CPU kernel adds to the fp32 sum"
     WIDEN = "copy the operands to fp32, a slice at a time"
     ACCUMULATE = "cuBLAS adds to the fp32 sum"
     ADD_FP32 = "cuBLAS returns fp32, which is then added"
@@ -58,7 +60,7 @@ class _HeadProducts:
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._bias = weight, bias
-        self._method = None if weight.dtype == torch.float32 else choose_method(weight.device, weight.dtype)
+        self._method = choose_method(weight.device, weight.dtype)
         self._dtype = torch.float32 if self._method is Method.WIDEN else weight.dtype
         self._slices = class_slices(len(weight), weight.device, self._method)
 
@@ -69,6 +71,8 @@ class _HeadProducts:
             bias = None if self._bias is None else self._bias[classes].to(self._dtype)
             if self._method is Method.WIDEN:
                 logits[:, classes] = F.linear(tokens, weight, bias)
+            elif self._method is Method.OURS and tokens.numel():
+                matmul_into(logits, tokens, weight.T, bias)
             elif bias is None:
                 torch.mm(tokens, weight.T, out=logits[:, classes])
             else:
@@ -87,7 +91,10 @@ class _HeadProducts:
                 sum_into(sums.bias[classes], [_column_sums(grad)], add=not first)
 
     def _multiply(self, out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
-        if left.dtype == torch.float32:
+        if self._method is Method.OURS:
+            if out.numel():
+                matmul_into(out, left, right, out if add else None)
+        elif left.dtype == torch.float32:
             out.addmm_(left, right, beta=int(add))
         elif self._method is not Method.ADD_16_BIT and not add:
             torch.mm(left, right, out_dtype=torch.float32, out=out)
@@ -105,7 +112,11 @@ def products_reach_fp32(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and _HAS_OUT_DTYPE)
 
 
-def choose_method(device: torch.device, dtype: torch.dtype) -> Method:
+def choose_method(device: torch.device, dtype: torch.dtype) -> Method | None:
+    if device.type == "cpu" and dtype in matmul_dtypes():
+        return Method.OURS
+    if dtype == torch.float32:
+        return None
     if device.type == "cpu":
         return Method.ADD_16_BIT if dtype == torch.bfloat16 and cpu_multiplies_bf16() else Method.WIDEN
     if not products_reach_fp32(device):

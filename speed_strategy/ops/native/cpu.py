@@ -1,6 +1,7 @@
 """The CPU library that was built at install time."""
 
 import ctypes
+import enum
 import importlib.metadata
 import os
 import sys
@@ -15,12 +16,23 @@ from speed_strategy._compat import EXTENSION_FILE
 from speed_strategy.ops.native.interface import KernelError, Variant, c_argument, template_arguments
 from speed_strategy.registry import IMPORTING_PROCESS
 
-_ABI = 2
+_ABI = 3
 _LABELS = {"avx512": "AVX-512", "avx2": "AVX2", "neon": "NEON", "baseline": "baseline"}
 _REBUILD = "reinstall speed-strategy with a C++17 compiler on the path and pip's --no-cache-dir"
 
 # Fewer elements than this are done by the time that other threads have woken.
 _PARALLEL_FROM = 1 << 17
+
+
+class Trait(enum.Flag):
+    """What bears on matrix products. csrc/cpu/library.cpp reports the first three."""
+
+    AMD = 1
+    AMX = 2
+    # AVX512-BF16, in both the CPU and the library.
+    BF16 = 4
+    # The instruction set has the kernels of csrc/cpu/products.
+    PRODUCTS = 8
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,8 @@ class CpuLibrary:
         if self.instruction_set not in self.instruction_sets:
             raise KernelError(f"this CPU has no {instruction_set}: choose from {', '.join(self.instruction_sets)}")
         self.description = f"native CPU ({_LABELS[self.instruction_set]})"
+        found = Trait(self._library.speed_traits()) | Trait.PRODUCTS
+        self.traits = {"avx512": found, "avx2": found & ~Trait.BF16}.get(self.instruction_set, Trait(0))
         self.share_threads(True)
 
     def share_threads(self, share: bool) -> None:

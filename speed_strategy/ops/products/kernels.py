@@ -1,0 +1,94 @@
+"""Whose matrix products and attention suit this CPU, and how ours are called.
+
+The choice follows from the vendor and the instructions, never from a timing, so a resumed run gives the same bits.
+"""
+
+import ctypes
+import functools
+import threading
+
+import torch
+
+from speed_strategy._compat import (
+    disable_current_modes,
+    is_avx512_bf16_supported,
+    is_avx512_supported,
+    onednn_supports_bf16,
+)
+from speed_strategy.ops import backend
+from speed_strategy.ops.core.tensors import KERNEL_DTYPES
+from speed_strategy.ops.native.cpu import CpuKernel, CpuLibrary, Trait
+
+_CPU = torch.device("cpu")
+# The bytes of workspace for each thread that are kept between calls. Only attention on long sequences needs more.
+_KEPT_BYTES = 4 << 20
+# Multiply-adds that take as long as one element of a row-wise op.
+_WORK_OF_ELEMENT = 16
+
+
+def cpu_multiplies_bf16() -> bool:
+    """Whether torch's bf16 products run on instructions made for them."""
+    # oneDNN also accepts bf16 on AVX-512 without the instructions for it, and then emulates them.
+    if is_avx512_supported() and not is_avx512_bf16_supported():
+        return False
+    return bool(torch.backends.mkldnn.enabled and onednn_supports_bf16())
+
+
+def traits() -> Trait:
+    library = backend._library(_CPU)
+    return library.traits if isinstance(library, CpuLibrary) else Trait(0)
+
+
+def attention_dtypes() -> tuple[torch.dtype, ...]:
+    """The dtypes in which our attention takes the place of torch's."""
+    found = traits()
+    if Trait.PRODUCTS not in found:
+        return ()
+    # torch can use instructions that we don't: AMX, or those that an older compiler has left out of our library.
+    outdone = (Trait.AMX in found or Trait.BF16 not in found) and cpu_multiplies_bf16()
+    return tuple(dtype for dtype in KERNEL_DTYPES if not (outdone and dtype == torch.bfloat16))
+
+
+def matmul_dtypes() -> tuple[torch.dtype, ...]:
+    """The dtypes in which our product takes the place of torch's. Its MKL is tuned only for Intel's CPUs."""
+    return attention_dtypes() if Trait.AMD in traits() else ()
+
+
+@functools.cache
+def _load(library: CpuLibrary, name: str) -> tuple[CpuKernel, bool]:
+    return library.load(name, ()), Trait.BF16 in library.traits
+
+
+class _Workspace(threading.local):
+    """Workspace in csrc/cpu/products/workspace.h. Memory that stays is in the cache, and costs no page faults."""
+
+    def __init__(self) -> None:
+        self.memory: torch.Tensor | None = None
+        self.struct = (ctypes.c_int64 * 3)()
+
+    def resize(self, size: int) -> None:
+        self.struct[:], self.memory = [0, 0, 0], None
+        if size:
+            with disable_current_modes():
+                self.memory = torch.empty(size, dtype=torch.uint8, device=_CPU)
+            self.struct[:2] = [self.memory.data_ptr(), size]
+
+
+_workspace = _Workspace()
+
+
+def run(name: str, arguments: bytes, dtype: torch.dtype, work: int) -> None:
+    """Call a kernel of csrc/cpu/products, on operands of this dtype, for about `work` multiply-adds."""
+    kernel, has_bf16 = _load(backend._library(_CPU), name)
+    struct = _workspace.struct
+    call = kernel.prepare(arguments, has_bf16 and dtype is torch.bfloat16, struct, elements=work // _WORK_OF_ELEMENT)
+    call()
+    while struct[2] > struct[1]:
+        _workspace.resize(struct[2])
+        call()
+    if struct[1] > _KEPT_BYTES * torch.get_num_threads():
+        _workspace.resize(0)
+
+
+def release_workspace() -> None:
+    _workspace.resize(0)
