@@ -50,7 +50,7 @@ def one_rank(options: Any) -> None:
         optimizers=DecoupledAdamW(model.parameters(), 3e-4),
         train_dataloader=[{"input_ids": tokens, "labels": tokens} for tokens in steps],
         max_duration=f"{run.steps}ba",
-        device_train_microbatch_size=2,
+        device_train_microbatch_size=options.sequences,
         device="gpu" if options.device == "cuda" else "cpu",
         precision="fp32" if options.precision == "32-true" else "amp_bf16",
         callbacks=[Clock()],

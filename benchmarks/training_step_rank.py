@@ -35,12 +35,20 @@ class Run:
         self.device = torch.device(options.device, int(os.environ["LOCAL_RANK"]) if options.device == "cuda" else None)
         self.steps = options.warm_up + max(2, options.batches // options.micro_batches)
         generator = torch.Generator().manual_seed(int(os.environ["RANK"]))
-        shape = (self.steps * options.micro_batches, 2, options.tokens)
+        shape = (self.steps * options.micro_batches, options.sequences, options.tokens)
         self.sizes = dict(zip(DIMENSIONS, SIZES[options.model], strict=True))
+        self.sizes["num_hidden_layers"] = options.layers or self.sizes["num_hidden_layers"]
         self.batches = torch.randint(self.sizes["vocab_size"], shape, generator=generator)
         self.imports = psutil.Process().memory_info().rss
         self.ends: list[tuple[float, int]] = []
-        self.loss = self.parameters = 0.0
+        self.loss = self.parameters = self.threads = 0.0
+
+    @property
+    def flops(self) -> int:
+        """Of a rank's step: three times forward's products. Attention counts only the causal half of its scores."""
+        vocabulary, width, inner, layers, _ = self.sizes.values()
+        each_token = vocabulary * width + layers * width * (4 * width + 3 * inner + self.options.tokens)
+        return 6 * each_token * self.options.tokens * self.options.sequences * self.options.micro_batches
 
     def build(self) -> LlamaForCausalLM:
         torch.manual_seed(0)
@@ -49,7 +57,7 @@ class Run:
         return model
 
     def end_step(self, loss: torch.Tensor) -> None:
-        self.loss = loss.item()
+        self.loss, self.threads = loss.item(), torch.get_num_threads()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
         # What the system counts on the loopback interface, and not what a contender says of itself.
@@ -68,7 +76,7 @@ class Run:
             "seconds": [after - before for (before, _), (after, _) in pairwise(ends)],
             "sent": (ends[-1][1] - ends[0][1]) / (len(ends) - 1) / self.options.ranks,
             "peak": max(peaks),
-            **{name: getattr(self, name) for name in ("imports", "loss", "parameters")},
+            **{name: getattr(self, name) for name in ("imports", "loss", "parameters", "flops", "threads")},
         }
         if os.environ["RANK"] == "0":
             print(json.dumps(result), flush=True)
@@ -77,10 +85,12 @@ class Run:
 class Task(pl.LightningModule):
     def __init__(self, run: Run) -> None:
         super().__init__()
-        self.run, self.tuned = run, run.options.contender == "ddp_tuned"
+        self.run, self.tuned = run, run.options.contender in ("ddp_tuned", "ddp_compiled")
 
     def configure_model(self) -> None:
         self.model = self.run.build()
+        if self.run.options.contender == "ddp_compiled":
+            self.model.compile()
 
     def training_step(self, tokens: torch.Tensor) -> torch.Tensor:
         loss = self.model(tokens, labels=tokens).loss
@@ -107,10 +117,8 @@ class Task(pl.LightningModule):
 
 def under_lightning(run: Run) -> None:
     options = run.options
-    special = {
-        "ddp_tuned": DDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False),
-        "speed_unfused": SpeedStrategy(fuse=False),
-    }
+    tuned = DDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False)
+    special = {"ddp_tuned": tuned, "ddp_compiled": tuned, "speed_unfused": SpeedStrategy(fuse=False)}
     trainer = pl.Trainer(
         accelerator=options.device,
         devices=options.ranks,

@@ -8,17 +8,9 @@
 namespace SPEED_TARGET {
 namespace {
 
-#ifndef KC
-#define KC 512
-#endif
-#ifndef PF
-#define PF 7
-#endif
-#ifndef MC
-#define MC 516
-#endif
-constexpr i64 kSliceSteps = KC, kPanelColumns = 64;
-constexpr i64 kMostRows = MC, kMostColumns = 1024;
+constexpr i64 kSliceSteps = 512, kPanelColumns = 64;
+// A block's sides. Packing costs least beside arithmetic if the block is long where an operand is packed once.
+constexpr i64 kShortSide = 512, kLongSide = 1024;
 
 struct Matrices {
   Operand first;
@@ -42,42 +34,33 @@ struct Scratch {
   Words left, right, sums;
 };
 
-// Asks for a piece of a matrix, a few cache lines at a time, so that it arrives from memory during arithmetic.
-class Prefetcher {
- public:
-  Prefetcher(const Operand& from, i64 lines, i64 depth, i64 turns) {
-    const bool along = from.depth_stride == 1;
-    row_ = static_cast<const char*>(from.data);
-    rows_ = along ? lines : depth;
-    bytes_ = (along ? depth : lines) * size_of(from.type);
-    stride_ = (along ? from.line_stride : from.depth_stride) * size_of(from.type);
-    each_turn_ = divide_up(rows_ * divide_up(bytes_, 64), turns);
-    if (!bytes_) rows_ = 0;
-  }
-
-  SPEED_INLINE void take_turn() {
-    for (i64 i = 0; i < each_turn_ && rows_ > 0; ++i) {
-      _mm_prefetch(row_ + offset_, _MM_HINT_T1);
-      if ((offset_ += 64) >= bytes_) offset_ = 0, row_ += stride_, --rows_;
-    }
-  }
-
- private:
-  const char* row_;
-  i64 rows_, bytes_, stride_, each_turn_, offset_ = 0;
-};
-
 template <class T>
 SPEED_INLINE void write_rows(const Product& p, Operand out, Operand addend, Words sums, i64 rows, i64 columns) {
   const Vec alpha = splat(float(p.alpha)), beta = splat(float(p.beta));
+  const bool adds = p.addend.first.data;
   for (i64 row = 0; row < rows; ++row) {
-    T* to = out.line<T>(row);
     for (i64 i = 0; i < columns; i += kLanes) {
       Vec value = mul(load_vec(sums.row(row) + i), alpha);
-      if (p.addend.first.data) {
-        value = fused(load_some(addend.line<T>(row) + i, columns - i), beta, value);
+      if (adds) value = fused(load_some(addend.line<T>(row) + i, columns - i), beta, value);
+      store_some(out.line<T>(row) + i, value, columns - i);
+    }
+  }
+}
+
+// A whole panel's width in bf16, which the instructions for pairs round in a fifth of the time.
+template <bool Available = kHasPairs>
+SPEED_INLINE void write_pairs(const Product& p, Operand out, Operand addend, Words sums, i64 rows) {
+  if constexpr (Available) {
+    const Vec alpha = splat(float(p.alpha)), beta = splat(float(p.beta));
+    const bool adds = p.addend.first.data;
+    for (i64 row = 0; row < rows; ++row) {
+      const auto value = [&](i64 i) {
+        const Vec scaled = mul(load_vec(sums.row(row) + i), alpha);
+        return adds ? fused(load_some(addend.line<bf16>(row) + i, kLanes), beta, scaled) : scaled;
+      };
+      for (i64 i = 0; i < kPanelColumns; i += 2 * kLanes) {
+        store_vec(reinterpret_cast<float*>(out.line<bf16>(row) + i), round_both(value(i), value(i + kLanes)));
       }
-      store_some(to + i, value, columns - i);
     }
   }
 }
@@ -88,7 +71,8 @@ class Blocks {
     const Operand& left = p.left.first;
     // The last word of an odd depth would reach into whatever follows the row.
     in_place_ = left.depth_stride == 1 && (pairs ? (p.depth | left.line_stride) % 2 == 0 : left.type == kF32);
-    i64 down = divide_up(p.rows, kMostRows), across = divide_up(p.columns, kMostColumns);
+    i64 down = divide_up(p.rows, in_place_ ? kLongSide : kShortSide);
+    i64 across = divide_up(p.columns, in_place_ ? kShortSide : kLongSide);
     for (;;) {
       rows_ = round_up(divide_up(p.rows, down), kTileRows);
       columns_ = round_up(divide_up(p.columns, across), kPanelColumns);
@@ -121,45 +105,46 @@ class Blocks {
     const i64 rows = smaller(rows_, p_.rows - top), columns = smaller(columns_, p_.columns - edge);
     const Operand left = p_.left.at(index).from(top, 0), right = p_.right.at(index).from(edge, 0);
     const Operand out = p_.out.at(index).from(top, edge), addend = p_.addend.at(index).from(top, edge);
-    const i64 turns = divide_up(rows, kTileRows);
 
     for (i64 start = 0; start < p_.depth; start += slice_) {
       const i64 depth = smaller(slice_, p_.depth - start), steps = steps_in(depth, pairs_);
-      const bool last = start + depth == p_.depth;
-      Words words = scratch.left;
-      if (in_place_) {
-        words = {static_cast<float*>(left.from(0, start).data), left.line_stride / (pairs_ ? 2 : 1)};
-      } else {
-        pack_left(left.from(0, start), rows, depth, pairs_, words);
-      }
+      const bool first = start == 0, last = start + depth == p_.depth;
+      const Operand slice = left.from(0, start);
+      const Words words = in_place_ ? Words{slice.line<f32>(0), steps_in(slice.line_stride, pairs_)} : scratch.left;
+      if (!in_place_) pack_left(slice, rows, depth, pairs_, words);
+
       for (i64 panel = 0; panel < columns; panel += kPanelColumns) {
         const i64 width = smaller(kPanelColumns, columns - panel);
+        const auto strip = [&](i64 column) { return Words{scratch.right.row(column / kTileColumns), kTileColumns}; };
+        const auto strip_width = [&](i64 column) { return smaller<i64>(kTileColumns, width - column); };
         for (i64 i = 0; i < width; i += kTileColumns) {
-          const Words to{scratch.right.row(i / kTileColumns), kTileColumns};
-          pack_right(right.from(panel + i, start), smaller<i64>(kTileColumns, width - i), depth, pairs_, to);
+          pack_right(right.from(panel + i, start), strip_width(i), depth, pairs_, strip(i));
         }
-        const i64 next_panel = panel + width < columns ? panel + width : 0, next_start = next_panel ? start : start + depth;
-        Prefetcher next(right.from(next_panel, next_start), smaller(kPanelColumns, columns - next_panel),
-                        smaller(slice_, p_.depth - next_start), turns);
+        const i64 next = panel + width < columns ? panel + width : 0, next_start = next ? start : start + depth;
+        Prefetcher next_panel(right.from(next, next_start), smaller(kPanelColumns, columns - next),
+                              smaller(slice_, p_.depth - next_start), divide_up(rows, kTileRows));
+
         for (i64 row = 0; row < rows; row += kTileRows) {
           const i64 height = smaller<i64>(kTileRows, rows - row);
-          const Words sums = scratch.sums.from(p_.depth <= slice_ ? 0 : panel / kPanelColumns * rows_ + row, 0);
-          if (PF & 1) next.take_turn();
-          if (last && (PF & 2)) Prefetcher(out.from(row, panel), height, width, 1).take_turn();
+          const Words sums = scratch.sums.from(first && last ? 0 : panel / kPanelColumns * rows_ + row, 0);
+          const Operand target = out.from(row, panel);
+          next_panel.take_turn();
+          if (last) prefetch(target, height, width);
           for (i64 i = 0; i < width; i += kTileColumns) {
-            const Words across{scratch.right.row(i / kTileColumns), kTileColumns};
-            multiply(sums.from(0, i), words.from(row, 0), across, height, smaller<i64>(kTileColumns, width - i), steps, pairs_, start > 0);
+            multiply(sums.from(0, i), words.from(row, 0), strip(i), height, strip_width(i), steps, pairs_, !first);
           }
-          if (!last) continue;
-          with_type(out.type, [&](auto type) {
-            write_rows<decltype(type)>(p_, out.from(row, panel), addend.from(row, panel), sums, height, width);
-          });
+          if (last) write(target, addend.from(row, panel), sums, height, width);
         }
       }
     }
   }
 
  private:
+  SPEED_INLINE void write(Operand out, Operand addend, Words sums, i64 rows, i64 columns) const {
+    if (pairs_ && out.type == kBf16 && columns == kPanelColumns) return write_pairs(p_, out, addend, sums, rows);
+    with_type(out.type, [&](auto type) { write_rows<decltype(type)>(p_, out, addend, sums, rows, columns); });
+  }
+
   const Product& p_;
   bool pairs_;
   i64 slice_, rows_, columns_, down_, across_;
