@@ -37,7 +37,32 @@ void narrow(const float* from, f16* to, i64 count) {
   for (; i < count; ++i) store(to[i], from[i]);
 }
 
-// Sixteen at a time, in 16-bit lanes, which takes about half the steps that compilers find.
+#endif
+
+// In 16-bit lanes, which takes about half the steps that compilers find. The average adds one, and keeps the carry of
+// low + 0x7fff + (high & 1) as its top bit.
+#if defined(__AVX512F__)
+
+void narrow(const float* from, bf16* to, i64 count) {
+  alignas(64) static constexpr u16 kLowHalves[32] = {0,  2,  4,  6,  8,  10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                                                     32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60, 62};
+  const __m512i one = _mm512_set1_epi16(1), lows = _mm512_load_si512(kLowHalves), highs = _mm512_add_epi16(lows, one);
+  __mmask16 no_nan = 0xffff;
+  i64 i = 0;
+  for (; i + 32 <= count; i += 32) {
+    const __m512 first = _mm512_loadu_ps(from + i), second = _mm512_loadu_ps(from + i + 16);
+    no_nan &= _mm512_cmp_ps_mask(first, second, _CMP_ORD_Q);
+    const __m512i a = _mm512_castps_si512(first), b = _mm512_castps_si512(second);
+    const __m512i low = _mm512_permutex2var_epi16(a, lows, b), high = _mm512_permutex2var_epi16(a, highs, b);
+    const __m512i bias = _mm512_or_si512(_mm512_and_si512(high, one), _mm512_set1_epi16(0x7ffe));
+    _mm512_storeu_si512(to + i, _mm512_add_epi16(high, _mm512_srli_epi16(_mm512_avg_epu16(low, bias), 15)));
+  }
+  if (no_nan != 0xffff) i = 0;
+  narrow<bf16>(from + i, to + i, count - i);
+}
+
+#elif defined(__AVX2__)
+
 void narrow(const float* from, bf16* to, i64 count) {
   const __m256i low_halves_first = _mm256_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,  //
                                                     0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
@@ -49,7 +74,6 @@ void narrow(const float* from, bf16* to, i64 count) {
     const __m256i a = _mm256_shuffle_epi8(_mm256_castps_si256(first), low_halves_first);
     const __m256i b = _mm256_shuffle_epi8(_mm256_castps_si256(second), low_halves_first);
     const __m256i low = _mm256_unpacklo_epi64(a, b), high = _mm256_unpackhi_epi64(a, b);
-    // The average adds one and keeps the carry of low + 0x7fff + (high & 1) as its top bit.
     const __m256i bias = _mm256_or_si256(_mm256_and_si256(high, _mm256_set1_epi16(1)), _mm256_set1_epi16(0x7ffe));
     const __m256i rounded = _mm256_add_epi16(high, _mm256_srli_epi16(_mm256_avg_epu16(low, bias), 15));
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + i), _mm256_permute4x64_epi64(rounded, 0xd8));

@@ -11,6 +11,7 @@ from speed_strategy._compat import is_fwd_grad_enabled
 from speed_strategy.fusion.lazy_logits import Product
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import NotFusable
+from speed_strategy.fusion.sizes import pays_against_one_kernel
 from speed_strategy.ops.core.autocast import autocast_dtype, is_torchs_linear, operand_copy
 from speed_strategy.ops.core.library import has_saved_tensor_hooks, needs_reference
 
@@ -56,8 +57,12 @@ class _Head:
         small = input.numel() <= input.shape[-1] ** 2
         # In a custom Function's forward, reentrant checkpointing's for one, the output gets its graph afterwards.
         in_function = not is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-        if in_function or (small and not training):
+        if in_function:
             return own_forward(module, input)
+        if small and not training:
+            logits = own_forward(module, input)
+            # Generation reads such logits, which says nothing of those that validation makes.
+            return Product((logits,), lambda: None).logits() if pays_against_one_kernel(logits) else logits
         on_read = partial(self._read.add, training)
         # Checkpointing needs a forward and its repeat to save the same tensors, though logits were read in between.
         if small or (training in self._read and not has_saved_tensor_hooks()):

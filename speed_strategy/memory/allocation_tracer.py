@@ -20,7 +20,7 @@ from speed_strategy._compat import (
     tree_map_only,
     tree_unflatten,
 )
-from speed_strategy.zero.offload.buffer_pool import LARGEST_BLOCK
+from speed_strategy.ops.core.pages import LARGEST_BLOCK
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
 # In elements. Results up to these sizes may be computed: code branches on positions, masks and indices.

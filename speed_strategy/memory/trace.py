@@ -193,7 +193,9 @@ def _workspace(op: Any, arguments: Sequence[Any], device: torch.device) -> int:
     # To learn whether cuBLAS adds in place, `choose_method` would need the GPU.
     if dtype == torch.float32 or (device.type != "cpu" and products_reach_fp32(device)):
         return size
-    if choose_method(device, dtype) is Method.WIDEN:
+    if (method := choose_method(device, dtype)) is Method.OURS:
+        return size
+    if method is Method.WIDEN:
         widened = min(classes, class_slices(classes, device, Method.WIDEN)[0].stop)
         return size + 4 * (tokens * widened + widened * features + tokens * features)
     for_input, for_weight, _ = [each for each in arguments if isinstance(each, bool)][:3]

@@ -42,17 +42,30 @@ void rotate_token(const Rotary& a, i64 batch, i64 position) {
       y2 = x2 * c2 + x1 * (sign * s2);
     };
     const auto rotate = [&](const Heads& from, const Heads& to, i64 heads) {
-      Halves input(from.at(batch, position), a.half);
-      const Matrix output = to.at(batch, position);
-      const bool whole = 2 * a.half <= kTile;
-      for (i64 head = 0; head < heads; ++head) {
-        const Span first{head, columns.start, columns.count}, second{head, columns.start + a.half, columns.count};
-        const Halves::Values x = input(first);
-        float* y1 = first_draft(output, first);
-        float* y2 = whole ? y1 + a.half : second_draft(output, second);
-        for_each_element(f, columns.count, y1, y2, x.first, x.second, cos.first, cos.second, sin1, sin2);
-        write(output, whole ? Span{head, 0, 2 * a.half} : first, y1);
-        if (!whole) write(output, second, y2);
+      const Matrix input = from.at(batch, position), output = to.at(batch, position);
+      const i64 width = 2 * a.half;
+      if (width > kTile) {
+        Halves halves(input, a.half);
+        for (i64 head = 0; head < heads; ++head) {
+          const Span first{head, columns.start, columns.count}, second{head, columns.start + a.half, columns.count};
+          const Halves::Values x = halves(first);
+          float *y1 = first_draft(output, first), *y2 = second_draft(output, second);
+          for_each_element(f, columns.count, y1, y2, x.first, x.second, cos.first, cos.second, sin1, sin2);
+          write(output, first, y1), write(output, second, y2);
+        }
+        return;
+      }
+      // Heads that lie end to end are converted together.
+      const i64 together = input.stride == width && output.stride == width ? kTile / width : 1;
+      Reader read(input);
+      for (i64 head = 0; head < heads; head += together) {
+        const Span span{head, 0, smaller(together, heads - head) * width};
+        const float* const x = read(span);
+        float* const y = first_draft(output, span);
+        for (i64 i = 0; i < span.count; i += width) {
+          for_each_element(f, a.half, y + i, y + i + a.half, x + i, x + i + a.half, cos.first, cos.second, sin1, sin2);
+        }
+        write(output, span, y);
       }
     };
     rotate(a.query, a.new_query, a.query_heads);

@@ -36,7 +36,7 @@ class Prefetcher {
 
   SPEED_INLINE void take_turn() {
     for (i64 count = smaller(each_turn_, rows_); count > 0; --count, --rows_, row_ += stride_) {
-      for (i64 offset = 0; offset < bytes_; offset += 64) _mm_prefetch(row_ + offset, _MM_HINT_T1);
+      for (i64 offset = 0; offset < bytes_; offset += 64) _mm_prefetch(row_ + offset, _MM_HINT_T0);
     }
   }
 

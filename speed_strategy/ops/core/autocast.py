@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from speed_strategy.ops.core.pages import cast_copy
+
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """None where autocast is off."""
@@ -47,4 +49,4 @@ def operand_copy(tensor: Tensor) -> Tensor:
     """A differentiable copy in the dtype that `F.linear` would work in. A weight that is held in 16 bits stays so."""
     if has_torch_function_unary(tensor):
         return handle_torch_function(operand_copy, (tensor,), tensor)
-    return tensor.to(autocast_dtype(tensor.device) or tensor.dtype, copy=True)
+    return cast_copy(tensor, autocast_dtype(tensor.device) or tensor.dtype)

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from math import gcd
+from math import gcd, prod
 from operator import add, itemgetter
 from threading import get_ident
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from speed_strategy._compat import (
     profiler_enabled,
 )
 from speed_strategy.ops.backend import Op
+from speed_strategy.ops.core.pages import LARGEST_BLOCK, on_huge_pages
 from speed_strategy.ops.native.interface import ALIGNMENT
 
 # A model needs about a dozen for each shape of batch. Starting afresh costs it one slower call for each.
@@ -186,7 +187,9 @@ class Planned:
         gpu = device.index if device.type == "cuda" and device.index == cuda_current_device() else None
 
         def allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
-            """The first two skip torch's dispatcher, which is half of the cost."""
+            """All but the last skip torch's dispatcher, which is half of the cost."""
+            if device.type == "cpu" and prod(shape) * dtype.itemsize >= LARGEST_BLOCK:
+                return lambda: on_huge_pages(empty_strided_cpu(shape, strides, dtype))
             if gpu is not None or device.type == "cpu":
                 return partial(empty_strided_cpu if gpu is None else empty_strided_cuda, shape, strides, dtype)
             return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from speed_strategy.ops.backend import CudaOp, Op
 from speed_strategy.ops.core.library import define, needs_reference, reference_gradients
+from speed_strategy.ops.core.pages import on_huge_pages
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES, divide_up, pieces, sample
 from speed_strategy.ops.loss.options import (
     OPTIONS_SCHEMA,
@@ -266,7 +267,7 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | Non
 
 
 def _gradient(upstream: Tensor, logits: Tensor, target: Tensor, softmax: Tensor, *options: Any) -> Tensor:
-    grad = _empty_gradient(upstream, logits)
+    grad = on_huge_pages(_empty_gradient(upstream, logits))
     rows = LossRows(
         _as_sequences(logits),
         target.contiguous(),

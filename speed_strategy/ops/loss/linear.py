@@ -16,6 +16,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from speed_strategy._compat import get_current_graph_task_keep_graph
 from speed_strategy.ops.core.autocast import without_autocast
 from speed_strategy.ops.core.library import define, needs_reference, reference_gradients
+from speed_strategy.ops.core.pages import cast_copy
 from speed_strategy.ops.loss import linear_chunks
 from speed_strategy.ops.loss.linear_chunks import run_chunks
 from speed_strategy.ops.loss.options import (
@@ -264,7 +265,8 @@ def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
     # Unless backward may run again, the sum can become the gradient.
     retained = get_current_graph_task_keep_graph()
-    return (total * factor if retained else total.mul_(factor)).to(dtype)
+    total = total * factor if retained else total.mul_(factor)
+    return total if dtype == total.dtype else cast_copy(total, dtype)
 
 
 def _recompute(

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from speed_strategy.ops.accumulate import sum_into
+from speed_strategy.ops.core.pages import on_huge_pages
 from speed_strategy.ops.core.tensors import divide_up
 from speed_strategy.ops.loss.cross_entropy import LossRows, run_loss_kernel
 from speed_strategy.ops.loss.options import LossOptions
@@ -207,12 +208,13 @@ def _run_all(
     chunk_size = chunk_size or default_chunk_size(tokens, classes, input.device)
     allocate = input.new_empty if tokens else input.new_zeros
     shapes = (input.shape, weight.shape, (classes,))
-    sums = GradientSums(
-        *(allocate(shape, dtype=torch.float32) if want else None for shape, want in zip(shapes, wanted, strict=True))
+    sums = GradientSums._make(
+        on_huge_pages(allocate(shape, dtype=torch.float32)) if want else None
+        for shape, want in zip(shapes, wanted, strict=True)
     )
     losses = input.new_empty(tokens, dtype=torch.float32)
     # Padded, so that every row is aligned whatever the number of classes.
-    buffer = input.new_empty(min(chunk_size, tokens), _round_up(classes, ALIGNMENT))
+    buffer = on_huge_pages(input.new_empty(min(chunk_size, tokens), _round_up(classes, ALIGNMENT)))
     products, target = _HeadProducts(weight, bias), target.contiguous()
 
     for start in range(0, tokens, chunk_size):

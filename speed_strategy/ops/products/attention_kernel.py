@@ -9,6 +9,7 @@ import struct
 import torch
 from torch import Tensor
 
+from speed_strategy.ops.core.pages import on_huge_pages
 from speed_strategy.ops.core.tensors import TYPE_CODES
 from speed_strategy.ops.products.kernels import run
 
@@ -42,6 +43,7 @@ def forward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, ranges: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     out, log_sums = forward_outputs(query, key, value)
+    on_huge_pages(out)
     _run("attention_forward", (query, key, value, mask, ranges, out), log_sums, (), causal, scale)
     return out, log_sums
 
@@ -58,7 +60,7 @@ def backward(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, ...]:
-    grads = backward_outputs(grad, query, key, value)
+    grads = tuple(map(on_huge_pages, backward_outputs(grad, query, key, value)))
     _run("attention_backward", (query, key, value, mask, ranges, out), log_sums, (grad, *grads), causal, scale)
     return grads
 

@@ -24,7 +24,8 @@ from speed_strategy._compat import (
     never_compile,
 )
 from speed_strategy.ops.core.library import is_transformed
-from speed_strategy.ops.core.tensors import KERNEL_DTYPES, PLAIN_TYPES
+from speed_strategy.ops.core.pages import LARGEST_BLOCK, embedding_gradient, on_huge_pages
+from speed_strategy.ops.core.tensors import PLAIN_TYPES
 from speed_strategy.ops.products import attention_kernel, kernels, widening
 from speed_strategy.ops.products.attention import attend, check_arguments
 from speed_strategy.ops.products.matmul import matmul_into
@@ -86,6 +87,7 @@ def _routes() -> dict[str, dict[torch.dtype, _Route]]:
     add(widened, f"{_FLASH}_backward", _widening_attention_pays, widening.in_one_piece)
     add(kernels.attention_dtypes(), _FLASH, _flash_suits, _flash)
     add(kernels.attention_dtypes(), f"{_FLASH}_backward", _flash_backward_suits, _flash_backward)
+    add((torch.float32,), "embedding_dense_backward", _embedding_is_large, _embedding_gradient)
     return routes
 
 
@@ -136,8 +138,17 @@ def _has_separate_rows(out: Tensor) -> bool:
 
 def _product(_: Any, *operands: Tensor, beta: float = 1, alpha: float = 1, out: Tensor | None = None) -> Tensor:
     *added, left, right = operands
-    out = left.new_empty(*left.shape[:-1], right.shape[-1]) if out is None else out
+    out = on_huge_pages(left.new_empty(*left.shape[:-1], right.shape[-1])) if out is None else out
     return matmul_into(out, left, right, added[0] if added and beta else None, beta=beta, alpha=alpha)
+
+
+def _embedding_is_large(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> bool:
+    fits = grad.shape[:-1] == indices.shape and grad.ndim > 0 and padding < rows
+    return fits and not by_frequency and rows * grad.shape[-1] * grad.itemsize >= LARGEST_BLOCK
+
+
+def _embedding_gradient(_: Any, grad: Tensor, indices: Tensor, rows: int, padding: int, __: bool) -> Tensor:
+    return embedding_gradient(grad, indices, rows, padding)
 
 
 def _convolution_pays(first: Tensor, second: Tensor, *_: Any) -> bool:

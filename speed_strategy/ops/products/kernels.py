@@ -16,6 +16,7 @@ from speed_strategy._compat import (
     onednn_supports_bf16,
 )
 from speed_strategy.ops import backend
+from speed_strategy.ops.core.pages import on_huge_pages
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES
 from speed_strategy.ops.native.cpu import CpuKernel, CpuLibrary, Trait
 
@@ -70,7 +71,7 @@ class _Workspace(threading.local):
         self.struct[:], self.memory = [0, 0, 0], None
         if size:
             with disable_current_modes():
-                self.memory = torch.empty(size, dtype=torch.uint8, device=_CPU)
+                self.memory = on_huge_pages(torch.empty(size, dtype=torch.uint8, device=_CPU))
             self.struct[:2] = [self.memory.data_ptr(), size]
 
 

@@ -27,6 +27,9 @@ from speed_strategy.zero.comm.sockets import NO_SIGNAL, Ends, died, wait_for
 _HEADER = struct.Struct("qq")  # A message's offset and length.
 _RECEIPT = struct.Struct("q")  # A message's number.
 _GAVE_UP = -1  # In place of a length.
+# A reader keeps so many bytes mapped, in equal parts at the start of each sender's file, where most messages lie. That
+# takes no more memory, but the pages count in the resident size of every rank that maps them.
+_KEPT_MAPPED = 2**26
 
 
 class GaveUp(RuntimeError):
@@ -115,6 +118,13 @@ class Inbox:
         self._owed: deque[int] = deque()
         self._expected, self._arrived = itertools.count(), 0
         self._headers: dict[int, tuple[int, int]] = {}
+        self._start: mmap.mmap | None = None
+
+    def keep_mapped(self, size: int) -> None:
+        """Mapping a message and unmapping it takes longer than reading it."""
+        assert sys.platform == "linux"
+        self._start = mmap.mmap(self._file.fileno(), size)
+        self._start.madvise(mmap.MADV_DONTDUMP)
 
     def expect(self, size: int) -> "Delivery":
         """Claim the next message."""
@@ -130,10 +140,10 @@ class Inbox:
             raise GaveUp(f"The ranks are out of step: a backward pass has failed on rank {self._rank}, but not here.")
         if length != size:
             raise RuntimeError(f"The ranks are out of step: rank {self._rank} sent {length} bytes, not {size}.")
-        # Mapped for each message, or in time every rank's memory would count in this one's resident size.
-        before = offset % mmap.PAGESIZE
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        memory = mmap.mmap(self._file.fileno(), before + size, flags, offset=offset - before)
+        memory, before = self._start, offset
+        if memory is None or offset + size > len(memory):
+            before, flags = offset % mmap.PAGESIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE
+            memory = mmap.mmap(self._file.fileno(), before + size, flags, offset=offset - before)
         lease = numpy.frombuffer(memory, numpy.uint8, size, before)
         weakref.finalize(lease, _send_receipts, self._connection, self._owed, number).atexit = False
         return torch.frombuffer(lease, dtype=torch.uint8)  # type: ignore[arg-type]
@@ -141,6 +151,7 @@ class Inbox:
     def close(self) -> None:
         self._connection.close()
         self._file.close()
+        self._start = None
 
     def _next_header(self, timeout: timedelta) -> tuple[int, int]:
         wait_for(self._rank, self._connection, timeout, to_send=False)
@@ -206,6 +217,8 @@ class Links(Ends):
     def keep_only(self, ranks: list[int]) -> None:
         for rank in self.inboxes.keys() - ranks:
             self.inboxes.pop(rank).close()
+        for inbox in self.inboxes.values():
+            inbox.keep_mapped(_KEPT_MAPPED // len(self.inboxes))
         if self.outbox is not None and not self.inboxes:
             self.outbox.close()
             self.outbox = None

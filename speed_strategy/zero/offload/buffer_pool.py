@@ -17,8 +17,6 @@ from torch import Tensor
 
 # Bytes. Smaller buffers come from malloc.
 _POOLED_FROM = 2**19
-# glibc maps larger blocks one by one, and unmaps them when they are freed.
-LARGEST_BLOCK = 2**25
 
 _free: list[mmap.mmap] = []
 _taking = threading.Lock()
