@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from speed_strategy._logging import notice
 from speed_strategy.config import SpeedConfig
@@ -18,6 +19,9 @@ from speed_strategy.ops.products.kernels import cpu_multiplies_bf16
 from speed_strategy.zero.comm.groups import ProcessGroups
 
 _log = logging.getLogger("speed_strategy")
+
+# In elements.
+_NARROW_WEIGHT = 128 * 128
 
 
 class CpuRuntime:
@@ -42,7 +46,8 @@ class CpuRuntime:
     def _prepare_cpu(self, model: nn.Module, autocast_dtype: torch.dtype | None, fuses: bool) -> None:
         self._divide_cores(bind=True)
         if fuses:
-            self._undo.enter_context(quicker_products())
+            narrow = all(is_lazy(param) or param.numel() < _NARROW_WEIGHT for param in model.parameters())
+            self._undo.enter_context(quicker_products(narrow))
         lacking = self._ranks.host_gather(not cpu_multiplies_bf16())
         if autocast_dtype != torch.bfloat16 and not any(param.dtype == torch.bfloat16 for param in model.parameters()):
             return

@@ -38,7 +38,7 @@ _PRODUCTS = ("mm", "mm.out", "addmm", "addmm.out", "bmm", "bmm.out", "baddbmm", 
 
 # Packing or copying operands doesn't pay for fewer multiply-adds than this, nor for a matrix that is nearly a vector.
 _LEAST_WORK = 2**19
-_LEAST_SIDE = 4
+_LEAST_SIDE, _LEAST_QUERIES = 4, 8
 
 # What says whether to take a call, and what then computes it, given the op to go on with and the arguments.
 _Route = tuple[Callable[..., bool], Callable[..., Any]]
@@ -49,12 +49,15 @@ _callers: set[int] = set()
 
 
 @contextmanager
-def quicker_products() -> Iterator[None]:
-    """It applies to all threads. Uses may overlap."""
+def quicker_products(narrow: bool = False) -> Iterator[None]:
+    """It applies to all threads. Uses may overlap, and the first says whether the model is `narrow`.
+
+    The products of a narrow model are so short that only widening is worth a look at each.
+    """
     global _users
     if not _libraries:
         _libraries.append(library := torch.library.Library("aten", "IMPL"))
-        for name, routes in _routes().items():
+        for name, routes in _routes(narrow).items():
             library.impl(name, _kernel(name, routes), _KEY, with_keyset=True)
         if dtypes := kernels.attention_dtypes():
             library.impl("scaled_dot_product_attention", _whole_attention(dtypes), "AutogradCPU")
@@ -69,7 +72,7 @@ def quicker_products() -> Iterator[None]:
             _libraries.pop()._destroy()
 
 
-def _routes() -> dict[str, dict[torch.dtype, _Route]]:
+def _routes(narrow: bool) -> dict[str, dict[torch.dtype, _Route]]:
     routes: dict[str, dict[torch.dtype, _Route]] = {}
 
     def add(dtypes: tuple[torch.dtype, ...], name: str, *route: Any) -> None:
@@ -77,10 +80,11 @@ def _routes() -> dict[str, dict[torch.dtype, _Route]]:
             routes.setdefault(name, {})[dtype] = route
 
     widened = () if kernels.cpu_multiplies_bf16() else (torch.bfloat16,)
+    multiplied = tuple(dtype for dtype in kernels.matmul_dtypes() if not narrow or dtype in widened)
     for name in _PRODUCTS:
         suits = functools.partial(_product_suits, 3 if name.startswith("b") else 2)
         add(widened, name, suits, widening.product)
-        add(kernels.matmul_dtypes(), name, suits, _product)
+        add(multiplied, name, suits, _product)
     for name in ("convolution", "convolution_backward"):
         add(widened, name, _convolution_pays, widening.in_one_piece)
     add(widened, _FLASH, _widening_attention_pays, widening.attention)
@@ -164,7 +168,7 @@ def _widening_attention_pays(first: Tensor, second: Tensor, *_: Any, **__: Any) 
 def _attention_suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> bool:
     if dropout or query.ndim != 4 or key.ndim != 4 or not value.numel():
         return False
-    if query.shape[2] < _LEAST_SIDE or query.numel() * key.shape[2] < _LEAST_WORK:
+    if query.shape[2] < _LEAST_QUERIES or query.numel() * key.shape[2] < _LEAST_WORK:
         return False
     try:
         check_arguments(query, key, value, mask)

@@ -22,9 +22,9 @@ from speed_strategy.ops.native.cpu import CpuKernel, CpuLibrary, Trait
 
 _CPU = torch.device("cpu")
 # The bytes of workspace for each thread that are kept between calls. Only attention on long sequences needs more.
-_KEPT_BYTES = 4 << 20
-# Multiply-adds that take as long as one element of a row-wise op.
-_WORK_OF_ELEMENT = 16
+_KEPT_BYTES = 6 << 20
+# Fewer multiply-adds than this are done by the time that other threads have woken.
+_PARALLEL_FROM = 1 << 21
 
 
 def cpu_multiplies_bf16() -> bool:
@@ -82,12 +82,13 @@ def run(name: str, arguments: bytes, dtype: torch.dtype, work: int) -> None:
     """Call a kernel of csrc/cpu/products, on operands of this dtype, for about `work` multiply-adds."""
     kernel, has_bf16 = _load(backend._library(_CPU), name)
     struct = _workspace.struct
-    call = kernel.prepare(arguments, has_bf16 and dtype is torch.bfloat16, struct, elements=work // _WORK_OF_ELEMENT)
-    call()
-    while struct[2] > struct[1]:
+    threads, pairs = torch.get_num_threads(), has_bf16 and dtype is torch.bfloat16
+    values = ctypes.c_int64(threads if work >= _PARALLEL_FROM else 1), arguments, ctypes.c_int64(pairs), struct
+    kernel.function(*values)
+    if struct[2] > struct[1]:
         _workspace.resize(struct[2])
-        call()
-    if struct[1] > _KEPT_BYTES * torch.get_num_threads():
+        kernel.function(*values)
+    if struct[1] > _KEPT_BYTES * threads:
         _workspace.resize(0)
 
 
