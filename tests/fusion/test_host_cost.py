@@ -1,5 +1,6 @@
 """A small model's step is bound by the host, whose work grows with its Python calls and its ops."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from support.gpus import needs_simulator
 from torch import nn
 
 import speed_strategy
-from speed_strategy.ops import cpu_bf16
+from speed_strategy.zero import cpu_runtime
 
 PACKAGE = os.path.dirname(speed_strategy.__file__)
 
@@ -57,8 +58,8 @@ class Counted(Task):
 
 @pytest.mark.parametrize(("family", "budget"), [("llama", 235), ("gpt2", 200)])
 def test_block_keeps_to_its_budget_of_python_calls_and_products(family, budget, monkeypatch):
-    # Otherwise some CPUs would have each product go through Python.
-    monkeypatch.setattr(cpu_bf16, "cpu_multiplies_bf16", lambda: True)
+    # As on a GPU. Otherwise some CPUs would have each product go through Python.
+    monkeypatch.setattr(cpu_runtime, "quicker_products", contextlib.nullcontext)
 
     def counted(layers):
         strategy = speed(bucket_size=10**6)

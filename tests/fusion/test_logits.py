@@ -156,6 +156,17 @@ def test_once_read_logits_are_computed_eagerly_in_that_grad_mode(calls):
     assert calls == {"cross_entropy": 1, "linear_cross_entropy": 1}
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_validation_has_the_fused_losses_even_after_generation(calls, mode):
+    fused, plain, _ = twins(Tiny())
+    few = TOKENS[:, :2]
+    with mode():
+        assert torch.equal(fused(few).argmax(-1), plain(few).argmax(-1))
+        assert_close(*(F.cross_entropy(model(few).flatten(0, 1), few.flatten()) for model in (fused, plain)))
+        assert_close(flat_loss(fused()), flat_loss(plain()))
+    assert calls == {"cross_entropy": 1, "linear_cross_entropy": 1}
+
+
 def test_checkpointed_head_is_recomputed_alike_after_a_read():
     def loss_and_logits(model):
         logits = model()

@@ -1,4 +1,5 @@
 import functools
+from collections import Counter
 
 import pytest
 import torch
@@ -6,7 +7,9 @@ from ops.emulator import EmulatedGpu
 
 from speed_strategy.ops import backend
 from speed_strategy.ops.core import plans
+from speed_strategy.ops.native.cpu import CpuLibrary, Trait
 from speed_strategy.ops.native.cuda import CudaLibrary
+from speed_strategy.ops.products import kernels
 
 _UNCACHED_NATIVE = backend._native.__wrapped__
 
@@ -40,6 +43,34 @@ def use_library(monkeypatch):
         monkeypatch.setattr(plans, "_plans", {})
 
     return use
+
+
+@pytest.fixture
+def use_cpu(use_library, monkeypatch):
+    """Multiply as an AMD CPU with this instruction set does. With "baseline", torch's products are only widened."""
+
+    def use(instruction_set):
+        if instruction_set not in (*CpuLibrary().instruction_sets, "baseline"):
+            pytest.skip(f"this CPU has no {instruction_set}")
+        library = CpuLibrary(None if instruction_set == "baseline" else instruction_set)
+        library.traits = Trait(0) if instruction_set == "baseline" else library.traits & ~Trait.AMX | Trait.AMD
+        use_library(library)
+        monkeypatch.setattr(kernels, "cpu_multiplies_bf16", lambda: Trait.BF16 in library.traits)
+
+    return use
+
+
+@pytest.fixture(params=["avx2", "avx512"])
+def each_cpu(request, use_cpu):
+    use_cpu(request.param)
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """How often each kernel for products and attention has run, so that a test can't pass by falling back."""
+    counts, load = Counter(), kernels._load
+    monkeypatch.setattr(kernels, "_load", lambda library, name: counts.update([name]) or load(library, name))
+    return counts
 
 
 @pytest.fixture

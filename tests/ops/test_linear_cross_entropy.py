@@ -14,6 +14,8 @@ from speed_strategy.ops import LinearCrossEntropyLoss, linear_cross_entropy
 from speed_strategy.ops.loss import linear_chunks
 from speed_strategy.ops.loss.linear_chunks import Method
 from speed_strategy.ops.loss.options import LossOptions
+from speed_strategy.ops.native.cpu import Trait
+from speed_strategy.ops.products.kernels import traits
 
 aten = torch.ops.aten
 GPU = torch.device("cuda")
@@ -92,10 +94,13 @@ def use_method(request, monkeypatch):
     def use(method):
         if method in (Method.ACCUMULATE, Method.ADD_FP32):
             request.getfixturevalue("out_dtype_on_cpu")
+        if method is Method.OURS and Trait.PRODUCTS not in traits():
+            pytest.skip("needs AVX2")
         slices = linear_chunks.class_slices
+        device = torch.device("cpu") if method is Method.OURS else GPU
         monkeypatch.setattr(linear_chunks, "choose_method", lambda device, dtype: method)
         monkeypatch.setattr(linear_chunks, "products_reach_fp32", lambda device: method is not Method.ADD_16_BIT)
-        monkeypatch.setattr(linear_chunks, "class_slices", lambda classes, _, method: slices(classes, GPU, method))
+        monkeypatch.setattr(linear_chunks, "class_slices", lambda classes, _, method: slices(classes, device, method))
         monkeypatch.setattr(linear_chunks, "_WIDENED_CLASSES", 32)
         monkeypatch.setattr(linear_chunks, "_CPU_PIECE", 1)
 
@@ -134,7 +139,7 @@ def test_weight_gradient_does_not_saturate_over_many_chunks():
     assert weight.grad.flatten().tolist() == [-300, 300]
 
 
-@pytest.mark.parametrize("method", [Method.WIDEN, Method.ACCUMULATE, Method.ADD_16_BIT])
+@pytest.mark.parametrize("method", [Method.OURS, Method.WIDEN, Method.ACCUMULATE, Method.ADD_16_BIT])
 @pytest.mark.parametrize(
     ("size", "loss_scale", "options", "nonzero"),
     [(1, 2.0**15, {}, 20), (4000, 2.0**-4, {}, 10), (1, 2.0**8, {"z_loss": 0.5}, 20)],

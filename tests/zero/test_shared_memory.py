@@ -18,7 +18,7 @@ from support.live_ranks import on_live_ranks, once
 from support.ranks import on_ranks, outcomes_on_ranks, rank
 from support.saving import strategy
 
-from speed_strategy.zero.comm import groups, sockets
+from speed_strategy.zero.comm import groups, shm, sockets
 from speed_strategy.zero.comm.cpu_collectives import relayed_by
 from speed_strategy.zero.comm.groups import ProcessGroups
 
@@ -70,6 +70,14 @@ def test_collectives_give_the_sums_and_the_shards_however_the_ranks_are_spread(n
 
     expected = [[index for index, name in enumerate(names) if name == host] for host in sorted(set(names))]
     assert on_ranks(len(names), run) == [expected] * len(names)
+
+
+def test_messages_may_lie_within_across_and_beyond_what_a_reader_keeps_mapped():
+    def run():
+        with patch.object(shm, "_KEPT_MAPPED", 2**18):
+            check_collectives(connect("aa"))
+
+    on_ranks(2, run)
 
 
 def test_each_shard_has_one_relay_on_each_host():

@@ -17,7 +17,8 @@ Visibility::Visibility(const Attention& a, Arena& arena)
       table_(arena.take(samples_ * heads_, divide_up(a.blocks() * a.tiles(), sizeof(float)))) {}
 
 u8* Visibility::flags(const Block& block) const {
-  return reinterpret_cast<u8*>(table_.row(block.batch % samples_ * heads_ + block.head % heads_)) + block.index * a_.tiles();
+  return reinterpret_cast<u8*>(table_.row(block.batch % samples_ * heads_ + block.head % heads_)) +
+         block.index * a_.tiles();
 }
 
 void Visibility::read_ranges(const Block& block, i32* starts, i32* ends) const {
@@ -115,7 +116,8 @@ void write_scaled(Words from, float scale, i64 rows, i64 width, Operand to) {
   with_type(to.type, [=](auto type) {
     for (i64 row = 0; row < rows; ++row) {
       auto* const line = to.line<decltype(type)>(row);
-      for (i64 i = 0; i < width; i += kLanes) store_some(line + i, mul(load_vec(from.row(row) + i), splat(scale)), width - i);
+      for (i64 i = 0; i < width; i += kLanes)
+        store_some(line + i, mul(load_vec(from.row(row) + i), splat(scale)), width - i);
     }
   });
 }

@@ -116,9 +116,11 @@ struct Pass {
         multiply(s.grad_transposed, tile.keys_transposed, slopes, a.width, count, a.steps(real_keys), a.pairs, begun);
       }
       if (for_keys) {
-        const Words weights = a.pairs ? s.paired_weights : s.scores, slopes = a.pairs ? s.paired_slopes : s.grad_weights;
+        const Words weights = a.pairs ? s.paired_weights : s.scores,
+                    slopes = a.pairs ? s.paired_slopes : s.grad_weights;
         multiply(tile.grad_keys, slopes, s.queries_by_query, real_keys, a.width, a.steps(count), a.pairs, true);
-        multiply(tile.grad_values, weights, s.upstream_by_query, real_keys, a.value_width, a.steps(count), a.pairs, true);
+        multiply(tile.grad_values, weights, s.upstream_by_query, real_keys, a.value_width, a.steps(count), a.pairs,
+                 true);
       }
       begun = true;
     }
@@ -146,7 +148,8 @@ struct Pass {
       tile.grad_keys.clear(kBlock), tile.grad_values.clear(kBlock);
     }
     for (i64 member = 0; member < a.group_heads(); ++member) {
-      for (i64 block = 0; block < a.blocks(); ++block) run_block(Block(a, group, member, block), begin, end, for_queries, true);
+      for (i64 block = 0; block < a.blocks(); ++block)
+        run_block(Block(a, group, member, block), begin, end, for_queries, true);
     }
     for (i64 index = begin; index < end; ++index) {
       const Tile tile(a, Arena(tiles.row(index)));
@@ -164,7 +167,8 @@ SPEED_KERNEL(attention_backward)(i64 threads, const AttentionArguments& argument
   const i64 tile_words = words_of<Tile>(a), at_a_time = groups_at_a_time(a, threads, a.tiles() * tile_words);
   Arena arena = workspace.arena();
   const Visibility visibility(a, arena);
-  const Words tiles = arena.take(at_a_time * a.tiles(), tile_words), scratch = arena.take(threads, words_of<Scratch>(a));
+  const Words tiles = arena.take(at_a_time * a.tiles(), tile_words),
+              scratch = arena.take(threads, words_of<Scratch>(a));
   if (!workspace.holds(arena)) return;
   visibility.survey(threads);
 
@@ -181,7 +185,8 @@ SPEED_KERNEL(attention_backward)(i64 threads, const AttentionArguments& argument
       return Pass{a, visibility, first + group, tiles.from(group * a.tiles(), 0), Scratch(a, Arena(memory))};
     };
     if (5 * round_up(groups, threads) <= 7 * groups) {
-      for_each_task(threads, groups, scratch, [&](i64 group, float* memory) { pass(group, memory).run_tiles(0, a.tiles(), true); });
+      for_each_task(threads, groups, scratch,
+                    [&](i64 group, float* memory) { pass(group, memory).run_tiles(0, a.tiles(), true); });
       continue;
     }
     // Longest first: the tasks for keys, from the first on, and then those for queries, from the last.

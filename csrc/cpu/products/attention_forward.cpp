@@ -26,7 +26,8 @@ struct Scratch {
 
 // Turns a tile's scores into weights, and brings what has been summed so far down to the new maxima.
 template <bool Pairs>
-void weigh(const Scratch& s, Words weights, i64 queries, i64 keys, i64 rows_so_far, float scale_by, float* maxima, float* sums) {
+void weigh(const Scratch& s, Words weights, i64 queries, i64 keys, i64 rows_so_far, float scale_by, float* maxima,
+           float* sums) {
   const Vec scale = splat(scale_by);
   const Words scores = s.scores, out = s.out_transposed;
   for (i64 lane = 0; lane < queries; lane += kLanes) {
@@ -45,7 +46,8 @@ void weigh(const Scratch& s, Words weights, i64 queries, i64 keys, i64 rows_so_f
     store_vec(maxima + lane, top);
     store_vec(sums + lane, fused(load_vec(sums + lane), decay, sum));
     if (!lanes_where<_CMP_NEQ_UQ>(before, top)) continue;
-    for (i64 row = 0; row < rows_so_far; ++row) store_vec(out.row(row) + lane, mul(load_vec(out.row(row) + lane), decay));
+    for (i64 row = 0; row < rows_so_far; ++row)
+      store_vec(out.row(row) + lane, mul(load_vec(out.row(row) + lane), decay));
   }
 }
 
@@ -62,7 +64,8 @@ void attend(const Attention& a, const Visibility& visibility, const Block& block
     const i64 keys = a.keys_in(index), steps = a.steps(a.real_keys_in(index));
     multiply(s.scores, tile.keys, s.queries, keys, block.count, a.steps(a.width), a.pairs, false);
     const float scale = visibility.apply(block, index, s.scores, s.weights);
-    (a.pairs ? weigh<kHasPairs> : weigh<false>)(s, weights, block.count, keys, begun ? a.value_width : 0, scale, maxima, sums);
+    (a.pairs ? weigh<kHasPairs> : weigh<false>)(s, weights, block.count, keys, begun ? a.value_width : 0, scale, maxima,
+                                                sums);
     multiply(s.out_transposed, tile.values_transposed, weights, a.value_width, block.count, steps, a.pairs, begun);
     begun = true;
   }
@@ -90,7 +93,8 @@ SPEED_KERNEL(attention_forward)(i64 threads, const AttentionArguments& arguments
   const i64 tile_words = words_of<Tile>(a), at_a_time = groups_at_a_time(a, threads, a.tiles() * tile_words);
   Arena arena = workspace.arena();
   const Visibility visibility(a, arena);
-  const Words tiles = arena.take(at_a_time * a.tiles(), tile_words), scratch = arena.take(threads, words_of<Scratch>(a));
+  const Words tiles = arena.take(at_a_time * a.tiles(), tile_words),
+              scratch = arena.take(threads, words_of<Scratch>(a));
   if (!workspace.holds(arena)) return;
   visibility.survey(threads);
 

@@ -1,7 +1,7 @@
 // out = alpha * left @ right + beta * addend, for a batch of matrices. speed_strategy/ops/products/matmul.py calls it.
 //
 // A task has a block of the result. For each slice of the depth, it packs one panel of the right operand at a time,
-// which stays in the L2 cache while all the block's rows pass by. The slices alone decide the order of a sum.
+// which stays in the L2 cache while all the block's rows pass by. Blocks don't bear on the order of a sum.
 #include "cpu/products/packing.h"
 #include "cpu/products/workspace.h"
 
@@ -9,6 +9,9 @@ namespace SPEED_TARGET {
 namespace {
 
 constexpr i64 kSliceSteps = 512, kPanelColumns = 64;
+// The error of a sum grows with its length, and fp32 shows it, so there a slice is summed in runs. These keep the error
+// near MKL's, which sums a thin product in shorter runs still.
+constexpr i64 kRunSteps = 128, kThinRunSteps = 32, kThinSide = 16;
 // A block's sides. Packing costs least beside arithmetic if the block is long where an operand is packed once.
 constexpr i64 kShortSide = 512, kLongSide = 1024;
 
@@ -69,6 +72,7 @@ class Blocks {
  public:
   Blocks(const Product& p, bool pairs, i64 threads) : p_(p), pairs_(pairs), slice_(kSliceSteps * (pairs ? 2 : 1)) {
     const Operand& left = p.left.first;
+    run_ = left.type != kF32 ? kSliceSteps : smaller(p.rows, p.columns) < kThinSide ? kThinRunSteps : kRunSteps;
     // The last word of an odd depth would reach into whatever follows the row.
     in_place_ = left.depth_stride == 1 && (pairs ? (p.depth | left.line_stride) % 2 == 0 : left.type == kF32);
     i64 down = divide_up(p.rows, in_place_ ? kLongSide : kShortSide);
@@ -131,7 +135,10 @@ class Blocks {
           next_panel.take_turn();
           if (last) prefetch(target, height, width);
           for (i64 i = 0; i < width; i += kTileColumns) {
-            multiply(sums.from(0, i), words.from(row, 0), strip(i), height, strip_width(i), steps, pairs_, !first);
+            for (i64 step = 0; step < steps; step += run_) {
+              multiply(sums.from(0, i), words.from(row, step), strip(i).from(step, 0), height, strip_width(i),
+                       smaller(run_, steps - step), pairs_, start || step);
+            }
           }
           if (last) write(target, addend.from(row, panel), sums, height, width);
         }
@@ -147,7 +154,7 @@ class Blocks {
 
   const Product& p_;
   bool pairs_;
-  i64 slice_, rows_, columns_, down_, across_;
+  i64 slice_, run_, rows_, columns_, down_, across_;
   bool in_place_;
 };
 

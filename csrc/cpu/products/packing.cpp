@@ -33,7 +33,9 @@ void pack_pairs(Operand from, i64 lines, i64 depth, bool left, Words to) {
     const i64 steps = steps_in(depth, true);
     if (from.depth_stride == 1) {
       const i64 apart = from.line_stride;
-      const auto words = [=](i64 line, i64 step) { return load_pairs(data + line * apart + 2 * step, depth - 2 * step); };
+      const auto words = [=](i64 line, i64 step) {
+        return load_pairs(data + line * apart + 2 * step, depth - 2 * step);
+      };
       return pack_words(words, lines, steps, !left, to);
     }
     const i64 apart = from.depth_stride;
@@ -60,9 +62,7 @@ void pack(Operand from, i64 lines, i64 depth, bool pairs, bool left, Words to) {
 
 }  // namespace
 
-void pack_left(Operand from, i64 lines, i64 depth, bool pairs, Words to) {
-  pack(from, lines, depth, pairs, true, to);
-}
+void pack_left(Operand from, i64 lines, i64 depth, bool pairs, Words to) { pack(from, lines, depth, pairs, true, to); }
 
 void pack_right(Operand from, i64 lines, i64 depth, bool pairs, Words to) {
   pack(from, lines, depth, pairs, false, to);

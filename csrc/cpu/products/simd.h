@@ -37,7 +37,9 @@ SPEED_INLINE Vec fused(Vec a, Vec b, Vec sum) { return _mm512_fmadd_ps(a, b, sum
 // These two give `b` if either is NaN.
 SPEED_INLINE Vec maximum(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 SPEED_INLINE Vec minimum(Vec a, Vec b) { return _mm512_min_ps(a, b); }
-SPEED_INLINE Vec shifted_to_exponent(Vec x) { return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(x), 23)); }
+SPEED_INLINE Vec shifted_to_exponent(Vec x) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(x), 23));
+}
 
 // A bit for each lane in which the comparison holds.
 template <int Comparison>
@@ -107,7 +109,9 @@ SPEED_INLINE Vec div(Vec a, Vec b) { return _mm256_div_ps(a, b); }
 SPEED_INLINE Vec fused(Vec a, Vec b, Vec sum) { return _mm256_fmadd_ps(a, b, sum); }
 SPEED_INLINE Vec maximum(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 SPEED_INLINE Vec minimum(Vec a, Vec b) { return _mm256_min_ps(a, b); }
-SPEED_INLINE Vec shifted_to_exponent(Vec x) { return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(x), 23)); }
+SPEED_INLINE Vec shifted_to_exponent(Vec x) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(x), 23));
+}
 
 template <int Comparison>
 SPEED_INLINE u32 lanes_where(Vec a, Vec b) {
@@ -201,7 +205,8 @@ SPEED_INLINE void store_halves(float* first, float* second, Vec both) {
 
 SPEED_INLINE Vec interleave_halves(Vec both) {
   const Ints places = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-  const Ints order = _mm512_add_epi32(_mm512_mullo_epi32(places, _mm512_set1_epi32(0x10001)), _mm512_set1_epi32(16 << 16));
+  const Ints order =
+      _mm512_add_epi32(_mm512_mullo_epi32(places, _mm512_set1_epi32(0x10001)), _mm512_set1_epi32(16 << 16));
   return Vec(_mm512_permutexvar_epi16(order, Ints(both)));
 }
 

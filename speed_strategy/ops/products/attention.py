@@ -30,8 +30,8 @@ def attention(
     """`F.scaled_dot_product_attention`, autocast included, in which a query sees the keys that all the options allow.
 
     Args:
-        query, key, value: [batch, heads, sequence, width]. Key and value may have fewer heads, each of which then serves
-            that many adjacent heads of the query.
+        query, key, value: [batch, heads, sequence, width]. Key and value may have fewer heads, which adjacent heads
+            of the query then share.
         mask: True where a query may see a key, or else a bias for the scores. It broadcasts to [batch, heads, queries,
             keys], so a mask for padding is [batch, 1, 1, keys].
         causal: Query i sees the keys up to i.
@@ -40,6 +40,8 @@ def attention(
         scale: The factor for the scores. By default it is one over the root of the width.
         dropout: The share of the weights to drop, which torch then does with its own code and random numbers.
     """
+    if key is None or value is None:
+        raise TypeError("attention needs tensors as key and value, but got None.")
     check_tensors("attention", query=query, key=key, value=value)
     query, key, value = (each if each.dtype == torch.float64 else operand(each) for each in (query, key, value))
     check_arguments(query, key, value, mask)
@@ -48,7 +50,13 @@ def attention(
     ranges = _ranges(query, key, window, documents)
     scale = max(1, query.shape[3]) ** -0.5 if scale is None else float(scale)
     bias = None if mask is None or mask.dtype == torch.bool else mask
-    usual = query.is_cpu and query.numel() and value.numel() and not dropout and not (bias is not None and bias.requires_grad)
+    usual = (
+        query.is_cpu
+        and query.numel()
+        and value.numel()
+        and not dropout
+        and not (bias is not None and bias.requires_grad)
+    )
     if usual and not needs_reference(query, key, value, bias) and _has_kernels():
         return attend(query, key, value, mask, ranges, bool(causal), scale)[0]
     if mask is not None or ranges is not None:
@@ -66,8 +74,8 @@ def _has_kernels() -> bool:
 
 
 def check_arguments(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
-    if key is None or value is None or not query.dtype == key.dtype == value.dtype:
-        dtypes = [getattr(each, "dtype", None) for each in (query, key, value)]
+    if not query.dtype == key.dtype == value.dtype:
+        dtypes = [each.dtype for each in (query, key, value)]
         raise TypeError(f"attention needs query, key and value of one dtype, but got {dtypes}. Cast them first.")
     if not query.ndim == key.ndim == value.ndim == 4 or not key.shape[1] or query.shape[1] % key.shape[1]:
         raise ValueError(
@@ -84,7 +92,9 @@ def check_arguments(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
     if mask.device != query.device:
         raise ValueError(f"attention got query on {query.device} but mask on {mask.device}. Move them to one device.")
     scores = (batch, heads, queries, key.shape[2])
-    if not 1 <= mask.ndim <= 4 or any(n not in (1, full) for n, full in zip(mask.shape[::-1], scores[::-1], strict=False)):
+    if not 1 <= mask.ndim <= 4 or any(
+        n not in (1, full) for n, full in zip(mask.shape[::-1], scores[::-1], strict=False)
+    ):
         raise ValueError(f"attention needs a mask that broadcasts to {list(scores)}, but got {list(mask.shape)}.")
 
 
@@ -92,8 +102,8 @@ def _ranges(query: Tensor, key: Tensor, window: int | None, documents: Tensor | 
     if window is None and documents is None:
         return None
     batch, length, keys = query.shape[0], query.shape[2], key.shape[2]
-    if window is not None and window < 1:
-        raise ValueError(f"attention got window={window}. Use a number of keys above 0, or None for all of them.")
+    if window is not None and (isinstance(window, float) or window < 1):
+        raise ValueError(f"attention got window={window}. Use a whole number of keys above 0, or None for all of them.")
     places = torch.arange(length, dtype=torch.int32, device=query.device)[None]
     reach = length + keys if window is None else min(window, length + keys)
     starts, ends = places - reach + 1, places + reach

@@ -20,6 +20,9 @@ from speed_strategy.ops.core.pages import on_huge_pages
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES
 from speed_strategy.ops.native.cpu import CpuKernel, CpuLibrary, Trait
 
+# Fewer multiply-adds than this don't pay for a call from Python.
+LEAST_WORK = 2**19
+
 _CPU = torch.device("cpu")
 # The bytes of workspace for each thread that are kept between calls. Only attention on long sequences needs more.
 _KEPT_BYTES = 6 << 20
