@@ -25,6 +25,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from speed_strategy.cli import main as cli
 from speed_strategy.recipe import train  # noqa: F401  The ranks are forked, and so share this import.
+from speed_strategy.zero.comm import shm
 
 RANKS, TOLERANCE = 2, 0.1
 RECIPE = """
@@ -97,6 +98,8 @@ def speed(*arguments: str) -> str:
 def rank_main(rank: int, folder: str, overrides: list[str], results: Any) -> None:
     logging.disable(logging.INFO)
     os.chdir(folder)
+    # Otherwise the other rank's outgoing buffers would count in this one's resident memory too.
+    shm._KEPT_MAPPED = 2**16
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
     dist.init_process_group("gloo", Path(folder, "store").as_uri(), world_size=RANKS, rank=rank)
     speed("run", "tiny.yaml", *overrides)

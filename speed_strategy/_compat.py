@@ -46,7 +46,7 @@ MEMBERS = {
     "_guards.Guard": "create_fn originating_source",
     "_guards.GuardsSet": "inner",
     "_TorchCompileInductorWrapper": "compiler_name config get_compiler_config",
-    "_ops.OpOverload": "_schema",
+    "_ops.OpOverload": "_dispatch_cache _schema",
     "_subclasses.meta_utils": "safe_grad",
     "_tensor": "_rebuild_from_type_v2",
     "_utils": "_rebuild_meta_tensor_no_storage _rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor_v2",

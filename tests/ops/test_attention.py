@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from ops.accuracy import assert_as_accurate_as_torch, outputs_and_gradients
 from ops.cases import BF16, F16, F32
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
 from speed_strategy.ops import attention
@@ -37,7 +38,8 @@ def written_out(query, key, value, mask=None, *, causal=False, window=None, docu
         seen = seen & (runs[:, None, :, None] == runs[:, None, None, :])
     seen = seen.to(query.device)
     if mask is not None:
-        seen = seen & mask if mask.dtype == torch.bool else torch.where(seen, mask.to(query.dtype), -torch.inf)
+        wide = torch.promote_types(query.dtype, F32)
+        seen = seen & mask if mask.dtype == torch.bool else torch.where(seen, mask.to(wide), -torch.inf)
     seen = seen.expand(*query.shape[:3], key.shape[2])
     key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
     # Zeros make the widths equal, or torch would work in fp32 throughout.
@@ -69,7 +71,7 @@ OPTIONS = {
     # The first queries see no key at all.
     "left padding": lambda: {"mask": ~padding(3, 130), "causal": True},
     "scattered": lambda: {"mask": (torch.rand(2, 4, 150, 150) < 0.3).mT},
-    "bias": lambda: {"mask": torch.randn(4, 150, 150).bfloat16().float(), "causal": True},
+    "bias": lambda: {"mask": torch.randn(4, 150, 150) + 100, "causal": True},
     "hidden queries": lambda: {"mask": padding(150, 20).mT},
 }
 
@@ -110,14 +112,25 @@ def test_keys_in_hidden_tiles_are_never_multiplied(each_cpu):
         assert torch.equal(actual, expected)
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=["f32", "bf16"])
-def test_query_whose_keys_all_have_the_lowest_bias_averages_them_as_in_torch(each_cpu, dtype):
-    inputs, hidden = heads(dtype=dtype), padding(3, 100) | torch.ones(150, 150).triu(1).bool()
-    bias = torch.zeros(2, 1, 150, 150, dtype=dtype).masked_fill(hidden, torch.finfo(dtype).min)
-    expected = F.scaled_dot_product_attention(*(each.float() for each in inputs), bias.float())
-    torch.testing.assert_close(
-        attention(*inputs, bias).float(), expected, atol=2 * torch.finfo(dtype).eps + 1e-6, rtol=0.01
-    )
+@pytest.mark.parametrize("lowest", [torch.finfo(F32).min, -1e9])
+def test_query_whose_keys_all_have_a_huge_bias_averages_them_in_both_passes(each_cpu, lowest):
+    inputs, hidden = heads(), padding(3, 100) | torch.ones(150, 150).triu(1).bool()
+    bias = torch.zeros(2, 1, 150, 150).masked_fill(hidden, lowest)
+    *actual, upstream = outputs_and_gradients(lambda *x: attention(*x, bias), inputs)
+    with sdpa_kernel(SDPBackend.MATH):
+        *expected, _ = outputs_and_gradients(lambda *x: F.scaled_dot_product_attention(*x, bias), inputs, upstream)
+    torch.testing.assert_close(actual, expected)
+
+
+def test_wide_heads_with_large_scores_are_as_accurate_as_torch(each_cpu):
+    assert_accurate([(each * 3).detach().requires_grad_() for each in heads(1, 2, 130, 512)])
+
+
+def test_fp32_bias_is_not_rounded_when_torch_serves():
+    inputs, bias = heads(dtype=BF16), torch.arange(150.0) + 1000
+    expected = attention(*(each.double() for each in inputs), bias.double())
+    actual = attention(*inputs, bias.requires_grad_())
+    assert actual.dtype == BF16 and (actual - expected).norm() < 2**-8 * expected.norm()
 
 
 def test_huge_scores_stay_finite_and_a_nan_shows_where_it_is_seen(each_cpu):
@@ -199,9 +212,10 @@ def test_second_derivatives_checkpointing_compile_and_vmap():
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 5, 8), (1, 2, 0, 8)])
-def test_empty_tensors(shape):
-    query = torch.ones(shape, requires_grad=True)
-    attention(query, query, query, causal=True, window=2).sum().backward()
+@pytest.mark.parametrize("place", ["cpu", "meta"])
+def test_empty_and_meta_tensors(shape, place):
+    query = torch.ones(shape, requires_grad=True, device=place)
+    attention(query, query, query, causal=1, window=2).sum().backward()
     assert query.grad.shape == shape
 
 
@@ -221,6 +235,9 @@ ONES = torch.ones(2, 4, 6, 8)
         ({"mask": torch.ones(6).long()}, TypeError, r"mask.bool\(\)"),
         ({"window": 0}, ValueError, "window=0"),
         ({"window": 2.5}, ValueError, "window=2.5"),
+        ({"window": torch.tensor(3.0)}, ValueError, "whole number"),
+        ({"scale": torch.ones((), requires_grad=True)}, TypeError, "Multiply the query"),
+        ({"mask": causal_lower_right(6, 6)}, TypeError, "CausalBias"),
         ({"dropout": 2}, ValueError, "dropout=2"),
         ({"documents": torch.zeros(6).long()}, ValueError, r"documents of shape \[2, 6\]"),
         ({"documents": torch.zeros(2, 6)}, TypeError, "integers"),

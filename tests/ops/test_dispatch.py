@@ -14,6 +14,7 @@ from support.ranks import on_ranks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from speed_strategy.ops.products import dispatch, kernels, widening
 from speed_strategy.ops.products.dispatch import quicker_products
@@ -167,6 +168,40 @@ def test_grouped_heads_and_other_value_widths_never_hold_the_scores(each_cpu, va
     assert actual[0].stride() == expected[0].stride()
 
 
+def test_calls_that_torch_would_run_in_fp32_keep_that_accuracy_and_their_flop_count(each_cpu, kernel_calls):
+    shapes = (1, 4, 96, 32), (1, 4, 96, 32), (1, 4, 96, 16)
+    left_padded = torch.ones(96, 96).triu(1).bool() | (torch.arange(96) < 8)
+
+    def off_centre(query, key, value):
+        bias = torch.zeros(96, 96, dtype=query.dtype).masked_fill(left_padded, -(2.0**100))
+        return F.scaled_dot_product_attention(query, key + 4, value + 4, bias)
+
+    exact = results(off_centre, shapes, torch.float64)
+    with FlopCounterMode(display=False) as torchs:
+        plain = results(off_centre, shapes, BF16)
+    with quicker_products(), FlopCounterMode(display=False) as counter:
+        ours = results(off_centre, shapes, BF16)
+    assert kernel_calls.total() == 2 and counter.get_total_flops() == torchs.get_total_flops()
+    for actual, theirs, expected in zip(ours, plain, exact, strict=True):
+        assert_accurate(actual, theirs, expected)
+        assert (actual - theirs).norm() < 2**-9 * theirs.norm()
+
+
+def test_backward_runs_no_code_of_a_subclass(use_cpu, kernel_calls):
+    class OnlyLinear(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            assert func is F.linear
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args)
+
+    use_cpu("avx2")
+    weight = torch.ones(99, 99, requires_grad=True)
+    with quicker_products():
+        F.linear(torch.ones(99, 99).as_subclass(OnlyLinear), weight).sum().backward()
+    assert weight.grad.eq(99).all() and kernel_calls.total() == 2
+
+
 def test_tensors_that_torch_would_not_save_may_still_be_changed(each_cpu, kernel_calls):
     def run():
         torch.manual_seed(0)
@@ -214,6 +249,31 @@ def test_compiled_code_gets_the_kernels(use_cpu, kernel_calls, backend):
     assert kernel_calls == {"matmul": 3, "attention_forward": 1, "attention_backward": 1}
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+def test_code_that_is_compiled_after_its_end_has_attentions_gradient():
+    def run():
+        shapes = [(2, 96, 2, 32)] * 3
+        expected = results(causal, shapes, F32)
+        for context in (quicker_products, nullcontext):
+            torch.compiler.reset()
+            with context():
+                torch.testing.assert_close(results(torch.compile(causal, backend="aot_eager"), shapes, F32), expected)
+
+    # In a process where no other thread has kept the kernels from being removed.
+    on_ranks(1, run)
+
+
+def test_kernels_that_stay_idle_do_not_decide_for_the_next_use(use_cpu, kernel_calls, monkeypatch):
+    use_cpu("avx2")
+    large = torch.ones(99, 99)
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "_callers", {0})
+        with quicker_products(narrow=True):
+            assert (large @ large).eq(99).all() and not kernel_calls
+    assert dispatch._libraries
+    with quicker_products():
+        assert (large @ large).eq(99).all() and kernel_calls
 
 
 @pytest.mark.parametrize("options", [{}, {"padding_idx": 3}, {"padding_idx": -1}, {"scale_grad_by_freq": True}])

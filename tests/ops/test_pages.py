@@ -35,5 +35,6 @@ def test_cast_is_torchs_copy_to_the_second_derivative(monkeypatch, dtype):
     for copy in (cast_copy(weight, dtype), weight.to(dtype, copy=True)):
         assert copy.data_ptr() != weight.data_ptr()
         (grad,) = torch.autograd.grad(copy.sin().sum(), weight, create_graph=True)
-        found.append([copy, grad, torch.autograd.grad(grad.square().sum(), weight)[0]])
+        found.append([copy, grad, torch.autograd.grad(grad.square().sum(), weight, retain_graph=True)[0]])
+        found[-1] += torch.autograd.grad(copy.sum(), weight, torch.ones(2), is_grads_batched=True)
     torch.testing.assert_close(*found, rtol=0, atol=0, check_stride=True)

@@ -6,7 +6,7 @@ namespace {
 // A key with so low a bias has no weight beside one with a higher bias. Some models hide keys with the lowest float.
 constexpr float kFaint = -0x1p100f;
 
-constexpr i64 kCachedWords = 1 << 16;
+constexpr i64 kCachedWords = 1 << 16, kMostWords = 1 << 26;
 
 }  // namespace
 
@@ -39,7 +39,8 @@ void Visibility::survey_block(const Block& block) const {
   memset(tiles, 0, size_t(a_.tiles()));
   i32 starts[kBlock], ends[kBlock];
   read_ranges(block, starts, ends);
-  i64 latest_start = 0, earliest_end = a_.keys;
+  // The query that fills an odd block's last pair sees nothing.
+  i64 latest_start = 0, earliest_end = block.count % 2 ? 0 : a_.keys;
   for (i64 i = 0; i < block.count; ++i) {
     const i64 start = starts[i], end = ends[i];
     latest_start = larger(latest_start, start), earliest_end = smaller(earliest_end, end);
@@ -101,7 +102,8 @@ float Visibility::apply(const Block& block, i64 tile, Words scores, Words spare)
 }
 
 i64 groups_at_a_time(const Attention& a, i64 threads, i64 words_each) {
-  return smaller(a.groups(), threads * larger<i64>(1, threads > 1 ? kCachedWords / words_each : 1));
+  const i64 wanted = threads * larger<i64>(1, threads > 1 ? kCachedWords / words_each : 1);
+  return smaller(smaller(a.groups(), wanted), larger<i64>(1, kMostWords / words_each));
 }
 
 void pack_tile(const Attention& a, const HeadTensor& from, i64 width, i64 group, i64 tile, bool transposed, Words to) {

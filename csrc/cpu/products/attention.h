@@ -24,9 +24,11 @@ struct HeadTensor {
 };
 
 struct AttentionArguments {
-  // `mask` has keys as its width. `log_sums` is fp32 and `ranges` is i32: each query's first key, and the one after its
-  // last.
-  HeadTensor query, key, value, mask, ranges, out, log_sums, grad_out, grad_query, grad_key, grad_value;
+  // `mask` has keys as its width. `ranges` is i32: each query's first key, and the one after its last.
+  //
+  // The logarithm of a softmax's sum is `maxima` plus `log_sums`, in fp32. torch keeps no maxima, and so loses the
+  // other term where all of a query's keys have a huge bias.
+  HeadTensor query, key, value, mask, ranges, out, log_sums, maxima, grad_out, grad_query, grad_key, grad_value;
   i64 batch, heads, key_heads, queries, keys, width, value_width, causal;
   double scale;
 };
@@ -52,9 +54,15 @@ struct Attention : AttentionArguments {
 // The memory that a struct of arrays takes from an arena.
 template <class Arrays>
 i64 words_of(const Attention& a) {
-  Arena arena;
-  Arrays(a, static_cast<Arena&&>(arena));
-  return arena.used();
+  Arena counting;
+  [[maybe_unused]] const Arrays arrays(a, counting);
+  return counting.used();
+}
+
+template <class Arrays>
+Arrays laid_out(const Attention& a, float* memory) {
+  Arena arena(memory);
+  return Arrays(a, arena);
 }
 
 // The queries of one head that are worked on together.
@@ -96,7 +104,7 @@ class Visibility {
   Words table_;
 };
 
-// The groups whose keys are packed at a time: enough for the threads, and few enough to stay in the cache.
+// The groups whose keys are packed at a time: enough for the threads if memory allows, and few enough for the cache.
 i64 groups_at_a_time(const Attention& a, i64 threads, i64 words_each);
 
 // Packs a tile of keys or values with a row for each key, or `transposed`.

@@ -13,7 +13,7 @@ constexpr i64 kTaskTiles = 4;
 struct Tile {
   Words keys, values, keys_transposed, grad_keys, grad_values;
 
-  Tile(const Attention& a, Arena&& arena)
+  Tile(const Attention& a, Arena& arena)
       : keys(arena.take(kBlock, a.steps(a.width))),
         values(arena.take(kBlock, a.steps(a.value_width))),
         keys_transposed(arena.take(a.width, a.steps(kBlock))),
@@ -26,7 +26,7 @@ struct Scratch {
   Words queries, upstream, queries_by_query, upstream_by_query, grad_transposed;
   Words scores, grad_weights, spare, paired_weights, paired_slopes;
 
-  Scratch(const Attention& a, Arena&& arena)
+  Scratch(const Attention& a, Arena& arena)
       : queries(arena.take(a.steps(a.width), kBlock)),
         upstream(arena.take(a.steps(a.value_width), kBlock)),
         queries_by_query(arena.take(a.steps(kBlock), a.width)),
@@ -37,6 +37,11 @@ struct Scratch {
         spare(arena.take(kBlock, kBlock)),
         paired_weights(arena.take(kBlock, kBlock / 2)),
         paired_slopes(arena.take(kBlock, kBlock / 2)) {}
+};
+
+// What backward needs of each query in a block.
+struct Statistics {
+  alignas(64) float maxima[kBlock], log_sums[kBlock], dots[kBlock];
 };
 
 // Each query's output times its gradient. The partial sums are the same at either vector width.
@@ -67,14 +72,14 @@ void write_dots(const Attention& a, const Block& block, const Scratch& s, float*
 
 // Makes the softmax's weights and the scores' gradient, their *slopes*. In fp32 they replace what they are made from.
 template <bool Pairs>
-void differentiate(const Scratch s, i64 queries, i64 keys, float scale_by, const float* log_sums, const float* dots) {
+void differentiate(const Scratch s, i64 queries, i64 keys, float scale_by, const Statistics& of) {
   const Vec scale = splat(scale_by);
   for (i64 lane = 0; lane < queries; lane += kLanes) {
-    const Vec log_sum = load_vec(log_sums + lane), dot = load_vec(dots + lane);
+    const Vec top = load_vec(of.maxima + lane), log_sum = load_vec(of.log_sums + lane), dot = load_vec(of.dots + lane);
     for (i64 key = 0; key < keys; key += 2) {
       Vec weights[2], slopes[2];
       for (int i = 0; i < 2; ++i) {
-        weights[i] = exponential(sub(mul(load_vec(s.scores.row(key + i) + lane), scale), log_sum));
+        weights[i] = exponential(sub(sub(mul(load_vec(s.scores.row(key + i) + lane), scale), top), log_sum));
         slopes[i] = mul(weights[i], sub(load_vec(s.grad_weights.row(key + i) + lane), dot));
       }
       store_right<Pairs>(Pairs ? s.spare : s.grad_weights, key, lane, slopes[0], slopes[1]);
@@ -99,18 +104,18 @@ struct Pass {
 
   // Writes the block's gradient if `for_queries`, and adds to that of the tiles from `begin` to `end` if `for_keys`.
   void run_block(const Block& block, i64 begin, i64 end, bool for_queries, bool for_keys) const {
-    alignas(64) float log_sums[kBlock], dots[kBlock];
+    Statistics statistics;
     const i64 count = block.count;
     bool begun = false;
     for (i64 index = begin; index < end; ++index) {
       if (!visibility.sees(block, index)) continue;
-      if (!begun) pack_block(block, for_keys, log_sums, dots);
-      const Tile tile(a, Arena(tiles.row(index)));
+      if (!begun) pack_block(block, for_keys, statistics);
+      const Tile tile = laid_out<Tile>(a, tiles.row(index));
       const i64 keys = a.keys_in(index), real_keys = a.real_keys_in(index);
       multiply(s.scores, tile.keys, s.queries, keys, count, a.steps(a.width), a.pairs, false);
       const float scale = visibility.apply(block, index, s.scores, s.spare);
       multiply(s.grad_weights, tile.values, s.upstream, keys, count, a.steps(a.value_width), a.pairs, false);
-      (a.pairs ? differentiate<kHasPairs> : differentiate<false>)(s, count, keys, scale, log_sums, dots);
+      (a.pairs ? differentiate<kHasPairs> : differentiate<false>)(s, count, keys, scale, statistics);
       if (for_queries) {
         const Words slopes = a.pairs ? s.spare : s.grad_weights;
         multiply(s.grad_transposed, tile.keys_transposed, slopes, a.width, count, a.steps(real_keys), a.pairs, begun);
@@ -129,7 +134,7 @@ struct Pass {
     write_transposed(s.grad_transposed, float(a.scale), count, a.width, block.of(a.grad_query), s.scores);
   }
 
-  void pack_block(const Block& block, bool for_keys, float* log_sums, float* dots) const {
+  void pack_block(const Block& block, bool for_keys, Statistics& statistics) const {
     const Operand queries = block.of(a.query), upstream = block.of(a.grad_out);
     pack_right(queries, block.count, a.width, a.pairs, s.queries);
     pack_right(upstream, block.count, a.value_width, a.pairs, s.upstream);
@@ -137,14 +142,16 @@ struct Pass {
       pack_right(queries.transposed(), a.width, block.count, a.pairs, s.queries_by_query);
       pack_right(upstream.transposed(), a.value_width, block.count, a.pairs, s.upstream_by_query);
     }
-    write_dots(a, block, s, dots);
-    // A lane past the last query gets no weight.
-    for (i64 i = 0; i < kBlock; ++i) log_sums[i] = i < block.count ? *block.of(a.log_sums).line<f32>(i) : INFINITY;
+    write_dots(a, block, s, statistics.dots);
+    for (i64 i = 0; i < kBlock; ++i) {
+      statistics.maxima[i] = i < block.count && a.maxima.data ? *block.of(a.maxima).line<f32>(i) : 0.0f;
+      statistics.log_sums[i] = i < block.count ? *block.of(a.log_sums).line<f32>(i) : 0.0f;
+    }
   }
 
   void run_tiles(i64 begin, i64 end, bool for_queries) const {
     for (i64 index = begin; index < end; ++index) {
-      const Tile tile(a, Arena(tiles.row(index)));
+      const Tile tile = laid_out<Tile>(a, tiles.row(index));
       tile.grad_keys.clear(kBlock), tile.grad_values.clear(kBlock);
     }
     for (i64 member = 0; member < a.group_heads(); ++member) {
@@ -152,7 +159,7 @@ struct Pass {
         run_block(Block(a, group, member, block), begin, end, for_queries, true);
     }
     for (i64 index = begin; index < end; ++index) {
-      const Tile tile(a, Arena(tiles.row(index)));
+      const Tile tile = laid_out<Tile>(a, tiles.row(index));
       const i64 keys = a.real_keys_in(index);
       write_scaled(tile.grad_keys, float(a.scale), keys, a.width, a.tile_of(a.grad_key, group, index));
       write_scaled(tile.grad_values, 1.0f, keys, a.value_width, a.tile_of(a.grad_value, group, index));
@@ -175,14 +182,14 @@ SPEED_KERNEL(attention_backward)(i64 threads, const AttentionArguments& argument
   for (i64 first = 0; first < a.groups(); first += at_a_time) {
     const i64 groups = smaller(at_a_time, a.groups() - first);
     parallel_for(threads, groups * a.tiles(), [&](i64 task) {
-      const Tile tile(a, Arena(tiles.row(task)));
+      const Tile tile = laid_out<Tile>(a, tiles.row(task));
       const i64 group = first + task / a.tiles(), index = task % a.tiles();
       pack_tile(a, a.key, a.width, group, index, false, tile.keys);
       pack_tile(a, a.value, a.value_width, group, index, false, tile.values);
       pack_tile(a, a.key, a.width, group, index, true, tile.keys_transposed);
     });
     const auto pass = [&](i64 group, float* memory) {
-      return Pass{a, visibility, first + group, tiles.from(group * a.tiles(), 0), Scratch(a, Arena(memory))};
+      return Pass{a, visibility, first + group, tiles.from(group * a.tiles(), 0), laid_out<Scratch>(a, memory)};
     };
     if (5 * round_up(groups, threads) <= 7 * groups) {
       for_each_task(threads, groups, scratch,

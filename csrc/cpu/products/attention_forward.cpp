@@ -10,14 +10,14 @@ namespace {
 struct Tile {
   Words keys, values_transposed;
 
-  Tile(const Attention& a, Arena&& arena)
+  Tile(const Attention& a, Arena& arena)
       : keys(arena.take(kBlock, a.steps(a.width))), values_transposed(arena.take(a.value_width, a.steps(kBlock))) {}
 };
 
 struct Scratch {
   Words queries, scores, weights, out_transposed;
 
-  Scratch(const Attention& a, Arena&& arena)
+  Scratch(const Attention& a, Arena& arena)
       : queries(arena.take(a.steps(a.width), kBlock)),
         scores(arena.take(kBlock, kBlock)),
         weights(arena.take(kBlock, kBlock)),
@@ -60,7 +60,7 @@ void attend(const Attention& a, const Visibility& visibility, const Block& block
   bool begun = false;
   for (i64 index = 0; index < a.tiles(); ++index) {
     if (!visibility.sees(block, index)) continue;
-    const Tile tile(a, Arena(tiles.row(index)));
+    const Tile tile = laid_out<Tile>(a, tiles.row(index));
     const i64 keys = a.keys_in(index), steps = a.steps(a.real_keys_in(index));
     multiply(s.scores, tile.keys, s.queries, keys, block.count, a.steps(a.width), a.pairs, false);
     const float scale = visibility.apply(block, index, s.scores, s.weights);
@@ -71,12 +71,17 @@ void attend(const Attention& a, const Visibility& visibility, const Block& block
   }
 
   // As in torch, a query that sees no key gets zeros, and a logarithm of zero.
-  const auto finish = [](float& top, float& sum) {
-    top = sum == 0.0f ? 0.0f : top + fast_log(sum);
+  alignas(64) float logs[kBlock];
+  const auto finish = [](float& top, float& sum, float& log) {
+    top = sum == 0.0f ? 0.0f : top;
     sum = sum == 0.0f ? 1.0f : sum;
+    log = fast_log(sum);
   };
-  for_each_element(finish, kBlock, maxima, sums);
-  for (i64 i = 0; i < block.count; ++i) *block.of(a.log_sums).line<f32>(i) = maxima[i];
+  for_each_element(finish, kBlock, maxima, sums, logs);
+  for (i64 i = 0; i < block.count; ++i) {
+    if (a.maxima.data) *block.of(a.maxima).line<f32>(i) = maxima[i];
+    *block.of(a.log_sums).line<f32>(i) = a.maxima.data ? logs[i] : maxima[i] + logs[i];
+  }
   for (i64 row = 0; row < a.value_width; ++row) {
     for (i64 lane = 0; lane < block.count; lane += kLanes) {
       float* const out = s.out_transposed.row(row) + lane;
@@ -101,7 +106,7 @@ SPEED_KERNEL(attention_forward)(i64 threads, const AttentionArguments& arguments
   for (i64 first = 0; first < a.groups(); first += at_a_time) {
     const i64 groups = smaller(at_a_time, a.groups() - first), heads = groups * a.group_heads();
     parallel_for(threads, groups * a.tiles(), [&](i64 task) {
-      const Tile tile(a, Arena(tiles.row(task)));
+      const Tile tile = laid_out<Tile>(a, tiles.row(task));
       const i64 group = first + task / a.tiles(), index = task % a.tiles();
       pack_tile(a, a.key, a.width, group, index, false, tile.keys);
       pack_tile(a, a.value, a.value_width, group, index, true, tile.values_transposed);
@@ -110,7 +115,7 @@ SPEED_KERNEL(attention_forward)(i64 threads, const AttentionArguments& arguments
       // The last queries of a causal head take longest, so they start first.
       const i64 head = task / a.blocks(), group = head / a.group_heads();
       const Block block(a, first + group, head % a.group_heads(), a.blocks() - 1 - task % a.blocks());
-      attend(a, visibility, block, tiles.from(group * a.tiles(), 0), Scratch(a, Arena(memory)));
+      attend(a, visibility, block, tiles.from(group * a.tiles(), 0), laid_out<Scratch>(a, memory));
     });
   }
 }

@@ -9,9 +9,8 @@ namespace SPEED_TARGET {
 namespace {
 
 constexpr i64 kSliceSteps = 512, kPanelColumns = 64;
-// The error of a sum grows with its length, and fp32 shows it, so there a slice is summed in runs. These keep the error
-// near MKL's, which sums a thin product in shorter runs still.
-constexpr i64 kRunSteps = 128, kThinRunSteps = 32, kThinSide = 16;
+// MKL sums a thin product in shorter runs, and so do we. A 16-bit product's error hides that of a long run.
+constexpr i64 kThinSide = 16, kThinRunSteps = 32;
 // A block's sides. Packing costs least beside arithmetic if the block is long where an operand is packed once.
 constexpr i64 kShortSide = 512, kLongSide = 1024;
 
@@ -135,10 +134,8 @@ class Blocks {
           next_panel.take_turn();
           if (last) prefetch(target, height, width);
           for (i64 i = 0; i < width; i += kTileColumns) {
-            for (i64 step = 0; step < steps; step += run_) {
-              multiply(sums.from(0, i), words.from(row, step), strip(i).from(step, 0), height, strip_width(i),
-                       smaller(run_, steps - step), pairs_, start || step);
-            }
+            multiply(sums.from(0, i), words.from(row, 0), strip(i), height, strip_width(i), steps, pairs_, !first,
+                     run_);
           }
           if (last) write(target, addend.from(row, panel), sums, height, width);
         }

@@ -65,10 +65,15 @@ SPEED_INLINE void multiply_columns(Words sums, Words left, Words right, i64 rows
 
 }  // namespace
 
-void multiply(Words sums, Words left, Words right, i64 rows, i64 columns, i64 steps, bool pairs, bool adds) {
+void multiply(Words sums, Words left, Words right, i64 rows, i64 columns, i64 steps, bool pairs, bool adds, i64 run) {
   const i64 vectors = divide_up(columns, kLanes);
-  if (pairs) return multiply_columns<kHasPairs>(sums, left, right, rows, vectors, steps, adds);
-  multiply_columns<false>(sums, left, right, rows, vectors, steps, adds);
+  for (; steps > 0; steps -= run, left = left.from(0, run), right = right.from(run, 0), adds = true) {
+    if (pairs) {
+      multiply_columns<kHasPairs>(sums, left, right, rows, vectors, smaller(run, steps), adds);
+    } else {
+      multiply_columns<false>(sums, left, right, rows, vectors, smaller(run, steps), adds);
+    }
+  }
 }
 
 }  // namespace SPEED_TARGET

@@ -7,6 +7,8 @@
 // GCC 12 warns of the undefined values that its own intrinsics start from.
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #pragma GCC diagnostic ignored "-Wuninitialized"
+// GCC 9 warns of parameters that only a discarded branch uses.
+#pragma GCC diagnostic ignored "-Wunused-but-set-parameter"
 #endif
 #include <immintrin.h>
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speed_strategy._compat import are_functorch_transforms_active
+from speed_strategy._compat import are_functorch_transforms_active, has_storage
 
 # In bytes. glibc maps larger blocks one by one, and unmaps them when they are freed.
 LARGEST_BLOCK = 2**25
@@ -23,7 +23,12 @@ if sys.platform == "linux":
 
 
 def _is_large(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.nbytes >= LARGEST_BLOCK
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.nbytes >= LARGEST_BLOCK
+        and has_storage(tensor)
+    )
 
 
 def on_huge_pages(tensor: Tensor) -> Tensor:

@@ -1,15 +1,17 @@
 """Attention that skips what its masks hide."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from speed_strategy.ops.core.autocast import operand
 from speed_strategy.ops.core.checks import check_shape, check_tensors
 from speed_strategy.ops.core.library import define, is_plain_backward, needs_reference, reference_gradients
-from speed_strategy.ops.core.tensors import widened
+from speed_strategy.ops.core.tensors import KERNEL_DTYPES, widened
 from speed_strategy.ops.native.cpu import Trait
 from speed_strategy.ops.products import attention_kernel
 from speed_strategy.ops.products.kernels import traits
@@ -43,29 +45,37 @@ def attention(
     if key is None or value is None:
         raise TypeError("attention needs tensors as key and value, but got None.")
     check_tensors("attention", query=query, key=key, value=value)
-    query, key, value = (each if each.dtype == torch.float64 else operand(each) for each in (query, key, value))
+    query, key, value = map(_under_autocast, (query, key, value))
     check_arguments(query, key, value, mask)
+    mask = None if mask is None else _under_autocast(mask)
     if not 0 <= dropout <= 1:
         raise ValueError(f"attention got dropout={dropout}. Use a probability from 0 to 1.")
-    ranges = _ranges(query, key, window, documents)
+    if isinstance(scale, Tensor):
+        raise TypeError("attention needs a number as scale, but got a tensor. Multiply the query by it instead.")
+    ranges, causal = _ranges(query, key, window, documents), bool(causal)
     scale = max(1, query.shape[3]) ** -0.5 if scale is None else float(scale)
     bias = None if mask is None or mask.dtype == torch.bool else mask
-    usual = (
-        query.is_cpu
-        and query.numel()
-        and value.numel()
-        and not dropout
-        and not (bias is not None and bias.requires_grad)
+    suits = (
+        query.is_cpu and query.numel() and value.numel() and not dropout and (bias is None or not bias.requires_grad)
     )
-    if usual and not needs_reference(query, key, value, bias) and _has_kernels():
-        return attend(query, key, value, mask, ranges, bool(causal), scale)[0]
+    if suits and not needs_reference(query, key, value, bias) and _has_kernels():
+        return attend(query, key, value, mask, ranges, causal, scale)[0]
+
+    dtype = query.dtype
+    if bias is not None:
+        # A GPU's kernels want one dtype, and 16 bits would ruin a bias such as ALiBi's.
+        wide = torch.promote_types(dtype, bias.dtype)
+        query, key, value, mask = (each.to(wide) for each in (query, key, value, bias))
     if mask is not None or ranges is not None:
         mask, causal = _joined_mask(query, key, mask, ranges, causal), False
         # With a mask, torch would hold all the scores rather than share heads.
         key, value = _for_each_head(key, query), _for_each_head(value, query)
-        mask = mask if mask.dtype == torch.bool else mask.to(query.dtype)
-    grouped = key.shape[1] != query.shape[1]
-    return F.scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": key.shape[1] != query.shape[1]}
+    return F.scaled_dot_product_attention(query, key, value, mask, dropout, causal, **options).to(dtype)
+
+
+def _under_autocast(tensor: Tensor) -> Tensor:
+    return operand(tensor) if tensor.dtype in KERNEL_DTYPES and not tensor.is_meta else tensor
 
 
 @torch.compiler.assume_constant_result
@@ -89,6 +99,10 @@ def check_arguments(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
         return
     if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.dtype.is_floating_point):
         raise TypeError("attention needs a boolean or floating-point mask. For one of zeros and ones, use mask.bool().")
+    if type(mask).__name__ == "CausalBias":
+        raise TypeError(
+            "attention needs a mask with values, which a CausalBias lacks. Pass causal=True or a boolean mask."
+        )
     if mask.device != query.device:
         raise ValueError(f"attention got query on {query.device} but mask on {mask.device}. Move them to one device.")
     scores = (batch, heads, queries, key.shape[2])
@@ -102,10 +116,12 @@ def _ranges(query: Tensor, key: Tensor, window: int | None, documents: Tensor | 
     if window is None and documents is None:
         return None
     batch, length, keys = query.shape[0], query.shape[2], key.shape[2]
-    if window is not None and (isinstance(window, float) or window < 1):
-        raise ValueError(f"attention got window={window}. Use a whole number of keys above 0, or None for all of them.")
+    if window is not None and not (isinstance(window, Integral) and window >= 1):
+        raise ValueError(
+            f"attention got window={window!r}. Use a whole number of keys above 0, or None for all of them."
+        )
     places = torch.arange(length, dtype=torch.int32, device=query.device)[None]
-    reach = length + keys if window is None else min(window, length + keys)
+    reach = length + keys if window is None else min(int(window), length + keys)
     starts, ends = places - reach + 1, places + reach
     if documents is not None:
         if not isinstance(documents, Tensor) or documents.dtype.is_floating_point:
@@ -180,3 +196,14 @@ _BACKWARD = define(
     kernel=attention_kernel.backward,
     fake=attention_kernel.backward_outputs,
 )
+
+
+@register_flop_formula(torch.ops.speed_strategy.attention)
+def _flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any) -> int:
+    """For torch's FlopCounterMode, which gives shapes, and counts the products of hidden keys too."""
+    return 2 * query[0] * query[1] * query[2] * key[2] * (key[3] + value[3])
+
+
+@register_flop_formula(torch.ops.speed_strategy.attention_backward)
+def _backward_flops(grad: torch.Size, *shapes: Any, **_: Any) -> int:
+    return 2 * _flops(*shapes)

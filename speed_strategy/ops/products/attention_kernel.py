@@ -2,6 +2,9 @@
 
 Tensors are [batch, heads, sequence, width], and none is empty. `mask` is boolean or a bias, and broadcasts to the
 scores. `ranges` is int32 [batch or 1, 1, queries, 2]: each query's first key, and the one after its last.
+
+`log_sums` has the logarithm of each softmax's sum. Unless it is `as_torch`, a fourth dimension splits that into two
+terms, of which the smaller would otherwise be lost where all of a query's keys have a huge bias.
 """
 
 import struct
@@ -14,21 +17,23 @@ from speed_strategy.ops.core.tensors import TYPE_CODES
 from speed_strategy.ops.products.kernels import run
 
 # AttentionArguments in csrc/cpu/products/attention.h.
-_ATTENTION = struct.Struct("63qd")
-_TENSORS = 11
+_ATTENTION = struct.Struct("68qd")
+_TENSORS = 12
 _ABSENT = (0,) * 5
 # The kernel knows for itself that ranges are int32.
 _CODES = {**TYPE_CODES, torch.bool: 3, torch.int32: TYPE_CODES[torch.float32]}
 
 
-def forward_outputs(query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    """Room for the output, and for the logarithm of each softmax's sum."""
+def forward_outputs(
+    query: Tensor, key: Tensor, value: Tensor, *_: object, as_torch: bool = False
+) -> tuple[Tensor, Tensor]:
     batch, heads, length, width = query.shape
     like_query = value.shape[3] == width and query.stride(3) == 1
     out = torch.empty_like(query) if like_query else None
     if out is None or out.stride(3) != 1:
         out = _by_token(query, (batch, heads, length, value.shape[3]))
-    return out, query.new_empty(batch, length, heads, dtype=torch.float32).transpose(1, 2)
+    terms = () if as_torch else (2,)
+    return out, query.new_empty(batch, length, heads, *terms, dtype=torch.float32).transpose(1, 2)
 
 
 def backward_outputs(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, ...]:
@@ -40,9 +45,16 @@ def _by_token(like: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, ranges: Tensor | None, causal: bool, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    ranges: Tensor | None,
+    causal: bool,
+    scale: float,
+    as_torch: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    out, log_sums = forward_outputs(query, key, value)
+    out, log_sums = forward_outputs(query, key, value, as_torch=as_torch)
     on_huge_pages(out)
     _run("attention_forward", (query, key, value, mask, ranges, out), log_sums, (), causal, scale)
     return out, log_sums
@@ -75,8 +87,9 @@ def _run(name: str, inputs: tuple, log_sums: Tensor, grads: tuple[Tensor, ...], 
     (batch, heads, queries, width), (_, key_heads, keys, value_width) = query.shape, value.shape
     if mask is not None:
         mask = mask.expand(*[1] * (4 - mask.ndim), *mask.shape[:-1], keys)
+    terms = (log_sums[..., None], None) if log_sums.ndim == 3 else log_sums.split(1, 3)
     # The list keeps any copies alive.
-    tensors = [_with_adjacent_rows(each) for each in (query, key, value, mask, *rest, log_sums[..., None], *grads)]
+    tensors = [_with_adjacent_rows(each) for each in (query, key, value, mask, *rest, *terms, *grads)]
     fields = [field for each in tensors for field in _fields(each)] + [*_ABSENT] * (_TENSORS - len(tensors))
     arguments = _ATTENTION.pack(*fields, batch, heads, key_heads, queries, keys, width, value_width, causal, scale)
     run(name, arguments, query.dtype, batch * heads * queries * keys * (width + value_width))

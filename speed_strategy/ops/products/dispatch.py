@@ -16,6 +16,7 @@ from torch import Tensor
 
 from speed_strategy._compat import (
     DisableAutocast,
+    DisableTorchFunction,
     DispatchKey,
     dispatch_keyset_full_after,
     lookup_op,
@@ -29,7 +30,7 @@ from speed_strategy.ops.products.matmul import matmul_into
 # Every op passes this dispatch key last, and these have no kernel there.
 _KEY = "BackendSelect"
 _BELOW = dispatch_keyset_full_after(DispatchKey.BackendSelect)
-_FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+_WHOLE, _FLASH = "scaled_dot_product_attention", "_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = ("mm", "mm.out", "addmm", "addmm.out", "bmm", "bmm.out", "baddbmm", "baddbmm.out")
 
 # Packing or copying operands doesn't pay for a matrix that is nearly a vector.
@@ -38,7 +39,9 @@ _LEAST_SIDE = 4
 # What says whether to take a call, and what then computes it, given the op to go on with and the arguments.
 _Route = tuple[Callable[..., bool], Callable[..., Any]]
 
-_libraries: list[torch.library.Library] = []
+# The routes in force, by op and dtype. A kernel without any is idle.
+_routes: dict[str, dict[torch.dtype, _Route]] = {}
+_libraries: dict[str, torch.library.Library] = {}
 _users = 0
 _callers: set[int] = set()
 
@@ -50,24 +53,40 @@ def quicker_products(narrow: bool = False) -> Iterator[None]:
     The products of a narrow model are so short that only widening is worth a look at each.
     """
     global _users
-    if not _libraries:
-        _libraries.append(library := torch.library.Library("aten", "IMPL"))
-        for name, routes in _routes(narrow).items():
-            library.impl(name, _kernel(name, routes), _KEY, with_keyset=True)
-        if dtypes := kernels.attention_dtypes():
-            library.impl("scaled_dot_product_attention", _whole_attention(dtypes), "AutogradCPU")
+    if not _users:
+        _routes.update(_choose_routes(narrow))
+        for name in _routes.keys() - _libraries.keys():
+            _install(name, _kernel(name), _KEY, with_keyset=True)
+        if _FLASH in _routes and _WHOLE not in _libraries:
+            _install(_WHOLE, _whole_attention, "AutogradCPU")
     _users += 1
     try:
         yield
     finally:
         _users -= 1
         kernels.release_workspace()
+        if not _users:
+            _routes.clear()
         # Removing a kernel is fatal to a thread that is about to enter it. If others multiply, they stay, but idle.
         while _libraries and not _users and _callers <= {threading.get_ident()}:
-            _libraries.pop()._destroy()
+            name, library = _libraries.popitem()
+            library._destroy()
+            _forget_lookups(name)
 
 
-def _routes(narrow: bool) -> dict[str, dict[torch.dtype, _Route]]:
+def _install(name: str, kernel: Callable[..., Any], key: str, **options: bool) -> None:
+    never_compile(kernel.__code__)
+    _libraries[name] = torch.library.Library("aten", "IMPL")
+    _libraries[name].impl(name, kernel, key, **options)
+    _forget_lookups(name)
+
+
+def _forget_lookups(name: str) -> None:
+    """torch.compile remembers which keys have kernels. If one has gone, it would drop the op's gradient."""
+    lookup_op(f"aten::{name}")._dispatch_cache.clear()
+
+
+def _choose_routes(narrow: bool) -> dict[str, dict[torch.dtype, _Route]]:
     routes: dict[str, dict[torch.dtype, _Route]] = {}
 
     def add(dtypes: tuple[torch.dtype, ...], name: str, *route: Any) -> None:
@@ -76,6 +95,7 @@ def _routes(narrow: bool) -> dict[str, dict[torch.dtype, _Route]]:
 
     widened = () if kernels.cpu_multiplies_bf16() else (torch.bfloat16,)
     multiplied = tuple(dtype for dtype in kernels.matmul_dtypes() if not narrow or dtype in widened)
+    attended = kernels.attention_dtypes()
     for name in _PRODUCTS:
         suits = functools.partial(_product_suits, 3 if name.startswith("b") else 2)
         add(widened, name, suits, widening.product)
@@ -84,31 +104,34 @@ def _routes(narrow: bool) -> dict[str, dict[torch.dtype, _Route]]:
         add(widened, name, _convolution_pays, widening.in_one_piece)
     add(widened, _FLASH, _widening_attention_pays, widening.attention)
     add(widened, f"{_FLASH}_backward", _widening_attention_pays, widening.in_one_piece)
-    add(kernels.attention_dtypes(), _FLASH, torch_attention.flash_suits, torch_attention.flash)
-    add(
-        kernels.attention_dtypes(),
-        f"{_FLASH}_backward",
-        torch_attention.flash_backward_suits,
-        torch_attention.flash_backward,
-    )
+    add(attended, _FLASH, torch_attention.flash_suits, torch_attention.flash)
+    add(attended, f"{_FLASH}_backward", torch_attention.flash_backward_suits, torch_attention.flash_backward)
     add((torch.float32,), "embedding_dense_backward", _embedding_is_large, _embedding_gradient)
     return routes
 
 
-def _kernel(name: str, routes: dict[torch.dtype, _Route]) -> Callable[..., Any]:
+def _kernel(name: str) -> Callable[..., Any]:
     op = lookup_op(f"aten::{name}")
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         _callers.add(threading.get_ident())
         keys &= _BELOW
-        route = routes.get(args[0].dtype) if _users and keys.highestPriorityTypeId() == DispatchKey.CPU else None
-        if route is None or not route[0](*args, **kwargs):
-            return op.redispatch(keys, *args, **kwargs)
-        with DisableAutocast():
-            return route[1](functools.partial(op.redispatch, keys), *args, **kwargs)
+        # A tensor that autograd has saved keeps its class, whose code torch wouldn't run here.
+        with DisableTorchFunction():
+            routes = _routes.get(name) if keys.highestPriorityTypeId() == DispatchKey.CPU else None
+            if (route := routes and routes.get(args[0].dtype)) and route[0](*args, **kwargs):
+                with DisableAutocast():
+                    return route[1](functools.partial(op.redispatch, keys), *args, **kwargs)
+        return op.redispatch(keys, *args, **kwargs)
 
-    never_compile(kernel.__code__)
     return kernel
+
+
+def _whole_attention(*args: Any, **options: Any) -> Tensor:
+    """This op is only made of others, so it has to be met above autograd."""
+    _callers.add(threading.get_ident())
+    out = torch_attention.whole(*args, **options) if _users else None
+    return torch.ops.aten.scaled_dot_product_attention.default.decompose(*args, **options) if out is None else out
 
 
 def _product_suits(ndim: int, *operands: Tensor, beta: Any = 1, alpha: Any = 1, out: Tensor | None = None) -> bool:
@@ -163,16 +186,3 @@ def _widening_attention_pays(first: Tensor, second: Tensor, *_: Any, **__: Any) 
     if first.ndim != 4 or first.dtype != second.dtype:
         return False
     return first.shape[2] >= _LEAST_SIDE and first.numel() * first.shape[2] >= LEAST_WORK
-
-
-def _whole_attention(dtypes: tuple[torch.dtype, ...]) -> Callable[..., Tensor]:
-    """This op is only made of others, so it has to be met above autograd."""
-    op = lookup_op("aten::scaled_dot_product_attention")
-
-    def kernel(*args: Any, **options: Any) -> Tensor:
-        _callers.add(threading.get_ident())
-        out = torch_attention.whole(*args, **options) if _users and args[0].dtype in dtypes else None
-        return op.decompose(*args, **options) if out is None else out
-
-    never_compile(kernel.__code__)
-    return kernel

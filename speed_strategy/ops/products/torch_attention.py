@@ -11,7 +11,7 @@ from speed_strategy.ops.core.library import is_transformed
 from speed_strategy.ops.core.tensors import PLAIN_TYPES
 from speed_strategy.ops.products import attention_kernel
 from speed_strategy.ops.products.attention import attend, check_arguments
-from speed_strategy.ops.products.kernels import LEAST_WORK
+from speed_strategy.ops.products.kernels import LEAST_WORK, attention_dtypes
 
 # The kernels have a lane for each query.
 _LEAST_QUERIES = 8
@@ -53,7 +53,7 @@ def flash(
     _: Any, query: Tensor, key: Tensor, value: Tensor, __: float = 0, causal: bool = False, **options: Any
 ) -> Any:
     scale = _scale(query, options.get("scale"))
-    return attention_kernel.forward(query, key, value, options.get("attn_mask"), None, causal, scale)
+    return attention_kernel.forward(query, key, value, options.get("attn_mask"), None, causal, scale, as_torch=True)
 
 
 def flash_backward(_: Any, *arguments: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Any:
@@ -88,9 +88,12 @@ def whole(
         return None
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
         return None
+    # This switch, which `sdpa_kernel` sets, is for CPUs too.
     if not torch.backends.cuda.flash_sdp_enabled() or is_transformed() or get_tracing_state():
         return None
     if not _suits(query, key, value, mask, dropout) or not (enable_gqa or key.shape[1] == query.shape[1]):
+        return None
+    if query.dtype not in attention_dtypes():
         return None
     choice = fused_sdp_choice(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
     is_flash = choice == SDPBackend.FLASH_ATTENTION.value
@@ -101,5 +104,7 @@ def whole(
         mask = attention_kernel.unexpanded(mask).clone()
     if is_flash:
         return attend(query, key, value, mask, None, causal, _scale(query, scale))[0]
-    out = attend(query.clone(), key.clone(), value.clone(), mask, None, causal, _scale(query, scale))[0]
-    return out.clone(memory_format=torch.contiguous_format)
+    # torch's other path works in fp32, which keeps far more of a gradient when keys or values have a common part.
+    copies = (each.to(torch.float32, copy=True) for each in (query, key, value))
+    out = attend(*copies, mask, None, causal, _scale(query, scale))[0]
+    return out.to(query.dtype, copy=True, memory_format=torch.contiguous_format)
