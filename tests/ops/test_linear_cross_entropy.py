@@ -63,6 +63,8 @@ def work(monkeypatch):
             return run_all(*arguments)
 
     monkeypatch.setattr(linear_chunks, "_run_all", watched)
+    # The mode sees only torch's products.
+    monkeypatch.setattr(linear_chunks, "matmul_dtypes", tuple)
     return mode
 
 
