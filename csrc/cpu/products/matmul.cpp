@@ -125,15 +125,17 @@ class Blocks {
         }
         const i64 next = panel + width < columns ? panel + width : 0, next_start = next ? start : start + depth;
         Prefetcher next_panel(right.from(next, next_start), smaller(kPanelColumns, columns - next),
-                              smaller(slice_, p_.depth - next_start), divide_up(rows, kTileRows));
+                              smaller(slice_, p_.depth - next_start),
+                              divide_up(rows, kTileRows) * divide_up(width, kTileColumns));
 
         for (i64 row = 0; row < rows; row += kTileRows) {
           const i64 height = smaller<i64>(kTileRows, rows - row);
           const Words sums = scratch.sums.from(first && last ? 0 : panel / kPanelColumns * rows_ + row, 0);
           const Operand target = out.from(row, panel);
-          next_panel.take_turn();
-          if (last) prefetch(target, height, width);
           for (i64 i = 0; i < width; i += kTileColumns) {
+            // Asking for more at once would stall the arithmetic.
+            next_panel.take_turn();
+            if (last) prefetch(target.from(0, i), height, strip_width(i));
             multiply(sums.from(0, i), words.from(row, 0), strip(i), height, strip_width(i), steps, pairs_, !first,
                      run_);
           }
