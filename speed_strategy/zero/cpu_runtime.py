@@ -45,11 +45,12 @@ class CpuRuntime:
 
     def _prepare_cpu(self, model: nn.Module, autocast_dtype: torch.dtype | None, fuses: bool) -> None:
         self._divide_cores(bind=True)
+        dtypes = {autocast_dtype or torch.float32, *(param.dtype for param in model.parameters())}
         if fuses:
             narrow = all(is_lazy(param) or param.numel() < _NARROW_WEIGHT for param in model.parameters())
-            self._undo.enter_context(quicker_products(narrow))
+            self._undo.enter_context(quicker_products(dtypes, narrow))
         lacking = self._ranks.host_gather(not cpu_multiplies_bf16())
-        if autocast_dtype != torch.bfloat16 and not any(param.dtype == torch.bfloat16 for param in model.parameters()):
+        if torch.bfloat16 not in dtypes:
             return
         if names := [host.name for host, ranks in self.roster.ranks.items() if lacking[ranks[0]]]:
             which = "This CPU" if len(self.roster.ranks) == 1 else f"The CPU of {', '.join(names)}"

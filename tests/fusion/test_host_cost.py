@@ -59,7 +59,7 @@ class Counted(Task):
 @pytest.mark.parametrize(("family", "budget"), [("llama", 235), ("gpt2", 200)])
 def test_block_keeps_to_its_budget_of_python_calls_and_products(family, budget, monkeypatch):
     # As on a GPU. Otherwise some CPUs would have each product go through Python.
-    monkeypatch.setattr(cpu_runtime, "quicker_products", contextlib.nullcontext)
+    monkeypatch.setattr(cpu_runtime, "quicker_products", lambda *_: contextlib.nullcontext())
 
     def counted(layers):
         strategy = speed(bucket_size=10**6)

@@ -47,13 +47,14 @@ def use_library(monkeypatch):
 
 @pytest.fixture
 def use_cpu(use_library, monkeypatch):
-    """Multiply as an AMD CPU with this instruction set does. With "baseline", torch's products are only widened."""
+    """Multiply every dtype on this instruction set. With "baseline", torch's products are only widened."""
 
     def use(instruction_set):
         if instruction_set not in (*CpuLibrary().instruction_sets, "baseline"):
             pytest.skip(f"this CPU has no {instruction_set}")
         library = CpuLibrary(None if instruction_set == "baseline" else instruction_set)
-        library.traits = Trait(0) if instruction_set == "baseline" else library.traits & ~Trait.AMX | Trait.AMD
+        as_zen_4 = library.traits & ~Trait.AMX | Trait.AMD | Trait.AVX512
+        library.traits = Trait(0) if instruction_set == "baseline" else as_zen_4
         use_library(library)
         monkeypatch.setattr(kernels, "cpu_multiplies_bf16", lambda: Trait.BF16 in library.traits)
 

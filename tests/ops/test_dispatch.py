@@ -140,6 +140,16 @@ def test_narrow_models_products_are_only_widened(use_cpu, kernel_calls):
         assert (large.bfloat16() @ large.bfloat16()).eq(99).all() and kernel_calls
 
 
+def test_only_the_dtypes_of_some_use_are_met(use_cpu, kernel_calls):
+    use_cpu("avx2")
+    large = torch.ones(99, 99, dtype=BF16)
+    with quicker_products([F32], narrow=True):
+        assert "mm" not in dispatch._routes
+        assert (large @ large).eq(99).all() and not kernel_calls
+        with quicker_products([BF16]):
+            assert (large @ large).eq(99).all() and kernel_calls.total() == 1
+
+
 @pytest.mark.parametrize("ours_first", [True, False])
 def test_either_pass_of_attention_goes_with_torchs_other_one(each_cpu, kernel_calls, ours_first):
     inputs = [torch.randn(2, 96, 2, 32, requires_grad=True) for _ in range(3)]

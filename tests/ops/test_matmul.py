@@ -107,10 +107,10 @@ ALL, WITHOUT_BF16 = (F32, BF16, F16), (F32, F16)
 @pytest.mark.parametrize(
     ("traits", "torch_has_bf16", "matmul", "attention"),
     [
-        pytest.param(Trait.PRODUCTS | Trait.AMD | Trait.BF16, True, ALL, ALL, id="Zen 4"),
-        pytest.param(Trait.PRODUCTS | Trait.AMD, True, WITHOUT_BF16, WITHOUT_BF16, id="Zen 4, older compiler"),
-        pytest.param(Trait.PRODUCTS | Trait.AMD, False, ALL, ALL, id="Zen 2"),
-        pytest.param(Trait.PRODUCTS, False, (), ALL, id="Skylake"),
+        pytest.param(Trait.PRODUCTS | Trait.AMD | Trait.AVX512 | Trait.BF16, True, ALL, ALL, id="Zen 4"),
+        pytest.param(Trait.PRODUCTS | Trait.AMD | Trait.AVX512, True, WITHOUT_BF16, WITHOUT_BF16, id="Zen 4, GCC 9"),
+        pytest.param(Trait.PRODUCTS | Trait.AMD, False, (BF16, F16), ALL, id="Zen 3"),
+        pytest.param(Trait.PRODUCTS | Trait.AVX512, False, (), ALL, id="Skylake"),
         pytest.param(Trait.PRODUCTS | Trait.BF16 | Trait.AMX, True, (), WITHOUT_BF16, id="Sapphire Rapids"),
         pytest.param(Trait(0), True, (), (), id="Arm"),
     ],

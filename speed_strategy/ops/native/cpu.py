@@ -33,6 +33,7 @@ class Trait(enum.Flag):
     BF16 = 4
     # The instruction set has the kernels of csrc/cpu/products.
     PRODUCTS = 8
+    AVX512 = 16
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class CpuLibrary:
             raise KernelError(f"this CPU has no {instruction_set}: choose from {', '.join(self.instruction_sets)}")
         self.description = f"native CPU ({_LABELS[self.instruction_set]})"
         found = Trait(self._library.speed_traits()) | Trait.PRODUCTS
-        self.traits = {"avx512": found, "avx2": found & ~Trait.BF16}.get(self.instruction_set, Trait(0))
+        self.traits = {"avx512": found | Trait.AVX512, "avx2": found & ~Trait.BF16}.get(self.instruction_set, Trait(0))
         self.share_threads(True)
 
     def share_threads(self, share: bool) -> None:

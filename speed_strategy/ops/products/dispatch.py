@@ -6,7 +6,7 @@ is small, or that torch would refuse, goes on to torch.
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from operator import methodcaller
 from typing import Any
@@ -23,6 +23,7 @@ from speed_strategy._compat import (
     never_compile,
 )
 from speed_strategy.ops.core.pages import LARGEST_BLOCK, embedding_gradient, on_huge_pages
+from speed_strategy.ops.core.tensors import KERNEL_DTYPES
 from speed_strategy.ops.products import kernels, torch_attention, widening
 from speed_strategy.ops.products.kernels import LEAST_WORK
 from speed_strategy.ops.products.matmul import matmul_into
@@ -47,18 +48,19 @@ _callers: set[int] = set()
 
 
 @contextmanager
-def quicker_products(narrow: bool = False) -> Iterator[None]:
-    """It applies to all threads. Uses may overlap, and the first says whether the model is `narrow`.
+def quicker_products(dtypes: Collection[torch.dtype] = KERNEL_DTYPES, narrow: bool = False) -> Iterator[None]:
+    """It applies to all threads, and uses may overlap.
 
-    The products of a narrow model are so short that only widening is worth a look at each.
+    Even a call that goes on to torch costs microseconds, so products are met only for the `dtypes` that a run has.
+    Those of a `narrow` model are so short that only widening is worth a look at each.
     """
     global _users
-    if not _users:
-        _routes.update(_choose_routes(narrow))
-        for name in _routes.keys() - _libraries.keys():
+    for name, routes in _choose_routes(dtypes, narrow).items():
+        _routes.setdefault(name, {}).update(routes)
+        if name not in _libraries:
             _install(name, _kernel(name), _KEY, with_keyset=True)
-        if _FLASH in _routes and _WHOLE not in _libraries:
-            _install(_WHOLE, _whole_attention, "AutogradCPU")
+    if _FLASH in _routes and _WHOLE not in _libraries:
+        _install(_WHOLE, _whole_attention, "AutogradCPU")
     _users += 1
     try:
         yield
@@ -86,15 +88,16 @@ def _forget_lookups(name: str) -> None:
     lookup_op(f"aten::{name}")._dispatch_cache.clear()
 
 
-def _choose_routes(narrow: bool) -> dict[str, dict[torch.dtype, _Route]]:
+def _choose_routes(used: Collection[torch.dtype], narrow: bool) -> dict[str, dict[torch.dtype, _Route]]:
     routes: dict[str, dict[torch.dtype, _Route]] = {}
 
     def add(dtypes: tuple[torch.dtype, ...], name: str, *route: Any) -> None:
         for dtype in dtypes:
             routes.setdefault(name, {})[dtype] = route
 
-    widened = () if kernels.cpu_multiplies_bf16() else (torch.bfloat16,)
-    multiplied = tuple(dtype for dtype in kernels.matmul_dtypes() if not narrow or dtype in widened)
+    widened = (torch.bfloat16,) if torch.bfloat16 in used and not kernels.cpu_multiplies_bf16() else ()
+    wanted = widened if narrow else used
+    multiplied = tuple(dtype for dtype in kernels.matmul_dtypes() if dtype in wanted)
     attended = kernels.attention_dtypes()
     for name in _PRODUCTS:
         suits = functools.partial(_product_suits, 3 if name.startswith("b") else 2)

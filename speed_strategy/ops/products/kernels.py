@@ -54,8 +54,12 @@ def attention_dtypes() -> tuple[torch.dtype, ...]:
 
 
 def matmul_dtypes() -> tuple[torch.dtype, ...]:
-    """The dtypes in which our product takes the place of torch's. Its MKL is tuned only for Intel's CPUs."""
-    return attention_dtypes() if Trait.AMD in traits() else ()
+    """The dtypes in which our product takes the place of torch's."""
+    found = traits()
+    if Trait.AMD not in found:
+        return ()
+    # On AMD's CPUs, torch's MKL is as fast as AVX2 allows in fp32, and no faster.
+    return tuple(dtype for dtype in attention_dtypes() if dtype != torch.float32 or Trait.AVX512 in found)
 
 
 @functools.cache
