@@ -67,7 +67,7 @@ def main() -> None:
             seconds: dict[bool, list[float]] = {False: [], True: []}
             for _ in range(options.rounds):
                 for ours, times in seconds.items():
-                    with quicker_products() if ours else nullcontext():
+                    with quicker_products([DTYPES[name]]) if ours else nullcontext():
                         step()
                         times.append(time_once(step, torch.device("cpu")))
             torchs, our = map(statistics.median, seconds.values())
