@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from speed_strategy import SpeedStrategy
+from speed_strategy.zero.comm.groups import free_without_gil
 
 KINDS: dict[str, dict[str, Any]] = {
     "single": {},
@@ -97,5 +98,6 @@ def _rank(rank: int, store: str, function: Callable[..., None], arguments: tuple
     for name in "lightning.pytorch", "lightning.fabric":
         logging.getLogger(name).setLevel(logging.ERROR)
     dist.init_process_group("gloo", store, world_size=RANKS, rank=rank)
+    free_without_gil(dist.group.WORLD)
     function(*arguments)
     dist.destroy_process_group()

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from speed_strategy.ops.accumulate import sum_into
-from speed_strategy.zero.comm.groups import ProcessGroups
+from speed_strategy.zero.comm.groups import ProcessGroups, free_without_gil
 
 # torch 2.13 deprecates the `_tensor` names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -50,6 +50,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     dist.init_process_group("gloo")
+    free_without_gil(dist.group.WORLD)
     size, groups = dist.get_world_size(), {}
     numel = options.mib * 2**18 // size * size
     for name, setting in (("speed over gloo", "0"), ("speed in shared memory", "1")):

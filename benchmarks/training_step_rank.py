@@ -19,6 +19,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from speed_strategy import SpeedStrategy
 from speed_strategy.ops.products.dispatch import quicker_products
+from speed_strategy.zero.comm.groups import free_without_gil
 
 DIMENSIONS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SIZES = {
@@ -70,6 +71,7 @@ class Run:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         peaks = [torch.cuda.max_memory_allocated() if self.device.type == "cuda" else peak] * self.options.ranks
         if dist.is_initialized():
+            free_without_gil(dist.group.WORLD)
             dist.all_gather_object(peaks, peaks[0])
         ends = self.ends[self.options.warm_up - 1 :]
         result = {

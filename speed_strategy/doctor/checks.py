@@ -20,6 +20,7 @@ from speed_strategy.ops import backend
 from speed_strategy.ops.core.verification import verify_ops
 from speed_strategy.ops.native.interface import KernelError
 from speed_strategy.ops.native.source import Source
+from speed_strategy.zero.comm.groups import free_without_gil
 
 OK = "ok"
 # Something optional is missing, or may come to matter.
@@ -146,6 +147,7 @@ def _reduce_alone() -> None:
         store = dist.FileStore(os.path.join(folder, "store"), 1)
         dist.init_process_group("gloo", store=store, rank=0, world_size=1, timeout=timedelta(seconds=30))
         try:
+            free_without_gil(dist.group.WORLD)
             dist.all_reduce(torch.ones(1))
         finally:
             dist.destroy_process_group()

@@ -37,12 +37,17 @@ def new_group(members: list[list[int]], timeout: timedelta, backend: str | None)
         group: Any = dist.new_subgroups_by_enumeration(members, timeout, backend)[0]
     if group is None:
         return None
-    # On torch 2.7 a group is freed with the GIL held, and waits for gloo's threads, which may need the GIL to let go of
-    # a tensor. A back end that outlives its group is freed without the GIL.
-    backends = [group._get_backend(device) for device in group._device_types]
-    weakref.finalize(group, backends.clear).atexit = False
+    free_without_gil(group)
     _ours.add(group)
     return group
+
+
+def free_without_gil(group: Any) -> None:
+    """On torch 2.7 a group is freed with the GIL held, and waits for gloo's threads, which may need the GIL to let go
+    of a tensor. A back end that outlives its group is freed without the GIL.
+    """
+    backends = [group._get_backend(device) for device in group._device_types]
+    weakref.finalize(group, backends.clear).atexit = False
 
 
 def is_ours(group: Any) -> bool:
