@@ -20,6 +20,7 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion.lazy_logits import LazyLogits
 from speed_strategy.ops.core import stand_ins
 from speed_strategy.zero.engine import Engine
+from speed_strategy.zero.grads import lazy_grad
 from speed_strategy.zero.grads.lazy_grad import LazyGrad
 from speed_strategy.zero.params.split_parameter import SplitParameter
 from speed_strategy.zero.state_dict.lazy_tensor import fetching
@@ -140,6 +141,18 @@ def lazy_logits():
 def in_a_checkpoint():
     expected = torch.randn(3, 4)
     return fetching(expected, lambda: expected), expected
+
+
+def test_lazy_gradients_are_made_as_backward_begins_where_they_split_no_freed_block(monkeypatch):
+    nodes = []
+
+    def vacate(*args, **kwargs):
+        nodes.append(torch._C._current_autograd_node().name())
+        stand_ins.vacate(*args, **kwargs)
+
+    monkeypatch.setattr(lazy_grad, "vacate", vacate)
+    with layer_after_backward(managed=True):
+        assert nodes == ["SumBackward0", "SumBackward0"]
 
 
 @pytest.mark.filterwarnings("ignore")

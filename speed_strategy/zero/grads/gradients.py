@@ -31,8 +31,10 @@ class Gradients:
         self.items = [Gradient(info) for info in infos]
         self.dtype = torch.promote_types(infos[0].dtype, torch.float32)
 
-    def new_stand_in(self, item: Gradient) -> LazyGrad:
-        return LazyGrad(item, partial(self._full, item, item.info.device))
+    def spare_stand_in(self, item: Gradient) -> LazyGrad:
+        if item.spare is None:
+            item.spare = LazyGrad(item, partial(self._full, item, item.info.device))
+        return item.spare
 
     def end_pass(self, last: bool) -> None:
         """Leave a `LazyGrad` in `.grad` for each engine-owned gradient, even if only other ranks had one."""
@@ -43,8 +45,8 @@ class Gradients:
                     item.local, item.version = None, None if last or shown is None else shown._version
                 elif item.local is not None or item.reduced:
                     if item.lazy is None:
-                        item.lazy = self.new_stand_in(item) if item.retired is None else item.retired
-                    item.info.param._grad, item.retired = item.lazy, None
+                        item.lazy = self.spare_stand_in(item)
+                    item.info.param._grad, item.spare = item.lazy, None
                 elif item.lazy is not None:
                     lose(item.lazy, f"{item.info.name}.grad was being reduced when its backward pass failed.")
                     item.info.param._grad = item.lazy = None
@@ -75,9 +77,9 @@ class Gradients:
         for item in self.items:
             if type(item.info.param.grad) is LazyGrad:
                 item.info.param.grad = None
-            for lazy in (each for each in (item.lazy, item.retired) if each is not None):
+            for lazy in (each for each in (item.lazy, item.spare) if each is not None):
                 lose(lazy, _DROPPED)
-            item.lazy = item.retired = item.local = None
+            item.lazy = item.spare = item.local = None
 
     def free_shard(self) -> None:
         pass

@@ -58,8 +58,8 @@ class Gradient:
     def __init__(self, info: ParamInfo) -> None:
         self.info = info
         self.lazy: LazyGrad | None = None
-        # The last step's `LazyGrad`, kept for reuse: making one takes longer than the rest of a parameter's step.
-        self.retired: LazyGrad | None = None
+        # The next `lazy`, if possible the last step's: making one takes longer than the rest of a parameter's step.
+        self.spare: LazyGrad | None = None
         self.local: Tensor | None = None
         # This rank's elements in the reduced shard, where there is one.
         self.segment: Held | None = None
@@ -166,7 +166,7 @@ def settle(items: Sequence[Gradient]) -> None:
             materialize(shown)
         if item.lazy is not None:
             if _can_show_again(item):
-                item.retired, item.lazy.scaled = item.lazy, False
+                item.spare, item.lazy.scaled = item.lazy, False
             else:
                 # Code that put the gradient aside before zero_grad may still use it, as it could under DDP.
                 materialize(item.lazy)
