@@ -315,7 +315,7 @@ class Reducer:
                 param._grad = grad = grad.to(info.dtype)
             elif grad is not None:
                 if item.lazy is None:
-                    item.lazy = bucket.gradients.spare_stand_in(item)
+                    item.lazy = bucket.gradients.spare_stand_in(item) if item.spare is None else item.spare
                 param._grad, item.spare = item.lazy, None
         if grad is not None and (not item.user_owned or (current.reduces and current.last)):
             if item.user_owned:  # It is taken now, as DDP takes it: what later hooks do to the tensor isn't reduced.
