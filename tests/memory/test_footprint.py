@@ -16,6 +16,7 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.memory.footprint import Estimator
 from speed_strategy.memory.workload import Steps, Workload
 from speed_strategy.ops import FusedAdamW8bit
+from speed_strategy.ops.products import kernels
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 512}
 
@@ -64,6 +65,8 @@ def trained_by(kind):
 
 def allocated(model, optimizer, precision, micro_batches, options):
     """The peak of live tensor memory in the second step."""
+    # The estimate counts our products' workspace among the libraries' buffers, so it is made before the count starts.
+    kernels._workspace.resize(kernels._KEPT_BYTES)
     with profile(profile_memory=True) as profiler:
         task = Marked(model, trained_by(optimizer))
         fit(task, SpeedStrategy(**options), max_steps=2, precision=precision, accumulate_grad_batches=micro_batches)
