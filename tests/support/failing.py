@@ -28,6 +28,9 @@ def raise_error():
 
 
 def die():
+    # A collective that is still queued would hang the other rank's GPU, and the simulator ends a process for that.
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     os.kill(os.getpid(), signal.SIGKILL)
 
 
