@@ -31,10 +31,8 @@ class Gradients:
         self.items = [Gradient(info) for info in infos]
         self.dtype = torch.promote_types(infos[0].dtype, torch.float32)
 
-    def spare_stand_in(self, item: Gradient) -> LazyGrad:
-        if item.spare is None:
-            item.spare = LazyGrad(item, partial(self._full, item, item.info.device))
-        return item.spare
+    def new_stand_in(self, item: Gradient) -> LazyGrad:
+        return LazyGrad(item, partial(self._full, item, item.info.device))
 
     def end_pass(self, last: bool) -> None:
         """Leave a `LazyGrad` in `.grad` for each engine-owned gradient, even if only other ranks had one."""
@@ -45,7 +43,7 @@ class Gradients:
                     item.local, item.version = None, None if last or shown is None else shown._version
                 elif item.local is not None or item.reduced:
                     if item.lazy is None:
-                        item.lazy = self.spare_stand_in(item)
+                        item.lazy = self.new_stand_in(item) if item.spare is None else item.spare
                     item.info.param._grad, item.spare = item.lazy, None
                 elif item.lazy is not None:
                     lose(item.lazy, f"{item.info.name}.grad was being reduced when its backward pass failed.")

@@ -163,7 +163,7 @@ class Reducer:
                 accumulates = True
             elif item.spare is None:
                 # Made later, its small blocks would split a freed gradient's, and malloc's heap would grow with each.
-                bucket.gradients.spare_stand_in(item)
+                item.spare = bucket.gradients.new_stand_in(item)
             if item.local is not None or (last and item.user_owned and item.info.param.grad is not None):
                 current.contributed.add(item.info)
                 current.unsent.add(bucket)
@@ -315,7 +315,7 @@ class Reducer:
                 param._grad = grad = grad.to(info.dtype)
             elif grad is not None:
                 if item.lazy is None:
-                    item.lazy = bucket.gradients.spare_stand_in(item) if item.spare is None else item.spare
+                    item.lazy = bucket.gradients.new_stand_in(item) if item.spare is None else item.spare
                 param._grad, item.spare = item.lazy, None
         if grad is not None and (not item.user_owned or (current.reduces and current.last)):
             if item.user_owned:  # It is taken now, as DDP takes it: what later hooks do to the tensor isn't reduced.
