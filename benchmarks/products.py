@@ -35,6 +35,7 @@ def cases(dtype: torch.dtype) -> Iterator[tuple[str, Callable[..., Tensor], list
     for tokens, inputs, outputs in ((512, 512, 1408), (2048, 2048, 2048)):
         operands = [new(tokens, inputs), new(outputs, inputs)]
         yield f"Linear, {tokens} x {inputs} x {outputs}", F.linear, operands, tokens * inputs * outputs
+    yield attention("Causal attention, 1 x 32", 1, 32)
     yield attention("Causal attention, 2 x 256", 2, 256)
     yield attention("Causal attention, 1 x 2048", 1, 2048)
     yield attention("With 2 key heads", 1, 2048, key_heads=2)
