@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from speed_strategy.recipe.config.hardware import Hardware, choose_hardware
-from speed_strategy.recipe.config.schema import TrainerSection
+from speed_strategy.recipe.config.trainer import TrainerSection
 from speed_strategy.recipe.errors import RecipeError
 
 

@@ -34,7 +34,7 @@ def test_overrides_apply_in_order_and_are_typed(recipe_file):
         ("trainer.max_steps=many", "trainer.max_steps must be a whole number"),
         ("trainer.max_steps=2.5", "trainer.max_steps must be a whole number"),
         ("trainer.max_steps=true", "trainer.max_steps must be a whole number"),
-        ("trainer.max_steps=", "trainer.max_steps must be a whole number"),
+        ("trainer.max_steps=", "trainer.max_steps has no value"),
         ("trainer.max_steps=${seed}", "trainer.max_steps must be a whole number"),
         ("trainer.max_steps=0", "trainer.max_steps must be at least 1"),
         ("trainer.max_steps=???", "trainer.max_steps has no value"),

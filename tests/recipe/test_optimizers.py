@@ -3,7 +3,7 @@ import torch
 from support.runs import tensors
 
 from speed_strategy.recipe.config.load import load_recipe
-from speed_strategy.recipe.config.schema import OPTIMIZERS
+from speed_strategy.recipe.config.optimizer import OPTIMIZERS
 from speed_strategy.recipe.run.optimizer import build_optimizer
 
 

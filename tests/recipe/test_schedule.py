@@ -1,6 +1,6 @@
 import pytest
 
-from speed_strategy.recipe.config.schema import SchedulerSection
+from speed_strategy.recipe.config.optimizer import SchedulerSection
 from speed_strategy.recipe.run.optimizer import lr_fraction
 
 

@@ -218,7 +218,7 @@ class ComposerBackend:
                 **task,
                 algorithms=[*self._algorithms, monitor],
                 callbacks=[_Terminator(progress, self._launcher), _Reporter(progress, monitor), *callbacks],
-                max_duration=f"{recipe.trainer.max_steps}ba",
+                max_duration=f"{recipe.trainer.last_step}ba",
                 device="gpu" if self._hardware.accelerator == "cuda" else "cpu",
                 precision=_PRECISIONS[self._hardware.precision],
                 dist_timeout=recipe.trainer.timeout_seconds,

@@ -109,7 +109,7 @@ class LightningBackend:
         self._trainer = Trainer(
             **asdict(hardware),
             strategy=build_strategy(recipe),
-            max_steps=recipe.trainer.max_steps,
+            max_steps=recipe.trainer.last_step,
             accumulate_grad_batches=recipe.trainer.accumulate_grad_batches,
             gradient_clip_val=recipe.trainer.gradient_clip_val or None,
             # Under SLURM, Lightning would resume from any hpc_ckpt_N.ckpt that another job left in the working folder.

@@ -106,7 +106,7 @@ class _OwnSteps(RunCallback):
         # ReduceLROnPlateau needs a fresh figure at the end of each epoch.
         plateau = trainer.is_last_batch and any(each.reduce_on_plateau for each in trainer.lr_scheduler_configs)
         trainer.val_check_batch = 1 if stepped and (plateau or self._progress.validates(step)) else _NEVER
-        trainer.should_stop = trainer.should_stop or step >= self._recipe.trainer.max_steps
+        trainer.should_stop = trainer.should_stop or step >= self._recipe.trainer.last_step
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.update({"recipe": resolved_values(self._recipe), STEP_KEY: steps_done(trainer)})

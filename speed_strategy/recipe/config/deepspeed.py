@@ -10,7 +10,9 @@ from speed_strategy.deepspeed_config.keywords import KEYWORDS, split
 from speed_strategy.deepspeed_config.precision import MIXED
 from speed_strategy.deepspeed_config.section import AUTO
 from speed_strategy.recipe.config.hardware import choose_hardware
-from speed_strategy.recipe.config.schema import KEY_TYPES, OPTIMIZERS, TrainerSection
+from speed_strategy.recipe.config.optimizer import OPTIMIZERS
+from speed_strategy.recipe.config.schema import KEY_TYPES
+from speed_strategy.recipe.config.trainer import TrainerSection
 from speed_strategy.recipe.errors import RecipeError
 
 _TECHNIQUES = {

@@ -8,7 +8,8 @@ import torch
 from speed_strategy.deepspeed_config import configure
 from speed_strategy.hosts.launchers import find_launch, in_batch_script
 from speed_strategy.ops.products.kernels import cpu_multiplies_bf16
-from speed_strategy.recipe.config.schema import Recipe, TrainerSection
+from speed_strategy.recipe.config.schema import Recipe
+from speed_strategy.recipe.config.trainer import TrainerSection
 from speed_strategy.recipe.errors import RecipeError, one_of
 from speed_strategy.registry import PRESETS
 

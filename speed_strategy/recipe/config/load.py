@@ -12,9 +12,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from speed_strategy._compat import tree_map_only
 from speed_strategy.recipe.config.builtin import find_recipe
+from speed_strategy.recipe.config.data import FILES_KEYS
 from speed_strategy.recipe.config.deepspeed import apply_deepspeed
 from speed_strategy.recipe.config.schema import (
-    FILES_KEYS,
     KEY_TYPES,
     NAME_OR_FOLDER_KEYS,
     OBJECT_SECTIONS,
@@ -26,6 +26,7 @@ from speed_strategy.recipe.config.schema import (
     unknown_keys,
 )
 from speed_strategy.recipe.config.techniques import SECTIONS
+from speed_strategy.recipe.config.trainer import LENGTH_KEYS
 from speed_strategy.recipe.config.yaml_reader import line_of, parse_yaml, read_yaml
 from speed_strategy.recipe.errors import RecipeError
 
@@ -80,6 +81,14 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
         if not isinstance(values, dict):
             raise RecipeError(f"Cannot set {key}: {'.'.join(parents[:depth])} is {values!r}, which has no keys.")
     values[name] = value
+    if parents == ["trainer"]:
+        _replace_length(values, {name: value})
+
+
+def _replace_length(trainer: dict[str, Any], changes: dict[str, Any]) -> None:
+    """A length in steps takes the place of an earlier one in epochs, and the other way round."""
+    if any(changes.get(key) is not None for key in LENGTH_KEYS):
+        trainer.update({key: changes.get(key) for key in LENGTH_KEYS})
 
 
 def _check_section(values: dict[str, Any], prefix: str = "") -> None:
@@ -197,6 +206,8 @@ def _merged(base: dict[str, Any], changes: dict[str, Any], prefix: str = "") -> 
         merges = is_section(prefix + name) and isinstance(value, dict) and isinstance(base.get(name), dict)
         merges = merges and "class_path" not in value  # Another class takes other arguments.
         merged[name] = _merged(base[name], value, f"{prefix}{name}.") if merges else value
+    if prefix == "trainer.":
+        _replace_length(merged, changes)
     return merged
 
 

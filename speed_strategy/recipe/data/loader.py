@@ -83,7 +83,7 @@ class TrainingData:
         if self._place != (rank, world_size):
             self._feed, self._place = self._new_feed(rank, world_size), (rank, world_size)
         options = self._recipe.trainer
-        steps = min(options.validate_every_n_steps - step % options.validate_every_n_steps, options.max_steps - step)
+        steps = min(options.validate_every_n_steps - step % options.validate_every_n_steps, options.last_step - step)
         count = steps * options.accumulate_grad_batches
         return Epoch(count, self._batches(step, count))
 
@@ -127,7 +127,7 @@ class TrainingData:
     def describe_steps(self, ranks: int) -> str:
         """How much a step takes, for the start of a run."""
         recipe, budget = self._recipe, self._feed.budget
-        accumulation, steps = recipe.trainer.accumulate_grad_batches, recipe.trainer.max_steps
+        accumulation, steps = recipe.trainer.accumulate_grad_batches, recipe.trainer.last_step
         if budget:
             size = f"up to {accumulation * ranks * budget.max_tokens:,} tokens"
             passes = steps / -(-self._batches_in_a_pass // (accumulation * ranks))

@@ -14,7 +14,8 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import configure
 from speed_strategy.hosts.environment import setting
 from speed_strategy.memory.workload import Steps
-from speed_strategy.recipe.config.schema import ModelSection, Recipe
+from speed_strategy.recipe.config.model import ModelSection
+from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import in_section, metrics_of
 from speed_strategy.recipe.data.tokenizer import load_tokenizer
 from speed_strategy.recipe.model.causal_lm import build_model, from_config

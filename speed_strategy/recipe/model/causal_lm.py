@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from speed_strategy._compat import CudaDeviceProperties
 from speed_strategy._transformers_compat import experts_implementation, find_model_file, set_experts_implementation
 from speed_strategy.checkpoint.pretrained import read_folder
-from speed_strategy.recipe.config.schema import ModelSection
+from speed_strategy.recipe.config.model import ModelSection
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.configuration import FIX_CONFIG, auto_class, known_config
 

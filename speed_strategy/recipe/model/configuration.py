@@ -21,7 +21,8 @@ from transformers.models.auto.modeling_auto import (
 from speed_strategy._transformers_compat import decode_special_floats
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.config.lora import stored_options
-from speed_strategy.recipe.config.schema import ModelSection, Recipe
+from speed_strategy.recipe.config.model import ModelSection
+from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.tokenizer import Tokenizer
 from speed_strategy.recipe.errors import RecipeError, at_least, blame, one_of, require
 

@@ -74,7 +74,7 @@ class RunFolder:
             from speed_strategy.recipe.run.plot import draw
 
             with self._carrying_on():
-                self._write("plot.svg", draw(self.path.name, self._metrics.rows, self._recipe.trainer.max_steps))
+                self._write("plot.svg", draw(self.path.name, self._metrics.rows, self._recipe.trainer.last_step))
         for logger in self._loggers:
             logger.save()
 

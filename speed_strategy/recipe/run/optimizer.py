@@ -8,7 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from speed_strategy.ops import FusedAdamW8bit, FusedLAMB, FusedLion
-from speed_strategy.recipe.config.schema import Recipe, SchedulerSection
+from speed_strategy.recipe.config.optimizer import SchedulerSection
+from speed_strategy.recipe.config.schema import Recipe
 
 # The engine steps torch's own classes through its fused kernels, and can offload their state.
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
@@ -35,9 +36,9 @@ def set_hyperparameters(optimizer: Optimizer, recipe: Recipe, step: int, lr_scal
     """They follow from the recipe and the step, so that a resumed run obeys its recipe, not the checkpoint's."""
     options = recipe.optimizer
     if recipe.scheduler.deepspeed:
-        lr = lr_scale * recipe.scheduler.deepspeed_schedule(recipe.trainer.max_steps)(step, options.lr)
+        lr = lr_scale * recipe.scheduler.deepspeed_schedule(recipe.trainer.last_step)(step, options.lr)
     else:
-        lr = options.lr * lr_scale * lr_fraction(recipe.scheduler, step, recipe.trainer.max_steps)
+        lr = options.lr * lr_scale * lr_fraction(recipe.scheduler, step, recipe.trainer.last_step)
     decays = (options.weight_decay, options.weight_decay if options.decay_vectors else 0.0)
     settings = {"betas": tuple(options.betas), "eps": options.eps, "momentum": options.momentum}
     for group, weight_decay in zip(optimizer.param_groups, decays, strict=False):

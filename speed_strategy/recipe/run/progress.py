@@ -10,7 +10,7 @@ import torch
 
 from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.monitor import Reading
-from speed_strategy.recipe.config.schema import TrainerSection
+from speed_strategy.recipe.config.trainer import TrainerSection
 from speed_strategy.recipe.data.loader import TrainingData
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.run.folder import RunFolder
@@ -50,11 +50,11 @@ class RunProgress:
         return self.validates(step) or step == self._also_saved or (interval is not None and step % interval == 0)
 
     def reports(self, step: int) -> bool:
-        usual = min(max(self._options.max_steps // _LINES_PER_RUN, 1), _MOST_STEPS_PER_LINE)
+        usual = min(max(self._options.last_step // _LINES_PER_RUN, 1), _MOST_STEPS_PER_LINE)
         return step == 1 or step % (self._options.log_every_n_steps or usual) == 0 or self.saves(step)
 
     def is_early(self, step: int) -> bool:
-        return step < self._options.max_steps
+        return step < self._options.last_step
 
     def meet(self, world_size: int) -> Path:
         """The checkpoint's path. All ranks must call this, before any of them loads a checkpoint."""
@@ -84,7 +84,7 @@ class RunProgress:
             f"{name} {metrics[name]:{form}}" for name, form in (("loss", "6.3f"), ("lr", ".2e")) if name in metrics
         ]
         parts += data.describe(step) if data else []
-        left = timedelta(seconds=round((self._options.max_steps - step) * reading.elapsed / reading.steps))
+        left = timedelta(seconds=round((self._options.last_step - step) * reading.elapsed / reading.steps))
         parts += [f"{metrics.get('tokens_per_second', 0):9,.0f} tokens/s", f"{left} left"]
         self._report(step, "  ".join(parts), metrics | {name: own[name] for name in own if name not in metrics})
 
@@ -110,7 +110,7 @@ class RunProgress:
         # The engine skips a step whose gradients aren't finite. DDP takes it, and the loss shows that a step late.
         if sound and (self._options.strategy != "ddp" or all(p.isfinite().all() for p in model.parameters())):
             return True
-        if step == self._options.max_steps:
+        if step == self._options.last_step:
             raise RecipeError(f"Training diverged by step {step}: the loss or a weight is not finite. Lower the lr.")
         self._report(step, "not saved, since the loss or a weight is not finite", {})
         return False
@@ -118,5 +118,5 @@ class RunProgress:
     def _report(self, step: int, text: str, metrics: Mapping[str, float]) -> None:
         if self._folder is not None:
             self._folder.record(step, metrics)
-            last = self._options.max_steps
+            last = self._options.last_step
             say(f"step {step:>{len(str(last))}}/{last}  {text}")

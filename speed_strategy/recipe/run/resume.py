@@ -52,7 +52,7 @@ class Start:
     def has_finished(self, recipe: Recipe) -> bool:
         if self.folder is None or self.saved is None:
             return False
-        return (self._own is not None and self._own.stopped) or self.step >= recipe.trainer.max_steps
+        return (self._own is not None and self._own.stopped) or self.step >= recipe.trainer.last_step
 
     def require_same_data(self, data: DataRecord) -> None:
         if self._own is None:
@@ -159,7 +159,7 @@ def _read_saved(path: str) -> Saved:
 
 def check_resumable(saved: Saved, task: nn.Module, recipe: Recipe) -> None:
     """Refuse now a checkpoint that would fail, or train nothing, once the ranks are up."""
-    path, max_steps = saved.path, recipe.trainer.max_steps
+    path, max_steps = saved.path, recipe.trainer.last_step
     is_ddp = recipe.trainer.strategy == "ddp"
     if (is_ddp or recipe.backend != "lightning") and not os.path.isfile(path):
         raise RecipeError(

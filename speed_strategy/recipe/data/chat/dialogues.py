@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from speed_strategy.recipe.config.builtin import CHATML, NO_TEMPLATE
-from speed_strategy.recipe.config.schema import DataSection
+from speed_strategy.recipe.config.data import DataSection
 from speed_strategy.recipe.data.cache import Omissions
 from speed_strategy.recipe.data.chat.records import Conversation, read_conversation
 from speed_strategy.recipe.data.chat.template import Mismatch, Template, Turn

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from speed_strategy.config import unknown_name_message
-from speed_strategy.recipe.config.schema import DataSection
+from speed_strategy.recipe.config.data import DataSection
 from speed_strategy.recipe.data.json_records import Line
 
 Message = dict[str, Any]

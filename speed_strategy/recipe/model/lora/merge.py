@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from speed_strategy.checkpoint.notes import notes_in
 from speed_strategy.checkpoint.restricted_unpickler import unwrapped
 from speed_strategy.recipe.config.lora import ADAPTER, stored_options
-from speed_strategy.recipe.config.schema import ModelSection
+from speed_strategy.recipe.config.model import ModelSection
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.causal_lm import build_model, from_config
 from speed_strategy.recipe.model.configuration import stored_config

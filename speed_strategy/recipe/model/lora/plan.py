@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from speed_strategy.checkpoint.weight_conversion import to_model_names
 from speed_strategy.recipe.config.lora import ALL_LINEAR
-from speed_strategy.recipe.config.schema import ModelSection
+from speed_strategy.recipe.config.model import ModelSection
 from speed_strategy.recipe.errors import RecipeError, blame, require_package
 from speed_strategy.recipe.model.causal_lm import base_tensors, from_config
 from speed_strategy.recipe.model.saved import Saved
