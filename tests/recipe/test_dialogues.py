@@ -120,10 +120,10 @@ def test_packing_keeps_examples_whole_and_a_long_one_loses_its_end(marked):
     [
         (conversation("a", "b"), [], "line 2: A conversation needs a chat template"),
         (conversation("a"), [CHATML], "line 2: 'messages' has no answer to learn"),
-        ({"messages": [{"from": "human", "value": "a"}]}, [CHATML], "line 2: 'messages' must be a list of"),
+        ({"messages": [{"speaker": "human", "value": "a"}]}, [CHATML], "line 2: 'messages' must be a list of"),
         ({"messages": "a"}, [CHATML], "line 2: 'messages' must be a list of"),
         (conversation("a", "\ud83d"), [CHATML], "line 2: '\\ud83d' is half of a surrogate pair"),
-        ({"prompt": "a", "completion": "b"}, [], "line 2: Unknown data.response_field 'response'"),
+        ({"prompt": "a", "reply": "b"}, [], "line 2: Unknown data.response_field 'response'"),
         (PAIRS[0], ["data.sequence_length=4"], "the answer starts after data.sequence_length=4"),
         (PAIRS[0], ["data.chat_template=bad.jinja"], "line 1: cannot make text of this line"),
         (PAIRS[0], ["data.path=text.txt", "data.format=chat"], "text.txt is no .jsonl or .json file"),

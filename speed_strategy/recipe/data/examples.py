@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from speed_strategy.recipe.data.cache import Corpus
+from speed_strategy.recipe.data.chat.fields import SIDES
 from speed_strategy.recipe.data.sequences import Sequences
 from speed_strategy.recipe.data.tokenizer import Tokenizer
 
@@ -18,15 +19,17 @@ def show_examples(
 ) -> Iterator[str]:
     """Those for training, then those for validation. A part of more than `longest` characters loses its middle."""
     parts = {"training": sequences.train, "validation": sequences.validation}
-    total = sum(len(rows.starts) for rows in parts.values())
+    pairs = sequences.train.pairs
+    each, total = 1 + pairs, sum(len(rows.starts) for rows in parts.values())
     places = ((name, rows.corpus, stretch) for name, rows in parts.items() for stretch in rows.stretches())
-    chosen = itertools.islice(places, min(start, total), min(start + count, total))
-    for number, (name, corpus, stretch) in enumerate(chosen, start + 1):
+    shown = itertools.islice(places, min(start * each, total), min((start + count) * each, total))
+    for place, (name, corpus, stretch) in enumerate(shown, start * each):
         ids = corpus.ids[stretch].tolist()
         learnt = np.ones(len(ids), bool) if corpus.targets is None else corpus.targets[stretch].copy()
         learnt[0] = False
         counts = f"{len(ids):,} tokens, {learnt.sum():,} learnt{_cut(corpus, stretch)}"
-        lines = [f"Example {number:,} of {total:,}, for {name}: {counts}"]
+        title = f"{'Pair' if pairs else 'Example'} {place // each + 1:,} of {total // each:,}, for {name}"
+        lines = [f"{title}, {SIDES[place % 2]}: {counts}" if pairs else f"{title}: {counts}"]
         stop, before = 0, ""
         for is_learnt, run in itertools.groupby(learnt.tolist()):
             # A token's text may depend on those before it.

@@ -27,10 +27,13 @@ class Line:
             raise self.error(unknown_name_message(key, name, self.fields))
         return self.fields[name]
 
+    def names(self) -> str:
+        return ", ".join(map(repr, self.fields))[:200]
+
     def text(self, name: str, key: str) -> str:
         text = self.get(name, key)
         if not isinstance(text, str):
-            raise self.error(f"{name!r} must be a string, but is {json.dumps(text)[:40]}.")
+            raise self.error(f"{name!r} must be a string, but is {shown(text)}.")
         return self.require_characters(text)
 
     def require_characters(self, text: str) -> str:
@@ -44,6 +47,10 @@ class Line:
 
     def error(self, message: str) -> RecipeError:
         return RecipeError(f"{self.where}: {message}")
+
+
+def shown(value: Any) -> str:
+    return json.dumps(value, default=repr)[:60]
 
 
 def read_lines(path: Path, key: str) -> Iterator[Line]:

@@ -24,6 +24,7 @@ class Rows:
         width: What a batch is padded to. None for its longest sequence.
         shortened: How many examples lost their ends.
         unanswered: How many were left out, since no target would be left.
+        pairs: Whether each sequence is a chosen example and then a rejected one. The two counts are then of pairs.
     """
 
     corpus: Corpus
@@ -33,6 +34,7 @@ class Rows:
     width: int | None = None
     shortened: int = 0
     unanswered: int = 0
+    pairs: bool = False
 
     def __len__(self) -> int:
         return len(self.starts) if self.firsts is None else len(self.firsts) - 1
@@ -74,7 +76,7 @@ class Rows:
         return sum(int(np.count_nonzero(targets[stretch][1:])) for stretch in self.stretches())
 
 
-def pack(corpus: Corpus, length: int, joins: bool) -> Rows:
+def pack(corpus: Corpus, length: int, joins: bool, pairs: bool = False) -> Rows:
     """Sequences of up to `length` tokens. With `joins`, texts run on from one to the next. Examples are one to each."""
     if corpus.targets is None and joins:
         count = len(corpus.ids) // length
@@ -82,7 +84,7 @@ def pack(corpus: Corpus, length: int, joins: bool) -> Rows:
     sizes = np.diff(corpus.ends, prepend=0)
     if corpus.targets is None:
         return _in_pieces(corpus, sizes, length)
-    return _examples(corpus, corpus.targets, sizes, length)
+    return _examples(corpus, corpus.targets, sizes, length, pairs)
 
 
 def join_examples(rows: Rows, length: int) -> Rows:
@@ -102,9 +104,13 @@ def _in_pieces(corpus: Corpus, sizes: np.ndarray, length: int) -> Rows:
     return Rows(corpus, starts[lengths > 1], lengths[lengths > 1])
 
 
-def _examples(corpus: Corpus, targets: np.ndarray, sizes: np.ndarray, length: int) -> Rows:
+def _examples(corpus: Corpus, targets: np.ndarray, sizes: np.ndarray, length: int, pairs: bool) -> Rows:
     """An example is never split: its second part would be an answer without the question."""
     rows = Rows(corpus, corpus.ends - sizes, np.minimum(sizes, length))
     kept = np.fromiter((targets[stretch][1:].any() for stretch in rows.stretches()), bool, len(rows))
-    shortened, unanswered = int((sizes[kept] > length).sum()), int((~kept).sum())
-    return Rows(corpus, rows.starts[kept], rows.lengths[kept], shortened=shortened, unanswered=unanswered)
+    each = 2 if pairs else 1
+    whole = kept.reshape(-1, each).all(axis=1)
+    shortened = int((sizes.reshape(-1, each)[whole] > length).any(axis=1).sum())
+    kept = whole.repeat(each)
+    firsts = np.arange(0, kept.sum() + 1, 2) if pairs else None
+    return Rows(corpus, rows.starts[kept], rows.lengths[kept], firsts, None, shortened, int((~whole).sum()), pairs)

@@ -9,7 +9,7 @@ from pathlib import Path
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.cache import Corpus, Omissions, cached_corpus
 from speed_strategy.recipe.data.chat.dialogues import chat_template, encode_dialogues, holds_dialogues
-from speed_strategy.recipe.data.chat.records import unused_fields
+from speed_strategy.recipe.data.chat.fields import unused_fields
 from speed_strategy.recipe.data.chat.template import Template
 from speed_strategy.recipe.data.documents import BUILT_IN, find_files, is_json_lines, read_documents, require_no_table
 from speed_strategy.recipe.data.fingerprint import DataRecord, record_of
@@ -45,19 +45,30 @@ class Sequences:
 
 def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
     """Every rank calls this. Only one tokenises, and none if an earlier run has."""
-    data, dialogues = recipe.data, holds_dialogues(recipe.data)
+    return _load(recipe, tokenizer, whole=False)
+
+
+def load_evaluation(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
+    """All of data.path, with nothing held out and no weights, as both `train` and `validation`."""
+    return _load(recipe, tokenizer, whole=True)
+
+
+def _load(recipe: Recipe, tokenizer: Tokenizer, whole: bool) -> Sequences:
+    data, pairs = recipe.data, recipe.objective.name == "dpo"
+    dialogues = pairs or holds_dialogues(data)
     template = chat_template(data.chat_template, tokenizer) if dialogues else None
     omitted: list[str] = []
 
     def rows_of(files: list[Path], key: str, least: int) -> Rows:
         corpus = _corpus(recipe, files, key, tokenizer, dialogues, template)
-        rows, name = pack(corpus, data.sequence_length, data.packing), files[0] if len(files) == 1 else key
+        rows, name = pack(corpus, data.sequence_length, data.packing, pairs), files[0] if len(files) == 1 else key
         if not len(corpus.ids):
             raise RecipeError(f"{name} holds no text. Set {key} to a file that does.")
         if len(rows) < least and rows.unanswered:
             raise RecipeError(
-                f"In {rows.unanswered:,} of the {len(corpus.ends):,} examples of {name}, the answer starts after "
-                f"data.sequence_length={data.sequence_length} tokens, which leaves too few. Raise data.sequence_length."
+                f"In {rows.unanswered:,} of the {len(rows) + rows.unanswered:,} examples of {name}, the answer "
+                f"starts after data.sequence_length={data.sequence_length} tokens, which leaves too few. "
+                "Raise data.sequence_length."
             )
         if len(rows) < least and dialogues:
             raise RecipeError(f"{name} has only one example, and training and validation need one each. Add more.")
@@ -71,7 +82,9 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
         return rows
 
     files = find_files(data.path, "data.path")
-    if data.validation_path is None:
+    if whole:
+        train = validation = rows_of(files, "data.path", least=1)
+    elif data.validation_path is None:
         rows = rows_of(files, "data.path", least=2)
         held_out = min(max(round(len(rows) * data.validation_fraction), 1), len(rows) - 1)
         train, validation = rows.span(0, len(rows) - held_out), rows.span(len(rows) - held_out, len(rows))
@@ -79,7 +92,7 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
         held_files = find_files(data.validation_path, "data.validation_path")
         train = rows_of(_without(files, held_files), "data.path", least=1)
         validation = rows_of(held_files, "data.validation_path", least=1)
-    if dialogues and data.packing:
+    if dialogues and data.packing and not pairs:
         # Only after the split, or a small file would fill one sequence and leave none to hold out.
         train, validation = (join_examples(part, data.sequence_length) for part in (train, validation))
     return Sequences(train, validation, template, omitted)
@@ -98,6 +111,8 @@ def _corpus(
 ) -> Corpus:
     data, on_disk = recipe.data, [path for path in files if path != BUILT_IN]
 
+    pairs = recipe.objective.name == "dpo"
+
     def encode(omissions: Omissions) -> Iterator[Encoded]:
         def check(line: Line) -> None:
             omissions.add_fields(unused_fields(line, [data.text_field], data))
@@ -105,11 +120,11 @@ def _corpus(
         for path in on_disk:
             require_no_table(path, key, by_contents=data.format == "auto" and not is_json_lines(path))
         if dialogues:
-            return encode_dialogues(files, data, template, tokenizer, key, omissions)
+            return encode_dialogues(files, data, template, tokenizer, key, omissions, pairs)
         return encode_documents(read_documents(files, data.text_field, key, check), tokenizer)
 
     kinds = [platform.python_version() if path == BUILT_IN else is_json_lines(path) for path in files]
-    chats = [data.messages_field, data.prompt_field, data.response_field, template, tokenizer.escaped_in_chats]
+    chats = [data.messages_field, data.prompt_field, data.response_field, template, tokenizer.escaped_in_chats, pairs]
     fields = [data.ignore_fields, chats if dialogues else [data.text_field, data.format]]
     cache = Path(data.cache_dir or Path(recipe.output_dir, "tokens"))
     return cached_corpus(cache, on_disk, [kinds, fields, tokenizer.identity()], tokenizer.vocab_size, encode)
@@ -117,7 +132,8 @@ def _corpus(
 
 def _omitted(rows: Rows, length: int) -> list[str]:
     corpus, notes = rows.corpus, []
-    examples, lost = f"of {len(corpus.ends):,} examples", len(corpus.ids) - rows.count_tokens()
+    examples = f"of {len(corpus.ends) // 2:,} pairs" if rows.pairs else f"of {len(corpus.ends):,} examples"
+    lost = len(corpus.ids) - rows.count_tokens()
     if rows.shortened:
         notes.append(f"{rows.shortened:,} {examples} cut short")
     if rows.unanswered:

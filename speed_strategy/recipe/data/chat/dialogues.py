@@ -9,6 +9,8 @@ import numpy as np
 from speed_strategy.recipe.config.builtin import CHATML, NO_TEMPLATE
 from speed_strategy.recipe.config.data import DataSection
 from speed_strategy.recipe.data.cache import Omissions
+from speed_strategy.recipe.data.chat.fields import SIDES, Fields
+from speed_strategy.recipe.data.chat.preferences import read_preference, shared_length
 from speed_strategy.recipe.data.chat.records import Conversation, read_conversation
 from speed_strategy.recipe.data.chat.template import Mismatch, Template, Turn
 from speed_strategy.recipe.data.chat.template_check import CheckedTemplate
@@ -32,10 +34,7 @@ def holds_dialogues(data: DataSection) -> bool:
     path = find_files(data.path, "data.path")[0]
     if not is_json_lines(path) or (line := next(read_lines(path, "data.path"), None)) is None:
         return False
-    defaults, keys = DataSection(), ("messages_field", "prompt_field", "response_field")
-    if any(getattr(data, key) != getattr(defaults, key) for key in keys):
-        return True
-    return data.text_field not in line.fields and any(getattr(data, key) in line.fields for key in keys)
+    return Fields(line, data).holds_dialogue()
 
 
 def chat_template(name: str | None, tokenizer: Tokenizer) -> Template | None:
@@ -65,7 +64,9 @@ def encode_dialogues(
     tokenizer: Tokenizer,
     key: str,
     omissions: Omissions,
+    pairs: bool,
 ) -> Iterator[Encoded]:
+    """With `pairs`, each record gives exactly two examples: the chosen one, then the rejected one."""
     checked = None if template is None else CheckedTemplate(template, tokenizer)
     for path in files:
         if not is_json_lines(path):
@@ -73,13 +74,43 @@ def encode_dialogues(
                 f"{key} has chats or responses, which come as JSON, but {path} is no .jsonl or .json file."
             )
         for line in read_lines(path, key):
-            conversation, unused = read_conversation(line, data)
+            fields = Fields(line, data)
+            conversations = _conversations(fields, pairs)
+            omissions.add_fields(fields.unused())
             with blame(f"{line.where}: cannot make text of this line", _REMEDY):
-                turns, keys = _turns(line, conversation, checked, tokenizer)
-                yield from _examples(turns, tokenizer, adds_start=template is None)
-            unused += [f"chat_template_kwargs.{name}" for name in conversation.inputs if name not in str(template)]
-            omissions.add_fields([*unused, *(f"{data.messages_field}.{name}" for name in keys)])
-            omissions.trailing += len(conversation.messages) - 1 - conversation.answers[-1]
+                if pairs and conversations[0].is_one_text:
+                    yield from _parting(line, conversations, tokenizer)
+                    continue
+                for conversation in conversations:
+                    own = None if conversation.is_one_text else checked
+                    turns, keys = _turns(line, conversation, own, tokenizer)
+                    examples = list(_examples(turns, tokenizer, adds_start=own is None))
+                    if pairs and len(examples) > 1:
+                        raise line.error(
+                            "Several answers follow the prompt, and the chat template rewrites the earlier ones, so "
+                            f"they make no one sequence. {_REMEDY}"
+                        )
+                    yield from examples
+                    unread = (name for name in conversation.inputs if name not in str(template))
+                    omissions.add_fields(f"chat_template_kwargs.{name}" for name in unread)
+                    omissions.add_fields(f"{data.messages_field}.{name}" for name in keys)
+                    omissions.trailing += len(conversation.messages) - 1 - conversation.answers[-1]
+
+
+def _conversations(fields: Fields, pairs: bool) -> list[Conversation]:
+    if pairs:
+        return read_preference(fields)
+    if (side := fields.data.response_field) in SIDES and fields.holds_preference():
+        return [read_preference(fields)[SIDES.index(side)]]
+    return [read_conversation(fields)]
+
+
+def _parting(line: Line, sides: list[Conversation], tokenizer: Tokenizer) -> Iterator[Encoded]:
+    """Two texts may part in the middle of a word, so their prompt is the tokens that they share."""
+    texts = [line.require_characters("".join(each["content"] for each in side.messages)) for side in sides]
+    rows = [[*ids, tokenizer.end_id] for ids in tokenizer.encode_all(texts)]
+    shared = shared_length(*rows)
+    return (Encoded(np.array(ids, np.int32), np.arange(len(ids)) >= shared) for ids in rows)
 
 
 def _turns(

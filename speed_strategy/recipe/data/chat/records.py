@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.config.data import DataSection
-from speed_strategy.recipe.data.json_records import Line
+from speed_strategy.recipe.data.chat.fields import SYSTEM, Fields, is_empty, parsed, unused_fields
+from speed_strategy.recipe.data.json_records import Line, shown
 
 Message = dict[str, Any]
 
@@ -16,10 +16,11 @@ Message = dict[str, Any]
 REASONING = ("reasoning_content", "thinking", "reasoning")
 # The last three are some templates' names for a tool's result.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "observation", "environment")
-_ALIASES = {"function": "tool", "model": "assistant"}
+_ALIASES = {"function": "tool", "human": "user"} | dict.fromkeys(
+    ("model", "gpt", "chatgpt", "bing", "bard"), "assistant"
+)
 _PARTS = re.compile(r"(input_|output_)?(text|thinking|reasoning|image|audio|video|file)(_url)?")
-_MEDIA = {f"{kind}{end}" for kind in ("image", "audio", "video") for end in ("", "s", "_url", "_urls", "_path")}
-_SYSTEM = ("system", "system_prompt")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _CALL_KEYS = {"name", "arguments", "id", "type"}
 
 
@@ -32,6 +33,7 @@ class Conversation:
         inputs: What else the template gets, such as `tools`.
         is_pair: Whether it was given as one prompt and its response, which need no template.
         empty_as_text: Whether a message that only calls tools has an empty text, rather than none.
+        is_one_text: Whether that pair was cut out of one text, which no template may change.
     """
 
     messages: list[Message]
@@ -39,100 +41,134 @@ class Conversation:
     inputs: dict[str, Any] = field(default_factory=dict)
     is_pair: bool = False
     empty_as_text: bool = False
+    is_one_text: bool = False
 
 
-def unused_fields(line: Line, used: Iterable[str], data: DataSection) -> list[str]:
-    known = {*used, *data.ignore_fields}
-    names = [name for name, value in line.fields.items() if name not in known and not _is_empty(value)]
-    for name in names:
-        if name.lower() in _MEDIA:
-            raise line.error(
-                f"{name!r} holds media, and a recipe trains on text alone. Remove the record, or train without the "
-                f"field with data.ignore_fields=[{name}]."
-            )
-    return names
-
-
-def read_conversation(line: Line, data: DataSection) -> tuple[Conversation, list[str]]:
-    """A prompt with its response is a conversation too. Also returns the fields that have no part in it."""
-    fields = _Fields(line, data)
-    has_pair = data.prompt_field in line.fields or data.response_field in line.fields
-    if has_pair := has_pair and _is_empty(line.fields.get(data.messages_field)):
-        given = _pair(fields, data)
-    else:
-        fields.used.add(data.messages_field)
-        given = _parsed(line.get(data.messages_field, "data.messages_field"))
-    if not isinstance(given, list):
-        raise _no_messages(given, line, data)
-    read = [_message(message, line, data) for message in given]
-    for text in filter(None, map(fields.text, _SYSTEM)):
-        if not any(each["role"] == "system" and each["content"].strip() == text.strip() for each, _ in read):
-            read.insert(0, ({"role": "system", "content": text}, False))
-    answers = [turn for turn, (_, learnt) in enumerate(read) if learnt and turn > 0]
-    if not answers:
+def read_conversation(fields: Fields) -> Conversation:
+    """A prompt with its response is a conversation too."""
+    line, data = fields.line, fields.data
+    messages, prompt, response = map(fields.find, ("messages_field", "prompt_field", "response_field"))
+    has_pair = fields.has(prompt) and fields.has(response)
+    if fields.holds_preference() and not (fields.has(response) or _ends_in_answer(fields, messages)):
         raise line.error(
-            f"{data.messages_field!r} has no answer to learn: after the first message, none has the role 'assistant' "
-            "and a weight other than 0."
+            "This is preference data, with a 'chosen' and a 'rejected' answer. Train on it with the dpo recipe: "
+            "speed run dpo."
         )
-    tools = fields.objects("tools") + [{"type": "function", "function": each} for each in fields.objects("functions")]
-    lists = {"tools": tools, "documents": fields.objects("documents")}
+    if (fields.has(messages) and (messages == data.messages_field or not has_pair)) or not (prompt or response):
+        name, given = fields.require("messages_field")
+        if not isinstance(given := parsed(given), list):
+            raise _no_messages(given, name, line)
+        return conversations(fields, {name: given}, 0, is_pair=False)[0]
+    if response == "completion" and "label" not in fields.used and str(line.fields.get("label")).lower() == "false":
+        raise line.error("Its 'label' marks this completion as a bad one. Remove such records, or they'd be learnt.")
+    before = read_prompt(fields, "prompt_field")
+    name, value = fields.require("response_field")
+    # Other answers may well be the text of a conversation.
+    answer = value if isinstance(value, str) and name != "completion" else as_messages(value, name, line)
+    given, start = whole_conversation(before, answer)
+    is_pair = len(given) == 2 and isinstance(answer, str)
+    return conversations(fields, {name: given}, 0 if fields.has("history") else start, is_pair)[0]
+
+
+def _ends_in_answer(fields: Fields, name: str | None) -> bool:
+    given = parsed(fields.line.fields[name]) if name else None
+    return isinstance(given, list) and bool(given) and _role(given[-1]) == "assistant"
+
+
+def conversations(fields: Fields, lists: dict[str, list[Any]], start: int, is_pair: bool) -> list[Conversation]:
+    """One for each field's messages, with all else that the record gives. No answer before `start` is learnt."""
+    line, found = fields.line, []
+    systems = list(filter(None, map(fields.text, SYSTEM)))
+    tools, functions, documents = (
+        _objects(fields.take(name) or [], f"{name!r}, unless data.ignore_fields has it,", line)
+        for name in ("tools", "functions", "documents")
+    )
+    more = {"tools": tools + [{"type": "function", "function": each} for each in functions], "documents": documents}
     inputs = _object(fields.take("chat_template_kwargs") or {}, "'chat_template_kwargs'", line)
-    inputs = {name: value for name, value in (*inputs.items(), *lists.items()) if value not in (None, [])}
-    is_pair, empty_as_text = has_pair and len(given) == 2, any(each.get("content") == "" for each in given)
-    conversation = Conversation([message for message, _ in read], answers, inputs, is_pair, empty_as_text)
-    return conversation, unused_fields(line, fields.used, data)
-
-
-class _Fields:
-    """The optional fields of a line. Each can be taken once."""
-
-    def __init__(self, line: Line, data: DataSection) -> None:
-        self.line, self.used = line, set(data.ignore_fields)
-
-    def take(self, name: str) -> Any:
-        value = None if name in self.used else self.line.fields.get(name)
-        self.used.add(name)
-        return None if _is_empty(value) else value
-
-    def text(self, name: str) -> str:
-        if not isinstance(value := self.take(name), str | None):
-            raise self.line.error(
-                f"{name!r} must be a string, but is {_shown(value)}. Correct it, or add data.ignore_fields=[{name}]."
+    inputs = {name: value for name, value in (*inputs.items(), *more.items()) if value not in (None, [])}
+    for name, given in lists.items():
+        read = [_message(_from_sharegpt(message), name, line, fields.data) for message in given]
+        for text in systems:
+            if not any(each["role"] == "system" and each["content"].strip() == text.strip() for each, _ in read):
+                read.insert(0, ({"role": "system", "content": text}, False))
+        first = max(start + len(read) - len(given), 1)
+        answers = [turn for turn, (_, learnt) in enumerate(read) if learnt and turn >= first]
+        if not answers:
+            raise line.error(
+                f"{name!r} has no answer to learn: after the {'prompt' if start else 'first message'}, none has the "
+                "role 'assistant' and a weight other than 0."
             )
-        return value or ""
+        empty_as_text = any(each.get("content") == "" for each in given)
+        found.append(Conversation([message for message, _ in read], answers, inputs, is_pair, empty_as_text))
+    return found
 
-    def objects(self, name: str) -> list[dict[str, Any]]:
-        return _objects(self.take(name) or [], f"{name!r}, unless data.ignore_fields has it,", self.line)
 
-
-def _pair(fields: _Fields, data: DataSection) -> list[Message]:
-    line = fields.line
-    prompt = line.text(data.prompt_field, "data.prompt_field")
-    response = line.text(data.response_field, "data.response_field")
-    fields.used |= {data.prompt_field, data.response_field}
+def read_prompt(fields: Fields, key: str) -> str | list[Any]:
+    """Text if it is one user's message, and was given as text."""
+    name, value = fields.require(key)
+    if not isinstance(prompt := as_messages(value, name, fields.line), str):
+        return prompt
     instruction, *more = map(fields.text, ("instruction", "input", "context"))
     # Some datasets have, beside these fields, a prompt that was made of them.
-    if data.prompt_field in ("instruction", "input") or not all(part in prompt for part in (instruction, *more)):
+    if name in ("instruction", "input") or not all(part in prompt for part in (instruction, *more)):
         prompt = "\n\n".join(filter(None, (instruction, prompt, *more)))
-    history = fields.take("history") or []
+    history = parsed(fields.take("history")) or []
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-        raise line.error(
-            f"'history' must be a list of [prompt, response], but is {_shown(history)}. Correct it, or add "
+        raise fields.line.error(
+            f"'history' must be a list of [prompt, response], but is {shown(history)}. Correct it, or add "
             "data.ignore_fields=[history]."
         )
-    pairs = (zip(("user", "assistant"), pair, strict=True) for pair in (*history, (prompt, response)))
-    return [{"role": role, "content": text} for pair in pairs for role, text in pair]
+    texts = enumerate([*(text for pair in history for text in pair), prompt])
+    return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in texts] if history else prompt
 
 
-def _message(given: Any, line: Line, data: DataSection) -> tuple[Message, bool]:
+def as_messages(value: Any, name: str, line: Line) -> str | list[Any]:
+    """A field that holds either text or messages. A table's cell has the messages as JSON."""
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value) and isinstance(value := parsed(value), str):
+        raise line.error(f"{name!r} has messages that aren't valid JSON, {shown(value)}. Write them with json.dumps.")
+    if isinstance(value, str):
+        return value
+    messages = value if isinstance(value, list) else [value]
+    if not (messages and all(map(_role, messages))):
+        raise line.error(f"{name!r} must be a string or a list of messages, but is {shown(value)}.")
+    return messages
+
+
+def whole_conversation(prompt: str | list[Any], answer: str | list[Any]) -> tuple[list[Any], int]:
+    """Also returns where the answer starts, or 0 if it came with the prompt in it."""
+    before = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    after = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+    if before and after[: len(before)] == before:
+        return after, len(before)
+    if any(_role(each) == "user" for each in before) and _role(after[0]) in ("system", "developer", "user"):
+        return after, 0
+    return before + after, len(before)
+
+
+def _role(given: Any) -> str | None:
+    role = given.get("role") or given.get("from") if isinstance(given, dict) else None
+    return _ALIASES.get(role := role.strip().lower(), role) if isinstance(role, str) else None
+
+
+def _from_sharegpt(given: Any) -> Any:
+    if not (role := _role(given)) or given.get("role"):
+        return given
+    message = {key: value for key, value in given.items() if key not in ("from", "value", "role")}
+    if role == "function_call":
+        calls = parsed(given.get("value"))
+        return message | {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
+    role = "tool" if role in ("observation", "function_response") else role
+    return message | {"role": role, "content": given.get("value", given.get("content"))}
+
+
+def _message(given: Any, name: str, line: Line, data: DataSection) -> tuple[Message, bool]:
     """Also returns whether it is learnt."""
-    if not (isinstance(given, dict) and isinstance(given.get("role"), str)):
-        raise _no_messages(given, line, data)
+    if not (role := _role(given)):
+        raise _no_messages(given, name, line)
     # A table's export gives each message the keys of all the others.
-    message = {key: value for key, value in given.items() if not _is_empty(value) and key not in data.ignore_fields}
+    message = {key: value for key, value in given.items() if not is_empty(value) and key not in data.ignore_fields}
     unused_fields(Line(line.where, message), (), data)
-    role = given["role"].strip().lower()
-    role = message["role"] = _ALIASES.get(role, role)
+    message["role"] = role
     if role not in _ROLES:
         raise line.error(unknown_name_message("role", given["role"], _ROLES))
     thoughts = [message.pop(key) for key in REASONING if key in message]
@@ -145,9 +181,9 @@ def _message(given: Any, line: Line, data: DataSection) -> tuple[Message, bool]:
     calls = _objects(message.pop("tool_calls", []), "'tool_calls'", line)
     calls += [_object(message.pop("function_call"), "'function_call'", line)] if "function_call" in message else []
     if not all(isinstance(text, str) for text in (*thoughts, *([] if is_result else [content]))):
-        raise _no_messages(given, line, data)
+        raise _no_messages(given, name, line)
     if given.get("content") is None and not (calls or thoughts or content):
-        raise _no_messages(given, line, data)
+        raise _no_messages(given, name, line)
     message["content"] = content
     if thoughts:
         message |= dict.fromkeys(REASONING, "".join(thoughts))
@@ -167,7 +203,7 @@ def _part_text(part: dict[str, Any], thoughts: list[Any], line: Line) -> str:
         thoughts.append(part.get(kind) or part.get("text"))
         return ""
     if kind not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
-        raise line.error(f"A message has a part that is no text, {_shown(part)}, and a recipe trains on text alone.")
+        raise line.error(f"A message has a part that is no text, {shown(part)}, and a recipe trains on text alone.")
     return part["text"]
 
 
@@ -176,7 +212,7 @@ def _call(call: dict[str, Any], line: Line) -> dict[str, Any]:
     nested = call.get("function") is not None
     function = _object(call["function"] if nested else call, "A tool call", line)
     if not isinstance(function.get("name"), str) or {k for k, v in function.items() if v} - _CALL_KEYS:
-        raise line.error(f'A tool call must be {{"name": "...", "arguments": {{...}}}}, but is {_shown(function)}.')
+        raise line.error(f'A tool call must be {{"name": "...", "arguments": {{...}}}}, but is {shown(function)}.')
     arguments = _object(function.get("arguments") or {}, "A tool call's arguments", line)
     named = {"id": call["id"]} if call.get("id") is not None else {}
     return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
@@ -185,37 +221,21 @@ def _call(call: dict[str, Any], line: Line) -> dict[str, Any]:
 def _has_weight(weight: Any, line: Line) -> bool:
     spelt = str(weight).strip().lower().removesuffix(".0")
     if spelt not in ("0", "false", "1", "true"):
-        raise line.error(f"A message's weight must be 0 or 1, but is {_shown(weight)}.")
+        raise line.error(f"A message's weight must be 0 or 1, but is {shown(weight)}.")
     return spelt in ("1", "true")
 
 
 def _object(value: Any, what: str, line: Line) -> dict[str, Any]:
-    if not isinstance(value := _parsed(value), dict):
-        raise line.error(f"{what} must be a JSON object, or the text of one, but is {_shown(value)}.")
+    if not isinstance(value := parsed(value), dict):
+        raise line.error(f"{what} must be a JSON object, or the text of one, but is {shown(value)}.")
     return value
 
 
 def _objects(value: Any, what: str, line: Line) -> list[dict[str, Any]]:
-    if not isinstance(value := _parsed(value), list):
-        raise line.error(f"{what} must be a list of objects, or its JSON text, but is {_shown(value)}.")
+    if not isinstance(value := parsed(value), list):
+        raise line.error(f"{what} must be a list of objects, or its JSON text, but is {shown(value)}.")
     return [_object(item, f"Each of {what}", line) for item in value]
 
 
-def _parsed(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
-
-
-def _no_messages(found: Any, line: Line, data: DataSection) -> Exception:
-    layout = '{"role": "...", "content": "..."}'
-    return line.error(f"{data.messages_field!r} must be a list of {layout}, but has {_shown(found)}.")
-
-
-def _is_empty(value: Any) -> bool:
-    return value in (None, "", [], {})
-
-
-def _shown(value: Any) -> str:
-    return json.dumps(value)[:60]
+def _no_messages(found: Any, name: str, line: Line) -> Exception:
+    return line.error(f"""{name!r} must be a list of {{"role": "...", "content": "..."}}, but has {shown(found)}.""")
