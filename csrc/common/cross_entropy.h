@@ -24,6 +24,7 @@ struct LossRows {
   i64 upstream_stride, grad_stride;
   i64 ignore_index;
   float smoothing, z_loss, cap;  // A cap of 0 is none.
+  float scale;                   // The inverse of a temperature. It is 1 if there is a cap.
 
   template <class T>
   SPEED_INLINE const T* logits_of(i64 row) const {
@@ -73,6 +74,11 @@ struct Logit {
 
 struct Uncapped {
   SPEED_INLINE Logit operator()(float x) const { return {x, 1.0f}; }
+};
+
+struct Scaled {
+  float scale;
+  SPEED_INLINE Logit operator()(float x) const { return {x * scale, scale}; }
 };
 
 struct Capped {

@@ -146,8 +146,9 @@ SPEED_INLINE void cross_entropy(const LossRows& rows, const Cap& cap) {
 
 template <int Team>
 SPEED_INLINE void cross_entropy(const LossRows& rows) {
-  if (rows.cap == 0.0f) return cross_entropy<Team>(rows, Uncapped());
-  cross_entropy<Team>(rows, Capped(rows.cap));
+  if (rows.cap != 0.0f) return cross_entropy<Team>(rows, Capped(rows.cap));
+  if (rows.scale != 1.0f) return cross_entropy<Team>(rows, Scaled{rows.scale});
+  cross_entropy<Team>(rows, Uncapped());
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) block_for_each_row(SPEED_IN_PLACE LossRows rows) {

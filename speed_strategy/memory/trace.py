@@ -19,6 +19,7 @@ from speed_strategy.fusion import fuse, patch, sizes
 from speed_strategy.memory.allocation_tracer import AllocationTracer
 from speed_strategy.memory.doubles import doubled, size_of
 from speed_strategy.memory.workload import Workload
+from speed_strategy.ops.loss.heads import count_classes
 from speed_strategy.ops.loss.linear_chunks import (
     Method,
     choose_method,
@@ -27,6 +28,7 @@ from speed_strategy.ops.loss.linear_chunks import (
     piece_rows,
     products_reach_fp32,
 )
+from speed_strategy.ops.loss.log_probs import slice_size
 from speed_strategy.zero.activation_checkpointing import recompute
 from speed_strategy.zero.comm.schedule import in_backward
 from speed_strategy.zero.params.split_parameter import Split, guard, unguard
@@ -184,11 +186,30 @@ def _without(options: dict[str, Any], name: str) -> dict[str, Any]:
 
 def _workspace(op: Any, arguments: Sequence[Any], device: torch.device) -> int:
     """What an op holds only while it runs. Just the fused head's logits and products are large."""
-    if not op.name().startswith("speed_strategy::linear_cross_entropy"):
-        return 0
-    rows, weight = [each for each in arguments if isinstance(each, Tensor) and each.ndim == 2][:2]
-    dtype = next(each for each in arguments if isinstance(each, torch.dtype))
-    tokens, (classes, features) = min(len(rows), default_chunk_size(len(rows), len(weight), device)), weight.shape
+    name = op.name().removeprefix("speed_strategy::")
+    if name.startswith("linear_cross_entropy"):
+        rows, weight = [each for each in arguments if isinstance(each, Tensor) and each.ndim == 2][:2]
+        dtype = next(each for each in arguments if isinstance(each, torch.dtype))
+        return _head_workspace(rows, weight, dtype, arguments, device)
+    if name == "linear_log_probs_backward":
+        rows, weight = arguments[:2]
+        classes = slice_size(len(rows), weight, None, device)
+        return len(rows) * classes * rows.itemsize + 4 * (len(rows) + classes) * rows.shape[1]
+    if name == "linear_log_probs" or name.startswith("linear_kl_div"):
+        heads = [arguments[:2]] if name == "linear_log_probs" else [arguments[:2], arguments[3:5]]
+        classes = count_classes(*heads[0])
+        return sum(_chunk_tokens(rows, classes, device) * classes * rows.itemsize for rows, _ in heads)
+    return 0
+
+
+def _chunk_tokens(rows: Tensor, classes: int, device: torch.device) -> int:
+    return min(len(rows), default_chunk_size(len(rows), classes, device))
+
+
+def _head_workspace(
+    rows: Tensor, weight: Tensor, dtype: torch.dtype, arguments: Sequence[Any], device: torch.device
+) -> int:
+    tokens, (classes, features) = _chunk_tokens(rows, len(weight), device), weight.shape
     size = tokens * classes * dtype.itemsize
     # To learn whether cuBLAS adds in place, `choose_method` would need the GPU.
     if dtype == torch.float32 or (device.type != "cpu" and products_reach_fp32(device)):

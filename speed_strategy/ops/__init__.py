@@ -4,7 +4,9 @@ import sys
 
 from speed_strategy.ops.activation import bias_gelu, geglu, swiglu
 from speed_strategy.ops.loss.cross_entropy import CrossEntropyLoss, cross_entropy
+from speed_strategy.ops.loss.kl_div import linear_kl_div
 from speed_strategy.ops.loss.linear import LinearCrossEntropyLoss, linear_cross_entropy
+from speed_strategy.ops.loss.log_probs import linear_log_probs
 from speed_strategy.ops.modules import LayerNorm, RMSNorm
 from speed_strategy.ops.norm import layer_norm, rms_norm
 from speed_strategy.ops.optim.adagrad import FusedAdagrad
@@ -35,6 +37,8 @@ __all__ = [
     "grad_norm",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_kl_div",
+    "linear_log_probs",
     "rms_norm",
     "rotary",
     "swiglu",

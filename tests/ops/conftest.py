@@ -7,6 +7,8 @@ from ops.emulator import EmulatedGpu
 
 from speed_strategy.ops import backend
 from speed_strategy.ops.core import plans
+from speed_strategy.ops.loss import linear_chunks
+from speed_strategy.ops.loss.linear_chunks import Method
 from speed_strategy.ops.native.cpu import CpuLibrary, Trait
 from speed_strategy.ops.native.cuda import CudaLibrary
 from speed_strategy.ops.products import kernels
@@ -94,3 +96,44 @@ def device(request, monkeypatch):
     if request.param == "reference":
         monkeypatch.setattr(backend, "_native", lambda op, variant, device: op.reference)
     return torch.device("cpu")
+
+
+@pytest.fixture
+def out_dtype_on_cpu():
+    """Give the CPU the products with an `out_dtype` that only CUDA has. Returns those that it is to refuse."""
+    if "dtype" not in torch.ops.aten.mm.overloads():
+        pytest.skip("this torch has no out_dtype")
+    refused = set()
+
+    def product(name, left, right, out=None, start=0):
+        if name in refused:
+            raise RuntimeError("refused")
+        assert left.dtype == right.dtype != torch.float32
+        result = start + left.float() @ right.float()
+        return result if out is None else out.copy_(result)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm.dtype", lambda left, right, dtype: product("mm", left, right), "CPU")
+        library.impl("mm.dtype_out", lambda left, right, dtype, *, out: product("mm", left, right, out), "CPU")
+        library.impl("addmm.dtype_out", lambda c, a, b, dtype, *, out: product("addmm", a, b, out, c), "CPU")
+        yield refused
+
+
+@pytest.fixture
+def use_method(request, monkeypatch):
+    """Multiply CPU tensors as a GPU does with this method."""
+
+    def use(method):
+        if method in (Method.ACCUMULATE, Method.ADD_FP32):
+            request.getfixturevalue("out_dtype_on_cpu")
+        if method is Method.OURS and Trait.PRODUCTS not in kernels.traits():
+            pytest.skip("needs AVX2")
+        slices = linear_chunks.class_slices
+        device = torch.device("cpu" if method is Method.OURS else "cuda")
+        monkeypatch.setattr(linear_chunks, "choose_method", lambda device, dtype: method)
+        monkeypatch.setattr(linear_chunks, "products_reach_fp32", lambda device: method is not Method.ADD_16_BIT)
+        monkeypatch.setattr(linear_chunks, "class_slices", lambda classes, _, method: slices(classes, device, method))
+        monkeypatch.setattr(linear_chunks, "_WIDENED_CLASSES", 32)
+        monkeypatch.setattr(linear_chunks, "_CPU_PIECE", 1)
+
+    return use

@@ -1,4 +1,6 @@
-"""What the tests of the two cross-entropy ops share."""
+"""What the tests of the losses share."""
+
+import math
 
 import pytest
 import torch
@@ -41,3 +43,10 @@ def labels(shape, classes, device="cpu", ignore_index=-100):
 
 def leaf(*shape, dtype=F32, device="cpu", scale=1.0):
     return (torch.randn(shape) * scale).to(device, dtype).requires_grad_()
+
+
+def head(shape=(3, 7), features=16, classes=75, dtype=F32, device="cpu"):
+    """Input, weight, target and bias."""
+    input, bias = leaf(*shape, features, dtype=dtype, device=device), leaf(classes, dtype=dtype, device=device)
+    weight = leaf(classes, features, dtype=dtype, device=device, scale=2 / math.sqrt(features))
+    return [input, weight, labels(shape, classes, device), bias]

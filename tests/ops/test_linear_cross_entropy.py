@@ -6,7 +6,7 @@ import pytest
 import torch
 from ops.accuracy import assert_as_accurate_as_torch, outputs_and_gradients
 from ops.cases import BF16, F16, F32
-from ops.losses import ALL_OPTIONS, OPTION_SETS, REDUCTIONS, each_dtype, labels, leaf, torch_linear_loss
+from ops.losses import ALL_OPTIONS, OPTION_SETS, REDUCTIONS, each_dtype, head, labels, torch_linear_loss
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -14,18 +14,9 @@ from speed_strategy.ops import LinearCrossEntropyLoss, linear_cross_entropy
 from speed_strategy.ops.loss import linear_chunks
 from speed_strategy.ops.loss.linear_chunks import Method
 from speed_strategy.ops.loss.options import LossOptions
-from speed_strategy.ops.native.cpu import Trait
-from speed_strategy.ops.products.kernels import traits
 
 aten = torch.ops.aten
 GPU = torch.device("cuda")
-
-
-def head(shape=(3, 7), features=16, classes=75, dtype=F32, device="cpu"):
-    """Input, weight, target and bias."""
-    input, bias = leaf(*shape, features, dtype=dtype, device=device), leaf(classes, dtype=dtype, device=device)
-    weight = leaf(classes, features, dtype=dtype, device=device, scale=2 / math.sqrt(features))
-    return [input, weight, labels(shape, classes, device), bias]
 
 
 def both(**options):
@@ -66,47 +57,6 @@ def work(monkeypatch):
     # The mode sees only torch's products.
     monkeypatch.setattr(linear_chunks, "matmul_dtypes", tuple)
     return mode
-
-
-@pytest.fixture
-def out_dtype_on_cpu():
-    """Give the CPU the products with an `out_dtype` that only CUDA has. Returns those that it is to refuse."""
-    if "dtype" not in aten.mm.overloads():
-        pytest.skip("this torch has no out_dtype")
-    refused = set()
-
-    def product(name, left, right, out=None, start=0):
-        if name in refused:
-            raise RuntimeError("refused")
-        assert left.dtype == right.dtype != F32
-        result = start + left.float() @ right.float()
-        return result if out is None else out.copy_(result)
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("mm.dtype", lambda left, right, dtype: product("mm", left, right), "CPU")
-        library.impl("mm.dtype_out", lambda left, right, dtype, *, out: product("mm", left, right, out), "CPU")
-        library.impl("addmm.dtype_out", lambda c, a, b, dtype, *, out: product("addmm", a, b, out, c), "CPU")
-        yield refused
-
-
-@pytest.fixture
-def use_method(request, monkeypatch):
-    """Multiply CPU tensors as a GPU does with this method."""
-
-    def use(method):
-        if method in (Method.ACCUMULATE, Method.ADD_FP32):
-            request.getfixturevalue("out_dtype_on_cpu")
-        if method is Method.OURS and Trait.PRODUCTS not in traits():
-            pytest.skip("needs AVX2")
-        slices = linear_chunks.class_slices
-        device = torch.device("cpu") if method is Method.OURS else GPU
-        monkeypatch.setattr(linear_chunks, "choose_method", lambda device, dtype: method)
-        monkeypatch.setattr(linear_chunks, "products_reach_fp32", lambda device: method is not Method.ADD_16_BIT)
-        monkeypatch.setattr(linear_chunks, "class_slices", lambda classes, _, method: slices(classes, device, method))
-        monkeypatch.setattr(linear_chunks, "_WIDENED_CLASSES", 32)
-        monkeypatch.setattr(linear_chunks, "_CPU_PIECE", 1)
-
-    return use
 
 
 @each_dtype

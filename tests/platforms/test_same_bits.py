@@ -62,6 +62,14 @@ def losses(logits, **options):
     return ops.cross_entropy(logits, torch.randint(WIDTH, (ROWS,)), reduction="none", **options)
 
 
+def divergences(student):
+    return ops.linear_kl_div(student, None, draw(student.dtype, ROWS, WIDTH), None, temperature=0.7, reduction="none")
+
+
+def log_probs(logits):
+    return ops.linear_log_probs(logits, None, torch.randint(WIDTH, (ROWS,)), temperature=0.7)
+
+
 MATRIX, VECTOR = (ROWS, WIDTH), (WIDTH,)
 CASES = {
     "swiglu": both_passes(ops.swiglu, MATRIX, MATRIX),
@@ -72,6 +80,8 @@ CASES = {
     "rotary": both_passes(rotate, (1, 4, 5, 38), (1, 2, 5, 38)),
     "cross_entropy": both_passes(losses, MATRIX),
     "cross_entropy, capped": both_passes(partial(losses, label_smoothing=0.1, z_loss=0.01, logit_cap=3.0), MATRIX),
+    "log_probs": both_passes(log_probs, MATRIX),
+    "kl_div": both_passes(divergences, MATRIX),
     "adamw": steps(ops.FusedAdamW),
     "adamw_8bit": steps(ops.FusedAdamW8bit),
     "adagrad": steps(ops.FusedAdagrad),

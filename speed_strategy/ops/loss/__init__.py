@@ -1,1 +1,1 @@
-"""Cross-entropy, alone or fused with the linear head before it."""
+"""Cross-entropy, log-probabilities and KL divergence, alone or fused with the linear head before them."""

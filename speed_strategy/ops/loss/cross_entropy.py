@@ -1,6 +1,6 @@
 """Cross-entropy that reads 16-bit logits as they are, and saves two numbers a token for backward.
 
-Its kernel takes rows of logits, and writes their losses, their gradient or both. `linear_cross_entropy` uses it too.
+Its kernel takes rows of logits, and writes their losses, their gradient or both. The fused heads use it too.
 """
 
 import ctypes
@@ -56,9 +56,13 @@ def cross_entropy(
     check_target(target, "logits", logits)
     if logits.shape[-1] == 0:
         raise ValueError(f"logits has shape {tuple(logits.shape)}. Its last dimension needs at least one class.")
+    return unchecked_cross_entropy(logits, target.long(), reduction, options)
+
+
+def unchecked_cross_entropy(logits: Tensor, target: Tensor, reduction: str, options: LossOptions) -> Tensor:
     if needs_reference(logits):
-        return reference_loss(logits, target.long(), reduction, options)
-    return _FORWARD(logits, target.long(), reduction, *options)[0]
+        return reference_loss(logits, target, reduction, options)
+    return _FORWARD(logits, target, reduction, *options)[0]
 
 
 class CrossEntropyLoss(nn.Module):
@@ -125,7 +129,7 @@ class _Arguments(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in LossRows._fields),
         *((name, ctypes.c_int64) for name in ("count", "classes", "length", "sequence_stride", "row_stride")),
         *((name, ctypes.c_int64) for name in ("upstream_stride", "grad_stride", "ignore_index")),
-        *((name, ctypes.c_float) for name in ("smoothing", "z_loss", "cap")),
+        *((name, ctypes.c_float) for name in ("smoothing", "z_loss", "cap", "scale")),
     )
 
 
@@ -142,6 +146,7 @@ def _arguments(rows: LossRows, options: LossOptions) -> _Arguments:
         options.label_smoothing,
         options.z_loss,
         options.logit_cap or 0.0,
+        1 / options.temperature,
     )
 
 
@@ -166,12 +171,12 @@ def _reference(rows: LossRows, options: LossOptions) -> None:
 
 def _reference_piece(options: LossOptions, *tensors: Any) -> None:
     logits, target, losses, softmax, upstream, grad = tensors
-    ignore_index, smoothing, z_loss, cap = options
+    ignore_index, smoothing, z_loss, cap, temperature = options
     classes = logits.shape[1]
     label = target.clamp(0, classes - 1)[:, None]
     ignored, invalid = (target == ignore_index)[:, None], label != target[:, None]
 
-    values = logits.float()
+    values = logits.float() * (1 / temperature)
     if cap is not None:
         squashed = torch.tanh(values / cap)
         values = squashed * cap
@@ -193,7 +198,7 @@ def _reference_piece(options: LossOptions, *tensors: Any) -> None:
     if grad is not None:
         weights *= (1 + 2 * z_loss * log_partition) / total if z_loss else 1 / total
         weights.sub_(smoothing / classes).scatter_add_(1, label, torch.full_like(total, smoothing - 1))
-        weights *= upstream[:, None].masked_fill(invalid, math.nan).masked_fill(ignored, 0)
+        weights *= upstream[:, None].masked_fill(invalid, math.nan).masked_fill(ignored, 0) / temperature
         grad.copy_(weights if cap is None else weights * (1 - squashed.square()))
 
 
@@ -202,7 +207,8 @@ def _example(run: Callable[..., None], variant: Any, device: torch.device) -> li
     for classes in (77, 9001):
         target = torch.tensor([classes - 1, -100, 40], device=device)
         upstream = sample(3, torch.float32, device, seed=0)
-        for options in (LossOptions(), LossOptions(label_smoothing=0.1, z_loss=0.01, logit_cap=3.0)):
+        capped = LossOptions(label_smoothing=0.1, z_loss=0.01, logit_cap=3.0)
+        for options in (LossOptions(), LossOptions(temperature=0.7), capped):
             logits = sample(3 * classes, variant[0], device, seed=classes, offset=1).view(1, 3, classes)
             losses, softmax, grad = upstream.new_empty(2, 3), upstream.new_empty(3, 2), logits.new_empty(3, classes)
             run(LossRows(logits, target, losses[0], softmax), options)

@@ -13,11 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from speed_strategy._compat import get_current_graph_task_keep_graph
 from speed_strategy.ops.core.autocast import without_autocast
 from speed_strategy.ops.core.library import define, needs_reference, reference_gradients
-from speed_strategy.ops.core.pages import cast_copy
 from speed_strategy.ops.loss import linear_chunks
+from speed_strategy.ops.loss.heads import check_chunk_size, check_head, logits_dtype, or_empty, scaled
 from speed_strategy.ops.loss.linear_chunks import run_chunks
 from speed_strategy.ops.loss.options import (
     OPTIONS_SCHEMA,
@@ -63,13 +62,16 @@ def linear_cross_entropy(
             bias,
             reduction=reduction,
             chunk_size=chunk_size,
-            **options._asdict(),
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+            z_loss=z_loss,
+            logit_cap=logit_cap,
         )
     check_options(options, reduction)
-    _check_chunk_size(chunk_size)
+    check_chunk_size(chunk_size)
     check_target(target, "input", input)
-    _check_head(input, weight, bias)
-    dtype = _logits_dtype(input, weight, bias)
+    check_head(input, weight, bias)
+    dtype = logits_dtype(input, weight, bias)
     tokens, labels = input.reshape(target.numel(), input.shape[-1]), target.long().reshape(-1)
     if needs_reference(tokens, weight, bias):
         loss = _reference(tokens, weight, bias, labels, dtype, reduction, options)
@@ -97,7 +99,7 @@ class LinearCrossEntropyLoss(nn.Module):
     ) -> None:
         super().__init__()
         check_options(LossOptions(ignore_index, label_smoothing, z_loss, logit_cap), reduction)
-        _check_chunk_size(chunk_size)
+        check_chunk_size(chunk_size)
         self.ignore_index = ignore_index
         self.reduction = reduction
         self.label_smoothing = label_smoothing
@@ -118,36 +120,6 @@ class LinearCrossEntropyLoss(nn.Module):
             logit_cap=self.logit_cap,
             chunk_size=self.chunk_size,
         )
-
-
-def _check_chunk_size(chunk_size: int | None) -> None:
-    if chunk_size is not None and chunk_size < 1:
-        raise ValueError(f"chunk_size is {chunk_size}. Use a number of tokens above 0, or None for the default.")
-
-
-def _check_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if weight.dim() != 2 or weight.shape[0] == 0 or weight.shape[1] != input.shape[-1]:
-        raise ValueError(
-            f"input has shape {tuple(input.shape)} and weight {tuple(weight.shape)}. "
-            f"Give weight the shape (classes, {input.shape[-1]}), with at least one class."
-        )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"bias has shape {tuple(bias.shape)}. Give it one element for each class: {weight.shape[0]}.")
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and tensor.device != input.device:
-            raise ValueError(f"input is on {input.device} and {name} on {tensor.device}. Move them to one device.")
-
-
-def _logits_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    """The dtype that `F.linear` would work in."""
-    given = [tensor.dtype for tensor in (input, weight, bias) if tensor is not None]
-    dtypes, device_type = given, input.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        lower = torch.get_autocast_dtype(device_type)
-        dtypes = [lower if dtype.is_floating_point and dtype != torch.float64 else dtype for dtype in given]
-    if any(dtype != dtypes[0] for dtype in dtypes):
-        raise TypeError(f"input and the head have the dtypes {given}. Cast them to one dtype, or use autocast.")
-    return dtypes[0]
 
 
 def _reference(
@@ -191,7 +163,7 @@ def _forward(
         losses, sums = run_chunks(*head, target, upstream, wanted, chunk_size, options)
     loss = reduce_losses(losses, count, reduction)
     check_labels(target, len(weight), options.ignore_index, loss)
-    return loss, factor, *_or_empty(sums, input)
+    return loss, factor, *or_empty(sums, input)
 
 
 def _per_token(upstream: Tensor, count: Tensor, reduction: str) -> Tensor:
@@ -210,10 +182,6 @@ def _largest_fp16_scale(input: Tensor, weight: Tensor, bias: Tensor | None, z_lo
     # Room for the roundings to fp16, and for the logarithm of the number of classes.
     log_partition = logit.nan_to_num(_FP16_MAX).clamp(max=_FP16_MAX) * 1.01 + len(weight).bit_length()
     return scale / (1 + 2 * z_loss * log_partition)
-
-
-def _or_empty(sums: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
-    return tuple(like.new_empty(0, dtype=torch.float32) if total is None else total for total in sums)
 
 
 def _empty_sums(input: Tensor, weight: Tensor, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
@@ -247,26 +215,13 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | Non
         grads = reference_gradients(_reference, arguments, [upstream], (*needed, *[False] * 4))[:3]
     elif all(early or not need for early, need in zip(ctx.early, needed, strict=True)):
         factor = factor * upstream
-        grads = [_scaled(sums[i], factor, head[i].dtype) if needed[i] else None for i in range(3)]
+        grads = [scaled(sums[i], factor, head[i].dtype) if needed[i] else None for i in range(3)]
     else:
         count = count_tokens(target, ctx.options.ignore_index)
         upstream = _per_token(upstream, count, ctx.reduction).expand(target.shape)
         sums = _RECOMPUTE(upstream, *head, target, ctx.dtype, list(needed), ctx.chunk_size, *ctx.options)
         grads = [sums[i].to(head[i].dtype) if needed[i] else None for i in range(3)]
     return *grads, *[None] * (len(ctx.needs_input_grad) - 3)
-
-
-def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    # A compiler plans its own buffers, and fuses the cast.
-    if type(total) is not Tensor:
-        return (total * factor).to(dtype)
-    # One pass on a GPU. On the CPU, torch would go through a full-size fp32 temporary.
-    if dtype != total.dtype and not total.is_cpu:
-        return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
-    # Unless backward may run again, the sum can become the gradient.
-    retained = get_current_graph_task_keep_graph()
-    total = total * factor if retained else total.mul_(factor)
-    return total if dtype == total.dtype else cast_copy(total, dtype)
 
 
 def _recompute(
@@ -283,7 +238,7 @@ def _recompute(
     head = _cast(input, weight, bias, dtype)
     with without_autocast(input.device):
         _, sums = run_chunks(*head, target, upstream, wanted, chunk_size, LossOptions(*options))
-    return _or_empty(sums, input)
+    return or_empty(sums, input)
 
 
 def _fake_recompute(upstream: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:

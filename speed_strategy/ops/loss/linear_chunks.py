@@ -5,7 +5,7 @@ Each chunk takes three matrix products. The gradients' two are summed in fp32, i
 
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from speed_strategy.ops.accumulate import sum_into
 from speed_strategy.ops.core.pages import on_huge_pages
 from speed_strategy.ops.core.tensors import divide_up
 from speed_strategy.ops.loss.cross_entropy import LossRows, run_loss_kernel
+from speed_strategy.ops.loss.heads import count_classes
 from speed_strategy.ops.loss.options import LossOptions
 from speed_strategy.ops.products.kernels import cpu_multiplies_bf16, matmul_dtypes
 from speed_strategy.ops.products.matmul import matmul_into
@@ -56,7 +57,7 @@ class GradientSums(NamedTuple):
     bias: Tensor | None
 
 
-class _HeadProducts:
+class HeadProducts:
     """Multiplies chunks of tokens with a weight and bias that have the logits' dtype, as the tokens do."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -79,17 +80,20 @@ class _HeadProducts:
             else:
                 torch.addmm(bias, tokens, weight.T, out=logits[:, classes])
 
-    def add_gradients(self, tokens: Tensor, grad_logits: Tensor, sums: GradientSums, *, first: bool) -> None:
-        """Write these tokens' gradient, and add to the head's, which the `first` chunk finds uninitialised."""
+    def add_gradients(
+        self, tokens: Tensor, grad_logits: Tensor, sums: GradientSums, *, to_input: bool, to_head: bool
+    ) -> None:
+        """Add to these tokens' gradient if `to_input`, and to the head's if `to_head`. Otherwise overwrite it."""
         tokens = tokens.to(self._dtype)
         for classes in self._slices:
             grad = grad_logits[:, classes].to(self._dtype)
             if sums.input is not None:
-                self._multiply(sums.input, grad, self._weight[classes].to(self._dtype), add=classes.start > 0)
+                weight = self._weight[classes].to(self._dtype)
+                self._multiply(sums.input, grad, weight, add=to_input or classes.start > 0)
             if sums.weight is not None:
-                self._multiply(sums.weight[classes], grad.T, tokens, add=not first)
+                self._multiply(sums.weight[classes], grad.T, tokens, add=to_head)
             if sums.bias is not None:
-                sum_into(sums.bias[classes], [_column_sums(grad)], add=not first)
+                sum_into(sums.bias[classes], [_column_sums(grad)], add=to_head)
 
     def _multiply(self, out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
         if self._method is Method.OURS:
@@ -178,13 +182,17 @@ def run_chunks(
     `input` is [tokens, features], and has the dtype of the logits, as the head does. `upstream` is None if no gradient
     is wanted.
     """
-    # Elsewhere, the host would have to wait for the device to learn how many tokens are left.
-    if not input.is_cpu or (counted := target != options.ignore_index).all():
+    if (counted := tokens_to_keep(target, options.ignore_index)) is None:
         return _run_all(input, weight, bias, target, upstream, wanted, chunk_size, options)
 
     upstream = None if upstream is None else upstream[counted]
     losses, sums = _run_all(input[counted], weight, bias, target[counted], upstream, wanted, chunk_size, options)
-    return _spread(losses, counted), sums._replace(input=None if sums.input is None else _spread(sums.input, counted))
+    return spread(losses, counted), sums._replace(input=None if sums.input is None else spread(sums.input, counted))
+
+
+def tokens_to_keep(target: Tensor, ignore_index: int) -> Tensor | None:
+    """A mask, or None for all. On a GPU, the host would have to wait to learn how many tokens are left."""
+    return None if not target.is_cpu or (counted := target != ignore_index).all() else counted
 
 
 def default_chunk_size(tokens: int, classes: int, device: torch.device) -> int:
@@ -192,6 +200,57 @@ def default_chunk_size(tokens: int, classes: int, device: torch.device) -> int:
     # Equal chunks, since a short last one would cost a full pass over the weight and its gradient.
     chunks = max(1, divide_up(tokens, max(least, logits // classes // 128 * 128)))
     return _round_up(max(1, divide_up(tokens, chunks)), 128)
+
+
+def default_slice_size(tokens: int, features: int, device: torch.device) -> int:
+    """The classes that a pass over all tokens takes at a time. It adds to the input's gradient once for each slice."""
+    return max(_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS, piece_rows(max(tokens, features), device))
+
+
+def new_logits(like: Tensor, tokens: int, classes: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Padded, so that every row is aligned whatever the number of classes."""
+    return on_huge_pages(like.new_empty(tokens, _round_up(classes, ALIGNMENT), dtype=dtype))[:, :classes]
+
+
+def logit_chunks(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, chunk_size: int | None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk of tokens and its logits, in a buffer that the next overwrites. Without a weight, they are copied."""
+    tokens, classes = len(input), count_classes(input, weight)
+    chunk_size = chunk_size or default_chunk_size(tokens, classes, input.device)
+    buffer = new_logits(input, min(chunk_size, tokens), classes)
+    products = None if weight is None else HeadProducts(weight, bias)
+    for start in range(0, tokens, chunk_size):
+        chunk, logits = slice(start, start + chunk_size), buffer[: tokens - start]
+        if products is None:
+            logits.copy_(input[chunk])
+        else:
+            products.write_logits(input[chunk], logits)
+        yield chunk, logits
+
+
+def run_pass(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    wanted: Sequence[bool],
+    chunk_size: int | None,
+    kernel: Callable[[slice, Tensor], None],
+) -> GradientSums:
+    """Give each chunk and its logits to `kernel`, which replaces them by their gradient if any is `wanted`."""
+    allocate = input.new_empty if len(input) else input.new_zeros
+    shapes = (input.shape, weight.shape, weight.shape[:1])
+    sums = GradientSums._make(
+        on_huge_pages(allocate(shape, dtype=torch.float32)) if want else None
+        for shape, want in zip(shapes, wanted, strict=True)
+    )
+    products = HeadProducts(weight, bias)
+    for chunk, logits in logit_chunks(input, weight, bias, chunk_size):
+        kernel(chunk, logits)
+        if any(wanted):
+            of_chunk = sums._replace(input=None if sums.input is None else sums.input[chunk])
+            products.add_gradients(input[chunk], logits, of_chunk, to_input=False, to_head=chunk.start > 0)
+    return sums
 
 
 def _run_all(
@@ -204,34 +263,16 @@ def _run_all(
     chunk_size: int | None,
     options: LossOptions,
 ) -> tuple[Tensor, GradientSums]:
-    tokens, classes = len(input), len(weight)
-    chunk_size = chunk_size or default_chunk_size(tokens, classes, input.device)
-    allocate = input.new_empty if tokens else input.new_zeros
-    shapes = (input.shape, weight.shape, (classes,))
-    sums = GradientSums._make(
-        on_huge_pages(allocate(shape, dtype=torch.float32)) if want else None
-        for shape, want in zip(shapes, wanted, strict=True)
-    )
-    losses = input.new_empty(tokens, dtype=torch.float32)
-    # Padded, so that every row is aligned whatever the number of classes.
-    buffer = on_huge_pages(input.new_empty(min(chunk_size, tokens), _round_up(classes, ALIGNMENT)))
-    products, target = _HeadProducts(weight, bias), target.contiguous()
+    losses, target = input.new_empty(len(input), dtype=torch.float32), target.contiguous()
 
-    for start in range(0, tokens, chunk_size):
-        chunk = slice(start, start + chunk_size)
-        logits = buffer[: min(chunk_size, tokens - start), :classes]
-        products.write_logits(input[chunk], logits)
+    def kernel(chunk: slice, logits: Tensor) -> None:
         rows = LossRows(logits[None], target[chunk], losses[chunk])
-        if upstream is None:
-            run_loss_kernel(rows, options)
-            continue
-        run_loss_kernel(rows._replace(upstream=upstream[chunk], grad=logits), options)
-        of_chunk = sums._replace(input=None if sums.input is None else sums.input[chunk])
-        products.add_gradients(input[chunk], logits, of_chunk, first=start == 0)
-    return losses, sums
+        run_loss_kernel(rows if upstream is None else rows._replace(upstream=upstream[chunk], grad=logits), options)
+
+    return losses, run_pass(input, weight, bias, wanted, chunk_size, kernel)
 
 
-def _spread(values: Tensor, counted: Tensor) -> Tensor:
+def spread(values: Tensor, counted: Tensor) -> Tensor:
     return values.new_zeros(len(counted), *values.shape[1:]).index_put_((counted,), values)
 
 

@@ -11,7 +11,9 @@ from speed_strategy._compat import assert_async
 from speed_strategy.ops.core.tensors import widened
 
 # The options in an operator's schema, in the order of LossOptions.
-OPTIONS_SCHEMA = "int ignore_index, float label_smoothing, float z_loss, float? logit_cap"
+OPTIONS_SCHEMA = "int ignore_index, float label_smoothing, float z_loss, float? logit_cap, float temperature"
+# The `ignore_index` of an op that ignores no token.
+NO_LABEL = -(2**63)
 
 
 class LossOptions(NamedTuple):
@@ -21,6 +23,8 @@ class LossOptions(NamedTuple):
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     logit_cap: float | None = None
+    # It divides the logits. No op has both this and a cap.
+    temperature: float = 1.0
 
 
 def check_options(options: LossOptions, reduction: str) -> None:
@@ -32,6 +36,16 @@ def check_options(options: LossOptions, reduction: str) -> None:
         raise ValueError(f"z_loss is {options.z_loss}. Use a finite weight of 0 or more.")
     if options.logit_cap is not None and not 0 < options.logit_cap < math.inf:
         raise ValueError(f"logit_cap is {options.logit_cap}. Use a finite value above 0, or None for no cap.")
+
+
+def is_temperature(value: float) -> bool:
+    """Whether both it and its inverse are positive and finite in fp32, which the kernels compute in."""
+    return 2.0**-126 <= value <= 2.0**126
+
+
+def check_temperature(temperature: float) -> None:
+    if not is_temperature(temperature):
+        raise ValueError(f"temperature is {temperature}. Use a finite value above 0.")
 
 
 def check_target(target: Tensor, name: str, tokens: Tensor) -> None:
@@ -57,7 +71,8 @@ def check_labels(target: Tensor, classes: int, ignore_index: int, loss: Tensor) 
     if target.is_cpu and not math.isnan(loss.sum() if loss.dim() else loss):
         return
     valid = (target.clamp(0, classes - 1) == target) | (target == ignore_index)
-    advice = f"Labels must be from 0 to {classes - 1}, or ignore_index ({ignore_index})."
+    ignored = "" if ignore_index == NO_LABEL else f", or ignore_index ({ignore_index})"
+    advice = f"Labels must be from 0 to {classes - 1}{ignored}."
     if not target.is_cpu:
         assert_async(valid.all(), f"target has a label out of range. {advice}")
     elif not valid.all():
@@ -67,6 +82,8 @@ def check_labels(target: Tensor, classes: int, ignore_index: int, loss: Tensor) 
 def reference_loss(logits: Tensor, target: Tensor, reduction: str, options: LossOptions) -> Tensor:
     """The loss in plain torch, which can be differentiated any number of times."""
     rows, labels = widened(logits).reshape(-1, logits.shape[-1]), target.reshape(-1)
+    if options.temperature != 1:
+        rows = rows / options.temperature
     if options.logit_cap is not None:
         rows = torch.tanh(rows / options.logit_cap) * options.logit_cap
     losses = F.cross_entropy(
