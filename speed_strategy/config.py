@@ -1,8 +1,8 @@
 """The options that every front end shares."""
 
-import difflib
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from types import NoneType, UnionType
@@ -20,11 +20,57 @@ _IN_16_BITS = ("bf16-mixed", "bf16-true", "16-mixed", "16-true")
 
 
 def unknown_name_message(kind: str, name: str, valid: Iterable[str]) -> str:
-    """Say that `name` is no valid `kind`, and which valid one is nearest."""
+    """Say that `name` is no valid `kind`, and which valid one it misspells, if any."""
     names = sorted(valid)
-    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.0)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    hint = "" if (meant := misspelt_name(str(name), names)) is None else f" Did you mean {meant!r}?"
     return f"Unknown {kind} {name!r}.{hint} Valid: {', '.join(names)}."
+
+
+def misspelt_name(name: str, valid: Iterable[str]) -> str | None:
+    """The valid name of which `name` is a misspelling or a short form. One that is merely alike means another thing."""
+    section = name[: name.rfind(".") + 1]
+    given, known = _words(name.removeprefix(section)), {each: _words(each.removeprefix(section)) for each in valid}
+    if typos := {each: count for each, words in known.items() if (count := _typos(given, words)) is not None}:
+        return min(typos, key=typos.__getitem__)
+    longer = [each for each, words in known.items() if _is_short_for(given, words)]
+    return longer[0] if len(longer) == 1 else None
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"float(?=\d)", "fp", name.lower().replace("bfloat", "bf")))
+
+
+def _typos(given: list[str], known: list[str]) -> int | None:
+    """None for more than the words that differ have room for, however long the rest of the name is."""
+    if "".join(given) == "".join(known) or sorted(given) == sorted(known):
+        return 0
+    typed = "".join(word for word in given if word not in known)
+    meant = "".join(word for word in known if word not in given)
+    shorter, longer = sorted((len(typed), len(meant)))
+    allowed = 0 if longer < 3 else 1 if shorter < 8 else 2
+    # Another number makes another name, and so does little in a short word: adamw_4bit, eoi_token_id, nadam.
+    if re.findall(r"\d+", typed) != re.findall(r"\d+", meant) or (longer == 3 == shorter and {*typed} != {*meant}):
+        return None
+    if shorter < 6 and typed[:1] != meant[:1] and typed[:2] != meant[1::-1]:
+        return None
+    return next((count for count in range(1, allowed + 1) if _is_within(typed, meant, count)), None)
+
+
+def _is_within(typed: str, meant: str, typos: int) -> bool:
+    """A typo is a letter added, left out, replaced, or swapped with the next."""
+    same = len(os.path.commonprefix([typed, meant]))  # noqa: RUF071
+    typed, meant = typed[same:], meant[same:]
+    if not typos or typed == meant:
+        return typed == meant
+    rests = [(typed[1:], meant), (typed, meant[1:]), (typed[1:], meant[1:]), (typed[1::-1] + typed[2:], meant)]
+    return any(_is_within(*rest, typos - 1) for rest in rests)
+
+
+def _is_short_for(given: list[str], known: list[str]) -> bool:
+    """As `alpha` is for `lora_alpha`, and `seq_len` for `sequence_length`. Not `bias` for `attention_bias`."""
+    if len(given) == len(known) > 1:
+        return all(a == b or (len(a) > 2 and b.startswith(a)) for a, b in zip(given, known, strict=True))
+    return len(given) == 1 and given == known[1:] and len(given[0]) > 3 and len(known[0]) < 6
 
 
 @dataclass(frozen=True, kw_only=True)
