@@ -147,7 +147,9 @@ class ConfigScheduler(LRScheduler):
 
     def get_lr(self) -> list[float | Tensor]:
         schedule, groups = self._schedule, self.optimizer.param_groups
-        if isinstance(schedule, OneCycle) and schedule.cycle_momentum and "betas" in self.optimizer.defaults:
+        # DeepSpeed leaves the betas of Muon's AdamW alone.
+        has_betas = "betas" in self.optimizer.defaults and "use_muon" not in groups[0]
+        if isinstance(schedule, OneCycle) and schedule.cycle_momentum and has_betas:
             for group in groups:
                 group["betas"] = schedule.betas(self.last_epoch)
         self.base_lrs += [group["lr"] for group in groups[len(self.base_lrs) :]]

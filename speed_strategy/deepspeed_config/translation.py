@@ -21,6 +21,12 @@ _TUNING = (
     "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "dataloader_drop_last",
     "managed_gradient_accumulation", "use_data_before_expert_parallelism", "graph_harvesting",
 )  # fmt: skip
+# Configs in use have these, though DeepSpeed reads none of them at the top level.
+_UNREAD = (
+    "comms_config", "monitor_config", "cuda_visible_devices", "CUDA_VISIBLE_DEVICES", "mlflow", "tag_validation",
+    "load_universal", "use_node_local_storage", "parallel_write", "zero3_init_flag", "zero3_save_16bit_model",
+    "deepspeed_multinode_launcher", "deepspeed_hostfile", "$schema", "_comment", "comment",
+)  # fmt: skip
 _LACKING = (
     "amp", "compression_training", "quantize_training", "quantization", "weight_quantization", "eigenvalue",
     "sparse_attention", "progressive_layer_drop", "elasticity", "hybrid_engine", "pipeline", "expert_parallel",
@@ -125,7 +131,7 @@ class Translation:
 
 def translate(values: Mapping[str, Any], source: Source) -> Translation:
     config = Section(values, source)
-    config.ignore(*_TUNING)
+    config.ignore(*_TUNING, *_UNREAD)
     for name in _LACKING:
         config.refuse(name, unless=(False, {}))
     tensor_parallel = config.section("tensor_parallel")

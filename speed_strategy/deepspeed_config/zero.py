@@ -17,6 +17,8 @@ _TUNING = (
     "zero_hpz_partition_size", "mics_hierarchical_params_gather", "memory_efficient_linear",
     "pipeline_loading_checkpoint", "override_module_apply", "log_trace_cache_warnings", "enable_sanity_checks",
     "save_muon_momentum_buffer_in_memory", "leaf_module", "reflow",
+    # Some of transformers' guides put it here.
+    "aio",
 )  # fmt: skip
 _OFFLOAD_TUNING = (
     "buffer_count", "buffer_size", "max_in_cpu", "pin_memory", "pipeline_read", "pipeline_write", "fast_init", "ratio",

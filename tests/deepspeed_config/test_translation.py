@@ -96,6 +96,8 @@ def test_keywords_that_contradict_the_config_are_refused(keywords, message):
         ({"optimizer": {"type": "Adam", "params": {"beta": 1}}}, "Did you mean 'betas'"),
         ({"optimizer": {"type": "AdamX"}}, "Did you mean 'Adam"),
         ({"optimizer": {"type": "Lamb"}}, "optimizer.type.*lacks.*FusedLAMB"),
+        ({"optimizer": {"type": "Muon", "params": {"per_head_muon": True}}}, "per_head_muon.*change results"),
+        ({"optimizer": {"type": "Muon", "params": {"adam_w_mode": False}}}, "adam_w_mode.*change results"),
         ({"optimizer": {"type": "OneBitAdam"}}, "optimizer.type.*lacks"),
         ({"optimizer": {"type": "Adam", "params": {"bias_correction": False}}}, "bias_correction.*change results"),
         ({"scheduler": {"type": "WarmupDecayLR"}}, "total_num_steps.*needs a value"),
@@ -118,6 +120,12 @@ def test_keywords_that_contradict_the_config_are_refused(keywords, message):
 def test_what_is_unknown_wrong_or_would_change_results_is_refused(config, message):
     with pytest.raises(ValueError, match=message):
         SpeedStrategy(config=config)
+
+
+def test_keys_that_deepspeed_does_not_read_are_reported_as_ignored():
+    config = {"comms_config": {"enabled": True}, "cuda_visible_devices": "0,1", "zero_optimization": {"aio": {}}}
+    (line,) = translated(config).report()
+    assert line.startswith("ignored") and line.endswith("comms_config, cuda_visible_devices, zero_optimization.aio")
 
 
 def test_what_is_turned_off_is_not_refused():

@@ -123,3 +123,30 @@ def test_optimizers_reach_the_same_weights(name, params):
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-5, atol=1e-5)
 
     on_ranks(2, run, timeout=800)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("params", [{}, {"lr": 0.01, "adam_lr": 1e-3, "momentum": 0.8, "weight_decay": 0.1}])
+def test_muon_reaches_the_same_weights(params):
+    def run():
+        from deepspeed.runtime.zero.muon import original_muon
+
+        original_muon.ns_compute_dtype = lambda _: torch.float32
+        deepspeed.init_distributed("gloo")
+        config = {"train_micro_batch_size_per_gpu": 8, "gradient_clipping": 0}
+        config["optimizer"] = {"type": "Muon", "params": params | {"eps": 1e-4, "torch_adam": True}}
+        torch.manual_seed(0)
+        theirs = copy.deepcopy(ours := MLP())
+        optimizer = translated(config).optimizer.build(ours)
+        engine = deepspeed.initialize(model=theirs, model_parameters=theirs.parameters(), config=config)[0]
+        for step in range(3):
+            batch = ours.batch(torch.Generator().manual_seed(step))
+            engine.backward(engine(*batch))
+            with torch.compiler.set_stance("force_eager"):
+                engine.step()
+            ours(*batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-5, atol=1e-5)
+
+    on_ranks(2, run, timeout=800)

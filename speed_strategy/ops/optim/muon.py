@@ -64,6 +64,11 @@ class MuonAdamW(Optimizer):
                     "Put it in a group with use_muon=False."
                 )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # Those that were imported from DeepSpeed lack some options.
+            group.update(self.defaults | group)
+
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` returned, if there is one."""
@@ -107,7 +112,7 @@ class MuonAdamW(Optimizer):
 
 
 def _as_matrices(shape: torch.Size) -> tuple[int, ...]:
-    return (shape[0], shape[1:].numel()) if len(shape) == 4 else tuple(shape)
+    return (shape[0], math.prod(shape[1:])) if len(shape) == 4 else tuple(shape)
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:
@@ -123,7 +128,7 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
     return x.reshape(matrices.shape)
 
 
-def hidden_matrices(model: nn.Module) -> set[Tensor]:
+def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
     """The weights of linear maps, LoRA's factors and stacked experts among them, except for the head's.
 
     The head is what `get_output_embeddings` gives, or else the last linear layer.
@@ -131,8 +136,8 @@ def hidden_matrices(model: nn.Module) -> set[Tensor]:
     modules = list(model.modules())
     getters = (getattr(module, "get_output_embeddings", None) for module in modules)
     heads = [head for get in getters if callable(get) and isinstance(head := get(), nn.Module)]
-    heads = heads or [module for module in modules if isinstance(module, nn.Linear)][-1:]
-    others = [*heads, *(module for module in modules if isinstance(module, _LEFT_TO_ADAMW))]
+    last_linear = [module for module in modules if isinstance(module, nn.Linear)][-1:]
+    others = [*(heads or last_linear), *(module for module in modules if isinstance(module, _LEFT_TO_ADAMW))]
     return {
         param
         for name, param in model.named_parameters()
@@ -142,13 +147,13 @@ def hidden_matrices(model: nn.Module) -> set[Tensor]:
     } - {param for module in others for param in module.parameters()}
 
 
-def deepspeed_matrices(model: nn.Module) -> set[Tensor]:
+def deepspeed_matrices(model: nn.Module) -> set[nn.Parameter]:
     """DeepSpeed goes by names alone, so it gives Muon an embedding such as GPT-2's `wte` too."""
     named = model.named_parameters()
     return {param for name, param in named if param.ndim >= 2 and not re.search("embed|lm_head", name.lower())}
 
 
-def split_for_muon(params: Collection[Tensor], matrices: set[Tensor]) -> list[dict[str, Any]]:
+def split_for_muon(params: Collection[nn.Parameter], matrices: set[nn.Parameter]) -> list[dict[str, Any]]:
     """A group for Muon and one for AdamW, unless either would be empty."""
     halves = {use: [param for param in params if (param in matrices) == use] for use in (True, False)}
     return [{"params": half, "use_muon": use} for use, half in halves.items() if half]

@@ -9,6 +9,7 @@ from speed_strategy.deepspeed_config import Translation
 from speed_strategy.deepspeed_config.keywords import KEYWORDS, split
 from speed_strategy.deepspeed_config.precision import MIXED
 from speed_strategy.deepspeed_config.section import AUTO
+from speed_strategy.ops.optim.muon import MuonAdamW
 from speed_strategy.recipe.config.hardware import choose_hardware
 from speed_strategy.recipe.config.optimizer import OPTIMIZERS
 from speed_strategy.recipe.config.schema import KEY_TYPES
@@ -104,7 +105,8 @@ def _optimizer(keys: _Keys) -> None:
     if (optimizer := keys.config.optimizer) is None:
         return
     label = keys.config.source.label
-    if (kind := optimizer.kind.__name__.lower().removeprefix("fused")) not in OPTIMIZERS:
+    kind = "deepspeed_muon" if optimizer.kind is MuonAdamW else optimizer.kind.__name__.lower().removeprefix("fused")
+    if kind not in OPTIMIZERS:
         raise ValueError(f"{label('optimizer.type')} is {optimizer.name}, but recipes have {', '.join(OPTIMIZERS)}.")
     keys.set("optimizer.name", kind, "optimizer.type")
     for name, value in optimizer.params.items():

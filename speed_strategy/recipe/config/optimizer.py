@@ -7,13 +7,14 @@ from speed_strategy.deepspeed_config.scheduler import OneCycle, Schedule, read_s
 from speed_strategy.deepspeed_config.section import Section, Source
 from speed_strategy.recipe.errors import RecipeError, at_least, one_of, positive, require
 
-OPTIMIZERS = ("adamw", "adam", "adamw_8bit", "lion", "lamb", "sgd", "adagrad")
+OPTIMIZERS = ("adamw", "adam", "adamw_8bit", "lion", "lamb", "sgd", "adagrad", "muon", "deepspeed_muon")
 
 
 @dataclass(kw_only=True)
 class OptimizerSection:
     name: str = "adamw"
     lr: float = 3e-4
+    muon_lr: float | None = None
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
     eps: float = 1e-8
     weight_decay: float = 0.1
@@ -24,6 +25,8 @@ class OptimizerSection:
         one_of("optimizer.name", self.name, OPTIMIZERS)
         require("optimizer.momentum", self.momentum, 0 <= self.momentum < 1, "at least 0 and below 1")
         positive("optimizer.lr", self.lr)
+        if self.muon_lr is not None:
+            positive("optimizer.muon_lr", self.muon_lr)
         positive("optimizer.eps", self.eps)
         at_least("optimizer.weight_decay", self.weight_decay, 0)
         valid = len(self.betas) == 2 and all(isinstance(beta, float) and 0 <= beta < 1 for beta in self.betas)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from speed_strategy.ops import FusedAdamW8bit, FusedLAMB, FusedLion
+from speed_strategy.ops.optim.muon import MuonAdamW, deepspeed_matrices, hidden_matrices, split_for_muon
 from speed_strategy.recipe.config.optimizer import SchedulerSection
 from speed_strategy.recipe.config.schema import Recipe
 
@@ -21,13 +22,18 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "sgd": torch.optim.SGD,
     "adagrad": torch.optim.Adagrad,
 }
+_MUON_MATRICES = {"muon": hidden_matrices, "deepspeed_muon": deepspeed_matrices}
 
 
 def build_optimizer(model: nn.Module, recipe: Recipe, step: int) -> Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     matrices = [parameter for parameter in parameters if parameter.ndim >= 2]
     vectors = [parameter for parameter in parameters if parameter.ndim < 2]
-    optimizer = _OPTIMIZERS[recipe.optimizer.name]([{"params": group} for group in (matrices, vectors) if group])
+    if (name := recipe.optimizer.name) in _MUON_MATRICES:
+        groups = [*split_for_muon(matrices, _MUON_MATRICES[name](model)), *split_for_muon(vectors, set())]
+        optimizer: Optimizer = MuonAdamW(groups, match_adamw=name == "muon")
+    else:
+        optimizer = _OPTIMIZERS[name]([{"params": group} for group in (matrices, vectors) if group])
     set_hyperparameters(optimizer, recipe, step)
     return optimizer
 
@@ -35,14 +41,20 @@ def build_optimizer(model: nn.Module, recipe: Recipe, step: int) -> Optimizer:
 def set_hyperparameters(optimizer: Optimizer, recipe: Recipe, step: int, lr_scale: float = 1.0) -> None:
     """They follow from the recipe and the step, so that a resumed run obeys its recipe, not the checkpoint's."""
     options = recipe.optimizer
-    if recipe.scheduler.deepspeed:
-        lr = lr_scale * recipe.scheduler.deepspeed_schedule(recipe.trainer.last_step)(step, options.lr)
-    else:
-        lr = options.lr * lr_scale * lr_fraction(recipe.scheduler, step, recipe.trainer.last_step)
-    decays = (options.weight_decay, options.weight_decay if options.decay_vectors else 0.0)
+    decays = [options.weight_decay, options.weight_decay if options.decay_vectors else 0.0]
+    if options.name in _MUON_MATRICES:
+        decays = [decays[all(param.ndim < 2 for param in group["params"][:1])] for group in optimizer.param_groups]
     settings = {"betas": tuple(options.betas), "eps": options.eps, "momentum": options.momentum}
+    settings["bf16"] = False if recipe.trainer.precision == "32-true" else None
     for group, weight_decay in zip(optimizer.param_groups, decays, strict=False):
+        lr = _lr(recipe, step, (group.get("use_muon") and options.muon_lr) or options.lr, lr_scale)
         group.update({key: value for key, value in settings.items() if key in group}, lr=lr, weight_decay=weight_decay)
+
+
+def _lr(recipe: Recipe, step: int, peak: float, scale: float) -> float:
+    if recipe.scheduler.deepspeed:
+        return scale * recipe.scheduler.deepspeed_schedule(recipe.trainer.last_step)(step, peak)
+    return peak * scale * lr_fraction(recipe.scheduler, step, recipe.trainer.last_step)
 
 
 def lr_fraction(scheduler: SchedulerSection, step: int, max_steps: int) -> float:

@@ -11,6 +11,7 @@ from speed_strategy.ops.core.tensors import KERNEL_DTYPES
 from speed_strategy.ops.optim.adagrad import AdagradOptions
 from speed_strategy.ops.optim.adamw import AdamOptions
 from speed_strategy.ops.optim.block_codes import MOMENTS
+from speed_strategy.ops.optim.muon import MuonAdamW
 from speed_strategy.ops.optim.rule import REMAINDER_KEYS, Rule
 from speed_strategy.ops.optim.sgd import SgdOptions
 
@@ -31,7 +32,7 @@ ELEMENTWISE: set[type[Optimizer]] = {
 }  # fmt: skip
 # Those that need each full parameter, but nothing of the others. Muon came with torch 2.9.
 _MUON = getattr(optim, "Muon", None)
-TENSORWISE: set[type[Optimizer]] = {kind for kind in (optim.Adafactor, _MUON) if kind is not None}
+TENSORWISE: set[type[Optimizer]] = {kind for kind in (optim.Adafactor, _MUON, MuonAdamW) if kind is not None}
 # What those keep for a parameter, if it is not among Adam's names or SGD's.
 _STATE_NAMES: dict[type[Optimizer], tuple[str, ...]] = {
     optim.Adadelta: ("square_avg", "acc_delta"),
@@ -97,6 +98,9 @@ def rule_of(optimizer: Optimizer, group: Mapping[str, Any]) -> Rule:
 
 def state_bytes(optimizer: Optimizer) -> dict[Tensor, int] | None:
     """How much state each parameter will have, if that is known."""
+    if type(optimizer) is MuonAdamW:
+        groups = optimizer.param_groups
+        return {p: (2 - group["use_muon"]) * p.numel() * p.dtype.itemsize for group in groups for p in group["params"]}
     if not has_kernel(optimizer):
         tensors = 2 if isinstance(optimizer, optim.Adam | optim.AdamW | FusedAdamW) else int(type(optimizer) is _MUON)
         params = (param for group in optimizer.param_groups for param in group["params"])
