@@ -12,7 +12,21 @@ from torch import nn
 
 def attention_implementation(module: nn.Module) -> Any:
     """Such as "sdpa". None if the module has no transformers configuration."""
-    return getattr(getattr(module, "config", None), "_attn_implementation", None)
+    return configured_attention(getattr(module, "config", None))
+
+
+def configured_attention(config: Any) -> Any:
+    return getattr(config, "_attn_implementation", None)
+
+
+def set_attention(config: Any, name: str | None) -> None:
+    """Also for the parts of a multimodal model. It checks and loads nothing."""
+    config._attn_implementation = name
+
+
+def only_flash_kernels(model: nn.Module) -> Collection[str] | None:
+    """Those that can compute the model's attention, if not all can, as when it has sinks."""
+    return getattr(model, "_compatible_flash_implementations", None)
 
 
 def experts_implementation(config: Any) -> Any:

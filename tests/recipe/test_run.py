@@ -147,7 +147,7 @@ def test_pretrained_folder_is_fine_tuned_in_fp32_with_its_tokenizer(speed_run, p
     [
         ("model.config.hiden_size=8", "Did you mean 'hidden_size'"),
         ("model.config.rope_parameters.rope_thta=8.0", "Did you mean 'rope_theta'"),
-        ("model.config.attn_implementation=eager", "Unknown key of model.config 'attn_implementation'"),
+        ("model.config.attn_implementation=eager", "Use model.attn_implementation"),
         ("model.config.model_type=lama", "Did you mean 'llama'"),
         ("model.config.hidden_size=wide", "hidden_size"),
         ("model.config.num_attention_heads=3", "attention heads"),

@@ -9,16 +9,29 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from speed_strategy._compat import CudaDeviceProperties
-from speed_strategy._transformers_compat import experts_implementation, find_model_file, set_experts_implementation
+from speed_strategy._transformers_compat import (
+    configured_attention,
+    experts_implementation,
+    find_model_file,
+    set_experts_implementation,
+)
 from speed_strategy.checkpoint.pretrained import read_folder
-from speed_strategy.recipe.config.model import ModelSection
+from speed_strategy.recipe.config.model import FLASH, ModelSection
 from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.model.attention import require_flash, use_flash_where_it_runs, without_flash
 from speed_strategy.recipe.model.configuration import FIX_CONFIG, auto_class, known_config
 
 
-def build_model(section: ModelSection, config: PreTrainedConfig) -> PreTrainedModel:
-    """The model in fp32 on the CPU, in training mode, with what text doesn't reach frozen."""
-    model = from_config(config) if section.pretrained is None else _load_weights(section.pretrained, config)
+def build_model(section: ModelSection, config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """The model on the CPU, in training mode, with what text doesn't reach frozen."""
+    if (attention := section.attn_implementation) is not None:
+        with torch.device("meta"):  # To refuse it before any weights load.
+            outline = from_config(config)
+        if attention in FLASH:
+            require_flash(attention, outline)
+    model = (
+        from_config(config, dtype) if section.pretrained is None else _load_weights(section.pretrained, config, dtype)
+    )
     # Sizes that don't fit each other often show only in a forward pass.
     with blame(f"The {config.model_type} that model.config describes cannot run", FIX_CONFIG), torch.no_grad():
         model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
@@ -26,9 +39,16 @@ def build_model(section: ModelSection, config: PreTrainedConfig) -> PreTrainedMo
 
 
 def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    attention = configured_attention(config)
     with blame(f"Cannot build a {config.model_type} from model.config", FIX_CONFIG):
-        config = known_config(config)
-        return _prepared(auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False))
+        config = known_config(without_flash(config))
+        try:
+            model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+        except ValueError as error:
+            if attention == "sdpa" and "scaled_dot_product_attention" in str(error):
+                raise RecipeError(f"A {config.model_type} has no sdpa. Set model.attn_implementation=eager.") from error
+            raise
+        return _prepared(model, attention)
 
 
 def base_tensors(name: str) -> dict[str, torch.Tensor]:
@@ -44,13 +64,14 @@ def silence_transformers() -> None:
         transformers.logging.disable_progress_bar()
 
 
-def _load_weights(name: str, config: PreTrainedConfig) -> PreTrainedModel:
+def _load_weights(name: str, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    attention = configured_attention(config)
     with blame(f"Cannot load the weights of model.pretrained={name}", "Check that it is a complete model."):
-        config = known_config(config)
+        config = known_config(without_flash(config))
         loaded: Any = auto_class(config).from_pretrained(
             name,
             config=config,
-            dtype=torch.float32,
+            dtype=dtype,
             # Or on a GPU it would fetch code from the Hub at the first validation, and swap that in for layers.
             use_kernels=False,
             trust_remote_code=False,
@@ -66,10 +87,12 @@ def _load_weights(name: str, config: PreTrainedConfig) -> PreTrainedModel:
     # transformers doesn't tie weights that differ in the files, but leaves the configuration saying so.
     if model.get_expanded_tied_weights_keys(all_submodels=True).keys() - model.all_tied_weights_keys.keys():
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    return _prepared(model)
+    return _prepared(model, attention)
 
 
-def _prepared(model: PreTrainedModel) -> PreTrainedModel:
+def _prepared(model: PreTrainedModel, attention: str | None) -> PreTrainedModel:
+    if attention in FLASH:
+        use_flash_where_it_runs(attention, model)
     # To choose a kernel for experts, transformers reads a property of the GPU that an older torch lacks.
     if torch.version.cuda and not hasattr(CudaDeviceProperties, "memory_clock_rate"):
         for config in (getattr(module, "config", None) for module in model.modules()):

@@ -18,13 +18,14 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 
-from speed_strategy._transformers_compat import decode_special_floats
+from speed_strategy._transformers_compat import configured_attention, decode_special_floats, set_attention
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.config.lora import stored_options
-from speed_strategy.recipe.config.model import ModelSection
+from speed_strategy.recipe.config.model import PORTABLE, ModelSection
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.tokenizer import Tokenizer
 from speed_strategy.recipe.errors import RecipeError, at_least, blame, one_of, require
+from speed_strategy.recipe.model.attention import choose_attention
 
 FIX_CONFIG = "Correct model.config."
 _SIZES = (
@@ -58,7 +59,8 @@ def known_config(config: PreTrainedConfig) -> PreTrainedConfig:
     if auto_class(config) is None:
         for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() & MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.keys():
             if (multimodal := CONFIG_MAPPING[model_type]).sub_configs.get("text_config") is type(config):
-                return multimodal(text_config=config)  # type: ignore[call-arg]
+                attention = configured_attention(config)
+                return multimodal(text_config=config, attn_implementation=attention)  # type: ignore[call-arg]
     return config
 
 
@@ -69,6 +71,8 @@ def read_pretrained_config(section: ModelSection) -> PreTrainedConfig | None:
     remedy = "Give a model's name on the Hugging Face Hub, or a folder written by save_pretrained."
     with blame(f"Cannot load model.pretrained={section.pretrained}", remedy):
         config = AutoConfig.from_pretrained(section.pretrained, trust_remote_code=False)
+    # Its config.json may name a kernel, which transformers would fetch from the Hub.
+    set_attention(config, own if (own := configured_attention(config)) in PORTABLE else None)
     if auto_class(known_config(config)) is None:
         raise RecipeError(
             f"model.pretrained={section.pretrained} is a {config.model_type}, which is no causal language model. "
@@ -109,6 +113,7 @@ def build_config(recipe: Recipe, pretrained: PreTrainedConfig | None, tokenizer:
             options = {base.attribute_map.get(key, key): value for key, value in options.items()}
             config = type(base).from_dict(_merged(base.to_dict(), options)) if options else base
     _check_sizes(config, recipe, tokenizer)
+    choose_attention(recipe, config)
     return config
 
 
@@ -169,6 +174,10 @@ def _check_sizes(config: PreTrainedConfig, recipe: Recipe, tokenizer: Tokenizer)
             f"The tokenizer has {tokenizer.vocab_size} tokens, but the model's vocab_size is {text_config.vocab_size}. "
             "Remove model.config.vocab_size, or choose another data.tokenizer."
         )
+    check_length(recipe, config)
+
+
+def check_length(recipe: Recipe, config: PreTrainedConfig) -> None:
     limit = context_length(config)
     if limit is not None and recipe.data.sequence_length > limit:
         raise RecipeError(

@@ -20,10 +20,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from speed_strategy._compat import TorchDispatchMode
 from speed_strategy._transformers_compat import set_experts_implementation
+from speed_strategy.recipe.config.model import FLASH
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.batches import Batch, BatchLayout, Traits, collate
 from speed_strategy.recipe.data.sequences import Sequences
 from speed_strategy.recipe.errors import RecipeError, blame
+from speed_strategy.recipe.model.attention import without_flash
 
 # Of the logits' spread. Parts that compute in float32 round to about 1e-6 of it, and leaks come to 1e-2 or more.
 _TOLERANCE = 1e-4
@@ -55,6 +57,9 @@ def choose_layout(recipe: Recipe, model: PreTrainedModel, sequences: Sequences) 
     if recipe.data.packing and not traits.packs:
         reason = "needs a padding mask" if traits.needs_mask else "doesn't keep packed examples apart"
         return BatchLayout(traits=traits, by_length=f"this {name} {reason}")
+    if recipe.data.packing and (attention := recipe.model.attn_implementation) in FLASH:
+        reason = f"{attention} keeps packed examples apart only in a micro-batch of one row"
+        return BatchLayout(traits=replace(traits, packs=False), by_length=reason)
     return BatchLayout(traits=traits)
 
 
@@ -145,7 +150,7 @@ def _agree(logits: Tensor, expected: Tensor) -> bool:
 @contextmanager
 def _stand_in_for(model: PreTrainedModel, length: int) -> Iterator[PreTrainedModel]:
     """Windows and chunks that `length` tokens would exceed have only `_SPAN` tokens, so that a few exceed them too."""
-    config = copy.deepcopy(model.config)
+    config = without_flash(copy.deepcopy(model.config))
     # The grouped product has no float64, without which rounding could decide a router's choice.
     set_experts_implementation(config, "eager")
     text = config.get_text_config()
