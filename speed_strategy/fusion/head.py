@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from speed_strategy._compat import is_fwd_grad_enabled
-from speed_strategy.fusion.lazy_logits import Product
+from speed_strategy.fusion.lazy_logits import Product, in_function_forward
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import NotFusable
 from speed_strategy.fusion.sizes import pays_against_one_kernel
@@ -46,26 +45,23 @@ def head_fusion(module: nn.Module) -> Fusion | None:
 
 class _Head:
     def __init__(self) -> None:
-        # The grad modes in which logits have been read. Validation often reads them where training doesn't.
-        self._read: set[bool] = set()
+        # The modes in which logits have been read: whether grad was enabled, and whether the module was training.
+        # Validation often reads them where training doesn't, not even in a reference pass under no_grad.
+        self._read: set[tuple[bool, bool]] = set()
 
     def __call__(self, module: nn.Linear, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or not _suits(module, args[0]):
+        if len(args) != 1 or kwargs or not _suits(module, args[0]) or in_function_forward():
             return own_forward(module, *args, **kwargs)
-        (input,), training = args, torch.is_grad_enabled()
+        (input,), mode = args, (torch.is_grad_enabled(), module.training)
         # Deferring takes a copy of the weight, which is then at least as large as the logits.
         small = input.numel() <= input.shape[-1] ** 2
-        # In a custom Function's forward, reentrant checkpointing's for one, the output gets its graph afterwards.
-        in_function = not is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-        if in_function:
-            return own_forward(module, input)
-        if small and not training:
+        if small and not torch.is_grad_enabled():
             logits = own_forward(module, input)
             # Generation reads such logits, which says nothing of those that validation makes.
             return Product((logits,), lambda: None).logits() if pays_against_one_kernel(logits) else logits
-        on_read = partial(self._read.add, training)
+        on_read = partial(self._read.add, mode)
         # Checkpointing needs a forward and its repeat to save the same tensors, though logits were read in between.
-        if small or (training in self._read and not has_saved_tensor_hooks()):
+        if small or (mode in self._read and not has_saved_tensor_hooks()):
             return Product((own_forward(module, input),), on_read).logits()
         # Copies, so that the logits are those of this forward whenever they are read.
         operands = (input, module.weight) if module.bias is None else (input, module.weight, module.bias)

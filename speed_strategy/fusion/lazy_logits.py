@@ -1,81 +1,33 @@
-"""Logits that are computed only if something other than a cross-entropy uses them.
+"""Logits that are computed only if something needs their values.
 
-Until then, casts, reshapes and slices are applied to their rows. A row is what one token's logits are made from: its
-hidden state, or its logits as the head wrote them.
+Until then `logit_views` follows what is done to them, and `logit_uses` gives their losses to the fused ops.
 """
 
+import contextlib
 import functools
-import inspect
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from speed_strategy import ops
-from speed_strategy._compat import CompileContext, DisableTorchFunctionSubclass, tree_leaves, tree_map_only
+from speed_strategy._compat import (
+    CompileContext,
+    DisableTorchFunctionSubclass,
+    is_fwd_grad_enabled,
+    top_saved_tensors_hooks,
+    tree_leaves,
+    tree_map_only,
+)
+from speed_strategy.fusion.logit_uses import USES
+from speed_strategy.fusion.logit_views import View
 from speed_strategy.ops.core.autocast import autocast_dtype, without_autocast
+from speed_strategy.ops.core.library import is_transformed
 from speed_strategy.ops.core.stand_ins import METADATA, make_stand_in
 
-_LOSS_SIGNATURE = inspect.signature(F.cross_entropy)
 _WATCHING_GRADIENTS = (Tensor.retain_grad, Tensor.register_hook)
-_CASTS = (Tensor.float, Tensor.to, Tensor.contiguous)
-_RESHAPES = (Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten)
-_PERMUTATIONS = (Tensor.transpose, Tensor.permute, torch.transpose, torch.permute)
-
-
-@dataclass(frozen=True)
-class View:
-    """`rows` is shaped like the logits, but for its width at `class_dim`. `meta` has their shape, strides and dtype."""
-
-    rows: Tensor
-    meta: Tensor
-    class_dim: int
-
-    def after(self, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> "View | None":
-        """The view that the call gives, or None if it needs values."""
-        classes_last = self.class_dim == self.meta.ndim - 1
-        if func in _CASTS:
-            return self._cast(func, args, kwargs)
-        if func in _RESHAPES and classes_last:
-            meta = func(self.meta, *args, **kwargs)
-            if meta.shape[-1:] == self.meta.shape[-1:] and meta.dtype == self.meta.dtype:
-                return View(self.rows.reshape(*meta.shape[:-1], self.rows.shape[-1]), meta, meta.ndim - 1)
-        if func in _PERMUTATIONS:
-            marks = [2 if dim == self.class_dim else 1 for dim in range(self.meta.ndim)]
-            class_dim = func(self.meta.new_empty(marks), *args, **kwargs).shape.index(2)
-            return View(func(self.rows, *args, **kwargs), func(self.meta, *args, **kwargs), class_dim)
-        if func is Tensor.__getitem__ and classes_last:
-            return self._index(args[0])
-        return None
-
-    def _cast(self, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> "View | None":
-        if func is Tensor.to:
-            if "copy" in kwargs or len(args) > 1 or any(isinstance(arg, Tensor) for arg in args):
-                return None
-            target = torch.empty(0, dtype=self.meta.dtype, device=self.rows.device).to(*args, **kwargs)
-            if target.device != self.rows.device or target.dtype not in (self.meta.dtype, torch.float32):
-                return None
-            meta = self.meta.to(target.dtype)
-        else:
-            meta = func(self.meta, *args, **kwargs)
-        return self if meta is self.meta else replace(self, meta=meta)
-
-    def _index(self, index: Any) -> "View | None":
-        if type(index) is Tensor and index.dtype == torch.bool and 0 < index.ndim < self.meta.ndim:
-            rows = self.rows[index]
-            return View(rows, self.meta.new_empty(*rows.shape[:-1], self.meta.shape[-1]), rows.ndim - 1)
-        parts = index if type(index) is tuple else (index,)
-        if not parts or not all(part is ... or type(part) in (int, slice) for part in parts):
-            return None
-        reaches_classes = ... in parts or len(parts) >= self.meta.ndim
-        if reaches_classes and parts[-1] != slice(None) and (parts[-1] is not ... or len(parts) > self.meta.ndim):
-            return None
-        meta = self.meta[index]
-        return View(self.rows[index], meta, meta.ndim - 1)
 
 
 class Product:
@@ -84,7 +36,6 @@ class Product:
     def __init__(self, operands: tuple[Tensor, ...], on_read: Callable[[], None]) -> None:
         self.operands = operands
         self.in_a_loss = False
-        self.modes = _modes()
         self._on_read = on_read
         self._unread: list[weakref.ref[_Value]] = []
 
@@ -92,40 +43,56 @@ class Product:
         rows, *head = self.operands
         classes = head[0].shape[0] if head else rows.shape[-1]
         meta = torch.empty(*rows.shape[:-1], classes, dtype=rows.dtype, device="meta")
-        return self.defer(View(rows, meta, rows.ndim - 1), self._compute)
+        return self.defer(View(rows, tuple(head), meta, rows.ndim - 1), self._compute)
 
     def defer(self, view: View, compute: Callable[[], Tensor]) -> "LazyLogits":
         value = _Value(self, compute)
         self._unread.append(weakref.ref(value))
-        return _Link.apply(view, value, *self.operands)
+        return _Link.apply(view, value, *(self.operands if view.requires_grad else ()))
 
     def read(self) -> None:
         """Compute every view at once, before anything can write to one of them."""
         self._on_read()
-        grad_enabled, inference = self.modes
-        with (
-            torch.inference_mode(inference),
-            torch.set_grad_enabled(grad_enabled),
-            without_autocast(self.operands[0].device),
-        ):
-            while self._unread:
-                if (value := self._unread[0]()) is not None:
-                    value.tensor = value.compute()
-                    value.version = 0 if inference else value.tensor._version
-                del self._unread[0]
+        while self._unread:
+            if (value := self._unread[0]()) is not None:
+                value.compute()
+            del self._unread[0]
 
     def _compute(self) -> Tensor:
         if len(self.operands) > 1:
-            return F.linear(*self.operands)
+            with without_autocast(self.operands[0].device):
+                return F.linear(*self.operands)
         # The fused loss has saved them for backward, which torch's doesn't, so writing to them must do no harm.
         return self.operands[0].clone() if self.in_a_loss else self.operands[0]
 
 
 class _Value:
-    def __init__(self, product: Product, compute: Callable[[], Tensor]) -> None:
-        self.product, self.compute = product, compute
+    """The result of a call that was put off. It is computed in the modes that the call was made in."""
+
+    def __init__(self, product: Product, call: Callable[[], Tensor]) -> None:
+        self.product, self._call = product, call
         self.tensor: Tensor | None = None
         self.version = 0
+        self._device = product.operands[0].device
+        self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), autocast_dtype(self._device)
+        self._hooks = top_saved_tensors_hooks(False)
+
+    def is_checkpoint_input(self) -> bool:
+        """Whether a checkpoint has begun since the call. Its repeat must save the same tensors, read or not."""
+        hooks = top_saved_tensors_hooks(False)
+        return hooks not in (None, self._hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+    def compute(self) -> None:
+        inference, grad_enabled, dtype = self._modes
+        autocast = without_autocast(self._device) if dtype is None else torch.autocast(self._device.type, dtype)
+        saving: contextlib.AbstractContextManager = contextlib.nullcontext()
+        if self.is_checkpoint_input():
+            saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad_enabled), autocast, saving:
+            self.tensor = self._call()
+        self.version = 0 if self.tensor.is_inference() else self.tensor._version
+        # The call holds the value before this one, which plain torch might have freed by now.
+        del self._call
 
     def get(self) -> Tensor:
         if self.tensor is None:
@@ -158,7 +125,7 @@ class _Link(torch.autograd.Function):
 
 
 class LazyLogits(Tensor):
-    """Follows casts, reshapes and slices without values, and sends `F.cross_entropy` to the fused ops."""
+    """A head's logits or a view of them. Any call but those of `View.after` and `USES` gets their values."""
 
     _view: View
     _value: _Value
@@ -191,7 +158,7 @@ class LazyLogits(Tensor):
             if first._value.tensor is None and func in METADATA:
                 with DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
-            if first._value.tensor is None and (result := _without_values(func, first, args[1:], kwargs)) is not None:
+            if (result := _without_values(func, first, args[1:], kwargs)) is not None:
                 return result
         return _with_values(func, args, kwargs)
 
@@ -214,7 +181,7 @@ class LazyLogits(Tensor):
         tensor = inner["_computed"]
         value = _Value(Product((tensor,), lambda: None), lambda: tensor)
         value.tensor = tensor
-        return LazyLogits(View(tensor, tensor, tensor.ndim - 1), value)
+        return LazyLogits(View(tensor, (), tensor, tensor.ndim - 1), value)
 
 
 def source_of(tensor: Tensor) -> Tensor:
@@ -235,8 +202,9 @@ def _require_in_graph(logits: Any, func: Any) -> None:
         )
 
 
-def _modes() -> tuple[bool, bool]:
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+def in_function_forward() -> bool:
+    """In a custom Function's forward, reentrant checkpointing's for one, the output gets its graph afterwards."""
+    return not is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _with_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -246,34 +214,24 @@ def _with_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _without_values(func: Any, logits: LazyLogits, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
     value = logits._value
-    if any(type(leaf) is LazyLogits for leaf in tree_leaves((args, kwargs))):
+    others = [leaf._value for leaf in tree_leaves((args, kwargs)) if type(leaf) is LazyLogits]
+    if any(each.tensor is not None or each.is_checkpoint_input() for each in (value, *others)):
         return None
-    if func is F.cross_entropy:
-        return _loss(logits._view, value.product, args, kwargs)
-    view = logits._view.after(func, args, kwargs) if _modes() == value.product.modes else None
+    if func in USES:
+        if others:
+            args, kwargs = tree_map_only(LazyLogits, lambda other: other._view, (args, kwargs))
+        result = USES[func](func, logits._view, args, kwargs)
+        if result is not None and result.requires_grad:
+            for each in (value, *others):
+                each.product.in_a_loss = True
+        return result
+    if others or in_function_forward() or is_transformed():
+        return None
+    view = logits._view.after(func, args, kwargs)
     if view is None:
         return None
     if view is logits._view:
         return logits
     args = tree_map_only(Tensor, Tensor.clone, args)  # A mask may be reused before the logits are read.
+    view = view.detached() if view.requires_grad and not torch.is_grad_enabled() else view
     return value.product.defer(view, lambda: func(value.get(), *args, **kwargs))
-
-
-def _loss(view: View, product: Product, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-    call = _LOSS_SIGNATURE.bind(None, *args, **kwargs)
-    call.apply_defaults()
-    given, target = call.arguments, call.arguments["target"]
-    if view.class_dim != 1 or any(given[name] is not None for name in ("weight", "size_average", "reduce")):
-        return None
-    rows, head = view.rows.movedim(1, -1), product.operands[1:]
-    if type(target) is not Tensor or (target.dtype, target.shape) != (torch.int64, rows.shape[:-1]):
-        return None
-    options = {name: given[name] for name in ("ignore_index", "reduction", "label_smoothing")}
-    dtype = view.meta.dtype if autocast_dtype(rows.device) is None else torch.float32
-    with without_autocast(rows.device):
-        if head:
-            loss = ops.linear_cross_entropy(rows, head[0], target, *head[1:], **options)
-        else:
-            loss = ops.cross_entropy(rows, target, **options)
-    product.in_a_loss = product.in_a_loss or loss.requires_grad
-    return loss.to(dtype)

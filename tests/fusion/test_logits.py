@@ -43,6 +43,16 @@ class Doubling(torch.autograd.Function):
         return grad * 2
 
 
+class Halving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return tensor / 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / 2
+
+
 def writes_first(logits):
     before, view = logits[:, 1:].contiguous(), logits[:, 1:]
     logits[..., 0] = -3
@@ -80,6 +90,7 @@ FUSED_USES = {
     "masked": lambda x: F.cross_entropy(x[MASK], TOKENS[MASK]),
     "read as well": lambda x: flat_loss(x) + x.logsumexp(-1).square().mean(),
     "written after": writes_after,
+    "sliced without grad": slices_without_grad,
 }
 OTHER_USES = {
     "class weights": lambda x: flat_loss(x, weight=torch.linspace(1, 2, CLASSES)),
@@ -95,7 +106,9 @@ OTHER_USES = {
     "reentrant checkpoint": lambda x: checkpoint(flat_loss, x, use_reentrant=True),
     "written first": writes_first,
     "hooked first": hooks_first,
-    "sliced without grad": slices_without_grad,
+    "read in a checkpoint": lambda x: checkpoint(torch.var, x.log_softmax(-1), use_reentrant=False),
+    "read after a checkpoint": lambda x: checkpoint(flat_loss, x, use_reentrant=False) + x.var(),
+    "scaled in a custom Function": lambda x: Halving.apply(x).square().sum(),
 }
 
 
@@ -149,7 +162,7 @@ def test_mask_may_be_reused_before_the_logits_are_read():
 def test_once_read_logits_are_computed_eagerly_in_that_grad_mode(calls):
     model = twins(Tiny())[0]
     with torch.no_grad():
-        model().argmax(-1)
+        model().topk(2)
         flat_loss(model())
     assert calls == {"cross_entropy": 1}
     flat_loss(model())
@@ -161,7 +174,7 @@ def test_validation_has_the_fused_losses_even_after_generation(calls, mode):
     fused, plain, _ = twins(Tiny())
     few = TOKENS[:, :2]
     with mode():
-        assert torch.equal(fused(few).argmax(-1), plain(few).argmax(-1))
+        assert torch.equal(fused(few).topk(2).indices, plain(few).topk(2).indices)
         assert_close(*(F.cross_entropy(model(few).flatten(0, 1), few.flatten()) for model in (fused, plain)))
         assert_close(flat_loss(fused()), flat_loss(plain()))
     assert calls == {"cross_entropy": 1, "linear_cross_entropy": 1}

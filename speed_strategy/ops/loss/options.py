@@ -98,7 +98,7 @@ def count_tokens(target: Tensor, ignore_index: int) -> Tensor:
     return (target != ignore_index).sum()
 
 
-def reduce_losses(losses: Tensor, count: Tensor, reduction: str) -> Tensor:
+def reduce_losses(losses: Tensor, count: Tensor | int, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
     # In float64, the order in which torch's threads add is lost in the final rounding. Some devices have no float64.
