@@ -1,9 +1,11 @@
 """CPU time and memory of filling the token cache, at one and ten times a corpus.
 
 CORPUS is JSON lines with a "text" field, gzipped or not. It is measured as such, and as one text file.
+Without it, made-up rows of Alpaca's size are measured in each kind of table, with the byte tokenizer.
 """
 
 import argparse
+import csv
 import hashlib
 import json
 import multiprocessing
@@ -15,6 +17,8 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from speed_strategy.recipe.config.builtin import find_recipe
 from speed_strategy.recipe.config.load import load_recipe
@@ -24,13 +28,16 @@ from speed_strategy.recipe.data.tokenizer import load_tokenizer
 
 
 def measured(work):
-    """The result, the CPU seconds of all threads, and the peak of resident memory in MiB above that at the start."""
+    """The result, the CPU seconds of all threads, and the peak of resident memory in MiB above that at the start.
+
+    That is given with and without the pages of mapped files, which the system can take back at any time.
+    """
     process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
+    sizes = [process.memory_info()]
 
     def watch():
         while not done.wait(0.02):
-            sizes.append(process.memory_info().rss)
+            sizes.append(process.memory_info())
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -38,7 +45,8 @@ def measured(work):
     result = work()
     seconds = time.process_time() - start
     done.set()
-    return result, seconds, (max(sizes) - sizes[0]) / 2**20
+    both = np.array([(size.rss, size.rss - getattr(size, "shared", 0)) for size in sizes])
+    return result, seconds, (both.max(axis=0) - both[0]) / 2**20
 
 
 def measure(path, tokenizer_name, in_one_call):
@@ -53,11 +61,51 @@ def measure(path, tokenizer_name, in_one_call):
     return len(ids), seconds, peak, again, hashlib.sha256(np.asarray(ids, np.int32).data).digest()
 
 
+def measure_apart(*arguments):
+    """In a process of its own, so that it doesn't start with memory that another has freed."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+def write_table(path, count):
+    """As one group of rows or one batch, which is the worst case for a reader."""
+    random, sizes = np.random.default_rng(0), {"instruction": 60, "input": 24, "output": 270}
+    letters = {name: random.integers(97, 123, (count, size), np.uint8) for name, size in sizes.items()}
+    columns = {name: [row.tobytes().decode() for row in rows] for name, rows in letters.items()}
+    table = pa.table(columns)
+    if path.suffix == ".parquet":
+        pq.write_table(table, path, row_group_size=count)
+    elif path.suffix == ".arrow":
+        with pa.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table)
+    else:
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+
+
+def measure_tables(rows):
+    print("| Input | Rows | MB | CPU (s) | Peak memory (MiB) | Without mapped files (MiB) |")
+    for count in (rows, 10 * rows):
+        digests = set()
+        for kind in ("parquet", "arrow", "csv"):
+            with tempfile.TemporaryDirectory() as folder:
+                write_table(path := Path(folder, f"data.{kind}"), count)
+                _, seconds, (peak, own), _, digest = measure_apart(path, "builtin:bytes", False)
+                size = path.stat().st_size
+            print(f"| {kind} | {count:,} | {size / 1e6:.0f} | {seconds:.1f} | {peak:.0f} | {own:.0f} |", flush=True)
+            digests.add(digest)
+        assert len(digests) == 1, "The kinds of table gave different tokens."
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path, metavar="CORPUS")
+    parser.add_argument("corpus", type=Path, metavar="CORPUS", nargs="?")
+    parser.add_argument("--rows", type=int, default=50_000, help="in the smaller tables")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
     arguments = parser.parse_args()
+    if arguments.corpus is None:
+        measure_tables(arguments.rows)
+        return
     texts = [line.fields["text"] for line in read_lines(arguments.corpus, "CORPUS")]
     contents = {"jsonl": "".join(json.dumps({"text": text}) + "\n" for text in texts), "txt": "\n".join(texts)}
     cases = [("jsonl", 1, False), ("jsonl", 10, False), ("txt", 1, False), ("txt", 10, False), ("txt", 1, True)]
@@ -65,13 +113,11 @@ def main():
     digests = {}
     for case in cases:
         kind, times, in_one_call = case
-        # A process for each, so that none starts with memory that another has freed.
-        spawning = multiprocessing.get_context("spawn")
-        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawning) as pool:
+        with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"data.{kind}")
             size = path.write_bytes(contents[kind].encode() * times)
-            result = pool.submit(measure, path, arguments.tokenizer, in_one_call).result()
-        tokens, seconds, peak, again, digests[case] = result
+            result = measure_apart(path, arguments.tokenizer, in_one_call)
+        tokens, seconds, (peak, _), again, digests[case] = result
         name = f"{kind} x {times}{', in one call of the tokenizer' * in_one_call}"
         print(f"| {name} | {size / 1e6:.0f} | {tokens:,} | {seconds:.1f} | {peak:.0f} | {again:.2f} |", flush=True)
     assert digests["txt", 1, False] == digests["txt", 1, True], "Streaming gave other tokens than one call."

@@ -23,7 +23,8 @@ from speed_strategy.data.analyzer.workers import DeadWorkerError
 from speed_strategy.data.metrics import BUILT_IN, ModelLoss, TokenCounts
 from speed_strategy.data.rows import IndexedDataset, narrowest, write_rows
 from speed_strategy.recipe.config.builtin import PYTHON_DOCS
-from speed_strategy.recipe.data.documents import find_files, is_json_lines, read_documents
+from speed_strategy.recipe.data.documents import holds_records, read_documents
+from speed_strategy.recipe.data.sources import find_files
 from speed_strategy.recipe.errors import RecipeError, at_least, require_package
 from speed_strategy.recipe.text import say
 
@@ -93,7 +94,7 @@ def _samples(arguments: argparse.Namespace) -> IndexedDataset | list[np.ndarray]
 
 def _texts(path: Path, text_field: str) -> list[str]:
     texts = ["".join(document) for document in read_documents([path], text_field, "data.path")]
-    if path == Path(PYTHON_DOCS) or is_json_lines(path):
+    if path == Path(PYTHON_DOCS) or holds_records(path):
         return texts
     # As one document it would be one sample, with nothing to rank it against.
     return [text for line in texts[0].split("\n") if (text := line.strip())]

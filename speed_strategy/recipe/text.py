@@ -36,12 +36,13 @@ def require_utf8(text: str, path: Path, first_line: int, what: str) -> str:
 
 
 @contextmanager
-def reading(path: Path, what: str) -> Iterator[None]:
+def reading(path: Path, what: str, otherwise: str = "") -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
-        raise RecipeError(f"Cannot read {what} at {path}: {reason}. Give the path of a readable file.") from error
+        remedy = f"Give the path of a readable file{otherwise}."
+        raise RecipeError(f"Cannot read {what} at {path}: {reason}. {remedy}") from error
 
 
 def say(text: str, file: TextIO | None = None) -> None:

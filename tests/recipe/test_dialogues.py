@@ -126,7 +126,7 @@ def test_packing_keeps_examples_whole_and_a_long_one_loses_its_end(marked):
         ({"prompt": "a", "reply": "b"}, [], "line 2: Unknown data.response_field 'response'"),
         (PAIRS[0], ["data.sequence_length=4"], "the answer starts after data.sequence_length=4"),
         (PAIRS[0], ["data.chat_template=bad.jinja"], "line 1: cannot make text of this line"),
-        (PAIRS[0], ["data.path=text.txt", "data.format=chat"], "text.txt is no .jsonl or .json file"),
+        (PAIRS[0], ["data.path=text.txt", "data.format=chat"], "text.txt is no JSON, CSV, Parquet or Arrow file"),
     ],
 )
 def test_bad_line_is_named(marked, line, overrides, message):

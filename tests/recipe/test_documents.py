@@ -7,8 +7,9 @@ import pytest
 
 from speed_strategy.recipe.config.builtin import PYTHON_DOCS
 from speed_strategy.recipe.data import json_array
-from speed_strategy.recipe.data.documents import find_files, read_documents
+from speed_strategy.recipe.data.documents import read_documents
 from speed_strategy.recipe.data.json_records import read_lines
+from speed_strategy.recipe.data.sources import find_files
 from speed_strategy.recipe.errors import RecipeError
 
 SAVED_AS = {

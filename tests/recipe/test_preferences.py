@@ -12,7 +12,7 @@ from speed_strategy.recipe.data.examples import show_examples
 from speed_strategy.recipe.data.tokenizer import ByteTokenizer
 from speed_strategy.recipe.errors import RecipeError
 
-DPO = "objective.name=dpo"
+DPO = ["objective.name=dpo", "model.pretrained=unread", "model.config=null", "data.tokenizer=builtin:bytes"]
 BRIEF = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
 GOOD, BAD = (conversation("Q", "A", "R", last)["messages"] for last in ("yes", "no"))
 TEXTS = {"chosen": "yes", "rejected": "no"}
@@ -38,21 +38,21 @@ def sharegpt(messages):
     ],
 )
 def test_every_form_learns_only_what_follows_the_prompt(marked, line):
-    assert marked([line], with_template(BRIEF), DPO) == ["u:Q;a:A;u:R;a:[yes;$]u:Q;a:A;u:R;a:[no;$]"]
+    assert marked([line], with_template(BRIEF), *DPO) == ["u:Q;a:A;u:R;a:[yes;$]u:Q;a:A;u:R;a:[no;$]"]
     assert marked([line], with_template(BRIEF), "data.response_field=chosen") == ["u:Q;a:A;u:R;a:[yes;$]"]
 
 
 def test_text_goes_through_the_template_only_if_its_prompt_is_given(marked):
     lines = [{"system": "S", "question": "Q", **TEXTS}, {"chosen": "It is blue", "rejected": "It is black"}]
     implicit = "It is bl[ue$]It is bl[ack$]"
-    assert marked(lines, with_template(BRIEF), DPO) == ["s:S;u:Q;a:[yes;$]s:S;u:Q;a:[no;$]", implicit]
-    assert marked(lines, DPO) == ["S\n\nQ[yes$]S\n\nQ[no$]", implicit]
+    assert marked(lines, with_template(BRIEF), *DPO) == ["s:S;u:Q;a:[yes;$]s:S;u:Q;a:[no;$]", implicit]
+    assert marked(lines, *DPO) == ["S\n\nQ[yes$]S\n\nQ[no$]", implicit]
 
 
 def test_pairs_are_cut_left_out_and_held_out_whole(recipe_file):
     texts = [("a", "b", "c" * 20), ("", "p" * 16 + "x", "p" * 16 + "y"), ("d", "e", "f"), ("g", "h", "i")]
     lines = with_lines(*(dict(zip(("prompt", "chosen", "rejected"), each, strict=True)) for each in texts))
-    sequences = sequences_of(load_recipe(recipe_file, [lines, DPO]))
+    sequences = sequences_of(load_recipe(recipe_file, [lines, *DPO]))
     train, (held,) = sequences.train, sequences.validation
     assert (train.pairs, train.width, train.firsts.tolist()) == (True, None, [0, 2, 4])
     assert train.lengths.tolist() == [3, 16, 3, 3]
@@ -71,11 +71,11 @@ def test_pairs_are_cut_left_out_and_held_out_whole(recipe_file):
         ({"prompt": "Q", **TEXTS}, [], "with the dpo recipe"),
         ({"chosen": GOOD, "rejected": BAD}, [], "with the dpo recipe"),
         ({"conversations": sharegpt(GOOD[:3]), **TEXTS}, [], "with the dpo recipe"),
-        (PAIRS[0], [DPO], "use the finetune or lora recipe"),
-        ({"query": "Q", **TEXTS}, [DPO], "set data.prompt_field. The record has 'query'"),
-        ({"chosen": GOOD[3:], "rejected": BAD[3:]}, [DPO], "have no prompt"),
-        ({"prompt": "Q", "chosen": "yes", "rejected": None}, [DPO], "'rejected' must be a string or a list"),
-        ({"chosen": repr(GOOD), "rejected": repr(BAD)}, [DPO], "'chosen' has messages that aren't valid JSON"),
+        (PAIRS[0], DPO, "use the finetune or lora recipe"),
+        ({"query": "Q", **TEXTS}, DPO, "set data.prompt_field. The record has 'query'"),
+        ({"chosen": GOOD[3:], "rejected": BAD[3:]}, DPO, "have no prompt"),
+        ({"prompt": "Q", "chosen": "yes", "rejected": None}, DPO, "'rejected' must be a string or a list"),
+        ({"chosen": repr(GOOD), "rejected": repr(BAD)}, DPO, "'chosen' has messages that aren't valid JSON"),
         ({"prompt": "Q", "completion": "no", "label": False}, [], "marks this completion as a bad one"),
     ],
 )

@@ -181,9 +181,7 @@ def test_what_is_not_used_is_named_once_also_from_the_cache(recipe_file, line, n
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("rows.CSV", "text\nab\ncd\n", "is a table"),
-        ("rows.tsv.gz", "", "is a table"),
-        ("rows.parquet", "PAR1", "is a table"),
+        ("rows.XLSX", "PK", "is a table"),
         ("rows.txt", "prompt\tresponse\r\nQ\tA\r\nR\tB\r\n", "looks like a table"),
         ("rows", '\ufeffprompt;response\n"Q\nQ;";A\n\nR;B', "looks like a table"),
         ("rows.txt", '\n{"text": "ab"}\n{"text": "cd"}', "holds JSON lines"),

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import is_dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, cast, get_origin
 
@@ -12,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from speed_strategy._compat import tree_map_only
 from speed_strategy.recipe.config.builtin import find_recipe
-from speed_strategy.recipe.config.data import FILES_KEYS
+from speed_strategy.recipe.config.data import FILES_KEYS, map_paths, read_sources
 from speed_strategy.recipe.config.deepspeed import apply_deepspeed
 from speed_strategy.recipe.config.schema import (
     KEY_TYPES,
@@ -46,7 +47,10 @@ _MOST_FILES = 16
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     """Read the recipe at `path`, apply `key=value` overrides in order, and validate the result."""
-    values = read_values(path)
+    return recipe_of(read_values(path), overrides)
+
+
+def recipe_of(values: dict[str, Any], overrides: Sequence[str] = ()) -> Recipe:
     for override in overrides:
         _apply_override(values, override)
     apply_deepspeed(values)
@@ -62,8 +66,8 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
         raise RecipeError(f"The override {override!r} is not of the form key=value, as in trainer.max_steps=20.")
     value: Any
     if key in FILES_KEYS and text != "null":
-        is_list = text.startswith("[") and text.endswith("]")
-        value = parse_yaml(text, f"The override {override!r}") if is_list else os.path.expanduser(text)
+        is_yaml = text[:1] + text[-1:] in ("[]", "{}")
+        value = map_paths(parse_yaml(text, f"The override {override!r}") if is_yaml else text, os.path.expanduser)
     elif key == "speed.config" and text != "null" and not text.startswith("{"):
         value = text
     elif key == "resume" and text.lower() in ("true", "false"):
@@ -101,7 +105,8 @@ def _check_section(values: dict[str, Any], prefix: str = "") -> None:
         if expected in (int, int | str, int | None) or key in ("speed", "model.lora", *SECTIONS):
             value = values[name] = tree_map_only(float, _as_whole_number, value)
         if key in FILES_KEYS:
-            _check_paths(key, value)
+            if value is not None or key == "data.path":
+                read_sources(key, value)
         elif is_section(key):
             if value is None:
                 value = values[name] = {}
@@ -126,18 +131,6 @@ def _check_section(values: dict[str, Any], prefix: str = "") -> None:
 def _as_whole_number(value: float) -> float:
     """People write a size as 5e8, which YAML reads as a float."""
     return int(value) if value.is_integer() and abs(value) < 2**63 else value
-
-
-def _check_paths(key: str, value: Any) -> None:
-    if value is None and key != "data.path":
-        return
-    paths = value if isinstance(value, list) else [value]
-    if not paths or "" in paths or None in paths:
-        raise RecipeError(f"{key} is empty. Give it a value, or leave it out.")
-    if not all(isinstance(path, str) for path in paths):
-        raise RecipeError(
-            f"{key} must be a path or a list of them, but is {value!r}. If that is one, put it in quotes."
-        )
 
 
 def _build(values: dict[str, Any]) -> Recipe:
@@ -220,9 +213,8 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         parent, _, name = key.rpartition(".")
         section = values.get(parent) if parent else values
         if isinstance(section, dict) and name in section:
-            value = section[name]
-            several = key in FILES_KEYS and isinstance(value, list)
-            section[name] = [_anchored(key, v, folder) for v in value] if several else _anchored(key, value, folder)
+            anchor = partial(_anchored, key, folder=folder)
+            section[name] = map_paths(section[name], anchor) if key in FILES_KEYS else anchor(section[name])
 
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:

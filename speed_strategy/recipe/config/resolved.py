@@ -3,14 +3,16 @@
 import os
 import re
 from dataclasses import MISSING, asdict, fields
+from functools import partial
 from typing import Any
 
 import yaml  # type: ignore[import-untyped]
 
+from speed_strategy.recipe.config.data import FILES_KEYS, map_paths
 from speed_strategy.recipe.config.schema import KEY_TYPES, NAME_OR_FOLDER_KEYS, PATH_KEYS, Recipe, is_section
 
 # These have no say in what is trained, or how.
-_INCIDENTAL = ("resume", "output_dir", "tensorboard", "logger", "sample")
+_INCIDENTAL = ("resume", "output_dir", "tensorboard", "logger", "sample", "trainer.keep_best")
 
 
 def resolved_values(recipe: Recipe) -> dict[str, Any]:
@@ -19,7 +21,8 @@ def resolved_values(recipe: Recipe) -> dict[str, Any]:
         parent, _, name = key.rpartition(".")
         section = values[parent] if parent else values
         if name in section:
-            section[name] = _absolute(section[name], is_path=key in PATH_KEYS)
+            absolute = partial(_absolute, is_path=key in PATH_KEYS)
+            section[name] = map_paths(section[name], absolute) if key in FILES_KEYS else absolute(section[name])
     if recipe.resume is True:
         values["resume"] = None
     if recipe.module.class_path:
@@ -28,8 +31,6 @@ def resolved_values(recipe: Recipe) -> dict[str, Any]:
 
 
 def _absolute(value: Any, is_path: bool) -> Any:
-    if isinstance(value, list):
-        return [_absolute(item, is_path) for item in value]
     if isinstance(value, str) and not value.startswith("builtin:") and (is_path or os.path.isdir(value)):
         return os.path.realpath(value)
     return value

@@ -64,6 +64,7 @@ class Corpus:
         ends: Where in `ids` each document ends.
         targets: Which of `ids` the model learns to predict. None for all.
         sources: Each file that they were made of, with the hash of its contents.
+        parts: How many documents there are up to the end of each encoder's.
     """
 
     ids: np.ndarray
@@ -71,10 +72,18 @@ class Corpus:
     targets: np.ndarray | None
     sources: Sequence[tuple[str, str]] = ()
     omissions: Omissions = field(default_factory=Omissions)
+    parts: Sequence[int] = ()
+
+    def part(self, number: int) -> tuple["Corpus", int]:
+        """One encoder's documents, and where in `ids` they start."""
+        first, last = [0, *self.parts][number : number + 2]
+        start, stop = (int(self.ends[count - 1]) if count else 0 for count in (first, last))
+        targets = None if self.targets is None else self.targets[start:stop]
+        return Corpus(self.ids[start:stop], self.ends[first:last] - start, targets), start
 
 
-def cached_corpus(cache: Path, files: Sequence[Path], settings: Any, vocab_size: int, encode: Encoder) -> Corpus:
-    """What `encode` makes of `files`. Of the processes that ask together, one calls it, and the others wait.
+def cached_corpus(cache: Path, files: Sequence[Path], settings: Any, vocab_size: int, *encoders: Encoder) -> Corpus:
+    """What `encoders` make of `files`. Of the processes that ask together, one calls them, and the others wait.
 
     `settings` is all else that the result depends on, as plain values.
     """
@@ -90,7 +99,7 @@ def cached_corpus(cache: Path, files: Sequence[Path], settings: Any, vocab_size:
         with FileLock(folder.with_suffix(".lock")):
             if _open(folder, sources) is None:
                 with _replacing(folder) as unfinished:
-                    _write(unfinished, encode, "<u2" if vocab_size <= 2**16 else "<i4")
+                    _write(unfinished, encoders, "<u2" if vocab_size <= 2**16 else "<i4")
                     for path in (path for path, stamp in zip(files, stamps, strict=True) if _stamp(path) != stamp):
                         raise RecipeError(f"{path} changed while it was read. Run again once it is complete.")
         corpus = _open(folder, sources)
@@ -131,7 +140,8 @@ def _open(folder: Path, sources: Sequence[tuple[str, str]]) -> Corpus | None:
         ids, ends, targets = (_mapped(folder / f"{name}.bin", *contents[name]) for name in ("ids", "ends", "targets"))
     except (FileNotFoundError, ValueError):
         return None
-    return Corpus(ids, ends, targets if len(targets) else None, sources, Omissions(**contents["omissions"]))
+    omissions = Omissions(**contents["omissions"])
+    return Corpus(ids, ends, targets if len(targets) else None, sources, omissions, contents["parts"])
 
 
 def _mapped(path: Path, dtype: str, size: int) -> np.ndarray:
@@ -139,24 +149,26 @@ def _mapped(path: Path, dtype: str, size: int) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r", shape=size)) if size else np.empty(0, dtype)
 
 
-def _write(folder: Path, encode: Encoder, id_type: str) -> None:
+def _write(folder: Path, encoders: Sequence[Encoder], id_type: str) -> None:
     dtypes = {"ids": id_type, "ends": "<i8", "targets": "?"}
-    sizes, omissions = dict.fromkeys(dtypes, 0), Omissions()
+    sizes, omissions, parts = dict.fromkeys(dtypes, 0), Omissions(), []
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in dtypes}
         shown = stack.enter_context(tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, disable=None))
-        for part in encode(omissions):
-            end = np.array([sizes["ids"] + len(part.ids)]) if part.ends_document else None
-            for name, values in (("ids", part.ids), ("ends", end), ("targets", part.targets)):
-                if values is not None:
-                    files[name].write(values.astype(dtypes[name]).data)
-                    sizes[name] += len(values)
-            shown.update(len(part.ids))
+        for encode in encoders:
+            for piece in encode(omissions):
+                end = np.array([sizes["ids"] + len(piece.ids)]) if piece.ends_document else None
+                for name, values in (("ids", piece.ids), ("ends", end), ("targets", piece.targets)):
+                    if values is not None:
+                        files[name].write(values.astype(dtypes[name]).data)
+                        sizes[name] += len(values)
+                shown.update(len(piece.ids))
+            parts.append(sizes["ends"])
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())
     arrays = {name: [dtypes[name], sizes[name]] for name in dtypes}
-    (folder / _CONTENTS).write_text(json.dumps({**arrays, "omissions": asdict(omissions)}))
+    (folder / _CONTENTS).write_text(json.dumps({**arrays, "omissions": asdict(omissions), "parts": parts}))
 
 
 @contextmanager

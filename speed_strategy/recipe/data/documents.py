@@ -1,9 +1,7 @@
-"""Finds the files that data.path and data.validation_path stand for, and reads their text a document at a time."""
+"""Reads a file by its kind, a record or a document at a time."""
 
 import csv
-import glob
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -11,53 +9,41 @@ from pathlib import Path
 
 from speed_strategy.recipe.config.builtin import PYTHON_DOCS
 from speed_strategy.recipe.data.json_records import Line, read_lines
-from speed_strategy.recipe.errors import RecipeError, one_of
-from speed_strategy.recipe.text import open_text, reading, require_utf8
+from speed_strategy.recipe.data.tables import read_arrow, read_csv, read_parquet
+from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.text import open_text, require_utf8
 
 BUILT_IN = Path(PYTHON_DOCS)
-_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".parquet", ".arrow", ".feather", ".orc", ".xls", ".xlsx", ".ods")
+_READERS: dict[str, Callable[[Path, str], Iterator[Line]]] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_lines),
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), read_csv),
+    **dict.fromkeys((".parquet", ".pq"), read_parquet),
+    **dict.fromkeys((".arrow", ".feather"), read_arrow),
+}
+_OTHER_TABLES = (".orc", ".xls", ".xlsx", ".ods")
 _HEADING = re.compile(r"\w[\w .-]{0,39}")
 _SAMPLE = 2**16
-_CONVERT = 'Save its rows as JSON lines, such as {"prompt": "...", "response": "..."} or {"text": "..."}.'
 # A document's text in parts, since a file may be one document and larger than memory. It has none if it is blank.
 Document = Iterable[str]
 _BLOCK = 2**16
 
 
-def find_files(paths: str | list[str], key: str) -> list[Path]:
-    """In the order given, and within a folder or a pattern by name."""
-    return [file for path in ([paths] if isinstance(paths, str) else paths) for file in _expand(path, key)]
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def is_json_lines(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(_JSON_LINES_SUFFIXES)
+def holds_records(path: Path) -> bool:
+    return suffix_of(path) in _READERS
 
 
-def _expand(path: str, key: str) -> list[Path]:
-    if path.startswith("builtin:"):
-        one_of(key, path, [PYTHON_DOCS])
-        return [BUILT_IN]
-    if os.path.isdir(path):
-        pattern = os.path.join(glob.escape(path), "**")
-    elif "*" in path and not os.path.exists(path):
-        pattern = "*".join(map(glob.escape, path.split("*")))
-    else:
-        with reading(Path(path), key):
-            os.stat(path)
-        return [Path(path)]
-    # Like a shell, glob passes over hidden files, such as .DS_Store.
-    found = [Path(name) for name in glob.glob(pattern, recursive=True) if not os.path.isdir(name)]
-    if not found:
-        raise RecipeError(f"There is no file for {key} at {path}. Give a file, or a folder or pattern that has some.")
-    # Windows compares paths without their case, which would give it another order.
-    return sorted(found, key=lambda file: file.parts)
+def read_records(path: Path, key: str) -> Iterator[Line]:
+    return _READERS[suffix_of(path)](path, key)
 
 
 def require_no_table(path: Path, key: str, by_contents: bool) -> None:
-    """Keep tables, and JSON lines under another name, from being trained on as running text."""
-    if path.name.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES):
-        raise RecipeError(f"{key} has {path}, which is a table, and a recipe reads none. {_CONVERT}")
+    """Keep records that no reader would get from being trained on as running text."""
+    if suffix_of(path) in _OTHER_TABLES:
+        raise RecipeError(f"{key} has {path}, which is a table that a recipe can't read. Save it as CSV or Parquet.")
     if not by_contents:
         return
     with open_text(path, key) as file:
@@ -67,7 +53,7 @@ def require_no_table(path: Path, key: str, by_contents: bool) -> None:
         if isinstance(json.loads(sample.lstrip().partition("\n")[0]), dict):
             raise RecipeError(f"{key} has {path}, which holds JSON lines. End its name with .jsonl. {remedy}")
     if any(_is_table(sample, delimiter) for delimiter in "\t,;"):
-        raise RecipeError(f"{key} has {path}, which looks like a table. {_CONVERT} {remedy}")
+        raise RecipeError(f"{key} has {path}, which looks like a table. End its name with .csv or .tsv. {remedy}")
 
 
 def _is_table(sample: str, delimiter: str) -> bool:
@@ -83,12 +69,12 @@ def _is_table(sample: str, delimiter: str) -> bool:
 def read_documents(
     files: Sequence[Path], text_field: str, key: str, check: Callable[[Line], None] = lambda line: None
 ) -> Iterator[Document]:
-    """Each line of a JSON-lines file is a document; any other file is one document."""
+    """Each record is a document, and so is a file that has none."""
     for path in files:
         if path == BUILT_IN:
             yield from ([text] for text in _python_docs())
-        elif is_json_lines(path):
-            for line in read_lines(path, key):
+        elif holds_records(path):
+            for line in read_records(path, key):
                 check(line)
                 if (text := line.text(text_field, "data.text_field")).strip():
                     yield [text]

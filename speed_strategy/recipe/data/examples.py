@@ -41,7 +41,9 @@ def show_examples(
 
 
 def _cut(corpus: Corpus, stretch: slice) -> str:
-    lost = 0 if corpus.targets is None else corpus.ends[corpus.ends.searchsorted(stretch.stop)] - stretch.stop
+    # Text, of which every token is a target, goes on in the next stretch.
+    is_text = corpus.targets is None or corpus.targets[stretch.start]
+    lost = 0 if is_text else corpus.ends[corpus.ends.searchsorted(stretch.stop)] - stretch.stop
     return f", and {lost:,} more cut off" if lost else ""
 
 

@@ -12,7 +12,7 @@ from speed_strategy.recipe.data.json_array import ARRAY_LAYOUT, read_array
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.text import open_text, require_utf8
 
-_LONGEST_LINE = 2**26
+LONGEST_RECORD = 2**26
 _LAYOUT = 'Each line must be one whole JSON object, such as {"text": "Some text."}, or the file one array of them.'
 
 
@@ -60,17 +60,17 @@ def read_lines(path: Path, key: str) -> Iterator[Line]:
 
 
 def _records(file: IO[str], path: Path, key: str) -> Iterator[Line]:
-    for where, fields in read_array(file, path, key, _LONGEST_LINE):
+    for where, fields in read_array(file, path, key, LONGEST_RECORD):
         if not isinstance(fields, dict) or not fields:
             raise RecipeError(f"{where}: found {json.dumps(fields)[:40]}. {ARRAY_LAYOUT}")
         yield Line(where, fields)
 
 
 def _lines(file: IO[str], path: Path, key: str) -> Iterator[Line]:
-    for number, text in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), start=1):
+    for number, text in enumerate(iter(lambda: file.readline(LONGEST_RECORD + 1), ""), start=1):
         where = f"{path}, line {number}"
-        if len(text := text.removesuffix("\n")) > _LONGEST_LINE:
-            raise RecipeError(f"{where} has more than {_LONGEST_LINE:,} characters. {_LAYOUT}")
+        if len(text := text.removesuffix("\n")) > LONGEST_RECORD:
+            raise RecipeError(f"{where} has more than {LONGEST_RECORD:,} characters. {_LAYOUT}")
         # Files that were joined with `cat` have a byte-order mark where each began.
         if (text := require_utf8(text, path, number, key).removeprefix("\ufeff")).strip():
             yield Line(where, _parse(text, where))

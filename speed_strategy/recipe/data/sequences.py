@@ -1,20 +1,25 @@
 """A recipe's data, from its files to the sequences for training and validation."""
 
-import os
 import platform
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.cache import Corpus, Omissions, cached_corpus
 from speed_strategy.recipe.data.chat.dialogues import chat_template, encode_dialogues, holds_dialogues
 from speed_strategy.recipe.data.chat.fields import unused_fields
 from speed_strategy.recipe.data.chat.template import Template
-from speed_strategy.recipe.data.documents import BUILT_IN, find_files, is_json_lines, read_documents, require_no_table
+from speed_strategy.recipe.data.documents import BUILT_IN, holds_records, read_documents, require_no_table, suffix_of
 from speed_strategy.recipe.data.fingerprint import DataRecord, record_of
 from speed_strategy.recipe.data.json_records import Line
+from speed_strategy.recipe.data.mixing import counts_by_weight, mix
 from speed_strategy.recipe.data.packing import Rows, join_examples, pack
+from speed_strategy.recipe.data.sources import Part, find_parts, require_no_repeats, without
 from speed_strategy.recipe.data.tokenizer import Encoded, Tokenizer, encode_documents
 from speed_strategy.recipe.errors import RecipeError
 
@@ -24,7 +29,7 @@ class Sequences:
     """
     Attributes:
         template: The chat template that the data went through, if any.
-        omitted: Lines that say what was cut or left out.
+        omitted: Lines that say what was cut, left out or repeated.
     """
 
     train: Rows
@@ -45,99 +50,135 @@ class Sequences:
 
 def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
     """Every rank calls this. Only one tokenises, and none if an earlier run has."""
-    return _load(recipe, tokenizer, whole=False)
+    data, parts = recipe.data, find_parts(recipe.data.path, "data.path")
+    if data.validation_path is None:
+        require_no_repeats(parts)
+        reader = _Reader(recipe, tokenizer, parts)
+        train, validation = [], []
+        for rows in reader.rows(parts, "data.path", least=2):
+            held_out = min(max(round(len(rows) * data.validation_fraction), 1), len(rows) - 1)
+            train.append(rows.span(0, len(rows) - held_out))
+            validation.append(rows.span(len(rows) - held_out, len(rows)))
+    else:
+        held = find_parts(data.validation_path, "data.validation_path")
+        parts = [without(part, held) for part in parts]
+        reader = _Reader(recipe, tokenizer, parts)
+        train, validation = reader.rows(parts, "data.path", least=1), reader.rows(held, "data.validation_path", least=1)
+    counts = counts_by_weight(list(map(len, train)), [part.weight or 1 for part in parts])
+    for part, rows, count in zip(parts, train, counts, strict=True):
+        if part.weight:
+            share = f"{count / sum(counts):.1%} of an epoch, in {count / len(rows):,.2f} passes over its {len(rows):,}"
+            reader.notes.append(f"In {part.name}: {share} {'pairs' if rows.pairs else 'examples'} for training")
+    return Sequences(reader.joined(train, counts), reader.joined(validation), reader.template, reader.notes)
 
 
 def load_evaluation(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
     """All of data.path, with nothing held out and no weights, as both `train` and `validation`."""
-    return _load(recipe, tokenizer, whole=True)
+    parts = find_parts(recipe.data.path, "data.path")
+    reader = _Reader(recipe, tokenizer, parts)
+    rows = reader.joined(reader.rows(parts, "data.path", least=1))
+    return Sequences(rows, rows, reader.template, reader.notes)
 
 
-def _load(recipe: Recipe, tokenizer: Tokenizer, whole: bool) -> Sequences:
-    data, pairs = recipe.data, recipe.objective.name == "dpo"
-    dialogues = pairs or holds_dialogues(data)
-    template = chat_template(data.chat_template, tokenizer) if dialogues else None
-    omitted: list[str] = []
+class _Reader:
+    """Makes rows of files, as what `training` holds: text, dialogues, or some of each."""
 
-    def rows_of(files: list[Path], key: str, least: int) -> Rows:
-        corpus = _corpus(recipe, files, key, tokenizer, dialogues, template)
-        rows, name = pack(corpus, data.sequence_length, data.packing, pairs), files[0] if len(files) == 1 else key
-        if not len(corpus.ids):
-            raise RecipeError(f"{name} holds no text. Set {key} to a file that does.")
-        if len(rows) < least and rows.unanswered:
-            raise RecipeError(
-                f"In {rows.unanswered:,} of the {len(rows) + rows.unanswered:,} examples of {name}, the answer "
-                f"starts after data.sequence_length={data.sequence_length} tokens, which leaves too few. "
-                "Raise data.sequence_length."
-            )
-        if len(rows) < least and dialogues:
-            raise RecipeError(f"{name} has only one example, and training and validation need one each. Add more.")
-        if len(rows) < least:
-            needed = "training and validation need a sequence each" if least == 2 else "that fills no sequence"
-            raise RecipeError(
-                f"{name} is too short: it has {len(corpus.ids)} tokens, and {needed}. "
-                f"Give {key} more text, or lower data.sequence_length."
-            )
-        omitted.extend(f"In {key}: {note}" for note in _omitted(rows, data.sequence_length))
-        return rows
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, training: list[Part]) -> None:
+        self._data, self._tokenizer, self._pairs = recipe.data, tokenizer, recipe.objective.name == "dpo"
+        self._cache = Path(recipe.data.cache_dir or Path(recipe.output_dir, "tokens"))
+        kinds = {self._pairs or holds_dialogues(recipe.data, part.files[0], "data.path") for part in training}
+        self._has_dialogues, self._has_text = True in kinds, False in kinds
+        self.template = chat_template(recipe.data.chat_template, tokenizer) if self._has_dialogues else None
+        self.notes: list[str] = []
 
-    files = find_files(data.path, "data.path")
-    if whole:
-        train = validation = rows_of(files, "data.path", least=1)
-    elif data.validation_path is None:
-        rows = rows_of(files, "data.path", least=2)
-        held_out = min(max(round(len(rows) * data.validation_fraction), 1), len(rows) - 1)
-        train, validation = rows.span(0, len(rows) - held_out), rows.span(len(rows) - held_out, len(rows))
-    else:
-        held_files = find_files(data.validation_path, "data.validation_path")
-        train = rows_of(_without(files, held_files), "data.path", least=1)
-        validation = rows_of(held_files, "data.validation_path", least=1)
-    if dialogues and data.packing and not pairs:
-        # Only after the split, or a small file would fill one sequence and leave none to hold out.
-        train, validation = (join_examples(part, data.sequence_length) for part in (train, validation))
-    return Sequences(train, validation, template, omitted)
+    def rows(self, parts: list[Part], key: str, least: int) -> list[Rows]:
+        """Those of each part, all in one corpus."""
+        data, found = self._data, []
+        is_mixed = self._has_dialogues and self._has_text
+        kinds = [holds_dialogues(data, part.files[0], key) if is_mixed else self._has_dialogues for part in parts]
+        corpus = self._corpus(parts, kinds, key)
+        for number, (part, dialogues) in enumerate(zip(parts, kinds, strict=True)):
+            own, start = corpus.part(number)
+            own = own if dialogues else replace(own, targets=None)
+            rows = pack(own, data.sequence_length, data.packing and not is_mixed, self._pairs)
+            _require_enough(rows, least, part.name, key, data.sequence_length)
+            notes = [*_omitted(rows, data.sequence_length), *_unread(list(part.unread.values()))]
+            self.notes += [f"In {part.name if part.weight else key}: {note}" for note in notes]
+            found.append(replace(rows, corpus=corpus, starts=rows.starts + start))
+        self.notes += [f"In {key}: {note}" for note in corpus.omissions.describe()]
+        return found
 
+    def joined(self, parts: list[Rows], counts: list[int] | None = None) -> Rows:
+        """Only after the split, or a small file would fill one sequence and leave none to hold out."""
+        rows = mix(parts, counts or list(map(len, parts)))
+        joins = self._has_dialogues and self._data.packing and not self._pairs
+        return join_examples(rows, self._data.sequence_length) if joins else rows
 
-def _without(files: list[Path], held_out: list[Path]) -> list[Path]:
-    """The validation file is often in the folder of the training files."""
-    real = {os.path.realpath(path) for path in held_out}
-    if kept := [path for path in files if os.path.realpath(path) not in real]:
-        return kept
-    raise RecipeError("data.validation_path has all the files of data.path. Name others, or leave it out.")
+    def _corpus(self, parts: list[Part], kinds: list[bool], key: str) -> Corpus:
+        data, tokenizer = self._data, self._tokenizer
+        files = [path for part in parts for path in part.files if path != BUILT_IN]
+        names = [
+            [platform.python_version() if path == BUILT_IN else suffix_of(path) for path in p.files] for p in parts
+        ]
+        chats = [data.messages_field, data.prompt_field, data.response_field, self.template, tokenizer.escaped_in_chats]
+        fields = [data.ignore_fields, self._has_dialogues and chats, not all(kinds) and [data.text_field, data.format]]
+        settings = [names, kinds, self._pairs, fields, tokenizer.identity()]
+        encoders = (partial(self._encode, part.files, kind, key) for part, kind in zip(parts, kinds, strict=True))
+        return cached_corpus(self._cache, files, settings, tokenizer.vocab_size, *encoders)
 
+    def _encode(self, files: list[Path], dialogues: bool, key: str, omissions: Omissions) -> Iterator[Encoded]:
+        data = self._data
 
-def _corpus(
-    recipe: Recipe, files: list[Path], key: str, tokenizer: Tokenizer, dialogues: bool, template: Template | None
-) -> Corpus:
-    data, on_disk = recipe.data, [path for path in files if path != BUILT_IN]
-
-    pairs = recipe.objective.name == "dpo"
-
-    def encode(omissions: Omissions) -> Iterator[Encoded]:
         def check(line: Line) -> None:
+            if data.text_field not in line.fields:
+                raise line.error(
+                    f"{unknown_name_message('data.text_field', data.text_field, line.fields)} For prompts with "
+                    "answers, set data.prompt_field and data.response_field."
+                )
             omissions.add_fields(unused_fields(line, [data.text_field], data))
 
-        for path in on_disk:
-            require_no_table(path, key, by_contents=data.format == "auto" and not is_json_lines(path))
+        for path in files:
+            if path != BUILT_IN:
+                require_no_table(path, key, by_contents=data.format == "auto" and not holds_records(path))
         if dialogues:
-            return encode_dialogues(files, data, template, tokenizer, key, omissions, pairs)
-        return encode_documents(read_documents(files, data.text_field, key, check), tokenizer)
+            return encode_dialogues(files, data, self.template, self._tokenizer, key, omissions, self._pairs)
+        pieces = encode_documents(read_documents(files, data.text_field, key, check), self._tokenizer)
+        if self._has_dialogues:
+            return (replace(piece, targets=np.ones(len(piece.ids), bool)) for piece in pieces)
+        return pieces
 
-    kinds = [platform.python_version() if path == BUILT_IN else is_json_lines(path) for path in files]
-    chats = [data.messages_field, data.prompt_field, data.response_field, template, tokenizer.escaped_in_chats, pairs]
-    fields = [data.ignore_fields, chats if dialogues else [data.text_field, data.format]]
-    cache = Path(data.cache_dir or Path(recipe.output_dir, "tokens"))
-    return cached_corpus(cache, on_disk, [kinds, fields, tokenizer.identity()], tokenizer.vocab_size, encode)
+
+def _require_enough(rows: Rows, least: int, name: str, key: str, length: int) -> None:
+    if not len(rows.corpus.ids):
+        raise RecipeError(f"{name} holds no text. Set {key} to a file that does.")
+    if len(rows) >= least:
+        return
+    if rows.unanswered:
+        raise RecipeError(
+            f"In {rows.unanswered:,} of the {len(rows) + rows.unanswered:,} examples of {name}, the answer starts "
+            f"after data.sequence_length={length} tokens, which leaves too few. Raise data.sequence_length."
+        )
+    if rows.corpus.targets is not None:
+        raise RecipeError(f"{name} has only one example, and training and validation need one each. Add more.")
+    needed = "training and validation need a sequence each" if least == 2 else "that fills no sequence"
+    raise RecipeError(
+        f"{name} is too short: it has {len(rows.corpus.ids)} tokens, and {needed}. "
+        f"Give {key} more text, or lower data.sequence_length."
+    )
 
 
 def _omitted(rows: Rows, length: int) -> list[str]:
     corpus, notes = rows.corpus, []
     examples = f"of {len(corpus.ends) // 2:,} pairs" if rows.pairs else f"of {len(corpus.ends):,} examples"
-    lost = len(corpus.ids) - rows.count_tokens()
     if rows.shortened:
         notes.append(f"{rows.shortened:,} {examples} cut short")
     if rows.unanswered:
         notes.append(f"{rows.unanswered:,} {examples} left out, whose answers start too late")
-    if lost:
+    if lost := len(corpus.ids) - rows.count_tokens():
         notes.append(f"{lost:,} of {len(corpus.ids):,} tokens don't fit into sequences of {length:,}")
-    return notes + corpus.omissions.describe()
+    return notes
+
+
+def _unread(names: list[str]) -> list[str]:
+    more = f", and {len(names) - 5:,} more" * (len(names) > 5)
+    return [f"files not used: {', '.join(names[:5])}{more}"] if names else []

@@ -14,8 +14,8 @@ from speed_strategy.recipe.data.chat.preferences import read_preference, shared_
 from speed_strategy.recipe.data.chat.records import Conversation, read_conversation
 from speed_strategy.recipe.data.chat.template import Mismatch, Template, Turn
 from speed_strategy.recipe.data.chat.template_check import CheckedTemplate
-from speed_strategy.recipe.data.documents import find_files, is_json_lines
-from speed_strategy.recipe.data.json_records import Line, read_lines
+from speed_strategy.recipe.data.documents import holds_records, read_records
+from speed_strategy.recipe.data.json_records import Line
 from speed_strategy.recipe.data.tokenizer import Encoded, Tokenizer
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.text import read_text
@@ -27,12 +27,11 @@ _REMEDY = (
 )
 
 
-def holds_dialogues(data: DataSection) -> bool:
-    """What data.format says, or else the first line of data.path."""
+def holds_dialogues(data: DataSection, path: Path, key: str) -> bool:
+    """What data.format says, or else the file's first record."""
     if data.format != "auto":
         return data.format == "chat"
-    path = find_files(data.path, "data.path")[0]
-    if not is_json_lines(path) or (line := next(read_lines(path, "data.path"), None)) is None:
+    if not holds_records(path) or (line := next(read_records(path, key), None)) is None:
         return False
     return Fields(line, data).holds_dialogue()
 
@@ -69,11 +68,12 @@ def encode_dialogues(
     """With `pairs`, each record gives exactly two examples: the chosen one, then the rejected one."""
     checked = None if template is None else CheckedTemplate(template, tokenizer)
     for path in files:
-        if not is_json_lines(path):
+        if not holds_records(path):
             raise RecipeError(
-                f"{key} has chats or responses, which come as JSON, but {path} is no .jsonl or .json file."
+                f"{key} has chats or responses, which come as records, but {path} is no JSON, CSV, Parquet or Arrow "
+                "file. Leave it out, or give it a weight to mix it in as text."
             )
-        for line in read_lines(path, key):
+        for line in read_records(path, key):
             fields = Fields(line, data)
             conversations = _conversations(fields, pairs)
             omissions.add_fields(fields.unused())
@@ -82,9 +82,10 @@ def encode_dialogues(
                     yield from _parting(line, conversations, tokenizer)
                     continue
                 for conversation in conversations:
-                    own = None if conversation.is_one_text else checked
+                    is_written = checked is not None and checked.has_written(conversation)
+                    own = None if is_written or conversation.is_one_text else checked
                     turns, keys = _turns(line, conversation, own, tokenizer)
-                    examples = list(_examples(turns, tokenizer, adds_start=own is None))
+                    examples = list(_examples(turns, tokenizer, adds_start=own is None and not is_written))
                     if pairs and len(examples) > 1:
                         raise line.error(
                             "Several answers follow the prompt, and the chat template rewrites the earlier ones, so "

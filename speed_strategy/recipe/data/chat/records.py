@@ -9,6 +9,7 @@ from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.config.data import DataSection
 from speed_strategy.recipe.data.chat.fields import SYSTEM, Fields, is_empty, parsed, unused_fields
 from speed_strategy.recipe.data.json_records import Line, shown
+from speed_strategy.recipe.errors import PreferenceData
 
 Message = dict[str, Any]
 
@@ -21,6 +22,7 @@ _ALIASES = {"function": "tool", "human": "user"} | dict.fromkeys(
 )
 _PARTS = re.compile(r"(input_|output_)?(text|thinking|reasoning|image|audio|video|file)(_url)?")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_NO = ("0", "false")
 _CALL_KEYS = {"name", "arguments", "id", "type"}
 
 
@@ -50,17 +52,20 @@ def read_conversation(fields: Fields) -> Conversation:
     messages, prompt, response = map(fields.find, ("messages_field", "prompt_field", "response_field"))
     has_pair = fields.has(prompt) and fields.has(response)
     if fields.holds_preference() and not (fields.has(response) or _ends_in_answer(fields, messages)):
-        raise line.error(
-            "This is preference data, with a 'chosen' and a 'rejected' answer. Train on it with the dpo recipe: "
-            "speed run dpo."
+        raise PreferenceData(
+            f"{line.where}: This is preference data, with a 'chosen' and a 'rejected' answer. Train on it with the dpo "
+            "recipe: speed run dpo."
         )
     if (fields.has(messages) and (messages == data.messages_field or not has_pair)) or not (prompt or response):
         name, given = fields.require("messages_field")
         if not isinstance(given := parsed(given), list):
             raise _no_messages(given, name, line)
         return conversations(fields, {name: given}, 0, is_pair=False)[0]
-    if response == "completion" and "label" not in fields.used and str(line.fields.get("label")).lower() == "false":
-        raise line.error("Its 'label' marks this completion as a bad one. Remove such records, or they'd be learnt.")
+    if response == "completion" and "label" not in fields.used and str(line.fields.get("label")).lower() in _NO:
+        raise line.error(
+            "Its 'label' marks this completion as a bad one. "
+            "Remove such records, or learn them too with data.ignore_fields=[label]."
+        )
     before = read_prompt(fields, "prompt_field")
     name, value = fields.require("response_field")
     # Other answers may well be the text of a conversation.
@@ -220,7 +225,7 @@ def _call(call: dict[str, Any], line: Line) -> dict[str, Any]:
 
 def _has_weight(weight: Any, line: Line) -> bool:
     spelt = str(weight).strip().lower().removesuffix(".0")
-    if spelt not in ("0", "false", "1", "true"):
+    if spelt not in (*_NO, "1", "true"):
         raise line.error(f"A message's weight must be 0 or 1, but is {shown(weight)}.")
     return spelt in ("1", "true")
 

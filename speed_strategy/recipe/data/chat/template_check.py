@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from speed_strategy.recipe.data.chat.records import REASONING, Conversation, Message
@@ -39,6 +39,20 @@ class CheckedTemplate:
     def prompt(self, text: str) -> str:
         writer = self._writer(self._fit(_Marks(_PLAIN).outline).layout, _PLAIN)
         return writer.render([{"role": "user", "content": text}], opens_answer=True)
+
+    def has_written(self, conversation: Conversation) -> bool:
+        """Whether its prompt is text that went through the template before it was saved."""
+        prompt = conversation.messages[0]["content"]
+        return conversation.is_pair and self._opening is not None and prompt.rstrip().endswith(self._opening)
+
+    @cached_property
+    def _opening(self) -> str | None:
+        """What follows a user's text. None if that has no special token, since a user might then write it too."""
+        try:
+            text = self.prompt("5820947").rpartition("5820947")[2].strip()
+        except Exception:  # The template may need more than a question.
+            return None
+        return text if any(map(self._tokenizer.is_special, self._tokenizer.encode_exactly([text])[0])) else None
 
     def end_of_turn(self) -> int | None:
         return self._fit(_Marks(_PLAIN).outline).closing.token
