@@ -94,3 +94,14 @@ def test_an_optimizer_of_the_users_must_agree_in_each_rate():
     optimizer.param_groups[0]["lr"] = 1e-3
     with pytest.raises(ValueError, match=r"muon_lr .* comes to 0\.01"):
         spec.check(optimizer, "yours")
+
+
+def test_the_state_of_deepspeeds_muon_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("saved", Configured(MLP, by_hand), strategy("speed"), step=1)
+    checkpoint = torch.load("saved")
+    for group in checkpoint["optimizer_states"][0]["param_groups"]:
+        del group["match_adamw"], group["bf16"]
+    torch.save(checkpoint, "saved")
+    with pytest.raises(ValueError, match="Load the weights alone"):
+        fit(Configured(MLP, by_hand), strategy("speed"), "saved")

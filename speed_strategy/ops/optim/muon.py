@@ -65,9 +65,10 @@ class MuonAdamW(Optimizer):
                 )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # DeepSpeed's ranks keep whole matrices of momentum, which an import cuts as if they were shards.
+        if any("match_adamw" not in group for group in state["param_groups"]):
+            raise ValueError("The state is another optimizer's, such as DeepSpeed's Muon. Load the weights alone.")
         super().__setstate__(state)
-        for group in self.param_groups:  # Those that were imported from DeepSpeed lack some options.
-            group.update(self.defaults | group)
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
