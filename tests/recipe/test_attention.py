@@ -71,6 +71,14 @@ def test_a_kernel_that_a_base_names_is_not_used_and_a_missing_one_loads_no_weigh
     assert status == 2 and "flash_attention_2 needs" in error
 
 
+def test_a_family_that_looks_for_kernels_on_import_fetches_none(recipe_file):
+    pytest.importorskip("kernels")
+    neo = ["model.config={model_type: gpt_neo, hidden_size: 16, num_heads: 2}"]
+    with patch("kernels.get_kernel") as fetch:
+        build_meta_model(load_recipe(recipe_file, neo))
+    fetch.assert_not_called()
+
+
 def test_flash_is_estimated_for_another_machine(recipe_file):
     assert main(["estimate", "tiny.yaml", *FLASH, "--gpu-memory", "24GiB"]) == 0
 
@@ -95,7 +103,7 @@ def install_flash_attn(rows):
 
 @pytest.mark.gpu
 @needs_gpu
-@pytest.mark.parametrize("speed", ["{}", slow("{stage: auto, activation_checkpointing: true}")])
+@pytest.mark.parametrize("speed", [slow("{}"), "{stage: auto, activation_checkpointing: true}"])
 def test_flash_trains_each_example_alone_and_the_run_is_used_without_it(recipe_file, speed):
     options = [*FLASH, with_lines(*PAIRS), "data.sequence_length=128", "model.config.num_hidden_layers=2"]
     command, folder = ["run", "tiny.yaml", *options, f"speed={speed}"], Path.cwd()

@@ -7,15 +7,17 @@ the probe, the memory estimate and the sample. So the model has its default, and
 import copy
 import importlib
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
+from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available, is_kernels_available
 
 from speed_strategy._transformers_compat import configured_attention, only_flash_kernels, set_attention
+from speed_strategy.overrides import overriding
 from speed_strategy.recipe.config.model import FLASH
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.errors import RecipeError, blame
@@ -49,6 +51,20 @@ def without_flash(config: PreTrainedConfig) -> PreTrainedConfig:
     if configured_attention(config) in FLASH:
         set_attention(config := copy.deepcopy(config), None)
     return config
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Some families try to fetch a kernel unasked, GPT-Neo on import and RWKV when it is built, and do without it."""
+
+    def refuse(name: str, *args: Any, **kwargs: Any) -> None:
+        raise ImportError(f"A recipe runs no code from the Hub, such as {name}.")
+
+    names = ("kernels", "transformers.integrations.hub_kernels") if is_kernels_available() else ()
+    with ExitStack() as stack:
+        for module in [*map(importlib.import_module, names)]:
+            stack.enter_context(overriding(module, get_kernel=refuse))
+        yield
 
 
 def require_flash(name: str, model: PreTrainedModel) -> None:

@@ -18,7 +18,12 @@ from speed_strategy._transformers_compat import (
 from speed_strategy.checkpoint.pretrained import read_folder
 from speed_strategy.recipe.config.model import FLASH, ModelSection
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.model.attention import require_flash, use_flash_where_it_runs, without_flash
+from speed_strategy.recipe.model.attention import (
+    require_flash,
+    use_flash_where_it_runs,
+    without_flash,
+    without_hub_kernels,
+)
 from speed_strategy.recipe.model.configuration import FIX_CONFIG, auto_class, known_config
 
 
@@ -38,6 +43,7 @@ def build_model(section: ModelSection, config: PreTrainedConfig, dtype: torch.dt
     return model.train()
 
 
+@without_hub_kernels()
 def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     attention = configured_attention(config)
     with blame(f"Cannot build a {config.model_type} from model.config", FIX_CONFIG):
@@ -64,6 +70,7 @@ def silence_transformers() -> None:
         transformers.logging.disable_progress_bar()
 
 
+@without_hub_kernels()
 def _load_weights(name: str, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     attention = configured_attention(config)
     with blame(f"Cannot load the weights of model.pretrained={name}", "Check that it is a complete model."):

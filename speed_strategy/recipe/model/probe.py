@@ -25,7 +25,7 @@ from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.batches import Batch, BatchLayout, Traits, collate
 from speed_strategy.recipe.data.sequences import Sequences
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.model.attention import without_flash
+from speed_strategy.recipe.model.attention import without_flash, without_hub_kernels
 
 # Of the logits' spread. Parts that compute in float32 round to about 1e-6 of it, and leaks come to 1e-2 or more.
 _TOLERANCE = 1e-4
@@ -159,7 +159,7 @@ def _stand_in_for(model: PreTrainedModel, length: int) -> Iterator[PreTrainedMod
             setattr(text, key, _SPAN)
     with torch.random.fork_rng(devices=[]), torch.no_grad(), _in_float64():
         torch.default_generator.manual_seed(0)
-        with torch.device("meta"):
+        with torch.device("meta"), without_hub_kernels():
             stand_in = type(model)(config).double()
         # As from_pretrained does, this computes the buffers. The weights are still on the meta device.
         for module in stand_in.modules():
