@@ -1,6 +1,6 @@
-# Fine-tune all of SmolLM2-135M-Instruct on chats, or prompts with responses: data.path=FILE.jsonl
+# Fine-tune all of SmolLM2-135M-Instruct on chats, or prompts with responses: data.path=FILE
 # Only the answers are in the loss. For another model, add model.pretrained=NAME, and for one without a chat template
-# also data.chat_template=builtin:chatml. Set trainer.max_steps for one to three passes over your data.
+# also data.chat_template=builtin:chatml.
 
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -21,7 +21,7 @@ scheduler:
   warmup_fraction: 0.03
 
 trainer:
-  max_steps: 500
+  max_epochs: 3
   accumulate_grad_batches: 4
   validate_every_n_steps: 100
 

@@ -1,4 +1,4 @@
-# Train LoRA adapters for SmolLM2-1.7B-Instruct on chats, or prompts with responses: data.path=FILE.jsonl
+# Train LoRA adapters for SmolLM2-1.7B-Instruct on chats, or prompts with responses: data.path=FILE
 # It needs peft. `speed export` merges the adapters into the model, or with --adapter writes them alone.
 
 extends: finetune

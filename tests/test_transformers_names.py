@@ -59,6 +59,15 @@ def only_mambas_own_layers_are_refused():
     return refused == [True, False]
 
 
+def adapters_go_off_and_on():
+    model, ids = llama(), torch.ones(1, 2, dtype=torch.long)
+    base = model(ids).logits
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False), model)
+    with peft_compat.adapters_off(model):
+        off = model(ids).logits
+    return torch.equal(off, base) and not torch.equal(model(ids).logits, base)
+
+
 def cached_files_takes(keyword):
     return lambda: keyword in inspect.signature(hub.cached_files).parameters
 
@@ -76,6 +85,7 @@ CHECKS = {
     "_decode_special_floats": infinity_is_decoded,
     "_raise_exceptions_for_missing_entries": cached_files_takes("_raise_exceptions_for_missing_entries"),
     "_raise_exceptions_for_connection_errors": cached_files_takes("_raise_exceptions_for_connection_errors"),
+    "_disable_adapters": adapters_go_off_and_on,
     "_check_lora_target_modules_mamba": only_mambas_own_layers_are_refused,
 }
 

@@ -24,7 +24,8 @@ _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth")
 
 @reporting(OSError)
 def main(arguments: argparse.Namespace) -> None:
-    source, suffix = checkpoint_at(locate(arguments.checkpoint)), posixpath.splitext(arguments.out)[1].lower()
+    source = checkpoint_at(locate(arguments.checkpoint), arguments.best)
+    suffix = posixpath.splitext(arguments.out)[1].lower()
     is_folder = suffix not in (*_TORCH_SUFFIXES, ".safetensors")
     out = new_output(arguments.out, may_be_empty_folder=is_folder)
     if arguments.adapter and not is_folder:

@@ -24,13 +24,15 @@ from speed_strategy.recipe.text import say
 METRICS = ("seqlen", "vocab_rarity", "token_counts", "loss")
 _DTYPES = ("fp32", "bf16", "fp16")
 
+_BEST = "take the run's checkpoint with the lowest validation loss, not its last"
+
 _Add = Callable[..., Any]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. Further ranks are started from `sys.argv`, not from `argv`."""
     try:
-        arguments = _build_parser().parse_args(argv)
+        arguments = _parse(argv)
         # Most commands import torch, which takes seconds, so only the chosen one is imported.
         importlib.import_module(f"speed_strategy.cli.{arguments.command.replace('-', '_')}").main(arguments)
     except RecipeError as error:
@@ -48,6 +50,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         return 1
     return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Before Python 3.13, argparse loses the overrides that follow an option."""
+    parser = _build_parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if "overrides" not in arguments or any(each.startswith("-") for each in rest):
+        return parser.parse_args(argv)
+    arguments.overrides = [*arguments.overrides, *rest]
+    return arguments
 
 
 def _broken_package(error: Exception) -> str | None:
@@ -81,15 +93,27 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--examples", type=int, default=3, metavar="N", help="how many to show (default: 3)")
     add("--start", type=int, default=1, metavar="N", help="the number of the first (default: 1)")
 
-    add = command("generate", "sample text from a run", "Continue a prompt with the model of a recipe's run.")
-    add("run", metavar="RUN", help="a run's folder, or its checkpoint")
+    add = command(
+        "eval",
+        "score a run or a model on data",
+        "Give a model's loss, perplexity and accuracy on the tokens of a dataset that training would learn.",
+    )
+    _add_trained(add)
+    add(
+        "overrides",
+        metavar="data.KEY=VALUE",
+        nargs="*",
+        default=[],
+        help="data.path=FILE, or else a run's held-out data",
+    )
+
+    add = command("generate", "sample text from a run or a model", "Print what a model continues a prompt with.")
+    _add_trained(add)
     add("--prompt", metavar="TEXT", default="", help="the text to continue, or after training on chats, to answer")
     add("--max-new-tokens", metavar="N", type=_within(int, 1, 2**31), default=MAX_NEW_TOKENS)
     add("--temperature", metavar="T", type=_within(float, 0, 100), default=TEMPERATURE, help="0 takes the likeliest")
     add("--top-k", metavar="K", type=_within(int, 0, 2**31), default=TOP_K, help="0 draws from all tokens")
     add("--seed", metavar="N", type=_within(int, 0, 2**32 - 1), default=0)
-    add("--device", choices=("auto", "cpu", "cuda"), default="auto")
-    add("--dtype", choices=_DTYPES, default="fp32")
 
     add = command("recipes", "list the built-in recipes", "List the built-in recipes, or print one.")
     add("name", metavar="NAME", nargs="?", help="print this recipe's file")
@@ -138,6 +162,7 @@ def _build_parser() -> argparse.ArgumentParser:
         help="convert the floating-point weights (default: as stored, or in a model's folder as its base has them)",
     )
     add("--strip-prefix", metavar="PREFIX", help="for safetensors: keep only names that start so, without that start")
+    add("--best", action="store_true", help=_BEST)
     add("--adapter", action="store_true", help="for a LoRA run's folder: write peft's adapter, not the merged model")
 
     add = command(
@@ -164,6 +189,13 @@ def _build_parser() -> argparse.ArgumentParser:
 def _add_recipe(add: _Add) -> None:
     add("recipe", metavar="RECIPE", type=find_recipe, help=f"a YAML file, or one of: {', '.join(builtin_recipes())}")
     add("overrides", metavar="key=value", nargs="*", default=[], help="a change to the recipe: trainer.max_steps=20")
+
+
+def _add_trained(add: _Add) -> None:
+    add("model", metavar="RUN_OR_FOLDER", help="a run's folder or checkpoint, an exported folder, or a name on the Hub")
+    add("--best", action="store_true", help=_BEST)
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    add("--dtype", choices=_DTYPES, default="fp32")
 
 
 def _metric(name: str) -> str:

@@ -17,6 +17,10 @@ class RecipeError(Exception):
     """A fault in the recipe, or in something it names, that the user can correct."""
 
 
+class PreferenceData(RecipeError):
+    """Records with a chosen and a rejected answer were read as examples with one."""
+
+
 @contextmanager
 def blame(what_failed: str, remedy: str) -> Iterator[None]:
     """Report whatever a library raises on the user's input: transformers and torch use many exception types."""

@@ -22,7 +22,7 @@ from speed_strategy.recipe.model.saved import Saved
 from speed_strategy.recipe.run.folder import RunFolder
 from speed_strategy.recipe.run.own_module import OwnModuleJob
 from speed_strategy.recipe.run.progress import RunProgress
-from speed_strategy.recipe.run.resume import CHECKPOINT, check_resumable, find_start, is_checkpoint
+from speed_strategy.recipe.run.resume import BEST_CHECKPOINT, CHECKPOINT, check_resumable, find_start, is_checkpoint
 from speed_strategy.recipe.text import say
 
 
@@ -56,7 +56,7 @@ def run(recipe: Recipe) -> None:
         if backend.is_first:
             say(f"{start.folder} has finished, and stays as it is. For a new run, leave out resume=true.")
         return
-    job = _job(recipe, backend, start.saved)
+    job = _job(recipe, backend, start.saved, hardware.ranks)
     if job.data is not None:
         start.require_same_data(job.data.record)
     if start.saved is not None:
@@ -78,6 +78,8 @@ def run(recipe: Recipe) -> None:
     say("\n".join(["", *job.results(progress.validation)]))
     say(f"Training speed: {progress.tokens_per_second:,.0f} tokens/s")
     say(f"Checkpoint: {folder.path / CHECKPOINT}")
+    if recipe.trainer.keep_best and (best := progress.best).step is not None:
+        say(f"Best checkpoint: {folder.path / BEST_CHECKPOINT}, of step {best.step} (validation loss {best.loss:.4f})")
     if (sample := job.sample()) is not None:
         say(f"Sample:\n{sample}")
 
@@ -111,12 +113,12 @@ def _backend(recipe: Recipe, hardware: Hardware) -> Any:
     return (OwnComposerBackend if recipe.module.class_path else ComposerBackend)(recipe, hardware)
 
 
-def _job(recipe: Recipe, backend: Any, saved: Saved | None) -> Any:
+def _job(recipe: Recipe, backend: Any, saved: Saved | None, ranks: int) -> Any:
     if recipe.module.class_path:
         return OwnModuleJob(recipe, backend)
     from speed_strategy.recipe.run.language_model import LanguageModelJob
 
-    return LanguageModelJob(recipe, backend, saved)
+    return LanguageModelJob(recipe, backend, saved, ranks)
 
 
 def _describe(recipe: Recipe, hardware: Hardware) -> list[str]:
@@ -137,6 +139,8 @@ def _silence_libraries() -> None:
     rank_zero_module.log.setLevel(logging.INFO)
     rank_zero_module.log.addFilter(_is_ours_or_a_warning)
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
+    # A reference or a teacher is.
+    warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
     # A resumed run may leave out the token_dropping section.
     warnings.filterwarnings("ignore", message="Be aware that when using `ckpt_path`")
 

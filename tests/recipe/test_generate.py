@@ -28,11 +28,12 @@ def greedy(folder, prompt, count, chat=False):
         messages = [{"role": "user", "content": prompt}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     ids = tokenizer.encode(prompt, add_special_tokens=not chat)
+    start = len(ids)
     for _ in range(count):
         ids.append(int(model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax()))
         if ids[-1] == tokenizer.eos_token_id:
             break
-    return printable(tokenizer.decode(ids, skip_special_tokens=True), "utf-8") + "\n"
+    return printable(tokenizer.decode(ids[start:], skip_special_tokens=True), "utf-8") + "\n"
 
 
 class Calls(TorchDispatchMode):
@@ -119,18 +120,17 @@ def test_it_stops_at_the_model_s_end_tokens_and_at_the_end_of_a_turn(
     options = [f"model={{pretrained: {folder}}}", with_lines(*PAIRS), "trainer.max_steps=1"]
     status, output, error = speed_run(*options, "sample={prompt: The, max_new_tokens: 8}")
     assert status == 0, error
-    assert output.endswith(f"Sample:\nThe is {expected}\n")
-    assert speed("generate", "runs/tiny-001", "--prompt=The", "--max-new-tokens=8")[1] == f"The is {expected}\n"
+    assert output.endswith(f"Sample:\nThe\n\n{expected}\n")
+    assert speed("generate", "runs/tiny-001", "--prompt=The", "--max-new-tokens=8")[1] == f"{expected}\n"
 
 
 def test_the_seed_decides_the_sample_and_text_stays_text(speed_run, speed):
     after_training = speed_run('sample={prompt: "\\e[2J", max_new_tokens: 30}')[1]
     command = ["generate", "runs/tiny-001/last.ckpt", "--prompt=\x1b[2J", "--max-new-tokens=30", "--device=cpu"]
     first, other = speed(*command)[1], speed(*command, "--seed=1", "--dtype=bf16")[1]
-    assert after_training.endswith(f"Sample:\n{first}")
+    assert after_training.endswith(f"Sample:\n\\x1b[2J{first}")
     assert first != other
     assert speed(*command, "--temperature=1e-45") == speed(*command, "--temperature=0")
-    assert first.startswith("\\x1b[2J")
 
 
 def test_code_that_a_checkpoint_names_is_not_imported(speed_run, speed, monkeypatch):

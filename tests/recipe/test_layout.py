@@ -51,7 +51,7 @@ def test_batches_by_length_are_nearly_as_full_as_packed_ones_and_no_larger(recip
     sequences = sequences_of(recipe)
     layout = choose_layout(recipe, without_weights(tiny_config("mpt")), sequences)
     data = TrainingData(recipe, layout.arrange(sequences), None, layout)
-    masks = [batch["attention_mask"] for batch in data.epoch(0, rank=0, world_size=1)]
+    masks = [batch["attention_mask"] for batch in data.interval(0, rank=0, world_size=1)]
     assert max(mask.numel() for mask in [*masks, *(each["input_ids"] for each in data.validation(0, 1))]) <= 4 * 64
     packed = 4 * sequences.train.sequence_lengths().mean()
     assert sum(mask.sum() for mask in masks) / len(masks) > 0.95 * packed

@@ -12,7 +12,8 @@ from support.ranks import on_ranks
 from speed_strategy import ops
 from speed_strategy.cli.main import main
 from speed_strategy.data import dropping_layer
-from speed_strategy.recipe.data.objective import Objective
+from speed_strategy.recipe.data.batches import Traits
+from speed_strategy.recipe.data.objectives import NextToken
 
 TEXTS = [{"text": example["response"]} for example in UNEVEN]
 UNPACKED = "data.packing=false"
@@ -78,10 +79,10 @@ def test_a_length_warm_up_learns_the_answers_that_still_follow_their_prompts(run
 
 def test_shares_of_a_step_are_not_rounded_to_the_model_s_dtype():
     batches = [{"labels": torch.zeros(1, length, dtype=torch.long)} for length in (258, 11)]
-    objective, outputs = Objective(adds_loss=True, ranks_differ=True), SimpleNamespace(loss=torch.ones(()))
+    objective, outputs = NextToken(Traits(adds_loss=True)), SimpleNamespace(loss=torch.ones(()))
     with HalfPrecision("bf16-true").forward_context():
-        objective.begin_step(batches, torch.device("cpu"), world_size=1)
-        assert objective.loss(outputs, batches[0], parts=1).item() == pytest.approx(257 / 267)
+        objective.begin_step(batches, torch.device("cpu"), ranks=1)
+        assert objective.loss(lambda **_: outputs, batches[0], parts=1).item() == pytest.approx(257 / 267)
 
 
 def test_a_router_s_loss_is_trained_and_counts_no_padding(run):
@@ -109,7 +110,7 @@ def test_token_dropping_keeps_no_padding_in_place_of_packed_tokens(run, monkeypa
 
 def test_the_head_and_the_loss_stay_fused(run, monkeypatch):
     calls, fused = [], ops.linear_cross_entropy
-    monkeypatch.setattr(ops, "linear_cross_entropy", lambda *args, **kw: calls.append(1) or fused(*args, **kw))
+    monkeypatch.setattr(ops, "linear_cross_entropy", lambda *args, **kw: calls.append(torch.is_grad_enabled()) or fused(*args, **kw))
     save_base("llama")
     run(UNEVEN, "data.batch_size=1", TWO_PARTS)
-    assert len(calls) == 2
+    assert sum(calls) == 2

@@ -25,7 +25,7 @@ from speed_strategy.checkpoint.replacing import INDEX
 from speed_strategy.checkpoint.sharded.writing import Save
 from speed_strategy.cli.main import main
 from speed_strategy.recipe.backends.lightning import CausalLanguageModel
-from speed_strategy.recipe.data.objective import Objective
+from speed_strategy.recipe.data.objectives import Objective
 from speed_strategy.recipe.run.preemption import Termination
 
 

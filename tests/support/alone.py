@@ -61,4 +61,4 @@ def assert_step_follows(run, model, loss):
     trained = state["state_dict"] if "state_dict" in state else state["state"]["model"]
     expected = {name: param.detach() - param.grad for name, param in model.named_parameters()}
     torch.testing.assert_close({name: trained[f"model.{name}"] for name in expected}, expected, atol=1e-5, rtol=0)
-    torch.testing.assert_close(rows(run)[0]["loss"], loss.item(), atol=2e-5, rtol=0)
+    torch.testing.assert_close(rows(run)[1]["loss"], loss.item(), atol=2e-5, rtol=0)

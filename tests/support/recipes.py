@@ -150,6 +150,11 @@ def shrunk(name: str, chat_folder: Path) -> list[str]:
     overrides += ["data.sequence_length=32", "data.batch_size=2"]
     if values.get("sample", {}).get("max_new_tokens") != 0:
         overrides += ["sample.max_new_tokens=2"]
+    if "teacher" in values.get("objective", {}):
+        overrides += [f"objective.teacher={chat_folder}"]
+    if name == "dpo":
+        pairs = ({"prompt": pair["prompt"], "chosen": pair["response"], "rejected": " 0"} for pair in PAIRS)
+        return [*overrides, f"model.pretrained={chat_folder}", with_lines(*pairs)]
     if "pretrained" in values["model"]:
         return [*overrides, f"model.pretrained={chat_folder}", with_lines(*PAIRS)]
     config = values["model"]["config"]

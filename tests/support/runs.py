@@ -3,6 +3,7 @@
 import csv
 import functools
 import itertools
+import json
 import os
 import signal
 from contextlib import contextmanager
@@ -12,8 +13,10 @@ import pytest
 import torch
 import yaml
 
+from speed_strategy.checkpoint.location import Location
+from speed_strategy.checkpoint.storage import inspect
 from speed_strategy.cli.main import main
-from speed_strategy.recipe.data.objective import Objective
+from speed_strategy.recipe.data.objectives import Objective
 from speed_strategy.recipe.run.progress import RunProgress
 from support.ranks import on_ranks, rank
 
@@ -27,6 +30,21 @@ RARE_SAVES = [
     *INTERVALS, "trainer.checkpoint_every_n_steps=null", "trainer.accumulate_grad_batches=2", "sample.max_new_tokens=0"
 ]  # fmt: skip
 _MEASURED = ("_ms", "_per_second", "mfu", "_gib")
+
+
+def overfitting():
+    """Overrides under which the validation loss falls and then rises, on files that this writes."""
+    for name, answer in (("train", "aaab"), ("held", "aaac")):
+        Path(f"{name}.jsonl").write_text(json.dumps({"prompt": "Say:", "response": answer}))
+    return [
+        "data.path=train.jsonl", "data.validation_path=held.jsonl", "trainer.max_steps=40", "optimizer.lr=0.1",
+        "trainer.validate_every_n_steps=2", "scheduler={name: constant, warmup_fraction: 0}", "sample.max_new_tokens=0",
+    ]  # fmt: skip
+
+
+def steps_saved(run):
+    """Those of the best checkpoint and of the last."""
+    return tuple(inspect(Location.of(f"runs/{run}/{name}.ckpt"))["global_step"] for name in ("best", "last"))
 
 
 def rows(run):
@@ -114,7 +132,7 @@ def assert_ranks_continue_after_sigterm(folder, *overrides):
     def train():
         os.chdir(folder)
         assert main([*command, "name=whole"]) == 0
-        for place in ((Objective, "loss", 3), (RunProgress, "report_perplexity", 1)):
+        for place in ((Objective, "loss", 3), (RunProgress, "report_validation", 2)):
             with terminated_in(*place, here=rank() == 1):
                 main(command)
         assert main(command) == 0

@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from datetime import timedelta
 from functools import partial
@@ -18,28 +18,26 @@ from composer.models import HuggingFaceModel
 from composer.utils import dist
 from lightning.fabric import Fabric
 from torch import Tensor, nn
-from torchmetrics.text import Perplexity
 
 from speed_strategy import fabric
 from speed_strategy.composer import Monitor, Speed, refusals
 from speed_strategy.recipe.backends.composer_algorithms import build_algorithms, check_length_warmup, has_one_shape
-from speed_strategy.recipe.backends.composer_checkpoints import LeftOut, Saver, resume
+from speed_strategy.recipe.backends.composer_checkpoints import LeftOut, Saver, epochs_done, resume
 from speed_strategy.recipe.config.hardware import Hardware, speed_options
 from speed_strategy.recipe.config.schema import Recipe
-from speed_strategy.recipe.data.batches import Batch
-from speed_strategy.recipe.data.loader import Epoch, TrainingData
-from speed_strategy.recipe.data.packing import IGNORED_LABEL
+from speed_strategy.recipe.data.batches import Batch, filled
+from speed_strategy.recipe.data.loader import Interval, TrainingData
 from speed_strategy.recipe.errors import blame
 from speed_strategy.recipe.run.optimizer import build_optimizer, set_hyperparameters
 from speed_strategy.recipe.run.preemption import Termination
 from speed_strategy.recipe.run.progress import RunProgress
 from speed_strategy.recipe.run.step import (
     DropoutStream,
-    check_perplexity,
+    Sums,
     checkpoint_entries,
+    gradient_norm,
     has_unused_parameters,
     mark_padding,
-    update_perplexity,
 )
 
 # SAM runs each step again at other weights, and Composer adds up the losses of both passes.
@@ -49,23 +47,22 @@ _PRECISIONS = {"32-true": "fp32", "bf16-mixed": "amp_bf16", "16-mixed": "amp_fp1
 
 class ComposerLanguageModel(HuggingFaceModel):
     def __init__(self, model: nn.Module, data: TrainingData) -> None:
-        super().__init__(model, eval_metrics=[Perplexity(ignore_index=IGNORED_LABEL).set_dtype(torch.float64)])
-        self.data = data
+        super().__init__(model, eval_metrics=[Sums(data.objective)])
+        self.data, self.reference = data, data.objective.reference
         # What Composer divides this micro-batch's loss by, and how often it has run the current step.
         self.parts, self.passes = 1.0, 0
 
-    def forward(self, batch: Batch) -> Any:
-        return self.model(**self.data.layout.traits.inputs(batch, training=True))
+    def forward(self, batch: Batch) -> Tensor:
+        return self.data.objective.loss(self.model, batch, self.parts)
 
-    def loss(self, outputs: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
-        loss = self.data.objective.loss(outputs, batch, self.parts)
+    def loss(self, loss: Tensor, batch: Batch) -> Tensor | dict[str, Tensor]:
         return {"total": loss, _SECOND_PASS: loss.detach()} if self.passes else loss
 
     def eval_forward(self, batch: Batch, outputs: Any = None) -> Tensor:
-        return self.model(**self.data.layout.traits.inputs(batch, training=False)).logits
+        return self.data.objective.sums(self.model, batch)
 
-    def update_metric(self, batch: Batch, outputs: Tensor, metric: Perplexity) -> None:
-        update_perplexity(metric, outputs, batch)
+    def update_metric(self, batch: Batch, outputs: Tensor, metric: Sums) -> None:
+        metric.update(outputs)
 
 
 class _StepBatches:
@@ -75,9 +72,14 @@ class _StepBatches:
     """
 
     def __init__(self, recipe: Recipe, data: TrainingData) -> None:
-        self.micro_batches: Epoch | None = None
+        self.micro_batches: Interval | None = None
         self._per_step, self._rows = recipe.trainer.accumulate_grad_batches, recipe.data.batch_size
-        self._joins = has_one_shape(recipe) and not data.layout.by_length
+        # An epoch's last step is short, and only an algorithm is worth the padding that would fill it.
+        is_full = recipe.trainer.max_epochs is None or bool(recipe.algorithms)
+        self._joins, self._width = (
+            is_full and has_one_shape(recipe) and not data.layout.by_length,
+            recipe.data.sequence_length,
+        )
         self.batch_size = self._rows * self._per_step
 
     def __len__(self) -> int:
@@ -85,7 +87,11 @@ class _StepBatches:
 
     def __iter__(self) -> Iterator[Batch | list[Batch]]:
         for parts in zip(*[iter(self.micro_batches or ())] * self._per_step, strict=True):
-            yield {key: torch.cat([part[key] for part in parts]) for key in parts[0]} if self._joins else list(parts)
+            if self._joins:
+                full = [filled(part, self._rows, self._width) for part in parts]
+                yield {key: torch.cat([part[key] for part in full]) for key in full[0]}
+            else:
+                yield list(parts)
 
     def spec(self) -> DataSpec:
         return DataSpec(
@@ -110,11 +116,16 @@ class _RecipeSteps(Callback):
     ) -> None:
         self._recipe, self._task, self._batches, self._progress = recipe, task, batches, progress
         self._data, self._samples = task.data, 0
+        self.first_validation: Callable[[], None] | None = None
         self.stream = DropoutStream(recipe)
 
     def epoch_start(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
-        self._batches.micro_batches = self._data.epoch(step, dist.get_global_rank(), dist.get_world_size())
+        # Within the fit, the engine has the model already.
+        if (validate := self.first_validation) is not None:
+            self.first_validation = None
+            validate()
+        self._batches.micro_batches = self._data.interval(step, dist.get_global_rank(), dist.get_world_size())
         state.dataloader_len = len(self._batches)
         self.stream.start_epoch(step, dist.get_global_rank(), dist.get_world_size())
 
@@ -133,9 +144,13 @@ class _RecipeSteps(Callback):
         self._task.passes += 1
 
     def eval_end(self, state: State, logger: Logger) -> None:
-        step, perplexity = int(state.timestamp.batch), float(state.eval_metric_values["Perplexity"])
-        self._progress.report_perplexity(step, perplexity)
-        check_perplexity(perplexity, step)
+        report_validation(state, self._progress, self._data.objective.means(state.eval_metric_values["Sums"]))
+
+
+def report_validation(state: State, progress: RunProgress, metrics: dict[str, float]) -> None:
+    progress.report_validation(int(state.timestamp.batch), metrics)
+    if progress.is_out_of_patience:
+        state.stop_training()
 
 
 class ComposerBackend:
@@ -208,16 +223,18 @@ class ComposerBackend:
                 # The rest of an interrupted epoch is loaded as one of its own.
                 state = trainer.state
                 state.timestamp = state.timestamp.copy(batch_in_epoch=0, sample_in_epoch=0, token_in_epoch=0)
+            steps.first_validation = trainer.eval if progress.validates_first else None
             trainer.fit()
 
     def _make_trainer(self, progress: RunProgress, callbacks: list[Callback], **task: Any) -> Trainer:
         recipe = self._recipe
         monitor = Monitor(every_n_steps=None, peak_flops=recipe.trainer.peak_flops)
+        norm = _GradientNorm(progress)
         with blame("Composer cannot train the model with these algorithms", "Correct the algorithms list."):
             return Trainer(
                 **task,
-                algorithms=[*self._algorithms, monitor],
-                callbacks=[_Terminator(progress, self._launcher), _Reporter(progress, monitor), *callbacks],
+                algorithms=[norm, *self._algorithms, monitor],
+                callbacks=[_Terminator(progress, self._launcher), _Reporter(progress, monitor, norm), *callbacks],
                 max_duration=f"{recipe.trainer.last_step}ba",
                 device="gpu" if self._hardware.accelerator == "cuda" else "cpu",
                 precision=_PRECISIONS[self._hardware.precision],
@@ -254,6 +271,25 @@ class _FindUnused(Algorithm):
         pass
 
 
+class _GradientNorm(Algorithm):
+    """Only an algorithm can come before the one that clips."""
+
+    def __init__(self, progress: RunProgress) -> None:
+        self._progress = progress
+        self.latest: Tensor | None = None
+
+    def __repr__(self) -> str:
+        return "GradientNorm()"
+
+    def match(self, event: Event, state: State) -> bool:
+        # Under SAM, the first pass is the one at the step's own weights.
+        is_due = event == Event.AFTER_TRAIN_BATCH and self.latest is None
+        return is_due and self._progress.reports(int(state.timestamp.batch) + 1)
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        self.latest = gradient_norm(state.optimizers[0], getattr(state, "runtime", None))
+
+
 class _Terminator(Callback):
     """It must come before the reporter."""
 
@@ -282,8 +318,8 @@ def _on_any_rank(device: torch.device, flag: bool) -> bool:
 
 
 class _Reporter(Callback):
-    def __init__(self, progress: RunProgress, monitor: Monitor) -> None:
-        self._progress, self._monitor = progress, monitor
+    def __init__(self, progress: RunProgress, monitor: Monitor, norm: _GradientNorm) -> None:
+        self._progress, self._monitor, self._norm = progress, monitor, norm
         self._losses: list[dict[str, float]] = []
 
     def batch_end(self, state: State, logger: Logger) -> None:
@@ -297,6 +333,8 @@ class _Reporter(Callback):
         means = {name: fmean(step[name] for step in self._losses if name in step) for name in self._losses[-1]}
         self._losses = []
         loss, lr = means.pop("loss/train/total"), state.optimizers[0].param_groups[0]["lr"]
+        known, self._norm.latest = {"grad_norm": self._norm.latest, "epoch": epochs_done(state)}, None
+        means |= {name: float(value) for name, value in known.items() if value is not None}
         self._progress.report_steps(reading, loss, lr, device, means)
 
 

@@ -51,7 +51,7 @@ def build_algorithms(recipe: Recipe) -> list[Algorithm]:
 
 
 def has_one_shape(recipe: Recipe) -> bool:
-    return recipe.data.packing and not recipe.sequence_length_warmup
+    return recipe.data.packing and not recipe.sequence_length_warmup and recipe.objective.name != "dpo"
 
 
 def check_length_warmup(algorithms: Sequence[Algorithm], data: TrainingData) -> None:

@@ -53,6 +53,12 @@ class LeftOut:
         return self._weights.unchanged(state.runtime.engine, _gather) if self._weights else {}
 
 
+def epochs_done(state: State) -> float | None:
+    """Those of the user's own loader, if it has a length."""
+    batches, now = state.dataloader_len, state.timestamp
+    return int(now.epoch) + int(now.batch_in_epoch) / int(batches) if batches is not None and int(batches) else None
+
+
 def _gather(value: Any) -> list[Any]:
     return gather_objects(dist.get_world_size(), value)
 
@@ -75,7 +81,7 @@ class Saver(CheckpointSaver):
         super().__init__(save_interval=is_due, latest_filename=None)
         self._progress, self._entries, self._optimizer = progress, entries, optimizer
         self._frozen = frozen
-        self._path = progress.meet(dist.get_world_size())
+        progress.meet(dist.get_world_size())
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
@@ -86,9 +92,11 @@ class Saver(CheckpointSaver):
         left_out = self._frozen.now(state)
         with hidden(_bare_model(state), left_out):
             saved = state.state_dict()
-        entries = with_notes(self._entries(step), frozen=left_out)
+        entries = self._entries(step) | self._progress.checkpoint_entries(step, epochs_done(state))
         if dist.get_global_rank() == 0:
-            storage.save_file(self._checkpoint(state, saved) | entries, Location.of(self._path))
+            checkpoint = self._checkpoint(state, saved) | with_notes(entries, frozen=left_out)
+            for path in self._progress.paths(step):
+                storage.save_file(checkpoint, Location.of(path))
         dist.barrier()
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from typing import Any
 from composer import ComposerModel
 from composer.core import Callback, Evaluator, Event, State
 from composer.loggers import Logger
+from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader
 
 from speed_strategy.fabric._compat import bare_loader
-from speed_strategy.recipe.backends.composer import ComposerBackend
+from speed_strategy.recipe.backends.composer import ComposerBackend, report_validation
 from speed_strategy.recipe.backends.composer_checkpoints import LeftOut, Saver, resume
 from speed_strategy.recipe.config.resolved import resolved_values
 from speed_strategy.recipe.config.schema import Recipe
@@ -51,6 +52,7 @@ class OwnComposerBackend(ComposerBackend):
             evaluator = Evaluator(label="validation", dataloader=validation, eval_interval=is_validated)
         if not isinstance(size := getattr(batches, "batch_size", None), int):
             raise RecipeError("Composer needs train_dataloader to give one loader, with a batch_size.")
+        progress.count_steps(sized_len(batches) or math.inf, per_step=1)
         optimizer = build_optimizer(task, recipe, step=0)
         frozen = LeftOut(task, self._save_frozen)
         saver = Saver(progress, is_saved, lambda _: {"recipe": resolved_values(recipe)}, optimizer, frozen)
@@ -99,4 +101,4 @@ class _OwnSteps(Callback):
     def eval_end(self, state: State, logger: Logger) -> None:
         values = {f"validation_{name}": value for name, value in state.eval_metric_values.items()}
         numbers = {name: float(value) for name, value in values.items() if getattr(value, "ndim", None) == 0}
-        self._progress.report_validation(int(state.timestamp.batch), numbers)
+        report_validation(state, self._progress, numbers)

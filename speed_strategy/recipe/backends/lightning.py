@@ -1,10 +1,10 @@
 """`backend=lightning`: the language model as a LightningModule, its Trainer, and the callbacks that report and save."""
 
+import math
 from contextlib import closing
 from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,29 +12,27 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from torch import nn
-from torchmetrics.text import Perplexity
 
 from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.checkpoint.integrity import require_intact_together
 from speed_strategy.lightning import Monitor, SpeedStrategy, TokenDropping
 from speed_strategy.lightning._compat import ddp_options, ignore_sigterm, is_accumulating, logged_metrics, set_root_dir
-from speed_strategy.lightning.queries import steps_done
+from speed_strategy.lightning.queries import runtime_of, steps_done
 from speed_strategy.recipe.config.hardware import Hardware, speed_options
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.batches import Batch, ValidationBatches
-from speed_strategy.recipe.data.loader import Epoch, TrainingData
-from speed_strategy.recipe.data.packing import IGNORED_LABEL
+from speed_strategy.recipe.data.loader import Interval, TrainingData
 from speed_strategy.recipe.run.optimizer import build_optimizer, set_hyperparameters
 from speed_strategy.recipe.run.preemption import Requeueing, Termination
 from speed_strategy.recipe.run.progress import RunProgress
 from speed_strategy.recipe.run.resume import STOPPED_KEY
 from speed_strategy.recipe.run.step import (
     DropoutStream,
-    check_perplexity,
+    Sums,
     checkpoint_entries,
+    gradient_norm,
     has_unused_parameters,
     mark_padding,
-    update_perplexity,
 )
 from speed_strategy.runtime import SyncPoint
 
@@ -42,18 +40,18 @@ from speed_strategy.runtime import SyncPoint
 class CausalLanguageModel(LightningModule):
     def __init__(self, model: nn.Module, data: TrainingData, recipe: Recipe) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.reference = model, data.objective.reference
         self.data = data
         self.recipe = recipe
         self.stream = DropoutStream(recipe)
-        self.perplexity = Perplexity(ignore_index=IGNORED_LABEL)
-        self.validation_perplexity = float("nan")
+        self.sums = Sums(data.objective)
+        self.validation: dict[str, float] = {}
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return build_optimizer(self, self.recipe, self.global_step)
 
-    def train_dataloader(self) -> Epoch:
-        return self.data.epoch(self.global_step, self.global_rank, self.trainer.world_size)
+    def train_dataloader(self) -> Interval:
+        return self.data.interval(self.global_step, self.global_rank, self.trainer.world_size)
 
     def val_dataloader(self) -> ValidationBatches:
         return self.data.validation(self.global_rank, self.trainer.world_size)
@@ -68,21 +66,16 @@ class CausalLanguageModel(LightningModule):
         mark_padding(self.trainer.callbacks, batch)  # type: ignore[attr-defined]
 
     def training_step(self, batch: Batch) -> torch.Tensor:
-        outputs = self.model(**self.data.layout.traits.inputs(batch, training=True))
-        return self.data.objective.loss(outputs, batch, self.trainer.accumulate_grad_batches)
+        return self.data.objective.loss(self.model, batch, self.trainer.accumulate_grad_batches)
 
     def on_validation_epoch_start(self) -> None:
-        # bf16-true converts the metric with the model, and bf16 can't count past 256.
-        self.perplexity.set_dtype(torch.float64)
-        self.perplexity.reset()
+        self.sums.reset()
 
     def validation_step(self, batch: Batch) -> None:
-        outputs = self.model(**self.data.layout.traits.inputs(batch, training=False))
-        update_perplexity(self.perplexity, outputs.logits, batch)
+        self.sums.update(self.data.objective.sums(self.model, batch))
 
     def on_validation_epoch_end(self) -> None:
-        self.validation_perplexity = self.perplexity.compute().item()
-        check_perplexity(self.validation_perplexity, self.global_step)
+        self.validation = self.data.objective.means(self.sums.compute())
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(checkpoint_entries(self.recipe, self.model, self.data))
@@ -109,7 +102,7 @@ class LightningBackend:
         self._trainer = Trainer(
             **asdict(hardware),
             strategy=build_strategy(recipe),
-            max_steps=recipe.trainer.last_step,
+            max_steps=recipe.trainer.max_steps or -1,
             accumulate_grad_batches=recipe.trainer.accumulate_grad_batches,
             gradient_clip_val=recipe.trainer.gradient_clip_val or None,
             # Under SLURM, Lightning would resume from any hpc_ckpt_N.ckpt that another job left in the working folder.
@@ -127,6 +120,7 @@ class LightningBackend:
         return {
             "callbacks": [TokenDropping(**dropping, seed=self._recipe.seed)] if dropping else [],
             "logger": False,
+            "max_epochs": -1,
             "reload_dataloaders_every_n_epochs": 1,
             "use_distributed_sampler": False,
         }
@@ -134,11 +128,13 @@ class LightningBackend:
     def build_task(self, model: nn.Module, data: TrainingData) -> CausalLanguageModel:
         if self._recipe.trainer.strategy == "ddp":
             ddp_options(self._trainer.strategy)["find_unused_parameters"] = has_unused_parameters(model)
+        self._trainer.fit_loop.epoch_loop.max_steps = self._recipe.trainer.last_step
         return CausalLanguageModel(model, data, self._recipe)
 
     def fit(self, task: LightningModule, progress: RunProgress, *callbacks: Callback, **data: Any) -> None:
         """Start the other ranks and train."""
         monitor = _RunMonitor(every_n_steps=None, peak_flops=self._recipe.trainer.peak_flops)
+        self._trainer.num_sanity_val_steps = math.inf if progress.validates_first else 0
         terminator = _Terminator(progress, self._trainer)
         if progress.resumes_from is not None and self._recipe.trainer.strategy == "ddp":
             callbacks = _CheckpointCheck(progress.resumes_from), *callbacks
@@ -197,6 +193,11 @@ class _Reporter(RunCallback):
         self._progress, self._monitor = progress, monitor
         self._losses: list[torch.Tensor] = []
         self._reported = 0
+        self._norm: torch.Tensor | None = None
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if pl_module.automatic_optimization and self._progress.reports(steps_done(trainer) + 1):
+            self._norm = gradient_norm(optimizer, runtime_of(trainer))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if outputs and (loss := outputs.get("loss")) is not None:
@@ -217,13 +218,14 @@ class _Reporter(RunCallback):
         total, count = trainer.strategy.reduce(torch.tensor([sum(own, 0.0), len(own)], device=device), reduce_op="sum")
         self._losses, self._reported = [], reading.step
         lr = next((float(optimizer.param_groups[0]["lr"]) for optimizer in trainer.optimizers), None)
+        known, self._norm = {"grad_norm": self._norm, "epoch": _epochs(trainer)}, None
+        logged = {name: float(value) for name, value in known.items() if value is not None} | logged
         self._progress.report_steps(reading, float(total / count) if count else None, lr, device, logged)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(pl_module, CausalLanguageModel):
-            self._progress.report_perplexity(steps_done(trainer), pl_module.validation_perplexity)
-        else:
-            self._progress.report_validation(steps_done(trainer), _logged(trainer))
+        metrics = pl_module.validation if isinstance(pl_module, CausalLanguageModel) else _logged(trainer)
+        self._progress.report_validation(steps_done(trainer), metrics)
+        trainer.should_stop = trainer.should_stop or self._progress.is_out_of_patience
 
 
 class EpochReporter(RunCallback, Checkpoint):
@@ -240,13 +242,12 @@ class _Saver(RunCallback, Checkpoint):
     """Saves once all that belongs to the step is done: its validation, and the end of its epoch."""
 
     def __init__(self, progress: RunProgress) -> None:
-        self._progress, self._path = progress, Path()
+        self._progress = progress
         self._due = self._requeues = self._stopped = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._path = self._progress.meet(trainer.world_size)
         # For what the module's own callbacks write, such as a ModelCheckpoint.
-        set_root_dir(trainer, str(self._path.parent))
+        set_root_dir(trainer, str(self._progress.meet(trainer.world_size).parent))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._requeueing = Requeueing(trainer)
@@ -267,25 +268,37 @@ class _Saver(RunCallback, Checkpoint):
         self._save_if_due(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._due = self._stopped = self._progress.is_early(steps_done(trainer))
+        self._due = self._stopped = (
+            self._progress.is_early(steps_done(trainer)) and not self._progress.is_out_of_patience
+        )
         self._requeues = False
         self._save_if_due(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint.update(self._progress.checkpoint_entries(steps_done(trainer), _epochs(trainer)))
         if self._stopped:
             checkpoint[STOPPED_KEY] = True
 
     def _save_if_due(self, trainer: Trainer) -> None:
         due, self._due = self._due, False
         if due and self._progress.prepare_to_save(steps_done(trainer), trainer.lightning_module):
-            if self._requeues:
-                self._requeueing.save_and_requeue(self._path)
-            else:
-                trainer.save_checkpoint(self._path, weights_only=False)
+            paths = self._progress.paths(steps_done(trainer))
+            for path in paths:
+                if self._requeues and path == paths[-1]:
+                    self._requeueing.save_and_requeue(path)
+                else:
+                    trainer.save_checkpoint(path, weights_only=False)
 
 
 def ends_step(trainer: Trainer) -> bool:
     return not is_accumulating(trainer)
+
+
+def _epochs(trainer: Trainer) -> float | None:
+    """Those of the user's own loader, if it has a length."""
+    loop: Any = trainer.fit_loop
+    done, batches = loop.epoch_loop.batch_progress.current.processed, trainer.num_training_batches
+    return loop.epoch_progress.total.ready - 1 + done / batches if 0 < batches < math.inf else None
 
 
 def _on_any_rank(trainer: Trainer, flag: bool) -> bool:

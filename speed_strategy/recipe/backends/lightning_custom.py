@@ -41,7 +41,8 @@ class _NoLogger(DummyLogger):
 
 class OwnLightningBackend(LightningBackend):
     def _loop_options(self) -> dict[str, Any]:
-        loops = {"val_check_interval": _NEVER, "check_val_every_n_epoch": None, "max_epochs": -1}
+        epochs = self._recipe.trainer.max_epochs or -1
+        loops = {"val_check_interval": _NEVER, "check_val_every_n_epoch": None, "max_epochs": epochs}
         return loops | {"logger": _NoLogger(self), "log_every_n_steps": 0}
 
     def accept(self, module: Any, datamodule: Any) -> None:
@@ -94,6 +95,7 @@ class _OwnSteps(RunCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(trainer.train_dataloader, Replayable):
             raise RecipeError("train_dataloader gives several loaders, and a recipe takes one. Join their datasets.")
+        self._progress.count_steps(trainer.num_training_batches, trainer.accumulate_grad_batches)
         # Lightning fetches ahead from a loader without a length, and may have done so before it loaded the checkpoint.
         iter(data_fetcher(trainer))
 

@@ -83,6 +83,7 @@ class Recipe:
         except (TypeError, ValueError) as error:
             raise RecipeError(f"In the speed section: {error}") from error
         self._check_techniques()
+        self._check_objective()
 
     def techniques(self) -> Sections:
         """The data-efficiency sections that aren't empty."""
@@ -105,6 +106,16 @@ class Recipe:
                 f"The {key} section is for the built-in language model, and has no effect on module.class_path. "
                 f"Remove it, or add {key}=null."
             )
+
+    def _check_objective(self) -> None:
+        name = self.objective.name
+        if name == "dpo" and self.model.pretrained is None:
+            raise RecipeError("objective.name=dpo compares with the model before training. Set model.pretrained.")
+        for section in self.techniques():
+            if name == "dpo" or (name, section) == ("distill", "token_dropping"):
+                raise RecipeError(
+                    f"The {section} section can't be used with objective.name={name}. Add {section}=null."
+                )
 
     def _check_techniques(self) -> None:
         check_sections(self.techniques())

@@ -1,5 +1,6 @@
 """A recipe's `trainer` section."""
 
+import math
 from dataclasses import dataclass
 
 from speed_strategy.recipe.errors import RecipeError, at_least, one_of, require
@@ -19,6 +20,7 @@ class TrainerSection:
     accumulate_grad_batches: int = 1
     gradient_clip_val: float | None = 1.0
     validate_every_n_steps: int = 500
+    keep_best: bool = True
     patience: int | None = None
     checkpoint_every_n_steps: int | None = None
     log_every_n_steps: int | None = None
@@ -27,12 +29,10 @@ class TrainerSection:
 
     def __post_init__(self) -> None:
         if self.max_steps is None and self.max_epochs is None:
-            raise RecipeError(
-                "trainer.max_steps has no value. Set it to a whole number, or set trainer.max_epochs."
-            )
+            raise RecipeError("trainer.max_steps has no value. Set it to a whole number, or set trainer.max_epochs.")
         if self.max_steps is not None and self.max_epochs is not None:
             raise RecipeError("trainer.max_steps and trainer.max_epochs both give the run's length. Keep one.")
-        self.count_steps(self.max_steps or 0)
+        self.last_step = self._epoch_steps = self.max_steps or 1
         for key in ("accumulate_grad_batches", "validate_every_n_steps"):
             at_least(f"trainer.{key}", getattr(self, key), 1)
         for key in (*LENGTH_KEYS, "patience", "checkpoint_every_n_steps", "log_every_n_steps"):
@@ -48,14 +48,31 @@ class TrainerSection:
         if self.gradient_clip_val is not None:
             at_least("trainer.gradient_clip_val", self.gradient_clip_val, 0)
 
-    def count_steps(self, last_step: int, steps_per_epoch: int | None = None) -> None:
-        """Under `max_epochs`, these are known once the data has been read."""
-        self.last_step, self.steps_per_epoch = last_step, steps_per_epoch
+    def count_steps(self, step: int, epochs: float, size: int, step_size: int) -> None:
+        """Work out `last_step` under `max_epochs`, for a run that has done these `epochs` by this `step`.
+
+        An epoch has `size` samples or batches. A step takes `step_size` of them, or what is left of its epoch.
+        """
+        if self.max_epochs is None:
+            return
+        epoch, offset = divmod(round(epochs * size), size)
+        self.require_epochs_left(epoch + offset / size)
+        self._epoch_steps = math.ceil(size / step_size)
+        self.last_step = (
+            step + math.ceil((size - offset) / step_size) + (self.max_epochs - epoch - 1) * self._epoch_steps
+        )
+
+    def require_epochs_left(self, done: float) -> None:
+        if self.max_epochs is not None and done >= self.max_epochs:
+            raise RecipeError(
+                f"The checkpoint is already at epoch {done:.3g}, and trainer.max_epochs is {self.max_epochs}. "
+                "Raise trainer.max_epochs to train further."
+            )
 
     def next_validation(self, step: int) -> int:
         """The first step after this one that is validated."""
         # Epochs are counted back from the end, since a resumed run may have begun with another batch size.
-        epoch_end = step + 1 + (self.last_step - step - 1) % (self.steps_per_epoch or self.last_step)
+        epoch_end = step + 1 + (self.last_step - step - 1) % self._epoch_steps
         return min(epoch_end, (step // self.validate_every_n_steps + 1) * self.validate_every_n_steps)
 
     def validates(self, step: int) -> bool:

@@ -1,18 +1,23 @@
 """Which sequences each rank reads together, so that the model makes of each what it would make of it alone."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from speed_strategy.data.token_budget import TokenBudgetOptions
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.packing import IGNORED_LABEL, Rows, Sample
 from speed_strategy.recipe.data.sequences import Sequences
+from speed_strategy.recipe.errors import RecipeError
 
 Batch = dict[str, torch.Tensor]
+# In a batch of preferences, each token's example: 2n for the chosen one of pair n, and 2n + 1 for the rejected.
+SIDES = "sides"
 
 
 def collate(samples: Sequence[Sample], width: int | None = None) -> Batch:
@@ -20,10 +25,7 @@ def collate(samples: Sequence[Sample], width: int | None = None) -> Batch:
     lengths = torch.tensor([len(sample["input_ids"]) for sample in samples])
     columns = torch.arange(width or int(lengths.max()))
     real = columns < lengths[:, None]
-    # To the model, each token of padding after packed examples is one more of them. Rotary scaling may go by the
-    # highest position, so none is higher than a real one.
-    # Its token is one that is trained on anyway. A model may have a zero row for another, whose gradient is NaN.
-    padding = {"input_ids": int(samples[0]["input_ids"][0]), "labels": IGNORED_LABEL, "position_ids": 0}
+    padding = _padding(int(samples[0]["input_ids"][0]))
     batch = {"attention_mask": real}
     for key in samples[0]:
         batch[key] = torch.full_like(real, padding[key], dtype=torch.long)
@@ -31,11 +33,62 @@ def collate(samples: Sequence[Sample], width: int | None = None) -> Batch:
     return batch
 
 
+def _padding(token: int) -> dict[str, int]:
+    """`token` is one that is trained on anyway. A model may have a zero row for another, whose gradient is NaN."""
+    # To the model, each token of padding after packed examples is one more of them. Rotary scaling may go by the
+    # highest position, so none is higher than a real one.
+    return {"input_ids": token, "labels": IGNORED_LABEL, "attention_mask": False, "position_ids": 0, SIDES: -1}
+
+
+def batch_of(rows: Rows, indices: Sequence[int], width: int | None, row_length: int) -> Batch:
+    """A forward pass may run collectives, so without `indices` there is still a batch, of a little padding."""
+    samples = [rows[index] for index in indices or [0]]
+    batch = collate(_packed_sides(samples, row_length) if rows.pairs else samples, width)
+    if not indices:
+        batch = {key: value[:1, :2].clone() for key, value in batch.items()}
+        batch["attention_mask"].fill_(False)
+        batch["labels"].fill_(IGNORED_LABEL)
+    return batch
+
+
+def filled(batch: Batch, height: int, width: int) -> Batch:
+    """With rows and columns of padding, up to this shape."""
+    rows, columns = batch["input_ids"].shape
+    padding = _padding(int(batch["input_ids"][0, 0]))
+    return {key: F.pad(batch[key], (0, width - columns, 0, height - rows), value=padding[key]) for key in batch}
+
+
+def _packed_sides(pairs: Sequence[Sample], row_length: int) -> list[Sample]:
+    """The pairs' examples in the fewest rows of about one length, up to `row_length`. With 0 each has its own."""
+    sides: list[Sample] = []
+    for pair in pairs:
+        second = int((pair["position_ids"] == 0).nonzero()[1])
+        for part in (slice(second), slice(second, None)):
+            side = {key: value[part] for key, value in pair.items() if row_length or key != "position_ids"}
+            sides.append(side | {SIDES: torch.full_like(side["labels"], len(sides))})
+    sides.sort(key=_length, reverse=True)
+    for count in range(1, len(sides)):
+        rows: list[list[Sample]] = [[] for _ in range(count)]
+        for side in sides:
+            min(rows, key=lambda row: _length(*row)).append(side)
+        if max(_length(*row) for row in rows) <= row_length:
+            return [{key: torch.cat([side[key] for side in row]) for key in row[0]} for row in rows]
+    return sides
+
+
+def _length(*samples: Sample) -> int:
+    return sum(len(sample["input_ids"]) for sample in samples)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainingBatches:
     """One rank's next `count` batches, from position `start` of an endless stream of shuffled passes over `rows`.
 
     The stream depends on the seed alone, so a run can resume at any position with any number of ranks.
+
+    Attributes:
+        per_step: If given, each step of this many batches stays within one pass, and so the last of a pass is short.
+        row_length: Up to which the examples of preference pairs share a row.
     """
 
     rows: Rows
@@ -45,15 +98,21 @@ class TrainingBatches:
     batch_size: int
     rank: int
     world_size: int
+    per_step: int | None = None
+    row_length: int = 0
 
     def __len__(self) -> int:
         return self.count
 
     def __iter__(self) -> Iterator[Batch]:
-        stream = self._stream()
-        for _ in range(self.count):
-            indices = [next(stream) for _ in range(self.batch_size * self.world_size)]
-            yield collate([self.rows[index] for index in indices[self.rank :: self.world_size]], self.rows.width)
+        stream, place, size = self._stream(), self.start, self.batch_size * self.world_size
+        stop = place + self.count * size
+        for number in range(self.count):
+            if self.per_step and number % self.per_step == 0:
+                stop = (place // len(self.rows) + 1) * len(self.rows)
+            indices = list(itertools.islice(stream, min(size, stop - place)))
+            place += len(indices)
+            yield batch_of(self.rows, indices[self.rank :: self.world_size], self.rows.width, self.row_length)
 
     def _stream(self) -> Iterator[int]:
         epoch, offset = divmod(self.start, len(self.rows))
@@ -70,6 +129,7 @@ class ValidationBatches:
     batch_size: int
     rank: int
     world_size: int
+    row_length: int = 0
 
     def __len__(self) -> int:
         return -(-len(self.rows) // (self.batch_size * self.world_size))
@@ -78,11 +138,7 @@ class ValidationBatches:
         size = self.batch_size * self.world_size
         for start in range(0, len(self.rows), size):
             own = range(start, min(start + size, len(self.rows)))[self.rank :: self.world_size]
-            batch = collate([self.rows[index] for index in own or [start]])
-            if not own:
-                # A forward pass may run collectives, so a rank that is out of rows runs one that counts for nothing.
-                batch["labels"].fill_(IGNORED_LABEL)
-            yield batch
+            yield batch_of(self.rows, own, None, self.row_length)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,8 +158,11 @@ class Traits:
 
     def inputs(self, batch: Batch, training: bool) -> dict[str, Any]:
         # A mask rules out the fastest attention, and stops transformers from looking for packed examples.
-        unused = {"attention_mask": not self.needs_mask, "labels": not (self.adds_loss and training)}
-        return {key: value.long() for key, value in batch.items() if not unused.get(key)} | {"use_cache": False}
+        unused = {"attention_mask": not self.needs_mask, "labels": not (self.adds_loss and training), SIDES: True}
+        inputs = {key: value.long() for key, value in batch.items() if not unused.get(key)}
+        if self.needs_mask:  # A model may divide by the number of tokens, and a batch may be all padding.
+            inputs["attention_mask"] = F.pad(inputs["attention_mask"][:, 1:], (1, 0), value=1)
+        return inputs | {"use_cache": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +177,26 @@ class BatchLayout:
     traits: Traits = field(default_factory=Traits)
     by_length: str | None = None
     longest_shared: int | None = None
+
+    def shared_with(self, other: "BatchLayout") -> "BatchLayout":
+        """One that also suits a second model, which gets the same batches."""
+        ours, theirs = self.traits, other.traits
+        traits = replace(ours, packs=ours.packs and theirs.packs, needs_mask=ours.needs_mask or theirs.needs_mask)
+        limits = [limit for limit in (self.longest_shared, other.longest_shared) if limit is not None]
+        reason = self.by_length or other.by_length
+        return BatchLayout(traits=traits, by_length=reason, longest_shared=min(limits, default=None))
+
+    def for_pairs(self) -> "BatchLayout":
+        """A pair's examples must be in one micro-batch. If they can't share a row, each gets its own."""
+        if self.longest_shared is not None:
+            raise RecipeError(
+                f"DPO puts a pair's examples in one micro-batch, but {self.by_length}. Lower data.sequence_length, or "
+                "choose another model."
+            )
+        return replace(self, by_length=None)
+
+    def row_length(self, recipe: Recipe) -> int:
+        return recipe.data.sequence_length if recipe.data.packing and self.traits.packs else 0
 
     def arrange(self, sequences: Sequences) -> Sequences:
         if not self.by_length:

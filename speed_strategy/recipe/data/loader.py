@@ -1,5 +1,6 @@
 """The batches of each step, and how far a run has come through them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader
 
 from speed_strategy.data.feed import Feed
@@ -16,13 +18,15 @@ from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import build_options, in_section
 from speed_strategy.recipe.data.batches import Batch, BatchLayout, TrainingBatches, ValidationBatches, collate
 from speed_strategy.recipe.data.fingerprint import DATA_KEY
-from speed_strategy.recipe.data.objective import Objective
+from speed_strategy.recipe.data.objectives import build_objective
 from speed_strategy.recipe.data.sequences import Sequences
+
+_FEW_STEPS = 30
 
 
 @dataclass(frozen=True)
-class Epoch:
-    """One rank's micro-batches from one validation to the next. They can be read once."""
+class Interval:
+    """One rank's micro-batches from one validation to the next, which is an epoch to a trainer. They are read once."""
 
     count: int
     batches: Iterator[Batch]
@@ -41,12 +45,19 @@ class TrainingData:
     step is loaded ahead, so the counts and `lr_scale` are those of the step in hand.
     """
 
-    def __init__(self, recipe: Recipe, sequences: Sequences, analysis: Path, layout: BatchLayout | None = None) -> None:
-        """`sequences` are as the layout has arranged them."""
+    def __init__(
+        self,
+        recipe: Recipe,
+        sequences: Sequences,
+        analysis: Path,
+        layout: BatchLayout | None = None,
+        reference: nn.Module | None = None,
+    ) -> None:
+        """`sequences` are as the layout has arranged them, and `reference` is the objective's."""
         self._recipe, self._rows, self._template = recipe, sequences.train, sequences.template
         self.record, self.layout, self._held_out = sequences.record(), layout or BatchLayout(), sequences.validation
         self.is_chats = self._rows.corpus.targets is not None
-        self.objective = Objective(self.layout.traits.adds_loss, self.is_chats or not recipe.data.packing)
+        self.objective = build_objective(recipe, self.layout.traits, reference)
         self.step_batches: list[Batch] = []
         self.notes = [f"Batching examples by length: {self.layout.by_length}"] if self.layout.by_length else []
         sections = dict(recipe.techniques())
@@ -62,6 +73,29 @@ class TrainingData:
         # So that an empty pool or too small a budget is found before any rank starts.
         with in_section(" or ".join(name for name in ("curriculum", "token_budget") if getattr(recipe, name))):
             self._feed, self._place = self._new_feed(0, 1), (0, 1)
+        self._sizes, self._done = (1, 1), 0
+
+    def start(self, ranks: int, step: int, epochs: float | None) -> None:
+        """Place the run after these `epochs`, or else after those that its steps come to, and count its steps."""
+        options, sequences = self._recipe.trainer, self._recipe.data.batch_size
+        per_step = options.accumulate_grad_batches * ranks
+        if self._feed.chooses_samples:
+            self._sizes = size, step_size = math.ceil(self._batches_in_a_pass / per_step), 1
+        else:
+            self._sizes = size, step_size = len(self._rows), sequences * per_step
+        self._done = step * step_size if epochs is None else round(epochs * size)
+        options.count_steps(step, self.epochs, size, step_size)
+        examples = len(self._rows.starts)
+        if options.max_epochs and options.last_step < _FEW_STEPS and self._rows.width and examples > 2 * size:
+            self.notes.append(
+                f"That is few steps, since packing puts {examples:,} examples into {size:,} of the sequences. "
+                "data.packing=false gives more and smaller ones."
+            )
+
+    @property
+    def epochs(self) -> float:
+        """The passes over the data so far. Under a curriculum, a pass is as many steps as it would be without."""
+        return self._done / self._sizes[0]
 
     def _new_feed(self, rank: int, world_size: int) -> Feed:
         feed = Feed(self._techniques, self._position, rank, world_size, world_size)
@@ -73,44 +107,51 @@ class TrainingData:
 
     def validation(self, rank: int, world_size: int) -> ValidationBatches:
         size = self.layout.validation_batch_size(self._recipe, self._held_out)
-        return ValidationBatches(rows=self._held_out, batch_size=size, rank=rank, world_size=world_size)
+        length = self.layout.row_length(self._recipe)
+        return ValidationBatches(
+            rows=self._held_out, batch_size=size, rank=rank, world_size=world_size, row_length=length
+        )
 
-    def epoch(self, step: int, rank: int, world_size: int) -> Epoch:
-        """An epoch here is the steps from one validation to the next, not a pass over the data.
-
-        So the last step is always validated. After a resume, the first epoch is the rest of the interrupted one.
-        """
+    def interval(self, step: int, rank: int, world_size: int) -> Interval:
+        """The last step is always validated. After a resume, the first interval is the rest of the interrupted one."""
         if self._place != (rank, world_size):
             self._feed, self._place = self._new_feed(rank, world_size), (rank, world_size)
         options = self._recipe.trainer
-        steps = min(options.validate_every_n_steps - step % options.validate_every_n_steps, options.last_step - step)
-        count = steps * options.accumulate_grad_batches
-        return Epoch(count, self._batches(step, count))
+        count = (options.next_validation(step) - step) * options.accumulate_grad_batches
+        return Interval(count, self._batches(step, count))
 
     def _batches(self, step: int, count: int) -> Iterator[Batch]:
         recipe, feed, (rank, world_size) = self._recipe, self._feed, self._place
         accumulation, batch_size = recipe.trainer.accumulate_grad_batches, recipe.data.batch_size
+        by_epochs, (size, step_size) = recipe.trainer.max_epochs is not None, self._sizes
         self._position.step = step
         shuffled = TrainingBatches(
             rows=self._rows,
             seed=recipe.seed,
-            start=self._sequences_seen,
+            start=self._done if by_epochs else self._sequences_seen,
             count=count,
             batch_size=batch_size,
             rank=rank,
             world_size=world_size,
+            per_step=accumulation if by_epochs else None,
+            row_length=self.layout.row_length(recipe),
         )
         source = feed.batches(count, accumulation) if feed.chooses_samples else iter(shuffled)
         for _ in range(count // accumulation):
             self.step_batches = [feed.prepare(next(source))[0] for _ in range(accumulation)]
+            self._done += min(step_size, size - self._done % size) if by_epochs else step_size
             self._sequences_seen += accumulation * batch_size * world_size
+            if by_epochs and not feed.chooses_samples:
+                self._sequences_seen = self._done
             feed.finish_step()
             yield from self.step_batches
 
     def begin_step(self, micro_batches: Sequence[Batch], device: torch.device) -> None:
         """All ranks must call this, with `step_batches` or what the trainer's algorithms have made of them."""
         self._own_tokens += sum(int(batch["attention_mask"].sum()) for batch in micro_batches)
-        self.objective.begin_step(micro_batches, device, self._place[1])
+        # Ranks learn equal numbers of tokens only from full batches of packed text.
+        alike = self._recipe.data.packing and not self.is_chats and self._recipe.trainer.max_epochs is None
+        self.objective.begin_step(micro_batches, device, 1 if alike else self._place[1])
 
     @property
     def lr_scale(self) -> float:
@@ -124,18 +165,25 @@ class TrainingData:
         self.tokens_seen += int(tokens)
         return int(tokens)
 
+    def take_metrics(self, device: torch.device) -> dict[str, float]:
+        """For the steps since the last call. All ranks must call this."""
+        return {"epoch": self.epochs} | self.objective.take_metrics(device, self._place[1])
+
     def describe_steps(self, ranks: int) -> str:
         """How much a step takes, for the start of a run."""
-        recipe, budget = self._recipe, self._feed.budget
-        accumulation, steps = recipe.trainer.accumulate_grad_batches, recipe.trainer.last_step
+        data, options, budget = self._recipe.data, self._recipe.trainer, self._feed.budget
+        count, longest = options.accumulate_grad_batches * ranks * data.batch_size, data.sequence_length
         if budget:
-            size = f"up to {accumulation * ranks * budget.max_tokens:,} tokens"
-            passes = steps / -(-self._batches_in_a_pass // (accumulation * ranks))
+            size = f"up to {options.accumulate_grad_batches * ranks * budget.max_tokens:,} tokens"
+        elif self._rows.pairs:
+            size = f"{count} pair{'s' * (count > 1)}"
         else:
-            count = accumulation * ranks * recipe.data.batch_size
-            length = f"{'' if recipe.data.packing else 'up to '}{recipe.data.sequence_length}"
-            size, passes = f"{count} sequence{'s' * (count > 1)} of {length}", steps * count / len(self._rows)
-        return f"{size} a step, {passes:,.2f} passes in all"
+            size = f"{count} sequence{'s' * (count > 1)} of {'' if data.packing else 'up to '}{longest}"
+        if options.max_epochs is None:
+            return f"{size} a step, {options.last_step * self._sizes[1] / self._sizes[0]:,.2f} passes in all"
+        return (
+            f"{size} a step, {options.last_step:,} steps for {options.max_epochs} epoch{'s' * (options.max_epochs > 1)}"
+        )
 
     def describe(self, step: int) -> list[str]:
         """What the schedules say at `step`."""

@@ -1,37 +1,22 @@
-"""Loads a run's trained model, and generates text with it."""
+"""Generates text with a trained model."""
 
+import itertools
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from speed_strategy.fusion import fuse
-from speed_strategy.recipe.config.builtin import BYTE_TOKENIZER, TEMPERATURE, TOP_K
+from speed_strategy.recipe.config.builtin import TEMPERATURE, TOP_K
 from speed_strategy.recipe.data.chat import dialogues
 from speed_strategy.recipe.data.chat.template import Template
 from speed_strategy.recipe.data.chat.template_check import CheckedTemplate
-from speed_strategy.recipe.data.tokenizer import ByteTokenizer, PretrainedTokenizer, Tokenizer
+from speed_strategy.recipe.data.tokenizer import Tokenizer
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.model.causal_lm import from_config, silence_transformers
-from speed_strategy.recipe.model.configuration import context_length, read_generation_config, stored_config, vetted
-from speed_strategy.recipe.model.lora.merge import plain_weights
+from speed_strategy.recipe.model.configuration import context_length, read_generation_config
 
 # Dividing by less could overflow, and would pick the likeliest token anyway.
 _COLDEST = 1e-6
-
-
-def load_trained(checkpoint: dict[str, Any], dtype: torch.dtype, device: str) -> tuple[PreTrainedModel, Tokenizer]:
-    """Adapters are merged, since a layer that has one isn't fused. Weights are read one at a time."""
-    silence_transformers()
-    checkpoint = vetted(checkpoint)
-    with blame("Cannot build the checkpoint's model", "Use the version of transformers in the run's versions.yaml."):
-        recipe = checkpoint["recipe"]
-        name = recipe["data"]["tokenizer"] or recipe["model"]["pretrained"] or BYTE_TOKENIZER
-        tokenizer = ByteTokenizer() if name == BYTE_TOKENIZER else PretrainedTokenizer(name, "the run's data.tokenizer")
-        with torch.device(device):
-            model = from_config(stored_config(checkpoint), dtype)
-        model.load_state_dict(plain_weights(checkpoint))
-    return model, tokenizer
 
 
 def encode_prompt(
@@ -65,7 +50,7 @@ def generate(
     temperature: float = TEMPERATURE,
     top_k: int = TOP_K,
 ) -> str:
-    """The prompt and its continuation, up to one of `ends` or the end of the model's context. It fuses the model."""
+    """What follows the prompt, up to one of `ends` or the end of the model's context. It fuses the model."""
     if (limit := context_length(model.config)) is not None:
         max_new_tokens = min(max_new_tokens, limit - len(prompt))
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k} if temperature >= _COLDEST else {}
@@ -82,4 +67,6 @@ def generate(
     ids = torch.tensor([prompt], device=model.device)
     with blame("Cannot sample from the model", "If its output is not finite in fp16, use bf16 or fp32."):
         output = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=settings)  # type: ignore[operator]
-    return tokenizer.decode(output[0].tolist())
+    new = list(itertools.takewhile(lambda token: token not in ends, output[0, len(prompt) :].tolist()))
+    # A token's text may depend on those before it.
+    return tokenizer.decode(prompt + new)[len(tokenizer.decode(prompt)) :]

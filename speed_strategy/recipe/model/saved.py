@@ -13,6 +13,10 @@ class Saved:
     path: str
     step: int
     stopped: bool
+    # None in a checkpoint that has no count of them.
+    epochs: float | None
+    best: dict[str, Any]
+    objective: str
     optimizer: str
     shapes: dict[str, tuple[int, ...]]
     left_out: tuple[str, ...]

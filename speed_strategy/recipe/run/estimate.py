@@ -26,8 +26,11 @@ from speed_strategy.memory.workload import Steps, Workload, steps_of
 from speed_strategy.recipe.config.hardware import Hardware, choose_hardware, speed_options
 from speed_strategy.recipe.config.importing import instantiate
 from speed_strategy.recipe.config.schema import Recipe
+from speed_strategy.recipe.data.tokenizer import load_tokenizer
 from speed_strategy.recipe.errors import RecipeError, blame
-from speed_strategy.recipe.model.build import build_meta_model, recipe_steps
+from speed_strategy.recipe.model.build import build_meta_model, build_reference
+from speed_strategy.recipe.model.largest_batch import recipe_steps
+from speed_strategy.recipe.model.reference import reference_config
 from speed_strategy.recipe.run.optimizer import build_optimizer
 from speed_strategy.sizes import parse_size
 
@@ -159,7 +162,11 @@ def _budget(config: SpeedConfig, hardware: Hardware, target: Target) -> Budget:
 def _meta_task(recipe: Recipe) -> _MetaTask:
     if recipe.module.class_path is None:
         model = build_meta_model(recipe)
-        return _MetaTask(model, [build_optimizer(model, recipe, 0)], recipe_steps(recipe, model), in_files=True)
+        theirs = reference_config(recipe, model.config, load_tokenizer(recipe))
+        reference = build_reference(recipe, theirs, model, speed=None, is_first=True)
+        both = model if reference is None else nn.ModuleList([model, reference])
+        steps = recipe_steps(recipe, model, reference)
+        return _MetaTask(both, [build_optimizer(model, recipe, 0)], steps, in_files=True)
     remedy = "speed estimate builds it without values, so its constructor must not read any."
     with blame(f"Cannot build {recipe.module.class_path} on the meta device", remedy), torch.device("meta"):
         module = instantiate("module", recipe.module)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from speed_strategy.data import DataAnalyzer
@@ -17,19 +18,24 @@ from speed_strategy.data.metrics import BUILT_IN, ModelLoss
 from speed_strategy.recipe.config.hardware import speed_options
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import metrics_of
+from speed_strategy.recipe.data.batches import BatchLayout
 from speed_strategy.recipe.data.examples import show_examples
+from speed_strategy.recipe.data.fingerprint import difference
 from speed_strategy.recipe.data.loader import TrainingData
 from speed_strategy.recipe.data.packing import Rows
 from speed_strategy.recipe.data.sequences import load_sequences
 from speed_strategy.recipe.data.tokenizer import load_tokenizer
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.model.build import build_training_model, resumed_config
+from speed_strategy.recipe.model.build import build_reference, build_training_model, resumed_config
 from speed_strategy.recipe.model.causal_lm import silence_transformers
 from speed_strategy.recipe.model.configuration import build_config, context_length, read_pretrained_config
 from speed_strategy.recipe.model.generate import encode_prompt, end_tokens, generate
+from speed_strategy.recipe.model.largest_batch import recipe_steps
 from speed_strategy.recipe.model.lora.plan import plan_lora
 from speed_strategy.recipe.model.probe import choose_layout
+from speed_strategy.recipe.model.reference import FrozenModel, blaming_teacher, reference_config, require_same_tokens
 from speed_strategy.recipe.model.saved import Saved
+from speed_strategy.recipe.run.progress import in_words
 from speed_strategy.recipe.run.step import check_token_dropping
 
 # The characters of a prompt or an answer that a run shows.
@@ -37,26 +43,47 @@ _SHOWN = 300
 
 
 class LanguageModelJob:
-    def __init__(self, recipe: Recipe, backend: Any, saved: Saved | None) -> None:
+    def __init__(self, recipe: Recipe, backend: Any, saved: Saved | None, ranks: int) -> None:
         silence_transformers()
         self._recipe = recipe
         pretrained = read_pretrained_config(recipe.model)
-        self._tokenizer = load_tokenizer(recipe)
-        config = resumed_config(build_config(recipe, pretrained, self._tokenizer), saved)
-        self._sequences = load_sequences(recipe, self._tokenizer)
-        template = self._sequences.template
-        self._prompt = encode_prompt("sample.prompt", recipe.sample.prompt, template, self._tokenizer, config)
-        self._lora = plan_lora(recipe.model, config, self._sequences.train.corpus.ids, self._tokenizer.added, saved)
+        self._tokenizer = tokenizer = load_tokenizer(recipe)
+        config = resumed_config(build_config(recipe, pretrained, tokenizer), saved)
+        theirs = reference_config(recipe, config, tokenizer)
+        self._sequences = load_sequences(recipe, tokenizer)
+        ids, template = self._sequences.train.corpus.ids, self._sequences.template
+        require_same_tokens(recipe, tokenizer, ids)
+        self._prompt = encode_prompt("sample.prompt", recipe.sample.prompt, template, tokenizer, config)
+        self._lora = plan_lora(recipe.model, config, ids, tokenizer.added, saved)
         torch.manual_seed(recipe.seed)
         speed = speed_options(recipe)
         self._model = model = build_training_model(recipe, config, speed, backend.is_first, self._lora, saved)
+        reference = build_reference(recipe, theirs, model, speed, backend.is_first)
+        if speed is not None and speed.get("stage") == "auto":
+            recipe_steps(recipe, model, reference).attach()
         if recipe.token_dropping:
             check_token_dropping(recipe, model)
-        layout = choose_layout(recipe, model, self._sequences)
+        layout = self._layout(reference)
         self._sequences = layout.arrange(self._sequences)
         self._analysis = analyze(self._sequences.train, metrics_of(recipe.techniques()), model, recipe.output_dir)
-        self.data = TrainingData(recipe, self._sequences, self._analysis.folder, layout)
+        self.data = TrainingData(recipe, self._sequences, self._analysis.folder, layout, reference)
+        # On other data, epochs are counted anew.
+        goes_on = saved is not None and saved.data is not None and not difference(saved.data, self.data.record)
+        self.data.start(ranks, saved.step if saved else 0, saved.epochs if saved and goes_on else 0)
         self.task = backend.build_task(model, self.data)
+
+    def _layout(self, reference: nn.Module | None) -> BatchLayout:
+        recipe, name = self._recipe, self._recipe.objective.name
+        layout = choose_layout(recipe, self._model, self._sequences)
+        if reference is not None and layout.traits.adds_loss:
+            raise RecipeError(
+                f"objective.name={name} has no place for the term that this {self._model.config.model_type} adds to "
+                "its loss. Turn that off in model.config, as with model.config.output_router_logits=false."
+            )
+        if name == "distill" and isinstance(reference, FrozenModel):
+            with blaming_teacher(recipe):
+                return layout.shared_with(choose_layout(recipe, reference.frozen, self._sequences))
+        return layout.for_pairs() if name == "dpo" else layout
 
     def describe(self, ranks: int) -> list[str]:
         recipe, model = self._recipe, self._model
@@ -64,6 +91,7 @@ class LanguageModelJob:
             f"Model: {model.config.model_type}, {model.num_parameters():,} parameters"
             + (f", {model.num_parameters(only_trainable=True):,} of them trained" if recipe.model.lora else ""),
             *self._lora.lines,
+            *([f"Teacher: {recipe.objective.teacher}"] if recipe.objective.teacher else []),
             f"Data: {self._sequences.describe()}, {self.data.describe_steps(ranks)}",
             *self._sequences.omitted,
             *self.data.notes,
@@ -72,15 +100,18 @@ class LanguageModelJob:
         ]
 
     def results(self, validation: dict[str, float]) -> list[str]:
-        perplexity = validation["validation_perplexity"]
-        return [f"Validation perplexity: {perplexity:.2f}", f"Tokens trained on: {self.data.tokens_seen:,}"]
+        lines = [f"Validation {name}: {value}" for name, value in in_words(validation)]
+        return [*lines, f"Tokens trained on: {self.data.tokens_seen:,}"]
 
     def sample(self) -> str | None:
         if not (count := self._recipe.sample.max_new_tokens):
             return None
         ends = end_tokens(self._recipe.model.pretrained, self._sequences.template, self._tokenizer, self._model.config)
         torch.manual_seed(self._recipe.seed)
-        return generate(self._model.cpu().float(), self._tokenizer, self._prompt, ends, count)
+        text = generate(self._model.cpu().float(), self._tokenizer, self._prompt, ends, count)
+        return ("" if self._sequences.template is None else "\n\n").join(
+            filter(None, [self._recipe.sample.prompt, text])
+        )
 
 
 @dataclass(frozen=True)

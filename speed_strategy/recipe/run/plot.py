@@ -2,7 +2,6 @@
 
 import io
 import math
-import re
 import warnings
 from collections.abc import Mapping
 from statistics import fmean
@@ -11,6 +10,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from speed_strategy.recipe.run.best import loss_among
 from speed_strategy.recipe.text import printable
 
 _MOST_POINTS = 650
@@ -18,8 +18,7 @@ _BLUE, _ORANGE = "#0072b2", "#d55e00"
 
 
 def draw(title: str, rows: Mapping[int, Mapping[str, float]], max_steps: int) -> str:
-    # The user's own module names its metrics as it likes.
-    held_out = next((name for row in rows.values() for name in row if re.fullmatch("val.*loss", name, re.I)), "")
+    held_out = loss_among(name for row in rows.values() for name in row) or ""
     loss, validation, speed = (_series(rows, name) for name in ("loss", held_out, "tokens_per_second"))
     # Text stays text in the file, so the viewer's fonts draw the characters that matplotlib's lack.
     with matplotlib.rc_context({"svg.fonttype": "none", "text.usetex": False}), warnings.catch_warnings():

@@ -1,5 +1,6 @@
 """Where a run starts (from nothing, another run's checkpoint, or where it was interrupted), and whether it can."""
 
+import math
 import os
 import pickle
 import re
@@ -23,13 +24,15 @@ from speed_strategy.recipe.config.yaml_reader import read_yaml
 from speed_strategy.recipe.data.fingerprint import DATA_KEY, DataRecord, difference
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.saved import Saved
+from speed_strategy.recipe.run.best import Best
 
 RECIPE = "recipe.yaml"
-CHECKPOINT = "last.ckpt"
+CHECKPOINT, BEST_CHECKPOINT = "last.ckpt", "best.ckpt"
 # Under manual optimization, Lightning's `global_step` counts each optimizer's updates.
 STEP_KEY = "recipe_step"
-# The user's own module has ended the run before `max_steps`.
+# The run has ended, though not by reaching `max_steps`.
 STOPPED_KEY = "recipe_stopped"
+EPOCHS_KEY, BEST_KEY = "recipe_epochs", "recipe_best"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +55,16 @@ class Start:
     def has_finished(self, recipe: Recipe) -> bool:
         if self.folder is None or self.saved is None:
             return False
-        return (self._own is not None and self._own.stopped) or self.step >= recipe.trainer.last_step
+        return (self._own is not None and self._own.stopped) or self.step >= (recipe.trainer.max_steps or math.inf)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the run's own folder has no trained step yet."""
+        return self._own is None
+
+    @property
+    def best(self) -> Best:
+        return Best() if self._own is None else Best(**self._own.best)
 
     def require_same_data(self, data: DataRecord) -> None:
         if self._own is None:
@@ -122,9 +134,14 @@ def _checkpoint_in(path: str) -> str:
     return inner if is_checkpoint(inner := os.path.join(path, CHECKPOINT)) else path
 
 
-def checkpoint_at(source: Location) -> Location:
+def checkpoint_at(source: Location, best: bool = False) -> Location:
     """The same, for what may be a URL."""
-    return source / CHECKPOINT if source.is_folder() and (source / CHECKPOINT).exists() else source
+    inner = source / (BEST_CHECKPOINT if best else CHECKPOINT)
+    if source.is_folder() and inner.exists():
+        return inner
+    if best:
+        raise RecipeError(f"There is no {inner}. Give the folder of a run that keeps one, or leave out --best.")
+    return source
 
 
 def _read_saved(path: str) -> Saved:
@@ -146,6 +163,9 @@ def _read_saved(path: str) -> Saved:
         path=path,
         step=checkpoint.get(STEP_KEY, checkpoint["global_step"]),
         stopped=STOPPED_KEY in checkpoint,
+        epochs=checkpoint.get(EPOCHS_KEY),
+        best=checkpoint.get(BEST_KEY, {}),
+        objective=checkpoint["recipe"].get("objective", {}).get("name", "next_token"),
         optimizer=checkpoint["recipe"]["optimizer"]["name"],
         shapes=_shapes(checkpoint["state_dict"]),
         left_out=tuple(notes_in(checkpoint, "frozen") or ()),
@@ -159,7 +179,7 @@ def _read_saved(path: str) -> Saved:
 
 def check_resumable(saved: Saved, task: nn.Module, recipe: Recipe) -> None:
     """Refuse now a checkpoint that would fail, or train nothing, once the ranks are up."""
-    path, max_steps = saved.path, recipe.trainer.last_step
+    path, max_steps = saved.path, recipe.trainer.max_steps
     is_ddp = recipe.trainer.strategy == "ddp"
     if (is_ddp or recipe.backend != "lightning") and not os.path.isfile(path):
         raise RecipeError(
@@ -170,10 +190,17 @@ def check_resumable(saved: Saved, task: nn.Module, recipe: Recipe) -> None:
         raise RecipeError(
             f"resume={path} leaves out frozen weights, which DDP can't check. Use trainer.strategy=speed."
         )
-    if saved.step >= max_steps:
+    if max_steps is not None and saved.step >= max_steps:
         raise RecipeError(
             f"resume={path} is already at step {saved.step}, and trainer.max_steps is {max_steps}. "
             "Raise trainer.max_steps to train further."
+        )
+    if recipe.module.class_path and saved.epochs is not None:
+        recipe.trainer.require_epochs_left(saved.epochs)
+    if recipe.objective.name == "dpo" != saved.objective:
+        raise RecipeError(
+            f"resume={path} is not of a DPO run, and DPO would compare with model.pretrained, not with it. "
+            "Export that run with `speed export`, and set model.pretrained to the export."
         )
     if saved.optimizer != recipe.optimizer.name:
         raise RecipeError(

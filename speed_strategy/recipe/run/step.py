@@ -2,7 +2,6 @@
 
 import base64
 import json
-import math
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from speed_strategy.checkpoint.builder import gather_objects
@@ -20,7 +20,8 @@ from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import in_section
 from speed_strategy.recipe.data.batches import Batch
 from speed_strategy.recipe.data.loader import TrainingData
-from speed_strategy.recipe.errors import RecipeError
+from speed_strategy.recipe.data.objectives import Objective
+from speed_strategy.runtime import Runtime
 
 _GENERATORS_KEY = "generator_states"
 
@@ -96,14 +97,29 @@ def mark_padding(techniques: Iterable[object], batch: Batch) -> None:
             technique.mark_tokens(batch["attention_mask"])
 
 
-def update_perplexity(metric: Metric, logits: torch.Tensor, batch: Batch) -> None:
-    metric.update(logits[:, :-1].float(), batch["labels"][:, 1:])
+class Sums(Metric):
+    """Adds up an objective's `sums` over batches and ranks."""
+
+    total: torch.Tensor
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.add_state("total", torch.zeros(len(objective.measured) + 1, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, sums: torch.Tensor) -> None:
+        # bf16-true converts the metric with the model, and bf16 can't count past 256.
+        self.total = self.total.double() + sums
+
+    def compute(self) -> torch.Tensor:
+        return self.total
 
 
-def check_perplexity(perplexity: float, step: int) -> None:
-    """Stopping here keeps the previous checkpoint from being replaced by a useless one."""
-    if math.isnan(perplexity):
-        raise RecipeError(f"Training diverged by step {step}: the output is NaN. Lower optimizer.lr.")
+def gradient_norm(optimizer: Optimizer, runtime: Runtime | None) -> torch.Tensor:
+    """All ranks must call this, once the gradients are reduced and before they are clipped."""
+    if runtime is not None and (sharded := runtime.sharded(optimizer)) is not None:
+        return sharded.grad_norm()
+    grads = [param.grad for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+    return torch.nn.utils.get_total_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
 
 
 def checkpoint_entries(recipe: Recipe, model: Any, data: TrainingData) -> dict[str, Any]:

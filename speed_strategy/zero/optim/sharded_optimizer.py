@@ -107,6 +107,12 @@ class ShardedOptimizer:
         self._overflowed = overflowed if self._overflowed is None else overflowed | self._overflowed
         return self._overflowed
 
+    @torch.no_grad()
+    def grad_norm(self) -> Tensor:
+        with self._shard_server.lock:
+            self._make_linear()
+            return self._sum_of_squares().sqrt()
+
     @labelled("clip")
     @torch.no_grad()
     def clip_by_norm(self, limit: float) -> Tensor:

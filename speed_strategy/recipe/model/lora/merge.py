@@ -18,12 +18,14 @@ from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.causal_lm import build_model, from_config
 from speed_strategy.recipe.model.configuration import stored_config
 from speed_strategy.recipe.model.lora.adapters import add_adapters, peft_config
+from speed_strategy.recipe.model.reference import REFERENCE
 from speed_strategy.zero import LazyTensor, blocks, checksum, copy_of, flat
 
 
 def plain_weights(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
     """With adapters merged, and with the frozen weights that the checkpoint left out. They are read when used."""
-    weights, left_out = _stored(checkpoint), notes_in(checkpoint, "frozen")
+    weights, frozen = _stored(checkpoint), notes_in(checkpoint, "frozen") or {}
+    left_out = {name: bits for name, bits in frozen.items() if not name.startswith(f"{REFERENCE}.")}
     if not stored_options(checkpoint) and not left_out:
         return weights
     model, plain = _on_meta(checkpoint)

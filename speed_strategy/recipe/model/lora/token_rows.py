@@ -46,6 +46,8 @@ class _EmbeddingRows(TrainableTokensLayer):
     ids: Tensor
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.disable_adapters:
+            return self.base_layer(x)
         is_trained, place = (x.unsqueeze(-1) == self.ids.to(x.device)).max(dim=-1)
         # Its own forward may scale or normalise. It would give a turn's end that is also the padding no gradient.
         with overriding(self.base_layer, padding_idx=None):
@@ -64,6 +66,8 @@ class _HeadRows(TrainableTokensLayer):
     base_layer: nn.Linear
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.disable_adapters:
+            return self.base_layer(x)
         ids, width = self.ids.to(x.device), x.shape[-1]
         logits = F.pad(F.linear(x, self.trainable_tokens_delta[ADAPTER]), (0, -len(ids) % _ALIGNMENT))
         weight = F.pad(operand(self.base_layer.weight), (0, logits.shape[-1]))

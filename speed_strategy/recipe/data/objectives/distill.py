@@ -1,0 +1,41 @@
+"""Distillation: the divergence from a teacher's predictions at each learnt token (Hinton et al., arXiv 1503.02531)."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from speed_strategy.recipe.config.objective import ObjectiveSection
+from speed_strategy.recipe.data.batches import Batch, Traits
+from speed_strategy.recipe.data.objectives.base import LOSS, Objective, targets_of
+from speed_strategy.recipe.data.packing import IGNORED_LABEL
+
+
+class Distillation(Objective):
+    measured = (LOSS, "validation_divergence", "validation_perplexity", "validation_accuracy")
+    reference: nn.Module
+
+    def __init__(self, traits: Traits, teacher: nn.Module, options: ObjectiveSection) -> None:
+        super().__init__(traits, teacher)
+        self._temperature, self._alpha = options.temperature, options.alpha
+
+    def total(self, model: nn.Module, batch: Batch) -> Tensor:
+        divergence, logits, targets = self._compare(model, batch)
+        if self._alpha == 1:
+            return divergence
+        return self._mixed(divergence, F.cross_entropy(logits, targets, reduction="sum"))
+
+    def measure(self, model: nn.Module, batch: Batch) -> list[Tensor]:
+        divergence, logits, targets = self._compare(model, batch)
+        entropy = F.cross_entropy(logits, targets, reduction="sum")
+        return [self._mixed(divergence, entropy), divergence, entropy, (logits.argmax(-1) == targets).sum()]
+
+    def _mixed(self, divergence: Tensor, entropy: Tensor) -> Tensor:
+        return self._alpha * divergence + (1 - self._alpha) * entropy
+
+    def _compare(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The divergence, and the student's logits and targets at the learnt tokens."""
+        inputs, learnt = self.traits.inputs(batch, training=False), (targets := targets_of(batch)) != IGNORED_LABEL
+        teachers, logits = self.reference(model, inputs)[learnt].float(), model(**inputs).logits[learnt].float()
+        student, teacher = ((each / self._temperature).log_softmax(-1) for each in (logits, teachers))
+        # The factor keeps the gradient's size as the temperature changes.
+        divergence = F.kl_div(student, teacher, log_target=True, reduction="sum") * self._temperature**2
+        return divergence, logits, targets[learnt]

@@ -1,0 +1,35 @@
+"""A recipe's steps on its largest batch, as the memory estimate runs them."""
+
+from functools import partial
+
+import torch
+from torch import nn
+
+from speed_strategy.memory.workload import Steps
+from speed_strategy.recipe.config.schema import Recipe
+from speed_strategy.recipe.data.batches import SIDES, Batch, Traits
+from speed_strategy.recipe.data.objectives import build_objective
+
+
+def recipe_steps(recipe: Recipe, model: nn.Module, reference: nn.Module | None) -> Steps:
+    data, length = recipe.data, recipe.data.sequence_length
+    held_out = data.batch_size * (2 if recipe.objective.name == "dpo" else 1)
+    rows = max(1, recipe.token_budget["max_tokens"] // length) if recipe.token_budget else held_out
+    # Chats that share a row are kept apart by a mask, which every layer keeps. No data is read to see if there are any.
+    chats = data.packing and (data.format == "chat" or (data.format == "auto" and ".json" in str(data.path)))
+    training = partial(_step, recipe, reference, (rows, length), chats, True)
+    validation = partial(_step, recipe, reference, (held_out, length), chats, False)
+    return Steps(model, f"{rows} sequence{'s' * (rows > 1)} of {length} tokens", training, validation)
+
+
+def _step(
+    recipe: Recipe, reference: nn.Module | None, shape: tuple[int, int], chats: bool, trains: bool, model: nn.Module
+) -> torch.Tensor:
+    (rows, length), ids = shape, torch.zeros(shape, dtype=torch.long)
+    batch: Batch = {"input_ids": ids, "labels": ids}
+    if chats:
+        batch["position_ids"] = torch.arange(length).repeat(rows, 1) % (length - 1)
+    if recipe.objective.name == "dpo":
+        batch[SIDES] = torch.arange(rows)[:, None].expand(shape)
+    objective = build_objective(recipe, Traits(), reference)
+    return objective.total(model, batch) if trains else objective.sums(model, batch)
