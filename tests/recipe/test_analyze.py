@@ -69,6 +69,12 @@ def test_each_line_is_a_sample_however_the_file_was_saved(analyze, name, text, s
     metric.check(tokens)
 
 
+def test_each_row_of_a_table_is_a_sample(analyze):
+    Path("a.csv").write_text('id,text\n1,"a\nb"\n2,007.0\n')
+    assert analyze("a.csv --metric seqlen")[0] == 0
+    assert open_metric("out", "seqlen").values.tolist() == [4, 6]
+
+
 def test_a_finished_analysis_is_reused_until_something_changes(analyze):
     def reused(line=""):
         out = analyze(f"a.jsonl --metric seqlen {line}")[1]

@@ -142,7 +142,9 @@ def test_masks_survive_the_data_techniques(recipe_file, packing):
     recipe = load_recipe(recipe_file, [with_lines(*lines), f"data.packing={packing}", "trainer.max_steps=7", *sections])
     sequences = sequences_of(recipe)
     analysis = analyze(sequences.train, metrics_of(recipe.techniques()), None, "runs")
-    batches = list(TrainingData(recipe, sequences, analysis.folder).epoch(0, rank=1, world_size=2))
+    data = TrainingData(recipe, sequences, analysis.folder)
+    data.start(ranks=2, step=0, epochs=None)
+    batches = list(data.interval(0, rank=1, world_size=2))
     assert len({batch["labels"].shape[1] for batch in batches}) > 2
     for ids, labels in ((batch["input_ids"], batch["labels"]) for batch in batches):
         assert torch.equal(labels, ids.where((ids == ord("r")) | (ids == 256), -100))

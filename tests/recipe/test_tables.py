@@ -115,6 +115,8 @@ def test_prompt_that_has_been_through_the_template_does_not_go_through_again(mar
         ("a.csv", b"prompt,response,prompt\na,b,c\n", "row 1: two columns have the heading 'prompt'"),
         ("a.csv", b"prompt,response\na,b\ncaf\xe9,c\n", "line 3: data.path is not UTF-8"),
         ("a.csv", b"source,target\na,b\n", "row 2: Unknown data.text_field 'text'. Valid: source, target. For prompts"),
+        ("a.csv", b"My data,\nprompt,response\na,b\n", "row 2: only its first cell has a heading"),
+        ("a.csv", b"task,input,output\na,,b\n", "row 2: It has no 'instruction'"),
         ("a.parquet", b"PAR1", "from row 1: cannot read data.path"),
         ("a.arrow", b"", "from row 1: cannot read data.path"),
         ("a.parquet", [{"prompt": "a", "response": text} for text in ("b", "c", None)], "row 3: 'response' must be"),

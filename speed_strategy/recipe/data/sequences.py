@@ -62,6 +62,7 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
     else:
         held = find_parts(data.validation_path, "data.validation_path")
         parts = [without(part, held) for part in parts]
+        held = [without(part, parts) for part in held]  # So that the training files are not listed as unused.
         reader = _Reader(recipe, tokenizer, parts)
         train, validation = reader.rows(parts, "data.path", least=1), reader.rows(held, "data.validation_path", least=1)
     counts = counts_by_weight(list(map(len, train)), [part.weight or 1 for part in parts])

@@ -49,7 +49,7 @@ def folder_files(source: Source, files: list[Path], key: str) -> list[Path]:
     # A page of a manual may have front matter too.
     has_card = readme.startswith("---") and (has_records or _CARD_KEY.search(readme.partition("\n---")[0]))
     if has_card or source.split or source.subset:
-        if glob.has_magic(whole := os.path.abspath(folder)):
+        if glob.has_magic(whole := os.path.realpath(folder)):
             raise RecipeError(f"`datasets` finds no files in {whole}, since that has one of [ * ? in it. Rename it.")
         return [folder / os.path.relpath(name, whole) for name in _declared(whole, source, key)]
     if not has_records:

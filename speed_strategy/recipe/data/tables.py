@@ -34,6 +34,8 @@ def read_csv(path: Path, key: str) -> Iterator[Line]:
                 f"{where}: it has {len(cells)} cells, and the first row, which must name the columns, has "
                 f"{len(names)}. {_QUOTING}"
             )
+        elif not any(names[1:]) and any(cells[1:]):
+            raise RecipeError(f"{where}: only its first cell has a heading. Remove any title above the headings.")
         # Files that were joined with `cat` have their headings where each began.
         elif cells != names or len(names) == 1:
             columns = enumerate(zip(names, cells, strict=True), start=1)

@@ -113,6 +113,10 @@ def read_prompt(fields: Fields, key: str) -> str | list[Any]:
     name, value = fields.require(key)
     if not isinstance(prompt := as_messages(value, name, fields.line), str):
         return prompt
+    if name == "input" != fields.data.prompt_field and not prompt:
+        raise fields.line.error(
+            f"It has no 'instruction', and its 'input' is empty. Set data.prompt_field to one of {fields.line.names()}."
+        )
     instruction, *more = map(fields.text, ("instruction", "input", "context"))
     # Some datasets have, beside these fields, a prompt that was made of them.
     if name in ("instruction", "input") or not all(part in prompt for part in (instruction, *more)):
