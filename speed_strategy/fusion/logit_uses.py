@@ -60,10 +60,11 @@ def _log_probs(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -> Te
     rows, weight, bias = view.operands()
     # Which indices are errors, and which count from the end, depends on the function and on torch's version.
     classes = torch.arange(shape[dim], device=rows.device).view(-1, *[1] * (len(shape) - dim - 1))
-    labels = func(classes.expand(shape), *args, **kwargs)
+    labels = func(classes.expand(shape), *args, **kwargs).squeeze(dim)
     with without_autocast(rows.device):
-        options: dict[str, Any] = {"temperature": view.temperature, "ignore_index": None}
-        return ops.linear_log_probs(rows.unsqueeze(dim), weight, labels, bias, **options).to(view.meta.dtype)
+        log_probs = ops.linear_log_probs(rows, weight, labels, bias, temperature=view.temperature, ignore_index=None)
+    # As torch's result is no view, it may be changed in place in any grad mode.
+    return log_probs.unsqueeze(dim).to(view.meta.dtype, copy=True)
 
 
 def _kl_div(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:

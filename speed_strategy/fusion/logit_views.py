@@ -46,6 +46,8 @@ class View:
         rows: Shaped like the tensor, but for its width at `class_dim`.
         head: The weight and any bias that make logits of the rows. It is empty if they are logits already.
         meta: It has the tensor's shape, strides and dtype.
+        one_position: Whether it has been indexed as in `[:, -1]`. Evaluation may keep a softmax of that from every
+            batch, and each would hold a copy of the weight if it were put off.
     """
 
     rows: Tensor
@@ -54,6 +56,7 @@ class View:
     class_dim: int
     temperature: float = 1.0
     form: Form = Form.LOGITS
+    one_position: bool = False
 
     @property
     def requires_grad(self) -> bool:
@@ -86,11 +89,11 @@ class View:
             return replace(self, rows=rows, meta=meta, class_dim=class_dim)
         if func is Tensor.__getitem__ and classes_last:
             return self._index(args[0])
-        if func in _DIVISIONS and self.form is Form.LOGITS:
+        if self.form is not Form.LOGITS or self.one_position:
+            return None
+        if func in _DIVISIONS:
             return self._divide(by_name(("other",), args, kwargs).get("other"))
-        if func in _SOFTMAXES and self.form is Form.LOGITS:
-            return self._softmax(func, args, kwargs)
-        return None
+        return self._softmax(func, args, kwargs) if func in _SOFTMAXES else None
 
     def _with_rows(self, rows: Tensor, meta: Tensor) -> "View":
         return replace(self, rows=rows, meta=meta, class_dim=meta.ndim - 1)
@@ -118,7 +121,8 @@ class View:
         if reaches_classes and parts[-1] != slice(None) and (parts[-1] is not ... or len(parts) > self.meta.ndim):
             return None
         meta = self.meta[index]
-        return self._with_rows(self.rows[index], meta)
+        one_position = self.one_position or any(type(part) is int for part in parts[1:])
+        return replace(self._with_rows(self.rows[index], meta), one_position=one_position)
 
     def _divide(self, divisor: Any) -> "View | None":
         if not isinstance(divisor, int | float) or not is_temperature(divisor):

@@ -26,7 +26,7 @@ LOOKALIKES = {
     "gemma2": {"rms_norm": 9, "rotary": 2, "geglu": 2},
     "phi3": LLAMA,
     "cohere": {"layer_norm": 3, "swiglu": 2},
-    "granite": {"rms_norm": 5, "rotary": 2, "swiglu": 2},
+    "granite": LLAMA,  # By default it divides its logits by 1.
     "gpt_neox": {"layer_norm": 5, "bias_gelu": 2, "linear_cross_entropy": 1},
 }
 

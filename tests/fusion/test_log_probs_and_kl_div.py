@@ -67,7 +67,7 @@ FUSED = RECIPES | {
     "along": lambda x, _: torch.take_along_dim(nn.LogSoftmax(-1)(x / 0.7), INDEX, -1),
     "temperatures": lambda x, _: (torch.div(x, 2) / 0.7).log_softmax(dim=-1).take_along_dim(INDEX, dim=2),
     "classes first": lambda x, _: x.transpose(1, 2).log_softmax(1).gather(1, TOKENS[:, None]),
-    "one row": lambda x, _: x[0, 0].log_softmax(0).gather(0, TOKENS[0, :1]),
+    "one row": lambda x, _: x[0][0].log_softmax(0).gather(0, TOKENS[0, :1]),
     "no rows": lambda x, t: x[TOKENS < 0].log_softmax(1).gather(1, INDEX[TOKENS < 0]).sum() + distilled(x, t),
     "written to": zeroes_in_place,
     "nll_loss": lambda x, _: F.nll_loss(x.log_softmax(-1).flatten(0, 1), TOKENS.flatten(), ignore_index=3),
@@ -81,6 +81,7 @@ READ = {
     "softmax over tokens": lambda x, _: x.log_softmax(1).gather(-1, INDEX),
     "gather over tokens": lambda x, _: x.log_softmax(-1).gather(1, INDEX % 9),
     "gather from fewer rows": lambda x, _: x.log_softmax(-1).gather(2, INDEX[:, 1:]),
+    "last position": lambda x, _: x[:, -1].float().log_softmax(-1).gather(-1, TOKENS[:, :1]),
     "two labels": lambda x, _: x.log_softmax(-1).gather(-1, INDEX.expand(-1, -1, 2)),
     "logits gathered": lambda x, _: x.gather(-1, INDEX),
     "probabilities gathered": lambda x, _: x.softmax(-1).gather(-1, INDEX),
@@ -191,3 +192,25 @@ def test_argmax_goes_through_chunks_and_takes_the_first_of_equal_logits(monkeypa
     model.out.weight[12:], model.out.bias[12:] = model.out.weight[:11], model.out.bias[:11]
     fused, plain, _ = twins(model)
     assert torch.equal(fused().argmax(-1), plain().argmax(-1)) and not reads
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_autocast_widens_the_softmax_whether_or_not_it_is_read(reads):
+    def run(model):
+        tokens = TOKENS.cuda()
+        with torch.autocast("cuda", torch.bfloat16):
+            with torch.no_grad():
+                teacher = model.teacher(tokens).softmax(-1)
+            logits = model.student(tokens)
+            log_probs = logits.log_softmax(-1)
+            chosen, divergence = log_probs.gather(-1, tokens[..., None]), F.kl_div(log_probs, teacher, reduction="sum")
+            best = logits.argmax(-1)
+        assert not reads
+        (chosen.mean() + divergence / tokens.numel()).backward()
+        return [chosen, divergence, best, log_probs + 0], gradients(model)
+
+    fused, plain, _ = twins(Pair().cuda())
+    expected, actual = run(plain), run(fused)
+    assert_close(actual[0], expected[0])
+    torch.testing.assert_close(actual[1], expected[1], rtol=2**-6, atol=2**-8)
