@@ -9,7 +9,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, MambaConfig
+from transformers import GenerationConfig, GptOssForCausalLM, LlamaConfig, LlamaForCausalLM, MambaConfig
 from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 from transformers.utils import hub
 
@@ -85,6 +85,9 @@ CHECKS = {
     "_decode_special_floats": infinity_is_decoded,
     "_raise_exceptions_for_missing_entries": cached_files_takes("_raise_exceptions_for_missing_entries"),
     "_raise_exceptions_for_connection_errors": cached_files_takes("_raise_exceptions_for_connection_errors"),
+    "_compatible_flash_implementations": lambda: (
+        "flash_attention_2" not in compat.only_flash_kernels(GptOssForCausalLM)
+    ),
     "_disable_adapters": adapters_go_off_and_on,
     "_check_lora_target_modules_mamba": only_mambas_own_layers_are_refused,
 }

@@ -59,5 +59,5 @@ def test_sam_reports_the_loss_at_the_weights_and_steps_alike_in_any_split(speed_
     for split in (TWO_PARTS, "data.batch_size=2"):
         assert speed_run(*overrides, split)[0] == 0
     split, whole = rows("tiny-001"), rows("tiny-002")
-    assert split[0]["loss"] == pytest.approx(mean_loss(base, UNEVEN).item(), abs=2e-5)
+    assert split[1]["loss"] == pytest.approx(mean_loss(base, UNEVEN).item(), abs=2e-5)
     assert split[-1]["validation_loss"] == pytest.approx(whole[-1]["validation_loss"], abs=2e-5)

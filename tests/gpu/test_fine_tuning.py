@@ -1,12 +1,15 @@
-"""The `lora` recipe on GPUs: uneven answers, adapters on experts, and a token's rows."""
+"""The fine-tuning recipes on GPUs: uneven answers, adapters on experts, a token's rows, and a second model."""
 
 import os
 
 import pytest
 import torch
 from support.adapting import LORA, write_base
+from support.alone import UNEVEN, save_base
 from support.fitting import assert_close
 from support.gpus import needs_gpu, on_gpus
+from support.objectives import PREFERENCES, assert_run_descends, distillation_loss, dpo_loss, two_epochs
+from support.recipes import TINY_RECIPE
 from support.runs import tensors
 
 from speed_strategy.cli.main import main
@@ -31,3 +34,25 @@ def test_adapters_follow_ddp_on_the_cpu(tmp_path, monkeypatch):
     actual, expected = tensors("lora-001"), tensors("lora-002")
     assert any("experts" in name for name in actual) and any("trainable_tokens" in name for name in actual)
     assert_close({name: value.cpu() for name, value in actual.items()}, {name: expected[name] for name in actual}, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["dpo", pytest.param("distill", marks=pytest.mark.slow)])
+def test_an_objective_with_a_sharded_second_model_follows_plain_torch(tmp_path, monkeypatch, name):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tiny.yaml").write_text(TINY_RECIPE)
+    base, teacher = save_base("llama"), save_base("qwen2", folder="teacher")
+    if name == "dpo":
+        options, loss = two_epochs(PREFERENCES, "{name: dpo}"), lambda model: dpo_loss(model, base)
+    else:
+        options = two_epochs(UNEVEN, "{name: distill, teacher: teacher, temperature: 2}")
+        loss = lambda model: distillation_loss(model, teacher)  # noqa: E731
+    options += ["data.batch_size=3", "trainer.accelerator=cuda", "trainer.devices=2"]
+
+    def train():
+        os.chdir(tmp_path)
+        assert main(["run", "tiny.yaml", *options, "speed={stage: 3, min_sharded_size: 1}"]) == 0
+
+    on_gpus("nccl", train)
+    assert_run_descends("tiny-001", base, loss)

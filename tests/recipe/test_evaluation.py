@@ -85,6 +85,14 @@ def test_eval_counts_all_of_a_text(speed_run, speed):
     assert scores(speed("eval", "runs/tiny-001", "data.path=short.txt"))["Tokens scored"] == 10
 
 
+def test_eval_takes_a_dataset_s_held_out_split(speed_run, speed):
+    speed_run("trainer.max_steps=1")
+    os.mkdir("dataset")
+    for split in ("train", "test"):
+        Path(f"dataset/{split}.csv").write_text(f"text\n{split}")
+    assert scores(speed("eval", "runs/tiny-001", "data.path=dataset"))["Tokens scored"] == len("test")
+
+
 def test_a_run_its_export_and_its_adapter_score_and_answer_alike(speed, chat_folder):
     speed("run", "lora", *shrunk("lora", chat_folder), "optimizer.lr=0.3", "trainer.precision=32-true")
     speed("export", "runs/lora-001", "merged")

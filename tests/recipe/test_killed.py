@@ -28,5 +28,5 @@ def test_two_ranks_that_are_killed_continue_to_the_unbroken_run_s_losses(recipe_
 
     output = subprocess.run([python, *ARGUMENTS], check=True, timeout=240, stdout=subprocess.PIPE, text=True).stdout
     assert "Continuing from step" in output
-    assert [row["step"] for row in curve("tiny-001")] == list(range(1, 41))
+    assert [row["step"] for row in curve("tiny-001")] == list(range(41))
     assert (curve("tiny-001"), weights("tiny-001")) == (curve("whole-001"), weights("whole-001"))

@@ -57,6 +57,19 @@ def test_batches_by_length_are_nearly_as_full_as_packed_ones_and_no_larger(recip
     assert sum(mask.sum() for mask in masks) / len(masks) > 0.95 * packed
 
 
+def test_examples_that_share_rows_leave_little_padding(recipe_file):
+    lines = [{"prompt": "p" * (1 + n * 7 % 29), "response": "r" * (1 + n * 11 % 31)} for n in range(400)]
+    options = [with_lines(*lines), "data.sequence_length=128", "data.batch_size=8", "data.packing=false"]
+    shares = []
+    for padding_free in ("false", "true"):
+        recipe = load_recipe(recipe_file, [*options, f"data.padding_free={padding_free}"])
+        batches = TrainingData(recipe, sequences_of(recipe), None).interval(0, rank=0, world_size=1)
+        masks = [batch["attention_mask"] for batch in batches]
+        assert max(mask.shape[1] for mask in masks) <= 128
+        shares.append(torch.cat([mask.flatten() for mask in masks]).float().mean())
+    assert shares[0] < 0.75 and shares[1] > 0.9
+
+
 def test_a_run_by_length_resumes_exactly(speed_run):
     overrides = [*BLOOM, with_lines(*PAIRS), "data.sequence_length=32", "data.batch_size=2", "resume=true"]
     overrides += ["trainer.accumulate_grad_batches=2", "trainer.checkpoint_every_n_steps=2", "sample.max_new_tokens=0"]

@@ -40,8 +40,19 @@ def run(speed_run):
         ("llama", TEXTS, [UNPACKED, "data.batch_size=3", TWO_PARTS, EVERY_ONE]),
         ("llama", UNEVEN, [UNPACKED, "token_budget.max_tokens=64", TWO_PARTS]),
         ("bloom", UNEVEN, ["data.batch_size=1", TWO_PARTS]),
+        ("llama", TEXTS, [UNPACKED, "data.padding_free=true", "data.batch_size=6", "data.sequence_length=32"]),
+        ("bloom", UNEVEN, [UNPACKED, "data.padding_free=true", "data.batch_size=6"]),
     ],
-    ids=["one batch", "two", "packed", "text in a curriculum", "budget", "by length"],
+    ids=[
+        "one batch",
+        "two",
+        "packed",
+        "text in a curriculum",
+        "budget",
+        "by length",
+        "sharing rows",
+        "unable to share",
+    ],
 )
 def test_any_split_into_micro_batches_gives_one_update(run, family, examples, overrides):
     base = save_base(family)
@@ -110,7 +121,9 @@ def test_token_dropping_keeps_no_padding_in_place_of_packed_tokens(run, monkeypa
 
 def test_the_head_and_the_loss_stay_fused(run, monkeypatch):
     calls, fused = [], ops.linear_cross_entropy
-    monkeypatch.setattr(ops, "linear_cross_entropy", lambda *args, **kw: calls.append(torch.is_grad_enabled()) or fused(*args, **kw))
+    monkeypatch.setattr(
+        ops, "linear_cross_entropy", lambda *args, **kw: calls.append(torch.is_grad_enabled()) or fused(*args, **kw)
+    )
     save_base("llama")
     run(UNEVEN, "data.batch_size=1", TWO_PARTS)
     assert sum(calls) == 2

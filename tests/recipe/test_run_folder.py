@@ -39,11 +39,11 @@ def test_folder_tells_what_ran_and_its_recipe_runs_again_from_elsewhere(speed_ru
     status, output, error = speed_run("trainer.peak_flops=1e9", "trainer.validate_every_n_steps=3", "seed=5")
     assert status == 0, error
     assert contents("runs/tiny-001").keys() - {".lock"} == {
-        "recipe.yaml", "versions.yaml", "metrics.csv", "plot.svg", "last.ckpt",
+        "recipe.yaml", "versions.yaml", "metrics.csv", "plot.svg", "last.ckpt", "best.ckpt",
     }  # fmt: skip
     (versions,) = yaml.safe_load(Path("runs/tiny-001/versions.yaml").read_text())
     assert (versions["torch"], versions["devices"]) == (metadata.version("torch"), 1)
-    first = rows("tiny-001")
+    first = rows("tiny-001")[1:]
     assert [(row["step"], row["tokens"], "validation_loss" in row) for row in first] == [
         (step, 64 * step, step > 2) for step in (1, 2, 3, 4)
     ]
@@ -53,7 +53,7 @@ def test_folder_tells_what_ran_and_its_recipe_runs_again_from_elsewhere(speed_ru
         assert row["tokens_per_second"] == pytest.approx(64_000 / row["step_ms"])
         assert row["mfu"] == pytest.approx(row["tokens_per_second"] * (6 * weights_in_products + 12 * 16 * 16) / 1e9)
     picture = ElementTree.parse("runs/tiny-001/plot.svg")
-    assert [len(plotted(picture, name)) for name in ("loss", "validation", "speed")] == [4, 2, 4]
+    assert [len(plotted(picture, name)) for name in ("loss", "validation", "speed")] == [4, 3, 4]
 
     os.mkdir("elsewhere")
     monkeypatch.chdir("elsewhere")
@@ -126,7 +126,7 @@ def test_a_run_begun_from_another_s_checkpoint_goes_back_to_that(speed_run):
     with interrupted_at(3):
         speed_run("resume=runs/tiny-001")
     assert "tiny-002\nContinuing from step 2" in speed_run("resume=true")[1]
-    assert [row["step"] for row in rows("tiny-002")] == [3, 4]
+    assert [row["step"] for row in rows("tiny-002")] == [2, 3, 4]
 
 
 @pytest.mark.parametrize(
@@ -222,7 +222,7 @@ def test_a_full_disk_ends_the_run_in_one_line_and_the_last_checkpoint_continues_
 
     with pytest.MonkeyPatch.context() as patch, doing_at(4, lambda: patch.setattr(Location, "create", full)):
         status, _, error = speed_run(*INTERVALS)
-    assert (status, "last.ckpt: [Errno 28]" in error.splitlines()[-1]) == (2, True)
+    assert (status, ".ckpt: [Errno 28]" in error.splitlines()[-1]) == (2, True)
     assert "Continuing from step 3" in speed_run(*INTERVALS, "resume=true")[1]
 
 
@@ -261,7 +261,7 @@ def test_another_logger_gets_what_the_file_gets(speed_run):
     assert speed_run(logger)[0] == 0
     with open("log/version_0/metrics.csv") as file:
         logged = [float(row["loss"]) for row in csv.DictReader(file) if row["loss"]]
-    assert logged == pytest.approx([row["loss"] for row in rows("tiny-001")])
+    assert logged == pytest.approx([row["loss"] for row in rows("tiny-001")[1:]])
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(speed_run):
@@ -272,7 +272,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume(speed_run):
     speed_run(*options)
     shown = events.EventAccumulator("runs/tiny-001/tensorboard").Reload().Scalars("loss")
     assert [point.step for point in shown] == [1, 2, 3, 4]
-    assert [point.value for point in shown] == pytest.approx([row["loss"] for row in rows("tiny-001")])
+    assert [point.value for point in shown] == pytest.approx([row["loss"] for row in rows("tiny-001")[1:]])
 
 
 def test_missing_tensorboard_is_explained_before_a_folder_is_made(speed_run, monkeypatch):
@@ -305,7 +305,7 @@ def test_rows_that_could_not_be_written_come_later(speed_run, monkeypatch):
     monkeypatch.setattr(run_folder, "_encoded", locked_for_a_while)
     status, _, error = speed_run()
     assert (status, error.count("training goes on")) == (0, 1)
-    assert [row["step"] for row in rows("tiny-001")] == [1, 2, 3, 4]
+    assert [row["step"] for row in rows("tiny-001")] == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -132,7 +132,7 @@ def assert_ranks_continue_after_sigterm(folder, *overrides):
     def train():
         os.chdir(folder)
         assert main([*command, "name=whole"]) == 0
-        for place in ((Objective, "loss", 3), (RunProgress, "report_validation", 2)):
+        for place in ((Objective, "loss", 3), (RunProgress, "report_validation", 1)):
             with terminated_in(*place, here=rank() == 1):
                 main(command)
         assert main(command) == 0

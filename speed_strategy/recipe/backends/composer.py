@@ -28,6 +28,7 @@ from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.batches import Batch, filled
 from speed_strategy.recipe.data.loader import Interval, TrainingData
 from speed_strategy.recipe.errors import blame
+from speed_strategy.recipe.model.attention import without_hub_kernels
 from speed_strategy.recipe.run.optimizer import build_optimizer, set_hyperparameters
 from speed_strategy.recipe.run.preemption import Termination
 from speed_strategy.recipe.run.progress import RunProgress
@@ -47,7 +48,8 @@ _PRECISIONS = {"32-true": "fp32", "bf16-mixed": "amp_bf16", "16-mixed": "amp_fp1
 
 class ComposerLanguageModel(HuggingFaceModel):
     def __init__(self, model: nn.Module, data: TrainingData) -> None:
-        super().__init__(model, eval_metrics=[Sums(data.objective)])
+        with without_hub_kernels():  # Composer imports every family of models.
+            super().__init__(model, eval_metrics=[Sums(data.objective)])
         self.data, self.reference = data, data.objective.reference
         # What Composer divides this micro-batch's loss by, and how often it has run the current step.
         self.parts, self.passes = 1.0, 0

@@ -41,6 +41,7 @@ class DataSection:
     tokenizer: str | None = None
     sequence_length: int = 512
     packing: bool = True
+    padding_free: bool = False
     batch_size: int = 8
     validation_fraction: float = 0.05
 
@@ -48,6 +49,8 @@ class DataSection:
         one_of("data.format", self.format, ("auto", "text", "chat"))
         if self.chat_template is not None and self.chat_template.startswith("builtin:"):
             one_of("data.chat_template", self.chat_template, (CHATML, NO_TEMPLATE))
+        if self.padding_free and self.packing:
+            raise RecipeError("data.padding_free is for examples that aren't packed. Add data.packing=false.")
         at_least("data.sequence_length", self.sequence_length, 2)
         at_least("data.batch_size", self.batch_size, 1)
         fraction = self.validation_fraction

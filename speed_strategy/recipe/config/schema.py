@@ -119,6 +119,8 @@ class Recipe:
 
     def _check_techniques(self) -> None:
         check_sections(self.techniques())
+        for section in self.techniques() if self.data.padding_free else ():
+            raise RecipeError(f"The {section} section needs an example to each row. Remove data.padding_free.")
         metrics = metrics_of(self.techniques())
         if "seqlen" in metrics and self.data.packing:
             user = "token_budget" if self.token_budget else "The curriculum's seqlen"
@@ -164,7 +166,8 @@ def unknown_key_message(names: tuple[str, ...]) -> str:
         section, _, leaf = key.partition(".")
         return f"Unknown key {key!r}. In a file, write `{leaf}:` indented under `{section}:`."
     for known in KEY_TYPES:
-        if known.rpartition(".")[2] == name:
+        # Every section could have one of these three, with a meaning of its own.
+        if known.rpartition(".")[2] == name and not (prefix and name in ("name", "path", "config")):
             return f"Unknown key {key!r}. Did you mean {known!r}?"
     siblings = [known for known in KEY_TYPES if known.startswith(prefix) and "." not in known[len(prefix) :]]
     return unknown_name_message("key", key, siblings if prefix else [*siblings, "extends"])

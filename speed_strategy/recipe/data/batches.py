@@ -43,7 +43,9 @@ def _padding(token: int) -> dict[str, int]:
 def batch_of(rows: Rows, indices: Sequence[int], width: int | None, row_length: int) -> Batch:
     """A forward pass may run collectives, so without `indices` there is still a batch, of a little padding."""
     samples = [rows[index] for index in indices or [0]]
-    batch = collate(_packed_sides(samples, row_length) if rows.pairs else samples, width)
+    if rows.pairs:
+        samples = _sides(samples)
+    batch = collate(_sharing_rows(samples, row_length) if row_length else samples, width)
     if not indices:
         batch = {key: value[:1, :2].clone() for key, value in batch.items()}
         batch["attention_mask"].fill_(False)
@@ -58,22 +60,30 @@ def filled(batch: Batch, height: int, width: int) -> Batch:
     return {key: F.pad(batch[key], (0, width - columns, 0, height - rows), value=padding[key]) for key in batch}
 
 
-def _packed_sides(pairs: Sequence[Sample], row_length: int) -> list[Sample]:
-    """The pairs' examples in the fewest rows of about one length, up to `row_length`. With 0 each has its own."""
+def _sides(pairs: Sequence[Sample]) -> list[Sample]:
     sides: list[Sample] = []
     for pair in pairs:
         second = int((pair["position_ids"] == 0).nonzero()[1])
         for part in (slice(second), slice(second, None)):
-            side = {key: value[part] for key, value in pair.items() if row_length or key != "position_ids"}
-            sides.append(side | {SIDES: torch.full_like(side["labels"], len(sides))})
-    sides.sort(key=_length, reverse=True)
-    for count in range(1, len(sides)):
-        rows: list[list[Sample]] = [[] for _ in range(count)]
-        for side in sides:
-            min(rows, key=lambda row: _length(*row)).append(side)
-        if max(_length(*row) for row in rows) <= row_length:
-            return [{key: torch.cat([side[key] for side in row]) for key in row[0]} for row in rows]
+            ids, labels = pair["input_ids"][part], pair["labels"][part]
+            sides.append({"input_ids": ids, "labels": labels, SIDES: torch.full_like(ids, len(sides))})
     return sides
+
+
+def _sharing_rows(examples: list[Sample], row_length: int) -> list[Sample]:
+    """In the fewest rows of up to `row_length`, which are about equally long."""
+    apart = []
+    for example in sorted(examples, key=_length, reverse=True):
+        positions = torch.arange(_length(example))
+        labels = example["labels"].where(positions > 0, IGNORED_LABEL)
+        apart.append(example | {"labels": labels, "position_ids": positions})
+    for count in range(-(-_length(*apart) // row_length), len(apart)):
+        rows: list[list[Sample]] = [[] for _ in range(count)]
+        for example in apart:
+            min(rows, key=lambda row: _length(*row)).append(example)
+        if max(_length(*row) for row in rows) <= row_length:
+            return [{key: torch.cat([example[key] for example in row]) for key in row[0]} for row in rows]
+    return examples
 
 
 def _length(*samples: Sample) -> int:
@@ -88,7 +98,7 @@ class TrainingBatches:
 
     Attributes:
         per_step: If given, each step of this many batches stays within one pass, and so the last of a pass is short.
-        row_length: Up to which the examples of preference pairs share a row.
+        row_length: Up to which the examples of a batch share rows. 0 if they don't.
     """
 
     rows: Rows
@@ -196,7 +206,10 @@ class BatchLayout:
         return replace(self, by_length=None)
 
     def row_length(self, recipe: Recipe) -> int:
-        return recipe.data.sequence_length if recipe.data.packing and self.traits.packs else 0
+        """Up to which a micro-batch's examples share rows, or else 0. Pairs are packed only so."""
+        data = recipe.data
+        is_wanted = data.padding_free or (data.packing and recipe.objective.name == "dpo")
+        return data.sequence_length if is_wanted and self.traits.packs and not self.by_length else 0
 
     def arrange(self, sequences: Sequences) -> Sequences:
         if not self.by_length:

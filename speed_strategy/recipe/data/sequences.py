@@ -60,7 +60,7 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
             train.append(rows.span(0, len(rows) - held_out))
             validation.append(rows.span(len(rows) - held_out, len(rows)))
     else:
-        held = find_parts(data.validation_path, "data.validation_path")
+        held = find_parts(data.validation_path, "data.validation_path", evaluates=True)
         parts = [without(part, held) for part in parts]
         held = [without(part, parts) for part in held]  # So that the training files are not listed as unused.
         reader = _Reader(recipe, tokenizer, parts)
@@ -75,7 +75,7 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
 
 def load_evaluation(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
     """All of data.path, with nothing held out and no weights, as both `train` and `validation`."""
-    parts = find_parts(recipe.data.path, "data.path")
+    parts = find_parts(recipe.data.path, "data.path", evaluates=True)
     reader = _Reader(recipe, tokenizer, parts)
     rows = reader.joined(reader.rows(parts, "data.path", least=1))
     return Sequences(rows, rows, reader.template, reader.notes)

@@ -30,9 +30,9 @@ class Part:
     weight: float | None = None
 
 
-def find_parts(value: Any, key: str) -> list[Part]:
-    """In the order given, and within a folder or a pattern by name."""
-    parts = [_expand(source, key) for source in read_sources(key, value)]
+def find_parts(value: Any, key: str, evaluates: bool = False) -> list[Part]:
+    """In the order given, and within a folder or a pattern by name. `evaluates` chooses a dataset's split."""
+    parts = [_expand(source, key, evaluates) for source in read_sources(key, value)]
     if any(part.weight for part in parts):
         return [replace(part, weight=part.weight or 1) for part in parts]
     files = [path for part in parts for path in part.files]
@@ -65,13 +65,13 @@ def require_no_repeats(parts: list[Part]) -> None:
         )
 
 
-def _expand(source: Source, key: str) -> Part:
+def _expand(source: Source, key: str, evaluates: bool) -> Part:
     path, found = source.path, []
     if path.startswith(HUB):
-        files = hub_files(source, key)
+        files = hub_files(source, key, evaluates)
     elif os.path.isdir(path):
         found = _matching(os.path.join(glob.escape(path), "**"))
-        files = folder_files(source, found, key) if found else []
+        files = folder_files(source, found, key, evaluates) if found else []
     elif path.startswith("builtin:"):
         one_of(key, path, [PYTHON_DOCS])
         files = [BUILT_IN]

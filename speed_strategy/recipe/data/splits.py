@@ -22,24 +22,24 @@ from speed_strategy.recipe.text import read_text
 INDEXES = ("dataset_dict.json", "dataset_info.json", "state.json")
 # As in pyproject.toml. Versions before 4 may run a dataset's script.
 _OLDEST = "4.1"
-_DEFAULT_SPLITS = {"data.path": ("train",), "data.validation_path": ("validation", "valid", "val", "dev", "test")}
+_HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "test")
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _HELD_OUT = re.compile(r"(?<![a-z])(validation|valid|val|dev|test|testing|eval|evaluation)(?![a-z])")
 _ABOUT = re.compile(r"(readme|licen[sc]e)(\.md|\.txt)?|dataset_infos?\.json")
 _CARD_KEY = re.compile(r"^(configs|dataset_info|task_categories|size_categories):", re.MULTILINE)
 
 
-def hub_files(source: Source, key: str) -> list[Path]:
-    urls = _declared(source.path.removeprefix(HUB), source, key)
+def hub_files(source: Source, key: str, evaluates: bool) -> list[Path]:
+    urls = _declared(source.path.removeprefix(HUB), source, key, evaluates)
     with blame(f"Cannot download {source.path}", "Run again, which keeps the files that are complete."):
         return [Path(name) for name in _datasets().DownloadManager(record_checksums=False).download(urls)]
 
 
-def folder_files(source: Source, files: list[Path], key: str) -> list[Path]:
-    """Those of the folder's `files` that are its data for `key`."""
+def folder_files(source: Source, files: list[Path], key: str, evaluates: bool) -> list[Path]:
+    """Those of the folder's `files` that are its training data, or its held-out data if the caller `evaluates`."""
     folder = Path(source.path)
     if (index := folder / "dataset_dict.json") in files and not source.subset:
-        return _saved(folder / _split(source, _listed(index, "splits"), key))
+        return _saved(folder / _split(source, _listed(index, "splits"), key, evaluates))
     if {folder / "state.json", folder / "dataset_info.json"} <= set(files):
         if source.split or source.subset:
             raise RecipeError(f"{folder} holds a single split. In {key}, give its path alone.")
@@ -51,7 +51,7 @@ def folder_files(source: Source, files: list[Path], key: str) -> list[Path]:
     if has_card or source.split or source.subset:
         if glob.has_magic(whole := os.path.realpath(folder)):
             raise RecipeError(f"`datasets` finds no files in {whole}, since that has one of [ * ? in it. Rename it.")
-        return [folder / os.path.relpath(name, whole) for name in _declared(whole, source, key)]
+        return [folder / os.path.relpath(name, whole) for name in _declared(whole, source, key, evaluates)]
     if not has_records:
         return files
     names = {path: path.relative_to(folder).as_posix().lower() for path in files}
@@ -59,7 +59,7 @@ def folder_files(source: Source, files: list[Path], key: str) -> list[Path]:
     held_out = {path for path in data if _HELD_OUT.search(names[path]) and not _TRAINING.search(names[path])}
     if not held_out or not (has_readme or any(_TRAINING.search(names[path]) for path in data)):
         return data
-    if key == "data.path":
+    if not evaluates:
         return [path for path in data if path not in held_out]
     held = [path for path in data if path in held_out]
     return [path for path in held if "test" not in names[path]] or held
@@ -75,7 +75,7 @@ def _listed(path: Path, name: str, part: str | None = None) -> list[str]:
         return [each[part] if part else each for each in json.loads(read_text(path, "the dataset's index"))[name]]
 
 
-def _declared(place: str, source: Source, key: str) -> list[str]:
+def _declared(place: str, source: Source, key: str, evaluates: bool) -> list[str]:
     """By the dataset's card, or else by its files' names."""
     remedy = "Check the name and the subset, or give the path of its data files."
     if source.path.startswith(HUB):
@@ -83,11 +83,11 @@ def _declared(place: str, source: Source, key: str) -> list[str]:
     with blame(f"Cannot find the files of {source.path}", remedy), tempfile.TemporaryDirectory() as cache:
         splits = _datasets().load_dataset_builder(place, source.subset, cache_dir=cache).config.data_files
         splits = {str(name): list(files) for name, files in splits.items()}
-    return splits[_split(source, splits, key)]
+    return splits[_split(source, splits, key, evaluates)]
 
 
-def _split(source: Source, splits: Collection[str], key: str) -> str:
-    defaults = [*_DEFAULT_SPLITS[key], *["train"] * (list(splits) == ["train"])]
+def _split(source: Source, splits: Collection[str], key: str, evaluates: bool) -> str:
+    defaults = [*(_HELD_OUT_SPLITS if evaluates else ["train"]), *["train"] * (list(splits) == ["train"])]
     for name in [source.split] if source.split else defaults:
         if name in splits:
             return name

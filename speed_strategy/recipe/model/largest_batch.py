@@ -1,13 +1,16 @@
 """A recipe's steps on its largest batch, as the memory estimate runs them."""
 
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from speed_strategy.memory.workload import Steps
+from speed_strategy.recipe.config.data import HUB, read_sources
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.batches import SIDES, Batch, Traits
+from speed_strategy.recipe.data.documents import holds_records
 from speed_strategy.recipe.data.objectives import build_objective
 
 
@@ -16,7 +19,11 @@ def recipe_steps(recipe: Recipe, model: nn.Module, reference: nn.Module | None) 
     held_out = data.batch_size * (2 if recipe.objective.name == "dpo" else 1)
     rows = max(1, recipe.token_budget["max_tokens"] // length) if recipe.token_budget else held_out
     # Chats that share a row are kept apart by a mask, which every layer keeps. No data is read to see if there are any.
-    chats = data.packing and (data.format == "chat" or (data.format == "auto" and ".json" in str(data.path)))
+    has_records = any(
+        source.path.startswith(HUB) or holds_records(Path(source.path))
+        for source in read_sources("data.path", data.path)
+    )
+    chats = data.padding_free or (data.packing and (data.format == "chat" or (data.format == "auto" and has_records)))
     training = partial(_step, recipe, reference, (rows, length), chats, True)
     validation = partial(_step, recipe, reference, (held_out, length), chats, False)
     return Steps(model, f"{rows} sequence{'s' * (rows > 1)} of {length} tokens", training, validation)

@@ -57,9 +57,9 @@ def choose_layout(recipe: Recipe, model: PreTrainedModel, sequences: Sequences) 
     if recipe.data.packing and not traits.packs:
         reason = "needs a padding mask" if traits.needs_mask else "doesn't keep packed examples apart"
         return BatchLayout(traits=traits, by_length=f"this {name} {reason}")
-    if recipe.data.packing and (attention := recipe.model.attn_implementation) in FLASH:
+    if (attention := recipe.model.attn_implementation) in FLASH:
         reason = f"{attention} keeps packed examples apart only in a micro-batch of one row"
-        return BatchLayout(traits=replace(traits, packs=False), by_length=reason)
+        return BatchLayout(traits=replace(traits, packs=False), by_length=reason if recipe.data.packing else None)
     return BatchLayout(traits=traits)
 
 
