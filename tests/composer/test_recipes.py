@@ -49,7 +49,7 @@ def test_two_ranks_give_one_loss_curve_on_both_trainers(recipe_file, python):
         return result.stdout
 
     lightning, composer = run(), run(COMPOSER)
-    assert len(curve(composer)) == 2 * (7 + 3)
+    assert len(curve(composer)) == 2 * (7 + 4)
     # The last digit that is printed may round the other way.
     assert curve(composer) == pytest.approx(curve(lightning), rel=3e-4)
     assert_close(trained(2), trained(1))

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from speed_strategy import fabric
 from speed_strategy.composer import Monitor, Speed, refusals
+from speed_strategy.overrides import overriding
 from speed_strategy.recipe.backends.composer_algorithms import build_algorithms, check_length_warmup, has_one_shape
 from speed_strategy.recipe.backends.composer_checkpoints import LeftOut, Saver, epochs_done, resume
 from speed_strategy.recipe.config.hardware import Hardware, speed_options
@@ -28,7 +29,6 @@ from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.batches import Batch, filled
 from speed_strategy.recipe.data.loader import Interval, TrainingData
 from speed_strategy.recipe.errors import blame
-from speed_strategy.recipe.model.attention import without_hub_kernels
 from speed_strategy.recipe.run.optimizer import build_optimizer, set_hyperparameters
 from speed_strategy.recipe.run.preemption import Termination
 from speed_strategy.recipe.run.progress import RunProgress
@@ -48,6 +48,9 @@ _PRECISIONS = {"32-true": "fp32", "bf16-mixed": "amp_bf16", "16-mixed": "amp_fp1
 
 class ComposerLanguageModel(HuggingFaceModel):
     def __init__(self, model: nn.Module, data: TrainingData) -> None:
+        # A module of the user's own needs no transformers.
+        from speed_strategy.recipe.model.attention import without_hub_kernels
+
         with without_hub_kernels():  # Composer imports every family of models.
             super().__init__(model, eval_metrics=[Sums(data.objective)])
         self.data, self.reference = data, data.objective.reference
@@ -218,7 +221,9 @@ class ComposerBackend:
         )
         with closing(trainer):
             if progress.resumes_from is not None:
-                checkpoint = resume(trainer, optimizer, progress.resumes_from, frozen)
+                # Composer looks for every parameter in the checkpoint, which has none of the objective's second model.
+                with overriding(task, _modules={"model": task.model}):
+                    checkpoint = resume(trainer, optimizer, progress.resumes_from, frozen)
                 task.data.resume(checkpoint)
                 steps.stream.resume(checkpoint)
                 del checkpoint  # Or it would stay in memory for the whole fit.
@@ -235,7 +240,7 @@ class ComposerBackend:
         with blame("Composer cannot train the model with these algorithms", "Correct the algorithms list."):
             return Trainer(
                 **task,
-                algorithms=[norm, *self._algorithms, monitor],
+                algorithms=[*self._algorithms, monitor, norm],
                 callbacks=[_Terminator(progress, self._launcher), _Reporter(progress, monitor, norm), *callbacks],
                 max_duration=f"{recipe.trainer.last_step}ba",
                 device="gpu" if self._hardware.accelerator == "cuda" else "cpu",
@@ -274,7 +279,7 @@ class _FindUnused(Algorithm):
 
 
 class _GradientNorm(Algorithm):
-    """Only an algorithm can come before the one that clips."""
+    """It must follow the algorithm that clips, since Composer runs them last to first after a batch."""
 
     def __init__(self, progress: RunProgress) -> None:
         self._progress = progress
