@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from speed_strategy._compat import DisableTorchFunctionSubclass
 from speed_strategy.fusion import patch
 from speed_strategy.fusion.activations import KERNEL_KINDS, Activation
-from speed_strategy.fusion.head import find_heads
+from speed_strategy.fusion.logits.head import find_heads
 from speed_strategy.fusion.report import FusionReport
 from speed_strategy.fusion.tracing import trace
 from speed_strategy.ops.activation_kernel import SILU

@@ -14,8 +14,8 @@ from speed_strategy.fusion.attention import attention_fusion
 from speed_strategy.fusion.blocks import Known, block_fusion
 from speed_strategy.fusion.boundaries import Stack, find_stacks
 from speed_strategy.fusion.fp8 import check_gpu, convert_layers, with_fp8_mlp
-from speed_strategy.fusion.head import find_heads, head_fusion
 from speed_strategy.fusion.linears import TRANSPOSED, is_transposed
+from speed_strategy.fusion.logits.head import find_heads, head_fusion
 from speed_strategy.fusion.norms import Norm, match_norm
 from speed_strategy.fusion.probe import NotFusable, probing
 from speed_strategy.fusion.readers import find_readers

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from speed_strategy._compat import execution_engine, is_checkpoint_valid, tree_leaves
-from speed_strategy.fusion.lazy_logits import source_of
+from speed_strategy.fusion.logits.lazy import source_of
 from speed_strategy.zero.engine import Engine
 
 

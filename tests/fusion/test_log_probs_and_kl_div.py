@@ -9,7 +9,7 @@ from fusion.test_logits import CLASSES, MASK, TOKENS, Tiny
 from support.families import assert_close, gradients, twins
 from torch import nn
 
-from speed_strategy.fusion.lazy_logits import Product
+from speed_strategy.fusion.logits.lazy import Product
 
 INDEX, T = TOKENS[..., None], 2.0
 
@@ -187,7 +187,7 @@ def test_index_out_of_range_is_torchs_error(label):
 
 @torch.no_grad()
 def test_argmax_goes_through_chunks_and_takes_the_first_of_equal_logits(monkeypatch, reads):
-    monkeypatch.setattr("speed_strategy.fusion.logit_uses.default_chunk_size", lambda *_: 4)
+    monkeypatch.setattr("speed_strategy.fusion.logits.uses.default_chunk_size", lambda *_: 4)
     model = Tiny()
     model.out.weight[12:], model.out.bias[12:] = model.out.weight[:11], model.out.bias[:11]
     fused, plain, _ = twins(model)

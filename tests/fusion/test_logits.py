@@ -180,6 +180,13 @@ def test_validation_has_the_fused_losses_even_after_generation(calls, mode):
     assert calls == {"cross_entropy": 1, "linear_cross_entropy": 1}
 
 
+def test_reading_a_short_batch_s_logits_leaves_later_ones_lazy(calls):
+    model = twins(Tiny())[0]
+    model(TOKENS[:1, :2]).topk(2)
+    flat_loss(model())
+    assert calls == {"linear_cross_entropy": 1}
+
+
 def test_checkpointed_head_is_recomputed_alike_after_a_read():
     def loss_and_logits(model):
         logits = model()

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from speed_strategy import ops
-from speed_strategy.fusion.lazy_logits import Product
+from speed_strategy.fusion.logits.lazy import Product
 from speed_strategy.zero.params.split_parameter import SplitParameter
 
 CLASSES = 37

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from speed_strategy.cli.main import main
-from speed_strategy.fusion.lazy_logits import Product
+from speed_strategy.fusion.logits.lazy import Product
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.run.estimate import Target, estimate
 
@@ -27,11 +27,13 @@ DISTILL = "{name: distill, teacher: teacher, temperature: 2, alpha: %s}"
 )
 def test_it_follows_the_teacher_on_each_example_alone(speed_run, monkeypatch, family, alpha, overrides):
     base = save_base("llama")
-    teacher = save_base(family, folder="teacher", hidden_size=48, vocab_size=base.config.vocab_size + 7).eval()
-    monkeypatch.setattr(Product, "read", None)
+    teacher = save_base(family, folder="teacher", hidden_size=16, vocab_size=base.config.vocab_size + 7).eval()
+    deferred, compute = [], Product._compute
+    monkeypatch.setattr(Product, "_compute", lambda self: deferred.append(len(self.operands) > 1) or compute(self))
     status, _, error = speed_run(*two_epochs(UNEVEN, DISTILL % alpha), *overrides)
     assert status == 0, error
     assert_run_descends("tiny-001", base, lambda model: distillation_loss(model, teacher, alpha=alpha))
+    assert not any(deferred)
 
 
 def test_ranks_shard_the_teacher_and_the_export_is_the_student(recipe_file, tmp_path):

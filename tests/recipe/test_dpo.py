@@ -10,7 +10,7 @@ from support.runs import curve, interrupted_at, rows, tensors, weights
 from transformers import AutoModelForCausalLM
 
 from speed_strategy.cli.main import main
-from speed_strategy.fusion.lazy_logits import Product
+from speed_strategy.fusion.logits.lazy import Product
 
 DPO = "{name: dpo}"
 

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from speed_strategy import fuse
 from speed_strategy.config import SpeedConfig
-from speed_strategy.fusion.lazy_logits import LazyLogits
+from speed_strategy.fusion.logits.lazy import LazyLogits
 from speed_strategy.ops.core import stand_ins
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.grads import lazy_grad

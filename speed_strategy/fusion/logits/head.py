@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from speed_strategy.fusion.lazy_logits import Product, in_function_forward
+from speed_strategy.fusion.logits.lazy import Product, in_function_forward
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import NotFusable
 from speed_strategy.fusion.sizes import pays_against_one_kernel
@@ -55,13 +55,14 @@ class _Head:
         (input,), mode = args, (torch.is_grad_enabled(), module.training)
         # Deferring takes a copy of the weight, which is then at least as large as the logits.
         small = input.numel() <= input.shape[-1] ** 2
-        if small and not torch.is_grad_enabled():
+        if small:
             logits = own_forward(module, input)
-            # Generation reads such logits, which says nothing of those that validation makes.
-            return Product((logits,), lambda: None).logits() if pays_against_one_kernel(logits) else logits
+            # Generation reads such logits, as may a last short batch, which says nothing of the others.
+            is_worth_it = torch.is_grad_enabled() or pays_against_one_kernel(logits)
+            return Product((logits,), lambda: None).logits() if is_worth_it else logits
         on_read = partial(self._read.add, mode)
         # Checkpointing needs a forward and its repeat to save the same tensors, though logits were read in between.
-        if small or (mode in self._read and not has_saved_tensor_hooks()):
+        if mode in self._read and not has_saved_tensor_hooks():
             return Product((own_forward(module, input),), on_read).logits()
         # Copies, so that the logits are those of this forward whenever they are read.
         operands = (input, module.weight) if module.bias is None else (input, module.weight, module.bias)

@@ -1,6 +1,6 @@
 """Logits that are computed only if something needs their values.
 
-Until then `logit_views` follows what is done to them, and `logit_uses` gives their losses to the fused ops.
+Until then `views` follows what is done to them, and `uses` gives their losses to the fused ops.
 """
 
 import contextlib
@@ -21,8 +21,8 @@ from speed_strategy._compat import (
     tree_leaves,
     tree_map_only,
 )
-from speed_strategy.fusion.logit_uses import USES
-from speed_strategy.fusion.logit_views import View
+from speed_strategy.fusion.logits.uses import USES
+from speed_strategy.fusion.logits.views import View
 from speed_strategy.ops.core.autocast import autocast_dtype, without_autocast
 from speed_strategy.ops.core.library import is_transformed
 from speed_strategy.ops.core.stand_ins import METADATA, make_stand_in

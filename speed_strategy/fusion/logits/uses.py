@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from speed_strategy import ops
-from speed_strategy.fusion.logit_views import Form, View, by_name
+from speed_strategy.fusion.logits.views import Form, View, by_name
 from speed_strategy.ops.core.autocast import autocast_dtype, without_autocast
 from speed_strategy.ops.loss.linear_chunks import default_chunk_size
 

@@ -1,0 +1,1 @@
+"""A fused head, and the lazy logits that it returns."""
