@@ -1,7 +1,7 @@
 """Time and peak memory of the loss part of a DPO or distillation step: from the hidden states to their gradients.
 
 python benchmarks/preferences.py dpo --tokens 4096 --classes 128256 --features 2048
-python benchmarks/preferences.py distil --device cuda --features 2048 --teacher-features 3072
+python benchmarks/preferences.py distill --device cuda --features 2048 --teacher-features 3072
 
 "plain torch" and "fused head" run the same code, without and with `fuse`. "ops" calls the ops itself. On a CPU all
 three get our matrix products, since torch's own in bf16 can take many minutes.
@@ -88,7 +88,7 @@ def make_peers(options: argparse.Namespace, losses: dict[str, Tensor]) -> dict[s
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("loss", choices=["dpo", "distil"])
+    parser.add_argument("loss", choices=["dpo", "distill"])
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--tokens", type=int, default=4096, help=f"in {SEQUENCES} sequences")

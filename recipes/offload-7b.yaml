@@ -1,4 +1,4 @@
-# Fine-tune all of Qwen2.5-7B-Instruct on one GPU, with its state in host memory: data.path=FILE.jsonl
+# Fine-tune all of Qwen2.5-7B-Instruct on one GPU, with its state in host memory: data.path=FILE
 # That state takes 16 bytes a parameter, or 122 GB. With less memory, add speed.nvme_path=FOLDER to keep it in a file.
 # The model is built in temporary files, which take 31 GB in that folder, or else in TMPDIR.
 

@@ -58,9 +58,8 @@ class TrainerSection:
         epoch, offset = divmod(round(epochs * size), size)
         self.require_epochs_left(epoch + offset / size)
         self._epoch_steps = math.ceil(size / step_size)
-        self.last_step = (
-            step + math.ceil((size - offset) / step_size) + (self.max_epochs - epoch - 1) * self._epoch_steps
-        )
+        rest_of_epoch = math.ceil((size - offset) / step_size)
+        self.last_step = step + rest_of_epoch + (self.max_epochs - epoch - 1) * self._epoch_steps
 
     def require_epochs_left(self, done: float) -> None:
         if self.max_epochs is not None and done >= self.max_epochs:

@@ -181,9 +181,8 @@ class TrainingData:
             size = f"{count} sequence{'s' * (count > 1)} of {'' if data.packing else 'up to '}{longest}"
         if options.max_epochs is None:
             return f"{size} a step, {options.last_step * self._sizes[1] / self._sizes[0]:,.2f} passes in all"
-        return (
-            f"{size} a step, {options.last_step:,} steps for {options.max_epochs} epoch{'s' * (options.max_epochs > 1)}"
-        )
+        steps, epochs = options.last_step, options.max_epochs
+        return f"{size} a step, {steps:,} step{'s' * (steps > 1)} for {epochs} epoch{'s' * (epochs > 1)}"
 
     def describe(self, step: int) -> list[str]:
         """What the schedules say at `step`."""

@@ -17,7 +17,6 @@ from speed_strategy.recipe.model.causal_lm import build_model, from_config
 from speed_strategy.recipe.model.configuration import read_pretrained_config, stored_config, vetted
 from speed_strategy.recipe.model.lora.merge import plain_weights
 
-ADAPTER_CONFIG = "adapter_config.json"
 _UNBUILT = "Cannot build the checkpoint's model", "Use the version of transformers in the run's versions.yaml."
 
 
@@ -84,7 +83,7 @@ def of_pretrained(name: str) -> TrainedModel:
 
 
 def _adapter_config(folder: Path) -> dict[str, Any]:
-    if not (path := folder / ADAPTER_CONFIG).is_file():
+    if not (path := folder / "adapter_config.json").is_file():
         return {}
     require_package("peft", f"The adapter in {folder}")
     with blame(f"Cannot read {path}", "Give a folder that `speed export --adapter` wrote."):

@@ -117,9 +117,8 @@ class RunProgress:
         """All ranks must call this."""
         self.validation = dict(metrics)
         if self._data is None:
-            self._report(
-                step, "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()) or "validated", metrics
-            )
+            logged = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+            self._report(step, logged or "validated", metrics)
         else:
             self._report(step, f"validation {'  '.join(' '.join(pair) for pair in in_words(metrics))}", metrics)
             # Stopping here keeps the previous checkpoint from being replaced by a useless one.
