@@ -80,6 +80,8 @@ def run(recipe: Recipe) -> None:
     say(f"Checkpoint: {folder.path / CHECKPOINT}")
     if recipe.trainer.keep_best and (best := progress.best).step is not None:
         say(f"Best checkpoint: {folder.path / BEST_CHECKPOINT}, of step {best.step} (validation loss {best.loss:.4f})")
+    if progress.loss_before is not None and progress.loss_before < progress.best.loss:
+        say(f"The validation loss was lowest before training, at {progress.loss_before:.4f}. Try a lower optimizer.lr.")
     if (sample := job.sample()) is not None:
         say(f"Sample:\n{sample}")
 

@@ -22,7 +22,7 @@ def test_dpo_and_distillation_follow_their_losses_on_ranks(recipe_file, tmp_path
         os.chdir(tmp_path)
         assert main([*command, *options, "speed={stage: 3, min_sharded_size: 1}", "trainer.max_epochs=1"]) == 0
         assert main([*command, *options, "resume=runs/tiny-001"]) == 0
-        assert main([*command, *options, "trainer.strategy=ddp"]) == 0
+        assert main([*command, *options, "trainer.strategy=ddp", "data.packing=false", "data.batch_size=3"]) == 0
 
     def distill():
         os.chdir(tmp_path)

@@ -41,5 +41,5 @@ def test_losses_follow_ddp(layout, devices, python, tmp_path, monkeypatch):
     # As a user runs it: the command starts its other ranks itself.
     subprocess.run([python, "-m", "speed_strategy", *command], check=True, timeout=240)
     actual = losses("quickstart-001")
-    assert len(actual) == 14 and all(map(math.isfinite, actual)) and actual[-1] < actual[0] - 0.5
+    assert len(actual) == 15 and all(map(math.isfinite, actual)) and actual[-1] < actual[0] - 0.5
     assert_close(actual, losses("ddp-001"), 2e-3)

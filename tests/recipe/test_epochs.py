@@ -1,6 +1,8 @@
+import json
 import os
 import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from support import own_modules
@@ -88,6 +90,8 @@ def test_epochs_go_on_with_another_batch_size_and_start_anew_on_other_data(speed
     speed_run(*epochs, "resume=runs/tiny-001", "data.batch_size=3")
     assert [9 * row["epoch"] for row in rows("tiny-002")[1:]] == pytest.approx([7, 9, 12, 15, 18])
     assert "Raise trainer.max_epochs" in speed_run(*epochs, "resume=runs/tiny-002")[2]
+    Path("held.jsonl").write_text(json.dumps(PAIRS[30]))
+    assert "already at epoch 2" in speed_run(*epochs, "resume=runs/tiny-002", "data.validation_path=held.jsonl")[2]
     assert speed_run(*epochs, with_lines(*PAIRS[20:25]), "resume=runs/tiny-002")[0] == 0
     assert [(row["step"], row["epoch"]) for row in rows("tiny-003")[1:]] == [(7, 1), (8, 2)]
 
@@ -122,6 +126,17 @@ def test_a_module_of_the_user_s_own_runs_for_epochs_too(speed_run, recipe_file):
     assert speed_run(*options, "resume=runs/tiny-001", "trainer.max_epochs=3")[0] == 0
     assert [row["step"] for row in rows("tiny-002")] == [7, 8, 9]
     assert "with a length" in speed_run(*options, "datamodule.init_args.stream=true")[2]
+
+
+@pytest.mark.parametrize("batch_size", [2, 7, 20])
+def test_its_epochs_are_finished_with_a_loader_of_another_length(speed_run, recipe_file, batch_size):
+    recipe_file.write_text(own_modules.RECIPE)
+    speed_run("trainer.max_steps=2")
+    status, _, error = speed_run(
+        "resume=runs/tiny-001", "trainer.max_epochs=2", f"datamodule.init_args.batch_size={batch_size}"
+    )
+    assert status == 0, error
+    assert rows("tiny-002")[-1]["epoch"] == 2 and "val/loss" in rows("tiny-002")[-1]
 
 
 def test_a_micro_batch_of_padding_leaves_a_router_s_loss_finite(speed_run):

@@ -93,6 +93,26 @@ def test_eval_takes_a_dataset_s_held_out_split(speed_run, speed):
     assert scores(speed("eval", "runs/tiny-001", "data.path=dataset"))["Tokens scored"] == len("test")
 
 
+def test_eval_refuses_to_guess_which_rows_a_run_held_out(speed_run, speed):
+    speed_run(with_lines(*PAIRS), "trainer.max_steps=1")
+    assert "could change which rows" in speed("eval", "runs/tiny-001", "data.sequence_length=8")[2]
+    with_lines(*reversed(PAIRS))
+    assert "lines.jsonl has other contents" in speed("eval", "runs/tiny-001")[2]
+
+
+def test_a_run_without_a_template_and_its_export_score_the_same_answers(speed, chat_folder):
+    speed("run", "finetune", *shrunk("finetune", chat_folder), "data.chat_template=builtin:none")
+    speed("export", "runs/finetune-001", "exported")
+    expected = scores(speed("eval", "runs/finetune-001", with_lines(*PAIRS[:5])))
+    with_text = with_lines(*(pair | {"text": "The number"} for pair in PAIRS[:5]))
+    assert [scores(speed("eval", model, with_text)) for model in ("runs/finetune-001", "exported")] == [expected] * 2
+
+
+def test_patience_without_validation_is_refused(speed_run, recipe_file):
+    recipe_file.write_text(own_modules.RECIPE.replace("own_modules.Data", "own_modules.OnlyTraining"))
+    assert "trainer.patience needs a validation loss" in speed_run("trainer.patience=1")[2]
+
+
 def test_a_run_its_export_and_its_adapter_score_and_answer_alike(speed, chat_folder):
     speed("run", "lora", *shrunk("lora", chat_folder), "optimizer.lr=0.3", "trainer.precision=32-true")
     speed("export", "runs/lora-001", "merged")

@@ -100,6 +100,45 @@ def test_folder_without_a_card_leaves_out_what_is_named_for_testing(load, first)
     assert origins(load("folder/*.jsonl"))[0] == "ab"
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("training_data/train", "training_data/test"),
+        ("train_test_split/train_val", "train_test_split/test"),
+        ("trainset", "testset"),
+        ("myTrain", "myTest"),
+        ("train", "held-out"),
+        ("data", "test"),
+        ("dev_notes", "eval/0"),
+    ],
+)
+def test_held_out_files_are_known_as_people_name_them(load, names):
+    for path, name in zip(names, "ab", strict=True):
+        write(f"folder/{path}.jsonl", name)
+    assert origins(load("folder")) == ("a", "a")
+    assert origins(load("folder", "data.validation_path=folder")) == ("a", "b")
+
+
+def test_a_training_split_is_scored_only_by_name(load, downloaded):
+    with pytest.raises(RecipeError, match="has no validation split, only train"):
+        load("owner/name", "data.validation_path={path: owner/name, subset: other}")
+
+
+def test_a_recipe_for_chats_takes_records_of_text_and_weighted_text(load):
+    write("a.jsonl", "a", 3)
+    Path("texts.csv").write_text("text\n" + "x" * 40)
+    assert load("texts.csv", "data.format=chat").train.corpus.targets is None
+    mixed = [load("[a.jsonl, {path: text.txt, weight: 1}]", f"data.format={name}") for name in ("chat", "auto")]
+    assert mixed[0].train.corpus.targets.tolist() == mixed[1].train.corpus.targets.tolist()
+
+
+def test_a_blank_answer_is_not_learnt(load):
+    Path("a.csv").write_text("prompt,response\na0,!\nb1,\nb2, \na3,!")
+    sequences = load("a.csv")
+    assert origins(sequences) == ("a", "a")
+    assert "In data.path: 2 records left out, whose answers are blank" in sequences.omitted
+
+
 def test_weights_are_shares_of_an_epoch_and_nothing_held_out_is_repeated(load, recipe_file):
     write("a.jsonl", "a", 100)
     write("b.jsonl", "b", 10)

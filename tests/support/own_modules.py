@@ -27,15 +27,15 @@ class Stream(IterableDataset):
 class Data(pl.LightningDataModule):
     """Five batches an epoch on one rank."""
 
-    def __init__(self, stream=False, workers=0):
+    def __init__(self, stream=False, workers=0, batch_size=4):
         super().__init__()
-        self.stream, self.workers = stream, workers
+        self.stream, self.workers, self.batch_size = stream, workers, batch_size
 
     def setup(self, stage):
         self.dataset = Stream() if self.stream else Noisy()
 
     def train_dataloader(self):
-        return DataLoader(self.dataset, 4, shuffle=not self.stream, num_workers=self.workers)
+        return DataLoader(self.dataset, self.batch_size, shuffle=not self.stream, num_workers=self.workers)
 
     def val_dataloader(self):
         return DataLoader([(torch.full([2], index / 4), index % 3) for index in range(4)], 2)
@@ -129,6 +129,10 @@ class Usual(Scheduled):
         optimizer = torch.optim.SGD(self.parameters(), 0.1)
         never_better = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.99)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": never_better, "monitor": "val/loss"}}
+
+
+class OnlyTraining(Data):
+    val_dataloader = pl.LightningDataModule.val_dataloader
 
 
 class Empty(Data):

@@ -206,7 +206,9 @@ class ComposerBackend:
         self._launch()
         batches, optimizer = _StepBatches(recipe, task.data), build_optimizer(task, recipe, step=0)
         steps = _RecipeSteps(recipe, task, batches, progress)
-        validation = task.data.validation(launcher.global_rank, launcher.world_size)
+        held_out = task.data.validation(launcher.global_rank, launcher.world_size)
+        # Composer would cut a batch that has more rows than data.batch_size, and so part DPO's pairs.
+        validation = DataSpec(held_out, split_batch=lambda batch, size: [batch])
         frozen = LeftOut(task, self._save_frozen)
         trainer = self._make_trainer(
             progress,

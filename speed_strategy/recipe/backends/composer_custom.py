@@ -52,7 +52,6 @@ class OwnComposerBackend(ComposerBackend):
             evaluator = Evaluator(label="validation", dataloader=validation, eval_interval=is_validated)
         if not isinstance(size := getattr(batches, "batch_size", None), int):
             raise RecipeError("Composer needs train_dataloader to give one loader, with a batch_size.")
-        progress.count_steps(sized_len(batches) or math.inf, per_step=1)
         optimizer = build_optimizer(task, recipe, step=0)
         frozen = LeftOut(task, self._save_frozen)
         saver = Saver(progress, is_saved, lambda _: {"recipe": resolved_values(recipe)}, optimizer, frozen)
@@ -68,6 +67,8 @@ class OwnComposerBackend(ComposerBackend):
         with closing(trainer):
             if progress.resumes_from is not None:
                 resume(trainer, optimizer, progress.resumes_from, frozen)
+            progress.begin_own_module(place(), sized_len(batches) or math.inf, 1, validates=evaluator is not None)
+            trainer.state.max_duration = f"{recipe.trainer.last_step}ba"
             trainer.fit()
 
     def _set_up_data(self) -> None:

@@ -95,7 +95,8 @@ class _OwnSteps(RunCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(trainer.train_dataloader, Replayable):
             raise RecipeError("train_dataloader gives several loaders, and a recipe takes one. Join their datasets.")
-        self._progress.count_steps(trainer.num_training_batches, trainer.accumulate_grad_batches)
+        sizes = trainer.num_training_batches, trainer.accumulate_grad_batches
+        self._progress.begin_own_module(_place(trainer), *sizes, validates=trainer.enable_validation)
         # Lightning fetches ahead from a loader without a length, and may have done so before it loaded the checkpoint.
         iter(data_fetcher(trainer))
 

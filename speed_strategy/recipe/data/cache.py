@@ -35,10 +35,12 @@ class Omissions:
     Attributes:
         fields: Those that have no part in any example.
         trailing: The messages that come after the last answer of their conversation.
+        blank: The records whose answers are blank.
     """
 
     fields: list[str] = field(default_factory=list)
     trailing: int = 0
+    blank: int = 0
 
     def add_fields(self, names: Iterable[str]) -> None:
         self.fields += [name for name in names if name not in self.fields]
@@ -49,6 +51,8 @@ class Omissions:
         lines = [f"fields not used: {names}{', and more' * (len(self.fields) > _MOST_FIELDS)}"] if names else []
         if count := self.trailing:
             lines.append(f"{count:,} message{'s' * (count > 1)} left out, which no answer follows")
+        if count := self.blank:
+            lines.append(f"{count:,} record{'s' * (count > 1)} left out, whose answers are blank")
         return lines
 
 

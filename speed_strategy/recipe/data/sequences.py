@@ -76,7 +76,7 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
 def load_evaluation(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
     """All of data.path, with nothing held out and no weights, as both `train` and `validation`."""
     parts = find_parts(recipe.data.path, "data.path", evaluates=True)
-    reader = _Reader(recipe, tokenizer, parts)
+    reader = _Reader(recipe, tokenizer, parts, evaluates=True)
     rows = reader.joined(reader.rows(parts, "data.path", least=1))
     return Sequences(rows, rows, reader.template, reader.notes)
 
@@ -84,10 +84,13 @@ def load_evaluation(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
 class _Reader:
     """Makes rows of files, as what `training` holds: text, dialogues, or some of each."""
 
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, training: list[Part]) -> None:
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, training: list[Part], evaluates: bool = False) -> None:
         self._data, self._tokenizer, self._pairs = recipe.data, tokenizer, recipe.objective.name == "dpo"
         self._cache = Path(recipe.data.cache_dir or Path(recipe.output_dir, "tokens"))
-        kinds = {self._pairs or holds_dialogues(recipe.data, part.files[0], "data.path") for part in training}
+        kinds = {
+            self._pairs or holds_dialogues(recipe.data, part.files[0], "data.path", evaluates or bool(part.weight))
+            for part in training
+        }
         self._has_dialogues, self._has_text = True in kinds, False in kinds
         self.template = chat_template(recipe.data.chat_template, tokenizer) if self._has_dialogues else None
         self.notes: list[str] = []
@@ -96,7 +99,7 @@ class _Reader:
         """Those of each part, all in one corpus."""
         data, found = self._data, []
         is_mixed = self._has_dialogues and self._has_text
-        kinds = [holds_dialogues(data, part.files[0], key) if is_mixed else self._has_dialogues for part in parts]
+        kinds = [holds_dialogues(data, part.files[0], key, True) if is_mixed else self._has_dialogues for part in parts]
         corpus = self._corpus(parts, kinds, key)
         for number, (part, dialogues) in enumerate(zip(parts, kinds, strict=True)):
             own, start = corpus.part(number)
@@ -140,7 +143,7 @@ class _Reader:
 
         for path in files:
             if path != BUILT_IN:
-                require_no_table(path, key, by_contents=data.format == "auto" and not holds_records(path))
+                require_no_table(path, key, by_contents=data.format != "text" and not holds_records(path))
         if dialogues:
             return encode_dialogues(files, data, self.template, self._tokenizer, key, omissions, self._pairs)
         pieces = encode_documents(read_documents(files, data.text_field, key, check), self._tokenizer)

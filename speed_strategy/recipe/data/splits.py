@@ -23,8 +23,9 @@ INDEXES = ("dataset_dict.json", "dataset_info.json", "state.json")
 # As in pyproject.toml. Versions before 4 may run a dataset's script.
 _OLDEST = "4.1"
 _HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "test")
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
-_HELD_OUT = re.compile(r"(?<![a-z])(validation|valid|val|dev|test|testing|eval|evaluation)(?![a-z])")
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(?:(train|training)|valid|validation|val|dev|test|testing|eval|evaluation|h[eo]ld.?out)(set)?(?![a-z])"
+)
 _ABOUT = re.compile(r"(readme|licen[sc]e)(\.md|\.txt)?|dataset_infos?\.json")
 _CARD_KEY = re.compile(r"^(configs|dataset_info|task_categories|size_categories):", re.MULTILINE)
 
@@ -54,15 +55,26 @@ def folder_files(source: Source, files: list[Path], key: str, evaluates: bool) -
         return [folder / os.path.relpath(name, whole) for name in _declared(whole, source, key, evaluates)]
     if not has_records:
         return files
-    names = {path: path.relative_to(folder).as_posix().lower() for path in files}
-    data = [path for path in files if not _ABOUT.fullmatch(names[path])]
-    held_out = {path for path in data if _HELD_OUT.search(names[path]) and not _TRAINING.search(names[path])}
-    if not held_out or not (has_readme or any(_TRAINING.search(names[path]) for path in data)):
+    names = {path: path.relative_to(folder) for path in files}
+    data = [path for path in files if not _ABOUT.fullmatch(names[path].as_posix().lower())]
+    named = {path: word for path in data if (word := _split_word(names[path]))}
+    held = [path for path, word in named.items() if not word[1]]
+    # A word such as "dev" within a longer name may be the subject, unless the folder looks like a dataset.
+    if not has_readme and len(held) == len(named):
+        held = [path for path in held if named[path][0] == named[path].string]
+    if len(held) in (0, len(data)):
         return data
     if not evaluates:
-        return [path for path in data if path not in held_out]
-    held = [path for path in data if path in held_out]
-    return [path for path in held if "test" not in names[path]] or held
+        return [path for path in data if path not in held]
+    return [path for path in held if "test" not in named[path][0]] or held
+
+
+def _split_word(name: Path) -> re.Match[str] | None:
+    """The file's own name goes before its folders'. A name such as train_val is for training."""
+    for part in reversed(Path(str(name).removesuffix(".gz")).with_suffix("").parts):
+        if words := list(_SPLIT_WORD.finditer(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", part).lower())):
+            return next((word for word in words if word[1]), words[0])
+    return None
 
 
 def _saved(folder: Path) -> list[Path]:
@@ -87,7 +99,7 @@ def _declared(place: str, source: Source, key: str, evaluates: bool) -> list[str
 
 
 def _split(source: Source, splits: Collection[str], key: str, evaluates: bool) -> str:
-    defaults = [*(_HELD_OUT_SPLITS if evaluates else ["train"]), *["train"] * (list(splits) == ["train"])]
+    defaults = _HELD_OUT_SPLITS if evaluates else ("train",)
     for name in [source.split] if source.split else defaults:
         if name in splits:
             return name

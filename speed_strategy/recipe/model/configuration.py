@@ -1,6 +1,7 @@
 """A transformers configuration from the recipe's model section or a checkpoint, and the class that it stands for."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from transformers import (
@@ -69,6 +70,8 @@ def read_pretrained_config(section: ModelSection) -> PreTrainedConfig | None:
     if section.pretrained is None:
         return None
     remedy = "Give a model's name on the Hugging Face Hub, or a folder written by save_pretrained."
+    if Path(section.pretrained, "adapter_config.json").is_file():
+        remedy = "It holds an adapter. Export the run without --adapter, which merges it into its base."
     with blame(f"Cannot load model.pretrained={section.pretrained}", remedy):
         config = AutoConfig.from_pretrained(section.pretrained, trust_remote_code=False)
     # Its config.json may name a kernel, which transformers would fetch from the Hub.

@@ -27,7 +27,7 @@ from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.replacing import replacing
 from speed_strategy.checkpoint.safetensors_file import write_safetensors
 from speed_strategy.checkpoint.weight_conversion import to_file_names, to_model_names
-from speed_strategy.recipe.config.builtin import BYTE_TOKENIZER
+from speed_strategy.recipe.config.builtin import BYTE_TOKENIZER, NO_TEMPLATE
 from speed_strategy.recipe.data.tokenizer import ByteTokenizer, PretrainedTokenizer
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.causal_lm import base_tensors, from_config
@@ -61,7 +61,7 @@ def write_pretrained(
         say(f"{len(unbuilt)} tensors that transformers doesn't load, such as {min(unbuilt)}, are the base's own.")
     dtype = dtype or base.dtype or next(tensor.dtype for tensor in weights.values() if tensor.is_floating_point())
     files = base.processor_files | _text_files(checkpoint) | {"config.json": _config(model, checkpoint, dtype)}
-    if checkpoint.get("chat_template"):  # A processor would take this file before the run's template.
+    if _replaces_template(checkpoint):  # A processor would take this file before the run's template.
         files.pop("chat_template.json", None)
     _write(out, "model.safetensors", tensors | unbuilt, files)
 
@@ -132,13 +132,18 @@ def _text_files(checkpoint: dict[str, Any]) -> dict[str, bytes]:
     else:
         ends = list(dict.fromkeys(end_tokens(pretrained, template, tokenizer, config)))
         settings.eos_token_id = ends if len(ends) > 1 else ends[0]
-        files = _tokenizer_files(_bytes() if isinstance(tokenizer, ByteTokenizer) else tokenizer.wrapped, template)
+        saved = _bytes() if isinstance(tokenizer, ByteTokenizer) else tokenizer.wrapped
+        saved.chat_template = template if _replaces_template(checkpoint) else saved.chat_template
+        files = _tokenizer_files(saved)
     keep_as_saved(settings)
     return files | {"generation_config.json": settings.to_json_string().encode()}
 
 
-def _tokenizer_files(tokenizer: Any, template: str | dict[str, str] | None) -> dict[str, bytes]:
-    tokenizer.chat_template = template or tokenizer.chat_template
+def _replaces_template(checkpoint: dict[str, Any]) -> bool:
+    return bool(checkpoint.get("chat_template")) or checkpoint["recipe"]["data"].get("chat_template") == NO_TEMPLATE
+
+
+def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         files = (path for path in Path(folder).rglob("*") if path.is_file())

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from speed_strategy.recipe.config.model import ModelSection
 from speed_strategy.recipe.data.chat.template import Template
+from speed_strategy.recipe.data.fingerprint import DATA_KEY, DataRecord
 from speed_strategy.recipe.data.tokenizer import Tokenizer, choose_tokenizer
 from speed_strategy.recipe.errors import RecipeError, blame, require_package
 from speed_strategy.recipe.model.causal_lm import build_model, from_config
@@ -28,6 +29,7 @@ class TrainedModel:
         template: The chat template that it answers after, if any.
         settings: The name or folder that has its generation_config.json, if any.
         recipe: That of its run, as plain values.
+        data: What its run knew of its data.
     """
 
     config: PreTrainedConfig
@@ -36,6 +38,7 @@ class TrainedModel:
     template: Template | None
     settings: str | None
     recipe: dict[str, Any] = field(default_factory=dict)
+    data: DataRecord | None = None
 
 
 def of_checkpoint(checkpoint: dict[str, Any]) -> TrainedModel:
@@ -52,8 +55,8 @@ def of_checkpoint(checkpoint: dict[str, Any]) -> TrainedModel:
             model.load_state_dict(plain_weights(checkpoint))
         return model
 
-    template = checkpoint.get("chat_template")
-    return TrainedModel(config=config, tokenizer=tokenizer, load=load, template=template, settings=base, recipe=recipe)
+    of_run = {"template": checkpoint.get("chat_template"), "recipe": recipe, "data": checkpoint.get(DATA_KEY)}
+    return TrainedModel(config=config, tokenizer=tokenizer, load=load, settings=base, **of_run)
 
 
 def of_pretrained(name: str) -> TrainedModel:

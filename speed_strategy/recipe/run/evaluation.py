@@ -14,6 +14,7 @@ from speed_strategy.recipe.config.builtin import NO_TEMPLATE
 from speed_strategy.recipe.config.load import recipe_of
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.batches import BatchLayout, ValidationBatches
+from speed_strategy.recipe.data.fingerprint import difference
 from speed_strategy.recipe.data.objectives import NextToken
 from speed_strategy.recipe.data.packing import Rows
 from speed_strategy.recipe.data.sequences import Sequences, load_evaluation, load_sequences
@@ -53,9 +54,17 @@ def _read(trained: TrainedModel, overrides: Sequence[str], cache: str) -> tuple[
     is_given = any(override.startswith("data.path=") for override in overrides)
     if not (is_given or trained.recipe):
         raise RecipeError("There is no data to evaluate on. Add data.path=FILE to the command.")
+    if not is_given and (others := [each for each in overrides if not each.startswith("data.batch_size=")]):
+        raise RecipeError(f"{others[0]} could change which rows the run held out. Leave it out, or add data.path=FILE.")
     limit, own = context_length(trained.config), trained.recipe.get("data", {})
-    data: dict[str, Any] = {"sequence_length": min(_LENGTH, limit or _LENGTH), "batch_size": _BATCH_SIZE}
+    data: dict[str, Any] = {
+        "sequence_length": min(_LENGTH, limit or _LENGTH),
+        "batch_size": _BATCH_SIZE,
+        "format": "chat",
+    }
     data |= {key: own[key] for key in own if not is_given or key in _OF_THE_MODEL or key.endswith("_field")}
+    if is_given and own and not trained.template and own["format"] != "chat":
+        data["format"] = own["format"]
     # Packing would leave out the end of a text, and let each document see the one before it.
     data.setdefault("packing", False)
     # A run's template is in its checkpoint, and its file may be gone.
@@ -66,7 +75,12 @@ def _read(trained: TrainedModel, overrides: Sequence[str], cache: str) -> tuple[
         values = {"model": {"pretrained": trained.config.model_type}, "data": dict(data), "trainer": {"max_steps": 1}}
         recipe = recipe_of(values | {"objective": {"name": objective}}, overrides)
         check_length(recipe, trained.config)
-        return recipe, (load_evaluation if is_given else load_sequences)(recipe, trained.tokenizer)
+        sequences = (load_evaluation if is_given else load_sequences)(recipe, trained.tokenizer)
+        if not is_given and trained.data and (change := difference(trained.data, sequences.record())):
+            raise RecipeError(
+                f"The run's data has changed: {change}. So the rows that it held out aren't known. Add data.path=FILE."
+            )
+        return recipe, sequences
 
     if not is_given and trained.recipe.get("objective", {}).get("name") == "dpo":
         return read("dpo")

@@ -20,7 +20,7 @@ from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import metrics_of
 from speed_strategy.recipe.data.batches import BatchLayout
 from speed_strategy.recipe.data.examples import show_examples
-from speed_strategy.recipe.data.fingerprint import difference
+from speed_strategy.recipe.data.fingerprint import record_of
 from speed_strategy.recipe.data.loader import TrainingData
 from speed_strategy.recipe.data.packing import Rows
 from speed_strategy.recipe.data.sequences import load_sequences
@@ -67,8 +67,9 @@ class LanguageModelJob:
         self._sequences = layout.arrange(self._sequences)
         self._analysis = analyze(self._sequences.train, metrics_of(recipe.techniques()), model, recipe.output_dir)
         self.data = TrainingData(recipe, self._sequences, self._analysis.folder, layout, reference)
-        # On other data, epochs are counted anew.
-        goes_on = saved is not None and saved.data is not None and not difference(saved.data, self.data.record)
+        # On other training files, epochs are counted anew.
+        hashes = record_of([self._sequences.train.corpus])["hashes"]
+        goes_on = saved is not None and saved.data is not None and saved.data["hashes"][: len(hashes)] == hashes
         self.data.start(ranks, saved.step if saved else 0, saved.epochs if saved and goes_on else 0)
         self.task = backend.build_task(model, self.data)
 

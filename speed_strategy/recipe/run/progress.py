@@ -33,7 +33,7 @@ class RunProgress:
         self.resumes_from = None if start.saved is None else start.saved.path
         self.validation: dict[str, float] = {}
         self.best, self.validates_first = start.best, start.is_new and data is not None
-        self._epochs = None if start.saved is None else start.saved.epochs
+        self.loss_before: float | None = None
         self._path, self._world_size = Path(), 1
         self._options, self._first_step, self._folder, self._data = options, start.step, folder, data
         self._tokens, self._seconds, self._diverged = 0, 0.0, False
@@ -60,13 +60,14 @@ class RunProgress:
         usual = min(max(self._options.last_step // _LINES_PER_RUN, 1), _MOST_STEPS_PER_LINE)
         return step == 1 or step % (self._options.log_every_n_steps or usual) == 0 or self.saves(step)
 
-    def count_steps(self, batches: float, per_step: int) -> None:
-        """For the user's own module, once it is known how many `batches` an epoch has."""
+    def begin_own_module(self, place: tuple[int, int], batches: float, per_step: int, validates: bool) -> None:
+        """`place` is the trainer's epoch and batch, and an epoch has `batches`."""
+        if self._options.patience is not None and not validates:
+            raise _no_loss()
         if self._options.max_epochs is not None:
             if not math.isfinite(batches):
                 raise RecipeError("trainer.max_epochs needs a train_dataloader with a length. Set trainer.max_steps.")
-            epochs = self._first_step * per_step / batches if self._epochs is None else self._epochs
-            self._options.count_steps(self._first_step, epochs, int(batches), per_step)
+            self._options.count_steps(self._first_step, place[0] + min(place[1] / batches, 1), int(batches), per_step)
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -121,8 +122,10 @@ class RunProgress:
             self._report(step, logged or "validated", metrics)
         else:
             self._report(step, f"validation {'  '.join(' '.join(pair) for pair in in_words(metrics))}", metrics)
+            if step == self._first_step:
+                self.loss_before = metrics[LOSS]
             # Stopping here keeps the previous checkpoint from being replaced by a useless one.
-            if math.isnan(metrics[LOSS]) and step > self._first_step:
+            elif math.isnan(metrics[LOSS]):
                 raise RecipeError(f"Training diverged by step {step}: the output is NaN. Lower optimizer.lr.")
         if step > self._first_step and self.validates(step):
             self._compare(step, metrics)
@@ -133,7 +136,7 @@ class RunProgress:
         if loss is not None:
             self.best = self.best.after(step, loss)
         elif self._options.patience is not None:
-            raise RecipeError("trainer.patience needs a validation loss. Log one under a name such as val_loss.")
+            raise _no_loss()
         if self.is_out_of_patience and self.is_early(step):
             self._report(step, f"stopping, since the validation loss has not fallen after step {self.best.step}", {})
 
@@ -166,6 +169,10 @@ class RunProgress:
             self._folder.record(step, metrics)
             last = self._options.last_step
             say(f"step {step:>{len(str(last))}}/{last}  {text}")
+
+
+def _no_loss() -> RecipeError:
+    return RecipeError("trainer.patience needs a validation loss. Validate, and log one under a name such as val_loss.")
 
 
 def in_words(metrics: Mapping[str, float]) -> list[tuple[str, str]]:

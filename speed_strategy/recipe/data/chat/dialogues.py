@@ -27,12 +27,12 @@ _REMEDY = (
 )
 
 
-def holds_dialogues(data: DataSection, path: Path, key: str) -> bool:
-    """What data.format says, or else the file's first record."""
-    if data.format != "auto":
-        return data.format == "chat"
-    if not holds_records(path) or (line := next(read_records(path, key), None)) is None:
+def holds_dialogues(data: DataSection, path: Path, key: str, may_be_text: bool) -> bool:
+    """By the file's first record. Under data.format=chat, a file without records is text only if it `may_be_text`."""
+    if data.format == "text":
         return False
+    if not holds_records(path) or (line := next(read_records(path, key), None)) is None:
+        return data.format == "chat" and not may_be_text
     return Fields(line, data).holds_dialogue()
 
 
@@ -71,12 +71,15 @@ def encode_dialogues(
         if not holds_records(path):
             raise RecipeError(
                 f"{key} has chats or responses, which come as records, but {path} is no JSON, CSV, Parquet or Arrow "
-                "file. Leave it out, or give it a weight to mix it in as text."
+                "file. Leave it out, give it a weight to mix it in as text, or set data.format=text."
             )
         for line in read_records(path, key):
             fields = Fields(line, data)
             conversations = _conversations(fields, pairs)
             omissions.add_fields(fields.unused())
+            if conversations[0].is_blank():
+                omissions.blank += 1
+                continue
             with blame(f"{line.where}: cannot make text of this line", _REMEDY):
                 if pairs and conversations[0].is_one_text:
                     yield from _parting(line, conversations, tokenizer)

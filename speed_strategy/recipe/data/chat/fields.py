@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.config.data import DataSection
 from speed_strategy.recipe.data.json_records import Line, shown
 
@@ -47,14 +48,22 @@ class Fields:
         data, fields = self.data, self.line.fields
         if any(getattr(data, key) != names[0] for key, names in _USUAL.items()):
             return True
+        if data.text_field in fields and data.format == "chat":
+            messages, *pair = (self.has(self.find(key)) for key in _USUAL)
+            return messages or all(pair) or self.holds_preference()
         if data.text_field in fields:
             # Alpaca's own file has, beside its fields, a text that was made of them.
             return data.text_field == DataSection.text_field and {"instruction", "output"} <= fields.keys()
-        return self.holds_preference() or any(map(self.find, _USUAL))
+        return data.format == "chat" or self.holds_preference() or any(map(self.find, _USUAL))
 
     def require(self, key: str) -> tuple[str, Any]:
         name = self.find(key) or getattr(self.data, key)
         self.used.add(name)
+        if name not in self.line.fields and name == _USUAL["messages_field"][0]:
+            raise self.line.error(
+                f"{unknown_name_message(f'data.{key}', name, self.line.fields)} For prompts with answers, set "
+                "data.prompt_field and data.response_field."
+            )
         return name, self.line.get(name, f"data.{key}")
 
     def take(self, name: str) -> Any:

@@ -45,6 +45,11 @@ class Conversation:
     empty_as_text: bool = False
     is_one_text: bool = False
 
+    def is_blank(self) -> bool:
+        """Whether it would teach a model only to say nothing, as an empty cell of a table does."""
+        answers = (self.messages[turn] for turn in self.answers)
+        return not any(each["content"].strip() or each.keys() & {"tool_calls", *REASONING} for each in answers)
+
 
 def read_conversation(fields: Fields) -> Conversation:
     """A prompt with its response is a conversation too."""
