@@ -55,6 +55,29 @@ def writes_to_the_teacher(x, teacher):
     return loss + teacher.zero_().sum()
 
 
+def moves_a_bound(x, _):
+    start = torch.tensor(1)
+    probabilities = x[:, start : start + 3].softmax(-1)
+    start += 2
+    return probabilities.square()
+
+
+def hooks_the_node(x, _):
+    log_probs = x.log_softmax(-1)
+    log_probs.grad_fn.register_prehook(lambda grads: (3 * grads[0],))
+    return log_probs.gather(-1, INDEX)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.contiguous()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
 # Each takes the logits of a student, and those of a teacher that ran under no_grad.
 RECIPES = {
     "log-probs": masked_log_probs,
@@ -69,6 +92,8 @@ FUSED = RECIPES | {
     "classes first": lambda x, _: x.transpose(1, 2).log_softmax(1).gather(1, TOKENS[:, None]),
     "one row": lambda x, _: x[0][0].log_softmax(0).gather(0, TOKENS[0, :1]),
     "no rows": lambda x, t: x[TOKENS < 0].log_softmax(1).gather(1, INDEX[TOKENS < 0]).sum() + distilled(x, t),
+    "last position": lambda x, _: x[:, -1].float().log_softmax(-1).gather(-1, TOKENS[:, :1]),
+    "empty batch": lambda x, t: F.kl_div(x[:0].log_softmax(-1), t[:0].softmax(-1), reduction="batchmean").nan_to_num(),
     "written to": zeroes_in_place,
     "nll_loss": lambda x, _: F.nll_loss(x.log_softmax(-1).flatten(0, 1), TOKENS.flatten(), ignore_index=3),
     "probabilities": lambda x, t: F.kl_div(soft(x), (t[MASK].float() / T).softmax(-1), reduction="batchmean"),
@@ -81,7 +106,6 @@ READ = {
     "softmax over tokens": lambda x, _: x.log_softmax(1).gather(-1, INDEX),
     "gather over tokens": lambda x, _: x.log_softmax(-1).gather(1, INDEX % 9),
     "gather from fewer rows": lambda x, _: x.log_softmax(-1).gather(2, INDEX[:, 1:]),
-    "last position": lambda x, _: x[:, -1].float().log_softmax(-1).gather(-1, TOKENS[:, :1]),
     "two labels": lambda x, _: x.log_softmax(-1).gather(-1, INDEX.expand(-1, -1, 2)),
     "logits gathered": lambda x, _: x.gather(-1, INDEX),
     "probabilities gathered": lambda x, _: x.softmax(-1).gather(-1, INDEX),
@@ -102,6 +126,10 @@ READ = {
     "argmax over tokens": lambda x, _: x.argmax(1).sum() + x.argmax() + x.sum(),
     "logits written after": writes_to_log_probs,
     "teacher written after": writes_to_the_teacher,
+    "bound written after": moves_a_bound,
+    "in a Function, and read too": lambda x, _: Reversed.apply(x / T).sin().sum() + x.softmax(-1).square().sum(),
+    "returned by a Function": lambda x, _: Reversed.apply(x.log_softmax(-1)),
+    "hooked on its node": hooks_the_node,
 }
 
 
@@ -119,7 +147,7 @@ class Pair(nn.Module):
 @pytest.fixture
 def reads(monkeypatch):
     products, read = [], Product.read
-    monkeypatch.setattr(Product, "read", lambda product: products.append(product) or read(product))
+    monkeypatch.setattr(Product, "read", lambda product, *args: products.append(product) or read(product, *args))
     return products
 
 
@@ -175,8 +203,8 @@ def test_reading_in_validation_leaves_the_reference_pass_of_training_deferred():
     model = twins(Tiny())[0].eval()
     with torch.no_grad():
         model().topk(2)
-        assert not model()._view.head
-        assert model.train()()._view.head
+        assert not model()._value.view.head
+        assert model.train()()._value.view.head
 
 
 @pytest.mark.parametrize("label", [-100, CLASSES])

@@ -8,8 +8,10 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func
 from support.families import assert_close, gradients, twins
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -249,6 +251,35 @@ def test_compiled_loss_of_an_eager_model(fullgraph):
         compiled(fused()).backward()
         flat_loss(plain()).backward()
     assert_close(gradients(fused), gradients(plain))
+
+
+def test_a_compiled_graph_gets_the_values_of_lazy_logits():
+    """Inductor's kernels read a tensor's memory, which lazy logits don't have."""
+    fused, plain, _ = twins(Tiny())
+    given = []
+
+    def compiler(graph, _):
+        return make_boxed_func(lambda *args: given.extend(map(type, args)) or graph(*args))
+
+    def loss(student, teacher):
+        return (student.exp() * teacher).sum()
+
+    torch.compiler.reset()
+    for model, run in ((fused, torch.compile(loss, backend=aot_autograd(fw_compiler=compiler))), (plain, loss)):
+        with torch.no_grad():
+            teacher = model().softmax(-1)
+        run(model().log_softmax(-1), teacher).backward()
+    assert set(given) == {torch.Tensor}
+    assert_close(gradients(fused), gradients(plain))
+
+
+def test_a_kept_softmax_of_a_few_tokens_holds_no_weight():
+    model = twins(Tiny())[0]
+    with torch.no_grad():
+        unread, read = model()[:, -1].softmax(-1), model().softmax(-1)
+        read.sum()
+    for kept in (unread, read):
+        assert [operand.shape for operand in kept._value.product.operands] == [kept.shape]
 
 
 def test_head_under_reentrant_checkpointing_gets_its_gradient():

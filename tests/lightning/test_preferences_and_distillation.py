@@ -85,11 +85,11 @@ def test_fit_matches_ddp_without_the_logits(precision, model, strategy):
         expected = once(lambda: outcome(fit(Validated(model), oracle(), **options)), model.__name__, precision)
         heads, init = [], Product.__init__
 
-        def noting(product, operands, on_read):
+        def noting(product, operands, *args):
             heads.append(len(operands))
-            init(product, operands, on_read)
+            init(product, operands, *args)
 
-        with patch.multiple(Product, __init__=noting, read=lambda _: pytest.fail("The logits were read.")):
+        with patch.multiple(Product, __init__=noting, read=lambda *_: pytest.fail("The logits were read.")):
             actual = outcome(fit(Validated(model), strategy(), **options))
         # Two calls in each of 4 training and 3 validation steps, and each has kept an input, a weight and a bias.
         assert heads == [3] * 14

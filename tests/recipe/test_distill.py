@@ -28,8 +28,10 @@ DISTILL = "{name: distill, teacher: teacher, temperature: 2, alpha: %s}"
 def test_it_follows_the_teacher_on_each_example_alone(speed_run, monkeypatch, family, alpha, overrides):
     base = save_base("llama")
     teacher = save_base(family, folder="teacher", hidden_size=16, vocab_size=base.config.vocab_size + 7).eval()
-    deferred, compute = [], Product._compute
-    monkeypatch.setattr(Product, "_compute", lambda self: deferred.append(len(self.operands) > 1) or compute(self))
+    deferred, read = [], Product.read
+    monkeypatch.setattr(
+        Product, "read", lambda self, *args: deferred.append(len(self.operands) > 1) or read(self, *args)
+    )
     status, _, error = speed_run(*two_epochs(UNEVEN, DISTILL % alpha), *overrides)
     assert status == 0, error
     assert_run_descends("tiny-001", base, lambda model: distillation_loss(model, teacher, alpha=alpha))

@@ -47,7 +47,11 @@ class _Head:
     def __init__(self) -> None:
         # The modes in which logits have been read: whether grad was enabled, and whether the module was training.
         # Validation often reads them where training doesn't, not even in a reference pass under no_grad.
-        self._read: set[tuple[bool, bool]] = set()
+        # With each is whether their softmax has been read too.
+        self._read: dict[tuple[bool, bool], bool] = {}
+
+    def _note_read(self, mode: tuple[bool, bool], softmax: bool) -> None:
+        self._read[mode] = softmax or self._read.get(mode, False)
 
     def __call__(self, module: nn.Linear, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not _suits(module, args[0]) or in_function_forward():
@@ -59,11 +63,11 @@ class _Head:
             logits = own_forward(module, input)
             # Generation reads such logits, as may a last short batch, which says nothing of the others.
             is_worth_it = torch.is_grad_enabled() or pays_against_one_kernel(logits)
-            return Product((logits,), lambda: None).logits() if is_worth_it else logits
-        on_read = partial(self._read.add, mode)
+            return Product((logits,)).logits() if is_worth_it else logits
+        on_read = partial(self._note_read, mode)
         # Checkpointing needs a forward and its repeat to save the same tensors, though logits were read in between.
         if mode in self._read and not has_saved_tensor_hooks():
-            return Product((own_forward(module, input),), on_read).logits()
+            return Product((own_forward(module, input),), on_read, defers_softmax=not self._read[mode]).logits()
         # Copies, so that the logits are those of this forward whenever they are read.
         operands = (input, module.weight) if module.bias is None else (input, module.weight, module.bias)
         return Product(tuple(map(operand_copy, operands)), on_read).logits()

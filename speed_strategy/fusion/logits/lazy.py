@@ -16,26 +16,36 @@ from torch import Tensor
 from speed_strategy._compat import (
     CompileContext,
     DisableTorchFunctionSubclass,
+    FakeTensor,
     is_fwd_grad_enabled,
     top_saved_tensors_hooks,
     tree_leaves,
     tree_map_only,
 )
 from speed_strategy.fusion.logits.uses import USES
-from speed_strategy.fusion.logits.views import View
+from speed_strategy.fusion.logits.views import Form, View
 from speed_strategy.ops.core.autocast import autocast_dtype, without_autocast
 from speed_strategy.ops.core.library import is_transformed
 from speed_strategy.ops.core.stand_ins import METADATA, make_stand_in
 
 _WATCHING_GRADIENTS = (Tensor.retain_grad, Tensor.register_hook)
+_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[attr-defined]
 
 
 class Product:
-    """One call of a head. `operands` are those of `F.linear`, or else the logits that it has already computed."""
+    """One call of a head. `operands` are those of `F.linear`, or else the logits that it has already computed.
 
-    def __init__(self, operands: tuple[Tensor, ...], on_read: Callable[[], None]) -> None:
-        self.operands = operands
-        self.in_a_loss = False
+    `on_read` hears whether it is a softmax that was read.
+    """
+
+    def __init__(
+        self,
+        operands: tuple[Tensor, ...],
+        on_read: Callable[[bool], None] = lambda _: None,
+        defers_softmax: bool = True,
+    ) -> None:
+        self.operands, self.defers_softmax = operands, defers_softmax
+        self.in_a_loss, self.version = False, _version(operands[0])
         self._on_read = on_read
         self._unread: list[weakref.ref[_Value]] = []
 
@@ -43,60 +53,78 @@ class Product:
         rows, *head = self.operands
         classes = head[0].shape[0] if head else rows.shape[-1]
         meta = torch.empty(*rows.shape[:-1], classes, dtype=rows.dtype, device="meta")
-        return self.defer(View(rows, tuple(head), meta, rows.ndim - 1), self._compute)
+        return self.defer(View(rows, tuple(head), meta, rows.ndim - 1), None, _logits_of)
 
-    def defer(self, view: View, compute: Callable[[], Tensor]) -> "LazyLogits":
-        value = _Value(self, compute)
+    def defer(self, view: View, source: "_Value | None", func: Callable[[Any], Tensor]) -> "LazyLogits":
+        """`func` of `source`, or of this product."""
+        value = _Value(self, view, source, _Call(func, view.rows.device))
         self._unread.append(weakref.ref(value))
-        return _Link.apply(view, value, *(self.operands if view.requires_grad else ()))
+        return _Link.apply(value, *(self.operands if view.requires_grad else ()))
 
-    def read(self) -> None:
+    def read(self, softmax: bool) -> None:
         """Compute every view at once, before anything can write to one of them."""
-        self._on_read()
+        self._on_read(softmax)
         while self._unread:
             if (value := self._unread[0]()) is not None:
                 value.compute()
             del self._unread[0]
 
-    def _compute(self) -> Tensor:
-        if len(self.operands) > 1:
-            with without_autocast(self.operands[0].device):
-                return F.linear(*self.operands)
-        # The fused loss has saved them for backward, which torch's doesn't, so writing to them must do no harm.
-        return self.operands[0].clone() if self.in_a_loss else self.operands[0]
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
-class _Value:
-    """The result of a call that was put off. It is computed in the modes that the call was made in."""
+def _logits_of(product: Product) -> Tensor:
+    if len(operands := product.operands) > 1:
+        with without_autocast(operands[0].device):
+            return F.linear(*operands)
+    # The fused loss has saved them for backward, which torch's doesn't, so writing to them must do no harm.
+    return operands[0].clone() if product.in_a_loss else operands[0]
 
-    def __init__(self, product: Product, call: Callable[[], Tensor]) -> None:
-        self.product, self._call = product, call
-        self.tensor: Tensor | None = None
-        self.version = 0
-        self._device = product.operands[0].device
-        self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), autocast_dtype(self._device)
+
+class _Call:
+    """A call that was put off. It runs in the modes that it was made in."""
+
+    def __init__(self, func: Callable[[Any], Tensor], device: torch.device) -> None:
+        self._func, self._device = func, device
+        self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), autocast_dtype(device)
         self._hooks = top_saved_tensors_hooks(False)
 
-    def is_checkpoint_input(self) -> bool:
+    def precedes_checkpoint(self) -> bool:
         """Whether a checkpoint has begun since the call. Its repeat must save the same tensors, read or not."""
         hooks = top_saved_tensors_hooks(False)
         return hooks not in (None, self._hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
-    def compute(self) -> None:
+    def __call__(self, source: Any) -> Tensor:
         inference, grad_enabled, dtype = self._modes
         autocast = without_autocast(self._device) if dtype is None else torch.autocast(self._device.type, dtype)
         saving: contextlib.AbstractContextManager = contextlib.nullcontext()
-        if self.is_checkpoint_input():
+        if self.precedes_checkpoint():
             saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
         with torch.inference_mode(inference), torch.set_grad_enabled(grad_enabled), autocast, saving:
-            self.tensor = self._call()
-        self.version = 0 if self.tensor.is_inference() else self.tensor._version
-        # The call holds the value before this one, which plain torch might have freed by now.
-        del self._call
+            return self._func(source)
+
+
+class _Value:
+    """The result of `calls`, the first of which is given the product."""
+
+    def __init__(self, product: Product, view: View, source: "_Value | None", call: _Call) -> None:
+        self.product, self.view, self._source = product, view, source
+        self.calls: tuple[_Call, ...] = (*(source.calls if source else ()), call)
+        self.tensor: Tensor | None = None
+        self.version = 0
+
+    def compute(self) -> None:
+        self.tensor = tensor = self.calls[-1](self._source.get() if self._source else self.product)
+        self.version = _version(tensor)
+        # Plain torch might have freed all these by now.
+        if not self.view.requires_grad:
+            self.product, self.calls = Product((tensor,)), ()
+        self.view, self._source = View(tensor, (), tensor, self.view.class_dim), None
 
     def get(self) -> Tensor:
         if self.tensor is None:
-            self.product.read()
+            self.product.read(self.view.form is not Form.LOGITS)
         assert self.tensor is not None
         return self.tensor
 
@@ -105,39 +133,38 @@ class _Link(torch.autograd.Function):
     """Gives lazy logits a place in the graph, for callers that bypass __torch_function__, as custom Functions do."""
 
     @staticmethod
-    def forward(ctx: Any, view: View, value: _Value, *operands: Tensor) -> Tensor:
+    def forward(ctx: Any, value: _Value, *operands: Tensor) -> Tensor:
         ctx.value = value
-        return LazyLogits(view, value)
+        return LazyLogits(value)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        if ctx.value.get()._version != ctx.value.version:
+        value = ctx.value
+        if (_version(value.get()), _version(value.product.operands[0])) != (value.version, value.product.version):
             raise RuntimeError(
                 "A fused head's logits were both changed in place and given to a custom autograd.Function or to "
                 "compiled code. Change a clone of them, or pass fuse=False."
             )
-        operands = ctx.value.product.operands
-        wanted = [operand for operand in operands if operand.requires_grad]
-        grads = iter(
-            torch.autograd.grad(ctx.value.get(), wanted, grad, retain_graph=True, create_graph=torch.is_grad_enabled())
-        )
-        return None, None, *(next(grads) if operand.requires_grad else None for operand in operands)
+        # Other uses of the values may have freed their graph by now, so the calls make another.
+        again = functools.reduce(lambda source, call: call(source), value.calls, value.product)
+        wanted = [operand for operand in value.product.operands if operand.requires_grad]
+        grads = iter(torch.autograd.grad(again, wanted, grad, create_graph=torch.is_grad_enabled()))
+        return None, *(next(grads) if operand.requires_grad else None for operand in value.product.operands)
 
 
 class LazyLogits(Tensor):
     """A head's logits or a view of them. Any call but those of `View.after` and `USES` gets their values."""
 
-    _view: View
     _value: _Value
 
-    def __new__(cls, view: View, value: _Value) -> "LazyLogits":
-        meta = view.meta
-        options = {"dtype": meta.dtype, "device": view.rows.device}
+    def __new__(cls, value: _Value) -> "LazyLogits":
+        meta = value.view.meta
+        options = {"dtype": meta.dtype, "device": value.view.rows.device}
         if value.tensor is None:
             logits = make_stand_in(cls, meta.shape, meta.stride(), value.get, **options)
         else:  # The compiler's, whose values may be fake.
             logits = Tensor._make_wrapper_subclass(cls, meta.shape, meta.stride(), **options)  # type: ignore[arg-type]
-        logits._view, logits._value = view, value
+        logits._value = value
         return logits
 
     @classmethod
@@ -146,7 +173,8 @@ class LazyLogits(Tensor):
         # In torch 2.7 the first is false while the compiler inspects its inputs.
         if torch.compiler.is_compiling() or CompileContext.try_get() is not None:
             with DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
+                # The compiler logs its inputs, and its fakes have no values to print.
+                return cls.__name__ if func is Tensor.__repr__ else func(*args, **kwargs)
         if func is torch.autograd.grad or func is torch.autograd.backward:
             for leaf in tree_leaves(args[1] if func is torch.autograd.grad else kwargs.get("inputs")):
                 _require_in_graph(leaf, func)
@@ -155,7 +183,8 @@ class LazyLogits(Tensor):
                 return None
             if func in _WATCHING_GRADIENTS:
                 _require_in_graph(first, func)
-            if first._value.tensor is None and func in METADATA:
+            # A hook on the node of a softmax must get the gradient, which a fused loss would take past it.
+            if first._value.tensor is None and func in METADATA and (func != _GRAD_FN or first._value.view.is_plain):
                 with DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
             if (result := _without_values(func, first, args[1:], kwargs)) is not None:
@@ -165,7 +194,10 @@ class LazyLogits(Tensor):
     # C++ callers bypass __torch_function__.
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _with_values(func, args, kwargs or {})
+        result = _with_values(func, args, kwargs or {})
+        # The compiler detaches its fake of an input. Were that plain, a kernel would read the memory that these lack.
+        is_fake_copy = func is torch.ops.aten.detach.default and type(result) is FakeTensor
+        return cls.__tensor_unflatten__({"_computed": result}) if is_fake_copy else result
 
     # torch.compile takes them as an input through these three.
 
@@ -179,9 +211,12 @@ class LazyLogits(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> "LazyLogits":
         tensor = inner["_computed"]
-        value = _Value(Product((tensor,), lambda: None), lambda: tensor)
+        view = View(tensor, (), tensor, tensor.ndim - 1)
+        value = _Value(Product((tensor,)), view, None, _Call(_logits_of, tensor.device))
         value.tensor = tensor
-        return LazyLogits(View(tensor, (), tensor, tensor.ndim - 1), value)
+        logits = LazyLogits(value)
+        logits._computed = tensor
+        return logits
 
 
 def source_of(tensor: Tensor) -> Tensor:
@@ -208,30 +243,54 @@ def in_function_forward() -> bool:
 
 
 def _with_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(LazyLogits, lambda logits: logits._value.get(), (args, kwargs))
-    return func(*args, **kwargs)
+    values, kwargs = tree_map_only(LazyLogits, lambda logits: logits._value.get(), (args, kwargs))
+    result = func(*values, **kwargs)
+    # If a custom Function returned the values themselves, autograd would make them its own output.
+    is_same = values and result is values[0] and type(args[0]) is LazyLogits
+    return result.detach() if is_same and in_function_forward() and not torch.is_grad_enabled() else result
 
 
 def _without_values(func: Any, logits: LazyLogits, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
     value = logits._value
     others = [leaf._value for leaf in tree_leaves((args, kwargs)) if type(leaf) is LazyLogits]
-    if any(each.tensor is not None or each.is_checkpoint_input() for each in (value, *others)):
+    if any(each.tensor is not None or each.calls[-1].precedes_checkpoint() for each in (value, *others)):
         return None
     if func in USES:
         if others:
-            args, kwargs = tree_map_only(LazyLogits, lambda other: other._view, (args, kwargs))
-        result = USES[func](func, logits._view, args, kwargs)
+            args, kwargs = tree_map_only(LazyLogits, lambda other: other._value.view, (args, kwargs))
+        result = USES[func](func, value.view, args, kwargs)
         if result is not None and result.requires_grad:
             for each in (value, *others):
                 each.product.in_a_loss = True
         return result
     if others or in_function_forward() or is_transformed():
         return None
-    view = logits._view.after(func, args, kwargs)
-    if view is None:
+    view = value.view.after(func, args, kwargs)
+    if view is None or not (view.form is Form.LOGITS or value.product.defers_softmax):
         return None
-    if view is logits._view:
+    if view is value.view:
         return logits
-    args = tree_map_only(Tensor, Tensor.clone, args)  # A mask may be reused before the logits are read.
+    if not view.is_plain and (apart := _apart(value)) is not None:
+        return func(apart, *args, **kwargs)
+    args = _snapshot(args)
     view = view.detached() if view.requires_grad and not torch.is_grad_enabled() else view
-    return value.product.defer(view, lambda: func(value.get(), *args, **kwargs))
+    return value.product.defer(view, value, lambda source: func(source, *args, **kwargs))
+
+
+def _apart(value: _Value) -> Tensor | None:
+    """Lazy logits of just these tokens, if that holds less. Evaluation may keep a softmax of a few from every batch."""
+    view, held = value.view, value.product.operands[1:] or value.product.operands
+    if view.requires_grad or not view.is_plain or view.class_dim != view.meta.ndim - 1:
+        return None
+    if view.meta.numel() >= held[0].numel():
+        return None
+    return Product((view.logits() if view.head else view.rows.clone(),)).logits().to(view.meta.dtype)
+
+
+def _snapshot(argument: Any) -> Any:
+    """A mask or a slice's bound may be changed in place before the logits are read."""
+    if type(argument) is slice:
+        return slice(*_snapshot((argument.start, argument.stop, argument.step)))
+    if type(argument) in (tuple, list):
+        return type(argument)(map(_snapshot, argument))
+    return argument.clone() if isinstance(argument, Tensor) else argument

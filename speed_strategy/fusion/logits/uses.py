@@ -81,13 +81,15 @@ def _kl_div(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -> Tenso
     with without_autocast(rows.device):
         tensors = (rows, weight, teacher_rows, teacher_weight, bias, teacher_bias)
         loss = ops.linear_kl_div(*tensors, temperature=view.temperature, reduction="sum")
-    loss = loss / view.meta.shape[0] if given["reduction"] == "batchmean" else loss
+    if given["reduction"] == "batchmean":
+        # For an empty batch, torch's loss is NaN and its gradients are zero.
+        loss = loss / view.meta.shape[0] if view.meta.shape[0] else loss + torch.nan
     return loss.to(_loss_dtype(torch.promote_types(view.meta.dtype, teacher.meta.dtype), rows.device))
 
 
 def _argmax(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
     # A division or a softmax may round two logits to one value, and the first of them then wins.
-    if (view.temperature, view.form) != (1, Form.LOGITS):
+    if not view.is_plain:
         return None
     if not view.is_class_dim((given := by_name(("dim", "keepdim"), args, kwargs)).get("dim")):
         return None

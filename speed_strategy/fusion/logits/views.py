@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from speed_strategy.ops.core.autocast import without_autocast
 from speed_strategy.ops.loss.options import is_temperature
 
 
@@ -46,8 +47,6 @@ class View:
         rows: Shaped like the tensor, but for its width at `class_dim`.
         head: The weight and any bias that make logits of the rows. It is empty if they are logits already.
         meta: It has the tensor's shape, strides and dtype.
-        one_position: Whether it has been indexed as in `[:, -1]`. Evaluation may keep a softmax of that from every
-            batch, and each would hold a copy of the weight if it were put off.
     """
 
     rows: Tensor
@@ -56,17 +55,28 @@ class View:
     class_dim: int
     temperature: float = 1.0
     form: Form = Form.LOGITS
-    one_position: bool = False
 
     @property
     def requires_grad(self) -> bool:
         return any(tensor.requires_grad for tensor in (self.rows, *self.head))
+
+    @property
+    def is_plain(self) -> bool:
+        return self.temperature == 1 and self.form is Form.LOGITS
+
+    def logits(self) -> Tensor:
+        """Those of its own tokens, from its head, with the classes last."""
+        with without_autocast(self.rows.device):
+            return F.linear(self.rows.movedim(self.class_dim, -1), *self.head)
 
     def detached(self) -> "View":
         return replace(self, rows=self.rows.detach(), head=tuple(tensor.detach() for tensor in self.head))
 
     def operands(self) -> tuple[Tensor, Any, Any]:
         """The input, weight and bias of an op, which takes the classes last."""
+        # Each of many short slices would hold a gradient of the weight's size until backward.
+        if self.head and self.meta.numel() < self.head[0].numel() and self.requires_grad and torch.is_grad_enabled():
+            return self.logits(), None, None
         weight, bias = (*self.head, None, None)[:2]
         return self.rows.movedim(self.class_dim, -1), weight, bias
 
@@ -89,7 +99,7 @@ class View:
             return replace(self, rows=rows, meta=meta, class_dim=class_dim)
         if func is Tensor.__getitem__ and classes_last:
             return self._index(args[0])
-        if self.form is not Form.LOGITS or self.one_position:
+        if self.form is not Form.LOGITS:
             return None
         if func in _DIVISIONS:
             return self._divide(by_name(("other",), args, kwargs).get("other"))
@@ -120,9 +130,7 @@ class View:
         reaches_classes = ... in parts or len(parts) >= self.meta.ndim
         if reaches_classes and parts[-1] != slice(None) and (parts[-1] is not ... or len(parts) > self.meta.ndim):
             return None
-        meta = self.meta[index]
-        one_position = self.one_position or any(type(part) is int for part in parts[1:])
-        return replace(self._with_rows(self.rows[index], meta), one_position=one_position)
+        return self._with_rows(self.rows[index], self.meta[index])
 
     def _divide(self, divisor: Any) -> "View | None":
         if not isinstance(divisor, int | float) or not is_temperature(divisor):
