@@ -51,7 +51,7 @@ def run_speed(task, contender, folder):
 
     recipe, batch_size, lr, adapts = TASKS[task]
     settings = {
-        "model": json.dumps({"pretrained": MODEL, "lora": LORA if adapts else None}),
+        "model": json.dumps({"pretrained": MODEL, "lora": LORA | {"trainable_token_indices": []} if adapts else None}),
         "data.path": folder / "train.jsonl",
         "data.validation_path": folder / "held-out.jsonl",
         "data.sequence_length": LENGTH,

@@ -29,7 +29,7 @@ from speed_strategy.ops.core.library import is_transformed
 from speed_strategy.ops.core.stand_ins import METADATA, make_stand_in
 
 _WATCHING_GRADIENTS = (Tensor.retain_grad, Tensor.register_hook)
-_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[attr-defined]
+_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 
 
 class Product:
