@@ -1,4 +1,4 @@
-# Teach SmolLM2-135M-Instruct to answer as SmolLM2-1.7B-Instruct does, on chats or prompts with responses: data.path=FILE
+# Teach SmolLM2-135M-Instruct to answer as SmolLM2-1.7B-Instruct does, on chats or on responses: data.path=FILE
 # For other models, add model.pretrained=NAME objective.teacher=NAME. The two must have the same tokenizer.
 
 extends: finetune
