@@ -67,6 +67,7 @@ def test_under_lora_the_reference_is_the_base(run, lora):
     trained = AutoModelForCausalLM.from_pretrained("merged")
     assert rows("tiny-001")[-1]["validation_loss"] == pytest.approx(dpo_loss(trained, base).item(), abs=2e-5)
     assert rows("tiny-001")[-1]["validation_loss"] < 0.68
+    assert rows("tiny-001")[0]["validation_reward_accuracy"] == rows("tiny-001")[1]["reward_accuracy"] == 0
 
 
 def test_adapters_follow_peft_and_no_second_model_is_held(run, monkeypatch):

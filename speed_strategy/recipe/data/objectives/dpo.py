@@ -10,6 +10,8 @@ from speed_strategy.recipe.data.objectives.base import LOSS, Objective, targets_
 from speed_strategy.recipe.data.packing import IGNORED_LABEL
 
 _REWARDS = ("reward_accuracy", "reward_margin")
+# Before training, the model and its reference may still round differently.
+_TIE = 1e-4
 
 
 class DirectPreference(Objective):
@@ -41,7 +43,7 @@ class DirectPreference(Objective):
         rewards = self._beta * gains.where(members[:, learnt.flatten()], 0.0).sum(1)
         margins, is_pair = rewards[::2] - rewards[1::2], members[::2].any(1)
         losses = -(1 - self._smoothing) * F.logsigmoid(margins) - self._smoothing * F.logsigmoid(-margins)
-        return [losses.where(is_pair, 0.0).sum(), (margins > 0).sum(), margins.sum()]
+        return [losses.where(is_pair, 0.0).sum(), (margins > _TIE).sum(), margins.sum()]
 
     def _members(self, batch: Batch) -> Tensor:
         """For each side of each pair, the positions that predict its learnt tokens."""
