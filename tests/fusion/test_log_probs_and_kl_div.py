@@ -68,6 +68,13 @@ def hooks_the_node(x, _):
     return log_probs.gather(-1, INDEX)
 
 
+def hooks_before_a_function(x, _):
+    log_probs = x.log_softmax(-1)
+    x.register_hook(lambda grad: 2 * grad)
+    log_probs.register_hook(lambda grad: 3 * grad)
+    return Reversed.apply(log_probs)
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -130,6 +137,7 @@ READ = {
     "in a Function, and read too": lambda x, _: Reversed.apply(x / T).sin().sum() + x.softmax(-1).square().sum(),
     "returned by a Function": lambda x, _: Reversed.apply(x.log_softmax(-1)),
     "hooked on its node": hooks_the_node,
+    "hooked, and given to a Function": hooks_before_a_function,
 }
 
 

@@ -45,7 +45,8 @@ class Product:
         defers_softmax: bool = True,
     ) -> None:
         self.operands, self.defers_softmax = operands, defers_softmax
-        self.in_a_loss, self.version = False, _version(operands[0])
+        self.in_a_loss = self.is_watched = False
+        self.version = _version(operands[0])
         self._on_read = on_read
         self._unread: list[weakref.ref[_Value]] = []
 
@@ -79,7 +80,10 @@ def _logits_of(product: Product) -> Tensor:
         with without_autocast(operands[0].device):
             return F.linear(*operands)
     # The fused loss has saved them for backward, which torch's doesn't, so writing to them must do no harm.
-    return operands[0].clone() if product.in_a_loss else operands[0]
+    if product.in_a_loss:
+        return operands[0].clone()
+    # A hook on the operand itself would run in `_Link.backward`, and again after it.
+    return operands[0].view_as(operands[0])
 
 
 class _Call:
@@ -145,10 +149,13 @@ class _Link(torch.autograd.Function):
                 "A fused head's logits were both changed in place and given to a custom autograd.Function or to "
                 "compiled code. Change a clone of them, or pass fuse=False."
             )
-        # Other uses of the values may have freed their graph by now, so the calls make another.
-        again = functools.reduce(lambda source, call: call(source), value.calls, value.product)
+        # Other uses of the values may have freed their graph by now, so the calls make another, unless it has hooks.
+        if value.product.is_watched:
+            result = value.get()
+        else:
+            result = functools.reduce(lambda source, call: call(source), value.calls, value.product)
         wanted = [operand for operand in value.product.operands if operand.requires_grad]
-        grads = iter(torch.autograd.grad(again, wanted, grad, create_graph=torch.is_grad_enabled()))
+        grads = iter(torch.autograd.grad(result, wanted, grad, retain_graph=True, create_graph=torch.is_grad_enabled()))
         return None, *(next(grads) if operand.requires_grad else None for operand in value.product.operands)
 
 
@@ -183,10 +190,13 @@ class LazyLogits(Tensor):
                 return None
             if func in _WATCHING_GRADIENTS:
                 _require_in_graph(first, func)
+                first._value.product.is_watched = True
             # A hook on the node of a softmax must get the gradient, which a fused loss would take past it.
             if first._value.tensor is None and func in METADATA and (func != _GRAD_FN or first._value.view.is_plain):
                 with DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
+            if func == _GRAD_FN:
+                first._value.product.is_watched = True
             if (result := _without_values(func, first, args[1:], kwargs)) is not None:
                 return result
         return _with_values(func, args, kwargs)
