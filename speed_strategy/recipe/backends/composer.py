@@ -81,10 +81,8 @@ class _StepBatches:
         self._per_step, self._rows = recipe.trainer.accumulate_grad_batches, recipe.data.batch_size
         # An epoch's last step is short, and only an algorithm is worth the padding that would fill it.
         is_full = recipe.trainer.max_epochs is None or bool(recipe.algorithms)
-        self._joins, self._width = (
-            is_full and has_one_shape(recipe) and not data.layout.by_length,
-            recipe.data.sequence_length,
-        )
+        self._joins = is_full and has_one_shape(recipe) and not data.layout.by_length
+        self._width = recipe.data.sequence_length
         self.batch_size = self._rows * self._per_step
 
     def __len__(self) -> int:

@@ -17,7 +17,7 @@ from speed_strategy.recipe.errors import RecipeError
 
 Batch = dict[str, torch.Tensor]
 # In a batch of preferences, each token's example: 2n for the chosen one of pair n, and 2n + 1 for the rejected.
-SIDES = "sides"
+SIDE_IDS = "sides"
 
 
 def collate(samples: Sequence[Sample], width: int | None = None) -> Batch:
@@ -37,7 +37,7 @@ def _padding(token: int) -> dict[str, int]:
     """`token` is one that is trained on anyway. A model may have a zero row for another, whose gradient is NaN."""
     # To the model, each token of padding after packed examples is one more of them. Rotary scaling may go by the
     # highest position, so none is higher than a real one.
-    return {"input_ids": token, "labels": IGNORED_LABEL, "attention_mask": False, "position_ids": 0, SIDES: -1}
+    return {"input_ids": token, "labels": IGNORED_LABEL, "attention_mask": False, "position_ids": 0, SIDE_IDS: -1}
 
 
 def batch_of(rows: Rows, indices: Sequence[int], width: int | None, row_length: int) -> Batch:
@@ -56,6 +56,8 @@ def batch_of(rows: Rows, indices: Sequence[int], width: int | None, row_length: 
 def filled(batch: Batch, height: int, width: int) -> Batch:
     """With rows and columns of padding, up to this shape."""
     rows, columns = batch["input_ids"].shape
+    if (rows, columns) == (height, width):
+        return batch
     padding = _padding(int(batch["input_ids"][0, 0]))
     return {key: F.pad(batch[key], (0, width - columns, 0, height - rows), value=padding[key]) for key in batch}
 
@@ -66,7 +68,7 @@ def _sides(pairs: Sequence[Sample]) -> list[Sample]:
         second = int((pair["position_ids"] == 0).nonzero()[1])
         for part in (slice(second), slice(second, None)):
             ids, labels = pair["input_ids"][part], pair["labels"][part]
-            sides.append({"input_ids": ids, "labels": labels, SIDES: torch.full_like(ids, len(sides))})
+            sides.append({"input_ids": ids, "labels": labels, SIDE_IDS: torch.full_like(ids, len(sides))})
     return sides
 
 
@@ -168,7 +170,7 @@ class Traits:
 
     def inputs(self, batch: Batch, training: bool) -> dict[str, Any]:
         # A mask rules out the fastest attention, and stops transformers from looking for packed examples.
-        unused = {"attention_mask": not self.needs_mask, "labels": not (self.adds_loss and training), SIDES: True}
+        unused = {"attention_mask": not self.needs_mask, "labels": not (self.adds_loss and training), SIDE_IDS: True}
         inputs = {key: value.long() for key, value in batch.items() if not unused.get(key)}
         if self.needs_mask:  # A model may divide by the number of tokens, and a batch may be all padding.
             inputs["attention_mask"] = F.pad(inputs["attention_mask"][:, 1:], (1, 0), value=1)

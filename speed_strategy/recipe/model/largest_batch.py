@@ -9,7 +9,7 @@ from torch import nn
 from speed_strategy.memory.workload import Steps
 from speed_strategy.recipe.config.data import HUB, read_sources
 from speed_strategy.recipe.config.schema import Recipe
-from speed_strategy.recipe.data.batches import SIDES, Batch, Traits
+from speed_strategy.recipe.data.batches import SIDE_IDS, Batch, Traits
 from speed_strategy.recipe.data.documents import holds_records
 from speed_strategy.recipe.data.objectives import build_objective
 
@@ -37,6 +37,6 @@ def _step(
     if chats:
         batch["position_ids"] = torch.arange(length).repeat(rows, 1) % (length - 1)
     if recipe.objective.name == "dpo":
-        batch[SIDES] = torch.arange(rows)[:, None].expand(shape)
+        batch[SIDE_IDS] = torch.arange(rows)[:, None].expand(shape)
     objective = build_objective(recipe, Traits(), reference)
     return objective.total(model, batch) if trains else objective.sums(model, batch)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from speed_strategy.recipe.config.objective import ObjectiveSection
-from speed_strategy.recipe.data.batches import SIDES, Batch, Traits
+from speed_strategy.recipe.data.batches import SIDE_IDS, Batch, Traits
 from speed_strategy.recipe.data.objectives.base import LOSS, Objective, targets_of
 from speed_strategy.recipe.data.packing import IGNORED_LABEL
 
@@ -47,7 +47,7 @@ class DirectPreference(Objective):
 
     def _members(self, batch: Batch) -> Tensor:
         """For each side of each pair, the positions that predict its learnt tokens."""
-        sides = batch[SIDES].where(targets_of(batch) != IGNORED_LABEL, -1).flatten()
+        sides = batch[SIDE_IDS].where(targets_of(batch) != IGNORED_LABEL, -1).flatten()
         return sides == torch.arange(self._most_sides, device=sides.device)[:, None]
 
     def take_metrics(self, device: torch.device, ranks: int) -> dict[str, float]:
