@@ -97,6 +97,7 @@ class SpeedConfig:
     offload_parameters: bool | None = None
     nvme_path: str | None = None
     activation_checkpointing: bool | int | tuple[str, ...] = False
+    sequence_parallel: int = 1
     checkpoint: str = "single"
     background_save: bool = False
     save_frozen: bool = True
@@ -144,7 +145,8 @@ class SpeedConfig:
             raise ValueError(unknown_name_message("param_dtype", self.param_dtype, _PARAM_DTYPES))
         if self.checkpoint not in _CHECKPOINTS:
             raise ValueError(unknown_name_message("checkpoint", self.checkpoint, _CHECKPOINTS))
-        for name in ("bucket_size", "max_skipped_steps", "min_sharded_size", "shard_size", "activation_checkpointing"):
+        sizes = ("bucket_size", "min_sharded_size", "shard_size")
+        for name in (*sizes, "max_skipped_steps", "activation_checkpointing", "sequence_parallel"):
             if type(value := getattr(self, name)) is int and value < 1:
                 raise ValueError(f"{name} must be at least 1, but is {value}.")
         if self.nvme_path == "":
@@ -196,6 +198,10 @@ class SpeedConfig:
             )
         if self.shard_size is not None and world_size % self.shard_size:
             raise ValueError(f"shard_size is {self.shard_size}, which doesn't divide the {world_size} ranks.")
+        if world_size % self.sequence_parallel:
+            raise ValueError(
+                f"sequence_parallel is {self.sequence_parallel}, which doesn't divide the {world_size} ranks."
+            )
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any], also_valid: Iterable[str] = ()) -> "SpeedConfig":

@@ -13,6 +13,7 @@ from speed_strategy.fusion.activations import Activation, activation_fusion, mat
 from speed_strategy.fusion.attention import attention_fusion
 from speed_strategy.fusion.blocks import Known, block_fusion
 from speed_strategy.fusion.boundaries import Stack, find_stacks
+from speed_strategy.fusion.experts.matching import experts_fusion
 from speed_strategy.fusion.fp8 import check_gpu, convert_layers, with_fp8_mlp
 from speed_strategy.fusion.linears import TRANSPOSED, is_transposed
 from speed_strategy.fusion.logits.head import find_heads, head_fusion
@@ -90,6 +91,8 @@ def _fusion_for(module: nn.Module, known: Known, heads: set[nn.Module], stack: S
         return head_fusion(module)
     if is_transposed(module):
         return TRANSPOSED if known.keeps_weights else None
+    if (fusion := experts_fusion(module)) is not None:
+        return fusion
     # A module has one fusion. Joining its projections gains the least, so alone it comes last.
     fusion = (
         attention_fusion(module, known.keeps_weights, only_with_rotation=True)

@@ -82,7 +82,7 @@ def shardable(model: nn.Module, config: SpeedConfig) -> list[Parameter]:
         param
         for name, param in model.named_parameters()
         if name not in ignored and param not in left_out and not nn.parameter.is_lazy(param)
-        if param.numel() >= config.min_sharded_size and param.is_floating_point() and _is_plain(param)
+        if param.numel() >= config.min_sharded_size and not param.is_complex() and _is_plain(param)
     ]
 
 
