@@ -17,7 +17,16 @@ from speed_strategy.zero.optim.native_step import step_on
 from speed_strategy.zero.optim.registry import is_known, state_bytes
 from speed_strategy.zero.params.init import shards_weights
 from speed_strategy.zero.partition import require_steppable
-from speed_strategy.zero.plan import BucketPlan, Mode, make_plan, parameters_of, portion, shardable
+from speed_strategy.zero.plan import (
+    BucketPlan,
+    Mode,
+    frozen_to_split,
+    looked_up,
+    make_plan,
+    parameters_of,
+    portion,
+    shardable,
+)
 
 _META = torch.device("meta")
 _PROBE_SHAPE = (256, 256)
@@ -64,6 +73,10 @@ class Holdings:
             optimizers = None if given is None else [double_of(optimizer, doubles) for optimizer in given]
             sharded = set(shardable(model, config) if self.shards_weights else ())
             plan = make_plan(model, optimizers, config, _META, half is not None, sharded, device.type != "cpu")
+            # An embedding is split only if that changes none of its values, which an estimate doesn't know.
+            left = sharded if config.param_dtype == "bf16" else sharded | looked_up(model)
+            frozen = {} if half is None else frozen_to_split(model, config, left)
+            frozen = {name: param for name, param in frozen.items() if name not in restored}
         self.refusal: str | None = None
         try:
             require_steppable(plan, sharded, self.offloads_state)
@@ -73,7 +86,9 @@ class Holdings:
             self._sized(bucket, plan.modes[bucket.optimizer] if bucket.optimizer else None, restored)
             for bucket in plan.buckets
         ]
-        self.split = {name for each in self.buckets if each.is_split for name in each.plan.params}
+        self.split = {name for each in self.buckets if each.is_split for name in each.plan.params} | {*frozen}
+        # What the device is spared by frozen weights that aren't sharded, from the start.
+        self.frozen_spared = sum(map(size_of, frozen.values())) // 2
 
         moments: Counter[Tensor] = Counter()
         for optimizer in plan.modes:
@@ -84,6 +99,7 @@ class Holdings:
         self.gradients = sum(each.plan.size * each.width for each in self.buckets if each.plan.trained)
         # The weights that aren't the user's own tensors, and so are gathered for a checkpoint.
         self.engine_weights = sum(b.plan.size * b.width for b in self.buckets if b.is_split or b.plan.sharded)
+        self.engine_weights += 2 * self.frozen_spared
         # A rank's moments of parameters that lie within one shard. Gathering the state doesn't copy those.
         self.single_owner_moments = (
             sum(_single_owner_moments(bucket, moments) for bucket in self.buckets if bucket.mode) // self.group
@@ -94,6 +110,7 @@ class Holdings:
         self.state, self.shards = held.state, held.shards
         self.offloaded = held.offloaded(self.offloads_state, self.offloads_shards)
         self.on_device = self.weights + self.moments - held.spared + held.state + held.shards - self.offloaded
+        self.on_device -= self.frozen_spared
 
     def _sized(self, plan: BucketPlan, mode: Mode | None, restored: Collection[str]) -> SizedBucket:
         width = next(iter(plan.params.values())).itemsize

@@ -26,6 +26,7 @@ from speed_strategy.zero.offload.placement import HOST, Placement
 from speed_strategy.zero.optim.registry import is_known
 from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.optim.state import ShardedState
+from speed_strategy.zero.params.frozen import FrozenSplits
 from speed_strategy.zero.params.prefetch import Fetcher, Gatherer
 from speed_strategy.zero.params.replicated import Weights
 from speed_strategy.zero.params.sharded import ShardedWeights
@@ -52,7 +53,10 @@ class Partition:
         ranks: ProcessGroups,
         shard_server: ShardServer,
         sharding: Sharding | None,
+        frozen: FrozenSplits | None = None,
     ) -> None:
+        self.frozen = frozen = frozen or FrozenSplits(config, ranks.device, None, 1)
+        frozen.release_trained()
         sharded_params = sharding.params if sharding else set()
         splits, on_gpu = half_dtype is not None, ranks.device.type != "cpu"
         self.plan = plan = make_plan(model, optimizers, config, ranks.device, splits, sharded_params, on_gpu)
@@ -82,7 +86,7 @@ class Partition:
         sparse, stores = list(plan.sparse.values()), self.placement.stores
         self.reducer = Reducer(self.buckets, sparse, ranks, shard_server, self.control, stores, in_flight)
         self._config, self._half_dtype = config, half_dtype
-        self.known = KnownWeights(model, plan, half_dtype, config.param_dtype == "bf16", self.reduces)
+        self.known = KnownWeights(model, plan, frozen, half_dtype, config.param_dtype == "bf16", self.reduces)
         prepare_dynamo(self.known)
         self._stepped = [info for bucket in self.buckets if bucket.optimizer is not None for info in bucket.infos]
         self._addresses: list[int] = []
@@ -96,7 +100,8 @@ class Partition:
         for bucket, plan in planned:
             if isinstance(bucket.weights, ShardedWeights):
                 dtype = half_dtype if plan.split else None
-                bucket.weights.start(dtype, embeds, self.reducer, from_first_rank)
+                off_device = None if bucket.trained else self.frozen.off_device
+                bucket.weights.start(dtype, embeds, self.reducer, from_first_rank, off_device)
         # After sharding has moved parameters to the device, which gives them new accumulators.
         self.reducer.attach()
         for info in (info for bucket in self.all_buckets for info in bucket.infos):

@@ -6,7 +6,7 @@ A split weight is an fp32 weight that is stored as a 16-bit half, for compute, a
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import pairwise
@@ -22,6 +22,7 @@ from speed_strategy.ops.core.autocast import is_linear_layer
 from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES
 from speed_strategy.zero.layout import can_leave_its_storage
 from speed_strategy.zero.optim.registry import TENSORWISE, has_kernel, is_known, state_bytes
+from speed_strategy.zero.params.split_parameter import SplitParameter
 from speed_strategy.zero.units import number_parameters
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -86,6 +87,21 @@ def shardable(model: nn.Module, config: SpeedConfig) -> list[Parameter]:
     ]
 
 
+def frozen_to_split(model: nn.Module, config: SpeedConfig, sharded: Collection[Parameter]) -> dict[str, Parameter]:
+    """The frozen weights that autocast would cast or that are `looked_up`, unless they are sharded."""
+    ignored, castable = ignored_names(model), _castable(model, config, embeddings=True).difference(sharded)
+    return {
+        name: param
+        for name, param in model.named_parameters()
+        if param in castable and name not in ignored and not param.requires_grad and param.grad is None
+        if param.dtype == torch.float32 and _is_plain(param) and param.numel()
+    }
+
+
+def looked_up(model: nn.Module) -> set[Parameter]:
+    return {module._parameters.get("weight") for module in model.modules() if type(module) is nn.Embedding}  # type: ignore[misc]
+
+
 def make_plan(
     model: nn.Module,
     optimizers: Sequence[Optimizer] | None,
@@ -110,7 +126,7 @@ def make_plan(
     reasons = {o: why for o in optimizers if (why := _why_replicated(o, set(named.values()), obstacles, config))}
     modes = {o: Mode.REPLICATED if o in reasons else sharded_mode(o, config) for o in optimizers}
     owner = {param: o for o in optimizers if o not in reasons for param in parameters_of(o)}
-    castable = _castable(model, embeddings=config.param_dtype == "bf16") if split else set()
+    castable = _castable(model, config, embeddings=config.param_dtype == "bf16") if split else set()
     units = number_parameters(model, config.units)
     gathers = _merge_small_units({param: units[param] for param in named.values() if param in sharded}, config, size)
 
@@ -209,13 +225,14 @@ def _obstacles(
 
 
 def sharing_memory(named: dict[str, Parameter]) -> list[tuple[str, str]]:
-    stored = {name: param for name, param in named.items() if _is_plain(param) and param.numel() and not param.is_meta}
+    ordinary = {name: param for name, param in named.items() if not isinstance(param, SplitParameter)}
+    stored = {name: p for name, p in ordinary.items() if _is_plain(p) and p.numel() and not p.is_meta}
     extents = sorted((*_extent(param), name) for name, param in stored.items())
     return [(first, second) for (_, stop, first), (start, _, second) in pairwise(extents) if start < stop]
 
 
 def _is_plain(param: Parameter) -> bool:
-    return param.layout == torch.strided and type(param.data) is torch.Tensor
+    return isinstance(param, SplitParameter) or (param.layout == torch.strided and type(param.data) is torch.Tensor)
 
 
 def _extent(param: Parameter) -> tuple[int, int]:
@@ -223,7 +240,7 @@ def _extent(param: Parameter) -> tuple[int, int]:
     return param.data_ptr(), param.data_ptr() + (last + 1) * param.element_size()
 
 
-def _castable(model: nn.Module, embeddings: bool) -> set[Parameter]:
+def _castable(model: nn.Module, config: SpeedConfig, embeddings: bool) -> set[Parameter]:
     """The weights that are used only by layers that autocast is known to cast them for."""
     castable: set[Parameter] = set()
     other: set[Parameter] = set()
@@ -256,7 +273,8 @@ def portion(
         width = next(iter(bucket.params.values())).element_size()
         weights = bucket.size * (width if half is None else half.itemsize)
         spared += bucket.size * width - weights * (not bucket.sharded)
-        state += 0 if half is None else bucket.size * REMAINDER_DTYPES[half].itemsize
+        # A frozen weight's remainder is kept off the device.
+        state += 0 if half is None or not bucket.trained else bucket.size * REMAINDER_DTYPES[half].itemsize
         shards += weights * bucket.sharded + bucket.size * max(width, 4) * (bucket.trained and reduces)
         if bucket.optimizer is not None:
             own = sum(moments.get(param, 0) for param in bucket.params.values())

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from speed_strategy._compat import DisableTorchFunctionSubclass
 from speed_strategy.ops.core.stand_ins import laid_out, layout_of, materialize
+from speed_strategy.zero.params.frozen import FrozenSplits
 from speed_strategy.zero.params.handle import ShardHandle
 from speed_strategy.zero.params.sharded_parameter import ShardedView
 from speed_strategy.zero.params.split_parameter import guard_hooks, is_transformed, restore, use_value
@@ -38,7 +39,9 @@ _known: WeakValueDictionary[int, Known] = WeakValueDictionary()
 class KnownWeights:
     """Makes one plan's weights known, until `forget`."""
 
-    def __init__(self, model: nn.Module, plan: Plan, half: torch.dtype | None, embeds: bool, reduces: bool) -> None:
+    def __init__(
+        self, model: nn.Module, plan: Plan, frozen: FrozenSplits, half: torch.dtype | None, embeds: bool, reduces: bool
+    ) -> None:
         self._weights = {
             id(param): Known(
                 param,
@@ -51,7 +54,10 @@ class KnownWeights:
             for bucket in plan.buckets
             for name, param in bucket.params.items()
         }
-        self.any_guarded = any(bucket.sharded or bucket.split for bucket in plan.buckets)
+        for weight in frozen.weights:
+            param = weight.info.param
+            self._weights[id(param)] = Known(param, weight.info.name, False, half, embeds, None)
+        self.any_guarded = bool(frozen.weights) or any(bucket.sharded or bucket.split for bucket in plan.buckets)
         self.until_forgotten = ExitStack()
         _known.update(self._weights)
         for table in (module._parameters for module in model.modules() if isinstance(module._parameters, dict)):
@@ -99,6 +105,8 @@ def value_of(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if split is None or is_transformed():
         return in_full(weight, dtype)
     is_sharded = isinstance(split, ShardHandle)
+    if split.lossless and dtype == weight.dtype and not weight.requires_grad:
+        return split.half.to(dtype)
     # As in eager mode, a split weight is restored for any other dtype, so that its gradient doesn't travel in 16 bits.
     if dtype != split.half.dtype and (not is_sharded or split.is_split):
         return in_full(weight, dtype)

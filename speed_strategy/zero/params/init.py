@@ -15,9 +15,10 @@ from speed_strategy.zero.layout import can_leave_its_storage
 from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.offload.mmap_weights import MmapWeights, is_mapped
 from speed_strategy.zero.offload.placement import HOST, offloads
+from speed_strategy.zero.params.frozen import FrozenSplits
 from speed_strategy.zero.params.substitution import substituted
 from speed_strategy.zero.partition import require_same
-from speed_strategy.zero.plan import ignored_names, shardable
+from speed_strategy.zero.plan import frozen_to_split, ignored_names, looked_up, shardable
 
 # In elements. Smaller tensors are broadcast together.
 _SENT_ALONE = 2**16
@@ -132,11 +133,16 @@ def require_shapes(model: nn.Module) -> None:
 
 
 def start(
-    model: nn.Module, config: SpeedConfig, ranks: ProcessGroups, move: Callable[[], object], broadcast: bool
+    model: nn.Module,
+    config: SpeedConfig,
+    ranks: ProcessGroups,
+    move: Callable[[], object],
+    broadcast: bool,
+    frozen: FrozenSplits | None = None,
 ) -> bool:
-    """Initialise the model, `move` it to its device except for the weights that will be sharded, and synchronise it.
+    """Initialise the model, `move` it to its device, and synchronise it. Sharded and `frozen` weights go there later.
 
-    Returns whether those weights are in files, as they are if no rank may have the memory for them. Only the first
+    Returns whether the sharded ones are in files, as they are if no rank may have the memory for them. Only the first
     rank's values count then, and it sends them as they are sharded.
     """
     ignored = ignored_names(model)
@@ -145,7 +151,8 @@ def start(
     give_values(model, MmapWeights(config) if sharded else None, ranks.is_first)
     large = shardable(model, config) if sharded else []
     spared = set(large)
-    with substituted(model, dict.fromkeys(large)):
+    to_split = frozen_to_split(model, config, spared) if frozen is not None and frozen.dtype is not None else {}
+    with substituted(model, dict.fromkeys([*large, *to_split.values()])):
         move()
 
     named = [(n, t) for n, t in (*model.named_parameters(), *model.named_buffers()) if n not in ignored]
@@ -153,6 +160,8 @@ def start(
     (in_files,) = ranks.host_max([any(map(is_mapped, large))])
     if broadcast:
         _broadcast([tensor for _, tensor in named if not (in_files and tensor in spared)], ranks)
+    if frozen is not None:
+        frozen.start(to_split, looked_up(model))
     return bool(in_files)
 
 

@@ -21,7 +21,15 @@ from speed_strategy.zero.offload.placement import HOST, Held, Placement, load, s
 from speed_strategy.zero.params.split_parameter import Split, guard, unguard
 
 # Weights that are needed in fp32 twice within this many steps stay in fp32: converting costs more than it saves.
-_QUIET_STEPS = 8
+QUIET_STEPS = 8
+
+
+def note_staying_in_fp32(use: str) -> None:
+    notice(
+        f"Weights that are used outside autocast's matrix products ({use}) stay in fp32, as under DDP. The results "
+        "are the same; it takes more time and memory.",
+        once="stay in fp32",
+    )
 
 
 class GradientReceiver(Protocol):
@@ -54,7 +62,7 @@ class Weights:
         self._remainder: Held | None = None
         self._splits: dict[ParamInfo, Split] = {}
         self._flat: dict[ParamInfo, Tensor] = {}
-        self._steps_since_restored = _QUIET_STEPS
+        self._steps_since_restored = QUIET_STEPS
         self._restored_for = ""
         # Called when the memory that `keeps_place` vouches for comes or goes.
         self.on_move: Callable[[], None] = lambda: None
@@ -91,7 +99,7 @@ class Weights:
         if self.split_here:
             self.replace_by(self._join(remainder, self._infos, self._ranks.device))
         self.free_shard()
-        if self._steps_since_restored < _QUIET_STEPS:
+        if self._steps_since_restored < QUIET_STEPS:
             self._stay_unsharded()
         self._steps_since_restored = 0
 
@@ -270,9 +278,5 @@ class Weights:
 
     def _stay_unsharded(self) -> None:
         if self.half_dtype is not None and self._restored_for:
-            notice(
-                f"Weights that are used outside autocast's matrix products ({self._restored_for}) stay in fp32, "
-                "as under DDP. The results are the same; it takes more time and memory.",
-                once="stay in fp32",
-            )
+            note_staying_in_fp32(self._restored_for)
         self.half_dtype = None

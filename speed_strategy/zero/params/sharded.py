@@ -67,13 +67,16 @@ class ShardedWeights:
         embeds: bool,
         receiver: GradientReceiver,
         from_first_rank: bool,
+        off_device: Callable[[int, torch.dtype], Held | None] | None,
     ) -> None:
-        """Keep this rank's shard and free the rest."""
+        """Keep this rank's shard and free the rest. No step reads a frozen remainder, so it may be `off_device`."""
         self.half_dtype, ranks, placement = half_dtype, self._ranks, self._placement
         dtype = half_dtype or self.infos[0].dtype
         self._shard = placement.shards.zeros(self._layout.shard_numel, dtype)
         if half_dtype is not None:
-            self._remainder = placement.state.zeros(self._layout.shard_numel, REMAINDER_DTYPES[half_dtype])
+            size = self._layout.shard_numel, REMAINDER_DTYPES[half_dtype]
+            elsewhere = None if off_device is None else off_device(*size)
+            self._remainder = placement.state.zeros(*size) if elsewhere is None else elsewhere
         for info in self.infos:
             if ranks.is_first or not from_first_rank:
                 flat = info.flatten(info.param.data).to(ranks.device)

@@ -61,6 +61,8 @@ WEIGHT_POSITION: dict[Any, int] = {
     operand_copy: 0,
     linear_cross_entropy: 1,
 }
+# Ops that only read a weight in fp32, and save nothing of it: a lookup, and peft's sums of a weight and its adapter.
+_WIDENED: dict[Any, int] = {F.embedding: 1, Tensor.add: 0, torch.baddbmm: 0}
 WITHOUT_VALUES = METADATA | {Tensor.stride, Tensor.is_contiguous, Tensor.requires_grad_}
 WITHOUT_VALUES |= {Tensor.grad.__set__, Tensor.requires_grad.__set__}  # type: ignore[attr-defined, union-attr]
 
@@ -80,6 +82,8 @@ class Split:
     # In backward: this many elements of the outgoing gradient buffer, from this weight on, or None if there is no such
     # place. Write the gradients there, and give each weight's part to its `take_gradient`, which then copies nothing.
     gradient_space: Callable[[int], Tensor | None] = field(default=lambda numel: None, kw_only=True)
+    # Whether `half` has the exact values. While such a weight is frozen, a widened copy serves the ops in `_WIDENED`.
+    lossless: bool = field(default=False, kw_only=True)
 
     @functools.cached_property
     def device_type(self) -> str:
@@ -164,6 +168,12 @@ class SplitParameter(Parameter):
                 split.await_update()
                 half = _link(split.take_gradient, args[position], split.half)
                 return func(*args[:position], half, *args[position + 1 :], **kwargs)
+        if func in _WIDENED and (output := _on_widened(func, args, kwargs)) is not None:
+            return output
+        if func is torch.empty_like and args and str(kwargs.get("device")) == "meta":
+            return torch.empty_strided(
+                args[0].shape, args[0].stride(), dtype=kwargs.get("dtype") or args[0].dtype, device="meta"
+            )
         if func in WITHOUT_VALUES:
             with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
@@ -190,6 +200,9 @@ class SplitParameter(Parameter):
     # torch doesn't route these two through __torch_function__.
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        # Adding or removing a parametrization, as peft does in each forward pass, sets a weight to itself.
+        if len(args) == 1 and args[0] is self and not self.requires_grad:
+            return self
         restore(self, "set_")
         return self.set_(*args, **kwargs)
 
@@ -209,6 +222,16 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
     if not input.is_contiguous() or (value := split.matrix(dtype)) is None:
         return None
     return kept_linear(input.to(dtype), weight, None if bias is None else bias.to(dtype), value, split.keeper, False)
+
+
+def _on_widened(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    position = _WIDENED[func]
+    split = getattr(args[position], "_split", None) if position < len(args) else None
+    if split is None or not split.lossless or args[position].requires_grad or is_transformed() or "out" in kwargs:
+        return None
+    if func is not F.embedding:
+        return func(split.half.float(), *args[1:], **kwargs)
+    return F.embedding(args[0], split.half, **kwargs).float() if kwargs.get("max_norm") is None else None
 
 
 def guard(

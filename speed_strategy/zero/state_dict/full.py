@@ -18,7 +18,7 @@ from speed_strategy.zero.params.substitution import substituted
 from speed_strategy.zero.partition import Partition
 from speed_strategy.zero.plan import shardable
 from speed_strategy.zero.state_dict.lazy_tensor import fetching
-from speed_strategy.zero.state_dict.sharded import weight_fetcher
+from speed_strategy.zero.state_dict.sharded import exact_frozen, weight_fetcher
 
 
 def full_state_dict(
@@ -40,7 +40,7 @@ def full_state_dict(
         else:
             values = bucket.weights.read(HOST)
         full.update({info.param: nn.Parameter(value, info.param.requires_grad) for info, value in values.items()})
-    with substituted(model, full):
+    with substituted(model, full | exact_frozen(partition, present, writes)):
         return model.state_dict()
 
 

@@ -14,6 +14,7 @@ from speed_strategy.zero.bucket import Bucket
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.layout import ParamInfo
 from speed_strategy.zero.offload.placement import HOST, store_master
+from speed_strategy.zero.params.frozen import FrozenSplit
 from speed_strategy.zero.params.sharded import ShardedWeights
 from speed_strategy.zero.params.substitution import substituted
 from speed_strategy.zero.state_dict.lazy_tensor import LazyTensor
@@ -68,6 +69,8 @@ def load_state_dict(engine: Engine, module: nn.Module, state_dict: Mapping[str, 
             for info in (info for info in bucket.infos if in_shards and info.param in present):
                 write(bucket, info, None)
                 sinks[info.param] = _Sink(info, partial(write, bucket, info))
+        for weight in (weight for weight in engine.partition.frozen.split_now() if weight.info.param in present):
+            sinks[weight.info.param] = _Sink(weight.info, partial(_write_frozen, weight))
         try:
             with substituted(module, sinks):
                 module.load_state_dict(state_dict, strict=strict)
@@ -75,6 +78,11 @@ def load_state_dict(engine: Engine, module: nn.Module, state_dict: Mapping[str, 
             failure = error
     if failure is not None:
         raise failure
+
+
+def _write_frozen(weight: FrozenSplit, values: Tensor | None) -> None:
+    assert values is not None
+    weight.write(weight.info.unflatten(values))
 
 
 class _Sink(nn.Parameter):

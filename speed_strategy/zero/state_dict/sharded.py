@@ -1,6 +1,6 @@
 """Builds state dicts without gathering, and records which part of each tensor in them this rank holds."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -57,6 +57,16 @@ def weight_fetcher() -> Callable[[Bucket, ParamInfo], Tensor]:
     """Gives a weight's exact values. It keeps the bucket that it read last, so it serves one state dict."""
     read_bucket = lru_cache(maxsize=1)(lambda bucket: bucket.weights.read(HOST))
     return lambda bucket, info: read_bucket(bucket)[info] if bucket.weights.split_here else info.param.data
+
+
+def exact_frozen(partition: Partition, present: Container[Tensor], reads: bool) -> dict[Any, Any]:
+    """What a state dict shows for the frozen weights that are split: copies on the host if it `reads`, else lazily."""
+    exact = {}
+    for weight in (weight for weight in partition.frozen.split_now() if weight.info.param in present):
+        param, read = weight.info.param, partial(weight.read, HOST)
+        lazy = fetching(weight.info.on_meta(), read)
+        exact[param] = nn.Parameter(read(), param.requires_grad) if reads else lazy.as_parameter(param.requires_grad)
+    return exact
 
 
 def holds_first_replica(ranks: ProcessGroups) -> bool:
@@ -123,7 +133,8 @@ class ShardedStateDict:
                 continue
             if holds_first_replica(ranks) and (piece := weight_piece(bucket, info, from_shard=True)) is not None:
                 self.pieces[info.name] = piece
-        with substituted(model, stand_ins):
+        frozen = exact_frozen(partition, set(model.parameters()), reads=False)
+        with substituted(model, stand_ins | frozen):
             return model.state_dict()
 
     def optimizer_state_dict(self, state: ShardedState, gather: Callable[[Any], list[Any]]) -> dict[str, Any]:
