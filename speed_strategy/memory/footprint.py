@@ -107,7 +107,7 @@ def _on_gpu(
     on_disk = config.nvme_path is not None
     training = held.on_device + assumed + step.peak
     # Below stage 3, the full model is on the device before any weight is split.
-    starting = 0 if held.shards_weights else held.weights + held.shards
+    starting = 0 if held.shards_weights else held.weights - held.frozen_spared + held.shards
     resting = _offload_buffers(held) * held.offloads_state + held.offloaded * (not on_disk)
     moments = _copied_moments(held, workload, config)
     return Footprint(

@@ -35,6 +35,7 @@ from speed_strategy.zero.optim.replicated import Replicated
 from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.optim.skips import SkipMonitor
 from speed_strategy.zero.optim.step_patch import StepPatch
+from speed_strategy.zero.params.frozen import FrozenSplits
 from speed_strategy.zero.params.handle import saving_references
 from speed_strategy.zero.params.init import choose_sharded, ends_sharded, shards_weights, start
 from speed_strategy.zero.params.prefetch import Fetcher
@@ -76,6 +77,7 @@ class Engine:
         self.cpu_runtime = CpuRuntime(self.ranks)
         self._autocast_dtype = autocast_dtype
         self._half_dtype = None if config.param_dtype == "fp32" else autocast_dtype
+        self._frozen = FrozenSplits(config, device, self._half_dtype, world_size)
         self._replicated = Replicated(self.ranks, self.skips)
         self.shard_server = ShardServer(self.ranks)
         self._roll_call = RollCall(self.ranks, self.shard_server)
@@ -112,7 +114,7 @@ class Engine:
     def start(self, move_model: Callable[[], object], broadcast: bool = True) -> None:
         """Put the model on its device, and if asked, give it the weights and buffers of rank 0."""
         self.cpu_runtime.prepare(self.model, self.config, self._autocast_dtype)
-        self._in_files = start(self.model, self.config, self.ranks, move_model, broadcast)
+        self._in_files = start(self.model, self.config, self.ranks, move_model, broadcast, self._frozen)
         self._recomputed = recompute(self.model, self.config)
 
     def partition_for(self, optimizers: Sequence[Optimizer] | None) -> None:
@@ -124,7 +126,7 @@ class Engine:
             sharding = Sharding(params, self._fetcher)
         self._partitioned_before = True
         self._partition = Partition(
-            self.model, optimizers, self.config, self._half_dtype, self.ranks, self.shard_server, sharding
+            self.model, optimizers, self.config, self._half_dtype, self.ranks, self.shard_server, sharding, self._frozen
         )
         with adopting_sharded_state(self.optimizers, self.ranks, self.shard_server):
             self._partition.start(from_first_rank)
@@ -142,6 +144,7 @@ class Engine:
     @contextmanager
     def forward(self) -> Iterator[None]:
         """Surround a training step's forward pass."""
+        self._frozen.before_forward(self.passes)
         for recomputed in self._recomputed:
             recomputed.stay_installed()
         if (gatherer := self.partition.gatherer) is None:
@@ -322,9 +325,11 @@ class Engine:
                     release_to_files(partition.sharded_weights, mmap, self.ranks)
                 del partition
             self._release(to_host=True)
+        self._frozen.release()
 
     def _release_alone(self, failure: Failure) -> None:
         self._remove_patches()
+        self._frozen.release()
         partition, self._partition = self._partition, None
         if partition is not None:
             with self.shard_server.lock:
