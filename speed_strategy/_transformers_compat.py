@@ -29,6 +29,11 @@ def only_flash_kernels(model: nn.Module) -> Collection[str] | None:
     return getattr(model, "_compatible_flash_implementations", None)
 
 
+def own_loss_function(function: Any) -> dict[str, Any]:
+    """The attribute that makes this a model's `loss_function`."""
+    return {"_loss_function": function}
+
+
 def experts_implementation(config: Any) -> Any:
     return getattr(config, "_experts_implementation", None)
 

@@ -20,7 +20,7 @@ LAYERS = """
     config
     hosts ops
     fusion zero
-    checkpoint data doctor memory
+    checkpoint data doctor memory sequence_parallel
     deepspeed_config monitor
     runtime
     composer fabric lightning_fabric

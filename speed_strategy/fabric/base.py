@@ -185,7 +185,14 @@ class SpeedStrategyBase(_DDPStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> Any:
-        return None if self.is_alone else super().distributed_sampler_kwargs
+        """The ranks that split a sequence take the same batches."""
+        size = self.config.sequence_parallel
+        return None if self.is_alone else {"num_replicas": self.replicas, "rank": self.global_rank // size}
+
+    @property
+    def replicas(self) -> int:
+        """How many different batches the ranks take at once."""
+        return self.num_processes * self.num_nodes // self.config.sequence_parallel
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if not self.is_alone:

@@ -26,6 +26,7 @@ from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
 from speed_strategy.runtime.passes import differentiable
 from speed_strategy.runtime.report import describe
+from speed_strategy.sequence_parallel import SequenceParallel
 from speed_strategy.zero.comm.control import SyncPoint
 from speed_strategy.zero.comm.groups import ProcessGroups
 from speed_strategy.zero.engine import Engine
@@ -105,10 +106,11 @@ class Runtime:
         self.passes_may_differ = False
         self._chooser: StageChooser | None = None
         self._fusion = FusionReport()
+        self._sequences: SequenceParallel | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the plain model, with nothing to undo."""
-        return vars(self) | {"engine": None, "_chooser": None, "_fusion": FusionReport()}
+        return vars(self) | {"engine": None, "_chooser": None, "_fusion": FusionReport(), "_sequences": None}
 
     @property
     def _engine(self) -> Engine:
@@ -205,7 +207,12 @@ class Runtime:
 
         Returns those that stay unsharded. An earlier fit may have left their state on the host.
         """
-        self._engine.partition_for(optimizers)
+        engine = self._engine
+        engine.partition_for(optimizers)
+        # Its probe runs the model, whose weights may only now have reached the device.
+        if (size := engine.config.sequence_parallel) > 1 and self._sequences is None:
+            self._sequences = SequenceParallel(engine.model, engine.ranks, size, self.trainer_info().autocast_dtype)
+            engine.partition.rest()
         if scaler is not None:
             grad_scaler.forget_step(scaler)
         return [optimizer for optimizer in optimizers or () if not self._engine.shards(optimizer)]
@@ -219,7 +226,8 @@ class Runtime:
         """The lines to print at the start of a fit."""
         choice = self._chooser.explanation if self._chooser else []
         layout = describe(self._engine, self.trainer_info().precision, accumulates)
-        return [*choice, *layout, *notes, *self._fusion.lines()]
+        split = [self._sequences.describe()] if self._sequences else []
+        return [*choice, *layout, *split, *notes, *self._fusion.lines()]
 
     @property
     def is_running(self) -> bool:
@@ -246,6 +254,9 @@ class Runtime:
         """
         engine, self.engine = self.engine, None
         fusion, self._fusion = self._fusion, FusionReport()
+        sequences, self._sequences = self._sequences, None
+        if sequences is not None:
+            sequences.undo()
         fusion.undo()
         if engine is None:
             return False

@@ -4,6 +4,7 @@ import socket
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
@@ -80,11 +81,13 @@ class ProcessGroups:
         self.others = [(self.rank + step) % self.size for step in range(1, self.size)]
         self.point_to_point = device.type in _POINT_TO_POINT
         self._groups: list[Any] = []
+        # For what uses a `new_group`, and must end before it.
+        self.closing = ExitStack()
         everyone = [list(range(world_size))]
         # For broadcasts and sums over the world. They overlap nothing: the caller, or its stream, waits at once.
-        self._everyone = self._new_group(everyone, None)
+        self._everyone = self.new_group(everyone, None)
         # For control messages over the world. They block the calling thread, but on gloo they never wait for a GPU.
-        self.control = self._new_group(everyone, "gloo")
+        self.control = self.new_group(everyone, "gloo")
         # `data` has the shard group's reduce-scatters, which overlap backward, and its all-gathers, which overlap the
         # update or the forward pass. Whoever uses the result waits, through an `AsyncWork`. `shard_control` is
         # `control` for the shard group. `replicas` joins the ranks that own the same shard: its all-reduces overlap
@@ -92,11 +95,11 @@ class ProcessGroups:
         self.data, self.shard_control, self.replicas = self._everyone, self.control, None
         if self.size < world_size:
             groups = [everyone[0][first : first + self.size] for first in range(0, world_size, self.size)]
-            self.data, self.shard_control = self._new_group(groups, None), self._new_group(groups, "gloo")
-            self.replicas = self._new_group([everyone[0][rank :: self.size] for rank in range(self.size)], None)
+            self.data, self.shard_control = self.new_group(groups, None), self.new_group(groups, "gloo")
+            self.replicas = self.new_group([everyone[0][rank :: self.size] for rank in range(self.size)], None)
         # `ShardServer` has this group to itself. Its thread answers while this rank does anything else, and only the
         # rank that asked waits.
-        self.serving = self._new_group(everyone, "gloo")
+        self.serving = self.new_group(everyone, "gloo")
         # Shared-memory mailboxes to the CPU ranks on this host: for the collectives, and for `ShardServer`'s replies.
         self._messages, self.replies = Links(timeout), Links(timeout)
         # The ranks of the shard group, in sets that share memory.
@@ -109,7 +112,7 @@ class ProcessGroups:
         # this rank is in another collective. Votes span the world, since sums over replicas must keep their place among
         # the other collectives too.
         self._small = [SmallMessages(self.world_rank, timeout) for _ in range(1 + by_collectives)]
-        voters = self._new_group(everyone, "gloo") if by_collectives else None
+        voters = self.new_group(everyone, "gloo") if by_collectives else None
         if world_size > 1:
             self._link_small_messages([self.control, voters])
         self.schedule = Schedule(Votes(self._small[1], voters) if by_collectives else None, timeout)
@@ -129,7 +132,8 @@ class ProcessGroups:
         dist.all_gather_object(values, value, group=self.shard_control)
         return values
 
-    def _new_group(self, members: list[list[int]], backend: str | None) -> Any:
+    def new_group(self, members: list[list[int]], backend: str | None) -> Any:
+        """One that is cut off and closed with the others."""
         if len(members[0]) == 1:
             return None
         if (group := new_group(members, self.timeout, backend)) is not None:
@@ -140,7 +144,7 @@ class ProcessGroups:
         hosts = link(self.world_rank, self.world, self._small, self.host_gather)
         firsts = [host[0] for host in hosts]
         for messages, of_all in zip(self._small, groups_of_all, strict=False):
-            messages.use(hosts, of_all if len(hosts) == self.world else self._new_group([firsts], "gloo"))
+            messages.use(hosts, of_all if len(hosts) == self.world else self.new_group([firsts], "gloo"))
 
     def cut_off(self) -> None:
         """Make the ranks that wait for this one in an engine collective raise. They can still read its shards."""
@@ -150,6 +154,7 @@ class ProcessGroups:
             close_connections(group)
 
     def close(self) -> None:
+        self.closing.close()
         self.schedule.close()
         for ends in self._messages, self.replies, *self._small:
             ends.close()

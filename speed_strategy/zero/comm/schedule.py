@@ -163,7 +163,7 @@ class Schedule:
         self._learns = False
         self.thread = threading.get_ident()
         self._agreed: deque[int] = deque()
-        self._issued = self._users = 0
+        self._issued = self._users = self.sync_points = 0
         self._meeting = self._others_wait = False
         self._impatient: set[bool] = set()
         # The collectives that this rank has asked for in this run, and how the run began. For each beginning, `_runs`
@@ -205,6 +205,16 @@ class Schedule:
         """Queue all that is agreed. A bucket that is reduced too early is sent again at the end of its pass."""
         while self._agreed and self.computing:
             self._start_next().wait()
+
+    def unblock_others(self) -> None:
+        """Call this again and again while waiting long for ranks that may be waiting for a collective of the engine's.
+
+        CPU ranks agree on nothing ahead, but one waits for its reductions, also of a bucket that isn't ready here.
+        """
+        if self.votes is not None:
+            self.catch_up()
+        elif self.start_reduction is not None:
+            self.start_reduction()
 
     @contextmanager
     def learning(self) -> Iterator[None]:
@@ -255,6 +265,7 @@ class Schedule:
     @contextmanager
     def on_host(self) -> Iterator[None]:
         """Surround a collective on the host, at a point in the step where no run may go on."""
+        self.sync_points += 1
         self.end_run()
         if self.start_gather is not None:
             self.meet()
