@@ -10,7 +10,7 @@ from packaging.version import Version
 from speed_strategy.config import unknown_name_message
 
 # As in pyproject.toml. Exports go through their conversions of weight names, which older versions lack.
-OLDEST = {"transformers": "5.10", "peft": "0.20"}
+OLDEST = {"transformers": "5.10", "peft": "0.20", "bitsandbytes": "0.50"}
 
 
 class RecipeError(Exception):

@@ -15,7 +15,7 @@ from speed_strategy._transformers_compat import (
     find_model_file,
     set_experts_implementation,
 )
-from speed_strategy.checkpoint.pretrained import read_folder
+from speed_strategy.checkpoint.pretrained import as_slices, read_folder
 from speed_strategy.recipe.config.model import FLASH, ModelSection
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.attention import (
@@ -34,9 +34,10 @@ def build_model(section: ModelSection, config: PreTrainedConfig, dtype: torch.dt
             outline = from_config(config)
         if attention in FLASH:
             require_flash(attention, outline)
-    model = (
-        from_config(config, dtype) if section.pretrained is None else _load_weights(section.pretrained, config, dtype)
-    )
+    if section.pretrained is None:
+        model = from_config(config, dtype)
+    else:
+        model = _load_weights(section.pretrained, config, dtype, keeps_files_open=section.quantization is None)
     # Sizes that don't fit each other often show only in a forward pass.
     with blame(f"The {config.model_type} that model.config describes cannot run", FIX_CONFIG), torch.no_grad():
         model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
@@ -71,12 +72,13 @@ def silence_transformers() -> None:
 
 
 @without_hub_kernels()
-def _load_weights(name: str, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def _load_weights(name: str, config: PreTrainedConfig, dtype: torch.dtype, keeps_files_open: bool) -> PreTrainedModel:
     attention = configured_attention(config)
     with blame(f"Cannot load the weights of model.pretrained={name}", "Check that it is a complete model."):
         config = known_config(without_flash(config))
         loaded: Any = auto_class(config).from_pretrained(
-            name,
+            name if keeps_files_open else None,
+            state_dict=None if keeps_files_open else as_slices(base_tensors(name)),
             config=config,
             dtype=dtype,
             # Or on a GPU it would fetch code from the Hub at the first validation, and swap that in for layers.

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +34,14 @@ class Objective(ABC):
     @abstractmethod
     def measure(self, model: nn.Module, batch: Batch) -> list[Tensor]:
         """For validation, sums over what `count` counts."""
+
+    def run(self, model: nn.Module, batch: Batch, training: bool) -> tuple[Any, Tensor | float]:
+        """The model's outputs, and in training its balancing loss, which weighs as the micro-batch's `count` does."""
+        inputs = self.traits.inputs(batch, training)
+        if not training or (balancing := getattr(self.traits, "balancing", None)) is None:
+            return model(**inputs), 0.0
+        outputs = model(**inputs, output_router_logits=True)
+        return outputs, balancing.loss(outputs.router_logits, batch["attention_mask"]) * self.count(batch)
 
     def begin_step(self, micro_batches: Sequence[Batch], device: torch.device, ranks: int) -> None:
         """All of the `ranks` must call this, with batches on the host. Nothing waits for the sum on the device."""

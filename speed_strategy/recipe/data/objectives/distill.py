@@ -18,24 +18,26 @@ class Distillation(Objective):
         self._temperature, self._alpha = options.temperature, options.alpha
 
     def total(self, model: nn.Module, batch: Batch) -> Tensor:
-        divergence, logits, targets = self._compare(model, batch)
+        divergence, logits, targets, balancing = self._compare(model, batch, training=True)
         if self._alpha == 1:
-            return divergence
-        return self._mixed(divergence, F.cross_entropy(logits, targets, reduction="sum"))
+            return divergence + balancing
+        return self._mixed(divergence, F.cross_entropy(logits, targets, reduction="sum")) + balancing
 
     def measure(self, model: nn.Module, batch: Batch) -> list[Tensor]:
-        divergence, logits, targets = self._compare(model, batch)
+        divergence, logits, targets, _ = self._compare(model, batch, training=False)
         entropy = F.cross_entropy(logits, targets, reduction="sum")
         return [self._mixed(divergence, entropy), divergence, entropy, (logits.argmax(-1) == targets).sum()]
 
     def _mixed(self, divergence: Tensor, entropy: Tensor) -> Tensor:
         return self._alpha * divergence + (1 - self._alpha) * entropy
 
-    def _compare(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The divergence, and the student's logits and targets at the learnt tokens."""
+    def _compare(self, model: nn.Module, batch: Batch, training: bool) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
+        """The divergence, the student's logits and targets at the learnt tokens, and its balancing loss."""
         inputs, learnt = self.traits.inputs(batch, training=False), (targets := targets_of(batch)) != IGNORED_LABEL
-        teachers, logits = self.reference(model, inputs)[learnt].float(), model(**inputs).logits[learnt].float()
+        teachers = self.reference(model, inputs)[learnt].float()
+        outputs, balancing = self.run(model, batch, training)
+        logits = outputs.logits[learnt].float()
         student, teacher = ((each / self._temperature).log_softmax(-1) for each in (logits, teachers))
         # The factor keeps the gradient's size as the temperature changes.
         divergence = F.kl_div(student, teacher, log_target=True, reduction="sum") * self._temperature**2
-        return divergence, logits, targets[learnt]
+        return divergence, logits, targets[learnt], balancing

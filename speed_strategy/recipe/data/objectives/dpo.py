@@ -27,23 +27,27 @@ class DirectPreference(Objective):
         return self._members(batch)[::2].any(1).sum()
 
     def total(self, model: nn.Module, batch: Batch) -> Tensor:
-        loss, *rewards = self.measure(model, batch)
+        loss, *rewards = self._compare(model, batch, training=True)
         self._unreported.append(torch.stack([each.detach().float() for each in (*rewards, self.count(batch))]))
         return loss
 
     def measure(self, model: nn.Module, batch: Batch) -> list[Tensor]:
+        return self._compare(model, batch, training=False)
+
+    def _compare(self, model: nn.Module, batch: Batch, training: bool) -> list[Tensor]:
         inputs, learnt = self.traits.inputs(batch, training=False), (targets := targets_of(batch)) != IGNORED_LABEL
 
         def log_probs(logits: Tensor) -> Tensor:
             return logits[learnt].float().log_softmax(-1).gather(-1, targets[learnt][:, None])[:, 0]
 
         before, members = log_probs(self.reference(model, inputs)), self._members(batch)
-        gains = log_probs(model(**inputs).logits) - before
+        outputs, balancing = self.run(model, batch, training)
+        gains = log_probs(outputs.logits) - before
         # On a GPU, index_add would sum in another order each time.
         rewards = self._beta * gains.where(members[:, learnt.flatten()], 0.0).sum(1)
         margins, is_pair = rewards[::2] - rewards[1::2], members[::2].any(1)
         losses = -(1 - self._smoothing) * F.logsigmoid(margins) - self._smoothing * F.logsigmoid(-margins)
-        return [losses.where(is_pair, 0.0).sum(), (margins > _TIE).sum(), margins.sum()]
+        return [losses.where(is_pair, 0.0).sum() + balancing, (margins > _TIE).sum(), margins.sum()]
 
     def _members(self, batch: Batch) -> Tensor:
         """For each side of each pair, the positions that predict its learnt tokens."""

@@ -13,14 +13,14 @@ class NextToken(Objective):
 
     def total(self, model: nn.Module, batch: Batch) -> Tensor:
         """What the model adds to the cross-entropy weighs as the micro-batch's tokens do."""
-        outputs, count = model(**self.traits.inputs(batch, training=True)), self.count(batch)
+        (outputs, balancing), count = self.run(model, batch, training=True), self.count(batch)
         if self.traits.adds_loss:
             mean = outputs.loss
         else:
             logits, targets = outputs.logits.float().flatten(0, 1), targets_of(batch).flatten()
             mean = F.cross_entropy(logits, targets, ignore_index=IGNORED_LABEL)
         # A micro-batch may have only prompts or padding, and the mean over no tokens is NaN.
-        return mean.where(count > 0, 0.0) * count
+        return mean.where(count > 0, 0.0) * count + balancing
 
     def measure(self, model: nn.Module, batch: Batch) -> list[Tensor]:
         learnt = (targets := targets_of(batch)) != IGNORED_LABEL
