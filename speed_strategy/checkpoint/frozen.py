@@ -103,7 +103,11 @@ def checksums(model: nn.Module, names: list[str], engine: Engine | None, gather:
                 parts[info.name] = checksum(
                     piece.read(at, min(at + BLOCK, end)) for at in range(piece.start, end, BLOCK)
                 )
-    everyone = gather((parts, _local_checksums(params)))
+    split = {each.info.param: each for each in engine.partition.frozen.split_now()} if engine else {}
+    local = _local_checksums(params)
+    for name, weight in ((name, split[param]) for name, param in params.items() if param in split):
+        local[name] = checksum(blocks(weight.read(weight.info.device)))
+    everyone = gather((parts, local))
     return {name: sum(theirs[name] for theirs, _ in everyone) % 2**62 for name in parts} | everyone[0][1]
 
 
