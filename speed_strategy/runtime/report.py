@@ -23,13 +23,19 @@ def model_state_bytes(engine: Engine, accumulating: bool) -> tuple[int, int, int
         ours += own_moments
         if bucket.optimizer is None or keeps_gradients:
             ours += gradients if accumulating or half is None else bucket.size * half.itemsize
+    ours -= 2 * _frozen_elements(engine)
     away = held.offloaded(partition.placement.offloads_state, partition.placement.offloads_shards)
     return ours - held.spared + held.state + held.shards - away, away, ddp
+
+
+def _frozen_elements(engine: Engine) -> int:
+    return sum(weight.info.numel for weight in engine.partition.frozen.split_now())
 
 
 def describe(engine: Engine, precision: str, accumulating: bool) -> list[str]:
     ranks, partition = engine.ranks, engine.partition
     split = sum(info.shape.numel() for b in partition.all_buckets if b.weights.half_dtype for info in b.infos)
+    split += _frozen_elements(engine)
     total = sum(param.numel() for param in engine.model.parameters())
     ours, away, ddp = model_state_bytes(engine, accumulating)
     steps = "; ".join(f"{type(optimizer).__name__}: {mode.value}" for optimizer, mode in partition.plan.modes.items())

@@ -36,7 +36,7 @@ from speed_strategy.zero.optim import grad_scaler
 from speed_strategy.zero.optim.sharded_optimizer import ShardedOptimizer
 from speed_strategy.zero.optim.state import ShardedState
 from speed_strategy.zero.params import init
-from speed_strategy.zero.plan import ignored_names
+from speed_strategy.zero.plan import frozen_to_split, ignored_names
 from speed_strategy.zero.salvage import Damage
 
 M = TypeVar("M", bound=nn.Module)
@@ -135,6 +135,9 @@ class Runtime:
 
     def moves_model(self, model: nn.Module) -> bool:
         """Whether the trainer must leave it to `start` to move the model: it has no values yet, or may not fit."""
+        mixed = self.trainer_info().autocast_dtype is not None and self.config.param_dtype != "fp32"
+        if mixed and frozen_to_split(model, self.config, ()):
+            return True
         dense = (param for param in model.parameters() if type(param) is nn.Parameter and not param.is_sparse)
         return bool(init.meta_tensors(model)) or (self.may_shard_weights and any(map(is_mapped, dense)))
 
