@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from speed_strategy.data.token_budget import TokenBudgetOptions
 from speed_strategy.recipe.config.schema import Recipe
+from speed_strategy.recipe.data.balancing import Balancing
 from speed_strategy.recipe.data.packing import IGNORED_LABEL, Rows, Sample
 from speed_strategy.recipe.data.sequences import Sequences
 from speed_strategy.recipe.errors import RecipeError
@@ -157,13 +158,15 @@ class ValidationBatches:
 class Traits:
     """
     Attributes:
-        adds_loss: Whether the model adds a term to the cross-entropy, such as a router's.
+        adds_loss: Whether the model adds a term to the cross-entropy, other than `balancing`.
+        balancing: The loss that a mixture of experts is meant to be trained with, besides.
         packs: Whether examples in one row stay apart if positions start again at each.
         needs_mask: Whether padding on the right changes a result unless it is masked.
         pads: Whether it changes none, given the mask if that is needed.
     """
 
     adds_loss: bool = False
+    balancing: Balancing | None = None
     packs: bool = True
     needs_mask: bool = False
     pads: bool = True
