@@ -97,6 +97,8 @@ class SpeedConfig:
     offload_parameters: bool | None = None
     nvme_path: str | None = None
     activation_checkpointing: bool | int | tuple[str, ...] = False
+    tile_mlps: bool | int = False
+    offload_activations: bool = False
     sequence_parallel: int = 1
     checkpoint: str = "single"
     background_save: bool = False
@@ -146,7 +148,7 @@ class SpeedConfig:
         if self.checkpoint not in _CHECKPOINTS:
             raise ValueError(unknown_name_message("checkpoint", self.checkpoint, _CHECKPOINTS))
         sizes = ("bucket_size", "min_sharded_size", "shard_size")
-        for name in (*sizes, "max_skipped_steps", "activation_checkpointing", "sequence_parallel"):
+        for name in (*sizes, "max_skipped_steps", "activation_checkpointing", "tile_mlps", "sequence_parallel"):
             if type(value := getattr(self, name)) is int and value < 1:
                 raise ValueError(f"{name} must be at least 1, but is {value}.")
         if self.nvme_path == "":
@@ -175,9 +177,10 @@ class SpeedConfig:
             raise ValueError(
                 'background_save needs checkpoint="sharded": all ranks take part in gathering a single file.'
             )
-        if self.nvme_path is not None and self.offload_optimizer is False:
+        if self.nvme_path is not None and self.offload_optimizer is False and not self.offload_activations:
             raise ValueError(
-                "nvme_path says where to offload to, but nothing is offloaded. Add offload_optimizer=True."
+                "nvme_path says where to offload to, but nothing is offloaded. Add offload_optimizer=True or "
+                "offload_activations=True."
             )
 
     def check_run(

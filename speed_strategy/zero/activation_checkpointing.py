@@ -1,27 +1,31 @@
-"""Implements the option `activation_checkpointing`: chosen modules run their forward again during backward."""
+"""Has modules run their forward again in backward, for the options `activation_checkpointing` and `tile_mlps`."""
 
 import copy
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from speed_strategy._compat import tree_leaves
 from speed_strategy.config import SpeedConfig
+from speed_strategy.zero.repeating import ModuleState
+from speed_strategy.zero.tiling import Tiling, find_tilings
 from speed_strategy.zero.units import find_units, select_modules
 
 
 class Recomputed:
-    """Checkpoints a module's call.
+    """Checkpoints a module's call as a whole, or in tiles, or both.
 
     It is installed where `Module.compile` puts a compiled call, so copies and pickles of the module leave it out.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, as_a_whole: bool, tiling: Tiling | None, lets_go: bool) -> None:
+        self._module, self._as_a_whole, self.tiling, self._lets_go = module, as_a_whole, tiling, lets_go
         self.inner: Callable[..., Any] | None = module._compiled_call_impl
         module._compiled_call_impl = self
 
@@ -38,57 +42,63 @@ class Recomputed:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self.inner or self._module._call_impl
-        if not torch.is_grad_enabled():
+        if self.tiling is not None:
+            call = partial(self.tiling.run, call)
+        if not self._as_a_whole or not torch.is_grad_enabled():
             return call(*args, **kwargs)
-        # The recomputation must see what the first run saw, and must not update a statistic, a counter or a KV cache a
-        # second time.
-        modules = list(self._module.modules())
-        attributes = [_attributes_to_repeat_with(vars(module)) for module in modules]
-        arguments = _with_copied_caches((args, kwargs))
-        runs = 0
-
-        def run(*inputs: Any) -> Any:
-            nonlocal runs
-            runs += 1
-            if runs == 1:
-                return call(*args, **kwargs)
-            current = [module.__dict__ for module in modules]
-            try:
-                for module, own in zip(modules, attributes, strict=True):
-                    object.__setattr__(module, "__dict__", _attributes_to_repeat_with(own))
-                again, keywords = _with_copied_caches(arguments)
-                return call(*again, **keywords)
-            finally:
-                for module, own in zip(modules, current, strict=True):
-                    object.__setattr__(module, "__dict__", own)
-
         # checkpoint watches its inputs for changes, and learns from them which devices' random state to keep.
-        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+        tensors = [*{id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}.values()]
+        # The repeat takes its inputs from checkpoint, since a reference here would keep an offloaded one in memory.
+        slots = {id(each): _Slot(index) for index, each in enumerate(tensors) if self._lets_go and _is_bare(each)}
+        arguments = _copied((args, kwargs), lambda leaf: slots.get(id(leaf), leaf))
+        first, state = [(args, kwargs)], ModuleState(self._module)
+
+        def run(*inputs: Tensor) -> Any:
+            if first:
+                given, keywords = first.pop()
+                return call(*given, **keywords)
+            given, keywords = _copied(arguments, lambda leaf: inputs[leaf.index] if type(leaf) is _Slot else leaf)
+            with state.restored():
+                return call(*given, **keywords)
+
         tensors += [torch.empty(0, device=param.device) for param in islice(self._module.parameters(), 1)]
         return checkpoint(run, *tensors, use_reentrant=False)
 
 
-def _attributes_to_repeat_with(attributes: dict[str, Any]) -> dict[str, Any]:
-    buffers = {name: None if value is None else value.clone() for name, value in attributes["_buffers"].items()}
-    return attributes | {"_buffers": buffers}
+@dataclass
+class _Slot:
+    index: int
 
 
-def _with_copied_caches(value: Any) -> Any:
-    """A shallow copy of a transformers cache is enough, since caches grow by rebinding their tensors."""
+def _is_bare(tensor: Tensor) -> bool:
+    """Whether a copy would be as good: saved-tensor hooks lose a subclass and attributes."""
+    return type(tensor) is Tensor and not vars(tensor)
+
+
+def _copied(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """A repeat must not add to a KV cache again. A shallow copy is enough, since caches rebind their tensors."""
     if type(value) in (list, tuple):
-        return type(value)(map(_with_copied_caches, value))
+        return type(value)(_copied(item, convert) for item in value)
     if type(value) is dict:
-        return {key: _with_copied_caches(item) for key, item in value.items()}
+        return {key: _copied(item, convert) for key, item in value.items()}
     if any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__):
         value = copy.copy(value)
-        vars(value).update(_with_copied_caches(vars(value)))
-    return value
+        vars(value).update(_copied(vars(value), convert))
+    return convert(value)
 
 
 def recompute(model: nn.Module, config: SpeedConfig) -> list[Recomputed]:
+    whole, tilings = _checkpointed(model, config), {tiling.module: tiling for tiling in find_tilings(model, config)}
+    return [
+        Recomputed(module, module in whole, tilings.get(module), lets_go=config.offload_activations)
+        for module in dict.fromkeys([*whole, *tilings])
+    ]
+
+
+def _checkpointed(model: nn.Module, config: SpeedConfig) -> list[nn.Module]:
     choice = config.activation_checkpointing
     if isinstance(choice, tuple):
-        return [Recomputed(module) for module in select_modules(model, choice, "activation_checkpointing")]
+        return select_modules(model, choice, "activation_checkpointing")
     if not choice:
         return []
     units = [unit for unit in find_units(model, config.units) if next(unit.parameters(), None) is not None]
@@ -97,4 +107,4 @@ def recompute(model: nn.Module, config: SpeedConfig) -> list[Recomputed]:
             "activation_checkpointing found no repeated blocks in the model. Name the modules or classes to "
             'checkpoint, as in activation_checkpointing=["Block"].'
         )
-    return [Recomputed(unit) for unit in units[::choice]]
+    return units[::choice]

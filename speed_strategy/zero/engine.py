@@ -28,7 +28,9 @@ from speed_strategy.zero.graphs import GraphedBlocks
 from speed_strategy.zero.interrupts import Interrupts, run_users
 from speed_strategy.zero.join import copy_gradients
 from speed_strategy.zero.offload import buffer_pool
+from speed_strategy.zero.offload.activations import ActivationOffload, ActivationStore
 from speed_strategy.zero.offload.mmap_weights import MmapWeights
+from speed_strategy.zero.offload.placement import offloads
 from speed_strategy.zero.optim.adopt import adopting_sharded_state
 from speed_strategy.zero.optim.native_step import step_without_hooks
 from speed_strategy.zero.optim.replicated import Replicated
@@ -90,7 +92,8 @@ class Engine:
         self._partition: Partition | None = None
         self._patches: list[StepPatch] = []
         self._fetcher = Fetcher(self.ranks, self.shard_server) if shards_weights(config, device, world_size) else None
-        self._recomputed: list[Recomputed] = []
+        self.recomputed: list[Recomputed] = []
+        self.activations: ActivationOffload | None = None
         self.graphs: GraphedBlocks | None = None
         self._in_files = self._partitioned_before = False
         # How many backward passes this rank has run or joined.
@@ -115,7 +118,9 @@ class Engine:
         """Put the model on its device, and if asked, give it the weights and buffers of rank 0."""
         self.cpu_runtime.prepare(self.model, self.config, self._autocast_dtype)
         self._in_files = start(self.model, self.config, self.ranks, move_model, broadcast, self._frozen)
-        self._recomputed = recompute(self.model, self.config)
+        self.recomputed = recompute(self.model, self.config)
+        if self.config.offload_activations and offloads(self.config, self.ranks.device):
+            self.activations = ActivationOffload(ActivationStore(self.ranks.device, self.config.nvme_path))
 
     def partition_for(self, optimizers: Sequence[Optimizer] | None) -> None:
         """None is for evaluation alone."""
@@ -145,15 +150,16 @@ class Engine:
     def forward(self) -> Iterator[None]:
         """Surround a training step's forward pass."""
         self._frozen.before_forward(self.passes)
-        for recomputed in self._recomputed:
+        for recomputed in self.recomputed:
             recomputed.stay_installed()
+        offloading = self.activations.saving(saving_references()) if self.activations else nullcontext()
         if (gatherer := self.partition.gatherer) is None:
-            with label("forward"):
+            with label("forward"), offloading:
                 yield
             return
         if not gatherer.training:
             gatherer.reset()
-        with label("forward"), gatherer.in_training(), saving_references():
+        with label("forward"), gatherer.in_training(), saving_references(), offloading:
             yield
 
     def reduce_after(self, outputs: Iterable[Tensor], last: bool) -> list[RemovableHandle]:
@@ -278,8 +284,11 @@ class Engine:
         self.cpu_runtime.restore(failed, self._roll_call.failed_first)
         if self.graphs is not None and not exiting:
             self.graphs.remove()
-        while self._recomputed:
-            self._recomputed.pop().remove()
+        while self.recomputed:
+            self.recomputed.pop().remove()
+        if self.activations is not None:
+            self.activations.store.close()
+            self.activations = None
         buffer_pool.empty_pool()
         with self._watching:
             try:

@@ -44,10 +44,12 @@ class GraphedBlocks:
             stream = torch.cuda.Stream(device)
             for module in dict.fromkeys(modules):
                 say = partial(self._say, type(module).__name__)
-                if module._compiled_call_impl is None:
-                    self.blocks.append(GraphedBlock(module, stream, say))
-                else:
+                if module._compiled_call_impl is not None:
                     say("it is compiled or checkpointed")
+                elif any(getattr(each._compiled_call_impl, "tiling", None) for each in module.modules()):
+                    say("its MLP runs in tiles")
+                else:
+                    self.blocks.append(GraphedBlock(module, stream, say))
 
     def remove(self) -> None:
         """Release all graphs at once, since releasing one may free the cuBLAS workspace that the others use."""

@@ -55,17 +55,23 @@ class Disk:
         self._end = 0
         self._free: dict[int, list[int]] = defaultdict(list)
 
+    def empty(self, numel: int, dtype: torch.dtype) -> "FileTensor":
+        return self._allocate(numel, dtype)[0]
+
     def zeros(self, numel: int, dtype: torch.dtype) -> "FileTensor":
+        tensor, reused = self._allocate(numel, dtype)
+        if reused:
+            tensor.write(torch.zeros(numel, dtype=dtype, device="cpu"))
+        return tensor
+
+    def _allocate(self, numel: int, dtype: torch.dtype) -> tuple["FileTensor", bool]:
         size = -(-numel * dtype.itemsize // _BLOCK) * _BLOCK
         with self._lock, explaining(self._folder, max(self._needed, self._end + size)):
             reused = bool(self._free[size])
             offset = self._free[size].pop() if reused else self._grow(size)
         extent = _Extent()
         weakref.finalize(extent, self._free[size].append, offset)
-        tensor = FileTensor(self, extent, offset, numel, dtype)
-        if reused:
-            tensor.write(torch.zeros(numel, dtype=dtype, device="cpu"))
-        return tensor
+        return FileTensor(self, extent, offset, numel, dtype), reused
 
     def transfer(self, offset: int, memory: memoryview, write: bool) -> None:
         with self._lock, explaining(self._folder, max(self._needed, self._end)):
@@ -142,7 +148,7 @@ class Placement:
     def __init__(self, config: SpeedConfig, device: torch.device, bytes_offloaded: int) -> None:
         self.offloads_state = bool(config.offload_optimizer) and offloads(config, device)
         self.offloads_shards = bool(config.offload_parameters) and offloads(config, device)
-        disk = None if config.nvme_path is None else Disk(config.nvme_path, bytes_offloaded)
+        disk = Disk(config.nvme_path, bytes_offloaded) if config.nvme_path and self.offloads_state else None
         # Only the CPU reads the state, and torch rounds each pinned allocation up to a power of two.
         self.state: Place = (disk or Memory(HOST)) if self.offloads_state else Memory(device)
         self.shards: Place = (disk or Memory(HOST, pinned=True)) if self.offloads_shards else Memory(device)

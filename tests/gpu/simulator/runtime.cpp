@@ -107,7 +107,9 @@ cudaError_t allocate(void** result, size_t bytes, cudaMemoryType type) {
   if (!exists(current_device)) return error(cudaErrorNoDevice);
   entered();
   if (!bytes) return give(result, nullptr);
-  if (bytes + allocations.bytes_on(current_device) > kMemory) return error(cudaErrorMemoryAllocation);
+  if (type == cudaMemoryTypeDevice && bytes + allocations.bytes_on(current_device) > kMemory) {
+    return error(cudaErrorMemoryAllocation);
+  }
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) return error(cudaErrorMemoryAllocation);
   if (kRunsKernels) memset(start, kUnwrittenByte, bytes);

@@ -1,0 +1,35 @@
+"""Lets a module's forward be repeated in backward, as the module was the first time."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from torch import nn
+
+
+class ModuleState:
+    """A repeat must see what the first run saw, and must not update a statistic or a counter a second time."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._modules = list(module.modules())
+        self._attributes = [_with_copied_buffers(vars(each)) for each in self._modules]
+
+    def restored(self) -> AbstractContextManager[None]:
+        return with_attributes(self._modules, [*map(_with_copied_buffers, self._attributes)])
+
+
+@contextmanager
+def with_attributes(modules: list[nn.Module], attributes: list[dict[str, Any]]) -> Iterator[None]:
+    current = [module.__dict__ for module in modules]
+    try:
+        for module, own in zip(modules, attributes, strict=True):
+            object.__setattr__(module, "__dict__", own)
+        yield
+    finally:
+        for module, own in zip(modules, current, strict=True):
+            object.__setattr__(module, "__dict__", own)
+
+
+def _with_copied_buffers(attributes: dict[str, Any]) -> dict[str, Any]:
+    buffers = {name: None if value is None else value.clone() for name, value in attributes["_buffers"].items()}
+    return attributes | {"_buffers": buffers}
