@@ -9,6 +9,7 @@ from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
 from composer.utils import dist
 
+from speed_strategy.composer.sequence_groups import group_size
 from speed_strategy.data.batches import count_tokens, sequences
 from speed_strategy.data.curriculum import CurriculumOptions
 from speed_strategy.data.feed import Feed
@@ -92,8 +93,8 @@ class _Fit:
     """Composer loads one batch for each step, and splits it into micro-batches itself."""
 
     def __init__(self, state: State, progress: Progress) -> None:
-        ranks = dist.get_world_size()
-        self._feed = feed = Feed(_group(state), progress, dist.get_global_rank(), ranks, ranks)
+        ranks, copies = dist.get_world_size(), group_size(state)
+        self._feed = feed = Feed(_group(state), progress, dist.get_global_rank() // copies, ranks // copies, ranks)
         self._rows_vary = feed.budget is not None or (feed.warmup is not None and feed.warmup.mode == "reshape")
         if self._rows_vary and state.auto_microbatching:
             raise ValueError(
@@ -177,7 +178,9 @@ class _Fit:
             # Composer counted before the cut: every position, or with the user's function, likely the real tokens.
             now = state.timestamp
             counted = int(now.token) - int(state.previous_timestamp.token)
-            kept = size_after if counted == size_before else counted * real_after // max(real_before, 1)
+            # `Speed` may have come first, and divided that among the ranks that took the same batch.
+            by_size = size_before in (counted, counted * group_size(state))
+            kept = counted * size_after // size_before if by_size else counted * real_after // max(real_before, 1)
             names = "token", "token_in_epoch", "token_in_iteration"
             state.timestamp = now.copy(**{name: int(getattr(now, name)) - counted + kept for name in names})
         self._feed.add(samples, tokens)

@@ -12,6 +12,7 @@ from composer.utils import dist
 from speed_strategy._logging import notice
 from speed_strategy.composer._compat import device_of
 from speed_strategy.composer.data_algorithms import Curriculum, SequenceLengthWarmup
+from speed_strategy.composer.sequence_groups import group_size
 from speed_strategy.composer.token_dropping import TokenDropping
 from speed_strategy.deepspeed_config import Translation
 from speed_strategy.deepspeed_config.precision import MIXED, GradScaler
@@ -87,7 +88,7 @@ class TrainerSettings:
 
     def _set_microbatch(self, state: State) -> None:
         """Composer's DataLoader gives a rank's whole batch for a step, which the Trainer splits."""
-        batches, ranks = self._config.batches, dist.get_world_size()
+        batches, ranks = self._config.batches, dist.get_world_size() // group_size(state)
         if not (batches.total or batches.micro or batches.accumulation):
             return
         micro, accumulation = batches.implied(ranks)

@@ -17,6 +17,7 @@ from torch.nn import Parameter
 from speed_strategy._compat import tree_leaves
 from speed_strategy._logging import notice
 from speed_strategy.composer import optimizers, refusals
+from speed_strategy.composer.sequence_groups import dividing_by_group
 from speed_strategy.composer.state import SpeedState
 from speed_strategy.composer.wrapper import SpeedDataParallel
 from speed_strategy.hosts import environment
@@ -36,11 +37,12 @@ class SpeedDriver(Callback):
         # The event that ends the run.
         self._until = ""
         self._changes = ExitStack()
+        self._evaluation = ExitStack()
         self._pass = ExitStack()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the state has no run, and so nothing to undo."""
-        return vars(self) | {"_until": "", "_changes": ExitStack(), "_pass": ExitStack()}
+        return vars(self) | {"_until": ""} | {name: ExitStack() for name in ("_changes", "_evaluation", "_pass")}
 
     # Starting and ending
 
@@ -60,6 +62,7 @@ class SpeedDriver(Callback):
         self._stop(state)  # If an earlier call has raised, which Composer tells no one.
         refusals.check_state(state, state.runtime.config)
         self._start(state, until="fit_end")
+        self._changes.enter_context(dividing_by_group(state, evaluates=False))
 
     def fit_end(self, state: SpeedState, logger: Logger) -> None:
         # Composer is about to do this. Closing would first put the gradients together.
@@ -78,6 +81,12 @@ class SpeedDriver(Callback):
 
     def eval_after_all(self, state: SpeedState, logger: Logger) -> None:
         self._stop_at(state, "eval_after_all")
+
+    def eval_start(self, state: SpeedState, logger: Logger) -> None:
+        self._evaluation.enter_context(dividing_by_group(state, evaluates=True))
+
+    def eval_end(self, state: SpeedState, logger: Logger) -> None:
+        self._evaluation.close()
 
     def predict_start(self, state: SpeedState, logger: Logger) -> None:
         self._start_if_idle(state, "predict_end")
@@ -140,6 +149,7 @@ class SpeedDriver(Callback):
         if not until:
             return
         self._abandon_pass(RuntimeError("The run has ended."))
+        self._evaluation.close()
         self._changes.close()
         state.optimizer_on_host = next(filter(state.runtime.shards, state.optimizers), state.optimizer_on_host)
         if state.runtime.stop(failed):

@@ -5,6 +5,7 @@ from composer.core import Algorithm, Callback, Event, State
 from composer.loggers import Logger
 from composer.utils import dist
 
+from speed_strategy.composer.sequence_groups import group_size
 from speed_strategy.composer.state import SpeedState
 from speed_strategy.monitor.meter import MonitorOptions
 from speed_strategy.monitor.timeline import Phase
@@ -42,6 +43,7 @@ class _Follower(Callback):
             device=state.device.tensor_to_device(torch.empty(0)).device,
             dtype=_DTYPES.get(state.precision.value, torch.float32),
             world_size=dist.get_world_size(),
+            copies=group_size(state),
         )
 
     def epoch_start(self, state: State, logger: Logger) -> None:

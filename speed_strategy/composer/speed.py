@@ -14,6 +14,7 @@ from torch import nn
 from speed_strategy.composer import optimizers, refusals
 from speed_strategy.composer.deepspeed import TrainerSettings
 from speed_strategy.composer.driver import SpeedDriver
+from speed_strategy.composer.sequence_groups import count_batch_once
 from speed_strategy.composer.state import SpeedState, is_first_rank
 from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import ConfigLike, configure
@@ -77,6 +78,8 @@ class Speed(Algorithm):
         if event == Event.INIT:
             # Composer asks all algorithms before it applies any, so no surgery has been done yet.
             self._before_surgery = set(state.model.parameters())
+        if event == Event.BATCH_END:
+            return self.config.sequence_parallel > 1
         return event in (Event.INIT, Event.BEFORE_LOAD, Event.FIT_START)
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
@@ -84,6 +87,8 @@ class Speed(Algorithm):
             self._settings.set_scaler(state)
         elif event == Event.FIT_START:
             self._settings.at_fit_start(state)
+        elif event == Event.BATCH_END:
+            count_batch_once(state)
         else:
             self._take_over(state, logger)
 

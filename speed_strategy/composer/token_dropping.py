@@ -5,7 +5,8 @@ from composer.core import Algorithm, Callback, Event, State
 from composer.loggers import Logger
 from composer.utils import dist
 
-from speed_strategy.data.token_dropping import TokenDropper, TokenDroppingOptions
+from speed_strategy.composer.sequence_groups import group_size
+from speed_strategy.data.token_dropping import TokenDropper, TokenDroppingOptions, require_whole_sequences
 
 _EVENTS = (
     Event.FIT_START,
@@ -38,6 +39,7 @@ class TokenDropping(TokenDroppingOptions, Algorithm):
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if event == Event.FIT_START:
+            require_whole_sequences(group_size(state))
             if not int(state.timestamp.batch):
                 # A new Trainer, or fit(reset_time=True).
                 self._dropper.resume(0)

@@ -224,3 +224,11 @@ def _choose_layers(count: int, layers: Sequence[int] | None) -> list[int]:
         if not -count <= layer < count:
             raise ValueError(f"TokenDropping's layers has {layer}, but the model has {count} blocks, numbered from 0.")
     return sorted({layer % count for layer in layers})
+
+
+def require_whole_sequences(sequence_parallel: int) -> None:
+    if sequence_parallel > 1:
+        raise ValueError(
+            f"Token dropping chooses among all of a sequence's tokens, but sequence_parallel={sequence_parallel} gives "
+            "each rank a part of them. Remove either."
+        )

@@ -26,7 +26,7 @@ from speed_strategy.hosts.rendezvous import gloo_variables, meet
 from speed_strategy.overrides import overriding
 from speed_strategy.runtime import PathLike, TrainerInfo
 
-from ._compat import default_timeout, init_dist_connection, lf, precision_argument
+from ._compat import add_worker_seeding, default_timeout, init_dist_connection, lf, precision_argument
 
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
@@ -161,6 +161,26 @@ class SpeedStrategyBase(_DDPStrategy):
             cluster, self._get_process_group_backend(), timeout=timeout, store=store, device_id=device_id
         )
 
+    # The ranks that split a sequence take the same batches.
+
+    @property
+    def replicas(self) -> int:
+        return self.num_processes * self.num_nodes // self.config.sequence_parallel
+
+    @property
+    def distributed_sampler_kwargs(self) -> Any:
+        replica = self.global_rank // self.config.sequence_parallel
+        return None if self.is_alone else {"num_replicas": self.replicas, "rank": replica}
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        """`seed_everything(workers=True)` would have each rank's workers augment in their own way."""
+        if (size := self.config.sequence_parallel) > 1:
+            add_worker_seeding(dataloader, self.global_rank)
+            seeding = getattr(dataloader, "worker_init_fn", None)
+            if getattr(seeding, "func", None) is lf.utilities.seed.pl_worker_init_function:
+                dataloader.worker_init_fn = partial(dataloader.worker_init_fn, rank=self.global_rank // size)
+        return super().process_dataloader(dataloader)
+
     # On one device
 
     @property
@@ -182,17 +202,6 @@ class SpeedStrategyBase(_DDPStrategy):
     @property
     def world_size(self) -> int:
         return 1 if self.is_alone else super().world_size
-
-    @property
-    def distributed_sampler_kwargs(self) -> Any:
-        """The ranks that split a sequence take the same batches."""
-        size = self.config.sequence_parallel
-        return None if self.is_alone else {"num_replicas": self.replicas, "rank": self.global_rank // size}
-
-    @property
-    def replicas(self) -> int:
-        """How many different batches the ranks take at once."""
-        return self.num_processes * self.num_nodes // self.config.sequence_parallel
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if not self.is_alone:

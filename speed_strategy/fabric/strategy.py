@@ -81,8 +81,8 @@ class SpeedStrategy(CheckpointingStrategy):
     def _configure_launcher(self) -> None:
         # Fabric's constructor calls this once it has chosen the rest, which is before any rank starts.
         self.precision = self._settle_precision(self.precision, lf.plugins.MixedPrecision, "Fabric")
-        deepspeed.check_loop(self._deepspeed, self.num_processes * self.num_nodes)
         self._check_run(self.precision.precision)
+        deepspeed.check_loop(self._deepspeed, self.replicas)
         super()._configure_launcher()
 
     def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager:

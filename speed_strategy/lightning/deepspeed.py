@@ -12,6 +12,7 @@ from speed_strategy.overrides import overriding
 
 from ._compat import parse_optimizers, pl
 from .data_callbacks import Curriculum, SequenceLengthWarmup
+from .queries import group_size
 from .token_dropping import TokenDropping
 
 is_overridden = pl.utilities.model_helpers.is_overridden
@@ -98,7 +99,7 @@ class TrainerSettings:
             return
         described = f"the DataLoader has batch_size={size}"
         self.config.batches.check_micro_batch(size, described)
-        accumulation, ranks = trainer.accumulate_grad_batches, trainer.world_size
+        accumulation, ranks = trainer.accumulate_grad_batches, trainer.world_size // group_size(trainer)
         described += f", with accumulate_grad_batches={accumulation} on {ranks} ranks"
         self.config.batches.check_total(size * accumulation * ranks, described)
 

@@ -10,7 +10,7 @@ from speed_strategy.monitor.meter import MonitorOptions
 from speed_strategy.monitor.timeline import Phase
 
 from ._compat import pl
-from .queries import runtime_of, steps_done
+from .queries import group_size, runtime_of, steps_done
 
 _DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
 
@@ -32,9 +32,8 @@ class Monitor(MonitorOptions, pl.Callback):
                 logger.log_metrics(metrics, step - 1)
 
         dtype = _DTYPES.get(str(trainer.precision).partition("-")[0], torch.float32)
-        self._start(
-            log, model=pl_module, device=trainer.strategy.root_device, dtype=dtype, world_size=trainer.world_size
-        )
+        ranks = {"world_size": trainer.world_size, "copies": group_size(trainer)}
+        self._start(log, model=pl_module, device=trainer.strategy.root_device, dtype=dtype, **ranks)
         self._step = steps_done(trainer)
         if not pl_module.automatic_optimization:  # `training_step` goes on after each optimizer's step.
             self._hooks = (

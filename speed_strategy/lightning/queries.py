@@ -11,6 +11,11 @@ def runtime_of(trainer: pl.Trainer) -> Runtime | None:
     return runtime if isinstance(runtime, Runtime) else None
 
 
+def group_size(trainer: pl.Trainer) -> int:
+    """How many ranks take each batch."""
+    return 1 if (runtime := runtime_of(trainer)) is None else runtime.config.sequence_parallel
+
+
 def steps_done(trainer: pl.Trainer) -> int:
     """The step that schedules go by. Under manual optimization it counts batches, and not each optimizer's updates."""
     if trainer.lightning_module.automatic_optimization:

@@ -114,7 +114,7 @@ class SpeedStrategy(CheckpointingStrategy):
     def setup_environment(self) -> None:
         self.runtime.reset()
         if self.lightning_module is not None:
-            self._settings.before_run(self.lightning_module.trainer, self.num_processes * self.num_nodes)
+            self._settings.before_run(self.lightning_module.trainer, self.replicas)
         super().setup_environment()
 
     def setup(self, trainer: pl.Trainer) -> None:

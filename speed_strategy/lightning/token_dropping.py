@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from speed_strategy.data.token_dropping import TokenDroppingOptions
+from speed_strategy.data.token_dropping import TokenDroppingOptions, require_whole_sequences
 
 from ._compat import pl
-from .queries import steps_done
+from .queries import group_size, steps_done
 
 
 class TokenDropping(TokenDroppingOptions, pl.Callback):
@@ -19,6 +19,7 @@ class TokenDropping(TokenDroppingOptions, pl.Callback):
             self._dropper.resume(0)
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        require_whole_sequences(group_size(trainer))
         ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         copies = trainer.world_size // ranks["num_replicas"]
         self._dropper.attach(

@@ -47,7 +47,10 @@ class Meter:
         count_tokens: Callable[[Any], int | Tensor] | None,
         flops_per_token: float | None,
         peak_flops: float | None,
+        copies: int = 1,
     ) -> None:
+        """`copies` ranks take each batch."""
+        self._copies = copies
         self._model, self._device, self._world_size, self._report = model, device, world_size, report
         self._every_n_steps, self._count_tokens = every_n_steps, count_tokens or _count_tokens
         self._flops_per_token, self._peak_flops = flops_per_token, peak_flops or device_peak(device, dtype)
@@ -140,7 +143,7 @@ class Meter:
             reading = Reading(
                 step=interval.last_step,
                 steps=interval.steps,
-                tokens=sum(tokens),
+                tokens=sum(tokens) // self._copies,
                 seconds=interval.timeline.seconds,
                 peak_memory=max(memory),
                 flops_per_token=self._flops_per_token or self._model_flops.per_token(length),

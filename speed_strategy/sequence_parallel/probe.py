@@ -1,4 +1,4 @@
-"""Runs a decoder on a few tokens as one rank of a group would, to learn where its tokens lie and whether it can be split.
+"""Runs a decoder on a few tokens as one rank of a group would, to find its tokens' axes, and if it can be split.
 
 One token is NaN, and attention is left out, so a NaN in any other token shows a layer that mixes them. Unlike a
 comparison of results, that depends on no tolerance, and on no weight's value.
@@ -25,10 +25,12 @@ _MARKED = 3
 def probe(stack: Stack, device: torch.device) -> None:
     """Fill in what the stack has to know, or raise `Unsplittable`."""
     try:
-        _Rehearsal(stack).run(device)
+        _Rehearsal(stack).run(device, padded=True)
     except Unsplittable:
         stack.gathers_early = True
-        _Rehearsal(stack).run(device)
+        # Without padding first, since a layer that mixes tokens may fail on the mask, which tells less.
+        for padded in (False, True):
+            _Rehearsal(stack).run(device, padded)
 
 
 class _LoneSplit(Split):
@@ -60,10 +62,10 @@ class _Rehearsal(Stack):
         self._labels = {module: f"{name} ({type(module).__name__})" for name, module in stack.decoder.named_modules()}
         self._running: list[nn.Module] = []
 
-    def run(self, device: torch.device) -> None:
+    def run(self, device: torch.device, padded: bool) -> None:
         ids = torch.zeros(_ROWS, self._split.length, dtype=torch.long, device=device)
         mask = torch.ones_like(ids)
-        mask[1, -1] = 0
+        mask[1, -1] = not padded
         with ExitStack() as hooks:
             hooks.enter_context(self.hooked())
             for module in {each for block in self.blocks for each in (block, *block.children())}:
@@ -71,7 +73,12 @@ class _Rehearsal(Stack):
                 hooks.enter_context(module.register_forward_hook(self._after, prepend=True))
             try:
                 with _in_evaluation(self.decoder), _WatchingPositions(self._counts_positions):
-                    self.decoder(input_ids=ids, attention_mask=mask, use_cache=False, **dict.fromkeys(GATHERED, True))
+                    self.decoder(
+                        input_ids=ids,
+                        attention_mask=mask if padded else None,
+                        use_cache=False,
+                        **dict.fromkeys(GATHERED, True),
+                    )
             except (Unsplittable, torch.OutOfMemoryError):
                 raise
             except Exception as error:
@@ -101,7 +108,7 @@ class _Rehearsal(Stack):
         if module not in self.blocks:
             return
         if KEYWORD not in kwargs:
-            raise Unsplittable("it doesn't pass keyword arguments on to its blocks, as transformers' attention needs")
+            raise Unsplittable("its blocks have no attention that goes through transformers' attention interface")
         hidden = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
         if _OWN not in hidden.shape:
             raise Unsplittable("its blocks don't take a hidden state for each token")
@@ -133,7 +140,7 @@ def _tokens_in(tensor: Tensor) -> tuple[int, bool] | None:
 
 
 class _WatchingPositions(TorchFunctionMode):
-    """Notices `arange(length)` and `table[:length]`, by which every rank would take its tokens for the first."""
+    """Notices `arange(length)`, by which every rank would take its tokens for the first."""
 
     def __init__(self, on_seeing: Callable[[], None]) -> None:
         super().__init__()

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -38,6 +39,7 @@ class Stack:
             enter, decoder = hooks.enter_context, self.decoder
             enter(decoder.register_forward_pre_hook(_Hook(self._enter), with_kwargs=True))
             enter(decoder.register_forward_hook(_Hook(self._leave), with_kwargs=True, prepend=True, always_call=True))
+            hooks.push(self._pass)
             for block in self.blocks:
                 enter(block.register_forward_pre_hook(_Hook(self._enter_block), with_kwargs=True, prepend=True))
             if self.gathers_early:
@@ -45,9 +47,11 @@ class Stack:
             yield
 
     def _enter(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.group.is_usable:
+            return None
+        self.latest = None
         given = dict(zip(_names(type(decoder)), args, strict=False)) | kwargs
         tokens = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
-        self.latest = None
         if tokens is None or tokens.ndim < 2 or (split := self.begin(given, tokens)) is None:
             return None
         self._pass.enter_context(_own_random_numbers(tokens.device, self.group.rank))
@@ -57,7 +61,7 @@ class Stack:
     def begin(self, given: dict[str, Any], tokens: Tensor) -> Split | None:
         """None if the pass is to run whole on this rank, to the same result."""
         (rows, length), trains = tokens.shape[:2], torch.is_grad_enabled()
-        if not self.group.is_usable or not rows or length < self.group.size:
+        if not rows or length < self.group.size:
             return None
         if (reason := _needs_all_tokens(given, self.decoder.config)) is not None:
             if trains:
@@ -111,6 +115,8 @@ class Stack:
 
     def _leave(self, decoder: nn.Module, args: Any, *rest: Any) -> Any:
         """After an exception, torch gives no output, and in some versions no keyword arguments."""
+        if not self.group.is_usable:
+            return None
         self._pass.close()
         if len(rest) < 2 or (output := rest[1]) is None or (split := rest[0].get(KEYWORD)) is None:
             return None
@@ -122,9 +128,8 @@ class Stack:
                 gathered[id(tensor)] = self.gather(split, name, tensor)
             return gathered[id(tensor)]
 
-        for name, value in (own := [*output.items()]):
+        for name, value in [*output.items()]:
             output[name] = _NoCache() if _is_cache(value) else map_tensors(functools.partial(gather, name), value)
-        del own
         self.latest = split
         return output.to_tuple() if self._gives_tuple else output
 
@@ -162,7 +167,7 @@ class _NoCache:
 
 
 def _is_cache(value: Any) -> bool:
-    return any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__)
+    return isinstance(value, sys.modules["transformers"].Cache)
 
 
 def _needs_all_tokens(given: dict[str, Any], config: Any) -> str | None:

@@ -24,7 +24,7 @@ from speed_strategy.composer import Monitor, Speed, refusals
 from speed_strategy.overrides import overriding
 from speed_strategy.recipe.backends.composer_algorithms import build_algorithms, check_length_warmup, has_one_shape
 from speed_strategy.recipe.backends.composer_checkpoints import LeftOut, Saver, epochs_done, resume
-from speed_strategy.recipe.config.hardware import Hardware, speed_options
+from speed_strategy.recipe.config.hardware import Hardware, group_size, speed_options
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.batches import Batch, filled
 from speed_strategy.recipe.data.loader import Interval, TrainingData
@@ -172,11 +172,12 @@ class ComposerBackend:
             precision = _PRECISIONS[hardware.precision]
             refusals.check_run(self._speed.config, self._algorithms, precision, hardware.accelerator, hardware.ranks)
         # Composer's launcher is a command of its own. Fabric's starts the other ranks from this one, as Lightning does.
+        strategy = fabric.SpeedStrategy(timeout=self._timeout, sequence_parallel=group_size(recipe))
         self._launcher = Fabric(
             accelerator=hardware.accelerator,
             devices=hardware.devices,
             num_nodes=hardware.num_nodes,
-            strategy=fabric.SpeedStrategy(timeout=self._timeout) if hardware.ranks > 1 else "auto",
+            strategy=strategy if hardware.ranks > 1 else "auto",
         )
         self.is_first = self._launcher.is_global_zero
 

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from speed_strategy.fabric._compat import bare_loader
 from speed_strategy.recipe.backends.composer import ComposerBackend, report_validation
 from speed_strategy.recipe.backends.composer_checkpoints import LeftOut, Saver, resume
+from speed_strategy.recipe.config.hardware import group_size
 from speed_strategy.recipe.config.resolved import resolved_values
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.replay import Replayable
@@ -60,7 +61,7 @@ class OwnComposerBackend(ComposerBackend):
             [_OwnSteps(recipe, progress), saver],
             model=task,
             optimizers=optimizer,
-            train_dataloader=Replayable(batches, recipe.seed, self._launcher.global_rank, place),
+            train_dataloader=Replayable(batches, recipe.seed, self._launcher.global_rank // group_size(recipe), place),
             eval_dataloader=evaluator,
             device_train_microbatch_size=math.ceil(size / recipe.trainer.accumulate_grad_batches),
         )

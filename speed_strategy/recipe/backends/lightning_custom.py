@@ -12,7 +12,7 @@ from torch import Tensor
 from speed_strategy._compat import tree_leaves
 from speed_strategy.fabric._compat import add_worker_seeding
 from speed_strategy.lightning._compat import data_fetcher
-from speed_strategy.lightning.queries import steps_done
+from speed_strategy.lightning.queries import group_size, steps_done
 from speed_strategy.overrides import override
 from speed_strategy.recipe.backends.lightning import EpochReporter, LightningBackend, RunCallback, ends_step
 from speed_strategy.recipe.config.resolved import resolved_values
@@ -89,8 +89,8 @@ class _OwnSteps(RunCallback):
     def _replayable(self, trainer: Trainer, loader: Any) -> Any:
         if not trainer.training:
             return loader
-        add_worker_seeding(loader, trainer.global_rank)
-        return Replayable(loader, self._recipe.seed, trainer.global_rank, partial(_place, trainer))
+        add_worker_seeding(loader, replica := trainer.global_rank // group_size(trainer))
+        return Replayable(loader, self._recipe.seed, replica, partial(_place, trainer))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(trainer.train_dataloader, Replayable):

@@ -97,3 +97,8 @@ def speed_options(recipe: Recipe) -> dict[str, Any] | None:
     except (TypeError, ValueError) as error:
         raise RecipeError(f"The speed section does not fit trainer.strategy={name}: {error}") from error
     return presets | recipe.speed
+
+
+def group_size(recipe: Recipe) -> int:
+    """How many ranks take each batch, and split its sequences."""
+    return int((speed_options(recipe) or {}).get("sequence_parallel", 1))

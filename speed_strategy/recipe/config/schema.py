@@ -119,6 +119,8 @@ class Recipe:
 
     def _check_techniques(self) -> None:
         check_sections(self.techniques())
+        if self.token_dropping and self.trainer.strategy != "ddp" and self.speed.get("sequence_parallel", 1) > 1:
+            raise RecipeError("token_dropping needs whole sequences. Remove it, or speed.sequence_parallel.")
         for section in self.techniques() if self.data.padding_free else ():
             raise RecipeError(f"The {section} section needs an example to each row. Remove data.padding_free.")
         metrics = metrics_of(self.techniques())

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from speed_strategy.data.feed import Feed
 from speed_strategy.data.progress import Progress
 from speed_strategy.data.schedule import Schedule
+from speed_strategy.recipe.config.hardware import group_size
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import build_options, in_section
 from speed_strategy.recipe.data.batches import Batch, BatchLayout, TrainingBatches, ValidationBatches, collate
@@ -58,6 +59,8 @@ class TrainingData:
         self.record, self.layout, self._held_out = sequences.record(), layout or BatchLayout(), sequences.validation
         self.is_chats = self._rows.corpus.targets is not None
         self.objective = build_objective(recipe, self.layout.traits, reference)
+        # So many ranks take each batch.
+        self._copies = group_size(recipe)
         self.step_batches: list[Batch] = []
         self.notes = [f"Batching examples by length: {self.layout.by_length}"] if self.layout.by_length else []
         sections = dict(recipe.techniques())
@@ -78,7 +81,7 @@ class TrainingData:
     def start(self, ranks: int, step: int, epochs: float | None) -> None:
         """Place the run after these `epochs`, or else after those that its steps come to, and count its steps."""
         options, sequences = self._recipe.trainer, self._recipe.data.batch_size
-        per_step = options.accumulate_grad_batches * ranks
+        per_step = options.accumulate_grad_batches * (ranks // self._copies)
         if self._feed.chooses_samples:
             self._sizes = size, step_size = math.ceil(self._batches_in_a_pass / per_step), 1
         else:
@@ -97,17 +100,20 @@ class TrainingData:
         """The passes over the data so far. Under a curriculum, a pass is as many steps as it would be without."""
         return self._done / self._sizes[0]
 
-    def _new_feed(self, rank: int, world_size: int) -> Feed:
-        feed = Feed(self._techniques, self._position, rank, world_size, world_size)
+    def _new_feed(self, replica: int, replicas: int) -> Feed:
+        feed = Feed(self._techniques, self._position, replica, replicas, replicas)
         if feed.chooses_samples:
             pad = partial(collate, width=self._rows.width)
             loader = DataLoader(self._rows, self._recipe.data.batch_size, collate_fn=pad)  # type: ignore[arg-type, var-annotated]
             self._batches_in_a_pass = feed.attach(loader, self._recipe.trainer.accumulate_grad_batches)
         return feed
 
+    def _among_groups(self, rank: int, world_size: int) -> tuple[int, int]:
+        return rank // self._copies, world_size // self._copies
+
     def validation(self, rank: int, world_size: int) -> ValidationBatches:
         size = self.layout.validation_batch_size(self._recipe, self._held_out)
-        length = self.layout.row_length(self._recipe)
+        length, (rank, world_size) = self.layout.row_length(self._recipe), self._among_groups(rank, world_size)
         return ValidationBatches(
             rows=self._held_out, batch_size=size, rank=rank, world_size=world_size, row_length=length
         )
@@ -115,13 +121,13 @@ class TrainingData:
     def interval(self, step: int, rank: int, world_size: int) -> Interval:
         """The last step is always validated. After a resume, the first interval is the rest of the interrupted one."""
         if self._place != (rank, world_size):
-            self._feed, self._place = self._new_feed(rank, world_size), (rank, world_size)
+            self._feed, self._place = self._new_feed(*self._among_groups(rank, world_size)), (rank, world_size)
         options = self._recipe.trainer
         count = (options.next_validation(step) - step) * options.accumulate_grad_batches
         return Interval(count, self._batches(step, count))
 
     def _batches(self, step: int, count: int) -> Iterator[Batch]:
-        recipe, feed, (rank, world_size) = self._recipe, self._feed, self._place
+        recipe, feed, (rank, world_size) = self._recipe, self._feed, self._among_groups(*self._place)
         accumulation, batch_size = recipe.trainer.accumulate_grad_batches, recipe.data.batch_size
         by_epochs, (size, step_size) = recipe.trainer.max_epochs is not None, self._sizes
         self._position.step = step
@@ -162,8 +168,8 @@ class TrainingData:
         tokens, self._own_tokens = torch.tensor(self._own_tokens, device=device), 0
         if self._place[1] > 1:
             torch.distributed.all_reduce(tokens)
-        self.tokens_seen += int(tokens)
-        return int(tokens)
+        self.tokens_seen += (count := int(tokens) // self._copies)
+        return count
 
     def take_metrics(self, device: torch.device) -> dict[str, float]:
         """For the steps since the last call. All ranks must call this."""
@@ -172,6 +178,7 @@ class TrainingData:
     def describe_steps(self, ranks: int) -> str:
         """How much a step takes, for the start of a run."""
         data, options, budget = self._recipe.data, self._recipe.trainer, self._feed.budget
+        ranks //= self._copies
         count, longest = options.accumulate_grad_batches * ranks * data.batch_size, data.sequence_length
         if budget:
             size = f"up to {options.accumulate_grad_batches * ranks * budget.max_tokens:,} tokens"

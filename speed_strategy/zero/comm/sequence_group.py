@@ -52,7 +52,7 @@ class _Vote(NamedTuple):
 
 
 class SequenceGroup:
-    """`size` ranks in a row, of which this one is number `rank`. All ranks make theirs together, and `ranks` ends it."""
+    """`size` ranks in a row, of which this one is number `rank`. All ranks make theirs at once, and `ranks` ends it."""
 
     def __init__(self, ranks: ProcessGroups, size: int) -> None:
         self.size, self.rank, self._ranks = size, ranks.world_rank % size, ranks
