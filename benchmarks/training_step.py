@@ -1,4 +1,4 @@
-"""Times whole training steps of a Llama under speed and its peers, and records peak memory and traffic.
+"""Times whole training steps of a language model under speed and its peers, and records peak memory and traffic.
 
 Each contender runs in processes of its own, in turn, for several rounds. Ratios are to the first. On CPUs,
 the model's arithmetic is also given as a share of what the cores could do in that time.
@@ -64,7 +64,7 @@ def compare_all(options: argparse.Namespace, script: str) -> None:
 def make_parser(description: str | None, contenders: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--contenders", nargs="+", default=["ddp", "ddp_tuned", "speed"], help=contenders)
-    parser.add_argument("--model", choices=["narrow", "25M", "400M"], default="25M")
+    parser.add_argument("--model", choices=["narrow", "25M", "400M", "experts"], default="25M")
     parser.add_argument("--layers", type=int, help="in place of the model's own number")
     parser.add_argument("--sequences", type=int, default=2, help="in each micro-batch")
     parser.add_argument("--tokens", type=int, default=256, help="in each sequence")

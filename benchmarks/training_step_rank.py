@@ -15,7 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from speed_strategy import SpeedStrategy
 from speed_strategy.ops.products.dispatch import quicker_products
@@ -27,7 +27,10 @@ SIZES = {
     "narrow": (256, 16, 32, 30, 2),
     "25M": (8192, 512, 1408, 5, 8),
     "400M": (8192, 1024, 2816, 30, 16),
+    # A Qwen3-MoE of 100M parameters. The third size is each expert's.
+    "experts": (8192, 512, 352, 5, 8),
 }
+EXPERTS, CHOICES = 32, 4
 
 
 class Run:
@@ -48,12 +51,18 @@ class Run:
     def flops(self) -> int:
         """Of a rank's step: three times forward's products. Attention counts only the causal half of its scores."""
         vocabulary, width, inner, layers, _ = self.sizes.values()
+        inner *= CHOICES if self.options.model == "experts" else 1
         each_token = vocabulary * width + layers * width * (4 * width + 3 * inner + self.options.tokens)
         return 6 * each_token * self.options.tokens * self.options.sequences * self.options.micro_batches
 
-    def build(self) -> LlamaForCausalLM:
+    def build(self) -> PreTrainedModel:
         torch.manual_seed(0)
-        model = LlamaForCausalLM(LlamaConfig(use_cache=False, **self.sizes))
+        family, sizes = "llama", self.sizes
+        if self.options.model == "experts":
+            family, sizes = "qwen3_moe", sizes | {"num_experts": EXPERTS, "num_experts_per_tok": CHOICES}
+            sizes |= {"moe_intermediate_size": sizes["intermediate_size"]}
+            sizes |= {"num_key_value_heads": sizes["num_attention_heads"]}
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, use_cache=False, **sizes))
         self.parameters = sum(param.numel() for param in model.parameters())
         return model
 

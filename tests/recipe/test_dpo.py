@@ -122,13 +122,13 @@ def test_eval_scores_each_side(run, capsys):
         (["token_dropping.schedule={start: 2, end: 8, steps: 2}"], "can't be used with objective.name=dpo"),
         (["objective.temperature=2"], "objective.temperature is for objective.name=distill"),
         (["model={config: {model_type: llama}}"], "Set model.pretrained"),
-        (["model.pretrained=experts"], "output_router_logits=false"),
+        (["model.pretrained=with_z_loss"], "has no place for the term that this bamba adds"),
         (["resume=runs/tiny-001"], "is not of a DPO run"),
     ],
 )
 def test_what_would_train_on_another_loss_is_refused(speed_run, overrides, message):
     save_base("llama")
-    save_base("mixtral", folder="experts", output_router_logits=True)
+    save_base("bamba", folder="with_z_loss", z_loss_coefficient=0.1)
     if "resume" in overrides[0]:
         speed_run(*one_step_on(UNEVEN))
     status, _, error = speed_run(*two_epochs(PREFERENCES, DPO), *overrides)

@@ -96,15 +96,6 @@ def test_shares_of_a_step_are_not_rounded_to_the_model_s_dtype():
         assert objective.loss(lambda **_: outputs, batches[0], parts=1).item() == pytest.approx(257 / 267)
 
 
-def test_a_router_s_loss_is_trained_and_counts_no_padding(run):
-    base = save_base("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
-    assert "needs a padding mask" in run(UNEVEN)
-    rows = [torch.tensor([*(pair["prompt"] + pair["response"]).encode(), 256]) for pair in UNEVEN]
-    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=7)
-    balance = base(input_ids=ids, attention_mask=ids != 7).aux_loss
-    assert_step_follows("tiny-001", base, mean_loss(base, UNEVEN) + 0.5 * balance)
-
-
 def test_token_dropping_keeps_no_padding_in_place_of_packed_tokens(run, monkeypatch):
     kept = []
 

@@ -50,7 +50,8 @@ def experts_fusion(module: nn.Module) -> Fusion | None:
 
 
 def _activations(module: nn.Module) -> list[nn.Module]:
-    return [child for name, child in module._modules.items() if child is not None and name != "parametrizations"]
+    children = (child for name, child in module._modules.items() if child is not None and name != "parametrizations")
+    return [each for child in children for each in child.modules()]
 
 
 def _settings(module: nn.Module) -> list[Any]:
@@ -120,9 +121,9 @@ def _on_copy(
 ) -> Callable[..., Any]:
     def function(input: Tensor, scales: Tensor, *parameters: Tensor) -> Any:
         stand_in = copy.copy(module)
-        vars(stand_in).update(_parameters=dict(zip(stacks.names, parameters, strict=True)), training=training)
+        vars(stand_in)["_parameters"] = dict(zip(stacks.names, parameters, strict=True))
         vars(stand_in)["_modules"] = copy.deepcopy(module._modules)
-        return forward(stand_in, input, chosen, scales)
+        return forward(stand_in.train(training), input, chosen, scales)
 
     return function
 

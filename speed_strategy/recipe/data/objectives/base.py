@@ -38,7 +38,7 @@ class Objective(ABC):
     def run(self, model: nn.Module, batch: Batch, training: bool) -> tuple[Any, Tensor | float]:
         """The model's outputs, and in training its balancing loss, which weighs as the micro-batch's `count` does."""
         inputs = self.traits.inputs(batch, training)
-        if not training or (balancing := getattr(self.traits, "balancing", None)) is None:
+        if not training or (balancing := self.traits.balancing) is None:
             return model(**inputs), 0.0
         outputs = model(**inputs, output_router_logits=True)
         return outputs, balancing.loss(outputs.router_logits, batch["attention_mask"]) * self.count(batch)

@@ -1,0 +1,66 @@
+"""A mixture of experts is trained with its balancing loss, as transformers computes it with a padding mask."""
+
+import pytest
+import torch
+from support.alone import END, UNEVEN, assert_step_follows, mean_loss, one_step_on, save_base
+from support.objectives import PREFERENCES, distillation_loss, dpo_loss
+from support.runs import rows
+from transformers import AutoConfig
+
+from speed_strategy.cli.main import main
+
+ANSWERED = [pair["prompt"] + pair["response"] for pair in UNEVEN]
+STRONG = {"router_aux_loss_coef": 0.5}
+
+
+@pytest.fixture
+def run(speed_run):
+    def run(examples, *overrides):
+        status, output, error = speed_run(*one_step_on(examples), *overrides)
+        assert status == 0, error
+        return output
+
+    return run
+
+
+def balancing(model, texts):
+    ids = [torch.tensor([*text.encode(), END]) for text in texts]
+    ids = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True, padding_value=7)
+    return 0.5 * model(input_ids=ids, attention_mask=ids != 7, output_router_logits=True).aux_loss
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "overrides"),
+    [
+        ("qwen3_moe", {}, []),
+        ("gpt_oss", {}, ["data.packing=false", "data.batch_size=6", "speed.activation_checkpointing=true"]),
+        ("mixtral", {"output_router_logits": True}, ["trainer.strategy=ddp"]),
+    ],
+)
+def test_it_is_on_counts_no_padding_and_leaves_examples_packed(run, family, options, overrides):
+    base = save_base(family, **STRONG, **options)
+    assert "padding mask" not in run(UNEVEN, *overrides)
+    assert rows("tiny-001")[0]["validation_loss"] == pytest.approx(mean_loss(base, UNEVEN).item(), abs=2e-5)
+    assert_step_follows("tiny-001", base, mean_loss(base, UNEVEN) + balancing(base, ANSWERED))
+    assert main(["export", "runs/tiny-001", "exported"]) == 0
+    assert AutoConfig.from_pretrained("exported").output_router_logits == base.config.output_router_logits
+
+
+@pytest.mark.parametrize("setting", ["output_router_logits: false", "router_aux_loss_coef: 0.0"])
+def test_the_configuration_turns_it_off(run, setting):
+    base = save_base("qwen3_moe", **STRONG)
+    run(UNEVEN, f"model.config={{{setting}}}")
+    assert_step_follows("tiny-001", base, mean_loss(base, UNEVEN))
+
+
+def test_dpo_adds_it(run):
+    base = save_base("qwen3_moe", **STRONG)
+    run(PREFERENCES, "objective={name: dpo}", "data.batch_size=6")
+    texts = [pair["prompt"] + pair[side] for pair in PREFERENCES for side in ("chosen", "rejected")]
+    assert_step_follows("tiny-001", base, dpo_loss(base, base) + balancing(base, texts))
+
+
+def test_distillation_adds_the_students(run):
+    base, teacher = save_base("qwen3_moe", **STRONG), save_base("mixtral", folder="teacher")
+    run(UNEVEN, "objective={name: distill, teacher: teacher, temperature: 2}")
+    assert_step_follows("tiny-001", base, distillation_loss(base, teacher) + balancing(base, ANSWERED))
