@@ -75,7 +75,9 @@ def _precision(keys: _Keys) -> None:
 
 def _batches(keys: _Keys) -> None:
     batches, data, trainer = keys.config.batches, keys.section("data"), keys.section("trainer")
-    ranks = _ranks(trainer) if batches.total else 1
+    ranks, copies = _ranks(trainer) if batches.total else 1, keys.section("speed").get("sequence_parallel")
+    if type(copies) is int and 0 < copies <= ranks and trainer.get("strategy") != "ddp":
+        ranks //= copies
     micro, accumulation = batches.implied(ranks)
     size, steps = data.get("batch_size", micro), trainer.get("accumulate_grad_batches", accumulation)
     if not all(each is None or (type(each) is int and each > 0) for each in (size, steps)):

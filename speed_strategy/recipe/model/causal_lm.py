@@ -15,7 +15,7 @@ from speed_strategy._transformers_compat import (
     find_model_file,
     set_experts_implementation,
 )
-from speed_strategy.checkpoint.pretrained import as_slices, read_folder
+from speed_strategy.checkpoint.pretrained import read_folder
 from speed_strategy.recipe.config.model import FLASH, ModelSection
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.attention import (
@@ -24,7 +24,7 @@ from speed_strategy.recipe.model.attention import (
     without_flash,
     without_hub_kernels,
 )
-from speed_strategy.recipe.model.configuration import FIX_CONFIG, auto_class, known_config
+from speed_strategy.recipe.model.configuration import FIX_CONFIG, auto_class, from_tensors, known_config
 
 
 def build_model(section: ModelSection, config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
@@ -76,9 +76,9 @@ def _load_weights(name: str, config: PreTrainedConfig, dtype: torch.dtype, keeps
     attention = configured_attention(config)
     with blame(f"Cannot load the weights of model.pretrained={name}", "Check that it is a complete model."):
         config = known_config(without_flash(config))
-        loaded: Any = auto_class(config).from_pretrained(
-            name if keeps_files_open else None,
-            state_dict=None if keeps_files_open else as_slices(base_tensors(name)),
+        load: Any = auto_class(config).from_pretrained if keeps_files_open else from_tensors
+        loaded = load(
+            name if keeps_files_open else base_tensors(name),
             config=config,
             dtype=dtype,
             # Or on a GPU it would fetch code from the Hub at the first validation, and swap that in for layers.

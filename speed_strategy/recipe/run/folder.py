@@ -29,7 +29,9 @@ from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.run.resume import RECIPE, Start, numbered_folders, require_unchanged
 from speed_strategy.recipe.text import read_text, say
 
-_PACKAGES = ("speed-strategy", "torch", "lightning", "mosaicml", "transformers", "tokenizers", "peft", "numpy")
+_PACKAGES = (
+    "speed-strategy", "torch", "lightning", "mosaicml", "transformers", "tokenizers", "peft", "bitsandbytes", "numpy",
+)  # fmt: skip
 # A process that has just been killed may need a moment to let go.
 _LOCK_SECONDS = 3
 

@@ -22,6 +22,8 @@ class Objective(ABC):
         """`reference` is called with the trained model and its inputs, and gives the logits to compare with."""
         self.traits, self.reference = traits, reference
         self._per_rank = torch.ones(())
+        # This rank's place among those that take the same batches, and their number.
+        self.share = 0, 1
 
     def count(self, batch: Batch) -> Tensor:
         """What the loss is a mean over."""

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from speed_strategy.recipe.data.batches import Batch
 from speed_strategy.recipe.data.objectives.base import LOSS, Objective, targets_of
 from speed_strategy.recipe.data.packing import IGNORED_LABEL
+from speed_strategy.sequence_parallel import share_of
 
 
 class NextToken(Objective):
@@ -17,8 +18,13 @@ class NextToken(Objective):
         if self.traits.adds_loss:
             mean = outputs.loss
         else:
-            logits, targets = outputs.logits.float().flatten(0, 1), targets_of(batch).flatten()
-            mean = F.cross_entropy(logits, targets, ignore_index=IGNORED_LABEL)
+            logits, targets = outputs.logits, targets_of(batch)
+            if (ranks := self.share[1]) > 1 and targets.shape[1] >= ranks:
+                # The ranks that split a sequence divide the head's work too, and the trainer takes their mean.
+                own = share_of(targets.shape[1], *self.share)
+                logits, targets = logits[:, own], targets[:, own]
+                count = (targets != IGNORED_LABEL).sum() * ranks
+            mean = F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), ignore_index=IGNORED_LABEL)
         # A micro-batch may have only prompts or padding, and the mean over no tokens is NaN.
         return mean.where(count > 0, 0.0) * count + balancing
 
