@@ -24,7 +24,7 @@ struct LossRows {
   i64 upstream_stride, grad_stride;
   i64 ignore_index;
   float smoothing, z_loss, cap;  // A cap of 0 is none.
-  float scale;                   // The inverse of a temperature. It is 1 if there is a cap.
+  float scale;                   // The inverse of a temperature, which applies after the cap.
 
   template <class T>
   SPEED_INLINE const T* logits_of(i64 row) const {
@@ -82,8 +82,8 @@ struct Scaled {
 };
 
 struct Capped {
-  float cap, inverse;
-  SPEED_INLINE explicit Capped(float cap) : cap(cap), inverse(1.0f / cap) {}
+  float cap, inverse, scale, bound;
+  SPEED_INLINE Capped(float cap, float scale) : cap(cap), inverse(1.0f / cap), scale(scale), bound(cap * scale) {}
   SPEED_INLINE Logit operator()(float x) const {
     // As torch divides by a scalar on each device.
 #if defined(SPEED_GPU)
@@ -91,7 +91,7 @@ struct Capped {
 #else
     const float t = fast_tanh(x / cap);
 #endif
-    return {cap * t, multiply_add(-t, t, 1.0f)};
+    return {bound * t, scale * multiply_add(-t, t, 1.0f)};
   }
 };
 

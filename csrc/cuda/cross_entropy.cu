@@ -146,7 +146,7 @@ SPEED_INLINE void cross_entropy(const LossRows& rows, const Cap& cap) {
 
 template <int Team>
 SPEED_INLINE void cross_entropy(const LossRows& rows) {
-  if (rows.cap != 0.0f) return cross_entropy<Team>(rows, Capped(rows.cap));
+  if (rows.cap != 0.0f) return cross_entropy<Team>(rows, Capped(rows.cap, rows.scale));
   if (rows.scale != 1.0f) return cross_entropy<Team>(rows, Scaled{rows.scale});
   cross_entropy<Team>(rows, Uncapped());
 }

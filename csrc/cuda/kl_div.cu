@@ -33,7 +33,8 @@ SPEED_INLINE void for_each_pair(const Element* student, const Element* teacher, 
   if (edge < classes) f(Single{{student[edge]}}, Single{{teacher[edge]}}, edge);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) block_for_each_row(SPEED_IN_PLACE DivergenceRows rows) {
+template <class StudentCap, class TeacherCap>
+SPEED_INLINE void kl_div(const DivergenceRows& rows, StudentCap student_cap, TeacherCap teacher_cap) {
   const i64 row = blockIdx.x;
   Element* student = static_cast<Element*>(rows.student) + row * rows.student_stride;
   const Element* teacher = static_cast<const Element*>(rows.teacher) + row * rows.teacher_stride;
@@ -47,7 +48,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) block_for_each_row(SPEED_
       teacher_maximum = fmaxf(teacher_maximum, t[i]);
     }
   });
-  const Divergence divergence{{block_max(student_maximum), rows.scale}, {block_max(teacher_maximum), rows.scale}};
+  const Divergence<StudentCap, TeacherCap> divergence{{student_cap, block_max(student_maximum), rows.student_scale},
+                                                      {teacher_cap, block_max(teacher_maximum), rows.teacher_scale}};
 
   Two sums{0.0f, 0.0f};
   float gaps = 0.0f;
@@ -64,12 +66,16 @@ extern "C" __global__ void __launch_bounds__(kThreads) block_for_each_row(SPEED_
   });
   sums = block_sum(sums);
   gaps = block_sum(gaps);
-  if (threadIdx.x == 0) rows.losses[row] = Divergence::loss(sums.first, sums.second, gaps);
+  if (threadIdx.x == 0) rows.losses[row] = divergence.loss(sums.first, sums.second, gaps);
   if (!rows.upstream) return;
 
-  const DivergenceGradient gradient{divergence, 1.0f / sums.first, 1.0f / sums.second,
-                                    rows.upstream[row * rows.upstream_stride] * rows.scale};
+  const float upstream = rows.upstream[row * rows.upstream_stride] * rows.student_scale;
+  const DivergenceGradient<StudentCap, TeacherCap> gradient{divergence, 1.0f / sums.first, 1.0f / sums.second, upstream};
   for_each_pair(student, teacher, rows.classes, [&](auto s, auto t, i64 column) {
     write(student + column, s.of([&](int i) { return gradient(s[i], t[i]); }));
   });
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) block_for_each_row(SPEED_IN_PLACE DivergenceRows rows) {
+  rows.with_caps([&](auto student_cap, auto teacher_cap) { kl_div(rows, student_cap, teacher_cap); });
 }

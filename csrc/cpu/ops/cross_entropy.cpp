@@ -58,11 +58,11 @@ void cross_entropy(i64 threads, const LossRows& rows, const Cap cap) {
 
 }  // namespace
 
-#define VARIANT(T)                                                                      \
-  SPEED_KERNEL(cross_entropy_##T)(i64 threads, LossRows rows) {                         \
-    if (rows.cap != 0.0f) return cross_entropy<T>(threads, rows, Capped(rows.cap));     \
-    if (rows.scale != 1.0f) return cross_entropy<T>(threads, rows, Scaled{rows.scale}); \
-    cross_entropy<T>(threads, rows, Uncapped());                                        \
+#define VARIANT(T)                                                                              \
+  SPEED_KERNEL(cross_entropy_##T)(i64 threads, LossRows rows) {                                 \
+    if (rows.cap != 0.0f) return cross_entropy<T>(threads, rows, Capped(rows.cap, rows.scale)); \
+    if (rows.scale != 1.0f) return cross_entropy<T>(threads, rows, Scaled{rows.scale});         \
+    cross_entropy<T>(threads, rows, Uncapped());                                                \
   }
 
 VARIANT(f32)

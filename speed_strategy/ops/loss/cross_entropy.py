@@ -41,6 +41,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     logit_cap: float | None = None,
+    temperature: float = 1.0,
 ) -> Tensor:
     """The cross-entropy of `logits` [..., classes] and integer labels `target` [...], in fp32 for 16-bit logits.
 
@@ -50,8 +51,9 @@ def cross_entropy(
         label_smoothing: The part of each label's probability that is spread evenly over all classes.
         z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each token's loss.
         logit_cap: First replaces the logits by `logit_cap * tanh(logits / logit_cap)`.
+        temperature: Then divides them.
     """
-    options = LossOptions(ignore_index, label_smoothing, z_loss, logit_cap)
+    options = LossOptions(ignore_index, label_smoothing, z_loss, logit_cap, float(temperature))
     check_options(options, reduction)
     check_target(target, "logits", logits)
     if logits.shape[-1] == 0:
@@ -176,10 +178,11 @@ def _reference_piece(options: LossOptions, *tensors: Any) -> None:
     label = target.clamp(0, classes - 1)[:, None]
     ignored, invalid = (target == ignore_index)[:, None], label != target[:, None]
 
-    values = logits.float() * (1 / temperature)
+    values = logits.float()
     if cap is not None:
         squashed = torch.tanh(values / cap)
         values = squashed * cap
+    values = values * (1 / temperature)
     maximum = values.amax(1, keepdim=True) if losses is not None else softmax[:, :1]
     shifted = values - maximum
     weights = shifted.exp()
@@ -207,7 +210,7 @@ def _example(run: Callable[..., None], variant: Any, device: torch.device) -> li
     for classes in (77, 9001):
         target = torch.tensor([classes - 1, -100, 40], device=device)
         upstream = sample(3, torch.float32, device, seed=0)
-        capped = LossOptions(label_smoothing=0.1, z_loss=0.01, logit_cap=3.0)
+        capped = LossOptions(label_smoothing=0.1, z_loss=0.01, logit_cap=3.0, temperature=1.3)
         for options in (LossOptions(), LossOptions(temperature=0.7), capped):
             logits = sample(3 * classes, variant[0], device, seed=classes, offset=1).view(1, 3, classes)
             losses, softmax, grad = upstream.new_empty(2, 3), upstream.new_empty(3, 2), logits.new_empty(3, classes)

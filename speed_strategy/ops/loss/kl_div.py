@@ -23,9 +23,14 @@ from speed_strategy.ops.loss.heads import (
     reference_logits,
     scaled,
 )
-from speed_strategy.ops.loss.kl_div_kernel import DivergenceRows, reference_divergences, run_divergence_kernel
+from speed_strategy.ops.loss.kl_div_kernel import (
+    DivergenceRows,
+    Softening,
+    reference_divergences,
+    run_divergence_kernel,
+)
 from speed_strategy.ops.loss.linear_chunks import logit_chunks, run_pass
-from speed_strategy.ops.loss.options import LossOptions, check_options, check_temperature, reduce_losses
+from speed_strategy.ops.loss.options import LossOptions, check_cap, check_options, check_temperature, reduce_losses
 
 
 def linear_kl_div(
@@ -37,6 +42,9 @@ def linear_kl_div(
     teacher_bias: Tensor | None = None,
     *,
     temperature: float = 1.0,
+    teacher_temperature: float | None = None,
+    logit_cap: float | None = None,
+    teacher_logit_cap: float | None = None,
     reduction: str = "mean",
     chunk_size: int | None = None,
 ) -> Tensor:
@@ -47,11 +55,16 @@ def linear_kl_div(
     input holds the logits. The result isn't multiplied by the square of the temperature.
 
     Args:
+        teacher_temperature: By default it is the student's.
+        logit_cap, teacher_logit_cap: Before the temperature, the logits become `cap * tanh(logits / cap)`.
         reduction: "mean" or "sum" over the tokens, or "none" for a result of the shape [...].
         chunk_size: The most tokens whose logits are held at a time.
     """
-    check_options(LossOptions(), reduction)
-    check_temperature(temperature)
+    teacher_temperature = temperature if teacher_temperature is None else teacher_temperature
+    check_options(LossOptions(logit_cap=logit_cap, temperature=temperature), reduction)
+    check_temperature(teacher_temperature, "teacher_temperature")
+    check_cap(teacher_logit_cap, "teacher_logit_cap")
+    softening = [float(each or 0) for each in (temperature, teacher_temperature, logit_cap, teacher_logit_cap)]
     check_chunk_size(chunk_size)
     input, weight, bias = head_operands(input, weight, bias)
     teacher = head_operands(teacher_input, teacher_weight, teacher_bias, "teacher_")
@@ -70,12 +83,12 @@ def linear_kl_div(
     trained = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in student]
     tensors = (*student, *(_constant(tensor, saved=any(trained)) for tensor in (_as_rows(teacher[0]), *teacher[1:])))
     if needs_reference(*tensors):
-        loss = _reference(*tensors, float(temperature), reduction)
+        loss = _reference(*tensors, softening, reduction)
     else:
         # Until backward the loss scale is unknown, and no other scale is sure to fit products rounded to fp16.
         in_range = input.dtype != torch.float16 or linear_chunks.products_reach_fp32(input.device)
         early = reduction != "none" and weight is not None and in_range
-        loss = _FORWARD(*tensors, float(temperature), reduction, [early and each for each in trained], chunk_size)[0]
+        loss = _FORWARD(*tensors, softening, reduction, [early and each for each in trained], chunk_size)[0]
     return loss.view(shape[:-1]) if reduction == "none" else loss
 
 
@@ -91,13 +104,19 @@ def _constant(tensor: Tensor | None, saved: bool) -> Tensor | None:
 
 
 def _reference(*arguments: Any) -> Tensor:
-    *tensors, temperature, reduction = arguments
-    losses = reference_divergences(reference_logits(*tensors[:3]), reference_logits(*tensors[3:]), temperature)
+    *tensors, softening, reduction = arguments
+    losses = reference_divergences(
+        reference_logits(*tensors[:3]), reference_logits(*tensors[3:]), Softening(*softening)
+    )
     return reduce_losses(losses, len(losses), reduction)
 
 
 def _run_chunks(
-    tensors: Sequence[Any], temperature: float, upstream: Tensor | None, wanted: Sequence[bool], chunk_size: int | None
+    tensors: Sequence[Any],
+    softening: Sequence[float],
+    upstream: Tensor | None,
+    wanted: Sequence[bool],
+    chunk_size: int | None,
 ) -> tuple[Tensor, Sequence[Tensor | None]]:
     """Each token's divergence, and the student's `wanted` gradients: in fp32, unless they are those of its logits."""
     input, weight, bias, teacher_input, teacher_weight, teacher_bias = tensors
@@ -106,7 +125,7 @@ def _run_chunks(
 
     def kernel(chunk: slice, logits: Tensor) -> None:
         rows = DivergenceRows(logits, next(teacher)[1], losses[chunk], None if upstream is None else upstream[chunk])
-        run_divergence_kernel(rows, temperature)
+        run_divergence_kernel(rows, Softening(*softening))
 
     with without_autocast(input.device):
         if weight is not None:
@@ -121,14 +140,14 @@ def _run_chunks(
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     """The loss, the factor that turns the fp32 sums which follow into its gradients, and those sums."""
-    *tensors, temperature, reduction, wanted, chunk_size = arguments
+    *tensors, softening, reduction, wanted, chunk_size = arguments
     input = tensors[0]
     scale = per_token = _per_token(len(input), reduction)
     if input.dtype == torch.float16:
         # No logit's gradient is above 1 / temperature, so this gives them all of fp16's range.
-        scale = torch.finfo(torch.float16).max * temperature
+        scale = torch.finfo(torch.float16).max * Softening(*softening).temperature
     upstream = input.new_full((), scale, dtype=torch.float32).expand(len(input)) if any(wanted) else None
-    losses, sums = _run_chunks(tensors, temperature, upstream, wanted, chunk_size)
+    losses, sums = _run_chunks(tensors, softening, upstream, wanted, chunk_size)
     return reduce_losses(losses, len(input), reduction), losses.new_full((), per_token / scale), *or_empty(sums, input)
 
 
@@ -143,7 +162,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.temperature, ctx.reduction, ctx.early, ctx.chunk_size = inputs
+    *tensors, ctx.softening, ctx.reduction, ctx.early, ctx.chunk_size = inputs
     ctx.save_for_backward(*tensors, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     # Otherwise autograd would fill a tensor of the weight's size with zeros.
@@ -158,20 +177,20 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | Non
     if upstream is None:
         grads = (None,) * 3
     elif torch.is_grad_enabled():
-        arguments = (*tensors, ctx.temperature, ctx.reduction)
+        arguments = (*tensors, ctx.softening, ctx.reduction)
         grads = reference_gradients(_reference, arguments, [upstream], (*needed, *[False] * 5))[:3]
     elif all(early or not need for early, need in zip(ctx.early, needed, strict=True)):
         grads = [scaled(sums[i], factor * upstream, dtype) if needed[i] else None for i in range(3)]
     else:
         upstream = (upstream * _per_token(tokens, ctx.reduction)).expand(tokens)
-        sums = _RECOMPUTE(*tensors, upstream, ctx.temperature, list(needed), ctx.chunk_size)
+        sums = _RECOMPUTE(*tensors, upstream, ctx.softening, list(needed), ctx.chunk_size)
         grads = [sums[i].to(dtype) if needed[i] else None for i in range(3)]
     return *grads, *[None] * 7
 
 
 def _recompute(*arguments: Any) -> tuple[Tensor, ...]:
-    *tensors, upstream, temperature, wanted, chunk_size = arguments
-    sums = _run_chunks(tensors, temperature, upstream, wanted, chunk_size)[1]
+    *tensors, upstream, softening, wanted, chunk_size = arguments
+    sums = _run_chunks(tensors, softening, upstream, wanted, chunk_size)[1]
     return or_empty(sums, tensors[0])
 
 
@@ -184,7 +203,7 @@ def _fake_recompute(*arguments: Any) -> tuple[Tensor, ...]:
 _HEADS_SCHEMA = ", ".join(f"Tensor {of}input, Tensor? {of}weight, Tensor? {of}bias" for of in ("", "teacher_"))
 
 _FORWARD = define(
-    f"linear_kl_div({_HEADS_SCHEMA}, float temperature, str reduction, bool[] wanted, int? chunk_size)"
+    f"linear_kl_div({_HEADS_SCHEMA}, float[] softening, str reduction, bool[] wanted, int? chunk_size)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     kernel=_forward,
     fake=_fake_forward,
@@ -192,7 +211,7 @@ _FORWARD = define(
     backward=_backward,
 )
 _RECOMPUTE = define(
-    f"linear_kl_div_backward({_HEADS_SCHEMA}, Tensor grad, float temperature, bool[] wanted, int? chunk_size)"
+    f"linear_kl_div_backward({_HEADS_SCHEMA}, Tensor grad, float[] softening, bool[] wanted, int? chunk_size)"
     " -> (Tensor, Tensor, Tensor)",
     kernel=_recompute,
     fake=_fake_recompute,

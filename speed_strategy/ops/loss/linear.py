@@ -43,6 +43,7 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     logit_cap: float | None = None,
+    temperature: float = 1.0,
     chunk_size: int | None = None,
 ) -> Tensor:
     """`cross_entropy(F.linear(input, weight, bias), target, ...)`, holding the logits of only `chunk_size` tokens.
@@ -50,7 +51,7 @@ def linear_cross_entropy(
     `input` is [..., features], `weight` [classes, features], `target` [...] and `bias` [classes]. Autocast applies as
     it does to `F.linear`. The default `chunk_size` is large enough for matrix products to run at full rate.
     """
-    options = LossOptions(ignore_index, label_smoothing, z_loss, logit_cap)
+    options = LossOptions(ignore_index, label_smoothing, z_loss, logit_cap, float(temperature))
     # A weight that is sharded or held in another dtype can then stand in for itself, as it does in F.linear.
     if has_torch_function_variadic(input, weight, bias):
         return handle_torch_function(
@@ -66,6 +67,7 @@ def linear_cross_entropy(
             label_smoothing=label_smoothing,
             z_loss=z_loss,
             logit_cap=logit_cap,
+            temperature=temperature,
         )
     check_options(options, reduction)
     check_chunk_size(chunk_size)
@@ -156,7 +158,7 @@ def _forward(
     if any(wanted):
         scale = _per_token(factor, count, reduction)
         if dtype == torch.float16:
-            largest = _largest_fp16_scale(*head, options.z_loss)
+            largest = _largest_fp16_scale(*head, options)
             scale, factor = largest, scale / largest
         upstream = scale.expand(len(target))
     with without_autocast(input.device):
@@ -171,16 +173,18 @@ def _per_token(upstream: Tensor, count: Tensor, reduction: str) -> Tensor:
     return upstream / count.clamp(min=1) if reduction == "mean" else upstream
 
 
-def _largest_fp16_scale(input: Tensor, weight: Tensor, bias: Tensor | None, z_loss: float) -> Tensor:
+def _largest_fp16_scale(input: Tensor, weight: Tensor, bias: Tensor | None, options: LossOptions) -> Tensor:
     """The scale that gives the logits' gradient all of fp16's range, as the best of loss scales would."""
-    scale = input.new_full((), _FP16_MAX, dtype=torch.float32)
+    # A temperature divides the gradient too.
+    z_loss, temperature = options.z_loss, options.temperature
+    scale = input.new_full((), _FP16_MAX * min(temperature, _FP16_MAX), dtype=torch.float32)
     if not z_loss or not len(input):
         return scale
     # The gradient is at most 1 + 2 z |logsumexp|, and no logit is larger than the product of its factors' norms.
     input_norm, weight_norm = (torch.linalg.vector_norm(rows, dim=1).amax().float() for rows in (input, weight))
     logit = input_norm * weight_norm + (0 if bias is None else bias.abs().amax())
     # Room for the roundings to fp16, and for the logarithm of the number of classes.
-    log_partition = logit.nan_to_num(_FP16_MAX).clamp(max=_FP16_MAX) * 1.01 + len(weight).bit_length()
+    log_partition = logit.nan_to_num(_FP16_MAX).clamp(max=_FP16_MAX) * (1.01 / temperature) + len(weight).bit_length()
     return scale / (1 + 2 * z_loss * log_partition)
 
 

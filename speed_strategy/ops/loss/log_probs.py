@@ -27,6 +27,7 @@ from speed_strategy.ops.loss.linear_chunks import (
 from speed_strategy.ops.loss.options import (
     NO_LABEL,
     LossOptions,
+    check_cap,
     check_labels,
     check_target,
     check_temperature,
@@ -41,6 +42,7 @@ def linear_log_probs(
     bias: Tensor | None = None,
     *,
     temperature: float = 1.0,
+    logit_cap: float | None = None,
     ignore_index: int | None = -100,
     chunk_size: int | None = None,
 ) -> Tensor:
@@ -50,22 +52,24 @@ def linear_log_probs(
     it does to `F.linear`. With None for `weight`, `input` holds the logits.
 
     Args:
+        logit_cap: Before the temperature, replaces the logits by `logit_cap * tanh(logits / logit_cap)`.
         ignore_index: Tokens with this label get 0, and no gradient. With None, every label must be a class.
         chunk_size: The most tokens whose logits are held at a time.
     """
     check_temperature(temperature)
+    check_cap(logit_cap)
     check_chunk_size(chunk_size)
     check_target(target, "input", input)
     input, weight, bias = head_operands(input, weight, bias)
     ignore_index = NO_LABEL if ignore_index is None else ignore_index
-    options = LossOptions(ignore_index, temperature=float(temperature))
+    options = LossOptions(ignore_index, logit_cap=logit_cap, temperature=float(temperature))
     if weight is None:
         return -unchecked_cross_entropy(input, target.long(), "none", options)
     tokens, labels = input.reshape(target.numel(), input.shape[-1]), target.long().reshape(-1)
     if needs_reference(tokens, weight, bias):
         losses = _reference(tokens, weight, bias, labels, options)
     else:
-        losses = _FORWARD(tokens, weight, bias, labels, ignore_index, options.temperature, chunk_size)[0]
+        losses = _FORWARD(tokens, weight, bias, labels, ignore_index, logit_cap, options.temperature, chunk_size)[0]
     return -losses.view(target.shape)
 
 
@@ -79,15 +83,16 @@ def _forward(
     bias: Tensor | None,
     target: Tensor,
     ignore_index: int,
+    cap: float | None,
     temperature: float,
     chunk_size: int | None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's cross-entropy, and its softmax."""
     if (kept := tokens_to_keep(target, ignore_index)) is not None:
-        losses, softmax = _forward(input[kept], weight, bias, target[kept], ignore_index, temperature, chunk_size)
+        losses, softmax = _forward(input[kept], weight, bias, target[kept], ignore_index, cap, temperature, chunk_size)
         return spread(losses, kept), spread(softmax, kept)
     (losses, softmax), target = _empty_results(input), target.contiguous()
-    options = LossOptions(ignore_index, temperature=temperature)
+    options = LossOptions(ignore_index, logit_cap=cap, temperature=temperature)
     with without_autocast(input.device):
         for chunk, logits in logit_chunks(input, weight, bias, chunk_size):
             run_loss_kernel(LossRows(logits[None], target[chunk], losses[chunk], softmax[chunk]), options)
@@ -101,7 +106,7 @@ def _empty_results(input: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.ignore_index, ctx.temperature, ctx.chunk_size = inputs
+    *tensors, ctx.ignore_index, ctx.cap, ctx.temperature, ctx.chunk_size = inputs
     ctx.save_for_backward(*tensors, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
@@ -114,12 +119,12 @@ def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None
     if upstream is None:
         grads = (None,) * 3
     elif torch.is_grad_enabled():
-        arguments = (*head, target, LossOptions(ctx.ignore_index, temperature=ctx.temperature))
+        arguments = (*head, target, LossOptions(ctx.ignore_index, logit_cap=ctx.cap, temperature=ctx.temperature))
         grads = reference_gradients(_reference, arguments, [upstream], (*needed, False, False))[:3]
     else:
-        options = (ctx.ignore_index, ctx.temperature, ctx.chunk_size)
+        options = (ctx.ignore_index, ctx.cap, ctx.temperature, ctx.chunk_size)
         grads = _GRADIENTS(*head, target, softmax, upstream, list(needed), *options)
-    return *(grad if need else None for grad, need in zip(grads, needed, strict=True)), *[None] * 4
+    return *(grad if need else None for grad, need in zip(grads, needed, strict=True)), *[None] * 5
 
 
 def slice_size(tokens: int, weight: Tensor, chunk_size: int | None, device: torch.device) -> int:
@@ -138,12 +143,13 @@ def _gradients(
     upstream: Tensor,
     wanted: Sequence[bool],
     ignore_index: int,
+    cap: float | None,
     temperature: float,
     chunk_size: int | None,
 ) -> tuple[Tensor, ...]:
     if (kept := tokens_to_keep(target, ignore_index)) is not None:
         tensors = (input[kept], weight, bias, target[kept], softmax[kept], upstream[kept])
-        grad_input, *of_head = _gradients(*tensors, wanted, ignore_index, temperature, chunk_size)
+        grad_input, *of_head = _gradients(*tensors, wanted, ignore_index, cap, temperature, chunk_size)
         return spread(grad_input, kept) if wanted[0] else grad_input, *of_head
     grads = tuple(map(on_huge_pages, empty_gradients((input, weight, bias), wanted, input.dtype)))
     if not len(input):
@@ -153,7 +159,7 @@ def _gradients(
     buffer = new_logits(input, len(input), size + 1)
     sums = empty_gradients((input, weight[:size], weight[:size, 0]), wanted, torch.float32)
     upstream, softmax = upstream.masked_fill(target == ignore_index, 0), softmax.contiguous()
-    options = LossOptions(NO_LABEL, temperature=temperature)
+    options = LossOptions(NO_LABEL, logit_cap=cap, temperature=temperature)
     with without_autocast(input.device):
         for start in range(0, len(weight), size):
             classes, width = slice(start, start + size), min(size, len(weight) - start)
@@ -177,7 +183,7 @@ def _fake_gradients(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: A
 
 
 _HEAD_SCHEMA = "Tensor input, Tensor weight, Tensor? bias, Tensor target"
-_OPTIONS_SCHEMA = "int ignore_index, float temperature, int? chunk_size"
+_OPTIONS_SCHEMA = "int ignore_index, float? logit_cap, float temperature, int? chunk_size"
 
 _FORWARD = define(
     f"linear_log_probs({_HEAD_SCHEMA}, {_OPTIONS_SCHEMA}) -> (Tensor, Tensor)",

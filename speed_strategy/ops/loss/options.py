@@ -23,7 +23,7 @@ class LossOptions(NamedTuple):
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     logit_cap: float | None = None
-    # It divides the logits. No op has both this and a cap.
+    # It divides the logits, after any cap.
     temperature: float = 1.0
 
 
@@ -34,8 +34,13 @@ def check_options(options: LossOptions, reduction: str) -> None:
         raise ValueError(f"label_smoothing is {options.label_smoothing}. Use a value from 0 to 1.")
     if not 0 <= options.z_loss < math.inf:
         raise ValueError(f"z_loss is {options.z_loss}. Use a finite weight of 0 or more.")
-    if options.logit_cap is not None and not 0 < options.logit_cap < math.inf:
-        raise ValueError(f"logit_cap is {options.logit_cap}. Use a finite value above 0, or None for no cap.")
+    check_cap(options.logit_cap)
+    check_temperature(options.temperature)
+
+
+def check_cap(cap: float | None, name: str = "logit_cap") -> None:
+    if cap is not None and not 0 < cap < math.inf:
+        raise ValueError(f"{name} is {cap}. Use a finite value above 0, or None for no cap.")
 
 
 def is_temperature(value: float) -> bool:
@@ -43,9 +48,9 @@ def is_temperature(value: float) -> bool:
     return 2.0**-126 <= value <= 2.0**126
 
 
-def check_temperature(temperature: float) -> None:
+def check_temperature(temperature: float, name: str = "temperature") -> None:
     if not is_temperature(temperature):
-        raise ValueError(f"temperature is {temperature}. Use a finite value above 0.")
+        raise ValueError(f"{name} is {temperature}. Use a finite value above 0.")
 
 
 def check_target(target: Tensor, name: str, tokens: Tensor) -> None:
@@ -79,13 +84,18 @@ def check_labels(target: Tensor, classes: int, ignore_index: int, loss: Tensor) 
         raise IndexError(f"target has the label {int(target[~valid][0])}. {advice}")
 
 
+def softened(logits: Tensor, cap: float | None, temperature: float) -> Tensor:
+    """What the softmax is taken of, in at least fp32."""
+    logits = widened(logits)
+    if cap is not None:
+        logits = torch.tanh(logits / cap) * cap
+    return logits if temperature == 1 else logits / temperature
+
+
 def reference_loss(logits: Tensor, target: Tensor, reduction: str, options: LossOptions) -> Tensor:
     """The loss in plain torch, which can be differentiated any number of times."""
-    rows, labels = widened(logits).reshape(-1, logits.shape[-1]), target.reshape(-1)
-    if options.temperature != 1:
-        rows = rows / options.temperature
-    if options.logit_cap is not None:
-        rows = torch.tanh(rows / options.logit_cap) * options.logit_cap
+    rows = softened(logits, options.logit_cap, options.temperature).reshape(-1, logits.shape[-1])
+    labels = target.reshape(-1)
     losses = F.cross_entropy(
         rows, labels, ignore_index=options.ignore_index, label_smoothing=options.label_smoothing, reduction="none"
     )
