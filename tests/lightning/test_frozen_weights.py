@@ -1,5 +1,6 @@
 """Under mixed precision, frozen weights take 16 bits on the device, with DDP's results and their exact values kept."""
 
+import sys
 import tempfile
 
 import peft
@@ -11,6 +12,7 @@ from support.frozen import MIXED, Adapted, Frozen, held_in_16_bits
 from support.live_ranks import on_live_ranks
 from support.ranks import rank
 from support.saving import KINDS, assert_identical, contents, strategy, write
+from torch.utils.data import DataLoader
 
 from speed_strategy.zero.params import frozen
 
@@ -137,6 +139,22 @@ def test_a_checkpoint_without_them_tells_a_base_that_differs_below_16_bits(tmp_p
     other.model.blocks[0].weight.data[1, 1] *= 1 + 1e-6
     with pytest.raises(Exception, match="has other values there"):
         fit(other, strategy("speed"), ckpt_path=path, max_steps=3, **MIXED)
+
+
+class EncodesInWorkers(Frozen):
+    def train_dataloader(self):
+        def encode(_):
+            return sum(block.weight.double().sum() for block in self.model.blocks)
+
+        return DataLoader(range(8), collate_fn=encode, num_workers=2, multiprocessing_context="fork")
+
+    def on_train_batch_start(self, batch, _):
+        self.seen.append(batch.item())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_forked_workers_read_the_exact_values():
+    assert assert_same_as_ddp(EncodesInWorkers).held[-1] == LINEAR
 
 
 def test_compiled_code_leaves_them_in_16_bits():

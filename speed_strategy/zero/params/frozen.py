@@ -29,6 +29,8 @@ class FrozenSplit:
         self._owner = owner
         # The 16-bit weight, and the exact values if those are others. One attribute, since other threads read it.
         self._held: tuple[Tensor, Held | None] | None = None
+        # It keeps its place in a file, which a forked DataLoader worker may still read.
+        self._spare: Held | None = None
         self._restored_at = -2 * QUIET_STEPS
         # The use that has restored it twice within a few steps, if one has.
         self._needed_by: str | None = None
@@ -49,7 +51,9 @@ class FrozenSplit:
                     return False
                 other = exact.to(torch.float16 if owner.dtype == torch.bfloat16 else torch.bfloat16)
                 rest = other if _same_bits(other, exact) else exact
-                if (spare := owner.off_device(info.numel, rest.dtype)) is None:
+                if self._spare is None or self._spare.dtype != rest.dtype:
+                    self._spare = owner.off_device(info.numel, rest.dtype)
+                if (spare := self._spare) is None:
                     return False
                 store(spare, rest)
                 del other, rest

@@ -152,7 +152,9 @@ def start(
     large = shardable(model, config) if sharded else []
     spared = set(large)
     to_split = frozen_to_split(model, config, spared) if frozen is not None and frozen.dtype is not None else {}
-    with substituted(model, dict.fromkeys([*large, *to_split.values()])):
+    # A module's own `to` may look at a weight, as it can under DDP.
+    empty = {param: nn.Parameter(param.new_empty(0), requires_grad=False) for param in to_split.values()}
+    with substituted(model, dict.fromkeys(large) | empty):
         move()
 
     named = [(n, t) for n, t in (*model.named_parameters(), *model.named_buffers()) if n not in ignored]
