@@ -110,7 +110,7 @@ def shards_weights(config: SpeedConfig, device: torch.device, world_size: int) -
 
 def ends_sharded(model: nn.Module, config: SpeedConfig, sharded_weights: bool) -> bool:
     """Whether a fit ends by dropping its gradients and leaving the optimizers' state sharded."""
-    frugal = sharded_weights or config.nvme_path is not None
+    frugal = sharded_weights or config.state_in_file
     return frugal and sum(param.numel() for param in model.parameters()) > _SMALL_MODEL
 
 
