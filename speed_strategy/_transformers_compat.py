@@ -3,7 +3,8 @@
 The engine calls some of these on any model, so transformers is imported only by those that need it.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,21 @@ def only_flash_kernels(model: nn.Module) -> Collection[str] | None:
 def own_loss_function(function: Any) -> dict[str, Any]:
     """The attribute that makes this a model's `loss_function`."""
     return {"_loss_function": function}
+
+
+@contextmanager
+def leaving_no_recorders(model: nn.Module) -> Iterator[None]:
+    """A pass that asks for hidden states hooks the layers for good, which stops their fusion and their pickling."""
+    hooks = {module: {*module._forward_hooks} for module in model.modules()}
+    unhooked = [module for module in hooks if "_output_capturing_hooks_installed" not in vars(module)]
+    try:
+        yield
+    finally:
+        for module, earlier in hooks.items():
+            for key in module._forward_hooks.keys() - earlier:
+                del module._forward_hooks[key]
+        for module in unhooked:
+            vars(module).pop("_output_capturing_hooks_installed", None)
 
 
 def experts_implementation(config: Any) -> Any:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import pickle
 import re
 from pathlib import Path
 
@@ -72,7 +73,21 @@ def cached_files_takes(keyword):
     return lambda: keyword in inspect.signature(hub.cached_files).parameters
 
 
+def recorders_are_removed():
+    model, ids = llama(), torch.ones(1, 2, dtype=torch.long)
+    with compat.leaving_no_recorders(model):
+        model(ids, output_hidden_states=True)
+    return pickle.dumps(model) and len(model(ids, output_hidden_states=True).hidden_states) == 2
+
+
+def loss_is_replaced():
+    vars(model := llama()).update(compat.own_loss_function(len))
+    return model.loss_function is len
+
+
 CHECKS = {
+    "_output_capturing_hooks_installed": recorders_are_removed,
+    "_loss_function": loss_is_replaced,
     "_attn_implementation": lambda: compat.attention_implementation(llama(attn_implementation="eager")) == "eager",
     "_experts_implementation": lambda: compat.experts_implementation(LlamaConfig(experts_implementation="x")) == "x",
     "_init_weights": lambda: compat.initializes_itself(llama()),
@@ -100,7 +115,7 @@ def test_private_name_still_does_what_we_use_it_for(name):
 
 def test_every_private_name_has_a_check():
     source = inspect.getsource(compat) + inspect.getsource(peft_compat)
-    assert set(re.findall(r"\b_[a-z]\w+", source)) == CHECKS.keys()
+    assert set(re.findall(r"\b_[a-z]\w+", source)) - {"_forward_hooks"} == CHECKS.keys()  # That one is torch's.
 
 
 def test_no_other_file_uses_them():

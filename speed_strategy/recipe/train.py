@@ -24,6 +24,7 @@ from speed_strategy.recipe.run.own_module import OwnModuleJob
 from speed_strategy.recipe.run.progress import RunProgress
 from speed_strategy.recipe.run.resume import BEST_CHECKPOINT, CHECKPOINT, check_resumable, find_start, is_checkpoint
 from speed_strategy.recipe.text import say
+from speed_strategy.sequence_parallel import Unsplittable
 
 
 @contextmanager
@@ -71,7 +72,10 @@ def run(recipe: Recipe) -> None:
             say("\n".join(filter(None, lines)))
             closing.enter_context(_explaining_a_stop(folder.path))
         progress = RunProgress(recipe.trainer, start, folder, job.data)
-        backend.fit(job.task, progress)
+        try:
+            backend.fit(job.task, progress)
+        except Unsplittable as error:
+            raise RecipeError(str(error)) from error
     if folder is None:
         return
 

@@ -1,5 +1,7 @@
 """The lines printed at the start of a fit."""
 
+from collections import Counter
+
 from speed_strategy.ops.backend import describe_kernels
 from speed_strategy.sizes import format_size
 from speed_strategy.zero.engine import Engine
@@ -51,8 +53,19 @@ def describe(engine: Engine, precision: str, accumulating: bool) -> list[str]:
         + f", against {format_size(ddp)} under DDP"
         + (f" (not counting the state of {', '.join(uncounted)})" if uncounted else ""),
         *([f"CUDA graphs: {len(engine.graphs.blocks)} blocks"] if engine.graphs and engine.graphs.blocks else []),
+        *_describe_activations(engine),
         *_describe_hosts(engine),
     ]
+
+
+def _describe_activations(engine: Engine) -> list[str]:
+    tilings, lines = [each.tiling for each in engine.recomputed if each.tiling is not None], []
+    if tilings:
+        kinds = Counter(type(tiling.module).__name__ for tiling in tilings)
+        lines.append(f"in tiles of {tilings[0].tokens} tokens: {', '.join(f'{n} {kind}' for kind, n in kinds.items())}")
+    if engine.activations is not None:
+        lines.append(f"checkpoints' inputs wait for backward in {engine.config.nvme_path or 'host memory'}")
+    return lines
 
 
 def _describe_hosts(engine: Engine) -> list[str]:

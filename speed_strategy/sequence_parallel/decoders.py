@@ -54,8 +54,8 @@ class SequenceParallel:
                 raise refusals[0]
             self._changes = changes.pop_all()
 
-    def _refusal(self, name: str, reason: str) -> ValueError:
-        return ValueError(
+    def _refusal(self, name: str, reason: str) -> Unsplittable:
+        return Unsplittable(
             f"sequence_parallel={self._size} can't split {name}: {reason}. Remove sequence_parallel, and save memory "
             "with activation_checkpointing."
         )

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from speed_strategy._compat import tree_leaves
+from speed_strategy._transformers_compat import leaving_no_recorders
 from speed_strategy.sequence_parallel.split import KEYWORD, Split, Unsplittable
 from speed_strategy.sequence_parallel.stack import GATHERED, Stack
 from speed_strategy.zero.comm.sequence_group import SequenceGroup
@@ -67,6 +68,7 @@ class _Rehearsal(Stack):
         mask = torch.ones_like(ids)
         mask[1, -1] = not padded
         with ExitStack() as hooks:
+            hooks.enter_context(leaving_no_recorders(self.decoder))
             hooks.enter_context(self.hooked())
             for module in {each for block in self.blocks for each in (block, *block.children())}:
                 hooks.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))

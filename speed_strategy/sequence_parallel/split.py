@@ -14,7 +14,7 @@ KEYWORD = "speed_split"
 
 
 class Unsplittable(ValueError):
-    """Its message is the reason why a decoder can't be split."""
+    """Its message says why a model can't be split."""
 
 
 def share_of(length: int, rank: int, ranks: int) -> slice:

@@ -122,7 +122,7 @@ class TrainingData:
         """The last step is always validated. After a resume, the first interval is the rest of the interrupted one."""
         if self._place != (rank, world_size):
             self._feed, self._place = self._new_feed(*self._among_groups(rank, world_size)), (rank, world_size)
-        options = self._recipe.trainer
+        options, self.objective.share = self._recipe.trainer, (rank % self._copies, self._copies)
         count = (options.next_validation(step) - step) * options.accumulate_grad_batches
         return Interval(count, self._batches(step, count))
 
