@@ -89,6 +89,24 @@ def read_folder(find: Callable[[str], Path | None]) -> dict[str, Tensor] | None:
     return None
 
 
+def as_slices(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """A `state_dict` for `from_pretrained` that keeps nothing that has been read from it in memory."""
+    return {key: _Slice(tensor) for key, tensor in tensors.items()}
+
+
+class _Slice:
+    """transformers reads it as it does a slice of a safetensors file."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self.dtype, self.shape = tensor, tensor.dtype, tensor.shape
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return copy_of(self._tensor)[index]
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+
 def _read(file: Path) -> dict[str, Tensor]:
     if file.suffix == ".bin":
         return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))

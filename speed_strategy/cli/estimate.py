@@ -46,8 +46,10 @@ def _stand_in_data(values: dict[str, Any]) -> list[str]:
 
 
 def _heading(workload: Workload, hardware: Hardware, budget: Budget) -> list[str]:
-    params, ranks = list(workload.model.parameters()), workload.world_size
-    total, trained = (sum(p.numel() for p in params if p.requires_grad or frozen) for frozen in (True, False))
+    from speed_strategy.recipe.model.quantization.layers import count_weights, describe_packed
+
+    total, ranks = count_weights(workload.model)[0], workload.world_size
+    trained = sum(param.numel() for param in workload.model.parameters() if param.requires_grad)
     optimizers = " and ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in workload.optimizers or ()))
     batch = f"each with {workload.steps.batch} at a time" if workload.steps else "with no activations counted"
     has = format_size(budget.device) + (" of memory" if budget.on_cpu else " on the GPU")
@@ -55,6 +57,7 @@ def _heading(workload: Workload, hardware: Hardware, budget: Budget) -> list[str
     return [
         f"Model: {total:,} parameters, {'all' if trained == total else f'{trained:,}'} trained by "
         f"{optimizers}, {hardware.precision}",
+        *describe_packed(workload.model),
         f"Ranks: {ranks} on {hardware.accelerator}, {batch}",
         f"Each has {has}. A mode fits if it needs at most {USABLE:.0%} of that.",
     ]

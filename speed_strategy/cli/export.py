@@ -93,8 +93,8 @@ def _write_folder(checkpoint: dict[str, Any], source: Location, out: Location, a
     if arguments.adapter:
         if not checkpoint["recipe"]["model"].get("lora"):
             raise RecipeError(f"{source} is of a run without model.lora, so it has no adapter. Leave --adapter out.")
-        weights, config = adapter(checkpoint)
+        weights, files = adapter(checkpoint)
         _convert(weights, arguments.dtype)
-        write_adapter(_tensors(weights, ""), config, checkpoint, out)
+        write_adapter(_tensors(weights, ""), files, checkpoint, out)
     else:
         write_pretrained(_tensors(plain_weights(checkpoint), ""), checkpoint, out, DTYPES.get(arguments.dtype))

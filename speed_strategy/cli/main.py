@@ -13,6 +13,7 @@ from speed_strategy.recipe.config.builtin import (
     BYTE_TOKENIZER,
     MAX_NEW_TOKENS,
     PYTHON_DOCS,
+    QUANTIZATIONS,
     TEMPERATURE,
     TOP_K,
     builtin_recipes,
@@ -196,6 +197,11 @@ def _add_trained(add: _Add) -> None:
     add("--best", action="store_true", help=_BEST)
     add("--device", choices=("auto", "cpu", "cuda"), default="auto")
     add("--dtype", choices=_DTYPES, default="fp32")
+    add(
+        "--quantization",
+        choices=(*QUANTIZATIONS, "none"),
+        help="hold linear layers and experts in 4 or 8 bits (default: as the run or the adapter was trained)",
+    )
 
 
 def _metric(name: str) -> str:

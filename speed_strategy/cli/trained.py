@@ -35,7 +35,8 @@ def open_trained(arguments: argparse.Namespace) -> "TrainedModel":
     from speed_strategy.recipe.model.trained import of_checkpoint, of_pretrained
 
     silence_transformers()
-    return of_pretrained(name) if checkpoint is None else of_checkpoint(checkpoint)
+    quantization = arguments.quantization
+    return of_pretrained(name, quantization) if checkpoint is None else of_checkpoint(checkpoint, quantization)
 
 
 def _is_pretrained(name: str) -> bool:

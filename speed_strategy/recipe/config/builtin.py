@@ -10,6 +10,7 @@ PYTHON_DOCS = "builtin:python-docs"
 BYTE_TOKENIZER = "builtin:bytes"
 CHATML = "builtin:chatml"
 NO_TEMPLATE = "builtin:none"
+QUANTIZATIONS = ("nf4", "int8")
 MAX_NEW_TOKENS, TEMPERATURE, TOP_K = 100, 0.7, 40
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from speed_strategy.config import misspelt_name
+from speed_strategy.recipe.config.builtin import QUANTIZATIONS
 from speed_strategy.recipe.config.lora import checked_options
 from speed_strategy.recipe.errors import RecipeError, one_of
 
@@ -16,6 +17,7 @@ class ModelSection:
     pretrained: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     lora: dict[str, Any] = field(default_factory=dict)
+    quantization: str | None = None
     attn_implementation: str | None = None
 
     def __post_init__(self) -> None:
@@ -28,6 +30,8 @@ class ModelSection:
             )
         if self.attn_implementation is not None:
             one_of("model.attn_implementation", self.attn_implementation, (*PORTABLE, *FLASH))
+        if self.quantization is not None:
+            one_of("model.quantization", self.quantization, QUANTIZATIONS)
         if self.lora:
             if self.pretrained is None:
                 raise RecipeError("model.lora adapts a trained model. Set model.pretrained, or add model.lora=null.")

@@ -1,6 +1,5 @@
 """The model that a recipe trains: in memory, in mapped files for the engine to shard, or on the meta device."""
 
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -12,16 +11,18 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import configure
-from speed_strategy.hosts.environment import setting
 from speed_strategy.recipe.config.model import ModelSection
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import in_section, metrics_of
 from speed_strategy.recipe.data.tokenizer import load_tokenizer
+from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.causal_lm import build_model, from_config
 from speed_strategy.recipe.model.configuration import build_config, read_pretrained_config
 from speed_strategy.recipe.model.lora.adapters import add_adapters
 from speed_strategy.recipe.model.lora.plan import LoraPlan, plan_lora
 from speed_strategy.recipe.model.probe import probe
+from speed_strategy.recipe.model.quantization.layers import drop_placeholders
+from speed_strategy.recipe.model.quantization.loading import Quantization, one_at_a_time, plan_quantization
 from speed_strategy.recipe.model.reference import (
     FrozenModel,
     WithoutAdapters,
@@ -32,8 +33,6 @@ from speed_strategy.recipe.model.reference import (
 from speed_strategy.recipe.model.saved import Saved
 from speed_strategy.zero import MmapWeights, find_units, give_values, recompute
 
-# transformers' threads would convert weights to fp32 faster than they are moved to files.
-_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 _PROBED_LENGTH = 32
 
 _Finish = Callable[[PreTrainedModel], PreTrainedModel]
@@ -52,7 +51,8 @@ def build_training_model(
     options = None if speed is None else configure(speed)[0]
     # Each rank makes sure for itself that an analysis is of these weights.
     has_values = is_first or "loss" in metrics_of(recipe.techniques())
-    model = _built(recipe.model, config, options, has_values, partial(_adapted, lora))
+    quantization = _quantization(recipe, config, lora)
+    model = _built(recipe.model, config, options, has_values, quantization, partial(_adapted, lora))
     if saved is not None and not lora.options and saved.optimized == len(list(model.parameters())):
         model.requires_grad_(True)  # The run that saved it trained the towers too, so its optimizer state has them.
     if recipe.objective.name == "dpo":
@@ -68,11 +68,12 @@ def build_reference(
     """What the objective compares the model with, if anything. `config` is from `reference_config`."""
     if (section := frozen_section(recipe)) is None:
         return WithoutAdapters() if recipe.objective.name == "dpo" else None
-    options, narrowed = None if speed is None else configure(speed)[0], partial(_narrowed, student.config)
+    options, finish = None if speed is None else configure(speed)[0], partial(_as_teacher, student.config)
+    quantization = plan_quantization(section.quantization, config, {})
     if student.device.type == "meta":
-        return FrozenModel(_on_meta(config, narrowed))
+        return FrozenModel(_on_meta(config, quantization, finish))
     with blaming_teacher(recipe):
-        return FrozenModel(_built(section, config, options, is_first, narrowed))
+        return FrozenModel(_built(section, config, options, is_first, quantization, finish))
 
 
 def resumed_config(config: PreTrainedConfig, saved: Saved | None) -> PreTrainedConfig:
@@ -84,7 +85,8 @@ def resumed_config(config: PreTrainedConfig, saved: Saved | None) -> PreTrainedC
 def build_meta_model(recipe: Recipe) -> PreTrainedModel:
     """The model on the meta device. It reads neither weights nor data."""
     config = build_config(recipe, read_pretrained_config(recipe.model), load_tokenizer(recipe))
-    return _on_meta(config, partial(_adapted, plan_lora(recipe.model, config)))
+    lora = plan_lora(recipe.model, config)
+    return _on_meta(config, _quantization(recipe, config, lora), partial(_adapted, lora))
 
 
 def build_scoring_model(name: str) -> PreTrainedModel:
@@ -107,24 +109,39 @@ def _check_blocks(model: PreTrainedModel, options: SpeedConfig) -> None:
             block.remove()
 
 
+def _quantization(recipe: Recipe, config: PreTrainedConfig, lora: LoraPlan) -> Quantization:
+    if recipe.model.quantization and not lora.options and recipe.objective.name != "distill":
+        raise RecipeError(
+            "model.quantization is for frozen weights, and without model.lora all are trained. "
+            "Add model.lora.r=16, or model.quantization=null."
+        )
+    return plan_quantization(recipe.model.quantization if lora.options else None, config, lora.options)
+
+
 def _built(
-    section: ModelSection, config: PreTrainedConfig, options: SpeedConfig | None, has_values: bool, finish: _Finish
+    section: ModelSection,
+    config: PreTrainedConfig,
+    options: SpeedConfig | None,
+    has_values: bool,
+    quantization: Quantization,
+    finish: _Finish,
 ) -> PreTrainedModel:
     """At stage 3, the first rank builds the initial weights into mapped files, and later sends each rank its shards."""
     if options is None or options.stage not in (3, "auto"):
-        return finish(build_model(section, config))
-    if has_values:
-        with MmapWeights(options).building(), setting(**{_ONE_AT_A_TIME: os.environ.get(_ONE_AT_A_TIME, "1")}):
+        with quantization.loading():
             return finish(build_model(section, config))
-    model = _on_meta(config, finish)
+    if has_values:
+        with quantization.loading(), MmapWeights(options).building(), one_at_a_time():
+            return finish(build_model(section, config))
+    model = _on_meta(config, quantization, finish)
     # Memory that is never written takes no room.
     give_values(model, None, initialises=False)
     return model
 
 
-def _on_meta(config: PreTrainedConfig, finish: _Finish) -> PreTrainedModel:
+def _on_meta(config: PreTrainedConfig, quantization: Quantization, finish: _Finish) -> PreTrainedModel:
     with torch.device("meta"):
-        return finish(from_config(config).train())
+        return finish(quantization.apply(from_config(config).train()))
 
 
 def _adapted(lora: LoraPlan, model: PreTrainedModel) -> PreTrainedModel:
@@ -133,8 +150,9 @@ def _adapted(lora: LoraPlan, model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
-def _narrowed(student: PreTrainedConfig, teacher: PreTrainedModel) -> PreTrainedModel:
+def _as_teacher(student: PreTrainedConfig, teacher: PreTrainedModel) -> PreTrainedModel:
     """The models of one family often pad their vocabularies to different sizes."""
     if teacher.config.get_text_config().vocab_size > (size := student.get_text_config().vocab_size):
         teacher.resize_token_embeddings(size)
+    drop_placeholders(teacher)
     return teacher

@@ -1,9 +1,12 @@
 """A transformers configuration from the recipe's model section or a checkpoint, and the class that it stands for."""
 
+import copy
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
@@ -20,6 +23,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from speed_strategy._transformers_compat import configured_attention, decode_special_floats, set_attention
+from speed_strategy.checkpoint.pretrained import as_slices
 from speed_strategy.config import unknown_name_message
 from speed_strategy.recipe.config.lora import stored_options
 from speed_strategy.recipe.config.model import PORTABLE, ModelSection
@@ -63,6 +67,16 @@ def known_config(config: PreTrainedConfig) -> PreTrainedConfig:
                 attention = configured_attention(config)
                 return multimodal(text_config=config, attn_implementation=attention)  # type: ignore[call-arg]
     return config
+
+
+def from_tensors(tensors: dict[str, Tensor], config: PreTrainedConfig, **options: Any) -> Any:
+    """`from_pretrained` for lazy tensors. Its own open files would keep every page that it has read in memory."""
+    with torch.device("meta"):  # An auto class insists on a name.
+        outline = auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=False)
+    own = config if type(outline.config) is type(config) else copy.deepcopy(config.get_text_config())
+    if quantized := getattr(config, "quantization_config", None):
+        own.quantization_config = quantized
+    return type(outline).from_pretrained(None, state_dict=as_slices(tensors), config=own, **options)
 
 
 def read_pretrained_config(section: ModelSection) -> PreTrainedConfig | None:

@@ -66,10 +66,14 @@ def write_pretrained(
     _write(out, "model.safetensors", tensors | unbuilt, files)
 
 
-def write_adapter(weights: dict[str, Tensor], config: bytes, checkpoint: dict[str, Any], out: Location) -> None:
+def write_adapter(
+    weights: dict[str, Tensor], files: dict[str, bytes], checkpoint: dict[str, Any], out: Location
+) -> None:
     if (model_type := checkpoint["model_config"]["model_type"]).endswith("_text"):
         say(f"The adapter is for a {model_type}, so load its base with AutoModelForCausalLM.")
-    _write(out, "adapter_model.safetensors", weights, {**_text_files(checkpoint), "adapter_config.json": config})
+    if format := checkpoint["recipe"]["model"].get("quantization"):
+        say(f"The adapter was trained on a base in {format}, and does best on that.")
+    _write(out, "adapter_model.safetensors", weights, _text_files(checkpoint) | files)
 
 
 def _to_save(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -26,6 +26,7 @@ from speed_strategy.recipe.data.batches import Batch, BatchLayout, Traits, colla
 from speed_strategy.recipe.data.sequences import Sequences
 from speed_strategy.recipe.errors import RecipeError, blame
 from speed_strategy.recipe.model.attention import without_flash, without_hub_kernels
+from speed_strategy.recipe.model.balancing import find_balancing
 
 # Of the logits' spread. Parts that compute in float32 round to about 1e-6 of it, and leaks come to 1e-2 or more.
 _TOLERANCE = 1e-4
@@ -42,6 +43,8 @@ _DRAWS = (_aten.bernoulli, _aten.bernoulli_, _aten.uniform_, _aten.exponential_,
 def choose_layout(recipe: Recipe, model: PreTrainedModel, sequences: Sequences) -> BatchLayout:
     """Every rank works out the same layout, without communicating."""
     traits, rows, name = probe(model, recipe.data.sequence_length), sequences.train, model.config.model_type
+    if recipe.model.config.get("output_router_logits") is False:
+        traits = replace(traits, balancing=None)
     if recipe.data.packing and rows.corpus.targets is None:
         # Packed text has no padding, and its documents are meant to run on.
         return BatchLayout(traits=replace(traits, needs_mask=False))
@@ -99,7 +102,8 @@ class _Trial:
         sizes = [max(min(size, length // 2), 2) for size in (2 * _SPAN - 1, 2 * _SPAN + 1)]
         self._examples = [torch.randint(vocabulary // 4, vocabulary // 2 + 1, (size,)) for size in sizes]
         self._width = min(sum(sizes) + 2, max(length, sum(sizes)))
-        self.traits = Traits(adds_loss=self._adds_loss())
+        balancing = find_balancing(model, self._examples[1][None])
+        self.traits = Traits(adds_loss=balancing is None and self._adds_loss(), balancing=balancing)
         self._alone = [self._run([{"input_ids": ids}], self.traits) for ids in self._examples]
 
     def _adds_loss(self) -> bool:
@@ -161,11 +165,7 @@ def _stand_in_for(model: PreTrainedModel, length: int) -> Iterator[PreTrainedMod
         torch.default_generator.manual_seed(0)
         with torch.device("meta"), without_hub_kernels():
             stand_in = type(model)(config).double()
-        # As from_pretrained does, this computes the buffers. The weights are still on the meta device.
-        for module in stand_in.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-        stand_in.initialize_weights()
+        compute_buffers(stand_in)
         values = torch.randn(max(sum(param.shape) for param in stand_in.parameters()) + 2**12)
         scaled = values / _RANK**0.5
         for module in stand_in.modules():
@@ -175,6 +175,14 @@ def _stand_in_for(model: PreTrainedModel, length: int) -> Iterator[PreTrainedMod
         _skip_repeats(stand_in)
         with _Thrifty(scaled):
             yield stand_in.train()
+
+
+def compute_buffers(model: PreTrainedModel) -> None:
+    """As from_pretrained does, for a model on the meta device. Its weights stay there."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    model.initialize_weights()
 
 
 def _skip_repeats(model: PreTrainedModel) -> None:

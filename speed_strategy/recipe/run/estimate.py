@@ -84,10 +84,16 @@ def estimate(recipe: Recipe, target: Target) -> Estimate:
     hardware, options = _hardware(recipe, target), speed_options(recipe)
     config = configure(options or {})[0]
     task = _meta_task(recipe)
+    if (size := config.sequence_parallel) > 1:
+        task.notes.append(
+            f"The figures are for whole sequences. With sequence_parallel={size}, a rank has about 1/{size} of the "
+            "activations, so more may fit."
+        )
     workload = _workload(recipe, hardware, task)
     budget, estimator = _budget(config, hardware, target), Estimator(workload)
     own = [*modes(config, workload)] if config.stage == "auto" else [replace(config, memory_limit=None)]
-    others = modes(replace(config, nvme_path=config.nvme_path or ".", **_OPEN), workload)  # type: ignore[arg-type]
+    opened = (replace(config, nvme_path=folder, **_OPEN) for folder in (None, config.nvme_path or "."))  # type: ignore[arg-type]
+    others = [mode for each in opened for mode in modes(each, workload)]
     # The recipe's own options take the place of the plain ones in their row.
     rows = {name_of(each): each for each in (*others, *own)}
     try:

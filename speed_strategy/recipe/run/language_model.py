@@ -33,6 +33,7 @@ from speed_strategy.recipe.model.generate import encode_prompt, end_tokens, gene
 from speed_strategy.recipe.model.largest_batch import recipe_steps
 from speed_strategy.recipe.model.lora.plan import plan_lora
 from speed_strategy.recipe.model.probe import choose_layout
+from speed_strategy.recipe.model.quantization.layers import count_weights, describe_packed
 from speed_strategy.recipe.model.reference import FrozenModel, blaming_teacher, reference_config, require_same_tokens
 from speed_strategy.recipe.model.saved import Saved
 from speed_strategy.recipe.run.progress import in_words
@@ -79,7 +80,7 @@ class LanguageModelJob:
         if reference is not None and layout.traits.adds_loss:
             raise RecipeError(
                 f"objective.name={name} has no place for the term that this {self._model.config.model_type} adds to "
-                "its loss. Turn that off in model.config, as with model.config.output_router_logits=false."
+                "its loss. Turn that off in model.config."
             )
         if name == "distill" and isinstance(reference, FrozenModel):
             with blaming_teacher(recipe):
@@ -89,8 +90,9 @@ class LanguageModelJob:
     def describe(self, ranks: int) -> list[str]:
         recipe, model = self._recipe, self._model
         return [
-            f"Model: {model.config.model_type}, {model.num_parameters():,} parameters"
+            f"Model: {model.config.model_type}, {count_weights(model)[0]:,} parameters"
             + (f", {model.num_parameters(only_trainable=True):,} of them trained" if recipe.model.lora else ""),
+            *describe_packed(self.task),
             *self._lora.lines,
             *([f"Teacher: {recipe.objective.teacher}"] if recipe.objective.teacher else []),
             f"Data: {self._sequences.describe()}, {self.data.describe_steps(ranks)}",

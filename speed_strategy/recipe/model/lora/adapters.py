@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from speed_strategy.recipe.config.lora import ADAPTER, LORA_KEY
 from speed_strategy.recipe.errors import blame, require_package
+from speed_strategy.recipe.model.quantization.layers import drop_placeholders
 
 
 @contextmanager
@@ -37,9 +38,12 @@ def add_adapters(model: PreTrainedModel, options: Mapping[str, Any]) -> None:
     import peft
     from peft.tuners import lora
 
+    from speed_strategy.recipe.model.lora.packed import prepare_packed
     from speed_strategy.recipe.model.lora.token_rows import prepare_rows
 
     frozen = [param for param in model.parameters() if not param.requires_grad]
+    if options.get("use_dora"):  # Its magnitudes start as the weights' norms.
+        drop_placeholders(model)
     with asking_peft():
         # An adapter on a bare parameter has no input to drop, and peft refuses to give only the others a dropout.
         peft.inject_adapter_in_model(peft_config({**options, "lora_dropout": 0.0}), model, ADAPTER)
@@ -52,4 +56,5 @@ def add_adapters(model: PreTrainedModel, options: Mapping[str, Any]) -> None:
         # peft's copy of a tied head has these the wrong way round, and the fused loss finds a head by them.
         copies[ADAPTER].out_features, copies[ADAPTER].in_features = copies[ADAPTER].weight.shape
     prepare_rows(model)
+    prepare_packed(model)
     vars(model)[LORA_KEY] = dict(options)

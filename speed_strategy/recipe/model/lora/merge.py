@@ -1,8 +1,9 @@
 """A run's weights as a plain transformers model has them, and its LoRA adapter as peft has it."""
 
 import copy
+import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -10,29 +11,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from speed_strategy.checkpoint.notes import notes_in
-from speed_strategy.checkpoint.restricted_unpickler import unwrapped
 from speed_strategy.recipe.config.lora import ADAPTER, stored_options
-from speed_strategy.recipe.config.model import ModelSection
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.model.causal_lm import build_model, from_config
-from speed_strategy.recipe.model.configuration import stored_config
-from speed_strategy.recipe.model.lora.adapters import add_adapters, peft_config
-from speed_strategy.recipe.model.reference import REFERENCE
-from speed_strategy.zero import LazyTensor, blocks, checksum, copy_of, flat
+from speed_strategy.recipe.model.lora.adapters import peft_config
+from speed_strategy.recipe.model.quantization.loading import Quantization
+from speed_strategy.recipe.model.run_weights import (
+    lazy_tensor,
+    on_meta,
+    run_weights,
+    stored_quantization,
+    stored_weights,
+)
+from speed_strategy.recipe.model.structure import acts_as_its_kind
+from speed_strategy.zero import copy_of
+
+# Beside an adapter whose base was quantised. peft's own file has no key for that.
+QUANTIZATION_FILE = "quantization.json"
 
 
 def plain_weights(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
-    """With adapters merged, and with the frozen weights that the checkpoint left out. They are read when used."""
-    weights, frozen = _stored(checkpoint), notes_in(checkpoint, "frozen") or {}
-    left_out = {name: bits for name, bits in frozen.items() if not name.startswith(f"{REFERENCE}.")}
-    if not stored_options(checkpoint) and not left_out:
-        return weights
-    model, plain = _on_meta(checkpoint)
-    if left_out:
-        weights = _base_weights(checkpoint, left_out, model, plain) | weights
+    """Read when used. Adapters are merged into the weights that they were trained on, which a quantised run rounded."""
+    weights = run_weights(checkpoint, Quantization())
     if not stored_options(checkpoint):
         return weights
+    model, plain = on_meta(checkpoint, Quantization())
 
     @lru_cache(maxsize=1)  # A weight is read in several blocks.
     def merged(name: str) -> dict[str, Tensor]:
@@ -49,18 +51,16 @@ def plain_weights(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
     for name in _wrappers(model):
         for key, tensor in ((key, tensor) for key, tensor in plain.items() if key.startswith(f"{name}.")):
             like = found[id(tensor)]
-            found[id(tensor)] = _lazy_tensor(
+            found[id(tensor)] = lazy_tensor(
                 like, partial(merged_weight, name, key.removeprefix(f"{name}."), like.dtype)
             )
     return {name: found[id(tensor)] for name, tensor in plain.items()}
 
 
-def adapter(checkpoint: dict[str, Any]) -> tuple[dict[str, Tensor], bytes]:
-    """The contents of peft's adapter_model.safetensors and adapter_config.json."""
-    model, _ = _on_meta(checkpoint)
+def adapter(checkpoint: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, bytes]]:
+    """The contents of peft's adapter_model.safetensors, and of the files that describe it."""
+    model, _ = on_meta(checkpoint, Quantization())
     import peft
-
-    from speed_strategy.recipe.model.lora.targets import acts_as_its_kind
 
     embedding = model.get_input_embeddings()
     if isinstance(embedding, peft.utils.TrainableTokensWrapper) and not acts_as_its_kind(embedding.original_module):
@@ -71,25 +71,14 @@ def adapter(checkpoint: dict[str, Any]) -> tuple[dict[str, Tensor], bytes]:
     config.fan_in_fan_out = model.peft_config[ADAPTER].fan_in_fan_out
     if config.target_parameters:
         config.lora_dropout = 0.0  # peft would refuse to load it.
-    weights = peft.get_peft_model_state_dict(model, _stored(checkpoint), ADAPTER, save_embedding_layers=False)
+    weights = peft.get_peft_model_state_dict(model, stored_weights(checkpoint), ADAPTER, save_embedding_layers=False)
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         written = Path(folder, "adapter_config.json").read_bytes()
-    return {f"base_model.model.{name}": value for name, value in weights.items()}, written
-
-
-def _stored(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
-    return {name.removeprefix("model."): unwrapped(value) for name, value in checkpoint["state_dict"].items()}
-
-
-def _on_meta(checkpoint: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
-    """The run's model, and the tensors that it had before it got any adapters, by the names that they had."""
-    with torch.device("meta"):
-        model = from_config(stored_config(checkpoint))
-        plain = model.state_dict(keep_vars=True)
-        if options := stored_options(checkpoint):
-            add_adapters(model, options)
-    return model, plain
+    format = stored_quantization(checkpoint).format
+    files = {QUANTIZATION_FILE: json.dumps({"quantization": format}).encode()} if format else {}
+    weights = {f"base_model.model.{name}": value for name, value in weights.items()}
+    return weights, files | {"adapter_config.json": written}
 
 
 def _wrappers(module: nn.Module, prefix: str = "") -> Iterator[str]:
@@ -117,31 +106,3 @@ def _own_copy(tensor: Tensor) -> Tensor:
     """peft merges in place."""
     values = copy_of(tensor)
     return values.to(torch.float32 if values.is_floating_point() else values.dtype, copy=True)
-
-
-def _base_weights(
-    checkpoint: dict[str, Any], checksums: dict[str, int], model: nn.Module, plain: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    """Under the names that they have in `model`."""
-    name = checkpoint["recipe"]["model"]["pretrained"]
-    if name is None:
-        raise RecipeError("The checkpoint leaves out frozen weights, and names no pretrained model that has them.")
-    base = build_model(ModelSection(pretrained=name), stored_config(checkpoint)).state_dict()
-    names = {id(tensor): key for key, tensor in plain.items()}
-    adapted = model.state_dict(keep_vars=True)
-    plain_names = {key: names[id(tensor)] for key, tensor in adapted.items() if id(tensor) in names}
-    for key, expected in checksums.items():
-        weight = base[key := plain_names[key.removeprefix("model.")]]
-        # The run may have held it in either.
-        if not any(checksum(blocks(weight.to(dtype))) == expected for dtype in (torch.float32, torch.bfloat16)):
-            raise RecipeError(
-                f"The checkpoint leaves out frozen weights, and {name} has changed since the run: {key} has "
-                "other values. Put back the model that the run started from."
-            )
-    lazy = {key: _lazy_tensor(base[key], base[key].detach) for key in names.values()}
-    return {key: lazy[plain_name] for key, plain_name in plain_names.items()}
-
-
-def _lazy_tensor(like: Tensor, make: Callable[[], Tensor]) -> LazyTensor:
-    like = torch.empty(like.shape, dtype=like.dtype, device="meta")
-    return LazyTensor(like, lambda start, stop: flat(make().contiguous())[start:stop].clone())

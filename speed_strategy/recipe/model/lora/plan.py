@@ -16,6 +16,7 @@ from speed_strategy.recipe.config.model import ModelSection
 from speed_strategy.recipe.errors import RecipeError, blame, require_package
 from speed_strategy.recipe.model.causal_lm import base_tensors, from_config
 from speed_strategy.recipe.model.saved import Saved
+from speed_strategy.recipe.model.structure import is_among, stacked_experts
 from speed_strategy.zero import copy_of
 
 _ROWS = "trainable_token_indices"
@@ -47,7 +48,7 @@ def plan_lora(
     if not section.lora:
         return LoraPlan()
     require_package("peft", "model.lora")
-    from speed_strategy.recipe.model.lora.targets import spelt_out, stacked_experts
+    from speed_strategy.recipe.model.lora.targets import spelt_out
 
     with torch.device("meta"):
         model = from_config(config)
@@ -96,7 +97,7 @@ def _takes_rows(layer: str, model: PreTrainedModel, options: Mapping[str, Any]) 
 
 
 def _check_rows(model: PreTrainedModel, rows: list[int] | dict[str, list[int]], ends: list[str]) -> None:
-    from speed_strategy.recipe.model.lora.targets import is_among, is_tied
+    from speed_strategy.recipe.model.lora.targets import is_tied
 
     by_layer, size = rows if isinstance(rows, dict) else {ends[0]: rows}, len(model.get_parameter(f"{ends[0]}.weight"))
     for name, tokens in by_layer.items():

@@ -1,18 +1,13 @@
 """Turns the patterns of model.lora into the full names of what can be adapted, and later merged, in one model."""
 
-import ast
 import copy
-import functools
-import inspect
-import textwrap
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import torch
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -20,8 +15,8 @@ from speed_strategy.recipe._compat import is_refused_in_mamba
 from speed_strategy.recipe.config.lora import ALL_LINEAR
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.lora.adapters import asking_peft, peft_config
+from speed_strategy.recipe.model.structure import acts_as_its_kind, is_among, is_read_directly, stacked_experts
 
-_WITHOUT_VALUES = ("dtype", "device", "shape", "size")
 _FILTERS = ("exclude_modules", "layers_to_transform", "layers_pattern")
 
 
@@ -72,13 +67,6 @@ def _layers(model: PreTrainedModel, config: Any, parameters: list[str], takes_al
     return found
 
 
-def stacked_experts(model: PreTrainedModel, dims: tuple[int, ...] = (3,)) -> list[str]:
-    """The linear layers of experts, where one parameter has those of all. peft needs a dimension for the experts."""
-    holders = ((name, module) for name, module in model.named_modules() if "Expert" in type(module).__name__)
-    named = (item for name, module in holders for item in module.named_parameters(name, recurse=False))
-    return [name for name, param in named if param.ndim in dims and param.requires_grad]
-
-
 def _parameters(model: PreTrainedModel, config: Any, targets: Iterable[str]) -> list[str]:
     """The keys that narrow the choice of layers apply to the layers that hold these."""
     names = [name for name, param in model.named_parameters() if param.requires_grad and is_among(name, targets)]
@@ -118,10 +106,6 @@ def _reached(model: PreTrainedModel) -> dict[str, nn.Module]:
     return {name: m for name, m in model.named_modules() if name and any(p.requires_grad for p in m.parameters())}
 
 
-def is_among(name: str, targets: Iterable[str]) -> bool:
-    return any(f".{name}".endswith(f".{target}") for target in targets)
-
-
 def _require_found(key: str, targets: Iterable[str] | None, names: Collection[str]) -> None:
     """peft complains only if no name at all is found."""
     for target in sorted(targets or ()):
@@ -141,56 +125,10 @@ def _obstacle(model: PreTrainedModel, name: str, config: Any, holders: Counter) 
         return "is no plain linear layer or embedding"
     if holders[layer.weight] > 1:
         return "shares its weight with another layer"
-    parts = name.split(".")
-    for depth in range(len(parts)):
-        if ".".join(["self", *parts[depth:], "weight"]) in _reads(model.get_submodule(".".join(parts[:depth]))):
-            return "has its weight read directly, so that an adapter would be passed by"
-    if is_refused_in_mamba(config, model, parts[-1]):
+    if is_read_directly(model, name):
+        return "has its weight read directly, so that an adapter would be passed by"
+    if is_refused_in_mamba(config, model, name.rpartition(".")[2]):
         return "peft doesn't adapt in a Mamba model"
     if config.lora_bias and getattr(layer, "bias", None) is None:
         raise RecipeError(f"model.lora.lora_bias can't be merged into {name}, which has no bias. Leave out either.")
     return None
-
-
-def acts_as_its_kind(layer: Any) -> bool:
-    """Some routers are linear layers that return their choices too, and some embeddings normalise."""
-    if isinstance(layer, nn.Embedding):
-        return type(layer).forward is nn.Embedding.forward or hasattr(layer, "embed_scale")
-    if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:
-        return True
-    try:
-        output = layer(torch.empty(2, layer.in_features, device="meta"))
-    except (RuntimeError, TypeError, ValueError, IndexError):
-        return False
-    return isinstance(output, Tensor) and output.shape == (2, layer.out_features)
-
-
-def _reads(module: nn.Module) -> set[str]:
-    """The attributes whose values its methods use. The source also has the branches that only a GPU takes."""
-
-    def walk(node: ast.AST) -> Iterator[str]:
-        children: Iterable[ast.AST] = ast.iter_child_nodes(node)
-        match node:
-            case ast.FunctionDef(name=name) if "init" in name:
-                return
-            case ast.Attribute(attr=name) if name in _WITHOUT_VALUES:
-                return
-            case ast.Attribute(attr="weight"):
-                yield ast.unparse(node)
-            case ast.If(test=ast.BoolOp(op=ast.And(), values=tests)) if any(map(is_switched_off, tests)):
-                children = node.orelse
-        for child in children:
-            yield from walk(child)
-
-    def is_switched_off(test: ast.expr) -> bool:
-        name = ast.unparse(test).removeprefix("self.")
-        return name != "training" and vars(module).get(name) is False
-
-    return {path for kind in type(module).__mro__ for statement in _source(kind) for path in walk(statement)}
-
-
-@functools.cache
-def _source(kind: type) -> list[ast.stmt]:
-    if not kind.__module__.startswith("transformers.models."):
-        return []
-    return ast.parse(textwrap.dedent(inspect.getsource(kind))).body
