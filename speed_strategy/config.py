@@ -173,6 +173,11 @@ class SpeedConfig:
             )
         if self.offload_parameters and self.offload_optimizer is False:
             raise ValueError("offload_parameters needs offload_optimizer=True: the step runs where the weights are.")
+        if self.cuda_graphs and self.sequence_parallel > 1:
+            raise ValueError(
+                "cuda_graphs can't record the exchanges that sequence_parallel makes inside each block. "
+                "Remove cuda_graphs, which gains little on long sequences."
+            )
         if self.background_save and self.checkpoint != "sharded":
             raise ValueError(
                 'background_save needs checkpoint="sharded": all ranks take part in gathering a single file.'
@@ -182,6 +187,11 @@ class SpeedConfig:
                 "nvme_path says where to offload to, but nothing is offloaded. Add offload_optimizer=True or "
                 "offload_activations=True."
             )
+
+    @property
+    def state_in_file(self) -> bool:
+        """Whether `nvme_path` is, or may come to be, for the optimizer's state, and not for activations alone."""
+        return self.nvme_path is not None and self.offload_optimizer is not False
 
     def check_run(
         self, device_type: str, world_size: int, precision: str, in_16_bits: Sequence[str] = _IN_16_BITS

@@ -13,6 +13,7 @@ from speed_strategy.deepspeed_config.translation import Translation, translate
 
 _KEYS = {
     "reduce_bucket_size": "zero_optimization.reduce_bucket_size",
+    "cpu_checkpointing": "activation_checkpointing.cpu_checkpointing",
     **{field.name: f"fp16.{field.name}" for field in fields(LossScale)},
 }
 _DEVICES = {
@@ -24,7 +25,7 @@ _TUNING = (
     "queue_depth", "single_submit", "overlap_events", "thread_count", "pin_memory", "sub_group_size",
     "contiguous_gradients", "overlap_comm", "allgather_partitions", "reduce_scatter", "allgather_bucket_size",
     "zero_allow_untested_optimizer", "logging_batch_size_per_gpu", "logging_level", "partition_activations",
-    "cpu_checkpointing", "contiguous_memory_optimization", "synchronize_checkpoint_boundary", "load_full_weights",
+    "contiguous_memory_optimization", "synchronize_checkpoint_boundary", "load_full_weights",
 )  # fmt: skip
 KEYWORDS = (*_KEYS, *_DEVICES, *_TUNING, "zero_optimization", "exclude_frozen_parameters")
 

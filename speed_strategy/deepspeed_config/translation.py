@@ -9,13 +9,13 @@ from speed_strategy.deepspeed_config.precision import Precision, read_precision
 from speed_strategy.deepspeed_config.scheduler import SchedulerSpec, read_scheduler
 from speed_strategy.deepspeed_config.section import Section, Source
 from speed_strategy.deepspeed_config.techniques import Technique, read_techniques
-from speed_strategy.deepspeed_config.zero import Setting, read_zero
+from speed_strategy.deepspeed_config.zero import Setting, read_activations, read_zero
 
 _TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _TUNING = (
     "steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level", "timers",
     "flops_profiler", "comms_logger", "tensorboard", "wandb", "csv_monitor", "comet", "autotuning", "aio", "checkpoint",
-    "nebula", "datastates", "compile", "activation_checkpointing", "disable_allgather", "allgather_size",
+    "nebula", "datastates", "compile", "disable_allgather", "allgather_size",
     "disable_python_gc", "prescale_gradients", "gradient_predivide_factor", "communication_data_type",
     "seq_parallel_communication_data_type", "fp32_allreduce", "sparse_gradients", "vocabulary_size",
     "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "dataloader_drop_last",
@@ -146,7 +146,7 @@ def translate(values: Mapping[str, Any], source: Source) -> Translation:
     data_types.refuse("param_dtype", "Remove it, and see the option param_dtype.")
     translation = Translation(
         source=source,
-        settings=read_zero(config),
+        settings=read_zero(config) | read_activations(config),
         precision=read_precision(config),
         batches=Batches.read(config),
         clipping=config.number("gradient_clipping"),

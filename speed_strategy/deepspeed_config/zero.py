@@ -1,5 +1,6 @@
-"""The section `zero_optimization`, as options of `SpeedConfig`."""
+"""The sections `zero_optimization` and `activation_checkpointing`, as options of `SpeedConfig`."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from speed_strategy.deepspeed_config.section import Section
@@ -65,6 +66,17 @@ def read_zero(config: Section) -> dict[str, Setting]:
             # DeepSpeed leaves a parameter of exactly the threshold's size unsharded.
             settings[option] = Setting(size + (option == "min_sharded_size"), zero.key(name), size)
     return settings | _read_offload(zero, stage)
+
+
+def read_activations(config: Section) -> dict[str, Setting]:
+    """The section only sets up the checkpoints that the model's own code makes."""
+    name, key = "activation_checkpointing", "cpu_checkpointing"
+    if not isinstance(config.values.get(name), Mapping):
+        config.ignore(name)
+        return {}
+    section = config.section(name)
+    section.ignore(*(other for other in section.values if other != key))
+    return {"offload_activations": Setting(True, section.key(key), True)} if section.flag(key) else {}
 
 
 def _read_offload(zero: Section, stage: int | None) -> dict[str, Setting]:

@@ -5,7 +5,7 @@ A trace is replayed against the engine's buckets, to size the buffers of gradien
 
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from speed_strategy.config import SpeedConfig
@@ -13,6 +13,7 @@ from speed_strategy.memory.holdings import Holdings, SizedBucket
 from speed_strategy.memory.trace import Trace, TraceEvent, trace
 from speed_strategy.memory.workload import Workload
 from speed_strategy.zero.comm.groups import all_to_all_pays
+from speed_strategy.zero.offload.activations import offloads_activations
 from speed_strategy.zero.offload.host_memory import shares_files
 from speed_strategy.zero.offload.pipeline import CHUNK_SIZE
 from speed_strategy.zero.params.init import ends_sharded
@@ -92,10 +93,22 @@ class Estimator:
         reading = [*_unsharded_bytes(traced.validation, held, keep=False)]
         validation = Phase(traced.validation, [gradients.kept] * len(reading), reading)
         combine = _on_cpu if workload.device.type == "cpu" else _on_gpu
-        return combine(held, workload, config, step, validation, activations)
+        found = combine(held, workload, config, step, validation, activations)
+        if config.nvme_path is not None:
+            return replace(found, disk=found.disk + traced.offloaded)
+        # torch keeps pinned memory once it has had it.
+        host, resting, saving = (size + traced.offloaded for size in (found.host, found.resting, found.saving))
+        return replace(found, host=host, resting=resting, saving=saving if found.saving else 0)
 
     def _trace(self, held: Holdings, config: SpeedConfig) -> Trace:
-        key = (frozenset(held.split), config.fuse, config.activation_checkpointing, config.units, config.param_dtype)
+        key: tuple = (
+            frozenset(held.split),
+            config.fuse,
+            config.activation_checkpointing,
+            config.units,
+            config.param_dtype,
+        )
+        key += (config.tile_mlps, offloads_activations(config, self.workload.device))
         if key not in self._traces:
             self._traces[key] = trace(self.workload, config, held.split)
         return self._traces[key]
@@ -104,7 +117,7 @@ class Estimator:
 def _on_gpu(
     held: Holdings, workload: Workload, config: SpeedConfig, step: Phase, validation: Phase, assumed: int
 ) -> Footprint:
-    on_disk = config.nvme_path is not None
+    on_disk = config.state_in_file
     training = held.on_device + assumed + step.peak
     # Below stage 3, the full model is on the device before any weight is split.
     starting = 0 if held.shards_weights else held.weights - held.frozen_spared + held.shards
@@ -183,7 +196,7 @@ def _all_gather_buffers(held: Holdings) -> int:
 
 def _copied_moments(held: Holdings, workload: Workload, config: SpeedConfig) -> int:
     """What gathering the optimizers' state adds to the host, where some of it may be already."""
-    on_host = config.nvme_path is None and (workload.device.type == "cpu" or held.offloads_state)
+    on_host = not config.state_in_file and (workload.device.type == "cpu" or held.offloads_state)
     return held.moments - held.single_owner_moments * on_host
 
 
@@ -192,11 +205,11 @@ def _at_teardown(held: Holdings, workload: Workload, config: SpeedConfig) -> int
 
     What was sharded is gathered once for the ranks that have a host and a shard group in common.
     """
-    on_cpu, on_disk = workload.device.type == "cpu", config.nvme_path is not None
+    on_cpu, on_disk = workload.device.type == "cpu", config.state_in_file
     sharers = min(workload.local_ranks, held.group) if shares_files() else 1
     full = held.weights - held.engine_weights + held.engine_weights // sharers
     if ends_sharded(workload.model, config, held.shards_weights):
-        in_files = held.shards_weights and (workload.in_files or on_disk)
+        in_files = held.shards_weights and (workload.in_files or config.nvme_path is not None)
         weights = sum(bucket.weights for bucket in held.buckets if bucket.plan.sharded) // held.group
         shards = weights * (not on_disk if held.offloads_shards else on_cpu)
         joining = max((2 * b.elements * b.width for b in held.buckets if b.plan.sharded), default=0)

@@ -14,7 +14,10 @@ from speed_strategy.memory.workload import Workload
 _RESIDENT = [(2, 0), (1, 0), (3, 0)]
 _OFFLOADED = [(2, 1), (3, 1), (3, 2)]
 
-REMEDIES = "activation_checkpointing, smaller batches, more ranks, an nvme_path, or sharded checkpoints"
+REMEDIES = (
+    "activation_checkpointing (for long sequences, with tile_mlps and offload_activations), smaller batches, "
+    "more ranks, an nvme_path, or sharded checkpoints"
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,11 @@ def judge(estimator: Estimator, config: SpeedConfig, budget: Budget, activations
 
 def modes(config: SpeedConfig, workload: Workload) -> Iterator[SpeedConfig]:
     """The modes that agree with the options that a config with stage="auto" has fixed."""
-    places: list[tuple[str | None, list[tuple[int, int]]]] = [(None, _RESIDENT)]
+    for_activations = config.nvme_path if config.offload_activations else None
+    places = [(for_activations, _RESIDENT)]
     # Offloading to the host gains a CPU rank nothing. A user who asks for offload and gives nvme_path wants the disk.
     asked = bool(config.offload_optimizer or config.offload_parameters)
-    if config.nvme_path is None or not asked:
+    if config.nvme_path is None or not (asked or for_activations):
         places += [(None, _OFFLOADED)] * (workload.device.type != "cpu" or asked)
     places += [(config.nvme_path, _OFFLOADED)] * (config.nvme_path is not None)
     for folder, kinds in places:
@@ -52,10 +56,12 @@ def modes(config: SpeedConfig, workload: Workload) -> Iterator[SpeedConfig]:
 
 
 def name_of(config: SpeedConfig) -> str:
-    parts = [f"stage {config.stage}"]
+    parts, place = [f"stage {config.stage}"], "on host" if config.nvme_path is None else "on disk"
     if config.offload_optimizer:
         what = "everything" if config.offload_parameters else "optimizer"
-        parts.append(f"{what} {'on host' if config.nvme_path is None else 'on disk'}")
+        parts.append(f"{what} {place}")
+    if config.offload_activations:
+        parts.append(f"activations {place}")
     if config.stage == 2 and not config.accumulate_locally:
         parts.append("reducing each micro-batch")
     return ", ".join(parts)

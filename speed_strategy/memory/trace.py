@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,6 +31,14 @@ from speed_strategy.ops.loss.linear_chunks import (
 from speed_strategy.ops.loss.log_probs import slice_size
 from speed_strategy.zero.activation_checkpointing import recompute
 from speed_strategy.zero.comm.schedule import in_backward
+from speed_strategy.zero.offload.activations import (
+    ActivationOffload,
+    ActivationStore,
+    Transfer,
+    offloads_activations,
+    room_for,
+)
+from speed_strategy.zero.params.handle import saving_references
 from speed_strategy.zero.params.split_parameter import Split, guard, unguard
 
 _SMALL_BUFFER = 2**16
@@ -58,13 +66,16 @@ class Trace(NamedTuple):
     validation: list[TraceEvent]
     # The weights that were to be split, but that the model reads in fp32.
     restored: set[str]
+    # The bytes of activations that a training step offloads.
+    offloaded: int = 0
 
 
 def trace(workload: Workload, config: SpeedConfig, split: Collection[str]) -> Trace:
-    """Run the workload's steps on placeholders, with fusion and activation checkpointing, and `split` in 16 bits."""
+    """Run the workload's steps on placeholders, with the options that change them, and `split` in 16 bits."""
     if (steps := workload.steps) is None:
         return Trace(_in_order(workload), [], set())
-    model, tracer = workload.model, AllocationTracer()
+    model, tracer, store = workload.model, AllocationTracer(), _CountingStore(torch.device("cpu"), None)
+    offloading = offloads_activations(config, workload.device)
     with (
         _own_random_streams(workload.device),
         torch.inference_mode(False),
@@ -83,7 +94,8 @@ def trace(workload: Workload, config: SpeedConfig, split: Collection[str]) -> Tr
         if config.fuse:
             fuse(model)
         try:
-            training = recorder.record(partial(steps.training, steps.module), backward=workload.optimizers is not None)
+            saving = ActivationOffload(store).saving(saving_references()) if offloading else None
+            training = recorder.record(partial(steps.training, steps.module), workload.optimizers is not None, saving)
             validation = []
             if steps.validation:
                 model.eval()
@@ -91,7 +103,7 @@ def trace(workload: Workload, config: SpeedConfig, split: Collection[str]) -> Tr
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
             raise Untraceable(f"The model could not be traced on {steps.batch} ({cause}).") from error
-    return Trace(training, validation, recorder.restored)
+    return Trace(training, validation, recorder.restored, store.size)
 
 
 def _in_order(workload: Workload) -> list[TraceEvent]:
@@ -103,6 +115,17 @@ def _in_order(workload: Workload) -> list[TraceEvent]:
             TraceEvent(size_of(param) * param.requires_grad, True, (name,), name if param.requires_grad else None)
         )
     return events
+
+
+class _CountingStore(ActivationStore):
+    size = 0
+
+    def _page(self, numel: int, dtype: torch.dtype) -> Tensor:
+        self.size += room_for(numel) * dtype.itemsize
+        return torch.empty(numel, dtype=dtype, device="meta")
+
+    def _start(self, flat: Tensor, pairs: Any, purpose: str) -> Transfer:
+        return Transfer(flat)
 
 
 class _Recorder:
@@ -127,14 +150,16 @@ class _Recorder:
                 take = partial(self._take_half, name)
                 guard({param: Split(half, param.device, embeds, take, full.clone, restore)})
 
-    def record(self, step: Callable[[], Any], backward: bool) -> list[TraceEvent]:
+    def record(
+        self, step: Callable[[], Any], backward: bool, saving: AbstractContextManager | None = None
+    ) -> list[TraceEvent]:
         self._events, dtype = [], self._workload.autocast_dtype
         with ExitStack() as stack, torch.set_grad_enabled(backward):
             stack.enter_context(self._tracer)
             if self._workload.device.type == "cuda":
                 stack.enter_context(_AsOnGpu())
                 stack.enter_context(sizes.as_on_gpu())
-            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            with torch.autocast("cpu", dtype, enabled=dtype is not None), saving or nullcontext():
                 outputs = [out for out in tree_leaves(step()) if isinstance(out, Tensor) and out.requires_grad]
                 losses = [out for out in outputs if not out.ndim] or [out.sum() for out in outputs]
             del outputs

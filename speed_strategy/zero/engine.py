@@ -28,9 +28,8 @@ from speed_strategy.zero.graphs import GraphedBlocks
 from speed_strategy.zero.interrupts import Interrupts, run_users
 from speed_strategy.zero.join import copy_gradients
 from speed_strategy.zero.offload import buffer_pool
-from speed_strategy.zero.offload.activations import ActivationOffload, ActivationStore
+from speed_strategy.zero.offload.activations import ActivationOffload, ActivationStore, offloads_activations
 from speed_strategy.zero.offload.mmap_weights import MmapWeights
-from speed_strategy.zero.offload.placement import offloads
 from speed_strategy.zero.optim.adopt import adopting_sharded_state
 from speed_strategy.zero.optim.native_step import step_without_hooks
 from speed_strategy.zero.optim.replicated import Replicated
@@ -119,7 +118,7 @@ class Engine:
         self.cpu_runtime.prepare(self.model, self.config, self._autocast_dtype)
         self._in_files = start(self.model, self.config, self.ranks, move_model, broadcast, self._frozen)
         self.recomputed = recompute(self.model, self.config)
-        if self.config.offload_activations and offloads(self.config, self.ranks.device):
+        if offloads_activations(self.config, self.ranks.device):
             self.activations = ActivationOffload(ActivationStore(self.ranks.device, self.config.nvme_path))
 
     def partition_for(self, optimizers: Sequence[Optimizer] | None) -> None:

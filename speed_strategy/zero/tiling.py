@@ -178,7 +178,9 @@ def _confirmed_forms(module: nn.Module, widths: list[int], refusals: dict[str, s
                 confirm(module, width, ndim)
                 forms.add((width, ndim))
             except NotTokenwise as refusal:
-                refusals.setdefault(type(module).__name__, str(refusal))
+                # Most widths are simply the wrong one.
+                if refusal.__cause__ is None or type(module).__name__ not in refusals:
+                    refusals[type(module).__name__] = str(refusal)
         if forms:
             break
     return forms

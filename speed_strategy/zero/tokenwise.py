@@ -27,13 +27,13 @@ _HARMLESS = frozenset(
     native_layer_norm native_layer_norm_backward fused_rms_norm fused_rms_norm_backward glu glu_backward
     to_copy copy unsafe_view empty_like zeros_like ones_like fill bernoulli native_dropout native_dropout_backward
     gelu gelu_backward elu elu_backward hardswish hardswish_backward hardtanh hardtanh_backward leaky_relu
-    leaky_relu_backward mish mish_backward softplus softplus_backward prelu_kernel masked_fill rsub
+    leaky_relu_backward mish mish_backward softplus softplus_backward prelu_kernel prelu_kernel_backward masked_fill rsub
     """.split()  # noqa: SIM905
 )
 
 
 class NotTokenwise(Exception):
-    """The message says why."""
+    """The message says why. It has a `__cause__` if the module couldn't be run at all."""
 
 
 def input_width(module: nn.Module) -> int | None:
@@ -55,15 +55,13 @@ def likeness(module: nn.Module) -> Hashable:
     return tuple((type(each), _summary(vars(each))) for each in module.modules())
 
 
-def _summary(value: Any) -> Hashable:
+def _summary(value: Any, identify: bool = False) -> Hashable:
     if isinstance(value, dict):
-        return tuple((key, _summary(item)) for key, item in value.items())
+        return tuple((key, _summary(item, identify)) for key, item in value.items())
     if isinstance(value, list | tuple | set):
-        return tuple(map(_summary, value))
-    if isinstance(value, Tensor):
-        return value.shape, value.dtype
-    if isinstance(value, nn.Module):
-        return type(value)
+        return tuple(_summary(item, identify) for item in value)
+    if isinstance(value, Tensor | nn.Module) and not identify:
+        return (value.shape, value.dtype) if isinstance(value, Tensor) else type(value)
     return value if isinstance(value, int | float | str) else id(value)
 
 
@@ -74,13 +72,13 @@ def _observe(module: nn.Module, shape: tuple[int, ...], training: bool) -> list[
             warnings.simplefilter("ignore")
             doubles = [_on_meta(each, training) for each in modules]
             input = torch.empty(shape, dtype=torch.float32, device="meta", requires_grad=True).clone()
-            before = [*map(_summary, doubles)]
+            before = _summary(doubles, identify=True)
             with with_attributes(modules, doubles), watcher:
                 output = module(input)
                 if type(output) is not Tensor or output.shape[:-1] != shape[:-1]:
                     raise NotTokenwise("it doesn't return one tensor with a row for each token")
                 torch.autograd.grad(output, input, torch.empty_like(output))
-        if input._version or before != [*map(_summary, doubles)] or random.getstate() != drawn:
+        if input._version or before != _summary(doubles, identify=True) or random.getstate() != drawn:
             raise NotTokenwise("it changes its input, its attributes or Python's random state")
     except NotTokenwise:
         raise

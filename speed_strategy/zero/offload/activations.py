@@ -17,16 +17,21 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from speed_strategy._logging import notice
+from speed_strategy.config import SpeedConfig
 from speed_strategy.zero.comm.schedule import in_backward
 from speed_strategy.zero.comm.streams import beside_compute, current_stream, side_stream, use_device
 from speed_strategy.zero.offload import buffer_pool
-from speed_strategy.zero.offload.placement import HOST, Disk, FileTensor, Held, start_loading, store
+from speed_strategy.zero.offload.placement import HOST, Disk, FileTensor, Held, offloads, start_loading, store
 
 # In bytes. Smaller tensors stay where they are.
 _SMALLEST = 2**15
 # In bytes. Tensors are kept in pages, since torch would round a pinned one up to a power of two, and since a batch of
 # another length can then use the same memory or the same part of the file.
 _PAGE = 2**26
+
+
+def offloads_activations(config: SpeedConfig, device: torch.device) -> bool:
+    return config.offload_activations and offloads(config, device)
 
 
 class Transfer:

@@ -62,7 +62,7 @@ class MmapWeights:
 
         def move(module: nn.Module, name: str, param: nn.Parameter) -> None:
             plain = type(param) is nn.Parameter and param.layout == torch.strided and not param.is_meta
-            if plain and param.numel() >= self._smallest and param.is_floating_point() and not _is_spilled(param):
+            if plain and param.numel() >= self._smallest and not param.is_complex() and not _is_spilled(param):
                 dense = torch.empty_like(param, device="meta").stride() == param.stride()
                 if dense and param.nbytes == param.untyped_storage().nbytes():
                     param.data = self.spill(param.data)

@@ -75,12 +75,16 @@ class Disk:
 
     def transfer(self, offset: int, memory: memoryview, write: bool) -> None:
         with self._lock, explaining(self._folder, max(self._needed, self._end)):
-            self._file.seek(offset)
             while memory:
-                done = self._file.write(memory) if write else self._file.readinto(memory)
+                # A forked process shares the position in the file, and may read too.
+                if not write and hasattr(os, "preadv"):
+                    done = os.preadv(self._file.fileno(), [memory], offset)
+                else:
+                    self._file.seek(offset)
+                    done = self._file.write(memory) if write else self._file.readinto(memory)
                 if not done:
                     raise OSError("the file has been cut short")
-                memory = memory[done:]
+                memory, offset = memory[done:], offset + done
 
     def _grow(self, size: int) -> int:
         offset = self._end

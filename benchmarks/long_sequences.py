@@ -1,0 +1,180 @@
+"""Finds the longest sequence that a LoRA step fits in memory, beside transformers and peft with their checkpointing.
+
+`gpu` is Llama 3.1 8B in bf16, with torch's own allocator on a simulated GPU of 80 GiB whose kernels do nothing. It
+needs what tests/gpu/simulate.py does. `cpu` really trains a Llama of the same proportions in fp32, under a limit on the
+memory that the system gives the process, and compares the losses. Each trial is two Lightning steps in a new process.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import traceback
+import warnings
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+TESTS = Path(__file__).resolve().parents[1] / "tests"
+SIZES = ("hidden_size", "intermediate_size", "vocab_size", "num_attention_heads", "num_key_value_heads")
+MODELS = {"gpu": (4096, 14336, 128256, 32, 8), "cpu": (256, 896, 8016, 4, 1)}
+CONTENDERS = {
+    "stock": None,
+    "checkpointing": {},
+    "tiles": {"tile_mlps": True},
+    "offload": {"offload_activations": True},
+    "both": {"tile_mlps": True, "offload_activations": True},
+}
+
+
+class Trial(NamedTuple):
+    losses: list[float]
+    peak: int
+
+
+def build(options: argparse.Namespace) -> Any:
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    sizes: dict[str, Any] = dict(zip(SIZES, MODELS[options.device], strict=True))
+    config = LlamaConfig(**sizes, num_hidden_layers=options.layers, use_cache=False)
+    torch.manual_seed(0)
+    with torch.device("cuda" if options.device == "gpu" else "cpu"):
+        dtype = torch.bfloat16 if options.device == "gpu" else torch.float32
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
+        rank = config.hidden_size // 128
+        return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"))
+
+
+def train(contender: str, length: int, limit: int | None, options: argparse.Namespace, pipe: Connection) -> None:
+    """It exits in the last step's end, since ending a fit would copy the simulated GPU's weights to the host."""
+    import lightning.pytorch as pl
+    import psutil
+    import torch
+
+    from speed_strategy import SpeedStrategy
+
+    on_gpu, losses = options.device == "gpu", []
+
+    class Task(pl.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = build(options)
+
+        def training_step(self, tokens: torch.Tensor) -> torch.Tensor:
+            return self.model(tokens, labels=tokens).loss
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.AdamW([param for param in self.parameters() if param.requires_grad], 1e-2, eps=1e-4)
+
+    class Watch(pl.Callback):
+        def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
+            losses.append(outputs["loss"].item())
+            if index == 0 and not on_gpu:
+                self.start = psutil.Process().memory_info().data  # type: ignore[attr-defined]
+                if limit is not None:
+                    resource.setrlimit(resource.RLIMIT_DATA, (self.start + limit, resource.RLIM_INFINITY))
+            if index == 2:
+                pipe.send(Trial(losses, torch.cuda.max_memory_allocated() if on_gpu else 0))
+                os._exit(0)
+
+        def on_exception(self, trainer: Any, module: Any, error: BaseException) -> None:
+            resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+            if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("memory", "bad_alloc")):
+                pipe.send(None)
+            else:
+                traceback.print_exception(error)
+            os._exit(0)
+
+    task, strategy = Task(), "auto"
+    if (ours := CONTENDERS[contender]) is None:
+        task.model.gradient_checkpointing_enable()
+    else:
+        ours = ours | ({"tile_mlps": options.tile} if options.tile and "tile_mlps" in ours else {})
+        ours |= {"nvme_path": tempfile.gettempdir()} if "offload_activations" in ours and not on_gpu else {}
+        # No simulated kernel writes the flag that says whether a step was skipped.
+        strategy = SpeedStrategy(activation_checkpointing=True, max_skipped_steps=10**9, **ours)
+    # A short step comes first, so that libraries have loaded and started their threads before the limit is set.
+    generator, classes = torch.Generator().manual_seed(0), MODELS[options.device][2]
+    batches = [torch.randint(classes, (1, size), generator=generator) for size in (16, length, length)]
+    pl.Trainer(
+        accelerator=options.device,
+        devices=1,
+        strategy=strategy,
+        precision="bf16-mixed" if on_gpu else "32-true",
+        max_epochs=1,
+        barebones=True,
+        callbacks=[Watch()],
+    ).fit(task.train(), torch.utils.data.DataLoader(batches, batch_size=None))  # type: ignore[arg-type]
+
+
+def attempt(contender: str, length: int, limit: int | None, options: argparse.Namespace) -> Trial | None:
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(
+        target=train, args=(contender, length, limit, options, theirs)
+    )
+    process.start()
+    theirs.close()
+    try:
+        trial = ours.recv()
+    except EOFError:
+        sys.exit(f"{contender} has failed at {length:,} tokens, and not for lack of memory.")
+    process.join()
+    print(f"{contender}, {length:,} tokens: {trial or 'out of memory'}", file=sys.stderr, flush=True)
+    return trial
+
+
+def longest(contender: str, guess: int, options: argparse.Namespace) -> tuple[int, Trial]:
+    """Doubles or halves the guess, and then bisects."""
+    fits, fails, length = None, None, guess
+    while fits is None or fails is None or fails > (1 + options.within) * fits[0]:
+        if (trial := attempt(contender, length, options.limit * 2**20, options)) is None:
+            fails = length
+        else:
+            fits = length, trial
+        length = length // 2 if fits is None else 2 * length if fails is None else (fits[0] + fails) // 2
+        if length < 64:
+            sys.exit(f"Nothing fits for {contender}. Raise --limit.")
+    return fits
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", choices=MODELS)
+    parser.add_argument("--contenders", nargs="+", choices=[*CONTENDERS][1:], default=[*CONTENDERS][1:])
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--tile", type=int, help="tokens, in place of tile_mlps=True")
+    parser.add_argument("--limit", type=int, default=128, help="MiB on the CPU, beyond what a step of 16 tokens leaves")
+    parser.add_argument("--within", type=float, default=0.04, help="how closely to bisect")
+    options = parser.parse_args()
+    if options.device == "gpu" and "SPEED_SIMULATOR_DEVICES" not in os.environ:
+        os.execv(sys.executable, [sys.executable, str(TESTS / "gpu" / "simulate.py"), "--no-kernels", *sys.argv])
+    prepare(options)
+    stock, theirs = longest("stock", 32768 if options.device == "gpu" else 1024, options)
+    print(f"| Contender | Tokens | Ratio |\n|---|---|---|\n| stock | {stock:,} | |", flush=True)
+    for contender in options.contenders:
+        length, _ = longest(contender, stock * (12 if contender == "both" else 4), options)
+        print(f"| {contender} | {length:,} | {length / stock:.1f} |", flush=True)
+
+
+def prepare(options: argparse.Namespace) -> None:
+    """Import once what every trial needs."""
+    import lightning.pytorch  # noqa: F401
+    import peft  # noqa: F401
+    from transformers import LlamaForCausalLM, masking_utils  # noqa: F401
+
+    from speed_strategy import SpeedStrategy  # noqa: F401
+
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    if options.device == "gpu":
+        # This asks the GPU whether a row holds several documents. None does, but the answer is never computed.
+        masking_utils.find_packed_sequence_indices = lambda position_ids: None  # type: ignore[assignment]
+
+
+if __name__ == "__main__":
+    main()
