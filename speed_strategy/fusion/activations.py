@@ -32,6 +32,7 @@ Kind = Literal["silu", "none", "tanh"]
 
 FORMULAS: dict[Kind, Any] = {"silu": F.silu, "none": F.gelu, "tanh": partial(F.gelu, approximate="tanh")}
 KERNEL_KINDS: dict[Kind, int] = {"silu": SILU, "none": GELU, "tanh": GELU_TANH}
+GATE_LEFT = "its gate's activation is hooked or replaced, or its two factors differ in shape, dtype or layout"
 
 
 @dataclass(frozen=True)

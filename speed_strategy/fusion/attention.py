@@ -1,8 +1,7 @@
-"""Attention modules: their projections as one product, and the rotation of queries and keys.
+"""Attention modules' projections as one product.
 
-The instance gets a copy of its forward. In it, the name of the file's function that rotates means the fused op, while
-the file's globals stay as they are. Statements in a row that each give one variable to another linear layer get a
-quicker alternative, which runs if the weights suit it:
+In a copy of the forward, statements in a row that each give one variable to another linear layer get a quicker
+alternative, which runs if the weights suit it:
 
     query = self.query(hidden).view(shape).transpose(1, 2)
     key = self.key(hidden).view(shape).transpose(1, 2)
@@ -14,18 +13,16 @@ In exactly this form, the rotation is a part of it.
 
 import ast
 import copy
-import inspect
 from collections.abc import Callable, Sequence
-from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from speed_strategy.fusion.decorated import copy_of, with_innermost
+from speed_strategy.fusion.gates import DEFER
 from speed_strategy.fusion.linears import run_projections
-from speed_strategy.fusion.patch import Fusion, is_plain
-from speed_strategy.fusion.rewriting import add_keyword, mentions, rewritten, statement
-from speed_strategy.fusion.rotary import confirmed_rotations, rotating_globals
+from speed_strategy.fusion.patch import is_plain
+from speed_strategy.fusion.rewriting import Rewrite, add_keyword, mentions, statement
+from speed_strategy.fusion.rotary import Rotator
 
 # Keyword-only parameters of the copy, and a variable of it.
 _PROJECT, _ROTATE, _RESULTS = "_speed_project", "_speed_rotate", "_speed_results"
@@ -39,35 +36,25 @@ class _Projection(NamedTuple):
     input: str
 
 
-def attention_fusion(module: nn.Module, keeps_weights: bool, only_with_rotation: bool = False) -> Fusion | None:
-    """`keeps_weights` says that an engine may keep the model's weights in 16 bits."""
-    forward = inspect.unwrap(type(module).forward)
-    if not isinstance(forward, FunctionType):
-        return None
-    code, rotations = forward.__code__, confirmed_rotations(forward)
-    if only_with_rotation and not rotations:
-        return None
-    layers = frozenset(name for name, child in module._modules.items() if type(child) is nn.Linear)
-    joins = keeps_weights and len(layers.intersection(code.co_names)) > 1
-    result = rewritten(code, code.co_filename, _join_projections, (layers, frozenset(rotations))) if joins else None
-    if not rotations and result is None:
-        return None
-    namespace = rotating_globals(forward.__globals__, rotations) if rotations else forward.__globals__
-    twin = copy_of(forward, code if result is None else result[0], namespace, forward.__closure__)
-    if result is not None:
-        rotate = _rotating(forward.__globals__, rotations)
-        twin.__kwdefaults__ = {**(forward.__kwdefaults__ or {}), _PROJECT: _project, _ROTATE: rotate}
-    ops = ["projections"] * (result is not None) + ["rotary"] * bool(rotations)
-    return Fusion(" and ".join(ops), with_innermost(type(module).forward, twin))
+def join_projections(rewrite: Rewrite, rotators: dict[str, Rotator]) -> None:
+    """For a model whose weights an engine may keep in 16 bits."""
+    layers = frozenset(name for name, child in rewrite.module._modules.items() if type(child) is nn.Linear)
+    if len(layers.intersection(rewrite.forward.__code__.co_names)) < 2:
+        return
+    usual = frozenset((name, form.passes) for name, each in rotators.items() if (form := each.usual_form()))
+    if rewrite.edit(_join_projections, (layers, usual)):
+        rewrite.keywords |= {_PROJECT: _project, _ROTATE: _rotating(rotators)}
+        rewrite.ops.append("projections")
 
 
 def _project(module: nn.Module, names: Sequence[str], input: Any) -> tuple[Tensor, ...] | None:
     return run_projections([*map(module._modules.get, names)], input)
 
 
-def _rotating(live: dict[str, Any], confirmed: dict[str, Any]) -> Callable[..., tuple[Tensor, ...] | None]:
+def _rotating(rotators: dict[str, Rotator]) -> Callable[..., tuple[Tensor, ...] | None]:
     def rotate(module: nn.Module, names: Sequence[str], input: Any, shape: Any, name: str, cos: Any, sin: Any) -> Any:
-        if live[name] is not confirmed[name] or not (is_plain(input) and is_plain(cos) and is_plain(sin)):
+        rotator = rotators[name]
+        if rotator.live[name] is not rotator.confirmed or not (is_plain(input) and is_plain(cos) and is_plain(sin)):
             return None
         size, angles = input.shape, cos.shape
         if len(size) != 3 or len(angles) != 3 or angles != sin.shape or cos.requires_grad or sin.requires_grad:
@@ -77,12 +64,16 @@ def _rotating(live: dict[str, Any], confirmed: dict[str, Any]) -> Callable[..., 
             return None
         if cos.dtype is not sin.dtype or not input.device == cos.device == sin.device:
             return None
-        return run_projections([*map(module._modules.get, names)], input, (cos, sin))
+        if results := run_projections([*map(module._modules.get, names)], input, (cos, sin)):
+            rotator.claim.ran = True
+        return results
 
     return rotate
 
 
-def _join_projections(function: ast.FunctionDef, options: tuple[frozenset[str], frozenset[str]]) -> bool | None:
+def _join_projections(
+    function: ast.FunctionDef, options: tuple[frozenset[str], frozenset[tuple[str, int]]]
+) -> bool | None:
     (layers, rotations), this = options, function.args.args[0].arg
     body: list[ast.stmt] = []
     rest = function.body
@@ -91,7 +82,7 @@ def _join_projections(function: ast.FunctionDef, options: tuple[frozenset[str], 
         if len(row) < 2:
             new, count = rest[:1], 1
         else:
-            new, count = _with_rotation(row, rest, this, rotations) or _without_rotation(row, rest, this)
+            new, count = _with_rotation(row, rest, this, dict(rotations)) or _without_rotation(row, rest, this)
         body, rest = [*body, *new], rest[count:]
     if body == function.body:
         return None
@@ -127,6 +118,8 @@ def _at_the_root(node: ast.expr, this: str, layers: frozenset[str]) -> tuple[str
     match node:
         case ast.Call(ast.Attribute(ast.Name(owner)), [inner], []) if owner == this:
             others = []
+        case ast.Call(ast.Name(called), [_, inner], []) if called == DEFER:
+            others = []
         case ast.Call(ast.Attribute(inner), arguments, keywords):
             others = [*arguments, *keywords]
         case ast.BinOp(inner, right=other) | ast.Subscript(inner, other):
@@ -159,8 +152,9 @@ def _without_rotation(row: list[_Projection], statements: list[ast.stmt], this: 
 
 
 def _with_rotation(
-    row: list[_Projection], statements: list[ast.stmt], this: str, rotations: frozenset[str]
+    row: list[_Projection], statements: list[ast.stmt], this: str, rotations: dict[str, int]
 ) -> tuple[list[ast.stmt], int] | None:
+    """`rotations` says of each function whether it may be rotating only a part of each head."""
     targets = [each.target for each in row]
     shape, *others = {_shape_of_heads(each, this) for each in statements[:3]}
     if len(set(targets)) != 3 or len(row) != 3 or others or shape is None or shape in targets:
@@ -182,7 +176,8 @@ def _with_rotation(
             names = tuple(each.layer for each in row)
             call = f"{_ROTATE}({this}, {names}, {row[0].input}, {shape}, {name!r}, {cos}, {sin})"
             quick = [statement(f"{', '.join(targets)} = {_RESULTS}", statements[0])]
-            return [*unpacking, _either(call, quick, [*statements[:3], rotation])], 4 + len(unpacking)
+            own = _without_rotation(row, statements, this)[0] if rotations[name] else statements[:3]
+            return [*unpacking, _either(call, quick, [*own, rotation])], 4 + len(unpacking)
     return None
 
 

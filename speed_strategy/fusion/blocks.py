@@ -14,10 +14,18 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from speed_strategy import ops
-from speed_strategy.fusion.activations import FORMULAS, KERNEL_KINDS, Activation, Kind, gate, gate_and_project
+from speed_strategy.fusion.activations import (
+    FORMULAS,
+    GATE_LEFT,
+    KERNEL_KINDS,
+    Activation,
+    Kind,
+    gate,
+    gate_and_project,
+)
 from speed_strategy.fusion.linears import run_gated_mlp, run_mlp
 from speed_strategy.fusion.norms import Norm
-from speed_strategy.fusion.patch import Fusion, installed, is_plain, unobserved
+from speed_strategy.fusion.patch import Claim, Fusion, installed, is_plain, unobserved
 from speed_strategy.fusion.sizes import alike, pays
 from speed_strategy.fusion.tracing import as_forward, trace
 from speed_strategy.ops.core.autocast import is_linear_layer, is_torchs_linear
@@ -40,7 +48,8 @@ def block_fusion(module: nn.Module, known: Known) -> Fusion | None:
     rewriter = _Rewriter(graph, module, known)
     rules = (rewriter.gate, rewriter.mlp, rewriter.bias_gelu, rewriter.add_norm)
     done = [op for rule in rules for node in list(graph.nodes) if (op := rule(node))]
-    return Fusion(" and ".join(dict.fromkeys(done)), as_forward(graph)) if done else None
+    claims = tuple(rewriter.claims.values())
+    return Fusion(" and ".join(dict.fromkeys(done)), as_forward(graph), claims) if done else None
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,7 @@ class _Rewriter:
 
     def __init__(self, graph: fx.Graph, module: nn.Module, known: Known) -> None:
         self._graph, self._module, self._known = graph, module, known
+        self.claims: dict[str, Claim] = {}
 
     def gate(self, node: fx.Node) -> str | None:
         if not _is_binary(node, operator.mul, torch.mul):
@@ -80,23 +90,32 @@ class _Rewriter:
         if act is None or activated is up or len(activated.users) > 1 or len(activated.args[0].users) > 1:  # type: ignore[union-attr]
             return None
         assert isinstance(activated, fx.Node)
+        op = "swiglu" if act.kind == "silu" else "geglu"
+        claim = self.claims.setdefault(op, Claim(op))
+
+        def suits(child: nn.Module | None, input: Any, up: Any) -> bool:
+            if alike(input, up) and input.dtype == up.dtype and act.can_be_left_out(child):
+                claim.ran = True
+                return True
+            claim.reason = GATE_LEFT
+            return False
 
         def gated(child: nn.Module | None, input: Any, up: Any) -> Any:
-            if alike(input, up) and input.dtype == up.dtype and act.can_be_left_out(child):
-                return gate(act.kind, input, up)
-            return act.call(child, input) * up
+            return gate(act.kind, input, up) if suits(child, input, up) else act.call(child, input) * up
 
         def projected(linear: Any, child: nn.Module | None, input: Any, up: Any) -> Any:
-            if alike(input, up) and input.dtype == up.dtype and act.can_be_left_out(child):
+            if suits(child, input, up):
                 return gate_and_project(act.kind, input, up, linear)
             return linear(act.call(child, input) * up)
 
         def layers(first: Any, child: nn.Module | None, second: Any, last: Any, input: Any) -> Any:
             left_out = act.can_be_left_out(child)
             if left_out and (output := run_gated_mlp(first, second, last, input, kernel)) is not None:
+                claim.ran = True
                 return output
             if left_out:
                 return projected(last, child, first(input), second(input))
+            claim.reason = GATE_LEFT
             return last(act.call(child, first(input)) * second(input))
 
         kernel, reader = KERNEL_KINDS[act.kind], node.next
@@ -106,13 +125,13 @@ class _Rewriter:
         if is_mlp and self._known.keeps_weights and pattern[0].args == pattern[2].args:
             children = [self._fetch(call, node) for call in pattern if call is not node]
             self._replace(pattern, layers, *children, *pattern[0].args)
-            return "swiglu" if act.kind == "silu" else "geglu"
+            return op
         operands = (self._fetch(activated, node), gating, up)
         if projects:
             self._replace([activated, node, reader], projected, self._fetch(reader, node), *operands)
         else:
             self._replace([activated, node], gated, *operands)
-        return "swiglu" if act.kind == "silu" else "geglu"
+        return op
 
     def mlp(self, node: fx.Node) -> str | None:
         activated = node.prev

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from speed_strategy._compat import NormBase, unwrap_if_dead
-from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
+from speed_strategy.fusion.patch import Claim, Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import (
     Confirmed,
     NotFusable,
@@ -33,6 +33,7 @@ _OTHER_NORMS = (NormBase, nn.GroupNorm, nn.LocalResponseNorm)
 # For a module that has its epsilon written into its forward.
 _USUAL_EPSILONS = (1e-5, 1e-6)
 _ANY_WIDTH = 24
+NOT_AS_PROBED = "it gets other arguments than its probe did, or has been changed since"
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,9 @@ class Norm:
     # For one term and for two: tells whether they and the parameters are like the last that suited the op.
     _as_before: dict[int, Callable[..., bool]] = field(default_factory=lambda: dict.fromkeys((1, 2), lambda *_: False))
 
-    @property
-    def op(self) -> str:
-        return "layer_norm" if self.formula.centered else "rms_norm"
+    def __post_init__(self) -> None:
+        self.op = "layer_norm" if self.formula.centered else "rms_norm"
+        self._claim = Claim(self.op)
 
     def fusion(self) -> Fusion:
         def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -71,9 +72,11 @@ class Norm:
                 narrows = self.readers is not None and unobserved(module) and self.readers.is_the_caller()
                 if (results := self._run(module, args[0], None, narrows)) is not None:
                     return results[0]
+            else:
+                self._claim.reason = NOT_AS_PROBED
             return own_forward(module, *args, **kwargs)
 
-        return Fusion(self.op, run)
+        return Fusion(self.op, run, (self._claim,))
 
     # The result of these three must go only to the forward that `readers` were found in.
 
@@ -103,6 +106,7 @@ class Norm:
         terms = (input,) if residual is None else (input, residual)
         if not self._as_before[len(terms)](*terms, *parameters):
             if not self._suits(module, terms, parameters):
+                self._claim.reason = NOT_AS_PROBED
                 return None
             self._as_before[len(terms)] = guard_for(*terms, *parameters)
         if is_transformed() or not pays(input):
@@ -115,7 +119,7 @@ class Norm:
             if residual is None and not self.composite and not pays_against_one_kernel(input):
                 return None
             dtype = self._own_dtype(module, input, residual, weight)
-        formula = self.formula
+        formula, self._claim.ran = self.formula, True
         weight = weight.float() + 1 if formula.weight_minus_one else weight
         return unchecked_norm(input, residual, weight, bias, formula.eps, formula.centered, dtype, branches)[:2]
 
@@ -150,8 +154,12 @@ class Norm:
         return self._out_dtypes[key]
 
 
+def looks_like_a_norm(module: nn.Module) -> bool:
+    return "norm" in type(module).__name__.lower() and not isinstance(module, _OTHER_NORMS) and not module._modules
+
+
 def match_norm(module: nn.Module) -> Norm | None:
-    if "norm" not in type(module).__name__.lower() or isinstance(module, _OTHER_NORMS) or module._modules:
+    if not looks_like_a_norm(module):
         return None
     if not takes_one_argument(module):
         raise NotFusable("its forward takes several inputs")
@@ -171,21 +179,24 @@ def match_norm(module: nn.Module) -> Norm | None:
     return Norm(formula, Confirmed(module), tuple(names), width, composite)
 
 
+def probe_rows(width: int) -> Tensor:
+    """Rows of every scale show where epsilon goes, and a mean away from zero shows whether it is subtracted."""
+    return (normal(6, width) + 0.5) * torch.tensor([1e-6, 1e-4, 1e-3, 1e-2, 1.0, 1e3], dtype=torch.float32)[:, None]
+
+
 def _find_formula(module: nn.Module, names: list[str], width: int) -> Formula:
-    # Rows of every scale show where epsilon goes, and a mean away from zero shows whether it is subtracted.
-    scales = torch.tensor([1e-6, 1e-4, 1e-3, 1e-2, 1.0, 1e3], dtype=torch.float32)
-    rows = (normal(6, width) + 0.5) * scales[:, None]
+    rows = probe_rows(width)
     weights = [normal(width, seed=1 + index) for index in range(len(names))]
     calls = [(rows, True), (rows.view(2, 3, width), False), (rows.view(1, 2, 3, width), True)]
     seen = [observe(as_function(module, names, training), [input, *weights]) for input, training in calls]
-    for formula in _formulas(module, len(names)):
+    for formula in possible_formulas(module, len(names)):
         expected = (observe(formula, [input, *weights]) for input, _ in calls)
         if all(map(agree, seen, expected)):
             return formula
     raise NotFusable("on a probe it is neither RMSNorm nor LayerNorm")
 
 
-def _formulas(module: nn.Module, parameters: int) -> Iterator[Formula]:
+def possible_formulas(module: nn.Module, parameters: int) -> Iterator[Formula]:
     named = [value for name, value in vars(module).items() if "eps" in name.lower()]
     epsilons = [
         torch.finfo(torch.float32).eps if eps is None else eps for eps in named if isinstance(eps, float | None)

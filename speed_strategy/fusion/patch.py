@@ -11,9 +11,28 @@ from torch import nn
 from torch.nn.modules import module as module_globals
 
 from speed_strategy._compat import get_eval_frame_callback, get_tracing_state
+from speed_strategy._logging import notice
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES, PLAIN_TYPES
 
 _FUSION = "_speed_fusion"
+
+
+@dataclass(eq=False)
+class Claim:
+    """An op that a fusion lists, though only a call shows whether it runs. The code that runs it sets `ran`."""
+
+    op: str
+    ran: bool = False
+    # Whether the module has been called with gradients enabled.
+    tried: bool = False
+    # Why the module's own code ran instead. It stays None if there was nothing to do, or too little to gain.
+    reason: str | None = None
+    # The module's name, if a strategy has printed the claim and so owes a correction.
+    printed_as: str | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self.tried and not self.ran
 
 
 @dataclass(frozen=True)
@@ -22,6 +41,7 @@ class Fusion:
 
     op: str
     run: Callable[..., Any]
+    claims: tuple[Claim, ...] = ()
 
 
 def install(module: nn.Module, fusion: Fusion) -> None:
@@ -93,6 +113,12 @@ def _forward_in_place_of(original: Callable[..., Any]) -> Callable[..., Any]:
         fusion = self.__dict__.get(_FUSION)
         if fusion is None or type(self).forward is not original:
             return own_forward(self, *args, **kwargs)
+        for claim in fusion.claims if torch.is_grad_enabled() else ():
+            # Only now is all known of the last call, since a head's logits are read after it has returned.
+            if not claim.ran and claim.tried and claim.reason and claim.printed_as:
+                notice(f"not fused after all: {claim.printed_as}: {claim.reason}", once=claim.reason)
+                claim.printed_as = None
+            claim.tried = True
         return fusion.run(self, *args, **kwargs)
 
     # torch.compile limits how often it compiles one code object, so the classes must not share this one.

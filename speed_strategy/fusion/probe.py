@@ -65,16 +65,17 @@ def agree(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
 
 
 def as_function(module: nn.Module, names: Sequence[str], training: bool) -> Callable[..., Any]:
-    """A childless module's forward as a function of its input and the named parameters. It runs on a copy."""
+    """A childless module's forward as a function of its inputs and then the named parameters. It runs on a copy."""
 
-    def function(input: Tensor, *parameters: Tensor) -> Any:
+    def function(*tensors: Tensor) -> Any:
+        inputs, parameters = tensors[: len(tensors) - len(names)], tensors[len(tensors) - len(names) :]
         stand_in = copy.copy(module)
         attributes = vars(stand_in)
         attributes.update({name: copy.copy(v) for name, v in attributes.items() if isinstance(v, list | dict | set)})
         attributes["_parameters"].update(zip(names, parameters, strict=True))
         attributes["training"] = training
         before = _contents(stand_in)
-        output = own_forward(stand_in, input)
+        output = own_forward(stand_in, *inputs)
         if _contents(stand_in) != before:
             raise NotFusable("its forward changes its attributes")
         return output

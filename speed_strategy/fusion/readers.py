@@ -55,7 +55,7 @@ class Readers:
         return unobserved(*modules)
 
 
-class _Forward:
+class Forward:
     """The syntax tree of a forward method."""
 
     def __init__(self, function: ast.FunctionDef) -> None:
@@ -77,17 +77,17 @@ class _Forward:
 
 
 @functools.cache
-def _parse(forward: Callable[..., Any]) -> _Forward | None:
+def parse(forward: Callable[..., Any]) -> Forward | None:
     try:
         function = ast.parse(textwrap.dedent(inspect.getsource(forward))).body[0]
     except (OSError, TypeError, SyntaxError):
         return None
-    return _Forward(function) if isinstance(function, ast.FunctionDef) and function.args.args else None
+    return Forward(function) if isinstance(function, ast.FunctionDef) and function.args.args else None
 
 
 def find_readers(parent: nn.Module, name: str) -> Readers | None:
     """The readers of the output of `parent`'s child `name`, if they are all linear layers."""
-    forward = _parse(type(parent).forward)
+    forward = parse(type(parent).forward)
     if forward is None:
         return None
     readers = Readers(inspect.unwrap(type(parent).forward).__code__)
@@ -99,7 +99,7 @@ def find_readers(parent: nn.Module, name: str) -> Readers | None:
     return readers if readers.path else None
 
 
-def _follow(value: ast.AST, forward: _Forward, module: nn.Module, readers: Readers) -> bool:
+def _follow(value: ast.AST, forward: Forward, module: nn.Module, readers: Readers) -> bool:
     """Whether this expression's value reaches only linear layers."""
     user = forward.parents[value]
     if isinstance(user, ast.Attribute):
@@ -119,7 +119,7 @@ def _follow(value: ast.AST, forward: _Forward, module: nn.Module, readers: Reade
 
 
 def _follow_variable(
-    name: str, statements: Sequence[ast.stmt], last: bool, forward: _Forward, module: nn.Module, readers: Readers
+    name: str, statements: Sequence[ast.stmt], last: bool, forward: Forward, module: nn.Module, readers: Readers
 ) -> bool:
     """`last` says that the function ends with these statements. Otherwise they must end the variable's life."""
     for statement in statements:
@@ -133,7 +133,7 @@ def _follow_variable(
     return last
 
 
-def _enter(call: Any, argument: int | str, forward: _Forward, module: nn.Module, readers: Readers) -> bool:
+def _enter(call: Any, argument: int | str, forward: Forward, module: nn.Module, readers: Readers) -> bool:
     name = forward.attribute_of_self(call.func)
     if name is None or forward.in_a_context(call):
         return False
@@ -143,7 +143,7 @@ def _enter(call: Any, argument: int | str, forward: _Forward, module: nn.Module,
     readers.path.append((module, name, child, type(child)))
     if is_linear_layer(child):
         return True
-    inner = None if isinstance(child, torch.jit.ScriptModule) else _parse(type(child).forward)
+    inner = None if isinstance(child, torch.jit.ScriptModule) else parse(type(child).forward)
     if inner is None:
         return False
     names = inner.parameters[1:]

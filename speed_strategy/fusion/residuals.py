@@ -10,19 +10,15 @@ block starts with the other two, a `Boundary` joins them.
 """
 
 import ast
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 from torch import nn
 
 from speed_strategy.fusion.boundaries import Boundary, Stack
-from speed_strategy.fusion.decorated import copy_of, with_innermost
 from speed_strategy.fusion.norms import Norm
-from speed_strategy.fusion.patch import Fusion
-from speed_strategy.fusion.rewriting import add_keyword, rewritten, statement
+from speed_strategy.fusion.rewriting import Rewrite, add_keyword, statement
 
 # Keyword-only parameters of the copy.
 _NORMS, _BOUNDARY = "_speed_norms", "_speed_boundary"
@@ -34,20 +30,15 @@ class _Found:
     first: str | None
 
 
-def residual_fusion(module: nn.Module, norms: Mapping[nn.Module, Norm], stack: Stack | None) -> Fusion | None:
+def merge_residuals(rewrite: Rewrite, norms: Mapping[nn.Module, Norm], stack: Stack | None) -> bool:
     """`stack` has the list that this block is in, if a loop runs that list and shows their results to nothing else."""
-    forward = inspect.unwrap(type(module).forward)
-    own = {name: norms[child] for name, child in module.named_children() if child in norms}
-    if not own or not isinstance(forward, FunctionType):
-        return None
-    code = forward.__code__
-    if (result := rewritten(code, code.co_filename, _merge_statements, frozenset(own))) is None:
-        return None
-    code, found = result
-    boundary = None if found.first is None else Boundary(module, found.first, own[found.first], stack)
-    twin = copy_of(forward, code, forward.__globals__, forward.__closure__)
-    twin.__kwdefaults__ = {**(forward.__kwdefaults__ or {}), _NORMS: own, _BOUNDARY: boundary}
-    return Fusion("residual", with_innermost(type(module).forward, twin))
+    own = {name: norms[child] for name, child in rewrite.module.named_children() if child in norms}
+    if not own or (found := rewrite.edit(_merge_statements, frozenset(own))) is None:
+        return False
+    boundary = None if found.first is None else Boundary(rewrite.module, found.first, own[found.first], stack)
+    rewrite.keywords |= {_NORMS: own, _BOUNDARY: boundary}
+    rewrite.ops.append("residual")
+    return True
 
 
 def _merge_statements(function: ast.FunctionDef, norms: frozenset[str]) -> _Found | None:

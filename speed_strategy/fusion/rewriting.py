@@ -4,22 +4,64 @@ import ast
 import functools
 import inspect
 from collections.abc import Callable, Hashable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
+
+from torch import nn
+
+from speed_strategy.fusion.decorated import copy_of, with_innermost
+from speed_strategy.fusion.patch import Claim, Fusion
 
 # Changes a function's syntax tree in place, and returns what it has found, or None if it has changed nothing.
 Edit = Callable[[ast.FunctionDef, Any], Any]
 
 
-@functools.cache
-def rewritten(code: CodeType, file: str, edit: Edit, options: Hashable) -> tuple[CodeType, Any] | None:
-    """The new code, and the result of `edit(function, options)`.
+class Rewrite:
+    """The copy of a module's forward that several fusions are making.
 
-    `file` is for the cache, since code from two files may be equal.
+    Attributes:
+        forward: The original, without its decorators.
+        namespace: The copy's globals.
+        keywords: The values of the parameters that edits have added.
     """
-    if (found := definition(code)) is None or (result := edit(found[1], options)) is None:
+
+    def __init__(self, module: nn.Module, forward: FunctionType) -> None:
+        self.module, self.forward, self.namespace = module, forward, forward.__globals__
+        self.keywords: dict[str, Any] = {}
+        self.ops: list[str] = []
+        self.claims: list[Claim] = []
+        self._code = forward.__code__
+        self._edits: tuple[tuple[Edit, Hashable], ...] = ()
+
+    def edit(self, edit: Edit, options: Hashable) -> Any:
+        """The result of `edit(function, options)`, after the earlier edits."""
+        code, edits = self.forward.__code__, (*self._edits, (edit, options))
+        if (result := _rewritten(code, code.co_filename, edits)) is None:
+            return None
+        self._code, self._edits = result[0], edits
+        return result[1]
+
+    def claim(self, op: str) -> Claim:
+        self.ops.append(op)
+        self.claims.append(Claim(op))
+        return self.claims[-1]
+
+    def fusion(self) -> Fusion | None:
+        if not self.ops:
+            return None
+        twin = copy_of(self.forward, self._code, self.namespace, self.forward.__closure__)
+        twin.__kwdefaults__ = {**(self.forward.__kwdefaults__ or {}), **self.keywords}
+        run = with_innermost(type(self.module).forward, twin)
+        return Fusion(" and ".join(sorted(self.ops)), run, tuple(self.claims))
+
+
+@functools.cache
+def _rewritten(code: CodeType, file: str, edits: tuple[tuple[Edit, Hashable], ...]) -> tuple[CodeType, Any] | None:
+    """The new code, and the last edit's result. `file` is for the cache, since code from two files may be equal."""
+    if (found := definition(code)) is None:
         return None
-    new = _compiled(ast.fix_missing_locations(found[0]), code)
+    *_, result = (edit(found[1], options) for edit, options in edits)
+    new = None if result is None else _compiled(ast.fix_missing_locations(found[0]), code)
     return None if new is None else (new, result)
 
 

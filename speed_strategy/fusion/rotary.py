@@ -1,19 +1,140 @@
-"""Finds the function of its file that an attention module rotates queries and keys with, and gives it a fused twin."""
+"""Finds the functions of its file that an attention module rotates queries and keys with.
 
+In the module's copy of its forward, their names mean the fused op, while the file's globals stay as they are.
+"""
+
+import ast
 import dis
 import re
-from collections.abc import Callable, Iterable
-from types import FunctionType
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from speed_strategy import ops
-from speed_strategy.fusion.patch import is_plain
+from speed_strategy.fusion.patch import Claim, is_plain
 from speed_strategy.fusion.probe import NotFusable, agree, normal, observe
+from speed_strategy.fusion.readers import Forward, parse
+from speed_strategy.fusion.rewriting import Rewrite
 from speed_strategy.fusion.sizes import pays
+from speed_strategy.ops import rotation
 from speed_strategy.ops.core.autocast import autocast_dtype
+from speed_strategy.ops.rotation import INTERLEAVED, INTERLEAVED_ANGLES, INTERLEAVED_INPUT, SHARED_ANGLES
+
+# Wider than any model's heads, so that a probe finds a number of columns that is written into the function.
+_PROBE_PAIRS = 260
+_PAIRINGS = (0, INTERLEAVED, INTERLEAVED_INPUT)
+
+# An argument's position or keyword.
+_Place = int | str
+
+
+class _Call(NamedTuple):
+    """How a forward calls a function."""
+
+    tensors: tuple[_Place, ...] = (0, 1, 2, 3)
+    constants: tuple[tuple[_Place, Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class Form:
+    """What such a call computes, in the terms of `ops.rotation`."""
+
+    call: _Call
+    # The query and any key. Then cos and sin, or one complex table.
+    heads: tuple[_Place, ...]
+    tables: tuple[_Place, ...]
+    # Whether the heads are [batch, sequence, heads, width].
+    sequence_first: bool
+    layout: int = 0
+    # Whether it ignores the second half of the tables.
+    halves_tables: bool = False
+    backwards: bool = False
+    # The layout's bit for the columns that narrow tables leave, if the function takes such tables.
+    passes: int = 0
+    # Whether its results keep the heads' dtype beside fp32 tables, and whether they are always contiguous.
+    keeps_dtype: bool = False
+    contiguous: bool = False
+
+    def operands(self, heads: Sequence[Tensor], tables: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Query, key, cos and sin as the op takes them."""
+        cos, sin = tables if len(tables) == 2 else (tables[0].real, tables[0].imag)
+        if self.halves_tables:
+            cos, sin = cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]
+        query, *key = [each.transpose(1, 2) for each in heads] if self.sequence_first else heads
+        return query, key[0] if key else query.detach()[:, :0], cos, -sin if self.backwards else sin
+
+    def results(self, query: Tensor, key: Tensor) -> Any:
+        if self.sequence_first:
+            query, key = query.transpose(1, 2), key.transpose(1, 2)
+        return (query, key) if len(self.heads) == 2 else query
+
+
+class Rotator:
+    """Stands for the function called `name`, in one module."""
+
+    def __init__(self, live: dict[str, Any], name: str, forms: list[Form], claim: Claim) -> None:
+        self.live, self.confirmed, self.claim, self._name, self._forms = live, live[name], claim, name, forms
+
+    def usual_form(self) -> Form | None:
+        """That of `function(query, key, cos, sin)`, if it is the op's default."""
+        usual = (_Call(), (2, 3), False, 0, False)
+        found = (f for f in self._forms if (f.call, f.tables, f.sequence_first, f.layout, f.backwards) == usual)
+        return next(found, None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given: dict[Any, Any] = dict(enumerate(args), **kwargs)
+        for form in self._forms if self.live[self._name] is self.confirmed else ():
+            places, constants = form.call
+            if len(given) != len(places) + len(constants) or (constants and not _has(given, constants)):
+                continue
+            heads: list[Any] = [*map(given.get, form.heads)]
+            if all(map(is_plain, heads)) and not pays(heads[0]):
+                return self.confirmed(*args, **kwargs)
+            if (results := _rotate(form, heads, [*map(given.get, form.tables)])) is not None:
+                self.claim.ran = True
+                return results
+        self.claim.reason = f"{self._name} has been replaced, or gets shapes or dtypes that the rotary op doesn't take"
+        return self.live[self._name](*args, **kwargs)
+
+
+def _has(given: dict[Any, Any], constants: Sequence[tuple[_Place, Any]]) -> bool:
+    return all(place in given and type(given[place]) is type(v) and given[place] == v for place, v in constants)
+
+
+def _rotate(form: Form, heads: list[Any], tables: list[Any]) -> Any:
+    first = tables[0]
+    usable = (
+        all(map(is_plain, tables)) if len(tables) == 2 else type(first) is Tensor and first.dtype == torch.complex64
+    )
+    if not usable or not all(map(is_plain, heads)) or (heads[0].ndim, heads[-1].ndim, first.ndim) != (4, 4, 3):
+        return None
+    if first.shape != tables[-1].shape or (form.halves_tables and first.shape[2] % 2):
+        return None
+    query, key, cos, sin = form.operands(heads, tables)
+    (batch, _, length, width), angles = query.shape, cos.shape
+    passed = width - (2 * angles[2] if form.layout & SHARED_ANGLES else angles[2])
+    device, dtype = query.device, query.dtype
+    suits = (
+        device == key.device == cos.device == sin.device
+        and key.shape == (batch, key.shape[1], length, width)
+        and angles[:2] in ((batch, length), (1, length))
+        and width % 2 == passed % 2 == 0
+        and (passed == 0 or (form.passes and 0 < passed < width))
+        and dtype == key.dtype
+        and cos.dtype == sin.dtype
+        # With fp32 tables the function may return fp32, which autocast then rounds for attention.
+        and (dtype == cos.dtype or form.keeps_dtype or (cos.dtype == torch.float32 and dtype == autocast_dtype(device)))
+    )
+    if not suits:
+        return None
+    orders = ((0, 2, 1) if form.sequence_first else (0, 1, 2)) * 2 if form.contiguous else None
+    layout = form.layout | (form.passes if passed else 0)
+    return form.results(*rotation.unchecked_rotary(query, key, cos, sin, layout, orders))
 
 
 class _Globals(dict):
@@ -27,63 +148,136 @@ class _Globals(dict):
         return self._live[name]
 
 
-def confirmed_rotations(forward: FunctionType) -> dict[str, Callable[..., Any]]:
-    """The functions that rotate, by their names in this forward."""
-    live = forward.__globals__
-    names = [name for name in forward.__code__.co_names if _may_rotate(name, live.get(name))]
-    if not names:
-        return {}
-    if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(forward)):
-        raise NotFusable("its forward assigns to a global")
-    probe = [normal(2, 4, 3, 8), normal(2, 2, 3, 8, seed=1), normal(2, 3, 8, seed=2), normal(2, 3, 8, seed=3)]
-    for name in names:
-        if not agree(observe(live[name], probe), observe(_rotate_halves, probe)):
-            raise NotFusable(f"on a probe, {name} doesn't rotate the two halves of each head")
-    return {name: live[name] for name in names}
+class RotaryMatcher:
+    """It probes each function once for all of a model's layers."""
+
+    def __init__(self) -> None:
+        self._forms: dict[tuple[int, _Call], Form | None] = {}
+
+    def fuse(self, rewrite: Rewrite) -> dict[str, Rotator]:
+        """The functions that rotate, by their names in this forward."""
+        live, forms = rewrite.forward.__globals__, {}
+        for name in filter(re.compile("rotary|(^|_)rope").search, rewrite.forward.__code__.co_names):
+            if callable(function := live.get(name)) and not isinstance(function, type):
+                if calls := _calls(rewrite, name):
+                    forms[name] = [self._form(function, name, call) for call in calls]
+            elif "apply" in name and callable(getattr(type(rewrite.module), name, None)):
+                raise NotFusable(f"it rotates in a method, {name}, and only functions are matched")
+        if not forms:
+            return {}
+        if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(rewrite.forward)):
+            raise NotFusable("its forward assigns to a global")
+        claim = rewrite.claim("rotary")
+        rotators = {name: Rotator(live, name, each, claim) for name, each in forms.items()}
+        rewrite.namespace = _Globals(live, **rotators)
+        return rotators
+
+    def _form(self, function: Callable[..., Any], name: str, call: _Call) -> Form:
+        if (key := (id(function), call)) not in self._forms:
+            self._forms[key] = _find_form(function, call)
+        if (form := self._forms[key]) is None:
+            raise NotFusable(f"on a probe, {name} is none of the rotary embeddings that the op computes")
+        return form
 
 
-def rotating_globals(live: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """Globals in which these names mean the fused op."""
-    return _Globals(live, **{name: _fused(live, name) for name in names})
+def _calls(rewrite: Rewrite, name: str) -> list[_Call]:
+    """The ways in which the forward calls this function, in the branches that this module can take."""
+    forward = parse(rewrite.forward)
+    tree = () if forward is None else ast.walk(forward.function)
+    nodes = [node for node in tree if isinstance(node, ast.Call) and getattr(node.func, "id", None) == name]
+    if forward is None or not nodes:
+        return [_Call()]
+    calls = []
+    for node in nodes:
+        if _is_ruled_out(node, forward, rewrite.module):
+            continue
+        arguments: dict[Any, ast.expr] = dict(enumerate(node.args)) | {each.arg: each.value for each in node.keywords}
+        if None in arguments or any(isinstance(each, ast.Starred) for each in node.args):
+            calls.append(_Call())
+            continue
+        constants = {place: each.value for place, each in arguments.items() if isinstance(each, ast.Constant)}
+        calls.append(_Call(tuple(place for place in arguments if place not in constants), tuple(constants.items())))
+    return list(dict.fromkeys(calls))
 
 
-def _may_rotate(name: str, function: Any) -> bool:
-    return re.search("rotary|(^|_)rope", name) is not None and callable(function) and not isinstance(function, type)
+def _is_ruled_out(node: ast.AST, forward: Forward, module: nn.Module) -> bool:
+    """Whether it is in a branch that the module's own settings close, as in a layer without positions."""
+    this = forward.parameters[0]
+    while (parent := forward.parents.get(node)) is not None:
+        if isinstance(parent, ast.If) and node is not parent.test:
+            parts = list(ast.walk(parent.test))
+            if not any(isinstance(each, ast.Call) or getattr(each, "id", this) != this for each in parts):
+                with suppress(AttributeError, LookupError, TypeError):
+                    value = eval(compile(ast.Expression(parent.test), "<condition>", "eval"), {this: module})
+                    is_a_setting = not isinstance(value, Tensor) and "training" not in ast.unparse(parent.test)
+                    if is_a_setting and bool(value) != (node in parent.body):
+                        return True
+        node = parent
+    return False
 
 
-def _rotate_halves(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    def turned(heads: Tensor) -> Tensor:
-        first, second = heads.chunk(2, -1)
-        return torch.cat([-second, first], -1)
-
-    return tuple(heads * cos[:, None] + turned(heads) * sin[:, None] for heads in (query, key))
-
-
-def _fused(live: dict[str, Any], name: str) -> Callable[..., Any]:
-    confirmed = live[name]
-
-    def rotate(*args: Any, **kwargs: Any) -> Any:
-        if live[name] is confirmed and len(args) == 4 and not kwargs and all(map(is_plain, args)) and _suit(*args):
-            return ops.rotary(*args)
-        return live[name](*args, **kwargs)
-
-    return rotate
+def _find_form(function: Callable[..., Any], call: _Call) -> Form | None:
+    for outline, columns in product(_outlines(call), (2 * _PROBE_PAIRS, _PROBE_PAIRS)):
+        probe = _probe(outline, 2 * _PROBE_PAIRS, columns)
+        with suppress(NotFusable):
+            seen = observe(partial(_call, function, outline), probe)
+            for form in _formulas(outline, columns == _PROBE_PAIRS):
+                if agree(seen, observe(partial(_formula, form, 0), probe)):
+                    return _with_details(function, form, columns)
+    return None
 
 
-def _suit(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    shape, key_shape, angles = query.shape, key.shape, cos.shape
-    if not pays(query) or len(shape) != 4 or len(key_shape) != 4:
-        return False
-    batch, _, length, width = shape
-    device, dtype, angle_dtype = query.device, query.dtype, cos.dtype
-    return (
-        device == key.device == cos.device == sin.device
-        and key_shape == (batch, key_shape[1], length, width)
-        and width % 2 == 0
-        and angles == sin.shape
-        and angles in ((batch, length, width), (1, length, width))
-        and dtype == key.dtype
-        and angle_dtype == sin.dtype
-        # With fp32 tables the function would return fp32, which autocast then rounds for attention.
-        and (dtype == angle_dtype or (angle_dtype == torch.float32 and dtype == autocast_dtype(device)))
-    )
+def _outlines(call: _Call) -> Iterator[Form]:
+    for count, step, sequence_first in product((2, 1), (1, -1), (False, True)):
+        heads, tables = call.tensors[:-count], call.tensors[-count:]
+        if len(heads) in (1, 2) and (count, step) != (1, -1):
+            yield Form(call, heads, tables[::step], sequence_first)
+
+
+def _formulas(outline: Form, narrow_tables: bool) -> Iterator[Form]:
+    for pairing, backwards in product(_PAIRINGS, (False, True)):
+        if not narrow_tables:
+            angles = INTERLEAVED_ANGLES if pairing else 0
+            yield replace(outline, layout=pairing | angles, backwards=backwards)
+        yield replace(outline, layout=pairing | SHARED_ANGLES, backwards=backwards, halves_tables=not narrow_tables)
+
+
+def _with_details(function: Callable[..., Any], form: Form, columns: int) -> Form:
+    probe, count = _probe(form, 2 * _PROBE_PAIRS + 6, columns), len(form.heads)
+    with suppress(NotFusable):
+        seen = observe(partial(_call, function, form), probe)
+        for passes in (rotation.PASSES_AFTER, rotation.PASSES_BEFORE):
+            if agree(seen, observe(partial(_formula, form, passes), probe)):
+                form = replace(form, passes=passes)
+    # Later code may view the results, and so depend on their order in memory.
+    probe = _probe(form, 2 * _PROBE_PAIRS, columns)
+    heads = [each.transpose(1, 2).contiguous().transpose(1, 2).bfloat16() for each in probe[:count]]
+    try:
+        results = _call(function, form, *heads, *probe[count:])
+    except RuntimeError:  # It takes no mixed dtypes.
+        return replace(form, contiguous=True)
+    query = results[0] if count == 2 else results
+    return replace(form, keeps_dtype=query.dtype == torch.bfloat16, contiguous=query.is_contiguous())
+
+
+def _probe(form: Form, width: int, columns: int) -> list[Tensor]:
+    """The heads, cos and sin."""
+    shapes = [(2, 3, count, width) if form.sequence_first else (2, count, 3, width) for count in (4, 2)]
+    shapes = [*shapes[: len(form.heads)], (2, 3, columns), (2, 3, columns)]
+    return [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+def _tables(form: Form, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    return (cos, sin) if len(form.tables) == 2 else (torch.complex(cos, sin),)
+
+
+def _call(function: Callable[..., Any], form: Form, *probe: Tensor) -> Any:
+    tensors = zip((*form.heads, *form.tables), (*probe[:-2], *_tables(form, *probe[-2:])), strict=True)
+    given = dict([*tensors, *form.call.constants])
+    args = [given.pop(position) for position in range(len(given)) if position in given]
+    return function(*args, **given)
+
+
+def _formula(form: Form, passes: int, *probe: Tensor) -> Any:
+    operands = form.operands(probe[:-2], _tables(form, *probe[-2:]))
+    return form.results(*rotation.reference(*operands, form.layout | passes))

@@ -1,8 +1,11 @@
 """`fuse`, and what a strategy's options add to it."""
 
+import inspect
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FunctionType
 
 import torch
 from torch import nn
@@ -10,18 +13,22 @@ from torch import nn
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import patch
 from speed_strategy.fusion.activations import Activation, activation_fusion, match_activation
-from speed_strategy.fusion.attention import attention_fusion
+from speed_strategy.fusion.attention import join_projections
 from speed_strategy.fusion.blocks import Known, block_fusion
-from speed_strategy.fusion.boundaries import Stack, find_stacks
+from speed_strategy.fusion.boundaries import find_stacks
 from speed_strategy.fusion.experts.matching import experts_fusion
 from speed_strategy.fusion.fp8 import check_gpu, convert_layers, with_fp8_mlp
+from speed_strategy.fusion.gated_norms import gated_norm_fusion
+from speed_strategy.fusion.gates import check_no_gate_is_left, fuse_gates
 from speed_strategy.fusion.linears import TRANSPOSED, is_transposed
 from speed_strategy.fusion.logits.head import find_heads, head_fusion
 from speed_strategy.fusion.norms import Norm, match_norm
 from speed_strategy.fusion.probe import NotFusable, probing
 from speed_strategy.fusion.readers import find_readers
 from speed_strategy.fusion.report import FusionReport
-from speed_strategy.fusion.residuals import residual_fusion
+from speed_strategy.fusion.residuals import merge_residuals
+from speed_strategy.fusion.rewriting import Rewrite
+from speed_strategy.fusion.rotary import RotaryMatcher
 
 
 def fuse(model: nn.Module) -> FusionReport:
@@ -41,66 +48,98 @@ def fuse_for(model: nn.Module, config: SpeedConfig, device: torch.device, mixed:
     if config.fp8:
         check_gpu(device)
         convert_layers(model, report, keeps_weights=config.stage != 3)
-    return _fuse(model, report, keeps_weights=mixed and config.param_dtype != "fp32") if config.fuse else report
+    if config.fuse:
+        _fuse(model, report, keeps_weights=mixed and config.param_dtype != "fp32")
+    for name, claims in report._claims.items():
+        for claim in claims:
+            claim.printed_as = name or "the model"
+    return report
 
 
 def _fuse(model: nn.Module, report: FusionReport, keeps_weights: bool) -> FusionReport:
     modules = {name: m for name, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
     with probing():
-        known, heads = _confirm_leaves(modules, report, keeps_weights), find_heads(model)
-        stacks = dict(find_stacks(model))
-        in_fp8 = set(report.fp8)
+        matcher, in_fp8 = _Matcher(model, modules, report, keeps_weights), set(report.fp8)
         for name, module in modules.items():
             if name in in_fp8:
                 continue
             with _noting_refusal(name, report):
-                if (fusion := patch.installed(module) or _fusion_for(module, known, heads, stacks.get(module))) is None:
+                if (fusion := patch.installed(module) or matcher.fusion_for(name, module)) is None:
                     continue
                 if patch.installed(module) is None:
                     if patch.forward_is_replaced(module):
                         raise NotFusable("other code has replaced its forward")
                     patch.install(module, fusion)
                     report._patched.append(module)
-                report.fused[name] = fusion.op
+                report._fused[name], report._claims[name] = fusion.op, fusion.claims
     return report
 
 
-def _confirm_leaves(modules: dict[str, nn.Module], report: FusionReport, keeps_weights: bool) -> Known:
-    activations: dict[nn.Module, Activation] = {}
-    norms: dict[nn.Module, Norm] = {}
-    for name, module in modules.items():
-        with _noting_refusal(name, report):
-            if (norm := match_norm(module)) is not None:
-                norms[module] = norm
-            elif (activation := match_activation(module)) is not None:
-                activations[module] = activation
-    places = [(parent, name, child) for parent in modules.values() for name, child in parent._modules.items()]
-    parents = Counter(child for _, _, child in places)
-    for parent, name, child in places:
-        if child in norms and parents[child] == 1:
-            norms[child].readers = find_readers(parent, name)
-    return Known(activations, norms, keeps_weights)
+class _Matcher:
+    """Finds each module's fusion. It notes in the report what it has to leave of a module that it fuses in part."""
+
+    def __init__(
+        self, model: nn.Module, modules: dict[str, nn.Module], report: FusionReport, keeps_weights: bool
+    ) -> None:
+        self._report, self._rotary = report, RotaryMatcher()
+        self._heads, self._stacks = find_heads(model), dict(find_stacks(model))
+        self._gated_norms: dict[nn.Module, patch.Fusion] = {}
+        activations: dict[nn.Module, Activation] = {}
+        norms: dict[nn.Module, Norm] = {}
+        for name, module in modules.items():
+            with _noting_refusal(name, report):
+                if (fusion := gated_norm_fusion(module)) is not None:
+                    self._gated_norms[module] = fusion
+                elif (norm := match_norm(module)) is not None:
+                    norms[module] = norm
+                elif (activation := match_activation(module)) is not None:
+                    activations[module] = activation
+        places = [(parent, name, child) for parent in modules.values() for name, child in parent._modules.items()]
+        parents = Counter(child for _, _, child in places)
+        for parent, name, child in places:
+            if child in norms and parents[child] == 1:
+                norms[child].readers = find_readers(parent, name)
+        self._known = Known(activations, norms, keeps_weights)
+
+    def fusion_for(self, name: str, module: nn.Module) -> patch.Fusion | None:
+        known = self._known
+        if module in self._gated_norms:
+            return self._gated_norms[module]
+        if module in known.norms:
+            return known.norms[module].fusion()
+        if module in known.activations:
+            return activation_fusion(known.activations[module])
+        if module in self._heads:
+            return head_fusion(module)
+        if is_transposed(module):
+            return TRANSPOSED if known.keeps_weights else None
+        if (fusion := experts_fusion(module)) is not None:
+            return fusion
+        if _has_stacked_experts(module):
+            self._report._skipped[name] = "its experts aren't gated MLPs that take tokens, choices and weights"
+        if not isinstance(forward := inspect.unwrap(type(module).forward), FunctionType):
+            return None
+        fusion = self._in_its_forward(name, Rewrite(module, forward))
+        with _noting_refusal(name, self._report):
+            check_no_gate_is_left(module, fusion)
+        return fusion and with_fp8_mlp(fusion, module, known.activations)
+
+    def _in_its_forward(self, name: str, rewrite: Rewrite) -> patch.Fusion | None:
+        known, module, rotators = self._known, rewrite.module, {}
+        with _noting_refusal(name, self._report):
+            rotators = self._rotary.fuse(rewrite)
+        if not rotators and (fusion := block_fusion(module, known)) is not None:
+            return fusion
+        fuse_gates(rewrite, known.activations)
+        # Both of these regroup the forward's statements, and joining projections gains less.
+        if (rotators or not merge_residuals(rewrite, known.norms, self._stacks.get(module))) and known.keeps_weights:
+            join_projections(rewrite, rotators)
+        return rewrite.fusion()
 
 
-def _fusion_for(module: nn.Module, known: Known, heads: set[nn.Module], stack: Stack | None) -> patch.Fusion | None:
-    if module in known.norms:
-        return known.norms[module].fusion()
-    if module in known.activations:
-        return activation_fusion(known.activations[module])
-    if module in heads:
-        return head_fusion(module)
-    if is_transposed(module):
-        return TRANSPOSED if known.keeps_weights else None
-    if (fusion := experts_fusion(module)) is not None:
-        return fusion
-    # A module has one fusion. Joining its projections gains the least, so alone it comes last.
-    fusion = (
-        attention_fusion(module, known.keeps_weights, only_with_rotation=True)
-        or block_fusion(module, known)
-        or residual_fusion(module, known.norms, stack)
-        or attention_fusion(module, known.keeps_weights)
-    )
-    return fusion and with_fp8_mlp(fusion, module, known.activations)
+def _has_stacked_experts(module: nn.Module) -> bool:
+    named = re.search("expert|moe", type(module).__name__, re.IGNORECASE)
+    return bool(named) and any(param.ndim == 3 for param in module.parameters(recurse=False))
 
 
 @contextmanager
@@ -108,4 +147,4 @@ def _noting_refusal(name: str, report: FusionReport) -> Iterator[None]:
     try:
         yield
     except NotFusable as refusal:
-        report.skipped[name] = str(refusal)
+        report._skipped[name] = str(refusal)

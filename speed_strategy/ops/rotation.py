@@ -43,7 +43,7 @@ def rotary(
     Args:
         query, key: [batch, heads, sequence, width], with an even width. Their numbers of heads may differ.
         cos, sin: [batch or 1, sequence, rotary_dim], or [sequence, rotary_dim].
-        rotary_dim: Only so many of each head's first columns are rotated, and the others are copied. By default all are.
+        rotary_dim: How many of each head's first columns are rotated, by default all. The others are copied.
         interleaved: A pair is two neighbouring columns, in cos and sin too, and not a column of each half.
     """
     if key is None or cos is None or sin is None:

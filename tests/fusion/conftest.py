@@ -5,6 +5,7 @@ import torch
 
 from speed_strategy import ops
 from speed_strategy.fusion import norms, sizes
+from speed_strategy.ops import rotation
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +38,7 @@ def calls(monkeypatch):
     for name in ops.__all__:
         if name.islower():
             monkeypatch.setattr(ops, name, counted(name, getattr(ops, name)))
+    monkeypatch.setattr(rotation, "unchecked_rotary", counted("rotary", rotation.unchecked_rotary))
     norm = norms.unchecked_norm
     monkeypatch.setattr(
         norms, "unchecked_norm", lambda *args: counted("layer_norm" if args[5] else "rms_norm", norm)(*args)

@@ -23,11 +23,11 @@ NAMED = {
 }
 # These differ from Llama in a norm's weight, the gate, the rotation or what is done to the logits.
 LOOKALIKES = {
-    "gemma2": {"rms_norm": 9, "rotary": 2, "geglu": 2},
+    "gemma2": {"rms_norm": 9, "rotary": 2, "geglu": 2, "linear_cross_entropy": 1},
     "phi3": LLAMA,
-    "cohere": {"layer_norm": 3, "swiglu": 2},
+    "cohere": {"layer_norm": 3, "rotary": 2, "swiglu": 2, "linear_cross_entropy": 1},
     "granite": LLAMA,  # By default it divides its logits by 1.
-    "gpt_neox": {"layer_norm": 5, "bias_gelu": 2, "linear_cross_entropy": 1},
+    "gpt_neox": {"layer_norm": 5, "rotary": 2, "bias_gelu": 2, "linear_cross_entropy": 1},
 }
 
 

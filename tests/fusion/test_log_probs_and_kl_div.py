@@ -18,6 +18,10 @@ def soft(logits, temperature=T):
     return (logits[MASK].float() / temperature).log_softmax(-1)
 
 
+def capped(logits, cap=0.9):
+    return torch.tanh(logits / cap) * cap
+
+
 def distilled(student, teacher):
     return F.kl_div(soft(student), soft(teacher), log_target=True, reduction="sum")
 
@@ -105,6 +109,11 @@ FUSED = RECIPES | {
     "nll_loss": lambda x, _: F.nll_loss(x.log_softmax(-1).flatten(0, 1), TOKENS.flatten(), ignore_index=3),
     "probabilities": lambda x, t: F.kl_div(soft(x), (t[MASK].float() / T).softmax(-1), reduction="batchmean"),
     "mean over sequences": lambda x, t: nn.KLDivLoss(reduction="batchmean")(x.log_softmax(2), F.softmax(t, dim=2)),
+    "two temperatures": lambda x, t: F.kl_div(soft(x), soft(t, 3), log_target=True, reduction="sum"),
+    "capped log-probs": lambda x, _: masked_log_probs(capped(x)),
+    "capped and scaled": lambda x, t: distilled(capped(x), t * 0.4) + distilled(x * 0.4, capped(t)),
+    # The cap makes ties, and the first class then wins.
+    "capped argmax": lambda x, _: capped(x, 1e-3)[MASK].argmax(-1) + masked_log_probs(x).sum(),
     "own teacher": teaches_itself,
     "accuracy": accuracy_without_grad,
     "argmax kept": lambda x, _: torch.argmax(x.transpose(0, 2), dim=0, keepdim=True) + masked_log_probs(x).sum(),
@@ -123,7 +132,6 @@ READ = {
     "float64": lambda x, _: x.log_softmax(-1, dtype=torch.float64).gather(-1, INDEX),
     "nll_loss of logits": lambda x, _: F.nll_loss(x[0], TOKENS[0]),
     "cross-entropy of probabilities": lambda x, _: F.cross_entropy(x[0].softmax(-1), TOKENS[0]),
-    "two temperatures": lambda x, t: F.kl_div(soft(x), soft(t, 3), log_target=True, reduction="sum"),
     "teacher in the other form": lambda x, t: F.kl_div(
         x.log_softmax(-1), t.softmax(-1), log_target=True, reduction="sum"
     ),

@@ -90,6 +90,10 @@ FUSED_USES = {
     "transposed": lambda x: F.cross_entropy(x.transpose(1, 2), TOKENS),
     "permuted": lambda x: F.cross_entropy(x.permute(1, 2, 0).contiguous(), TOKENS.T),
     "masked": lambda x: F.cross_entropy(x[MASK], TOKENS[MASK]),
+    "scaled": lambda x: flat_loss(0.7 * torch.mul(x / 3, 5) * 1, label_smoothing=0.1),
+    "capped": lambda x: flat_loss(torch.tanh(x / 0.8) * 0.8),
+    "scaled, capped and scaled": lambda x: flat_loss(5 * F.tanh(x.float() * 1.5) / 2, reduction="none").cos().sum(),
+    "capped and read": lambda x: flat_loss(capped := x.tanh() * 2) + capped.square().mean() + x.mean(),
     "read as well": lambda x: flat_loss(x) + x.logsumexp(-1).square().mean(),
     "written after": writes_after,
     "sliced without grad": slices_without_grad,
@@ -102,7 +106,10 @@ OTHER_USES = {
     "classes on the wrong axis": lambda x: F.cross_entropy(x, torch.ones(3, CLASSES, dtype=torch.int64)),
     "one row": lambda x: F.cross_entropy(x[0, 0], TOKENS[0, 0]),
     "mixing reshape": lambda x: F.cross_entropy(x.view(CLASSES, -1), torch.arange(CLASSES)),
-    "scaled": lambda x: flat_loss(x / 3),
+    "scaled by a tensor": lambda x: flat_loss(x * torch.tensor(0.3)),
+    "negated": lambda x: flat_loss(x * -1),
+    "capped twice": lambda x: flat_loss((x.tanh() * 3).tanh()),
+    "scaled in place": lambda x: flat_loss(x.mul_(0.3)),
     "rounded": lambda x: flat_loss(x.to(torch.float16).float()),
     "custom Function": lambda x: Doubling.apply(x[:, 1:].contiguous()).square().sum(),
     "reentrant checkpoint": lambda x: checkpoint(flat_loss, x, use_reentrant=True),
@@ -273,13 +280,15 @@ def test_a_compiled_graph_gets_the_values_of_lazy_logits():
     assert_close(gradients(fused), gradients(plain))
 
 
-def test_a_kept_softmax_of_a_few_tokens_holds_no_weight():
-    model = twins(Tiny())[0]
+@pytest.mark.parametrize("finish", [lambda x: x, lambda x: (x / 2).tanh() * 2], ids=["plain", "capped"])
+def test_a_kept_softmax_of_a_few_tokens_holds_no_weight(finish):
+    model, plain, _ = twins(Tiny())
     with torch.no_grad():
-        unread, read = model()[:, -1].softmax(-1), model().softmax(-1)
+        unread, read = finish(model())[:, -1].softmax(-1), finish(model()).softmax(-1)
         read.sum()
     for kept in (unread, read):
         assert [operand.shape for operand in kept._value.product.operands] == [kept.shape]
+    assert_close(unread + 0, finish(plain())[:, -1].softmax(-1))
 
 
 def test_head_under_reentrant_checkpointing_gets_its_gradient():

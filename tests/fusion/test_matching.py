@@ -184,7 +184,8 @@ class Noisy(Gated):
         (Gated, {"geglu": 1}),
         (Functional, {"swiglu": 1}),
         (PreNorm, {"layer_norm": 1, "bias_gelu": 1}),
-        *((kind, {}) for kind in (Branching, Recording, InPlace, Broadcasting, Reusing, Noisy)),
+        *((kind, {"geglu": 1}) for kind in (Branching, Recording, InPlace, Noisy)),
+        *((kind, {}) for kind in (Broadcasting, Reusing)),
     ],
 )
 def test_block_keeps_its_result(kind, expected_calls, calls):
@@ -228,10 +229,6 @@ def test_clipped_gelu_is_left():
             return F.gelu(x).clamp(-10, 10)
 
     assert "neither SiLU nor GELU" in fuse(ClippedGELU()).skipped[""]
-
-
-def test_interleaved_rotary_is_reported():
-    assert "doesn't rotate the two halves" in fuse(build("cohere")).skipped["model.layers.0.self_attn"]
 
 
 class Reads(Gated):

@@ -8,7 +8,7 @@ from ops.cases import BF16, F16, F32
 from support.cases import slow
 from torch.profiler import profile
 
-from speed_strategy.ops import rotary
+from speed_strategy.ops import rotary, rotation
 
 
 def torch_rotary(query, key, cos, sin):
@@ -44,6 +44,51 @@ def make(batch, heads, length, width, device="cpu", dtype=F32, angle_dtype=F32, 
 )
 def test_is_as_accurate_as_torch(device, shape, dtype, angle_dtype, angle_batch):
     assert_as_accurate_as_torch(rotary, torch_rotary, make(*shape, device, dtype, angle_dtype, angle_batch))
+
+
+def torch_pairs(layout):
+    """Picks each pair's columns by index."""
+
+    def places(pairs, interleaved, start=0):
+        first = torch.arange(pairs) * (2 if layout & interleaved else 1) + start
+        return first, first + (1 if layout & interleaved else pairs)
+
+    def rotate(x, cos, sin):
+        shared = layout & rotation.SHARED_ANGLES
+        pairs = cos.shape[-1] // (1 if shared else 2)
+        start = x.shape[-1] - 2 * pairs if layout & rotation.PASSES_BEFORE else 0
+        x1, x2 = (x[..., columns] for columns in places(pairs, rotation.INTERLEAVED_INPUT, start))
+        a1, a2 = [slice(None)] * 2 if shared else places(pairs, rotation.INTERLEAVED_ANGLES)
+        (y1, y2), result = places(pairs, rotation.INTERLEAVED_OUTPUT, start), x.clone()
+        result[..., y1] = (x1 * cos[:, None, :, a1] - x2 * sin[:, None, :, a1]).to(x.dtype)
+        result[..., y2] = (x2 * cos[:, None, :, a2] + x1 * sin[:, None, :, a2]).to(x.dtype)
+        return result
+
+    return lambda query, key, cos, sin: (rotate(query, cos, sin), rotate(key, cos, sin))
+
+
+@pytest.mark.parametrize(
+    ("layout", "width", "columns", "dtype"),
+    [
+        (rotation.PASSES_AFTER, 80, 32, BF16),
+        (rotation.INTERLEAVED | rotation.INTERLEAVED_ANGLES | rotation.PASSES_BEFORE, 1200, 600, F32),
+        (rotation.INTERLEAVED_INPUT | rotation.SHARED_ANGLES, 48, 24, F16),
+        (rotation.INTERLEAVED | rotation.SHARED_ANGLES | rotation.PASSES_AFTER, 22, 7, BF16),
+    ],
+)
+def test_other_layouts_are_as_accurate_as_torch(device, layout, width, columns, dtype):
+    query, key, *tables = make(2, (5, 2), 3, width, device, dtype, angle_batch=(2,))
+    inputs = [query, key, *(table[..., :columns] for table in tables)]
+    assert_as_accurate_as_torch(lambda *x: rotation.unchecked_rotary(*x, layout, None), torch_pairs(layout), inputs)
+
+
+def test_rotary_dim_and_interleaved():
+    query, key, *tables = make(2, (3, 1), 5, 10)
+    inputs = [query, key, *(table[..., :6].requires_grad_() for table in tables)]
+    expected = torch_pairs(rotation.INTERLEAVED | rotation.INTERLEAVED_ANGLES)
+    assert_as_accurate_as_torch(lambda *x: rotary(*x, rotary_dim=6, interleaved=True), expected, inputs)
+    with pytest.raises(ValueError, match="an even rotary_dim from 2 to the heads' width, 10, but got 12"):
+        rotary(*inputs, rotary_dim=12)
 
 
 # On a GPU, nearly every draw is a new kernel to compile.

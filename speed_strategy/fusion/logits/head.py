@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from speed_strategy.fusion.logits.lazy import Product, in_function_forward
-from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
+from speed_strategy.fusion.patch import Claim, Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import NotFusable
 from speed_strategy.fusion.sizes import pays_against_one_kernel
 from speed_strategy.ops.core.autocast import autocast_dtype, is_torchs_linear, operand_copy
@@ -37,7 +37,8 @@ def _outside_lists(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def head_fusion(module: nn.Module) -> Fusion | None:
     if is_torchs_linear(module):
-        return Fusion("linear_cross_entropy", _Head())
+        head = _Head()
+        return Fusion(head.claim.op, head, (head.claim,))
     if any(isinstance(child, nn.Linear) for child in module.modules() if child is not module):
         return None
     raise NotFusable(f"the head is a {type(module).__name__}, not a plain nn.Linear")
@@ -49,14 +50,20 @@ class _Head:
         # Validation often reads them where training doesn't, not even in a reference pass under no_grad.
         # With each is whether their softmax has been read too.
         self._read: dict[tuple[bool, bool], bool] = {}
+        self.claim = Claim("linear_cross_entropy", reason="it is hooked, or gets no ordinary tensors of one dtype")
 
-    def _note_read(self, mode: tuple[bool, bool], softmax: bool) -> None:
+    def _note_read(self, mode: tuple[bool, bool], softmax: bool, reader: str) -> None:
+        if mode[0] and mode not in self._read:
+            self.claim.ran = False
+            self.claim.reason = f"{f'`{reader}`' if reader else 'something'} reads its logits, so they are made in full"
         self._read[mode] = softmax or self._read.get(mode, False)
 
     def __call__(self, module: nn.Linear, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not _suits(module, args[0]) or in_function_forward():
             return own_forward(module, *args, **kwargs)
         (input,), mode = args, (torch.is_grad_enabled(), module.training)
+        if mode[0]:
+            self.claim.ran = mode not in self._read
         # Deferring takes a copy of the weight, which is then at least as large as the logits.
         small = input.numel() <= input.shape[-1] ** 2
         if small:

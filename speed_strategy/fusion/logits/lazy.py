@@ -35,13 +35,13 @@ _GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 class Product:
     """One call of a head. `operands` are those of `F.linear`, or else the logits that it has already computed.
 
-    `on_read` hears whether it is a softmax that was read.
+    `on_read` hears whether it is a softmax that was read, and the name of the function that did.
     """
 
     def __init__(
         self,
         operands: tuple[Tensor, ...],
-        on_read: Callable[[bool], None] = lambda _: None,
+        on_read: Callable[[bool, str], None] = lambda *_: None,
         defers_softmax: bool = True,
     ) -> None:
         self.operands, self.defers_softmax = operands, defers_softmax
@@ -62,9 +62,9 @@ class Product:
         self._unread.append(weakref.ref(value))
         return _Link.apply(value, *(self.operands if view.requires_grad else ()))
 
-    def read(self, softmax: bool) -> None:
+    def read(self, softmax: bool, reader: str) -> None:
         """Compute every view at once, before anything can write to one of them."""
-        self._on_read(softmax)
+        self._on_read(softmax, reader)
         while self._unread:
             if (value := self._unread[0]()) is not None:
                 value.compute()
@@ -126,9 +126,9 @@ class _Value:
             self.product, self.calls = Product((tensor,)), ()
         self.view, self._source = View(tensor, (), tensor, self.view.class_dim), None
 
-    def get(self) -> Tensor:
+    def get(self, reader: str = "") -> Tensor:
         if self.tensor is None:
-            self.product.read(self.view.form is not Form.LOGITS)
+            self.product.read(self.view.form is not Form.LOGITS, reader)
         assert self.tensor is not None
         return self.tensor
 
@@ -253,7 +253,8 @@ def in_function_forward() -> bool:
 
 
 def _with_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    values, kwargs = tree_map_only(LazyLogits, lambda logits: logits._value.get(), (args, kwargs))
+    reader = getattr(func, "__name__", "")
+    values, kwargs = tree_map_only(LazyLogits, lambda logits: logits._value.get(reader), (args, kwargs))
     result = func(*values, **kwargs)
     # If a custom Function returned the values themselves, autograd would make them its own output.
     is_same = values and result is values[0] and type(args[0]) is LazyLogits
@@ -280,21 +281,25 @@ def _without_values(func: Any, logits: LazyLogits, args: tuple, kwargs: dict[str
         return None
     if view is value.view:
         return logits
-    if not view.is_plain and (apart := _apart(value)) is not None:
+    if not view.is_plain and _changes_values(value.view, view) and (apart := _apart(value)) is not None:
         return func(apart, *args, **kwargs)
     args = _snapshot(args)
     view = view.detached() if view.requires_grad and not torch.is_grad_enabled() else view
     return value.product.defer(view, value, lambda source: func(source, *args, **kwargs))
 
 
+def _changes_values(old: View, new: View) -> bool:
+    return (old.form, len(old.steps)) != (new.form, len(new.steps))
+
+
 def _apart(value: _Value) -> Tensor | None:
     """Lazy logits of just these tokens, if that holds less. Evaluation may keep a softmax of a few from every batch."""
     view, held = value.view, value.product.operands[1:] or value.product.operands
-    if view.requires_grad or not view.is_plain or view.class_dim != view.meta.ndim - 1:
+    if view.requires_grad or view.form is not Form.LOGITS or view.class_dim != view.meta.ndim - 1:
         return None
     if view.meta.numel() >= held[0].numel():
         return None
-    return Product((view.logits() if view.head else view.rows.clone(),)).logits().to(view.meta.dtype)
+    return view.finished(Product((view.logits() if view.head else view.rows.clone(),)).logits()).to(view.meta.dtype)
 
 
 def _snapshot(argument: Any) -> Any:

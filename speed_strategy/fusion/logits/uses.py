@@ -32,15 +32,20 @@ def _loss_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return dtype if autocast_dtype(device) is None else torch.float32
 
 
+def _softening(view: View, prefix: str = "") -> dict[str, Any]:
+    return {f"{prefix}temperature": view.temperature, f"{prefix}logit_cap": view.cap}
+
+
 def _cross_entropy(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
     form = Form.LOGITS if func is F.cross_entropy else Form.LOG_PROBABILITIES
     given = _loss_arguments(func, args, kwargs)
-    if given is None or (view.class_dim, view.temperature, view.form) != (1, 1, form):
+    if given is None or (view.class_dim, view.form) != (1, form):
         return None
     (rows, weight, bias), target = view.operands(), given["target"]
     if type(target) is not Tensor or (target.dtype, target.shape) != (torch.int64, rows.shape[:-1]):
         return None
     options = {name: given[name] for name in ("ignore_index", "reduction", "label_smoothing") if name in given}
+    options |= _softening(view)
     with without_autocast(rows.device):
         if weight is None:
             loss = ops.cross_entropy(rows, target, **options)
@@ -62,7 +67,7 @@ def _log_probs(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -> Te
     classes = torch.arange(shape[dim], device=rows.device).view(-1, *[1] * (len(shape) - dim - 1))
     labels = func(classes.expand(shape), *args, **kwargs).squeeze(dim)
     with without_autocast(rows.device):
-        log_probs = ops.linear_log_probs(rows, weight, labels, bias, temperature=view.temperature, ignore_index=None)
+        log_probs = ops.linear_log_probs(rows, weight, labels, bias, ignore_index=None, **_softening(view))
     # As torch's result is no view, it may be changed in place in any grad mode.
     return log_probs.unsqueeze(dim).to(view.meta.dtype, copy=True)
 
@@ -74,13 +79,13 @@ def _kl_div(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -> Tenso
     form = Form.LOG_PROBABILITIES if given["log_target"] else Form.PROBABILITIES
     if (view.form, teacher.form) != (Form.LOG_PROBABILITIES, form):
         return None
-    ours, theirs = ((each.meta.shape, each.class_dim, each.temperature, each.rows.device) for each in (view, teacher))
+    ours, theirs = ((each.meta.shape, each.class_dim, each.rows.device) for each in (view, teacher))
     if ours != theirs or (teacher.requires_grad and torch.is_grad_enabled()):
         return None
     (rows, weight, bias), (teacher_rows, teacher_weight, teacher_bias) = view.operands(), teacher.operands()
     with without_autocast(rows.device):
         tensors = (rows, weight, teacher_rows, teacher_weight, bias, teacher_bias)
-        loss = ops.linear_kl_div(*tensors, temperature=view.temperature, reduction="sum")
+        loss = ops.linear_kl_div(*tensors, reduction="sum", **_softening(view), **_softening(teacher, "teacher_"))
     if given["reduction"] == "batchmean":
         # For an empty batch, torch's loss is NaN and its gradients are zero.
         loss = loss / view.meta.shape[0] if view.meta.shape[0] else loss + torch.nan
@@ -88,18 +93,19 @@ def _kl_div(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -> Tenso
 
 
 def _argmax(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-    # A division or a softmax may round two logits to one value, and the first of them then wins.
-    if not view.is_plain:
+    # A step or a softmax may round two logits to one value, and the first of them then wins.
+    if view.form is not Form.LOGITS:
         return None
     if not view.is_class_dim((given := by_name(("dim", "keepdim"), args, kwargs)).get("dim")):
         return None
     if not view.head:
-        return func(view.rows, *args, **kwargs)
+        return func(view.finished(view.rows.detach()), *args, **kwargs)
     rows, weight, bias = view.detached().operands()
     tokens = rows.reshape(rows.shape[:-1].numel(), rows.shape[-1])
     with without_autocast(rows.device):
         chunks = tokens.split(default_chunk_size(len(tokens), len(weight), rows.device))
-        best = torch.cat([F.linear(chunk, weight, bias).argmax(-1) for chunk in chunks]).view(rows.shape[:-1])
+        best = torch.cat([view.finished(F.linear(chunk, weight, bias)).argmax(-1) for chunk in chunks])
+    best = best.view(rows.shape[:-1])
     return best.unsqueeze(view.class_dim) if given.get("keepdim") else best
 
 

@@ -1,7 +1,7 @@
 """Follows what is done to a head's logits, without their values.
 
 Casts, reshapes and slices are applied to their rows. A row is what one token's logits are made from: its hidden state,
-or its logits as the head wrote them. A temperature and a softmax are only noted.
+or its logits as the head wrote them. A temperature, a cap and a softmax are only noted.
 """
 
 import enum
@@ -27,6 +27,8 @@ _CASTS = (Tensor.float, Tensor.to, Tensor.contiguous)
 _RESHAPES = (Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten)
 _PERMUTATIONS = (Tensor.transpose, Tensor.permute, torch.transpose, torch.permute)
 _DIVISIONS = (Tensor.__truediv__, Tensor.div, torch.div)
+_MULTIPLICATIONS = (Tensor.__mul__, Tensor.__rmul__, Tensor.mul, torch.mul)
+_TANHS = (Tensor.tanh, torch.tanh)
 _SOFTMAXES: dict[Any, Form] = {
     **dict.fromkeys((Tensor.log_softmax, torch.log_softmax, F.log_softmax), Form.LOG_PROBABILITIES),
     **dict.fromkeys((Tensor.softmax, torch.softmax, F.softmax), Form.PROBABILITIES),
@@ -41,12 +43,13 @@ def by_name(names: Sequence[str], args: tuple, kwargs: dict[str, Any]) -> dict[s
 
 @dataclass(frozen=True)
 class View:
-    """A tensor that has `form` of the logits over `temperature`.
+    """A tensor that has `form` of the logits, or of `cap * tanh(logits / cap)`, over `temperature`.
 
     Attributes:
         rows: Shaped like the tensor, but for its width at `class_dim`.
         head: The weight and any bias that make logits of the rows. It is empty if they are logits already.
         meta: It has the tensor's shape, strides and dtype.
+        steps: The calls that made the cap and the temperature, each with the dtype that it was made in.
     """
 
     rows: Tensor
@@ -55,6 +58,8 @@ class View:
     class_dim: int
     temperature: float = 1.0
     form: Form = Form.LOGITS
+    cap: float | None = None
+    steps: tuple[tuple[torch.dtype, Callable[[Tensor], Tensor]], ...] = ()
 
     @property
     def requires_grad(self) -> bool:
@@ -62,12 +67,18 @@ class View:
 
     @property
     def is_plain(self) -> bool:
-        return self.temperature == 1 and self.form is Form.LOGITS
+        return not self.steps and self.form is Form.LOGITS
 
     def logits(self) -> Tensor:
         """Those of its own tokens, from its head, with the classes last."""
         with without_autocast(self.rows.device):
             return F.linear(self.rows.movedim(self.class_dim, -1), *self.head)
+
+    def finished(self, logits: Tensor) -> Tensor:
+        """What its steps make of any of the head's logits, rounded as torch would."""
+        for dtype, step in self.steps:
+            logits = step(logits.to(dtype))
+        return logits
 
     def detached(self) -> "View":
         return replace(self, rows=self.rows.detach(), head=tuple(tensor.detach() for tensor in self.head))
@@ -101,8 +112,11 @@ class View:
             return self._index(args[0])
         if self.form is not Form.LOGITS:
             return None
-        if func in _DIVISIONS:
-            return self._divide(by_name(("other",), args, kwargs).get("other"))
+        if func in _DIVISIONS or func in _MULTIPLICATIONS:
+            return self._scale(func, by_name(("other",), args, kwargs).get("other"))
+        if func in _TANHS and self.cap is None and not args and not kwargs:
+            # tanh(x / t) is x with a cap of t, over t.
+            return self._with_step(func, cap=self.temperature)
         return self._softmax(func, args, kwargs) if func in _SOFTMAXES else None
 
     def _with_rows(self, rows: Tensor, meta: Tensor) -> "View":
@@ -132,12 +146,18 @@ class View:
             return None
         return self._with_rows(self.rows[index], self.meta[index])
 
-    def _divide(self, divisor: Any) -> "View | None":
-        if not isinstance(divisor, int | float) or not is_temperature(divisor):
+    def _scale(self, func: Callable[..., Any], number: Any) -> "View | None":
+        if not isinstance(number, int | float) or not is_temperature(number):
             return None
-        temperature = self.temperature * divisor
-        meta = torch.empty_like(self.meta)
-        return replace(self, meta=meta, temperature=temperature) if is_temperature(temperature) else None
+        if number == 1:
+            return replace(self, meta=torch.empty_like(self.meta))
+        temperature = self.temperature * number if func in _DIVISIONS else self.temperature / number
+        return (
+            self._with_step(lambda x: func(x, number), temperature=temperature) if is_temperature(temperature) else None
+        )
+
+    def _with_step(self, step: Callable[[Tensor], Tensor], **changes: Any) -> "View":
+        return replace(self, meta=torch.empty_like(self.meta), steps=(*self.steps, (self.meta.dtype, step)), **changes)
 
     def _softmax(self, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> "View | None":
         if not self.is_class_dim(by_name(("dim", "dtype", "_stacklevel"), args, kwargs).get("dim")):
