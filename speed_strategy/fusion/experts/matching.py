@@ -15,7 +15,7 @@ from speed_strategy._compat import DisableTorchFunctionSubclass
 from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
 from speed_strategy.fusion.probe import NotFusable, agree, normal, observe
 from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU
-from speed_strategy.ops.core.autocast import operand
+from speed_strategy.ops.core.autocast import autocast_dtype, operand
 from speed_strategy.ops.core.library import needs_reference
 from speed_strategy.ops.experts.block import Form, reference, run_experts
 from speed_strategy.ops.experts.gate import Gate
@@ -41,7 +41,8 @@ def experts_fusion(module: nn.Module) -> Fusion | None:
         # As attributes, since peft's adapters for them are parametrizations.
         parameters = [getattr(module, name) for name in stacks.names]
         with DisableTorchFunctionSubclass():
-            suits = not needs_reference(given[0], *parameters) and len({each.dtype for each in parameters}) == 1
+            alike = autocast_dtype(given[0].device) is not None or len({each.dtype for each in parameters}) == 1
+            suits = alike and not needs_reference(given[0], *parameters)
         if not suits:
             return own_forward(module, *args, **kwargs)
         return run_experts(given[0], given[1], given[2], [*map(operand, parameters)], form)

@@ -19,6 +19,8 @@ class Stacks(NamedTuple):
 def find_stacks(module: nn.Module) -> Stacks | None:
     """None unless these are all the module's own parameters, and its forward takes three arguments."""
     shapes = {name: tuple(p.shape) for name, p in module._parameters.items() if p is not None and not is_lazy(p)}
+    if hasattr(module, "weight_shapes"):  # Its weights are quantised.
+        shapes = {name: tuple(shape) for name, shape in module.weight_shapes.items()}  # type: ignore[operator, union-attr]
     weights = sorted((name for name in shapes if len(shapes[name]) == 3), key=lambda name: -math.prod(shapes[name]))
     if len(weights) != 2 or not _takes_three_arguments(module):
         return None

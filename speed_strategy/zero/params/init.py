@@ -149,7 +149,8 @@ def start(
     require_shapes(model)
     sharded = shards_weights(config, ranks.device, ranks.world)
     give_values(model, MmapWeights(config) if sharded else None, ranks.is_first)
-    large = shardable(model, config) if sharded else []
+    # A parameter of another class stays unsharded, and its own `to` may do more than move it, as bitsandbytes' does.
+    large = [param for param in shardable(model, config) if type(param) is nn.Parameter] if sharded else []
     spared = set(large)
     to_split = frozen_to_split(model, config, spared) if frozen is not None and frozen.dtype is not None else {}
     # A module's own `to` may look at a weight, as it can under DDP.
@@ -175,8 +176,9 @@ def choose_sharded(
     watched = ranks.host_max([not can_leave_its_storage(param) for param in large]) if large else []
     if any(watched):
         notice(
-            f"{sum(watched)} of {len(large)} large weights stay unsharded on every rank, since other code has hooked "
-            "them or refers to their memory, as a state_dict() that is kept does.",
+            f"{sum(watched)} of {len(large)} large weights stay unsharded on every rank, since they are of a class of "
+            "their own, as bitsandbytes' are, or other code has hooked them or refers to their memory, as a "
+            "state_dict() that is kept does.",
             once="watched",
         )
     for param in (param for param, anywhere in zip(large, watched, strict=True) if anywhere):
