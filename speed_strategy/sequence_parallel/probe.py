@@ -25,6 +25,10 @@ _MARKED = 3
 
 def probe(stack: Stack, device: torch.device) -> None:
     """Fill in what the stack has to know, or raise `Unsplittable`."""
+    if not stack.blocks:
+        raise Unsplittable("it has no list of blocks")
+    if any(getattr(module, "layerdrop", 0) for module in stack.decoder.modules()):
+        raise Unsplittable("its layerdrop would leave out other blocks on each rank")
     try:
         _Rehearsal(stack).run(device, padded=True)
     except Unsplittable:

@@ -50,7 +50,7 @@ class Stack:
         if not self.group.is_usable:
             return None
         self.latest = None
-        given = dict(zip(_names(type(decoder)), args, strict=False)) | kwargs
+        given = dict(zip(_names(decoder), args, strict=False)) | kwargs
         tokens = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
         if tokens is None or tokens.ndim < 2 or (split := self.begin(given, tokens)) is None:
             return None
@@ -83,13 +83,12 @@ class Stack:
     def _enter_block(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (split := kwargs.get(KEYWORD)) is None:
             return None
-        names = _names(type(block))
-        cut = {
-            name: self._cut(split, name, value) for name, value in (*zip(names, args, strict=False), *kwargs.items())
-        }
-        return tuple(cut[name] for name in names[: len(args)]), {name: cut[name] for name in kwargs}
+        # The first is the hidden state. A view of it that backward has saved would keep all tokens' in memory.
+        names = [*_names(block), *map(str, range(len(args)))]
+        cut = [self._cut(split, name, value, name == names[0]) for name, value in zip(names, args, strict=False)]
+        return tuple(cut), {name: self._cut(split, name, value, name == names[0]) for name, value in kwargs.items()}
 
-    def _cut(self, split: Split, name: str, value: Any) -> Any:
+    def _cut(self, split: Split, name: str, value: Any, copies: bool) -> Any:
         def cut(tensor: Tensor) -> Tensor:
             axis = self.argument_axis(split, name, tensor)
             if axis is None or tensor.shape[axis] != split.length:
@@ -97,8 +96,7 @@ class Stack:
             if tensor is value and not tensor.is_floating_point():
                 split.uncut[name] = tensor
             own = tensor.narrow(axis, split.start, split.own)
-            # A view of the hidden states that backward has saved would keep all tokens' in memory.
-            return own.clone(memory_format=torch.contiguous_format) if name == _names(type(self.blocks[0]))[0] else own
+            return own.clone(memory_format=torch.contiguous_format) if copies else own
 
         # A cache would get only this rank's keys. Masks are for attention, which sees all tokens.
         return None if _is_cache(value) else value if "mask" in name else map_tensors(cut, value)
@@ -180,10 +178,16 @@ def _needs_all_tokens(given: dict[str, Any], config: Any) -> str | None:
     return next((f"with {name}" for name in asked if name not in GATHERED), None)
 
 
+def _names(module: nn.Module) -> list[str]:
+    """Of the positional arguments of its forward, or of that which it wraps, as the result of `torch.compile` does."""
+    names = _positional(type(module).forward)
+    return _names(*module.children()) if not names and len(module._modules) == 1 else names
+
+
 @functools.cache
-def _names(kind: type[nn.Module]) -> list[str]:
-    """Of the arguments of its forward."""
-    return [*inspect.signature(kind.forward).parameters][1:]
+def _positional(forward: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(forward).parameters.values()
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

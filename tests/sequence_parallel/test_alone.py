@@ -117,13 +117,12 @@ class Expert(nn.Module):
 
 
 def test_weights_that_one_rank_does_not_use_hold_up_no_exchange():
-    def train():
+    def train(bucket_size):
         sequence_group._LONG = 0.1
         task = Causal()
         last = task.model.model.layers[-1]
         last.mlp = Expert(last.mlp)
-        fit_in_order(task, speed(sequence_parallel=2), max_steps=2)
-        return last.mlp.weight.detach()
+        return fit_in_order(task, speed(sequence_parallel=2, bucket_size=bucket_size), max_steps=2).state_dict()
 
-    first, second = on_ranks(2, train, timeout=50)
-    assert first.equal(second) and not first.eq(1).all()
+    # One bucket is sent only after the last exchange.
+    on_ranks(2, lambda: assert_close(train(500), train(10**6)), timeout=50)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from lightning.pytorch import seed_everything
 from support import weaving
 from support.cases import each_once, slow
+from support.compiling import graphs_compiled
 from support.fitting import assert_close, fit, speed
 from support.live_ranks import on_live_ranks
 from support.splitting import (
@@ -29,6 +30,7 @@ from support.splitting import (
     own_loss,
     tiny,
 )
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.data import DataLoader
 from transformers import AttentionInterface
 
@@ -66,12 +68,33 @@ def packed(model, batch):
     return model(batch["input_ids"], position_ids=positions, labels=batch["labels"], use_cache=False).loss
 
 
+def by_positions(module, query, key, value, mask, position_ids, **_):
+    """Like FlashAttention, it gets no mask, and finds the packed sequences itself."""
+    owners = (position_ids[0] == 0).cumsum(0)
+    mask = (owners[:, None] == owners).tril()
+    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True).transpose(1, 2), None
+
+
+def without_masks():
+    AttentionInterface.register("by_positions", by_positions)
+    return tiny(attn_implementation="by_positions")
+
+
+def wrapped():
+    layers = (model := tiny()).model.layers
+    for index, layer in enumerate(layers):
+        layers[index] = checkpoint_wrapper(layer)
+    model.config.use_cache = False
+    return model
+
+
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48}
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}, "max_position_embeddings": 24}
 CASES = {
     "peft": {"make_model": with_lora, **STAGES[3]},
     "a loss of the user's": {"loss": by_hand},
     "packed": {"loss": packed},
+    "packed, without a mask": {"make_model": without_masks, "loss": packed},
     "sinks, a window and balancing": {
         "make_model": family(
             "gpt_oss", **EXPERTS, sliding_window=5, output_router_logits=True, router_aux_loss_coef=1.0
@@ -84,11 +107,17 @@ CASES = {
 }
 FURTHER = {
     "reentrant": {"make_model": partial(checkpointed, True)},
-    "tiled and offloaded": {"activation_checkpointing": True, "offload_activations": True, "nvme_path": "."},
+    "tiled and offloaded": {
+        "activation_checkpointing": True,
+        "offload_activations": True,
+        "nvme_path": ".",
+        "tile_mlps": 8,
+    },
     "three key-value heads": {
         "make_model": family("llama", num_attention_heads=6, num_key_value_heads=3, hidden_size=48)
     },
     "capped": {"make_model": family("gemma2", attn_implementation="eager", sliding_window=5)},
+    "wrapped blocks": {"make_model": wrapped},
     "auto": {"stage": "auto"},
 }
 
@@ -105,7 +134,13 @@ def test_compiled_model_matches(part, stage):
             for module in [self.model] if part == "model" else self.model.model.layers:
                 module.compile(backend="aot_eager")
 
-    on_live_ranks(2, lambda: assert_matches_one_device(2, task=Compiled, **STAGES[stage]) and None)
+    def train():
+        torch.compiler.reset()
+        before = graphs_compiled()
+        assert_matches_one_device(2, task=Compiled, **STAGES[stage])
+        return graphs_compiled() - before
+
+    assert all(on_live_ranks(2, train))
 
 
 def test_fabric_matches():

@@ -35,6 +35,7 @@ MODELS = {
     "lfm2": (lambda: tiny_model("lfm2"), r"layers.0.conv \(Lfm2ShortConv\) mixes tokens outside"),
     "bloom": (lambda: tiny_model("bloom"), "no attention that goes through transformers' attention interface"),
     "llama4": (lambda: tiny_model("llama4_text"), "counts positions from the length"),
+    "layerdrop": (lambda: tiny_model("opt", layerdrop=0.1), "layerdrop would leave out"),
     "jamba": (lambda: tiny_model("jamba"), r"layers.0.mamba \(JambaMambaMixer\) mixes tokens outside"),
 }
 
@@ -47,7 +48,7 @@ def assert_refused(make_task, message, **options):
     on_live_ranks(2, train)
 
 
-@pytest.mark.parametrize("name", ["heads", "changed", "bloom", "llama4", slow("lfm2"), slow("jamba")])
+@pytest.mark.parametrize("name", ["heads", "changed", "bloom", "llama4", "layerdrop", slow("lfm2"), slow("jamba")])
 def test_decoder_is_refused(name):
     make_model, reason = MODELS[name]
     assert_refused(lambda: Causal(make_model), f"sequence_parallel=2 can't split model.*{reason}")

@@ -44,7 +44,6 @@ class _Vote(NamedTuple):
     # How many sync points the rank has entered. One that is ahead can't come, since it is waiting there for this one.
     sync_points: int = 0
     negated_sync_points: int = -(2**62)
-    gives_up: int = 0
     kind: int = 0
     negated_kind: int = 0
     digest: int = 0
@@ -84,16 +83,16 @@ class SequenceGroup:
         points, start = self._ranks.schedule.sync_points, time.monotonic()
         hurries = self._gave_up_at == points and kind is not Pass.BACKWARD
         patience = 0 if hurries else _PATIENCE.get(kind, self._ranks.timeout.total_seconds())
+        mine = _Vote(False, points, -points, kind, -kind, digest, -digest)
+        # A rank may go ahead alone at any time, since ranks go together only after a round in which all have voted.
         while True:
-            waited = time.monotonic() - start
-            mine = _Vote(False, points, -points, waited >= patience, kind, -kind, digest, -digest)
-            outcome = _Vote(*self._votes.cast(mine, _GLANCE))
+            outcome, waited = _Vote(*self._votes.cast(mine, _GLANCE)), time.monotonic() - start
             if not outcome.absent and outcome.kind == -outcome.negated_kind:
                 self._gave_up_at = -1
                 return Meeting.TOGETHER if outcome.digest == -outcome.negated_digest else Meeting.OTHER_INPUTS
             if outcome.kind > kind or outcome.sync_points > -outcome.negated_sync_points:
                 return Meeting.ALONE
-            if outcome.absent and outcome.gives_up and kind == outcome.kind and waited >= min(patience, _LONG):
+            if outcome.absent and waited >= patience:
                 self._gave_up_at = points
                 return Meeting.ALONE
             if waited > _LONG:
