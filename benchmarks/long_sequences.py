@@ -1,11 +1,12 @@
 """Finds the longest sequence that a LoRA step fits in memory, beside transformers and peft with their checkpointing.
 
 `gpu` is Llama 3.1 8B in bf16, with torch's own allocator on a simulated GPU of 80 GiB whose kernels do nothing. It
-needs what tests/gpu/simulate.py does. `cpu` really trains a Llama of the same proportions in fp32, under a limit on the
+needs what tests/gpu/simulate.py does. `cpu` really trains a Llama of the same proportions, under a limit on the
 memory that the system gives the process, and compares the losses. Each trial is two Lightning steps in a new process.
 """
 
 import argparse
+import ctypes
 import logging
 import multiprocessing
 import os
@@ -35,7 +36,7 @@ class Trial(NamedTuple):
     peak: int
 
 
-def build(options: argparse.Namespace) -> Any:
+def build(options: argparse.Namespace, in_fp32: bool) -> Any:
     import peft
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
@@ -44,7 +45,7 @@ def build(options: argparse.Namespace) -> Any:
     config = LlamaConfig(**sizes, num_hidden_layers=options.layers, use_cache=False)
     torch.manual_seed(0)
     with torch.device("cuda" if options.device == "gpu" else "cpu"):
-        dtype = torch.bfloat16 if options.device == "gpu" else torch.float32
+        dtype = torch.float32 if in_fp32 else torch.bfloat16
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
         rank = config.hidden_size // 128
         return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"))
@@ -63,7 +64,7 @@ def train(contender: str, length: int, limit: int | None, options: argparse.Name
     class Task(pl.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.model = build(options)
+            self.model = build(options, options.fp32 and contender != "stock")
 
         def training_step(self, tokens: torch.Tensor) -> torch.Tensor:
             return self.model(tokens, labels=tokens).loss
@@ -105,7 +106,7 @@ def train(contender: str, length: int, limit: int | None, options: argparse.Name
         accelerator=options.device,
         devices=1,
         strategy=strategy,
-        precision="bf16-mixed" if on_gpu else "32-true",
+        precision="bf16-mixed",
         max_epochs=1,
         barebones=True,
         callbacks=[Watch()],
@@ -147,6 +148,7 @@ def main() -> None:
     parser.add_argument("device", choices=MODELS)
     parser.add_argument("--contenders", nargs="+", choices=[*CONTENDERS][1:], default=[*CONTENDERS][1:])
     parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--fp32", action="store_true", help="load our model in fp32, as recipes do")
     parser.add_argument("--tile", type=int, help="tokens, in place of tile_mlps=True")
     parser.add_argument("--limit", type=int, default=128, help="MiB on the CPU, beyond what a step of 16 tokens leaves")
     parser.add_argument("--within", type=float, default=0.04, help="how closely to bisect")
@@ -159,6 +161,8 @@ def main() -> None:
     for contender in options.contenders:
         length, _ = longest(contender, stock * (12 if contender == "both" else 4), options)
         print(f"| {contender} | {length:,} | {length / stock:.1f} |", flush=True)
+    if options.device == "cpu" and (ours := attempt(options.contenders[-1], stock, None, options)):
+        print(f"Losses at {stock:,} tokens: {ours.losses[1:]}, and stock's are {theirs.losses[1:]}.")
 
 
 def prepare(options: argparse.Namespace) -> None:
@@ -171,7 +175,10 @@ def prepare(options: argparse.Namespace) -> None:
 
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    if options.device == "gpu":
+    if options.device == "cpu":
+        # At this scale, the holes in malloc's heap would decide. M_MMAP_THRESHOLD has it map each tensor instead.
+        ctypes.CDLL(None).mallopt(-3, 2**16)
+    else:
         # This asks the GPU whether a row holds several documents. None does, but the answer is never computed.
         masking_utils.find_packed_sequence_indices = lambda position_ids: None  # type: ignore[assignment]
 

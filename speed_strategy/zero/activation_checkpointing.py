@@ -24,8 +24,9 @@ class Recomputed:
     It is installed where `Module.compile` puts a compiled call, so copies and pickles of the module leave it out.
     """
 
-    def __init__(self, module: nn.Module, as_a_whole: bool, tiling: Tiling | None, lets_go: bool) -> None:
-        self._module, self._as_a_whole, self.tiling, self._lets_go = module, as_a_whole, tiling, lets_go
+    def __init__(self, module: nn.Module, as_a_whole: bool, tiling: Tiling | None, offloads: bool) -> None:
+        self._module, self._as_a_whole, self.tiling = module, as_a_whole, tiling
+        self._slots = torch.compiler.disable(_slots) if offloads else None
         self.inner: Callable[..., Any] | None = module._compiled_call_impl
         module._compiled_call_impl = self
 
@@ -49,7 +50,7 @@ class Recomputed:
         # checkpoint watches its inputs for changes, and learns from them which devices' random state to keep.
         tensors = [*{id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}.values()]
         # The repeat takes its inputs from checkpoint, since a reference here would keep an offloaded one in memory.
-        slots = {id(each): _Slot(index) for index, each in enumerate(tensors) if self._lets_go and _is_bare(each)}
+        slots = self._slots(tensors) if self._slots else {}
         arguments = _copied((args, kwargs), lambda leaf: slots.get(id(leaf), leaf))
         first, state = [(args, kwargs)], ModuleState(self._module)
 
@@ -70,9 +71,9 @@ class _Slot:
     index: int
 
 
-def _is_bare(tensor: Tensor) -> bool:
-    """Whether a copy would be as good: saved-tensor hooks lose a subclass and attributes."""
-    return type(tensor) is Tensor and not vars(tensor)
+def _slots(tensors: list[Tensor]) -> dict[int, _Slot]:
+    """For those that a copy can stand for. Saved-tensor hooks lose a subclass and attributes."""
+    return {id(each): _Slot(index) for index, each in enumerate(tensors) if type(each) is Tensor and not vars(each)}
 
 
 def _copied(value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -90,7 +91,7 @@ def _copied(value: Any, convert: Callable[[Any], Any]) -> Any:
 def recompute(model: nn.Module, config: SpeedConfig) -> list[Recomputed]:
     whole, tilings = _checkpointed(model, config), {tiling.module: tiling for tiling in find_tilings(model, config)}
     return [
-        Recomputed(module, module in whole, tilings.get(module), lets_go=config.offload_activations)
+        Recomputed(module, module in whole, tilings.get(module), offloads=config.offload_activations)
         for module in dict.fromkeys([*whole, *tilings])
     ]
 

@@ -3,6 +3,7 @@
 The tiles are checkpoints within the one autograd graph, so a weight's accumulator still runs once in a pass.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -156,7 +157,7 @@ def find_tilings(model: nn.Module, config: SpeedConfig) -> list[Tiling]:
         if len(widths) < 2:
             continue
         if (key := likeness(module)) not in verdicts:
-            verdicts[key] = _confirmed_forms(module, widths, refusals)
+            verdicts[key] = _confirmed_forms(module, widths, refusals) if _takes_one_argument(module) else set()
         if verdicts[key]:
             tilings.append(Tiling(module, tokens, verdicts[key]))
         else:
@@ -164,10 +165,15 @@ def find_tilings(model: nn.Module, config: SpeedConfig) -> list[Tiling]:
     if not tilings:
         reasons = "".join(f" {name} is none, since {why}." for name, why in refusals.items())
         raise ValueError(
-            "tile_mlps found no MLP in the model's repeated blocks: a module with several linear layers, which treats "
-            f"each token alone.{reasons} Remove tile_mlps, or name the blocks in `units`."
+            "tile_mlps found no MLP in the model's repeated blocks: a module with several linear layers, which takes "
+            f"one tensor and treats each token alone.{reasons} Remove tile_mlps, or name the blocks in `units`."
         )
     return tilings
+
+
+def _takes_one_argument(module: nn.Module) -> bool:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return sum(each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters) <= 1
 
 
 def _confirmed_forms(module: nn.Module, widths: list[int], refusals: dict[str, str]) -> set[_Form]:

@@ -27,7 +27,8 @@ _HARMLESS = frozenset(
     native_layer_norm native_layer_norm_backward fused_rms_norm fused_rms_norm_backward glu glu_backward
     to_copy copy unsafe_view empty_like zeros_like ones_like fill bernoulli native_dropout native_dropout_backward
     gelu gelu_backward elu elu_backward hardswish hardswish_backward hardtanh hardtanh_backward leaky_relu
-    leaky_relu_backward mish mish_backward softplus softplus_backward prelu_kernel prelu_kernel_backward masked_fill rsub
+    leaky_relu_backward mish mish_backward softplus softplus_backward prelu_kernel prelu_kernel_backward
+    masked_fill rsub
     """.split()  # noqa: SIM905
 )
 
@@ -38,14 +39,15 @@ class NotTokenwise(Exception):
 
 def input_width(module: nn.Module) -> int | None:
     """That of a linear layer, be it torch's, the transposed one of transformers, or a quantised one."""
-    width = vars(module).get("nx" if type(module).__name__ == "Conv1D" else "in_features")
+    width = vars(module).get("in_features", vars(module).get("nx"))
     return width if type(width) is int and next(module.children(), None) is None else None
 
 
 def confirm(module: nn.Module, width: int, ndim: int) -> None:
     """Raise `NotTokenwise` unless the module may be given such an input's tokens in tiles, and given them twice."""
     for training in (True, False):
-        whole, tile = (_observe(module, (*leading, width), training) for leading in _PROBES[ndim])
+        with torch.compiler.set_stance("force_eager"):
+            whole, tile = (_observe(module, (*leading, width), training) for leading in _PROBES[ndim])
         if whole != tile:
             raise NotTokenwise("what it computes depends on the number of tokens")
 
@@ -83,7 +85,7 @@ def _observe(module: nn.Module, shape: tuple[int, ...], training: bool) -> list[
     except NotTokenwise:
         raise
     except Exception as error:
-        raise NotTokenwise(f"it raised {type(error).__name__} on a probe with one input") from error
+        raise NotTokenwise(f"it raised {type(error).__name__} on a probe") from error
     finally:
         random.setstate(drawn)
     return watcher.ops
@@ -95,10 +97,10 @@ def _on_meta(module: nn.Module, training: bool) -> dict[str, Any]:
         own[kind] = {name: None if tensor is None else _double(tensor) for name, tensor in own[kind].items()}
     # This call leaves out the hooks, which must not see a probe.
     own.update(training=training, _compiled_call_impl=module.forward)
-    weight = module._parameters.get("weight")
-    if (width := input_width(module)) is not None and weight is not None and not weight.dtype.is_floating_point:
+    width = input_width(module)
+    if width is not None and not all(param.dtype.is_floating_point for param in module.parameters()):
         # Quantised layers have no kernels for meta tensors.
-        matrix = torch.empty(width, own["out_features"], dtype=torch.float32, device="meta")
+        matrix = torch.empty(width, own.get("out_features") or own["nf"], dtype=torch.float32, device="meta")
         own["_compiled_call_impl"] = lambda input: input @ matrix
     return own
 
