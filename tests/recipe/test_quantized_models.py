@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.adapting import LORA, load, train, write_base
 from support.cases import slow
-from support.quantizing import NF4, STEADY, rounded, write_bases, write_rounded
+from support.quantizing import IDS, NF4, STEADY, assert_same_logits, rounded, write_bases, write_rounded
 from support.runs import rows
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -16,13 +16,6 @@ from speed_strategy.recipe.model.quantization.layers import count_weights
 from speed_strategy.recipe.model.quantization.packing import pack, require_bitsandbytes, unpack
 
 pytestmark = pytest.mark.usefixtures("recipe_file")
-IDS = torch.tensor([[1, 24, 22, 8, 2, 1, 4, 9, 2, 5]])
-
-
-@torch.no_grad()
-def assert_same_logits(model, expected, tolerance=1e-5):
-    ours, theirs = (each.eval()(input_ids=IDS, use_cache=False).logits.float() for each in (model, expected))
-    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
 
 
 @pytest.fixture
@@ -78,10 +71,12 @@ def test_every_way_to_load_a_run_gives_the_trained_model(family, options, genera
     if "model.lora.use_dora=true" not in options:
         assert_same_logits(peft.PeftModel.from_pretrained(base, "adapter"), trained)
     for source in ("runs/lora-001", "adapter"):
-        assert count_weights(model := generating(source)) == count_weights(trained)
+        model = generating(source)
+        assert count_weights(model) == count_weights(trained)
         assert_same_logits(model, trained)
         assert_same_logits(generating(source, "--dtype=bf16"), trained, 0.02)
-    assert not count_weights(plain := generating("runs/lora-001", "--quantization=none"))[1]
+    plain = generating("runs/lora-001", "--quantization=none")
+    assert not count_weights(plain)[1]
     assert_same_logits(plain, trained)
     capsys.readouterr()
     assert main(["eval", "runs/lora-001"]) == 0
@@ -105,7 +100,8 @@ def test_an_adapter_runs_on_the_base_that_transformers_quantises(family):
 @pytest.mark.parametrize(("family", "quantization"), [("mixtral", "int8"), slow("gpt2", "nf4")])
 def test_any_model_generates_from_quantised_weights(family, quantization, generating):
     base, option = write_bases(family, quantization), f"--quantization={quantization}"
-    assert count_weights(model := generating("base", option))[1]
+    model = generating("base", option)
+    assert count_weights(model)[1]
     assert_same_logits(model, base)
     train(*STEADY)
     assert main(["export", "runs/lora-001", "adapter", "--adapter"]) == 0

@@ -17,6 +17,11 @@ from support.runs import rows, tensors
 from transformers import LlamaConfig
 
 from speed_strategy.cli.main import main
+from speed_strategy.fusion.experts import matching
+from speed_strategy.monitor.flops import ModelFlops
+from speed_strategy.recipe.config.builtin import find_recipe
+from speed_strategy.recipe.config.load import load_recipe
+from speed_strategy.recipe.model.build import build_meta_model
 from speed_strategy.recipe.model.quantization import layers
 from speed_strategy.zero import LazyTensor
 
@@ -128,6 +133,21 @@ def test_full_weights_are_let_go_as_the_base_loads(stage, monkeypatch):
     assert len(alive) == 10 and max(alive) <= 1
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", slow("qwen3_moe")])
+def test_quantised_experts_are_fused(family, monkeypatch):
+    run, dtypes = matching.run_experts, []
+    monkeypatch.setattr(matching, "run_experts", lambda *args: dtypes.append(args[3][0].dtype) or run(*args))
+    write_base(family)
+    train(*NF4, "trainer.precision=bf16-mixed", "trainer.max_steps=1")
+    assert set(dtypes) == {torch.bfloat16}
+
+
+def test_arithmetic_is_counted_as_without_quantisation():
+    write_base("gpt2")
+    plain, packed = (build_meta_model(load_recipe(find_recipe("lora"), [*LORA[2:], *each])) for each in ([], NF4))
+    assert ModelFlops(packed).per_token(8) == ModelFlops(plain).per_token(8) > 0
+
+
 def test_dpo_compares_with_the_quantised_base():
     write_bases("mixtral")
     pairs = ({"prompt": f"one {word}", "chosen": "two", "rejected": word} for word in ("one", "user", "one two") * 4)
@@ -156,7 +176,6 @@ def test_the_estimate_and_stage_auto_count_packed_weights(capsys):
     for name in ("lora", "qlora"):
         assert main(["estimate", name, *options, "data.sequence_length=256"]) == 0
         found[name] = capsys.readouterr().out
-    print(*found.values())
     assert len({re.search("Model: .*", text)[0] for text in found.values()}) == 1
     assert "1,619,001,344 frozen weights in 796" in found["qlora"] and "0.516 bytes each" in found["qlora"]
     assert "chooses stage 2." in found["qlora"] and "chooses stage 2." not in found["lora"]

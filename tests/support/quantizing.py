@@ -1,5 +1,7 @@
-"""Runs of the `qlora` recipe, and their oracle: the `lora` recipe under DDP, on a base that bitsandbytes has rounded."""
+"""Quantised runs, and their oracle: the `lora` recipe under DDP, on a base that bitsandbytes has rounded."""
 
+import functools
+import os
 import shutil
 
 import pytest
@@ -12,6 +14,7 @@ from support.runs import tensors
 
 bnb = pytest.importorskip("bitsandbytes")
 
+IDS = torch.tensor([[1, 24, 22, 8, 2, 1, 4, 9, 2, 5]])
 STEADY = ["model.lora.lora_dropout=0", "scheduler={name: constant, warmup_fraction: 0}"]
 NF4 = [*STEADY, "model.quantization=nf4"]
 ROUNDED = [*STEADY, "model.pretrained=rounded"]
@@ -43,6 +46,35 @@ def write_rounded(source="base", folder="rounded", quantization="nf4"):
 def write_bases(family, quantization="nf4", **options):
     write_base(family, **options)
     return write_rounded(quantization=quantization)
+
+
+@torch.no_grad()
+def assert_same_logits(model, expected, tolerance=1e-5):
+    ours, theirs = (each.eval()(input_ids=IDS, use_cache=False).logits.float() for each in (model, expected))
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+
+
+@functools.cache  # The kernels last as long as the result.
+def use_plain_torch_in_simulation():
+    """The simulator runs no PTX, so bitsandbytes' kernels give way to the plain torch that it has for any device."""
+    if "SPEED_SIMULATOR_DEVICES" not in os.environ:
+        return None
+    from bitsandbytes.backends.default import ops
+    from bitsandbytes.backends.utils import _get_4bit_code
+
+    def bytes_to_floats(codes, scales, table, block, dtype):
+        return ops._dequantize_blockwise_compute.__wrapped__(codes, scales, table, block, dtype)
+
+    def nibbles_to_floats(codes, scales, block, kind, shape, dtype):
+        table = _get_4bit_code(kind, codes.device)
+        return ops._dequantize_4bit_compute.__wrapped__(codes.view(-1), scales, table, block, shape, dtype)
+
+    library = torch.library.Library("bitsandbytes", "IMPL")
+    bodies = {"dequantize_blockwise": bytes_to_floats, "dequantize_4bit": nibbles_to_floats}
+    for name, body in (bodies | {"gemm_4bit": ops._gemm_4bit_default_impl}).items():
+        torch.library._impls.discard(f"bitsandbytes/{name}/CUDA")
+        library.impl(name, body, "CUDA")
+    return library
 
 
 def assert_same_adapters(run, oracle, tolerance=1e-5):

@@ -1,5 +1,6 @@
 """Adapters on quantised layers, where peft's own forward would fail, or keep an unpacked weight for backward."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from speed_strategy.ops.core.autocast import operand
-from speed_strategy.overrides import override, overriding
+from speed_strategy.overrides import override
 from speed_strategy.recipe.config.lora import ADAPTER
 from speed_strategy.recipe.model.quantization.layers import QuantizedLayer, drop_placeholders
 
@@ -29,8 +30,7 @@ class _ExpertsAdapter(ParamWrapper):
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         layer: Any = self.get_base_layer()
-        update = {} if self.disable_adapters else {self.parameter_name: self._update}
-        with overriding(layer, updates=layer.updates | update):
+        with nullcontext() if self.disable_adapters else layer.updating(self.parameter_name, self._update):
             return self.base_layer(x, *args, **kwargs)
 
     def _update(self, stack: Tensor) -> Tensor:

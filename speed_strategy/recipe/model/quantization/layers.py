@@ -5,7 +5,8 @@ A layer keeps its object, and gets a subclass of its class. Its `weight` becomes
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -38,17 +39,23 @@ class Packed(NamedTuple):
 
 
 class QuantizedLayer(nn.Module):
-    """Runs its class's own forward, as experts need.
-
+    """
     Attributes:
         packed: By the names that the weights had.
         weight_dtype: The dtype that they would have now.
-        updates: What adds an adapter's update to a weight in place, for as long as the adapter is calling the layer.
     """
 
     packed: dict[str, Packed]
     weight_dtype: torch.dtype
-    updates: dict[str, Callable[[Tensor], Tensor]]
+
+    @property
+    def weight_shapes(self) -> dict[str, torch.Size]:
+        """Of its parameters as they were. Fusion and the counts of weights and of arithmetic go by these."""
+        shapes = {name: param.shape for name, param in self.named_parameters(recurse=False)}
+        for name, stored in self.packed.items():
+            del shapes[stored.parameter]
+            shapes[name] = stored.shape[::-1] if stored.transposed else stored.shape
+        return shapes
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("packed", ()) and name not in self._parameters:
@@ -67,14 +74,24 @@ class QuantizedLayer(nn.Module):
         with without_autocast(packed.device):
             return operand(packed)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+
+class UnpackingLayer(QuantizedLayer):
+    """Has its weights for the length of a call, so its own forward or a fused one runs unchanged, as experts need."""
+
+    _updates: Mapping[str, Callable[[Tensor], Tensor]] = {}
+
+    def updating(self, name: str, update: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+        """In the block, the layer computes with what `update` makes of this weight. That may change it in place."""
+        return overriding(self, _updates={**self._updates, name: update})
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         device = self.get_parameter(next(iter(self.packed.values())).parameter).device
         weights = {
-            name: _Remade(functools.partial(self._weight, name, self.updates.get(name)), device).make()
+            name: _Remade(functools.partial(self._weight, name, self._updates.get(name)), device).make()
             for name in self.packed
         }
         with overriding(self, **weights), _remaking():
-            return super().forward(*args, **kwargs)
+            return super()._call_impl(*args, **kwargs)
 
     def _weight(self, name: str, update: Callable[[Tensor], Tensor] | None) -> Tensor:
         packed = self.bytes_of(name)
@@ -156,8 +173,8 @@ def quantize(layer: Any, name: str, weight: nn.Parameter, quantization: str) -> 
     """`weight` is, or is about to be, the layer's parameter `name`. It stays there as a *placeholder*, without memory,
     since transformers and peft go on asking for it while they set the model up."""
     if not isinstance(layer, QuantizedLayer):
-        layer.__class__ = _subclass(_QuantizedLinear if is_linear_layer(layer) else QuantizedLayer, type(layer))
-        vars(layer).update(packed={}, weight_dtype=weight.dtype, updates={})
+        layer.__class__ = _subclass(_QuantizedLinear if is_linear_layer(layer) else UnpackingLayer, type(layer))
+        vars(layer).update(packed={}, weight_dtype=weight.dtype)
     transposed = isinstance(layer, Conv1D)
     shape = weight.shape[::-1] if transposed else weight.shape
     stored = layer.packed[name] = Packed(f"{name}_{quantization}", quantization, shape, transposed)

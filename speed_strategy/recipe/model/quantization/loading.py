@@ -1,4 +1,4 @@
-"""Chooses the weights that are quantised, and quantises each as it arrives, so that the full model is never in memory."""
+"""Chooses the weights to quantise, and quantises each as it arrives, so that the full model is never in memory."""
 
 import os
 import re
