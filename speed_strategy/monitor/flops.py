@@ -68,7 +68,7 @@ class ModelFlops:
             weight
             for module in model.modules()
             if not isinstance(module, nn.Embedding | nn.EmbeddingBag)
-            for weight in module.parameters(recurse=False)
+            for weight in (*module.parameters(recurse=False), *_quantized_weights(module))
             if weight.ndim >= 2
         ]
         # How often a token meets a convolution's kernel, or a stack of experts, doesn't show in its shape.
@@ -79,6 +79,12 @@ class ModelFlops:
 
     def per_token(self, length: float) -> float | None:
         return self._weights + self._attention * length if self._known else None
+
+
+def _quantized_weights(module: nn.Module) -> list[torch.Tensor]:
+    """On the meta device. A recipe's quantised layer holds them as flat bytes."""
+    shapes = getattr(module, "weight_shapes", {})
+    return [torch.empty(shape, device="meta") for name, shape in shapes.items() if name not in module._parameters]
 
 
 def _attention_width(model: nn.Module) -> int:

@@ -38,7 +38,11 @@ def describe(engine: Engine, precision: str, accumulating: bool) -> list[str]:
     ranks, partition = engine.ranks, engine.partition
     split = sum(info.shape.numel() for b in partition.all_buckets if b.weights.half_dtype for info in b.infos)
     split += _frozen_elements(engine)
+    # A quantised layer's parameters are bytes.
+    quantized = [module for module in engine.model.modules() if hasattr(module, "weight_shapes")]
     total = sum(param.numel() for param in engine.model.parameters())
+    total -= sum(param.numel() for module in quantized for param in module.parameters(recurse=False))
+    total += sum(shape.numel() for module in quantized for shape in module.weight_shapes.values())  # type: ignore[operator, union-attr]
     ours, away, ddp = model_state_bytes(engine, accumulating)
     steps = "; ".join(f"{type(optimizer).__name__}: {mode.value}" for optimizer, mode in partition.plan.modes.items())
     uncounted = [type(optimizer).__name__ for optimizer in engine.optimizers if state_bytes(optimizer) is None]
