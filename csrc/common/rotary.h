@@ -19,8 +19,8 @@ struct Heads {
 
 // The bits of a layout, as in speed_strategy/ops/rotation.py. With none, all of each head is rotated, and in
 // every tensor a pair is column i of each half.
-constexpr int kTransposed = 1, kInterleavedInput = 2, kInterleavedOutput = 4, kInterleavedAngles = 8, kSharedAngles = 16,
-              kPassesAfter = 32, kPassesBefore = 64;
+constexpr int kTransposed = 1, kInterleavedInput = 2, kInterleavedOutput = 4, kInterleavedAngles = 8;
+constexpr int kSharedAngles = 16, kPassesAfter = 32, kPassesBefore = 64;
 
 // For a pair (x1, x2), the op is y1 = x1 cos1 - x2 sin1 and y2 = x2 cos2 + x1 sin2. Its gradient is the transpose of
 // that: the same with sin1 and sin2 exchanged and negated.

@@ -84,4 +84,4 @@ SPEED_EXPORT const char* speed_instruction_sets() { return instruction_sets(); }
 SPEED_EXPORT unsigned speed_traits() { return traits(); }
 
 // Raise this, and _ABI in speed_strategy/ops/native/cpu.py, whenever an existing kernel's arguments change.
-SPEED_EXPORT int speed_abi() { return 4; }
+SPEED_EXPORT int speed_abi() { return 5; }

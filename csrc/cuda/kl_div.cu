@@ -70,7 +70,8 @@ SPEED_INLINE void kl_div(const DivergenceRows& rows, StudentCap student_cap, Tea
   if (!rows.upstream) return;
 
   const float upstream = rows.upstream[row * rows.upstream_stride] * rows.student_scale;
-  const DivergenceGradient<StudentCap, TeacherCap> gradient{divergence, 1.0f / sums.first, 1.0f / sums.second, upstream};
+  const DivergenceGradient<StudentCap, TeacherCap> gradient{divergence, 1.0f / sums.first, 1.0f / sums.second,
+                                                            upstream};
   for_each_pair(student, teacher, rows.classes, [&](auto s, auto t, i64 column) {
     write(student + column, s.of([&](int i) { return gradient(s[i], t[i]); }));
   });

@@ -37,7 +37,8 @@ SPEED_INLINE void rotate(const Rotary& a) {
   using Input = Pairs<T, N, (Layout & kInterleavedInput) != 0>;
   using Output = Pairs<T, N, (Layout & kInterleavedOutput) != 0>;
   using Angles = Pairs<Angle, N, (Layout & kInterleavedAngles) != 0>;
-  const i64 passed = Layout & (kPassesAfter | kPassesBefore) ? a.passed : 0, origin = Layout & kPassesBefore ? passed : 0;
+  const i64 passed = Layout & (kPassesAfter | kPassesBefore) ? a.passed : 0;
+  const i64 origin = Layout & kPassesBefore ? passed : 0;
   const int heads = int(a.query_heads + a.key_heads), slots = (heads + kHeads - 1) / kHeads;
   const u64 packs = (a.pairs + passed / 2) / N, item = u64(blockIdx.x) * kThreads + threadIdx.x;
   const u64 token = item / (packs * slots), in_token = item % (packs * slots);

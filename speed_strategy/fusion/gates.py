@@ -27,7 +27,7 @@ DEFER, _MULTIPLY = "_speed_defer", "_speed_multiply"
 _FUNCTIONS: dict[str, tuple[Any, Kind]] = {"silu": (F.silu, "silu"), "gelu": (F.gelu, "none")}
 _PRODUCTS = ("torch.mul", "torch.multiply")
 # With these, a variable may be read at another time than its place in the source suggests.
-_OUT_OF_ORDER = (ast.For, ast.While, ast.Try, ast.Lambda, ast.FunctionDef, ast.GeneratorExp)
+_OUT_OF_ORDER = (ast.For, ast.While, ast.Try, ast.Lambda, ast.FunctionDef, ast.GeneratorExp, ast.Global, ast.Nonlocal)
 
 
 class _Pending(NamedTuple):

@@ -33,7 +33,7 @@ _OTHER_NORMS = (NormBase, nn.GroupNorm, nn.LocalResponseNorm)
 # For a module that has its epsilon written into its forward.
 _USUAL_EPSILONS = (1e-5, 1e-6)
 _ANY_WIDTH = 24
-NOT_AS_PROBED = "it gets other arguments than its probe did, or has been changed since"
+NOT_AS_PROBED = "its weight is sharded, or its arguments or settings are unlike those of its probe"
 
 
 @dataclass(frozen=True)

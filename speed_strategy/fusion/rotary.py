@@ -98,7 +98,7 @@ class Rotator:
             if (results := _rotate(form, heads, [*map(given.get, form.tables)])) is not None:
                 self.claim.ran = True
                 return results
-        self.claim.reason = f"{self._name} has been replaced, or gets shapes or dtypes that the rotary op doesn't take"
+        self.claim.reason = f"{self._name} has been replaced, or gets arguments that the rotary op doesn't take"
         return self.live[self._name](*args, **kwargs)
 
 
@@ -160,11 +160,13 @@ class RotaryMatcher:
         for name in filter(re.compile("rotary|(^|_)rope").search, rewrite.forward.__code__.co_names):
             if callable(function := live.get(name)) and not isinstance(function, type):
                 if calls := _calls(rewrite, name):
-                    forms[name] = [self._form(function, name, call) for call in calls]
+                    forms[name] = [form for call in calls if (form := self._form(function, call))]
             elif "apply" in name and callable(getattr(type(rewrite.module), name, None)):
                 raise NotFusable(f"it rotates in a method, {name}, and only functions are matched")
         if not forms:
             return {}
+        if not any(forms.values()):
+            raise NotFusable(f"on a probe, {next(iter(forms))} is none of the rotary embeddings that the op computes")
         if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(rewrite.forward)):
             raise NotFusable("its forward assigns to a global")
         claim = rewrite.claim("rotary")
@@ -172,12 +174,10 @@ class RotaryMatcher:
         rewrite.namespace = _Globals(live, **rotators)
         return rotators
 
-    def _form(self, function: Callable[..., Any], name: str, call: _Call) -> Form:
+    def _form(self, function: Callable[..., Any], call: _Call) -> Form | None:
         if (key := (id(function), call)) not in self._forms:
             self._forms[key] = _find_form(function, call)
-        if (form := self._forms[key]) is None:
-            raise NotFusable(f"on a probe, {name} is none of the rotary embeddings that the op computes")
-        return form
+        return self._forms[key]
 
 
 def _calls(rewrite: Rewrite, name: str) -> list[_Call]:
@@ -207,7 +207,7 @@ def _is_ruled_out(node: ast.AST, forward: Forward, module: nn.Module) -> bool:
         if isinstance(parent, ast.If) and node is not parent.test:
             parts = list(ast.walk(parent.test))
             if not any(isinstance(each, ast.Call) or getattr(each, "id", this) != this for each in parts):
-                with suppress(AttributeError, LookupError, TypeError):
+                with suppress(Exception):  # Then only a call can tell.
                     value = eval(compile(ast.Expression(parent.test), "<condition>", "eval"), {this: module})
                     is_a_setting = not isinstance(value, Tensor) and "training" not in ast.unparse(parent.test)
                     if is_a_setting and bool(value) != (node in parent.body):
@@ -262,8 +262,8 @@ def _with_details(function: Callable[..., Any], form: Form, columns: int) -> For
 
 def _probe(form: Form, width: int, columns: int) -> list[Tensor]:
     """The heads, cos and sin."""
-    shapes = [(2, 3, count, width) if form.sequence_first else (2, count, 3, width) for count in (4, 2)]
-    shapes = [*shapes[: len(form.heads)], (2, 3, columns), (2, 3, columns)]
+    heads = [(2, 3, count, width) if form.sequence_first else (2, count, 3, width) for count in (4, 2)]
+    shapes: list[tuple[int, ...]] = [*heads[: len(form.heads)], (2, 3, columns), (2, 3, columns)]
     return [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
 
 
@@ -273,7 +273,7 @@ def _tables(form: Form, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
 
 def _call(function: Callable[..., Any], form: Form, *probe: Tensor) -> Any:
     tensors = zip((*form.heads, *form.tables), (*probe[:-2], *_tables(form, *probe[-2:])), strict=True)
-    given = dict([*tensors, *form.call.constants])
+    given: dict[Any, Any] = dict([*tensors, *form.call.constants])
     args = [given.pop(position) for position in range(len(given)) if position in given]
     return function(*args, **given)
 

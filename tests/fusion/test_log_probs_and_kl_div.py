@@ -114,6 +114,7 @@ FUSED = RECIPES | {
     "capped and scaled": lambda x, t: distilled(capped(x), t * 0.4) + distilled(x * 0.4, capped(t)),
     # The cap makes ties, and the first class then wins.
     "capped argmax": lambda x, _: capped(x, 1e-3)[MASK].argmax(-1) + masked_log_probs(x).sum(),
+    "some classes": lambda x, t: distilled(x[..., 1:-1], t[:, :, 2:]) + x[..., 3:].argmax(-1),
     "own teacher": teaches_itself,
     "accuracy": accuracy_without_grad,
     "argmax kept": lambda x, _: torch.argmax(x.transpose(0, 2), dim=0, keepdim=True) + masked_log_probs(x).sum(),
@@ -122,6 +123,7 @@ READ = {
     "softmax over tokens": lambda x, _: x.log_softmax(1).gather(-1, INDEX),
     "gather over tokens": lambda x, _: x.log_softmax(-1).gather(1, INDEX % 9),
     "gather from fewer rows": lambda x, _: x.log_softmax(-1).gather(2, INDEX[:, 1:]),
+    "some classes of a softmax": lambda x, _: x.log_softmax(-1)[..., :3].gather(-1, INDEX % 3),
     "two labels": lambda x, _: x.log_softmax(-1).gather(-1, INDEX.expand(-1, -1, 2)),
     "logits gathered": lambda x, _: x.gather(-1, INDEX),
     "probabilities gathered": lambda x, _: x.softmax(-1).gather(-1, INDEX),

@@ -94,6 +94,8 @@ FUSED_USES = {
     "capped": lambda x: flat_loss(torch.tanh(x / 0.8) * 0.8),
     "scaled, capped and scaled": lambda x: flat_loss(5 * F.tanh(x.float() * 1.5) / 2, reduction="none").cos().sum(),
     "capped and read": lambda x: flat_loss(capped := x.tanh() * 2) + capped.square().mean() + x.mean(),
+    "some classes": lambda x: F.cross_entropy(x[:, 0, 1:], TOKENS[:, 0].clamp(max=5)),
+    "without padding": lambda x: F.cross_entropy((x * 2)[..., :-2].flatten(0, 1), TOKENS.flatten() % 5),
     "read as well": lambda x: flat_loss(x) + x.logsumexp(-1).square().mean(),
     "written after": writes_after,
     "sliced without grad": slices_without_grad,
@@ -101,7 +103,7 @@ FUSED_USES = {
 OTHER_USES = {
     "class weights": lambda x: flat_loss(x, weight=torch.linspace(1, 2, CLASSES)),
     "soft targets": lambda x: F.cross_entropy(x[0], x[1].softmax(-1)),
-    "some classes": lambda x: F.cross_entropy(x[:, 0, 1:], TOKENS[:, 0].clamp(max=5)),
+    "every other class": lambda x: F.cross_entropy(x[:, 0, ::2], TOKENS[:, 0] % 3),
     "one class": lambda x: x[..., 2].sum() + x[0, 0, 1] + x[1, 1, 1, ...],
     "classes on the wrong axis": lambda x: F.cross_entropy(x, torch.ones(3, CLASSES, dtype=torch.int64)),
     "one row": lambda x: F.cross_entropy(x[0, 0], TOKENS[0, 0]),

@@ -125,7 +125,7 @@ def test_report_follows_what_the_calls_show():
     run_both(fused, plain, x, None)
     assert (report.fused, report.skipped) == ({}, {})
     run_both(fused, plain, x, torch.randn(2, 1, 4))
-    assert not report.fused and "shapes or dtypes that the rotary op doesn't take" in report.skipped[""]
+    assert not report.fused and "arguments that the rotary op doesn't take" in report.skipped[""]
     run_both(fused, plain, x, torch.randn(2, 5, 4))
     assert (report.fused, report.skipped) == ({"": "rotary"}, {})
 
@@ -273,10 +273,13 @@ def gated_norm(name):
     return module
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("name", GATED_NORMS)
-def test_gated_norm_runs_on_the_ops(name, calls):
-    fused, plain, report = twins(gated_norm(name))
-    run_both(fused, plain, *torch.randn(2, 2, 5, WIDTH))
+def test_gated_norm_runs_on_the_ops(name, device, calls):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    fused, plain, report = twins(gated_norm(name).to(device))
+    run_both(fused, plain, *torch.randn(2, 2, 5, WIDTH, device=device))
     assert (report.fused, calls["rms_norm"], calls["swiglu"]) == ({"": "gated_rms_norm"}, 1, name != "sigmoid")
 
 

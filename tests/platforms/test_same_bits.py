@@ -58,12 +58,18 @@ def rotate(query, key):
     return ops.rotary(query, key, *draw(query.dtype, 2, 1, 5, 38))
 
 
+def rotate_some_pairs(query, key):
+    return ops.rotary(query, key, *draw(query.dtype, 2, 1, 5, 22), rotary_dim=22, interleaved=True)
+
+
 def losses(logits, **options):
     return ops.cross_entropy(logits, torch.randint(WIDTH, (ROWS,)), reduction="none", **options)
 
 
-def divergences(student):
-    return ops.linear_kl_div(student, None, draw(student.dtype, ROWS, WIDTH), None, temperature=0.7, reduction="none")
+def divergences(student, **caps):
+    return ops.linear_kl_div(
+        student, None, draw(student.dtype, ROWS, WIDTH), None, temperature=0.7, reduction="none", **caps
+    )
 
 
 def log_probs(logits):
@@ -78,10 +84,12 @@ CASES = {
     "rms_norm": both_passes(lambda x, w, r: ops.rms_norm(x, w, residual=r), MATRIX, VECTOR, MATRIX),
     "layer_norm": both_passes(ops.layer_norm, MATRIX, VECTOR, VECTOR),
     "rotary": both_passes(rotate, (1, 4, 5, 38), (1, 2, 5, 38)),
+    "rotary, partial and interleaved": both_passes(rotate_some_pairs, (1, 4, 5, 38), (1, 2, 5, 38)),
     "cross_entropy": both_passes(losses, MATRIX),
     "cross_entropy, capped": both_passes(partial(losses, label_smoothing=0.1, z_loss=0.01, logit_cap=3.0), MATRIX),
     "log_probs": both_passes(log_probs, MATRIX),
     "kl_div": both_passes(divergences, MATRIX),
+    "kl_div, capped": both_passes(partial(divergences, logit_cap=3.0, teacher_logit_cap=2.0), MATRIX),
     "adamw": steps(ops.FusedAdamW),
     "adamw_8bit": steps(ops.FusedAdamW8bit),
     "adagrad": steps(ops.FusedAdagrad),

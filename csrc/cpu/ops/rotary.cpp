@@ -71,7 +71,8 @@ void rotate_halves(const Rotary& a, i64 batch, i64 position) {
         const float* const x = read(span);
         float* const y = first_draft(output, span);
         for (i64 i = 0; i < span.count; i += width) {
-          for_each_element(f, a.pairs, y + i, y + i + a.pairs, x + i, x + i + a.pairs, cos.first, cos.second, sin1, sin2);
+          for_each_element(f, a.pairs, y + i, y + i + a.pairs, x + i, x + i + a.pairs, cos.first, cos.second, sin1,
+                           sin2);
         }
         write(output, span, y);
       }

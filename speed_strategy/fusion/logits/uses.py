@@ -44,8 +44,8 @@ def _cross_entropy(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -
     (rows, weight, bias), target = view.operands(), given["target"]
     if type(target) is not Tensor or (target.dtype, target.shape) != (torch.int64, rows.shape[:-1]):
         return None
-    options = {name: given[name] for name in ("ignore_index", "reduction", "label_smoothing") if name in given}
-    options |= _softening(view)
+    names = given.keys() & {"ignore_index", "reduction", "label_smoothing"}
+    options = {name: given[name] for name in names} | _softening(view)
     with without_autocast(rows.device):
         if weight is None:
             loss = ops.cross_entropy(rows, target, **options)
@@ -83,9 +83,9 @@ def _kl_div(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -> Tenso
     if ours != theirs or (teacher.requires_grad and torch.is_grad_enabled()):
         return None
     (rows, weight, bias), (teacher_rows, teacher_weight, teacher_bias) = view.operands(), teacher.operands()
+    options = _softening(view) | _softening(teacher, "teacher_") | {"reduction": "sum"}
     with without_autocast(rows.device):
-        tensors = (rows, weight, teacher_rows, teacher_weight, bias, teacher_bias)
-        loss = ops.linear_kl_div(*tensors, reduction="sum", **_softening(view), **_softening(teacher, "teacher_"))
+        loss = ops.linear_kl_div(rows, weight, teacher_rows, teacher_weight, bias, teacher_bias, **options)
     if given["reduction"] == "batchmean":
         # For an empty batch, torch's loss is NaN and its gradients are zero.
         loss = loss / view.meta.shape[0] if view.meta.shape[0] else loss + torch.nan

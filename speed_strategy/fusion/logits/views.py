@@ -143,8 +143,16 @@ class View:
             return None
         reaches_classes = ... in parts or len(parts) >= self.meta.ndim
         if reaches_classes and parts[-1] != slice(None) and (parts[-1] is not ... or len(parts) > self.meta.ndim):
-            return None
+            return self._some_classes(parts)
         return self._with_rows(self.rows[index], self.meta[index])
+
+    def _some_classes(self, parts: tuple) -> "View | None":
+        """As when a model cuts off the padding of its vocabulary."""
+        meta, classes = self.meta[parts], parts[-1]
+        if type(classes) is not slice or classes.step is not None or self.form is not Form.LOGITS or not meta.shape[-1]:
+            return None
+        rows = self.rows[(*parts[:-1], slice(None)) if self.head else parts]
+        return replace(self._with_rows(rows, meta), head=tuple(tensor[classes] for tensor in self.head))
 
     def _scale(self, func: Callable[..., Any], number: Any) -> "View | None":
         if not isinstance(number, int | float) or not is_temperature(number):

@@ -16,7 +16,7 @@ from speed_strategy._compat import EXTENSION_FILE
 from speed_strategy.ops.native.interface import KernelError, Variant, c_argument, template_arguments
 from speed_strategy.registry import IMPORTING_PROCESS
 
-_ABI = 4
+_ABI = 5
 _LABELS = {"avx512": "AVX-512", "avx2": "AVX2", "neon": "NEON", "baseline": "baseline"}
 _REBUILD = "reinstall speed-strategy with a C++17 compiler on the path and pip's --no-cache-dir"
 
