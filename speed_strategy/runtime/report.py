@@ -66,7 +66,8 @@ def _describe_activations(engine: Engine) -> list[str]:
     tilings, lines = [each.tiling for each in engine.recomputed if each.tiling is not None], []
     if tilings:
         kinds = Counter(type(tiling.module).__name__ for tiling in tilings)
-        lines.append(f"in tiles of {tilings[0].tokens} tokens: {', '.join(f'{n} {kind}' for kind, n in kinds.items())}")
+        counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+        lines.append(f"in tiles, beyond {tilings[0].tokens} tokens: {counts}")
     if engine.activations is not None:
         lines.append(f"checkpoints' inputs wait for backward in {engine.config.nvme_path or 'host memory'}")
     return lines

@@ -13,6 +13,7 @@ from support.splitting import assert_recipe_matches_one_device
 from speed_strategy.cli.main import main
 
 PREFERENCES = [{"prompt": pair["prompt"], "chosen": pair["response"], "rejected": " 0"} for pair in PAIRS]
+OF_LANGUAGE_MODELS = ("model", "data", "optimizer", "sample")
 EXPERTS = {"num_local_experts": 4, "router_aux_loss_coef": 0.5}
 
 
@@ -35,6 +36,12 @@ CASES = {
     ),
     "epochs": lambda: tuning(PAIRS, "data.packing=false", "trainer.max_steps=null", "trainer.max_epochs=1"),
     "lora": lambda: tuning(PAIRS, "model.lora.r=2", "speed.activation_checkpointing=true"),
+    "qlora": lambda: tuning(PAIRS, "model.lora.r=2", "model.quantization=nf4", "speed.stage=3", hidden_size=64),
+    "distill": lambda: tuning(PAIRS, "objective={name: distill, teacher: base, alpha: 0.5}"),
+    "own module": lambda: [
+        *(f"{key}=null" for key in OF_LANGUAGE_MODELS),
+        "module.class_path=support.splitting.Causal",
+    ],
     "experts": lambda: tuning(PAIRS, family="mixtral", **EXPERTS),
     "techniques": lambda: with_sections("curriculum", "sequence_length_warmup", "token_budget"),
 }

@@ -100,9 +100,9 @@ def family(name, **options):
     return partial(tiny, name, **options)
 
 
-def assert_recipe_matches_one_device(folder, ranks, overrides, recipe="tiny.yaml"):
+def assert_recipe_matches_one_device(folder, ranks, overrides):
     """Pairs of ranks split each sequence. The oracle has as many ranks as there are pairs."""
-    command = ["run", recipe, "sample.max_new_tokens=0", *overrides]
+    command = ["run", "tiny.yaml", "sample.max_new_tokens=0", *overrides]
 
     def train(*more):
         os.chdir(folder)
