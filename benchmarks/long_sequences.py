@@ -1,7 +1,7 @@
 """Finds the longest sequence that a LoRA step fits in memory, beside transformers and peft with their checkpointing.
 
 `gpu` is Llama 3.1 8B in bf16, with torch's own allocator on a simulated GPU of 80 GiB whose kernels do nothing. It
-needs what tests/gpu/simulate.py does. `cpu` really trains a Llama of the same proportions, under a limit on the
+needs what tests/gpu/simulate.py does. `cpu` really trains a Llama of the same proportions but fewer layers, under a limit on the
 memory that the system gives the process, and compares the losses. Each trial is two Lightning steps in a new process.
 """
 
@@ -95,7 +95,8 @@ def train(contender: str, length: int, limit: int | None, options: argparse.Name
     if (ours := CONTENDERS[contender]) is None:
         task.model.gradient_checkpointing_enable()
     else:
-        ours = ours | ({"tile_mlps": options.tile} if options.tile and "tile_mlps" in ours else {})
+        # As many tiles as True makes of the large model's sequences.
+        ours = ours | ({"tile_mlps": -(-length // 16)} if "tile_mlps" in ours and not on_gpu else {})
         ours |= {"nvme_path": tempfile.gettempdir()} if "offload_activations" in ours and not on_gpu else {}
         # No simulated kernel writes the flag that says whether a step was skipped.
         strategy = SpeedStrategy(activation_checkpointing=True, max_skipped_steps=10**9, **ours)
@@ -130,14 +131,14 @@ def attempt(contender: str, length: int, limit: int | None, options: argparse.Na
 
 
 def longest(contender: str, guess: int, options: argparse.Namespace) -> tuple[int, Trial]:
-    """Doubles or halves the guess, and then bisects."""
+    """Moves the guess by a quarter at a time, and then bisects."""
     fits, fails, length = None, None, guess
     while fits is None or fails is None or fails > (1 + options.within) * fits[0]:
         if (trial := attempt(contender, length, options.limit * 2**20, options)) is None:
             fails = length
         else:
             fits = length, trial
-        length = length // 2 if fits is None else 2 * length if fails is None else (fits[0] + fails) // 2
+        length = length * 4 // 5 if fits is None else length * 5 // 4 if fails is None else (fits[0] + fails) // 2
         if length < 64:
             sys.exit(f"Nothing fits for {contender}. Raise --limit.")
     return fits
@@ -147,12 +148,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=MODELS)
     parser.add_argument("--contenders", nargs="+", choices=[*CONTENDERS][1:], default=[*CONTENDERS][1:])
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--layers", type=int, help="32 on the GPU, and 4 on the CPU")
     parser.add_argument("--fp32", action="store_true", help="load our model in fp32, as recipes do")
-    parser.add_argument("--tile", type=int, help="tokens, in place of tile_mlps=True")
     parser.add_argument("--limit", type=int, default=128, help="MiB on the CPU, beyond what a step of 16 tokens leaves")
     parser.add_argument("--within", type=float, default=0.04, help="how closely to bisect")
     options = parser.parse_args()
+    options.layers = options.layers or (32 if options.device == "gpu" else 4)
     if options.device == "gpu" and "SPEED_SIMULATOR_DEVICES" not in os.environ:
         os.execv(sys.executable, [sys.executable, str(TESTS / "gpu" / "simulate.py"), "--no-kernels", *sys.argv])
     prepare(options)

@@ -286,7 +286,7 @@ class Engine:
         while self.recomputed:
             self.recomputed.pop().remove()
         if self.activations is not None:
-            self.activations.store.close()
+            self.activations.store.close(wait=not failed)
             self.activations = None
         buffer_pool.empty_pool()
         with self._watching:

@@ -24,8 +24,9 @@ from speed_strategy.zero.repeating import ModuleState
 from speed_strategy.zero.tokenwise import NotTokenwise, confirm, input_width, likeness
 from speed_strategy.zero.units import find_units
 
-# Enough rows for a GPU's matrix products to run at their full rate.
-_TILE = 4096
+# For tile_mlps=True. A GPU's matrix products need rows to run at their full rate. More tiles would cost the host time
+# and memory for nothing, since attention then takes more memory than a tile.
+_LEAST_TOKENS, _MOST_TILES = 4096, 16
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 # The width and the number of dimensions of an input.
@@ -35,9 +36,10 @@ _Form = tuple[int, int]
 class Tiling:
     """Runs one module, which a probe has confirmed for inputs of these `forms`."""
 
-    def __init__(self, module: nn.Module, tokens: int, forms: set[_Form]) -> None:
-        self.module, self.tokens, self._forms = module, tokens, forms
-        self._probed = list(module.modules())
+    def __init__(self, module: nn.Module, option: bool | int, forms: set[_Form]) -> None:
+        self.module, self._forms, self._grows = module, forms, option is True
+        self.tokens = _LEAST_TOKENS if self._grows else option
+        self._probed = _settings(module)
 
     def run(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         input = next(iter((*args, *kwargs.values())), None)
@@ -47,16 +49,17 @@ class Tiling:
             message = f"tile_mlps: {type(self.module).__name__} takes all its tokens at once, because {obstacle}."
             notice(message, once=message)
             return call(*args, **kwargs)
-        tiles = input.reshape(*[1] * (input.ndim - 2), -1, input.shape[-1]).split(self.tokens, -2)
+        rows = input.reshape(*[1] * (input.ndim - 2), -1, input.shape[-1])
+        tiles = rows.split(self.tokens * (-(-rows.shape[-2] // (_MOST_TILES * self.tokens)) if self._grows else 1), -2)
         outputs = self._checkpointed(call, tiles) if torch.is_grad_enabled() else [*map(call, tiles)]
         return torch.cat(outputs, -2).view(*input.shape[:-1], -1)
 
     def _obstacle(self, input: Tensor, is_alone: bool) -> str | None:
         if not is_alone or type(input) is not Tensor or (input.shape[-1], input.ndim) not in self._forms:
             return "its arguments aren't like those of the probe"
-        if [*self.module.modules()] != self._probed:
-            return "its layers have been replaced since the probe"
-        if any(vars(each)[kind] for each in self._probed for kind in _HOOKS):
+        if _settings(self.module) != self._probed:
+            return "its layers or their settings have changed since the probe"
+        if any(vars(each)[kind] for each in self.module.modules() for kind in _HOOKS):
             return "a hook on it or on one of its layers would see the tiles"
         if any(getattr(module_globals, f"_global{kind}") for kind in _HOOKS):
             return "a hook on all modules would see the tiles"
@@ -82,6 +85,14 @@ class Tiling:
         if any(param.requires_grad and param.dtype.itemsize < 4 for param in self.module.parameters()):
             _sum_in_fp32(outputs, tiles[0].grad_fn)
         return outputs
+
+
+def _settings(module: nn.Module) -> list[tuple[nn.Module, dict[str, Any]]]:
+    """A number may choose another path than the probe took, as a rate of stochastic depth does once it leaves zero."""
+    return [
+        (each, {k: v for k, v in vars(each).items() if isinstance(v, int | float) and k[0] != "_" and k != "training"})
+        for each in module.modules()
+    ]
 
 
 class _Save(torch.autograd.Function):
@@ -148,7 +159,6 @@ def find_tilings(model: nn.Module, config: SpeedConfig) -> list[Tiling]:
     """
     if not config.tile_mlps:
         return []
-    tokens = _TILE if config.tile_mlps is True else config.tile_mlps
     verdicts: dict[Hashable, set[_Form]] = {}
     refusals: dict[str, str] = {}
     tilings, modules = [], list(dict.fromkeys(find_units(model, config.units)))
@@ -159,7 +169,7 @@ def find_tilings(model: nn.Module, config: SpeedConfig) -> list[Tiling]:
         if (key := likeness(module)) not in verdicts:
             verdicts[key] = _confirmed_forms(module, widths, refusals) if _takes_one_argument(module) else set()
         if verdicts[key]:
-            tilings.append(Tiling(module, tokens, verdicts[key]))
+            tilings.append(Tiling(module, config.tile_mlps, verdicts[key]))
         else:
             modules += [child for child in module.children() if child not in modules]
     if not tilings:

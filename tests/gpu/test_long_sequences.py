@@ -77,3 +77,13 @@ def test_cuda_graphs_leave_blocks_with_tiles_alone():
         assert_close(outcome(train(long_task(layers=2), speed(tile_mlps=32, cuda_graphs=True))), expected)
 
     on_live_gpus("one", run)
+
+
+@pytest.mark.slow
+def test_fp8_layers_run_in_tiles():
+    def run():
+        train = partial(fit, accelerator=accelerator(), max_steps=2, precision="bf16-mixed")
+        whole, tiled = (train(long_task(layers=2, length=32), speed(fp8=True, tile_mlps=each)) for each in (False, 32))
+        assert_close(tiled.losses, whole.losses, 2**-7)
+
+    on_live_gpus("one", run)

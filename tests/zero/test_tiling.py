@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support.cases import each_once
+from support.cases import each_once, slow
+from support.compiling import in_place_blocks, wrapped_model
 from support.fitting import BEYOND_STAGE_2, STAGES, assert_close, fit, oracle, outcome, speed
 from support.live_ranks import on_live_ranks, once
-from support.long_sequences import LongLlama, long_task
+from support.long_sequences import LongLlama, long_task, offloading_small_tensors
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.activations import ACT2CLS, ACT2FN
@@ -95,6 +96,28 @@ def test_the_tiles_gradients_are_summed_in_fp32_under_autocast(options):
     on_live_ranks(2, run)
 
 
+@each_once(precision=["bf16-mixed", "bf16-true"], mode=["speed", "stage 3"], lora=[False, True])
+def test_fused_tiles_in_16_bits_differ_from_whole_mlps_by_a_rounding(precision, mode, lora):
+    def gradient(**options):
+        task = fit(long_task(lora=lora), speed(**MODES[mode], **options), max_steps=1, precision=precision)
+        return torch.cat([param.grad.flatten().float() for param in task.parameters() if param.requires_grad])
+
+    def run():
+        expected = gradient(activation_checkpointing=True)
+        assert (gradient(tile_mlps=16) - expected).norm() < 2**-7 * expected.norm()
+
+    on_live_ranks(2, run)
+
+
+def test_true_makes_at_most_16_tiles():
+    rows = []
+    tiled(module := Mlp(lambda self, hidden: rows.append(hidden.shape[-2]) or hidden), tokens=True)
+    for length, expected in (4096, [4096]), (5000, [4096, 904]), (2**16 + 1, [8192] * 8 + [1]):
+        rows.clear()
+        module(torch.zeros(length, 4))
+        assert rows == expected
+
+
 def test_the_gradients_of_16_bit_parameters_are_summed_in_fp32():
     module, row = Mlp().bfloat16(), torch.randn(1, 4, dtype=torch.bfloat16, requires_grad=True)
     expected = [512 * grad for grad in gradients(module, row)[1:]]
@@ -113,6 +136,16 @@ def test_second_derivatives_and_a_second_pass_match(shape):
     expected = results(module)
     tiled(module, activation_checkpointing=True)
     assert_close(results(module), expected)
+
+
+@pytest.mark.parametrize("compile", [in_place_blocks, slow(wrapped_model)])
+def test_compiled_blocks_match_with_tiles_and_are_offloaded(compile, tmp_path):
+    expected = fit(long_task(layers=2), oracle(), max_steps=1)
+    options = {"activation_checkpointing": True, "tile_mlps": 16, "offload_activations": True, "nvme_path": tmp_path}
+    with offloading_small_tensors() as fetched:
+        actual = fit(compile(long_task(layers=2), backend="eager"), speed(**options), max_steps=1)
+    assert_close([*actual.parameters()], [*expected.parameters()])
+    assert len(fetched) == 2
 
 
 class Products(TorchDispatchMode):
@@ -180,10 +213,10 @@ def test_a_module_that_is_not_tokenwise_is_refused_and_left_as_it_was(name):
     assert_close((module.state_dict(), torch.get_rng_state()), before[::3])
 
 
-@pytest.mark.parametrize("change", ["hook", "layer", "counting"])
+@pytest.mark.parametrize("change", ["hook", "layer", "setting", "counting"])
 def test_a_module_that_is_hooked_or_changed_later_takes_all_tokens_and_says_so(change, caplog, monkeypatch):
     monkeypatch.setattr(_logging, "_given", set())
-    module, input = Mlp(), torch.randn(2, 8, 4)
+    module, input = Mlp(lambda self, each: each.cumsum(1) if self.rate else each, rate=0.0), torch.randn(2, 8, 4)
     expected = copy.deepcopy(module)
     tiled(module)
     for each in module, expected:
@@ -191,6 +224,8 @@ def test_a_module_that_is_hooked_or_changed_later_takes_all_tokens_and_says_so(c
             each.up.register_forward_hook(lambda _, __, output: output.cumsum(1))
         elif change == "layer":
             each.up = nn.Sequential(each.up, nn.Softmax(1))
+        elif change == "setting":
+            each.rate = 0.1
     with caplog.at_level(logging.WARNING), FlopCounterMode(display=False) if change == "counting" else torch.no_grad():
         assert_close(module(input), expected(input))
     assert "Mlp takes all its tokens at once" in caplog.text

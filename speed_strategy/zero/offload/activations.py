@@ -80,9 +80,9 @@ class ActivationStore:
         flat = torch.empty(sum(sizes), dtype=pages[0].dtype, device=self.device)
         return self._start(flat, [*zip(flat.split(sizes), pages, strict=True)], "to device")
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         if self._thread is not None:
-            self._thread.shutdown()
+            self._thread.shutdown(wait)
             self._thread = None
 
     def _page(self, numel: int, dtype: torch.dtype) -> Held:
