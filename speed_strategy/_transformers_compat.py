@@ -63,6 +63,10 @@ def initializes_itself(module: nn.Module) -> bool:
     return hasattr(module, "initialize_weights") and hasattr(module, "_init_weights")
 
 
+def mark_initialized(weight: nn.Parameter) -> None:
+    vars(weight)["_is_hf_initialized"] = True
+
+
 def mark_uninitialized(model: nn.Module) -> None:
     """`initialize_weights` skips what it has marked as done, even if that was on the meta device."""
     for member in (*model.modules(), *model.parameters(), *model.buffers()):
