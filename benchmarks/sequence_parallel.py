@@ -75,8 +75,8 @@ def measure(rank: int, size: int, folder: str, options: argparse.Namespace) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", type=int, default=[2, 4])
-    parser.add_argument("--length", type=int, default=4096)
-    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--layers", type=int, default=16)
     options = parser.parse_args()
     print("| Ranks | Checkpointing | MiB | Of one device's | Second step's loss |\n|---|---|---|---|---|")
