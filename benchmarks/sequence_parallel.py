@@ -86,9 +86,8 @@ def main() -> None:
         for recomputes in (False, True):
             rows = [[*map(float, Path(folder, f"{size} {recomputes} 0").read_text().split())] for size in sizes]
             for size, (growth, loss) in zip(sizes, rows, strict=True):
-                print(
-                    f"| {size} | {'yes' if recomputes else 'no'} | {growth:.0f} | {growth / rows[0][0]:.2f} | {loss:.6f} |"
-                )
+                figures = f"{growth:.0f} | {growth / rows[0][0]:.2f} | {loss:.6f}"
+                print(f"| {size} | {'yes' if recomputes else 'no'} | {figures} |")
 
 
 if __name__ == "__main__":
