@@ -1,8 +1,8 @@
 """Finds the longest sequence that a LoRA step fits in memory, beside transformers and peft with their checkpointing.
 
 `gpu` is Llama 3.1 8B in bf16, with torch's own allocator on a simulated GPU of 80 GiB whose kernels do nothing. It
-needs what tests/gpu/simulate.py does. `cpu` really trains a Llama of the same proportions but fewer layers, under a limit on the
-memory that the system gives the process, and compares the losses. Each trial is two Lightning steps in a new process.
+needs what tests/gpu/simulate.py does. `cpu` really trains a Llama of the same proportions but fewer layers, under
+a limit on the process's memory, and compares the losses. Each trial is two Lightning steps in a new process.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def build(options: argparse.Namespace, in_fp32: bool) -> Any:
 
 
 def train(contender: str, length: int, limit: int | None, options: argparse.Namespace, pipe: Connection) -> None:
-    """It exits in the last step's end, since ending a fit would copy the simulated GPU's weights to the host."""
+    """It exits after the last step, since ending a fit would copy the simulated GPU's weights to the host."""
     import lightning.pytorch as pl
     import psutil
     import torch
@@ -75,17 +75,18 @@ def train(contender: str, length: int, limit: int | None, options: argparse.Name
     class Watch(pl.Callback):
         def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
             losses.append(outputs["loss"].item())
-            if index == 0 and not on_gpu:
-                self.start = psutil.Process().memory_info().data  # type: ignore[attr-defined]
-                if limit is not None:
-                    resource.setrlimit(resource.RLIMIT_DATA, (self.start + limit, resource.RLIM_INFINITY))
+            if index == 0 and not on_gpu and limit is not None:
+                used = psutil.Process().memory_info().data
+                resource.setrlimit(resource.RLIMIT_DATA, (used + limit, resource.RLIM_INFINITY))
             if index == 2:
                 pipe.send(Trial(losses, torch.cuda.max_memory_allocated() if on_gpu else 0))
                 os._exit(0)
 
         def on_exception(self, trainer: Any, module: Any, error: BaseException) -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
-            if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("memory", "bad_alloc")):
+            if isinstance(error, MemoryError) or any(
+                sign in str(error) for sign in ("out of memory", "allocate memory", "bad_alloc")
+            ):
                 pipe.send(None)
             else:
                 traceback.print_exception(error)
@@ -126,7 +127,8 @@ def attempt(contender: str, length: int, limit: int | None, options: argparse.Na
     except EOFError:
         sys.exit(f"{contender} has failed at {length:,} tokens, and not for lack of memory.")
     process.join()
-    print(f"{contender}, {length:,} tokens: {trial or 'out of memory'}", file=sys.stderr, flush=True)
+    fits = "out of memory" if trial is None else f"fits in {trial.peak / 2**30:.1f} GiB" if trial.peak else "fits"
+    print(f"{contender}, {length:,} tokens: {fits}", file=sys.stderr, flush=True)
     return trial
 
 
@@ -173,6 +175,7 @@ def prepare(options: argparse.Namespace) -> None:
     from transformers import LlamaForCausalLM, masking_utils  # noqa: F401
 
     from speed_strategy import SpeedStrategy  # noqa: F401
+    from speed_strategy.zero.params import frozen
 
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -182,6 +185,8 @@ def prepare(options: argparse.Namespace) -> None:
     else:
         # This asks the GPU whether a row holds several documents. None does, but the answer is never computed.
         masking_utils.find_packed_sequence_indices = lambda position_ids: None  # type: ignore[assignment]
+        # Nor is this one. Llama's published weights have 16 bits, so the host needs no exact copy of them.
+        frozen._same_bits = lambda narrow, exact: True
 
 
 if __name__ == "__main__":

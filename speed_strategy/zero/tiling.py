@@ -20,6 +20,7 @@ from speed_strategy._compat import current_graph_task_id
 from speed_strategy._logging import notice
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops.core.library import is_transformed
+from speed_strategy.zero.offload import buffer_pool
 from speed_strategy.zero.repeating import ModuleState
 from speed_strategy.zero.tokenwise import NotTokenwise, confirm, input_width, likeness
 from speed_strategy.zero.units import find_units
@@ -84,6 +85,9 @@ class Tiling:
             outputs = [checkpoint(each, anchor, use_reentrant=False) for each in runs]
         if any(param.requires_grad and param.dtype.itemsize < 4 for param in self.module.parameters()):
             _sum_in_fp32(outputs, tiles[0].grad_fn)
+        # The graph's small blocks split the tiles' freed ones, so that malloc's heap would grow with every layer.
+        if anchor.is_cpu:
+            buffer_pool.trim()
         return outputs
 
 

@@ -96,6 +96,8 @@ class ActivationStore:
                 for target, source in pairs:
                     target.copy_(source, non_blocking=True)
             return Transfer(flat, copied[0])
+        if flat.is_cpu:  # Or the earlier blocks' tensors would stay in the process, as holes in malloc's heap.
+            buffer_pool.trim()
         self._thread = self._thread or ThreadPoolExecutor(1, "speed-strategy-activations", use_device, (self.device,))
         stream = side_stream(self.device, purpose) if flat.is_cuda else None
         if stream is not None:
