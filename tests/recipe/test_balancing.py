@@ -1,15 +1,13 @@
 """A mixture of experts is trained with its balancing loss, as transformers computes it with a padding mask."""
 
 import pytest
-import torch
-from support.alone import END, UNEVEN, assert_step_follows, mean_loss, one_step_on, save_base
+from support.alone import ANSWERED, UNEVEN, assert_step_follows, balancing_loss, mean_loss, one_step_on, save_base
 from support.objectives import PREFERENCES, distillation_loss, dpo_loss
 from support.runs import rows
 from transformers import AutoConfig
 
 from speed_strategy.cli.main import main
 
-ANSWERED = [pair["prompt"] + pair["response"] for pair in UNEVEN]
 STRONG = {"router_aux_loss_coef": 0.5}
 
 
@@ -21,12 +19,6 @@ def run(speed_run):
         return output
 
     return run
-
-
-def balancing(model, texts):
-    ids = [torch.tensor([*text.encode(), END]) for text in texts]
-    ids = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True, padding_value=7)
-    return 0.5 * model(input_ids=ids, attention_mask=ids != 7, output_router_logits=True).aux_loss
 
 
 @pytest.mark.parametrize(
@@ -41,7 +33,8 @@ def test_it_is_on_counts_no_padding_and_leaves_examples_packed(run, family, opti
     base = save_base(family, **STRONG, **options)
     assert "padding mask" not in run(UNEVEN, *overrides)
     assert rows("tiny-001")[0]["validation_loss"] == pytest.approx(mean_loss(base, UNEVEN).item(), abs=2e-5)
-    assert_step_follows("tiny-001", base, mean_loss(base, UNEVEN) + balancing(base, ANSWERED))
+    assert (balancing := balancing_loss(base, ANSWERED)) > 0.5
+    assert_step_follows("tiny-001", base, mean_loss(base, UNEVEN) + balancing)
     assert main(["export", "runs/tiny-001", "exported"]) == 0
     assert AutoConfig.from_pretrained("exported").output_router_logits == base.config.output_router_logits
 
@@ -57,10 +50,10 @@ def test_dpo_adds_it(run):
     base = save_base("qwen3_moe", **STRONG)
     run(PREFERENCES, "objective={name: dpo}", "data.batch_size=6")
     texts = [pair["prompt"] + pair[side] for pair in PREFERENCES for side in ("chosen", "rejected")]
-    assert_step_follows("tiny-001", base, dpo_loss(base, base) + balancing(base, texts))
+    assert_step_follows("tiny-001", base, dpo_loss(base, base) + balancing_loss(base, texts))
 
 
 def test_distillation_adds_the_students(run):
     base, teacher = save_base("qwen3_moe", **STRONG), save_base("mixtral", folder="teacher")
     run(UNEVEN, "objective={name: distill, teacher: teacher, temperature: 2}")
-    assert_step_follows("tiny-001", base, distillation_loss(base, teacher) + balancing(base, ANSWERED))
+    assert_step_follows("tiny-001", base, distillation_loss(base, teacher) + balancing_loss(base, ANSWERED))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from support.adapting import assert_exports_are, train, write_base
-from support.alone import UNEVEN, mean_loss, one_step_on, save_base
+from support.alone import ANSWERED, UNEVEN, balancing_loss, mean_loss, one_step_on, save_base
 from support.exports import assert_like_base, tensors_in
 from support.runs import rows
 from support.tiny_models import FAMILIES
@@ -50,9 +50,12 @@ def test_losses_are_each_example_s_own_and_the_export_is_the_base_s(speed_run, f
     metrics = {name: value for row in rows("tiny-001") for name, value in row.items()}
     assert metrics["validation_loss"] == pytest.approx(expected, abs=2e-5)
     if "a micro-batch to itself" in output:  # So the step has had one example.
-        assert any(metrics["loss"] == pytest.approx(mean_loss(base, [one]).item(), abs=2e-5) for one in UNEVEN)
+        alone = [
+            mean_loss(base, [one]) + balancing_loss(base, [text]) for one, text in zip(UNEVEN, ANSWERED, strict=True)
+        ]
+        assert any(metrics["loss"] == pytest.approx(loss.item(), abs=2e-5) for loss in alone)
     else:
-        assert metrics["loss"] == pytest.approx(expected, abs=2e-5)
+        assert metrics["loss"] == pytest.approx(expected + balancing_loss(base, ANSWERED).item(), abs=2e-5)
 
     assert main(["export", "runs/tiny-001", "exported"]) == 0
     assert_like_base("exported", "base")

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ UNEVEN = [
         ("Name a colour:", " red"), ("Hi", "!"), ("Count:", " 1, 2, 3, 4"),
     ]
 ]  # fmt: skip
+ANSWERED = [pair["prompt"] + pair["response"] for pair in UNEVEN]
 
 
 def save_base(family, folder="base", **options):
@@ -51,6 +53,17 @@ def mean_loss(model, examples, length=None):
         logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
         losses.append(F.cross_entropy(logits, ids[1:], reduction="none")[max(len(prompt) - 1, 0) :])
     return torch.cat(losses).mean()
+
+
+def balancing_loss(model, texts):
+    """What a mixture of experts adds to its loss on one padded batch, if it is asked for its router's logits."""
+    if "output_router_logits" not in model.config.get_text_config():
+        return torch.zeros(())
+    rows = [torch.tensor([*text.encode(), END]) for text in texts]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=7)
+    inputs = {"input_ids": ids, "labels": ids, "attention_mask": (ids != 7).long(), "use_cache": False}
+    with patch.object(model, "_loss_function", lambda *args, **kwargs: torch.zeros(()), create=True):
+        return model(**inputs, output_router_logits=True).loss
 
 
 def assert_step_follows(run, model, loss):

@@ -72,9 +72,9 @@ def _confirm(module: nn.Module, stacks: Stacks) -> Form:
     if any(next(child.parameters(), None) is not None for child in _activations(module)):
         raise NotFusable("its experts have other layers besides their two stacked weights")
     experts = stacks.experts
-    shapes = [(experts, 2 * _INNER, _WIDTH), (experts, _WIDTH, _INNER)]
-    shapes = [(experts, b, a) if stacks.transposed else (experts, a, b) for experts, a, b in shapes]
-    shapes += [(experts, 2 * _INNER), (experts, _WIDTH)] * (len(stacks.names) > 2)
+    sides = [(2 * _INNER, _WIDTH), (_WIDTH, _INNER)]
+    shapes: list[tuple[int, ...]] = [(experts, *(each[::-1] if stacks.transposed else each)) for each in sides]
+    shapes += [(experts, outputs) for outputs, _ in sides if len(stacks.names) > 2]
     # The tokens' sizes vary, so that a limit is reached wherever it is.
     sizes = torch.tensor([0.3, 0.5, 1, 4, 30, 1000])[:, None]
     inputs = [normal(_TOKENS, _WIDTH) * sizes, normal(_TOKENS, 2, seed=1)]
