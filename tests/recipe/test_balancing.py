@@ -33,7 +33,8 @@ def test_it_is_on_counts_no_padding_and_leaves_examples_packed(run, family, opti
     base = save_base(family, **STRONG, **options)
     assert "padding mask" not in run(UNEVEN, *overrides)
     assert rows("tiny-001")[0]["validation_loss"] == pytest.approx(mean_loss(base, UNEVEN).item(), abs=2e-5)
-    assert (balancing := balancing_loss(base, ANSWERED)) > 0.5
+    balancing = balancing_loss(base, ANSWERED)
+    assert balancing > 0.5
     assert_step_follows("tiny-001", base, mean_loss(base, UNEVEN) + balancing)
     assert main(["export", "runs/tiny-001", "exported"]) == 0
     assert AutoConfig.from_pretrained("exported").output_router_logits == base.config.output_router_logits
