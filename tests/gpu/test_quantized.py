@@ -7,7 +7,14 @@ import torch
 from support.adapting import LORA
 from support.cases import slow
 from support.gpus import needs_gpu, on_gpus
-from support.quantizing import NF4, ROUNDED, assert_same_adapters, use_plain_torch_in_simulation, write_bases
+from support.quantizing import (
+    NF4,
+    ROUNDED,
+    assert_same_adapters,
+    unbalanced,
+    use_plain_torch_in_simulation,
+    write_bases,
+)
 
 from speed_strategy.cli.main import main
 
@@ -32,7 +39,7 @@ def test_a_quantised_run_follows_ddp_on_the_cpu(family, quantization, options, t
     def train(*overrides):
         os.chdir(tmp_path)
         use_plain_torch_in_simulation()
-        assert main([*LORA, "data.packing=false", *overrides]) == 0
+        assert main([*LORA, "data.packing=false", *unbalanced(family), *overrides]) == 0
 
     def generate():
         train(*ROUNDED, "data.batch_size=4", "trainer.strategy=ddp")

@@ -45,6 +45,7 @@ def adamw(model):
     [
         ("4 bits", "speed", {"save_frozen": False}, "bf16-mixed"),
         ("4 bits when moved", "stage 3", {"checkpoint": "sharded"}, "32-true"),
+        slow("4 bits", "stage 3", {"checkpoint": "sharded"}, "32-true"),
         slow("4 bits", "speed_stage_1", {}, "32-true"),
         slow("4 bits", "speed", {"stage": "auto"}, "32-true"),
         slow("4 bits", "stage 3", {"checkpoint": "single", "activation_checkpointing": True}, "32-true"),
@@ -67,6 +68,7 @@ def test_it_trains_and_resumes_as_under_ddp(format, setup, options, precision, t
         path, tolerance = tmp_path / "saved.ckpt", 1e-5 if precision == "32-true" else 1e-2
         expected = trained(oracle())
         assert_close(whole := trained(strategy(setup, **options), callbacks=[SaveAt(path, 2)]), expected, tolerance)
-        assert_close(trained(strategy(setup, **options), ckpt_path=path), whole)
+        if format != "4 bits when moved":  # Lightning loads a checkpoint before it moves the model.
+            assert_close(trained(strategy(setup, **options), ckpt_path=path), whole)
 
     on_live_ranks(2, run)

@@ -5,6 +5,7 @@ import re
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support.adapting import LORA, load, train, write_base
 from support.cases import slow
 from support.quantizing import IDS, NF4, STEADY, assert_same_logits, rounded, write_bases, write_rounded
@@ -34,7 +35,7 @@ def generating(monkeypatch):
 
 
 @pytest.mark.parametrize("quantization", ["nf4", "int8"])
-@pytest.mark.parametrize("shape", [(6, 10), (3, 70, 130), slow((2050, 2050))])
+@pytest.mark.parametrize("shape", [(6, 10), (3, 70, 130), (730, 730)])
 def test_packing_rounds_as_the_format_says(quantization, shape):
     require_bitsandbytes("This test")
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
@@ -111,6 +112,40 @@ def test_any_model_generates_from_quantised_weights(family, quantization, genera
     train(*STEADY, "model.lora=null")
     assert main(["export", "runs/lora-002", "whole"]) == 0
     assert_same_logits(generating("runs/lora-002", option), write_rounded("whole", "rounded-whole", quantization))
+
+
+def test_a_base_in_mxfp4_is_quantised_anew():
+    """As gpt-oss is published."""
+    config = write_base("gpt_oss").config
+    weights = load_file("base/model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj") and "experts" in name]:
+        experts, inputs, outputs = weights.pop(name).shape
+        weights[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 120, dtype=torch.uint8)
+    save_file(weights, "base/model.safetensors")
+    config.quantization_config = {"quant_method": "mxfp4"}
+    config.save_pretrained("base")
+    trained = train(*NF4)
+    assert sum(name.endswith("proj_nf4") for name in trained.state_dict()) == 4
+    assert main(["export", "runs/lora-001", "merged", "--dtype=fp32"]) == 0
+    assert_same_logits(load("merged"), trained)
+
+
+def test_a_base_that_bitsandbytes_has_quantised_is_refused(capsys):
+    pytest.importorskip("accelerate")
+    write_base("llama")
+    config = BitsAndBytesConfig(load_in_4bit=True)
+    AutoModelForCausalLM.from_pretrained("base", quantization_config=config, device_map="cpu").save_pretrained("base")
+    assert main([*LORA, *NF4, "model.lora.trainable_token_indices=[]"]) == 2
+    assert "Name the model that they were made from" in capsys.readouterr().err
+
+
+def test_a_base_that_lacks_a_weight_is_refused(capsys):
+    write_base("llama")
+    weights = load_file("base/model.safetensors")
+    save_file({key: value for key, value in weights.items() if "1.mlp.up" not in key}, "base/model.safetensors")
+    assert main([*LORA, *NF4]) == 2
+    assert "lacks 1 of the model's weights" in capsys.readouterr().err
 
 
 def test_a_run_needs_the_base_and_the_format_that_it_had(capsys):

@@ -11,9 +11,10 @@ import pytest
 import torch
 from support.adapting import LORA, train, write_base
 from support.cases import slow
-from support.quantizing import NF4, ROUNDED, STEADY, assert_same_adapters, write_bases, write_rounded
+from support.quantizing import NF4, ROUNDED, STEADY, assert_same_adapters, unbalanced, write_bases, write_rounded
 from support.ranks import on_ranks
 from support.runs import rows, tensors
+from support.tiny_models import tiny_config
 from transformers import LlamaConfig
 
 from speed_strategy.cli.main import main
@@ -23,6 +24,8 @@ from speed_strategy.recipe.config.builtin import find_recipe
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.model.build import build_meta_model
 from speed_strategy.recipe.model.quantization import layers
+from speed_strategy.recipe.model.quantization.loading import plan_quantization
+from speed_strategy.recipe.model.quantization.packing import import_bitsandbytes
 from speed_strategy.zero import LazyTensor
 
 pytestmark = pytest.mark.usefixtures("recipe_file")
@@ -41,7 +44,7 @@ UNCHECKED = "speed.activation_checkpointing=false"
         ("llama", "nf4", ["model.lora.use_dora=true"]),
         slow("qwen3_moe", "nf4", ["model.lora.target_modules=[q_proj]"]),
         slow("deepseek_v3", "nf4", []),
-        slow("falcon", "nf4", []),
+        slow("falcon", "nf4", ["trainer.strategy=ddp"]),
         slow("gpt2", "int8", ["model.lora.use_dora=true"]),
     ],
 )
@@ -74,7 +77,7 @@ def test_16_bits_leave_the_packed_weights_as_they_are(precision, family):
 )
 def test_stage_3_shards_the_base_and_resumes_on_other_ranks(family, options, tmp_path):
     write_bases(family)
-    sharded = [*LORA, *NF4, *STAGE_3, *options, "data.packing=false"]
+    sharded = [*LORA, *NF4, *STAGE_3, *options, *unbalanced(family), "data.packing=false"]
 
     def run():
         os.chdir(tmp_path)
@@ -91,7 +94,7 @@ def test_stage_3_shards_the_base_and_resumes_on_other_ranks(family, options, tmp
     assert on_ranks(2, run) == [{"ShardedParameter"}] * 2
     alone = ["data.batch_size=4", "trainer.max_steps=3", "speed.checkpoint=single"]
     assert main([*sharded, *OFFLOADED, *alone, "resume=runs/lora-001"]) == 0
-    train(*ROUNDED, *alone, "data.packing=false", "trainer.strategy=ddp")
+    train(*ROUNDED, *alone, *unbalanced(family), "data.packing=false", "trainer.strategy=ddp")
     assert_same_adapters("lora-002", "lora-003")
     assert any("_nf4" in name for name in tensors("lora-002")) == ("speed.save_frozen=true" in options)
 
@@ -140,6 +143,12 @@ def test_quantised_experts_are_fused(family, monkeypatch):
     write_base(family)
     train(*NF4, "trainer.precision=bf16-mixed", "trainer.max_steps=1")
     assert set(dtypes) == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(("family", "layer"), [("mamba", "dt_proj"), ("rwkv", "attention.output")])
+def test_a_weight_that_other_modules_use_stays_as_it_is(family, layer):
+    names = plan_quantization("nf4", tiny_config(family, 64), {}).names
+    assert names and not any(layer in name for name in names)
 
 
 def test_arithmetic_is_counted_as_without_quantisation():
@@ -197,6 +206,17 @@ def test_what_cannot_be_quantised_is_refused(options, message, capsys):
     write_base("llama")
     assert main(["estimate", *LORA[1:], *NF4, *options]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_importing_bitsandbytes_fetches_no_kernel(monkeypatch, tmp_path):
+    fetched = []
+    monkeypatch.setattr(pytest.importorskip("kernels"), "get_kernel", fetched.append)
+    (tmp_path / "bitsandbytes.py").write_text("from kernels import get_kernel\nget_kernel('gemm')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "bitsandbytes")
+    with pytest.raises(ImportError, match="runs no code from the Hub"):
+        import_bitsandbytes()
+    assert not fetched
 
 
 def test_missing_bitsandbytes_is_explained(monkeypatch, capsys):

@@ -43,6 +43,11 @@ def write_rounded(source="base", folder="rounded", quantization="nf4"):
     return model
 
 
+def unbalanced(family):
+    """A balancing loss depends on how a step's batch is split among ranks."""
+    return [] if family in ("gpt2", "llama") else ["model.config.output_router_logits=false"]
+
+
 def write_bases(family, quantization="nf4", **options):
     write_base(family, **options)
     return write_rounded(quantization=quantization)

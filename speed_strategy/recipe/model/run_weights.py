@@ -14,7 +14,7 @@ from speed_strategy.recipe.config.lora import stored_options
 from speed_strategy.recipe.config.model import ModelSection
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.causal_lm import build_model, from_config
-from speed_strategy.recipe.model.configuration import stored_config
+from speed_strategy.recipe.model.configuration import read_pretrained_config, stored_config
 from speed_strategy.recipe.model.lora.adapters import add_adapters
 from speed_strategy.recipe.model.quantization.layers import Packed, QuantizedLayer, drop_placeholders
 from speed_strategy.recipe.model.quantization.loading import Quantization
@@ -100,8 +100,12 @@ def _base_weights(checkpoint: dict[str, Any], checksums: dict[str, int], own: Qu
         raise RecipeError("The checkpoint leaves out frozen weights, and names no pretrained model that has them.")
     model, plain = on_meta(checkpoint, own)
     section = ModelSection(pretrained=name, quantization=own.format or None)
+    config: Any = stored_config(checkpoint)
+    # Vetting drops this from the checkpoint's configuration, and files such as gpt-oss's can't be read without it.
+    if quantized := getattr(read_pretrained_config(section), "quantization_config", None):
+        config.quantization_config = quantized
     with own.loading():
-        base = build_model(section, stored_config(checkpoint)).state_dict()
+        base = build_model(section, config).state_dict()
     names = {id(tensor): key for key, tensor in plain.items()}
     adapted = model.state_dict(keep_vars=True)
     plain_names = {key: names[id(tensor)] for key, tensor in adapted.items() if id(tensor) in names}

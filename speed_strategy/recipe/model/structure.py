@@ -34,6 +34,14 @@ def is_read_directly(model: PreTrainedModel, layer: str) -> bool:
     )
 
 
+def is_reached_in_a_loop(model: PreTrainedModel, layer: str) -> bool:
+    """The same for code such as RWKV's `block.attention.output.weight.div_(2)`, which starts from a variable."""
+    parts = layer.split(".")
+    paths = (path for depth in range(len(parts)) for path in _reads(model.get_submodule(".".join(parts[:depth]))))
+    tails = (tail for root, _, tail in (path.partition(".") for path in paths) if root != "self" and tail != "weight")
+    return is_among(f"{layer}.weight", tails)
+
+
 def acts_as_its_kind(layer: Any) -> bool:
     """Some routers are linear layers that return their choices too, and some embeddings normalise."""
     if isinstance(layer, nn.Embedding):

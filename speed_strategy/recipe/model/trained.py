@@ -22,6 +22,7 @@ from speed_strategy.recipe.model.lora.merge import QUANTIZATION_FILE, plain_weig
 from speed_strategy.recipe.model.probe import compute_buffers
 from speed_strategy.recipe.model.quantization.layers import drop_placeholders, quantized_layers
 from speed_strategy.recipe.model.quantization.loading import Quantization, plan_quantization
+from speed_strategy.recipe.model.quantization.packing import import_bitsandbytes
 from speed_strategy.recipe.model.run_weights import run_weights, stored_quantization
 from speed_strategy.zero import give_values
 
@@ -121,6 +122,7 @@ def _with_adapter(base: PreTrainedModel, folder: str, merges: bool) -> PreTraine
 
     from speed_strategy.recipe.model.lora.packed import prepare_packed
 
+    import_bitsandbytes()  # Or peft would.
     with blame(f"Cannot load the adapter in {folder}", "Give a folder that `speed export --adapter` wrote."):
         adapted = peft.PeftModel.from_pretrained(base, folder)
         if merges:

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from speed_strategy.recipe.config.lora import ADAPTER, LORA_KEY
 from speed_strategy.recipe.errors import blame, require_package
 from speed_strategy.recipe.model.quantization.layers import drop_placeholders
+from speed_strategy.recipe.model.quantization.packing import import_bitsandbytes
 
 
 @contextmanager
@@ -41,6 +42,7 @@ def add_adapters(model: PreTrainedModel, options: Mapping[str, Any]) -> None:
     from speed_strategy.recipe.model.lora.packed import prepare_packed
     from speed_strategy.recipe.model.lora.token_rows import prepare_rows
 
+    import_bitsandbytes()  # Or peft would.
     frozen = [param for param in model.parameters() if not param.requires_grad]
     if options.get("use_dora"):  # Its magnitudes start as the weights' norms.
         drop_placeholders(model)

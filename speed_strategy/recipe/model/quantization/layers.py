@@ -103,12 +103,8 @@ class _QuantizedLinear(QuantizedLayer):
     """A layer that is known to be one product, which then is one node of the graph."""
 
     def forward(self, input: Tensor) -> Tensor:
-        packed, bias = self.bytes_of("weight"), self.bias
-        if (dtype := autocast_dtype(input.device)) is not None:
-            input, bias = input.to(dtype), None if bias is None else bias.to(dtype)
-        elif bias is not None:
-            bias = operand(bias)
-        return _linear(input, packed, bias, self.packed["weight"])
+        bias = None if self.bias is None else operand(self.bias)
+        return _linear(operand(input), self.bytes_of("weight"), bias, self.packed["weight"])
 
 
 class _Linear(torch.autograd.Function):

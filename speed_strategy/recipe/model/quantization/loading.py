@@ -13,13 +13,19 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from speed_strategy._transformers_compat import weights_kept_in_fp32
+from speed_strategy._transformers_compat import mark_initialized, weights_kept_in_fp32
 from speed_strategy.hosts.environment import setting
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.causal_lm import from_config
 from speed_strategy.recipe.model.quantization.layers import quantize
 from speed_strategy.recipe.model.quantization.packing import require_bitsandbytes
-from speed_strategy.recipe.model.structure import acts_as_its_kind, is_among, is_read_directly, stacked_experts
+from speed_strategy.recipe.model.structure import (
+    acts_as_its_kind,
+    is_among,
+    is_reached_in_a_loop,
+    is_read_directly,
+    stacked_experts,
+)
 
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
@@ -68,6 +74,7 @@ class Quantization:
             if (full := places.get((layer, name))) in left and type(weight) is nn.Parameter and weight.itemsize > 1:
                 left.remove(full)
                 quantize(layer, name, weight, self.format)
+                mark_initialized(weight)  # One that the files lack is reported later, and can't be written to.
 
         hooks = nn.modules.module
         with (
@@ -104,7 +111,8 @@ def plan_quantization(format: str | None, config: PreTrainedConfig, lora: Mappin
     linear = (
         f"{name}.weight"
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | Conv1D) and acts_as_its_kind(layer) and not is_read_directly(model, name)
+        if isinstance(layer, nn.Linear | Conv1D) and acts_as_its_kind(layer)
+        if not (is_read_directly(model, name) or is_reached_in_a_loop(model, name))
         if not is_among(f"{name}.weight", lora.get("target_parameters") or ())
     )
     return Quantization(format, tuple(filter(suits, dict.fromkeys([*linear, *stacked_experts(model)]))))

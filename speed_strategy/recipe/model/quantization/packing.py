@@ -9,7 +9,9 @@ Bytes can be sharded and saved like any parameter, and `module.to(dtype)` leaves
 """
 
 import functools
-from typing import Any
+import logging
+import sys
+from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -17,35 +19,37 @@ from torch import Tensor
 
 from speed_strategy.recipe.errors import require_package
 from speed_strategy.recipe.model.attention import without_hub_kernels
-from speed_strategy.zero import blocks
 
 _BLOCK = {"nf4": 64, "int8": 256}
 _SCALES_IN_A_BLOCK = 256
+# Larger pieces leave holes in the heap.
+_PACKED_AT_ONCE = 2**19
 _FLOAT = 4
 _LARGEST_INT8 = 127
 _ops = torch.ops.bitsandbytes
 
 
-@functools.cache
-def _library() -> Any:
-    # On some CPUs, importing it would fetch a kernel.
-    with without_hub_kernels(), torch.device("cpu"):
-        import bitsandbytes
-
-    return bitsandbytes
+def import_bitsandbytes() -> None:
+    """If it is installed. On CPUs with bf16, a plain import would run a kernel from the Hub, or warn that it can't."""
+    if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+        with without_hub_kernels(), torch.device("cpu"):
+            import bitsandbytes  # noqa: F401
 
 
 def require_bitsandbytes(user: str) -> None:
     require_package("bitsandbytes", user)
-    _library()
+    import_bitsandbytes()
 
 
 @functools.cache
 def _table(quantization: str, device: torch.device) -> Tensor:
     """What each byte stands for: in `int8` a weight, and in `nf4` a scale."""
+    from bitsandbytes.functional import create_dynamic_map
+
     with torch.device("cpu"), torch.inference_mode(False):
         if quantization == "nf4":
-            return _library().functional.create_dynamic_map().to(device, torch.float32)
+            return create_dynamic_map().to(device, torch.float32)
         return ((torch.arange(256, dtype=torch.float32) - _LARGEST_INT8) / _LARGEST_INT8).to(device)
 
 
@@ -66,14 +70,14 @@ def pack(weight: Tensor, quantization: str) -> Tensor:
     packed = torch.zeros(sum(sizes), dtype=torch.uint8, device="meta" if weight.is_meta else "cpu")
     if weight.is_meta:
         return packed
-    parts, found, done = packed.split(sizes), [], 0
-    for piece in blocks(weight.contiguous()):
+    parts, scales = packed.split(sizes), torch.empty(-(-weight.numel() // block), dtype=torch.float32, device="cpu")
+    stored, count = parts[0].view(len(scales), -1), _PACKED_AT_ONCE // block
+    pieces = weight.reshape(-1).split(_PACKED_AT_ONCE)
+    for piece, codes_out, scales_out in zip(pieces, stored.split(count), scales.split(count), strict=True):
         rows = F.pad(piece.to("cpu", torch.float32), (0, -len(piece) % block)).view(-1, block)
         codes, largest = _ops.quantize_4bit(rows, block, "nf4", torch.uint8) if quantization == "nf4" else _int8(rows)
-        parts[0][done : done + codes.numel()] = codes.view(-1)
-        found.append(largest)
-        done += codes.numel()
-    scales = torch.cat(found)
+        codes_out.copy_(codes.view_as(codes_out))
+        scales_out.copy_(largest)
     if quantization == "int8":
         parts[1].view(torch.float32).copy_(scales)
         return packed
