@@ -6,7 +6,6 @@ Comparing values wouldn't do: a layer that starts at zero, as LoRA's second matr
 import copy
 import random
 import warnings
-from collections.abc import Hashable
 from math import prod
 from typing import Any
 
@@ -52,12 +51,12 @@ def confirm(module: nn.Module, width: int, ndim: int) -> None:
             raise NotTokenwise("what it computes depends on the number of tokens")
 
 
-def likeness(module: nn.Module) -> Hashable:
+def likeness(module: nn.Module) -> tuple[Any, ...]:
     """Modules for which this is equal need only one probe."""
     return tuple((type(each), _summary(vars(each))) for each in module.modules())
 
 
-def _summary(value: Any, identify: bool = False) -> Hashable:
+def _summary(value: Any, identify: bool = False) -> Any:
     if isinstance(value, dict):
         return tuple((key, _summary(item, identify)) for key, item in value.items())
     if isinstance(value, list | tuple | set):
@@ -92,7 +91,7 @@ def _observe(module: nn.Module, shape: tuple[int, ...], training: bool) -> list[
 
 
 def _on_meta(module: nn.Module, training: bool) -> dict[str, Any]:
-    own = {name: copy.copy(v) if isinstance(v, list | dict | set) else v for name, v in vars(module).items()}
+    own: dict[str, Any] = {k: copy.copy(v) if isinstance(v, list | dict | set) else v for k, v in vars(module).items()}
     for kind in ("_parameters", "_buffers"):
         own[kind] = {name: None if tensor is None else _double(tensor) for name, tensor in own[kind].items()}
     # This call leaves out the hooks, which must not see a probe.
@@ -128,7 +127,7 @@ class _Watcher(TorchDispatchMode):
         name, kwargs = func.overloadpacket.__name__.strip("_"), kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         has_tokens = any(_counts_tokens(size) for tensor in tensors for size in tensor.shape)
-        scalars = [value for value in (*args, *kwargs.values()) if isinstance(value, int | float)]
+        scalars: list[Any] = [value for value in (*args, *kwargs.values()) if isinstance(value, int | float)]
         if name == "lift_fresh":
             scalars.append(args[0].tolist() if args[0].is_cpu else None)
         if scalars or not func.is_view:

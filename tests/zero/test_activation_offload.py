@@ -21,7 +21,8 @@ from speed_strategy.zero.offload.activations import ActivationOffload, Activatio
 from speed_strategy.zero.offload.placement import Disk
 from speed_strategy.zero.params.handle import saving_references
 
-MODES = {"stage 2": {}, "stage 1, in tiles": {"stage": 1, "tile_mlps": 16}, "auto": {"stage": "auto"}} | BEYOND_STAGE_2
+MODES = {"stage 2": {}, "stage 1, in tiles": {"stage": 1, "tile_mlps": 16}, "auto": {"stage": "auto"}}
+MODES["stage 3"] = BEYOND_STAGE_2["stage 3, all in a file"]
 
 
 @pytest.fixture

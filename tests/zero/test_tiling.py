@@ -2,11 +2,12 @@ import copy
 import logging
 import random
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.cases import each_once, slow
+from support.cases import each_once, slow, slow_except
 from support.compiling import in_place_blocks, wrapped_model
 from support.fitting import BEYOND_STAGE_2, STAGES, assert_close, fit, oracle, outcome, speed
 from support.live_ranks import on_live_ranks, once
@@ -42,11 +43,24 @@ def tiled(module, tokens=4, **options):
     return recompute(model, SpeedConfig(tile_mlps=tokens, units="0", **options))
 
 
+def slow_product(axes, *quick):
+    return [case if case in quick else slow(*case) for case in product(*axes)]
+
+
 def gradients(module, input, **options):
     return torch.autograd.grad(module(input).square().sum(), [input, *module.parameters()], **options)
 
 
-@each_once(mode=MODES, lora=[False, True], checkpoints=CHECKPOINTS)
+@pytest.mark.parametrize(
+    ("mode", "lora", "checkpoints"),
+    slow_product(
+        [MODES, [False, True], CHECKPOINTS],
+        ("speed", False, "none"),
+        ("speed_stage_1", True, "theirs"),
+        ("speed_stage_2", False, "reentrant"),
+        ("stage 3", True, "ours"),
+    ),
+)
 def test_tiles_match_ddp_on_ranks_with_sequences_of_different_lengths(mode, lora, checkpoints):
     def run():
         expected = once(lambda: outcome(fit(long_task(lora=lora), oracle(), max_steps=3)), lora)
@@ -73,7 +87,10 @@ def tiled_by_hand(task):
     return task
 
 
-@each_once(mode=["speed", "stage 3"], checkpoints=CHECKPOINTS)
+@pytest.mark.parametrize(
+    ("mode", "checkpoints"),
+    slow_product([["speed", "stage 3"], CHECKPOINTS], ("speed", "reentrant"), ("stage 3", "ours")),
+)
 def test_backward_uses_the_dropout_masks_of_forward(mode, checkpoints):
     def run():
         task = partial(long_task, lora=True, dropout=0.3)
@@ -171,7 +188,7 @@ def test_in_a_checkpointed_block_tiles_add_no_products_of_the_mlp():
     assert (in_tiles.work, in_tiles.most_rows, whole.most_rows) == (whole.work, 16, 128)
 
 
-@pytest.mark.parametrize("name", ACT2CLS)
+@pytest.mark.parametrize("name", slow_except([*ACT2CLS], "silu", "gelu", "gelu_new", "relu2"))
 def test_the_probe_accepts_the_activations_of_transformers(name):
     assert tiled(Mlp(lambda self, hidden: self.drop(self.act(hidden)), act=ACT2FN[name], drop=nn.Dropout()))
 
