@@ -101,5 +101,5 @@ def test_packages_older_than_the_extra_allows_are_refused(speed_run, base, monke
     assert f'"{name}>={OLDEST[name]},<' in (Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8")
     version = metadata.version
     monkeypatch.setattr(metadata, "version", lambda asked: "0.9" if asked == name else version(asked))
-    status, _, error = speed_run(*LORA)
+    status, _, error = speed_run(*LORA, *["model.quantization=nf4"] * (name == "bitsandbytes"))
     assert status == 2 and f"needs {name} {OLDEST[name]} or later" in error
