@@ -39,7 +39,8 @@ class Packed(NamedTuple):
 
 
 class QuantizedLayer(nn.Module):
-    """
+    """What the two kinds of layer below have in common.
+
     Attributes:
         packed: By the names that the weights had.
         weight_dtype: The dtype that they would have now.
