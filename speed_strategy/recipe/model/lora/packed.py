@@ -34,7 +34,7 @@ class _ExpertsAdapter(ParamWrapper):
             return self.base_layer(x, *args, **kwargs)
 
     def _update(self, stack: Tensor) -> Tensor:
-        down, up = operand(self.lora_A[ADAPTER].weight), operand(self.lora_B[ADAPTER].weight)
+        down, up = (operand(factor[ADAPTER].get_parameter("weight")) for factor in (self.lora_A, self.lora_B))
         down, up = down.unflatten(0, (len(stack), -1)), up.unflatten(1, (-1, len(stack))).permute(2, 0, 1)
         factors = (down.mT, up.mT) if getattr(self.get_base_layer(), "is_transposed", False) else (up, down)
         return stack.detach().baddbmm_(*factors, alpha=self.scaling[ADAPTER])

@@ -170,7 +170,8 @@ def quantize(layer: Any, name: str, weight: nn.Parameter, quantization: str) -> 
     """`weight` is, or is about to be, the layer's parameter `name`. It stays there as a *placeholder*, without memory,
     since transformers and peft go on asking for it while they set the model up."""
     if not isinstance(layer, QuantizedLayer):
-        layer.__class__ = _subclass(_QuantizedLinear if is_linear_layer(layer) else UnpackingLayer, type(layer))
+        kind: type = type(layer)
+        layer.__class__ = _subclass(_QuantizedLinear if is_linear_layer(layer) else UnpackingLayer, kind)
         vars(layer).update(packed={}, weight_dtype=weight.dtype)
     transposed = isinstance(layer, Conv1D)
     shape = weight.shape[::-1] if transposed else weight.shape
