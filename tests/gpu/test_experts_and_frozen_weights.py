@@ -42,10 +42,10 @@ def test_experts_in_16_bits_follow_ddp():
     on_live_gpus("one", run)
 
 
-def grouped_mm_by_masks(left, right, ends):
-    """For a GPU that lacks the grouped kernel: its results, with the ends read on the device."""
-    places = torch.arange(len(left) if right.ndim == 3 else len(right), device=ends.device)
-    own = torch.searchsorted(ends, places.int(), right=True) == torch.arange(len(ends), device=ends.device)[:, None]
+def grouped_mm_by_masks(left, right, offs):
+    """For a GPU that lacks the grouped kernel: its results, with the offsets read on the device."""
+    places = torch.arange(len(left) if right.ndim == 3 else len(right), device=offs.device)
+    own = torch.searchsorted(offs, places.int(), right=True) == torch.arange(len(offs), device=offs.device)[:, None]
     return ((left @ right) * own[..., None]).sum(0) if right.ndim == 3 else (left * own[:, None]) @ right
 
 
@@ -60,7 +60,9 @@ def test_the_host_waits_once_without_the_grouped_kernel_and_never_with_it():
         def step(on_kernel):
             with ExitStack() as stack:
                 if on_kernel and not grouped.suits_grouped_kernel(*weights[:2]):
-                    stack.enter_context(patch.object(torch, "_grouped_mm", grouped_mm_by_masks, create=True))
+                    stack.enter_context(
+                        patch.object(torch.nn.functional, "grouped_mm", grouped_mm_by_masks, create=True)
+                    )
                 stack.enter_context(patch.object(grouped, "_has_grouped_kernel", lambda device: on_kernel))
                 waits = stack.enter_context(warnings.catch_warnings(record=True))
                 warnings.simplefilter("always")

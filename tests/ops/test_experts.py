@@ -112,10 +112,12 @@ def test_only_the_first_products_result_is_saved_for_each_choice():
 @needs_grouped_mm
 @pytest.mark.parametrize("name", ["swiglu", "clamped"])
 def test_padded_runs_for_the_grouped_kernel_give_the_same_result(name, monkeypatch):
-    inputs, runs, product = draw(name, torch.bfloat16, biased=True), [], torch._grouped_mm
+    inputs, runs, product = draw(name, torch.bfloat16, biased=True), [], F.grouped_mm
     *expected, upstream = outputs_and_gradients(ours(name), inputs)
     monkeypatch.setattr(grouped, "_has_grouped_kernel", lambda device: True)
-    monkeypatch.setattr(torch, "_grouped_mm", lambda *each: runs.append(grouped._runs(each[2])) or product(*each))
+    monkeypatch.setattr(
+        F, "grouped_mm", lambda *both, offs: runs.append(grouped._runs(offs)) or product(*both, offs=offs)
+    )
     torch.testing.assert_close([*outputs_and_gradients(ours(name), inputs, upstream)[:2]], expected)
     assert len(runs) == 6 and all(size > 0 and size % 8 == 0 for sizes in runs for size in sizes)
 

@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from speed_strategy.ops.core.library import define
@@ -37,10 +38,8 @@ class Routing(NamedTuple):
 @functools.cache
 def _has_grouped_kernel(device: torch.device) -> bool:
     """On other GPUs, torch's op of that name reads the ends on the host in every call."""
-    if device.type != "cuda" or torch.version.hip or sys.platform == "win32" or not hasattr(torch, "_grouped_mm"):
-        return False
-    major = torch.cuda.get_device_capability(device)[0]
-    return major == 9 or (major == 10 and torch.__version__ >= "2.9")
+    is_built = hasattr(F, "grouped_mm") and not torch.version.hip and sys.platform != "win32"
+    return is_built and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def suits_grouped_kernel(*stacks: Tensor) -> bool:
@@ -117,9 +116,9 @@ _outer_by_expert = define(
 
 def grouped_product(rows: Tensor, stack: Tensor, ends: Tensor, on_kernel: bool) -> Tensor:
     """`rows[run] @ stack[expert]`, for each expert's run."""
-    return torch._grouped_mm(rows, stack, ends) if on_kernel else _by_expert(rows, stack, ends)
+    return F.grouped_mm(rows, stack, offs=ends) if on_kernel else _by_expert(rows, stack, ends)
 
 
 def grouped_outer_product(left: Tensor, right: Tensor, ends: Tensor, on_kernel: bool) -> Tensor:
     """The stack of `left[run].T @ right[run]`."""
-    return torch._grouped_mm(left.t(), right, ends) if on_kernel else _outer_by_expert(left, right, ends)
+    return F.grouped_mm(left.t(), right, offs=ends) if on_kernel else _outer_by_expert(left, right, ends)
