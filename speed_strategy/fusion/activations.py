@@ -75,6 +75,11 @@ def activation_fusion(activation: Activation) -> Fusion | None:
     return Fusion("gelu", run)
 
 
+def saves_more(input: Tensor, up: Tensor) -> bool:
+    """Whether `gate` would save `up` where torch doesn't, and so forbid later code to change it in place."""
+    return up.requires_grad and not input.requires_grad and torch.is_grad_enabled()
+
+
 def gate(kind: Kind, input: Tensor, up: Tensor) -> Tensor:
     return ops.swiglu(input, up) if kind == "silu" else ops.geglu(input, up, kind)
 

@@ -41,7 +41,7 @@ def join_projections(rewrite: Rewrite, rotators: dict[str, Rotator]) -> None:
     layers = frozenset(name for name, child in rewrite.module._modules.items() if type(child) is nn.Linear)
     if len(layers.intersection(rewrite.forward.__code__.co_names)) < 2:
         return
-    usual = frozenset((name, form.passes) for name, each in rotators.items() if (form := each.usual_form()))
+    usual = frozenset(name for name, each in rotators.items() if each.is_usual())
     if rewrite.edit(_join_projections, (layers, usual)):
         rewrite.keywords |= {_PROJECT: _project, _ROTATE: _rotating(rotators)}
         rewrite.ops.append("projections")
@@ -54,7 +54,7 @@ def _project(module: nn.Module, names: Sequence[str], input: Any) -> tuple[Tenso
 def _rotating(rotators: dict[str, Rotator]) -> Callable[..., tuple[Tensor, ...] | None]:
     def rotate(module: nn.Module, names: Sequence[str], input: Any, shape: Any, name: str, cos: Any, sin: Any) -> Any:
         rotator = rotators[name]
-        if rotator.live[name] is not rotator.confirmed or not (is_plain(input) and is_plain(cos) and is_plain(sin)):
+        if not rotator.confirmed.holds() or not (is_plain(input) and is_plain(cos) and is_plain(sin)):
             return None
         size, angles = input.shape, cos.shape
         if len(size) != 3 or len(angles) != 3 or angles != sin.shape or cos.requires_grad or sin.requires_grad:
@@ -71,9 +71,7 @@ def _rotating(rotators: dict[str, Rotator]) -> Callable[..., tuple[Tensor, ...] 
     return rotate
 
 
-def _join_projections(
-    function: ast.FunctionDef, options: tuple[frozenset[str], frozenset[tuple[str, int]]]
-) -> bool | None:
+def _join_projections(function: ast.FunctionDef, options: tuple[frozenset[str], frozenset[str]]) -> bool | None:
     (layers, rotations), this = options, function.args.args[0].arg
     body: list[ast.stmt] = []
     rest = function.body
@@ -82,7 +80,7 @@ def _join_projections(
         if len(row) < 2:
             new, count = rest[:1], 1
         else:
-            new, count = _with_rotation(row, rest, this, dict(rotations)) or _without_rotation(row, rest, this)
+            new, count = _with_rotation(row, rest, this, rotations) or _without_rotation(row, rest, this)
         body, rest = [*body, *new], rest[count:]
     if body == function.body:
         return None
@@ -152,9 +150,8 @@ def _without_rotation(row: list[_Projection], statements: list[ast.stmt], this: 
 
 
 def _with_rotation(
-    row: list[_Projection], statements: list[ast.stmt], this: str, rotations: dict[str, int]
+    row: list[_Projection], statements: list[ast.stmt], this: str, rotations: frozenset[str]
 ) -> tuple[list[ast.stmt], int] | None:
-    """`rotations` says of each function whether it may be rotating only a part of each head."""
     targets = [each.target for each in row]
     shape, *others = {_shape_of_heads(each, this) for each in statements[:3]}
     if len(set(targets)) != 3 or len(row) != 3 or others or shape is None or shape in targets:
@@ -176,8 +173,7 @@ def _with_rotation(
             names = tuple(each.layer for each in row)
             call = f"{_ROTATE}({this}, {names}, {row[0].input}, {shape}, {name!r}, {cos}, {sin})"
             quick = [statement(f"{', '.join(targets)} = {_RESULTS}", statements[0])]
-            own = _without_rotation(row, statements, this)[0] if rotations[name] else statements[:3]
-            return [*unpacking, _either(call, quick, [*own, rotation])], 4 + len(unpacking)
+            return [*unpacking, _either(call, quick, [*statements[:3], rotation])], 4 + len(unpacking)
     return None
 
 

@@ -22,6 +22,7 @@ from speed_strategy.fusion.activations import (
     Kind,
     gate,
     gate_and_project,
+    saves_more,
 )
 from speed_strategy.fusion.linears import run_gated_mlp, run_mlp
 from speed_strategy.fusion.norms import Norm
@@ -94,10 +95,11 @@ class _Rewriter:
         claim = self.claims.setdefault(op, Claim(op))
 
         def suits(child: nn.Module | None, input: Any, up: Any) -> bool:
-            if alike(input, up) and input.dtype == up.dtype and act.can_be_left_out(child):
+            if not (alike(input, up) and input.dtype == up.dtype and act.can_be_left_out(child)):
+                claim.reason = GATE_LEFT
+            elif not saves_more(input, up):
                 claim.ran = True
                 return True
-            claim.reason = GATE_LEFT
             return False
 
         def gated(child: nn.Module | None, input: Any, up: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from speed_strategy.fusion.probe import NotFusable
+from speed_strategy.fusion.probe import NotFusable, cell_contents
 
 
 def copy_of(function: FunctionType, code: CodeType, namespace: dict[str, Any], closure: Any) -> FunctionType:
@@ -18,16 +18,9 @@ def with_innermost(function: Any, innermost: Callable[..., Any]) -> Callable[...
     if (wrapped := getattr(function, "__wrapped__", None)) is None:
         return innermost
     closure = (function.__closure__ or ()) if isinstance(function, FunctionType) else ()
-    holds = [_contents(cell) is wrapped for cell in closure]
+    holds = [cell_contents(cell) is wrapped for cell in closure]
     if not any(holds):
         raise NotFusable("its forward has a decorator that isn't a plain function")
     replacement = CellType(with_innermost(wrapped, innermost))
     cells = tuple(replacement if held else cell for cell, held in zip(closure, holds, strict=True))
     return copy_of(function, function.__code__, function.__globals__, cells)
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The decorator never assigned this variable.
-        return None

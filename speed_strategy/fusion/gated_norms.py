@@ -12,7 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from speed_strategy import ops
-from speed_strategy.fusion.norms import NOT_AS_PROBED, Formula, looks_like_a_norm, possible_formulas, probe_rows
+from speed_strategy.fusion.norms import (
+    NOT_AS_PROBED,
+    Formula,
+    has_unknown_epsilon,
+    looks_like_a_norm,
+    possible_formulas,
+    probe_rows,
+)
 from speed_strategy.fusion.patch import Claim, Fusion, is_plain, own_forward
 from speed_strategy.fusion.probe import Confirmed, NotFusable, agree, as_function, normal, observe
 from speed_strategy.fusion.sizes import pays
@@ -38,7 +45,7 @@ class _Form:
             return normed
         return normed * (F.silu(gate) if self.gating == "silu after" else gate.sigmoid())
 
-    def run(self, input: Tensor, gate: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def run(self, input: Tensor, gate: Any, weight: Any, dtype: torch.dtype) -> Tensor:
         if self.gating == "silu before":
             # Until it is normalised, the product may be too large for fp16.
             input = ops.swiglu(gate, input.float() if input.dtype == torch.float16 else input)
@@ -70,7 +77,18 @@ def gated_norm_fusion(module: nn.Module) -> Fusion | None:
     if not (forms := gated | _confirm(module, name, width, [width, *groups] if gated else groups, (None,))):
         return None
     confirmed, claim = Confirmed(module), Claim("gated_rms_norm" if gated else "rms_norm")
-    dtypes: dict[tuple, torch.dtype] = {}
+    dtypes: dict[tuple, torch.dtype | None] = {}
+
+    def own_dtype(inputs: list[Tensor], weight: Any) -> torch.dtype | None:
+        """Each class has its own rule, so it is asked. None if the probe doesn't hold, as when it squeezes."""
+        input = inputs[0]
+        shape = (*(min(size, 2) for size in input.shape[:-1]), width)
+        key = (shape, input.is_cuda, autocast_dtype(input.device), weight.dtype, *(each.dtype for each in inputs))
+        if key not in dtypes:
+            with torch.no_grad():
+                output = own_forward(module, *(each.new_ones(shape) for each in inputs))
+            dtypes[key] = output.dtype if output.shape == shape and not has_unknown_epsilon(module, input) else None
+        return dtypes[key]
 
     def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         given = [*args, *kwargs.values()]
@@ -79,15 +97,10 @@ def gated_norm_fusion(module: nn.Module) -> Fusion | None:
         if not as_probed or not _suit(args[0], inputs, weight, width) or (len(inputs), args[0].ndim) not in forms:
             claim.reason = NOT_AS_PROBED
         elif pays(input := args[0]):
-            assert weight is not None
-            # Each class has its own rule for its output's dtype, so it is asked.
-            key = (input.is_cuda, autocast_dtype(input.device), weight.dtype, *(each.dtype for each in inputs))
-            if key not in dtypes:
-                with torch.no_grad():
-                    ones = (each.new_ones(*[1] * (each.ndim - 1), width) for each in inputs)
-                    dtypes[key] = own_forward(module, *ones).dtype
-            claim.ran = True
-            return forms[len(inputs), input.ndim].run(input, inputs[-1], weight, dtypes[key])
+            if (dtype := own_dtype(inputs, weight)) is not None:
+                claim.ran = True
+                return forms[len(inputs), input.ndim].run(input, inputs[-1], weight, dtype)
+            claim.reason = NOT_AS_PROBED
         return own_forward(module, *args, **kwargs)
 
     return Fusion(claim.op, run, (claim,))

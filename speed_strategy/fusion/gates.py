@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from speed_strategy.fusion.activations import GATE_LEFT, Activation, Kind, gate
+from speed_strategy.fusion.activations import GATE_LEFT, Activation, Kind, gate, saves_more
 from speed_strategy.fusion.patch import Claim, Fusion, is_plain
 from speed_strategy.fusion.probe import NotFusable, takes_one_argument
 from speed_strategy.fusion.rewriting import Rewrite, add_keyword, mentions, statement
@@ -54,18 +54,19 @@ def fuse_gates(rewrite: Rewrite, activations: Mapping[nn.Module, Activation]) ->
 def check_no_gate_is_left(module: nn.Module, fusion: Fusion | None) -> None:
     """A gate shows in the widths of a module's linear layers: it makes twice the features that the last one reads."""
     layers = [widths for child in module.children() if (widths := _widths(child))]
-    if len(layers) < 2 or (fusion and "glu" in fusion.op) or not takes_one_argument(module):
+    if isinstance(module, nn.Sequential) or (fusion and "glu" in fusion.op):
         return
     for inner, outer in layers:
-        gated = (outer, 2 * inner) in layers or (len(layers) == 3 and layers.count((outer, inner)) == 2)
-        if gated and inner != outer:
+        joined = layers == [(outer, 2 * inner), (inner, outer)]
+        apart = len(layers) == 3 and layers.count((outer, inner)) == 2
+        if (joined or apart) and inner != outer and takes_one_argument(module):
             raise NotFusable("its gate isn't a SiLU or a GELU that goes straight into a product in its forward")
 
 
 def _widths(layer: nn.Module) -> tuple[int, int] | None:
     """Those of the input and the output of a linear layer, or of an adapter around one."""
     widths: Any = getattr(layer, "in_features", None), getattr(layer, "out_features", None)
-    return None if None in widths else widths
+    return widths if all(isinstance(each, int) for each in widths) else None
 
 
 def _op(kind: Kind) -> str:
@@ -90,10 +91,12 @@ def _multiply(claims: dict[str, Claim], left: Any, right: Any) -> Any:
     if type(pending) is not _Pending:
         return left * right
     claim = claims[_op(pending.kind)]
-    if alike(pending.input, up) and _is_row_major(pending.input) and _is_row_major(up):
+    if not (alike(pending.input, up) and _is_row_major(pending.input) and _is_row_major(up)):
+        claim.reason = GATE_LEFT
+    elif not saves_more(pending.input, up):
         claim.ran = True
         return gate(pending.kind, pending.input, up)
-    claim.reason, activated = GATE_LEFT, pending.activation(pending.input)
+    activated = pending.activation(pending.input)
     return activated * right if pending is left else left * activated
 
 

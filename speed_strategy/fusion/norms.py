@@ -128,8 +128,7 @@ class Norm:
             return False
         input, residual = terms[0], terms[-1]
         shape, device = input.shape, input.device
-        # The default epsilon of torch's RMSNorm depends on the dtype, in a way that differs between versions.
-        if module.__dict__.get("eps", 0) is None and input.dtype != torch.float32:
+        if has_unknown_epsilon(module, input):
             return False
         return (
             2 <= len(shape) <= 4
@@ -152,6 +151,11 @@ class Norm:
             with torch.no_grad():
                 self._out_dtypes[key] = own_forward(module, input.new_ones((1, input.shape[-1]), dtype=dtype)).dtype
         return self._out_dtypes[key]
+
+
+def has_unknown_epsilon(module: nn.Module, input: Tensor) -> bool:
+    """The default of torch's RMSNorm depends on the dtype, in a way that differs between versions."""
+    return module.__dict__.get("eps", 0) is None and input.dtype != torch.float32
 
 
 def looks_like_a_norm(module: nn.Module) -> bool:

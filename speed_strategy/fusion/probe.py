@@ -1,16 +1,24 @@
 """Confirms what a function computes by running it, and its backward, on small inputs."""
 
 import copy
+import dis
 import inspect
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from speed_strategy.fusion.patch import own_forward, unobserved
+
+_CONSTANTS = (type(None), int, float, str, torch.dtype, torch.device, type, ModuleType, logging.Logger)
+# Their functions' caches are no state of a caller's.
+_LIBRARIES = ("torch", "einops", "warnings")
 
 
 class NotFusable(Exception):
@@ -98,6 +106,70 @@ def takes_one_argument(module: nn.Module) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+def cell_contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable was never assigned.
+        return None
+
+
+def is_compiled_function(function: Any) -> bool:
+    return hasattr(function, "get_compiler_config")
+
+
+class ConfirmedFunction:
+    """A file's function, and the globals that it reads. It refuses one with state, which a probe could spoil."""
+
+    def __init__(self, live: dict[str, Any], name: str) -> None:
+        self._name, self._globals = name, {(id(live), name): (live, name, live[name])}
+        self._seen: set[FunctionType] = set()
+        self._check(live[name])
+
+    def holds(self) -> bool:
+        for namespace, name, value in self._globals.values():  # noqa: SIM110 (A generator would cost more.)
+            if namespace.get(name) is not value:
+                return False
+        return True
+
+    def _check(self, value: Any) -> None:
+        if is_compiled_function(value):
+            raise NotFusable(f"torch.compile runs {self._name}")
+        if isinstance(value, _CONSTANTS):
+            return
+        if isinstance(value, partial):
+            value = (value.func, *value.args, *value.keywords.values())
+        if isinstance(value, tuple):
+            for each in value:
+                self._check(each)
+        elif not callable(value) or inspect.ismethod(value):
+            self._refuse()
+        elif isinstance(function := inspect.unwrap(value), FunctionType):
+            if function not in self._seen and (function.__module__ or "").partition(".")[0] not in _LIBRARIES:
+                self._seen.add(function)
+                self._check((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()))
+                self._check(tuple(map(cell_contents, function.__closure__ or ())))
+                self._follow(function.__code__, function.__globals__)
+        elif isinstance(value, nn.Module):
+            # With the package `kernels`, transformers wraps its functions in modules that hold nothing.
+            if vars(value).keys() - vars(nn.Module()).keys() or value._buffers or value._parameters or value._modules:
+                self._refuse()
+        elif not isinstance(value, torch.jit.ScriptFunction) and getattr(value, "__dict__", None):
+            self._refuse()
+
+    def _follow(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        for step in dis.get_instructions(code):
+            if step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
+                self._refuse()
+            if isinstance(step.argval, CodeType):
+                self._follow(step.argval, namespace)
+            elif step.opname == "LOAD_GLOBAL" and (name := step.argval) in namespace:
+                self._globals[id(namespace), name] = namespace, name, namespace[name]
+                self._check(namespace[name])
+
+    def _refuse(self) -> None:
+        raise NotFusable(f"{self._name} has state, such as a cache")
 
 
 class Confirmed:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from speed_strategy.fusion.patch import Claim, is_plain
-from speed_strategy.fusion.probe import NotFusable, agree, normal, observe
+from speed_strategy.fusion.probe import ConfirmedFunction, NotFusable, agree, normal, observe
 from speed_strategy.fusion.readers import Forward, parse
 from speed_strategy.fusion.rewriting import Rewrite
 from speed_strategy.fusion.sizes import pays
@@ -56,8 +56,10 @@ class Form:
     backwards: bool = False
     # The layout's bit for the columns that narrow tables leave, if the function takes such tables.
     passes: int = 0
-    # Whether its results keep the heads' dtype beside fp32 tables, and whether they are always contiguous.
+    # Whether the results of 16-bit heads keep their dtype beside fp32 tables, and beside 16-bit ones.
     keeps_dtype: bool = False
+    keeps_common_dtype: bool = False
+    # Whether its results are always contiguous.
     contiguous: bool = False
 
     def operands(self, heads: Sequence[Tensor], tables: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -77,29 +79,30 @@ class Form:
 class Rotator:
     """Stands for the function called `name`, in one module."""
 
-    def __init__(self, live: dict[str, Any], name: str, forms: list[Form], claim: Claim) -> None:
-        self.live, self.confirmed, self.claim, self._name, self._forms = live, live[name], claim, name, forms
+    def __init__(
+        self, live: dict[str, Any], name: str, confirmed: ConfirmedFunction, forms: list[Form], claim: Claim
+    ) -> None:
+        self.confirmed, self.claim, self._live, self._name, self._forms = confirmed, claim, live, name, forms
 
-    def usual_form(self) -> Form | None:
-        """That of `function(query, key, cos, sin)`, if it is the op's default."""
-        usual = (_Call(), (2, 3), False, 0, False)
-        found = (f for f in self._forms if (f.call, f.tables, f.sequence_first, f.layout, f.backwards) == usual)
-        return next(found, None)
+    def is_usual(self) -> bool:
+        """Whether `function(query, key, cos, sin)` is the op's default, and keeps the heads' order in memory."""
+        usual = Form(_Call(), (0, 1), (2, 3), sequence_first=False)
+        return any(replace(form, keeps_dtype=False, keeps_common_dtype=False) == usual for form in self._forms)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given: dict[Any, Any] = dict(enumerate(args), **kwargs)
-        for form in self._forms if self.live[self._name] is self.confirmed else ():
+        for form in self._forms if self.confirmed.holds() else ():
             places, constants = form.call
             if len(given) != len(places) + len(constants) or (constants and not _has(given, constants)):
                 continue
             heads: list[Any] = [*map(given.get, form.heads)]
             if all(map(is_plain, heads)) and not pays(heads[0]):
-                return self.confirmed(*args, **kwargs)
+                return self._live[self._name](*args, **kwargs)
             if (results := _rotate(form, heads, [*map(given.get, form.tables)])) is not None:
                 self.claim.ran = True
                 return results
         self.claim.reason = f"{self._name} has been replaced, or gets arguments that the rotary op doesn't take"
-        return self.live[self._name](*args, **kwargs)
+        return self._live[self._name](*args, **kwargs)
 
 
 def _has(given: dict[Any, Any], constants: Sequence[tuple[_Place, Any]]) -> bool:
@@ -127,8 +130,12 @@ def _rotate(form: Form, heads: list[Any], tables: list[Any]) -> Any:
         and (passed == 0 or (form.passes and 0 < passed < width))
         and dtype == key.dtype
         and cos.dtype == sin.dtype
-        # With fp32 tables the function may return fp32, which autocast then rounds for attention.
-        and (dtype == cos.dtype or form.keeps_dtype or (cos.dtype == torch.float32 and dtype == autocast_dtype(device)))
+        and (
+            form.keeps_dtype
+            or (dtype == cos.dtype and (form.keeps_common_dtype or dtype == torch.float32))
+            # The function may return fp32, which autocast then rounds for attention.
+            or (cos.dtype in (dtype, torch.float32) and dtype == autocast_dtype(device))
+        )
     )
     if not suits:
         return None
@@ -156,28 +163,34 @@ class RotaryMatcher:
 
     def fuse(self, rewrite: Rewrite) -> dict[str, Rotator]:
         """The functions that rotate, by their names in this forward."""
-        live, forms = rewrite.forward.__globals__, {}
+        live, found, refusal = rewrite.forward.__globals__, {}, None
         for name in filter(re.compile("rotary|(^|_)rope").search, rewrite.forward.__code__.co_names):
             if callable(function := live.get(name)) and not isinstance(function, type):
-                if calls := _calls(rewrite, name):
-                    forms[name] = [form for call in calls if (form := self._form(function, call))]
+                try:
+                    if calls := _calls(rewrite, name):
+                        found[name] = ConfirmedFunction(live, name), self._forms_of(function, name, calls)
+                except NotFusable as error:
+                    refusal = refusal or str(error)
             elif "apply" in name and callable(getattr(type(rewrite.module), name, None)):
                 raise NotFusable(f"it rotates in a method, {name}, and only functions are matched")
-        if not forms:
+        if not found:
+            if refusal:
+                raise NotFusable(refusal)
             return {}
-        if not any(forms.values()):
-            raise NotFusable(f"on a probe, {next(iter(forms))} is none of the rotary embeddings that the op computes")
         if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(rewrite.forward)):
             raise NotFusable("its forward assigns to a global")
         claim = rewrite.claim("rotary")
-        rotators = {name: Rotator(live, name, each, claim) for name, each in forms.items()}
+        rotators = {name: Rotator(live, name, *each, claim) for name, each in found.items()}
         rewrite.namespace = _Globals(live, **rotators)
         return rotators
 
-    def _form(self, function: Callable[..., Any], call: _Call) -> Form | None:
-        if (key := (id(function), call)) not in self._forms:
-            self._forms[key] = _find_form(function, call)
-        return self._forms[key]
+    def _forms_of(self, function: Callable[..., Any], name: str, calls: list[_Call]) -> list[Form]:
+        for call in calls:
+            if (id(function), call) not in self._forms:
+                self._forms[id(function), call] = _find_form(function, call)
+        if forms := [form for call in calls if (form := self._forms[id(function), call])]:
+            return forms
+        raise NotFusable(f"on a probe, {name} is none of the rotary embeddings that the op computes")
 
 
 def _calls(rewrite: Rewrite, name: str) -> list[_Call]:
@@ -249,15 +262,23 @@ def _with_details(function: Callable[..., Any], form: Form, columns: int) -> For
         for passes in (rotation.PASSES_AFTER, rotation.PASSES_BEFORE):
             if agree(seen, observe(partial(_formula, form, passes), probe)):
                 form = replace(form, passes=passes)
-    # Later code may view the results, and so depend on their order in memory.
     probe = _probe(form, 2 * _PROBE_PAIRS, columns)
-    heads = [each.transpose(1, 2).contiguous().transpose(1, 2).bfloat16() for each in probe[:count]]
-    try:
-        results = _call(function, form, *heads, *probe[count:])
-    except RuntimeError:  # It takes no mixed dtypes.
-        return replace(form, contiguous=True)
-    query = results[0] if count == 2 else results
-    return replace(form, keeps_dtype=query.dtype == torch.bfloat16, contiguous=query.is_contiguous())
+    narrow = [each.bfloat16() for each in probe]
+    turned = [each.transpose(1, 2).contiguous().transpose(1, 2) for each in probe[:count]]
+
+    def results(heads: list[Tensor], tables: list[Tensor]) -> Sequence[Tensor]:
+        with suppress(Exception):  # It may refuse these dtypes or strides.
+            outputs = _call(function, form, *heads[:count], *tables[count:])
+            return outputs if type(outputs) is tuple else (outputs,)
+        return ()
+
+    return replace(
+        form,
+        keeps_dtype={each.dtype for each in results(narrow, probe)} == {torch.bfloat16},
+        keeps_common_dtype={each.dtype for each in results(narrow, narrow)} == {torch.bfloat16},
+        # Later code may view the results, and so depend on their order in memory.
+        contiguous=all(each.is_contiguous() for each in results(turned, probe)),
+    )
 
 
 def _probe(form: Form, width: int, columns: int) -> list[Tensor]:

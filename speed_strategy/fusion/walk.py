@@ -23,7 +23,7 @@ from speed_strategy.fusion.gates import check_no_gate_is_left, fuse_gates
 from speed_strategy.fusion.linears import TRANSPOSED, is_transposed
 from speed_strategy.fusion.logits.head import find_heads, head_fusion
 from speed_strategy.fusion.norms import Norm, match_norm
-from speed_strategy.fusion.probe import NotFusable, probing
+from speed_strategy.fusion.probe import NotFusable, is_compiled_function, probing
 from speed_strategy.fusion.readers import find_readers
 from speed_strategy.fusion.report import FusionReport
 from speed_strategy.fusion.residuals import merge_residuals
@@ -117,7 +117,8 @@ class _Matcher:
             return fusion
         if _has_stacked_experts(module):
             self._report._skipped[name] = "its experts aren't gated MLPs that take tokens, choices and weights"
-        if not isinstance(forward := inspect.unwrap(type(module).forward), FunctionType):
+        forward = inspect.unwrap(type(module).forward)
+        if not isinstance(forward, FunctionType) or is_compiled_function(type(module).forward):
             return None
         fusion = self._in_its_forward(name, Rewrite(module, forward))
         with _noting_refusal(name, self._report):
