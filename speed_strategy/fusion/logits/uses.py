@@ -83,7 +83,7 @@ def _kl_div(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -> Tenso
     if ours != theirs or (teacher.requires_grad and torch.is_grad_enabled()):
         return None
     (rows, weight, bias), (teacher_rows, teacher_weight, teacher_bias) = view.operands(), teacher.operands()
-    options = _softening(view) | _softening(teacher, "teacher_") | {"reduction": "sum"}
+    options: dict[str, Any] = _softening(view) | _softening(teacher, "teacher_") | {"reduction": "sum"}
     with without_autocast(rows.device):
         loss = ops.linear_kl_div(rows, weight, teacher_rows, teacher_weight, bias, teacher_bias, **options)
     if given["reduction"] == "batchmean":
