@@ -53,9 +53,9 @@ class Partition:
         ranks: ProcessGroups,
         shard_server: ShardServer,
         sharding: Sharding | None,
-        frozen: FrozenSplits | None = None,
+        frozen: FrozenSplits,
     ) -> None:
-        self.frozen = frozen = frozen or FrozenSplits(config, ranks.device, None, 1)
+        self.frozen = frozen
         frozen.release_trained()
         sharded_params = sharding.params if sharding else set()
         splits, on_gpu = half_dtype is not None, ranks.device.type != "cpu"

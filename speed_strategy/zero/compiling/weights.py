@@ -54,9 +54,8 @@ class KnownWeights:
             for bucket in plan.buckets
             for name, param in bucket.params.items()
         }
-        for weight in frozen.weights:
-            param = weight.info.param
-            self._weights[id(param)] = Known(param, weight.info.name, False, half, embeds, None)
+        for info in (weight.info for weight in frozen.weights):
+            self._weights[id(info.param)] = Known(info.param, info.name, False, half, embeds, None)
         self.any_guarded = bool(frozen.weights) or any(bucket.sharded or bucket.split for bucket in plan.buckets)
         self.until_forgotten = ExitStack()
         _known.update(self._weights)
