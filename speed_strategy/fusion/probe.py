@@ -82,9 +82,9 @@ def as_function(module: nn.Module, names: Sequence[str], training: bool) -> Call
         attributes.update({name: copy.copy(v) for name, v in attributes.items() if isinstance(v, list | dict | set)})
         attributes["_parameters"].update(zip(names, parameters, strict=True))
         attributes["training"] = training
-        before = _contents(stand_in)
+        before = attributes_of(stand_in)
         output = own_forward(stand_in, *inputs)
-        if _contents(stand_in) != before:
+        if attributes_of(stand_in) != before:
             raise NotFusable("its forward changes its attributes")
         return output
 
@@ -96,7 +96,8 @@ def is_composite(output: Any) -> bool:
     return any(node is not None and not hasattr(node, "variable") for node, _ in output.grad_fn.next_functions)
 
 
-def _contents(module: nn.Module) -> list[Any]:
+def attributes_of(module: nn.Module) -> list[Any]:
+    """A value that changes if one is rebound, or grows."""
     return [(name, id(v), len(v) if isinstance(v, list | dict | set) else 0) for name, v in vars(module).items()]
 
 

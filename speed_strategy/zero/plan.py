@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from speed_strategy.config import SpeedConfig
 from speed_strategy.ops.core.autocast import is_linear_layer
-from speed_strategy.ops.experts.stacks import find_stacks
+from speed_strategy.ops.experts.stacks import UNFUSED, find_stacks
 from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES
 from speed_strategy.zero.layout import can_leave_its_storage
 from speed_strategy.zero.optim.registry import TENSORWISE, has_kernel, is_known, state_bytes
@@ -248,7 +248,7 @@ def _castable(model: nn.Module, config: SpeedConfig, embeddings: bool) -> set[Pa
     for module in model.modules():
         kind = type(module)
         casts = is_linear_layer(module) or kind in _CONVOLUTIONS or (embeddings and kind is nn.Embedding)
-        stacks = find_stacks(module) if config.fuse else None
+        stacks = find_stacks(module) if config.fuse and module not in UNFUSED else None
         names = stacks.names[:2] if stacks else ("weight",) if casts else ()
         for name, param in module.named_parameters(recurse=False):
             (castable if name in names else other).add(param)

@@ -83,13 +83,28 @@ def test_a_probe_decides_whatever_the_names(options, refusal):
     assert_close(result, outcome(plain)[1])
 
 
-@pytest.mark.parametrize("change", ["limit", "hook", "no tokens", "float64"])
+@pytest.mark.parametrize("state", ["buffer", "attribute"])
+def test_experts_that_keep_state_run_their_own_forward(state):
+    class Counting(Experts):
+        def forward(self, tokens, picks, weights):
+            self.load += picks.flatten().bincount(minlength=4) if state == "buffer" else len(picks)
+            return super().forward(tokens, picks, weights)
+
+    model = Counting()
+    model.load = nn.Buffer(torch.zeros(4)) if state == "buffer" else 0
+    model, plain, report = twins(model)
+    assert_close(outcome(model), outcome(plain))
+    assert "" in report.skipped and torch.equal(torch.as_tensor(model.load), torch.as_tensor(plain.load))
+
+
+@pytest.mark.parametrize("change", ["limit", "dropout", "hook", "no tokens", "float64"])
 def test_what_the_probe_has_not_seen_runs_the_modules_own_forward(change):
-    model = Experts(nn.SiLU())
+    model = Experts(nn.Sequential(nn.SiLU(), nn.Dropout(0.0)))
     plain, tokens = copy.deepcopy(model), 0 if change == "no tokens" else 9
     assert fuse(model).fused == {"": "experts"}
     for each in model, plain:
         each.limit = 0.1 if change == "limit" else None
+        each.activation[1].p = float(change == "dropout")
         if change == "hook":
             each.activation.register_forward_hook(lambda _, __, output: 2 * output)
         if change == "float64":

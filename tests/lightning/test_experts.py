@@ -3,10 +3,12 @@
 from functools import partial
 from unittest.mock import patch
 
+import peft
 import pytest
 import torch
 from support.experts import Mixture
 from support.fitting import Task, assert_close, assert_matches_ddp, fit, oracle, outcome
+from support.frozen import MIXED
 from support.live_ranks import on_live_ranks, once
 from support.saving import strategy
 
@@ -47,21 +49,42 @@ def test_under_autocast_experts_are_held_in_16_bits_and_are_as_accurate_as_ddps(
 
     def run():
         exact = once(lambda: weights(fit(Watched(family), oracle(), max_steps=3)), family)
-        theirs = once(lambda: weights(fit(Watched(family), oracle(), max_steps=3, precision="bf16-mixed")), family)
+        theirs = once(lambda: weights(fit(Watched(family), oracle(), max_steps=3, **MIXED)), family)
         with patch.object(ShardedWeights, "unshard", None):
-            task = fit(Watched(family), strategy(setup, **options), max_steps=3, precision="bf16-mixed")
+            task = fit(Watched(family), strategy(setup, **options), max_steps=3, **MIXED)
         assert task.in_16_bits == [True] * 4
         assert (weights(task) - exact).norm() < 2 * (theirs - exact).norm()
 
     on_live_ranks(2, run)
 
 
+@pytest.mark.parametrize("reason", ["another gate", "compiled", "adapted"])
+def test_stage_3_keeps_experts_sharded_that_are_needed_in_fp32(reason):
+    def mixture():
+        model = Mixture(hidden_act="relu" if reason == "another gate" else "silu")
+        for layer in model.model.model.layers if reason == "compiled" else ():
+            layer.compile(backend="aot_eager")
+        if reason == "adapted":
+            config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["gate_up_proj", "down_proj"])
+            peft.inject_adapter_in_model(config, model.model)
+        return model
+
+    class Noting(Task):
+        def on_before_backward(self, loss):
+            self.whole = [name for name, p in self.named_parameters() if p.ndim == 3 and type(p) is torch.nn.Parameter]
+
+    def run():
+        ours, ddps = (fit(Noting(mixture), each, max_steps=2, **MIXED) for each in (strategy("stage 3"), oracle()))
+        assert (ours.whole, len(ddps.whole)) == ([], 4)
+        assert_close(ours.losses, ddps.losses, 1e-3)
+
+    on_live_ranks(2, run)
+
+
 def test_unfused_experts_stay_in_fp32():
     def run():
-        task = fit(Watched("qwen3_moe"), strategy("speed", fuse=False), max_steps=2, precision="bf16-mixed")
+        task = fit(Watched("qwen3_moe"), strategy("speed", fuse=False), max_steps=2, **MIXED)
         assert task.in_16_bits == [False] * 4
-        assert_close(
-            task.losses[0], fit(Watched("qwen3_moe"), oracle(), max_steps=1, precision="bf16-mixed").losses[0], 1e-3
-        )
+        assert_close(task.losses[0], fit(Watched("qwen3_moe"), oracle(), max_steps=1, **MIXED).losses[0], 1e-3)
 
     on_live_ranks(2, run)

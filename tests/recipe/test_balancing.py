@@ -4,9 +4,11 @@ import pytest
 from support.alone import ANSWERED, UNEVEN, assert_step_follows, balancing_loss, mean_loss, one_step_on, save_base
 from support.objectives import PREFERENCES, distillation_loss, dpo_loss
 from support.runs import rows
+from support.tiny_models import tiny_model
 from transformers import AutoConfig
 
 from speed_strategy.cli.main import main
+from speed_strategy.recipe.model.probe import probe
 
 STRONG = {"router_aux_loss_coef": 0.5}
 
@@ -45,6 +47,13 @@ def test_the_configuration_turns_it_off(run, setting):
     base = save_base("qwen3_moe", **STRONG)
     run(UNEVEN, f"model.config={{{setting}}}")
     assert_step_follows("tiny-001", base, mean_loss(base, UNEVEN))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("granitemoehybrid", {"num_local_experts": 0}), ("jamba", {"num_experts": 1})]
+)
+def test_a_dense_model_of_a_mixtures_family_has_none(family, options):
+    assert probe(tiny_model(family, **options), 64).balancing is None
 
 
 def test_dpo_adds_it(run):

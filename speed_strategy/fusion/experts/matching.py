@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from speed_strategy._compat import DisableTorchFunctionSubclass
-from speed_strategy.fusion.patch import Fusion, is_plain, own_forward, unobserved
-from speed_strategy.fusion.probe import NotFusable, agree, normal, observe
+from speed_strategy.fusion.patch import Fusion, forward_is_replaced, is_plain, own_forward, unobserved
+from speed_strategy.fusion.probe import NotFusable, agree, attributes_of, normal, observe
 from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU
 from speed_strategy.ops.core.autocast import autocast_dtype, operand
 from speed_strategy.ops.core.library import needs_reference
 from speed_strategy.ops.experts.block import Form, reference, run_experts
 from speed_strategy.ops.experts.gate import Gate
-from speed_strategy.ops.experts.stacks import Stacks, find_stacks
+from speed_strategy.ops.experts.stacks import UNFUSED, Stacks, find_stacks
 
 # The sizes of a probe's experts, and how many tokens it has.
 _WIDTH, _INNER, _TOKENS = 8, 12, 6
@@ -29,7 +29,9 @@ _NO_SETTINGS = ("training", "forward")
 def experts_fusion(module: nn.Module) -> Fusion | None:
     if (stacks := find_stacks(module)) is None:
         return None
+    UNFUSED.add(module)
     form = _confirm(module, stacks)
+    UNFUSED.discard(module)
     signature, settings = inspect.signature(type(module).forward), _settings(module)
 
     def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -56,9 +58,10 @@ def _activations(module: nn.Module) -> list[nn.Module]:
 
 
 def _settings(module: nn.Module) -> list[Any]:
-    """What the probe's result depends on."""
-    own = [(name, value) for name, value in vars(module).items() if name[0] != "_" and name not in _NO_SETTINGS]
-    return [*(each for each in own if not isinstance(each[1], Tensor)), *_activations(module)]
+    """What the probe's result depends on. A layer with quantised weights has them as attributes during a call."""
+    parts = [module, *_activations(module)]
+    items = (item for part in parts for item in vars(part).items() if item[0][0] != "_" and item[0] not in _NO_SETTINGS)
+    return [*parts, *(item for item in items if not isinstance(item[1], Tensor))]
 
 
 def _suit(input: Any, chosen: Any, scales: Any) -> bool:
@@ -71,6 +74,11 @@ def _confirm(module: nn.Module, stacks: Stacks) -> Form:
     """The form that gives the module's results and gradients, on a copy with small experts."""
     if any(next(child.parameters(), None) is not None for child in _activations(module)):
         raise NotFusable("its experts have other layers besides their two stacked weights")
+    held = (value for part in (module, *_activations(module)) for value in (*vars(part).values(), *part.buffers()))
+    if any(isinstance(value, Tensor) for value in held):
+        raise NotFusable("its experts have buffers or other tensors")
+    if forward_is_replaced(module) or not unobserved(*_activations(module)):
+        raise NotFusable("other code has replaced its forward, or hooked its activation")
     experts = stacks.experts
     sides = [(2 * _INNER, _WIDTH), (_WIDTH, _INNER)]
     shapes: list[tuple[int, ...]] = [(experts, *(each[::-1] if stacks.transposed else each)) for each in sides]
@@ -122,9 +130,15 @@ def _on_copy(
 ) -> Callable[..., Any]:
     def function(input: Tensor, scales: Tensor, *parameters: Tensor) -> Any:
         stand_in = copy.copy(module)
-        vars(stand_in)["_parameters"] = dict(zip(stacks.names, parameters, strict=True))
-        vars(stand_in)["_modules"] = copy.deepcopy(module._modules)
-        return forward(stand_in.train(training), input, chosen, scales)
+        attributes = vars(stand_in)
+        attributes.update({name: copy.copy(v) for name, v in attributes.items() if isinstance(v, list | dict | set)})
+        attributes["_parameters"] = dict(zip(stacks.names, parameters, strict=True))
+        attributes["_modules"] = copy.deepcopy(module._modules)
+        before = [*map(attributes_of, stand_in.train(training).modules())]
+        output = forward(stand_in, input, chosen, scales)
+        if [*map(attributes_of, stand_in.modules())] != before:
+            raise NotFusable("its forward changes its attributes")
+        return output
 
     return function
 

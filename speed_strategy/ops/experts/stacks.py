@@ -3,9 +3,13 @@
 import inspect
 import math
 from typing import NamedTuple
+from weakref import WeakSet
 
 from torch import nn
 from torch.nn.parameter import is_lazy
+
+# The modules that fusion has had to leave to their own forward, which may need its weights in fp32.
+UNFUSED: WeakSet[nn.Module] = WeakSet()
 
 
 class Stacks(NamedTuple):

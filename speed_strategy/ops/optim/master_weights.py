@@ -10,6 +10,7 @@ from torch import Tensor
 from speed_strategy.ops.core.tensors import pieces
 
 REMAINDER_DTYPES = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
+FROZEN_REMAINDER = torch.int32
 
 _MAGNITUDE = (1 << 31) - 1
 _INFINITY = 0x7F80_0000
@@ -46,17 +47,28 @@ def join_master(weight: Tensor, remainder: Tensor) -> Tensor:
 
     If the weight was overwritten after the split, the result rounds to its new value.
     """
-    if REMAINDER_DTYPES.get(weight.dtype) != remainder.dtype or weight.shape != remainder.shape:
+    is_frozen = remainder.dtype == FROZEN_REMAINDER
+    if (REMAINDER_DTYPES.get(weight.dtype) != remainder.dtype and not is_frozen) or weight.shape != remainder.shape:
         raise TypeError(
             f"Can't join a {weight.dtype} weight of shape {tuple(weight.shape)} with a {remainder.dtype} remainder "
             f"of shape {tuple(remainder.shape)}. Pass the pair that split_master returned."
         )
-    join = _join_bf16 if weight.dtype == torch.bfloat16 else _join_fp16
+    join = _join_frozen if is_frozen else _join_bf16 if weight.dtype == torch.bfloat16 else _join_fp16
     master = weight.new_empty(weight.shape, dtype=torch.float32)
     values, weights, remainders = master.view(-1), weight.detach().reshape(-1), remainder.detach().reshape(-1)
     for piece in pieces(master):
         values[piece] = join(weights[piece], remainders[piece])
     return master
+
+
+def split_frozen(exact: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As `split_master`, but rounded as autocast does. The remainder is the difference in bits, so it is often zero."""
+    weight = exact.to(dtype)
+    return weight, exact.view(FROZEN_REMAINDER) - weight.float().view(FROZEN_REMAINDER)
+
+
+def _join_frozen(weight: Tensor, difference: Tensor) -> Tensor:
+    return (weight.float().view(FROZEN_REMAINDER) + difference).view(torch.float32)
 
 
 def _join_bf16(weight: Tensor, remainder: Tensor) -> Tensor:

@@ -16,7 +16,10 @@ def find_balancing(model: PreTrainedModel, ids: Tensor) -> Balancing | None:
     if "output_router_logits" not in config:
         return None
     model.loss_function = lambda *args, **kwargs: torch.zeros(())
-    outputs = model(input_ids=ids, labels=ids, use_cache=False, output_router_logits=True)
+    try:
+        outputs = model(input_ids=ids, labels=ids, use_cache=False, output_router_logits=True)
+    except (IndexError, TypeError, AttributeError):  # A dense model of a mixture's family has no routers to ask.
+        return None
     logits = outputs.get("router_logits")
     if not logits or not all(isinstance(each, Tensor) and each.shape[0] == ids.numel() for each in logits):
         return None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from speed_strategy._compat import DisableTorchFunctionSubclass
 from speed_strategy.ops.core.stand_ins import laid_out, layout_of, materialize
+from speed_strategy.ops.experts.stacks import find_stacks
 from speed_strategy.zero.params.frozen import FrozenSplits
 from speed_strategy.zero.params.handle import ShardHandle
 from speed_strategy.zero.params.sharded_parameter import ShardedView
@@ -29,6 +30,8 @@ class Known:
     embeds: bool
     # A graph is cut where its weights' section changes. None is for a weight that is too small to matter.
     section: int | None
+    # Whether it is a stack of experts, which compiled code multiplies in fp32.
+    stacked: bool = False
     # The modules' tables of parameters that have it, each with its key.
     places: list[tuple[Any, str]] = field(default_factory=list)
 
@@ -42,6 +45,8 @@ class KnownWeights:
     def __init__(
         self, model: nn.Module, plan: Plan, frozen: FrozenSplits, half: torch.dtype | None, embeds: bool, reduces: bool
     ) -> None:
+        found = ((module, stacks) for module in model.modules() if (stacks := find_stacks(module)) is not None)
+        stacked = {module._parameters.get(name) for module, stacks in found for name in stacks.names}
         self._weights = {
             id(param): Known(
                 param,
@@ -50,6 +55,7 @@ class KnownWeights:
                 half=half if bucket.split else None,
                 embeds=embeds and bucket.split,
                 section=plan.sections.get(param) if reduces else None,
+                stacked=param in stacked,
             )
             for bucket in plan.buckets
             for name, param in bucket.params.items()
@@ -107,7 +113,9 @@ def value_of(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if split.lossless and dtype == weight.dtype and not weight.requires_grad:
         return split.half.to(dtype)
     # As in eager mode, a split weight is restored for any other dtype, so that its gradient doesn't travel in 16 bits.
-    if dtype != split.half.dtype and (not is_sharded or split.is_split):
+    # But a mixture is nearly all experts, so stage 3 gathers their exact values for each use.
+    gathers_exact = is_sharded and (not split.is_split or ((entry := known(weight)) is not None and entry.stacked))
+    if dtype != split.half.dtype and not gathers_exact:
         return in_full(weight, dtype)
     if not is_sharded:
         split.await_update()

@@ -24,6 +24,7 @@ from speed_strategy.ops.core.stand_ins import as_they_are, laid_out, layout_of, 
 from speed_strategy.zero.params.handle import ShardHandle
 from speed_strategy.zero.params.split_parameter import (
     WEIGHT_POSITION,
+    WIDENED,
     WITHOUT_VALUES,
     SplitParameter,
     is_transformed,
@@ -140,7 +141,9 @@ def _can_serve(func: Any, kwargs: dict[str, Any], handle: ShardHandle) -> bool:
         return False
     if is_transformed() or kwargs.get("out") is not None or kwargs.get("max_norm") is not None or kwargs.get("sparse"):
         return False
-    return not handle.is_split or _dtype_for(func, handle) == handle.half.dtype
+    if not handle.is_split or _dtype_for(func, handle) == handle.half.dtype:
+        return True
+    return func in WIDENED and not handle.info.param.requires_grad
 
 
 def _is_pure_op(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -62,7 +62,7 @@ WEIGHT_POSITION: dict[Any, int] = {
     linear_cross_entropy: 1,
 }
 # Ops that only read a weight in fp32, and save nothing of it: a lookup, and peft's sums of a weight and its adapter.
-_WIDENED: dict[Any, int] = {F.embedding: 1, Tensor.add: 0, torch.baddbmm: 0}
+WIDENED: dict[Any, int] = {F.embedding: 1, Tensor.add: 0, torch.baddbmm: 0}
 WITHOUT_VALUES = METADATA | {Tensor.stride, Tensor.is_contiguous, Tensor.requires_grad_}
 WITHOUT_VALUES |= {Tensor.grad.__set__, Tensor.requires_grad.__set__}  # type: ignore[attr-defined, union-attr]
 
@@ -82,7 +82,7 @@ class Split:
     # In backward: this many elements of the outgoing gradient buffer, from this weight on, or None if there is no such
     # place. Write the gradients there, and give each weight's part to its `take_gradient`, which then copies nothing.
     gradient_space: Callable[[int], Tensor | None] = field(default=lambda numel: None, kw_only=True)
-    # Whether `half` has the exact values. While such a weight is frozen, a widened copy serves the ops in `_WIDENED`.
+    # Whether `half` has the exact values. While such a weight is frozen, a widened copy serves the ops in `WIDENED`.
     lossless: bool = field(default=False, kw_only=True)
 
     @functools.cached_property
@@ -168,7 +168,7 @@ class SplitParameter(Parameter):
                 split.await_update()
                 half = _link(split.take_gradient, args[position], split.half)
                 return func(*args[:position], half, *args[position + 1 :], **kwargs)
-        if func in _WIDENED and (output := _on_widened(func, args, kwargs)) is not None:
+        if func in WIDENED and (output := _on_widened(func, args, kwargs)) is not None:
             return output
         if func is torch.empty_like and args and str(kwargs.get("device")) == "meta":
             return torch.empty_strided(
@@ -225,7 +225,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
 
 
 def _on_widened(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    position = _WIDENED[func]
+    position = WIDENED[func]
     split = getattr(args[position], "_split", None) if position < len(args) else None
     if split is None or not split.lossless or args[position].requires_grad or is_transformed() or "out" in kwargs:
         return None
