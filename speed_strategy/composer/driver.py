@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from composer.algorithms import GradientClipping
 from composer.callbacks import CheckpointSaver
-from composer.core import Callback, Precision
+from composer.core import Callback, Precision, State
 from composer.loggers import Logger
 from composer.utils import dist
 from torch import Tensor
@@ -37,12 +37,14 @@ class SpeedDriver(Callback):
         # The event that ends the run.
         self._until = ""
         self._changes = ExitStack()
+        self._training = ExitStack()
         self._evaluation = ExitStack()
         self._pass = ExitStack()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the state has no run, and so nothing to undo."""
-        return vars(self) | {"_until": ""} | {name: ExitStack() for name in ("_changes", "_evaluation", "_pass")}
+        stacks = "_changes", "_training", "_evaluation", "_pass"
+        return vars(self) | {"_until": ""} | {name: ExitStack() for name in stacks}
 
     # Starting and ending
 
@@ -58,15 +60,19 @@ class SpeedDriver(Callback):
             state.forestall_ddp()
         environment.restore()
 
+    def divide_data(self, state: State) -> None:
+        """Call before anything at FIT_START reads the sampler or the epoch's length, as curricula and schedules do."""
+        self._training.enter_context(dividing_by_group(state, evaluates=False))
+
     def fit_start(self, state: SpeedState, logger: Logger) -> None:
         self._stop(state)  # If an earlier call has raised, which Composer tells no one.
         refusals.check_state(state, state.runtime.config)
         self._start(state, until="fit_end")
-        self._changes.enter_context(dividing_by_group(state, evaluates=False))
 
     def fit_end(self, state: SpeedState, logger: Logger) -> None:
         # Composer is about to do this. Closing would first put the gradients together.
         state.optimizers[0].zero_grad()
+        self._training.close()
         self._stop(state)
 
     def eval_standalone_start(self, state: SpeedState, logger: Logger) -> None:
@@ -95,6 +101,7 @@ class SpeedDriver(Callback):
         self._stop_at(state, "predict_end")
 
     def close(self, state: SpeedState, logger: Logger) -> None:
+        self._training.close()
         self._stop(state, failed=True)
 
     def _start_if_idle(self, state: SpeedState, until: str) -> None:

@@ -78,6 +78,8 @@ class Speed(Algorithm):
         if event == Event.INIT:
             # Composer asks all algorithms before it applies any, so no surgery has been done yet.
             self._before_surgery = set(state.model.parameters())
+        if event == Event.FIT_START and self.config.sequence_parallel > 1:
+            next(each for each in state.callbacks if isinstance(each, SpeedDriver)).divide_data(state)
         if event == Event.BATCH_END:
             return self.config.sequence_parallel > 1
         return event in (Event.INIT, Event.BEFORE_LOAD, Event.FIT_START)

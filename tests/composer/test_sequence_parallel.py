@@ -4,10 +4,11 @@ import os
 
 import pytest
 import torch
+from composer.callbacks import LRMonitor
 from composer.models import HuggingFaceModel
 from composer.utils import dist
 from support.cases import slow
-from support.composing import logged, make_trainer, speed
+from support.composing import fit, logged, make_trainer, speed
 from support.fitting import assert_close
 from support.live_ranks import on_live_ranks
 from support.splitting import (
@@ -25,7 +26,7 @@ from support.splitting import (
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
-from speed_strategy.composer import SequenceLengthWarmup
+from speed_strategy.composer import SequenceLengthWarmup, Speed, TokenBudget
 
 
 class Task(HuggingFaceModel):
@@ -70,6 +71,33 @@ def test_warm_up_counts_tokens_once(order):
         return int(trainer.state.timestamp.token)
 
     assert on_live_ranks(4, train) == [2 * ROWS * (10 + 10 + 20 + 20)] * 4
+
+
+def test_token_budget_divides_the_data_among_the_groups():
+    def train():
+        budget = TokenBudget({"seqlen": [LENGTH] * 2 * ROWS * STEPS}, max_tokens=ROWS * LENGTH)
+        (trainer := trainer_for([budget, speed(sequence_parallel=2)])).fit()
+        trainer.fit(duration="1ep")
+        return int(trainer.state.timestamp.batch), int(trainer.state.timestamp.sample), budget.tokens
+
+    tokens = sum(int(example["attention_mask"].sum()) for example in examples(2 * ROWS * STEPS))
+    assert on_live_ranks(4, train) == [(2 * STEPS, 4 * ROWS * STEPS, 2 * tokens)] * 4
+
+
+def test_schedule_of_a_deepspeed_config_spans_the_groups_steps():
+    def train():
+        params = {"warmup_max_lr": 0.1, "warmup_num_steps": 2, "total_num_steps": "auto"}
+        config = {"zero_optimization": {"stage": 2}, "scheduler": {"type": "WarmupDecayLR", "params": params}}
+
+        def rates(size):
+            algorithms = [Speed(config=config, sequence_parallel=size)]
+            options = {"train_dataloader": loader(4 // size * ROWS * STEPS), "max_duration": "1ep", "schedulers": None}
+            trainer = fit(Task(tiny()), algorithms, optimizer=optimizer_of, callbacks=[LRMonitor()], **options)
+            return logged(trainer, "lr-")
+
+        assert rates(2) == rates(1) != {}
+
+    on_live_ranks(4, train)
 
 
 def test_recipe_matches_one_device(recipe_file):
