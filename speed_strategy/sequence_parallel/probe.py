@@ -102,10 +102,12 @@ class _Rehearsal(Stack):
         return super().argument_axis(split, name, tensor)
 
     def gather(self, split: Split, name: str, tensor: Tensor) -> Tensor:
+        has_all = not {split.length, _ROWS * split.length}.isdisjoint(tensor.shape)
         if (found := _tokens_in(tensor)) is not None:
             self.output_axes[name, tensor.ndim] = found
             self._require_unmixed(tensor, "what follows its blocks")
-        elif not {split.length, _ROWS * split.length}.intersection(tensor.shape) and tensor.isnan().any():
+        # A pooler may pick one token, which no NaN shows, so it must have them all to pick from.
+        elif not has_all and (not self.gathers_early or tensor.isnan().any()):
             raise Unsplittable(f"its output {name} sums over the tokens")
         return super().gather(split, name, tensor)
 

@@ -12,11 +12,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from speed_strategy._compat import tree_leaves
 from speed_strategy.sequence_parallel.split import KEYWORD, Split
 from speed_strategy.zero.comm.sequence_group import Meeting, Pass, SequenceGroup
 
 # The further outputs that are gathered. A call that asks for another runs whole.
 GATHERED = ("output_hidden_states", "output_router_logits")
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Stack:
@@ -69,7 +71,8 @@ class Stack:
                     f"sequence_parallel can't split a pass {reason}, so each rank runs it whole.", stacklevel=1
                 )
             return None
-        digest = digest_of(self.name, (value for _, value in sorted(given.items()) if isinstance(value, Tensor)))
+        leaves = tree_leaves([given[name] for name in sorted(given)])
+        digest = digest_of(self.name, (leaf for leaf in leaves if isinstance(leaf, Tensor)))
         meeting = self.group.meet(Pass.FORWARD if trains else Pass.WITHOUT_GRADIENTS, digest)
         if meeting is Meeting.OTHER_INPUTS and trains:
             size = self.group.size
@@ -173,6 +176,8 @@ def _needs_all_tokens(given: dict[str, Any], config: Any) -> str | None:
         return "that fills a cache"
     if given.get("encoder_hidden_states") is not None:
         return "with cross-attention"
+    if given.get("deepstack_visual_embeds") is not None:
+        return "that adds image features between its blocks"
     options = {"output_attentions": config.output_attentions} | {k: v for k, v in given.items() if v is not None}
     asked = (name for name, value in options.items() if name.startswith("output_") and value is True)
     return next((f"with {name}" for name in asked if name not in GATHERED), None)
@@ -204,12 +209,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def digest_of(purpose: str, tensors: Iterable[Tensor]) -> int:
-    """It waits for the device. Of embeddings and full masks, a few numbers for each token tell enough."""
+    """It waits for the device. Of embeddings and full masks, it takes a checksum of each token's bits."""
     digest = blake2b(purpose.encode(), digest_size=7)
     for tensor in tensors:
         digest.update(repr(tuple(tensor.shape)).encode())
-        sample = (tensor[..., :8] if tensor.ndim > 2 else tensor).detach().to("cpu", copy=True)
-        digest.update(sample.contiguous().view(-1).view(torch.uint8).numpy().data)
+        sample = tensor.detach()
+        if sample.ndim > 2:  # A sum in a wider type would first make a copy in that.
+            sample = sample.view(integers := _INTEGERS[sample.itemsize]).sum(-1, dtype=integers)
+        digest.update(sample.to("cpu", copy=True).contiguous().view(-1).view(torch.uint8).numpy().data)
     return int.from_bytes(digest.digest(), "little")
 
 

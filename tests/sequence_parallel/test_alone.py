@@ -9,6 +9,7 @@ from support.fitting import assert_close, fit, speed
 from support.live_ranks import on_live_ranks
 from support.ranks import on_ranks, outcomes_on_ranks, rank
 from support.splitting import (
+    LENGTH,
     ROWS,
     STAGES,
     Causal,
@@ -91,6 +92,20 @@ def test_data_that_is_divided_by_rank_is_refused():
     def train():
         with pytest.raises(RuntimeError, match=r"different inputs.*DistributedSampler\(data, world_size // 2"):
             fit(Divides(), speed(sequence_parallel=2))
+
+    on_live_ranks(2, train)
+
+
+@pytest.mark.parametrize("by_layer", [False, True])
+def test_masks_that_differ_between_the_ranks_are_refused(by_layer):
+    def loss(model, batch):
+        places = torch.arange(LENGTH)
+        mask = ((places[:, None] >= places) | (places < 12 + rank())).expand(ROWS, 1, -1, -1)
+        return own_loss(model, batch | {"attention_mask": {"full_attention": mask} if by_layer else mask})
+
+    def train():
+        with pytest.raises(RuntimeError, match="different inputs"):
+            fit(Causal(lambda: tiny("qwen3"), loss), speed(sequence_parallel=2), max_steps=1)
 
     on_live_ranks(2, train)
 

@@ -12,6 +12,7 @@ from lightning.pytorch import seed_everything
 from support import weaving
 from support.cases import each_once, slow
 from support.compiling import graphs_compiled
+from support.families import VOCABULARY
 from support.fitting import assert_close, fit, speed
 from support.live_ranks import on_live_ranks
 from support.splitting import (
@@ -32,7 +33,7 @@ from support.splitting import (
 )
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.data import DataLoader
-from transformers import AttentionInterface
+from transformers import AttentionInterface, BertModel, CLIPTextModel, Qwen3VLTextModel
 
 from speed_strategy.lightning import Monitor, SequenceLengthWarmup
 
@@ -88,6 +89,16 @@ def wrapped():
     return model
 
 
+def encoder(kind, **options):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return kind(kind.config_class(vocab_size=VOCABULARY, **sizes, **options))
+
+
+def pooled(model, batch):
+    return (model(batch["input_ids"], attention_mask=batch["attention_mask"]).pooler_output - 1).square().mean()
+
+
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48}
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}, "max_position_embeddings": 24}
 CASES = {
@@ -102,6 +113,10 @@ CASES = {
     },
     "learnt positions": {"make_model": family("gpt2", attn_pdrop=0, resid_pdrop=0, embd_pdrop=0)},
     "rotary by the length": {"make_model": family("llama", **DYNAMIC)},
+    "the first token pooled": {
+        "make_model": partial(encoder, BertModel, hidden_dropout_prob=0, attention_probs_dropout_prob=0),
+        "loss": pooled,
+    },
     "recomputed": {"activation_checkpointing": True, **STAGES[3]},
     "recomputed by transformers": {"make_model": partial(checkpointed, False)},
 }
@@ -118,6 +133,7 @@ FURTHER = {
     },
     "capped": {"make_model": family("gemma2", attn_implementation="eager", sliding_window=5)},
     "wrapped blocks": {"make_model": wrapped},
+    "the end token pooled": {"make_model": lambda: encoder(CLIPTextModel, eos_token_id=5).double(), "loss": pooled},
     "auto": {"stage": "auto"},
 }
 
@@ -141,6 +157,21 @@ def test_compiled_model_matches(part, stage):
         return graphs_compiled() - before
 
     assert all(on_live_ranks(2, train))
+
+
+@pytest.mark.slow
+def test_pass_with_image_features_between_the_blocks_runs_whole():
+    def loss(model, batch):
+        places = (torch.arange(LENGTH) % 9 == 0).expand(ROWS, -1)
+        images = {"visual_pos_masks": places, "deepstack_visual_embeds": [torch.ones(int(places.sum()), 32)]}
+        return model(batch["input_ids"], **images, use_cache=False).last_hidden_state[..., 0].mean()
+
+    def train():
+        make_model = partial(encoder, Qwen3VLTextModel, num_key_value_heads=2, head_dim=8)
+        trained = fit_in_order(Causal(make_model, loss), speed(sequence_parallel=2))
+        assert_close(trained.model.state_dict(), on_one_device(make_model, loss))
+
+    on_live_ranks(2, train)
 
 
 def test_fabric_matches():
