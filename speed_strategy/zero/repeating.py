@@ -13,9 +13,15 @@ class ModuleState:
     def __init__(self, module: nn.Module) -> None:
         self._modules = list(module.modules())
         self._attributes = [_with_copied_buffers(vars(each)) for each in self._modules]
+        # `functional_call` has put the module's own back by the time of the repeat.
+        self._parameters = [{k: v for k, v in each._parameters.items() if v is not None} for each in self._modules]
 
     def restored(self) -> AbstractContextManager[None]:
-        return with_attributes(self._modules, [*map(_with_copied_buffers, self._attributes)])
+        attributes = [
+            _with_copied_buffers(own) | {"_parameters": own["_parameters"] | used}
+            for own, used in zip(self._attributes, self._parameters, strict=True)
+        ]
+        return with_attributes(self._modules, attributes)
 
 
 @contextmanager

@@ -155,6 +155,19 @@ def test_second_derivatives_and_a_second_pass_match(shape):
     assert_close(results(module), expected)
 
 
+@pytest.mark.parametrize("options", [{"tile_mlps": 4}, {"activation_checkpointing": True}], ids=str)
+def test_a_repeat_uses_the_weights_that_functional_call_has_given(options):
+    def results():
+        doubled = {name: 2 * param for name, param in model.named_parameters()}
+        loss = torch.func.functional_call(model, doubled, input).square().sum()
+        return torch.autograd.grad(loss, [*model.parameters()])
+
+    model, input = nn.Sequential(Mlp()).double(), torch.randn(3, 5, 4, dtype=torch.float64)
+    expected = results()
+    recompute(model, SpeedConfig(units="0", **options))
+    assert_close(results(), expected)
+
+
 @pytest.mark.parametrize("compile", [in_place_blocks, slow(wrapped_model)])
 def test_compiled_blocks_match_with_tiles_and_are_offloaded(compile, tmp_path):
     expected = fit(long_task(layers=2), oracle(), max_steps=1)
