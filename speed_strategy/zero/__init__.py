@@ -6,6 +6,7 @@ The adapters import nothing from here, and recipes only these names.
 from speed_strategy.zero.activation_checkpointing import recompute
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.grads.lazy_grad import full_grad
+from speed_strategy.zero.offload.buffer_pool import trim_growth
 from speed_strategy.zero.offload.mmap_weights import MmapWeights
 from speed_strategy.zero.params.init import give_values
 from speed_strategy.zero.params.sharded_parameter import gathered
@@ -26,4 +27,5 @@ __all__ = [
     "gathered",
     "give_values",
     "recompute",
+    "trim_growth",
 ]

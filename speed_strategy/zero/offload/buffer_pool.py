@@ -12,6 +12,7 @@ import threading
 import weakref
 
 import numpy
+import psutil
 import torch
 from torch import Tensor
 
@@ -20,6 +21,9 @@ _POOLED_FROM = 2**19
 
 _free: list[mmap.mmap] = []
 _taking = threading.Lock()
+# In bytes: the growth that is worth the page faults after a trim, and the least resident memory since then.
+_TRIMMED_EVERY = 2**26
+_least_resident = 0
 
 
 def empty(numel: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
@@ -55,3 +59,13 @@ def trim() -> None:
     """Return the C heap's free memory to the system. Call it after freeing tensors of sizes that won't recur."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)
+
+
+def trim_growth() -> None:
+    """`trim`, if the process has grown. It is for temporaries that recur, which the graph's small blocks split."""
+    global _least_resident
+    resident = psutil.Process().memory_info().rss
+    if resident > _least_resident + _TRIMMED_EVERY:
+        trim()
+        _least_resident = psutil.Process().memory_info().rss
+    _least_resident = min(_least_resident, resident)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from speed_strategy.config import SpeedConfig
-from speed_strategy.ops.optim.master_weights import join_master, split_master
+from speed_strategy.ops.optim.master_weights import FROZEN_REMAINDER, join_master, split_frozen, split_master
 from speed_strategy.zero.comm.streams import beside_compute
 from speed_strategy.zero.offload import buffer_pool
 
@@ -229,7 +229,12 @@ def load_master(device: torch.device, weight: Held, remainder: Held | None = Non
 
 def store_master(weight: Held, remainder: Held | None, values: Tensor) -> None:
     """Store exact values in a weight, or in its 16-bit half and the master remainder if it is split."""
-    if remainder is not None:
+    if remainder is not None and remainder.dtype == FROZEN_REMAINDER:
+        values, rest = split_frozen(values, weight.dtype)
+        # Pages of zeros that are never written take no memory.
+        if rest.any() or load(remainder, HOST).any():
+            store(remainder, rest)
+    elif remainder is not None:
         values, rest = split_master(values, weight.dtype)
         store(remainder, rest)
     store(weight, values)
