@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
+from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 
-from speed_strategy._compat import tree_leaves
+from speed_strategy._compat import fused_sdp_choice, tree_leaves
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import fuse, patch, sizes
 from speed_strategy.memory.allocation_tracer import AllocationTracer
@@ -29,6 +30,7 @@ from speed_strategy.ops.loss.linear_chunks import (
     products_reach_fp32,
 )
 from speed_strategy.ops.loss.log_probs import slice_size
+from speed_strategy.ops.products.kernels import attention_dtypes
 from speed_strategy.zero.activation_checkpointing import recompute
 from speed_strategy.zero.comm.schedule import in_backward
 from speed_strategy.zero.offload.activations import (
@@ -77,6 +79,7 @@ def trace(workload: Workload, config: SpeedConfig, split: Collection[str]) -> Tr
     model, tracer, store = workload.model, AllocationTracer(), _CountingStore(torch.device("cpu"), None)
     offloading = offloads_activations(config, workload.device)
     with (
+        _grouped_attention(workload, config),
         _own_random_streams(workload.device),
         torch.inference_mode(False),
         torch.device("cpu"),
@@ -203,6 +206,32 @@ class _AsOnGpu(TorchFunctionMode):
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         return func(*args, **kwargs)
+
+
+def _grouped_attention(workload: Workload, config: SpeedConfig) -> AbstractContextManager:
+    """With grouped heads, an older torch keeps all scores on a CPU, which neither a GPU nor our own kernel does."""
+    query, key = (torch.empty(1, heads, 8, 8, dtype=torch.float32, device="cpu") for heads in (2, 1))
+    keeps_scores = fused_sdp_choice(query, key, key, enable_gqa=True) == SDPBackend.MATH.value
+    is_ours = config.fuse and (workload.autocast_dtype or torch.float32) in attention_dtypes()
+    on_cpu = workload.device.type == "cpu"
+    return _Ungrouping(copies=on_cpu) if keeps_scores and (is_ours or not on_cpu) else nullcontext()
+
+
+class _Ungrouping(TorchFunctionMode):
+    def __init__(self, copies: bool) -> None:
+        """Our kernel `copies` its arguments to fp32, and its result."""
+        super().__init__()
+        self._copies = copies
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_grouped = func is F.scaled_dot_product_attention and kwargs.get("enable_gqa")
+        if not is_grouped or len(args) < 3 or args[0].ndim != 4:
+            return func(*args, **kwargs)
+        query, *others = (each.to(torch.float32, copy=True) if self._copies else each for each in args[:3])
+        # Views, so that backward keeps the memory of the keys and values, and no more.
+        out = func(query, *(each[:, :1].expand(-1, query.shape[1], -1, -1) for each in others), *args[3:], **kwargs)
+        return out.to(args[0].dtype, copy=True, memory_format=torch.contiguous_format) if self._copies else out
 
 
 def _without(options: dict[str, Any], name: str) -> dict[str, Any]:
