@@ -100,8 +100,8 @@ class Partition:
         for bucket, plan in planned:
             if isinstance(bucket.weights, ShardedWeights):
                 dtype = half_dtype if plan.split else None
-                off_device = None if bucket.trained else self.frozen.off_device
-                bucket.weights.start(dtype, embeds, self.reducer, from_first_rank, off_device)
+                keep_frozen = None if bucket.trained else self.frozen.keep_remainder
+                bucket.weights.start(dtype, embeds, self.reducer, from_first_rank, keep_frozen)
         # After sharding has moved parameters to the device, which gives them new accumulators.
         self.reducer.attach()
         for info in (info for bucket in self.all_buckets for info in bucket.infos):

@@ -84,7 +84,7 @@ def test_the_host_waits_once_without_the_grouped_kernel_and_never_with_it():
 def test_frozen_weights_match_ddp_and_come_back_exact(mode):
     def run():
         options = {"accelerator": accelerator(), "max_steps": 3, **MIXED}
-        make_task = partial(Frozen, torch.float16 if mode == "speed" else torch.bfloat16)
+        make_task = partial(Frozen, torch.float16)
         ours, ddps = (fit(make_task(), each, **options) for each in (speed(**MODES[mode]), oracle()))
         assert ours.held[-1] == ["blocks.0.weight", "blocks.1.weight"]
         assert_close(outcome(ours), outcome(ddps))

@@ -32,6 +32,8 @@ def assert_same_as_ddp(make_task, setup="speed", steps=4, **options):
         (torch.float16, "speed_stage_1", LINEAR),
         (torch.bfloat16, "speed", ["embedding.weight", *LINEAR]),
         (torch.bfloat16, "stage 3", LINEAR),
+        (torch.float16, "stage 3", LINEAR),
+        (torch.float32, "stage 3, all in a file", LINEAR),
     ],
 )
 def test_results_are_ddps_and_the_weights_come_back_exact(saved_in, setup, held):

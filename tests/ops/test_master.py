@@ -2,7 +2,7 @@ import pytest
 import torch
 from ops.cases import BF16, F16, F32, adam_step, assert_same_bits, every_kind_of_float, make_entry, master_of, options
 
-from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES, join_master, split_master
+from speed_strategy.ops.optim.master_weights import REMAINDER_DTYPES, join_master, split_frozen, split_master
 
 each_dtype = pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "fp16"])
 
@@ -43,6 +43,16 @@ def test_shapes_are_kept_and_memory_is_not_shared(dtype, shape):
     assert torch.equal(join_master(weight, remainder), master)
     remainder += 1
     assert not master.numel() or not torch.equal(remainder.float(), master)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_frozen_weights_round_as_autocast_does_and_come_back_exact(dtype):
+    bits = torch.randint(-(2**31), 2**31, (2**16,)).int()
+    exact = torch.cat([bits, bits & ~0x7FFF]).view(torch.float32)
+    weight, remainder = split_frozen(exact, dtype)
+    torch.testing.assert_close(weight, exact.to(dtype), rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(join_master(weight, remainder).view(torch.int32), exact.view(torch.int32))
+    assert not split_frozen(weight.float().nan_to_num(0, 0, 0), dtype)[1].any()
 
 
 def test_mismatched_arguments_are_refused():

@@ -114,6 +114,7 @@ class FrozenSplits:
         self.restored: set[FrozenSplit] = set()
         self.steps = -1
         self._folder, self._ranks, self._room = config.nvme_path, ranks, 0
+        self._uses_file = config.nvme_path is not None or device == HOST
         self._disk: Disk | None = None
 
     def start(self, named: dict[str, nn.Parameter], looked_up: Collection[nn.Parameter]) -> None:
@@ -132,12 +133,20 @@ class FrozenSplits:
 
     def off_device(self, numel: int, dtype: torch.dtype) -> Held | None:
         """Room for values that only a checkpoint needs. For a CPU that is a file, and None if the disk is too full."""
-        if self._folder is None and self.device != HOST:
+        if not self._uses_file:
             return Memory(HOST).zeros(numel, dtype)
         with suppress(OSError):
             self._disk = self._disk or Disk(self._folder or tempfile.gettempdir(), self._room)
             return self._disk.zeros(numel, dtype)
         return None
+
+    def keep_remainder(self, remainder: Tensor) -> Held:
+        """A shard's remainder, from stage 3. It stays on the host unless a file would save memory."""
+        saves = self._uses_file and (self._folder is not None or remainder.any())
+        if not saves or (held := self.off_device(remainder.numel(), remainder.dtype)) is None:
+            return remainder
+        store(held, remainder)
+        return held
 
     def before_forward(self, steps: int) -> None:
         """Split what user code has restored, unless backward may still repeat a forward pass that saw it so."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -67,16 +68,17 @@ class ShardedWeights:
         embeds: bool,
         receiver: GradientReceiver,
         from_first_rank: bool,
-        off_device: Callable[[int, torch.dtype], Held | None] | None,
+        keep_frozen: Callable[[Tensor], Held] | None,
     ) -> None:
-        """Keep this rank's shard and free the rest. No step reads a frozen remainder, so it may be `off_device`."""
+        """Keep this rank's shard and free the rest. `keep_frozen` takes a frozen bucket's remainder from the host."""
         self.half_dtype, ranks, placement = half_dtype, self._ranks, self._placement
         dtype = half_dtype or self.infos[0].dtype
         self._shard = placement.shards.zeros(self._layout.shard_numel, dtype)
-        if half_dtype is not None:
-            size = self._layout.shard_numel, REMAINDER_DTYPES[half_dtype]
-            elsewhere = None if off_device is None else off_device(*size)
-            self._remainder = placement.state.zeros(*size) if elsewhere is None else elsewhere
+        if half_dtype is not None and keep_frozen is None:
+            self._remainder = placement.state.zeros(self._layout.shard_numel, REMAINDER_DTYPES[half_dtype])
+        elif half_dtype is not None:
+            # Unlike torch's, NumPy's zeros take no memory until they are written.
+            self._remainder = torch.from_numpy(numpy.zeros(self._layout.shard_numel, numpy.int32))
         for info in self.infos:
             if ranks.is_first or not from_first_rank:
                 flat = info.flatten(info.param.data).to(ranks.device)
@@ -97,6 +99,8 @@ class ShardedWeights:
                 owner=self,
                 gatherer=self.gatherer,
             )
+        if keep_frozen is not None and isinstance(self._remainder, Tensor):
+            self._remainder = keep_frozen(self._remainder)
         self._guard(lambda: True)
 
     @property

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from speed_strategy.recipe.errors import require_package
 from speed_strategy.recipe.model.attention import without_hub_kernels
+from speed_strategy.zero import trim_growth
 
 _BLOCK = {"nf4": 64, "int8": 256}
 _SCALES_IN_A_BLOCK = 256
@@ -100,6 +101,8 @@ def unpack(packed: Tensor, shape: torch.Size, quantization: str, dtype: torch.dt
     count, block = shape.numel(), _BLOCK[quantization]
     if packed.is_meta:
         return torch.empty(shape, dtype=dtype, device="meta")
+    if packed.is_cpu:  # Or the unpacked weights would leave more holes in malloc's heap than packing has saved.
+        trim_growth()
     if quantization == "nf4":
         codes, scales = _nf4_parts(packed, count)
         weight = _ops.dequantize_4bit.default(codes, scales, block, "nf4", (len(scales), block), dtype)
