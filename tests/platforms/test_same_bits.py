@@ -14,6 +14,7 @@ import torch
 
 from speed_strategy import ops
 from speed_strategy.ops.accumulate import sum_into
+from speed_strategy.ops.experts.gate import Gate, expert_gate_backward
 from speed_strategy.ops.optim.grad_norm import sum_of_squares
 from speed_strategy.zero.offload.placement import as_bytes
 
@@ -76,6 +77,12 @@ def log_probs(logits):
     return ops.linear_log_probs(logits, None, torch.randint(WIDTH, (ROWS,)), temperature=0.7)
 
 
+def gated_rows(dtype):
+    both, grad, scales = draw(dtype, ROWS, 2 * WIDTH), draw(dtype, ROWS, WIDTH), draw(torch.float32, ROWS)
+    gates = Gate(), Gate(interleaved=True, limit=3.0, sharpness=1.702, shift=1.0)
+    return [result for gate in gates for result in expert_gate_backward(grad, both, scales, True, *gate)]
+
+
 MATRIX, VECTOR = (ROWS, WIDTH), (WIDTH,)
 CASES = {
     "swiglu": both_passes(ops.swiglu, MATRIX, MATRIX),
@@ -90,6 +97,7 @@ CASES = {
     "log_probs": both_passes(log_probs, MATRIX),
     "kl_div": both_passes(divergences, MATRIX),
     "kl_div, capped": both_passes(partial(divergences, logit_cap=3.0, teacher_logit_cap=2.0), MATRIX),
+    "expert_gate": gated_rows,
     "adamw": steps(ops.FusedAdamW),
     "adamw_8bit": steps(ops.FusedAdamW8bit),
     "adagrad": steps(ops.FusedAdagrad),

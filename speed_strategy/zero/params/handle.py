@@ -6,7 +6,6 @@ and the tensor's layout instead, so no gathered weight is held between forward a
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,7 +75,7 @@ class _SavedWeight(NamedTuple):
     version: int
 
 
-def saving_references() -> AbstractContextManager:
+def saving_references() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
