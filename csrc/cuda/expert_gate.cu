@@ -25,7 +25,8 @@ SPEED_INLINE float gate_row(const ExpertGate& a, i64 row) {
     for (int i = 0; i < N; ++i) {
       gated[i] = shape.at<Kind>(input(Interleaved ? 2 * i : i), input(Interleaved ? 2 * i + 1 : N + i));
     }
-    if (a.output) write(static_cast<Element*>(a.output) + narrow, Values::of([&](int i) { return gated[i].value * scale; }));
+    if (a.output)
+      write(static_cast<Element*>(a.output) + narrow, Values::of([&](int i) { return gated[i].value * scale; }));
     if constexpr (Backward) {
       const auto gradient = [&](int place) {
         const int i = Interleaved ? place / 2 : place % N;

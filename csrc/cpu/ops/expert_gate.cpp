@@ -24,7 +24,9 @@ void evaluate(const GateShape shape, Tile& tile, i64 count) {
 // `Step` is the distance between two of a row's gates.
 template <class T, int Step>
 void gate_row(const ExpertGate& a, i64 row) {
-  const auto activation = a.kind == kSilu ? &evaluate<kSilu> : a.kind == kGelu ? &evaluate<kGelu> : &evaluate<kGeluTanh>;
+  const auto activation = a.kind == kSilu   ? &evaluate<kSilu>
+                          : a.kind == kGelu ? &evaluate<kGelu>
+                                            : &evaluate<kGeluTanh>;
   const i64 to_up = Step == 1 ? a.width : 1;
   const float scale = a.scales[row];
   double grad_scale = 0.0;

@@ -92,6 +92,7 @@ class FrozenSplit:
         param, info = self.info.param, self.info
         if self._needed_by is not None:
             note_staying_in_fp32(f"{info.name}, by {self._needed_by}")
+            self._spare = None
             return False
         if type(param) is not nn.Parameter or param.requires_grad or info.is_in_use():
             return True
