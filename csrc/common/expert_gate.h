@@ -14,23 +14,24 @@ struct ExpertGate {
   float* grad_scales;
   i64 rows, width, kind, interleaved;
   float limit, sharpness, shift;
+  float edge;  // What lies beyond it is clamped to the limit, and gets no gradient.
 };
 
-// The unscaled value, and its derivatives. At a limit, torch's clamp still passes the gradient on.
+// The unscaled value, and its derivatives.
 struct Gated {
   float value, by_gate, by_up;
 };
 
 struct GateShape {
-  float limit, sharpness, softness, shift;
+  float limit, edge, sharpness, softness, shift;
 
   SPEED_INLINE explicit GateShape(const ExpertGate& a)
-      : limit(a.limit), sharpness(a.sharpness), softness(1.0f / a.sharpness), shift(a.shift) {}
+      : limit(a.limit), edge(a.edge), sharpness(a.sharpness), softness(1.0f / a.sharpness), shift(a.shift) {}
 
   // The comparisons keep a NaN.
   template <i64 Kind>
   SPEED_INLINE Gated at(float gate, float up) const {
-    const bool closed = gate > limit, high = up > limit, low = up < -limit;
+    const bool closed = gate > edge, high = up > edge, low = up < -edge;
     const Activated activated = activate<Kind>(sharpness * (closed ? limit : gate));
     const float opening = activated.value * softness, factor = (high ? limit : low ? -limit : up) + shift;
     const float by_gate = activated.slope * factor;

@@ -74,7 +74,7 @@ def test_results_and_gradients_are_as_accurate_as_torchs(device, name, dtype, si
     assert_as_accurate_as_torch(ours(name), torchs(name), draw(name, dtype, *sizes, device=device))
 
 
-def test_gate_passes_gradients_at_its_limit_and_keeps_nan(device):
+def test_gate_has_torchs_gradients_at_its_limit_and_keeps_nan(device):
     both = torch.tensor([[1.5, 1.5, 2.0, -1.5, 0.0, -2.0, torch.nan, 1.0, 1.0, torch.nan]], device=device)
     (form, gate), scales = FORMS["clamped"], torch.ones(1, device=device)
     (expected,), (expected_grad,), (grad,) = outputs_and_gradients(gate, [both.requires_grad_()])

@@ -78,8 +78,9 @@ def log_probs(logits):
 
 
 def gated_rows(dtype):
+    """No value equals the limit, where the gradient follows the version of torch."""
     both, grad, scales = draw(dtype, ROWS, 2 * WIDTH), draw(dtype, ROWS, WIDTH), draw(torch.float32, ROWS)
-    gates = Gate(), Gate(interleaved=True, limit=3.0, sharpness=1.702, shift=1.0)
+    gates = Gate(), Gate(interleaved=True, limit=3.001, sharpness=1.702, shift=1.0)
     return [result for gate in gates for result in expert_gate_backward(grad, both, scales, True, *gate)]
 
 

@@ -17,6 +17,7 @@ from speed_strategy.ops.native.cpu import CpuKernel
 from speed_strategy.ops.native.cuda import THREADS, WARP, CudaModule
 
 _APPROXIMATE = {GELU: "none", GELU_TANH: "tanh"}
+_STOPS_AT_THE_LIMIT = torch.__version__ >= "2.14"
 
 
 class Gate(NamedTuple):
@@ -30,6 +31,11 @@ class Gate(NamedTuple):
     limit: float = math.inf
     sharpness: float = 1.0
     shift: float = 0.0
+
+    @property
+    def edge(self) -> float:
+        """No gradient passes beyond this. From torch 2.14, `clamp` passes none at the limit itself."""
+        return self.limit * (1 - 2**-23) if _STOPS_AT_THE_LIMIT else self.limit
 
     def halves(self, both: Tensor) -> tuple[Tensor, ...]:
         return (both[..., 0::2], both[..., 1::2]) if self.interleaved else both.chunk(2, -1)
@@ -66,13 +72,13 @@ class _Arguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _Rows._fields),
         *((name, ctypes.c_int64) for name in ("rows", "width", "kind", "interleaved")),
-        *((name, ctypes.c_float) for name in ("limit", "sharpness", "shift")),
+        *((name, ctypes.c_float) for name in ("limit", "sharpness", "shift", "edge")),
     )
 
 
 def _arguments(rows: _Rows, gate: Gate) -> _Arguments:
     addresses = (None if tensor is None else tensor.data_ptr() for tensor in rows)
-    return _Arguments(*addresses, len(rows.both), rows.both.shape[1] // 2, *gate)
+    return _Arguments(*addresses, len(rows.both), rows.both.shape[1] // 2, *gate, gate.edge)
 
 
 def _cpu(kernel: CpuKernel, rows: _Rows, gate: Gate) -> None:
@@ -98,8 +104,8 @@ def _reference(rows: _Rows, shape: Gate) -> None:
     else:
         grad_gate = torch.ops.aten.gelu_backward(grad * factor, sharp, approximate=_APPROXIMATE[shape.kind])
     to_gate, to_up = shape.halves(rows.grad_both)
-    to_gate.copy_(grad_gate.masked_fill(gate > shape.limit, 0))
-    to_up.copy_((grad * opening).masked_fill(up.abs() > shape.limit, 0))
+    to_gate.copy_(grad_gate.masked_fill(gate > shape.edge, 0))
+    to_up.copy_((grad * opening).masked_fill(up.abs() > shape.edge, 0))
 
 
 def _example(run: Callable[..., None], variant: Any, device: torch.device) -> list[Tensor]:
