@@ -25,7 +25,16 @@ pytestmark = [pytest.mark.gpu, needs_gpu]
     ("family", "quantization", "options"),
     [
         ("mixtral", "nf4", ["speed.stage=3", "speed.min_sharded_size=1"]),
-        slow("llama", "nf4", ["speed.stage=3", "speed.min_sharded_size=1", "speed.offload_parameters=true"]),
+        slow(
+            "llama",
+            "nf4",
+            [
+                "speed.stage=3",
+                "speed.min_sharded_size=1",
+                "speed.offload_optimizer=true",
+                "speed.offload_parameters=true",
+            ],
+        ),
         slow("gpt2", "int8", []),
     ],
 )
