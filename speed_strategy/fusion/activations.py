@@ -19,12 +19,12 @@ from speed_strategy.fusion.probe import (
     as_function,
     is_composite,
     observe,
-    takes_one_argument,
 )
 from speed_strategy.fusion.sizes import pays, pays_in_memory
 from speed_strategy.ops.activation import gated_linear
 from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU
 from speed_strategy.ops.core.autocast import autocast_dtype, is_torchs_linear, operand
+from speed_strategy.ops.core.checks import takes_arguments
 from speed_strategy.ops.core.library import needs_reference
 
 # SiLU, or GELU by its `approximate`.
@@ -44,7 +44,7 @@ class Activation:
 
 
 def match_activation(module: nn.Module) -> Activation | None:
-    if not re.search("gelu|silu|swish", type(module).__name__, re.IGNORECASE) or not takes_one_argument(module):
+    if not re.search("gelu|silu|swish", type(module).__name__, re.IGNORECASE) or not takes_arguments(module, 1):
         return None
     if module._modules or module._parameters or module._buffers:
         return None

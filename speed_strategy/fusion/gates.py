@@ -18,9 +18,10 @@ from torch import Tensor, nn
 
 from speed_strategy.fusion.activations import GATE_LEFT, Activation, Kind, gate, saves_more
 from speed_strategy.fusion.patch import Claim, Fusion, is_plain
-from speed_strategy.fusion.probe import NotFusable, takes_one_argument
+from speed_strategy.fusion.probe import NotFusable
 from speed_strategy.fusion.rewriting import Rewrite, add_keyword, mentions, statement
 from speed_strategy.fusion.sizes import alike, pays
+from speed_strategy.ops.core.checks import takes_arguments
 
 # Keyword-only parameters of the copy.
 DEFER, _MULTIPLY = "_speed_defer", "_speed_multiply"
@@ -59,7 +60,7 @@ def check_no_gate_is_left(module: nn.Module, fusion: Fusion | None) -> None:
     for inner, outer in layers:
         joined = layers == [(outer, 2 * inner), (inner, outer)]
         apart = len(layers) == 3 and layers.count((outer, inner)) == 2
-        if (joined or apart) and inner != outer and takes_one_argument(module):
+        if (joined or apart) and inner != outer and takes_arguments(module, 1):
             raise NotFusable("its gate isn't a SiLU or a GELU that goes straight into a product in its forward")
 
 

@@ -19,11 +19,11 @@ from speed_strategy.fusion.probe import (
     is_composite,
     normal,
     observe,
-    takes_one_argument,
 )
 from speed_strategy.fusion.readers import Readers
 from speed_strategy.fusion.sizes import pays, pays_against_one_kernel
 from speed_strategy.ops.core.autocast import autocast_dtype
+from speed_strategy.ops.core.checks import takes_arguments
 from speed_strategy.ops.core.library import is_transformed
 from speed_strategy.ops.core.plans import guard_for
 from speed_strategy.ops.core.tensors import PLAIN_TYPES
@@ -165,7 +165,7 @@ def looks_like_a_norm(module: nn.Module) -> bool:
 def match_norm(module: nn.Module) -> Norm | None:
     if not looks_like_a_norm(module):
         return None
-    if not takes_one_argument(module):
+    if not takes_arguments(module, 1):
         raise NotFusable("its forward takes several inputs")
     # A weight comes before its bias, whatever they are called.
     parameters = {name: param for name, param in module._parameters.items() if param is not None}

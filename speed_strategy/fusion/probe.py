@@ -77,18 +77,31 @@ def as_function(module: nn.Module, names: Sequence[str], training: bool) -> Call
 
     def function(*tensors: Tensor) -> Any:
         inputs, parameters = tensors[: len(tensors) - len(names)], tensors[len(tensors) - len(names) :]
-        stand_in = copy.copy(module)
-        attributes = vars(stand_in)
-        attributes.update({name: copy.copy(v) for name, v in attributes.items() if isinstance(v, list | dict | set)})
-        attributes["_parameters"].update(zip(names, parameters, strict=True))
-        attributes["training"] = training
-        before = attributes_of(stand_in)
-        output = own_forward(stand_in, *inputs)
-        if attributes_of(stand_in) != before:
-            raise NotFusable("its forward changes its attributes")
-        return output
+        return call_on_copy(module, dict(zip(names, parameters, strict=True)), training, inputs)
 
     return function
+
+
+def call_on_copy(
+    module: nn.Module,
+    parameters: dict[str, Tensor],
+    training: bool,
+    inputs: Sequence[Tensor],
+    forward: Callable[..., Any] = own_forward,
+) -> Any:
+    """The module's forward with other parameters. Its children are copied whole, so they should have none."""
+    stand_in = copy.copy(module)
+    attributes = vars(stand_in)
+    attributes.update({name: copy.copy(v) for name, v in attributes.items() if isinstance(v, list | dict | set)})
+    attributes["_parameters"].update(parameters)
+    attributes["_modules"] = copy.deepcopy(module._modules)
+    for part in stand_in.modules():
+        part.training = training
+    before = [*map(_contents, stand_in.modules())]
+    output = forward(stand_in, *inputs)
+    if [*map(_contents, stand_in.modules())] != before:
+        raise NotFusable("its forward changes its attributes")
+    return output
 
 
 def is_composite(output: Any) -> bool:
@@ -96,17 +109,9 @@ def is_composite(output: Any) -> bool:
     return any(node is not None and not hasattr(node, "variable") for node, _ in output.grad_fn.next_functions)
 
 
-def attributes_of(module: nn.Module) -> list[Any]:
+def _contents(module: nn.Module) -> list[Any]:
     """A value that changes if one is rebound, or grows."""
     return [(name, id(v), len(v) if isinstance(v, list | dict | set) else 0) for name, v in vars(module).items()]
-
-
-def takes_one_argument(module: nn.Module) -> bool:
-    try:
-        inspect.signature(type(module).forward).bind(module, None)
-    except (TypeError, ValueError):
-        return False
-    return True
 
 
 def cell_contents(cell: CellType) -> Any:

@@ -67,12 +67,18 @@ Tensors = ActivationForward | ActivationBackward
 
 
 def reference(input: Tensor, up: Tensor | None, bias: Tensor | None, kind: int) -> Tensor:
-    x = _activate(widened(input if bias is None else input + bias), kind)
+    x = plain_activation(widened(input if bias is None else input + bias), kind)
     return (x if up is None else x * up).to(input.dtype)
 
 
-def _activate(x: Tensor, kind: int) -> Tensor:
+def plain_activation(x: Tensor, kind: int) -> Tensor:
     return functional.silu(x) if kind == SILU else functional.gelu(x, approximate=_APPROXIMATE[kind])
+
+
+def plain_gradient(grad: Tensor, x: Tensor, kind: int) -> Tensor:
+    if kind == SILU:
+        return torch.ops.aten.silu_backward(grad, x)
+    return torch.ops.aten.gelu_backward(grad, x, approximate=_APPROXIMATE[kind])
 
 
 def _forward_reference(t: ActivationForward, kind: int) -> None:
@@ -87,12 +93,9 @@ def _backward_reference(t: ActivationBackward, kind: int) -> None:
     if t.output is not None:
         as_rows(t.output, width).copy_(reference(x, as_rows(t.up, width), None, kind))
     if t.grad_up is not None:
-        as_rows(t.grad_up, width).copy_(grad * _activate(x, kind))
+        as_rows(t.grad_up, width).copy_(grad * plain_activation(x, kind))
     grad = grad if t.up is None else grad * as_rows(t.up, width)
-    if kind == SILU:
-        grad = torch.ops.aten.silu_backward(grad, x)
-    else:
-        grad = torch.ops.aten.gelu_backward(grad, x, approximate=_APPROXIMATE[kind])
+    grad = plain_gradient(grad, x, kind)
     if t.grad_input is not None:
         as_rows(t.grad_input, width).copy_(grad)
     if t.grad_bias is not None:

@@ -1,7 +1,7 @@
 """A mixture of experts is trained with its balancing loss, as transformers computes it with a padding mask."""
 
 import pytest
-from support.alone import ANSWERED, UNEVEN, assert_step_follows, balancing_loss, mean_loss, one_step_on, save_base
+from support.alone import ANSWERED, UNEVEN, assert_step_follows, balancing_loss, mean_loss, save_base
 from support.objectives import PREFERENCES, distillation_loss, dpo_loss
 from support.runs import rows
 from support.tiny_models import tiny_model
@@ -13,16 +13,6 @@ from speed_strategy.recipe.model.probe import probe
 STRONG = {"router_aux_loss_coef": 0.5}
 
 
-@pytest.fixture
-def run(speed_run):
-    def run(examples, *overrides):
-        status, output, error = speed_run(*one_step_on(examples), *overrides)
-        assert status == 0, error
-        return output
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("family", "options", "overrides"),
     [
@@ -31,9 +21,9 @@ def run(speed_run):
         ("mixtral", {"output_router_logits": True}, ["trainer.strategy=ddp"]),
     ],
 )
-def test_it_is_on_counts_no_padding_and_leaves_examples_packed(run, family, options, overrides):
+def test_it_is_on_counts_no_padding_and_leaves_examples_packed(run_step, family, options, overrides):
     base = save_base(family, **STRONG, **options)
-    assert "padding mask" not in run(UNEVEN, *overrides)
+    assert "padding mask" not in run_step(UNEVEN, *overrides)
     assert rows("tiny-001")[0]["validation_loss"] == pytest.approx(mean_loss(base, UNEVEN).item(), abs=2e-5)
     balancing = balancing_loss(base, ANSWERED)
     assert balancing > 0.5
@@ -43,9 +33,9 @@ def test_it_is_on_counts_no_padding_and_leaves_examples_packed(run, family, opti
 
 
 @pytest.mark.parametrize("setting", ["output_router_logits: false", "router_aux_loss_coef: 0.0"])
-def test_the_configuration_turns_it_off(run, setting):
+def test_the_configuration_turns_it_off(run_step, setting):
     base = save_base("qwen3_moe", **STRONG)
-    run(UNEVEN, f"model.config={{{setting}}}")
+    run_step(UNEVEN, f"model.config={{{setting}}}")
     assert_step_follows("tiny-001", base, mean_loss(base, UNEVEN))
 
 
@@ -56,14 +46,14 @@ def test_a_dense_model_of_a_mixtures_family_has_none(family, options):
     assert probe(tiny_model(family, **options), 64).balancing is None
 
 
-def test_dpo_adds_it(run):
+def test_dpo_adds_it(run_step):
     base = save_base("qwen3_moe", **STRONG)
-    run(PREFERENCES, "objective={name: dpo}", "data.batch_size=6")
+    run_step(PREFERENCES, "objective={name: dpo}", "data.batch_size=6")
     texts = [pair["prompt"] + pair[side] for pair in PREFERENCES for side in ("chosen", "rejected")]
     assert_step_follows("tiny-001", base, dpo_loss(base, base) + balancing_loss(base, texts))
 
 
-def test_distillation_adds_the_students(run):
+def test_distillation_adds_the_students(run_step):
     base, teacher = save_base("qwen3_moe", **STRONG), save_base("mixtral", folder="teacher")
-    run(UNEVEN, "objective={name: distill, teacher: teacher, temperature: 2}")
+    run_step(UNEVEN, "objective={name: distill, teacher: teacher, temperature: 2}")
     assert_step_follows("tiny-001", base, distillation_loss(base, teacher) + balancing_loss(base, ANSWERED))

@@ -21,16 +21,6 @@ TWO_PARTS = "trainer.accumulate_grad_batches=2"
 EVERY_ONE = "curriculum.by_percentile.vocab_rarity={start: 100, end: 100, steps: 1}"
 
 
-@pytest.fixture
-def run(speed_run):
-    def run(examples, *overrides):
-        status, output, error = speed_run(*one_step_on(examples), *overrides)
-        assert status == 0, error
-        return output
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("family", "examples", "overrides"),
     [
@@ -54,9 +44,9 @@ def run(speed_run):
         "unable to share",
     ],
 )
-def test_any_split_into_micro_batches_gives_one_update(run, family, examples, overrides):
+def test_any_split_into_micro_batches_gives_one_update(run_step, family, examples, overrides):
     base = save_base(family)
-    run(examples, *overrides)
+    run_step(examples, *overrides)
     assert_step_follows("tiny-001", base, mean_loss(base, examples))
 
 
@@ -79,9 +69,9 @@ def test_any_split_among_ranks_gives_one_update(recipe_file, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:SequenceLengthWarmup cut off")
 @pytest.mark.parametrize("mode", ["truncate", "reshape"])
-def test_a_length_warm_up_learns_the_answers_that_still_follow_their_prompts(run, mode):
+def test_a_length_warm_up_learns_the_answers_that_still_follow_their_prompts(run_step, mode):
     base, warmup = save_base("llama"), f"{{schedule: {{values: [8, 64], until: [1]}}, mode: {mode}}}"
-    output = run(
+    output = run_step(
         UNEVEN, UNPACKED, "data.batch_size=1", "trainer.accumulate_grad_batches=6", f"sequence_length_warmup={warmup}"
     )
     assert ("truncates chats" in output) == (mode == "reshape")
@@ -96,7 +86,7 @@ def test_shares_of_a_step_are_not_rounded_to_the_model_s_dtype():
         assert objective.loss(lambda **_: outputs, batches[0], parts=1).item() == pytest.approx(257 / 267)
 
 
-def test_token_dropping_keeps_no_padding_in_place_of_packed_tokens(run, monkeypatch):
+def test_token_dropping_keeps_no_padding_in_place_of_packed_tokens(run_step, monkeypatch):
     kept = []
 
     class Watched(dropping_layer.KeptTokens):
@@ -106,15 +96,15 @@ def test_token_dropping_keeps_no_padding_in_place_of_packed_tokens(run, monkeypa
 
     monkeypatch.setattr(dropping_layer, "KeptTokens", Watched)
     save_base("llama")
-    run(UNEVEN[:2], "token_dropping={schedule: {values: [41, 64], until: [1]}, layers: [1]}")
+    run_step(UNEVEN[:2], "token_dropping={schedule: {values: [41, 64], until: [1]}, layers: [1]}")
     assert kept[-1].tolist() == [list(range(41))] * 2
 
 
-def test_the_head_and_the_loss_stay_fused(run, monkeypatch):
+def test_the_head_and_the_loss_stay_fused(run_step, monkeypatch):
     calls, fused = [], ops.linear_cross_entropy
     monkeypatch.setattr(
         ops, "linear_cross_entropy", lambda *args, **kw: calls.append(torch.is_grad_enabled()) or fused(*args, **kw)
     )
     save_base("llama")
-    run(UNEVEN, "data.batch_size=1", TWO_PARTS)
+    run_step(UNEVEN, "data.batch_size=1", TWO_PARTS)
     assert sum(calls) == 2

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -42,6 +43,18 @@ def one_step_on(examples):
         "optimizer={name: sgd, lr: 1, momentum: 0, weight_decay: 0}", "trainer.gradient_clip_val=0",
         "scheduler={name: constant, warmup_fraction: 0}", "sample.max_new_tokens=0",
     ]  # fmt: skip
+
+
+@pytest.fixture
+def run_step(speed_run):
+    """Runs that step, which must succeed, and gives what it printed."""
+
+    def run(examples, *overrides):
+        status, output, error = speed_run(*one_step_on(examples), *overrides)
+        assert status == 0, error
+        return output
+
+    return run
 
 
 def mean_loss(model, examples, length=None):

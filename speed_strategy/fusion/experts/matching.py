@@ -1,6 +1,5 @@
 """Modules with the stacked weights of gated experts. They take tokens, and the router's choices and weights."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from speed_strategy._compat import DisableTorchFunctionSubclass
 from speed_strategy.fusion.patch import Fusion, forward_is_replaced, is_plain, own_forward, unobserved
-from speed_strategy.fusion.probe import NotFusable, agree, attributes_of, normal, observe
+from speed_strategy.fusion.probe import NotFusable, agree, call_on_copy, normal, observe
 from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU
 from speed_strategy.ops.core.autocast import autocast_dtype, operand
 from speed_strategy.ops.core.library import needs_reference
@@ -129,16 +128,8 @@ def _on_copy(
     module: nn.Module, stacks: Stacks, chosen: Tensor, training: bool, forward: Callable[..., Any] = own_forward
 ) -> Callable[..., Any]:
     def function(input: Tensor, scales: Tensor, *parameters: Tensor) -> Any:
-        stand_in = copy.copy(module)
-        attributes = vars(stand_in)
-        attributes.update({name: copy.copy(v) for name, v in attributes.items() if isinstance(v, list | dict | set)})
-        attributes["_parameters"] = dict(zip(stacks.names, parameters, strict=True))
-        attributes["_modules"] = copy.deepcopy(module._modules)
-        before = [*map(attributes_of, stand_in.train(training).modules())]
-        output = forward(stand_in, input, chosen, scales)
-        if [*map(attributes_of, stand_in.modules())] != before:
-            raise NotFusable("its forward changes its attributes")
-        return output
+        named = dict(zip(stacks.names, parameters, strict=True))
+        return call_on_copy(module, named, training, (input, chosen, scales), forward)
 
     return function
 

@@ -1,9 +1,10 @@
 """Checks of the public functions' arguments. A kernel trusts the shapes that it is given."""
 
+import inspect
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def check_tensors(function: str, **tensors: Tensor | None) -> None:
@@ -39,3 +40,12 @@ def check_last_dimension(function: str, input: Tensor, **vectors: Tensor | None)
     for name, vector in vectors.items():
         if vector is not None:
             check_shape(function, name, vector, (shape[-1],), "the last dimension of input")
+
+
+def takes_arguments(module: nn.Module, count: int) -> bool:
+    """Whether its forward can be called with so many, by position."""
+    try:
+        inspect.signature(type(module).forward).bind(module, *[None] * count)
+    except (TypeError, ValueError):
+        return False
+    return True

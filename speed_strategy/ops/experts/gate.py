@@ -6,17 +6,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU
+from speed_strategy.ops.activation_kernel import GELU, GELU_TANH, SILU, plain_activation, plain_gradient
 from speed_strategy.ops.backend import CudaOp, Op
 from speed_strategy.ops.core.library import define
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES, divide_up, sample, widened
 from speed_strategy.ops.native.cpu import CpuKernel
 from speed_strategy.ops.native.cuda import THREADS, WARP, CudaModule
 
-_APPROXIMATE = {GELU: "none", GELU_TANH: "tanh"}
 _STOPS_AT_THE_LIMIT = torch.__version__ >= "2.14"
 
 
@@ -41,10 +39,7 @@ class Gate(NamedTuple):
         return (both[..., 0::2], both[..., 1::2]) if self.interleaved else both.chunk(2, -1)
 
     def activate(self, gate: Tensor) -> Tensor:
-        sharp = gate.clamp(max=self.limit) * self.sharpness
-        return (
-            F.silu(sharp) if self.kind == SILU else F.gelu(sharp, approximate=_APPROXIMATE[self.kind])
-        ) / self.sharpness
+        return plain_activation(gate.clamp(max=self.limit) * self.sharpness, self.kind) / self.sharpness
 
     def factor(self, up: Tensor) -> Tensor:
         return up.clamp(-self.limit, self.limit) + self.shift
@@ -99,10 +94,7 @@ def _reference(rows: _Rows, shape: Gate) -> None:
     opening, factor, sharp = shape.activate(gate), shape.factor(up), gate * shape.sharpness
     rows.grad_scales.copy_((grad * opening * factor).sum(1))
     grad = grad * rows.scales[:, None]
-    if shape.kind == SILU:
-        grad_gate = torch.ops.aten.silu_backward(grad * factor, sharp)
-    else:
-        grad_gate = torch.ops.aten.gelu_backward(grad * factor, sharp, approximate=_APPROXIMATE[shape.kind])
+    grad_gate = plain_gradient(grad * factor, sharp, shape.kind)
     to_gate, to_up = shape.halves(rows.grad_both)
     to_gate.copy_(grad_gate.masked_fill(gate > shape.edge, 0))
     to_up.copy_((grad * opening).masked_fill(up.abs() > shape.edge, 0))

@@ -1,12 +1,13 @@
 """Recognises the stacked weights of gated experts by their shapes."""
 
-import inspect
 import math
 from typing import NamedTuple
 from weakref import WeakSet
 
 from torch import nn
 from torch.nn.parameter import is_lazy
+
+from speed_strategy.ops.core.checks import takes_arguments
 
 # The modules that fusion has had to leave to their own forward, which may need its weights in fp32.
 UNFUSED: WeakSet[nn.Module] = WeakSet()
@@ -26,7 +27,7 @@ def find_stacks(module: nn.Module) -> Stacks | None:
     if hasattr(module, "weight_shapes"):  # Its weights are quantised.
         shapes = {name: tuple(shape) for name, shape in module.weight_shapes.items()}  # type: ignore[operator, union-attr]
     weights = sorted((name for name in shapes if len(shapes[name]) == 3), key=lambda name: -math.prod(shapes[name]))
-    if len(weights) != 2 or not _takes_three_arguments(module):
+    if len(weights) != 2 or not takes_arguments(module, 3):
         return None
     first, (experts, *second) = (shapes[name] for name in weights)
     transposed = first == (experts, second[1], 2 * second[0])
@@ -37,11 +38,3 @@ def find_stacks(module: nn.Module) -> Stacks | None:
     if [shapes[name] for name in biases] not in ([], [(experts, 2 * inner), (experts, width)]):
         return None
     return Stacks((*weights, *biases), experts, transposed)
-
-
-def _takes_three_arguments(module: nn.Module) -> bool:
-    try:
-        inspect.signature(type(module).forward).bind(module, None, None, None)
-    except (TypeError, ValueError):
-        return False
-    return True
