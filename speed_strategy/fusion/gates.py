@@ -58,7 +58,9 @@ def check_no_gate_is_left(module: nn.Module, fusion: Fusion | None) -> None:
     if isinstance(module, nn.Sequential) or (fusion and "glu" in fusion.op):
         return
     for inner, outer in layers:
-        joined = layers == [(outer, 2 * inner), (inner, outer)]
+        # Mamba has further layers between the two. In a plain MLP, one of those reads all of the first's features.
+        is_halved = all(width != 2 * inner for width, _ in layers[1:])
+        joined = is_halved and [layers[0], layers[-1]] == [(outer, 2 * inner), (inner, outer)]
         apart = len(layers) == 3 and layers.count((outer, inner)) == 2
         if (joined or apart) and inner != outer and takes_arguments(module, 1):
             raise NotFusable("its gate isn't a SiLU or a GELU that goes straight into a product in its forward")

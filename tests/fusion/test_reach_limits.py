@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support.families import assert_close, gradients, twins
 from support.kept_layers import assert_as_accurate_as_autocast
+from support.tiny_models import tiny_model
 from torch import nn
 
 from speed_strategy import fuse
@@ -211,3 +212,10 @@ class DefaultEpsilonNorm(nn.RMSNorm):
 
 def test_gated_norm_keeps_torchs_default_epsilon_in_16_bits():
     assert_alike(*twins(DefaultEpsilonNorm(8).bfloat16())[:2], *torch.randn(2, 5, 8).bfloat16() / 100)
+
+
+def test_a_gate_inside_mambas_scan_is_named_as_left():
+    skipped = fuse(tiny_model("mamba")).skipped
+    assert [name for name, reason in skipped.items() if "gate" in reason] == [
+        f"backbone.layers.{index}.mixer" for index in range(2)
+    ]
