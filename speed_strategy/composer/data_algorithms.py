@@ -22,7 +22,7 @@ from speed_strategy.data.token_budget import TokenBudgetOptions
 _EVENTS = (Event.INIT, Event.FIT_START, Event.AFTER_DATALOADER, Event.BATCH_END, Event.FIT_END)
 
 
-class _DataAlgorithm(Algorithm):
+class DataAlgorithm(Algorithm):
     """A trainer's data algorithms share one `Progress`, and the first of them runs the fit for all."""
 
     _progress: Progress | None = None
@@ -67,20 +67,20 @@ class _DataAlgorithm(Algorithm):
             self._fit = None
 
 
-class Curriculum(CurriculumOptions, _DataAlgorithm):
+class Curriculum(CurriculumOptions, DataAlgorithm):
     """Trains on easy samples first, as measured by the metrics of an analysis."""
 
 
-class SequenceLengthWarmup(LengthWarmupOptions, _DataAlgorithm):
+class SequenceLengthWarmup(LengthWarmupOptions, DataAlgorithm):
     """Trains on short sequences first."""
 
 
-class TokenBudget(TokenBudgetOptions, _DataAlgorithm):
+class TokenBudget(TokenBudgetOptions, DataAlgorithm):
     """Batches samples of like length, as many as fit in a number of tokens."""
 
 
-def _group(state: State) -> list[_DataAlgorithm]:
-    return [algorithm for algorithm in state.algorithms if isinstance(algorithm, _DataAlgorithm)]
+def _group(state: State) -> list[DataAlgorithm]:
+    return [algorithm for algorithm in state.algorithms if isinstance(algorithm, DataAlgorithm)]
 
 
 def _start_anew(state: State) -> None:

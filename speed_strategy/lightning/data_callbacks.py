@@ -21,7 +21,7 @@ from ._compat import pl
 from .queries import runtime_of, steps_done
 
 
-class _DataCallback(pl.Callback):
+class DataCallback(pl.Callback):
     """A trainer's data callbacks share one `Progress`, and the first of them runs the fit for all."""
 
     _progress: Progress | None = None
@@ -47,7 +47,7 @@ class _DataCallback(pl.Callback):
         self._progress.load_state_dict(state_dict)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        group = [callback for callback in trainer.callbacks if isinstance(callback, _DataCallback)]  # type: ignore[attr-defined]
+        group = [callback for callback in trainer.callbacks if isinstance(callback, DataCallback)]  # type: ignore[attr-defined]
         if stage != "fit" or self is not group[0]:
             return
         self._close()
@@ -92,15 +92,15 @@ class _DataCallback(pl.Callback):
         self._fit = None
 
 
-class Curriculum(CurriculumOptions, _DataCallback):
+class Curriculum(CurriculumOptions, DataCallback):
     """Trains on easy samples first, as measured by the metrics of an analysis."""
 
 
-class SequenceLengthWarmup(LengthWarmupOptions, _DataCallback):
+class SequenceLengthWarmup(LengthWarmupOptions, DataCallback):
     """Trains on short sequences first."""
 
 
-class TokenBudget(TokenBudgetOptions, _DataCallback):
+class TokenBudget(TokenBudgetOptions, DataCallback):
     """Batches samples of like length, as many as fit in a number of tokens."""
 
 
@@ -117,7 +117,7 @@ class _Resumable(StandIn):
 class _Fit:
     """No hook can replace the loader, or a batch that is a bare tensor, so two methods are wrapped for the fit."""
 
-    def __init__(self, trainer: pl.Trainer, callbacks: list[_DataCallback], progress: Progress) -> None:
+    def __init__(self, trainer: pl.Trainer, callbacks: list[DataCallback], progress: Progress) -> None:
         step = trainer.lightning_module.training_step
         if pl.utilities.signature_utils.is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
             raise ValueError(

@@ -1,0 +1,1 @@
+"""Puts several whole samples in each row, and keeps them apart."""

@@ -1,0 +1,1 @@
+"""Leaves out some of the samples that are already learnt."""
