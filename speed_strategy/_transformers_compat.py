@@ -3,6 +3,7 @@
 The engine calls some of these on any model, so transformers is imported only by those that need it.
 """
 
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,6 +49,13 @@ def leaving_no_recorders(model: nn.Module) -> Iterator[None]:
                 del module._forward_hooks[key]
         for module in unhooked:
             vars(module).pop("_output_capturing_hooks_installed", None)
+
+
+def recorded_router_logits() -> list[Any]:
+    """Those that the forward pass under way has recorded so far, if it was asked for them."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    recorded = None if capturing is None else capturing._active_collector.get()
+    return (recorded or {}).get("router_logits", [])
 
 
 def experts_implementation(config: Any) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from support.tiny_models import tiny_model
 from transformers import GenerationConfig, GptOssForCausalLM, LlamaConfig, LlamaForCausalLM, MambaConfig
 from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 from transformers.utils import hub
@@ -21,6 +22,14 @@ from speed_strategy.recipe import _compat as peft_compat
 def llama(**options):
     sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, **options))
+
+
+def router_logits_are_seen_as_they_are_recorded():
+    model, counts = tiny_model("mixtral"), []
+    for block in model.model.layers:
+        block.register_forward_hook(lambda *_: counts.append(len(compat.recorded_router_logits())))
+    model(torch.ones(1, 2, dtype=torch.long), output_router_logits=True)
+    return counts == [1, 2]
 
 
 def is_initialized_again():
@@ -87,6 +96,7 @@ def loss_is_replaced():
 
 CHECKS = {
     "_output_capturing_hooks_installed": recorders_are_removed,
+    "_active_collector": router_logits_are_seen_as_they_are_recorded,
     "_loss_function": loss_is_replaced,
     "_attn_implementation": lambda: compat.attention_implementation(llama(attn_implementation="eager")) == "eager",
     "_experts_implementation": lambda: compat.experts_implementation(LlamaConfig(experts_implementation="x")) == "x",
