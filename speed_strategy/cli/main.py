@@ -22,7 +22,7 @@ from speed_strategy.recipe.config.builtin import (
 from speed_strategy.recipe.errors import RecipeError, one_of
 from speed_strategy.recipe.text import say
 
-METRICS = ("seqlen", "vocab_rarity", "token_counts", "loss")
+METRICS = ("seqlen", "vocab_rarity", "token_counts", "loss", "exact_duplicate", "near_duplicate", "validation_overlap")
 _DTYPES = ("fp32", "bf16", "fp16")
 
 _BEST = "take the run's checkpoint with the lowest validation loss, not its last"

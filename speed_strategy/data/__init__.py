@@ -2,17 +2,28 @@
 
 from speed_strategy.data.analysis import open_metric, open_total
 from speed_strategy.data.analyzer import DataAnalyzer
-from speed_strategy.data.metrics import ModelLoss, SequenceLength, TokenCounts, VocabularyRarity
+from speed_strategy.data.metrics import (
+    ExactDuplicate,
+    ModelLoss,
+    NearDuplicate,
+    SequenceLength,
+    TokenCounts,
+    ValidationOverlap,
+    VocabularyRarity,
+)
 from speed_strategy.data.rows import IndexedDataset
 from speed_strategy.data.schedule import Schedule
 
 __all__ = [
     "DataAnalyzer",
+    "ExactDuplicate",
     "IndexedDataset",
     "ModelLoss",
+    "NearDuplicate",
     "Schedule",
     "SequenceLength",
     "TokenCounts",
+    "ValidationOverlap",
     "VocabularyRarity",
     "open_metric",
     "open_total",

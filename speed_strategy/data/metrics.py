@@ -1,8 +1,10 @@
-"""The built-in metrics, all of token ids. Each is also an ordinary metric function of a batch."""
+"""The built-in metrics. All but those of duplicates are also ordinary metric functions of a batch."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from speed_strategy.data.duplicates.digests import count_earlier, digest_rows, digest_samples
+from speed_strategy.data.duplicates.minhash import MinHash, Sketch
+from speed_strategy.data.duplicates.search import Index, cluster, overlap
 from speed_strategy.data.fingerprint import hash_arrays, to_numpy
 
 # Counts are a table with a slot for each id. The largest vocabularies have about a hundredth of this.
@@ -25,6 +30,9 @@ class Tokens:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter(np.split(self.flat, np.cumsum(self.lengths[:-1], dtype=np.int64)))
 
     @classmethod
     def of_samples(cls, samples: Sequence[Any]) -> "Tokens":
@@ -201,10 +209,108 @@ class ModelLoss(TokenMetric):
         return losses.view(len(pieces), -1).cpu().double().sum(1).numpy()
 
 
+class Comparison(TokenMetric):
+    """A metric that depends on the other samples. The analyzer's map hashes each sample, and its reduce compares."""
+
+    def measure(self, tokens: Tokens) -> np.ndarray:
+        raise ValueError(
+            f"{type(self).__name__} compares samples across the dataset, so it can't be called on a batch. Give it to "
+            "DataAnalyzer itself in metric_functions, with no custom_map_* or custom_reduce."
+        )
+
+    def digests(self, batch: Any) -> np.ndarray:
+        tokens = Tokens.of_batch(batch, self.pad_id)
+        return digest_rows(tokens.flat, tokens.lengths)
+
+    def compare(self, digests: np.ndarray, sketches: Iterable[Sketch], scratch: Path, references: int) -> np.ndarray:
+        """The dataset's values. Its samples come after `references` others, which are only compared with."""
+        raise NotImplementedError
+
+
+class ExactDuplicate(Comparison):
+    """The number of earlier samples that equal this one. They may be of any kind, and no `collate_fn` is applied.
+
+    Args:
+        fields: The keys or positions of the entries to compare. By default all but a dict's `index`.
+    """
+
+    def __init__(self, *, fields: Sequence[str | int] | None = None, pad_id: int | None = None) -> None:
+        super().__init__(pad_id=pad_id)
+        if fields is not None and (not isinstance(fields, list | tuple) or not fields):
+            raise ValueError(f"fields must be a list of keys or positions, such as ['text'], but is {fields!r}.")
+        self.fields = None if fields is None else list(fields)
+
+    def digests(self, batch: Any) -> np.ndarray:
+        if isinstance(batch, Tokens) and self.fields is None:
+            return super().digests(batch)
+        return digest_samples(self._compared(sample) for sample in batch)
+
+    def compare(self, digests: np.ndarray, sketches: Iterable[Sketch], scratch: Path, references: int) -> np.ndarray:
+        return count_earlier(digests)
+
+    def settings(self) -> str:
+        return f"{super().settings()} fields={self.fields}"
+
+    def _compared(self, sample: Any) -> Any:
+        if isinstance(sample, Mapping):
+            sample = {key: value for key, value in sample.items() if key != "index" or key in (self.fields or ())}
+        sample = _without_padding(sample, self.pad_id)
+        try:
+            return sample if self.fields is None else [sample[field] for field in self.fields]
+        except (LookupError, TypeError) as error:
+            has = f"the keys {list(sample)}" if isinstance(sample, Mapping) else "no such entries"
+            raise ValueError(f"ExactDuplicate has fields={self.fields}, but a sample has {has}.") from error
+
+
+class Similarity(Comparison):
+    """Compares the sets of samples' n-grams. A sample that is no longer than one n-gram is like its copies only.
+
+    Args:
+        threshold: The least Jaccard similarity of near duplicates: the n-grams that both have, over those of either.
+        ngram: The tokens in an n-gram.
+    """
+
+    def __init__(self, *, threshold: float = 0.7, ngram: int = 5, pad_id: int | None = None) -> None:
+        super().__init__(pad_id=pad_id)
+        if not isinstance(threshold, Real) or not 0.1 <= threshold <= 1:
+            raise ValueError(f"threshold is a Jaccard similarity and must be from 0.1 to 1, but is {threshold!r}.")
+        if not isinstance(ngram, Integral) or ngram < 1:
+            raise ValueError(f"ngram is a number of tokens and must be a whole number from 1, but is {ngram!r}.")
+        self.threshold = float(threshold)
+        self.minhash = MinHash.for_threshold(self.threshold, int(ngram))
+
+    def settings(self) -> str:
+        return f"{super().settings()} threshold={self.threshold} {self.minhash}"
+
+
+class NearDuplicate(Similarity):
+    """The number of earlier samples in this one's cluster. All of a cluster's samples are like its first."""
+
+    def compare(self, digests: np.ndarray, sketches: Iterable[Sketch], scratch: Path, references: int) -> np.ndarray:
+        leaders = cluster(Index(digests, sketches, scratch, self.minhash.bands, len(digests)), self.threshold)
+        return count_earlier(leaders)
+
+
+class ValidationOverlap(Similarity):
+    """1 for an exact or near duplicate of a sample of `validation`, which defaults to the analyzer's, and else 0."""
+
+    def __init__(
+        self, validation: Any = None, *, threshold: float = 0.7, ngram: int = 5, pad_id: int | None = None
+    ) -> None:
+        super().__init__(threshold=threshold, ngram=ngram, pad_id=pad_id)
+        self.validation = validation
+
+    def compare(self, digests: np.ndarray, sketches: Iterable[Sketch], scratch: Path, references: int) -> np.ndarray:
+        return overlap(Index(digests, sketches, scratch, self.minhash.bands, references), self.threshold, references)
+
+
 BUILT_IN: dict[str, type[TokenMetric]] = {
     "seqlen": SequenceLength,
     "vocab_rarity": VocabularyRarity,
     "token_counts": TokenCounts,
+    "exact_duplicate": ExactDuplicate,
+    "near_duplicate": NearDuplicate,
+    "validation_overlap": ValidationOverlap,
 }
 
 
@@ -233,6 +339,28 @@ def _ids_and_mask(value: Any) -> tuple[Any, Any]:
         return value["input_ids"], value.get("attention_mask")
     starts_with_ids = isinstance(value, list | tuple) and len(value) and np.ndim(value[0])
     return (value[0] if starts_with_ids else value), None
+
+
+def _without_padding(sample: Any, pad_id: int | None) -> Any:
+    """Padding is also cut from the other entries that have a value for each token, such as the labels."""
+    keyed = isinstance(sample, Mapping)
+    if (keyed and "input_ids" not in sample) or (not keyed and pad_id is None):
+        return sample
+    ids, mask = _ids_and_mask(sample)
+    row = to_numpy(ids)
+    if row.ndim != 1:
+        return sample
+    real = np.ones(len(row), bool) if pad_id is None else row != pad_id
+    if mask is not None and np.shape(mask) == row.shape:
+        real &= _marked(mask, row)
+
+    def cut(entry: Any) -> Any:
+        array = to_numpy(entry)
+        return array[real] if array.shape == row.shape else entry
+
+    if keyed:
+        return {key: cut(entry) for key, entry in sample.items()}
+    return row[real] if ids is sample else [cut(entry) for entry in sample]
 
 
 def _marked(mask: Any, ids: np.ndarray) -> np.ndarray:

@@ -58,7 +58,7 @@ class IndexedDataset(Dataset[torch.Tensor]):
             self.prefix = self.prefix[:-4]
         index, data = Path(f"{self.prefix}.idx"), Path(f"{self.prefix}.bin")
         code, self.lengths, self._offsets = _read_index(index)
-        content = _mapped(data)
+        content = mapped(data)
         candidates = [known for known in _DTYPES[code] if dtype is None or known == np.dtype(dtype)]
         if not candidates:
             raise ValueError(f"{index} has dtype code {code}, which never means {dtype}. Leave dtype out.")
@@ -155,7 +155,7 @@ def _may_be_floats(flat: np.ndarray) -> bool:
 
 
 def _read_index(path: Path) -> tuple[int, np.ndarray, np.ndarray]:
-    content = _mapped(path)
+    content = mapped(path)
     if not _MAGIC.startswith(content[: len(_MAGIC)].tobytes()):
         raise ValueError(f"{path} is no memory-mapped index of Megatron or DeepSpeed: it doesn't start with MMIDIDX.")
     if len(content) < _HEADER.size:
@@ -176,7 +176,7 @@ def _read_index(path: Path) -> tuple[int, np.ndarray, np.ndarray]:
     return code, body[: 4 * rows].view("<i4"), body[4 * rows : 12 * rows].view("<i8")
 
 
-def _mapped(path: Path) -> np.ndarray:
+def mapped(path: Path) -> np.ndarray:
     if not path.exists():
         raise FileNotFoundError(f"{path} doesn't exist. Rows are kept in a .bin and .idx of one name, and need both.")
     # An empty file can't be mapped. A plain array over the mapping is several times quicker to slice than a memmap.

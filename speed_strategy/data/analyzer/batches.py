@@ -9,16 +9,25 @@ import torch
 from torch.utils.data import TensorDataset, default_collate
 
 from speed_strategy.data.fingerprint import to_numpy
-from speed_strategy.data.metrics import Tokens
+from speed_strategy.data.metrics import ExactDuplicate, TokenMetric, Tokens
 from speed_strategy.data.rows import IndexedDataset
 
 
-@dataclass(frozen=True)
+class _Samples(list[Any]):
+    """A batch that was not collated."""
+
+
+@dataclass(frozen=True, eq=False)
 class Batches:
     """Reads what a DataLoader would, but in one slice where the dataset is made of arrays."""
 
     dataset: Any
     collate_fn: Callable[[list[Any]], Any] | None
+
+    def reader_for(self, function: Callable[[Any], Any]) -> Callable[[int, int], Any]:
+        if isinstance(function, ExactDuplicate):
+            return self.whole
+        return self.tokens if self.collate_fn is None and isinstance(function, TokenMetric) else self.collated
 
     def collated(self, start: int, stop: int) -> Any:
         if self.collate_fn is not None:
@@ -52,6 +61,12 @@ class Batches:
             batch["index"] = np.stack([to_numpy(sample["index"]) for sample in samples])
         return batch
 
+    def whole(self, start: int, stop: int) -> Any:
+        """The samples as they are. A collate_fn may pad them, and so make equal ones differ from batch to batch."""
+        if type(self.dataset) is IndexedDataset and self.dataset.flat.dtype.kind != "f":
+            return self.tokens(start, stop)
+        return _Samples(self._samples(start, stop))
+
     def _samples(self, start: int, stop: int) -> list[Any]:
         if read_many := getattr(self.dataset, "__getitems__", None):
             return read_many(list(range(start, stop)))
@@ -60,6 +75,8 @@ class Batches:
 
 def ids_in(batch: Any, count: int) -> np.ndarray | None:
     """The batch's `index`, or the first column of it, as Megatron's datasets give it."""
+    if isinstance(batch, _Samples) and isinstance(batch[0], Mapping) and "index" in batch[0]:
+        batch = {"index": np.stack([to_numpy(sample["index"]) for sample in batch])}
     if not isinstance(batch, Mapping) or "index" not in batch:
         return None
     ids = to_numpy(batch["index"])

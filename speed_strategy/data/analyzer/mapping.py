@@ -4,6 +4,7 @@ import os
 import shutil
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -15,12 +16,14 @@ from speed_strategy.data.analysis import require_finite
 from speed_strategy.data.analyzer.batches import Batches, ids_in
 from speed_strategy.data.analyzer.options import MetricSpec
 from speed_strategy.data.analyzer.workers import Advance
+from speed_strategy.data.duplicates.minhash import PIECE_TOKENS, Sketch
 from speed_strategy.data.fingerprint import to_numpy
-from speed_strategy.data.metrics import TokenCounts, TokenMetric
+from speed_strategy.data.metrics import Comparison, Similarity, TokenCounts, Tokens
 
 ShardArrays = dict[str, np.ndarray]
 _FEWEST_SHARDS = 64
 _LARGEST_SHARD = 1 << 16
+_SKETCH = "sketch"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +40,7 @@ class MetricJob(MetricSpec):
 
     def evaluate(self, batch: Any, start: int, stop: int) -> np.ndarray:
         """The result for samples `start` to `stop`, as a new flat array of int64 or float64."""
-        returned = self.function(batch)
+        returned = self.function.digests(batch) if isinstance(self.function, Comparison) else self.function(batch)
         result = to_numpy(returned)
         where = f"for samples {start} to {stop - 1}"
         if result.dtype.kind not in "biuf":
@@ -61,21 +64,32 @@ class MetricJob(MetricSpec):
     def join(self, results: Iterable[np.ndarray]) -> np.ndarray:
         return reduce(self._add, results) if self.accumulates else np.concatenate(list(results))
 
-    def save(self, number: int, shard: ShardArrays) -> None:
+    @contextmanager
+    def writing(self, number: int) -> Iterator["_ShardWriter"]:
         """Write atomically, so that a shard's file exists only once it is complete."""
         self.folder.mkdir(parents=True, exist_ok=True)
         partial = self.folder / f"{number}.{os.getpid()}.partial"
-        with open(partial, "wb") as file:
-            np.savez(file, **shard)  # type: ignore[arg-type]
-        partial.replace(self._path(number))
+        try:
+            with zipfile.ZipFile(partial, "w") as archive:
+                yield _ShardWriter(self, archive)
+            partial.replace(self._path(number))
+        finally:
+            partial.unlink(missing_ok=True)
 
     def load(self, number: int) -> ShardArrays | None:
-        """None if it is missing, or damaged, as a power cut may leave it."""
+        """All but the sketches. None if the shard is missing, or damaged, as a power cut may leave it."""
         try:
             with open(self._path(number), "rb") as file, np.load(file) as arrays:
-                return dict(arrays)
+                kept = {name: arrays[name] for name in arrays if not name.startswith(_SKETCH)}
+                return kept if len(kept) == len(arrays) or arrays.zip.testzip() is None else None
         except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
             return None
+
+    def sketches(self, numbers: Iterable[int]) -> Iterator[Sketch]:
+        for number in numbers:
+            with np.load(self._path(number)) as arrays:
+                for piece in range(sum(name.startswith(_SKETCH) for name in arrays) // len(Sketch._fields)):
+                    yield Sketch(*(arrays[f"{_SKETCH}-{piece}-{field}"] for field in Sketch._fields))
 
     def discard(self, numbers: Iterable[int]) -> None:
         for number in numbers:
@@ -106,6 +120,48 @@ class MetricJob(MetricSpec):
         if overflowed.any():
             raise ValueError(f"The sum of metric {self.name!r} overflows {result.dtype}. Scale the metric down.")
         return result
+
+
+class _ShardWriter:
+    """Values wait for the shard's end. Sketches are as large as the data, so they are written as they are made."""
+
+    def __init__(self, job: MetricJob, archive: zipfile.ZipFile) -> None:
+        self.job, self._archive = job, archive
+        self._results: list[np.ndarray] = []
+        self._waiting: list[Tokens] = []
+        self._waiting_tokens = self._pieces = 0
+
+    def add(self, batch: Any, start: int, stop: int) -> None:
+        job, kept = self.job, self._results
+        result = job.evaluate(batch, start, stop)
+        kept.append(job.join([kept.pop(), result]) if job.accumulates and kept else result)
+        if isinstance(job.function, Similarity):
+            # A sketch takes hundreds of NumPy calls, so small batches share one. The next metric may write to this one.
+            tokens = Tokens.of_batch(batch, job.function.pad_id)
+            self._waiting.append(Tokens(tokens.flat.copy(), tokens.lengths))
+            self._waiting_tokens += len(tokens.flat) + len(tokens)
+            if self._waiting_tokens >= PIECE_TOKENS:
+                self._write_sketches(job.function)
+
+    def finish(self, ids: np.ndarray | None) -> None:
+        if self._waiting and isinstance(self.job.function, Similarity):
+            self._write_sketches(self.job.function)
+        self._write("result", self.job.join(self._results))
+        self._write("source", np.array(self.job.source))
+        if ids is not None and not self.job.accumulates:
+            self._write("ids", ids)
+
+    def _write_sketches(self, metric: Similarity) -> None:
+        flats, lengths = zip(*((tokens.flat, tokens.lengths) for tokens in self._waiting), strict=True)
+        self._waiting, self._waiting_tokens = [], 0
+        for sketch in metric.minhash.sketches(np.concatenate(flats), np.concatenate(lengths)):
+            for field, array in sketch._asdict().items():
+                self._write(f"{_SKETCH}-{self._pieces}-{field}", array)
+            self._pieces += 1
+
+    def _write(self, name: str, array: np.ndarray) -> None:
+        with self._archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            np.save(member, array)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,35 +203,30 @@ class Mapper:
 
     def _compute_shard(self, number: int, jobs: Sequence[MetricJob], advance: Advance) -> None:
         positions = self.positions(number)
-        results: list[list[np.ndarray]] = [[] for _ in jobs]
-        batch_ids = []
-        for start in range(0, len(positions), self.batch_size):
-            batch = positions[start : start + self.batch_size]
-            values, ids = self._evaluate(jobs, batch)
-            batch_ids.append(ids)
-            for job, kept, value in zip(jobs, results, values, strict=True):
-                kept.append(job.join([kept.pop(), value]) if job.accumulates and kept else value)
-            advance(len(batch))
-        all_ids = _join_ids(batch_ids)
-        for job, kept in zip(jobs, results, strict=True):
-            shard = {"result": job.join(kept), "source": np.array(job.source)}
-            job.save(number, shard if all_ids is None or job.accumulates else shard | {"ids": all_ids})
+        with ExitStack() as stack:
+            writers = [stack.enter_context(job.writing(number)) for job in jobs]
+            batch_ids = []
+            for start in range(0, len(positions), self.batch_size):
+                batch = positions[start : start + self.batch_size]
+                batch_ids.append(self._evaluate(writers, batch))
+                advance(len(batch))
+            all_ids = _join_ids(batch_ids)
+            for writer in writers:
+                writer.finish(all_ids)
 
     @property
     def _shard_size(self) -> int:
         return max(1, even_shard_size(self.samples) // self.batch_size) * self.batch_size
 
-    def _evaluate(self, jobs: Sequence[MetricJob], batch: range) -> tuple[list[np.ndarray], np.ndarray | None]:
-        start, stop = batch.start, batch.stop
-        read: dict[bool, Any] = {}
-        results, ids = [], None
-        for job in jobs:
-            uncollated = self.batches.collate_fn is None and isinstance(job.function, TokenMetric)
-            if uncollated not in read:
-                read[uncollated] = (self.batches.tokens if uncollated else self.batches.collated)(start, stop)
-                ids = ids_in(read[uncollated], len(batch))
-            results.append(job.evaluate(read[uncollated], start, stop))
-        return results, ids
+    def _evaluate(self, writers: Sequence[_ShardWriter], batch: range) -> np.ndarray | None:
+        """Returns the batch's ids. A collate_fn may be what gives them, so it runs even if no metric needs it."""
+        readers = [self.batches.reader_for(writer.job.function) for writer in writers]
+        numbering = readers[0] if self.batches.collate_fn is None else self.batches.collated
+        read = {reader: reader(batch.start, batch.stop) for reader in dict.fromkeys([numbering, *readers])}
+        ids = ids_in(read[numbering], len(batch))
+        for writer, reader in zip(writers, readers, strict=True):
+            writer.add(read[reader], batch.start, batch.stop)
+        return ids
 
 
 def even_shard_size(samples: int) -> int:

@@ -45,7 +45,7 @@ def read_metric_lists(
     return specs
 
 
-def count_samples(dataset: Any) -> int:
+def count_samples(dataset: Any, what: str = "dataset") -> int:
     if isinstance(dataset, IterableDataset | str) or not (
         hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     ):
@@ -59,7 +59,7 @@ def count_samples(dataset: Any) -> int:
             f"{next(iter(dataset))!r}. Give it one of the entries, or a dataset with a dict for each sample."
         )
     if not len(dataset):
-        raise ValueError("The dataset is empty, so there is nothing to analyse.")
+        raise ValueError(f"The {what} is empty, so there is nothing to analyse.")
     return len(dataset)
 
 

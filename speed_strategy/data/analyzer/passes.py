@@ -2,12 +2,14 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, cast
 
+import numpy as np
 import torch.distributed as dist
 from filelock import FileLock
 from tqdm import tqdm
@@ -17,8 +19,9 @@ from speed_strategy.data.analyzer.batches import Batches, as_sample_ids
 from speed_strategy.data.analyzer.mapping import Mapper, MetricJob, even_shard_size
 from speed_strategy.data.analyzer.options import count_samples, read_metric_lists, require_integer
 from speed_strategy.data.analyzer.workers import Advance, Task, on_all_ranks, run_in_processes
-from speed_strategy.data.fingerprint import Fingerprint, file_stamp, hash_arrays, is_made_of_arrays
-from speed_strategy.data.metrics import TokenCounts, TokenMetric, VocabularyRarity
+from speed_strategy.data.duplicates.minhash import Sketch
+from speed_strategy.data.fingerprint import Fingerprint, file_stamp, hash_arrays, hash_stream, is_made_of_arrays
+from speed_strategy.data.metrics import Comparison, TokenCounts, TokenMetric, ValidationOverlap, VocabularyRarity
 
 _BUILT_IN_BATCH = 1024
 _COUNTS = "token_counts"
@@ -26,7 +29,7 @@ _COUNTS = "token_counts"
 
 @dataclass(eq=False, repr=False)
 class DataAnalyzer:
-    """Takes the arguments of DeepSpeed's class of this name. docs/guides/data-efficiency.md describes each one."""
+    """Takes the arguments of DeepSpeed's class of this name. docs/guides/analysis.md describes each one."""
 
     dataset: Any
     num_workers: int = 1
@@ -43,6 +46,7 @@ class DataAnalyzer:
     collate_fn: Callable[[list[Any]], Any] | None = None
     _: KW_ONLY
     sample_indices: Any = None
+    validation: Any = None
     reuse: bool | None = None
     progress: bool = True
 
@@ -62,6 +66,11 @@ class DataAnalyzer:
             None if self.sample_indices is None else as_sample_ids(self.sample_indices, samples, "sample_indices")
         )
         self._mapper = Mapper(batches=Batches(self.dataset, self.collate_fn), batch_size=batch_size, samples=samples)
+        self._validations = {
+            spec.name: self._validation_mapper(spec.name, spec.function)
+            for spec in self._specs
+            if isinstance(spec.function, ValidationOverlap)
+        }
 
     def run_map(self) -> None:
         """Compute those of this worker's shards that aren't finished."""
@@ -134,11 +143,21 @@ class DataAnalyzer:
         on_all_ranks(lambda: self._reduce(jobs, fingerprint) if worker.worker_id == 0 else None, group)
         return names
 
+    def _validation_mapper(self, name: str, metric: ValidationOverlap) -> Mapper:
+        dataset = self.validation if metric.validation is None else metric.validation
+        if dataset is None:
+            raise ValueError(f"Metric {name!r} needs samples to compare with. Give DataAnalyzer validation=dataset.")
+        samples = count_samples(dataset, "validation dataset")
+        return replace(self._mapper, batches=Batches(dataset, self.collate_fn), samples=samples)
+
     def _fingerprint(self) -> Fingerprint:
+        return self._reading(self.dataset, partial(_fingerprint_of, self.dataset))
+
+    def _reading(self, dataset: Any, task: Task) -> Any:
         """With processes, this one reads no sample: they would all share a file that the dataset opened for it."""
-        if self.num_threads == 1 or is_made_of_arrays(self.dataset):
-            return Fingerprint.of(self.dataset)
-        return run_in_processes([partial(_fingerprint_of, self.dataset)], lambda _: None)[0]
+        if self.num_threads == 1 or (is_made_of_arrays(dataset) and self.collate_fn is None):
+            return task(lambda _: None)
+        return run_in_processes([task], lambda _: None)[0]
 
     def _jobs(self, fingerprint: Fingerprint) -> list[MetricJob]:
         data = fingerprint, self._ids is not None and hash_arrays(self._ids), self.collate_fn is None
@@ -146,6 +165,9 @@ class DataAnalyzer:
         for spec in self._specs:
             settings = spec.function.settings() if isinstance(spec.function, TokenMetric) else None
             key = _hash(data, settings, spec.accumulates)
+            if mapper := self._validations.get(spec.name):
+                # All of it, whatever `reuse` says: training checks its own dataset against an analysis, but not this.
+                key = _hash(key, self._reading(mapper.batches.dataset, partial(_hash_all, mapper, spec.function)))
             # Each machine may have its own copy of the files, so their times can't be in the shared folder's name.
             folder = metric_folder(self.save_path, spec.name) / f"shards-{_hash(key, self._mapper.batch_size)}"
             jobs.append(MetricJob(**vars(spec), source=_hash(key, file_stamp(self.dataset)), folder=folder))
@@ -181,7 +203,13 @@ class DataAnalyzer:
 
     def _map(self, jobs: list[MetricJob], fingerprint: Fingerprint) -> None:
         jobs = [_with_counts(job) if _lacks_counts(job) else job for job in jobs]
-        shards, workers = self._mapper.shards, self.num_workers
+        for job in jobs:
+            if mapper := self._validations.get(job.name):
+                self._map_shards(mapper, [_on_validation(job)], fingerprint, "validation samples")
+        self._map_shards(self._mapper, jobs, fingerprint, ", ".join(job.name for job in jobs))
+
+    def _map_shards(self, mapper: Mapper, jobs: list[MetricJob], fingerprint: Fingerprint, title: str) -> None:
+        shards, workers = mapper.shards, self.num_workers
         assigned = shards[len(shards) * self.worker_id // workers : len(shards) * (self.worker_id + 1) // workers]
         threads = self.specific_threads or range(self.num_threads)
         mine = [number for number in assigned if number % self.num_threads in threads]
@@ -202,15 +230,15 @@ class DataAnalyzer:
                     work.setdefault(number, []).append(job)
         if not work:
             return
-        total, left = (sum(len(self._mapper.positions(number)) for number in numbers) for numbers in (mine, work))
-        hidden = not self.progress or (self.worker_id > 0 and dist.is_available() and dist.is_initialized())
-        title = ", ".join(job.name for job in jobs)
-        with tqdm(
-            desc=title, total=total, initial=total - left, unit=" samples", mininterval=0.5, disable=hidden
-        ) as bar:
+        total, left = (sum(len(mapper.positions(number)) for number in numbers) for numbers in (mine, work))
+        with self._bar(title, total, total - left) as bar:
             queue = sorted(work.items())
-            tasks = [partial(self._mapper.compute, queue[start :: len(threads)]) for start in range(len(threads))]
+            tasks = [partial(mapper.compute, queue[start :: len(threads)]) for start in range(len(threads))]
             self._run(tasks[: len(queue)], bar.update)
+
+    def _bar(self, title: str, total: int, done: int) -> tqdm:
+        hidden = not self.progress or (self.worker_id > 0 and dist.is_available() and dist.is_initialized())
+        return tqdm(desc=title, total=total, initial=done, unit=" samples", mininterval=0.5, disable=hidden)
 
     def _run(self, tasks: Sequence[Task], advance: Advance) -> None:
         """With processes, no metric ever runs in this one: if it took a GPU, they could not."""
@@ -222,6 +250,8 @@ class DataAnalyzer:
     def _reduce(self, jobs: list[MetricJob], fingerprint: Fingerprint) -> None:
         for job in jobs:
             result, ids = self._mapper.gather(job)
+            if isinstance(job.function, Comparison):
+                result = self._compare(job, job.function, result)
             if job.accumulates:
                 write_total(self.save_path, job.name, result, source=job.source)
             else:
@@ -230,6 +260,27 @@ class DataAnalyzer:
         # Only now: a kill before this would have the metrics that can't be reused computed again.
         for job in jobs:
             job.clean_up()
+
+    def _compare(self, job: MetricJob, metric: Comparison, digests: np.ndarray) -> np.ndarray:
+        sketches: Iterable[Sketch] = job.sketches(self._mapper.shards)
+        if mapper := self._validations.get(job.name):
+            other = _on_validation(job)
+            digests = np.concatenate([mapper.gather(other)[0], digests])
+            sketches = chain(other.sketches(mapper.shards), sketches)
+        # Of a fixed name, so that the next run overwrites what a kill leaves. It goes with the shards.
+        scratch = job.folder / "index"
+        scratch.mkdir(exist_ok=True)
+        return metric.compare(digests, sketches, scratch, mapper.samples if mapper else 0)
+
+
+def _on_validation(job: MetricJob) -> MetricJob:
+    return replace(job, folder=job.folder / "validation")
+
+
+def _hash_all(mapper: Mapper, metric: Any, _: Advance) -> str:
+    read, size = mapper.batches.reader_for(metric), mapper.batch_size
+    batches = (read(start, min(start + size, mapper.samples)) for start in range(0, mapper.samples, size))
+    return hash_stream(map(metric.digests, batches))
 
 
 def _fingerprint_of(dataset: Any, _: Advance) -> Fingerprint:
