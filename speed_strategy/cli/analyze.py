@@ -1,14 +1,15 @@
-"""`speed analyze`. It shows each metric's distribution in plain characters that any terminal or log can show."""
+"""`speed analyze`: from a file to stored metrics, and what they say about it."""
 
 import argparse
 import filecmp
+import importlib.util
 import os
 import re
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,12 @@ import torch
 from tqdm import tqdm
 
 from speed_strategy.cli.common import reporting
+from speed_strategy.cli.distributions import Bins, bars, commonest, doubling_bins, even_bins, percentiles
 from speed_strategy.data.analysis import open_metric, open_total
 from speed_strategy.data.analyzer import DataAnalyzer
+from speed_strategy.data.analyzer.batches import Batches
 from speed_strategy.data.analyzer.workers import DeadWorkerError
-from speed_strategy.data.metrics import BUILT_IN, ModelLoss, TokenCounts
+from speed_strategy.data.metrics import BUILT_IN, ModelLoss, SequenceLength, Similarity, TokenMetric
 from speed_strategy.data.rows import IndexedDataset, narrowest, write_rows
 from speed_strategy.recipe.config.builtin import PYTHON_DOCS
 from speed_strategy.recipe.data.documents import holds_records, read_documents
@@ -28,28 +31,36 @@ from speed_strategy.recipe.data.sources import find_files
 from speed_strategy.recipe.errors import RecipeError, at_least, require_package
 from speed_strategy.recipe.text import say
 
+Samples = IndexedDataset | list[np.ndarray]
+
 _TOKENS = "analyzed_tokens"
 _LOSS = "loss"
 # The recipes' readers name recipe keys in their errors. These flags take their place.
 _FLAGS = {
     "data.path": "DATA",
+    "data.validation_path": "--validation",
     "data.text_field": "--text-field",
     "data.tokenizer": "--tokenizer",
     "model.pretrained": "--model",
 }
-_PERCENTILES = (0, 1, 5, 10, 25, 50, 75, 90, 95, 99, 100)
-_BARS = 12
-_WIDTH = 48
+_DEFAULT = ("seqlen", "exact_duplicate", "near_duplicate")
+_OVERLAP = "validation_overlap"
+_SHARES = {
+    "exact_duplicate": "Exact duplicates",
+    "near_duplicate": "Exact and near duplicates",
+    _OVERLAP: "Shared with the validation data",
+}
+_PLOT = "histograms.svg"
 
 
 @reporting()
 def main(arguments: argparse.Namespace) -> None:
-    names = list(dict.fromkeys(arguments.metric))
+    names = list(dict.fromkeys([*(arguments.metric or _DEFAULT), *([_OVERLAP] if arguments.validation else [])]))
     _check(arguments, names)
-    out, pad_id = arguments.out, arguments.pad_id
+    out = arguments.out
     with _as_recipe_error():
-        samples = _samples(arguments)
-        functions = [_loss(arguments) if name == _LOSS else BUILT_IN[name](pad_id=pad_id) for name in names]
+        samples, validation = _read(arguments)
+        functions = [_function(name, arguments) for name in names]
         dataset = samples if isinstance(samples, IndexedDataset) else _stored(samples, out)
         computed = DataAnalyzer(
             dataset,
@@ -57,43 +68,108 @@ def main(arguments: argparse.Namespace) -> None:
             metric_functions=functions,
             save_path=out,
             num_threads=arguments.workers,
+            validation=validation,
             reuse=False if arguments.overwrite else None,
         ).run_map_reduce()
-        for name, function in zip(names, functions, strict=True):
+        histograms = {}
+        for name in names:
             origin = "written to" if name in computed else "reused from"
             say(f"\n{name}: {len(dataset):,} samples, {origin} {out / name}")
-            if isinstance(function, TokenCounts):
-                say(_describe_counts(open_total(out, name)))
-            else:
-                metric = open_metric(out, name)
-                say(describe_values(metric.values[metric.order]))
+            summary, histograms[name] = _summarize(name, dataset, arguments)
+            say(f"{summary}\n{bars(*histograms[name])}")
+        _plot(histograms, arguments)
 
 
 def _check(arguments: argparse.Namespace, names: list[str]) -> None:
     if _LOSS in names and arguments.model is None:
         raise RecipeError("--metric loss needs a language model. Give its name or folder as --model.")
+    if _OVERLAP in names and not arguments.validation:
+        raise RecipeError(f"--metric {_OVERLAP} needs samples to compare with. Give their file as --validation.")
+    if _similarity(arguments) and not {"near_duplicate", _OVERLAP} & set(names):
+        raise RecipeError("--threshold and --ngram need --metric near_duplicate or --validation. Add one of those.")
     at_least("--workers", arguments.workers, 1)
     if arguments.out.exists() and not arguments.out.is_dir():
         raise RecipeError(f"--out must be a folder, but {arguments.out} is a file.")
 
 
-def _samples(arguments: argparse.Namespace) -> IndexedDataset | list[np.ndarray]:
-    data = arguments.data
-    if data.endswith((".bin", ".idx")) or (not os.path.isfile(data) and os.path.isfile(f"{data}.idx")):
-        if arguments.tokenizer is not None:
-            raise RecipeError(f"{data} holds tokens already. Leave --tokenizer out.")
-        return IndexedDataset(data)
-
-    texts = [text for path in find_files(data, "data.path") for text in _texts(path, arguments.text_field)]
-    if not texts:
-        raise RecipeError(f"{data} holds no text. Set DATA to a file that does.")
-    tokenizer = _tokenizer(arguments)
-    shown = tqdm(texts, desc="tokenizing", unit=" samples", delay=1, mininterval=0.5)
-    return [np.array([*tokenizer.encode(text), tokenizer.end_id], np.int32) for text in shown]
+def _similarity(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {key: value for key in ("threshold", "ngram") if (value := getattr(arguments, key)) is not None}
 
 
-def _texts(path: Path, text_field: str) -> list[str]:
-    texts = ["".join(document) for document in read_documents([path], text_field, "data.path")]
+def _function(name: str, arguments: argparse.Namespace) -> TokenMetric:
+    if name == _LOSS:
+        return _loss(arguments)
+    options = _similarity(arguments) if issubclass(BUILT_IN[name], Similarity) else {}
+    return BUILT_IN[name](pad_id=arguments.pad_id, **options)
+
+
+def _summarize(name: str, dataset: IndexedDataset, arguments: argparse.Namespace) -> tuple[str, Bins]:
+    if name == "token_counts":
+        counts = open_total(arguments.out, name)
+        title = f"  {counts.sum():,} tokens, {np.count_nonzero(counts):,} distinct. The commonest ids:"
+        return title, commonest(counts)
+    metric = open_metric(arguments.out, name)
+    ascending = metric.values[metric.order]
+    if name not in _SHARES:
+        return f"{percentiles(ascending)}\n", even_bins(ascending)
+    lengths, found = _lengths(dataset, arguments.pad_id), metric.values > 0
+    samples = _share(int(found.sum()), len(found), "samples")
+    tokens = _share(int(lengths[found].sum()), int(lengths.sum()), "tokens")
+    return f"  {_SHARES[name]}: {samples}, and {tokens}", doubling_bins(ascending)
+
+
+def _lengths(dataset: IndexedDataset, pad_id: int | None) -> np.ndarray:
+    read, length, count = Batches(dataset, None).tokens, SequenceLength(pad_id=pad_id), len(dataset)
+    parts = [length(read(start, min(start + 1024, count))) for start in range(0, count, 1024)]
+    return np.concatenate(parts, dtype=np.int64)
+
+
+def _share(part: int, whole: int, things: str) -> str:
+    return f"{part / max(whole, 1):.1%} of the {things} ({part:,})"
+
+
+def _plot(histograms: dict[str, Bins], arguments: argparse.Namespace) -> None:
+    path = arguments.out / _PLOT
+    if importlib.util.find_spec("matplotlib") is None:
+        # An earlier one would pass for a picture of this analysis.
+        path.unlink(missing_ok=True)
+        say(f"For these histograms as {_PLOT}, install matplotlib.")
+        return
+    from speed_strategy.recipe.run.plot import draw_histograms
+
+    path.write_text(draw_histograms(arguments.data, histograms), encoding="utf-8")
+    say(f"Histograms: {path}")
+
+
+def _read(arguments: argparse.Namespace) -> tuple[Samples, Samples | None]:
+    data, held_out = arguments.data, arguments.validation
+    if arguments.tokenizer is not None and _holds_tokens(data) and (not held_out or _holds_tokens(held_out)):
+        raise RecipeError(f"{data} holds tokens already. Leave --tokenizer out.")
+    if held_out and _holds_tokens(data) != _holds_tokens(held_out) and not (arguments.tokenizer or arguments.model):
+        raise RecipeError(
+            f"One of {data} and {held_out} holds tokens, and the other text. Give those tokens' --tokenizer."
+        )
+    tokenizer = cache(partial(_tokenizer, arguments))
+
+    def read(source: str, key: str) -> Samples:
+        if _holds_tokens(source):
+            return IndexedDataset(source)
+        texts = [text for path in find_files(source, key) for text in _texts(path, arguments.text_field, key)]
+        if not texts:
+            raise RecipeError(f"{source} holds no text. Set {key} to a file that does.")
+        encode, end_id = tokenizer().encode, tokenizer().end_id
+        shown = tqdm(texts, desc="tokenizing", unit=" samples", delay=1, mininterval=0.5)
+        return [np.array([*encode(text), end_id], np.int32) for text in shown]
+
+    return read(data, "data.path"), read(held_out, "data.validation_path") if held_out else None
+
+
+def _holds_tokens(data: str) -> bool:
+    return data.endswith((".bin", ".idx")) or (not os.path.isfile(data) and os.path.isfile(f"{data}.idx"))
+
+
+def _texts(path: Path, text_field: str, key: str) -> list[str]:
+    texts = ["".join(document) for document in read_documents([path], text_field, key)]
     if path == Path(PYTHON_DOCS) or holds_records(path):
         return texts
     # As one document it would be one sample, with nothing to rank it against.
@@ -152,57 +228,3 @@ def _as_recipe_error() -> Iterator[None]:
     except OSError as error:
         reason = f"{error.filename}: {error.strerror}" if error.filename else error
         raise RecipeError(f"{reason}. Check that DATA can be read and --out can be written.") from error
-
-
-def describe_values(ascending: np.ndarray) -> str:
-    """Percentile p is the least value that p% of the samples don't exceed."""
-    titles = [{0: "min", 100: "max"}.get(percent, f"{percent}%") for percent in _PERCENTILES]
-    ranks = [max(-(-len(ascending) * percent // 100), 1) for percent in _PERCENTILES]
-    values = [ascending[rank - 1].item() for rank in ranks]
-    shown = _written(values)
-    cells = [shown[value] for value in values]
-    width = max(map(len, [*titles, *cells])) + 2
-    table = ["".join(text.rjust(width) for text in row) for row in (titles, cells)]
-    return "\n".join([*table, "", *_bars(*_bins(ascending))])
-
-
-def _describe_counts(counts: np.ndarray) -> str:
-    commonest = [token for token in np.argsort(-counts, kind="stable")[:_BARS] if counts[token]]
-    title = f"  {counts.sum():,} tokens, {np.count_nonzero(counts):,} distinct. The commonest ids:"
-    return "\n".join([title, *_bars([str(token) for token in commonest], counts[commonest].tolist())])
-
-
-def _bins(ascending: np.ndarray) -> tuple[list[str], list[int]]:
-    """Bins of one width. A long tail would squeeze all else into the first, so the top 1% then shares the last."""
-    low, bulk, high = (ascending[rank].item() for rank in (0, (len(ascending) - 1) * 99 // 100, -1))
-    top = bulk if high - bulk > bulk - low > 0 else high
-    if isinstance(low, int):
-        step = (top - low) // _BARS + 1
-        starts = [*range(low, top + 1, step)]
-        if starts[-1] + step <= high:
-            starts.append(starts[-1] + step)
-        ends = [*(start - 1 for start in starts[1:]), high]
-    else:
-        starts = np.unique(np.linspace(low, top, _BARS + 1)[: None if top < high else -1]).tolist()
-        ends = [*starts[1:], high]
-    edges = [*np.searchsorted(ascending, starts).tolist(), len(ascending)]
-    shown = _written([*starts, *ends])
-    labels = [shown[a] if a == b else f"{shown[a]} to {shown[b]}" for a, b in zip(starts, ends, strict=True)]
-    return labels, [after - before for before, after in pairwise(edges)]
-
-
-def _bars(labels: list[str], counts: list[int]) -> list[str]:
-    width, most = max(map(len, labels), default=0), max(counts, default=1)
-    return [
-        f"  {label:>{width}} |{'#' * -(-count * _WIDTH // most):<{_WIDTH}} {count:,}"
-        for label, count in zip(labels, counts, strict=True)
-    ]
-
-
-def _written(numbers: list[float]) -> dict[float, str]:
-    """Floats get four digits, or as many as tell them apart."""
-    for digits in range(4, 18):
-        texts = {number: f"{number:,}" if isinstance(number, int) else f"{number:.{digits}g}" for number in numbers}
-        if len(set(texts.values())) == len(texts):
-            break
-    return texts

@@ -133,12 +133,15 @@ def _build_parser() -> argparse.ArgumentParser:
     add = command(
         "analyze",
         "measure each sample of a dataset",
-        "Compute metrics for each sample of a dataset, store them, and show how they are distributed.",
+        "Compute metrics for each sample of a dataset, store them, and show their histograms and what is duplicated.",
     )
     add("data", metavar="DATA", help=f"text or JSON with a sample a line, a Megatron .bin or .idx, or {PYTHON_DOCS}")
-    metrics = f"{', '.join(METRICS)}; may be repeated"
-    add("--metric", metavar="NAME", type=_metric, action="append", required=True, help=metrics)
+    metrics = f"{', '.join(METRICS)}; may be repeated (default: seqlen and the duplicates)"
+    add("--metric", metavar="NAME", type=_metric, action="append", help=metrics)
     add("--out", metavar="DIR", type=Path, required=True, help="where the analysis goes")
+    add("--validation", metavar="DATA", help="also find the samples that duplicate one of these")
+    add("--threshold", metavar="SHARE", type=float, help="the least similarity of near duplicates (default: 0.7)")
+    add("--ngram", metavar="N", type=int, help="the tokens in each of the n-grams that are compared (default: 5)")
     add("--text-field", metavar="KEY", default="text", help="the key of a JSON line's text (default: text)")
     add("--tokenizer", metavar="NAME", help=f"a tokenizer's name or folder (default: --model's, or {BYTE_TOKENIZER})")
     add("--model", metavar="NAME", help="the name or folder of the language model whose loss is measured")

@@ -189,6 +189,21 @@ def write_total(save_path: StrPath, name: str, total: np.ndarray, *, source: str
     _publish(metric_folder(save_path, name), {_TOTAL: contents}, None, source)
 
 
+@contextmanager
+def replacing_results(save_path: StrPath) -> Iterator[None]:
+    """For other code that may write analyses there. Our record of a result that it replaces is no longer true."""
+
+    def times(record: Path) -> dict[Path, int]:
+        paths = (_path(record.parent, f"{suffix}.bin") for suffix in (_TOTAL, *_PER_SAMPLE))
+        return {path: path.stat().st_mtime_ns for path in paths if path.exists()}
+
+    before = {record: times(record) for record in Path(save_path).glob(f"*/*_{_RECORD}")}
+    yield
+    for record, written in before.items():
+        if times(record) != written:
+            record.unlink(missing_ok=True)
+
+
 def stored_source(save_path: StrPath, name: str) -> str | None:
     """What the analysis there was made from, if it is ours and undamaged."""
     folder = metric_folder(save_path, name)
@@ -240,7 +255,7 @@ def _existing_folder(save_path: StrPath, name: str, suffix: str) -> Path:
 
 def _open(folder: Path, suffixes: tuple[str, ...]) -> tuple[_Record | None, list[IndexedDataset]]:
     record = _Record.read(_path(folder, _RECORD))
-    files = [_open_rows(_path(folder, suffix)) for suffix in suffixes]
+    files = [open_rows(_path(folder, suffix)) for suffix in suffixes]
     for suffix, file in zip(suffixes, files, strict=True):
         if record and record.checksums.get(suffix) != checksum(file.flat):
             raise ValueError(
@@ -250,7 +265,7 @@ def _open(folder: Path, suffixes: tuple[str, ...]) -> tuple[_Record | None, list
     return record, files
 
 
-def _open_rows(prefix: Path) -> IndexedDataset:
+def open_rows(prefix: Path) -> IndexedDataset:
     try:
         return IndexedDataset(prefix)
     except AmbiguousDtypeError:

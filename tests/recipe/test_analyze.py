@@ -9,7 +9,7 @@ import torch
 from support.analyses import DEEPSPEED, ROWS, contents, write_pair
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from speed_strategy.cli.analyze import describe_values
+from speed_strategy.cli import distributions
 from speed_strategy.cli.main import main
 from speed_strategy.data import IndexedDataset, SequenceLength, open_metric
 
@@ -44,16 +44,20 @@ def bars(text):
     return {label.strip(): int(rest.split()[-1].replace(",", "")) for label, rest in rows}
 
 
+def histogram(values):
+    return bars(distributions.bars(*distributions.even_bins(values)))
+
+
 @pytest.mark.parametrize("data", ["tokens", "tokens.bin", "tokens.idx"])
 def test_a_token_file_gives_deepspeeds_bytes(analyze, data):
     status, out, _ = analyze(f"{data} --metric seqlen --metric vocab_rarity --metric token_counts")
     assert status == 0
     assert contents("out") == contents(DEEPSPEED / "distributed_analyzer_1rank")
-    _, seqlen, histogram, *_, counts = ["", *out.split("\n\n")]
+    _, seqlen, drawn, *_, counts = ["", *out.split("\n\n")]
     lengths = sorted(map(len, ROWS))
     shown = dict(zip(*(line.split() for line in seqlen.splitlines()[-2:]), strict=True))
     assert [int(shown[key]) for key in ("min", "50%", "max")] == [lengths[0], lengths[99], lengths[-1]]
-    assert sum(bars(histogram).values()) == 200
+    assert sum(bars(drawn).values()) == 200
     assert f"{sum(lengths):,} tokens" in counts
 
 
@@ -122,6 +126,12 @@ def test_loss_uses_the_models_tokenizer_and_context(analyze, pretrained_folder, 
         ("cut.idx", "cut.idx is truncated"),
         ("no-rows.bin", "dataset is empty"),
         ("floats.bin", "integer token ids"),
+        ("a.jsonl --metric validation_overlap", "Give their file as --validation"),
+        ("other.txt --validation missing.jsonl", "Cannot read --validation at missing.jsonl"),
+        ("other.txt --validation blank.txt", "Set --validation to a file that does"),
+        ("tokens --validation a.jsonl", "Give those tokens' --tokenizer"),
+        ("other.txt --metric near_duplicate --threshold 70", "from 0.1 to 1"),
+        ("a.jsonl --ngram 3", "need --metric near_duplicate"),
         ("tokens --tokenizer builtin:bytes", "holds tokens already"),
     ],
 )
@@ -153,7 +163,7 @@ def test_ctrl_c_says_how_to_resume(analyze, monkeypatch, capsys):
 
 
 def test_percentiles_are_values_that_occur():
-    titles, cells = describe_values(np.arange(1, 201)).splitlines()[:2]
+    titles, cells = distributions.percentiles(np.arange(1, 201)).splitlines()
     assert titles.split() == ["min", "1%", "5%", "10%", "25%", "50%", "75%", "90%", "95%", "99%", "max"]
     assert cells.split() == ["1", "2", "10", "20", "50", "100", "150", "180", "190", "198", "200"]
 
@@ -164,7 +174,7 @@ def test_percentiles_are_values_that_occur():
 def test_each_bar_counts_the_values_that_it_names(dtype, count, spread, outliers):
     random, limits = np.random.default_rng(0), np.iinfo(dtype)
     values = sorted([*random.integers(0, spread, count).tolist(), *[limits.max, limits.min][:outliers]])
-    shown = bars(describe_values(np.array(values, dtype)))
+    shown = histogram(np.array(values, dtype))
     assert sum(shown.values()) == len(values)
     for label, size in shown.items():
         ends = [int(end.replace(",", "")) for end in label.split(" to ")]
@@ -173,4 +183,4 @@ def test_each_bar_counts_the_values_that_it_names(dtype, count, spread, outliers
 
 @pytest.mark.parametrize("values", [[0.5], [2.0, 2.0], np.linspace(3, 3.0001, 300), [*np.linspace(-1, 1, 300), 1e9]])
 def test_floats_fall_in_bars_with_distinct_labels(values):
-    assert sum(bars(describe_values(np.array(values))).values()) == len(values)
+    assert sum(histogram(np.array(values)).values()) == len(values)

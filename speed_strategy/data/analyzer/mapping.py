@@ -12,12 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from speed_strategy.data.analysis import require_finite
 from speed_strategy.data.analyzer.batches import Batches, ids_in
 from speed_strategy.data.analyzer.options import MetricSpec
 from speed_strategy.data.analyzer.workers import Advance
 from speed_strategy.data.duplicates.minhash import PIECE_TOKENS, Sketch
-from speed_strategy.data.fingerprint import to_numpy
 from speed_strategy.data.metrics import Comparison, Similarity, TokenCounts, Tokens
 
 ShardArrays = dict[str, np.ndarray]
@@ -39,27 +37,9 @@ class MetricJob(MetricSpec):
     folder: Path
 
     def evaluate(self, batch: Any, start: int, stop: int) -> np.ndarray:
-        """The result for samples `start` to `stop`, as a new flat array of int64 or float64."""
+        """A comparison's values are known only in the reduce. Until then, its results are the samples' digests."""
         returned = self.function.digests(batch) if isinstance(self.function, Comparison) else self.function(batch)
-        result = to_numpy(returned)
-        where = f"for samples {start} to {stop - 1}"
-        if result.dtype.kind not in "biuf":
-            raise ValueError(f"Metric {self.name!r} must return numbers, but returned {returned!r:.60} {where}.")
-        if self.integer and result.dtype.kind == "f":
-            raise ValueError(f"Metric {self.name!r} returned {result.dtype}, but metric_dtypes says it is an integer.")
-        if result.dtype == np.uint64 and result.max(initial=0) >= 2**63:
-            raise ValueError(f"Metric {self.name!r} is {result.max()} {where}, beyond int64. Return floats.")
-        if not self.accumulates:
-            if result.size != stop - start or result.shape[:1] not in ((), (result.size,)):
-                raise ValueError(
-                    f"Metric {self.name!r} must return one value for each sample, but returned shape "
-                    f"{list(result.shape)} {where}. To sum arrays, use the type 'accumulate_value_over_samples'."
-                )
-            require_finite(result.reshape(-1), self.name, start)
-        elif result.dtype.kind == "f" and not np.isfinite(result).all():
-            fault = "NaN" if np.isnan(result).any() else "infinite"
-            raise ValueError(f"Metric {self.name!r} is {fault} {where}. Make it finite, or take those samples out.")
-        return result.astype(np.float64 if result.dtype.kind == "f" else np.int64).reshape(-1)
+        return self.checked(returned, start, stop)
 
     def join(self, results: Iterable[np.ndarray]) -> np.ndarray:
         return reduce(self._add, results) if self.accumulates else np.concatenate(list(results))

@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from speed_strategy.config import unknown_name_message
-from speed_strategy.data.analysis import metric_folder
+from speed_strategy.data.analysis import metric_folder, require_finite
+from speed_strategy.data.fingerprint import to_numpy
 from speed_strategy.data.metrics import BUILT_IN, TokenCounts, TokenMetric
 
 PER_SAMPLE = "single_value_per_sample"
@@ -25,6 +26,28 @@ class MetricSpec:
     function: Callable[[Any], Any]
     accumulates: bool
     integer: bool
+
+    def checked(self, returned: Any, start: int, stop: int) -> np.ndarray:
+        """What the function returned for samples `start` to `stop`, as a new flat array of int64 or float64."""
+        result = to_numpy(returned)
+        where = f"for samples {start} to {stop - 1}"
+        if result.dtype.kind not in "biuf":
+            raise ValueError(f"Metric {self.name!r} must return numbers, but returned {returned!r:.60} {where}.")
+        if self.integer and result.dtype.kind == "f":
+            raise ValueError(f"Metric {self.name!r} returned {result.dtype}, but metric_dtypes says it is an integer.")
+        if result.dtype == np.uint64 and result.max(initial=0) >= 2**63:
+            raise ValueError(f"Metric {self.name!r} is {result.max()} {where}, beyond int64. Return floats.")
+        if not self.accumulates:
+            if result.size != stop - start or result.shape[:1] not in ((), (result.size,)):
+                raise ValueError(
+                    f"Metric {self.name!r} must return one value for each sample, but returned shape "
+                    f"{list(result.shape)} {where}. To sum arrays, use the type 'accumulate_value_over_samples'."
+                )
+            require_finite(result.reshape(-1), self.name, start)
+        elif result.dtype.kind == "f" and not np.isfinite(result).all():
+            fault = "NaN" if np.isnan(result).any() else "infinite"
+            raise ValueError(f"Metric {self.name!r} is {fault} {where}. Make it finite, or take those samples out.")
+        return result.astype(np.float64 if result.dtype.kind == "f" else np.int64).reshape(-1)
 
 
 def read_metric_lists(

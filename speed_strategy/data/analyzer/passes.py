@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from tqdm import tqdm
 
 from speed_strategy.data.analysis import StrPath, metric_folder, open_total, stored_source, write_metric, write_total
 from speed_strategy.data.analyzer.batches import Batches, as_sample_ids
+from speed_strategy.data.analyzer.hooks import Hook, HookedAnalysis
 from speed_strategy.data.analyzer.mapping import Mapper, MetricJob, even_shard_size
 from speed_strategy.data.analyzer.options import count_samples, read_metric_lists, require_integer
 from speed_strategy.data.analyzer.workers import Advance, Task, on_all_ranks, run_in_processes
@@ -25,6 +27,7 @@ from speed_strategy.data.metrics import Comparison, TokenCounts, TokenMetric, Va
 
 _BUILT_IN_BATCH = 1024
 _COUNTS = "token_counts"
+_HOOKS = ("custom_map_init", "custom_map_update", "custom_map_finalize", "custom_reduce")
 
 
 @dataclass(eq=False, repr=False)
@@ -42,18 +45,27 @@ class DataAnalyzer:
     metric_functions: Sequence[Callable[[Any], Any] | None] = ()
     metric_types: Sequence[str] = ()
     metric_dtypes: Sequence[Any] = ()
-    save_path: StrPath = "."
+    save_path: StrPath = "./"
     collate_fn: Callable[[list[Any]], Any] | None = None
-    _: KW_ONLY
+    custom_map_init: Hook = None
+    custom_map_update: Hook = None
+    custom_map_finalize: Hook = None
+    custom_reduce: Hook = None
     sample_indices: Any = None
+    _: KW_ONLY
     validation: Any = None
     reuse: bool | None = None
     progress: bool = True
 
     def __post_init__(self) -> None:
         samples = count_samples(self.dataset)
-        self._specs = read_metric_lists(self.metric_names, self.metric_functions, self.metric_types, self.metric_dtypes)
-        built_in = all(isinstance(spec.function, TokenMetric) for spec in self._specs)
+        hooks = {key: getattr(self, key) for key in _HOOKS if getattr(self, key) is not None}
+        for key, hook in hooks.items():
+            if not callable(hook):
+                raise TypeError(f"{key} must be a function, but is {hook!r:.60}.")
+        lists = self.metric_names, self.metric_functions, self.metric_types, self.metric_dtypes
+        self._specs = [] if hooks else read_metric_lists(*lists)
+        built_in = not hooks and all(isinstance(spec.function, TokenMetric) for spec in self._specs)
         default = min(_BUILT_IN_BATCH, even_shard_size(samples)) if built_in and self.collate_fn is None else 1
         batch_size = default if self.batch_size is None else self.batch_size
         require_integer("batch_size", batch_size, 1)
@@ -71,6 +83,7 @@ class DataAnalyzer:
             for spec in self._specs
             if isinstance(spec.function, ValidationOverlap)
         }
+        self._hooked = self._hooked_analysis() if hooks else None
 
     def run_map(self) -> None:
         """Compute those of this worker's shards that aren't finished."""
@@ -106,14 +119,14 @@ class DataAnalyzer:
         jobs = self._remaining(self._jobs(fingerprint), fingerprint)
         with ExitStack() as locks:
             # Every rank of a job may come here. Those that wait then find the result, where it can be reused.
-            for folder in sorted(job.folder.parent for job in jobs):
+            for folder in [Path(self.save_path)] if self._hooked else sorted(job.folder.parent for job in jobs):
                 folder.mkdir(parents=True, exist_ok=True)
                 locks.enter_context(FileLock(folder / ".lock"))
             jobs = self._remaining(jobs, fingerprint)
             self._count_alone(jobs)
             self._map(jobs, fingerprint)
             self._reduce(jobs, fingerprint)
-        return [job.name for job in jobs]
+        return list(self.metric_names) if self._hooked else [job.name for job in jobs]
 
     def _run_on_ranks(self, group: Any) -> list[str]:
         size = dist.get_world_size(group)
@@ -127,6 +140,8 @@ class DataAnalyzer:
             nonlocal fingerprint, jobs
             fingerprint = self._fingerprint()
             jobs = self._jobs(fingerprint)
+            if self._hooked:
+                return [_hash(fingerprint)], list(self.metric_names)
             return [job.folder.name for job in jobs], [job.name for job in self._remaining(jobs, fingerprint)]
 
         plans = on_all_ranks(plan, group)
@@ -140,8 +155,26 @@ class DataAnalyzer:
         for job in filter(_lacks_counts, jobs):
             self._counter(job)._run_on_ranks(group)
         on_all_ranks(lambda: worker._map(jobs, fingerprint), group)
-        on_all_ranks(lambda: self._reduce(jobs, fingerprint) if worker.worker_id == 0 else None, group)
+        on_all_ranks(lambda: worker._reduce(jobs, fingerprint) if worker.worker_id == 0 else None, group)
         return names
+
+    def _hooked_analysis(self) -> HookedAnalysis:
+        return HookedAnalysis(
+            batches=self._mapper.batches,
+            batch_size=self._mapper.batch_size,
+            num_workers=self.num_workers,
+            num_threads=self.num_threads,
+            save_path=self.save_path,
+            ids=self._ids,
+            names=self.metric_names,
+            functions=self.metric_functions,
+            types=self.metric_types,
+            dtypes=self.metric_dtypes,
+            init=self.custom_map_init,
+            update=self.custom_map_update,
+            finalize=self.custom_map_finalize,
+            reduce=self.custom_reduce,
+        )
 
     def _validation_mapper(self, name: str, metric: ValidationOverlap) -> Mapper:
         dataset = self.validation if metric.validation is None else metric.validation
@@ -202,11 +235,21 @@ class DataAnalyzer:
             self._counter(job)._run_alone()
 
     def _map(self, jobs: list[MetricJob], fingerprint: Fingerprint) -> None:
+        if self._hooked:
+            self._map_parts(self._hooked, fingerprint)
+            return
         jobs = [_with_counts(job) if _lacks_counts(job) else job for job in jobs]
         for job in jobs:
             if mapper := self._validations.get(job.name):
                 self._map_shards(mapper, [_on_validation(job)], fingerprint, "validation samples")
         self._map_shards(self._mapper, jobs, fingerprint, ", ".join(job.name for job in jobs))
+
+    def _map_parts(self, hooked: HookedAnalysis, fingerprint: Fingerprint) -> None:
+        threads = self.specific_threads or range(self.num_threads)
+        tasks = [partial(hooked.map_part, self.worker_id, thread, _hash(fingerprint)) for thread in threads]
+        total = sum(len(hooked.part(self.worker_id, thread)) for thread in threads)
+        with self._bar(", ".join(map(str, self.metric_names)), total, 0) as bar:
+            self._run(tasks, bar.update)
 
     def _map_shards(self, mapper: Mapper, jobs: list[MetricJob], fingerprint: Fingerprint, title: str) -> None:
         shards, workers = mapper.shards, self.num_workers
@@ -248,6 +291,8 @@ class DataAnalyzer:
             run_in_processes(tasks, advance)
 
     def _reduce(self, jobs: list[MetricJob], fingerprint: Fingerprint) -> None:
+        if self._hooked:
+            self._hooked.reduce_parts(fingerprint, _hash(fingerprint), self.num_threads_reduce)
         for job in jobs:
             result, ids = self._mapper.gather(job)
             if isinstance(job.function, Comparison):
