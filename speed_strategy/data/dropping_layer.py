@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from speed_strategy._compat import current_graph_task_id, is_fwd_grad_enabled, tree_leaves, tree_map_only
-from speed_strategy._transformers_compat import attention_implementation
-from speed_strategy.data.kept_tokens import KeptTokens, draw, layout_of, real_tokens
+from speed_strategy._transformers_compat import attention_implementation, recorded_router_logits
+from speed_strategy.data.kept_tokens import KeptTokens, adapt_balancing_loss, draw, layout_of, real_tokens
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -47,12 +47,21 @@ class DroppingLayer:
 
     # A copy or a pickle of the model gets these defaults, since it must not drop tokens.
     micro_batch: MicroBatch | None = None
-    _running: tuple[KeptTokens, Tensor] | None = None
+    _running: tuple[KeptTokens, Tensor, int] | None = None
     _handles: Sequence[RemovableHandle] = ()
+    _namespaces: Sequence[dict[str, Any]] = ()
 
-    def __init__(self, name: str, block: nn.Module, number: int, layouts: dict[str, tuple[str, ...]]) -> None:
+    def __init__(
+        self,
+        name: str,
+        block: nn.Module,
+        number: int,
+        layouts: dict[str, tuple[str, ...]],
+        namespaces: Sequence[dict[str, Any]],
+    ) -> None:
+        """`namespaces` are the globals in which the model may look up transformers' balancing loss."""
         _check_attention(name, block)
-        self._name, self._number, self._layouts = name, number, layouts
+        self._name, self._number, self._layouts, self._namespaces = name, number, layouts, namespaces
         self._positional, self._declared = _declared_arguments(block)
         self._first = self._positional[0] if self._positional else "argument 0"
         self._sequence_first = layouts.get(self._first, ("b",))[0].startswith("t")
@@ -71,6 +80,8 @@ class DroppingLayer:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+        for namespace in self._namespaces:
+            adapt_balancing_loss(namespace, False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -121,7 +132,7 @@ class DroppingLayer:
         for name, value in following.items():
             arguments[name] = tree_map_only(Tensor, partial(kept.take, name, self._layouts[name]), value)
         arguments[first] = self._swapped(kept.take_hidden(hidden))
-        self._running = kept, hidden
+        self._running = kept, hidden, len(recorded_router_logits())
         return tuple(arguments[name] for name in names[: len(args)]), {name: arguments[name] for name in kwargs}
 
     def _swapped(self, hidden: Tensor) -> Tensor:
@@ -165,7 +176,11 @@ class DroppingLayer:
             return None
         is_sequence = type(result) in (tuple, list)
         selection = result[0] if is_sequence else result
-        kept, hidden = running
+        kept, hidden, earlier = running
+        if router_logits := recorded_router_logits()[earlier:]:
+            kept.mark(router_logits)
+            for namespace in self._namespaces:
+                adapt_balancing_loss(namespace, True)
         if not isinstance(selection, Tensor) or selection.shape[2:] != hidden.shape[2:]:
             raise ValueError(
                 f"Dropped tokens can't pass {self._name} unchanged, since its result isn't a tensor with the shape "

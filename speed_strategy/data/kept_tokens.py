@@ -3,8 +3,10 @@
 A layout has a letter for each axis of a tensor: `b` for the batch, `t` for the tokens and `.` for anything else.
 """
 
+import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +26,10 @@ LAYOUTS: dict[str, tuple[str, ...]] = {
 }
 # Additive masks mark padding with anything from -1e4 down.
 _MASKED_BELOW = -1e3
+# The attribute of a router's logits that says which of the batch's tokens they are of.
+_PLACES = "_speed_kept_places"
+# Each family of transformers has a function of this name, which takes one mask for the logits of all layers.
+BALANCING_LOSS = "load_balancing_loss_func"
 
 
 def checked_layouts(given: Mapping[str, str] | None) -> dict[str, tuple[str, ...]]:
@@ -76,6 +82,10 @@ class KeptTokens:
         """`hidden`, with `result` at the kept positions."""
         return hidden.to(result.dtype).flatten(0, 1).index_copy(0, self._flat, result.flatten(0, 1)).view(hidden.shape)
 
+    def mark(self, router_logits: Iterable[Tensor]) -> None:
+        for logits in router_logits:
+            setattr(logits, _PLACES, self._flat)
+
     def take(self, name: str, layouts: Sequence[str], value: Tensor) -> Tensor:
         layout = layout_of(name, value, layouts)
         if name == "cache_position":
@@ -106,6 +116,31 @@ class KeptTokens:
         index = positions.view(*positions.shape, *[1] * (value.ndim - 2)).expand(-1, -1, *value.shape[2:])
         taken = value.expand(self._rows, *value.shape[1:]).gather(1, index)
         return taken.movedim((0, 1), (batch_axis, axis)).contiguous()
+
+
+def routed_mask(router_logits: Tensor, mask: Tensor) -> Tensor:
+    """The batch's padding mask, with an element for each token that this router has seen."""
+    places = getattr(router_logits, _PLACES, None)
+    return mask.flatten() if places is None else mask.flatten()[places.to(mask.device)]
+
+
+def adapt_balancing_loss(namespace: dict[str, Any], adapted: bool) -> None:
+    """A model finds the function among its module's globals, and has no hook between its layers and that call."""
+    function = namespace[BALANCING_LOSS]
+    if adapted != (getattr(function, "func", None) is _balancing_loss):
+        namespace[BALANCING_LOSS] = partial(_balancing_loss, function) if adapted else function.args[0]
+
+
+@torch.compiler.disable
+def _balancing_loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Shares are taken over all layers together, so it is the loss of one layer that has all their tokens."""
+    call = inspect.signature(original).bind(*args, **kwargs)
+    name, layers = next(iter(call.arguments.items()))
+    mask = call.arguments.get("attention_mask")
+    if mask is not None and isinstance(layers, tuple) and any(hasattr(logits, _PLACES) for logits in layers):
+        call.arguments[name] = (torch.cat([logits.to(layers[0].device) for logits in layers], -2),)
+        call.arguments["attention_mask"] = torch.cat([routed_mask(logits, mask) for logits in layers])[None]
+    return original(*call.args, **call.kwargs)
 
 
 def layout_of(name: str, value: Tensor, layouts: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """Random layerwise token dropping: finds the transformer blocks that drop tokens, and follows the schedule."""
 
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.data.dropping_layer import DroppingLayer, MicroBatch, remove_left_over
-from speed_strategy.data.kept_tokens import checked_layouts
+from speed_strategy.data.kept_tokens import BALANCING_LOSS, checked_layouts
 from speed_strategy.data.schedule import Schedule, ScheduleLike, checked_count
 from speed_strategy.zero.units import find_units
 
@@ -74,9 +75,12 @@ class TokenDropper:
         self._block_count, self._layer_tokens = len(stack), self._layer_tokens.to(device)
         for _, block in stack:
             remove_left_over(block)
+        files = {kind.__module__ for module in model.modules() for kind in type(module).__mro__}
+        namespaces = [vars(sys.modules[file]) for file in files & sys.modules.keys()]
+        namespaces = [namespace for namespace in namespaces if BALANCING_LOSS in namespace]
         try:
             for number in _choose_layers(len(stack), self._chosen):
-                self.layers.append(DroppingLayer(*stack[number], number, self._layouts))
+                self.layers.append(DroppingLayer(*stack[number], number, self._layouts, namespaces))
         except ValueError:
             self.detach()
             raise

@@ -9,6 +9,7 @@ from composer.utils import dist
 from support.families import assert_close, build
 from support.fitting import adamw
 from support.ranks import on_ranks
+from support.routing import Routed, tokens
 from torch.utils.data import DataLoader
 
 from speed_strategy.composer import TokenDropping
@@ -118,3 +119,17 @@ def test_a_failed_fit_neither_leaves_hooks_nor_takes_the_next_ones():
     model.register_forward_hook(lambda *_: failed.close())
     make_trainer(model, [algorithm]).fit()
     assert_close(model.state_dict(), fit([TokenDropping(RAMP)])[0].state_dict())
+
+
+def test_a_mixture_of_experts_with_a_mask_gets_its_balancing_loss():
+    class Mixture(Routed, ComposerModel):
+        def loss(self, outputs, batch):
+            return outputs
+
+    model, loader = Mixture(num_hidden_layers=4), DataLoader(torch.cat([tokens(seed) for seed in range(4)]), 3)
+    trainer = make_trainer(
+        model, [TokenDropping(lambda step: 6)], train_dataloader=loader, device_train_microbatch_size=3
+    )
+    trainer.fit()
+    trainer.close()
+    assert model.checked == 4

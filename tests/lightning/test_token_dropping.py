@@ -13,6 +13,7 @@ from support.families import build, padded_batch
 from support.fitting import Task, assert_close, fit, make_trainer, oracle, outcome, speed, stage_3
 from support.live_ranks import on_live_ranks, once
 from support.ranks import rank
+from support.routing import Routed, tokens
 from torch.utils.data import DataLoader
 
 from speed_strategy.fusion import sizes
@@ -184,3 +185,21 @@ def test_a_model_left_in_evaluation_mode_is_reported():
     trainer = make_trainer("auto", max_steps=2, limit_val_batches=0, callbacks=[TokenDropping(RAMP)])
     with pytest.warns(UserWarning, match=r"no effect in step 1.*model\.train\(\)"):
         trainer.fit(task)
+
+
+class Mixture(Task):
+    def __init__(self):
+        super().__init__(model=lambda: Routed(num_hidden_layers=4))
+
+    def loss(self, index):
+        return self.model(tokens(1000 * index + self.global_rank))
+
+
+def test_a_mixture_of_experts_with_a_mask_gets_its_balancing_loss_at_stage_3():
+    def check():
+        options = {"schedule": lambda step: 6, "max_steps": 2}
+        plain, sharded = (fit_dropping(Mixture(), strategy, **options) for strategy in (oracle(), stage_3()))
+        assert sharded.model.checked == 2
+        assert_close(outcome(sharded), outcome(plain))
+
+    on_live_ranks(2, check)

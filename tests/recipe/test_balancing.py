@@ -57,3 +57,10 @@ def test_distillation_adds_the_students(run_step):
     base, teacher = save_base("qwen3_moe", **STRONG), save_base("mixtral", folder="teacher")
     run_step(UNEVEN, "objective={name: distill, teacher: teacher, temperature: 2}")
     assert_step_follows("tiny-001", base, distillation_loss(base, teacher) + balancing_loss(base, ANSWERED))
+
+
+def test_with_token_dropping_padding_that_is_kept_counts_for_nothing(run_step):
+    """Every example has at most 21 tokens, so all that the blocks drop of the row of 64 is padding."""
+    base = save_base("qwen3_moe", **STRONG, num_hidden_layers=3)
+    run_step(UNEVEN[:1], "token_dropping.schedule={values: [30], until: []}", "trainer.strategy=speed_stage_3")
+    assert_step_follows("tiny-001", base, mean_loss(base, UNEVEN[:1]) + balancing_loss(base, ANSWERED[:1]))

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from speed_strategy.data.kept_tokens import routed_mask
+
 
 class Balancing(NamedTuple):
     """`choices` is the number of experts that each token goes to."""
@@ -18,10 +20,9 @@ class Balancing(NamedTuple):
 
     def loss(self, router_logits: Sequence[Tensor], mask: Tensor) -> Tensor:
         """Each layer has [tokens, experts] logits. As in transformers, shares are taken over all layers together."""
-        real, sums = mask.reshape(-1, 1).float(), []
+        sums = []
         for logits in router_logits:
-            # A layer that drops tokens has kept real ones.
-            weights = real if len(logits) == len(real) else real.new_ones(len(logits), 1)
+            weights = routed_mask(logits, mask)[:, None].float()
             probabilities = logits.softmax(-1, dtype=torch.float32)
             chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self.choices).indices, 1.0)
             sums.append(torch.stack([(chosen * weights).sum(0), (probabilities * weights).sum(0)]))
