@@ -112,7 +112,7 @@ def test_packing_keeps_examples_whole_and_a_long_one_loses_its_end(marked):
     texts = [("a", "b"), ("cd", "e"), ("f", "g"), ("12345678", "h"), ("i", "123456789"), ("", "jk")]
     lines = [{"prompt": prompt, "response": response} for prompt, response in texts]
     packed = marked(lines, "data.sequence_length=8", "data.packing=true")
-    assert packed == ["a[b$]cd[e$]", "f[g$]", "i[1234567]", "$[jk$]"]
+    assert packed == ["i[1234567]", "cd[e$]$[jk$]", "f[g$]a[b$]"]
 
 
 @pytest.mark.parametrize(

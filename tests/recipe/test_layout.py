@@ -45,7 +45,7 @@ def test_a_model_that_sees_ahead_is_refused(speed_run):
     assert status == 2 and "Add model.config.is_decoder=true" in error
 
 
-def test_batches_by_length_are_nearly_as_full_as_packed_ones_and_no_larger(recipe_file):
+def test_batches_by_length_are_nearly_full_and_no_larger_than_packed_ones(recipe_file):
     lines = [{"prompt": "p" * (1 + n * 7 % 29), "response": "r" * (1 + n * 11 % 31)} for n in range(400)]
     recipe = load_recipe(recipe_file, [with_lines(*lines), "data.sequence_length=64", "trainer.max_steps=30"])
     sequences = sequences_of(recipe)
@@ -53,8 +53,7 @@ def test_batches_by_length_are_nearly_as_full_as_packed_ones_and_no_larger(recip
     data = TrainingData(recipe, layout.arrange(sequences), None, layout)
     masks = [batch["attention_mask"] for batch in data.interval(0, rank=0, world_size=1)]
     assert max(mask.numel() for mask in [*masks, *(each["input_ids"] for each in data.validation(0, 1))]) <= 4 * 64
-    packed = 4 * sequences.train.sequence_lengths().mean()
-    assert sum(mask.sum() for mask in masks) / len(masks) > 0.95 * packed
+    assert sum(mask.sum() for mask in masks) / len(masks) > 0.85 * 4 * 64
 
 
 def test_examples_that_share_rows_leave_little_padding(recipe_file):

@@ -160,7 +160,7 @@ def test_text_mixed_with_chats_is_all_learnt(load):
     Path("text.txt").write_text("x" * 40)
     rows = load("[a.jsonl, {path: text.txt, weight: 1}]").train
     labels = [[label for label in row["labels"].tolist() if label >= 0] for row in rows]
-    assert labels == [[ord("!"), 256], [ord("x")] * 15] * 2
+    assert labels == [[ord("x")] * 15] * 2 + [[ord("!"), 256] * 2]
 
 
 def test_weights_keep_pairs_together(load):

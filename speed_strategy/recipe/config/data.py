@@ -41,6 +41,7 @@ class DataSection:
     tokenizer: str | None = None
     sequence_length: int = 512
     packing: bool = True
+    separate_documents: bool = False
     padding_free: bool = False
     batch_size: int = 8
     validation_fraction: float = 0.05

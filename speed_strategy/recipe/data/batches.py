@@ -63,6 +63,13 @@ def filled(batch: Batch, height: int, width: int) -> Batch:
     return {key: F.pad(batch[key], (0, width - columns, 0, height - rows), value=padding[key]) for key in batch}
 
 
+def restarted(batch: Batch) -> Batch:
+    """A document that a reshaped row begins in the middle of counts its positions from there."""
+    if (positions := batch.get("position_ids")) is None:
+        return batch
+    return batch | {"position_ids": positions.minimum(torch.arange(positions.shape[1]))}
+
+
 def _sides(pairs: Sequence[Sample]) -> list[Sample]:
     sides: list[Sample] = []
     for pair in pairs:
@@ -219,8 +226,7 @@ class BatchLayout:
     def arrange(self, sequences: Sequences) -> Sequences:
         if not self.by_length:
             return sequences
-        train, validation = (replace(rows, firsts=None, width=None) for rows in (sequences.train, sequences.validation))
-        return replace(sequences, train=train, validation=validation)
+        return replace(sequences, train=sequences.train.unpacked(), validation=sequences.validation.unpacked())
 
     def budget(self, recipe: Recipe, rows: Rows) -> TokenBudgetOptions:
         """Unless the recipe has its own, a micro-batch has as many positions as the data section gives it."""

@@ -69,6 +69,7 @@ class Corpus:
         targets: Which of `ids` the model learns to predict. None for all.
         sources: Each file that they were made of, with the hash of its contents.
         parts: How many documents there are up to the end of each encoder's.
+        sequels: The numbers of those that are a further example of the same dialogue as the one before.
     """
 
     ids: np.ndarray
@@ -77,6 +78,7 @@ class Corpus:
     sources: Sequence[tuple[str, str]] = ()
     omissions: Omissions = field(default_factory=Omissions)
     parts: Sequence[int] = ()
+    sequels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
     def part(self, number: int) -> tuple["Corpus", int]:
         """One encoder's documents, and where in `ids` they start."""
@@ -142,10 +144,11 @@ def _open(folder: Path, sources: Sequence[tuple[str, str]]) -> Corpus | None:
     try:
         contents = json.loads((folder / _CONTENTS).read_bytes())
         ids, ends, targets = (_mapped(folder / f"{name}.bin", *contents[name]) for name in ("ids", "ends", "targets"))
+        sequels = _mapped(folder / "sequels.bin", *contents.get("sequels", ("<i8", 0)))
     except (FileNotFoundError, ValueError):
         return None
     omissions = Omissions(**contents["omissions"])
-    return Corpus(ids, ends, targets if len(targets) else None, sources, omissions, contents["parts"])
+    return Corpus(ids, ends, targets if len(targets) else None, sources, omissions, contents["parts"], sequels)
 
 
 def _mapped(path: Path, dtype: str, size: int) -> np.ndarray:
@@ -154,7 +157,7 @@ def _mapped(path: Path, dtype: str, size: int) -> np.ndarray:
 
 
 def _write(folder: Path, encoders: Sequence[Encoder], id_type: str) -> None:
-    dtypes = {"ids": id_type, "ends": "<i8", "targets": "?"}
+    dtypes = {"ids": id_type, "ends": "<i8", "targets": "?", "sequels": "<i8"}
     sizes, omissions, parts = dict.fromkeys(dtypes, 0), Omissions(), []
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in dtypes}
@@ -162,7 +165,8 @@ def _write(folder: Path, encoders: Sequence[Encoder], id_type: str) -> None:
         for encode in encoders:
             for piece in encode(omissions):
                 end = np.array([sizes["ids"] + len(piece.ids)]) if piece.ends_document else None
-                for name, values in (("ids", piece.ids), ("ends", end), ("targets", piece.targets)):
+                sequel = np.array([sizes["ends"]]) if piece.is_sequel else None
+                for name, values in zip(dtypes, (piece.ids, end, piece.targets, sequel), strict=True):
                     if values is not None:
                         files[name].write(values.astype(dtypes[name]).data)
                         sizes[name] += len(values)

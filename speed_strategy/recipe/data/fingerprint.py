@@ -16,21 +16,24 @@ class DataRecord(TypedDict):
         hashes: Those of their contents.
         tokens: How many they gave.
         format: That of the token cache. Another one may give other tokens for the same data.
+        rows: The digest of the training sequences, which a position in the data counts. A stored run may lack it.
     """
 
     files: list[str]
     hashes: list[str]
     tokens: int
     format: int
+    rows: str
 
 
-def record_of(corpora: Sequence[Corpus]) -> DataRecord:
+def record_of(corpora: Sequence[Corpus], rows: str = "") -> DataRecord:
     sources = [source for corpus in corpora for source in corpus.sources]
     return DataRecord(
         files=[name for name, _ in sources],
         hashes=[digest for _, digest in sources],
         tokens=sum(len(corpus.ids) for corpus in corpora),
         format=FORMAT,
+        rows=rows,
     )
 
 

@@ -17,8 +17,15 @@ from speed_strategy.data.schedule import Schedule
 from speed_strategy.recipe.config.hardware import group_size
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import build_options, in_section
-from speed_strategy.recipe.data.batches import Batch, BatchLayout, TrainingBatches, ValidationBatches, collate
-from speed_strategy.recipe.data.fingerprint import DATA_KEY
+from speed_strategy.recipe.data.batches import (
+    Batch,
+    BatchLayout,
+    TrainingBatches,
+    ValidationBatches,
+    collate,
+    restarted,
+)
+from speed_strategy.recipe.data.fingerprint import DATA_KEY, DataRecord
 from speed_strategy.recipe.data.objectives import build_objective
 from speed_strategy.recipe.data.sequences import Sequences
 
@@ -78,8 +85,11 @@ class TrainingData:
             self._feed, self._place = self._new_feed(0, 1), (0, 1)
         self._sizes, self._done = (1, 1), 0
 
-    def start(self, ranks: int, step: int, epochs: float | None) -> None:
-        """Place the run after these `epochs`, or else after those that its steps come to, and count its steps."""
+    def start(self, ranks: int, step: int, epochs: float | None, record: DataRecord | None = None) -> None:
+        """Place the run after these `epochs`, or else after those that its steps come to, and count its steps.
+
+        `record` is that of the checkpoint that they are from.
+        """
         options, sequences = self._recipe.trainer, self._recipe.data.batch_size
         per_step = options.accumulate_grad_batches * (ranks // self._copies)
         if self._feed.chooses_samples:
@@ -87,6 +97,13 @@ class TrainingData:
         else:
             self._sizes = size, step_size = len(self._rows), sequences * per_step
         self._done = step * step_size if epochs is None else round(epochs * size)
+        if epochs is not None and epochs % 1:
+            self._done = min(self._done, math.ceil(epochs) * size - 1)
+        if record is not None and self._has_other_rows(record) and self._done % size:
+            self.notes.append(
+                "The checkpoint's examples were selected or packed in another way. The run goes on at the same point "
+                "of its epoch, so in that one epoch some examples come twice and some not at all."
+            )
         options.count_steps(step, self.epochs, size, step_size)
         examples = len(self._rows.starts)
         if options.max_epochs and options.last_step < _FEW_STEPS and self._rows.width and examples > 2 * size:
@@ -94,6 +111,10 @@ class TrainingData:
                 f"That is few steps, since packing puts {examples:,} examples into {size:,} of the sequences. "
                 "data.packing=false gives more and smaller ones."
             )
+
+    def _has_other_rows(self, record: DataRecord) -> bool:
+        # Before records had a digest, examples were packed in the order of their files.
+        return record["rows"] != self.record["rows"] if "rows" in record else self._rows.order is not None
 
     @property
     def epochs(self) -> float:
@@ -144,7 +165,7 @@ class TrainingData:
         )
         source = feed.batches(count, accumulation) if feed.chooses_samples else iter(shuffled)
         for _ in range(count // accumulation):
-            self.step_batches = [feed.prepare(next(source))[0] for _ in range(accumulation)]
+            self.step_batches = [restarted(feed.prepare(next(source))[0]) for _ in range(accumulation)]
             self._done += min(step_size, size - self._done % size) if by_epochs else step_size
             self._sequences_seen += accumulation * batch_size * world_size
             if by_epochs and not feed.chooses_samples:
@@ -155,8 +176,8 @@ class TrainingData:
     def begin_step(self, micro_batches: Sequence[Batch], device: torch.device) -> None:
         """All ranks must call this, with `step_batches` or what the trainer's algorithms have made of them."""
         self._own_tokens += sum(int(batch["attention_mask"].sum()) for batch in micro_batches)
-        # Ranks learn equal numbers of tokens only from full batches of packed text.
-        alike = self._recipe.data.packing and not self.is_chats and self._recipe.trainer.max_epochs is None
+        # Ranks learn equal numbers of tokens only from full batches of text that runs on.
+        alike = self._rows.runs_on and self._recipe.trainer.max_epochs is None
         self.objective.begin_step(micro_batches, device, 1 if alike else self._place[1])
 
     @property
@@ -213,6 +234,7 @@ class TrainingData:
         }
 
     def resume(self, checkpoint: dict[str, Any]) -> None:
-        self._sequences_seen = checkpoint["sequences_seen"]
+        is_moved = self._has_other_rows(checkpoint[DATA_KEY]) and not self._feed.chooses_samples
+        self._sequences_seen = self._done if is_moved else checkpoint["sequences_seen"]
         self.tokens_seen = checkpoint["tokens_seen"]
         self._position.load_state_dict(checkpoint["data_position"])

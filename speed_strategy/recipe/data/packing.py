@@ -1,14 +1,19 @@
 """Cuts tokenised documents into sequences. Only their places are in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from speed_strategy.data.fingerprint import hash_arrays
+from speed_strategy.data.order import shuffle_keys
+from speed_strategy.data.packing.fit import best_fit
 from speed_strategy.recipe.data.cache import Corpus
 
 IGNORED_LABEL = -100
+# Examples that are packed together fill at least so many sequences, since the last of them may be nearly empty.
+_FEWEST_FILLED = 32
 
 Sample = dict[str, torch.Tensor]
 
@@ -25,6 +30,8 @@ class Rows:
         shortened: How many examples lost their ends.
         unanswered: How many were left out, since no target would be left.
         pairs: Whether each sequence is a chosen example and then a rejected one. The two counts are then of pairs.
+        runs_on: Whether the sequences are cut from one long text. Otherwise no stretch sees another.
+        order: The order of the stretches that `firsts` counts in. None for that of `starts`.
     """
 
     corpus: Corpus
@@ -35,37 +42,54 @@ class Rows:
     shortened: int = 0
     unanswered: int = 0
     pairs: bool = False
+    runs_on: bool = False
+    order: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.starts) if self.firsts is None else len(self.firsts) - 1
 
     def __getitem__(self, index: int) -> Sample:
-        index = range(len(self))[index]
-        stretches = list(self.span(index, index + 1).stretches())
+        stretches = list(self.take([range(len(self))[index]]).stretches())
         ids = np.concatenate([self.corpus.ids[stretch] for stretch in stretches], dtype=np.int64)
         sample = {"input_ids": ids, "labels": ids}
-        if (targets := self.corpus.targets) is not None:
+        is_joined, targets = self.firsts is not None and not self.runs_on, self.corpus.targets
+        if is_joined or targets is not None:
             positions = np.concatenate([np.arange(stretch.stop - stretch.start) for stretch in stretches])
             # An example's first token doesn't follow from the example before it.
-            learnt = np.concatenate([targets[stretch] for stretch in stretches]) & (positions > 0)
+            learnt = positions > 0
+            if targets is not None:
+                learnt &= np.concatenate([targets[stretch] for stretch in stretches])
             sample["labels"] = np.where(learnt, ids, IGNORED_LABEL)
-            if self.firsts is not None:
-                # Where positions start again, transformers keeps attention from reaching back.
+            if is_joined:
+                # Where positions start again, attention is kept from reaching back.
                 sample["position_ids"] = positions
         return {key: torch.from_numpy(values).long() for key, values in sample.items()}
 
-    def span(self, start: int, stop: int) -> "Rows":
-        firsts = None
+    def take(self, sequences: Sequence[int] | np.ndarray) -> "Rows":
+        places, firsts = np.asarray(sequences, np.int64), None
         if self.firsts is not None:
-            firsts = self.firsts[start : stop + 1] - self.firsts[start]
-            start, stop = self.firsts[start], self.firsts[stop]
-        return replace(self, starts=self.starts[start:stop], lengths=self.lengths[start:stop], firsts=firsts)
+            counts = self.firsts[places + 1] - self.firsts[places]
+            firsts = np.concatenate([[0], counts.cumsum()])
+            places = np.repeat(self.firsts[places] - firsts[:-1], counts) + np.arange(firsts[-1])
+        if self.order is not None:
+            places = self.order[places]
+        return replace(self, starts=self.starts[places], lengths=self.lengths[places], firsts=firsts, order=None)
+
+    def unpacked(self) -> "Rows":
+        """With a sequence for each stretch."""
+        return replace(self, firsts=None, order=None, width=None)
 
     def stretches(self) -> Iterator[slice]:
+        """In the order of `starts`."""
         return (slice(start, start + length) for start, length in zip(self.starts, self.lengths, strict=True))
 
     def sequence_lengths(self) -> np.ndarray:
-        return self.lengths if self.firsts is None else np.add.reduceat(self.lengths, self.firsts[:-1])
+        lengths = self.lengths if self.order is None else self.lengths[self.order]
+        return lengths if self.firsts is None else np.add.reduceat(lengths, self.firsts[:-1])
+
+    def digest(self) -> str:
+        """Of which stretches are in which sequence."""
+        return hash_arrays(*(each for each in (self.starts, self.lengths, self.firsts, self.order) if each is not None))
 
     def count_tokens(self) -> int:
         return int(self.lengths.sum())
@@ -80,7 +104,8 @@ def pack(corpus: Corpus, length: int, joins: bool, pairs: bool = False) -> Rows:
     """Sequences of up to `length` tokens. With `joins`, texts run on from one to the next. Examples are one to each."""
     if corpus.targets is None and joins:
         count = len(corpus.ids) // length
-        return Rows(corpus, np.arange(count, dtype=np.int64) * length, np.broadcast_to(np.int64(length), count))
+        starts = np.arange(count, dtype=np.int64) * length
+        return Rows(corpus, starts, np.broadcast_to(np.int64(length), count), runs_on=True)
     sizes = np.diff(corpus.ends, prepend=0)
     if corpus.targets is None:
         return _in_pieces(corpus, sizes, length)
@@ -88,11 +113,53 @@ def pack(corpus: Corpus, length: int, joins: bool, pairs: bool = False) -> Rows:
 
 
 def join_examples(rows: Rows, length: int) -> Rows:
-    """Each sequence takes the next examples for as long as they fit."""
-    totals, firsts = np.concatenate([[0], np.cumsum(rows.lengths)]), [0]
-    while firsts[-1] < len(rows):
-        firsts.append(int(totals.searchsorted(totals[firsts[-1]] + length, side="right")) - 1)
-    return replace(rows, firsts=np.array(firsts), width=length)
+    """Best fit puts equal lengths side by side, so where examples repeat, each lap of them is packed on its own."""
+    repeats = np.unique(rows.starts, return_counts=True)[1].max()
+    laps = np.clip(rows.count_tokens() // (_FEWEST_FILLED * length), 1, repeats)
+    orders, counts = [], []
+    for lap in np.array_split(np.arange(len(rows)), laps):
+        order, edges = best_fit(rows.lengths[lap], length)
+        orders.append(lap[order])
+        counts.append(np.diff(edges))
+    order, sizes = np.concatenate(orders), np.concatenate(counts)
+    # A length warm-up keeps a sequence's start, which would always be its longest example.
+    order = order[np.lexsort([shuffle_keys(order, 0), np.repeat(np.arange(len(sizes)), sizes)])]
+    return replace(rows, order=order, firsts=np.concatenate([[0], sizes.cumsum()]), width=length)
+
+
+def concatenate(parts: Sequence[Rows]) -> Rows:
+    """All are of one corpus, and not yet joined."""
+    firsts = None
+    if parts[0].firsts is not None:
+        firsts = np.concatenate([[0], *(np.diff(rows.firsts) for rows in parts if rows.firsts is not None)]).cumsum()
+    starts, lengths = np.concatenate([rows.starts for rows in parts]), np.concatenate([rows.lengths for rows in parts])
+    return replace(parts[0], starts=starts, lengths=lengths, firsts=firsts)
+
+
+def documents_of(rows: Rows) -> Rows:
+    """A sequence for each document, dialogue or pair, of what `pack` has taken of it."""
+    corpus = rows.corpus
+    if rows.pairs:
+        return rows
+    if rows.runs_on:
+        start, stop = rows.starts[0], rows.starts[-1] + rows.lengths[-1]
+        edges = np.union1d([start, stop], corpus.ends.clip(start, stop))
+        return replace(rows, starts=edges[:-1], lengths=np.diff(edges))
+    numbers = corpus.ends.searchsorted(rows.starts, side="right")
+    numbers -= corpus.sequels.searchsorted(numbers, side="right")
+    return replace(rows, firsts=np.flatnonzero(np.diff(numbers, prepend=-1, append=-1)))
+
+
+def from_documents(documents: Rows, length: int) -> Rows:
+    """What `pack` would have made of only these."""
+    if not documents.runs_on:
+        return documents if documents.pairs else documents.unpacked()
+    offsets = np.concatenate([[0], documents.lengths.cumsum()])
+    cuts = np.arange(0, offsets[-1] + 1, length)
+    edges = np.union1d(offsets[offsets < cuts[-1]], cuts)
+    numbers = offsets.searchsorted(edges[:-1], side="right") - 1
+    starts = documents.starts[numbers] + edges[:-1] - offsets[numbers]
+    return replace(documents, starts=starts, lengths=np.diff(edges), firsts=edges.searchsorted(cuts))
 
 
 def _in_pieces(corpus: Corpus, sizes: np.ndarray, length: int) -> Rows:

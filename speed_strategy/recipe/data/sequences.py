@@ -39,7 +39,7 @@ class Sequences:
 
     def record(self) -> DataRecord:
         train, validation = self.train.corpus, self.validation.corpus
-        return record_of([train] if validation is train else [train, validation])
+        return record_of([train] if validation is train else [train, validation], self.train.digest())
 
     def describe(self) -> str:
         text = f"{self.train.count_tokens():,} tokens for training"
@@ -57,8 +57,8 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
         train, validation = [], []
         for rows in reader.rows(parts, "data.path", least=2):
             held_out = min(max(round(len(rows) * data.validation_fraction), 1), len(rows) - 1)
-            train.append(rows.span(0, len(rows) - held_out))
-            validation.append(rows.span(len(rows) - held_out, len(rows)))
+            train.append(rows.take(np.arange(len(rows) - held_out)))
+            validation.append(rows.take(np.arange(len(rows) - held_out, len(rows))))
     else:
         held = find_parts(data.validation_path, "data.validation_path", evaluates=True)
         parts = [without(part, held) for part in parts]
@@ -104,7 +104,8 @@ class _Reader:
         for number, (part, dialogues) in enumerate(zip(parts, kinds, strict=True)):
             own, start = corpus.part(number)
             own = own if dialogues else replace(own, targets=None)
-            rows = pack(own, data.sequence_length, data.packing and not is_mixed, self._pairs)
+            runs_on = data.packing and not (is_mixed or data.separate_documents)
+            rows = pack(own, data.sequence_length, runs_on, self._pairs)
             _require_enough(rows, least, part.name, key, data.sequence_length)
             notes = [*_omitted(rows, data.sequence_length), *_unread(list(part.unread.values()))]
             self.notes += [f"In {part.name if part.weight else key}: {note}" for note in notes]
@@ -115,7 +116,7 @@ class _Reader:
     def joined(self, parts: list[Rows], counts: list[int] | None = None) -> Rows:
         """Only after the split, or a small file would fill one sequence and leave none to hold out."""
         rows = mix(parts, counts or list(map(len, parts)))
-        joins = self._has_dialogues and self._data.packing and not self._pairs
+        joins = self._data.packing and not (rows.runs_on or rows.pairs)
         return join_examples(rows, self._data.sequence_length) if joins else rows
 
     def _corpus(self, parts: list[Part], kinds: list[bool], key: str) -> Corpus:
@@ -125,6 +126,7 @@ class _Reader:
             [platform.python_version() if path == BUILT_IN else suffix_of(path) for path in p.files] for p in parts
         ]
         chats = [data.messages_field, data.prompt_field, data.response_field, self.template, tokenizer.escaped_in_chats]
+        chats.append("sequels")  # Raising FORMAT for these would have all plain text tokenised again too.
         fields = [data.ignore_fields, self._has_dialogues and chats, not all(kinds) and [data.text_field, data.format]]
         settings = [names, kinds, self._pairs, fields, tokenizer.identity()]
         encoders = (partial(self._encode, part.files, kind, key) for part, kind in zip(parts, kinds, strict=True))

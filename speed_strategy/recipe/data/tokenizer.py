@@ -176,11 +176,13 @@ class Encoded:
 
     Attributes:
         targets: Which of the tokens the model learns to predict. None for all.
+        is_sequel: Whether it is a further example of the same dialogue as the one before.
     """
 
     ids: np.ndarray
     targets: np.ndarray | None = None
     ends_document: bool = True
+    is_sequel: bool = False
 
 
 class _Piece(NamedTuple):

@@ -45,8 +45,8 @@ def choose_layout(recipe: Recipe, model: PreTrainedModel, sequences: Sequences) 
     traits, rows, name = probe(model, recipe.data.sequence_length), sequences.train, model.config.model_type
     if recipe.model.config.get("output_router_logits") is False:
         traits = replace(traits, balancing=None)
-    if recipe.data.packing and rows.corpus.targets is None:
-        # Packed text has no padding, and its documents are meant to run on.
+    if rows.runs_on:
+        # Such text has no padding, and its documents are meant to see those before them.
         return BatchLayout(traits=replace(traits, needs_mask=False))
     if not traits.pads:
         reason = f"padding changes what this {name} computes, so each has a micro-batch to itself"

@@ -71,7 +71,9 @@ class LanguageModelJob:
         # On other training files, epochs are counted anew.
         hashes = record_of([self._sequences.train.corpus])["hashes"]
         goes_on = saved is not None and saved.data is not None and saved.data["hashes"][: len(hashes)] == hashes
-        self.data.start(ranks, saved.step if saved else 0, saved.epochs if saved and goes_on else 0)
+        self.data.start(
+            ranks, saved.step if saved else 0, saved.epochs if saved and goes_on else 0, saved and saved.data
+        )
         self.task = backend.build_task(model, self.data)
 
     def _layout(self, reference: nn.Module | None) -> BatchLayout:
@@ -133,7 +135,7 @@ def analyze(rows: Rows, metrics: Sequence[str], model: PreTrainedModel, output_d
     if not metrics:
         return Analysis(Path(), (), ())
     # A folder for each content, so that runs on other data never replace an analysis that this one reads.
-    tokens = (rows.corpus.ids[stretch].astype(np.int32) for stretch in rows.stretches())
+    tokens = (rows.corpus.ids[stretch].astype(np.int32) for stretch in rows.take(np.arange(len(rows))).stretches())
     folder = Path(output_dir, "analysis", hash_stream(chain(tokens, [rows.sequence_lengths()])))
     # Only the loss depends on more than the tokens, whose hash is the folder's name.
     left = [name for name in metrics if name == "loss" or stored_source(folder, name) is None]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -94,7 +95,7 @@ def encode_dialogues(
                             "Several answers follow the prompt, and the chat template rewrites the earlier ones, so "
                             f"they make no one sequence. {_REMEDY}"
                         )
-                    yield from examples
+                    yield from (replace(example, is_sequel=place > 0) for place, example in enumerate(examples))
                     unread = (name for name in conversation.inputs if name not in str(template))
                     omissions.add_fields(f"chat_template_kwargs.{name}" for name in unread)
                     omissions.add_fields(f"{data.messages_field}.{name}" for name in keys)
