@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from speed_strategy._compat import current_graph_task_id, is_fwd_grad_enabled, tree_leaves, tree_map_only
 from speed_strategy._transformers_compat import attention_implementation, recorded_router_logits
 from speed_strategy.data.kept_tokens import KeptTokens, adapt_balancing_loss, draw, layout_of, real_tokens
+from speed_strategy.data.packing.transformers_models import PackedMask
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -116,6 +117,7 @@ class DroppingLayer:
         if batch.count >= length or rows == 0:
             return None
 
+        arguments = {name: each.dense() if isinstance(each, PackedMask) else each for name, each in arguments.items()}
         following = {name: value for name, value in arguments.items() if self._follows(name, value, length)}
         layouts = [
             layout_of(name, tensor, self._layouts[name])
