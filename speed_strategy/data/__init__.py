@@ -11,6 +11,8 @@ from speed_strategy.data.metrics import (
     ValidationOverlap,
     VocabularyRarity,
 )
+from speed_strategy.data.packing.in_hand import documents_of, positions_of
+from speed_strategy.data.pruning.weighting import weighted_mean
 from speed_strategy.data.rows import IndexedDataset
 from speed_strategy.data.schedule import Schedule
 
@@ -25,6 +27,9 @@ __all__ = [
     "TokenCounts",
     "ValidationOverlap",
     "VocabularyRarity",
+    "documents_of",
     "open_metric",
     "open_total",
+    "positions_of",
+    "weighted_mean",
 ]

@@ -1,0 +1,93 @@
+import warnings
+
+import composer
+import pytest
+import torch.nn.functional as F
+from composer.algorithms import MixUp
+from composer.models import ComposerClassifier
+from composer.utils import dist
+from support import curricula, pruning
+from support.fitting import assert_close
+from support.live_ranks import on_live_ranks
+from support.pruning import DATASET, OPTIONS, STEPS, by_step, ids_of, parameters, replay
+from torch.utils.data import DataLoader
+
+from speed_strategy.composer import LossPruning, Select, Speed
+from speed_strategy.data import weighted_mean
+
+one_thread = curricula.one_thread
+
+
+class Watcher(composer.Callback):
+    def __init__(self):
+        self.seen = []
+
+    def batch_start(self, state, logger):
+        self.seen.append((int(state.timestamp.batch) + 1, ids_of(state.batch[0])))
+
+    def batch_end(self, state, logger):
+        if dist.get_global_rank() == 0:
+            state.algorithms[-1].state_dict()
+
+
+def explicit(logits, labels):
+    return weighted_mean(F.cross_entropy(logits, labels, reduction="none"))
+
+
+def fit(*also, loss=None, save=None, **options):
+    warnings.filterwarnings("ignore", module="composer")
+    dist.initialize_dist("cpu")
+    model, watcher = ComposerClassifier(pruning.network(), 3, **{"loss_fn": loss} if loss else {}), Watcher()
+    if save:
+        options |= {"save_folder": str(save), "save_interval": "1ba", "save_filename": "{batch}.pt"}
+    trainer = composer.Trainer(
+        model=model,
+        train_dataloader=DataLoader(DATASET, 4 // dist.get_world_size(), sampler=dist.get_sampler(DATASET)),
+        optimizers=pruning.sgd(model),
+        algorithms=[*also, LossPruning(**OPTIONS)],
+        callbacks=watcher,
+        **{"max_duration": f"{STEPS}ba", "device": "cpu", "progress_bar": False, "run_name": "run"} | options,
+    )
+    try:
+        trainer.fit()
+    finally:
+        trainer.close()
+    return watcher.seen, parameters(model)
+
+
+@pytest.mark.parametrize(("loss", "rows"), [(None, 4), (None, 3), (explicit, 1)])
+def test_micro_batches_train_as_a_plain_loop_does(loss, rows):
+    seen, trained = fit(loss=loss, device_train_microbatch_size=rows)
+    assert_close(trained, replay(by_step(seen)))
+
+
+def test_a_run_in_epochs_anneals_behind_another_data_algorithm():
+    seen, _ = fit(Select({"any": pruning.LABELS}, by_value={"any": 3}), max_duration="5ep")
+    assert len(seen) == 35 and seen[:31] == fit(max_duration="140sp")[0][:31]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_ranks_train_as_one_and_resume_at_another_world_size(sharded, tmp_path):
+    def run():
+        whole = fit(*[Speed()] * sharded, save=tmp_path / "two", device_train_microbatch_size=1)
+        return whole, fit(*[Speed()] * sharded, load_path=str(tmp_path / "13.pt"))
+
+    steps = by_step(fit(*[Speed()] * sharded, save=tmp_path)[0])
+    runs = dict(zip([0, 13], zip(*on_live_ranks(2, run), strict=True), strict=True))
+    runs |= {step: [fit(*[Speed()] * sharded, load_path=str(tmp_path / f"two/{step}.pt"))] for step in (5, 10, 20)}
+    for step, ranks in runs.items():
+        assert by_step(*(seen for seen, _ in ranks)) == {at: ids for at, ids in steps.items() if at > step}
+        assert_close(ranks[0][1], replay(steps))
+
+
+@pytest.mark.parametrize(
+    ("also", "loss", "message"),
+    [
+        ([], lambda logits, _: logits.mean(), "got no loss"),
+        ([], lambda logits, labels: explicit(logits[1:], labels[1:]), "4 samples but got 3 rows"),
+        ([MixUp()], None, "MixUp mixes"),
+    ],
+)
+def test_what_cant_be_weighted_is_refused(also, loss, message):
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        fit(*also, loss=loss)

@@ -1,0 +1,181 @@
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, OnExceptionCheckpoint
+from support import curricula, pruning
+from support.fitting import assert_close, make_trainer, oracle, speed, stage_3
+from support.gpus import accelerator, needs_simulator, on_gpus, probes
+from support.live_ranks import on_live_ranks
+from support.pruning import DATASET, OPTIONS, STEPS, by_step, ids_of, parameters, replay
+from support.ranks import rank
+from torch.utils.data import DataLoader, Subset
+
+from speed_strategy.data import DataAnalyzer, weighted_mean
+from speed_strategy.lightning import LossPruning, SequenceLengthWarmup, TokenBudget
+
+one_thread = curricula.one_thread
+LOSSES = {
+    "standard": F.cross_entropy,
+    "in a dict": lambda logits, labels: {"loss": F.cross_entropy(logits, labels)},
+    "explicit": lambda logits, labels: weighted_mean(F.cross_entropy(logits, labels, reduction="none")),
+}
+
+
+class Task(pl.LightningModule):
+    def __init__(self, loss=F.cross_entropy):
+        super().__init__()
+        self.model, self.loss, self.seen = pruning.network(), loss, []
+
+    def training_step(self, batch):
+        self.seen.append((self.global_step + 1, ids_of(batch[0])))
+        return self.loss(self.model(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return pruning.sgd(self)
+
+
+class Manual(Task):
+    def __init__(self, loss):
+        super().__init__(loss)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.zero_grad()
+        self.manual_backward(super().training_step(batch))
+        self.optimizers().step()
+
+
+def fit(task=None, *also, callback=None, strategy=None, batch_size=4, data=None, resume=None, **options):
+    task, saves = task or Task(), any(isinstance(each, Checkpoint) for each in also)
+    options = {"max_steps": STEPS, "enable_checkpointing": saves} | options
+    trainer = make_trainer(strategy or oracle(), callbacks=[*also, callback or LossPruning(**OPTIONS)], **options)
+    trainer.fit(task, data or DataLoader(DATASET, batch_size), ckpt_path=resume, weights_only=True)
+    return task
+
+
+def saver(folder):
+    return ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "accumulation"), [(Task, "standard", 1), (Task, "in a dict", 2), (Manual, "explicit", 1)]
+)
+def test_trains_as_a_plain_loop_does(kind, loss, accumulation):
+    task = fit(kind(LOSSES[loss]), batch_size=4 // accumulation, accumulate_grad_batches=accumulation)
+    assert_close(parameters(task), replay(by_step(task.seen)))
+
+
+def test_an_analysis_prunes_the_first_pass_and_a_stale_one_is_refused(tmp_path):
+    first = pruning.INPUTS[:, 0].exp()
+    functions = {"metric_names": ["loss"], "metric_functions": [lambda batch: batch[0][:, 0].exp()]}
+    DataAnalyzer(DATASET, **functions, save_path=tmp_path).run_map_reduce()
+    task = fit(callback=LossPruning(tmp_path, until_step=8), max_steps=24)
+    assert_close(parameters(task), replay(by_step(task.seen), (7, 7, 10), first))
+    with pytest.raises(ValueError, match="different dataset"):
+        fit(callback=LossPruning(tmp_path), data=DataLoader(list(Subset(DATASET, range(39, -1, -1))), 4))
+
+
+def test_an_epoch_has_seventy_percent_of_the_steps_and_a_new_trainer_starts_anew():
+    callback = LossPruning()
+    tasks = [fit(callback=callback, max_steps=-1, max_epochs=5) for _ in range(2)]
+    assert tasks[0].trainer.estimated_stepping_batches == len(tasks[0].seen) == 35
+    assert tasks[0].seen == tasks[1].seen
+
+
+@pytest.mark.parametrize("strategy", [oracle, lambda: speed(checkpoint="sharded"), stage_3])
+def test_ranks_train_as_one_and_resume_at_another_world_size(strategy, tmp_path):
+    def run():
+        whole = fit(None, saver(tmp_path / "two"), strategy=strategy(), batch_size=2)
+        resumed = fit(strategy=strategy(), batch_size=1, accumulate_grad_batches=2, resume=tmp_path / "step=13.ckpt")
+        return [(task.seen, parameters(task)) for task in (whole, resumed)]
+
+    steps = by_step(fit(None, saver(tmp_path)).seen)
+    runs = dict(zip([0, 13], zip(*on_live_ranks(2, run), strict=True), strict=True))
+    # Within the first pass, at its end, and within a pruned one.
+    for step in 5, 10, 20:
+        task = fit(strategy=speed(), resume=tmp_path / f"two/step={step}.ckpt")
+        runs[step] = [(task.seen, parameters(task))]
+    for step, ranks in runs.items():
+        assert by_step(*(seen for seen, _ in ranks)) == {at: ids for at, ids in steps.items() if at > step}
+        assert_close(ranks[0][1], replay(steps))
+
+
+def test_one_rank_may_read_the_state_or_save_after_its_own_failure(tmp_path):
+    class Failing(Task):
+        def on_train_batch_start(self, batch, index):
+            if rank() == 0 and self.trainer.callbacks[0].state_dict()["step"] == 12:
+                raise MemoryError
+
+    def run():
+        with pytest.raises(MemoryError if rank() == 0 else RuntimeError):
+            fit(Failing(), OnExceptionCheckpoint(tmp_path), strategy=speed(), batch_size=2)
+
+    on_live_ranks(2, run)
+    (path,) = tmp_path.glob("on_exception*")
+    assert len(fit(resume=path).seen) == STEPS - 12
+
+
+def test_tokens_under_a_budget_give_each_document_its_own_loss():
+    class Guessing(Task):
+        def training_step(self, tokens):
+            losses = self.model[0].bias.sum() * 0 + tokens[:, :1].float().expand_as(tokens)
+            return weighted_mean(losses, tokens != 0)
+
+    budget, callback = TokenBudget(curricula.METRICS, max_tokens=40), LossPruning()
+    fit(Guessing(), budget, callback=callback, data=DataLoader(curricula.DOCUMENTS, collate_fn=curricula.as_tensor))
+    assert callback.state_dict()["losses"].tolist() == list(range(1, curricula.SAMPLES + 1))
+    assert callback.state_dict()["sizes"].tolist() == curricula.LENGTHS.tolist()
+
+
+def dropping_the_result(logits, labels):
+    weighted_mean(losses := F.cross_entropy(logits, labels, reduction="none"))
+    return losses.mean()
+
+
+@pytest.mark.parametrize("kind", [Task, Manual])
+@pytest.mark.parametrize(
+    ("loss", "message"), [(lambda logits, _: logits.mean(), "got no loss"), (dropping_the_result, "have no weights")]
+)
+def test_missing_or_unweighted_losses_fail_at_the_first_step(kind, loss, message):
+    task = kind(loss)
+    with pytest.raises(RuntimeError, match=message):
+        fit(task)
+    assert len(task.seen) == 1 and "training_step" not in vars(task) | vars(task.trainer.strategy)
+
+
+def test_a_reshaping_warm_up_is_refused():
+    with pytest.raises(ValueError, match='mode="truncate"'):
+        fit(None, SequenceLengthWarmup(curricula.LENGTH, mode="reshape"))
+
+
+@pytest.mark.gpu
+def test_gpus_train_as_a_plain_loop_does_under_loss_scaling():
+    def run(precision):
+        options = {"accelerator": accelerator(), "max_steps": 17, "precision": precision}
+        task = fit(callback=LossPruning(anneal=0), strategy=speed(), batch_size=2, **options)
+        return task.seen, parameters(task)
+
+    for ranks, tolerance in zip(
+        zip(*on_gpus("nccl", lambda: [run("32-true"), run("16-mixed")]), strict=True), (1e-5, 2e-3), strict=True
+    ):
+        assert_close(ranks[0][1], replay(by_step(*(seen for seen, _ in ranks)), (10, 7)), tolerance)
+
+
+@pytest.mark.gpu
+@needs_simulator
+def test_an_ordinary_step_doesnt_wait_for_the_gpu():
+    class Watched(Task):
+        def training_step(self, batch):
+            return F.cross_entropy(self.model(batch[0]), batch[1])
+
+        def on_train_batch_start(self, *_):
+            self.recording = probes.recording()
+            self.log_of_step = self.recording.__enter__()
+
+        def on_train_batch_end(self, *_):
+            self.recording.__exit__(None, None, None)
+            self.seen.append([wait for wait in self.log_of_step.waits if wait.drains])
+
+    waits = on_gpus("one", lambda: fit(Watched(), strategy=speed(), accelerator=accelerator(), max_steps=12).seen)[0]
+    assert waits[0] and not any(waits[8:])
