@@ -1,7 +1,9 @@
-"""Curriculum, sequence-length warm-up and token-budget batching as algorithms."""
+"""The techniques that a `Feed` drives, as algorithms."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from speed_strategy.data.length_warmup import LengthWarmupOptions
 from speed_strategy.data.loaders import StandIn
 from speed_strategy.data.lr_scaling import LearningRateScaling
 from speed_strategy.data.progress import Progress
+from speed_strategy.data.select import SelectOptions
 from speed_strategy.data.token_budget import TokenBudgetOptions
 
 _EVENTS = (Event.INIT, Event.FIT_START, Event.AFTER_DATALOADER, Event.BATCH_END, Event.FIT_END)
@@ -36,6 +39,11 @@ class DataAlgorithm(Algorithm):
         """The tokens that the finished steps have trained on, over all ranks."""
         return self._progress.tokens if self._progress else 0
 
+    @property
+    def feed(self) -> Feed:
+        assert self._fit is not None
+        return self._fit.feed
+
     def state_dict(self) -> dict[str, Any]:
         return (self._progress or Progress()).state_dict()
 
@@ -48,7 +56,7 @@ class DataAlgorithm(Algorithm):
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if event == Event.INIT:
-            self._fit = None
+            _share_fit(state, None)
             _start_anew(state)
         elif event == Event.FIT_START:
             if self._fit:
@@ -57,18 +65,22 @@ class DataAlgorithm(Algorithm):
                 # As after fit(reset_time=True).
                 _start_anew(state)
             assert self._progress is not None
-            self._fit = _Fit(state, self._progress)
+            _share_fit(state, _Fit(state, self._progress))
         elif self._fit and event == Event.AFTER_DATALOADER:
             self._fit.start_batch(state)
         elif self._fit and event == Event.BATCH_END:
             logger.log_metrics(self._fit.end_batch(state))
         elif self._fit:
             self._fit.close(state)
-            self._fit = None
+            _share_fit(state, None)
 
 
 class Curriculum(CurriculumOptions, DataAlgorithm):
     """Trains on easy samples first, as measured by the metrics of an analysis."""
+
+
+class Select(SelectOptions, DataAlgorithm):
+    """Keeps or weights samples by the metrics of an analysis."""
 
 
 class SequenceLengthWarmup(LengthWarmupOptions, DataAlgorithm):
@@ -83,6 +95,11 @@ def _group(state: State) -> list[DataAlgorithm]:
     return [algorithm for algorithm in state.algorithms if isinstance(algorithm, DataAlgorithm)]
 
 
+def _share_fit(state: State, fit: "_Fit | None") -> None:
+    for algorithm in _group(state):
+        algorithm._fit = fit
+
+
 def _start_anew(state: State) -> None:
     progress = Progress()
     for algorithm in _group(state):
@@ -94,11 +111,11 @@ class _Fit:
 
     def __init__(self, state: State, progress: Progress) -> None:
         ranks, copies = dist.get_world_size(), group_size(state)
-        self._feed = feed = Feed(_group(state), progress, dist.get_global_rank() // copies, ranks // copies, ranks)
-        self._rows_vary = feed.budget is not None or (feed.warmup is not None and feed.warmup.mode == "reshape")
+        self.feed = feed = Feed(_group(state), progress, dist.get_global_rank() // copies, ranks // copies, ranks)
+        self._rows_vary = bool(feed.budget or feed.packing or (feed.warmup and feed.warmup.mode == "reshape"))
         if self._rows_vary and state.auto_microbatching:
             raise ValueError(
-                'TokenBudget and mode="reshape" change the rows of a batch from step to step, which '
+                'TokenBudget, Packing and mode="reshape" change the rows of a batch from step to step, which '
                 'device_train_microbatch_size="auto" can\'t follow. Give it a number, or leave it out.'
             )
         if feed.warmup and any(type(algorithm).__name__ == "SeqLengthWarmup" for algorithm in state.algorithms):
@@ -116,38 +133,55 @@ class _Fit:
 
     def _take_over_loader(self, state: State) -> None:
         loader = state.dataloader
-        length = self._feed.attach(loader, accumulation=1)
-        if int(state.dataloader_len) < len(loader):
-            self._limit = int(state.dataloader_len)
-        count = length if self._limit < 0 else min(self._limit, length)
-        self._stand_in = StandIn(loader, length, lambda: self._rest_of_epoch(state, count))
-        state.set_dataloader(self._stand_in, state.dataloader_label, count)
-        done = self._feed.place_in_epoch(int(state.timestamp.batch_in_epoch), count, 1, length)
+        length = self.feed.attach(loader, accumulation=1)
+        if length is None and hasattr(loader.dataset, "load_state_dict"):
+            raise ValueError(
+                f"Composer would resume {type(loader.dataset).__name__} from its own count of samples, but "
+                f"{self.feed.choosers.name} reads ahead. Wrap it in an IterableDataset without load_state_dict."
+            )
+        limit = state.dataloader_len
+        if limit is not None and (not isinstance(loader.dataset, Sized) or int(limit) < len(loader)):
+            self._limit = int(limit)
+        count = length if self._limit < 0 else min(self._limit, length or self._limit)
+        rest = partial(self._rest_of_stream, state) if length is None else partial(self._rest_of_epoch, state, count)
+        self._stand_in = StandIn(loader, length, rest)
+        state.set_dataloader(self._stand_in, state.dataloader_label, count or -1)
+        done = self.feed.place_in_epoch(int(state.timestamp.batch_in_epoch), count, 1, length)
         state.timestamp = state.timestamp.copy(batch_in_epoch=done)
 
-    def _rest_of_epoch(self, state: State, count: int) -> Iterator[Any]:
+    def _rest_of_epoch(self, state: State, count: Any) -> Iterator[Any]:
         """On a resume Composer discards the epoch's finished batches, unless told not to spin the loader.
 
         It gets the next batch that many times: that loads nothing more, and is right if it does train on it.
         """
         if done := int(state.timestamp.batch_in_epoch):
-            batch = next(self._feed.batches(1, 1))
+            batch = next(self.feed.batches(1, 1))
             for _ in range(done):
                 yield batch
                 if int(state.timestamp.batch_in_epoch) > done:
                     break
-        yield from self._feed.batches(count - int(state.timestamp.batch_in_epoch), 1)
+        yield from self.feed.batches(count - int(state.timestamp.batch_in_epoch), 1)
+
+    def _rest_of_stream(self, state: State) -> Iterator[Any]:
+        """The same, but the stream is not read a second time."""
+        done, batches = int(state.timestamp.batch_in_epoch), self.feed.batches(None, 1, int(state.timestamp.epoch))
+        for batch in islice(batches, 1):
+            for _ in range(done + 1):
+                yield batch
+                if int(state.timestamp.batch_in_epoch) > done:
+                    break
+        yield from batches
 
     def close(self, state: State) -> None:
         self._scaling.remove()
-        self._feed.close()
+        self.feed.close()
         if self._stand_in is not None and state.dataloader is self._stand_in:
             state.set_dataloader(self._stand_in.original, state.dataloader_label, self._limit)
 
     def start_batch(self, state: State) -> None:
         full = state.batch
-        state.batch, counts = self._feed.prepare(full)
-        key = self._feed.main_key
+        state.batch, counts = self.feed.prepare(full)
+        key = self.feed.main_key
         before, after = sequences(full, key), sequences(state.batch, key)
         sizes = [0 if tokens is None else tokens.shape[0] * tokens.shape[1] for tokens in (before, after)]
         rows = counts[0] if after is None else len(after)
@@ -183,5 +217,5 @@ class _Fit:
             kept = counted * size_after // size_before if by_size else counted * real_after // max(real_before, 1)
             names = "token", "token_in_epoch", "token_in_iteration"
             state.timestamp = now.copy(**{name: int(getattr(now, name)) - counted + kept for name in names})
-        self._feed.add(samples, tokens)
-        return self._feed.finish_step()
+        self.feed.add(samples, tokens)
+        return self.feed.finish_step()

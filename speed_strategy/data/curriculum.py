@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from speed_strategy.data.analysis import checksum
-from speed_strategy.data.order import Analysis, Cursor, Draw, checked_analysis, metric_values, shuffle_keys
+from speed_strategy.data.order import Analysis, Cursor, Draw, Samples, checked_analysis, shuffle_keys
 from speed_strategy.data.schedule import Schedule, ScheduleLike, checked_count
 
 # Consecutive admitted samples: the number of their pass over the data, their shuffle keys and their ids.
@@ -96,12 +96,16 @@ class CurriculumOrder:
     """
 
     def __init__(
-        self, options: CurriculumOptions, data: Any, batch_size: int, keys: Callable[..., np.ndarray] = shuffle_keys
+        self,
+        options: CurriculumOptions,
+        samples: Samples,
+        batch_size: int,
+        keys: Callable[..., np.ndarray] = shuffle_keys,
     ) -> None:
         """`keys(ids, seed, lap)` gives each sample a distinct number, by which that pass is sorted."""
         self._options, self._batch_size, self._keys_of = options, batch_size, keys
         self._rankings = [
-            _Ranking(name, metric_values(options.analysis, name, data), name in options.by_percentile)
+            _Ranking(name, samples.values(options.analysis, name), name in options.by_percentile)
             for name in options.by_percentile | options.by_value
         ]
         self.identity = f"curriculum of {len(self._rankings[0].order)} samples, seed {options.seed}"

@@ -1,167 +1,89 @@
-"""Runs a fit's curriculum, token budget and length warm-up together, and counts what it has trained on."""
+"""Runs a fit's data techniques together, and counts what it has trained on."""
 
 import warnings
-from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
-import torch.distributed as dist
-from torch.utils.data import DistributedSampler
-from tqdm import trange
+from torch.utils.data import DataLoader, IterableDataset
 
 from speed_strategy.data.batches import Key, count_tokens, padding_mask, sequences
-from speed_strategy.data.curriculum import CurriculumOptions, CurriculumOrder
 from speed_strategy.data.length_warmup import LengthWarmupOptions
-from speed_strategy.data.loaders import ReorderedLoader, plain_batch_sampler
-from speed_strategy.data.order import Cursor, Draw
+from speed_strategy.data.order import Samples
 from speed_strategy.data.progress import Progress
-from speed_strategy.data.token_budget import BudgetOrder, TokenBudgetOptions
-
-Options = TypeVar("Options")
-
-
-class _Planned(NamedTuple):
-    step: int
-    draw: Draw
-    ids: np.ndarray
+from speed_strategy.data.sources.base import Choosers, Planned, Ranks, Source, only
+from speed_strategy.data.sources.indexed import IndexedSource
+from speed_strategy.data.sources.stream import StreamSource
 
 
 class Feed:
     """For each batch a trainer calls `prepare`, then `add` once it is trained on, and `finish_step` after the update.
 
-    Workers load ahead, but `progress` moves only in `finish_step`.
+    Workers load ahead, but the position in `progress` moves only in `finish_step`.
     """
 
     def __init__(
         self, techniques: Sequence[Any], progress: Progress, rank: int, replicas: int, world_size: int
     ) -> None:
         """`rank` is one of the `replicas` that get batches of their own. Ranks that split a model share theirs."""
-        self.curriculum = _only(techniques, CurriculumOptions, "Give one of them all the metrics.")
-        self.budget = _only(techniques, TokenBudgetOptions, "Keep one.")
-        self.warmup = _only(techniques, LengthWarmupOptions, "Keep one.")
-        self.progress, self._rank, self._replicas, self._world_size = progress, rank, replicas, world_size
+        self.choosers = choosers = Choosers(techniques)
+        self.curriculum, self.budget, self.packing = choosers.curriculum, choosers.budget, choosers.packing
+        self.warmup = only(techniques, LengthWarmupOptions, "Keep one.")
+        if self.packing and self.warmup and self.warmup.mode == "reshape":
+            raise ValueError('Packing keeps samples whole, which mode="reshape" would cut up. Use mode="truncate".')
+        self.progress, self.ranks = progress, Ranks(rank, replicas, world_size)
         self._samples = self._tokens = 0
-        self._built_for: tuple[Any, int] = (None, 0)
-        self._curriculum_order: CurriculumOrder | None = None
-        self._budget_order: BudgetOrder | None = None
-        self._loader: ReorderedLoader | None = None
-        self._current: _Planned | None = None
-        self._epoch_is_a_pass = self._warned = False
+        self._known: tuple[Any, Samples] | None = None
+        self._source: Source | None = None
+        self._current: Planned | None = None
+        self._warned = False
 
     @property
     def chooses_samples(self) -> bool:
-        return self.curriculum is not None or self.budget is not None
+        return bool(self.choosers.all)
 
-    def attach(self, loader: Any, accumulation: int) -> int:
-        """Take over the loader's order. Returns this rank's batches in an epoch, which are whole steps."""
-        batches = plain_batch_sampler(loader, "Curriculum" if self.curriculum else "TokenBudget")
-        dataset = loader.dataset
-        if self._built_for[0] is not dataset or self._built_for[1] != batches.batch_size:
-            self._budget_order = BudgetOrder(self.budget, loader) if self.budget else None
-            if self.curriculum and self._budget_order:
-                self._curriculum_order = self._budget_order.curriculum_order(self.curriculum, loader)
-            elif self.curriculum:
-                self._curriculum_order = CurriculumOrder(self.curriculum, loader, batches.batch_size)
-            self._built_for = dataset, batches.batch_size
-        if isinstance(batches.sampler, DistributedSampler):
-            self._rank, self._replicas = batches.sampler.rank, batches.sampler.num_replicas
-        self._require_ranks_alike()
-        self._loader = ReorderedLoader(loader)
-        # RandomSampler(num_samples=) is how a user sets the length of an epoch.
-        if self._budget_order and getattr(batches.sampler, "_num_samples", None) is None:
-            self._epoch_is_a_pass = self._curriculum_order is None
-            return self._budget_order.steps_left(Cursor(), accumulation * self._replicas) * accumulation
-        self._epoch_is_a_pass = False
-        return -(-len(batches) // accumulation) * accumulation
-
-    def _require_ranks_alike(self) -> None:
-        """Each rank works out the whole order and takes its part. With different inputs, they would overlap or hang."""
-        if self._world_size == 1 or not dist.is_initialized():
-            return
-        orders = [order for order in (self._curriculum_order, self._budget_order) if order]
-        views: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(views, "; ".join(f"{order.identity}, checksum {order.checksum}" for order in orders))
-        if other := next((rank for rank, view in enumerate(views) if view != views[0]), None):
-            raise ValueError(
-                f"The ranks disagree about the data. Rank 0 has: {views[0]}. Rank {other} has: {views[other]}. "
-                "Give every rank the whole dataset and the same options, and seed any random_split."
-            )
+    def attach(self, loader: Any, accumulation: int) -> int | None:
+        """Take over the loader's order. Returns this rank's batches in an epoch, in whole steps; None for a stream."""
+        start = f"{self.choosers.name} chooses the samples of each batch, so it needs"
+        if not isinstance(loader, DataLoader):
+            raise ValueError(f"{start} one torch DataLoader to train on, but got a {type(loader).__name__}.")
+        if loader.batch_sampler is None:
+            raise ValueError(f"{start} a DataLoader that makes batches, but this one has batch_size=None.")
+        if isinstance(loader.dataset, IterableDataset):
+            self._source = StreamSource(self.choosers, self.progress, self.ranks, loader)
+            return None
+        if self._known is None or self._known[0] is not loader.dataset:
+            self._known = loader.dataset, Samples(loader)
+        self._source = source = IndexedSource(self.choosers, self.progress, self.ranks, self._known[1], loader)
+        self.ranks = source.ranks
+        return source.epoch_length(accumulation)
 
     def close(self) -> None:
-        if self._loader:
-            self._loader.stop_workers()
+        if self._source:
+            self._source.close()
 
-    def batches(self, count: int, accumulation: int) -> Iterator[Any]:
-        """This rank's next `count` batches, from the start of the step after the last finished one."""
-        assert self._loader is not None
-        start, first_step = self._cursor(accumulation), self.progress.step + 1
-        if self._epoch_is_a_pass and self.progress.epoch == [count, accumulation, count] and start.offset:
-            # The last epoch was not a whole pass. Continuing it would make every later epoch span two passes.
-            start = Cursor(start.lap + 1, 0)
-        planned: deque[_Planned] = deque()
+    def batches(self, count: int | None, accumulation: int, epoch: int = 0) -> Iterator[Any]:
+        """This rank's next `count` batches, or a stream's rest of `epoch`, after the last finished step."""
+        assert self._source is not None
+        return self._source.batches(count, accumulation, epoch)
 
-        def plan() -> Iterator[list[int]]:
-            cursor = start
-            for step, done in enumerate(range(0, count, accumulation), first_step):
-                draw = self._draw(cursor, step, min(accumulation, count - done) * self._replicas)
-                cursor = draw.cursor
-                for ids in draw.batches[self._rank :: self._replicas]:
-                    planned.append(_Planned(step, draw, ids))
-                    yield ids.tolist()
-
-        for batch in self._loader.load(plan, (first_step, self._rank)):
-            self._current = planned.popleft()
-            yield batch
-
-    def _draw(self, cursor: Cursor, step: int, num_batches: int) -> Draw:
-        if self._budget_order and self._curriculum_order:
-            return self._budget_order.draw_admitted(self._curriculum_order, cursor, step, num_batches)
-        order = self._curriculum_order or self._budget_order
-        assert order is not None
-        return order.draw(cursor, step, num_batches)
-
-    def _cursor(self, accumulation: int) -> Cursor:
-        order, progress = self._curriculum_order or self._budget_order, self.progress
-        assert order is not None
-        if progress.order != order.identity:
-            if progress.order:
-                warnings.warn(
-                    f"The order of samples was that of: {progress.order}. It is now that of: {order.identity}. "
-                    "The schedules go on, but with a new pass over the data.",
-                    stacklevel=2,
-                )
-                progress.lap, progress.offset = progress.lap + 1, 0
-            elif self._curriculum_order:
-                progress.lap, progress.offset = self._after_steps(progress.step, accumulation * self._replicas)
-            progress.order = order.identity
-        return Cursor(progress.lap, progress.offset)
-
-    def _after_steps(self, steps: int, num_batches: int) -> Cursor:
-        """The order follows from the seed and the step. A stored position only saves drawing the steps again."""
-        cursor = Cursor()
-        for step in trange(1, steps + 1, desc="Finding the curriculum's position", delay=2, disable=self._rank > 0):
-            cursor = self._draw(cursor, step, num_batches).cursor
-        return cursor
-
-    def place_in_epoch(self, done: int, count: int, accumulation: int, unlimited: int) -> int:
+    def place_in_epoch(self, done: int, count: int | None, accumulation: int, unlimited: int | None) -> int:
         """How many of the epoch's `count` batches to skip, for a checkpoint that was saved after `done` batches.
 
         The result is the start of a step: a checkpoint doesn't hold the gradients of an unfinished one.
         """
-        before, self.progress.epoch = self.progress.epoch, [count, accumulation, unlimited]
+        before, self.progress.epoch = self.progress.epoch, [count or 0, accumulation, unlimited or 0]
         if not before or not done:
-            return min(-(-done // accumulation) * accumulation, count)
+            place = -(-done // accumulation) * accumulation
+            return min(place, count or place)
+        steps_done = done // before[1]
+        if not count or not before[0]:
+            return min(steps_done * accumulation, count or steps_done * accumulation)
         if done >= before[0]:
             return count
-        steps, steps_done = -(-count // accumulation), done // before[1]
-        if self._budget_order and self._epoch_is_a_pass and count == unlimited and before != self.progress.epoch:
-            steps_done = steps - self._budget_order.steps_left(
-                self._cursor(accumulation), accumulation * self._replicas
-            )
-        else:
-            steps_done = steps_done * steps // -(-before[0] // before[1])
-        return steps_done * accumulation
+        steps, is_changed = -(-count // accumulation), count == unlimited and before != self.progress.epoch
+        left = self._source.steps_left(accumulation) if self._source and is_changed else None
+        return (steps_done * steps // -(-before[0] // before[1]) if left is None else steps - left) * accumulation
 
     @property
     def step(self) -> int:
@@ -169,26 +91,42 @@ class Feed:
         return self._current.step if self._current else self.progress.step + 1
 
     @property
+    def ids(self) -> np.ndarray:
+        """The indices in the dataset of the samples of the batch in hand."""
+        assert self._current is not None
+        return self._current.ids
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Those samples' weights in the loss."""
+        assert self._current is not None
+        return np.ones(len(self.ids), np.float32) if self._current.weights is None else self._current.weights
+
+    @property
     def main_key(self) -> Key:
         return self.warmup.main_key if self.warmup else "input_ids"
 
     def prepare(self, batch: Any) -> tuple[Any, list[int]]:
         """The batch to train on, and this rank's samples and tokens in it."""
+        self._current = current = self._source.take() if self._source else None
         key = self.main_key
         full = sequences(batch, key)
-        samples = len(self._current.ids) if self._current else 0 if full is None else len(full)
+        samples = len(current.ids) if current else 0 if full is None else len(full)
         masked = full is not None and padding_mask(batch, full) is not None
+        lengths = None if current is None or current.lengths is None else current.lengths.astype(np.int64)
         if self.warmup:
             batch = self.warmup.shorten(batch, self.step)
+        if self.packing and lengths is not None:
+            lengths = np.minimum(lengths, self.warmup.length(self.step)) if self.warmup else lengths
+            return self.packing.pack(batch, lengths), [samples, int(lengths.sum())]
         # A curriculum alone may be of images or features, which have no tokens.
         if full is None or not (self.warmup or self.budget or (full.ndim == 2 and not full.is_floating_point())):
             return batch, [samples, 0]
         tokens = count_tokens(batch, key)
-        if self.budget and self._budget_order and self._current:
+        if self.budget and lengths is not None:
             self._check_budget(full.shape[0] * full.shape[1], self.budget.max_tokens)
             if not masked and len(full) == samples:
                 # With no mask to tell, the lengths say what is padding. Samples joined into one row have none.
-                lengths = self._budget_order.lengths[self._current.ids].astype(np.int64)
                 tokens = min(tokens, int(np.minimum(lengths, tokens // samples).sum()))
         return batch, [samples, tokens]
 
@@ -204,12 +142,12 @@ class Feed:
     def lr_scale(self) -> float:
         if not self.budget or not self._current:
             return 1.0
-        return self.budget.lr_scale(sum(map(len, self._current.draw.batches)))
+        return self.budget.lr_scale(self._current.step_samples)
 
     def add(self, samples: int, tokens: int) -> None:
         """Count a batch towards the step, given the sums over all ranks of what `prepare` returned."""
-        self._samples += samples * self._replicas // self._world_size
-        self._tokens += tokens * self._replicas // self._world_size
+        self._samples += samples * self.ranks.replicas // self.ranks.world_size
+        self._tokens += tokens * self.ranks.replicas // self.ranks.world_size
 
     def finish_step(self) -> dict[str, float]:
         """Returns what to log."""
@@ -218,7 +156,7 @@ class Feed:
         progress.samples += self._samples
         progress.tokens += self._tokens
         if self._current:
-            progress.lap, progress.offset = self._current.draw.cursor
+            vars(progress).update(self._current.after)
         logs: dict[str, float] = {"samples": progress.samples, "batch_size": self._samples}
         if progress.tokens:
             logs["tokens"] = progress.tokens
@@ -230,10 +168,3 @@ class Feed:
             logs["lr_scale"] = self.lr_scale()
         self._samples = self._tokens = 0
         return {f"data/{name}": value for name, value in logs.items()}
-
-
-def _only(techniques: Sequence[Any], kind: type[Options], remedy: str) -> Options | None:
-    found = [technique for technique in techniques if isinstance(technique, kind)]
-    if len(found) > 1:
-        raise ValueError(f"The trainer has {type(found[0]).__name__} {len(found)} times. {remedy}")
-    return found[0] if found else None

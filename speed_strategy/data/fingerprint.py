@@ -42,7 +42,7 @@ class Fingerprint:
         # Fixed, but with no period that could fall in step with one of the dataset's.
         scattered = {0, count - 1, *(int(step * 0.6180339887498949 % 1 * count) for step in range(_PROBES - 1))}
         positions = list(range(count)) if count <= _PROBES else sorted(scattered)
-        with _random_state_kept():
+        with random_state_kept():
             first, second = ([dict(_hashes(dataset[position])) for position in positions] for _ in range(2))
         augmented = {key for a, b in zip(first, second, strict=True) for key in a | b if a.get(key) != b.get(key)}
         probes = [sorted({value for key, value in fields.items() if key not in augmented}) for fields in first]
@@ -56,7 +56,7 @@ class Fingerprint:
 
     def difference(self, dataset: Any) -> str | None:
         """How a dataset of the same length differs. Its samples may be wrapped otherwise, with more or fewer fields."""
-        with _random_state_kept():
+        with random_state_kept():
             for position, probe in zip(self.positions, self.probes, strict=True):
                 then, now = set(probe), {value for _, value in _hashes(dataset[position])}
                 if not (then <= now or now <= then):
@@ -144,7 +144,7 @@ def _layout(dataset: Any) -> str | None:
 
 
 @contextmanager
-def _random_state_kept() -> Iterator[None]:
+def random_state_kept() -> Iterator[None]:
     """Reading an augmented sample draws random numbers, which must not change the run that follows."""
     python, numpy = random.getstate(), np.random.get_state()
     try:

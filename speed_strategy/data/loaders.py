@@ -8,50 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    get_worker_info,
-)
+from torch.utils.data import DataLoader, get_worker_info
 
 T = TypeVar("T")
-
-# These visit the whole dataset evenly. Replacing any other could bring in samples that it was meant to keep out.
-_PLAIN_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
-
-
-def plain_batch_sampler(loader: Any, technique: str) -> BatchSampler:
-    """The loader's batch sampler, if nothing is lost by replacing it."""
-    start = f"{technique} chooses the samples of each batch, so it needs"
-    if not isinstance(loader, DataLoader):
-        raise ValueError(f"{start} one torch DataLoader to train on, but got a {type(loader).__name__}.")
-    if isinstance(loader.dataset, IterableDataset):
-        raise ValueError(f"{start} a dataset with indices, but {type(loader.dataset).__name__} is an IterableDataset.")
-    if loader.batch_sampler is None:
-        raise ValueError(f"{start} a DataLoader that makes batches, but this one has batch_size=None.")
-    count = len(loader.dataset)  # type: ignore[arg-type]
-    if not count:
-        raise ValueError(f"{start} samples, but the dataset is empty.")
-    batches: Any = loader.batch_sampler
-    sampler: Any = batches.sampler if type(batches) is BatchSampler else batches
-    if type(sampler) not in _PLAIN_SAMPLERS or sampler is batches:
-        # On several ranks, Lightning has wrapped the user's sampler in one of its own.
-        sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
-        raise ValueError(
-            f"{start} to replace the DataLoader's {type(sampler).__name__}, whose choice would be lost. "
-            "Use a torch DataLoader without that sampler; to train on part of a dataset, use a Subset."
-        )
-    source: Any = sampler.dataset if type(sampler) is DistributedSampler else sampler.data_source
-    if (covered := len(source)) != count:
-        raise ValueError(
-            f"{start} to replace the DataLoader's sampler, which covers {covered:,} of the {count:,} samples. "
-            "To train on part of a dataset, use a Subset."
-        )
-    return batches
 
 
 def call_in_worker(loader: DataLoader, function: Callable[[Any], T]) -> T:
@@ -136,11 +95,16 @@ class _Epoch(Iterator[Any]):
 class StandIn:
     """What a trainer iterates in place of the user's loader. Attribute lookups go to that loader."""
 
-    def __init__(self, original: DataLoader, length: int, batches: Callable[[], Iterator[Any]]) -> None:
+    def __init__(self, original: DataLoader, length: int | None, batches: Callable[[], Iterator[Any]]) -> None:
         self.original, self._length, self._batches = original, length, batches
 
     def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError("The batches of a stream can't be counted.")
         return self._length
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         return _Epoch(self._batches)

@@ -1,5 +1,6 @@
 """What every order of samples is made from: metric values, shuffling, and a position to go on from."""
 
+import copy
 import os
 from collections.abc import Mapping
 from functools import partial
@@ -51,11 +52,45 @@ def checked_analysis(analysis: Any) -> Analysis:
     return analysis
 
 
+class Samples:
+    """A dataset's samples, or some of them, each at a place. A metric is opened and checked only once for all."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+        self._ids: np.ndarray | None = None
+        self._opened: dict[tuple[int, str], np.ndarray] = {}
+
+    def __len__(self) -> int:
+        if self._ids is not None:
+            return len(self._ids)
+        return len(self._data.dataset if isinstance(self._data, DataLoader) else self._data)
+
+    def at(self, places: np.ndarray) -> "Samples":
+        some = copy.copy(self)
+        some._ids = self.ids(places)
+        return some
+
+    def ids(self, places: Any) -> Any:
+        """The indices in the dataset."""
+        return places if self._ids is None else self._ids[places]
+
+    def name(self, place: Any) -> str:
+        return f"sample {self.ids(place)}"
+
+    def values(self, analysis: Analysis, name: str) -> np.ndarray:
+        if (key := (id(analysis), name)) not in self._opened:
+            self._opened[key] = self._all_values(analysis, name)
+        return self._opened[key] if self._ids is None else self._opened[key][self._ids]
+
+    def _all_values(self, analysis: Analysis, name: str) -> np.ndarray:
+        return metric_values(analysis, name, self._data)
+
+
 def metric_values(analysis: Analysis, name: str, data: Any) -> np.ndarray:
     """The metric's value for each sample of a dataset or DataLoader, which may have a `Subset` of what was analysed."""
     dataset = data.dataset if isinstance(data, DataLoader) else data
     metric = None if isinstance(analysis, Mapping) else open_metric(analysis, name)
-    values = metric.values if metric else _given_values(analysis, name)
+    values = metric.values if metric else given_values(analysis, name)
     levels, find = _levels(dataset), partial(_analysed_level, metric, name, len(values))
     has_workers = isinstance(data, DataLoader) and data.num_workers > 0
     if has_workers and metric and metric.fingerprint and not is_made_of_arrays(levels[-1]):
@@ -89,9 +124,14 @@ def _analysed_level(metric: Metric | None, name: str, count: int, dataset: Any) 
     return len(subsets)
 
 
-def _given_values(analysis: Any, name: str) -> np.ndarray:
+def given_values(analysis: Any, name: str) -> np.ndarray:
     if name not in analysis:
         raise ValueError(unknown_name_message("metric", name, analysis))
+    if callable(analysis[name]):
+        raise ValueError(
+            f"Metric {name!r} is a function, which is for an IterableDataset. For a dataset with indices, give its "
+            "values, or the folder of a DataAnalyzer."
+        )
     values = to_numpy(analysis[name])
     if values.ndim != 1 or values.dtype.kind not in "biuf":
         raise ValueError(f"Metric {name!r} needs one number a sample, but is {values.dtype}{list(values.shape)}.")

@@ -1,7 +1,7 @@
 """How far a fit has come through its data. Checkpoints store it, so its fields can't change their meaning."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 FORMAT_VERSION = 1
@@ -15,6 +15,7 @@ class Progress:
         lap, offset: The `Cursor` after the last step.
         order: Which order that is a position in.
         epoch: How the trainer counted an epoch: its batches, the batches in a step, and its batches before any limit.
+        chosen: The samples that the position is among, if those differ from pass to pass. It is stored only then.
     """
 
     step: int = 0
@@ -24,9 +25,11 @@ class Progress:
     offset: int = 0
     order: str = ""
     epoch: list[int] = field(default_factory=list)
+    chosen: dict[str, Any] = field(default_factory=dict)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        stored = {name: value for name, value in vars(self).items() if name != "chosen" or value}
+        return {"format_version": FORMAT_VERSION, **stored}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if (version := state.get("format_version", 0)) > FORMAT_VERSION:
@@ -34,6 +37,7 @@ class Progress:
                 f"The checkpoint's position in the data has format version {version}, but this speed-strategy reads "
                 f"only up to {FORMAT_VERSION}. Upgrade speed-strategy."
             )
+        state = {"chosen": {}, **state}
         if missing := vars(self).keys() - state.keys():
             raise ValueError(
                 f"The checkpoint's position in the data lacks {', '.join(sorted(missing))}: another class of the same "

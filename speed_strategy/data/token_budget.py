@@ -1,15 +1,11 @@
 """Fills each micro-batch up to a number of tokens, padding included."""
 
-import bisect
-from itertools import pairwise
-from typing import Any
-
 import numpy as np
 
 from speed_strategy.config import unknown_name_message
-from speed_strategy.data.analysis import checksum
-from speed_strategy.data.curriculum import CurriculumOptions, CurriculumOrder, take
-from speed_strategy.data.order import Analysis, Cursor, Draw, checked_analysis, metric_values, shuffle_keys
+from speed_strategy.data.batching import LengthOrder, lengths_of, sizes_within
+from speed_strategy.data.curriculum import CurriculumOptions, CurriculumOrder
+from speed_strategy.data.order import Analysis, Samples, checked_analysis, shuffle_keys
 from speed_strategy.data.schedule import checked_count
 
 _LR_POWERS = {"linear": 1.0, "sqrt": 0.5}
@@ -62,96 +58,25 @@ class TokenBudgetOptions:
         return (samples / self.base_batch_size) ** _LR_POWERS[self.lr_scaling]
 
 
-class BudgetOrder:
-    """Each pass sorts the samples by length, with ties in a new order, cuts them into packs and shuffles those.
+class BudgetOrder(LengthOrder):
+    """A pack is a batch of samples of like length."""
 
-    The packs' sizes depend on the lengths alone, so every pass has as many steps.
-    """
-
-    def __init__(self, options: TokenBudgetOptions, data: Any) -> None:
-        self._options = options
-        values = metric_values(options.analysis, options.metric, data)
-        if len(bad := np.flatnonzero((values < 0) | (values != np.floor(values)))):
-            raise ValueError(
-                f"Metric {options.metric!r} is not a length: it is {values[bad[0]]} for sample {bad[0]}. "
-                "Name one that counts tokens, with metric=."
-            )
-        self.lengths = values
-        unit = options.pad_to_multiple_of
-        padded = -(-np.maximum(values, 1).astype(np.float64) // unit) * unit
-        if len(bad := np.flatnonzero(padded > options.max_tokens)):
-            raise ValueError(
-                f"max_tokens={options.max_tokens} is too few for {len(bad):,} of the samples: sample {padded.argmax()} "
-                f"takes {padded.max():.0f}. Raise max_tokens, shorten them, or leave them out with a Subset."
-            )
-        self._padded = padded.astype(np.min_scalar_type(options.max_tokens))
-        self._sorted_edges = self._edges_of(np.sort(self._padded)[::-1])
+    def __init__(self, options: TokenBudgetOptions, samples: Samples) -> None:
+        self._options, budget, unit = options, options.max_tokens, options.pad_to_multiple_of
+        self.lengths = lengths_of(samples, options.analysis, options.metric)
+        sizes = sizes_within("max_tokens", budget, self.lengths, samples, unit)
+        super().__init__(sizes, 1, options.seed, budget, options.max_batch_size or budget)
         self.identity = (
-            f"{len(self._sorted_edges) - 1} packs of {len(values)} samples and {int(padded.sum())} tokens, "
-            f"seed {options.seed}"
+            f"{self._packs} packs of {len(sizes)} samples and {int(sizes.sum())} tokens, seed {options.seed}"
         )
-        self.checksum = checksum(self._padded)
-        self._lap = -1
-        self._ids = self._edges = np.empty(0, np.int64)
+        self.settings = f"packs of up to {budget} tokens, seed {options.seed}"
 
-    def steps_left(self, cursor: Cursor, num_batches: int) -> int:
-        """The steps left in the cursor's pass, with `num_batches` packs in each step."""
-        if not cursor.offset:
-            return -(-(len(self._sorted_edges) - 1) // num_batches)
-        self._shuffle(cursor.lap)
-        return -(-(len(self._edges) - int(self._edges.searchsorted(cursor.offset, "right"))) // num_batches)
-
-    def draw(self, cursor: Cursor, step: int, num_batches: int) -> Draw:
-        lap, start = cursor
-        self._shuffle(lap)
-        total, first = len(self._ids), int(self._edges.searchsorted(start, "right"))
-        ends = self._edges[first : first + num_batches].tolist()
-        # The pass's last step has too few packs, and splits them. Leave it a sample for each batch, if possible.
-        spare = total - (self.steps_left(cursor, num_batches) - 1) * num_batches
-        end = min(ends[-1], max(spare, start + num_batches))
-        packs = [self._ids[a:b] for a, b in pairwise([start, *(edge for edge in ends if edge < end), end])]
-        while len(packs) < num_batches:
-            largest = max(range(len(packs)), key=lambda index: len(packs[index]))
-            if len(packs[largest]) > 1:
-                packs[largest : largest + 1] = np.array_split(packs[largest], 2)
-            else:
-                # Like DistributedSampler, repeat the pass's first samples, as no rank may go without a batch.
-                packs.append(self._ids[[(len(packs) - end + start) % total]])
-        return Draw(packs, Cursor(lap, end) if end < total else Cursor(lap + 1, 0))
-
-    def curriculum_order(self, options: CurriculumOptions, data: Any) -> CurriculumOrder:
+    def curriculum_order(self, options: CurriculumOptions, samples: Samples) -> CurriculumOrder:
         """A curriculum that goes pack by pack, so that consecutive samples have similar lengths if it skips few."""
-        order = CurriculumOrder(options, data, 1, _PackKeys(self._padded, self._by_length(0), self._sorted_edges))
-        order.identity += f", in {self.identity}"
-        return order
+        return CurriculumOrder(options, samples, 1, _PackKeys(self._sizes, self._by_length(0), self._sorted_edges))
 
-    def draw_admitted(self, curriculum: CurriculumOrder, cursor: Cursor, step: int, num_batches: int) -> Draw:
-        """As many of the curriculum's next samples as fit in `num_batches` packs."""
-        runs, samples, tokens, stream = [], 0, 0, curriculum.admitted(cursor, step)
-        most = self._options.max_batch_size or self._options.max_tokens
-        while tokens <= num_batches * self._options.max_tokens and samples <= num_batches * most:
-            runs.append(next(stream))
-            samples += len(runs[-1][2])
-            tokens += int(self._padded[runs[-1][2]].sum())
-        lengths = self._padded[np.concatenate([ids for _, _, ids in runs])]
-
-        def packs_for(count: int) -> int:
-            return len(self._edges_of(np.sort(lengths[:count])[::-1])) - 1
-
-        # One more sample needs at most one more pack, so the longest run that fits needs all of them.
-        ids, cursor = take(runs, bisect.bisect_right(range(1, len(lengths) + 1), num_batches, key=packs_for))
-        ids = self._longest_first(ids)
-        return Draw(np.split(ids, self._edges_of(self._padded[ids])[1:-1]), cursor)
-
-    def _by_length(self, lap: int) -> np.ndarray:
-        """All samples, longest first, with ties in that pass's order."""
-        return self._longest_first(shuffle_keys(np.arange(len(self._padded)), self._options.seed, lap).argsort())
-
-    def _longest_first(self, ids: np.ndarray) -> np.ndarray:
-        return ids[self._padded[ids].argsort(kind="stable")[::-1]]
-
-    def _edges_of(self, descending: np.ndarray) -> np.ndarray:
-        """Where each pack starts, and where the last one ends. A pack's first sample decides its size."""
+    def _cut(self, descending: np.ndarray) -> tuple[slice, np.ndarray]:
+        """A pack's first sample decides its size."""
         starts, start = [], 0
         for end in [*(np.flatnonzero(descending[1:] != descending[:-1]) + 1).tolist(), len(descending)]:
             if start < end:
@@ -159,17 +84,7 @@ class BudgetOrder:
                 size = min(size, self._options.max_batch_size or size)
                 starts.append(np.arange(start, end, size))
                 start = int(starts[-1][-1]) + size
-        return np.concatenate([*starts, [len(descending)]])
-
-    def _shuffle(self, lap: int) -> None:
-        if lap == self._lap:
-            return
-        samples, sizes = np.arange(len(self._padded)), np.diff(self._sorted_edges)
-        ids = self._by_length(lap)
-        packs = shuffle_keys(np.arange(len(sizes)), self._options.seed, lap, 1).argsort()
-        self._edges = np.concatenate([[0], sizes[packs].cumsum()])
-        self._ids = ids[samples + np.repeat(self._sorted_edges[packs] - self._edges[:-1], sizes[packs])]
-        self._lap = lap
+        return slice(None), np.concatenate([*starts, [len(descending)]])
 
 
 class _PackKeys:

@@ -1,5 +1,6 @@
-"""Curriculum, sequence-length warm-up and token-budget batching as callbacks."""
+"""The techniques that a `Feed` drives, as callbacks."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
@@ -13,6 +14,7 @@ from speed_strategy.data.length_warmup import LengthWarmupOptions
 from speed_strategy.data.loaders import StandIn
 from speed_strategy.data.lr_scaling import LearningRateScaling
 from speed_strategy.data.progress import Progress
+from speed_strategy.data.select import SelectOptions
 from speed_strategy.data.token_budget import TokenBudgetOptions
 from speed_strategy.overrides import overriding
 
@@ -36,6 +38,11 @@ class DataCallback(pl.Callback):
     def tokens(self) -> int:
         """The tokens that the finished steps have trained on, over all ranks."""
         return self.state_dict().get("tokens", 0)
+
+    @property
+    def feed(self) -> Feed:
+        assert self._fit is not None
+        return self._fit.feed
 
     def state_dict(self) -> dict[str, Any]:
         if self._fit:
@@ -96,6 +103,10 @@ class Curriculum(CurriculumOptions, DataCallback):
     """Trains on easy samples first, as measured by the metrics of an analysis."""
 
 
+class Select(SelectOptions, DataCallback):
+    """Keeps or weights samples by the metrics of an analysis."""
+
+
 class SequenceLengthWarmup(LengthWarmupOptions, DataCallback):
     """Trains on short sequences first."""
 
@@ -115,7 +126,7 @@ class _Resumable(StandIn):
 
 
 class _Fit:
-    """No hook can replace the loader, or a batch that is a bare tensor, so two methods are wrapped for the fit."""
+    """No hook can replace the loader, or a batch that is a bare tensor, so methods are wrapped for the fit."""
 
     def __init__(self, trainer: pl.Trainer, callbacks: list[DataCallback], progress: Progress) -> None:
         step = trainer.lightning_module.training_step
@@ -126,10 +137,10 @@ class _Fit:
             )
         ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         self._trainer = trainer
-        self._feed = Feed(callbacks, progress, ranks["rank"], ranks["num_replicas"], trainer.world_size)
-        if self._feed.chooses_samples and trainer.overfit_batches:  # type: ignore[attr-defined]
+        self.feed = Feed(callbacks, progress, ranks["rank"], ranks["num_replicas"], trainer.world_size)
+        if self.feed.chooses_samples and trainer.overfit_batches:  # type: ignore[attr-defined]
             raise ValueError(
-                "overfit_batches repeats the same batches, but Curriculum and TokenBudget draw new ones. "
+                f"overfit_batches repeats the same batches, but {self.feed.choosers.name} draws new ones. "
                 "Use a small Subset of the dataset instead."
             )
         self._batches: Any = trainer.fit_loop.epoch_loop.batch_progress
@@ -137,12 +148,14 @@ class _Fit:
         # For the batch in training: Lightning's counters before it, and whether it ends a step.
         self._open: tuple[int, int, bool] | None = None
         self._logs: dict[str, float] = {}
-        self._length = 0
+        self._length: int | None = 0
+        self._epoch_has_begun = False
         self._undo = ExitStack()
-        self._undo.callback(self._feed.close)
+        self._undo.callback(self.feed.close)
         self._undo.enter_context(_wrapped(trainer.strategy, "batch_to_device", self._batch_to_device))
-        if self._feed.chooses_samples:
+        if self.feed.chooses_samples:
             self._undo.enter_context(_wrapped(trainer.fit_loop, "setup_data", self._setup_data))
+            self._undo.enter_context(_wrapped(trainer.fit_loop.epoch_loop, "on_run_start", self._begin_epoch))
             # A datamodule's setup may have asked for the number of steps, and so have loaded the data.
             _compat.forget_loader(trainer)
 
@@ -157,25 +170,42 @@ class _Fit:
             loaders.append(loader)
             if len(loaders) > 1:
                 raise ValueError(
-                    "Curriculum and TokenBudget need one DataLoader to train on, but there are several. "
+                    f"{self.feed.choosers.name} needs one DataLoader to train on, but there are several. "
                     "Join their datasets with ConcatDataset."
                 )
             # A CombinedLoader of the user's keeps what an earlier fit put in it.
             loader = process_dataloader(loader.original if isinstance(loader, StandIn) else loader)
             _compat.fabric.add_worker_seeding(loader, self._trainer.global_rank)
-            self._length = self._feed.attach(loader, self._trainer.accumulate_grad_batches)
+            self._length = self.feed.attach(loader, self._trainer.accumulate_grad_batches)
+            self._epoch_has_begun = False
             return _Resumable(loader, self._length, self._rest_of_epoch)
 
         with _wrapped(self._trainer.strategy, "process_dataloader", take_over):
             setup_data()
 
+    def _begin_epoch(self, on_run_start: Any, fetcher: Any) -> None:
+        """Lightning fetches a stream's first batch as it sets the loader up, which may be before it has resumed."""
+        self._epoch_has_begun = False
+        on_run_start(fetcher)
+        self._epoch_has_begun = True
+        if fetcher.length is None:
+            iter(fetcher)
+
+    @property
+    def _batches_in_epoch(self) -> int | None:
+        count = self._trainer.num_training_batches
+        return None if math.isinf(count) else int(count)
+
     def _rest_of_epoch(self) -> Iterator[Any]:
-        count, accumulation = int(self._trainer.num_training_batches), self._trainer.accumulate_grad_batches
-        self._feed.progress.epoch = [count, accumulation, self._length]
-        return self._feed.batches(count - self._batches.current.ready, accumulation)
+        if not self._epoch_has_begun:
+            return iter(())
+        count, accumulation = self._batches_in_epoch, self._trainer.accumulate_grad_batches
+        self.feed.progress.epoch = [count or 0, accumulation, self._length or 0]
+        left = None if count is None else count - self._batches.current.ready
+        return self.feed.batches(left, accumulation, self._trainer.current_epoch)
 
     def start(self) -> None:
-        trainer, feed = self._trainer, self._feed
+        trainer, feed = self._trainer, self.feed
         if not feed.progress.step:
             # A checkpoint from a run without these callbacks has only Lightning's count.
             feed.progress.step = steps_done(trainer)
@@ -183,10 +213,10 @@ class _Fit:
             self._undo.callback(LearningRateScaling(trainer.optimizers, feed.lr_scale).remove)
         if feed.chooses_samples and trainer.fit_loop.restarting:
             # Lightning would keep its count of the epoch's batches, whatever the new ranks and accumulation are.
-            done, count = self._batches.current.processed, int(trainer.num_training_batches)
+            done, count = self._batches.current.processed, self._batches_in_epoch
             # A checkpoint from a run without these callbacks doesn't say how long its epoch was.
             ended = self._batches.is_last_batch and not feed.progress.epoch
-            place = count if ended else done
+            place = count if ended and count else done
             self._batches.current.increment_by(
                 feed.place_in_epoch(place, count, trainer.accumulate_grad_batches, self._length) - done
             )
@@ -195,7 +225,7 @@ class _Fit:
         self.settle()
         # The user's own hooks may move other things, between batches or while one is in training.
         if self._trainer.training and self._open is None and "dataloader_idx" in kwargs and batch is not None:
-            batch, self._counts = self._feed.prepare(batch)
+            batch, self._counts = self.feed.prepare(batch)
         return batch_to_device(batch, *args, **kwargs)
 
     def start_batch(self) -> None:
@@ -215,9 +245,9 @@ class _Fit:
             return
         (started, _, ends_step), self._open = self._open, None
         if total.started > started:
-            self._feed.add(*self._counts)
+            self.feed.add(*self._counts)
             if ends_step:
-                self._logs = self._feed.finish_step()
+                self._logs = self.feed.finish_step()
 
     def end_batch(self) -> None:
         self.settle()

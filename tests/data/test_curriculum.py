@@ -11,7 +11,7 @@ from speed_strategy.data import IndexedDataset
 from speed_strategy.data.analysis import write_metric
 from speed_strategy.data.curriculum import CurriculumOptions, CurriculumOrder
 from speed_strategy.data.fingerprint import Fingerprint
-from speed_strategy.data.order import shuffle_keys
+from speed_strategy.data.order import Samples, shuffle_keys
 
 
 def constant(value):
@@ -20,7 +20,7 @@ def constant(value):
 
 def order_of(metrics, batch_size=4, dataset=None, **options):
     dataset = range(len(next(iter(metrics.values())))) if dataset is None else dataset
-    return CurriculumOrder(CurriculumOptions(metrics, **options), dataset, batch_size)
+    return CurriculumOrder(CurriculumOptions(metrics, **options), Samples(dataset), batch_size)
 
 
 def run(order, steps, shares=1, cursor=(0, 0)):

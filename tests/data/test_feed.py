@@ -183,9 +183,10 @@ class Stream(IterableDataset):
         (DataLoader(Stream()), "Stream is an IterableDataset"),
         (DataLoader(DOCUMENTS, None), "has batch_size=None"),
         (DataLoader([]), "the dataset is empty"),
-        (loader(sampler=SubsetRandomSampler([1, 2])), "SubsetRandomSampler, whose choice would be lost"),
+        (loader(sampler=SubsetRandomSampler([1, 48])), "SubsetRandomSampler must give indices from 0 to 47"),
+        (loader(sampler=["a", "b"]), "list must give indices from 0 to 47"),
         (DataLoader(DOCUMENTS, batch_sampler=[[1, 2]]), "list, whose choice would be lost"),
-        (loader(sampler=RandomSampler(range(9))), "covers 9 of the 48 samples"),
+        (loader(sampler=SubsetRandomSampler([])), "SubsetRandomSampler gave no samples"),
     ],
 )
 def test_a_loader_whose_order_cannot_be_replaced_is_refused(data, message):

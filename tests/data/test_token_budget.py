@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from speed_strategy.data.curriculum import CurriculumOptions
-from speed_strategy.data.order import Cursor
+from speed_strategy.data.order import Cursor, Samples
 from speed_strategy.data.schedule import Schedule
 from speed_strategy.data.token_budget import BudgetOrder, TokenBudgetOptions
 
 
 def order_of(lengths, **options):
-    return BudgetOrder(TokenBudgetOptions({"seqlen": lengths}, **options), range(len(lengths)))
+    return BudgetOrder(TokenBudgetOptions({"seqlen": lengths}, **options), Samples(lengths))
 
 
 def random_case(seed):
@@ -86,7 +86,7 @@ def test_under_a_curriculum_a_step_packs_its_next_samples(seed):
     limit = Schedule(start=int(lengths.min()), end=int(lengths.max()), steps=4)
     curriculum = CurriculumOptions({"seqlen": lengths}, by_value={"seqlen": limit})
     order = order_of(lengths, **options)
-    easy = order.curriculum_order(curriculum, lengths)
+    easy = order.curriculum_order(curriculum, Samples(lengths))
     cursor = Cursor()
     for step in range(1, 4):
         draw = order.draw_admitted(easy, cursor, step, shares)
@@ -103,7 +103,7 @@ def test_under_a_curriculum_a_pass_has_each_sample_of_the_pool_once(seed):
     lengths, options, _ = random_case(seed)
     count = len(lengths) // 2 + 1
     curriculum = CurriculumOptions({"id": np.arange(len(lengths))}, by_value={"id": lambda step: count - 1})
-    easy = order_of(lengths, **options).curriculum_order(curriculum, lengths)
+    easy = order_of(lengths, **options).curriculum_order(curriculum, Samples(lengths))
     for ids in np.concatenate(easy.draw(Cursor(), 1, 3 * count).batches).reshape(3, count):
         assert sorted(ids) == list(range(count))
 
@@ -114,7 +114,7 @@ def test_under_a_curriculum_of_lengths_batches_are_nearly_full_and_differ_from_p
     lengths = np.random.default_rng(0).integers(10, 100, 6000)
     order = order_of(lengths, max_tokens=1000)
     curriculum = CurriculumOptions({"seqlen": lengths}, by_value={"seqlen": lambda step: longest})
-    easy, draws = order.curriculum_order(curriculum, lengths), []
+    easy, draws = order.curriculum_order(curriculum, Samples(lengths)), []
     while not draws or draws[-1].cursor.lap < 2:
         draws.append(order.draw_admitted(easy, draws[-1].cursor if draws else Cursor(), 1, shares))
     batches = batches_of(draws)
@@ -125,7 +125,7 @@ def test_under_a_curriculum_of_lengths_batches_are_nearly_full_and_differ_from_p
 def test_under_a_curriculum_a_vast_budget_is_bounded_by_the_batch_size():
     curriculum = CurriculumOptions({"seqlen": [1, 2]}, by_value={"seqlen": lambda step: 2})
     order = order_of([1, 2], max_tokens=10**12, max_batch_size=3)
-    draw = order.draw_admitted(order.curriculum_order(curriculum, range(2)), Cursor(), 1, 2)
+    draw = order.draw_admitted(order.curriculum_order(curriculum, Samples(range(2))), Cursor(), 1, 2)
     assert list(map(len, draw.batches)) == [3, 3]
 
 

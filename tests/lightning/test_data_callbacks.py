@@ -19,7 +19,7 @@ from support.curricula import DOCUMENTS, LENGTHS, MAX_TOKENS, METRICS, SAMPLES, 
 from support.fitting import assert_close, make_trainer, oracle, speed, stage_3
 from support.live_ranks import on_live_ranks
 from support.ranks import outcomes_on_ranks, rank
-from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler, random_split
+from torch.utils.data import DataLoader, DistributedSampler, random_split
 
 import speed_strategy.lightning as adapter
 from speed_strategy.data.analysis import write_metric
@@ -403,10 +403,6 @@ def test_ranks_that_the_sampler_treats_as_one_replica_get_the_same_batches():
         (
             lambda: fit("curriculum", loader(dataset=random_split(DOCUMENTS, [40, 8], torch.manual_seed(rank()))[0])),
             "seed any random_split",
-        ),
-        (
-            lambda: fit("budget", loader(sampler=WeightedRandomSampler(LENGTHS, SAMPLES))),
-            "WeightedRandomSampler, whose choice would be lost",
         ),
     ],
 )
