@@ -41,6 +41,11 @@ def build_algorithms(recipe: Recipe) -> list[Algorithm]:
             "Composer's SeqLengthWarmup needs full-length, packed sequences. Remove it from algorithms, and use the "
             "sequence_length_warmup section."
         )
+    if "SeqLengthWarmup" in names and recipe.loss_pruning:
+        raise RecipeError(
+            "loss_pruning would record the losses of SeqLengthWarmup's trial batch. Remove that from algorithms, and "
+            "use the sequence_length_warmup section."
+        )
     usable = _OF_ANY_MODEL if recipe.module.class_path else _USABLE
     algorithms = [_build(str(name), options or {}, usable) for name, options in entries]
     if recipe.token_dropping:

@@ -58,6 +58,7 @@ class Recipe:
     sequence_length_warmup: dict[str, Any] = field(default_factory=dict)
     token_budget: dict[str, Any] = field(default_factory=dict)
     token_dropping: dict[str, Any] = field(default_factory=dict)
+    loss_pruning: dict[str, Any] = field(default_factory=dict)
     backend: str = "lightning"
     algorithms: list[Any] = field(default_factory=list)
     seed: int = 0
@@ -112,7 +113,7 @@ class Recipe:
         if name == "dpo" and self.model.pretrained is None:
             raise RecipeError("objective.name=dpo compares with the model before training. Set model.pretrained.")
         for section in self.techniques():
-            if name == "dpo" or (name, section) == ("distill", "token_dropping"):
+            if name == "dpo" or (name == "distill" and section in ("token_dropping", "loss_pruning")):
                 raise RecipeError(
                     f"The {section} section can't be used with objective.name={name}. Add {section}=null."
                 )
@@ -127,6 +128,8 @@ class Recipe:
         if "seqlen" in metrics and self.data.packing:
             user = "token_budget" if self.token_budget else "The curriculum's seqlen"
             raise RecipeError(f"{user} needs sequences of different lengths. Add data.packing=false.")
+        if self.loss_pruning.get("start") == "analysis" and self.model.pretrained is None:
+            raise RecipeError("loss_pruning.start=analysis scores the data with model.pretrained. Remove it.")
         if "loss" in metrics and self.model.pretrained is None:
             raise RecipeError(
                 "The curriculum's loss is that of the model before training, which needs model.pretrained. "

@@ -11,6 +11,7 @@ from speed_strategy.data.curriculum import CurriculumOptions
 from speed_strategy.data.length_warmup import LengthWarmupOptions
 from speed_strategy.data.token_budget import TokenBudgetOptions
 from speed_strategy.data.token_dropping import TokenDroppingOptions
+from speed_strategy.recipe.config.pruning import SequencePruning
 from speed_strategy.recipe.errors import RecipeError, one_of
 
 METRICS = ("seqlen", "vocab_rarity", "loss")
@@ -19,6 +20,7 @@ SECTIONS: dict[str, type] = {
     "sequence_length_warmup": LengthWarmupOptions,
     "token_budget": TokenBudgetOptions,
     "token_dropping": TokenDroppingOptions,
+    "loss_pruning": SequencePruning,
 }
 # The run decides these.
 _NOT_KEYS = ("analysis", "seed", "metric", "keys", "pad_to_multiple_of")
@@ -40,6 +42,8 @@ def check_sections(sections: Sections) -> None:
             options = build_options(name, section, Path(), 0)
             if isinstance(options, LengthWarmupOptions):
                 _check_lengths(options)
+    if "loss_pruning" in sections and sections.get("sequence_length_warmup", {}).get("mode") == "reshape":
+        raise RecipeError("loss_pruning needs a row for each sequence. Set sequence_length_warmup.mode=truncate.")
     for metric in metrics_of(sections):
         if metric not in METRICS:
             raise RecipeError(f"In the curriculum section: {unknown_name_message('metric', metric, METRICS)}")
@@ -55,6 +59,8 @@ def metrics_of(sections: Sections) -> list[str]:
     """What the analysis has to measure."""
     curriculum = sections.get("curriculum", {})
     names = [name for key in ("by_percentile", "by_value") for name in curriculum.get(key) or ()]
+    if sections.get("loss_pruning", {}).get("start") == "analysis":
+        names.append("loss")
     return list(dict.fromkeys([*names, "seqlen"] if "token_budget" in sections else names))
 
 

@@ -19,6 +19,8 @@ from speed_strategy.recipe.errors import RecipeError
 Batch = dict[str, torch.Tensor]
 # In a batch of preferences, each token's example: 2n for the chosen one of pair n, and 2n + 1 for the rejected.
 SIDE_IDS = "sides"
+# Under loss pruning, the place of each token's sequence among this rank's in the step.
+PLACES = "places"
 
 
 def collate(samples: Sequence[Sample], width: int | None = None) -> Batch:
@@ -38,7 +40,8 @@ def _padding(token: int) -> dict[str, int]:
     """`token` is one that is trained on anyway. A model may have a zero row for another, whose gradient is NaN."""
     # To the model, each token of padding after packed examples is one more of them. Rotary scaling may go by the
     # highest position, so none is higher than a real one.
-    return {"input_ids": token, "labels": IGNORED_LABEL, "attention_mask": False, "position_ids": 0, SIDE_IDS: -1}
+    ours = dict.fromkeys((SIDE_IDS, PLACES), -1)
+    return {"input_ids": token, "labels": IGNORED_LABEL, "attention_mask": False, "position_ids": 0} | ours
 
 
 def batch_of(rows: Rows, indices: Sequence[int], width: int | None, row_length: int) -> Batch:
@@ -180,7 +183,8 @@ class Traits:
 
     def inputs(self, batch: Batch, training: bool) -> dict[str, Any]:
         # A mask rules out the fastest attention, and stops transformers from looking for packed examples.
-        unused = {"attention_mask": not self.needs_mask, "labels": not (self.adds_loss and training), SIDE_IDS: True}
+        unused = {"attention_mask": not self.needs_mask, "labels": not (self.adds_loss and training)}
+        unused |= dict.fromkeys((SIDE_IDS, PLACES), True)
         inputs = {key: value.long() for key, value in batch.items() if not unused.get(key)}
         if self.needs_mask:  # A model may divide by the number of tokens, and a batch may be all padding.
             inputs["attention_mask"] = F.pad(inputs["attention_mask"][:, 1:], (1, 0), value=1)

@@ -27,6 +27,7 @@ from speed_strategy.recipe.data.batches import (
 )
 from speed_strategy.recipe.data.fingerprint import DATA_KEY, DataRecord
 from speed_strategy.recipe.data.objectives import build_objective
+from speed_strategy.recipe.data.objectives.pruned import PrunedNextToken
 from speed_strategy.recipe.data.sequences import Sequences
 
 _FEW_STEPS = 30
@@ -77,7 +78,9 @@ class TrainingData:
         techniques = {name: build_options(name, section, analysis, recipe.seed) for name, section in sections.items()}
         if self.layout.by_length:
             techniques["token_budget"] = self.layout.budget(recipe, self._rows)
-        self._techniques = list(techniques.values())
+        self._techniques, self._pruned = list(techniques.values()), None
+        if pruning := techniques.get("loss_pruning"):
+            self.objective = self._pruned = PrunedNextToken(self.layout.traits, pruning)
         self._position = Progress()
         self._sequences_seen = self.tokens_seen = self._own_tokens = 0
         # So that an empty pool or too small a budget is found before any rank starts.
@@ -144,6 +147,8 @@ class TrainingData:
         if self._place != (rank, world_size):
             self._feed, self._place = self._new_feed(*self._among_groups(rank, world_size)), (rank, world_size)
         options, self.objective.share = self._recipe.trainer, (rank % self._copies, self._copies)
+        if self._pruned:
+            self._pruned.pruning.ranks, self._pruned.pruning.last_step = world_size, options.last_step
         count = (options.next_validation(step) - step) * options.accumulate_grad_batches
         return Interval(count, self._batches(step, count))
 
@@ -165,7 +170,8 @@ class TrainingData:
         )
         source = feed.batches(count, accumulation) if feed.chooses_samples else iter(shuffled)
         for _ in range(count // accumulation):
-            self.step_batches = [restarted(feed.prepare(next(source))[0]) for _ in range(accumulation)]
+            prepared = (restarted(feed.prepare(next(source))[0]) for _ in range(accumulation))
+            self.step_batches = self._pruned.with_places(prepared, feed) if self._pruned else list(prepared)
             self._done += min(step_size, size - self._done % size) if by_epochs else step_size
             self._sequences_seen += accumulation * batch_size * world_size
             if by_epochs and not feed.chooses_samples:
@@ -177,7 +183,7 @@ class TrainingData:
         """All ranks must call this, with `step_batches` or what the trainer's algorithms have made of them."""
         self._own_tokens += sum(int(batch["attention_mask"].sum()) for batch in micro_batches)
         # Ranks learn equal numbers of tokens only from full batches of text that runs on.
-        alike = self._rows.runs_on and self._recipe.trainer.max_epochs is None
+        alike = self._rows.runs_on and self._recipe.trainer.max_epochs is None and not self._pruned
         self.objective.begin_step(micro_batches, device, 1 if alike else self._place[1])
 
     @property
@@ -225,7 +231,9 @@ class TrainingData:
         return parts
 
     def checkpoint_entries(self) -> dict[str, Any]:
+        """All ranks must call this."""
         return {
+            **(self._pruned.checkpoint_entries() if self._pruned else {}),
             "sequences_seen": self._sequences_seen,
             "tokens_seen": self.tokens_seen,
             "data_position": self._position.state_dict(),
@@ -238,3 +246,5 @@ class TrainingData:
         self._sequences_seen = self._done if is_moved else checkpoint["sequences_seen"]
         self.tokens_seen = checkpoint["tokens_seen"]
         self._position.load_state_dict(checkpoint["data_position"])
+        if self._pruned:
+            self._pruned.resume(checkpoint)
