@@ -133,9 +133,12 @@ unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 # Tensors, ops and modules
 NormBase = torch.nn.modules.batchnorm._NormBase
 assert_async = torch._assert_async
+cross_entropy_loss = torch._C._nn.cross_entropy_loss
 dtype_to_storage_type_map = torch.storage._dtype_to_storage_type_map
+efficient_attention_forward = torch.ops.aten._efficient_attention_forward.default
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+flash_attention_forward = torch.ops.aten._flash_attention_forward.default
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul
@@ -256,6 +259,11 @@ def use_count(storage: torch.UntypedStorage) -> int:
         return _storage_use_count(storage._cdata)
     # The count follows the object's pointer to its virtual table.
     return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """An argument that one of torch's own autograd nodes has saved for backward."""
+    return getattr(node, f"_saved_{name}")
 
 
 def hide_address(storage: torch.UntypedStorage, message: str) -> None:

@@ -17,10 +17,12 @@ from speed_strategy.ops.optim.lamb import FusedLAMB
 from speed_strategy.ops.optim.lion import FusedLion
 from speed_strategy.ops.optim.sgd import FusedSGD
 from speed_strategy.ops.products.attention import attention
+from speed_strategy.ops.products.documents import Documents
 from speed_strategy.ops.rotation import rotary
 
 __all__ = [
     "CrossEntropyLoss",
+    "Documents",
     "FusedAdagrad",
     "FusedAdamW",
     "FusedAdamW8bit",

@@ -7,5 +7,6 @@ so the gradients add up over the ranks as if each had run the whole pass, and th
 
 from speed_strategy.sequence_parallel.decoders import SequenceParallel
 from speed_strategy.sequence_parallel.split import Unsplittable, share_of
+from speed_strategy.sequence_parallel.stack import running_whole
 
-__all__ = ["SequenceParallel", "Unsplittable", "share_of"]
+__all__ = ["SequenceParallel", "Unsplittable", "running_whole", "share_of"]

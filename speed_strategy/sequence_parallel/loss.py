@@ -34,7 +34,9 @@ class SharedLoss:
     ) -> Tensor:
         split, self._stack.latest = self._stack.latest, None
         targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
-        if split is not None and logits.shape[:-1] == targets.shape == (split.rows, split.length):
+        # `Packing` may have put a function in its place that needs the targets of whole rows.
+        is_stock = not hasattr(F.cross_entropy, "stands_for")
+        if split is not None and is_stock and logits.shape[:-1] == targets.shape == (split.rows, split.length):
             kind = Pass.FORWARD if torch.is_grad_enabled() else Pass.WITHOUT_GRADIENTS
             if split.group.is_usable and split.group.meet(kind, digest_of("loss", [targets])) is Meeting.TOGETHER:
                 count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch

@@ -19,6 +19,18 @@ from speed_strategy.zero.comm.sequence_group import Meeting, Pass, SequenceGroup
 # The further outputs that are gathered. A call that asks for another runs whole.
 GATHERED = ("output_hidden_states", "output_router_logits")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_runs_whole = False
+
+
+@contextmanager
+def running_whole() -> Iterator[None]:
+    """Meanwhile no pass is split. All ranks of a group must enter this together."""
+    global _runs_whole
+    _runs_whole = True
+    try:
+        yield
+    finally:
+        _runs_whole = False
 
 
 class Stack:
@@ -63,7 +75,7 @@ class Stack:
     def begin(self, given: dict[str, Any], tokens: Tensor) -> Split | None:
         """None if the pass is to run whole on this rank, to the same result."""
         (rows, length), trains = tokens.shape[:2], torch.is_grad_enabled()
-        if not rows or length < self.group.size:
+        if _runs_whole or not rows or length < self.group.size:
             return None
         if (reason := _needs_all_tokens(given, self.decoder.config)) is not None:
             if trains:

@@ -1,14 +1,25 @@
-"""The keywords of `Packing`."""
+"""What `Packing` does in either trainer, once a batch's samples have been chosen."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 
+from speed_strategy.data.dropping_layer import DroppingLayer
 from speed_strategy.data.order import Analysis, checked_analysis
+from speed_strategy.data.packing.in_hand import ATTENTION, CROSS_ENTROPY, Rows, in_hand, replacing
+from speed_strategy.data.packing.layout import Layout, PaddedBatch, Padding, Targets, fill_rows
+from speed_strategy.data.packing.probe import WAY_OUT, Step, probe
+from speed_strategy.data.packing.transformers_models import follow_rows_in_hand, models_in, rescaling_length
 from speed_strategy.data.schedule import checked_count
 
 
 class PackingOptions:
+    _packer: "Packer | None" = None
+
     def __init__(self, analysis: Analysis, *, row_length: int, metric: str = "seqlen", seed: int = 0) -> None:
         """The loader's `batch_size` counts rows.
 
@@ -23,4 +34,88 @@ class PackingOptions:
         self.seed = checked_count("seed", seed, least=0)
 
     def pack(self, batch: Any, lengths: np.ndarray) -> Any:
-        raise NotImplementedError
+        """Fill one row after another with the samples of a padded batch, which is not changed."""
+        assert self._packer is not None
+        return self._packer.pack(batch, lengths)
+
+    @property
+    def segments(self) -> Tensor | None:
+        """For each token of the latest batch's rows, the number of its sample in that batch, or -1. On the host."""
+        layout = self._packer and self._packer.layout
+        return None if layout is None else torch.from_numpy(layout.segments)
+
+    def _close_packer(self) -> None:
+        if self._packer:
+            self._packer.close()
+        self._packer = None
+
+
+class Packer:
+    """For one fit. It probes the model with the first batch, before which nothing is changed."""
+
+    def __init__(self, row_length: int, model: nn.Module, step: Step, device: torch.device, world_size: int) -> None:
+        self._row_length, self._model, self._step = row_length, model, step
+        self._device, self._world_size = device, world_size
+        self._padding, self._changes = Padding(), ExitStack()
+        self._targets: Targets | None = None
+        self._has_positions = False
+        self.layout: Layout | None = None
+
+    def pack(self, batch: Any, lengths: np.ndarray) -> Any:
+        padded = PaddedBatch(batch, lengths, self._padding)
+        if self._targets is None:
+            self._targets, self._has_positions = self._prepare_model(padded), padded.has_positions
+        rows, tokens = fill_rows(lengths, self._row_length), int(padded.counts.sum())
+        # Each new shape costs torch.compile a compilation, so only a row that is mostly empty is cut.
+        is_short = rows[-1] == 0 and 2 * tokens < self._row_length
+        self.layout = Layout.of(padded.counts, rows, max(tokens, 2) if is_short else self._row_length)
+        return padded.packed(self.layout, self._targets)
+
+    def _prepare_model(self, batch: PaddedBatch) -> Targets:
+        for each in models_in(self._model):
+            if (limit := rescaling_length(each.config)) is not None and limit < self._row_length:
+                raise ValueError(
+                    f"In {type(each).__name__}, a sample of over {limit} tokens rescales the positions of all others "
+                    f"in its batch, but Packing's row_length is {self._row_length}. Lower that to {limit}. Or else: "
+                    f"{WAY_OUT}"
+                )
+        self._changes.enter_context(follow_rows_in_hand(self._model))
+        targets, in_attention = probe(self._model, self._step, batch, self._row_length, self._device, self._gathered)
+        if in_attention and _drops_tokens(self._model):
+            raise ValueError(
+                "TokenDropping shows blocks a selection of a row, in which Packing can keep samples apart only for the "
+                f"models of transformers. Remove TokenDropping. Or else: {WAY_OUT}"
+            )
+        for name, is_needed in ((ATTENTION, in_attention), (CROSS_ENTROPY, targets.in_cross_entropy)):
+            if is_needed:
+                self._changes.enter_context(replacing(name))
+        # Code that was compiled earlier has no guards on hooks, and would run without ours.
+        torch.compiler.reset()
+        return targets
+
+    def _gathered(self, value: Any) -> list[Any]:
+        if self._world_size == 1:
+            return [value]
+        values = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value)
+        return values
+
+    def take_up(self, rows: slice = slice(None)) -> None:
+        """From before a forward pass on these rows of the latest batch, until `put_down` after its backward pass."""
+        assert self.layout is not None
+        assert self._targets is not None
+        in_hand.rows = Rows(self.layout[rows], self._targets, self._has_positions, self._device)
+
+    def put_down(self) -> None:
+        in_hand.rows = None
+
+    def close(self) -> None:
+        if self.layout is not None:
+            self.put_down()
+        self.layout = None
+        self._changes.close()
+
+
+def _drops_tokens(model: nn.Module) -> bool:
+    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    return any(isinstance(getattr(hook, "__self__", None), DroppingLayer) for hook in hooks)

@@ -266,6 +266,8 @@ def _without_values(func: Any, logits: LazyLogits, args: tuple, kwargs: dict[str
     others = [leaf._value for leaf in tree_leaves((args, kwargs)) if type(leaf) is LazyLogits]
     if any(each.tensor is not None or each.calls[-1].precedes_checkpoint() for each in (value, *others)):
         return None
+    # torch's cross_entropy reports itself by its global name, under which `Packing` may have put a wrapper.
+    func = getattr(func, "stands_for", func)
     if func in USES:
         if others:
             args, kwargs = tree_map_only(LazyLogits, lambda other: other._value.view, (args, kwargs))

@@ -37,7 +37,7 @@ def _softening(view: View, prefix: str = "") -> dict[str, Any]:
 
 
 def _cross_entropy(func: Any, view: View, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-    form = Form.LOGITS if func is F.cross_entropy else Form.LOG_PROBABILITIES
+    form = Form.LOG_PROBABILITIES if func is F.nll_loss else Form.LOGITS
     given = _loss_arguments(func, args, kwargs)
     if given is None or (view.class_dim, view.form) != (1, form):
         return None

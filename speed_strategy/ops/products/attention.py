@@ -4,8 +4,10 @@ from numbers import Integral
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+# By name, since `Packing` puts a function that calls `attention` in its place.
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.flop_counter import register_flop_formula
 
 from speed_strategy.ops.core.autocast import operand
@@ -14,6 +16,7 @@ from speed_strategy.ops.core.library import define, is_plain_backward, needs_ref
 from speed_strategy.ops.core.tensors import KERNEL_DTYPES, widened
 from speed_strategy.ops.native.cpu import Trait
 from speed_strategy.ops.products import attention_kernel
+from speed_strategy.ops.products.documents import Documents, attend_on_gpu
 from speed_strategy.ops.products.kernels import traits
 
 
@@ -25,7 +28,7 @@ def attention(
     *,
     causal: bool = False,
     window: int | None = None,
-    documents: Tensor | None = None,
+    documents: Tensor | Documents | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
@@ -38,7 +41,8 @@ def attention(
             keys], so a mask for padding is [batch, 1, 1, keys].
         causal: Query i sees the keys up to i.
         window: Query i sees the keys that are fewer than so many places from i.
-        documents: Integers, [batch or 1, sequence]. A query sees only its own run of equal numbers.
+        documents: Integers, [batch or 1, sequence]. A query sees only its own run of equal numbers. A GPU
+            skips the other keys if they are on the host, or are given as `Documents`.
         scale: The factor for the scores. By default it is one over the root of the width.
         dropout: The share of the weights to drop, which torch then does with its own code and random numbers.
     """
@@ -52,8 +56,17 @@ def attention(
         raise ValueError(f"attention got dropout={dropout}. Use a probability from 0 to 1.")
     if isinstance(scale, Tensor):
         raise TypeError("attention needs a number as scale, but got a tensor. Multiply the query by it instead.")
-    ranges, causal = _ranges(query, key, window, documents), bool(causal)
+    numbers, causal = documents.numbers if isinstance(documents, Documents) else documents, bool(causal)
+    _check_ranges(query, key, window, numbers)
     scale = max(1, query.shape[3]) ** -0.5 if scale is None else float(scale)
+    if query.is_cuda and mask is None and query.numel() and value.numel() and not needs_reference(query, key, value):
+        if isinstance(documents, Tensor) and documents.is_cpu and not torch.compiler.is_compiling():
+            documents = Documents(documents.expand(len(query), -1), query.device)
+        if isinstance(documents, Documents) and documents.edges.is_cuda and len(documents.numbers) == len(query):
+            out = attend_on_gpu(query, key, value, documents, causal, window, scale, dropout)
+            if out is not None:
+                return out
+    ranges = _ranges(query, key, window, numbers)
     bias = None if mask is None or mask.dtype == torch.bool else mask
     suits = (
         query.is_cpu and query.numel() and value.numel() and not dropout and (bias is None or not bias.requires_grad)
@@ -71,7 +84,7 @@ def attention(
         # With a mask, torch would hold all the scores rather than share heads.
         key, value = _for_each_head(key, query), _for_each_head(value, query)
     options: dict[str, Any] = {"scale": scale, "enable_gqa": key.shape[1] != query.shape[1]}
-    return F.scaled_dot_product_attention(query, key, value, mask, dropout, causal, **options).to(dtype)
+    return scaled_dot_product_attention(query, key, value, mask, dropout, causal, **options).to(dtype)
 
 
 def _under_autocast(tensor: Tensor) -> Tensor:
@@ -112,17 +125,12 @@ def check_arguments(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
         raise ValueError(f"attention needs a mask that broadcasts to {list(scores)}, but got {list(mask.shape)}.")
 
 
-def _ranges(query: Tensor, key: Tensor, window: int | None, documents: Tensor | None) -> Tensor | None:
-    if window is None and documents is None:
-        return None
+def _check_ranges(query: Tensor, key: Tensor, window: int | None, documents: Tensor | None) -> None:
     batch, length, keys = query.shape[0], query.shape[2], key.shape[2]
     if window is not None and not (isinstance(window, Integral) and window >= 1):
         raise ValueError(
             f"attention got window={window!r}. Use a whole number of keys above 0, or None for all of them."
         )
-    places = torch.arange(length, dtype=torch.int32, device=query.device)[None]
-    reach = length + keys if window is None else min(int(window), length + keys)
-    starts, ends = places - reach + 1, places + reach
     if documents is not None:
         if not isinstance(documents, Tensor) or documents.dtype.is_floating_point:
             raise TypeError("attention needs a tensor of integers as documents, with a number for each token.")
@@ -130,6 +138,16 @@ def _ranges(query: Tensor, key: Tensor, window: int | None, documents: Tensor | 
             raise ValueError(f"attention with documents needs a key for each query, but got {keys} for {length}.")
         if documents.shape != (1, length):
             check_shape("attention", "documents", documents, (batch, length), "or that with a batch of 1")
+
+
+def _ranges(query: Tensor, key: Tensor, window: int | None, documents: Tensor | None) -> Tensor | None:
+    if window is None and documents is None:
+        return None
+    length, keys = query.shape[2], key.shape[2]
+    places = torch.arange(length, dtype=torch.int32, device=query.device)[None]
+    reach = length + keys if window is None else min(int(window), length + keys)
+    starts, ends = places - reach + 1, places + reach
+    if documents is not None:
         documents = documents.to(query.device)
         is_first, is_last = documents != documents.roll(1, 1), documents != documents.roll(-1, 1)
         starts = starts.maximum(torch.where(is_first, places, 0).cummax(1).values)
