@@ -29,7 +29,7 @@ NOTE = "note"
 FAIL = "FAIL"
 
 _ALWAYS_SHOWN = ("torch", "lightning")
-_OTHER_EXTRAS = ("test", "lint", "cuda")
+_OTHER_EXTRAS = ("test", "lint", "cuda", "benchmarks")
 _MODULES = {"mosaicml": "composer"}
 _SHARED_MEMORY = "/dev/shm"
 _ENOUGH_SHARED_MEMORY = 2**30
