@@ -1,7 +1,7 @@
 """The techniques that a `Feed` drives, as callbacks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
@@ -178,10 +178,21 @@ class _Fit:
             _compat.fabric.add_worker_seeding(loader, self._trainer.global_rank)
             self._length = self.feed.attach(loader, self._trainer.accumulate_grad_batches)
             self._epoch_has_begun = False
+            if self._length is None and isinstance(loader.dataset, Sized):
+                self._require_no_estimate()
             return _Resumable(loader, self._length, self._rest_of_epoch)
 
         with _wrapped(self._trainer.strategy, "process_dataloader", take_over):
             setup_data()
+
+    def _require_no_estimate(self) -> None:
+        """Before there are optimizers, only `estimated_stepping_batches` sets the loader up. It would return -1."""
+        trainer = self._trainer
+        if not trainer.optimizers and trainer.max_steps < 0 and not isinstance(trainer.limit_train_batches, int):
+            raise ValueError(
+                f"estimated_stepping_batches can't know how many batches {self.feed.choosers.name} will make of an "
+                "IterableDataset, whatever its length. Give the Trainer max_steps."
+            )
 
     def _begin_epoch(self, on_run_start: Any, fetcher: Any) -> None:
         """Lightning fetches a stream's first batch as it sets the loader up, which may be before it has resumed."""
@@ -189,6 +200,9 @@ class _Fit:
         on_run_start(fetcher)
         self._epoch_has_begun = True
         if fetcher.length is None:
+            if self.feed.progress.lap != self._trainer.current_epoch:
+                # After a checkpoint at a stream's last batch, Lightning would count on from there.
+                self._batches.reset_on_run()
             iter(fetcher)
 
     @property

@@ -12,9 +12,10 @@ from composer.optim import ExponentialScheduler
 from composer.utils import dist
 from support import curricula
 from support.curricula import DOCUMENTS, LENGTHS, MAX_TOKENS, SAMPLES, by_step, ids_of, real_tokens, tokens_of
+from support.feeding import Stream, short_windows
 from support.fitting import assert_close
 from support.live_ranks import on_live_ranks
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import speed_strategy.composer as adapter
 from speed_strategy.data import Schedule
@@ -269,3 +270,48 @@ def test_two_ranks_finish_the_budget_epoch_of_one_in_as_many_backward_passes_eac
     assert first["passes"] == second["passes"] and max(first["passes"]) > 1
     steps = by_step(before, first["seen"], second["seen"])
     assert sorted(i for ids in steps.values() for i in ids) == list(range(SAMPLES))
+
+
+def weighted():
+    select = adapter.Select(curricula.METRICS, by_value={"seqlen": 14}, weights={"rarity": 1})
+    data = DataLoader(DOCUMENTS, 4, sampler=WeightedRandomSampler(LENGTHS, 40), collate_fn=curricula.as_dict)
+    return {"names": "budget", "data": data, "also": [select]}
+
+
+def streamed(kind=Stream):
+    data = DataLoader(
+        kind(range(30), lambda: (dist.get_global_rank(), dist.get_world_size())), 4, collate_fn=curricula.as_dict
+    )
+    return {"names": "", "data": data, "also": [adapter.TokenBudget({"seqlen": len}, max_tokens=MAX_TOKENS)]}
+
+
+@pytest.mark.parametrize(("setup", "spin"), [(weighted, True), (streamed, True), (streamed, False)])
+def test_a_sampler_or_a_stream_resumes_within_an_epoch_and_at_its_end(setup, spin, tmp_path):
+    with short_windows():
+        whole = fit(**setup(), save=tmp_path, max_duration="20ba")
+        epoch = sum(epoch == 0 for epoch, _ in whole.places)
+        for step in 1, epoch, epoch + 2:
+            resumed = fit(**setup(), resume=tmp_path / f"{step}.pt", max_duration="20ba", spin_dataloaders=spin)
+            assert_continues(resumed, whole, step)
+
+
+def test_two_ranks_finish_the_epoch_of_a_stream_that_one_began(tmp_path):
+    with short_windows():
+        before = fit(**streamed(), save=tmp_path, max_duration="4ba").seen
+
+    def run():
+        with short_windows():
+            run = fit(**streamed(), resume=tmp_path / "4.pt")
+        return [pair for pair, (epoch, _) in zip(run.seen, run.places, strict=True) if epoch == 0]
+
+    steps = by_step(before, *on_live_ranks(2, run))
+    assert sorted(i for ids in steps.values() for i in set(ids)) == list(range(30))
+
+
+def test_a_stream_that_composer_would_resume_itself_is_refused():
+    class Stateful(Stream):
+        def load_state_dict(self, state):
+            raise AssertionError
+
+    with pytest.raises(ValueError, match="Composer would resume Stateful from its own count"):
+        fit(**streamed(Stateful))

@@ -16,16 +16,17 @@ from lightning.pytorch.utilities import CombinedLoader
 from support import curricula
 from support.cases import each_once, slow
 from support.curricula import DOCUMENTS, LENGTHS, MAX_TOKENS, METRICS, SAMPLES, by_step, ids_of, real_tokens, tokens_of
+from support.feeding import Stream, short_windows
 from support.fitting import assert_close, make_trainer, oracle, speed, stage_3
 from support.live_ranks import on_live_ranks
 from support.ranks import outcomes_on_ranks, rank
-from torch.utils.data import DataLoader, DistributedSampler, random_split
+from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler, random_split
 
 import speed_strategy.lightning as adapter
 from speed_strategy.data.analysis import write_metric
 from speed_strategy.data.fingerprint import Fingerprint
 from speed_strategy.data.schedule import Schedule
-from speed_strategy.lightning import Curriculum, TokenBudget
+from speed_strategy.lightning import Curriculum, Select, TokenBudget
 
 DIFFICULTY, LENGTH = Schedule.of(curricula.DIFFICULTY), Schedule.of(curricula.LENGTH)
 one_thread = curricula.one_thread
@@ -133,12 +134,13 @@ def test_workers_that_load_ahead_change_neither_the_order_nor_a_checkpoint(persi
     assert_continues(fit(ALL, ahead(), resume=tmp_path / "step=3.ckpt"), task, 3)
 
 
-def test_a_budget_epoch_has_each_sample_once_and_lightning_knows_its_steps():
-    class Estimating(Task):
-        def configure_optimizers(self):
-            self.estimate = self.trainer.estimated_stepping_batches
-            return super().configure_optimizers()
+class Estimating(Task):
+    def configure_optimizers(self):
+        self.estimate = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
 
+
+def test_a_budget_epoch_has_each_sample_once_and_lightning_knows_its_steps():
     task = fit("budget", task=Estimating(), max_steps=-1, max_epochs=2, accumulate_grad_batches=5)
     epochs = [[ids_of(b) for (_, b), (e, _) in zip(task.seen, task.places, strict=True) if e == i] for i in (0, 1)]
     assert [sorted(i for ids in epoch for i in ids) for epoch in epochs] == [list(range(SAMPLES))] * 2
@@ -373,6 +375,87 @@ def test_two_ranks_share_the_steps_of_one_and_each_resumes_the_other(names, tmp_
         for _, weights, logs in run:
             assert_close(weights, one.state_dict())
             assert logs == one.logs[14]
+
+
+def weighted():
+    return [
+        Select(METRICS, by_value={"seqlen": 14}, weights={"rarity": 1}),
+        TokenBudget(METRICS, max_tokens=MAX_TOKENS),
+    ]
+
+
+def streamed():
+    return [TokenBudget({"seqlen": len}, max_tokens=MAX_TOKENS)]
+
+
+class Turning(Stream):
+    def set_epoch(self, epoch):
+        self.numbers = [(number + 5 * epoch) % 47 for number in range(47)]
+
+
+def stream(ranks=1):
+    return loader(dataset=Turning(None, lambda: (rank(), ranks) if ranks > 1 else (0, 1)))
+
+
+def drawn(ranks=1):
+    return loader(sampler=WeightedRandomSampler(LENGTHS, 40))
+
+
+@pytest.mark.parametrize(("callbacks", "data"), [(weighted, drawn), (streamed, stream)])
+@each_once(strategy=[oracle, speed], saving=[{}, {"save_on_train_epoch_end": True}])
+def test_a_sampler_or_a_stream_resumes_within_an_epoch_and_at_its_end(callbacks, data, strategy, saving, tmp_path):
+    options = {"max_steps": -1, "max_epochs": 3, "accumulate_grad_batches": 3}
+    with short_windows(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "The (order of samples|stream)")
+        whole = fit(callbacks(), data(), strategy=strategy(), also=[saver(tmp_path, **saving)], **options)
+        epoch = sum(epoch == 0 for epoch, _ in whole.places) // 3
+        for step in [epoch, 2 * epoch] if saving else [1, epoch, epoch + 1]:
+            resumed = fit(callbacks(), data(), strategy=strategy(), resume=tmp_path / f"step={step}.ckpt", **options)
+            assert_continues(resumed, whole, step)
+            assert resumed.places == whole.places[3 * step :]
+
+
+def test_the_steps_of_a_stream_with_a_length_are_estimated_only_from_max_steps():
+    class Sized(Stream):
+        def __len__(self):
+            return len(self.numbers)
+
+    data = loader(dataset=Sized(range(47)))
+    task = fit(streamed(), data, task=Estimating())
+    assert task.estimate == 14
+    assert_close(task.seen, fit(streamed(), data).seen, 0)
+    with pytest.raises(ValueError, match="Give the Trainer max_steps"):
+        fit(streamed(), data, task=Estimating(), max_steps=-1, max_epochs=1)
+
+
+def test_a_stream_with_a_limit_starts_again_in_each_epoch_and_resumes(tmp_path):
+    options = {"max_steps": -1, "max_epochs": 2, "limit_train_batches": 4, "accumulate_grad_batches": 2}
+    with short_windows():
+        whole = fit(streamed(), stream(), also=[saver(tmp_path)], **options)
+        assert whole.places == [(epoch, index) for epoch in (0, 1) for index in range(4)]
+        for step in 1, 2, 3:
+            assert_continues(fit(streamed(), stream(), resume=tmp_path / f"step={step}.ckpt", **options), whole, step)
+
+
+@pytest.mark.parametrize(("callbacks", "data"), [(weighted, drawn), (streamed, stream)])
+def test_two_ranks_go_on_with_the_sampler_or_the_stream_of_one(callbacks, data, tmp_path):
+    with short_windows():
+        one = fit(callbacks(), data(), also=[saver(tmp_path, every_n_train_steps=5)], accumulate_grad_batches=4)
+
+    def run():
+        with short_windows():
+            tasks = [
+                fit(callbacks(), data(2), accumulate_grad_batches=2),
+                fit(
+                    callbacks(), data(2), strategy=stage_3(), accumulate_grad_batches=2, resume=tmp_path / "step=5.ckpt"
+                ),
+            ]
+        return [(task.seen, task.state_dict()) for task in tasks]
+
+    for first, ranks in zip([1, 6], zip(*on_live_ranks(2, run), strict=True), strict=True):
+        expected = {step: ids for step, ids in by_step(one.seen).items() if step >= first}
+        assert by_step(*(seen for seen, _ in ranks)) == expected
+        assert_close(ranks[0][1], one.state_dict())
 
 
 def test_a_budget_epoch_is_finished_exactly_with_more_batches_a_step(tmp_path):

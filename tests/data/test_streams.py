@@ -1,0 +1,132 @@
+import warnings
+
+import pytest
+import torch
+from support import curricula
+from support.curricula import DOCUMENTS, METRICS
+from support.feeding import Stream, drive, flat, short_windows, stream_length
+from support.live_ranks import on_live_ranks
+from support.ranks import rank
+from torch.utils.data import DataLoader, IterableDataset
+
+from speed_strategy.data.curriculum import CurriculumOptions
+from speed_strategy.data.feed import Feed
+from speed_strategy.data.progress import Progress
+from speed_strategy.data.select import SelectOptions
+from speed_strategy.data.token_budget import TokenBudgetOptions
+
+LENGTH = {"seqlen": len}
+BUDGET = TokenBudgetOptions(LENGTH, max_tokens=40)
+SHORT = SelectOptions(LENGTH, by_value={"seqlen": 11})
+NUMBERS = range(47)
+pytestmark = pytest.mark.usefixtures("windows_of_12")
+
+
+@pytest.fixture
+def windows_of_12():
+    with short_windows():
+        yield
+
+
+def run(techniques, stream=None, *, loading=None, **options):
+    loader = DataLoader(stream or Stream(NUMBERS), 3, collate_fn=curricula.as_tensor, **loading or {})
+    steps, states = drive(techniques, loader, None, **options)
+    assert all(batch.numel() <= 40 for step in steps for batch in step)
+    return [[i for batch in step for i in curricula.ids_of(batch)] for step in steps], states
+
+
+@pytest.mark.parametrize("techniques", [[BUDGET], [SHORT], [SHORT, BUDGET]])
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_an_epoch_has_each_kept_sample_and_resumes_at_any_step(techniques, accumulation):
+    whole, states = run(techniques, accumulation=accumulation)
+    kept = [number for number in NUMBERS if SHORT not in techniques or stream_length(number) <= 11]
+    assert sorted(flat(whole[:-1]) + list(set(whole[-1]))) == kept
+    for step, state in enumerate(states, 1):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            assert run(techniques, accumulation=accumulation, state=state)[0] == whole[step:]
+    again = run(techniques, accumulation=accumulation, state=states[2], epoch=1)[0]
+    assert again != whole and set(flat(again)) == set(kept)
+
+
+def test_only_the_last_step_is_short_and_drop_last_leaves_it_out():
+    select = SelectOptions(LENGTH, by_value={"seqlen": 11})
+    sizes = [list(map(len, run([select], loading={"drop_last": drops})[0])) for drops in (False, True)]
+    kept = sum(stream_length(number) <= 11 for number in NUMBERS)
+    assert kept % 3 and sizes == [[3] * (kept // 3) + [kept % 3], [3] * (kept // 3)]
+
+
+def test_workers_give_the_same_steps():
+    assert run([BUDGET], loading={"num_workers": 2})[0] == run([BUDGET])[0]
+
+
+def test_an_endless_stream_is_read_only_a_window_ahead():
+    class Endless(IterableDataset):
+        read = 0
+
+        def __iter__(self):
+            while True:
+                self.read += 1
+                yield DOCUMENTS[self.read % 48]
+
+    feed, stream = Feed([SelectOptions(LENGTH, by_value={"seqlen": 99})], Progress(), 0, 1, 1), Endless()
+    assert feed.attach(DataLoader(stream, 3, collate_fn=curricula.as_tensor), 1) is None
+    assert [stream.read for _ in zip(range(8), feed.batches(None, 1), strict=False)] == list(range(15, 39, 3))
+
+
+def test_a_stream_that_has_changed_is_warned_of():
+    state = run([BUDGET])[1][5]
+    with pytest.warns(UserWarning, match="other samples at the checkpoint's position"):
+        run([BUDGET], Stream(NUMBERS[::-1]), state=state)
+
+
+def test_ranks_get_the_steps_of_one_whether_or_not_the_stream_is_divided():
+    whole, states = run([BUDGET], accumulation=2)
+
+    def on_rank():
+        place = {"rank": rank(), "ranks": 2}
+        divided, uneven = Stream(NUMBERS, lambda: (rank(), 2)), Stream([NUMBERS[:5], NUMBERS[5:]][rank()])
+        with short_windows():
+            runs = [run([BUDGET], stream, **place) for stream in (None, divided, uneven)]
+            return [steps for steps, _ in [*runs, run([BUDGET], divided, state=states[3], **place)]]
+
+    joined = [[a + b for a, b in zip(*pair, strict=True)] for pair in zip(*on_live_ranks(2, on_rank), strict=True)]
+    assert joined[0] == joined[1] == whole and joined[3] == whole[4:]
+    assert set(flat(joined[2])) == set(NUMBERS)
+
+
+def test_a_row_of_a_large_tensor_travels_alone():
+    class Rows(IterableDataset):
+        def __iter__(self):
+            return iter(torch.ones(1000, 4)[:5])
+
+    steps, _ = drive([BUDGET], DataLoader(Rows(), collate_fn=lambda rows: rows[0].untyped_storage().nbytes()), None)
+    assert steps == [[16]]
+
+
+class Counting(DataLoader):
+    def __iter__(self):
+        return enumerate(super().__iter__())
+
+
+@pytest.mark.parametrize(
+    ("technique", "loader", "message"),
+    [
+        (CurriculumOptions(LENGTH, by_value={"seqlen": lambda step: 9}), DataLoader, "Curriculum needs a dataset with"),
+        (SelectOptions(LENGTH, by_percentile={"seqlen": 9}), DataLoader, "by_percentile needs a dataset with indices"),
+        (TokenBudgetOptions(METRICS, max_tokens=40), DataLoader, "give a dict with a function of a sample"),
+        (TokenBudgetOptions("analysis", max_tokens=40), DataLoader, "give a dict with a function of a sample"),
+        (TokenBudgetOptions({"length": len}, max_tokens=40), DataLoader, "seqlen.*length"),
+        (TokenBudgetOptions({"seqlen": torch.clone}, max_tokens=40), DataLoader, "needs one number a sample"),
+        (TokenBudgetOptions(LENGTH, max_tokens=5), DataLoader, "one in the stream takes 14"),
+        (BUDGET, Counting, "a Counting may do more with what it loads"),
+    ],
+)
+def test_what_a_stream_cannot_serve_is_refused(technique, loader, message):
+    with pytest.raises(ValueError, match=message):
+        drive([technique], loader(Stream(NUMBERS)), None)
+
+
+def test_a_function_in_place_of_values_is_refused_for_a_dataset_with_indices():
+    with pytest.raises(ValueError, match="is a function, which is for an IterableDataset"):
+        drive([BUDGET], DataLoader(DOCUMENTS), None)
