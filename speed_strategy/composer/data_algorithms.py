@@ -186,7 +186,10 @@ class _Fit:
         sizes = [0 if tokens is None else tokens.shape[0] * tokens.shape[1] for tokens in (before, after)]
         rows = counts[0] if after is None else len(after)
         ways = self._ways_to_split(state, rows) if self._rows_vary else []
-        local = torch.tensor([*counts, *sizes, count_tokens(full, key), count_tokens(state.batch, key), *ways])
+        real = [count_tokens(full, key), count_tokens(state.batch, key)]
+        if self.feed.packing:  # It drops only padding, which a batch without a mask doesn't reveal.
+            real[1] = count_tokens(warmup.shorten(full, self.feed.step) if (warmup := self.feed.warmup) else full, key)
+        local = torch.tensor([*counts, *sizes, *real, *ways])
         totals = state.device.tensor_to_device(local)
         dist.all_reduce(totals)
         self._totals = totals.tolist()

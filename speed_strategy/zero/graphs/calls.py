@@ -35,7 +35,8 @@ _REPEATABLE = (
     r"torch\.cuda\.(amp\.autocast_mode|current_device|device_count|get_device_\w+|is_available|is_bf16_supported)",
     r"torch\.cuda\.(current_stream|graphs\.is_current_stream_capturing|nvtx)|torch\._C\._cuda_getCurrentRawStream",
     r"torch\.distributed\.(is_available|distributed_c10d\.(get_rank|get_world_size|is_initialized))",
-    r"speed_strategy",
+    # Packing reads the batch in hand.
+    r"speed_strategy(?!\.data\.packing)",
 )
 _REPEATABLE_NAME = re.compile(rf"({'|'.join(_REPEATABLE)})(\.|$)")
 
