@@ -49,6 +49,11 @@ class Feed:
             raise ValueError(f"{start} one torch DataLoader to train on, but got a {type(loader).__name__}.")
         if loader.batch_sampler is None:
             raise ValueError(f"{start} a DataLoader that makes batches, but this one has batch_size=None.")
+        if hasattr(loader, "load_state_dict"):
+            raise ValueError(
+                f"{start} to keep the position in the data, which a {type(loader).__name__} does too. Use a torch "
+                "DataLoader."
+            )
         if isinstance(loader.dataset, IterableDataset):
             self._source = StreamSource(self.choosers, self.progress, self.ranks, loader)
             return None

@@ -176,12 +176,18 @@ class Stream(IterableDataset):
         return iter(DOCUMENTS)
 
 
+class Stateful(DataLoader):
+    def load_state_dict(self, state):
+        raise AssertionError
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (DOCUMENTS, "one torch DataLoader to train on, but got a list"),
         (DataLoader(Stream()), "Stream is an IterableDataset"),
         (DataLoader(DOCUMENTS, None), "has batch_size=None"),
+        (Stateful(DOCUMENTS), "which a Stateful does too"),
         (DataLoader([]), "the dataset is empty"),
         (loader(sampler=SubsetRandomSampler([1, 48])), "SubsetRandomSampler must give indices from 0 to 47"),
         (loader(sampler=["a", "b"]), "list must give indices from 0 to 47"),

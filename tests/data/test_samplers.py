@@ -10,7 +10,7 @@ from support.curricula import DOCUMENTS, LENGTHS, MAX_TOKENS, METRICS, SAMPLES, 
 from support.feeding import drive, flat
 from support.live_ranks import on_live_ranks
 from support.ranks import rank
-from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, SubsetRandomSampler, WeightedRandomSampler
 
 from speed_strategy.data.curriculum import CurriculumOptions
 from speed_strategy.data.select import SelectOptions
@@ -85,6 +85,17 @@ def test_a_resume_at_any_step_equals_no_stop(sampler, techniques):
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             assert run(techniques, SAMPLERS[sampler](), 26 - step, state=states[step - 1])[0] == whole[step:]
+
+
+def test_a_budget_regroups_the_samples_of_a_batch_sampler():
+    class Pairs(BatchSampler):
+        pass
+
+    loader = DataLoader(DOCUMENTS, batch_sampler=Pairs(ByEpoch(), 2, drop_last=False), collate_fn=curricula.as_dict)
+    steps, states = drive([BUDGET], loader, 9)
+    for lap in 0, 1:
+        batches = [batch for (batch,), state in zip(steps, states, strict=True) if state["chosen"]["number"] == lap]
+        assert sorted(flat(map(ids_of, batches))) == list(range(lap, lap + 12))
 
 
 def test_workers_that_load_ahead_change_neither_the_passes_nor_a_state():

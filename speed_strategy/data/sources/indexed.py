@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 from tqdm import trange
 
 from speed_strategy.data.analysis import checksum
@@ -17,7 +17,7 @@ from speed_strategy.data.loaders import ReorderedLoader
 from speed_strategy.data.order import Cursor, Draw, Samples
 from speed_strategy.data.progress import Progress
 from speed_strategy.data.sources.base import Choosers, Planned, Ranks, Source
-from speed_strategy.data.sources.samplers import SamplerDraws, is_plain
+from speed_strategy.data.sources.samplers import SamplerDraws, Unbatched, is_plain
 
 
 class _Pass:
@@ -49,7 +49,7 @@ class IndexedSource(Source):
     """Where passes differ, the one in use is in `progress.chosen`, and the next is chosen once it has been trained."""
 
     def __init__(self, choosers: Choosers, progress: Progress, ranks: Ranks, samples: Samples, loader: Any) -> None:
-        self._batches = batches = _batch_sampler(loader, choosers.name)
+        self._batches = batches = _batch_sampler(loader, choosers)
         sampler, select = batches.sampler, choosers.select
         if isinstance(sampler, DistributedSampler):
             ranks = replace(ranks, replica=sampler.rank, replicas=sampler.num_replicas)
@@ -190,12 +190,16 @@ class IndexedSource(Source):
         self._loader.stop_workers()
 
 
-def _batch_sampler(loader: DataLoader, technique: str) -> BatchSampler:
-    if not len(loader.dataset):  # type: ignore[arg-type]
-        raise ValueError(f"{technique} needs samples, but the dataset is empty.")
-    if type(batches := loader.batch_sampler) is not BatchSampler:
+def _batch_sampler(loader: Any, choosers: Choosers) -> BatchSampler:
+    """Of a batch sampler of the user's own, only the choice of samples can be kept."""
+    if not len(loader.dataset):
+        raise ValueError(f"{choosers.name} needs samples, but the dataset is empty.")
+    if type(batches := loader.batch_sampler) is BatchSampler:
+        return batches
+    size = getattr(batches, "batch_size", None)
+    if not choosers.budget and not (choosers.packing and isinstance(size, int)):
         raise ValueError(
-            f"{technique} makes the batches, so it would replace the DataLoader's {type(batches).__name__}, whose "
+            f"{choosers.name} needs a batch size, and would replace the DataLoader's {type(batches).__name__}, whose "
             "choice would be lost. Give the DataLoader a batch_size, and a sampler of single indices if you need one."
         )
-    return batches
+    return BatchSampler(Unbatched(batches), 1 if choosers.budget else size, drop_last=False)

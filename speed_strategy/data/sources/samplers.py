@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sized
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,16 @@ def is_plain(sampler: Any, count: int) -> bool:
     return type(sampler) in (SequentialSampler, RandomSampler) and len(sampler.data_source) == count
 
 
+class Unbatched:
+    """A batch sampler's indices, one by one."""
+
+    def __init__(self, batches: Any) -> None:
+        self.batches = batches
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(self.batches)
+
+
 class SamplerDraws:
     """A draw follows from the seed, the pass's number and how the sampler was built, so a resumed run has the same."""
 
@@ -29,17 +39,18 @@ class SamplerDraws:
         self._sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
         self._is_whole = self._sampler is not sampler
         self._count, self._seed, self._ranks = count, seed, ranks
-        self.name = type(self._sampler).__name__
+        own = sampler.batches if isinstance(sampler, Unbatched) else self._sampler
+        self.name, self._ends = type(own).__name__, isinstance(own, Sized)
+        self._by_epoch = [each for each in (own, getattr(own, "sampler", None)) if hasattr(each, "set_epoch")]
+        self._is_stateless = self._ends and (bool(self._by_epoch) or getattr(own, "generator", True) is None)
         self._endless: Iterator[int] = iter(())
         self._number, self._ids = -1, np.empty(0, np.int64)
 
     def draw(self, number: int) -> np.ndarray:
         """All ranks must call this."""
         if number != self._number:
-            sampler = self._sampler
-            is_stateless = hasattr(sampler, "set_epoch") or getattr(sampler, "generator", True) is None
-            # Any other may have a generator of its own, which a resumed run has to move on.
-            for earlier in () if is_stateless and isinstance(sampler, Sized) else range(self._number + 1, number):
+            # A sampler may have a generator of its own, which a resumed run has to move on.
+            for earlier in () if self._is_stateless else range(self._number + 1, number):
                 self._own(earlier)
             self._number, self._ids = number, self._checked(self._joined(to_numpy(self._own(number))))
         return self._ids
@@ -49,10 +60,10 @@ class SamplerDraws:
             seed = int(np.random.SeedSequence([self._seed, number]).generate_state(1)[0])
             for set_seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
                 set_seed(seed)
-            if hasattr(self._sampler, "set_epoch"):
-                self._sampler.set_epoch(number)
-            if isinstance(self._sampler, Sized):
-                return list(iter(self._sampler))  # type: ignore[call-overload]
+            for sampler in self._by_epoch:
+                sampler.set_epoch(number)
+            if self._ends:
+                return list(self._sampler)
             # It may never end, so a pass takes as many as the dataset has.
             if not (ids := list(islice(self._endless, self._count))):
                 self._endless = iter(self._sampler)
