@@ -59,7 +59,7 @@ def run(recipe: Recipe) -> None:
         return
     job = _job(recipe, backend, start.saved, hardware.ranks)
     if job.data is not None:
-        start.require_same_data(job.data.record)
+        start.require_same_data(job.data.record, bool(recipe.select))
     if start.saved is not None:
         check_resumable(start.saved, job.task, recipe)
 

@@ -19,7 +19,7 @@ from speed_strategy.recipe.data.chat.dialogues import encode_prompt
 from speed_strategy.recipe.data.loader import TrainingData
 from speed_strategy.recipe.data.tokenizer import load_tokenizer
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.run.language_model import analyze
+from speed_strategy.recipe.run.analysis import analyze
 
 LONG = "data.sequence_length=200"
 CHATML = "data.chat_template=builtin:chatml"

@@ -20,7 +20,7 @@ from speed_strategy.recipe.data import cache as token_cache
 from speed_strategy.recipe.data import tokenizer as encoding
 from speed_strategy.recipe.data.tokenizer import PretrainedTokenizer
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.run.language_model import analyze
+from speed_strategy.recipe.run.analysis import analyze
 
 
 @pytest.fixture

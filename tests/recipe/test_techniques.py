@@ -22,7 +22,7 @@ from speed_strategy.lightning import Curriculum, SequenceLengthWarmup, TokenBudg
 from speed_strategy.recipe.config.builtin import find_recipe
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.data.batches import collate
-from speed_strategy.recipe.run.language_model import analyze
+from speed_strategy.recipe.run.analysis import analyze
 from speed_strategy.recipe.run.optimizer import build_optimizer
 
 

@@ -56,6 +56,12 @@ class CausalLanguageModel(LightningModule):
     def val_dataloader(self) -> ValidationBatches:
         return self.data.validation(self.global_rank, self.trainer.world_size)
 
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        """From positions on the host, attention finds where the examples lie without waiting for the GPU."""
+        kept = {key: value for key, value in batch.items() if key == "position_ids"}
+        moved = {key: value for key, value in batch.items() if key not in kept}
+        return super().transfer_batch_to_device(moved, device, dataloader_idx) | kept
+
     def on_train_epoch_start(self) -> None:
         self.stream.start_epoch(self.global_step, self.global_rank, self.trainer.world_size)
 

@@ -12,7 +12,7 @@ from speed_strategy.recipe.config.data import FILES_KEYS, DataSection
 from speed_strategy.recipe.config.model import ModelSection
 from speed_strategy.recipe.config.objective import ObjectiveSection
 from speed_strategy.recipe.config.optimizer import OptimizerSection, SchedulerSection
-from speed_strategy.recipe.config.techniques import SECTIONS, Sections, check_sections, metrics_of
+from speed_strategy.recipe.config.techniques import SECTIONS, Sections, check_sections, metrics_of, selection_metrics
 from speed_strategy.recipe.config.trainer import TrainerSection
 from speed_strategy.recipe.errors import RecipeError, at_least, one_of, require
 
@@ -54,6 +54,7 @@ class Recipe:
     datamodule: ObjectSection = field(default_factory=ObjectSection)
     logger: ObjectSection = field(default_factory=ObjectSection)
     speed: dict[str, Any] = field(default_factory=dict)
+    select: dict[str, Any] = field(default_factory=dict)
     curriculum: dict[str, Any] = field(default_factory=dict)
     sequence_length_warmup: dict[str, Any] = field(default_factory=dict)
     token_budget: dict[str, Any] = field(default_factory=dict)
@@ -87,7 +88,10 @@ class Recipe:
         self._check_objective()
 
     def techniques(self) -> Sections:
-        """The data-efficiency sections that aren't empty."""
+        """The data-efficiency sections that aren't empty, and act on the sequences that `select` and packing leave."""
+        return {name: section for name, section in self._sections().items() if name != "select"}
+
+    def _sections(self) -> Sections:
         return {name: getattr(self, name) for name in SECTIONS if getattr(self, name)}
 
     def _check_task(self) -> None:
@@ -102,7 +106,7 @@ class Recipe:
                 raise RecipeError(missing_key_message("data.path"))
             return
         unused = [key for key in _OF_LANGUAGE_MODELS if (section := getattr(self, key)) != type(section)()]
-        for key in (*unused, *self.techniques()):
+        for key in (*unused, *self._sections()):
             raise RecipeError(
                 f"The {key} section is for the built-in language model, and has no effect on module.class_path. "
                 f"Remove it, or add {key}=null."
@@ -119,7 +123,7 @@ class Recipe:
                 )
 
     def _check_techniques(self) -> None:
-        check_sections(self.techniques())
+        check_sections(self._sections())
         if self.token_dropping and self.trainer.strategy != "ddp" and self.speed.get("sequence_parallel", 1) > 1:
             raise RecipeError("token_dropping needs whole sequences. Remove it, or speed.sequence_parallel.")
         for section in self.techniques() if self.data.padding_free else ():
@@ -130,9 +134,12 @@ class Recipe:
             raise RecipeError(f"{user} needs sequences of different lengths. Add data.packing=false.")
         if self.loss_pruning.get("start") == "analysis" and self.model.pretrained is None:
             raise RecipeError("loss_pruning.start=analysis scores the data with model.pretrained. Remove it.")
-        if "loss" in metrics and self.model.pretrained is None:
+        selects_by_loss = "loss" in selection_metrics(self.select)
+        if selects_by_loss and self.objective.name == "dpo":
+            raise RecipeError("A pair has no one loss for the select section to go by. Choose another metric.")
+        if ("loss" in metrics or selects_by_loss) and self.model.pretrained is None:
             raise RecipeError(
-                "The curriculum's loss is that of the model before training, which needs model.pretrained. "
+                "The metric loss is that of the model before training, which needs model.pretrained. "
                 "From random weights, use vocab_rarity."
             )
 

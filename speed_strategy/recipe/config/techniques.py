@@ -9,13 +9,17 @@ from typing import Any
 from speed_strategy.config import unknown_name_message
 from speed_strategy.data.curriculum import CurriculumOptions
 from speed_strategy.data.length_warmup import LengthWarmupOptions
+from speed_strategy.data.select import SelectOptions
 from speed_strategy.data.token_budget import TokenBudgetOptions
 from speed_strategy.data.token_dropping import TokenDroppingOptions
 from speed_strategy.recipe.config.pruning import SequencePruning
 from speed_strategy.recipe.errors import RecipeError, one_of
 
 METRICS = ("seqlen", "vocab_rarity", "loss")
+# Only whole documents have these.
+_DUPLICATES = ("exact_duplicate", "near_duplicate", "validation_overlap")
 SECTIONS: dict[str, type] = {
+    "select": SelectOptions,
     "curriculum": CurriculumOptions,
     "sequence_length_warmup": LengthWarmupOptions,
     "token_budget": TokenBudgetOptions,
@@ -47,6 +51,9 @@ def check_sections(sections: Sections) -> None:
     for metric in metrics_of(sections):
         if metric not in METRICS:
             raise RecipeError(f"In the curriculum section: {unknown_name_message('metric', metric, METRICS)}")
+    for metric in selection_metrics(sections.get("select", {})):
+        if metric not in (known := METRICS + _DUPLICATES):
+            raise RecipeError(f"In the select section: {unknown_name_message('metric', metric, known)}")
 
 
 def _check_lengths(options: LengthWarmupOptions) -> None:
@@ -62,6 +69,10 @@ def metrics_of(sections: Sections) -> list[str]:
     if sections.get("loss_pruning", {}).get("start") == "analysis":
         names.append("loss")
     return list(dict.fromkeys([*names, "seqlen"] if "token_budget" in sections else names))
+
+
+def selection_metrics(section: Mapping[str, Any]) -> list[str]:
+    return SelectOptions(Path(), **section).metrics if section else []
 
 
 def build_options(name: str, section: Mapping[str, Any], analysis: Path, seed: int) -> Any:

@@ -227,6 +227,10 @@ class BatchLayout:
         is_wanted = data.padding_free or (data.packing and recipe.objective.name == "dpo")
         return data.sequence_length if is_wanted and self.traits.packs and not self.by_length else 0
 
+    def packs(self, recipe: Recipe, rows: Rows) -> bool:
+        """Whether a row may have several examples, which only their positions tell apart."""
+        return bool(self.row_length(recipe)) or (rows.order is not None and not self.by_length)
+
     def arrange(self, sequences: Sequences) -> Sequences:
         if not self.by_length:
             return sequences

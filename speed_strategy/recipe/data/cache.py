@@ -68,6 +68,7 @@ class Corpus:
         ends: Where in `ids` each document ends.
         targets: Which of `ids` the model learns to predict. None for all.
         sources: Each file that they were made of, with the hash of its contents.
+        name: That of its folder, which stands for all that the tokens depend on.
         parts: How many documents there are up to the end of each encoder's.
         sequels: The numbers of those that are a further example of the same dialogue as the one before.
     """
@@ -79,6 +80,7 @@ class Corpus:
     omissions: Omissions = field(default_factory=Omissions)
     parts: Sequence[int] = ()
     sequels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    name: str = ""
 
     def part(self, number: int) -> tuple["Corpus", int]:
         """One encoder's documents, and where in `ids` they start."""
@@ -148,7 +150,9 @@ def _open(folder: Path, sources: Sequence[tuple[str, str]]) -> Corpus | None:
     except (FileNotFoundError, ValueError):
         return None
     omissions = Omissions(**contents["omissions"])
-    return Corpus(ids, ends, targets if len(targets) else None, sources, omissions, contents["parts"], sequels)
+    return Corpus(
+        ids, ends, targets if len(targets) else None, sources, omissions, contents["parts"], sequels, folder.name
+    )
 
 
 def _mapped(path: Path, dtype: str, size: int) -> np.ndarray:

@@ -143,6 +143,10 @@ def documents_of(rows: Rows) -> Rows:
         return rows
     if rows.runs_on:
         start, stop = rows.starts[0], rows.starts[-1] + rows.lengths[-1]
+        # The end of a source fills no sequence, but may once the documents have moved up.
+        ends = corpus.ends[np.subtract(corpus.parts, 1)]
+        if (end := ends[ends.searchsorted(stop)]) - stop < rows.lengths[-1]:
+            stop = end
         edges = np.union1d([start, stop], corpus.ends.clip(start, stop))
         return replace(rows, starts=edges[:-1], lengths=np.diff(edges))
     numbers = corpus.ends.searchsorted(rows.starts, side="right")

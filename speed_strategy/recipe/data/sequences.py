@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from speed_strategy.config import unknown_name_message
+from speed_strategy.recipe.config.data import DataSection
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.cache import Corpus, Omissions, cached_corpus
 from speed_strategy.recipe.data.chat.dialogues import chat_template, encode_dialogues, holds_dialogues
@@ -48,7 +49,40 @@ class Sequences:
         return f"{text} and {self.validation.count_tokens():,} for validation"
 
 
+@dataclass(frozen=True)
+class Split:
+    """The rows of each source for training, and those for validation, before they are mixed and packed."""
+
+    sources: list[Part]
+    train: list[Rows]
+    validation: list[Rows]
+    template: Template | None
+    notes: list[str]
+
+    def sequences(self, data: DataSection) -> Sequences:
+        counts = counts_by_weight(list(map(len, self.train)), [part.weight or 1 for part in self.sources])
+        notes = list(self.notes)
+        for part, rows, count in zip(self.sources, self.train, counts, strict=True):
+            if part.weight:
+                share = f"{count / sum(counts):.1%} of an epoch, in {count / len(rows):,.2f} passes over its"
+                notes.append(
+                    f"In {part.name}: {share} {len(rows):,} {'pairs' if rows.pairs else 'examples'} for training"
+                )
+        return Sequences(_joined(data, self.train, counts), _joined(data, self.validation), self.template, notes)
+
+
+def _joined(data: DataSection, parts: list[Rows], counts: list[int] | None = None) -> Rows:
+    """Only after the split, or a small file would fill one sequence and leave none to hold out."""
+    rows = mix(parts, counts or list(map(len, parts)))
+    return join_examples(rows, data.sequence_length) if data.packing and not (rows.runs_on or rows.pairs) else rows
+
+
 def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
+    """Without the select section."""
+    return load_split(recipe, tokenizer).sequences(recipe.data)
+
+
+def load_split(recipe: Recipe, tokenizer: Tokenizer) -> Split:
     """Every rank calls this. Only one tokenises, and none if an earlier run has."""
     data, parts = recipe.data, find_parts(recipe.data.path, "data.path")
     if data.validation_path is None:
@@ -65,19 +99,14 @@ def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
         held = [without(part, parts) for part in held]  # So that the training files are not listed as unused.
         reader = _Reader(recipe, tokenizer, parts)
         train, validation = reader.rows(parts, "data.path", least=1), reader.rows(held, "data.validation_path", least=1)
-    counts = counts_by_weight(list(map(len, train)), [part.weight or 1 for part in parts])
-    for part, rows, count in zip(parts, train, counts, strict=True):
-        if part.weight:
-            share = f"{count / sum(counts):.1%} of an epoch, in {count / len(rows):,.2f} passes over its {len(rows):,}"
-            reader.notes.append(f"In {part.name}: {share} {'pairs' if rows.pairs else 'examples'} for training")
-    return Sequences(reader.joined(train, counts), reader.joined(validation), reader.template, reader.notes)
+    return Split(parts, train, validation, reader.template, reader.notes)
 
 
 def load_evaluation(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:
     """All of data.path, with nothing held out and no weights, as both `train` and `validation`."""
     parts = find_parts(recipe.data.path, "data.path", evaluates=True)
     reader = _Reader(recipe, tokenizer, parts, evaluates=True)
-    rows = reader.joined(reader.rows(parts, "data.path", least=1))
+    rows = _joined(recipe.data, reader.rows(parts, "data.path", least=1))
     return Sequences(rows, rows, reader.template, reader.notes)
 
 
@@ -112,12 +141,6 @@ class _Reader:
             found.append(replace(rows, corpus=corpus, starts=rows.starts + start))
         self.notes += [f"In {key}: {note}" for note in corpus.omissions.describe()]
         return found
-
-    def joined(self, parts: list[Rows], counts: list[int] | None = None) -> Rows:
-        """Only after the split, or a small file would fill one sequence and leave none to hold out."""
-        rows = mix(parts, counts or list(map(len, parts)))
-        joins = self._data.packing and not (rows.runs_on or rows.pairs)
-        return join_examples(rows, self._data.sequence_length) if joins else rows
 
     def _corpus(self, parts: list[Part], kinds: list[bool], key: str) -> Corpus:
         data, tokenizer = self._data, self._tokenizer

@@ -13,7 +13,7 @@ from speed_strategy.config import SpeedConfig
 from speed_strategy.deepspeed_config import configure
 from speed_strategy.recipe.config.model import ModelSection
 from speed_strategy.recipe.config.schema import Recipe
-from speed_strategy.recipe.config.techniques import in_section, metrics_of
+from speed_strategy.recipe.config.techniques import in_section, metrics_of, selection_metrics
 from speed_strategy.recipe.data.tokenizer import load_tokenizer
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.causal_lm import build_model, from_config
@@ -50,7 +50,7 @@ def build_training_model(
     lora = lora or plan_lora(recipe.model, config)
     options = None if speed is None else configure(speed)[0]
     # Each rank makes sure for itself that an analysis is of these weights.
-    has_values = is_first or "loss" in metrics_of(recipe.techniques())
+    has_values = is_first or "loss" in (*metrics_of(recipe.techniques()), *selection_metrics(recipe.select))
     quantization = _quantization(recipe, config, lora)
     model = _built(recipe.model, config, options, has_values, quantization, partial(_adapted, lora))
     if saved is not None and not lora.options and saved.optimized == len(list(model.parameters())):

@@ -18,7 +18,7 @@ def recipe_steps(recipe: Recipe, model: nn.Module, reference: nn.Module | None) 
     data, length = recipe.data, recipe.data.sequence_length
     held_out = data.batch_size * (2 if recipe.objective.name == "dpo" else 1)
     rows = max(1, recipe.token_budget["max_tokens"] // length) if recipe.token_budget else held_out
-    # Chats that share a row are kept apart by a mask, which every layer keeps. No data is read to see if there are any.
+    # Eager attention keeps examples that share a row apart by a mask. No data is read to see if there are any.
     has_records = any(
         source.path.startswith(HUB) or holds_records(Path(source.path))
         for source in read_sources("data.path", data.path)

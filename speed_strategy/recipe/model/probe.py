@@ -20,6 +20,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from speed_strategy._compat import TorchDispatchMode
 from speed_strategy._transformers_compat import set_experts_implementation
+from speed_strategy.data.packing.transformers_models import keep_samples_apart
 from speed_strategy.recipe.config.model import FLASH
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.batches import Batch, BatchLayout, Traits, collate
@@ -136,10 +137,15 @@ class _Trial:
         return _agree(logits, self._alone[0][0]) and torch.allclose(added, self._alone[0][1], rtol=1e-6, atol=0)
 
     def packs(self) -> bool:
+        # ALiBi's biases grow along the whole row. That cancels out here, but in 16 bits it drowns the scores.
+        decoder = self._model.get_decoder()
+        if getattr(decoder, "use_alibi", False) or any("alibi" in name for name in dir(type(decoder))):
+            return False
         positions = torch.cat([torch.arange(len(ids)) for ids in self._examples])
         sample = {"input_ids": torch.cat(self._examples), "position_ids": positions}
         try:
-            logits, _ = self._run([sample, sample], self.traits, self._width)
+            with keep_samples_apart(self._model):
+                logits, _ = self._run([sample, sample], self.traits, self._width)
         except (TypeError, ValueError, RuntimeError, IndexError):  # It takes no positions, or others than these.
             return False
         return _agree(logits, torch.cat([logits for logits, _ in self._alone]))

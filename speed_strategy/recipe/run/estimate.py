@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from speed_strategy._compat import tree_leaves
 from speed_strategy.config import SpeedConfig
+from speed_strategy.data.packing.transformers_models import keep_samples_apart
 from speed_strategy.deepspeed_config import configure
 from speed_strategy.memory.budget import Budget, free_on_disk, free_on_gpu, free_on_host
 from speed_strategy.memory.footprint import Estimator
@@ -171,6 +172,7 @@ def _meta_task(recipe: Recipe) -> _MetaTask:
         theirs = reference_config(recipe, model.config, load_tokenizer(recipe))
         reference = build_reference(recipe, theirs, model, speed=None, is_first=True)
         both = model if reference is None else nn.ModuleList([model, reference])
+        keep_samples_apart(both)
         steps = recipe_steps(recipe, model, reference)
         return _MetaTask(both, [build_optimizer(model, recipe, 0)], steps, in_files=True)
     remedy = "speed estimate builds it without values, so its constructor must not read any."

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from speed_strategy.data.packing.transformers_models import keep_samples_apart
 from speed_strategy.fusion import fuse
 from speed_strategy.recipe.config.builtin import NO_TEMPLATE
 from speed_strategy.recipe.config.load import recipe_of
@@ -41,6 +42,7 @@ def evaluate(trained: TrainedModel, overrides: Sequence[str], dtype: torch.dtype
         model = trained.load(dtype, device).eval()
         layout = choose_layout(recipe, model, sequences)
         fuse(model)
+        keep_samples_apart(model)
         held_out, lines = sequences.validation, list(sequences.omitted)
         parts = _sides(held_out) if held_out.pairs else {"": layout.arrange(sequences).validation}
         for label, rows in parts.items():

@@ -1,20 +1,11 @@
 """The built-in task, a causal language model: what is made before a fit, and what is said before and after."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
-from speed_strategy.data import DataAnalyzer
-from speed_strategy.data.analysis import stored_source
-from speed_strategy.data.fingerprint import hash_stream
-from speed_strategy.data.metrics import BUILT_IN, ModelLoss
+from speed_strategy.data.packing.transformers_models import keep_samples_apart
 from speed_strategy.recipe.config.hardware import speed_options
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import metrics_of
@@ -22,13 +13,12 @@ from speed_strategy.recipe.data.batches import BatchLayout
 from speed_strategy.recipe.data.examples import show_examples
 from speed_strategy.recipe.data.fingerprint import record_of
 from speed_strategy.recipe.data.loader import TrainingData
-from speed_strategy.recipe.data.packing import Rows
-from speed_strategy.recipe.data.sequences import load_sequences
+from speed_strategy.recipe.data.sequences import load_split
 from speed_strategy.recipe.data.tokenizer import load_tokenizer
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.build import build_reference, build_training_model, resumed_config
 from speed_strategy.recipe.model.causal_lm import silence_transformers
-from speed_strategy.recipe.model.configuration import build_config, context_length, read_pretrained_config
+from speed_strategy.recipe.model.configuration import build_config, read_pretrained_config
 from speed_strategy.recipe.model.generate import encode_prompt, end_tokens, generate
 from speed_strategy.recipe.model.largest_batch import recipe_steps
 from speed_strategy.recipe.model.lora.plan import plan_lora
@@ -36,7 +26,9 @@ from speed_strategy.recipe.model.probe import choose_layout
 from speed_strategy.recipe.model.quantization.layers import count_weights, describe_packed
 from speed_strategy.recipe.model.reference import FrozenModel, blaming_teacher, reference_config, require_same_tokens
 from speed_strategy.recipe.model.saved import Saved
+from speed_strategy.recipe.run.analysis import analyze
 from speed_strategy.recipe.run.progress import in_words
+from speed_strategy.recipe.run.selection import select
 from speed_strategy.recipe.run.step import check_token_dropping
 
 # The characters of a prompt or an answer that a run shows.
@@ -51,8 +43,8 @@ class LanguageModelJob:
         self._tokenizer = tokenizer = load_tokenizer(recipe)
         config = resumed_config(build_config(recipe, pretrained, tokenizer), saved)
         theirs = reference_config(recipe, config, tokenizer)
-        self._sequences = load_sequences(recipe, tokenizer)
-        ids, template = self._sequences.train.corpus.ids, self._sequences.template
+        split = load_split(recipe, tokenizer)
+        ids, template = split.train[0].corpus.ids, split.template
         require_same_tokens(recipe, tokenizer, ids)
         self._prompt = encode_prompt("sample.prompt", recipe.sample.prompt, template, tokenizer, config)
         self._lora = plan_lora(recipe.model, config, ids, tokenizer.added, saved)
@@ -64,9 +56,13 @@ class LanguageModelJob:
             recipe_steps(recipe, model, reference).attach()
         if recipe.token_dropping:
             check_token_dropping(recipe, model)
+        self._sequences = select(recipe, split, model).sequences(recipe.data)
         layout = self._layout(reference)
         self._sequences = layout.arrange(self._sequences)
         self._analysis = analyze(self._sequences.train, metrics_of(recipe.techniques()), model, recipe.output_dir)
+        if layout.packs(recipe, self._sequences.train):
+            for each in filter(None, (model, reference)):
+                keep_samples_apart(each)
         self.data = TrainingData(recipe, self._sequences, self._analysis.folder, layout, reference)
         # On other training files, epochs are counted anew.
         hashes = record_of([self._sequences.train.corpus])["hashes"]
@@ -117,40 +113,3 @@ class LanguageModelJob:
         return ("" if self._sequences.template is None else "\n\n").join(
             filter(None, [self._recipe.sample.prompt, text])
         )
-
-
-@dataclass(frozen=True)
-class Analysis:
-    folder: Path
-    metrics: Sequence[str]
-    computed: Sequence[str]
-
-    def describe(self) -> str:
-        states = (f"{name} {'computed' if name in self.computed else 'reused'}" for name in self.metrics)
-        return f"Analysis: {', '.join(states)}, in {self.folder}"
-
-
-def analyze(rows: Rows, metrics: Sequence[str], model: PreTrainedModel, output_dir: str) -> Analysis:
-    """Measure the sequences for the curriculum and the token budget. One rank computes, and the others reuse that."""
-    if not metrics:
-        return Analysis(Path(), (), ())
-    # A folder for each content, so that runs on other data never replace an analysis that this one reads.
-    tokens = (rows.corpus.ids[stretch].astype(np.int32) for stretch in rows.take(np.arange(len(rows))).stretches())
-    folder = Path(output_dir, "analysis", hash_stream(chain(tokens, [rows.sequence_lengths()])))
-    # Only the loss depends on more than the tokens, whose hash is the folder's name.
-    left = [name for name in metrics if name == "loss" or stored_source(folder, name) is None]
-    if not left:
-        return Analysis(folder, metrics, ())
-    functions = [
-        ModelLoss(model, context_length=context_length(model.config)) if name == "loss" else BUILT_IN[name]()
-        for name in left
-    ]
-    try:
-        analyzer = DataAnalyzer(rows, metric_names=left, metric_functions=functions, save_path=folder, reuse=True)
-        return Analysis(folder, metrics, analyzer.run_map_reduce())
-    except OSError as error:
-        raise RecipeError(
-            f"Cannot keep the analysis in {folder}: {error.strerror}. Set output_dir to a writable folder."
-        ) from error
-    except ValueError as error:
-        raise RecipeError(f"The analysis failed: {error}") from error

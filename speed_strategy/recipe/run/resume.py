@@ -66,11 +66,14 @@ class Start:
     def best(self) -> Best:
         return Best() if self._own is None else Best(**self._own.best)
 
-    def require_same_data(self, data: DataRecord) -> None:
+    def require_same_data(self, data: DataRecord, selects: bool) -> None:
         if self._own is None:
             return
         assert self._own.data is not None  # Only a run of the user's own module has no record.
-        if change := difference(self._own.data, data):
+        change = difference(self._own.data, data)
+        if not change and selects and self._own.data["rows"] != data["rows"]:
+            change = "the select section keeps other examples, since their metrics have other values"
+        if change:
             raise RecipeError(
                 f"The data has changed since {self.folder} was saved: {change}. So resume=true would not continue at "
                 f"the same sample. Put the data back, or train on with the new data in a new folder with "
