@@ -76,7 +76,7 @@ def test_every_way_to_write_the_loss_counts_what_it_would_alone(step):
     ("strategy", "step"),
     [
         (lambda: "ddp", "labels"),
-        (speed, "shifted logits"),
+        slow(speed, "shifted logits"),
         (stage_3, "labels"),
         slow(partial(speed, "speed_stage_2"), "pairs"),
         slow(partial(speed, "speed_stage_1"), "a mask"),
@@ -116,7 +116,7 @@ def test_attention_gets_ranges_and_no_mask(monkeypatch):
         ("gpt2", {}),
         ("gemma3_text", {"sliding_window": 5}),
         ("llama4_text", {"attention_chunk_size": 5}),
-        ("bloom", {}),
+        slow("bloom", {}),
         slow("gpt_oss", {"sliding_window": 5}),
         slow("mixtral", {"output_router_logits": True}),
         slow("opt", {}),
@@ -209,6 +209,14 @@ def test_the_probe_leaves_random_numbers_buffers_and_counters_as_they_were():
     assert (task.calls, task.total, len(task.losses), len(task.draws)) == (1, 1, 1, 2)
     assert all(module.training and not module._forward_pre_hooks for module in task.modules())
     assert task.draws[0].equal(task.draws[1])
+
+
+def test_the_probe_leaves_no_second_recorder_of_hidden_states():
+    def loss(model, batch):
+        assert len((output := model(**batch, output_hidden_states=True)).hidden_states) == 3
+        return output.loss
+
+    assert len(fit_packed(Learner(llama(), loss), with_labels).losses) == 3
 
 
 def test_validation_batches_of_the_same_shape_are_left_alone():

@@ -30,8 +30,8 @@ def with_labels(samples, side="right"):
     return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
 
 
-def pairs(samples):
-    ids = bare(samples)
+def pairs(samples, side="right"):
+    ids = bare(samples, side)
     return ids[:, :-1], ids.masked_fill(ids == 0, -100)[:, 1:]
 
 

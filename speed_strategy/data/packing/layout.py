@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,8 +95,9 @@ class PaddedBatch:
         else:
             self.counts, columns = self._found_by_mask(mask.cpu().numpy(), lengths)
         self.starts = np.arange(len(lengths)) * width + columns
-        # Next to a sample, shifted labels may have one of its tokens.
-        if self.counts[shortest := int(self.counts.argmin())] < width - self._is_shifted_pair():
+        shortest = int(self.counts.argmin())
+        # The place next to a shifted sample has one of its tokens.
+        if not padding.values and self.counts[shortest] < width - (self._next_tokens is not None):
             column = 0 if columns[shortest] else -1
             padding.values = {place: value[shortest, column].clone() for place, value in self._entries.items()}
 
@@ -119,23 +121,21 @@ class PaddedBatch:
             "for each sample, use TokenBudget."
         )
 
-    def _is_shifted_pair(self) -> bool:
-        """Whether the collate_fn has made inputs and targets of each sample, which are each one token shorter."""
+    @cached_property
+    def _next_tokens(self) -> Tensor | None:
+        """If the collate_fn has made inputs and targets of each sample, which are each one token shorter: the latter."""
         tokens = self._tokens
-        others = (value for value in self._entries.values() if value.shape == tokens.shape)
-        # Labels that merely hide a prompt agree with the next token only by chance.
-        return any(
-            ((other[:, :-1] == tokens[:, 1:]) & (other != tokens)[:, :-1]).any()
-            and ((other[:, :-1] == tokens[:, 1:]) | (other[:, :-1] < 0)).float().mean() > 0.5
-            and not ((other == tokens) | (other < 0)).all()
-            for other in others
-            if not other.is_floating_point() and other.dtype == tokens.dtype
-        )
+        for other in self._entries.values():
+            if other.shape == tokens.shape and other.dtype == tokens.dtype:
+                is_next, is_own = (other[:, :-1] == each for each in (tokens[:, 1:], tokens[:, :-1]))
+                if (is_next & ~is_own).sum() > (~is_next & (other[:, :-1] > 0)).sum():
+                    return other
+        return None
 
     def _found_by_mask(self, mask: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         counts, columns = mask.sum(1), mask.argmax(1)
         wrong = counts != lengths
-        if wrong.any() and self._is_shifted_pair():
+        if wrong.any() and self._next_tokens is not None:
             wrong &= counts != lengths - 1
         if wrong.any():
             raise ValueError(
@@ -148,20 +148,17 @@ class PaddedBatch:
 
     def _found_by_lengths(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         width, longest = self._tokens.shape[1], int(lengths.max())
-        counts = lengths - 1 if longest == width + 1 and self._is_shifted_pair() else lengths
+        counts = lengths - 1 if longest == width + 1 and self._next_tokens is not None else lengths
         if counts.max() > width:
             raise ValueError(
                 f"By Packing's analysis a sample has {longest} tokens, but the batch's rows have only {width}. "
                 f"{_ANALYSE_AGAIN}"
             )
-        labels = [value for name, value in entries(self._batch) if name == "labels" and value is not None]
-        sides = []
-        for on_left in (False, True):
-            columns = (width - counts) * on_left
-            padded = torch.from_numpy(~_spans(columns, counts if on_left else lengths, width))
-            rests = [each[padded] for each in (self._tokens, *([] if on_left else labels))]
-            if all((rest == rest[:1]).all() for rest in rests):
-                sides.append(on_left)
+        targets = self._next_tokens if counts is not lengths else dict(entries(self._batch)).get("labels")
+        on_right = _is_padding(self._tokens, _spans(0 * counts, lengths, width))
+        on_right &= targets is None or _is_padding(targets, _spans(0 * counts, counts, width))
+        on_left = _is_padding(self._tokens, _spans(width - counts, counts, width))
+        sides = [side for side, fits in ((False, on_right), (True, on_left)) if fits]
         if not sides or self._padding.on_left not in (None, *sides):
             raise ValueError(
                 "A batch has more than padding beyond the lengths in Packing's analysis: that is of other samples, or "
@@ -169,6 +166,9 @@ class PaddedBatch:
             )
         if len(sides) == 1:
             self._padding.on_left = sides[0]
+        # One place of padding looks like a token, unless it is the usual 0.
+        elif self._padding.on_left is None and counts.min() < width and self._tokens[counts.argmin(), -1].any():
+            raise ValueError("Packing can't tell on which side this batch is padded. Give it an attention_mask.")
         return counts, (width - counts) * bool(self._padding.on_left)
 
     def packed(self, layout: Layout, targets: Targets) -> Any:
@@ -188,7 +188,7 @@ class PaddedBatch:
             filler = self._padding.values.get(place, _usual_padding(name, given is self._tokens, rows))
             if all_count and rows.ndim == 2 and not rows.is_floating_point():
                 rows[(rows == filler) | (rows < 0)] = value.max().clamp(min=0).to(rows.dtype)
-            is_input = given is self._tokens and name != "labels" or name == "position_ids"  # noqa: RUF021
+            is_input = (given is self._tokens and name != "labels") or name == "position_ids"
             is_labels = name == "labels" or (rows.ndim == 2 and not rows.is_floating_point() and filler < 0)
             hides_first = targets.shifted and not is_input and (is_labels or targets.in_masks)
             rows[is_first_or_padding if hides_first else is_padding] = filler
@@ -201,6 +201,11 @@ def _usual_padding(name: Key, is_tokens: bool, rows: Tensor) -> Any:
     if name == "labels" and rows.dtype.is_signed:
         return IGNORED_LABEL
     return rows[0, 0].clone() if is_tokens else 0
+
+
+def _is_padding(value: Tensor, real: np.ndarray) -> bool:
+    rest = value[torch.from_numpy(~real)]
+    return bool((rest == rest[:1]).all())
 
 
 def _spans(starts: np.ndarray, counts: np.ndarray, width: int) -> np.ndarray:

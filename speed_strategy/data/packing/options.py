@@ -13,7 +13,7 @@ from speed_strategy.data.order import Analysis, checked_analysis
 from speed_strategy.data.packing.in_hand import ATTENTION, CROSS_ENTROPY, Rows, in_hand, replacing
 from speed_strategy.data.packing.layout import Layout, PaddedBatch, Padding, Targets, fill_rows
 from speed_strategy.data.packing.probe import WAY_OUT, Step, probe
-from speed_strategy.data.packing.transformers_models import follow_rows_in_hand, models_in, rescaling_length
+from speed_strategy.data.packing.transformers_models import follow_rows_in_hand, longest_row, models_in
 from speed_strategy.data.schedule import checked_count
 
 
@@ -73,11 +73,10 @@ class Packer:
 
     def _prepare_model(self, batch: PaddedBatch) -> Targets:
         for each in models_in(self._model):
-            if (limit := rescaling_length(each.config)) is not None and limit < self._row_length:
+            if (limit := longest_row(each.config)) is not None and limit < self._row_length:
                 raise ValueError(
-                    f"In {type(each).__name__}, a sample of over {limit} tokens rescales the positions of all others "
-                    f"in its batch, but Packing's row_length is {self._row_length}. Lower that to {limit}. Or else: "
-                    f"{WAY_OUT}"
+                    f"Beyond {limit} tokens, {type(each).__name__} rescales a sample by what it is packed with, but "
+                    f"Packing's row_length is {self._row_length}. Lower that to {limit}. Or else: {WAY_OUT}"
                 )
         self._changes.enter_context(follow_rows_in_hand(self._model))
         targets, in_attention = probe(self._model, self._step, batch, self._row_length, self._device, self._gathered)

@@ -6,7 +6,7 @@ inputs, rounding doesn't add up over the layers, and a weight that starts at zer
 
 import copy
 import random
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from speed_strategy._transformers_compat import leaving_no_recorders
 from speed_strategy.data.packing.in_hand import ATTENTION, CROSS_ENTROPY, Rows, in_hand, replacing
 from speed_strategy.data.packing.layout import Layout, PaddedBatch, Targets
 from speed_strategy.ops.core.autocast import is_linear_layer, operand
@@ -26,6 +27,7 @@ _SAMPLES, _LENGTH = 3, 7
 # Of a token's norm. A leak or a wrong position changes the whole of it.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 2e-3, 5e-2
 _LOSS_TOLERANCE, _LOSS_TOLERANCE_IN_16_BITS = 1e-4, 2e-3
+_CONTAINERS = (dict, defaultdict, Counter, list, deque, set)
 # From the least change to the most.
 _CANDIDATES = (
     Targets(shifted=True),
@@ -198,6 +200,7 @@ def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(torch.no_grad())
+        stack.enter_context(leaving_no_recorders(model))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         # In evaluation, nn.MultiheadAttention would take a path that training doesn't.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
@@ -206,7 +209,7 @@ def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
             stack.callback(_set_trained, param, param.requires_grad)
         for module in model.modules():
             for value in (vars(module), *vars(module).values(), *module._buffers.values()):
-                if type(value) in (dict, list, set, deque, Counter) or (type(value) is Tensor and not value.is_meta):
+                if type(value) in _CONTAINERS or (type(value) is Tensor and not value.is_meta):
                     stack.callback(_put_back, value, value.clone() if type(value) is Tensor else copy.copy(value))
             module.training = False
             _replace_zeros(module, device)

@@ -72,9 +72,11 @@ def models_in(model: nn.Module) -> Iterator[Any]:
         )
 
 
-def rescaling_length(config: Any) -> int | None:
-    """Some rotary embeddings have other frequencies for a whole batch if it has a position beyond this."""
+def longest_row(config: Any) -> int | None:
+    """Beyond it, some models rescale the positions of a whole batch, or a query by its place in the row."""
     config = config.get_text_config()
+    if getattr(config, "attn_temperature_tuning", False):
+        return config.floor_scale - 1
     rope = getattr(config, "rope_parameters", None) or {}
     for options in (rope, *rope.values()):
         if isinstance(options, dict) and options.get("rope_type") == "longrope":

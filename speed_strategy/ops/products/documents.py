@@ -62,8 +62,8 @@ def attend_on_gpu(
         return None
     window = None if window is None or window >= documents.longest else int(window)
     edges, longest = (documents.edges,) * 2, (documents.longest,) * 2
-    widest = _WIDEST if generation in ((8, 0), (9, 0)) else _WIDEST_EVERYWHERE
-    is_recent = generation >= (8, 0)
+    widest = _WIDEST if generation in (80, 90) else _WIDEST_EVERYWHERE
+    is_recent = generation >= 80
     if query.dtype.itemsize == 2 and is_recent and _has_flash() and width == value.shape[3] <= widest:
         before = None if window is None else window - 1
         out = flash_attention_forward(
@@ -71,9 +71,9 @@ def attend_on_gpu(
             scale=scale, window_size_left=before, window_size_right=0 if window and causal else before,
         )[0]  # fmt: skip
     # Autograd doesn't hand a window on to this kernel's backward pass.
-    elif window is None and not dropout and generation >= (5, 0) and (is_recent or query.dtype != torch.bfloat16):
-        if copies := heads // key.shape[1] - 1:
-            key, value = key.repeat_interleave(copies + 1, 1), value.repeat_interleave(copies + 1, 1)
+    elif window is None and not dropout and generation >= 50 and (is_recent or query.dtype != torch.bfloat16):
+        if (copies := heads // key.shape[1]) > 1:
+            key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
         tensors = [_by_token(each)[None] for each in (query, key, value)]
         out = efficient_attention_forward(*tensors, None, *edges, *longest, 0.0, int(causal), True, scale=scale)[0][0]
     else:
@@ -87,9 +87,10 @@ def _by_token(tensor: Tensor) -> Tensor:
 
 
 @torch.compiler.assume_constant_result
-def _generation(device: torch.device) -> tuple[int, int]:
-    """AMD's GPUs have other kernels behind these ops, with other limits."""
-    return (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
+def _generation(device: torch.device) -> int:
+    """Such as 80 for an A100. AMD's GPUs have other kernels behind these ops, with other limits."""
+    major, minor = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 @torch.compiler.assume_constant_result

@@ -145,3 +145,77 @@ def _batch_norm_backward_elemt(grad, input, mean, invstd, weight, sum_dy, sum_dy
     count, scale = counts.sum(), invstd if weight is None else invstd * weight
     mean, offset, slope, scale = _for_channels(input, mean, sum_dy / count, sum_dy_xmu / count * invstd**2, scale)
     return ((grad - offset - (input - mean) * slope) * scale).to(input.dtype)
+
+
+# The kernels for sequences of several lengths. They refuse what torch's would, and use its formulas for autograd.
+
+
+def _within_sequences(query, key, value, edges, longest, causal, scale, before=None, after=None):
+    """Tensors are [tokens, heads, width]. Too low a `longest` leaves the later tokens unwritten, as on a GPU."""
+    assert edges.dtype == torch.int32
+    assert edges.is_cuda
+    assert all(each.stride(2) == 1 and each.shape[2] % 8 == each.stride(0) % 8 == 0 for each in (query, key, value))
+    places = torch.arange(len(query), device=query.device, dtype=torch.int32)
+    numbers, distance = (places[:, None] >= edges).sum(1) - 1, places[:, None] - places
+    seen = (numbers[:, None] == numbers) & (distance >= (0 if causal else -(longest if after is None else after)))
+    seen &= distance <= (longest if before is None else before)
+    key, value = (each.float().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    with torch.autocast("cuda", enabled=False):
+        scores = torch.einsum("qhw,khw->hqk", query.float(), key) * scale
+        weights = scores.masked_fill(~seen, -torch.inf).softmax(2)
+    return weights.masked_fill((places - edges[numbers] >= longest)[:, None], torch.nan), key, value
+
+
+def _attended(query, *arguments):
+    weights, _, value = _within_sequences(query, *arguments)
+    with torch.autocast("cuda", enabled=False):
+        return torch.einsum("hqk,khw->qhw", weights, value).to(query.dtype).contiguous()
+
+
+def _attention_gradients(grad, query, key, value, edges, longest, causal, scale, *window):
+    weights, keys, values = _within_sequences(query, key, value, edges, longest, causal, scale, *window)
+    with torch.autocast("cuda", enabled=False):
+        of_weights = torch.einsum("qhw,khw->hqk", grad.float(), values)
+        of_scores = weights * (of_weights - (weights * of_weights).sum(2, keepdim=True)) * scale
+        of_query = torch.einsum("hqk,khw->qhw", of_scores, keys)
+        shared = (
+            torch.einsum("hqk,qhw->khw", of_scores, query.float()),
+            torch.einsum("hqk,qhw->khw", weights, grad.float()),
+        )
+    grads = of_query, *(each.unflatten(1, (key.shape[1], -1)).sum(2) for each in shared)
+    return tuple(each.to(query.dtype).contiguous() for each in grads)
+
+
+@_body("_flash_attention_forward")
+def _flash(query, key, value, edges, _, longest, __, dropout, causal, ___, *, scale, **window):
+    assert query.dtype.itemsize == 2
+    assert query.shape[2] == value.shape[2] <= 256
+    assert not dropout, "the simulator's FlashAttention has no dropout"
+    sides = window.get("window_size_left"), window.get("window_size_right")
+    out = _attended(query, key, value, edges, longest, causal, scale, *sides)
+    state = (query.new_empty(shape, dtype=torch.uint64) for shape in (2, ()))
+    return out, query.new_empty(query.shape[1::-1], dtype=torch.float32), *state, query.new_empty(0)
+
+
+@_body("_flash_attention_backward")
+def _flash_backward(grad, query, key, value, *arguments, scale, **window):
+    _, _, edges, _, longest, _, _, causal, *_ = arguments
+    sides = window.get("window_size_left"), window.get("window_size_right")
+    return _attention_gradients(grad, query, key, value, edges, longest, causal, scale, *sides)
+
+
+@_body("_efficient_attention_forward")
+def _efficient(query, key, value, _, edges, __, longest, ___, dropout, causal, saves, *, scale):
+    assert len(query) == 1
+    assert query.shape[2] == key.shape[2], "this kernel shares no heads"
+    assert saves
+    assert not dropout
+    out = _attended(query[0], key[0], value[0], edges, longest, causal, scale)[None]
+    log_sums = query.new_empty(len(edges) - 1, query.shape[2], -(-longest // 32) * 32, dtype=torch.float32)
+    return out, log_sums, torch.tensor(0), torch.tensor(0), longest, longest
+
+
+@_body("_efficient_attention_backward")
+def _efficient_backward(grad, query, key, value, _, __, edges, ___, longest, *arguments, scale):
+    grads = _attention_gradients(grad[0], query[0], key[0], value[0], edges, longest, arguments[-2], scale)
+    return *(each[None] for each in grads), None
