@@ -4,15 +4,18 @@ import composer
 import pytest
 import torch.nn.functional as F
 from composer.algorithms import MixUp
-from composer.models import ComposerClassifier
+from composer.core import DataSpec
+from composer.models import ComposerClassifier, ComposerModel
 from composer.utils import dist
 from support import curricula, pruning
 from support.fitting import assert_close
 from support.live_ranks import on_live_ranks
 from support.pruning import DATASET, OPTIONS, STEPS, by_step, ids_of, parameters, replay
+from support.recipes import with_sections
+from support.runs import checkpoint
 from torch.utils.data import DataLoader
 
-from speed_strategy.composer import LossPruning, Select, Speed
+from speed_strategy.composer import LossPruning, Packing, Select, Speed
 from speed_strategy.data import weighted_mean
 
 one_thread = curricula.one_thread
@@ -39,7 +42,7 @@ def fit(*also, loss=None, save=None, **options):
     dist.initialize_dist("cpu")
     model, watcher = ComposerClassifier(pruning.network(), 3, **{"loss_fn": loss} if loss else {}), Watcher()
     if save:
-        options |= {"save_folder": str(save), "save_interval": "1ba", "save_filename": "{batch}.pt"}
+        options |= {"save_folder": str(save[0]), "save_interval": f"{save[1]}ba", "save_filename": "{batch}.pt"}
     trainer = composer.Trainer(
         model=model,
         train_dataloader=DataLoader(DATASET, 4 // dist.get_world_size(), sampler=dist.get_sampler(DATASET)),
@@ -66,18 +69,48 @@ def test_a_run_in_epochs_anneals_behind_another_data_algorithm():
     assert len(seen) == 35 and seen[:31] == fit(max_duration="140sp")[0][:31]
 
 
-@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("sharded", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_ranks_train_as_one_and_resume_at_another_world_size(sharded, tmp_path):
     def run():
-        whole = fit(*[Speed()] * sharded, save=tmp_path / "two", device_train_microbatch_size=1)
+        whole = fit(*[Speed()] * sharded, save=(tmp_path / "two", 5), device_train_microbatch_size=1)
         return whole, fit(*[Speed()] * sharded, load_path=str(tmp_path / "13.pt"))
 
-    steps = by_step(fit(*[Speed()] * sharded, save=tmp_path)[0])
+    steps = by_step(fit(*[Speed()] * sharded, save=(tmp_path, 13))[0])
     runs = dict(zip([0, 13], zip(*on_live_ranks(2, run), strict=True), strict=True))
     runs |= {step: [fit(*[Speed()] * sharded, load_path=str(tmp_path / f"two/{step}.pt"))] for step in (5, 10, 20)}
     for step, ranks in runs.items():
         assert by_step(*(seen for seen, _ in ranks)) == {at: ids for at, ids in steps.items() if at > step}
         assert_close(ranks[0][1], replay(steps))
+
+
+def test_micro_batches_of_packed_rows_give_each_document_its_weight_and_its_loss():
+    class Language(ComposerModel):
+        def forward(self, batch):
+            return self.model.loss(batch)
+
+        def loss(self, outputs, batch):
+            return outputs
+
+    class Noting(composer.Callback):
+        def batch_start(self, state, logger):
+            seen.append((algorithm.feed.ids, algorithm.feed.weights))
+
+    def count(batch):
+        return {"total": batch["labels"].numel(), "loss_generating": int((batch["labels"][:, 1:] != -100).sum())}
+
+    model, algorithm, seen = Language(), LossPruning(), []
+    model.model, data = pruning.Bigrams(), DataLoader(curricula.DOCUMENTS, 2, collate_fn=pruning.with_labels)
+    composer.Trainer(
+        model=model,
+        train_dataloader=DataSpec(data, get_num_tokens_in_batch=count),
+        optimizers=pruning.sgd(model),
+        algorithms=[algorithm, Packing(curricula.METRICS, row_length=24)],
+        callbacks=Noting(),
+        device_train_microbatch_size=1,
+        accumulate_train_batch_on_tokens=True,
+        **{"max_duration": "25ba", "device": "cpu", "progress_bar": False},
+    ).fit()
+    assert_close((parameters(model), algorithm.state_dict()["losses"]), pruning.replay_documents(seen))
 
 
 @pytest.mark.parametrize(
@@ -91,3 +124,18 @@ def test_ranks_train_as_one_and_resume_at_another_world_size(sharded, tmp_path):
 def test_what_cant_be_weighted_is_refused(also, loss, message):
     with pytest.raises((RuntimeError, ValueError), match=message):
         fit(*also, loss=loss)
+
+
+@pytest.mark.parametrize("packing", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_a_recipes_backends_train_alike_and_resume_each_other(speed_run, packing):
+    section = ["loss_pruning={keep: 0.6, anneal: 0}", "model.config.num_hidden_layers=1", f"data.packing={packing}"]
+    for more in (
+        ["trainer.max_steps=13"],
+        ["trainer.max_steps=8", "backend=composer"],
+        ["trainer.max_steps=10", "resume=runs/tiny-002"],
+        ["trainer.max_steps=13", "resume=runs/tiny-003", "backend=composer"],
+    ):
+        status, _, error = speed_run(*with_sections(), *section, *more)
+        assert status == 0, error
+    for key in "state_dict", "sequence_losses":
+        assert_close(checkpoint("tiny-004")[key], checkpoint("tiny-001")[key])

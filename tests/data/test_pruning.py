@@ -116,7 +116,7 @@ def test_a_standard_loss_gets_each_samples_gradient_weighted(name, reduction):
 def test_a_loss_that_cant_be_told_apart_by_sample_is_refused(loss):
     batch = batch_in(LossTable(4))
     batch.weigh(loss(BITS.clone().requires_grad_()), [CLASSES]).backward()
-    with pytest.raises(RuntimeError, match="got no loss for each sample.*weighted_mean"):
+    with pytest.raises(RuntimeError, match=r"got no loss for each sample.*weighted_mean"):
         batch.end_micro_batch()
 
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -9,10 +11,11 @@ from support.gpus import accelerator, needs_simulator, on_gpus, probes
 from support.live_ranks import on_live_ranks
 from support.pruning import DATASET, OPTIONS, STEPS, by_step, ids_of, parameters, replay
 from support.ranks import rank
+from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from speed_strategy.data import DataAnalyzer, weighted_mean
-from speed_strategy.lightning import LossPruning, SequenceLengthWarmup, TokenBudget
+from speed_strategy.lightning import LossPruning, Packing, SequenceLengthWarmup, TokenBudget
 
 one_thread = curricula.one_thread
 LOSSES = {
@@ -47,15 +50,15 @@ class Manual(Task):
 
 
 def fit(task=None, *also, callback=None, strategy=None, batch_size=4, data=None, resume=None, **options):
-    task, saves = task or Task(), any(isinstance(each, Checkpoint) for each in also)
+    task, saves = Task() if task is None else task, any(isinstance(each, Checkpoint) for each in also)
     options = {"max_steps": STEPS, "enable_checkpointing": saves} | options
     trainer = make_trainer(strategy or oracle(), callbacks=[*also, callback or LossPruning(**OPTIONS)], **options)
     trainer.fit(task, data or DataLoader(DATASET, batch_size), ckpt_path=resume, weights_only=True)
     return task
 
 
-def saver(folder):
-    return ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)
+def saver(folder, every):
+    return ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=every)
 
 
 @pytest.mark.parametrize(
@@ -83,14 +86,16 @@ def test_an_epoch_has_seventy_percent_of_the_steps_and_a_new_trainer_starts_anew
     assert tasks[0].seen == tasks[1].seen
 
 
-@pytest.mark.parametrize("strategy", [oracle, lambda: speed(checkpoint="sharded"), stage_3])
+@pytest.mark.parametrize(
+    "strategy", [oracle, partial(speed, checkpoint="sharded"), pytest.param(stage_3, marks=pytest.mark.slow)]
+)
 def test_ranks_train_as_one_and_resume_at_another_world_size(strategy, tmp_path):
     def run():
-        whole = fit(None, saver(tmp_path / "two"), strategy=strategy(), batch_size=2)
+        whole = fit(None, saver(tmp_path / "two", 5), strategy=strategy(), batch_size=2)
         resumed = fit(strategy=strategy(), batch_size=1, accumulate_grad_batches=2, resume=tmp_path / "step=13.ckpt")
         return [(task.seen, parameters(task)) for task in (whole, resumed)]
 
-    steps = by_step(fit(None, saver(tmp_path)).seen)
+    steps = by_step(fit(None, saver(tmp_path, 13)).seen)
     runs = dict(zip([0, 13], zip(*on_live_ranks(2, run), strict=True), strict=True))
     # Within the first pass, at its end, and within a pruned one.
     for step in 5, 10, 20:
@@ -116,16 +121,44 @@ def test_one_rank_may_read_the_state_or_save_after_its_own_failure(tmp_path):
     assert len(fit(resume=path).seen) == STEPS - 12
 
 
-def test_tokens_under_a_budget_give_each_document_its_own_loss():
-    class Guessing(Task):
-        def training_step(self, tokens):
-            losses = self.model[0].bias.sum() * 0 + tokens[:, :1].float().expand_as(tokens)
-            return weighted_mean(losses, tokens != 0)
+@pytest.mark.parametrize("kind", [partial(TokenBudget, max_tokens=40), partial(Packing, row_length=24)])
+def test_each_documents_tokens_have_its_weight_and_give_its_loss(kind):
+    class Language(Task):
+        def training_step(self, batch):
+            if torch.is_grad_enabled():
+                self.seen.append((callback.feed.ids, callback.feed.weights))
+            return self.model.loss(batch)
 
-    budget, callback = TokenBudget(curricula.METRICS, max_tokens=40), LossPruning()
-    fit(Guessing(), budget, callback=callback, data=DataLoader(curricula.DOCUMENTS, collate_fn=curricula.as_tensor))
-    assert callback.state_dict()["losses"].tolist() == list(range(1, curricula.SAMPLES + 1))
-    assert callback.state_dict()["sizes"].tolist() == curricula.LENGTHS.tolist()
+    task, callback, data = Language(), LossPruning(), DataLoader(curricula.DOCUMENTS, 2, collate_fn=pruning.with_labels)
+    task.model = pruning.Bigrams()
+    fit(task, kind(curricula.METRICS), callback=callback, data=data, strategy=speed(), max_steps=25)
+    assert_close((parameters(task), callback.state_dict()["losses"]), pruning.replay_documents(task.seen))
+
+
+@pytest.mark.parametrize("width", [2, 16])
+def test_a_standard_loss_is_found_where_fusion_has_taken_it_over(width):
+    def trained(strategy):
+        task = Task()
+        task.model = nn.Sequential(nn.Linear(6, width), nn.Tanh(), nn.Linear(width, 3))
+        # A layer with an output for each of its rows is taken for a head.
+        task.token_types = nn.Embedding(3, 1).requires_grad_(False)
+        task.model.register_forward_hook(lambda _, __, logits: kinds.add(type(logits)))
+        return parameters(fit(task, strategy=strategy, max_steps=17))
+
+    kinds = set()
+    assert_close(trained(speed()), trained(oracle()))
+    assert len(kinds) == 2
+
+
+@pytest.mark.parametrize(
+    ("whole", "loss"), [(False, "standard"), pytest.param(True, "explicit", marks=pytest.mark.slow)]
+)
+def test_compiled_code_trains_alike(whole, loss):
+    task = Task(LOSSES[loss])
+    if not whole:
+        task.model.compile(backend="aot_eager")
+    fit(torch.compile(task, backend="aot_eager") if whole else task, callback=LossPruning(anneal=0), max_steps=17)
+    assert_close(parameters(task), replay(by_step(task.seen), (10, 7)))
 
 
 def dropping_the_result(logits, labels):

@@ -5,6 +5,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from speed_strategy.data import weighted_mean
+from support.curricula import DOCUMENTS, SAMPLES, as_tensor
+
 _RANDOM = torch.Generator().manual_seed(0)
 INPUTS = torch.randn(40, 6, generator=_RANDOM)
 LABELS = (INPUTS @ torch.randn(6, 3, generator=_RANDOM)).argmax(1)
@@ -55,6 +58,39 @@ def replay(steps, passes=PASSES, first_losses=None):
             (losses * weights[ids]).mean().backward()
             optimizer.step()
     return parameters(model)
+
+
+def with_labels(documents):
+    tokens = as_tensor(documents)
+    return {"input_ids": tokens, "attention_mask": (tokens != 0).long(), "labels": tokens.where(tokens != 0, -100)}
+
+
+class Bigrams(nn.Sequential):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(nn.Embedding(SAMPLES + 1, 4), nn.Linear(4, SAMPLES + 1))
+
+    def losses(self, batch):
+        labels = batch["labels"][:, 1:]
+        return F.cross_entropy(self(batch["input_ids"][:, :-1]).mT, labels, reduction="none"), labels != -100
+
+    def loss(self, batch):
+        return weighted_mean(*self.losses(batch))
+
+
+def replay_documents(batches):
+    """The parameters and each document's last loss, after steps on these (ids, weights), with each document alone."""
+    model, last = Bigrams(), torch.zeros(SAMPLES)
+    optimizer = sgd(model)
+    assert any(weights.max() > 1 for _, weights in batches)
+    for ids, weights in batches:
+        losses = [model.losses(with_labels([DOCUMENTS[index]]))[0] for index in ids]
+        last[ids] = torch.stack([each.detach().mean() for each in losses])
+        optimizer.zero_grad()
+        total = sum(weight * each.sum() for weight, each in zip(weights.tolist(), losses, strict=True))
+        (total / sum(each.numel() for each in losses)).backward()
+        optimizer.step()
+    return parameters(model), last
 
 
 def parameters(model):

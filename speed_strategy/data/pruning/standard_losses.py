@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from speed_strategy import ops
+from speed_strategy._compat import saved_by
 
 # For each node, its function and the arguments that follow the input and the target.
 _TORCHS: dict[str, tuple[Any, tuple[str, ...]]] = {
@@ -71,7 +72,3 @@ def _of_ours(node: Any) -> Unreduced:
         input, weight, bias = (each if each is None else each.to(node.dtype) for each in head)
         losses = ops.linear_cross_entropy(input, weight, target, bias, **options)
     return Unreduced(losses, target != node.options.ignore_index, target, node.reduction == "mean")
-
-
-def saved_by(node: Any, name: str) -> Any:
-    return getattr(node, f"_saved_{name}")

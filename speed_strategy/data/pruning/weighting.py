@@ -54,7 +54,7 @@ class Tally:
         self._sums: Tensor | None = None
 
     def weighted_sum(self, losses: Tensor, counts: Tensor, places: Tensor) -> Tensor:
-        """All three have one shape. `counts` is each loss's part in a mean, and `places` its sample's in `ids`, or -1."""
+        """For each loss, `counts` has its part in a mean, and `places` its sample's place in `ids`, or -1."""
         losses, places = _widened(losses).where(counts != 0, 0.0), places % len(self._weights)
         if self._sums is None:
             self._weights = self._weights.to(losses.device, non_blocking=True)
@@ -127,7 +127,8 @@ class WeightedBatch:
         if self._stop == self._start:
             raise RuntimeError(
                 "LossPruning got no loss for each sample in this step. It finds them itself only if the step's loss is "
-                "just one of torch's common losses on targets from the batch, without label smoothing. " + _WAY_OUT
+                "just one of torch's common losses on targets from the batch, uncompiled and without label smoothing. "
+                + _WAY_OUT
             )
         if not self._is_trained_on:
             raise RuntimeError(
