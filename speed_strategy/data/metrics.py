@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -212,7 +211,7 @@ class ModelLoss(TokenMetric):
 class Comparison(TokenMetric):
     """A metric that depends on the other samples. The analyzer's map hashes each sample, and its reduce compares."""
 
-    def measure(self, tokens: Tokens) -> np.ndarray:
+    def __call__(self, batch: Any) -> np.ndarray:
         raise ValueError(
             f"{type(self).__name__} compares samples across the dataset, so it can't be called on a batch. Give it to "
             "DataAnalyzer itself in metric_functions, with no custom_map_* or custom_reduce."
@@ -272,12 +271,12 @@ class Similarity(Comparison):
 
     def __init__(self, *, threshold: float = 0.7, ngram: int = 5, pad_id: int | None = None) -> None:
         super().__init__(pad_id=pad_id)
-        if not isinstance(threshold, Real) or not 0.1 <= threshold <= 1:
+        if not isinstance(threshold, int | float | np.number) or not 0.1 <= threshold <= 1:
             raise ValueError(f"threshold is a Jaccard similarity and must be from 0.1 to 1, but is {threshold!r}.")
-        if not isinstance(ngram, Integral) or ngram < 1:
+        if not isinstance(ngram, int | np.integer) or ngram < 1:
             raise ValueError(f"ngram is a number of tokens and must be a whole number from 1, but is {ngram!r}.")
-        self.threshold = float(threshold)
-        self.minhash = MinHash.for_threshold(self.threshold, int(ngram))
+        self.threshold: float = float(threshold)
+        self.minhash: MinHash = MinHash.for_threshold(self.threshold, int(ngram))
 
     def settings(self) -> str:
         return f"{super().settings()} threshold={self.threshold} {self.minhash}"
@@ -342,25 +341,15 @@ def _ids_and_mask(value: Any) -> tuple[Any, Any]:
 
 
 def _without_padding(sample: Any, pad_id: int | None) -> Any:
-    """Padding is also cut from the other entries that have a value for each token, such as the labels."""
-    keyed = isinstance(sample, Mapping)
-    if (keyed and "input_ids" not in sample) or (not keyed and pad_id is None):
+    """Other entries stay whole. Labels may be another sequence, which is only padded to the same length."""
+    if isinstance(sample, Mapping):
+        if np.ndim(sample.get("input_ids", 0)) != 1:
+            return sample
+        tokens = Tokens.of_batch({"input_ids": Tokens.of_samples([sample])}, pad_id)
+        return {**sample, "input_ids": tokens.flat, "attention_mask": None}
+    if pad_id is None or (row := to_numpy(sample)).ndim != 1 or row.dtype.kind not in "iu":
         return sample
-    ids, mask = _ids_and_mask(sample)
-    row = to_numpy(ids)
-    if row.ndim != 1:
-        return sample
-    real = np.ones(len(row), bool) if pad_id is None else row != pad_id
-    if mask is not None and np.shape(mask) == row.shape:
-        real &= _marked(mask, row)
-
-    def cut(entry: Any) -> Any:
-        array = to_numpy(entry)
-        return array[real] if array.shape == row.shape else entry
-
-    if keyed:
-        return {key: cut(entry) for key, entry in sample.items()}
-    return row[real] if ids is sample else [cut(entry) for entry in sample]
+    return row[row != pad_id]
 
 
 def _marked(mask: Any, ids: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from support.hooks import HOOKS, hooked
 
 from speed_strategy.data import DataAnalyzer, IndexedDataset, open_metric, open_total
 
@@ -10,6 +11,7 @@ pytest.importorskip("deepspeed")
 
 from deepspeed.runtime.data_pipeline.data_sampling import data_analyzer, data_sampler
 from deepspeed.runtime.data_pipeline.data_sampling.indexed_dataset import MMapIndexedDataset
+from deepspeed.runtime.data_pipeline.data_sampling.utils import create_mmap_dataset_builder
 
 VALUES = torch.randint(0, 300, (1000,), generator=torch.Generator().manual_seed(0))
 
@@ -48,6 +50,22 @@ def test_each_reads_the_others_files_and_finds_the_same_rows(tmp_path, scale, sh
     values = VALUES * scale + shift
     assert open_metric(tmp_path / "theirs", "m").values[ids or slice(None)].tolist() == values.tolist()
     assert open_total(tmp_path / "theirs", "sum").tolist() == torch.bincount(values % 7, minlength=7).tolist()
+
+
+@pytest.mark.parametrize("keys", [*([key] for key in HOOKS), list(HOOKS)[:3], list(HOOKS)], ids="+".join)
+def test_a_script_with_hooks_leaves_the_same_files(tmp_path, keys):
+    ids = np.random.default_rng(0).permutation(len(VALUES)).tolist()
+    files = []
+    for name, kind in {"ours": DataAnalyzer, "theirs": data_analyzer.DataAnalyzer}.items():
+        hooked(kind, VALUES, tmp_path / name, keys, ids, create_mmap_dataset_builder)
+        paths = (path for path in (tmp_path / name).rglob("*.*") if path.suffix in (".bin", ".csv", ".txt"))
+        # DeepSpeed's own reduce leaves its threads' pieces behind.
+        files.append({p.relative_to(tmp_path / name): p.read_bytes() for p in paths if "_thread" not in p.name})
+    assert len(files[0]) > 12
+    assert files[0] == files[1]
+    for file in (file.with_suffix("") for file in files[0] if file.suffix == ".bin"):
+        ours, theirs = tmp_path / "ours" / file, tmp_path / "theirs" / file
+        assert rows_of(MMapIndexedDataset, ours) == rows_of(MMapIndexedDataset, theirs)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -94,6 +95,31 @@ def test_a_finished_analysis_is_reused_until_something_changes(analyze):
     Path("a.jsonl").write_text(json_lines(["a", "bc", "d"]))
     assert reused("--pad-id 256") == []
     assert open_metric("out", "seqlen").values.tolist() == [1, 2, 1]
+
+
+def test_duplicates_are_reported_as_shares_of_samples_and_of_tokens(analyze):
+    text = "The quick brown fox jumps over the lazy dog, and runs into the wood."
+    Path("b.jsonl").write_bytes(
+        json_lines([text, "Grüße", text, text.replace("wood", "woods"), "x" * 34, text]).encode()
+    )
+    status, out, _ = analyze("b.jsonl --validation a.jsonl")
+    assert status == 0
+    assert "Exact duplicates: 33.3% of the samples (2), and 43.1% of the tokens (138)" in out
+    assert "Exact and near duplicates: 50.0% of the samples (3), and 65.0% of the tokens (208)" in out
+    assert "Shared with the validation data: 16.7% of the samples (1), and 2.5% of the tokens (8)" in out
+    assert bars(out.split("\n\n")[-2]) == {"0": 3, "1": 1, "2 to 3": 2}
+
+    Path("a.jsonl").write_text(json_lines([text]))
+    out = analyze("b.jsonl --validation a.jsonl --threshold 0.97 --pad-id 256")[1]
+    assert "Exact and near duplicates: 33.3%" in out
+    assert "Shared with the validation data: 50.0% of the samples (3), and 65.0% of the tokens (204)" in out
+
+
+def test_histograms_are_drawn_and_the_files_name_stays_text(analyze):
+    Path("a.jsonl").rename(name := "$_{&数$.jsonl")
+    assert analyze(name)[0] == 0
+    texts = {text.strip() for text in ElementTree.parse("out/histograms.svg").getroot().itertext()}
+    assert {name, "seqlen", "exact_duplicate", "near_duplicate", "3"} <= texts
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -5,6 +5,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,7 @@ class HookedAnalysis:
         stamp.write_text(source, encoding="utf-8")
 
     def reduce_parts(self, fingerprint: Fingerprint, source: str, num_threads_reduce: int) -> None:
-        parts = [each for each in np.ndindex(self.num_workers, self.num_threads) if self.part(*each)]
+        parts = [each for each in product(range(self.num_workers), range(self.num_threads)) if self.part(*each)]
         for each in parts:
             # With no stamp, the files may be from DeepSpeed's own run_map.
             if (stamp := self._stamp(*each)).exists() and stamp.read_text(encoding="utf-8") != source:

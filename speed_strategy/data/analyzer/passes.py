@@ -23,9 +23,19 @@ from speed_strategy.data.analyzer.options import count_samples, read_metric_list
 from speed_strategy.data.analyzer.workers import Advance, Task, on_all_ranks, run_in_processes
 from speed_strategy.data.duplicates.minhash import Sketch
 from speed_strategy.data.fingerprint import Fingerprint, file_stamp, hash_arrays, hash_stream, is_made_of_arrays
-from speed_strategy.data.metrics import Comparison, TokenCounts, TokenMetric, ValidationOverlap, VocabularyRarity
+from speed_strategy.data.metrics import (
+    Comparison,
+    ExactDuplicate,
+    TokenCounts,
+    TokenMetric,
+    ValidationOverlap,
+    VocabularyRarity,
+)
+from speed_strategy.data.rows import IndexedDataset
 
 _BUILT_IN_BATCH = 1024
+# They may be images.
+_WHOLE_SAMPLES_BATCH = 32
 _COUNTS = "token_counts"
 _HOOKS = ("custom_map_init", "custom_map_update", "custom_map_finalize", "custom_reduce")
 
@@ -67,6 +77,9 @@ class DataAnalyzer:
         self._specs = [] if hooks else read_metric_lists(*lists)
         built_in = not hooks and all(isinstance(spec.function, TokenMetric) for spec in self._specs)
         default = min(_BUILT_IN_BATCH, even_shard_size(samples)) if built_in and self.collate_fn is None else 1
+        reads_whole = any(isinstance(spec.function, ExactDuplicate) for spec in self._specs)
+        if reads_whole and type(self.dataset) is not IndexedDataset:
+            default = min(default, _WHOLE_SAMPLES_BATCH)
         batch_size = default if self.batch_size is None else self.batch_size
         require_integer("batch_size", batch_size, 1)
         require_integer("num_workers", self.num_workers, 1)
@@ -184,13 +197,13 @@ class DataAnalyzer:
         return replace(self._mapper, batches=Batches(dataset, self.collate_fn), samples=samples)
 
     def _fingerprint(self) -> Fingerprint:
-        return self._reading(self.dataset, partial(_fingerprint_of, self.dataset))
+        if is_made_of_arrays(self.dataset):
+            return Fingerprint.of(self.dataset)
+        return self._reading(partial(_fingerprint_of, self.dataset))
 
-    def _reading(self, dataset: Any, task: Task) -> Any:
+    def _reading(self, task: Task) -> Any:
         """With processes, this one reads no sample: they would all share a file that the dataset opened for it."""
-        if self.num_threads == 1 or (is_made_of_arrays(dataset) and self.collate_fn is None):
-            return task(lambda _: None)
-        return run_in_processes([task], lambda _: None)[0]
+        return task(lambda _: None) if self.num_threads == 1 else run_in_processes([task], lambda _: None)[0]
 
     def _jobs(self, fingerprint: Fingerprint) -> list[MetricJob]:
         data = fingerprint, self._ids is not None and hash_arrays(self._ids), self.collate_fn is None
@@ -200,7 +213,7 @@ class DataAnalyzer:
             key = _hash(data, settings, spec.accumulates)
             if mapper := self._validations.get(spec.name):
                 # All of it, whatever `reuse` says: training checks its own dataset against an analysis, but not this.
-                key = _hash(key, self._reading(mapper.batches.dataset, partial(_hash_all, mapper, spec.function)))
+                key = _hash(key, self._reading(partial(_hash_all, mapper, spec.function)))
             # Each machine may have its own copy of the files, so their times can't be in the shared folder's name.
             folder = metric_folder(self.save_path, spec.name) / f"shards-{_hash(key, self._mapper.batch_size)}"
             jobs.append(MetricJob(**vars(spec), source=_hash(key, file_stamp(self.dataset)), folder=folder))

@@ -61,9 +61,7 @@ def _parts(value: Any) -> Iterator[bytes]:
         for key in sorted(value, key=str):
             yield from _parts((str(key), value[key]))
     elif isinstance(value, list | tuple) and not all(isinstance(item, int | float | np.number) for item in value):
-        yield b"list %d;" % len(value)
-        for item in value:
-            yield from _parts(item)
+        yield from _items(value)
     else:
         array = to_numpy(value.to_dense() if isinstance(value, torch.Tensor) else value)
         if array.dtype.kind in "biuf":
@@ -72,9 +70,17 @@ def _parts(value: Any) -> Iterator[bytes]:
         elif array.dtype.kind != "O":
             yield from _parts(repr(array.tolist()))
         elif array.ndim:
-            yield from _parts(array.tolist())
+            yield from _items(array)
+        elif isinstance(value, int):
+            yield b"long %x;" % value
         else:
             raise ValueError(
-                f"ExactDuplicate compares numbers, arrays, images and text, in dicts, lists and tuples, but a sample "
-                f"has a {type(value).__name__}. Convert it in the dataset, or name the other entries as fields."
+                "ExactDuplicate compares numbers, arrays, images and text, but a sample has something of type "
+                f"{type(value).__name__}. Convert it in the dataset, or name the other entries as fields."
             )
+
+
+def _items(values: Any) -> Iterator[bytes]:
+    yield b"list %d;" % len(values)
+    for value in values:
+        yield from _parts(value)
