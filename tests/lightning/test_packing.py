@@ -116,7 +116,6 @@ def test_attention_gets_ranges_and_no_mask(monkeypatch):
         ("gpt2", {}),
         ("gemma3_text", {"sliding_window": 5}),
         ("llama4_text", {"attention_chunk_size": 5}),
-        slow("bloom", {}),
         slow("gpt_oss", {"sliding_window": 5}),
         slow("mixtral", {"output_router_logits": True}),
         slow("opt", {}),
@@ -175,6 +174,15 @@ def test_a_compiled_step_follows_each_batch_with_one_graph(make, step):
     assert len(graphs) == 1
 
 
+@pytest.mark.slow
+def test_a_compiled_model_matches_padded_batches_at_stage_3():
+    class Compiled(Learner):
+        def configure_model(self):
+            self.model.compile(backend="aot_eager")
+
+    on_live_ranks(2, lambda: assert_matches_padded(llama(), *PADDED, stage_3(), task=Compiled) and None)
+
+
 class Manual(Learner):
     def __init__(self, *args):
         super().__init__(*args)
@@ -213,7 +221,8 @@ def test_the_probe_leaves_random_numbers_buffers_and_counters_as_they_were():
 
 def test_the_probe_leaves_no_second_recorder_of_hidden_states():
     def loss(model, batch):
-        assert len((output := model(**batch, output_hidden_states=True)).hidden_states) == 3
+        output = model(**batch, output_hidden_states=True)
+        assert len(output.hidden_states) == 3
         return output.loss
 
     assert len(fit_packed(Learner(llama(), loss), with_labels).losses) == 3
@@ -300,6 +309,14 @@ def test_16_bits_hide_no_wrong_target_and_show_no_leak(precision):
     )
 
 
+def test_a_compiled_layer_that_hides_its_attention_is_refused():
+    model = OwnModel()
+    model.blocks = nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True)
+    model.compile(backend="eager")
+    with pytest.raises(Exception, match=r"doesn't look into nn\.MultiheadAttention"):
+        fit_packed(Learner(model, shifts_logits), bare)
+
+
 def test_a_mean_over_rows_is_refused():
     def by_row(model, batch):
         losses = F.cross_entropy(logits(model, batch[0]).mT, batch[1], reduction="none")
@@ -313,6 +330,12 @@ def test_positions_that_rescale_with_the_batch_are_refused():
     model = llama(max_position_embeddings=16, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
     with pytest.raises(ValueError, match="Lower that to 16"):
         fit_packed(Learner(model, own_loss), with_labels)
+
+
+@pytest.mark.parametrize(("family", "options"), [("bloom", {}), ("mpt", {}), ("falcon", {"alibi": True})])
+def test_a_bias_that_grows_along_the_row_is_refused(family, options):
+    with pytest.raises(ValueError, match=r"ALiBi.*TokenBudget"):
+        fit_packed(Learner(tiny_model(family, **options), own_loss), with_labels)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -67,14 +67,19 @@ def positions_of(tokens: Tensor) -> Tensor:
 @contextmanager
 def replacing(name: str) -> Iterator[None]:
     """Unlike a TorchFunctionMode, this costs other ops nothing. torch.compile looks into a `partial`."""
-    stock = getattr(F, name)
-    ours: Any = partial(_REPLACEMENTS[name], stock)
-    ours.stands_for, ours.__name__ = stock, name
-    setattr(F, name, ours)
+    ours: Any = getattr(F, name)
+    if not hasattr(stock := ours, "stands_for"):
+        ours = partial(_REPLACEMENTS[name], stock)
+        ours.stands_for, ours.__name__, ours.users = stock, name, 0
+        setattr(F, name, ours)
+    # A Composer Trainer whose fit has failed may be closed during another's fit.
+    ours.users += 1
     try:
         yield
     finally:
-        setattr(F, name, stock)
+        ours.users -= 1
+        if not ours.users:
+            setattr(F, name, ours.stands_for)
 
 
 def _attend(
@@ -131,5 +136,5 @@ def _require_seen_by_compiler(tensor: Tensor, caller: str, name: str) -> None:
         )
 
 
-_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
+_REDUCTIONS: dict[str, Any] = {"none": 0, "mean": 1, "sum": 2}
 _REPLACEMENTS: dict[str, Callable[..., Tensor]] = {ATTENTION: _attend, CROSS_ENTROPY: _cross_entropy}

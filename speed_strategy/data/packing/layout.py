@@ -123,7 +123,7 @@ class PaddedBatch:
 
     @cached_property
     def _next_tokens(self) -> Tensor | None:
-        """If the collate_fn has made inputs and targets of each sample, which are each one token shorter: the latter."""
+        """The targets, if the collate_fn has cut each sample into inputs and targets that are a token shorter."""
         tokens = self._tokens
         for other in self._entries.values():
             if other.shape == tokens.shape and other.dtype == tokens.dtype:

@@ -13,7 +13,7 @@ from speed_strategy.data.order import Analysis, checked_analysis
 from speed_strategy.data.packing.in_hand import ATTENTION, CROSS_ENTROPY, Rows, in_hand, replacing
 from speed_strategy.data.packing.layout import Layout, PaddedBatch, Padding, Targets, fill_rows
 from speed_strategy.data.packing.probe import WAY_OUT, Step, probe
-from speed_strategy.data.packing.transformers_models import follow_rows_in_hand, longest_row, models_in
+from speed_strategy.data.packing.transformers_models import follow_rows_in_hand, has_alibi, longest_row, models_in
 from speed_strategy.data.schedule import checked_count
 
 
@@ -41,7 +41,7 @@ class PackingOptions:
     @property
     def segments(self) -> Tensor | None:
         """For each token of the latest batch's rows, the number of its sample in that batch, or -1. On the host."""
-        layout = self._packer and self._packer.layout
+        layout = self._packer.layout if self._packer else None
         return None if layout is None else torch.from_numpy(layout.segments)
 
     def _close_packer(self) -> None:
@@ -59,6 +59,7 @@ class Packer:
         self._padding, self._changes = Padding(), ExitStack()
         self._targets: Targets | None = None
         self._has_positions = False
+        self._rows: Rows | None = None
         self.layout: Layout | None = None
 
     def pack(self, batch: Any, lengths: np.ndarray) -> Any:
@@ -73,6 +74,11 @@ class Packer:
 
     def _prepare_model(self, batch: PaddedBatch) -> Targets:
         for each in models_in(self._model):
+            if has_alibi(each.config):
+                raise ValueError(
+                    f"The ALiBi bias of {type(each).__name__} grows along a row, so in Packing's rows it would round "
+                    f"away the later samples' scores. {WAY_OUT}"
+                )
             if (limit := longest_row(each.config)) is not None and limit < self._row_length:
                 raise ValueError(
                     f"Beyond {limit} tokens, {type(each).__name__} rescales a sample by what it is packed with, but "
@@ -103,15 +109,14 @@ class Packer:
         """From before a forward pass on these rows of the latest batch, until `put_down` after its backward pass."""
         assert self.layout is not None
         assert self._targets is not None
-        in_hand.rows = Rows(self.layout[rows], self._targets, self._has_positions, self._device)
+        in_hand.rows = self._rows = Rows(self.layout[rows], self._targets, self._has_positions, self._device)
 
     def put_down(self) -> None:
-        in_hand.rows = None
+        if in_hand.rows is self._rows:
+            in_hand.rows = None
 
     def close(self) -> None:
-        if self.layout is not None:
-            self.put_down()
-        self.layout = None
+        self.put_down()
         self._changes.close()
 
 

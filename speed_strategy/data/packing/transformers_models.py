@@ -86,6 +86,11 @@ def longest_row(config: Any) -> int | None:
     return None
 
 
+def has_alibi(config: Any) -> bool:
+    """That bias grows with the place in the row. Only rounding tells it from the sample's, so no short probe can."""
+    return config.model_type in ("bloom", "mpt") or getattr(config, "alibi", False) is True
+
+
 def _names(model: nn.Module) -> tuple[str, ...]:
     parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]
     return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
@@ -110,14 +115,16 @@ def _enter(prepare: Any, names: tuple[str, ...], first: int, model: Any, args: A
     if _pass.model is not None and _pass.model is not model:
         return None
     _leave(model)
-    given = dict(zip(names, args, strict=False)) | kwargs
+    given = {**{names[place]: value for place, value in enumerate(args)}, **kwargs}
     tokens = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
     if tokens is None or tokens.ndim < 2 or any(given.get(name) is not None for name in _CACHES):
         return None
     if (documents := prepare(model, given, tokens, first if "position_ids" in names else None)) is None:
         return None
     _pass.model, _pass.documents = model, documents
-    return (), given | ({"use_cache": False} if "use_cache" in names else {})
+    if "use_cache" in names:
+        given["use_cache"] = False
+    return (), given
 
 
 def _leave(model: Any, *_: Any) -> None:
@@ -208,7 +215,8 @@ def _mask(stock: Callable[..., Any], is_sdpa: bool, *args: Any, **options: Any) 
         return allows(row, head, *pair) & (numbers[row, query] == numbers[row, key])
 
     options.update(mask_function=within_samples, attention_mask=None)
-    return stock(*args, **options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    return stock(*args, **options)
 
 
 def _attend(
