@@ -87,7 +87,8 @@ def test_an_epoch_has_seventy_percent_of_the_steps_and_a_new_trainer_starts_anew
 
 
 @pytest.mark.parametrize(
-    "strategy", [oracle, partial(speed, checkpoint="sharded"), pytest.param(stage_3, marks=pytest.mark.slow)]
+    "strategy",
+    [oracle, *(pytest.param(each, marks=pytest.mark.slow) for each in (stage_3, partial(speed, checkpoint="sharded")))],
 )
 def test_ranks_train_as_one_and_resume_at_another_world_size(strategy, tmp_path):
     def run():

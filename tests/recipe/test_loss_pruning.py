@@ -1,6 +1,7 @@
 """The `loss_pruning` section. tests/composer/test_loss_pruning.py sets Composer's runs beside these."""
 
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from support.fitting import assert_close
 from support.recipes import with_sections
 from support.runs import checkpoint, tensors
 
+from speed_strategy import ops
 from speed_strategy.recipe.data.objectives.pruned import PrunedNextToken
 
 # About five steps are a whole pass.
@@ -48,10 +50,12 @@ def test_each_sequence_is_weighted_and_scored_as_transformers_would_alone(run, m
     assert min(weights) < 1 < max(weights)
 
 
-def test_keeping_all_trains_as_the_unweighted_objective_does(run):
+def test_keeping_all_trains_as_the_unweighted_objective_does_and_makes_no_logits(run, monkeypatch):
     overrides = [*with_sections("token_budget"), "model.config.num_hidden_layers=1", "trainer.max_steps=3"]
     run(*overrides)
+    monkeypatch.setattr(ops, "linear_cross_entropy", fused := Mock(wraps=ops.linear_cross_entropy))
     run(*overrides, "loss_pruning.keep=1")
+    assert sum(call.kwargs["reduction"] == "none" for call in fused.call_args_list) == 3 * 2
     assert_close(tensors("tiny-002"), tensors("tiny-001"))
 
 

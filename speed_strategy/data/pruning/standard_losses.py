@@ -68,7 +68,7 @@ def _of_ours(node: Any) -> Unreduced:
         logits, target = node.saved_tensors[:2]
         losses = ops.cross_entropy(logits, target, **options)
     else:
-        *head, target = node.saved_tensors[:4]
-        input, weight, bias = (each if each is None else each.to(node.dtype) for each in head)
-        losses = ops.linear_cross_entropy(input, weight, target, bias, **options)
+        input, weight, bias, target = node.saved_tensors[:4]
+        bias = None if bias is None else bias.to(node.dtype)
+        losses = ops.linear_cross_entropy(input.to(node.dtype), weight.to(node.dtype), target, bias, **options)
     return Unreduced(losses, target != node.options.ignore_index, target, node.reduction == "mean")

@@ -35,9 +35,10 @@ class PrunedNextToken(NextToken):
 
     def with_places(self, prepared: Iterable[Batch], feed: Feed) -> list[Batch]:
         """A step's micro-batches, as the feed prepares them. The places go with them, since Composer may join them."""
-        batches, ids, weights = [], [], []
+        batches, ids, weights, count = [], [], [], 0
         for batch in prepared:
-            places = torch.arange(len(feed.ids)) + sum(map(len, ids))
+            places = count + torch.arange(len(feed.ids))
+            count += len(places)
             batches.append(batch | {PLACES: places[:, None].expand_as(batch["labels"]).contiguous()})
             ids.append(feed.ids)
             weights.append(feed.weights)
