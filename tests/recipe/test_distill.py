@@ -20,7 +20,8 @@ DISTILL = "{name: distill, teacher: teacher, temperature: 2, alpha: %s}"
 @pytest.mark.parametrize(
     ("family", "alpha", "overrides"),
     [
-        ("qwen2", 0.5, ["data.batch_size=1", "trainer.accumulate_grad_batches=3"]),
+        # A head computes its logits at once for a row of no more tokens than its width, which 64 would leave.
+        ("qwen2", 0.5, ["data.sequence_length=56", "data.batch_size=1", "trainer.accumulate_grad_batches=3"]),
         ("bloom", 1.0, ["data.batch_size=3"]),
     ],
     ids=["packed", "a teacher that can't pack"],

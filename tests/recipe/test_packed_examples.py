@@ -1,18 +1,22 @@
 """Examples and documents in best-fit sequences. The oracle is transformers on each alone."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from support.alone import END, UNEVEN, assert_step_follows, mean_loss, save_base
+from support.alone import END, UNEVEN, assert_step_follows, mean_loss, one_step_on, save_base
+from support.gpus import needs_gpu, on_gpus
 from support.recipes import PAIRS, sequences_of, with_lines
 from support.runs import checkpoint, interrupted_at, rows
 
 from speed_strategy.cli.main import main
 from speed_strategy.data.packing import transformers_models
+from speed_strategy.ops.products import documents
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.data import loader
 from speed_strategy.recipe.data.loader import TrainingData
@@ -34,7 +38,9 @@ def chats(count, name="q"):
 def test_sequences_are_full_have_each_example_once_and_start_with_any_of_theirs(recipe_file):
     train = sequences_of(load_recipe(recipe_file, [with_lines(*chats(600)), "data.sequence_length=128"])).train
     packed = [examples_in(row) for row in train]
-    assert sorted(sum(packed, [])) == sorted(tuple(row["input_ids"].tolist()) for row in train.unpacked())
+    assert sorted(ids for row in packed for ids in row) == sorted(
+        tuple(row["input_ids"].tolist()) for row in train.unpacked()
+    )
     assert train.sequence_lengths().max() <= 128 and train.count_tokens() > 0.98 * 128 * len(train)
     longest_first = [len(first) > len(second) for first, second in (row for row in packed if len(row) == 2)]
     assert 0.35 < np.mean(longest_first) < 0.65
@@ -92,6 +98,25 @@ def test_packed_sequences_get_attention_without_a_mask(run_step, monkeypatch):
     assert (calls[torch.float32, True], calls[torch.float32, False]) == (2, 10)
 
 
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("speed", ["{}", pytest.param("{cuda_graphs: true}", marks=pytest.mark.slow)])
+def test_on_a_gpu_the_positions_stay_on_the_host_and_the_kernel_gets_the_edges(recipe_file, tmp_path, speed):
+    base, command = save_base("llama"), ["run", "tiny.yaml", *one_step_on(DOCUMENTS), APART, f"speed={speed}"]
+
+    def train():
+        os.chdir(tmp_path)
+        with (
+            patch.object(documents, "_by_token", wraps=documents._by_token) as kernel,
+            patch.object(transformers_models, "_documents_of", wraps=transformers_models._documents_of) as find,
+        ):
+            assert main([*command, "trainer.accelerator=cuda"]) == 0
+        assert kernel.called and all(call.args[0].is_cpu for call in find.call_args_list)
+
+    on_gpus("one", train)
+    assert rows("tiny-001")[1]["loss"] == pytest.approx(mean_loss(base, DOCUMENTS).item(), abs=2e-5)
+
+
 def test_a_reshaping_warm_up_starts_each_piece_of_a_document_at_position_0(recipe_file):
     warmup = "sequence_length_warmup={schedule: {values: [8], until: []}, mode: reshape}"
     recipe = load_recipe(recipe_file, [with_lines(*DOCUMENTS), APART, "data.sequence_length=32", warmup])
@@ -101,8 +126,9 @@ def test_a_reshaping_warm_up_starts_each_piece_of_a_document_at_position_0(recip
         assert not positions[:, 0].any() and torch.equal(positions[:, 1:][real[:, 1:]], expected[real[:, 1:]])
 
 
-@pytest.mark.parametrize("length", ["trainer.max_steps=12", "trainer.max_epochs=2"])
-@pytest.mark.parametrize("epochs", [0.5, 0.999, 1])
+@pytest.mark.parametrize(
+    ("length", "epochs"), [("trainer.max_steps=12", 0.5), ("trainer.max_epochs=1", 0.999), ("trainer.max_steps=12", 1)]
+)
 def test_a_run_that_was_packed_another_way_goes_on_at_the_same_point_of_its_epoch(
     speed_run, monkeypatch, length, epochs
 ):

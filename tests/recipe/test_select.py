@@ -1,15 +1,17 @@
 """A recipe's select section."""
 
+import io
 import json
 import os
 import shutil
 from collections import Counter
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.alone import UNEVEN, assert_step_follows, mean_loss, one_step_on, save_base
-from support.ranks import on_ranks
+from support.ranks import on_ranks, rank
 from support.recipes import conversation, with_lines
 from support.runs import curve, interrupted_at, rows, weights
 
@@ -138,6 +140,26 @@ def test_two_ranks_train_on_the_examples_of_the_lowest_loss(recipe_file, tmp_pat
     assert rows("tiny-001")[0]["validation_loss"] == pytest.approx(mean_loss(base, UNEVEN).item(), abs=2e-5)
 
 
+@pytest.mark.slow
+def test_ranks_that_select_differently_stop(recipe_file, tmp_path):
+    command = [
+        "run",
+        "tiny.yaml",
+        with_lines(*texts(A, B, C + C, D)),
+        "trainer.devices=2",
+        "select.by_value.seqlen=200",
+    ]
+
+    def train():
+        os.chdir(tmp_path)
+        if rank():
+            SequenceLength.measure = lambda self, tokens: tokens.lengths * 0
+        with redirect_stderr(io.StringIO()) as error:
+            return main([*command, f"output_dir=host{rank()}"]), "selected different examples" in error.getvalue()
+
+    assert on_ranks(2, train) == [(2, True)] * 2
+
+
 def test_a_run_resumes_exactly_unless_its_selection_is_another(speed_run, capsys, monkeypatch):
     options = [with_lines(*texts(A, B, A, C + "longer", D)), "trainer.checkpoint_every_n_steps=2", "resume=true"]
     options += ["sample.max_new_tokens=0", "select.by_value.seqlen=121", EXACT]
@@ -161,6 +183,8 @@ def test_preview_shows_what_is_kept(recipe_file, capsys):
     assert main(["preview", "tiny.yaml", lines, "data.packing=false", EXACT]) == 0
     output = capsys.readouterr().out
     assert "Example 2 of 3" in output and output.count("| ne") == 1 and "Select leaves out 1 of 3" in output
+    assert main(["preview", "tiny.yaml", lines, "data.sequence_length=8", held_out(*texts(D)), EXACT]) == 0
+    assert "LEARNT | ne<|end|>two<|end|>\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

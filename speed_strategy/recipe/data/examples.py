@@ -4,10 +4,9 @@ import itertools
 import re
 from collections.abc import Iterator
 
-import numpy as np
-
 from speed_strategy.recipe.data.cache import Corpus
 from speed_strategy.recipe.data.chat.fields import SIDES
+from speed_strategy.recipe.data.packing import IGNORED_LABEL
 from speed_strategy.recipe.data.sequences import Sequences
 from speed_strategy.recipe.data.tokenizer import Tokenizer
 
@@ -18,14 +17,14 @@ def show_examples(
     sequences: Sequences, tokenizer: Tokenizer, start: int, count: int, longest: int | None = None
 ) -> Iterator[str]:
     """Those for training, then those for validation. A part of more than `longest` characters loses its middle."""
-    parts = {"training": sequences.train, "validation": sequences.validation}
-    pairs = sequences.train.pairs
-    each, total = 1 + pairs, sum(len(rows.starts) for rows in parts.values())
-    places = ((name, rows.corpus, stretch) for name, rows in parts.items() for stretch in rows.stretches())
+    pairs, parts = sequences.train.pairs, {"training": sequences.train, "validation": sequences.validation}
+    parts = {name: rows if rows.runs_on else rows.unpacked() for name, rows in parts.items()}
+    each, total = 1 + pairs, sum(map(len, parts.values()))
+    places = ((name, rows, index) for name, rows in parts.items() for index in range(len(rows)))
     shown = itertools.islice(places, min(start * each, total), min((start + count) * each, total))
-    for place, (name, corpus, stretch) in enumerate(shown, start * each):
-        ids = corpus.ids[stretch].tolist()
-        learnt = np.ones(len(ids), bool) if corpus.targets is None else corpus.targets[stretch].copy()
+    for place, (name, rows, index) in enumerate(shown, start * each):
+        corpus, stretch = rows.corpus, next(rows.take([index]).stretches())
+        ids, learnt = rows[index]["input_ids"].tolist(), (rows[index]["labels"] != IGNORED_LABEL).numpy()
         learnt[0] = False
         counts = f"{len(ids):,} tokens, {learnt.sum():,} learnt{_cut(corpus, stretch)}"
         title = f"{'Pair' if pairs else 'Example'} {place // each + 1:,} of {total // each:,}, for {name}"

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.data.feed import Feed
 from speed_strategy.data.progress import Progress
 from speed_strategy.data.schedule import Schedule
@@ -29,6 +30,7 @@ from speed_strategy.recipe.data.fingerprint import DATA_KEY, DataRecord
 from speed_strategy.recipe.data.objectives import build_objective
 from speed_strategy.recipe.data.objectives.pruned import PrunedNextToken
 from speed_strategy.recipe.data.sequences import Sequences
+from speed_strategy.recipe.errors import RecipeError
 
 _FEW_STEPS = 30
 
@@ -145,6 +147,9 @@ class TrainingData:
     def interval(self, step: int, rank: int, world_size: int) -> Interval:
         """The last step is always validated. After a resume, the first interval is the rest of the interrupted one."""
         if self._place != (rank, world_size):
+            # Hosts that share no output_dir each make an analysis, and may round a loss differently.
+            if self._recipe.select and len(set(gather_objects(world_size, self.record["rows"]))) > 1:
+                raise RecipeError("The ranks have selected different examples. Give all hosts one output_dir.")
             self._feed, self._place = self._new_feed(*self._among_groups(rank, world_size)), (rank, world_size)
         options, self.objective.share = self._recipe.trainer, (rank % self._copies, self._copies)
         if self._pruned:
@@ -242,9 +247,10 @@ class TrainingData:
         }
 
     def resume(self, checkpoint: dict[str, Any]) -> None:
-        is_moved = self._has_other_rows(checkpoint[DATA_KEY]) and not self._feed.chooses_samples
+        has_other_rows = self._has_other_rows(checkpoint[DATA_KEY])
+        is_moved = has_other_rows and not self._feed.chooses_samples
         self._sequences_seen = self._done if is_moved else checkpoint["sequences_seen"]
         self.tokens_seen = checkpoint["tokens_seen"]
         self._position.load_state_dict(checkpoint["data_position"])
-        if self._pruned:
+        if self._pruned and not has_other_rows:
             self._pruned.resume(checkpoint)

@@ -75,6 +75,12 @@ class Rows:
             places = self.order[places]
         return replace(self, starts=self.starts[places], lengths=self.lengths[places], firsts=firsts, order=None)
 
+    def span(self, start: int, stop: int) -> "Rows":
+        """Without a copy where it can, since a corpus of text may have very many sequences."""
+        if self.firsts is None:
+            return replace(self, starts=self.starts[start:stop], lengths=self.lengths[start:stop])
+        return self.take(np.arange(start, stop))
+
     def unpacked(self) -> "Rows":
         """With a sequence for each stretch."""
         return replace(self, firsts=None, order=None, width=None)

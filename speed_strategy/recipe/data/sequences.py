@@ -91,8 +91,8 @@ def load_split(recipe: Recipe, tokenizer: Tokenizer) -> Split:
         train, validation = [], []
         for rows in reader.rows(parts, "data.path", least=2):
             held_out = min(max(round(len(rows) * data.validation_fraction), 1), len(rows) - 1)
-            train.append(rows.take(np.arange(len(rows) - held_out)))
-            validation.append(rows.take(np.arange(len(rows) - held_out, len(rows))))
+            train.append(rows.span(0, len(rows) - held_out))
+            validation.append(rows.span(len(rows) - held_out, len(rows)))
     else:
         held = find_parts(data.validation_path, "data.validation_path", evaluates=True)
         parts = [without(part, held) for part in parts]
