@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -131,7 +131,7 @@ class TrainingData:
         if feed.chooses_samples:
             pad = partial(collate, width=self._rows.width)
             loader = DataLoader(self._rows, self._recipe.data.batch_size, collate_fn=pad)  # type: ignore[arg-type, var-annotated]
-            self._batches_in_a_pass = feed.attach(loader, self._recipe.trainer.accumulate_grad_batches)
+            self._batches_in_a_pass = cast(int, feed.attach(loader, self._recipe.trainer.accumulate_grad_batches))
         return feed
 
     def _among_groups(self, rank: int, world_size: int) -> tuple[int, int]:

@@ -66,10 +66,9 @@ class LanguageModelJob:
         self.data = TrainingData(recipe, self._sequences, self._analysis.folder, layout, reference)
         # On other training files, epochs are counted anew.
         hashes = record_of([self._sequences.train.corpus])["hashes"]
-        goes_on = saved is not None and saved.data is not None and saved.data["hashes"][: len(hashes)] == hashes
-        self.data.start(
-            ranks, saved.step if saved else 0, saved.epochs if saved and goes_on else 0, saved and saved.data
-        )
+        record = saved.data if saved else None
+        goes_on = record is not None and record["hashes"][: len(hashes)] == hashes
+        self.data.start(ranks, saved.step if saved else 0, saved.epochs if saved and goes_on else 0, record)
         self.task = backend.build_task(model, self.data)
 
     def _layout(self, reference: nn.Module | None) -> BatchLayout:
