@@ -18,8 +18,9 @@ from speed_strategy.cli.main import main
 from speed_strategy.data.packing import transformers_models
 from speed_strategy.ops.products import documents
 from speed_strategy.recipe.config.load import load_recipe
-from speed_strategy.recipe.data import loader
+from speed_strategy.recipe.data import loader, sequences
 from speed_strategy.recipe.data.loader import TrainingData
+from speed_strategy.recipe.data.packing import join_in_order
 
 APART = "data.separate_documents=true"
 DOCUMENTS = [{"text": pair["prompt"] + pair["response"]} for pair in UNEVEN]
@@ -138,7 +139,7 @@ def test_a_run_that_was_packed_another_way_goes_on_at_the_same_point_of_its_epoc
     with interrupted_at(3):
         speed_run(*options)
     stored = checkpoint("tiny-001")
-    del stored["data_record"]["rows"]
+    stored["data_record"]["rows"] = "others"
     torch.save(stored | {"recipe_epochs": epochs, "sequences_seen": 1000}, "runs/tiny-001/last.ckpt")
     starts, batches = [], loader.TrainingBatches
     monkeypatch.setattr(loader, "TrainingBatches", lambda **given: starts.append(given["start"]) or batches(**given))
@@ -146,3 +147,20 @@ def test_a_run_that_was_packed_another_way_goes_on_at_the_same_point_of_its_epoc
     assert status == 0 and "Continuing from step 2" in output, error
     assert starts[0] == {0.5: round(size / 2), 0.999: size - 1, 1: size}[epochs]
     assert ("packed in another way" in output) == (epochs < 1)
+
+
+def test_a_stored_run_that_was_packed_in_order_goes_on_exactly_through_two_resumes(speed_run):
+    options = [with_lines(*PAIRS), "data.sequence_length=64", "trainer.max_epochs=1", "sample.max_new_tokens=0"]
+    options += ["data.batch_size=1", "trainer.checkpoint_every_n_steps=2"]
+    with patch.object(sequences, "join_examples", join_in_order):
+        speed_run(*options, "name=whole")
+        with interrupted_at(3):
+            speed_run(*options)
+    stored = checkpoint("tiny-001")
+    del stored["data_record"]["rows"], stored["data_record"]["in_order"]
+    torch.save(stored, "runs/tiny-001/last.ckpt")
+    with interrupted_at(5):
+        speed_run(*options, "resume=true")
+    status, output, error = speed_run(*options, "resume=true")
+    assert status == 0 and "Continuing from step 4" in output and "another way" not in output, error
+    torch.testing.assert_close(*(checkpoint(run)["state_dict"] for run in ("tiny-001", "whole-001")), rtol=0, atol=0)

@@ -16,7 +16,8 @@ class DataRecord(TypedDict):
         hashes: Those of their contents.
         tokens: How many they gave.
         format: That of the token cache. Another one may give other tokens for the same data.
-        rows: The digest of the training sequences, which a position in the data counts. A stored run may lack it.
+        rows: The digest of the training sequences, which a position in the data counts.
+        in_order: Whether their examples are packed in the files' order. They were if a record lacks this and `rows`.
     """
 
     files: list[str]
@@ -24,9 +25,10 @@ class DataRecord(TypedDict):
     tokens: int
     format: int
     rows: str
+    in_order: bool
 
 
-def record_of(corpora: Sequence[Corpus], rows: str = "") -> DataRecord:
+def record_of(corpora: Sequence[Corpus], rows: str = "", in_order: bool = False) -> DataRecord:
     sources = [source for corpus in corpora for source in corpus.sources]
     return DataRecord(
         files=[name for name, _ in sources],
@@ -34,6 +36,7 @@ def record_of(corpora: Sequence[Corpus], rows: str = "") -> DataRecord:
         tokens=sum(len(corpus.ids) for corpus in corpora),
         format=FORMAT,
         rows=rows,
+        in_order=in_order,
     )
 
 

@@ -118,8 +118,7 @@ class TrainingData:
             )
 
     def _has_other_rows(self, record: DataRecord) -> bool:
-        # Before records had a digest, examples were packed in the order of their files.
-        return record["rows"] != self.record["rows"] if "rows" in record else self._rows.order is not None
+        return record["rows"] != self.record["rows"] if "rows" in record else not self.record["in_order"]
 
     @property
     def epochs(self) -> float:

@@ -133,6 +133,14 @@ def join_examples(rows: Rows, length: int) -> Rows:
     return replace(rows, order=order, firsts=np.concatenate([[0], sizes.cumsum()]), width=length)
 
 
+def join_in_order(rows: Rows, length: int) -> Rows:
+    """Each sequence takes the next examples while they fit. A stored run's position may be among these."""
+    totals, firsts = np.concatenate([[0], np.cumsum(rows.lengths)]), [0]
+    while firsts[-1] < len(rows):
+        firsts.append(int(totals.searchsorted(totals[firsts[-1]] + length, side="right")) - 1)
+    return replace(rows, firsts=np.array(firsts), width=length)
+
+
 def concatenate(parts: Sequence[Rows]) -> Rows:
     """All are of one corpus, and not yet joined."""
     firsts = None

@@ -19,7 +19,7 @@ from speed_strategy.recipe.data.documents import BUILT_IN, holds_records, read_d
 from speed_strategy.recipe.data.fingerprint import DataRecord, record_of
 from speed_strategy.recipe.data.json_records import Line
 from speed_strategy.recipe.data.mixing import counts_by_weight, mix
-from speed_strategy.recipe.data.packing import Rows, join_examples, pack
+from speed_strategy.recipe.data.packing import Rows, join_examples, join_in_order, pack
 from speed_strategy.recipe.data.sources import Part, find_parts, require_no_repeats, without
 from speed_strategy.recipe.data.tokenizer import Encoded, Tokenizer, encode_documents
 from speed_strategy.recipe.errors import RecipeError
@@ -31,16 +31,18 @@ class Sequences:
     Attributes:
         template: The chat template that the data went through, if any.
         omitted: Lines that say what was cut, left out or repeated.
+        in_order: Whether examples are packed in the order of their files, and not by best fit.
     """
 
     train: Rows
     validation: Rows
     template: Template | None
     omitted: list[str]
+    in_order: bool = False
 
     def record(self) -> DataRecord:
         train, validation = self.train.corpus, self.validation.corpus
-        return record_of([train] if validation is train else [train, validation], self.train.digest())
+        return record_of([train] if validation is train else [train, validation], self.train.digest(), self.in_order)
 
     def describe(self) -> str:
         text = f"{self.train.count_tokens():,} tokens for training"
@@ -59,7 +61,7 @@ class Split:
     template: Template | None
     notes: list[str]
 
-    def sequences(self, data: DataSection) -> Sequences:
+    def sequences(self, data: DataSection, in_order: bool = False) -> Sequences:
         counts = counts_by_weight(list(map(len, self.train)), [part.weight or 1 for part in self.sources])
         notes = list(self.notes)
         for part, rows, count in zip(self.sources, self.train, counts, strict=True):
@@ -68,13 +70,16 @@ class Split:
                 notes.append(
                     f"In {part.name}: {share} {len(rows):,} {'pairs' if rows.pairs else 'examples'} for training"
                 )
-        return Sequences(_joined(data, self.train, counts), _joined(data, self.validation), self.template, notes)
+        train = _joined(data, self.train, counts, in_order)
+        return Sequences(train, _joined(data, self.validation), self.template, notes, in_order)
 
 
-def _joined(data: DataSection, parts: list[Rows], counts: list[int] | None = None) -> Rows:
+def _joined(data: DataSection, parts: list[Rows], counts: list[int] | None = None, in_order: bool = False) -> Rows:
     """Only after the split, or a small file would fill one sequence and leave none to hold out."""
     rows = mix(parts, counts or list(map(len, parts)))
-    return join_examples(rows, data.sequence_length) if data.packing and not (rows.runs_on or rows.pairs) else rows
+    if not data.packing or rows.runs_on or rows.pairs:
+        return rows
+    return (join_in_order if in_order else join_examples)(rows, data.sequence_length)
 
 
 def load_sequences(recipe: Recipe, tokenizer: Tokenizer) -> Sequences:

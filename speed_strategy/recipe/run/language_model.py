@@ -56,7 +56,13 @@ class LanguageModelJob:
             recipe_steps(recipe, model, reference).attach()
         if recipe.token_dropping:
             check_token_dropping(recipe, model)
-        self._sequences = select(recipe, split, model).sequences(recipe.data)
+        # On other training files, epochs are counted anew.
+        hashes, record = record_of([split.train[0].corpus])["hashes"], saved.data if saved else None
+        goes_on = record is not None and record["hashes"][: len(hashes)] == hashes
+        # A run keeps its way of packing, or its position would be among other sequences.
+        in_order = record is not None and goes_on and record.get("in_order", True)
+        in_order &= not (recipe.select or recipe.data.separate_documents)
+        self._sequences = select(recipe, split, model).sequences(recipe.data, in_order)
         layout = self._layout(reference)
         self._sequences = layout.arrange(self._sequences)
         self._analysis = analyze(self._sequences.train, metrics_of(recipe.techniques()), model, recipe.output_dir)
@@ -64,10 +70,6 @@ class LanguageModelJob:
             for each in filter(None, (model, reference)):
                 keep_samples_apart(each)
         self.data = TrainingData(recipe, self._sequences, self._analysis.folder, layout, reference)
-        # On other training files, epochs are counted anew.
-        hashes = record_of([self._sequences.train.corpus])["hashes"]
-        record = saved.data if saved else None
-        goes_on = record is not None and record["hashes"][: len(hashes)] == hashes
         self.data.start(ranks, saved.step if saved else 0, saved.epochs if saved and goes_on else 0, record)
         self.task = backend.build_task(model, self.data)
 
