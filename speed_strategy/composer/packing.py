@@ -1,10 +1,13 @@
 """`Packing` for Composer."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
+from composer import Trainer
 from composer.core import Callback, Event, State, get_precision_context
 from composer.loggers import Logger
 from composer.models import ComposerModel
@@ -13,9 +16,10 @@ from composer.utils import dist, ensure_tuple
 from speed_strategy.composer.data_algorithms import DataAlgorithm
 from speed_strategy.data.batches import sequences
 from speed_strategy.data.packing.options import Packer, PackingOptions
+from speed_strategy.overrides import overriding
 from speed_strategy.sequence_parallel import running_whole
 
-_EVENTS = (Event.FIT_START, Event.BEFORE_TRAIN_BATCH, Event.BEFORE_FORWARD, Event.AFTER_BACKWARD, Event.FIT_END)
+_EVENTS = (Event.FIT_START, Event.BEFORE_TRAIN_BATCH, Event.FIT_END)
 
 
 class _CloseWithTrainer(Callback):
@@ -23,11 +27,6 @@ class _CloseWithTrainer(Callback):
 
     def __init__(self, packer: Packer) -> None:
         self._packer = packer
-
-    def eval_start(self, state: State, logger: Logger) -> None:
-        self._packer.put_down()
-
-    predict_start = eval_start
 
     def close(self, state: State, logger: Logger) -> None:
         self._packer.close()
@@ -57,14 +56,30 @@ class Packing(PackingOptions, DataAlgorithm):
                 self.row_length, model, partial(_loss_of, state, model), device, dist.get_world_size()
             )
             state.callbacks.append(_CloseWithTrainer(self._packer))
+            self._packer.changes.enter_context(around_micro_batches(partial(self._with_rows, self._packer, state)))
         elif event == Event.BEFORE_TRAIN_BATCH:
             self._next_row = 0
-        elif self._packer and event == Event.BEFORE_FORWARD:
-            first, tokens = self._next_row, sequences(state.batch)
-            self._next_row += 0 if tokens is None else len(tokens)
-            self._packer.take_up(slice(first, self._next_row))
-        elif self._packer and event == Event.AFTER_BACKWARD:
-            self._packer.put_down()
+
+    def _with_rows(self, packer: Packer, state: State, train: Callable[..., Any], *args: Any) -> Any:
+        """Events would leave the rows in hand after a failure, and whatever then ran would be taken to be packed."""
+        first, tokens = self._next_row, sequences(state.batch)
+        self._next_row += 0 if tokens is None else len(tokens)
+        packer.take_up(slice(first, self._next_row))
+        try:
+            losses = train(*args)
+            packer.check_loss()
+        except BaseException:
+            packer.close()
+            raise
+        packer.put_down()
+        return losses
+
+
+def around_micro_batches(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """From an event of a fit: `wrapper` gets the method that trains on one micro-batch, and its arguments."""
+    owners = (each.frame.f_locals.get("self") for each in inspect.stack(0))
+    trainer = next(each for each in owners if isinstance(each, Trainer))
+    return overriding(trainer, _train_microbatch=partial(wrapper, trainer._train_microbatch))
 
 
 def _loss_of(state: State, model: ComposerModel, batch: Any) -> Any:

@@ -1,7 +1,7 @@
 """`Packing` for Lightning."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -18,43 +18,36 @@ from .data_callbacks import DataCallback
 class Packing(PackingOptions, DataCallback):
     """Puts several whole samples in each row, and keeps them apart."""
 
-    _undo: ExitStack | None = None
-
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_packer": None, "_undo": None}
+        return super().__getstate__() | {"_packer": None}
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._release()
+        self._close_packer()
         plugin = trainer.precision_plugin
         step = partial(_loss_of, trainer, plugin.train_step_context)
         self._packer = Packer(self.row_length, pl_module, step, trainer.strategy.root_device, trainer.world_size)
         # Not from the batch's start, since other callbacks may then run the model on other data.
-        self._undo = ExitStack()
         in_step = partial(_with_rows, self._packer, pl_module, plugin.train_step_context)
-        self._undo.enter_context(overriding(plugin, train_step_context=in_step))
+        self._packer.changes.enter_context(overriding(plugin, train_step_context=in_step))
 
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._packer and pl_module.automatic_optimization:
-            self._packer.put_down()
+        if self._packer:
+            self._packer.check_loss()
+            if pl_module.automatic_optimization:
+                self._packer.put_down()
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         super().on_exception(trainer, pl_module, exception)
-        self._release()
+        self._close_packer()
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._release()
+        self._close_packer()
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: Any, **kwargs: Any) -> None:
         super().on_train_batch_end(trainer, pl_module, *args, **kwargs)
         if self._packer:  # A step that is skipped has no backward pass.
             self._packer.put_down()
-
-    def _release(self) -> None:
-        self._close_packer()
-        if self._undo:
-            self._undo.close()
-        self._undo = None
 
 
 @contextmanager

@@ -27,13 +27,21 @@ class Rows:
         self.positions = sent(torch.from_numpy(layout.positions), device)
         self.is_real = self.whole.numbers >= 0
         self.is_target = self.positions > 0 if targets.shifted else self.is_real
+        self.has_hidden_targets = False
 
     def documents(self, count: int, length: int) -> Documents | None:
         """For an input of `count` rows of `length` tokens. None if that is something else than these rows."""
         rows, width = self.positions.shape
-        if count != rows or not width - 1 <= length <= width:
-            return None
-        return self.whole if length == width else self.cut
+        is_as_long = width - 1 <= length <= width
+        if count == rows and is_as_long:
+            return self.whole if length == width else self.cut
+        # The probe's rows are too few and too full to show that a step splits or trims its batch.
+        if torch.is_grad_enabled() and (is_as_long or (count <= rows and length < width)):
+            raise ValueError(
+                f"Packing has made {rows} rows of {width} tokens, but the step gives its model {count} of {length}, in "
+                "which it can't tell where the samples lie. Pass the whole rows, all at once, or use TokenBudget."
+            )
+        return None
 
 
 class _InHand:
@@ -47,14 +55,7 @@ in_hand = _InHand()
 
 def documents_of(tokens: Tensor) -> Documents | None:
     """For `ops.attention`: where the samples lie in `tokens`, [rows, length, ...]. None unless they are packed."""
-    if (rows := in_hand.rows) is None:
-        return None
-    if (documents := rows.documents(tokens.shape[0], tokens.shape[1])) is None:
-        raise ValueError(
-            f"Packing has made rows of the shape {list(rows.positions.shape)}, and can't tell where their samples lie "
-            f"in a tensor of the shape {list(tokens.shape)}. Pass one that has all rows and tokens."
-        )
-    return documents
+    return None if in_hand.rows is None else in_hand.rows.documents(tokens.shape[0], tokens.shape[1])
 
 
 def positions_of(tokens: Tensor) -> Tensor:
@@ -121,7 +122,7 @@ def _cross_entropy(
         if rows.targets.shifted:
             counts = counts[:, 1:] if target.numel() < counts.numel() else counts.roll(-1, 1)
         if target.numel() == counts.numel():
-            target = target.where(counts.reshape(target.shape), ignore_index)
+            target, rows.has_hidden_targets = target.where(counts.reshape(target.shape), ignore_index), True
         if torch.compiler.is_dynamo_compiling() and size_average is None and reduce is None:
             # A graph would call `stock` by its name, and so come back here.
             return cross_entropy_loss(input, target, weight, _REDUCTIONS[reduction], ignore_index, label_smoothing)

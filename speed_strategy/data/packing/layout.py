@@ -148,7 +148,7 @@ class PaddedBatch:
 
     def _found_by_lengths(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         width, longest = self._tokens.shape[1], int(lengths.max())
-        counts = lengths - 1 if longest == width + 1 and self._next_tokens is not None else lengths
+        counts = (lengths - 1).clip(0) if longest == width + 1 and self._next_tokens is not None else lengths
         if counts.max() > width:
             raise ValueError(
                 f"By Packing's analysis a sample has {longest} tokens, but the batch's rows have only {width}. "
@@ -186,7 +186,7 @@ class PaddedBatch:
                 return given
             rows = value.flatten(0, 1).index_select(0, index.to(value.device)).unflatten(0, sources.shape)
             filler = self._padding.values.get(place, _usual_padding(name, given is self._tokens, rows))
-            if all_count and rows.ndim == 2 and not rows.is_floating_point():
+            if all_count and rows.ndim == 2:
                 rows[(rows == filler) | (rows < 0)] = value.max().clamp(min=0).to(rows.dtype)
             is_input = (given is self._tokens and name != "labels") or name == "position_ids"
             is_labels = name == "labels" or (rows.ndim == 2 and not rows.is_floating_point() and filler < 0)

@@ -12,7 +12,7 @@ from speed_strategy.data.dropping_layer import DroppingLayer
 from speed_strategy.data.order import Analysis, checked_analysis
 from speed_strategy.data.packing.in_hand import ATTENTION, CROSS_ENTROPY, Rows, in_hand, replacing
 from speed_strategy.data.packing.layout import Layout, PaddedBatch, Padding, Targets, fill_rows
-from speed_strategy.data.packing.probe import WAY_OUT, Step, probe
+from speed_strategy.data.packing.probe import WAY_OUT, Step, probe, with_outsiders
 from speed_strategy.data.packing.transformers_models import follow_rows_in_hand, has_alibi, longest_row, models_in
 from speed_strategy.data.schedule import checked_count
 
@@ -51,12 +51,12 @@ class PackingOptions:
 
 
 class Packer:
-    """For one fit. It probes the model with the first batch, before which nothing is changed."""
+    """For one fit. It probes the model with the first batch. `close` undoes whatever is entered in `changes`."""
 
     def __init__(self, row_length: int, model: nn.Module, step: Step, device: torch.device, world_size: int) -> None:
         self._row_length, self._model, self._step = row_length, model, step
         self._device, self._world_size = device, world_size
-        self._padding, self._changes = Padding(), ExitStack()
+        self._padding, self.changes = Padding(), ExitStack()
         self._targets: Targets | None = None
         self._has_positions = False
         self._rows: Rows | None = None
@@ -73,8 +73,9 @@ class Packer:
         return padded.packed(self.layout, self._targets)
 
     def _prepare_model(self, batch: PaddedBatch) -> Targets:
-        for each in models_in(self._model):
-            if has_alibi(each.config):
+        model = with_outsiders(self._model, self._step, batch, self._row_length, self._device)
+        for each in models_in(model):
+            if has_alibi(each):
                 raise ValueError(
                     f"The ALiBi bias of {type(each).__name__} grows along a row, so in Packing's rows it would round "
                     f"away the later samples' scores. {WAY_OUT}"
@@ -84,16 +85,16 @@ class Packer:
                     f"Beyond {limit} tokens, {type(each).__name__} rescales a sample by what it is packed with, but "
                     f"Packing's row_length is {self._row_length}. Lower that to {limit}. Or else: {WAY_OUT}"
                 )
-        self._changes.enter_context(follow_rows_in_hand(self._model))
-        targets, in_attention = probe(self._model, self._step, batch, self._row_length, self._device, self._gathered)
-        if in_attention and _drops_tokens(self._model):
+        self.changes.enter_context(follow_rows_in_hand(model))
+        targets, in_attention = probe(model, self._step, batch, self._row_length, self._device, self._gathered)
+        if in_attention and _drops_tokens(model):
             raise ValueError(
                 "TokenDropping shows blocks a selection of a row, in which Packing can keep samples apart only for the "
                 f"models of transformers. Remove TokenDropping. Or else: {WAY_OUT}"
             )
         for name, is_needed in ((ATTENTION, in_attention), (CROSS_ENTROPY, targets.in_cross_entropy)):
             if is_needed:
-                self._changes.enter_context(replacing(name))
+                self.changes.enter_context(replacing(name))
         # Code that was compiled earlier has no guards on hooks, and would run without ours.
         torch.compiler.reset()
         return targets
@@ -111,13 +112,22 @@ class Packer:
         assert self._targets is not None
         in_hand.rows = self._rows = Rows(self.layout[rows], self._targets, self._has_positions, self._device)
 
+    def check_loss(self) -> None:
+        """After a backward pass. The probe's small batch in evaluation mode may have taken another path."""
+        if (rows := self._rows) is not None and rows.targets.in_cross_entropy and not rows.has_hidden_targets:
+            raise ValueError(
+                "Packing hides padding and each sample's first token from this step's loss in F.cross_entropy, but in "
+                "training no call of that got all of the rows' targets. Make one such call, or take the targets from "
+                "a `labels` entry of the batch, with -100 for padding."
+            )
+
     def put_down(self) -> None:
         if in_hand.rows is self._rows:
             in_hand.rows = None
 
     def close(self) -> None:
         self.put_down()
-        self._changes.close()
+        self.changes.close()
 
 
 def _drops_tokens(model: nn.Module) -> bool:

@@ -8,12 +8,13 @@ import copy
 import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from speed_strategy._transformers_compat import leaving_no_recorders
 from speed_strategy.data.packing.in_hand import ATTENTION, CROSS_ENTROPY, Rows, in_hand, replacing
@@ -28,6 +29,9 @@ _SAMPLES, _LENGTH = 3, 7
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 2e-3, 5e-2
 _LOSS_TOLERANCE, _LOSS_TOLERANCE_IN_16_BITS = 1e-4, 2e-3
 _CONTAINERS = (dict, defaultdict, Counter, list, deque, set)
+_PLAIN = (*_CONTAINERS, tuple, str, int, float, np.number, Tensor, type(None))
+# A larger container holds data, and not a step's records.
+_MOST_ITEMS = 1000
 # From the least change to the most.
 _CANDIDATES = (
     Targets(shifted=True),
@@ -43,6 +47,20 @@ _OTHER_LOSS = (
 WAY_OUT = "Use TokenBudget instead, which gives each sample a row of its own."
 
 
+def with_outsiders(
+    model: nn.Module, step: Step, batch: PaddedBatch, row_length: int, device: torch.device
+) -> nn.Module:
+    """`model`, with any other that the step runs, such as a teacher that is kept out of its checkpoints."""
+    called: dict[nn.Module, None] = {}
+    note = register_module_forward_pre_hook(lambda module, _: called.setdefault(module))
+    # If the step fails, `probe` says so.
+    with note, suppress(Exception), _leaving_no_trace(model, device):
+        step(_Trial(model, step, batch, row_length, device).padded())
+    own = set(model.modules())
+    others = nn.ModuleList(each for each in called if each not in own and [*each.parameters()])
+    return nn.ModuleDict({"model": model, "others": others}) if others else model
+
+
 def probe(
     model: nn.Module,
     step: Step,
@@ -55,7 +73,7 @@ def probe(
 
     It raises on all ranks if nothing does on some.
     """
-    trial = _Trial(model, step, batch, min(_LENGTH, max((row_length - 1) // 2, 2)), device)
+    trial = _Trial(model, step, batch, row_length, device)
 
     def attempt(run: Callable[..., str | None], *args: Any) -> str | None:
         try:
@@ -82,8 +100,9 @@ def probe(
 
 
 class _Trial:
-    def __init__(self, model: nn.Module, step: Step, batch: PaddedBatch, length: int, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, step: Step, batch: PaddedBatch, row_length: int, device: torch.device) -> None:
         self._model, self._step, self._batch, self._device = model, step, batch, device
+        length = min(_LENGTH, max((row_length - 1) // 2, 2))
         counts = np.full(_SAMPLES, length)
         self._alone = Layout.of(counts, np.arange(_SAMPLES), length)
         self._packed = Layout.of(counts, np.array([0, 0, 1]), 2 * length + 1)
@@ -98,6 +117,9 @@ class _Trial:
         self._loss = torch.zeros(())
         self._is_narrow = False
 
+    def padded(self) -> Any:
+        return self._batch.gathered(self._sources, self._alone, Targets(), all_count=True)
+
     def run_alone(self) -> str | None:
         self._run(self._alone, None)
         if not self._noise:
@@ -109,7 +131,8 @@ class _Trial:
         self._loss = self._run(self._alone, None)[0]
         if differs := self._run(self._alone, None)[1]:
             return f"{differs} is random even in evaluation mode, so nothing can show that samples stay apart"
-        return None if self._loss.isfinite() else f"the step's loss on a trial batch is {float(self._loss)}"
+        is_telling = self._loss.isfinite() and self._loss != 0
+        return None if is_telling else f"the step's loss on a trial batch is {float(self._loss)}"
 
     def run_packed(self, targets: Targets, in_attention: bool) -> str | None:
         with replacing(CROSS_ENTROPY), replacing(ATTENTION) if in_attention else nullcontext():
@@ -208,12 +231,32 @@ def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
         for param in model.parameters():
             stack.callback(_set_trained, param, param.requires_grad)
         for module in model.modules():
-            for value in (vars(module), *vars(module).values(), *module._buffers.values()):
-                if type(value) in _CONTAINERS or (type(value) is Tensor and not value.is_meta):
-                    stack.callback(_put_back, value, value.clone() if type(value) is Tensor else copy.copy(value))
+            for value in (*_state_in(module), *_containers_in(vars(module), depth=3)):
+                stack.callback(_put_back, value, value.clone() if type(value) is Tensor else copy.copy(value))
             module.training = False
             _replace_zeros(module, device)
         yield
+
+
+def _state_in(module: nn.Module) -> Iterator[Any]:
+    """Its tensors, and the state of the plain objects that it holds, such as a running mean."""
+    values = [*vars(module).values(), *module._buffers.values()]
+    for value in vars(module).values():
+        state = getattr(value, "__dict__", None)
+        if type(state) is not dict or isinstance(value, Tensor) or type(value).__module__.startswith("speed_strategy"):
+            continue
+        if all(isinstance(each, _PLAIN) for each in state.values()):
+            yield from _containers_in(state, depth=2)
+            values += [each for each in state.values() if type(each) is Tensor and each.numel() <= _MOST_ITEMS]
+    yield from (value for value in values if type(value) is Tensor and not value.is_meta)
+
+
+def _containers_in(value: Any, depth: int) -> Iterator[Any]:
+    if type(value) in _CONTAINERS:
+        yield value
+        if depth and len(value) <= _MOST_ITEMS:
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from _containers_in(item, depth - 1)
 
 
 def _replace_zeros(module: nn.Module, device: torch.device) -> None:

@@ -77,6 +77,12 @@ def longest_row(config: Any) -> int | None:
     config = config.get_text_config()
     if getattr(config, "attn_temperature_tuning", False):
         return config.floor_scale - 1
+    return rescaling_length(config)
+
+
+def rescaling_length(config: Any) -> int | None:
+    """A position beyond it changes the rotary frequencies of its whole batch."""
+    config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     for options in (rope, *rope.values()):
         if isinstance(options, dict) and options.get("rope_type") == "longrope":
@@ -86,9 +92,9 @@ def longest_row(config: Any) -> int | None:
     return None
 
 
-def has_alibi(config: Any) -> bool:
+def has_alibi(decoder: nn.Module) -> bool:
     """That bias grows with the place in the row. Only rounding tells it from the sample's, so no short probe can."""
-    return config.model_type in ("bloom", "mpt") or getattr(config, "alibi", False) is True
+    return getattr(decoder, "use_alibi", False) or any("alibi" in name for name in dir(type(decoder)))
 
 
 def _names(model: nn.Module) -> tuple[str, ...]:
@@ -161,11 +167,6 @@ def _by_rows_in_hand(model: Any, given: dict[str, Any], tokens: Tensor, first: i
     if rows is None or not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)):
         return None
     if (documents := rows.documents(tokens.shape[0], length)) is None:
-        if torch.is_grad_enabled() and rows.documents(len(rows.positions), length) is not None:
-            raise ValueError(
-                f"Packing has made {len(rows.positions)} rows, but the step gives {type(model).__name__} "
-                f"{len(tokens)}, and so it can't tell where their samples lie. Pass all at once, or use TokenBudget."
-            )
         return None
     if first is not None and not (rows.has_positions and given.get("position_ids") is not None):
         given["position_ids"] = rows.positions[:, :length] + first
