@@ -90,6 +90,11 @@ class Feed:
         left = self._source.steps_left(accumulation) if self._source and is_changed else None
         return (steps_done * steps // -(-before[0] // before[1]) if left is None else steps - left) * accumulation
 
+    def carry_into(self, epoch: int) -> None:
+        """A trainer that stops within an epoch may count it as ended. A stream would then start again."""
+        if self._source:
+            self._source.carry_into(epoch)
+
     @property
     def step(self) -> int:
         """The step of the batch in hand, counted from 1."""

@@ -16,6 +16,7 @@ class Progress:
         order: Which order that is a position in.
         epoch: How the trainer counted an epoch: its batches, the batches in a step, and its batches before any limit.
         chosen: The samples that the position is among, if those differ from pass to pass. It is stored only then.
+        draws: Those of the user's sampler, which a reloaded loader or a second fit goes on with. It is never stored.
     """
 
     step: int = 0
@@ -26,9 +27,13 @@ class Progress:
     order: str = ""
     epoch: list[int] = field(default_factory=list)
     chosen: dict[str, Any] = field(default_factory=dict)
+    draws: Any = field(default=None, compare=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "draws"}
 
     def state_dict(self) -> dict[str, Any]:
-        stored = {name: value for name, value in vars(self).items() if name != "chosen" or value}
+        stored = {name: value for name, value in self.__getstate__().items() if name != "chosen" or value}
         return {"format_version": FORMAT_VERSION, **stored}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -38,9 +43,9 @@ class Progress:
                 f"only up to {FORMAT_VERSION}. Upgrade speed-strategy."
             )
         state = {"chosen": {}, **state}
-        if missing := vars(self).keys() - state.keys():
+        if missing := self.__getstate__().keys() - state.keys():
             raise ValueError(
                 f"The checkpoint's position in the data lacks {', '.join(sorted(missing))}: another class of the same "
                 "name wrote it, or it is damaged. Resume from another checkpoint, or load only the weights."
             )
-        vars(self).update({name: state[name] for name in vars(self)})
+        vars(self).update({name: state[name] for name in self.__getstate__()})

@@ -66,7 +66,7 @@ class SelectOptions:
             # As a binary float, 0.1 is a little more than it says, and would keep one sample more.
             start, end = (math.ceil(Fraction(str(limit)) * len(ids) / 100) for limit in limits)
             kept[order[:start]] = kept[order[end:]] = False
-        if not self.weights:
+        if not self.weights or not kept.any():
             return kept
         frequencies, places = kept.astype(np.float64), np.flatnonzero(kept)
         for name, weight in self.weights.items():
@@ -78,8 +78,8 @@ class SelectOptions:
             )
         return frequencies
 
-    def draw(self, frequencies: np.ndarray, number: int) -> np.ndarray:
-        """The places of pass `number`'s samples. A frequency is rounded up or down, and the total is fixed."""
+    def draw(self, frequencies: np.ndarray, number: int, fixed_total: bool = True) -> np.ndarray:
+        """The places of pass `number`'s samples. A frequency is rounded up or down at random, and so may the total."""
         if frequencies.dtype == bool or not (total := frequencies.sum()):
             return np.flatnonzero(frequencies)
         rng = np.random.default_rng([self.seed, number])
@@ -87,7 +87,8 @@ class SelectOptions:
         # Systematic sampling: evenly spaced points along the fractions, which lie end to end in a random order.
         order = rng.permutation(len(counts))
         ends = (frequencies - counts)[order].cumsum()
-        if extra := max(round(total), 1) - int(counts.sum()):
+        size = max(round(total), 1) if fixed_total else int(total + rng.random())
+        if extra := size - int(counts.sum()):
             points = (np.arange(extra) + rng.random()) * (ends[-1] / extra)
             np.add.at(counts, order[ends.searchsorted(points, "right")], 1)
         return np.repeat(np.arange(len(counts)), counts)

@@ -200,7 +200,7 @@ class _Fit:
         on_run_start(fetcher)
         self._epoch_has_begun = True
         if fetcher.length is None:
-            if self.feed.progress.lap != self._trainer.current_epoch:
+            if self.feed.progress.chosen.get("epoch") != self._trainer.current_epoch:
                 # After a checkpoint at a stream's last batch, Lightning would count on from there.
                 self._batches.reset_on_run()
             iter(fetcher)
@@ -231,9 +231,10 @@ class _Fit:
             # A checkpoint from a run without these callbacks doesn't say how long its epoch was.
             ended = self._batches.is_last_batch and not feed.progress.epoch
             place = count if ended and count else done
-            self._batches.current.increment_by(
-                feed.place_in_epoch(place, count, trainer.accumulate_grad_batches, self._length) - done
-            )
+            place = feed.place_in_epoch(place, count, trainer.accumulate_grad_batches, self._length)
+            self._batches.current.increment_by(place - done)
+            if 0 < place < (count or math.inf) and not self._batches.is_last_batch:
+                feed.carry_into(trainer.current_epoch)
 
     def _batch_to_device(self, batch_to_device: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self.settle()

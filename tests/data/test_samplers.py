@@ -1,10 +1,11 @@
 import random
 import warnings
-from itertools import count
+from itertools import count, islice
 
 import numpy as np
 import pytest
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from support import curricula
 from support.curricula import DOCUMENTS, LENGTHS, MAX_TOKENS, METRICS, SAMPLES, ids_of
 from support.feeding import drive, flat
@@ -28,6 +29,11 @@ class Endless:
         return (rng.randrange(20) for _ in count())
 
 
+class EndlessWithLength(Endless):
+    def __len__(self):
+        return 24
+
+
 class ByEpoch:
     epoch = 0
 
@@ -46,6 +52,7 @@ SAMPLERS = {
     "own generator": lambda: WeightedRandomSampler(WEIGHTS, 24, generator=torch.Generator().manual_seed(3)),
     "subset": lambda: SubsetRandomSampler(range(10, 30)),
     "endless": Endless,
+    "endless with a length": EndlessWithLength,
     "by epoch": ByEpoch,
 }
 
@@ -87,6 +94,11 @@ def test_a_resume_at_any_step_equals_no_stop(sampler, techniques):
             assert run(techniques, SAMPLERS[sampler](), 26 - step, state=states[step - 1])[0] == whole[step:]
 
 
+def test_a_sampler_that_never_ends_gives_its_length_in_each_pass():
+    steps, states = run([SelectOptions(METRICS, by_value={"seqlen": 99})], EndlessWithLength(), 30)
+    assert flat(steps) == list(islice(Endless(), 120)) and states[-1]["chosen"]["number"] == 4
+
+
 def test_a_budget_regroups_the_samples_of_a_batch_sampler():
     class Pairs(BatchSampler):
         pass
@@ -117,9 +129,22 @@ def test_ranks_share_one_draw_and_join_the_parts_of_a_sampler_that_divides_it():
     def on_rank():
         options = {"batch_size": 2, "rank": rank(), "ranks": 2}
         samplers = SAMPLERS["weighted"](), list(range(30))[rank() :: 2]
+        # So do ranks that split a model, and share their batches.
+        assert run([SHORT], samplers[1], 9, copies=2)[0] == run([SHORT], list(range(30)), 9)[0]
         return [run([SHORT], sampler, 9, **options)[0] for sampler in samplers]
 
     first, second = on_live_ranks(2, on_rank)
     for sampler, ours, theirs in zip((SAMPLERS["weighted"](), list(range(30))), first, second, strict=True):
         alone = run([SHORT], sampler, 9, batch_size=2, accumulation=2)[0]
         assert [one + other for one, other in zip(ours, theirs, strict=True)] == alone
+
+
+def test_ranks_whose_samplers_differ_under_lightnings_wrapper_all_have_their_turns():
+    def on_rank():
+        samplers = [range(20 * rank(), 20 * rank() + 16), range(16)[:: 1 - 2 * rank()]]
+        everything = SelectOptions(METRICS, by_value={"seqlen": 99})
+        wrapped = (DistributedSamplerWrapper(sampler, shuffle=False) for sampler in samplers)
+        return [flat(run([everything], sampler, 2, rank=rank(), ranks=2)[0]) for sampler in wrapped]
+
+    apart, reordered = (sorted(flat(parts)) for parts in zip(*on_live_ranks(2, on_rank), strict=True))
+    assert apart == [*range(0, 16, 2), *range(21, 36, 2)] and reordered == list(range(16))

@@ -415,6 +415,43 @@ def test_a_sampler_or_a_stream_resumes_within_an_epoch_and_at_its_end(callbacks,
             assert resumed.places == whole.places[3 * step :]
 
 
+def test_a_stream_goes_on_from_where_max_steps_stopped_it(tmp_path):
+    with short_windows():
+        whole = fit(streamed(), stream(), max_steps=20)
+        fit(streamed(), stream(), max_steps=5).trainer.save_checkpoint(tmp_path / "end.ckpt")
+        assert_continues(fit(streamed(), stream(), max_steps=20, resume=tmp_path / "end.ckpt"), whole, 5)
+
+
+def test_a_streams_epoch_reaches_persistent_workers():
+    with short_windows():
+        data = loader(dataset=Turning(None), num_workers=1, persistent_workers=True)
+        assert_close(fit(streamed(), data, max_steps=18).seen, fit(streamed(), stream(), max_steps=18).seen, 0)
+
+
+class Walking:
+    start = 0
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        self.start += 8
+        return iter(range(self.start - 8, self.start))
+
+
+@pytest.mark.parametrize("is_rebuilt", [False, True])
+def test_a_reloaded_loader_and_a_second_fit_get_what_the_sampler_gives_next(is_rebuilt):
+    class Reloading(Task):
+        def train_dataloader(self):
+            return loader(sampler=range(8 * self.current_epoch, SAMPLES) if is_rebuilt else walking)
+
+    task, walking, callbacks = Reloading(), Walking(), [Select(METRICS, by_value={"seqlen": 99})]
+    trainer = make_trainer(oracle(), callbacks=callbacks, reload_dataloaders_every_n_epochs=1, limit_train_batches=2)
+    for trainer.fit_loop.max_epochs in 3, 5:
+        trainer.fit(task)
+    assert [i for _, batch in task.seen for i in ids_of(batch)] == list(range(40))
+
+
 def test_the_steps_of_a_stream_with_a_length_are_estimated_only_from_max_steps():
     class Sized(Stream):
         def __len__(self):

@@ -10,9 +10,9 @@ from speed_strategy.data.feed import Feed
 from speed_strategy.data.progress import Progress
 
 
-def drive(techniques, loader, steps, *, accumulation=1, state=None, rank=0, ranks=1, epoch=0):
+def drive(techniques, loader, steps, *, accumulation=1, state=None, rank=0, ranks=1, epoch=0, copies=1):
     """This rank's batches of each step, and the state after each. `steps` is None for the rest of an epoch."""
-    feed, batches, states = Feed(techniques, Progress(), rank, ranks, ranks), [], []
+    feed, batches, states = Feed(techniques, Progress(), rank, ranks, ranks * copies), [], []
     if state:
         feed.progress.load_state_dict(state)
     length = feed.attach(loader, accumulation)

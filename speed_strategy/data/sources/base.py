@@ -1,15 +1,19 @@
 """What the two kinds of source have in common."""
 
+import random
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 from speed_strategy.data.batching import BatchOrder, PlainOrder
 from speed_strategy.data.curriculum import CurriculumOptions
+from speed_strategy.data.fingerprint import random_state_kept
 from speed_strategy.data.order import Samples
 from speed_strategy.data.packing.options import PackingOptions
 from speed_strategy.data.packing.order import PackingOrder
@@ -86,6 +90,24 @@ class Ranks:
             )
 
 
+class OwnRandomness:
+    """A seeded state of the global random generators, in which a sampler or a stream draws apart from the training."""
+
+    def __init__(self, *entropy: int) -> None:
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        self._python, self._numpy = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
+        self._torch = torch.Generator().manual_seed(seed).get_state()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with random_state_kept():
+            random.setstate(self._python)
+            np.random.set_state(self._numpy)
+            torch.set_rng_state(self._torch)
+            yield
+            self._python, self._numpy, self._torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
 class Planned(NamedTuple):
     """What is known of a batch before it is loaded.
 
@@ -136,6 +158,9 @@ class Source:
     def steps_left(self, accumulation: int) -> int | None:
         """In this epoch, if that is one pass over the data."""
         return None
+
+    def carry_into(self, epoch: int) -> None:
+        """The stopped run's unfinished epoch goes on under this number."""
 
     def close(self) -> None:
         pass

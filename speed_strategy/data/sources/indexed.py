@@ -55,9 +55,10 @@ class IndexedSource(Source):
             ranks = replace(ranks, replica=sampler.rank, replicas=sampler.num_replicas)
         super().__init__(choosers, progress, ranks)
         self._samples, self._loader = samples, ReorderedLoader(loader)
-        self._sampler = (
-            None if is_plain(sampler, len(samples)) else SamplerDraws(sampler, len(samples), choosers.seed, ranks)
-        )
+        self._sampler: SamplerDraws | None = None
+        if not is_plain(sampler, len(samples)):
+            draws = SamplerDraws(sampler, len(samples), choosers.seed, ranks)
+            self._sampler = progress.draws = draws.continuing(progress.draws)
         self._frequencies = select.frequencies(samples) if select else None
         # A weight's repeats would follow each other.
         self._shuffles = self._sampler is None or bool(select and select.weights)
@@ -66,6 +67,7 @@ class IndexedSource(Source):
         self._has_own_epoch = self._sampler is None and getattr(sampler, "_num_samples", None) is not None
         self._epoch_is_a_pass = not (self._varies or choosers.curriculum or self._has_own_epoch)
         self._pass = self._first = self._pass_over(self._candidates(0))
+        self._sampler_checksum = checksum(self._sampler.draw(0)) if self._sampler else 0
         self._pass_is_of: dict[str, Any] = {}
         self.identity = self._identity()
         ranks.require_alike(f"{self.identity}, checksum {self._first.checksum}")
@@ -119,6 +121,10 @@ class IndexedSource(Source):
         if self._epoch_is_a_pass and self._progress.epoch == [count, accumulation, count] and cursor.offset:
             # The last epoch was not a whole pass. Continuing it would make every later epoch span two passes.
             cursor = Cursor(cursor.lap + 1, 0)
+        chosen, starts_epoch = self._progress.chosen, self._progress.epoch[:1] == [count]
+        if starts_epoch and chosen and chosen["sampler"] != self._sampler_checksum:
+            # The loader has another sampler now, so the rest of the old one's pass is not wanted.
+            self._progress.chosen = chosen | {"lap": -1, "end_step": 0}
         left, ranks, planned = count, self.ranks, deque[Planned]()
 
         def plan() -> Iterator[list[int]]:
@@ -154,7 +160,8 @@ class IndexedSource(Source):
         if is_new := self._is_spent(cursor, step):
             number = chosen["number"] + 1 if chosen else cursor.lap
             cursor = Cursor(cursor.lap + bool(cursor.offset), 0)
-            chosen = {"number": number, "lap": cursor.lap, **self._choose(number, step)}
+            chosen = {"number": number, "lap": cursor.lap, "sampler": self._sampler_checksum}
+            chosen |= self._choose(number, step)
         if chosen is not self._pass_is_of:
             self._pass, self._pass_is_of = self._pass_over(chosen["ids"].cpu().numpy()), chosen
             self._pass.weights = chosen["weights"].cpu().numpy()

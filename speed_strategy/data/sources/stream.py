@@ -1,6 +1,7 @@
 """Batches of an `IterableDataset`. The ranks pool a window of its samples, which is then ordered like a dataset."""
 
 import copy
+import io
 import pickle
 import warnings
 from collections import deque
@@ -11,19 +12,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader
 
 from speed_strategy.config import unknown_name_message
 from speed_strategy.data.analysis import checksum
-from speed_strategy.data.batches import entries, map_entries
 from speed_strategy.data.batching import spread
-from speed_strategy.data.fingerprint import hash_stream
+from speed_strategy.data.fingerprint import hash_arrays, to_numpy
 from speed_strategy.data.order import Analysis, Samples, given_values
 from speed_strategy.data.progress import Progress
-from speed_strategy.data.sources.base import Choosers, Planned, Ranks, Source
+from speed_strategy.data.sources.base import Choosers, OwnRandomness, Planned, Ranks, Source
 
 # Most counts of ranks times workers divide it, so a stream that they take in turns has the same windows under each.
 WINDOW = 3360
+# Streams are told apart by at least this part of a window, since a few samples might be equal by chance.
+_MOST_PARTS = 32
+
+_CHANGED = (
+    "The stream has other samples at the checkpoint's position than it had, so the rest of this epoch may repeat or "
+    "miss some. To resume exactly, seed it, and divide it among the ranks by turns."
+)
 
 _Metric = Callable[[Any], Any]
 
@@ -32,8 +40,8 @@ class _Read(NamedTuple):
     """A sample as bytes, since each tensor from a worker would hold a file open."""
 
     hash: int
-    values: list[Any]
     pickled: bytes
+    values: tuple[Any, ...] = ()
 
 
 class _Pack(NamedTuple):
@@ -45,7 +53,7 @@ class _Pack(NamedTuple):
 
 
 class StreamSource(Source):
-    """A pass is an epoch. `progress.offset` counts the samples taken from the window that `progress.chosen` names."""
+    """A pass is an epoch. `progress.chosen` names that epoch and a window, of which `progress.offset` are taken."""
 
     def __init__(self, choosers: Choosers, progress: Progress, ranks: Ranks, loader: DataLoader) -> None:
         super().__init__(choosers, progress, ranks)
@@ -58,16 +66,23 @@ class StreamSource(Source):
         self._original, self._loader = loader, copy.copy(loader)
         vars(self._loader).update(
             batch_sampler=BatchSampler(loader.sampler, 1, drop_last=False),
-            collate_fn=partial(_read, list(self._metrics.values())),
+            collate_fn=_read,
             generator=torch.Generator(),
             pin_memory=False,
             in_order=True,
             _iterator=None,
         )
+        if loader.num_workers:
+            # It counts batches, which are single samples now. With few, the workers would idle during a step.
+            self._loader.prefetch_factor = -(-WINDOW // (ranks.replicas * loader.num_workers))
+            if hasattr(loader.dataset, "set_epoch"):
+                # Workers that stay would keep the dataset of their first epoch, which is another after a resume.
+                vars(self._loader).update(persistent_workers=False)
+        self._initial_seed = torch.initial_seed()
         self._delivered: deque[Planned] = deque()
         self._batch_size = 1 if choosers.budget else loader.batch_size or 1
         self._drops_last = loader.drop_last and not (choosers.budget or choosers.packing)
-        one = _Window([_Read(0, [1] * len(self._metrics), b"")], list(self._metrics))
+        one = _Window([_Read(0, b"", (1,) * len(self._metrics))], list(self._metrics))
         self.identity = f"a stream in {choosers.order(one, 1, False).settings}"
         ranks.require_alike(self.identity)
 
@@ -76,9 +91,14 @@ class StreamSource(Source):
         self._adopt_position()
         self._delivered.clear()
         ranks, step, packs = self.ranks, self._progress.step, self._packs(epoch)
-        wanted = accumulation * ranks.replicas * self._batch_size
-        while (taken := list(islice(packs, wanted))) and not (self._drops_last and len(taken) < wanted):
-            step += 1
+        wanted, has_steps = (
+            accumulation * ranks.replicas * self._batch_size,
+            self._progress.chosen.get("epoch") == epoch,
+        )
+        while taken := list(islice(packs, wanted)):
+            if self._drops_last and len(taken) < wanted and has_steps:
+                return
+            step, has_steps = step + 1, True
             samples = [sample for pack in taken for sample in pack.samples]
             lengths = np.array([length for pack in taken for length in pack.lengths])
             places, edges = np.arange(len(samples)), np.cumsum([0, *(len(pack.samples) for pack in taken)])
@@ -91,40 +111,57 @@ class StreamSource(Source):
     def take(self) -> Planned:
         return self._delivered.popleft()
 
+    def carry_into(self, epoch: int) -> None:
+        if self._progress.chosen:
+            self._progress.chosen = self._progress.chosen | {"epoch": epoch}
+
     def _packs(self, epoch: int) -> Iterator[_Pack]:
         progress, select = self._progress, self._choosers.select
-        stored = progress.chosen if progress.lap == epoch else {}
+        stored = progress.chosen if progress.chosen.get("epoch") == epoch else {}
+        lap = progress.lap + epoch - progress.chosen["epoch"] if progress.chosen else epoch
         first, skipped = stored.get("window", 0), progress.offset if stored else 0
-        reader = _Reader(self._open(epoch), self.ranks)
+        reader = _Reader(partial(self._open, lap), self.ranks, OwnRandomness(self._choosers.seed, lap))
         for number in range(first):
             reader.skip(number)
-        number = first
-        while reads := reader.window(number):
-            window, lap = _Window(reads, list(self._metrics)), epoch << 32 | number
-            chosen = {"window": number, "checksum": checksum(np.array([read.hash for read in reads], np.uint64))}
+        number, has_kept = first, bool(stored)
+        while reads := reader.window(number, self._measured):
+            window, key = _Window(reads, list(self._metrics)), lap << 32 | number
+            hashes = np.array([read.hash for read in reads], np.uint64)
+            chosen = {"epoch": epoch, "window": number, "checksum": checksum(hashes)}
             if number == first and stored and stored != chosen:
-                warnings.warn(
-                    "The stream has other samples at the checkpoint's position than it had, so the rest of this epoch "
-                    "may repeat or miss some. To resume exactly, seed it, and divide it among the ranks by turns.",
-                    stacklevel=2,
-                )
-            kept = window.at(select.draw(select.frequencies(window), lap)) if select else window
+                warnings.warn(_CHANGED, stacklevel=2)
+            kept = window.at(select.draw(select.frequencies(window), key, fixed_total=False)) if select else window
             if len(kept):
-                order, offset = self._choosers.order(kept, self._batch_size, drop_last=False), 0
-                for places in order.packs(lap):
+                order, offset, has_kept = self._choosers.order(kept, self._batch_size, drop_last=False), 0, True
+                for index, places in enumerate(order.packs(key), 1):
                     offset += len(places)
-                    reader.read_ahead(number + 1, offset / len(kept))
+                    if not index % self._batch_size:
+                        reader.read_ahead(number + 1, offset / len(kept))
                     if number > first or offset > skipped:
                         lengths = [] if order.lengths is None else order.lengths[places].tolist()
-                        after = {"lap": epoch, "offset": offset, "chosen": chosen}
+                        after = {"lap": lap, "offset": offset, "chosen": chosen}
                         yield _Pack([reads[place].pickled for place in kept.ids(places)], lengths, after)
             number += 1
+        if stored and number == first:
+            warnings.warn(_CHANGED, stacklevel=2)
+        # A trainer would go through empty epochs, without end if it counts steps.
+        if not has_kept and not progress.step:
+            if select and number:
+                metrics = ", ".join(map(repr, select.metrics))
+                raise ValueError(f"Select keeps none of the stream's samples. Widen its limits on {metrics}.")
+            raise ValueError(f"{self._choosers.name} needs samples, but the stream is empty.")
 
-    def _open(self, epoch: int) -> Iterator[_Read]:
+    def _measured(self, read: _Read) -> _Read:
+        """Not in the workers, since a lambda can't be sent to one that isn't forked."""
+        sample = pickle.loads(read.pickled)
+        return read._replace(values=tuple(to_numpy(metric(sample)).tolist() for metric in self._metrics.values()))
+
+    def _open(self, lap: int) -> Iterator[_Read]:
         # A trainer skips the user's hook that would call this, when it resumes within an epoch.
         if hasattr(self._loader.dataset, "set_epoch"):
-            self._loader.dataset.set_epoch(epoch)
-        seeds = np.random.SeedSequence([torch.initial_seed(), self._choosers.seed, epoch, self.ranks.replica])
+            self._loader.dataset.set_epoch(lap)
+        # Without the rank: a stream may rely on ranks that were seeded alike to shuffle alike, and then divide itself.
+        seeds = np.random.SeedSequence([self._initial_seed, self._choosers.seed, lap])
         self._loader.generator.manual_seed(int(seeds.generate_state(1)[0]))  # type: ignore[union-attr]
         return iter(self._loader)
 
@@ -133,29 +170,33 @@ class StreamSource(Source):
 
 
 class _Reader:
-    """Each rank reads its turns of a window. Where all have the same stream, it passes over those of the others."""
+    """Each rank reads its turns of a window. Where some have the same stream, it passes over the others' turns."""
 
-    def __init__(self, stream: Iterator[_Read], ranks: Ranks) -> None:
-        self._ranks, self._ahead = ranks, list[_Read]()
-        start = list(islice(stream, -(-WINDOW // ranks.replicas)))
-        self._stream = chain(start, stream)
-        if len(set(ranks.by_replica(tuple(read.hash for read in start)))) == 1:
-            self._stream = islice(self._stream, ranks.replica, None, ranks.replicas)
+    def __init__(self, open_stream: Callable[[], Iterator[_Read]], ranks: Ranks, own: OwnRandomness) -> None:
+        self._ranks, self._ahead, self._randomness = ranks, list[_Read](), own
+        with own.in_use():
+            start = list(islice(stream := open_stream(), -(-WINDOW // min(ranks.world_size, _MOST_PARTS))))
+        starts = ranks.gather(hash(tuple(read.hash for read in start)))
+        self._rank, self._readers = dist.get_rank() if len(starts) > 1 else 0, len(starts)
+        ours = starts[self._rank]
+        self._stream = islice(chain(start, stream), starts[: self._rank].count(ours), None, starts.count(ours))
 
     def read_ahead(self, number: int, part: float) -> None:
         """A little with each batch, so that the workers load while the model trains."""
-        turns = range(self._ranks.replica, (number + 1) * WINDOW, self._ranks.replicas)
+        turns = range(self._rank, (number + 1) * WINDOW, self._readers)
         share = len(turns) - len(range(turns.start, number * WINDOW, turns.step))
-        self._ahead += islice(self._stream, max(int(share * part) - len(self._ahead), 0))
+        if (wanted := int(share * part) - len(self._ahead)) > 0:
+            with self._randomness.in_use():
+                self._ahead += islice(self._stream, wanted)
 
     def skip(self, number: int) -> None:
         self.read_ahead(number, 1)
         self._ahead = []
 
-    def window(self, number: int) -> list[_Read]:
+    def window(self, number: int, measured: Callable[[_Read], _Read]) -> list[_Read]:
         """All ranks' samples, in an order that doesn't depend on who read them."""
         self.read_ahead(number, 1)
-        parts, self._ahead = self._ranks.by_replica(self._ahead), []
+        parts, self._ahead = self._ranks.gather(list(map(measured, self._ahead))), []
         return sorted(chain(*parts), key=lambda read: read.hash)
 
 
@@ -171,16 +212,25 @@ class _Window(Samples):
         return "one in the stream"
 
 
-def _read(metrics: list[_Metric], samples: list[Any]) -> _Read:
+class _Pickler(pickle.Pickler):
+    """A tensor's own pickle is slow, has its address in it, and has all of a view's base."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
+            return NotImplemented
+        content = value.detach().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        return _tensor, (content.numpy().tobytes(), value.dtype, tuple(value.shape))
+
+
+def _tensor(content: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content), dtype=dtype).view(shape) if content else torch.empty(shape, dtype=dtype)
+
+
+def _read(samples: list[Any]) -> _Read:
     (sample,) = samples
-    # A view would be pickled with all of its base.
-    owned = map_entries(sample, lambda _, value: value.clone() if isinstance(value, torch.Tensor) else value)
-    values = [np.asarray(metric(sample)).tolist() for metric in metrics]
-    # A tensor's pickle has its address in it.
-    leaves = (
-        leaf if torch.is_tensor(leaf) else np.frombuffer(pickle.dumps(leaf, 4), "u1") for _, leaf in entries(sample)
-    )
-    return _Read(int(hash_stream(leaves), 16), values, pickle.dumps(owned))
+    _Pickler(file := io.BytesIO(), 4).dump(sample)
+    pickled = file.getvalue()
+    return _Read(int(hash_arrays(np.frombuffer(pickled, np.uint8)), 16), pickled)
 
 
 def _metric_functions(choosers: Choosers, stream: str) -> dict[str, _Metric]:
