@@ -1,151 +1,96 @@
 """Trains a small Llama with each data-efficiency technique, and compares validation loss by tokens and by time.
 
-Each technique gets about two thirds of its baseline's time, and so does the baseline once more, as a control.
-Finished seeds are kept in the output folder, and a second call does only the others.
+Each technique gets two thirds of its baseline's time on packed text, and half on padded text. So does the baseline once
+more, as a control. Finished seeds are kept in the output folder, and a second call does only the others.
 """
 
-import argparse
-import json
-import multiprocessing
-import statistics
-import tempfile
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from statistics import mean
 
 from data_efficiency_plot import plot
-from data_efficiency_run import Data, Setting, prepare, train
+from data_efficiency_pool import Pool, argument_parser
+from data_efficiency_run import LENGTH, Point, Setting
 
-_FORK = multiprocessing.get_context("fork")
-_WARMUP = {"schedule": {"values": [64, 128, 512], "until": [290, 442]}}
-# The first of each kind of data is its baseline.
+TUNING_SEED = 3
+_UNIQUE = {"by_value": {"near_duplicate": 0}}
+_ROW_LENGTHS, _PARAGRAPH_LENGTHS = ([64, 128, 256], [0.65, 0.92]), ([32, 64, 128], [0.55, 0.9])
+# The first of each kind is its baseline, and the second its control. Batches and rates are where --tune ended.
 CONTENDERS = {
-    "Baseline": Setting(steps=480, batch_size=2, lr=3e-3),
-    "Baseline, shorter": Setting(steps=320, batch_size=2, lr=3e-3),
-    "Curriculum": Setting(
-        steps=305,
-        batch_size=2,
-        lr=3e-3,
-        curriculum={"by_percentile": {"vocab_rarity": {"start": 20, "end": 100, "steps": 150}}},
-    ),
-    "Length warm-up": Setting(steps=460, batch_size=8, lr=4e-3, warmup=_WARMUP),
-    "Token dropping": Setting(
-        steps=410,
-        batch_size=2,
-        lr=3e-3,
-        dropping={"schedule": {"values": [64, 128, 256, 512], "until": [250, 330, 385]}},
-    ),
-    "Warm-up and dropping": Setting(
-        steps=460,
-        batch_size=8,
-        lr=4e-3,
-        warmup=_WARMUP,
-        dropping={"schedule": {"values": [32, 64, 256, 512], "until": [290, 442, 452]}},
-    ),
-    "Padded": Setting(data="paragraphs", steps=560, batch_size=8, lr=3e-3),
-    "Padded, shorter": Setting(data="paragraphs", steps=373, batch_size=8, lr=3e-3),
-    "Token budget": Setting(data="paragraphs", steps=480, batch_size=8, lr=3e-3, budget={"max_tokens": 768}),
+    "packed": {
+        "Baseline": Setting("packed", 30, 1, 3e-3),
+        "Baseline, shorter": Setting("packed", 20, 2, 3e-3),
+        "Without duplicates": Setting("packed", 20, 2, 3e-3, select=_UNIQUE),
+        "Documents apart": Setting("documents", 20, 1024, 3e-3, "packing"),
+        "Curriculum": Setting("packed", 20, 2, 3e-3, curriculum=([20, 40, 70, 100], [0.15, 0.3, 0.5])),
+        "Token dropping": Setting("packed", 20, 2, 3e-3, dropping=([64, 128, 512], [0.65, 0.92])),
+        "Length warm-up": Setting("packed", 20, 8, 3e-3, warmup=_ROW_LENGTHS),
+        "Warm-up and dropping": Setting(
+            "packed", 20, 16, 3e-3, warmup=_ROW_LENGTHS, dropping=([16, 32, 256], [0.4, 0.65])
+        ),
+    },
+    "paragraphs": {
+        "Baseline": Setting("paragraphs", 30, 4, 1.5e-3),
+        "Baseline, shorter": Setting("paragraphs", 15, 4, 1.5e-3),
+        "Without duplicates": Setting("paragraphs", 15, 4, 1.5e-3, select=_UNIQUE),
+        "Packing": Setting("paragraphs", 15, 512, 3e-3, "packing"),
+        "Token budget": Setting("paragraphs", 15, 1024, 3e-3, "budget"),
+        "Length warm-up": Setting("paragraphs", 15, 16, 3e-3, warmup=_PARAGRAPH_LENGTHS),
+        "Warm-up and dropping": Setting(
+            "paragraphs", 15, 32, 3e-3, warmup=_PARAGRAPH_LENGTHS, dropping=([16, 32, 128], [0.55, 0.9])
+        ),
+    },
 }
 
 
-class Turns:
-    """Lets the runs work in rotation, `lanes` at a time, so that a machine whose speed drifts slows all alike."""
-
-    def __init__(self, runs: int, lanes: int) -> None:
-        self._runs, self._lanes = runs, lanes
-        self._ended, self._changed = _FORK.RawValue("i", 0), _FORK.Condition()
-
-    def wait(self, place: int) -> None:
-        self._turn = place
-        with self._changed:
-            self._changed.wait_for(lambda: self._turn < self._ended.value + self._lanes)
-
-    def end(self) -> None:
-        with self._changed:
-            self._ended.value += 1
-            self._changed.notify_all()
-
-    def give_way(self) -> None:
-        self.end()
-        self.wait(self._turn + self._runs)
+def tuned(setting: Setting, pool: Pool) -> Setting:
+    """Moves to the best of half and twice the batch and the rate, until none of those ends at a lower loss."""
+    smallest = LENGTH if setting.batching else 1
+    while True:
+        trials = [setting, *(replace(setting, lr=setting.lr * factor) for factor in (0.5, 2))]
+        trials += [replace(setting, batch=size) for size in (setting.batch // 2, setting.batch * 2) if size >= smallest]
+        losses = [curve[-1]["loss"] for curve in pool.curves(trials, TUNING_SEED)]
+        print(*(f"  {t.batch} at {t.lr:g}: {loss:.3f}" for t, loss in zip(trials, losses, strict=True)), flush=True)
+        if (best := trials[losses.index(min(losses))]) is setting:
+            return setting
+        setting = best
 
 
-# What the forked runs inherit.
-_data: dict[str, Data] = {}
-_turns: Turns
+def print_table(settings: dict[str, Setting], curves: dict[str, list[list[Point]]]) -> None:
+    """The speed-up is the time that the baseline needs for a run's loss, over the run's own time.
 
-
-def _run(job: tuple[int, tuple[str, int]]) -> dict[str, Any]:
-    place, (name, seed) = job
-    setting = CONTENDERS[name]
-    data = _data[setting.data]
-    _turns.wait(place)
-    points = train(setting, data, seed, _turns.give_way)
-    _turns.end()
-    if setting.curriculum or setting.budget:
-        points = [point | {"seconds": point["seconds"] + data.analysis_seconds} for point in points]
-    return {"name": name, "seed": seed, "setting": asdict(setting), "points": points}
-
-
-def run_together(jobs: Sequence[tuple[str, int]], lanes: int, results: Path) -> None:
-    global _turns
-    _turns = Turns(len(jobs), lanes)
-    with _FORK.Pool(len(jobs)) as pool:
-        for run in pool.imap_unordered(_run, enumerate(jobs)):
-            last = run["points"][-1]
-            print(f"{run['name']}, seed {run['seed']}: {last['loss']:.3f} in {last['seconds']:.1f} s", flush=True)
-            if last["seconds"] > 1.1 * last["cpu_seconds"]:
-                print(f"  It ran for only {last['cpu_seconds']:.1f} s of those. Is the machine busy?", flush=True)
-            with results.open("a", encoding="utf-8") as file:
-                print(json.dumps(run), file=file)
-
-
-def finished(results: Path) -> dict[tuple[str, int], list[dict[str, float]]]:
-    """The curves of the stored runs whose settings are still those above."""
-    runs = map(json.loads, results.read_text(encoding="utf-8").splitlines()) if results.exists() else ()
-    settings = {name: asdict(setting) for name, setting in CONTENDERS.items()}
-    return {(run["name"], run["seed"]): run["points"] for run in runs if run["setting"] == settings.get(run["name"])}
-
-
-def print_table(curves: dict[str, list[list[dict[str, float]]]]) -> None:
-    print("\n| Run | Steps | Tokens | Time (s) | Of the baseline's | Final loss | Against the baseline, by seed |")
-    print("|---|---|---|---|---|---|---|")
+    The former is estimated from the baseline and its control, with the loss taken as linear in the time's logarithm.
+    """
+    print("\n| Run | Batch | Rate | Time (s) | Steps | Tokens | Mean loss | Against the baseline, by seed | Speed-up |")
+    print("|---" * 9 + "|")
     ends = {name: [curve[-1] for curve in seeds] for name, seeds in curves.items()}
-    baseline = next(iter(ends.values()))
-    for name, own in ends.items():
-        tokens, seconds, loss = (statistics.mean(end[key] for end in own) for key in ("tokens", "seconds", "loss"))
-        share = seconds / statistics.mean(end["seconds"] for end in baseline)
-        gaps = ", ".join(f"{end['loss'] - base['loss']:+.3f}" for end, base in zip(own, baseline, strict=True))
-        cells = [name, CONTENDERS[name].steps, f"{tokens:,.0f}", f"{seconds:.1f}", f"{share:.2f}", f"{loss:.3f}"]
-        print(f"| {' | '.join(map(str, cells))} | {'' if own is baseline else gaps} |")
+    means = {name: {key: mean(end[key] for end in own) for key in own[0]} for name, own in ends.items()}
+    baseline, control, *_ = means.values()
+    baselines = next(iter(ends.values()))
+    for name, own in means.items():
+        setting = settings[name]
+        gained = (control["loss"] - own["loss"]) / (control["loss"] - baseline["loss"])
+        needed = control["seconds"] * (baseline["seconds"] / control["seconds"]) ** gained
+        gaps = (f"{end['loss'] - base['loss']:+.3f}" for end, base in zip(ends[name], baselines, strict=True))
+        print(
+            f"| {name} | {setting.batch}{' tokens' * bool(setting.batching)} | {setting.lr:g} | {own['seconds']:.1f} "
+            f"| {own['steps']:.0f} | {own['tokens']:,.0f} | {own['loss']:.3f} "
+            f"| {'' if own is baseline else ', '.join(gaps)} | {needed / own['seconds']:.2f} |"
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path, help='gzipped JSON lines, each a document as {"text": ...}')
-    parser.add_argument("--out", type=Path, default=Path("runs/data-efficiency"), help="for results and plots")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--processes", type=int, default=2, help="runs at a time, each on one thread")
+    parser = argument_parser(__doc__)
+    parser.add_argument("--tune", action="store_true", help="first search for each run's batch size and learning rate")
     options = parser.parse_args()
-    options.out.mkdir(parents=True, exist_ok=True)
-    results = options.out / "results.jsonl"
-
-    done = finished(results)
-    if seeds := [seed for seed in options.seeds if any((name, seed) not in done for name in CONTENDERS)]:
-        with tempfile.TemporaryDirectory() as folder:
-            _data.update(prepare(options.corpus, Path(folder)))
-            # Whatever is loaded at first use mustn't count against the runs.
-            packed = _data["packed"]
-            train(replace(CONTENDERS["Baseline"], steps=2), replace(packed, validation=[packed.train[:1]]), seed=0)
-            for seed in seeds:
-                run_together([(name, seed) for name in CONTENDERS], options.processes, results)
-    done = finished(results)
-    for data in dict.fromkeys(setting.data for setting in CONTENDERS.values()):
-        names = [name for name, setting in CONTENDERS.items() if setting.data == data]
-        curves = {name: [done[name, seed] for seed in options.seeds] for name in names}
-        print_table(curves)
-        plot(curves, options.out / f"data-efficiency-{data}.svg")
+    pool = Pool(options)
+    for kind, settings in CONTENDERS.items():
+        for name in settings if options.tune else ():
+            print(f"{name}, on {kind}:", flush=True)
+            settings[name] = tuned(settings[name], pool)
+        by_seed = [pool.curves([*settings.values()], seed, validations=4) for seed in options.seeds]
+        curves = {name: seeds for name, *seeds in zip(settings, *by_seed, strict=True)}
+        print_table(settings, curves)
+        plot(curves, options.out / f"data-efficiency-{kind}.svg")
 
 
 if __name__ == "__main__":
