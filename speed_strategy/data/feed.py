@@ -119,6 +119,8 @@ class Feed:
     def prepare(self, batch: Any) -> tuple[Any, list[int]]:
         """The batch to train on, and this rank's samples and tokens in it."""
         self._current = current = self._source.take() if self._source else None
+        if batch is None:
+            return batch, [0, 0]
         key = self.main_key
         full = sequences(batch, key)
         samples = len(current.ids) if current else 0 if full is None else len(full)

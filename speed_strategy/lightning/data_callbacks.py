@@ -239,7 +239,7 @@ class _Fit:
     def _batch_to_device(self, batch_to_device: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self.settle()
         # The user's own hooks may move other things, between batches or while one is in training.
-        if self._trainer.training and self._open is None and "dataloader_idx" in kwargs and batch is not None:
+        if self._trainer.training and self._open is None and "dataloader_idx" in kwargs:
             batch, self._counts = self.feed.prepare(batch)
         return batch_to_device(batch, *args, **kwargs)
 

@@ -92,6 +92,18 @@ def test_a_stream_that_has_changed_is_warned_of():
         assert run([BUDGET], Stream(NUMBERS[:5]), state=state)[0] == []
 
 
+def test_another_budget_goes_on_from_the_same_window():
+    state = next(state for state in run([BUDGET])[1] if state["chosen"]["window"] == 2)
+    with pytest.warns(UserWarning, match="up to 12 samples repeat"):
+        steps, _ = run([TokenBudgetOptions(LENGTH, max_tokens=30)], state=state)
+    assert sorted(flat(steps)) == list(NUMBERS[24:])
+
+
+def test_select_reads_on_through_windows_that_it_keeps_nothing_of():
+    with pytest.warns(UserWarning, match="kept none of the stream's first 360 samples"):
+        assert run([SHORT], Stream([5] * 400 + [1]))[0] == [[1]]
+
+
 def test_ranks_get_the_steps_of_one_whether_or_not_the_stream_is_divided():
     whole, states = run([BUDGET], accumulation=2)
 

@@ -422,6 +422,15 @@ def test_a_stream_goes_on_from_where_max_steps_stopped_it(tmp_path):
         assert_continues(fit(streamed(), stream(), max_steps=20, resume=tmp_path / "end.ckpt"), whole, 5)
 
 
+def test_a_streams_batch_that_is_collated_to_none_keeps_the_others_in_step():
+    def collate(samples):
+        return None if any(sample[0] == 3 for sample in samples) else curricula.as_dict(samples)
+
+    with short_windows():
+        task = fit(streamed(), loader(collate_fn=collate, dataset=Stream(range(47))), max_steps=10)
+    assert [logs["data/batch_size"] for logs in task.logs.values()] == [len(ids_of(batch)) for _, batch in task.seen]
+
+
 def test_a_streams_epoch_reaches_persistent_workers():
     with short_windows():
         data = loader(dataset=Turning(None), num_workers=1, persistent_workers=True)

@@ -27,6 +27,8 @@ from speed_strategy.data.sources.base import Choosers, OwnRandomness, Planned, R
 WINDOW = 3360
 # Streams are told apart by at least this part of a window, since a few samples might be equal by chance.
 _MOST_PARTS = 32
+# In windows. On an endless stream, limits that keep nothing would look like a hang.
+_PATIENCE = 30
 
 _CHANGED = (
     "The stream has other samples at the checkpoint's position than it had, so the rest of this epoch may repeat or "
@@ -108,6 +110,17 @@ class StreamSource(Source):
                 self._delivered.append(Planned(*plan))
                 yield self._original.collate_fn([pickle.loads(samples[place]) for place in own])
 
+    def _adopt_position(self) -> None:
+        progress = self._progress
+        if "window" in progress.chosen and progress.order != self.identity:
+            warnings.warn(
+                f"The order of samples was that of: {progress.order}. It is now that of: {self.identity}. The stream "
+                f"goes on from the start of its window, so up to {WINDOW:,} samples repeat.",
+                stacklevel=2,
+            )
+            progress.order, progress.offset = self.identity, 0
+        super()._adopt_position()
+
     def take(self) -> Planned:
         return self._delivered.popleft()
 
@@ -142,6 +155,8 @@ class StreamSource(Source):
                         after = {"lap": lap, "offset": offset, "chosen": chosen}
                         yield _Pack([reads[place].pickled for place in kept.ids(places)], lengths, after)
             number += 1
+            if number == _PATIENCE and not has_kept:
+                warnings.warn(f"Select has kept none of the stream's first {number * WINDOW:,} samples.", stacklevel=2)
         if stored and number == first:
             warnings.warn(_CHANGED, stacklevel=2)
         # A trainer would go through empty epochs, without end if it counts steps.
