@@ -120,6 +120,26 @@ def test_the_probe_leaves_nested_records_and_plain_meters_as_they_were():
     assert [*task.metrics.compute_groups.values()] == [["a", "b"], ["c"]]
 
 
+UPDATES = {
+    "in place": lambda params: [each.data.add_(1) for each in params],
+    "all at once": lambda params: torch._foreach_add_(params, 1),
+    "assigned": lambda params: [setattr(each, "data", each + 1) for each in params],
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_the_probe_does_not_advance_a_moving_average(update):
+    class Averaging(Learner):
+        def training_step(self, batch):
+            UPDATES[update]([*self.average.parameters()])
+            return super().training_step(batch)
+
+    task = Averaging(OwnModel(), shifts_inputs)
+    task.average = OwnModel().requires_grad_(False)
+    fit_packed(task, bare, speed())
+    assert_close([*task.average.parameters()], [each + 3 for each in OwnModel().parameters()])
+
+
 def summed(model, ids):
     """A sum, so that it doesn't matter which rows share a batch."""
     return F.cross_entropy(model(ids)[:, :-1].mT, ids[:, 1:], ignore_index=0, reduction="sum") / 500

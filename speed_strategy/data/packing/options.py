@@ -12,7 +12,7 @@ from speed_strategy.data.dropping_layer import DroppingLayer
 from speed_strategy.data.order import Analysis, checked_analysis
 from speed_strategy.data.packing.in_hand import ATTENTION, CROSS_ENTROPY, Rows, in_hand, replacing
 from speed_strategy.data.packing.layout import Layout, PaddedBatch, Padding, Targets, fill_rows
-from speed_strategy.data.packing.probe import WAY_OUT, Step, probe, with_outsiders
+from speed_strategy.data.packing.probe import WAY_OUT, Step, probe, rehearse
 from speed_strategy.data.packing.transformers_models import follow_rows_in_hand, has_alibi, longest_row, models_in
 from speed_strategy.data.schedule import checked_count
 
@@ -73,7 +73,7 @@ class Packer:
         return padded.packed(self.layout, self._targets)
 
     def _prepare_model(self, batch: PaddedBatch) -> Targets:
-        model = with_outsiders(self._model, self._step, batch, self._row_length, self._device)
+        model, step = rehearse(self._model, self._step, batch, self._row_length, self._device)
         for each in models_in(model):
             if has_alibi(each):
                 raise ValueError(
@@ -86,7 +86,7 @@ class Packer:
                     f"Packing's row_length is {self._row_length}. Lower that to {limit}. Or else: {WAY_OUT}"
                 )
         self.changes.enter_context(follow_rows_in_hand(model))
-        targets, in_attention = probe(model, self._step, batch, self._row_length, self._device, self._gathered)
+        targets, in_attention = probe(model, step, batch, self._row_length, self._device, self._gathered)
         if in_attention and _drops_tokens(model):
             raise ValueError(
                 "TokenDropping shows blocks a selection of a row, in which Packing can keep samples apart only for the "

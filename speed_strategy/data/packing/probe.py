@@ -4,11 +4,9 @@ Each layer's result is replaced by noise, the same for a token in both passes. S
 inputs, rounding doesn't add up over the layers, and a weight that starts at zero hides nothing from later ones.
 """
 
-import copy
-import random
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -16,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from speed_strategy._transformers_compat import leaving_no_recorders
 from speed_strategy.data.packing.in_hand import ATTENTION, CROSS_ENTROPY, Rows, in_hand, replacing
 from speed_strategy.data.packing.layout import Layout, PaddedBatch, Targets
-from speed_strategy.ops.core.autocast import is_linear_layer, operand
+from speed_strategy.data.packing.traces import Writes, leaving_no_trace
+from speed_strategy.ops.core.autocast import is_linear_layer
 
 # Gives the loss of a batch that is on the host.
 Step = Callable[[Any], Any]
@@ -28,10 +26,6 @@ _SAMPLES, _LENGTH = 3, 7
 # Of a token's norm. A leak or a wrong position changes the whole of it.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 2e-3, 5e-2
 _LOSS_TOLERANCE, _LOSS_TOLERANCE_IN_16_BITS = 1e-4, 2e-3
-_CONTAINERS = (dict, defaultdict, Counter, list, deque, set)
-_PLAIN = (*_CONTAINERS, tuple, str, int, float, np.number, Tensor, type(None))
-# A larger container holds data, and not a step's records.
-_MOST_ITEMS = 1000
 # From the least change to the most.
 _CANDIDATES = (
     Targets(shifted=True),
@@ -47,18 +41,19 @@ _OTHER_LOSS = (
 WAY_OUT = "Use TokenBudget instead, which gives each sample a row of its own."
 
 
-def with_outsiders(
+def rehearse(
     model: nn.Module, step: Step, batch: PaddedBatch, row_length: int, device: torch.device
-) -> nn.Module:
-    """`model`, with any other that the step runs, such as a teacher that is kept out of its checkpoints."""
+) -> tuple[nn.Module, Step]:
+    """`model` with any other that the step runs, such as a teacher, and a `step` that changes no parameter."""
     called: dict[nn.Module, None] = {}
+    padded, writes = _Trial(model, step, batch, row_length, device).padded(), Writes(model)
     note = register_module_forward_pre_hook(lambda module, _: called.setdefault(module))
     # If the step fails, `probe` says so.
-    with note, suppress(Exception), _leaving_no_trace(model, device):
-        step(_Trial(model, step, batch, row_length, device).padded())
+    with note, suppress(Exception), leaving_no_trace(model, device), writes.undone(), writes:
+        step(padded)
     own = set(model.modules())
     others = nn.ModuleList(each for each in called if each not in own and [*each.parameters()])
-    return nn.ModuleDict({"model": model, "others": others}) if others else model
+    return nn.ModuleDict({"model": model, "others": others}) if others else model, writes.undone()(step)
 
 
 def probe(
@@ -77,7 +72,7 @@ def probe(
 
     def attempt(run: Callable[..., str | None], *args: Any) -> str | None:
         try:
-            with _leaving_no_trace(model, device):
+            with leaving_no_trace(model, device):
                 problem = run(*args)
         except torch.OutOfMemoryError:
             raise
@@ -213,71 +208,3 @@ class _Trial:
             size = ((ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-20)).max()
             self._differences.append((f"the {side} of {self._names[module]}", size, self._has_multiplied))
         return key, here, there
-
-
-@contextmanager
-def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Evaluation mode, after which the modules' attributes and all random numbers are as they were."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(leaving_no_recorders(model))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # In evaluation, nn.MultiheadAttention would take a path that training doesn't.
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
-        for param in model.parameters():
-            stack.callback(_set_trained, param, param.requires_grad)
-        for module in model.modules():
-            for value in (*_state_in(module), *_containers_in(vars(module), depth=3)):
-                stack.callback(_put_back, value, value.clone() if type(value) is Tensor else copy.copy(value))
-            module.training = False
-            _replace_zeros(module, device)
-        yield
-
-
-def _state_in(module: nn.Module) -> Iterator[Any]:
-    """Its tensors, and the state of the plain objects that it holds, such as a running mean."""
-    values = [*vars(module).values(), *module._buffers.values()]
-    for value in vars(module).values():
-        state = getattr(value, "__dict__", None)
-        if type(state) is not dict or isinstance(value, Tensor) or type(value).__module__.startswith("speed_strategy"):
-            continue
-        if all(isinstance(each, _PLAIN) for each in state.values()):
-            yield from _containers_in(state, depth=2)
-            values += [each for each in state.values() if type(each) is Tensor and each.numel() <= _MOST_ITEMS]
-    yield from (value for value in values if type(value) is Tensor and not value.is_meta)
-
-
-def _containers_in(value: Any, depth: int) -> Iterator[Any]:
-    if type(value) in _CONTAINERS:
-        yield value
-        if depth and len(value) <= _MOST_ITEMS:
-            for item in value.values() if isinstance(value, dict) else value:
-                yield from _containers_in(item, depth - 1)
-
-
-def _replace_zeros(module: nn.Module, device: torch.device) -> None:
-    """Such as a table of positions or a convolution, which would be seen only once it has been trained."""
-    if is_linear_layer(module) or isinstance(module, nn.Linear):
-        return
-    for name, param in [*module._parameters.items()]:
-        if param is not None and param.is_floating_point() and not operand(param).any():
-            noise = torch.randn(param.shape, generator=torch.Generator().manual_seed(0))
-            module._parameters[name] = nn.Parameter(noise.to(device, param.dtype))
-
-
-def _set_trained(param: nn.Parameter, is_trained: bool) -> None:
-    if param.requires_grad != is_trained:
-        param.requires_grad_(is_trained)
-
-
-def _put_back(value: Any, before: Any) -> None:
-    if isinstance(value, Tensor):
-        if value.shape == before.shape and not value.is_inference() and value._version and not value.equal(before):
-            value.copy_(before)
-    else:
-        value.clear()
-        (value.extend if isinstance(value, list | deque) else value.update)(before)
