@@ -105,6 +105,13 @@ def test_a_standard_loss_gets_each_samples_gradient_weighted(name, reduction):
     assert_close(torch.autograd.grad(loss, x)[0], plain * torch.from_numpy(WEIGHTS)[:, None])
 
 
+def test_a_loss_on_each_rows_next_tokens_gets_the_rows_weight():
+    tokens, x = CLASSES[:, None] * torch.arange(1, 4) % 3, torch.linspace(-1, 2, 24).view(4, 2, 3).requires_grad_()
+    (plain,) = torch.autograd.grad(F.cross_entropy(x.flatten(0, 1), tokens[:, 1:].flatten()), x)
+    loss = batch_in(LossTable(4)).weigh(F.cross_entropy(x.flatten(0, 1), tokens[:, 1:].flatten()), tokens)
+    assert_close(torch.autograd.grad(loss, x)[0], plain * torch.from_numpy(WEIGHTS)[:, None, None])
+
+
 @pytest.mark.parametrize(
     "loss",
     [

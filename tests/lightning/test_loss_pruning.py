@@ -11,6 +11,7 @@ from support.gpus import accelerator, needs_simulator, on_gpus, probes
 from support.live_ranks import on_live_ranks
 from support.pruning import DATASET, OPTIONS, STEPS, by_step, ids_of, parameters, replay
 from support.ranks import rank
+from support.tiny_models import tiny_model
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
@@ -134,6 +135,38 @@ def test_each_documents_tokens_have_its_weight_and_give_its_loss(kind):
     task.model = pruning.Bigrams()
     fit(task, kind(curricula.METRICS), callback=callback, data=data, strategy=speed(), max_steps=25)
     assert_close((parameters(task), callback.state_dict()["losses"]), pruning.replay_documents(task.seen))
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_a_transformers_models_own_loss_trains_as_weighted_mean_does(packs):
+    def explicit(model, batch):
+        logits, labels = model(batch["input_ids"]).logits[:, :-1], batch["labels"][:, 1:]
+        return weighted_mean(F.cross_entropy(logits.mT, labels, reduction="none"), labels != -100)
+
+    class Language(Task):
+        def training_step(self, batch):
+            return self.loss(self.model, batch)
+
+    def trained(loss, strategy):
+        task, callback = Language(loss), LossPruning(anneal=0)
+        task.model = tiny_model("llama", num_hidden_layers=1).train()
+        data = DataLoader(curricula.DOCUMENTS, 3 if packs else 12, collate_fn=pruning.with_labels)
+        also = [Packing(curricula.METRICS, row_length=40)] * packs
+        fit(task, *also, callback=callback, data=data, strategy=strategy, max_steps=11)
+        assert callback.state_dict()["chosen"]["weights"].max() > 1
+        return parameters(task), callback.state_dict()["losses"]
+
+    assert_close(trained(lambda model, batch: model(**batch).loss, speed()), trained(explicit, oracle()))
+
+
+def longest_first(documents):
+    return pruning.with_labels(sorted(documents, key=len, reverse=True))
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_collate_fn_that_sorts_is_refused(workers):
+    with pytest.raises(ValueError, match="the collate_fn sorts them"):
+        fit(data=DataLoader(curricula.DOCUMENTS, 4, collate_fn=longest_first, num_workers=workers))
 
 
 @pytest.mark.parametrize("width", [2, 16])

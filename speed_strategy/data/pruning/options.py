@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from speed_strategy.data.order import Analysis, checked_analysis, metric_values, shuffle_keys
+from speed_strategy.data.pruning.collation import require_order_kept
 from speed_strategy.data.pruning.rule import prune
 from speed_strategy.data.pruning.table import LossTable
 from speed_strategy.data.pruning.weighting import Tally, WeightedBatch
@@ -58,6 +59,7 @@ class LossPruningOptions:
         self._first_losses: np.ndarray | None = None
 
     def attach(self, loader: Any) -> None:
+        require_order_kept(loader)
         if self.analysis is None:
             self._first_losses = np.broadcast_to(np.float32("nan"), len(loader.dataset))
         else:

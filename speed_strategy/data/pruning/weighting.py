@@ -44,6 +44,15 @@ def _mean(total: Tensor, counts: Tensor) -> Tensor:
     return total / (count := counts.sum()).where(count > 0, 1)
 
 
+def _possible_targets(batch: Any) -> Iterator[Tensor]:
+    """A language model's are a row's next tokens. transformers keeps the row's length, and ignores its last place."""
+    for _, entry in entries(batch):
+        if isinstance(entry, Tensor) and entry.ndim:
+            yield entry
+            if entry.ndim == 2 and not entry.is_floating_point():
+                yield from (entry[:, 1:], entry.roll(-1, 1))
+
+
 class Tally:
     """The weights of some samples of one step, and the sums of their losses."""
 
@@ -112,12 +121,12 @@ class WeightedBatch:
         """What to train on in place of `loss`, which differs if that is just a standard loss on the batch's targets."""
         if self._stop > self._start or not isinstance(loss, Tensor) or (parts := unreduced(loss)) is None:
             return loss
-        for _, entry in entries(batch):
-            if not isinstance(entry, Tensor) or not entry.ndim or entry.numel() != parts.target.numel():
+        for entry in _possible_targets(batch):
+            if entry.numel() != parts.target.numel():
                 continue
+            losses, counts, target = (each.reshape(entry.shape) for each in (parts.losses, parts.counts, parts.target))
             # A step may have sorted or mixed its samples.
-            if not self._compares or torch.equal(entry.flatten().to(parts.target), parts.target.flatten()):
-                losses, counts = parts.losses.reshape(entry.shape), parts.counts.reshape(entry.shape)
+            if not self._compares or ((entry.to(target) == target) | (counts == 0)).all():
                 total = self.weighted_sum(losses, counts)
                 return _mean(total, counts) if parts.is_mean else total
         return loss
