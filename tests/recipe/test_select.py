@@ -96,6 +96,14 @@ def test_chats_are_not_alike_for_sharing_a_long_prompt(selected):
     assert spelt(chosen.train) == ["".join(each) for each in (distinct[0], *distinct[2:])]
 
 
+def test_a_chat_is_no_copy_for_having_the_prompt_of_one_and_the_answer_of_another(selected):
+    asked = [(A, "yes"), (B, "no"), (A, "no"), (C, "no"), (LIKE_A, "no"), (D, "no")]
+    lines = [{"prompt": prompt, "response": answer} for prompt, answer in asked]
+    validation = held_out({"prompt": C, "response": "yes"}, lines[-1])
+    chosen = selected(lines, "data.sequence_length=256", validation, NEAR, OVERLAP)
+    assert spelt(chosen.train) == ["".join(each) for each in asked[:4]]
+
+
 def test_the_examples_of_one_dialogue_stay_or_go_together(selected):
     template = "{% for m in messages %}{{ m.content if loop.last else m.content.split('|')[-1] }};{% endfor %}"
     Path("rewriting.jinja").write_text(template)

@@ -1,6 +1,6 @@
 """Runs the analyzer for a recipe's sections. One rank computes, and the others reuse that."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -11,11 +11,22 @@ from transformers import PreTrainedModel
 
 from speed_strategy.data import DataAnalyzer
 from speed_strategy.data.analysis import stored_source
+from speed_strategy.data.duplicates.minhash import Sketch
+from speed_strategy.data.duplicates.search import Index, cluster
 from speed_strategy.data.fingerprint import hash_stream
-from speed_strategy.data.metrics import BUILT_IN, ModelLoss
+from speed_strategy.data.metrics import BUILT_IN, ModelLoss, Similarity
 from speed_strategy.recipe.data.packing import Rows
 from speed_strategy.recipe.errors import RecipeError
 from speed_strategy.recipe.model.configuration import context_length
+
+CLUSTER = "cluster"
+
+
+class _Cluster(Similarity):
+    """The first sample of this one's cluster of near duplicates."""
+
+    def compare(self, digests: np.ndarray, sketches: Iterable[Sketch], scratch: Path, references: int) -> np.ndarray:
+        return cluster(Index(digests, sketches, scratch, self.minhash.bands, len(digests)), self.threshold)
 
 
 @dataclass(frozen=True)
@@ -43,8 +54,9 @@ def analyze(rows: Rows, metrics: Sequence[str], model: PreTrainedModel, output_d
 
 def run_analyzer(dataset: Any, metrics: Sequence[str], model: Any, folder: Path, validation: Any = None) -> list[str]:
     """The folder's name must stand for the dataset's contents. Returns the metrics that it didn't have."""
+    kinds = BUILT_IN | {CLUSTER: _Cluster}
     functions = [
-        ModelLoss(model, context_length=context_length(model.config)) if name == "loss" else BUILT_IN[name]()
+        ModelLoss(model, context_length=context_length(model.config)) if name == "loss" else kinds[name]()
         for name in metrics
     ]
     try:

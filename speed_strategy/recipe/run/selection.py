@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import ConcatDataset, Dataset
 from transformers import PreTrainedModel
 
 from speed_strategy.data.analysis import open_metric
+from speed_strategy.data.duplicates.digests import count_earlier
 from speed_strategy.data.order import Samples
 from speed_strategy.data.select import SelectOptions
 from speed_strategy.recipe.config.schema import Recipe
@@ -18,14 +20,14 @@ from speed_strategy.recipe.data.chat.preferences import shared_length
 from speed_strategy.recipe.data.packing import Rows, concatenate, documents_of, from_documents
 from speed_strategy.recipe.data.sequences import Split
 from speed_strategy.recipe.errors import RecipeError
-from speed_strategy.recipe.run.analysis import run_analyzer
+from speed_strategy.recipe.run.analysis import CLUSTER, run_analyzer
 
 _OF_SIMILARITY = ("near_duplicate", "validation_overlap")
 _PROMPTS_COMPARED = 256
 
 
 @dataclass(frozen=True)
-class _Documents:
+class _Documents(Dataset[dict[str, np.ndarray]]):
     """What the analyzer reads. Unless `opening` is None, chats lack what they share with it."""
 
     rows: Rows
@@ -73,23 +75,26 @@ def select(recipe: Recipe, split: Split, model: PreTrainedModel | None) -> Split
 
 
 def _measure(recipe: Recipe, documents: Rows, held_out: Rows, model: PreTrainedModel | None) -> dict[str, np.ndarray]:
-    """Chats that share a long prompt aren't alike for that, so their answers have to be alike too."""
-    metrics, views = selection_metrics(recipe.select), list[tuple[list[str], dict[str, Any]]]()
-    similar = [name for name in metrics if name in _OF_SIMILARITY and documents.corpus.targets is not None]
-    if others := [name for name in metrics if name not in similar]:
-        views.append((others, {}))
-    if similar:
-        views += [(similar, {"opening": _common_opening(documents)}), (similar, {"only_answers": True})]
-    values: dict[str, np.ndarray] = {}
-    for names, view in views:
+    def analysed(names: list[str], dataset: Any, view: Any = None) -> dict[str, np.ndarray]:
         # A folder for all that the values depend on, so that no other run replaces them while this one reads.
         key = [(rows.corpus.name, rows.digest()) for rows in (documents, held_out)], view
         digest = hashlib.sha256(repr([key, "loss" in names and recipe.model]).encode()).hexdigest()[:16]
         folder = Path(recipe.output_dir, "analysis", digest)
-        run_analyzer(_Documents(documents, **view), names, model, folder, _Documents(held_out, **view))
-        for name in names:
-            found = open_metric(folder, name).values
-            values[name] = np.minimum(found, values.get(name, found))
+        run_analyzer(dataset, names, model, folder, _Documents(held_out))
+        return {name: open_metric(folder, name).values for name in names}
+
+    def clusters(**view: Any) -> np.ndarray:
+        both = ConcatDataset[Any]([_Documents(rows, **view) for rows in (held_out, documents)])
+        return analysed([CLUSTER], both, view)[CLUSTER].astype(np.int64)
+
+    metrics = selection_metrics(recipe.select)
+    others = [name for name in metrics if name not in _OF_SIMILARITY or documents.corpus.targets is None]
+    values = analysed(others, _Documents(documents)) if others else {}
+    if others != metrics:
+        # Chats that share a long prompt aren't alike for that, so the same two must have like answers too.
+        whole, answers = clusters(opening=_common_opening(documents)), clusters(only_answers=True)
+        held, own = np.split(whole * len(whole) + answers, [len(held_out)])
+        values |= {"near_duplicate": count_earlier(own), "validation_overlap": np.isin(own, held).astype(np.uint8)}
     return values
 
 
