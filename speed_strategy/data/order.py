@@ -63,7 +63,8 @@ class Samples:
     def __len__(self) -> int:
         if self._ids is not None:
             return len(self._ids)
-        return len(self._data.dataset if isinstance(self._data, DataLoader) else self._data)
+        dataset: Any = self._data.dataset if isinstance(self._data, DataLoader) else self._data
+        return len(dataset)
 
     def at(self, places: np.ndarray) -> "Samples":
         some = copy.copy(self)

@@ -203,7 +203,7 @@ def _batch_sampler(loader: Any, choosers: Choosers) -> BatchSampler:
         raise ValueError(f"{choosers.name} needs samples, but the dataset is empty.")
     if type(batches := loader.batch_sampler) is BatchSampler:
         return batches
-    size = getattr(batches, "batch_size", None)
+    size: Any = getattr(batches, "batch_size", None)
     if not choosers.budget and not (choosers.packing and isinstance(size, int)):
         raise ValueError(
             f"{choosers.name} needs a batch size, and would replace the DataLoader's {type(batches).__name__}, whose "

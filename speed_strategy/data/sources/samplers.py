@@ -39,7 +39,8 @@ class SamplerDraws:
         self._count, self._seed, self._ranks = count, seed, ranks
         self._given = given = sampler.batches if isinstance(sampler, Unbatched) else self._sampler
         self.name = type(given).__name__
-        self._by_epoch = [each for each in (given, getattr(given, "sampler", None)) if hasattr(each, "set_epoch")]
+        levels: list[Any] = [given, getattr(given, "sampler", None)]
+        self._by_epoch = [each for each in levels if hasattr(each, "set_epoch")]
         self._ends, self._size = isinstance(given, Sized), count
         self._endless: Iterator[int] = iter(())
         self._first = self._ids = np.empty(0, np.int64)
