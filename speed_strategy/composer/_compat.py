@@ -1,10 +1,15 @@
 """Composer's private names. pyproject.toml caps its version to match."""
 
+import inspect
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial
+from typing import Any
 
 import torch
+from composer import Trainer
 from composer.core import State
 from composer.utils import dist
 from composer.utils.checkpoint import _restore_checkpoint
@@ -16,7 +21,7 @@ from speed_strategy.overrides import overriding
 MEMBERS = {
     "devices.DeviceCPU": "_device",
     "devices.DeviceGPU": "_device",
-    "Trainer": "_step_supports_amp_closure",
+    "Trainer": "_step_supports_amp_closure _train_microbatch",
     "utils.checkpoint": "_restore_checkpoint",
 }
 
@@ -49,3 +54,10 @@ def checkpoint_about_to_be_read() -> tuple[str, str | None] | None:
     if (reader := sys._getframe(2)).f_code is not _restore_checkpoint.__code__:
         return None
     return reader.f_locals["composer_states_filepath"], sys._getframe(3).f_locals.get("path")
+
+
+def around_micro_batches(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """From an event of a fit: `wrapper` gets the method that trains on one micro-batch, and its arguments."""
+    owners = (each.frame.f_locals.get("self") for each in inspect.stack(0))
+    trainer = next(each for each in owners if isinstance(each, Trainer))
+    return overriding(trainer, _train_microbatch=partial(wrapper, trainer._train_microbatch))

@@ -1,22 +1,19 @@
 """`Packing` for Composer."""
 
-import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
-from composer import Trainer
 from composer.core import Callback, Event, State, get_precision_context
 from composer.loggers import Logger
 from composer.models import ComposerModel
 from composer.utils import dist, ensure_tuple
 
+from speed_strategy.composer._compat import around_micro_batches
 from speed_strategy.composer.data_algorithms import DataAlgorithm
 from speed_strategy.data.batches import sequences
 from speed_strategy.data.packing.options import Packer, PackingOptions
-from speed_strategy.overrides import overriding
 from speed_strategy.sequence_parallel import running_whole
 
 _EVENTS = (Event.FIT_START, Event.BEFORE_TRAIN_BATCH, Event.FIT_END)
@@ -73,13 +70,6 @@ class Packing(PackingOptions, DataAlgorithm):
             raise
         packer.put_down()
         return losses
-
-
-def around_micro_batches(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """From an event of a fit: `wrapper` gets the method that trains on one micro-batch, and its arguments."""
-    owners = (each.frame.f_locals.get("self") for each in inspect.stack(0))
-    trainer = next(each for each in owners if isinstance(each, Trainer))
-    return overriding(trainer, _train_microbatch=partial(wrapper, trainer._train_microbatch))
 
 
 def _loss_of(state: State, model: ComposerModel, batch: Any) -> Any:
