@@ -6,10 +6,12 @@ from unittest.mock import Mock
 import pytest
 import torch
 from support.fitting import assert_close
-from support.recipes import with_sections
+from support.recipes import sequences_of, with_sections
 from support.runs import checkpoint, tensors
 
 from speed_strategy import ops
+from speed_strategy.recipe.config.load import load_recipe
+from speed_strategy.recipe.data.loader import TrainingData
 from speed_strategy.recipe.data.objectives.pruned import PrunedNextToken
 
 # About five steps are a whole pass.
@@ -77,6 +79,17 @@ def test_two_ranks_go_on_from_one_and_back(run, recipe_file, python, packing, mo
     assert result.returncode == 0, result.stderr
     run(*overrides, "resume=runs/tiny-003")
     assert_close(trained(4), trained(1))
+
+
+def test_an_epoch_has_as_many_steps_however_ranks_share_them(recipe_file):
+    def steps(ranks):
+        options = ["loss_pruning.keep=0.65", "data.batch_size=2", f"trainer.accumulate_grad_batches={4 // ranks}"]
+        recipe = load_recipe(recipe_file, [*with_sections(), *options, "trainer.max_epochs=1"])
+        TrainingData(recipe, sequences_of(recipe), None).start(ranks, 0, 0)
+        return recipe.trainer.last_step
+
+    # A whole pass has 8 steps.
+    assert [steps(ranks) for ranks in (1, 2, 4)] == [5, 5, 5]
 
 
 def test_an_analysis_prunes_the_first_pass(run, pretrained_folder):

@@ -20,7 +20,7 @@ from speed_strategy.ops.products import documents
 from speed_strategy.recipe.config.load import load_recipe
 from speed_strategy.recipe.data import loader, sequences
 from speed_strategy.recipe.data.loader import TrainingData
-from speed_strategy.recipe.data.packing import join_in_order
+from speed_strategy.recipe.data.packing import join_examples, join_in_order
 
 APART = "data.separate_documents=true"
 DOCUMENTS = [{"text": pair["prompt"] + pair["response"]} for pair in UNEVEN]
@@ -101,13 +101,21 @@ def test_packed_sequences_get_attention_without_a_mask(run_step, monkeypatch):
 
 @pytest.mark.gpu
 @needs_gpu
-@pytest.mark.parametrize("speed", ["{}", pytest.param("{cuda_graphs: true}", marks=pytest.mark.slow)])
-def test_on_a_gpu_the_positions_stay_on_the_host_and_the_kernel_gets_the_edges(recipe_file, tmp_path, speed):
+@pytest.mark.parametrize(
+    ("speed", "join"),
+    [
+        ("{}", join_examples),
+        ("{}", join_in_order),
+        pytest.param("{cuda_graphs: true}", join_examples, marks=pytest.mark.slow),
+    ],
+)
+def test_on_a_gpu_the_positions_stay_on_the_host_and_the_kernel_gets_the_edges(recipe_file, tmp_path, speed, join):
     base, command = save_base("llama"), ["run", "tiny.yaml", *one_step_on(DOCUMENTS), APART, f"speed={speed}"]
 
     def train():
         os.chdir(tmp_path)
         with (
+            patch.object(sequences, "join_examples", join),
             patch.object(documents, "_by_token", wraps=documents._by_token) as kernel,
             patch.object(transformers_models, "_documents_of", wraps=transformers_models._documents_of) as find,
         ):

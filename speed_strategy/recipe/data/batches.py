@@ -229,7 +229,7 @@ class BatchLayout:
 
     def packs(self, recipe: Recipe, rows: Rows) -> bool:
         """Whether a row may have several examples, which only their positions tell apart."""
-        return bool(self.row_length(recipe)) or (rows.order is not None and not self.by_length)
+        return bool(self.row_length(recipe)) or (rows.width is not None and not self.by_length)
 
     def arrange(self, sequences: Sequences) -> Sequences:
         if not self.by_length:

@@ -98,7 +98,7 @@ class TrainingData:
         options, sequences = self._recipe.trainer, self._recipe.data.batch_size
         per_step = options.accumulate_grad_batches * (ranks // self._copies)
         if self._feed.chooses_samples:
-            self._sizes = size, step_size = math.ceil(self._batches_in_a_pass / per_step), 1
+            self._sizes = size, step_size = self._attach(self._feed, per_step), 1
         else:
             self._sizes = size, step_size = len(self._rows), sequences * per_step
         self._done = step * step_size if epochs is None else round(epochs * size)
@@ -128,10 +128,14 @@ class TrainingData:
     def _new_feed(self, replica: int, replicas: int) -> Feed:
         feed = Feed(self._techniques, self._position, replica, replicas, replicas)
         if feed.chooses_samples:
-            pad = partial(collate, width=self._rows.width)
-            loader = DataLoader(self._rows, self._recipe.data.batch_size, collate_fn=pad)  # type: ignore[arg-type, var-annotated]
-            self._batches_in_a_pass = cast(int, feed.attach(loader, self._recipe.trainer.accumulate_grad_batches))
+            self._attach(feed, self._recipe.trainer.accumulate_grad_batches)
         return feed
+
+    def _attach(self, feed: Feed, accumulation: int) -> int:
+        """Returns the steps in an epoch."""
+        pad = partial(collate, width=self._rows.width)
+        loader = DataLoader(self._rows, self._recipe.data.batch_size, collate_fn=pad)  # type: ignore[arg-type, var-annotated]
+        return cast(int, feed.attach(loader, accumulation)) // accumulation
 
     def _among_groups(self, rank: int, world_size: int) -> tuple[int, int]:
         return rank // self._copies, world_size // self._copies

@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from speed_strategy._compat import TorchDispatchMode
 from speed_strategy._transformers_compat import set_experts_implementation
-from speed_strategy.data.packing.transformers_models import keep_samples_apart
+from speed_strategy.data.packing.transformers_models import has_alibi, keep_samples_apart, rescaling_length
 from speed_strategy.recipe.config.model import FLASH
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.batches import Batch, BatchLayout, Traits, collate
@@ -52,7 +52,7 @@ def choose_layout(recipe: Recipe, model: PreTrainedModel, sequences: Sequences) 
     if not traits.pads:
         reason = f"padding changes what this {name} computes, so each has a micro-batch to itself"
         return BatchLayout(traits=traits, by_length=reason, longest_shared=0)
-    lengths, limit = np.concatenate([rows.lengths, sequences.validation.lengths]), _rescaling_length(model.config)
+    lengths, limit = np.concatenate([rows.lengths, sequences.validation.lengths]), rescaling_length(model.config)
     if limit is not None and lengths.min() <= limit < lengths.max():
         reason = (
             f"one of over {limit:,} tokens rescales the positions of its whole micro-batch, so it has one to itself"
@@ -65,15 +65,6 @@ def choose_layout(recipe: Recipe, model: PreTrainedModel, sequences: Sequences) 
         reason = f"{attention} keeps packed examples apart only in a micro-batch of one row"
         return BatchLayout(traits=replace(traits, packs=False), by_length=reason if recipe.data.packing else None)
     return BatchLayout(traits=traits)
-
-
-def _rescaling_length(config: PreTrainedConfig) -> int | None:
-    """LongRoPE has other frequencies for a batch with a position beyond this."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    for options in (rope, *rope.values()):
-        if isinstance(options, dict) and options.get("rope_type") == "longrope":
-            return options["original_max_position_embeddings"]
-    return None
 
 
 def probe(model: PreTrainedModel, length: int) -> Traits:
@@ -137,9 +128,7 @@ class _Trial:
         return _agree(logits, self._alone[0][0]) and torch.allclose(added, self._alone[0][1], rtol=1e-6, atol=0)
 
     def packs(self) -> bool:
-        # ALiBi's biases grow along the whole row. That cancels out here, but in 16 bits it drowns the scores.
-        decoder = self._model.get_decoder()
-        if getattr(decoder, "use_alibi", False) or any("alibi" in name for name in dir(type(decoder))):
+        if has_alibi(self._model.get_decoder()):
             return False
         positions = torch.cat([torch.arange(len(ids)) for ids in self._examples])
         sample = {"input_ids": torch.cat(self._examples), "position_ids": positions}
