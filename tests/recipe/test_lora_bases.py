@@ -97,7 +97,7 @@ def test_options_that_cannot_work_are_refused(option, message, capsys):
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_turn_s_end_that_the_base_never_learnt_is_learnt(tied, capsys):
     write_base("llama", tie_word_embeddings=tied)
-    longer = ["trainer.max_steps=150", "optimizer.lr=0.02", "model.lora.r=8", "speed.activation_checkpointing=false"]
+    longer = ["trainer.max_steps=150", "optimizer.lr=0.01", "model.lora.r=8", "speed.activation_checkpointing=false"]
     model, frozen = train(*longer), train(*longer, "model.lora.trainable_token_indices=[]")
     assert capsys.readouterr().out.count("The base seems not to have learnt '<end>'") == 1
     ids = AutoTokenizer.from_pretrained("base").encode("<turn>user two<end><turn>assistant one", return_tensors="pt")
