@@ -24,7 +24,6 @@ _EVENTS = (
     Event.AFTER_BACKWARD,
     Event.AFTER_TRAIN_BATCH,
     Event.BATCH_END,
-    Event.FIT_END,
 )
 
 
@@ -51,11 +50,10 @@ class LossPruning(LossPruningOptions, DataAlgorithm):
         if event == Event.INIT:
             _refuse_mixing(state)
             self.forget()
-        elif event == Event.FIT_START:
             self._state = state
-            if not int(state.timestamp.batch):
-                # As after fit(reset_time=True). Another algorithm may have attached the loader already.
-                self.table = LossTable(len(self.table))
+        elif event == Event.FIT_START and not int(state.timestamp.batch):
+            # As after fit(reset_time=True). Another algorithm may have attached the loader already.
+            self.table = LossTable(len(self.table))
         if super().match(event, state):
             super().apply(event, state, logger)
         if event == Event.BEFORE_TRAIN_BATCH:
@@ -65,8 +63,6 @@ class LossPruning(LossPruningOptions, DataAlgorithm):
             # No event tells all ranks that a checkpoint is coming, and one rank alone may call `state_dict`.
             # Composer has just waited for the device and the other ranks itself.
             self.table.merge(dist.get_world_size())
-        elif event == Event.FIT_END:
-            self._state = None
         elif self._batch:
             self._follow(self._batch, event, state)
 
@@ -84,6 +80,10 @@ class LossPruning(LossPruningOptions, DataAlgorithm):
 
     def _world_size(self) -> int:
         return dist.get_world_size()
+
+    def _max_epochs(self) -> int | None:
+        duration = self._state.max_duration
+        return duration.value if duration.unit == TimeUnit.EPOCH else None
 
     def _share_done(self, steps: int) -> float:
         state = self._state

@@ -106,6 +106,9 @@ class LossPruning(LossPruningOptions, DataCallback):
     def _world_size(self) -> int:
         return self._trainer.world_size
 
+    def _max_epochs(self) -> int | None:
+        return self._trainer.max_epochs
+
     def _share_done(self, steps: int) -> float:
         trainer = self._trainer
         # Under manual optimization `steps` are batches, but `max_steps` counts each optimizer's updates.

@@ -64,6 +64,10 @@ def test_micro_batches_train_as_a_plain_loop_does(loss, rows):
     assert_close(trained, replay(by_step(seen)))
 
 
+def test_a_run_of_one_epoch_sees_every_sample():
+    assert sorted(i for _, ids in fit(max_duration="1ep")[0] for i in ids) == list(range(len(DATASET)))
+
+
 def test_a_run_in_epochs_anneals_behind_another_data_algorithm():
     seen, _ = fit(Select({"any": pruning.LABELS}, by_value={"any": 3}), max_duration="5ep")
     assert len(seen) == 35 and seen[:31] == fit(max_duration="140sp")[0][:31]

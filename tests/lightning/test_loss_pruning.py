@@ -70,6 +70,12 @@ def test_trains_as_a_plain_loop_does(kind, loss, accumulation):
     assert_close(parameters(task), replay(by_step(task.seen)))
 
 
+@pytest.mark.parametrize(("epochs", "keep"), [(1, 0.7), (2, 0.25)])
+def test_a_run_too_short_to_prune_sees_every_sample(epochs, keep):
+    task = fit(callback=LossPruning(keep=keep), max_steps=-1, max_epochs=epochs)
+    assert {i for _, ids in task.seen for i in ids} == set(range(len(DATASET)))
+
+
 def test_an_analysis_prunes_the_first_pass_and_a_stale_one_is_refused(tmp_path):
     first = pruning.INPUTS[:, 0].exp()
     functions = {"metric_names": ["loss"], "metric_functions": [lambda batch: batch[0][:, 0].exp()]}

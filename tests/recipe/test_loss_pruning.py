@@ -82,14 +82,14 @@ def test_two_ranks_go_on_from_one_and_back(run, recipe_file, python, packing, mo
 
 
 def test_an_epoch_has_as_many_steps_however_ranks_share_them(recipe_file):
-    def steps(ranks):
+    def steps(ranks, epochs):
         options = ["loss_pruning.keep=0.65", "data.batch_size=2", f"trainer.accumulate_grad_batches={4 // ranks}"]
-        recipe = load_recipe(recipe_file, [*with_sections(), *options, "trainer.max_epochs=1"])
+        recipe = load_recipe(recipe_file, [*with_sections(), *options, f"trainer.max_epochs={epochs}"])
         TrainingData(recipe, sequences_of(recipe), None).start(ranks, 0, 0)
         return recipe.trainer.last_step
 
-    # A whole pass has 8 steps.
-    assert [steps(ranks) for ranks in (1, 2, 4)] == [5, 5, 5]
+    # A whole pass has 8 steps, which a run of one epoch needs.
+    assert [steps(ranks, epochs) for epochs in (1, 2) for ranks in (1, 2, 4)] == [8, 8, 8, 10, 10, 10]
 
 
 def test_an_analysis_prunes_the_first_pass(run, pretrained_folder):

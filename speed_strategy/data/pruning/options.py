@@ -52,7 +52,9 @@ class LossPruningOptions:
 
     @property
     def epoch_share(self) -> float:
-        return self.keep
+        """Without an analysis the first pass is whole, and a run that ended within it would only lose data."""
+        epochs = self._max_epochs() if self.analysis is None else None
+        return min(max(self.keep, 1 / epochs), 1) if epochs else self.keep
 
     def forget(self) -> None:
         self.table, self._batches = LossTable(), 0
@@ -92,6 +94,9 @@ class LossPruningOptions:
         return prune(losses, sizes, 1.0 if is_whole else self.keep, keys)
 
     def _world_size(self) -> int:
+        raise NotImplementedError
+
+    def _max_epochs(self) -> float | None:
         raise NotImplementedError
 
     def _share_done(self, steps: int) -> float:

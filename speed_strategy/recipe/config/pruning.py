@@ -9,9 +9,10 @@ _STARTS = ("first_pass", "analysis")
 
 
 class SequencePruning(LossPruningOptions):
-    """Its samples are the run's sequences. The run sets `ranks` and `last_step`."""
+    """Its samples are the run's sequences. The run sets `ranks`, `last_step` and `epochs`."""
 
     ranks = last_step = 1
+    epochs: float | None = None
 
     def __init__(
         self,
@@ -30,6 +31,9 @@ class SequencePruning(LossPruningOptions):
 
     def _world_size(self) -> int:
         return self.ranks
+
+    def _max_epochs(self) -> float | None:
+        return self.epochs
 
     def _share_done(self, steps: int) -> float:
         return steps / self.last_step

@@ -82,6 +82,7 @@ class TrainingData:
             techniques["token_budget"] = self.layout.budget(recipe, self._rows)
         self._techniques, self._pruned = list(techniques.values()), None
         if pruning := techniques.get("loss_pruning"):
+            pruning.epochs = recipe.trainer.max_epochs
             self.objective = self._pruned = PrunedNextToken(self.layout.traits, pruning)
         self._position = Progress()
         self._sequences_seen = self.tokens_seen = self._own_tokens = 0
