@@ -14,29 +14,30 @@ from data_efficiency_run import LENGTH, Point, Setting
 TUNING_SEED = 3
 _UNIQUE = {"by_value": {"near_duplicate": 0}}
 _ROW_LENGTHS, _PARAGRAPH_LENGTHS = ([64, 128, 256], [0.65, 0.92]), ([32, 64, 128], [0.55, 0.9])
-# The first of each kind is its baseline, and the second its control. Batches and rates are where --tune ended.
+# The first of each kind is its baseline, and the second its control. Batches and rates are where --tune ended,
+# but for the two baselines, which did a little better still between its points.
 CONTENDERS = {
     "packed": {
-        "Baseline": Setting("packed", 30, 1, 3e-3),
+        "Baseline": Setting("packed", 30, 1, 4.2e-3),
         "Baseline, shorter": Setting("packed", 20, 2, 3e-3),
-        "Without duplicates": Setting("packed", 20, 2, 3e-3, select=_UNIQUE),
-        "Documents apart": Setting("documents", 20, 1024, 3e-3, "packing"),
-        "Curriculum": Setting("packed", 20, 2, 3e-3, curriculum=([20, 40, 70, 100], [0.15, 0.3, 0.5])),
-        "Token dropping": Setting("packed", 20, 2, 3e-3, dropping=([64, 128, 512], [0.65, 0.92])),
+        "Without duplicates": Setting("packed", 20, 1, 3e-3, select=_UNIQUE),
+        "Documents apart": Setting("documents", 20, 512, 3e-3, "packing"),
+        "Curriculum": Setting("packed", 20, 2, 6e-3, curriculum=([20, 40, 70, 100], [0.15, 0.3, 0.5])),
+        "Token dropping": Setting("packed", 20, 2, 6e-3, dropping=([64, 128, 512], [0.65, 0.92])),
         "Length warm-up": Setting("packed", 20, 8, 3e-3, warmup=_ROW_LENGTHS),
         "Warm-up and dropping": Setting(
             "packed", 20, 16, 3e-3, warmup=_ROW_LENGTHS, dropping=([16, 32, 256], [0.4, 0.65])
         ),
     },
     "paragraphs": {
-        "Baseline": Setting("paragraphs", 30, 4, 1.5e-3),
+        "Baseline": Setting("paragraphs", 30, 6, 2.1e-3),
         "Baseline, shorter": Setting("paragraphs", 15, 4, 1.5e-3),
         "Without duplicates": Setting("paragraphs", 15, 4, 1.5e-3, select=_UNIQUE),
         "Packing": Setting("paragraphs", 15, 512, 3e-3, "packing"),
         "Token budget": Setting("paragraphs", 15, 1024, 3e-3, "budget"),
         "Length warm-up": Setting("paragraphs", 15, 16, 3e-3, warmup=_PARAGRAPH_LENGTHS),
         "Warm-up and dropping": Setting(
-            "paragraphs", 15, 32, 3e-3, warmup=_PARAGRAPH_LENGTHS, dropping=([16, 32, 128], [0.55, 0.9])
+            "paragraphs", 15, 16, 3e-3, warmup=_PARAGRAPH_LENGTHS, dropping=([16, 32, 128], [0.55, 0.9])
         ),
     },
 }

@@ -12,7 +12,7 @@ _AXES = {"tokens": ("Tokens trained on (thousands)", 1e-3), "seconds": ("CPU tim
 
 
 def plot(curves: dict[str, list[list[dict[str, float]]]], path: Path) -> None:
-    """Lines are means over seeds, and bands their range. The cross-hairs mark the aim, which the first two curves set."""
+    """Lines are means over seeds, and bands their range. The first two curves set the aim at the cross-hairs."""
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     panels = dict(zip(_AXES, figure.subplots(1, 2, sharey=True), strict=True))
     for key, panel in panels.items():
