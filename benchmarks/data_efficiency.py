@@ -14,6 +14,7 @@ from data_efficiency_run import LENGTH, Point, Setting
 TUNING_SEED = 3
 _UNIQUE = {"by_value": {"near_duplicate": 0}}
 _ROW_LENGTHS, _PARAGRAPH_LENGTHS = ([64, 128, 256], [0.65, 0.92]), ([32, 64, 128], [0.55, 0.9])
+_BOTH = Setting("paragraphs", 15, 16, 3e-3, warmup=_PARAGRAPH_LENGTHS, dropping=([16, 32, 128], [0.55, 0.9]))
 # The first of each kind is its baseline, and the second its control. Batches and rates are where --tune ended,
 # but for the two baselines, which did a little better still between its points.
 CONTENDERS = {
@@ -36,9 +37,8 @@ CONTENDERS = {
         "Packing": Setting("paragraphs", 15, 512, 3e-3, "packing"),
         "Token budget": Setting("paragraphs", 15, 1024, 3e-3, "budget"),
         "Length warm-up": Setting("paragraphs", 15, 16, 3e-3, warmup=_PARAGRAPH_LENGTHS),
-        "Warm-up and dropping": Setting(
-            "paragraphs", 15, 16, 3e-3, warmup=_PARAGRAPH_LENGTHS, dropping=([16, 32, 128], [0.55, 0.9])
-        ),
+        "Warm-up and dropping": _BOTH,
+        "The same, from 24 tokens": replace(_BOTH, batch=32, select={"by_value": {"seqlen": [24, LENGTH]}}),
     },
 }
 

@@ -1,4 +1,4 @@
-# The two techniques that together saved the most time on text: a length warm-up and token dropping.
+# What together saved the most time on text: a length warm-up, token dropping, and no very short documents.
 # docs/reference/performance.md has the measurements. Nothing is downloaded. For your own text, add data.path=FILE.
 # The schedules count steps, so scale them with trainer.max_steps.
 
@@ -22,6 +22,11 @@ optimizer:
 trainer:
   max_steps: 340
   validate_every_n_steps: 170
+
+# With data.packing=false, a shorter document's row would be mostly padding.
+select:
+  by_value:
+    seqlen: [24, null]
 
 # A step sees the starts of many sequences, and the rest of each is left out. So this suits text that is plentiful,
 # and not chats, whose answers come last. Validation is at the full length.
