@@ -39,9 +39,10 @@ def test_dpo_and_distillation_follow_their_losses_on_ranks(recipe_file, tmp_path
 
 def test_an_algorithm_gets_an_epoch_s_short_step_at_its_full_shape(speed_run):
     base = save_base("llama")
-    warmup = "algorithms=[{SeqLengthWarmup: {duration: 1.0, min_seq_length: 56, max_seq_length: 64}}]"
+    # The rows have 64 and 32 tokens, so the warm-up cuts only padding.
+    warmup = "algorithms=[{SeqLengthWarmup: {duration: 1.0, min_seq_length: 64, max_seq_length: 72}}]"
     options = [COMPOSER, warmup, "trainer.max_epochs=1", "trainer.accumulate_grad_batches=2", "data.batch_size=3"]
-    status, _, error = speed_run(*one_step_on(UNEVEN), *options)
+    status, _, error = speed_run(*one_step_on(UNEVEN), *options, "data.sequence_length=72")
     assert status == 0, error
     assert_step_follows("tiny-001", base, mean_loss(base, UNEVEN))
 
