@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, cast
@@ -91,12 +91,21 @@ class DataAnalyzer:
             None if self.sample_indices is None else as_sample_ids(self.sample_indices, samples, "sample_indices")
         )
         self._mapper = Mapper(batches=Batches(self.dataset, self.collate_fn), batch_size=batch_size, samples=samples)
-        self._validations = {
+        # Both check their arguments.
+        _ = self._validations, self._hooked
+
+    # Properties, since stored pickles lack these two.
+    @cached_property
+    def _validations(self) -> dict[str, Mapper]:
+        return {
             spec.name: self._validation_mapper(spec.name, spec.function)
             for spec in self._specs
             if isinstance(spec.function, ValidationOverlap)
         }
-        self._hooked = self._hooked_analysis() if hooks else None
+
+    @cached_property
+    def _hooked(self) -> HookedAnalysis | None:
+        return self._hooked_analysis() if any(getattr(self, key) is not None for key in _HOOKS) else None
 
     def run_map(self) -> None:
         """Compute those of this worker's shards that aren't finished."""
