@@ -16,7 +16,7 @@ ROOT = Path(speed_strategy.__file__).parent
 ADAPTERS = ("lightning", "fabric", "composer")
 # A module imports only from its own part and from earlier lines.
 LAYERS = """
-    _compat _logging _standalone _transformers_compat overrides registry sizes spawning
+    _compat _logging _standalone _transformers_compat overrides ranks registry sizes spawning
     config
     hosts ops
     fusion zero

@@ -5,23 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from speed_strategy.checkpoint.sharded.writing import Save
 from speed_strategy.config import SpeedConfig
+from speed_strategy.ranks import gather_objects
 from speed_strategy.zero.engine import Engine
 from speed_strategy.zero.optim.state import ShardedState
 from speed_strategy.zero.state_dict.sharded import ShardedStateDict
-
-
-def gather_objects(world_size: int, value: Any) -> list[Any]:
-    if world_size == 1 or not dist.is_initialized():
-        return [value]
-    values = [None] * world_size
-    dist.all_gather_object(values, value)
-    return values
 
 
 def require_own_files(config: SpeedConfig, plugin: object | None) -> None:

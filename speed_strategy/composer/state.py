@@ -11,11 +11,11 @@ from composer.utils import dist
 from torch import nn
 from torch.optim import Optimizer
 
-from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.checkpoint.integrity import require_intact_together
 from speed_strategy.composer import _compat, named_state
 from speed_strategy.composer.wrapper import SpeedDataParallel
 from speed_strategy.config import SpeedConfig
+from speed_strategy.ranks import gather_objects
 from speed_strategy.runtime import Checkpoints, Runtime, TrainerInfo
 
 _AUTOCAST = {Precision.AMP_BF16: torch.bfloat16, Precision.AMP_FP16: torch.float16}

@@ -1,16 +1,22 @@
 """Draws only samples that are easy enough for the step."""
 
 import bisect
-import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from speed_strategy.data.analysis import checksum
-from speed_strategy.data.order import Analysis, Cursor, Draw, Samples, checked_analysis, shuffle_keys
+from speed_strategy.data.order import (
+    Analysis,
+    Cursor,
+    Draw,
+    Samples,
+    checked_analysis,
+    count_at_percentile,
+    shuffle_keys,
+)
 from speed_strategy.data.schedule import Schedule, ScheduleLike, checked_count
 
 # Consecutive admitted samples: the number of their pass over the data, their shuffle keys and their ids.
@@ -85,8 +91,7 @@ class _Ranking:
         if not self.by_percentile:
             return bisect.bisect_right(self.order, difficulty, key=lambda sample: self.values[sample].item())
         _check_percentile(self.name, difficulty)
-        # As a binary float, 0.1 is a little more than it says, and would admit one sample more.
-        return max(0, math.ceil(Fraction(str(difficulty)) * len(self.order) / 100))
+        return count_at_percentile(difficulty, len(self.order))
 
 
 class CurriculumOrder:

@@ -1,8 +1,10 @@
 """What every order of samples is made from: metric values, shuffling, and a position to go on from."""
 
 import copy
+import math
 import os
 from collections.abc import Mapping
+from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,16 +33,24 @@ class Draw(NamedTuple):
     cursor: Cursor
 
 
+def mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function, which is one-to-one, and after which each bit depends on all."""
+    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> np.uint64(31)
+
+
 def shuffle_keys(ids: np.ndarray, *entropy: int) -> np.ndarray:
     """A distinct random number for each id. Sorting by them shuffles any subset as it would lie in the whole set."""
     keys = ids.astype(np.uint64)
     for salt in np.random.SeedSequence(entropy).generate_state(2, np.uint64):
-        # SplitMix64's output function, which is one-to-one.
-        keys += salt
-        for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
-            keys ^= keys >> np.uint64(shift)
-            keys *= np.uint64(factor)
+        keys = mix(keys + salt)
     return keys
+
+
+def count_at_percentile(percentile: float, total: int) -> int:
+    # As a binary float, 0.1 is a little more than it says, and would count one sample more.
+    return max(0, math.ceil(Fraction(str(percentile)) * total / 100))
 
 
 def checked_analysis(analysis: Any) -> Analysis:

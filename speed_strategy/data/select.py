@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from speed_strategy.data.fingerprint import to_numpy
-from speed_strategy.data.order import Analysis, Samples, checked_analysis, shuffle_keys
+from speed_strategy.data.order import Analysis, Samples, checked_analysis, count_at_percentile, shuffle_keys
 from speed_strategy.data.schedule import checked_count
 
 Limits = float | Sequence[float | None]
@@ -63,8 +62,7 @@ class SelectOptions:
             ids = np.arange(len(samples))
             # Equal values fall on either side at random, since a dataset's own order is often by source or class.
             order = np.lexsort([shuffle_keys(ids, self.seed), samples.values(self.analysis, name)])
-            # As a binary float, 0.1 is a little more than it says, and would keep one sample more.
-            start, end = (math.ceil(Fraction(str(limit)) * len(ids) / 100) for limit in limits)
+            start, end = (count_at_percentile(limit, len(ids)) for limit in limits)
             kept[order[:start]] = kept[order[end:]] = False
         if not self.weights or not kept.any():
             return kept

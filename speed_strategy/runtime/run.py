@@ -19,11 +19,11 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.config import SpeedConfig
 from speed_strategy.fusion import FusionReport, fuse_for
 from speed_strategy.memory.choosing import StageChooser
 from speed_strategy.memory.workload import Workload
+from speed_strategy.ranks import gather_objects
 from speed_strategy.runtime.passes import differentiable
 from speed_strategy.runtime.report import describe
 from speed_strategy.sequence_parallel import SequenceParallel

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 import torch.distributed as dist
-from support.recipes import chat_folder, pretrained_folder, recipe_file, speed_run  # noqa: F401
+from support.recipes import chat_folder, pretrained_folder, recipe_file, run, speed_run  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

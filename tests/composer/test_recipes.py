@@ -29,16 +29,6 @@ def curve(output):
     return [float(number) for line in re.findall(r"step (\d+)/\d+  \D+(\S+)", output) for number in line]
 
 
-@pytest.fixture
-def run(speed_run):
-    def run(*overrides):
-        status, output, error = speed_run(*overrides)
-        assert status == 0, error
-        return output
-
-    return run
-
-
 def test_two_ranks_give_one_loss_curve_on_both_trainers(recipe_file, python):
     def run(*overrides):
         command = [python, "-m", "speed_strategy", "run", recipe_file, *VARIED, "trainer.devices=2", *overrides]

@@ -18,16 +18,6 @@ from speed_strategy.recipe.data.objectives.pruned import PrunedNextToken
 PRUNING = ["loss_pruning={keep: 0.6, anneal: 0}", "trainer.max_steps=13", "model.config.num_hidden_layers=1"]
 
 
-@pytest.fixture
-def run(speed_run):
-    def run(*overrides):
-        status, output, error = speed_run(*overrides)
-        assert status == 0, error
-        return output
-
-    return run
-
-
 def trained(number):
     return tensors(f"tiny-{number:03}"), checkpoint(f"tiny-{number:03}")["sequence_losses"]
 

@@ -26,16 +26,6 @@ from speed_strategy.recipe.run.analysis import analyze
 from speed_strategy.recipe.run.optimizer import build_optimizer
 
 
-@pytest.fixture
-def run(speed_run):
-    def run(*overrides):
-        status, output, error = speed_run(*overrides)
-        assert status == 0, error
-        return output
-
-    return run
-
-
 def figure(output, label):
     return float(re.search(rf"{label}: (\S+)", output)[1].replace(",", ""))
 

@@ -66,6 +66,18 @@ def speed_run(recipe_file, capsys, monkeypatch):
         del os.environ[name]
 
 
+@pytest.fixture
+def run(speed_run):
+    """The same for a run that must succeed, and gives its stdout."""
+
+    def run(*overrides):
+        status, output, error = speed_run(*overrides)
+        assert status == 0, error
+        return output
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def pretrained_folder(tmp_path_factory) -> Path:
     """A GPT-2 saved in bf16 with a tokenizer of its own, as a download would be."""

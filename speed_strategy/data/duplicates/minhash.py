@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from speed_strategy.data.order import mix
+
 # Few enough that the passes over a piece, one for each hash function, stay in the cache.
 PIECE_TOKENS = 1 << 16
 _MOST_HASHES = 128
@@ -55,7 +57,7 @@ class MinHash:
             yield Sketch(ngrams, sizes, self._keys(ngrams, sizes))
 
     def _sets(self, flat: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        tokens = _mix(flat.astype(np.uint64) + _ODD)
+        tokens = mix(flat.astype(np.uint64) + _ODD)
         count = max(len(tokens) - self.ngram + 1, 0)
         hashes = np.zeros(count, np.uint64)
         for offset in range(self.ngram):
@@ -65,25 +67,18 @@ class MinHash:
         first, last = samples[:count], samples[self.ngram - 1 :]
         # A set of one 32-bit hash would equal another by chance among millions, so such samples go by their digests.
         inside = (first == last) & (lengths > self.ngram)[first]
-        pairs = np.sort((first.astype(np.uint64) << 32 | _mix(hashes) >> 32)[inside])
+        pairs = np.sort((first.astype(np.uint64) << 32 | mix(hashes) >> 32)[inside])
         pairs = np.delete(pairs, np.flatnonzero(pairs[1:] == pairs[:-1]))
         return pairs.astype(np.uint32), np.bincount((pairs >> 32).astype(np.intp), minlength=len(lengths))
 
     def _keys(self, ngrams: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         starts = (np.cumsum(sizes) - sizes)[sizes > 0]
         # Multiplying by an odd number permutes the 32-bit integers.
-        factors = _mix(np.arange(1, self.bands * self.rows + 1, dtype=np.uint64)).astype(np.uint32) | 1
+        factors = mix(np.arange(1, self.bands * self.rows + 1, dtype=np.uint64)).astype(np.uint32) | 1
         keys, permuted = np.zeros((self.bands, len(sizes)), np.uint64), np.empty_like(ngrams)
         for band, band_factors in zip(keys, factors.reshape(self.bands, self.rows), strict=True):
             key = np.zeros(len(starts), np.uint64)
             for factor in band_factors:
                 key = key * _ODD + np.minimum.reduceat(np.multiply(ngrams, factor, out=permuted), starts)
-            band[sizes > 0] = _mix(key)
+            band[sizes > 0] = mix(key)
         return keys
-
-
-def _mix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's last step, after which each bit depends on all."""
-    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> 31

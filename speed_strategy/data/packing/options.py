@@ -1,11 +1,11 @@
 """What `Packing` does in either trainer, once a batch's samples have been chosen."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from speed_strategy.data.dropping_layer import DroppingLayer
@@ -15,6 +15,7 @@ from speed_strategy.data.packing.layout import Layout, PaddedBatch, Padding, Tar
 from speed_strategy.data.packing.probe import WAY_OUT, Step, probe, rehearse
 from speed_strategy.data.packing.transformers_models import follow_rows_in_hand, has_alibi, longest_row, models_in
 from speed_strategy.data.schedule import checked_count
+from speed_strategy.ranks import gather_objects
 
 
 class PackingOptions:
@@ -86,7 +87,8 @@ class Packer:
                     f"Packing's row_length is {self._row_length}. Lower that to {limit}. Or else: {WAY_OUT}"
                 )
         self.changes.enter_context(follow_rows_in_hand(model))
-        targets, in_attention = probe(model, step, batch, self._row_length, self._device, self._gathered)
+        of_all_ranks = partial(gather_objects, self._world_size)
+        targets, in_attention = probe(model, step, batch, self._row_length, self._device, of_all_ranks)
         if in_attention and _drops_tokens(model):
             raise ValueError(
                 "TokenDropping shows blocks a selection of a row, in which Packing can keep samples apart only for the "
@@ -98,13 +100,6 @@ class Packer:
         # Code that was compiled earlier has no guards on hooks, and would run without ours.
         torch.compiler.reset()
         return targets
-
-    def _gathered(self, value: Any) -> list[Any]:
-        if self._world_size == 1:
-            return [value]
-        values = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value)
-        return values
 
     def take_up(self, rows: slice = slice(None)) -> None:
         """From before a forward pass on these rows of the latest batch, until `put_down` after its backward pass."""

@@ -1,7 +1,6 @@
 """Undoes what the probe's calls of a training step do to the model."""
 
 import copy
-import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from speed_strategy._compat import tree_leaves
 from speed_strategy._transformers_compat import leaving_no_recorders
+from speed_strategy.data.fingerprint import random_state_kept
 from speed_strategy.ops.core.autocast import is_linear_layer, operand
 
 _CONTAINERS = (dict, defaultdict, Counter, list, deque, set)
@@ -55,8 +55,7 @@ def leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Evaluation mode, after which the modules' attributes and all random numbers are as they were."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(random_state_kept())
         stack.enter_context(torch.no_grad())
         stack.enter_context(leaving_no_recorders(model))
         stack.enter_context(torch.compiler.set_stance("force_eager"))

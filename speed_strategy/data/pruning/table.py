@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
+
+from speed_strategy.ranks import gather_objects
 
 # A device allocates 512 bytes for the smallest tensor, so this many batches' records are joined.
 _JOINED = 256
@@ -46,9 +47,7 @@ class LossTable:
         if self._newer:
             own.append((newer := _joined(self._newer))._replace(sums=newer.sums.cpu()))
         self._older, self._newer = [], []
-        ranks: list[Any] = [[(steps, ids, sums.double().numpy()) for steps, ids, sums in own]] * world_size
-        if world_size > 1:
-            dist.all_gather_object(ranks, ranks[0])
+        ranks = gather_objects(world_size, [(steps, ids, sums.double().numpy()) for steps, ids, sums in own])
         if not (records := [record for rank in ranks for record in rank]):
             return
         steps, ids, sums = (np.concatenate(parts, axis=-1) for parts in zip(*records, strict=True))

@@ -12,6 +12,7 @@ from torch import Tensor
 from speed_strategy.data.batches import entries
 from speed_strategy.data.pruning.standard_losses import unreduced
 from speed_strategy.data.pruning.table import LossTable, Record
+from speed_strategy.ops.core.tensors import widened
 
 _IN_HAND: ContextVar["WeightedBatch | None"] = ContextVar("weighted_batch", default=None)
 _WAY_OUT = (
@@ -32,12 +33,8 @@ def weighted_mean(losses: Tensor, mask: Tensor | None = None) -> Tensor:
         raise ValueError(f"mask has shape {list(mask.shape)}, but must have that of the losses, {list(losses.shape)}.")
     counts = torch.ones_like(losses, dtype=torch.bool) if mask is None else mask != 0
     if (batch := _IN_HAND.get()) is None or not losses.requires_grad:
-        return _mean(_widened(losses).where(counts, 0.0).sum(), counts)
+        return _mean(widened(losses).where(counts, 0.0).sum(), counts)
     return _mean(batch.weighted_sum(losses, counts), counts)
-
-
-def _widened(losses: Tensor) -> Tensor:
-    return losses.to(torch.promote_types(losses.dtype, torch.float32))
 
 
 def _mean(total: Tensor, counts: Tensor) -> Tensor:
@@ -64,7 +61,7 @@ class Tally:
 
     def weighted_sum(self, losses: Tensor, counts: Tensor, places: Tensor) -> Tensor:
         """For each loss, `counts` has its part in a mean, and `places` its sample's place in `ids`, or -1."""
-        losses, places = _widened(losses).where(counts != 0, 0.0), places % len(self._weights)
+        losses, places = widened(losses).where(counts != 0, 0.0), places % len(self._weights)
         if self._sums is None:
             self._weights = self._weights.to(losses.device, non_blocking=True)
             # A GPU adds in any order, which in float64 doesn't show in the float32 that is kept. Apple's have none.
@@ -101,7 +98,7 @@ class WeightedBatch:
         self._stop = self._start + (len(losses) if losses.ndim else 0)
         if not losses.ndim or self._stop > self._rows or (self._stop < self._rows and not self._is_cut):
             raise self._mismatch(f"losses of shape {list(losses.shape)}")
-        losses, counts = _widened(losses).where(counts != 0, 0.0), counts.to(torch.float32)
+        losses, counts = widened(losses).where(counts != 0, 0.0), counts.to(torch.float32)
         if segments is None:
             places = torch.arange(self._start, self._stop, device=losses.device)
             losses, counts = (each.reshape(len(places), -1).sum(1) for each in (losses, counts))

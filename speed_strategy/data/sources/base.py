@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from speed_strategy.data.batching import BatchOrder, PlainOrder
 from speed_strategy.data.curriculum import CurriculumOptions
@@ -21,6 +20,7 @@ from speed_strategy.data.progress import Progress
 from speed_strategy.data.pruning.options import LossPruningOptions
 from speed_strategy.data.select import SelectOptions
 from speed_strategy.data.token_budget import BudgetOrder, TokenBudgetOptions
+from speed_strategy.ranks import gather_objects
 
 Options = TypeVar("Options")
 
@@ -70,11 +70,7 @@ class Ranks:
     world_size: int
 
     def gather(self, value: Any) -> list[Any]:
-        if self.world_size == 1 or not dist.is_initialized():
-            return [value]
-        values = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value)
-        return values
+        return gather_objects(self.world_size, value)
 
     def by_replica(self, value: Any) -> list[Any]:
         values = dict(reversed(self.gather((self.replica, value))))

@@ -19,12 +19,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from speed_strategy.checkpoint import storage
-from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.checkpoint.frozen import FrozenWeights, hidden, require_same_base
 from speed_strategy.checkpoint.location import Location
 from speed_strategy.checkpoint.notes import notes_in, with_notes
 from speed_strategy.composer import named_state
 from speed_strategy.composer.state import is_first_rank, require_intact_on_all_ranks
+from speed_strategy.ranks import gather_objects
 from speed_strategy.recipe.run.progress import RunProgress
 
 # Where Lightning keeps the loss scale.

@@ -13,11 +13,11 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from torch import nn
 
-from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.checkpoint.integrity import require_intact_together
 from speed_strategy.lightning import Monitor, SpeedStrategy, TokenDropping
 from speed_strategy.lightning._compat import ddp_options, ignore_sigterm, is_accumulating, logged_metrics, set_root_dir
 from speed_strategy.lightning.queries import runtime_of, steps_done
+from speed_strategy.ranks import gather_objects
 from speed_strategy.recipe.config.hardware import Hardware, speed_options
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.data.batches import Batch, ValidationBatches

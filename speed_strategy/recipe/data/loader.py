@@ -11,10 +11,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.data.feed import Feed
 from speed_strategy.data.progress import Progress
 from speed_strategy.data.schedule import Schedule
+from speed_strategy.ranks import gather_objects
 from speed_strategy.recipe.config.hardware import group_size
 from speed_strategy.recipe.config.schema import Recipe
 from speed_strategy.recipe.config.techniques import build_options, in_section

@@ -8,9 +8,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.lightning import _compat
 from speed_strategy.overrides import override
+from speed_strategy.ranks import gather_objects
 from speed_strategy.recipe.run.progress import RunProgress
 
 

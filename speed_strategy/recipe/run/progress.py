@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.monitor import Reading
+from speed_strategy.ranks import gather_objects
 from speed_strategy.recipe.config.trainer import TrainerSection
 from speed_strategy.recipe.data.loader import TrainingData
 from speed_strategy.recipe.data.objectives import LOSS

@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from speed_strategy.checkpoint.builder import gather_objects
 from speed_strategy.data.token_dropping import TokenDropper, TokenDroppingOptions
+from speed_strategy.ranks import gather_objects
 from speed_strategy.recipe.config.lora import LORA_KEY
 from speed_strategy.recipe.config.resolved import resolved_values
 from speed_strategy.recipe.config.schema import Recipe
