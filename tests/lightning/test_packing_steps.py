@@ -128,16 +128,25 @@ UPDATES = {
 
 
 @pytest.mark.parametrize("update", UPDATES)
-def test_the_probe_does_not_advance_a_moving_average(update):
+@pytest.mark.parametrize("sharded", [False, True])
+def test_the_probe_does_not_advance_a_moving_average(update, sharded):
     class Averaging(Learner):
         def training_step(self, batch):
             UPDATES[update]([*self.average.parameters()])
             return super().training_step(batch)
 
-    task = Averaging(OwnModel(), shifts_inputs)
-    task.average = OwnModel().requires_grad_(False)
-    fit_packed(task, bare, speed())
-    assert_close([*task.average.parameters()], [each + 3 for each in OwnModel().parameters()])
+    def run(strategy):
+        task = Averaging(OwnModel(), shifts_inputs)
+        task.average = OwnModel().requires_grad_(False)
+        fit_packed(task, bare, strategy)
+        assert_close(
+            [each.clone() for each in task.average.parameters()], [each + 3 for each in OwnModel().parameters()]
+        )
+
+    if sharded:
+        on_live_ranks(2, lambda: run(stage_3()))
+    else:
+        run(speed())
 
 
 def summed(model, ids):

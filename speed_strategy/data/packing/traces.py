@@ -21,6 +21,7 @@ _PLAIN = (*_CONTAINERS, tuple, str, int, float, np.number, Tensor, type(None))
 # A larger container holds data, and not a step's records.
 _MOST_ITEMS = 1000
 _WRITING = ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+_ALIASING = ("__get__", "__getitem__", "detach", "view", "flatten", "reshape")
 
 
 class Writes(TorchFunctionMode):
@@ -29,17 +30,30 @@ class Writes(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._before: dict[nn.Parameter, Tensor] = {}
-        # A subclass may have no memory of its own. A step may write through `.data`, which is another tensor.
+        # A step may write through `.data`, which is another tensor.
         self._by_address = {param.data_ptr(): param for param in model.parameters() if type(param) is nn.Parameter}
+        # A sharded parameter has no address, so its aliases are noted as they are made, and kept alive.
+        self._aliases: dict[int, tuple[Tensor, nn.Parameter]] = {
+            id(param): (param, param) for param in model.parameters() if type(param) is not nn.Parameter
+        }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in _WRITING or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_"):
-            for target in tree_leaves(args[:1]):
-                with suppress(RuntimeError, KeyError):
-                    param = self._by_address.pop(target.data_ptr() if type(target) in (Tensor, nn.Parameter) else -1)
+            for param in map(self._owner, tree_leaves(args[:1])):
+                if param is not None and param not in self._before:
                     self._before[param] = param.detach().to("cpu", copy=True)
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        if name in _ALIASING and args and id(args[0]) in self._aliases and isinstance(result, Tensor):
+            self._aliases[id(result)] = result, self._aliases[id(args[0])][1]
+        return result
+
+    def _owner(self, target: Any) -> nn.Parameter | None:
+        if id(target) in self._aliases:
+            return self._aliases[id(target)][1]
+        with suppress(RuntimeError):
+            return self._by_address.get(target.data_ptr() if type(target) in (Tensor, nn.Parameter) else -1)
+        return None
 
     @contextmanager
     def undone(self) -> Iterator[None]:
