@@ -5,11 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.fitting import assert_close
+from torch.utils.data import DataLoader
 
 from speed_strategy import ops
 from speed_strategy.data import weighted_mean
 from speed_strategy.data.order import shuffle_keys
 from speed_strategy.data.pruning import table as tables
+from speed_strategy.data.pruning.collation import require_order_kept
 from speed_strategy.data.pruning.options import LossPruningOptions
 from speed_strategy.data.pruning.rule import prune
 from speed_strategy.data.pruning.table import LossTable
@@ -141,3 +143,15 @@ def test_without_pruning_it_is_the_plain_mean():
 def test_bad_options_are_refused_by_name(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         LossPruningOptions(**options)
+
+
+def test_a_collate_fn_that_shuffles_is_refused_and_one_that_only_draws_is_not():
+    samples = list(torch.arange(200.0).view(100, 2))
+
+    def shuffling(rows):
+        return torch.stack(rows)[torch.randperm(len(rows))]
+
+    torch.manual_seed(0)
+    require_order_kept(DataLoader(samples, collate_fn=lambda rows: torch.stack(rows) + torch.rand(())))
+    with pytest.raises(ValueError, match="sorts them or shuffles them"):
+        require_order_kept(DataLoader(samples, collate_fn=shuffling))

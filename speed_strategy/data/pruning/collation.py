@@ -1,4 +1,4 @@
-"""Refuses a collate_fn that sorts its samples, as those of recurrent networks do. A batch can't show that."""
+"""Refuses a collate_fn that reorders its samples, as those of recurrent networks do. A batch can't show that."""
 
 import copy
 from collections.abc import Callable
@@ -24,8 +24,9 @@ def require_order_kept(loader: DataLoader) -> None:
         call_in_worker(loader, sorts) if loader.num_workers else sorts(loader.dataset)
     ):
         raise ValueError(
-            "LossPruning tells the samples of a batch apart by their order, but the collate_fn sorts them, so each "
-            "would get another's loss and weight. Remove the sort. pack_padded_sequence takes enforce_sorted=False."
+            "LossPruning tells the samples of a batch apart by their order, but the collate_fn sorts them or shuffles "
+            "them, so each would get another's loss and weight. Remove that. pack_padded_sequence takes "
+            "enforce_sorted=False."
         )
 
 
@@ -37,8 +38,14 @@ def _sorts(collate: Callable[[Any], Any], dataset: Any) -> bool:
             batch = collate(copy.deepcopy(list(samples)))
         return hash_arrays(*(entry for _, entry in entries(batch) if isinstance(entry, Tensor) and entry.ndim))
 
+    def reorders(a: Any, b: Any) -> bool:
+        given, swapped, twice = hashed(a, b), hashed(b, a), hashed(a, a)
+        # This moves the random state on, so that a shuffle has an even chance of undoing the swap.
+        collate(copy.deepcopy([a, b]))
+        return given != twice and given in (swapped, hashed(b, a))
+
     # A collate_fn that fails on a pair shows nothing, and one that always fails will do so in training.
     with random_state_kept(), suppress(Exception):
         samples = (dataset[index] for index in range(0, len(dataset), -(-len(dataset) // _TRIED)))
-        return any(hashed(a, b) == hashed(b, a) != hashed(a, a) for a, b in pairwise(samples))
+        return any(reorders(a, b) for a, b in pairwise(samples))
     return False
