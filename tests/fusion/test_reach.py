@@ -11,8 +11,8 @@ from support.cases import slow_except
 from support.families import VOCABULARY, assert_close, build, gradients, padded_batch, train_once, twins
 from torch import nn
 from transformers.models.falcon_h1.modeling_falcon_h1 import FalconH1RMSNormGated
-from transformers.models.mamba2.modeling_mamba2 import Mamba2RMSNormGated
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
+from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
 
 from speed_strategy import _logging, fuse
 from speed_strategy.config import SpeedConfig
@@ -259,8 +259,8 @@ class SigmoidGatedNorm(nn.Module):
 
 
 GATED_NORMS = {
-    "gate first": lambda: Mamba2RMSNormGated(WIDTH, WIDTH),
-    "gate first, in groups": lambda: Mamba2RMSNormGated(WIDTH, 4),
+    "gate first": lambda: Zamba2RMSNormGated(WIDTH, WIDTH),
+    "gate first, in groups": lambda: Zamba2RMSNormGated(WIDTH, 4),
     "gate last": lambda: Qwen3NextRMSNormGated(WIDTH),
     "gate last, in groups": lambda: FalconH1RMSNormGated(WIDTH, n_groups=2),
     "sigmoid": SigmoidGatedNorm,
