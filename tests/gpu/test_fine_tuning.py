@@ -3,11 +3,10 @@
 import os
 
 import pytest
-import torch
 from support.adapting import LORA, write_base
 from support.alone import UNEVEN, save_base
 from support.fitting import assert_close
-from support.gpus import needs_gpu, on_gpus
+from support.gpus import needs_gpu, on_gpus, recipe_on_gpus
 from support.objectives import PREFERENCES, assert_run_descends, distillation_loss, dpo_loss, two_epochs
 from support.recipes import TINY_RECIPE
 from support.runs import tensors
@@ -18,8 +17,6 @@ pytestmark = [pytest.mark.gpu, needs_gpu]
 
 
 def test_adapters_follow_ddp_on_the_cpu(tmp_path, monkeypatch):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs 2 GPUs")
     monkeypatch.chdir(tmp_path)
     write_base("qwen3_moe")
     command = [*LORA, "model.lora.lora_dropout=0", "data.packing=false"]
@@ -28,7 +25,7 @@ def test_adapters_follow_ddp_on_the_cpu(tmp_path, monkeypatch):
         os.chdir(tmp_path)
         assert main([*command, *overrides]) == 0
 
-    on_gpus("nccl", lambda: train("data.batch_size=2", "trainer.accelerator=cuda", "trainer.devices=2"))
+    recipe_on_gpus(train, samples=4)
     # In this process, DDP would keep its port from later tests.
     on_gpus("one", lambda: train("data.batch_size=4", "trainer.strategy=ddp"))
     actual, expected = tensors("lora-001"), tensors("lora-002")
@@ -38,8 +35,6 @@ def test_adapters_follow_ddp_on_the_cpu(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["dpo", pytest.param("distill", marks=pytest.mark.slow)])
 def test_an_objective_with_a_sharded_second_model_follows_plain_torch(tmp_path, monkeypatch, name):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs 2 GPUs")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "tiny.yaml").write_text(TINY_RECIPE)
     base, teacher = save_base("llama"), save_base("qwen2", folder="teacher")
@@ -48,11 +43,10 @@ def test_an_objective_with_a_sharded_second_model_follows_plain_torch(tmp_path, 
     else:
         options = two_epochs(UNEVEN, "{name: distill, teacher: teacher, temperature: 2}")
         loss = lambda model: distillation_loss(model, teacher)  # noqa: E731
-    options += ["data.batch_size=3", "trainer.accelerator=cuda", "trainer.devices=2"]
 
-    def train():
+    def train(*overrides):
         os.chdir(tmp_path)
-        assert main(["run", "tiny.yaml", *options, "speed={stage: 3, min_sharded_size: 1}"]) == 0
+        assert main(["run", "tiny.yaml", *options, *overrides, "speed={stage: 3, min_sharded_size: 1}"]) == 0
 
-    on_gpus("nccl", train)
+    recipe_on_gpus(train, samples=6)
     assert_run_descends("tiny-001", base, loss)

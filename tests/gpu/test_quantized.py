@@ -1,12 +1,12 @@
 """The `qlora` recipe on GPUs."""
 
 import os
+from functools import partial
 
 import pytest
-import torch
 from support.adapting import LORA
 from support.cases import slow
-from support.gpus import needs_gpu, on_gpus
+from support.gpus import needs_gpu, on_gpus, recipe_on_gpus
 from support.quantizing import (
     NF4,
     ROUNDED,
@@ -39,11 +39,9 @@ pytestmark = [pytest.mark.gpu, needs_gpu]
     ],
 )
 def test_a_quantised_run_follows_ddp_on_the_cpu(family, quantization, options, tmp_path, monkeypatch):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs 2 GPUs")
     monkeypatch.chdir(tmp_path)
     write_bases(family, quantization)
-    on_two = [*NF4, f"model.quantization={quantization}", "trainer.accelerator=cuda", "trainer.devices=2", *options]
+    quantised = [*NF4, f"model.quantization={quantization}", *options]
 
     def train(*overrides):
         os.chdir(tmp_path)
@@ -54,6 +52,6 @@ def test_a_quantised_run_follows_ddp_on_the_cpu(family, quantization, options, t
         train(*ROUNDED, "data.batch_size=4", "trainer.strategy=ddp")
         assert main(["generate", "runs/lora-001", "--prompt=one", "--max-new-tokens=2", "--device=cuda"]) == 0
 
-    on_gpus("nccl", lambda: train(*on_two))
+    recipe_on_gpus(partial(train, *quantised), samples=4)
     on_gpus("one", generate)
     assert_same_adapters("lora-001", "lora-002", 1e-4)

@@ -75,6 +75,14 @@ def on_gpus(layout, function, timeout=240, run=on_ranks):
 on_live_gpus = partial(on_gpus, run=on_live_ranks)
 
 
+def recipe_on_gpus(train, samples):
+    """Calls `train` with overrides for `samples` in a step. A recipe's ranks can't share a GPU, so one GPU runs one."""
+    layout = "nccl" if torch.cuda.device_count() > 1 else "one"
+    devices = LAYOUTS[layout][0]
+    overrides = ["trainer.accelerator=cuda", f"trainer.devices={devices}", f"data.batch_size={samples // devices}"]
+    on_gpus(layout, partial(train, *overrides))
+
+
 def _waited_for(strategy, name):
     """Lightning builds DDP on a side stream and doesn't wait, so a forward may precede the weights' broadcast."""
     wrap = getattr(strategy, name)
