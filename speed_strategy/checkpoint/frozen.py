@@ -16,6 +16,7 @@ from speed_strategy.zero.state_dict.lazy_tensor import BLOCK, blocks
 from speed_strategy.zero.state_dict.sharded import checksum, holds_first_replica, is_replicated, weight_piece
 
 Gather = Callable[[Any], list[Any]]
+_Checksum = Callable[[Iterable[Tensor]], int]
 
 
 class FrozenWeights:
@@ -80,6 +81,9 @@ def _forget(names: set[str], _: nn.Module, keys: Any) -> None:
 def require_same_base(model: nn.Module, left_out: Mapping[str, int], engine: Engine, gather: Gather) -> None:
     """Raise unless the model has the weights that a checkpoint left out. All ranks call this together."""
     found = checksums(model, list(left_out), engine, gather)
+    if unlike := [name for name in found if found[name] != left_out[name]]:
+        # The run may have held the same values in bf16, as some versions of transformers dequantize a base to that.
+        found |= checksums(model, unlike, engine, gather, _checksum_in_bf16)
     for name in (name for name in left_out if found.get(name) != left_out[name]):
         raise CheckpointError(
             f"The checkpoint leaves out the frozen weight {name}, and this model "
@@ -88,7 +92,16 @@ def require_same_base(model: nn.Module, left_out: Mapping[str, int], engine: Eng
         )
 
 
-def checksums(model: nn.Module, names: list[str], engine: Engine | None, gather: Gather) -> dict[str, int]:
+def _checksum_in_bf16(parts: Iterable[Tensor]) -> int:
+    def narrowed(part: Tensor) -> Tensor:
+        return part.bfloat16() if part.dtype == torch.float32 and part.bfloat16().float().equal(part) else part
+
+    return checksum(map(narrowed, parts))
+
+
+def checksums(
+    model: nn.Module, names: list[str], engine: Engine | None, gather: Gather, total: _Checksum = checksum
+) -> dict[str, int]:
     """The sum of each weight's bits, which doesn't depend on sharding. For an unsharded weight, rank 0's counts."""
     params = dict(model.named_parameters())
     params = {name: params[name] for name in names if name in params}
@@ -100,17 +113,15 @@ def checksums(model: nn.Module, names: list[str], engine: Engine | None, gather:
             parts[info.name] = 0
             if holds_first_replica(engine.ranks) and (piece := weight_piece(bucket, info)) is not None:
                 end = piece.start + len(piece)
-                parts[info.name] = checksum(
-                    piece.read(at, min(at + BLOCK, end)) for at in range(piece.start, end, BLOCK)
-                )
+                parts[info.name] = total(piece.read(at, min(at + BLOCK, end)) for at in range(piece.start, end, BLOCK))
     split = {each.info.param: each for each in engine.partition.frozen.split_now()} if engine else {}
-    local = _local_checksums(params)
+    local = _local_checksums(params, total)
     for name, weight in ((name, split[param]) for name, param in params.items() if param in split):
-        local[name] = checksum(blocks(weight.read(weight.info.device)))
+        local[name] = total(blocks(weight.read(weight.info.device)))
     everyone = gather((parts, local))
     return {name: sum(theirs[name] for theirs, _ in everyone) % 2**62 for name in parts} | everyone[0][1]
 
 
-def _local_checksums(params: Mapping[str, Tensor]) -> dict[str, int]:
+def _local_checksums(params: Mapping[str, Tensor], total: _Checksum = checksum) -> dict[str, int]:
     plain = {name: p for name, p in params.items() if type(p) is nn.Parameter and p.layout == torch.strided}
-    return {name: checksum(blocks(param.data)) for name, param in plain.items() if not param.is_meta}
+    return {name: total(blocks(param.data)) for name, param in plain.items() if not param.is_meta}

@@ -100,6 +100,24 @@ def test_another_base_is_refused_unless_loading_is_not_strict(setup):
     on_live_ranks(2, run)
 
 
+@pytest.mark.parametrize("setup", ["speed", "stage 3"])
+def test_a_base_that_was_held_in_bf16_resumes_in_fp32_only_with_the_same_values(setup):
+    def base(dtype, factor=1.0):
+        model = frozen_first()
+        table = (torch.arange(64.0) * factor).to(dtype)
+        model.table = torch.nn.Parameter(table, requires_grad=False)
+        return model
+
+    def run():
+        write("saved", Task(lambda: base(torch.bfloat16)), strategy(setup, save_frozen=False))
+        assert "model.table" not in contents("saved")["state_dict"]
+        assert len(fit(Task(lambda: base(torch.float32)), strategy(setup), "saved", max_steps=4).losses) == 1
+        with pytest.raises(CheckpointError, match=r"model\.table, and this model has other values"):
+            fit(Task(lambda: base(torch.float32, 1 + 1e-6)), strategy(setup), "saved")
+
+    on_live_ranks(2, run)
+
+
 @pytest.mark.parametrize("kind", ["single", "sharded"])
 def test_a_run_with_weight_averaging_resumes(kind):
     def run():
