@@ -11,6 +11,7 @@ from support.cases import slow
 from support.quantizing import IDS, NF4, STEADY, assert_same_logits, rounded, write_bases, write_rounded
 from support.runs import rows
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.integrations import mxfp4
 
 from speed_strategy.cli.main import main
 from speed_strategy.recipe.model.quantization.layers import count_weights
@@ -114,8 +115,11 @@ def test_any_model_generates_from_quantised_weights(family, quantization, genera
     assert_same_logits(generating("runs/lora-002", option), write_rounded("whole", "rounded-whole", quantization))
 
 
-def test_a_base_in_mxfp4_is_quantised_anew():
-    """As gpt-oss is published."""
+@pytest.mark.parametrize("quantised", [True, False], ids=["quantised anew", "plain"])
+def test_a_base_in_mxfp4_trains_in_fp32(quantised, monkeypatch):
+    """As gpt-oss is published. transformers 5.17 dequantizes it to bf16, whatever dtype is asked for."""
+    convert = mxfp4.convert_moe_packed_tensors
+    monkeypatch.setattr(mxfp4, "convert_moe_packed_tensors", lambda blocks, scales, **_: convert(blocks, scales))
     config = write_base("gpt_oss").config
     weights = load_file("base/model.safetensors")
     for name in [name for name in weights if name.endswith("_proj") and "experts" in name]:
@@ -125,8 +129,9 @@ def test_a_base_in_mxfp4_is_quantised_anew():
     save_file(weights, "base/model.safetensors")
     config.quantization_config = {"quant_method": "mxfp4"}
     config.save_pretrained("base")
-    trained = train(*NF4)
-    assert sum(name.endswith("proj_nf4") for name in trained.state_dict()) == 4
+    trained = train(*NF4 if quantised else STEADY)
+    assert sum(name.endswith("proj_nf4") for name in trained.state_dict()) == 4 * quantised
+    assert {param.dtype for param in trained.parameters() if param.is_floating_point()} == {torch.float32}
     assert main(["export", "runs/lora-001", "merged", "--dtype=fp32"]) == 0
     assert_same_logits(load("merged"), trained)
 

@@ -25,6 +25,7 @@ from speed_strategy.recipe.model.attention import (
     without_hub_kernels,
 )
 from speed_strategy.recipe.model.configuration import FIX_CONFIG, auto_class, from_tensors, known_config
+from speed_strategy.recipe.model.quantization.layers import QuantizedLayer
 
 
 def build_model(section: ModelSection, config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
@@ -73,7 +74,7 @@ def silence_transformers() -> None:
 
 @without_hub_kernels()
 def _load_weights(name: str, config: PreTrainedConfig, dtype: torch.dtype, keeps_files_open: bool) -> PreTrainedModel:
-    attention = configured_attention(config)
+    attention, is_quantized = configured_attention(config), getattr(config, "quantization_config", None)
     with blame(f"Cannot load the weights of model.pretrained={name}", "Check that it is a complete model."):
         config = known_config(without_flash(config))
         load: Any = auto_class(config).from_pretrained if keeps_files_open else from_tensors
@@ -93,10 +94,25 @@ def _load_weights(name: str, config: PreTrainedConfig, dtype: torch.dtype, keeps
             f"model.pretrained={name} lacks {len(untrained)} of the model's weights, or has them in another shape, "
             f"starting with {untrained[0]}. Remove from model.config the keys that change the model's size."
         )
+    if is_quantized:
+        _cast_dequantized(model, dtype)
     # transformers doesn't tie weights that differ in the files, but leaves the configuration saying so.
     if model.get_expanded_tied_weights_keys(all_submodels=True).keys() - model.all_tied_weights_keys.keys():
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return _prepared(model, attention)
+
+
+def _cast_dequantized(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Some versions of transformers dequantize MXFP4 to bf16 whatever the dtype, and adapters would train in that."""
+    for layer in model.modules():
+        for name, param in [*layer.named_parameters(recurse=False)]:
+            if param.dtype != torch.bfloat16 or param.dtype == dtype:
+                continue
+            if isinstance(layer, QuantizedLayer) and name in layer.packed:
+                param.data, layer.weight_dtype = param.new_zeros((), dtype=dtype).expand(param.shape), dtype
+            else:
+                # A new parameter, so that a model that is built in mapped files gets one for it.
+                layer.register_parameter(name, torch.nn.Parameter(param.to(dtype), param.requires_grad))
 
 
 def _prepared(model: PreTrainedModel, attention: str | None) -> PreTrainedModel:
