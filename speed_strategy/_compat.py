@@ -199,6 +199,21 @@ def never_compile(code: CodeType) -> None:
     torch._C._dynamo.eval_frame.set_code_exec_strategy(code, torch._C._dynamo.eval_frame._FrameExecStrategy(skip, skip))
 
 
+def guard_hooks() -> Callable[[], None]:
+    """Have compiled code notice a module's hooks, until the result is called. It can be pickled.
+
+    By default, what was compiled for a module without hooks also serves one that has some, and leaves them out.
+    """
+    undo = functools.partial(_skip_hook_guards, resolve_name("torch._dynamo.config").skip_nnmodule_hook_guards)
+    _skip_hook_guards(False)
+    torch.compiler.reset()
+    return undo
+
+
+def _skip_hook_guards(skips: bool) -> None:
+    resolve_name("torch._dynamo.config").skip_nnmodule_hook_guards = skips
+
+
 def add_lambda_guard(manager: Any, check: Callable[[Any], bool], description: str) -> None:
     """Newer versions also take the user's stack."""
     try:

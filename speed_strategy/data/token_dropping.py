@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from speed_strategy._compat import guard_hooks
 from speed_strategy.config import unknown_name_message
 from speed_strategy.data.dropping_layer import DroppingLayer, MicroBatch, remove_left_over
 from speed_strategy.data.kept_tokens import BALANCING_LOSS, checked_layouts
@@ -20,8 +21,9 @@ from speed_strategy.zero.units import find_units
 class TokenDropper:
     """The kept tokens follow from the seed, step, micro-batch, rank and block alone. No other random state is used."""
 
-    # A default for stored pickles, which lack it.
+    # Defaults for stored pickles, which lack them.
     _alone = False
+    _undo_guards: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -84,11 +86,14 @@ class TokenDropper:
         except ValueError:
             self.detach()
             raise
+        self._undo_guards = guard_hooks()
 
     def detach(self) -> None:
         for layer in self.layers:
             layer.remove()
-        self.layers, self._micro_batches = [], []
+        if self._undo_guards is not None:
+            self._undo_guards()
+        self.layers, self._micro_batches, self._undo_guards = [], [], None
 
     def begin_micro_batch(self, step: int) -> None:
         """`step` counts from 1. The choice holds until the next call or `pause`, and backward must come before."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from speed_strategy._compat import guard_hooks
 from speed_strategy._logging import notice
 from speed_strategy._transformers_compat import own_loss_function
 from speed_strategy.overrides import overriding
@@ -52,6 +53,7 @@ class SequenceParallel:
                 self._split.append(stack.name)
             if not self._split:
                 raise refusals[0]
+            changes.callback(guard_hooks())
             self._changes = changes.pop_all()
 
     def _refusal(self, name: str, reason: str) -> Unsplittable:

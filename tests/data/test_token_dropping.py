@@ -297,9 +297,16 @@ def test_lora_and_autocast():
     assert all(param.grad.abs().sum() > 0 for param in model.parameters() if param.requires_grad)
 
 
-def test_a_compiled_model_follows_the_schedule():
+@pytest.mark.parametrize("part", ["model", "blocks"])
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_compiled_model_follows_the_schedule(part, has_run):
+    """Code that was compiled without the hooks, earlier or for the first block, must not serve the others."""
     model, batch = deep(use_cache=False), batch_with("none")
-    compiled = torch.compile(copy.deepcopy(model), backend="eager")
+    compiled = copy.deepcopy(model)
+    for module in [compiled] if part == "model" else blocks_of(compiled):
+        module.compile(backend="eager")
+    if has_run:
+        compiled(**batch)
     droppers = [TokenDropper({"values": [5, 9, 20], "until": [1, 2]}) for _ in range(2)]
     for dropper, own in zip(droppers, (model, compiled), strict=True):
         dropper.attach(own, torch.device("cpu"))
@@ -307,6 +314,19 @@ def test_a_compiled_model_follows_the_schedule():
         for dropper in droppers:
             dropper.begin_micro_batch(step)
         assert_close(compiled(**batch).loss, model(**batch).loss)
+    for dropper in reversed(droppers):
+        dropper.detach()
+    torch.compiler.reset()
+
+
+def test_blocks_that_share_a_compiled_caller_drop_tokens():
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=True):
+        model, x, table = Own(), torch.randn(3, 20, 4), torch.randn(20, 4)
+        call = torch.compile(lambda block: block(x, table)[0], backend="eager")
+        dropper = dropping(model, layouts={"table": "t."})
+        assert [(call(block) != x).any(-1).sum().item() // 3 for block in model.stack] == [20, KEPT, 20]
+        dropper.detach()
+        assert torch._dynamo.config.skip_nnmodule_hook_guards
     torch.compiler.reset()
 
 

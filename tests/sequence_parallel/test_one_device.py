@@ -159,6 +159,17 @@ def test_compiled_model_matches(part, stage):
     assert all(on_live_ranks(2, train))
 
 
+def test_step_that_was_compiled_before_the_fit_is_split():
+    class Compiled(Causal):
+        def __init__(self, *args):
+            super().__init__(*args)
+            torch.compiler.reset()
+            self.loss = torch.compile(self.loss, backend="eager")
+            self.training_step(next(iter(self.train_dataloader())))
+
+    on_live_ranks(2, lambda: assert_matches_one_device(2, task=Compiled, fuse=False) and None)
+
+
 @pytest.mark.slow
 def test_pass_with_image_features_between_the_blocks_runs_whole():
     def loss(model, batch):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from speed_strategy._compat import guard_hooks
 from speed_strategy.data.dropping_layer import DroppingLayer
 from speed_strategy.data.order import Analysis, checked_analysis
 from speed_strategy.data.packing.in_hand import ATTENTION, CROSS_ENTROPY, Rows, in_hand, replacing
@@ -97,8 +98,7 @@ class Packer:
         for name, is_needed in ((ATTENTION, in_attention), (CROSS_ENTROPY, targets.in_cross_entropy)):
             if is_needed:
                 self.changes.enter_context(replacing(name))
-        # Code that was compiled earlier has no guards on hooks, and would run without ours.
-        torch.compiler.reset()
+        self.changes.callback(guard_hooks())
         return targets
 
     def take_up(self, rows: slice = slice(None)) -> None:
